@@ -1,0 +1,181 @@
+"""Whose history is it? Reads a request's messages against what is stored. docs/conversations.md has the rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from context_proxy.core import jsonio
+from context_proxy.core.content import Content, Count, Role
+from context_proxy.core.conversation import Conversation, Habit
+from context_proxy.core.errors import ProxyError, invalid
+from context_proxy.core.jsonio import Object
+from context_proxy.core.nodes import Node, Read, digest, grow, holds, link, root_id, tip_id
+
+_RECOUNT_BYTES = 80
+_MOST_RUNS = 64
+
+
+class Mode(Enum):
+    AUTO = "auto"
+    FULL = "full"
+    APPEND = "append"
+    IMPLIED = "implied"  # full, because the client gave no X-Conversation-Id; it may still send side requests
+
+
+class Sent:
+    """A request's messages after its leading system ones. Each is read only if its fingerprint is not known."""
+
+    def __init__(self, items: list[Object], protocol: str, read: Read, count: Count, field: str, skip: int = 0) -> None:
+        self.items, self.protocol, self.read, self.count = items, protocol, read, count
+        self.marks = jsonio.fingerprints(items)
+        self._field, self._skip = field, skip
+        self._contents: dict[int, Content] = {}
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def content(self, index: int) -> Content:
+        if index not in self._contents:
+            try:
+                jsonio.check_depth(self.items[index])
+                self._contents[index] = self.read(self.items[index])
+            except ValueError as error:
+                raise invalid(f"{self._field}[{index + self._skip}]", f"is not a valid message: {error}") from None
+        return self._contents[index]
+
+    def has_reply(self) -> bool:
+        return any(self.content(index).role is Role.ASSISTANT for index in range(len(self)))
+
+    def ids(self) -> list[bytes]:
+        ids = [root_id(self.protocol)]
+        for index in range(len(self)):
+            ids.append(link(ids[-1], self.content(index)))
+        return ids[1:]
+
+    def known(self, path: Sequence[Node]) -> int:
+        """How many messages are byte for byte those of the path. This is all that a steady turn pays for."""
+        for index, (mark, node) in enumerate(zip(self.marks, path, strict=False)):
+            if mark != node.seen:
+                return index
+        return min(len(self), len(path))
+
+    def matches(self, index: int, node: Node) -> bool:
+        if self.marks[index] == node.seen:
+            return True
+        if link(node.parent, self.content(index)) != node.id:
+            return False
+        node.seen = self.marks[index]
+        if abs(len(jsonio.dumps(self.items[index])) - len(node.payload)) > _RECOUNT_BYTES:
+            node.tokens = self.content(index).tokens(self.count)  # thinking was dropped or added
+        return True
+
+
+@dataclass(slots=True)
+class Reading:
+    path: list[Node]  # the whole history of this request
+    restored: int  # how many of those messages came from the store and not from the client
+    habit: Habit
+    becomes_head: bool = True
+    appended: bool = False
+
+
+def read_history(conversation: Conversation, sent: Sent, mode: Mode, known: int) -> Reading:
+    """`known` is `sent.known(conversation.branch)`."""
+    state = conversation.state
+    branch = conversation.branch if state.protocol == sent.protocol else []
+    if mode is Mode.APPEND:
+        return _append(conversation, sent, state.habit)
+    stored = _follow(conversation, sent, branch[:known], 0)
+    replied = any(node.role is Role.ASSISTANT for node in stored) or sent.has_reply()
+    if not replied:
+        only_turn = len(stored) == len(sent) and _is_first_turn(stored, branch)
+        if only_turn or not conversation.branch or mode is Mode.FULL:
+            return Reading(extend(stored, sent, 0), 0, state.habit)
+        if mode is Mode.AUTO and state.habit is not Habit.RESENDS:
+            return _append(conversation, sent, Habit.GUESSED)
+        return Reading(extend(stored, sent, 0), 0, state.habit, becomes_head=False)
+    if not conversation.branch or mode is Mode.FULL or (stored and holds(branch, 1, stored[0].id)):
+        return Reading(extend(stored, sent, 0), 0, Habit.RESENDS)
+    extends_stored = any(node.role is Role.ASSISTANT for node in stored)
+    if mode is Mode.AUTO and not extends_stored and (dropped := _find_run(conversation, sent)):
+        front, run = dropped
+        last_turn = sum(node.role is Role.USER for node in branch[len(front) :]) == 1
+        if state.habit is Habit.GUESSED and last_turn and run[0].role is Role.USER:
+            return Reading(extend(stored, sent, 0), 0, Habit.RESENDS)  # that turn was an edit of the first message
+        path = _follow(conversation, sent, front + run, len(front))
+        return Reading(extend(path, sent, len(front)), len(front), Habit.RESENDS)
+    # A branch of its own. It becomes the newest only once it shows itself to be the chat, and not a side task.
+    goes_on = extends_stored and (mode is Mode.IMPLIED or state.habit is Habit.RESENDS)
+    return Reading(extend(stored, sent, 0), 0, state.habit, becomes_head=goes_on or _quotes_head(branch, sent))
+
+
+def read_after(conversation: Conversation, sent: Sent, node_id: bytes) -> Reading:
+    """New messages that name the one they follow."""
+    front = conversation.path(node_id)
+    restored = len(front)
+    return Reading(extend(front, sent, restored), restored, conversation.state.habit)
+
+
+def extend(path: list[Node], sent: Sent, restored: int) -> list[Node]:
+    for index in range(len(path) - restored, len(sent)):
+        grow(path, sent.items[index], sent.content(index), sent.protocol, sent.read, sent.count)
+    return path
+
+
+def _append(conversation: Conversation, sent: Sent, habit: Habit) -> Reading:
+    branch, protocol = conversation.branch, conversation.state.protocol
+    if branch and protocol != sent.protocol:
+        problem = f"This conversation is held in the '{protocol}' protocol, so '{sent.protocol}' messages cannot be"
+        raise ProxyError(400, "protocol_mismatch", f"{problem} appended. Send the whole history, or use a new ID.")
+    return Reading(extend(list(branch), sent, len(branch)), len(branch), habit, appended=True)
+
+
+def _follow(conversation: Conversation, sent: Sent, path: list[Node], restored: int) -> list[Node]:
+    """Extend the path along stored messages for as long as they are the request's."""
+    branch = conversation.branch
+    for index in range(len(path) - restored, len(sent)):
+        parent = tip_id(path, sent.protocol)
+        node = branch[len(path)] if len(path) < len(branch) else None
+        if not (node and node.parent == parent and sent.matches(index, node)):
+            node = conversation.nodes.get(link(parent, sent.content(index)))
+            if not (node and sent.matches(index, node)):
+                break
+        path.append(node)
+    return path
+
+
+def _is_first_turn(stored: list[Node], branch: list[Node]) -> bool:
+    asked = not stored or holds(branch, len(stored), stored[-1].id)
+    return asked and all(node.role is Role.ASSISTANT for node in branch[len(stored) :])
+
+
+def _find_run(conversation: Conversation, sent: Sent) -> tuple[list[Node], list[Node]] | None:
+    """The longest stored run, with a reply in it, that the request opens with; and the messages before that run."""
+    first, role = sent.content(0).normal_form(), sent.content(0).role
+    for branch in _branches(conversation, sent.protocol):
+        best: list[Node] = []
+        starts = (n for n in branch[:0:-1] if n.role is role and digest(n.parent + first) == n.id)
+        for _, start in zip(range(_MOST_RUNS), starts, strict=False):
+            run = []
+            for index, node in enumerate(branch[start.depth : start.depth + len(sent)]):
+                if not sent.matches(index, node):
+                    break
+                run.append(node)
+            if len(run) > len(best) and any(node.role is Role.ASSISTANT for node in run):
+                best = run
+            if len(best) >= len(sent) - 1 > 0:
+                break
+        if best:
+            return branch[: best[0].depth], best
+    return None
+
+
+def _branches(conversation: Conversation, protocol: str) -> list[list[Node]]:
+    root = root_id(protocol)
+    return [path for path in (conversation.branch, *conversation.other_branches()) if path and path[0].parent == root]
+
+
+def _quotes_head(branch: list[Node], sent: Sent) -> bool:
+    """Whether the request's latest reply is the newest branch's: the same chat, with its start rewritten."""
+    replies = (index for index in reversed(range(len(sent))) if sent.content(index).role is Role.ASSISTANT)
+    return bool(branch) and sent.matches(next(replies), branch[-1])

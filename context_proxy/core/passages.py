@@ -1,0 +1,112 @@
+"""Which folded text is put back beside a question, and how it is worded."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from heapq import nlargest
+
+from context_proxy.core.checkpoint import Checkpoint, Passage, Recalled
+from context_proxy.core.clipping import split
+from context_proxy.core.content import Content, Count, Role
+from context_proxy.core.nodes import Node
+
+OPENING = "Earlier in this conversation, quoted word for word:\n<earlier>\n"
+CLOSING = "\n</earlier>\n\n"
+FRAME_TOKENS = 24
+PASSAGE_CHARACTERS = {Role.USER: 3000, Role.SYSTEM: 3000, Role.ASSISTANT: 1600, Role.TOOL: 900}
+_LONG_TOKENS = 150
+_NEIGHBOUR_SHARES = ((1, 0.5), (-1, 0.45), (2, 0.3), (-2, 0.25))
+_MOST_CANDIDATES = 160
+_WEAKEST_SHARE = 0.08
+
+
+def passages_of(node: Node, text: str) -> list[Passage]:
+    # Where a character takes several bytes it also takes more tokens, so passages hold fewer of them.
+    size = PASSAGE_CHARACTERS[node.role] * len(text) // max(len(text.encode("utf-8", "replace")), 1)
+    if len(text) <= size:
+        return [Passage(node.depth)] if text.strip() else []
+    return [Passage(node.depth, start, end) for start, end in split(text, size)]
+
+
+def text_of(passage: Passage, text: str) -> str:
+    return text[passage.start : passage.end or None]
+
+
+def searchable(nodes: Iterable[Node], read: Callable[[Node], Content]) -> list[tuple[Node, Passage, str]]:
+    texts = ((node, read(node).text()) for node in nodes)
+    return [(node, passage, text_of(passage, text)) for node, text in texts for passage in passages_of(node, text)]
+
+
+def is_hidden(layout: Checkpoint, index: int) -> bool:
+    """Whether the model lacks this message's full text."""
+    return index in layout.shortened or (index < layout.cut and index != layout.pinned and index not in layout.carried)
+
+
+def fuse(lexical: Mapping[Passage, float], semantic: Mapping[Passage, float]) -> dict[Passage, float]:
+    """Each engine's best passage scores one, and the scores add up."""
+    fused: dict[Passage, float] = {}
+    for scores in (lexical, semantic):
+        best = max(scores.values(), default=1)
+        for passage, score in scores.items():
+            fused[passage] = fused.get(passage, 0) + score / best
+    return fused
+
+
+def select(
+    hits: Mapping[Passage, float],
+    path: Sequence[Node],
+    layout: Checkpoint,
+    tokens: int,
+    read: Callable[[Node], Content],
+    count: Count,
+) -> Recalled | None:
+    """The best passages and their neighbours that fit in so many tokens, in the order in which they were said."""
+    scores = _with_neighbours(hits, path, layout)
+    ranked = nlargest(_MOST_CANDIDATES, scores, key=scores.__getitem__)
+    chosen, left = [], tokens - FRAME_TOKENS
+    for passage in ranked:
+        if left < 12 or scores[passage] < scores[ranked[0]] * _WEAKEST_SHARE:
+            break
+        node = path[passage.message]
+        if not passage.end:
+            cost = node.tokens - node.estimated + 1  # its own overhead pays for the speaker's label
+        elif node.tokens * (passage.end - passage.start) / len(node.payload) > left:
+            continue
+        else:
+            content = read(node)
+            cost = count(f"{content.speaker()}: {text_of(passage, content.text())}") + 6
+        if cost + 4 * bool(node.estimated) <= left:
+            chosen.append(passage)
+            left -= cost + 4 * bool(node.estimated)
+    return Recalled(tuple(sorted(chosen)), tokens - left) if chosen else None
+
+
+def _with_neighbours(hits: Mapping[Passage, float], path: Sequence[Node], layout: Checkpoint) -> dict[Passage, float]:
+    """An answer often shares no word with the question, but stands next to a message that does."""
+    scores: dict[Passage, float] = {}
+    strongest: dict[int, float] = {}
+    for passage, score in hits.items():
+        node = path[passage.message]
+        # What people say of themselves is asked about more than a long reply is, and costs less to bring back.
+        scores[passage] = score = score * (0.6 if node.role is not Role.USER and node.tokens > _LONG_TOKENS else 1)
+        strongest[passage.message] = max(score, strongest.get(passage.message, 0))
+    for index in nlargest(_MOST_CANDIDATES // 3, strongest, key=strongest.__getitem__):
+        for step, share in _NEIGHBOUR_SHARES:
+            if 0 <= (near := index + step) < len(path) and is_hidden(layout, near):
+                whole = Passage(near)
+                if whole in scores or (near not in strongest and path[near].tokens <= _LONG_TOKENS):
+                    scores[whole] = scores.get(whole, 0) + strongest[index] * share
+    return scores
+
+
+def render(passages: Iterable[Passage], path: Sequence[Node], read: Callable[[Node], Content]) -> str:
+    """The text that goes in front of the user's message. Passages that touch are joined without a seam."""
+    lines: list[str] = []
+    before = None
+    for passage in passages:
+        content = read(path[passage.message])
+        text = text_of(passage, content.text())
+        if before and before.message == passage.message:
+            lines[-1] += text if before.end == passage.start else f" [...] {text}"
+        else:
+            lines.append(f"{content.speaker()}: {'[...] ' if passage.start else ''}{text}")
+        before = passage
+    return OPENING + "\n".join(lines).replace("</earlier>", "</ earlier>") + CLOSING
