@@ -1,0 +1,151 @@
+"""Every setting, with its type, default and meaning. docs/settings.md is checked against these models."""
+
+import re
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+_AMOUNT = re.compile(r"(\d{1,3}(?:[, _]\d{3})+|[1-9]\d*|0)(\.\d+)? ?([km]?)", re.IGNORECASE)
+
+
+def amount(value: Any) -> Any:
+    """A whole number as people write it. `8k` is 8,000, which is never above a window of that name."""
+    if not isinstance(value, str):
+        return value
+    if match := _AMOUNT.fullmatch(value.strip()):
+        whole, fraction, unit = match.groups()
+        if unit or fraction in (None, ".0"):
+            scale = {"": 1, "k": 1000, "m": 1_000_000}[unit.lower()]
+            return round(float(re.sub(r"\D", "", whole) + (fraction or "")) * scale)
+    raise ValueError(f"'{value}' is not a positive whole number. Write it like 8192, 8k or 128,000")
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _url(value: str) -> str:
+    parts = urlsplit(value)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("it must be a URL that starts with http:// or https://, like http://127.0.0.1:8080/v1")
+    if parts.username:
+        raise ValueError("it must not hold a user name or password. Put the key in api_key")
+    return value.rstrip("/")
+
+
+def _store(value: str) -> str:
+    if not re.fullmatch(r"sqlite:///[^?]+(\?synchronous=(normal|full))?|postgres(ql)?://.*", value):
+        raise ValueError("it must be sqlite:///relative/path, sqlite:////absolute/path or postgresql://...")
+    if value.startswith("sqlite:///:memory:"):
+        raise ValueError("a store in memory would lose every conversation. Name a file")
+    return value
+
+
+def _key(value: str) -> str:
+    if not (value.isascii() and value.isprintable()):
+        raise ValueError("it holds a line break or a character that an HTTP header cannot carry")
+    return value
+
+
+def _template(value: str) -> str:
+    if "{transcript}" not in value:
+        raise ValueError("it must hold {transcript}, where the folded turns go")
+    return value
+
+
+Amount = Annotated[int, BeforeValidator(amount)]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
+Secret = Annotated[str, AfterValidator(_key)]
+Lower = BeforeValidator(_lower)
+ProtocolName = Annotated[Literal["chat", "responses", "messages"], Lower]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, allow_inf_nan=False)
+
+
+class Server(Section):
+    host: Name = "127.0.0.1"
+    port: Amount = Field(default=8000, ge=0, le=65535)
+    max_body_mb: float = Field(default=64, gt=0)
+    cors_origins: Names = ()
+    allowed_hosts: Names = ()
+    allow_unauthenticated: bool = False
+    cache_mb: float = Field(default=64, gt=0)
+    summary_concurrency: Amount = Field(default=8, ge=1)
+    drain_seconds: float = Field(default=60, ge=0)
+    log_format: Annotated[Literal["text", "json"], Lower] = "text"
+
+
+class CallerKey(Section):
+    name: Name
+    key: Secret = Field(min_length=1, repr=False)
+
+
+class Auth(Section):
+    keys: tuple[CallerKey, ...] = ()
+    admin_key: Secret | None = Field(default=None, min_length=1, repr=False)
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.keys or self.admin_key)
+
+
+class Compression(Section):
+    max_tokens: Amount | None = Field(default=None, ge=64)
+    max_messages: Amount | None = Field(default=None, ge=2)
+    compress_to: float = Field(default=0.5, gt=0, le=1)
+
+
+class Summary(Section):
+    route: Name | None = None
+    prompt: Annotated[str, AfterValidator(_template)] | None = None
+    max_tokens: Amount | None = Field(default=None, ge=24)
+    placement: Annotated[Literal["system", "merged", "user"], Lower] = "system"
+    wait_seconds: float = Field(default=20, ge=0)
+
+
+class Recall(Section):
+    max_tokens: Amount | None = Field(default=None, ge=0)
+    embedding_route: Name | None = None
+
+
+class RouteDefaults(Section):
+    model: Name | None = None
+    api_base: Annotated[str, AfterValidator(_url)] | None = None
+    api_key: Secret | None = Field(default=None, repr=False)
+    forward_key: bool = False
+    transport: Annotated[Literal["auto", "direct", "litellm"], Lower] = "auto"
+    protocols: Annotated[tuple[ProtocolName, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    context_window: Amount | None = Field(default=None, ge=64)
+    history: Annotated[Literal["auto", "full", "append"], Lower] = "auto"
+    fallbacks: Names = ()
+    timeout: float = Field(default=600, gt=0)
+    cache_breakpoints: bool | None = None
+    litellm_params: dict[str, Any] = Field(default={}, repr=False)
+    compression: Compression = Compression()
+    summary: Summary = Summary()
+    recall: Recall = Recall()
+
+
+class Route(RouteDefaults):
+    name: Name
+
+    @property
+    def is_glob(self) -> bool:
+        return any(sign in self.name for sign in "*?[")
+
+
+class Settings(Section):
+    server: Server = Server()
+    store: Annotated[str, AfterValidator(_store)] = Field(default="sqlite:///context-proxy.db", repr=False)
+    retention_days: float | None = Field(default=None, gt=0)
+    auth: Auth = Auth()
+    defaults: RouteDefaults = RouteDefaults()
+    routes: tuple[Route, ...] = Field(default=(Route(name="*"),), min_length=1)
