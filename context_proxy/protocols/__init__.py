@@ -1,0 +1,1 @@
+"""The three client protocols, as adapters."""
