@@ -1,0 +1,1 @@
+"""Providers: what is known of them, and the transports that reach them."""

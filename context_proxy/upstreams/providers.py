@@ -1,0 +1,69 @@
+"""The routes of one settings file, each sent over the transport that suits it."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from cachetools import TTLCache
+
+from context_proxy.core.budget import Window
+from context_proxy.core.errors import ProxyError, UsageError
+from context_proxy.core.jsonio import Object
+from context_proxy.ports.upstream import Answer, Caller, Target
+from context_proxy.settings import routing
+from context_proxy.settings.schema import Route
+from context_proxy.upstreams import targets
+from context_proxy.upstreams.direct import DirectTransport
+from context_proxy.upstreams.through_litellm import LiteLLMTransport
+
+_LISTING_SECONDS = 60  # a local server may be started again with another window
+
+
+class Providers:
+    def __init__(self, routes: Sequence[Route], environment: Mapping[str, str]) -> None:
+        self._routes, self._environment = routes, environment
+        self._direct, self._litellm = DirectTransport(), LiteLLMTransport()
+        self._resolved = lru_cache(1024)(self._resolve)
+        self._listed: TTLCache[str, asyncio.Future[Window | None]] = TTLCache(1024, _LISTING_SECONDS)
+        self._preload: asyncio.Future[object] | None = None
+        try:
+            self.named = [self.resolve(route.name) for route in routes if not route.is_glob]
+        except ProxyError as error:
+            raise UsageError(error.message) from None
+
+    def start(self) -> None:
+        if any(not target.direct or not (target.relays("chat") or target.route.protocols) for target in self.named):
+            self._preload = self._litellm.load()
+
+    async def close(self) -> None:
+        await self._direct.close()
+
+    @property
+    def ready(self) -> bool:
+        return self._preload is None or self._preload.done()
+
+    def resolve(self, name: str) -> Target:
+        return self._resolved(name)
+
+    async def window(self, target: Target) -> Window | None:
+        if target.window or not target.api_base or target.api_base == targets.OPENAI_BASE:
+            return target.window
+        if (lookup := self._listed.get(target.subject)) is None:
+            lookup = self._listed[target.subject] = asyncio.ensure_future(self._direct.listed_window(target))
+        return lookup.result() if lookup.done() else await asyncio.shield(lookup)
+
+    async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> Answer:
+        transport = self._direct if target.relays(protocol) else self._litellm
+        try:
+            return await transport.send(target, protocol, body, caller)
+        except ProxyError:
+            self._listed.pop(target.subject, None)  # the server may not have been up when it was asked for its window
+            raise
+
+    def _resolve(self, name: str) -> Target:
+        if (route := routing.match(self._routes, name)) is None:
+            names = ", ".join(route.name for route in self._routes)
+            raise ProxyError(
+                404, "model_not_found", f"No route serves the model '{name}'. There are: {names}.", "model"
+            )
+        return targets.resolve(route, name, self._environment)
