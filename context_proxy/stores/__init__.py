@@ -1,0 +1,1 @@
+"""SQLite and PostgreSQL, over one set of queries."""
