@@ -1,0 +1,1 @@
+"""The path of a request: resolve history, plan, summarise, recall, forward, record."""

@@ -1,0 +1,145 @@
+"""What happened to each message of one stored request, and why."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from context_proxy.core import passages, summary_message
+from context_proxy.core.checkpoint import Checkpoint
+from context_proxy.core.clipping import clip
+from context_proxy.core.content import Content, Count
+from context_proxy.core.conversation import Conversation
+from context_proxy.core.jsonio import Object
+from context_proxy.core.ledger import Entry
+from context_proxy.core.nodes import Node
+from context_proxy.ports.dialect import Dialect
+
+FATES = ("kept", "summarised", "shortened", "recalled")
+_LONGEST_TEXT = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """Which messages to show. A negative `start` counts from the end, and `span` narrows it to a summary's."""
+
+    start: int = 0
+    limit: int = 100
+    fate: str = ""
+    search: str = ""
+    span: tuple[int, int] | None = None
+    forwarded: bool = False  # only those that the model got as messages of their own
+
+
+def ledger_row(number: int, entry: Entry) -> Object:
+    return {
+        "number": number,
+        "id": entry.id,
+        "time": entry.time,
+        "route": entry.route,
+        "protocol": entry.protocol,
+        "action": entry.action,
+        "compression": entry.compression,
+        "messages": entry.length,
+        "budget": entry.budget,
+        "original_tokens": entry.original,
+        "forwarded_tokens": entry.forwarded,
+        "cached_tokens": entry.cached,
+        "summariser_input_tokens": entry.summariser_input,
+        "summariser_output_tokens": entry.summariser_output,
+        "saved_usd": entry.saved,
+    }
+
+
+class Explanation:
+    """Rebuilds the prompt from the stored checkpoint, with the code that built it the first time."""
+
+    def __init__(self, conversation: Conversation, entry: Entry, dialect: Dialect, count: Count) -> None:
+        self._dialect, self._count = dialect, count
+        whole = conversation.path(entry.reply)
+        self._path, self._reply = whole[: entry.length], whole[entry.length :]
+        self._layout = layout = Checkpoint.decode(entry.checkpoint)
+        self._summaries = [found for span in layout.spans if (found := conversation.summaries.get(whole, span))]
+        self._recalled_in = {p.message: index for index, recalled in layout.recalled.items() for p in recalled.passages}
+
+    def describe(self, leading: list[Object], selection: Selection) -> Object:
+        layout, path = self._layout, self._path
+        summary = None
+        if layout.cut and layout.summary_limit:
+            summary = summary_message.render(path, layout, self._summaries, self._read, self._count)
+        chosen = [node for node in path[slice(*selection.span or (None,))] if self._is_selected(node, selection)]
+        start = max(0, len(chosen) + selection.start) if selection.start < 0 else selection.start
+        fates = Counter(map(self._fate, range(len(path))))
+        return {
+            "system": [clip(self._dialect.read(item).text(), _LONGEST_TEXT) for item in leading],
+            "summary_message": summary,
+            "summaries": [
+                {"start": s.start, "end": s.end, "depth": s.depth, "tokens": s.tokens, "text": s.text}
+                for s in self._summaries
+            ],
+            "fates": {fate: fates[fate] for fate in FATES},
+            "total": len(chosen),
+            "start": start,
+            "data": [self._message(node) for node in chosen[start : start + selection.limit]],
+            "reply": clip("\n".join(filter(None, (self._read(node).text() for node in self._reply))), _LONGEST_TEXT),
+        }
+
+    def _read(self, node: Node) -> Content:
+        return self._dialect.read(node.item())
+
+    def _is_forwarded(self, index: int) -> bool:
+        return index >= self._layout.cut or index == self._layout.pinned
+
+    def _is_selected(self, node: Node, selection: Selection) -> bool:
+        if selection.fate not in ("", self._fate(node.depth)):
+            return False
+        if selection.forwarded and not self._is_forwarded(node.depth):
+            return False
+        return not selection.search or selection.search.casefold() in self._read(node).text().casefold()
+
+    def _fate(self, index: int) -> str:
+        if index in self._recalled_in:
+            return "recalled"
+        if index in self._layout.shortened:
+            return "shortened"
+        return "summarised" if passages.is_hidden(self._layout, index) else "kept"
+
+    def _message(self, node: Node) -> Object:
+        index, layout, text = node.depth, self._layout, self._read(node).text()
+        forwarded = text
+        if short := layout.shortened.get(index):
+            forwarded = self._dialect.read(self._dialect.shorten(node.item(), short.keep)).text()
+        recalled = layout.recalled.get(index)
+        return {
+            "index": index,
+            "role": node.role.name.lower(),
+            "tokens": node.tokens,
+            "fate": self._fate(index),
+            "reason": self._reason(index),
+            "text": clip(text, _LONGEST_TEXT),
+            "forwarded_text": clip(forwarded, _LONGEST_TEXT) if self._is_forwarded(index) else None,
+            "recalled_text": passages.render(recalled.passages, self._path, self._read) if recalled else None,
+        }
+
+    def _reason(self, index: int) -> str:
+        layout = self._layout
+        if index in self._recalled_in:
+            pieces = [p for r in layout.recalled.values() for p in r.passages if p.message == index]
+            what = "Passages of it were" if pieces[0].end else "It was"
+            return f"{what} put back word for word, for the question in message {self._recalled_in[index] + 1}."
+        if index in layout.shortened:
+            sizes = f"from {self._path[index].tokens} to {layout.shortened[index].tokens} tokens"
+            return f"It was too bulky to keep whole, so its middle was left out: {sizes}."
+        if index == layout.pinned:
+            return "It opens the current turn, so it stayed while the turn's first steps were folded."
+        if index in layout.carried:
+            return "A system message keeps its force, so it is repeated inside the summary message."
+        if index >= layout.cut:
+            return (
+                "It is among the recent messages."
+                if layout.altered
+                else "The whole conversation was within the limits."
+            )
+        if not layout.summary_limit:
+            return "It was folded, and the latest message left no room for a summary."
+        if summary := next((s for s in self._summaries if s.start <= index < s.end), None):
+            return f"It was folded into the summary of messages {summary.start + 1} to {summary.end}, and not recalled."
+        return "It was folded before its summary was ready, so a short extract stood in for that part."

@@ -1,0 +1,50 @@
+"""Puts folded passages back beside the question that they bear on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from context_proxy.core import passages
+from context_proxy.core.checkpoint import Checkpoint
+from context_proxy.core.clipping import clip
+from context_proxy.core.content import Role
+from context_proxy.core.nodes import Node
+from context_proxy.ports.search import TextIndex
+from context_proxy.ports.upstream import Target
+from context_proxy.service.background import compute
+from context_proxy.service.embedding import Embedder
+from context_proxy.service.means import Means
+from context_proxy.service.shelf import Shelf
+from context_proxy.service.turn import Turn
+
+_QUESTION_CHARACTERS = 4000
+
+
+class Recaller:
+    def __init__(self, means: Means, embedder: Embedder) -> None:
+        self._means, self._embedder = means, embedder
+
+    async def recall(self, turn: Turn, target: Target, layout: Checkpoint, latest: int, tokens: int) -> Checkpoint:
+        path, live = turn.path, turn.live
+        question = clip(turn.read(path[latest]).text(), _QUESTION_CHARACTERS)
+        shelf = live.words = live.words or Shelf(self._means.engines.text())
+        async with shelf.lock:
+            if nodes := shelf.missing(path, max(layout.cut, max(layout.shortened, default=-1) + 1)):
+                await compute(sum(node.tokens for node in nodes) > 3000, lambda: _shelve(turn, shelf, nodes))
+            hits = shelf.hidden(shelf.index.search(question, lambda: _turn_before(turn, latest)), path, layout)
+        if (route := target.route.recall.embedding_route) and not turn.call.dry:
+            hits = passages.fuse(hits, await self._embedder.search(turn, route, question, layout))
+        recalled = passages.select(hits, path, layout, tokens, turn.read, self._means.count)
+        return replace(layout, recalled={**layout.recalled, latest: recalled}) if recalled else layout
+
+
+def _shelve(turn: Turn, shelf: Shelf[TextIndex], nodes: Sequence[Node]) -> None:
+    found = passages.searchable(nodes, turn.read)
+    shelf.index.add([text for *_, text in found])
+    shelf.note(nodes, [(node, passage) for node, passage, _ in found])
+
+
+def _turn_before(turn: Turn, latest: int) -> str:
+    """The question before this one, and the reply that came last."""
+    recent = turn.path[max(0, latest - 200) : latest][::-1]
+    nodes = [next((node for node in recent if node.role is role), None) for role in (Role.USER, Role.ASSISTANT)]
+    return "\n".join(clip(turn.read(node).text(), 600) for node in nodes if node)

@@ -1,0 +1,45 @@
+"""A conversation's passages in a search index. All branches share it; a search keeps only the hits on its own."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Generic, TypeVar
+
+from context_proxy.core.checkpoint import Checkpoint, Passage
+from context_proxy.core.nodes import Node, holds
+from context_proxy.core.passages import is_hidden
+from context_proxy.ports.search import TextIndex, VectorIndex
+
+Index = TypeVar("Index", TextIndex, VectorIndex)
+_ROW_BYTES = 200
+
+
+class Shelf(Generic[Index]):
+    def __init__(self, index: Index) -> None:
+        self.index: Index = index
+        self.lock = asyncio.Lock()
+        self._rows: list[tuple[bytes, Passage]] = []
+        self._nodes: set[bytes] = set()
+
+    @property
+    def size(self) -> int:
+        return self.index.size + _ROW_BYTES * len(self._rows)
+
+    def missing(self, path: Sequence[Node], end: int) -> Sequence[Node]:
+        """Messages are shelved in order, so the ones that are missing come last."""
+        start = end
+        while start and path[start - 1].id not in self._nodes:
+            start -= 1
+        return path[start:end]
+
+    def note(self, nodes: Sequence[Node], passages: Sequence[tuple[Node, Passage]]) -> None:
+        """Call it after adding the same passages to the index."""
+        self._rows += [(node.id, passage) for node, passage in passages]
+        self._nodes.update(node.id for node in nodes)
+
+    def hidden(self, hits: Mapping[int, float], path: Sequence[Node], layout: Checkpoint) -> dict[Passage, float]:
+        found = ((self._rows[row], score) for row, score in hits.items())
+        return {
+            passage: score
+            for (node_id, passage), score in found
+            if holds(path, passage.message + 1, node_id) and is_hidden(layout, passage.message)
+        }

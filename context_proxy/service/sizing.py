@@ -1,0 +1,91 @@
+"""A turn's limits on one target."""
+
+from functools import lru_cache
+
+from cachetools import LRUCache
+
+from context_proxy.core import budget, jsonio
+from context_proxy.core.budget import UNLIMITED, Limits
+from context_proxy.core.content import Count, Role
+from context_proxy.core.errors import ProxyError, invalid
+from context_proxy.core.knowledge import Knowledge
+from context_proxy.core.nodes import Node
+from context_proxy.core.planner import CannotFitError, Measure
+from context_proxy.ports.upstream import Target
+from context_proxy.service.background import HEAVY_BYTES, compute
+from context_proxy.service.turn import Turn
+
+_REPLY_PRIMER = 3
+_TRAFFIC_WINDOW = 64  # messages
+
+
+class Sizing:
+    def __init__(self, count: Count) -> None:
+        self._count = count
+        self._fixed: LRUCache[tuple[str, int], int] = LRUCache(4096)
+
+    async def fixed(self, turn: Turn) -> int:
+        """The tokens of the system messages and tools, which an agent sends again at every step."""
+        try:
+            spelt = jsonio.dumps([turn.call.dialect.name, turn.leading, turn.request.tools])
+            key = turn.call.caller.tenant, hash(spelt)
+            if (tokens := self._fixed.get(key)) is None:
+                tokens = self._fixed[key] = await compute(len(spelt) > HEAVY_BYTES, lambda: self._count_fixed(turn))
+        except ValueError as error:
+            raise invalid(turn.call.dialect.field, f"has a system message or tool that is not valid: {error}") from None
+        return tokens
+
+    def measure(self, turn: Turn, path: list[Node]) -> Measure:
+        """`path` is the turn's history, or that and its reply."""
+        dialect = turn.call.dialect
+        item = lru_cache(8)(lambda index: turn.item(index) if index < len(turn.path) else path[index].item())
+        return lambda index, keep: dialect.read(dialect.shorten(item(index), keep)).tokens(self._count)
+
+    def _count_fixed(self, turn: Turn) -> int:
+        jsonio.check_depth([turn.leading, turn.request.tools])
+        tokens = sum(turn.call.dialect.read(item).tokens(self._count) for item in turn.leading)
+        # Providers spell tools out at more length than compact JSON takes.
+        tools = sum(self._count(jsonio.dumps(part).decode()) * 6 // 5 + 16 for part in turn.request.tools)
+        return _REPLY_PRIMER + tokens + tools
+
+
+def limits_for(turn: Turn, target: Target, knowledge: Knowledge, fixed: int) -> Limits:
+    route, dialect = target.route, turn.call.dialect
+    cap = route.compression.max_tokens
+    whole, ceiling = budget.prompt_room(knowledge.window, turn.request.max_tokens, cap, knowledge.scale)
+    room = whole - fixed
+    tool_traffic = any(node.role is Role.TOOL for node in turn.path[-_TRAFFIC_WINDOW:])
+    placement = knowledge.placement(route.summary.placement)
+    summary, recall = route.summary.max_tokens, route.recall.max_tokens
+    return Limits(
+        tokens=room,
+        ceiling=ceiling - fixed,
+        messages=route.compression.max_messages or UNLIMITED,
+        leading=sum(item.get("type") != "instructions" for item in turn.leading) if dialect.summary_is_message else 0,
+        summary_is_message=dialect.summary_is_message
+        and (placement == "system" or (placement == "merged" and not turn.leading)),
+        compress_to=route.compression.compress_to,
+        summary=budget.summary_share(room) if summary is None else min(summary, max(room // 2, 0)),
+        recall=budget.recall_share(room, tool_traffic) if recall is None else recall,
+    )
+
+
+def too_large(error: CannotFitError, turn: Turn, target: Target, knowledge: Knowledge, fixed: int) -> ProxyError:
+    route, window, scale = target.route, knowledge.window, knowledge.scale or 1
+    if error.unit == "messages":
+        text = (
+            f"The request cannot be folded below {error.needed} messages, and the route '{route.name}' has "
+            f"compression.max_messages: {error.allowed}. Raise it, or send fewer system messages or parallel calls."
+        )
+    else:
+        sources = [f"a window of {window.tokens} tokens"] if window else []
+        if window and turn.request.max_tokens and not window.input_only:
+            sources[0] += f", {window.reserve(turn.request.max_tokens)} of them kept for the reply"
+        sources += [f"compression.max_tokens: {route.compression.max_tokens}"] if route.compression.max_tokens else []
+        system, latest, allowed = (round(tokens * scale) for tokens in (fixed, error.needed, fixed + error.allowed))
+        text = (
+            f"The prompt is too long: what must be kept word for word takes {system + latest} tokens ({system} in "
+            f"system messages and tools, {latest} in the latest turn). The route '{route.name}' allows {allowed}, with "
+            f"{' and '.join(sources)}. Shorten those, or use a route with a larger window."
+        )
+    return ProxyError(400, "context_length_exceeded", text, turn.call.dialect.field)

@@ -1,0 +1,65 @@
+"""Prometheus metrics. Every label takes its values from the settings or from a fixed list."""
+
+import os
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
+
+from context_proxy.ports.observer import Trace, Trouble
+from context_proxy.telemetry import logs
+
+MULTIPROCESS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+
+
+class Telemetry:
+    """The Observer port: it logs and it counts."""
+
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self._requests = self._counter("requests", "Requests to the model routes.", "route", "protocol", "status")
+        self._tokens = self._counter("tokens", "Tokens of answered requests and of summariser calls.", "route", "kind")
+        self._compressions = self._counter("compressions", "Requests at which the layout changed.", "route")
+        self._degraded = self._counter("degraded_requests", "Requests with an extract in place of a summary.", "route")
+        self._failures = self._counter("summariser_failures", "Summariser calls that failed or were rejected.", "route")
+        self._troubles = self._counter("troubles", "Degraded modes of every kind.", "route", "kind")
+        description = "Time to the first byte of the reply, less the wait for the provider."
+        self._added = Histogram(
+            "context_proxy_added_latency_seconds", description, ["route"], registry=self._registry, buckets=_BUCKETS
+        )
+
+    def expect(self, route: str) -> None:
+        """Start a route's counters at zero, so that an alert sees the first increase."""
+        for counter in (self._compressions, self._degraded, self._failures):
+            counter.labels(route)
+
+    def request(self, trace: Trace) -> None:
+        logs.request(trace)
+        self._requests.labels(trace.route, trace.protocol, str(trace.status)).inc()
+        if trace.status != 200 or not trace.action:
+            return
+        self._added.labels(trace.route).observe(trace.added_seconds)
+        for kind, tokens in (("original", trace.original), ("forwarded", trace.forwarded), ("cached", trace.cached)):
+            self._tokens.labels(trace.route, kind).inc(tokens)
+        if trace.compression:
+            self._compressions.labels(trace.route).inc()
+        if trace.action == "degraded":
+            self._degraded.labels(trace.route).inc()
+
+    def summarised(self, route: str, input_tokens: int, output_tokens: int) -> None:
+        self._tokens.labels(route, "summariser_input").inc(input_tokens)
+        self._tokens.labels(route, "summariser_output").inc(output_tokens)
+
+    def trouble(self, kind: Trouble, route: str, message: str) -> None:
+        logs.trouble(kind, route, message)
+        self._troubles.labels(route, kind.value).inc()
+        if kind is Trouble.SUMMARISER:
+            self._failures.labels(route).inc()
+
+    def exposition(self) -> bytes:
+        registry = self._registry
+        if MULTIPROCESS_VARIABLE in os.environ:
+            multiprocess.MultiProcessCollector(registry := CollectorRegistry())  # type: ignore[no-untyped-call]
+        return generate_latest(registry)
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(f"context_proxy_{name}", description, labels, registry=self._registry)
