@@ -1,0 +1,4 @@
+from context_proxy.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""context-proxy serve"""
+
+import asyncio
+import gc
+import logging
+import os
+import socket
+import sys
+import tempfile
+from argparse import Namespace
+from contextlib import suppress
+from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from uvicorn.supervisors import Multiprocess
+
+from context_proxy.app import App, make_store
+from context_proxy.core.errors import UsageError
+from context_proxy.settings import loader
+from context_proxy.settings.schema import Settings
+from context_proxy.telemetry import logs
+from context_proxy.telemetry.metrics import MULTIPROCESS_VARIABLE
+from context_proxy.upstreams.targets import holds_keys
+from context_proxy.web.access import is_loopback
+
+
+def run(options: Namespace) -> None:
+    settings = loader.load(options.config)
+    flags = {name: getattr(options, name) for name in ("host", "port", "allow_unauthenticated")}
+    server = settings.server.model_copy(update={name: value for name, value in flags.items() if value is not None})
+    settings = settings.model_copy(update={"server": server})
+    check_exposure(settings)
+    app = App(settings)
+    asyncio.run(_migrate(settings))
+    listener = listen(server.host, server.port)
+    logs.configure(server.log_format)
+    address = f"http://{f'[{server.host}]' if ':' in server.host else server.host}:{listener.getsockname()[1]}"
+    logging.getLogger("context_proxy").info("Listening on %s. The API is at /v1 and the inspector at /ui/.", address)
+    if options.workers == 1:
+        serve(app, listener)
+        return
+    with tempfile.TemporaryDirectory(prefix="context-proxy-metrics-") as folder:
+        os.environ[MULTIPROCESS_VARIABLE] = folder
+        config = _config(
+            _Worker(settings), settings, factory=True, workers=options.workers, timeout_worker_healthcheck=60
+        )
+        Multiprocess(config, sockets=[listener]).run()
+
+
+def check_exposure(settings: Settings) -> None:
+    server = settings.server
+    if is_loopback(server.host) or settings.auth.enabled or server.allow_unauthenticated:
+        return
+    if exposed := next((route for route in settings.routes if holds_keys(route, os.environ)), None):
+        raise UsageError(
+            f"Refusing to listen on {server.host} with no auth: anyone who reaches the port could spend the provider "
+            f"key of the route '{exposed.name}'. Set auth.keys, or accept that with --allow-unauthenticated."
+        )
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=4096)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+        raise UsageError(
+            f"Cannot listen on {host} port {port}: {cause}. Choose another with --host or --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve(app: App, listener: socket.socket) -> None:
+    _tune_process()
+    uvicorn.Server(_config(app.web(), app.means.settings)).run([listener])
+
+
+class _Worker:
+    """Builds the application inside a worker process."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def __call__(self) -> Starlette:
+        logs.configure(self._settings.server.log_format)
+        application = App(self._settings).web()
+        _tune_process()
+        return application
+
+
+def _config(application: Any, settings: Settings, **options: Any) -> uvicorn.Config:
+    return uvicorn.Config(
+        application,
+        log_config=None,
+        access_log=False,
+        lifespan="on",
+        ws="none",
+        proxy_headers=False,  # a forwarded address must not pass for a local caller
+        server_header=False,
+        backlog=4096,
+        timeout_keep_alive=75,  # longer than a load balancer keeps its side open
+        timeout_graceful_shutdown=round(settings.server.drain_seconds),
+        **options,
+    )
+
+
+async def _migrate(settings: Settings) -> None:
+    """Before listening, so that a store that cannot be used stops the command with one line."""
+    store = make_store(settings.store)
+    await store.open()
+    await store.close()
+
+
+def _tune_process() -> None:
+    sys.setswitchinterval(0.001)  # a thread that reads a cold history gives way to the event loop sooner
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)  # a request allocates thousands of objects that need no collection
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each stream takes two sockets

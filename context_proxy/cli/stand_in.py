@@ -1,0 +1,87 @@
+"""A provider that is no model at all, for replay and the demo. It says so in everything that it writes."""
+
+import re
+import secrets
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+
+from context_proxy.app import DIALECTS
+from context_proxy.core import jsonio, sse
+from context_proxy.core.budget import Window
+from context_proxy.core.clipping import trim
+from context_proxy.core.errors import ProxyError
+from context_proxy.core.jsonio import Object
+from context_proxy.core.passages import CLOSING, OPENING
+from context_proxy.ports.upstream import Answer, Caller, Target
+from context_proxy.recall.terms import subject_terms
+from context_proxy.settings.schema import Route
+from context_proxy.upstreams.bundled import count
+from context_proxy.upstreams.providers import Providers
+
+SUMMARISER = "stand-in-summariser"
+_LABEL = "Stand-in summary (keywords, no model):"
+_JSON = [("content-type", "application/json")]
+
+
+class StandIn(Providers):
+    def __init__(self, routes: Sequence[Route]) -> None:
+        super().__init__(routes, {})
+        self.scripted: list[Object] | None = None  # the items of the next reply
+
+    def start(self) -> None:
+        """There is no transport to load."""
+
+    async def window(self, target: Target) -> Window | None:
+        return target.window
+
+    async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> Answer:
+        if target.name == SUMMARISER:
+            text = _keywords(body["messages"][0]["content"], body["max_tokens"] * 5 // 7)
+            return Answer(200, _JSON, jsonio.dumps(_completion({"role": "assistant", "content": text})))
+        if self.scripted is not None:
+            return Answer(200, _JSON, jsonio.dumps(_scripted(protocol, self.scripted)))
+        if protocol != "chat":
+            raise ProxyError(400, "demo_only", "The demo's stand-in answers /v1/chat/completions alone.")
+        message = {"role": "assistant", "content": _answer(body["messages"])}
+        if body.get("stream"):
+            return Answer(200, [("content-type", "text/event-stream")], chunks=_stream(message))
+        return Answer(200, _JSON, jsonio.dumps(_completion(message)))
+
+
+def _keywords(prompt: str, tokens: int) -> str:
+    text = prompt.rpartition("</transcript")[0].partition("\n<transcript")[2].replace(_LABEL, "")
+    words = Counter(re.findall(r"\w{4,}", re.sub(r"^(USER|ASSISTANT|TOOL|SYSTEM):", "", text, flags=re.MULTILINE)))
+    ranked = sorted(filter(subject_terms, words), key=lambda word: -words[word] * len(word))
+    return trim(f"{_LABEL} {', '.join(ranked[:tokens]) or 'none'}.", tokens, count)
+
+
+def _answer(messages: list[Object]) -> str:
+    latest = DIALECTS["chat"].read(messages[-1]).text()
+    opening = f"[Stand-in, not a language model] I was given {len(messages)} message{'s' * (len(messages) > 1)}."
+    if not latest.startswith(OPENING):
+        return f"{opening} Nothing was recalled for the last one."
+    recalled, _, question = latest.removeprefix(OPENING).partition(CLOSING)
+    wanted = set(subject_terms(question))
+    best = max(recalled.splitlines(), key=lambda line: len(wanted.intersection(subject_terms(line))))
+    return f"{opening} The recalled line closest to the question is: {best}"
+
+
+def _completion(message: Object, kind: str = "chat.completion", key: str = "message", done: bool = True) -> Object:
+    choice = {"index": 0, key: message, "finish_reason": "stop" if done else None}
+    identity = {"id": f"chatcmpl-{secrets.token_hex(6)}", "created": int(time.time()), "model": "stand-in"}
+    return {**identity, "object": kind, "choices": [choice]}
+
+
+async def _stream(message: Object) -> AsyncIterator[bytes]:
+    yield sse.encode(_completion(message, "chat.completion.chunk", "delta", done=False))
+    yield sse.encode(_completion({}, "chat.completion.chunk", "delta")) + b"data: [DONE]\n\n"
+
+
+def _scripted(protocol: str, items: list[Object]) -> Object:
+    if protocol == "responses":
+        return {"status": "completed", "output": items}
+    if protocol == "chat":
+        return _completion(items[0]) if items else {"choices": []}
+    content = items[0].get("content") if items else []
+    return {"content": [{"type": "text", "text": content}] if isinstance(content, str) else content}
