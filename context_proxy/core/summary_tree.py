@@ -9,7 +9,8 @@ from context_proxy.core.content import Role
 from context_proxy.core.nodes import Node, holds
 
 MOST_SINGLE_TURNS = 8
-NODES_PER_MESSAGE = 4  # each summary is asked to take this share of the summary message
+_FEWEST_SLOTS = 4
+_SMALLEST_SUMMARY = 16
 
 
 class Summary(NamedTuple):
@@ -67,7 +68,7 @@ class SummaryTree:
         found = self.cover(path, spans, cut)
         if missing := gaps(found, cut):
             return Cover(found, missing, [])
-        while pairs := merges(found, limit, limit // NODES_PER_MESSAGE):
+        while pairs := merges(found, limit):
             parents = {pair: self.get(path, Span(pair[0].start, pair[1].end)) for pair in pairs}
             if unmerged := [pair for pair, parent in parents.items() if not parent]:
                 return Cover(found, [], unmerged)
@@ -107,18 +108,28 @@ def leaves(path: Sequence[Node], gap: Span, tokens: int, by_turn: bool) -> list[
     return [Span(*pair) for pair in pairwise([*edges, gap.end])]
 
 
-def merges(summaries: Sequence[Summary], limit: int, merged_size: int) -> list[tuple[Summary, Summary]]:
+def next_size(summaries: Sequence[Summary], limit: int) -> int:
+    """The tokens to ask of a new summary. As a counter needs more digits, a deeper tree needs more and smaller ones."""
+    depth = max((summary.depth for summary in summaries), default=0)
+    return max(limit // (_FEWEST_SLOTS + depth // 2), _SMALLEST_SUMMARY)
+
+
+def merges(summaries: Sequence[Summary], limit: int) -> list[tuple[Summary, Summary]]:
     """The next round of merges, which can run side by side; none once the summaries fit.
 
-    The shallowest neighbours go first and the oldest among them, as in a binary counter, so a fact is seldom rewritten.
+    Neighbours of equal depth go first, as in a binary counter, and the shallowest and oldest among them.
     """
     excess = sum(summary.tokens + 1 for summary in summaries) - limit
     pairs = [(left, right) for left, right in pairwise(summaries) if left.end == right.start]
-    shallowest = min((max(left.depth, right.depth) for left, right in pairs), default=0)
+    first = min(map(_merge_order, pairs), default=None)
     chosen: list[tuple[Summary, Summary]] = []
     for left, right in pairs:
-        if excess > 0 and max(left.depth, right.depth) == shallowest and not (chosen and chosen[-1][1] is left):
+        if excess > 0 and _merge_order((left, right)) == first and not (chosen and chosen[-1][1] is left):
             chosen.append((left, right))
             both = left.tokens + right.tokens
-            excess -= both - min(merged_size, both // 2) + 1
+            excess -= both - min(next_size(summaries, limit), both // 2) + 1
     return chosen
+
+
+def _merge_order(pair: tuple[Summary, Summary]) -> tuple[bool, int]:
+    return pair[0].depth != pair[1].depth, max(pair[0].depth, pair[1].depth)

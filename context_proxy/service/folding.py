@@ -9,7 +9,7 @@ from context_proxy.core.errors import StoreError
 from context_proxy.core.knowledge import Knowledge
 from context_proxy.core.nodes import Node, holds
 from context_proxy.core.summary_prompts import Task, transcript
-from context_proxy.core.summary_tree import NODES_PER_MESSAGE, Cover, Summary, leaves
+from context_proxy.core.summary_tree import Cover, Summary, leaves, next_size
 from context_proxy.ports.dialect import Dialect
 from context_proxy.ports.observer import Trouble
 from context_proxy.ports.upstream import Caller, Target
@@ -70,9 +70,7 @@ class Folding:
             async with self._leases.hold("fold", live.key):
                 with suppress(StoreError):  # the summaries are then kept in memory alone
                     await self._conversations.establish(live)
-                desk = await self._summariser.desk(
-                    fold.target, fold.caller, fold.knowledge, fold.limit // NODES_PER_MESSAGE
-                )
+                desk = await self._summariser.desk(fold.target, fold.caller, fold.knowledge, next_size((), fold.limit))
                 try:
                     await self._complete(fold, desk)
                     live.backoff.succeed()
@@ -88,6 +86,7 @@ class Folding:
         by_turn = fold.target.route.compression.compress_to >= 1
         slots = asyncio.Semaphore(_SPANS_AT_ONCE)
         while not fold.live.deleted and not (cover := fold.cover()).complete:
+            desk.size = min(desk.size, next_size(cover.summaries, fold.limit))
             spans = [
                 span for gap in cover.gaps for span in leaves(fold.path, gap, self._summariser.room(desk), by_turn)
             ]
