@@ -21,7 +21,7 @@ WINDOW = 1500
 _KEY = Key(ANONYMOUS, "demo")
 _REQUEST = """\
   curl {address}/v1/chat/completions -H 'X-Conversation-Id: demo' -H 'X-Context-History: append' \\
-    -d '{{"model": "demo", "messages": [{{"role": "user", "content": "Which allergies must the caterer know of?"}}]}}'"""
+    -d '{{"model": "demo", "messages": [{{"role": "user", "content": "Who is allergic to what?"}}]}}'"""
 
 
 def run(options: Namespace) -> None:

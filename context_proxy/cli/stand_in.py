@@ -62,8 +62,8 @@ def _answer(messages: list[Object]) -> str:
     if not latest.startswith(OPENING):
         return f"{opening} Nothing was recalled for the last one."
     recalled, _, question = latest.removeprefix(OPENING).partition(CLOSING)
-    wanted = set(subject_terms(question))
-    best = max(recalled.splitlines(), key=lambda line: len(wanted.intersection(subject_terms(line))))
+    stems = [term[:5] for term in subject_terms(question)]
+    best = max(recalled.splitlines(), key=lambda line: sum(stem in line.lower() for stem in stems))
     return f"{opening} The recalled line closest to the question is: {best}"
 
 

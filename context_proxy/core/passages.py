@@ -13,7 +13,7 @@ CLOSING = "\n</earlier>\n\n"
 FRAME_TOKENS = 24
 PASSAGE_CHARACTERS = {Role.USER: 3000, Role.SYSTEM: 3000, Role.ASSISTANT: 1600, Role.TOOL: 900}
 _LONG_TOKENS = 150
-_NEIGHBOUR_SHARES = ((1, 0.5), (-1, 0.45), (2, 0.3), (-2, 0.25))
+_NEIGHBOUR_SHARES = ((1, 0.55), (-1, 0.3), (2, 0.3), (-2, 0.25), (3, 0.12))  # by distance: an answer follows its cue
 _MOST_CANDIDATES = 160
 _WEAKEST_SHARE = 0.08
 
@@ -86,7 +86,7 @@ def _with_neighbours(hits: Mapping[Passage, float], path: Sequence[Node], layout
     for passage, score in hits.items():
         node = path[passage.message]
         # What people say of themselves is asked about more than a long reply is, and costs less to bring back.
-        scores[passage] = score = score * (0.6 if node.role is not Role.USER and node.tokens > _LONG_TOKENS else 1)
+        scores[passage] = score = score * (0.5 if node.role is not Role.USER and node.tokens > _LONG_TOKENS else 1)
         strongest[passage.message] = max(score, strongest.get(passage.message, 0))
     for index in nlargest(_MOST_CANDIDATES // 3, strongest, key=strongest.__getitem__):
         for step, share in _NEIGHBOUR_SHARES:

@@ -180,7 +180,8 @@ class _Compression:
         if best.at == self.previous.cut and self._within(best, 0):
             return best
         ready = [cut for cut in fitting if cut.at in prepared][-1:]
-        ready += [cut for cut in cuts if cut.at in prepared and self._within(cut, 0.25)]
+        slack = 0.25 if any(self.ahead) else 0.6  # a smaller step is better than making the client wait for a summary
+        ready += [cut for cut in cuts if cut.at in prepared and self._within(cut, slack)]
         if ready:
             return ready[0]
         if best.at == self.latest:

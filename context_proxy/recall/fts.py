@@ -44,12 +44,13 @@ class FtsIndex:
             words = terms.subject_terms(context())
         if len(words) > _MOST_WORDS:
             words = words[: _MOST_WORDS // 2] + words[-_MOST_WORDS // 2 :]
+        phrases = dict.fromkeys(map(self._phrase, words))
         chosen: list[str] = []
         postings = 0
-        for word in sorted(filter(self._frequency, words), key=self._frequency)[:_MOST_TERMS]:
-            postings += self._frequency(word)
+        for phrase in sorted(filter(self._frequency, phrases), key=self._frequency)[:_MOST_TERMS]:
+            postings += self._frequency(phrase)
             if not chosen or postings <= _MOST_POSTINGS:
-                chosen.append(f'"{word}"')
+                chosen.append(phrase)
         if not chosen:
             return {}
         newest = (
@@ -58,10 +59,15 @@ class FtsIndex:
         sql = f"SELECT * FROM ({newest}) ORDER BY score DESC LIMIT ?"
         return dict(self._database.execute(sql, (" OR ".join(chosen), _MOST_POSTINGS, _MOST_HITS)))
 
-    def _frequency(self, word: str) -> int:
-        if word not in self._frequencies:
+    def _phrase(self, word: str) -> str:
+        """A long word that is nowhere to be found is looked for without its ending, since the stemmer is English."""
+        exact = f'"{word}"'
+        return f'"{word[:-2]}"*' if len(word) > 7 and word.isalpha() and not self._frequency(exact) else exact
+
+    def _frequency(self, phrase: str) -> int:
+        if phrase not in self._frequencies:
             if len(self._frequencies) > 500:
                 self._frequencies.clear()
             sql = "SELECT count(*) FROM (SELECT 1 FROM passages WHERE passages MATCH ? LIMIT ?)"
-            self._frequencies[word] = self._database.execute(sql, (f'"{word}"', _MOST_POSTINGS)).fetchone()[0]
-        return self._frequencies[word]
+            self._frequencies[phrase] = self._database.execute(sql, (phrase, _MOST_POSTINGS)).fetchone()[0]
+        return self._frequencies[phrase]
