@@ -57,15 +57,17 @@ def summary_share(room: int) -> int:
 
 def recall_share(room: int, tool_traffic: bool) -> int:
     """An agent resends its prompt at every step, so there each recalled token is paid for many times."""
-    return max(0, min(room // 5, 800) if tool_traffic else min(room * 11 // 20, 4000))
+    return max(0, min(room // 5, 800) if tool_traffic else min(room * 3 // 5, 4000))
 
 
-def reply_room(window: Window | None, max_tokens: int | None, prompt: int, scale: float | None) -> int | None:
-    """A lower `max_tokens`, where the client asked for over half the window and the prompt needs some of it."""
-    if not window or window.input_only or max_tokens is None or max_tokens <= window.tokens // 2:
+def reply_room(
+    window: Window | None, max_tokens: int | None, implied: int | None, prompt: int, scale: float | None
+) -> int | None:
+    """A lower `max_tokens`, where more than the reserve is asked for and the prompt needs some of it."""
+    if not window or window.input_only or (asked := max_tokens or implied or 0) <= window.reserve(max_tokens):
         return None
     left = window.tokens - math.ceil(prompt * (scale or 1) / (1 - _margin(scale))) - 32
-    return max(left, window.tokens // 2) if left < max_tokens else None
+    return max(left, window.reserve(max_tokens)) if left < asked else None
 
 
 def calibrate(scale: float | None, counted: int, reported: int) -> float | None:

@@ -29,6 +29,7 @@ class Target:
     prices: Prices | None
     needs_breakpoints: bool  # its prompt cache works only where the request marks it
     binds_thinking: bool
+    implied_max_tokens: int | None  # what LiteLLM asks for, where the provider demands a limit and the client gave none
 
     @property
     def subject(self) -> str:

@@ -74,7 +74,9 @@ class Chat:
             items = parts.with_cache_marks(items, prompt.cache_after, [leading, request.tools])
         body["messages"] = leading + items
         if prompt.max_tokens:
-            body.update({field: prompt.max_tokens for field in _MAX_TOKENS if body.get(field)})
+            body.update(
+                dict.fromkeys([name for name in _MAX_TOKENS if body.get(name)] or ["max_tokens"], prompt.max_tokens)
+            )
         return body
 
     def question(self, text: str, max_tokens: int) -> Object:

@@ -47,7 +47,8 @@ class Planning:
             await self._means.background.finish(self._fill(turn, plan, layout is None))
         summary, summary_tokens = self._summary_message(turn, plan.layout)
         plan.forwarded = fixed + summary_tokens + plan.layout.kept_tokens(path)
-        max_tokens = reply_room(knowledge.window, turn.request.max_tokens, plan.forwarded, knowledge.scale)
+        asked = turn.request.max_tokens, target.implied_max_tokens
+        max_tokens = reply_room(knowledge.window, *asked, plan.forwarded, knowledge.scale)
         heavy = turn.reading.restored > 0 and len(path) - plan.layout.cut > 2000
         plan.body = await compute(
             heavy, lambda: prompting.assemble(turn, target, knowledge, plan.layout, summary, max_tokens)

@@ -21,6 +21,7 @@ class ModelFacts(NamedTuple):
     provider: str
     window: int | None
     prices: Prices | None
+    longest_reply: int | None
 
 
 def _folder() -> Path:
@@ -62,7 +63,8 @@ def _slim(entry: dict[str, Any]) -> Any:
         cached = entry.get("cache_read_input_token_cost"), entry.get("cache_creation_input_token_cost")
         prices = Prices(price, entry.get("output_cost_per_token") or 0, cached[0] or price, cached[1] or price)
     provider = re.sub(r"-.*|_converse$", "", provider) if provider.startswith(("vertex_ai", "bedrock")) else provider
-    return ModelFacts(provider, as_count(entry.get("max_input_tokens")) or None, prices)
+    window, longest_reply = (as_count(entry.get(name)) or None for name in ("max_input_tokens", "max_output_tokens"))
+    return ModelFacts(provider, window, prices, longest_reply)
 
 
 @cache

@@ -81,6 +81,7 @@ def resolve(route: Route, name: str, environment: Mapping[str, str]) -> Target:
         prices=facts.prices if facts else None,
         needs_breakpoints=provider == "anthropic" or "claude" in model,
         binds_thinking=_binds_thinking(model),
+        implied_max_tokens=facts.longest_reply if facts and "claude" in model and provider != "openai" else None,
     )
 
 
