@@ -44,6 +44,10 @@ def load(path: Path | None, environment: Mapping[str, str] = os.environ) -> Sett
     try:
         settings = Settings.model_validate(_with_defaults({} if document.data is None else document.data))
         problems = list(_conflicts(settings))
+        if document.has(("auth", "admin_key")) and not document.has(("auth", "keys")) and not settings.auth.enabled:
+            problems.append(
+                (("auth",), "it holds no key, so the proxy would be open. Give one, or remove the section.")
+            )
     except ValidationError as error:
         # pydantic also calls a list too short when all of its entries are wrong.
         details = [detail for detail in error.errors() if not (detail["type"] == "too_short" and detail["input"])]
@@ -149,4 +153,4 @@ def _resolves(settings: Settings, name: str) -> bool:
     """A catch-all route would hide a misspelt name, so one that is close to a route's name does not count."""
     found = routing.match(settings.routes, name)
     exact = [route.name for route in settings.routes if not route.is_glob]
-    return found is not None and not (found.name == "*" and get_close_matches(name, exact, 1, 0.8))
+    return found is not None and not (found.name == "*" and get_close_matches(name, exact, 1, 0.75))

@@ -44,7 +44,7 @@ class PostgresStore(SqlStore):
         try:
             self._pool = await asyncpg.create_pool(
                 self._url,
-                min_size=1,
+                min_size=0,
                 max_size=int(self._pool_size),
                 statement_cache_size=0,
                 timeout=_CONNECT_SECONDS,
