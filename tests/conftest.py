@@ -1,0 +1,67 @@
+import os
+import re
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from testbed.provider import Provider
+from tests.support.database import Cluster
+from tests.support.rig import Rig
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if re.search(r"_API_(KEY|BASE|TOKEN)$|_BASE_URL$|^AWS_|^HF_TOKEN$", name)]:
+    del os.environ[name]
+os.environ["DISABLE_AIOHTTP_TRANSPORT"] = "True"  # respx sees LiteLLM's calls only over httpx
+os.environ["no_proxy"] = "*"
+
+
+def _loopback_only(event, arguments):
+    """No test can reach a live model, whichever HTTP library it goes through."""
+    if event == "socket.getaddrinfo" and arguments[0] not in ("127.0.0.1", b"127.0.0.1", "localhost", None):
+        raise AssertionError(f"a test tried to reach {arguments[0]}")
+
+
+sys.addaudithook(_loopback_only)
+
+
+@pytest.fixture
+def provider():
+    with Provider(window=2000) as provider:
+        yield provider
+
+
+@pytest.fixture
+def start(provider, tmp_path, caplog):
+    """Starts a proxy in front of `provider`. Keyword arguments are the settings of its route, "chat"."""
+    rigs = []
+
+    def start(settings=None, routes=(), wrap=None, **route):
+        rigs.append(Rig(provider, tmp_path, settings, routes, wrap, **route))
+        return rigs[-1]
+
+    yield start
+    for rig in rigs:
+        rig.stop()
+    errors = [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
+    assert not [record for record in errors if record.name in ("context_proxy", "uvicorn.error")]
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def postgres(cluster):
+    return cluster.new_database()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store_url(request, tmp_path):
+    return f"sqlite:///{tmp_path}/shared.db" if request.param == "sqlite" else request.getfixturevalue("postgres")

@@ -1,0 +1,130 @@
+import json
+import re
+import socket
+import subprocess
+import sys
+from itertools import takewhile
+
+import pytest
+
+from context_proxy import __version__
+from context_proxy.cli.main import main
+from testbed.process import ProxyProcess, answers, eventually
+from tests.support.clients import Client, assistant, call, result, system, turns, user
+from tests.support.rig import http_client, settings_for
+
+TALK = [system("Be brief."), user("Look é \u2028."), call("c"), result("c", "Found."), assistant("Here."), *turns(40)]
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        main(list(map(str, arguments)))
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_version_and_check(run, capsys, tmp_path, provider):
+    with pytest.raises(SystemExit):
+        run("--version")
+    assert capsys.readouterr().out == f"context-proxy {__version__}\n"
+    assert "built-in defaults" in run("check")
+    provider.models = [{"id": "m", "meta": {"n_ctx": 2048}}]
+    routes = [{"name": "local", "api_base": provider.url, "api_key": "hidden-key", "summary": {"route": "mini"}}]
+    (tmp_path / "proxy.yaml").write_text(json.dumps({"routes": [*routes, {"name": "mini", "model": "gpt-4o-mini"}]}))
+    report = run("check")
+    assert all(
+        text in report for text in ("2048 tokens (/v1/models)", "128000 tokens (LiteLLM's table)", "summariser  mini")
+    )
+    assert "hidden-key" not in report
+    with pytest.raises(SystemExit, match=r"Cannot read the settings file other\.yaml"):
+        run("check", "--config", "other.yaml")
+
+
+def test_a_taken_port_is_named(run):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit, match="already in use"):
+        run("serve", "--port", taken.getsockname()[1])
+
+
+def test_a_direct_route_never_imports_litellm_and_logs_can_be_json(provider, tmp_path):
+    settings = settings_for(provider, f"sqlite:///{tmp_path}/store.db", {"server": {"log_format": "json"}})
+    with ProxyProcess(tmp_path, settings, environment={"PYTHONPROFILEIMPORTTIME": "1"}) as proxy:
+        response = Client(http_client(proxy.url)).send([*turns(30), user("Private words.")])
+    imports = [line.rpartition("|")[2].strip() for line in proxy.log.splitlines() if line.startswith("import time")]
+    assert ("aiohttp" in imports, "litellm" in imports, "numpy" in imports) == (True, False, False)
+    *_, line = (json.loads(line) for line in proxy.log.splitlines() if not line.startswith("import time"))
+    assert (line["request_id"], line["status"], line["action"]) == (response.headers["x-request-id"], 200, "compressed")
+    assert "Private" not in proxy.log
+
+
+def lines(values):
+    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
+
+
+def test_replay_reads_every_shape_of_file_alike(run, tmp_path):
+    shapes = [json.dumps({"messages": TALK}, indent=2), json.dumps(TALK), lines(TALK), lines([TALK])]
+    files = [*(shape.encode() for shape in shapes), ("\ufeff" + lines(TALK).replace("\n", "\r\n\r\n")).encode()]
+    reports = []
+    for content in [*files, lines(TALK).encode("utf-16"), lines([{"messages": TALK}] * 2).encode()]:
+        (tmp_path / "saved").write_bytes(content)
+        reports.append(json.loads(run("replay", "saved", "--window", "2k", "--json")))
+    *same, double = reports
+    assert all(report == same[0] for report in same)
+    assert (same[0]["requests"], same[0]["refused"], double["requests"]) == (42, 0, 84)
+    assert same[0]["largest_forwarded_tokens"] < 2000 < same[0]["largest_original_tokens"]
+    assert "Summary sizes are estimated" in run("replay", "saved", "--window", "2k")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["saved"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        (lines(TALK)[:-20], "cut off"),
+        (lines(TALK[:2]) + "oops\n", "saved:3: not valid JSON"),
+        ('{"mapping": {}}', "no 'messages'"),
+        (json.dumps([user("a"), {"role": "user", "content": 5}]), "message 2 is not valid"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_explained(run, tmp_path, content, message):
+    (tmp_path / "saved").write_text(content)
+    with pytest.raises(SystemExit, match=message):
+        run("replay", "saved", "--window", "2000")
+
+
+@pytest.mark.parametrize("protocol", ["chat", "responses", "messages"])
+def test_an_export_imports_whole_and_replays(run, start, provider, tmp_path, protocol):
+    rig = start({"store": f"sqlite:///{tmp_path}/context-proxy.db"})
+    rig.client(protocol=protocol).send([*TALK, user("half \ud83d nul \0")])
+    (tmp_path / "copy.json").write_text(exported := run("conversations", "export", "talk"))
+    assert "as copy" in run("conversations", "import", "copy.json")
+    assert run("conversations", "export", "copy") == exported
+    assert json.loads(run("replay", "copy.json", "--window", "2000", "--json"))["requests"] == 43
+    with pytest.raises(SystemExit, match="already a conversation"):
+        run("conversations", "import", "copy.json")
+    rig.client("copy", protocol).send([user("Go on.")])
+    assert provider.last.lines[-3].text.endswith("half \ud83d nul \0")
+    assert "1 requests, 1 compressions" in run("conversations", "show", "talk")
+    run("conversations", "delete", "talk")
+    assert [row["id"] for row in json.loads(run("conversations", "list", "--json"))] == ["copy"]
+    assert re.search(r"copy +\(anonymous\)", run("conversations", "list"))
+
+
+def test_the_demo_answers_its_own_example_from_what_was_folded(tmp_path):
+    command = [sys.executable, "-m", "context_proxy", "demo", "--port", "0"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            said = "".join(takewhile(lambda line: "Ctrl-C" not in line, demo.stdout))
+            port = int(re.search(r":(\d+)/ui/", said)[1])
+            eventually(lambda: answers(port, "/readyz"))
+            body = json.loads(re.search(r"-d '(.*)'", said)[1])
+            reply = Client(http_client(f"http://127.0.0.1:{port}"), "demo", history="append", model="demo").send(
+                body["messages"]
+            )
+        finally:
+            demo.terminate()
+    assert all(word in reply.text for word in ("Stand-in", "sesame"))
+    assert list(tmp_path.iterdir()) == []

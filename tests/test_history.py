@@ -1,0 +1,134 @@
+"""Whose history is it? Each row of the table in docs/conversations.md, through the proxy."""
+
+import pytest
+
+from testbed.replies import Say
+from tests.support.clients import MARKER, assistant, system, turns, user
+
+OK = assistant("Understood.")
+
+
+def forwarded(provider):
+    return provider.last.body["messages"]
+
+
+def test_new_messages_are_appended_and_the_system_prompt_is_kept(start, provider):
+    rig = start()
+    rig.client().send([system("Be brief."), user("One.")])
+    rig.restart()
+    rig.client().send([user("Two.")], stream=True)
+    assert forwarded(provider) == [system("Be brief."), user("One."), OK, user("Two.")]
+    assert rig.export() == [*forwarded(provider), OK]
+
+
+def test_repeating_the_only_turn_regenerates_it(start, provider):
+    rig = start()
+    rig.client().send([user("One.")])
+    provider.answer = lambda _: Say("Another take.")
+    rig.client().send([user("One.")])
+    assert rig.export() == [user("One."), assistant("Another take.")]
+
+
+def test_dropped_messages_are_restored_in_front(start, provider):
+    rig, history = start(), []
+    for number in range(6):
+        history.append(user(f"Turn {number}."))
+        rig.client().send([system("Be brief."), *history[-3:]])
+        assert forwarded(provider) == [system("Be brief."), *history]
+        history.append(OK)
+
+
+def test_full_mode_restores_nothing_and_append_mode_appends_anything(start, provider):
+    rig = start(history="full")
+    rig.client().send([*turns(3), user("Next.")])
+    rig.client().send([*turns(3)[2:], user("Next.")])
+    assert len(forwarded(provider)) == 5
+    rig.client(history="append").send([user("Aside."), assistant("Prefilled."), user("More.")])
+    assert len(forwarded(provider)) == 9
+    assert rig.client(history="sideways").post([user("x")]).status_code == 400
+
+
+@pytest.mark.parametrize(
+    "side", [[user("Write a title for this chat.")], [user("Side task."), assistant("On it."), user("Go.")]]
+)
+def test_a_side_request_goes_alone_and_leaves_the_chat_as_it_was(start, provider, side):
+    rig = start()
+    client = rig.client()
+    client.say("One.")
+    client.say("Two.")
+    client.send(side)
+    assert forwarded(provider) == side
+    assert rig.export() == client.messages
+
+
+def test_an_edit_of_the_first_message_is_put_right_by_the_next_resent_history(start, provider):
+    rig = start()
+    rig.client().send([user("Frist.")])
+    rig.client().send([user("First.")])
+    rig.client().send([user("First."), OK, user("Second.")])
+    assert forwarded(provider) == [user("First."), OK, user("Second.")]
+    assert rig.export() == [*forwarded(provider), OK]
+
+
+def test_a_respelt_history_is_the_same_conversation_and_is_forwarded_as_respelt(start, provider):
+    rig, history = start(), [*turns(30), user("Next.")]
+    rig.client(None).send([system("It is 10:00."), *history])
+    rig.settle()
+    calls = len(provider.summaries)
+    mark = {"cache_control": {"type": "ephemeral"}}
+    respelt = [{**m, "name": None, "content": [{"type": "text", "text": m["content"] + "\n", **mark}]} for m in history]
+    rig.client(None).send([system("It is 10:01."), *respelt])
+    assert (len(provider.summaries), len(rig.conversations())) == (calls, 1)
+    assert forwarded(provider)[0] == system("It is 10:01.")
+    assert forwarded(provider)[-1] == respelt[-1]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_with_no_id_a_conversation_is_found_by_its_content(start, restarts):
+    rig = start()
+    ann, bob, names = rig.client(None), rig.client(None), []
+    for client, text in (
+        (ann, "hi"),
+        (bob, "hi"),
+        (ann, "I am Ann."),
+        (bob, "I am Bob."),
+        (ann, "Bye."),
+        (bob, "Bye."),
+    ):
+        names.append(client.say(text).headers["x-conversation-id"])
+        if restarts:
+            rig.restart()
+    assert len(set(names)) == 2
+    assert names[2:4] == names[4:]
+    assert (rig.export(names[4]), rig.export(names[5])) == (ann.messages, bob.messages)
+
+
+@pytest.mark.parametrize("header", ["X-OpenWebUI-Chat-Id", "x-claude-code-session-id", "session-id", "X-Session-Id"])
+def test_an_id_that_the_client_already_sends_names_the_conversation_and_never_appends(start, provider, header):
+    client = start().client(None)
+    client.headers[header] = "theirs"
+    client.send([user("One.")])
+    assert client.send([user("Write a title.")]).headers["x-conversation-id"] == "theirs"
+    assert forwarded(provider) == [user("Write a title.")]
+
+
+def test_a_subagent_has_a_conversation_of_its_own(start):
+    client = start().client(None, "messages")
+    client.headers |= {"x-claude-code-session-id": "main", "x-claude-code-agent-id": "scout"}
+    assert client.send([user("Look around.")]).headers["x-conversation-id"] == "main:scout"
+
+
+def test_a_later_system_message_keeps_its_force_once_folded(start, provider):
+    leading = [system("First."), {"role": "developer", "content": "Second."}]
+    start().client().send(
+        [*leading, *turns(2), system("From now on, answer in Dutch."), *turns(30, first=2), user("So?")]
+    )
+    assert forwarded(provider)[:2] == leading
+    assert forwarded(provider)[2]["content"].startswith(MARKER)
+    assert forwarded(provider)[2]["content"].endswith("From now on, answer in Dutch.")
+
+
+def test_messages_of_another_protocol_cannot_be_appended(start):
+    rig = start()
+    rig.client().send([user("One.")])
+    assert rig.client(protocol="messages").post([user("Two.")]).json()["error"]["code"] == "protocol_mismatch"

@@ -1,0 +1,208 @@
+"""The Store port's contract, which SQLite and PostgreSQL both pass."""
+
+import asyncio
+import sqlite3
+from dataclasses import astuple, replace
+from functools import wraps
+from pathlib import Path
+
+import pytest
+
+from context_proxy.app import make_store
+from context_proxy.core.conversation import Habit, Key, State
+from context_proxy.core.errors import StoreError, UsageError
+from context_proxy.core.ledger import Entry, Spend
+from context_proxy.core.nodes import grow
+from context_proxy.core.summary_tree import Summary
+from context_proxy.ports.store import Commit, Handle, Vector
+from context_proxy.protocols.chat import Chat
+from context_proxy.stores import migrations
+from tests.support.clients import assistant, user
+from tests.support.database import query
+
+KEY = Key("ann", "talk")
+ODD = "nul \0 half \ud83d é"
+
+
+def with_store(test):
+    """The test is a coroutine, and its one argument is an open store of each kind."""
+
+    def run(store_url):
+        async def opened():
+            store = make_store(store_url)
+            await store.open()
+            try:
+                await test(store)
+            finally:
+                await store.close()
+
+        asyncio.run(opened())
+
+    run = wraps(test)(run)
+    del run.__wrapped__
+    return run
+
+
+def turn(before=State(), text=ODD, time=100.0, **more):  # noqa: B008
+    path, read = [], Chat().read
+    for message in (user(text), assistant("Yes.")):
+        grow(path, message, read(message), "chat", read, len)
+    ends = path[0].id, 1, path[1].id, b"p"
+    entry = Entry(f"r{before.requests}", time, "chat", "chat", "none", False, *ends, None, 9, 7, 0, 0.5, b"\0")
+    after = State(before.uid, before.messages + 2, before.requests + 1, 0, "chat", path[1].id, b"p", Habit.RESENDS)
+    return Commit(before, after, time, "Title", 2, path, (b"p", b"[]"), entry, **more)
+
+
+@with_store
+async def test_a_commit_is_read_back_whole_and_only_what_is_new_is_read_again(store):
+    assert await store.changes(KEY, State()) is None
+    first = turn()
+    state = first.after._replace(uid=await store.commit(KEY, first))
+    changes = await store.changes(KEY, State())
+    assert (changes.state, changes.entries, changes.preamble) == (state, [first.entry], b"[]")
+    assert list(map(astuple, changes.nodes)) == list(map(astuple, first.nodes))
+    assert changes.nodes[0].item() == user(ODD)
+    assert await store.changes(KEY, state) is None
+    await store.commit(KEY, turn(state, "More."))
+    assert [node.item()["content"] for node in (await store.changes(KEY, state)).nodes] == ["More.", "Yes."]
+
+
+@with_store
+async def test_of_racing_commits_one_wins(store):
+    uids = await asyncio.gather(*(store.commit(KEY, turn(text=str(number))) for number in range(6)))
+    assert len(list(filter(None, uids))) == 1
+    state = (await store.changes(KEY, State())).state
+    assert (
+        len(list(filter(None, await asyncio.gather(*(store.commit(KEY, turn(state, str(n))) for n in range(6)))))) == 1
+    )
+
+
+@with_store
+async def test_a_commit_that_fails_halfway_leaves_nothing_and_harms_no_other(store):
+    broken = replace(turn(), handles=[Handle("id", None, b"", None)])
+    results = await asyncio.gather(
+        store.commit(KEY, broken), store.commit(Key("bob", "talk"), turn()), return_exceptions=True
+    )
+    assert isinstance(results[0], StoreError)
+    assert [overview.tenant for overview in await store.overviews(None, None, "", None, 9)] == ["bob"]
+    assert await store.changes(KEY, State()) is None
+
+
+@with_store
+async def test_a_summarys_cost_is_charged_to_the_next_request_once(store):
+    await store.create(KEY, 1.0)
+    assert await store.overviews(None, None, "", None, 9) == []
+    state, summary = (await store.changes(KEY, State())).state, Summary(0, 2, b"node", 1, 5, ODD)
+    assert await store.add_summary(state.uid, summary, Spend(30, 4, 2.0), anchor=True)
+    assert (await store.changes(KEY, state)).summaries == [summary]
+    await store.commit(KEY, first := turn(state))
+    await store.commit(KEY, turn(first.after, "More."))
+    assert [(e.summariser_input, e.saved) for e in await store.entries(state.uid, 0, 9)] == [(30, -1.5), (0, 0.5)]
+    assert (await store.overviews("ann", "talk", "tITLE", None, 9))[0].saved == -1.0
+
+
+@with_store
+async def test_after_a_delete_a_copy_is_void_and_late_writes_do_nothing(store):
+    state = turn().after._replace(uid=await store.commit(KEY, turn()))
+    assert [await store.delete(KEY), await store.delete(KEY)] == [True, False]
+    assert await store.commit(KEY, turn()) != state.uid
+    assert (await store.changes(KEY, state)).state.uid is None
+    assert await store.commit(KEY, turn(state)) is None
+    assert not await store.add_summary(state.uid, Summary(0, 1, b"n", 0, 1, "late"), Spend(), anchor=False)
+    await store.add_vectors(state.uid, "model", [Vector(b"n", 0, b"v")])
+    assert await store.vectors(state.uid, "model") == []
+
+
+@with_store
+async def test_anchors_handles_and_vectors_are_found_by_their_owner_alone(store):
+    handle = Handle("resp", b"node", b"p", b"{}")
+    uid = await store.commit(KEY, first := turn(anchors=[b"old"], handles=[handle]))
+    await store.commit(KEY, turn(first.after._replace(uid=uid), "More.", anchors=[b"new"], passed=[b"old"]))
+    many = [str(number).encode() for number in range(1200)]
+    assert [await store.find(*asked) for asked in (("ann", [*many, b"new"]), ("ann", [b"old"]), ("bob", [b"new"]))] == [
+        "talk",
+        None,
+        None,
+    ]
+    assert (await store.handles("ann", ["resp", "other"]), await store.handles("bob", ["resp"])) == (
+        {"resp": ("talk", handle)},
+        {},
+    )
+    assert [await store.delete_handle(tenant, "resp") for tenant in ("bob", "ann", "ann")] == [False, True, False]
+    await store.add_vectors(uid, "model", [Vector(b"n", 0, b"\0v")] * 2)
+    assert (await store.vectors(uid, "model"), await store.vectors(uid, "other")) == ([Vector(b"n", 0, b"\0v")], [])
+
+
+@with_store
+async def test_paging_and_expiry_go_by_last_use(store):
+    for name, time in (("a", 1.0), ("b", 2.0), ("c", 2.0)):
+        await store.commit(Key("ann", name), turn(time=time))
+    (latest,) = await store.overviews("ann", None, "", None, 1)
+    rest = await store.overviews("ann", None, "", (latest.updated, latest.uid), 9)
+    assert [overview.name for overview in (latest, *rest)] == ["c", "b", "a"]
+    assert await store.expire(1.5, 9) == [Key("ann", "a")]
+
+
+@with_store
+async def test_leases_and_lessons_run_out(store):
+    assert [await store.lease("job", holder, 60) for holder in ("one", "two", "one")] == [True, False, True]
+    await store.release("job", "two")
+    assert not await store.lease("job", "two", 60)
+    await store.lease("job", "one", -1)
+    assert await store.lease("job", "two", 60)
+    await store.learn("model", "window", -4096, 60)
+    await store.learn("model", "stale", 1, -1)
+    assert await store.lessons("model") == {"window": -4096}
+
+
+def open_together(url, count):
+    async def run():
+        stores = [make_store(url) for _ in range(count)]
+        try:
+            await asyncio.gather(*(store.open() for store in stores))
+            return await stores[0].overviews(None, None, "", None, 9)
+        finally:
+            await asyncio.gather(*(store.close() for store in stores))
+
+    return asyncio.run(run())
+
+
+def test_replicas_that_start_together_migrate_once_and_a_newer_format_is_refused(store_url, monkeypatch):
+    assert open_together(store_url, 5) == []
+    with monkeypatch.context() as patch:
+        patch.setattr(migrations, "MIGRATIONS", [*migrations.MIGRATIONS, "ALTER TABLE cp_leases ADD COLUMN added TEXT"])
+        assert open_together(store_url, 5) == []
+    with pytest.raises(UsageError, match="Upgrade context-proxy"):
+        open_together(store_url, 1)
+
+
+def test_a_file_that_is_no_store_is_named_and_left_alone(tmp_path):
+    (path := tmp_path / "notes.db").write_text("precious notes " * 100)
+    with pytest.raises(UsageError, match=r"notes\.db: file is not a database"):
+        open_together(f"sqlite:///{path}", 1)
+    assert path.read_text() == "precious notes " * 100
+
+
+def test_a_wrong_database_url_never_shows_its_password(postgres):
+    with pytest.raises(UsageError, match="does not exist") as raised:
+        open_together(postgres.replace("test@", "test:hunter2@") + "_missing", 1)
+    assert "hunter2" not in str(raised.value)
+    assert query(postgres, "SELECT 1") == [(1,)]
+
+
+@pytest.mark.parametrize("version", range(1, len(migrations.MIGRATIONS) + 1))
+def test_a_store_of_each_format_version_opens_whole(start, provider, tmp_path, version):
+    """tests/formats holds a dump that each version wrote. They are never made again."""
+    with sqlite3.connect(tmp_path / "store.db") as database:
+        database.executescript((Path(__file__).parent / "formats" / f"{version}.sql").read_text())
+    database.close()
+    rig = start(context_window=400)
+    history = rig.export()
+    assert (len(history), history[1]) == (23, user("The locker code is 90417."))
+    explained = rig.http.get("/context/conversations/talk/requests/1").json()
+    assert (explained["data"][0]["fate"], explained["summaries"][0]["text"][:8]) == ("recalled", "Notes on")
+    assert rig.client(None).send([user("Hello."), assistant("Understood."), user("Thanks.")]).status_code == 200
+    assert rig.client(None, "responses").send([user("Go on.")], previous_response_id="resp_stored").status_code == 200
+    rig.client().send([*history, user("Thanks.")])
+    assert len(rig.conversations()) == 3
+    assert not any("#u0-" in seen.text for seen in provider.summaries)

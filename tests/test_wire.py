@@ -1,0 +1,168 @@
+"""Transparency, media, thinking, and streams split at any byte."""
+
+import base64
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from context_proxy.app import DIALECTS
+from context_proxy.core import jsonio, sse
+from context_proxy.upstreams.bundled import count
+from testbed import replies
+from testbed.provider import Raw
+from testbed.replies import Say
+from tests.support.clients import PATHS, assistant, body_for, turns, user
+
+THINKING = {"type": "thinking", "thinking": "private musing", "signature": "SIGNED"}
+
+
+@pytest.mark.parametrize("protocol", PATHS)
+def test_a_request_under_the_limits_and_its_reply_cross_unchanged(start, provider, protocol):
+    odd = {"novel": {"big": 2**80, "none": None, "half": "\ud83d"}, "stop": list("abcdef"), "metadata": {"a": "b"}}
+    sent = [{**user(" spaced "), "extra": [1.5]}]
+    reply = json.dumps({**replies.whole(protocol, Say("<think>x</think>Hi."), 9), "novel": 2**80}, indent=3)
+    provider.answer = lambda _: Raw(200, reply, {"x-ratelimit-remaining-tokens": "41", "set-cookie": "a=b"})
+    client = start().client(protocol=protocol, key="callers-own")
+    client.headers |= {"anthropic-beta": "new-thing", "cookie": "private"}
+    body = {"model": "chat", **odd, "input" if protocol == "responses" else "messages": sent}
+    response = client.http.post(PATHS[protocol], content=json.dumps(body), headers=client.headers)
+    assert provider.last.body == {**body, "model": "mock"}
+    assert provider.last.headers["anthropic-beta"] == "new-thing"
+    assert "callers-own" not in str(provider.last.headers)
+    assert not {"cookie", "x-conversation-id"} & provider.last.headers.keys()
+    assert (response.text, response.headers["x-ratelimit-remaining-tokens"]) == (reply, "41")
+    assert "set-cookie" not in response.headers
+    assert response.headers["x-context-action"] == "none"
+    assert response.headers["x-context-original-tokens"] == response.headers["x-context-forwarded-tokens"]
+
+
+def test_an_awkward_stream_is_relayed_byte_for_byte_and_stored_whole(start, provider):
+    def chunk(index, delta, finish=None):
+        choices = [{"index": index, "delta": delta, "finish_reason": finish}]
+        return f"data: {json.dumps({'choices': choices}, ensure_ascii=False)}\r\n\r\n"
+
+    pieces = [
+        ": keep-alive\r\n\r\n",
+        chunk(0, {"role": "assistant", "content": "é\u2028😀"}),
+        chunk(1, {"content": "other"}),
+    ]
+    pieces += [chunk(0, {"tool_calls": [{"index": 0, "id": "c", "function": {"name": "f", "arguments": '{"a"'}}]})]
+    pieces += [chunk(0, {"tool_calls": [{"index": 0, "function": {"arguments": ": 1}"}}]}, "tool_calls")]
+    stream = "".join(
+        [*pieces, 'data: {"choices": [], "usage": {"prompt_tokens": 9}}\r\n\r\n', "data: [DONE]\r\n\r\n"]
+    ).encode()
+    provider.answer = lambda _: Raw(200, [stream[start : start + 7] for start in range(0, len(stream), 7)])
+    rig = start()
+    assert rig.client().send([user("Go.")], stream=True, n=2).content == stream
+    function = {"name": "f", "arguments": '{"a": 1}'}
+    assert rig.export()[-1] == {
+        **assistant("é\u2028😀"),
+        "tool_calls": [{"id": "c", "type": "function", "function": function}],
+    }
+
+
+@given(
+    st.sampled_from(list(PATHS)), st.text(min_size=1), st.text(), st.sampled_from([b"\n", b"\r\n", b"\r"]), st.data()
+)
+def test_a_stream_split_anywhere_assembles_to_the_whole_reply(protocol, text, argument, newline, data):
+    dialect, whole = DIALECTS[protocol], replies.whole(protocol, Say(text, [("c", "f", {"a": argument})]), 9)
+    request = dialect.parse({"model": "m", **body_for(protocol, [user("x")])})
+    stream = b"".join(replies.events(protocol, whole)).replace(b"\n", newline)
+    edges = sorted(data.draw(st.sets(st.integers(0, len(stream)), max_size=30)))
+    splitter, assembler = sse.Splitter(), dialect.assembler(request)
+    found = [
+        event
+        for start, end in zip([0, *edges], [*edges, None], strict=True)
+        for event in splitter.feed(stream[start:end])
+    ]
+    assert b"".join(assembler.feed(event)[1] for event in found) == stream
+    assert assembler.reply() == dialect.reply(whole, request)
+
+
+json_values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(st.characters()),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=8,
+)
+
+
+@given(json_values)
+def test_json_agrees_with_the_standard_library(value):
+    spelt = json.dumps(value)
+    assert json.loads(jsonio.dumps(jsonio.loads(spelt.encode()))) == json.loads(spelt)
+
+
+def test_media_is_counted_by_kind_forwarded_unchanged_and_summarised_as_a_placeholder(start, provider):
+    blob = base64.b64encode(bytes(range(256)) * 3000).decode()
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{blob}"}}
+    others = [
+        {"type": "input_audio", "input_audio": {"data": blob[:9000]}},
+        {"type": "hologram", "hologram": {"url": "x"}},
+    ]
+    message = user([{"type": "text", "text": "What is this?"}, image, *others])
+    client = start().client()
+    assert int(client.send([message]).headers["x-context-original-tokens"]) < 1200
+    assert provider.last.body["messages"] == [message]
+    client.send([message, assistant("Understood."), *turns(30), user("Next.")])
+    assert any("What is this?\n[image]\n[audio]\n[hologram]" in seen.text for seen in provider.summaries)
+    assert not any(blob[:100] in seen.text for seen in provider.summaries)
+
+
+def test_special_tokens_are_text_and_a_long_run_counts_in_proportion():
+    assert count("<|endoftext|>") > 1
+    assert count("a" * 2**20) == 512 * count("a" * 2048)
+
+
+def thoughtful_history():
+    thought = assistant([THINKING, {"type": "text", "text": "So."}])
+    return [user("Start."), thought, *turns(30), user("Again."), thought, user("Next.")]
+
+
+@pytest.mark.parametrize(
+    ("model", "kept"), [("claude-sonnet-4-5", True), ("claude-opus-5-5", False), ("claude-fable-5-1", False)]
+)
+def test_kept_thinking_is_unchanged_unless_the_model_binds_it(start, provider, model, kept):
+    client = start(model=f"anthropic/{model}", protocols=["messages"]).client(protocol="messages")
+    client.send(thoughtful_history()[-3:])
+    assert THINKING in provider.last.body["messages"][-2]["content"]
+    client.headers["x-conversation-id"] = "long"
+    client.send(thoughtful_history())
+    assert (THINKING in provider.last.body["messages"][-2]["content"]) == kept
+    assert not any(word in json.dumps(seen.body) for seen in provider.summaries for word in ("SIGNED", "musing"))
+
+
+def test_reasoning_fields_and_thought_signatures_are_kept(start, provider):
+    signed = {
+        "id": "c",
+        "type": "function",
+        "function": {"name": "f", "arguments": "{}"},
+        "extra_content": {"sig": "S"},
+    }
+    step = {"role": "assistant", "content": None, "reasoning_content": "because", "tool_calls": [signed]}
+    start().client().send([*turns(30), user("Do it."), step, {"role": "tool", "tool_call_id": "c", "content": "Done."}])
+    assert provider.last.body["messages"][-2] == step
+
+
+@pytest.mark.parametrize("protocol", ["chat", "messages"])
+def test_cache_breakpoints_are_added_to_a_compressed_prompt_unless_the_client_has_its_own(start, provider, protocol):
+    client = start(model="openai/claude-sonnet-4-5").client(protocol=protocol, history="full")
+    client.send([user("Short.")])
+    assert "cache_control" not in json.dumps(provider.last.body)
+    client.send([*turns(30), user("Next.")])
+    assert provider.last.body["messages"][-1]["content"][-1]["cache_control"] == {"type": "ephemeral"}
+    own = user([{"type": "text", "text": "Mine.", "cache_control": {"type": "ephemeral", "ttl": "1h"}}])
+    client.send([*turns(30), own, assistant("Yes."), user("Next.")])
+    assert json.dumps(provider.last.body).count("cache_control") == 1
+    assert own in provider.last.body["messages"]
+
+
+def test_a_route_that_leads_back_to_the_proxy_is_refused(start):
+    client = start().client()
+    client.headers["via"] = ", ".join(["1.1 context-proxy"] * 3)
+    assert client.post([user("Hello.")]).status_code == 508
