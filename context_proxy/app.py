@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
@@ -21,10 +22,11 @@ from context_proxy.service.background import Background
 from context_proxy.service.conversations import Conversations
 from context_proxy.service.means import Means
 from context_proxy.service.proxy import Proxy
+from context_proxy.settings import loader
 from context_proxy.settings.schema import Settings
 from context_proxy.stores.sqlite import SqliteStore
 from context_proxy.telemetry.metrics import Telemetry
-from context_proxy.upstreams import bundled
+from context_proxy.upstreams import bundled, targets
 from context_proxy.upstreams.providers import Providers
 from context_proxy.web.server import Server
 
@@ -33,6 +35,10 @@ if TYPE_CHECKING:
 
 DIALECTS: Mapping[str, Dialect] = {dialect.name: dialect for dialect in (Chat(), Responses(), Messages())}
 _JOB_GRACE_SECONDS = 2
+
+
+def load_settings(path: Path | None, environment: Mapping[str, str] = os.environ) -> Settings:
+    return loader.load(path, environment, lambda route: targets.fault_of(route, environment))
 
 
 def make_store(url: str) -> "SqliteStore | PostgresStore":
@@ -82,6 +88,7 @@ class App:
     async def _serving(self, _: Starlette) -> AsyncIterator[None]:
         async with self.opened():
             bundled.count("")  # load what the first request would otherwise wait for
+            bundled.facts("")
             if any(route.recall.embedding_route for route in self.means.settings.routes):
                 _vector_index()
             self.providers.start()

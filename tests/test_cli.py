@@ -85,6 +85,8 @@ def test_replay_reads_every_shape_of_file_alike(run, tmp_path):
         ("", "is empty"),
         (lines(TALK)[:-20], "cut off"),
         (lines(TALK[:2]) + "oops\n", "saved:3: not valid JSON"),
+        ("// saved\n" + lines(TALK), "no comments"),
+        ('[{"role": "user", "content": "a"},\n]', "Remove the comma"),
         ('{"mapping": {}}', "no 'messages'"),
         (json.dumps([user("a"), {"role": "user", "content": 5}]), "message 2 is not valid"),
     ],

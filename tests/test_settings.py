@@ -1,9 +1,9 @@
 import pytest
 
+from context_proxy.app import load_settings
 from context_proxy.cli.serve import check_exposure
 from context_proxy.core.budget import Window
 from context_proxy.core.errors import ProxyError, UsageError
-from context_proxy.settings import loader
 from context_proxy.settings.schema import Settings
 from context_proxy.upstreams.providers import Providers
 
@@ -14,7 +14,7 @@ PLAIN = "routes:\n  - name: chat\n    model: openai/gpt-4o\n    context_window: 
 def load(tmp_path):
     def load(text):
         (tmp_path / "proxy.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return loader.load(tmp_path / "proxy.yaml", {"KEY": "secret-value", "EMPTY": ""})
+        return load_settings(tmp_path / "proxy.yaml", {"KEY": "secret-value", "EMPTY": ""})
 
     return load
 
@@ -64,6 +64,9 @@ def test_a_file_as_people_save_it_gives_the_same_settings(load, text):
         ("store: mysql://user:secret-value@host\n", r":1: store: it must be sqlite"),
         ("auth: {keys: [{name: a, key: '${KEY}'}], admin_key: '${KEY}'}", "already in use"),
         ("auth:\n  admin_key:\n", r":1: auth: .*no key"),
+        (PLAIN.replace("openai/gpt-4o", "mystery"), r":3: routes\[0\].model: No provider is known"),
+        (PLAIN.replace("model: ", "model:\xa0"), ":3: .*no-break space"),
+        (f"```yaml\n{PLAIN}```", "Markdown fence"),
         ("routes: []", "at least 1"),
         ("- name: chat", "mapping"),
         ("routes: &a [*a]", "alias"),

@@ -5,10 +5,10 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator
 
+from context_proxy.app import load_settings
 from context_proxy.cli.serve import check_exposure
 from context_proxy.core import budget
 from context_proxy.core.budget import Window
-from context_proxy.core.errors import ProxyError
 from context_proxy.ports.upstream import Target
 from context_proxy.settings import loader
 from context_proxy.settings.schema import Route, Settings
@@ -17,7 +17,7 @@ from context_proxy.upstreams.targets import DIRECT
 
 
 def run(options: Namespace) -> None:
-    settings = loader.load(options.config)
+    settings = load_settings(options.config)
     check_exposure(settings)
     source = options.config or (loader.DEFAULT_FILE if loader.DEFAULT_FILE.exists() else None)
     routes = asyncio.run(_describe(settings))
@@ -49,10 +49,7 @@ async def _describe(settings: Settings) -> dict[str, list[tuple[str, str]]]:
 
 def _fixed_target(providers: Providers, route: Route) -> Target | None:
     """None where the model depends on what the client asks for."""
-    try:
-        return None if route.is_glob and "*" in (route.model or "*") else providers.resolve(route.name)
-    except ProxyError:
-        return None
+    return None if route.is_glob and "*" in (route.model or "*") else providers.resolve(route.name)
 
 
 def _provider_lines(route: Route, target: Target | None) -> Iterator[tuple[str, str]]:

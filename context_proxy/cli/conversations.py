@@ -6,14 +6,13 @@ import sys
 import time
 from argparse import Namespace
 
-from context_proxy.app import App
+from context_proxy.app import App, load_settings
 from context_proxy.cli import saved, tables
 from context_proxy.core import jsonio
 from context_proxy.core.conversation import Key
 from context_proxy.core.errors import UsageError
 from context_proxy.core.jsonio import Object
 from context_proxy.service.archive import Archive, describe
-from context_proxy.settings import loader
 from context_proxy.stores.sqlite import SqliteStore
 from context_proxy.web.access import ADMIN, ANONYMOUS
 
@@ -21,7 +20,7 @@ _LATEST_REQUESTS = 20
 
 
 def run(options: Namespace) -> None:
-    app = App(loader.load(options.config))
+    app = App(load_settings(options.config))
     store = app.means.store
     if isinstance(store, SqliteStore) and not store.path.exists() and options.action not in ("import", "list"):
         raise UsageError(f"There is no store at {store.path}. Run this where the proxy runs, or pass --config.")

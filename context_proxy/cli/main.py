@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -87,6 +88,8 @@ def _add_conversations(parser: argparse.ArgumentParser, config: argparse.Argumen
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
         importlib.import_module(f"context_proxy.cli.{options.command.replace('-', '_')}").run(options)
         sys.stdout.flush()

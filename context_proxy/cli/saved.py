@@ -47,6 +47,12 @@ def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
             hint = " The file seems to be cut off." if cut else ""
+            hint = " JSON has no comments." if text.startswith(("#", "//", "/*"), error.pos) else hint
+            hint = (
+                " Remove the comma before it."
+                if re.match(r",\s*[]}]", text[text.rfind(",", 0, error.pos + 1) :])
+                else hint
+            )
             raise UsageError(
                 f"{path}:{error.lineno}: not valid JSON ({error.msg}, column {error.colno}).{hint}"
             ) from None

@@ -15,9 +15,8 @@ import uvicorn
 from starlette.applications import Starlette
 from uvicorn.supervisors import Multiprocess
 
-from context_proxy.app import App, make_store
+from context_proxy.app import App, load_settings, make_store
 from context_proxy.core.errors import UsageError
-from context_proxy.settings import loader
 from context_proxy.settings.schema import Settings
 from context_proxy.telemetry import logs
 from context_proxy.telemetry.metrics import MULTIPROCESS_VARIABLE
@@ -26,7 +25,7 @@ from context_proxy.web.access import is_loopback
 
 
 def run(options: Namespace) -> None:
-    settings = loader.load(options.config)
+    settings = load_settings(options.config)
     flags = {name: getattr(options, name) for name in ("host", "port", "allow_unauthenticated")}
     server = settings.server.model_copy(update={name: value for name, value in flags.items() if value is not None})
     settings = settings.model_copy(update={"server": server})

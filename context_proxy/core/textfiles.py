@@ -21,4 +21,6 @@ def decode(raw: bytes, name: str) -> str:
         raise UsageError(f"{name}:{line}: the file's encoding is not UTF-8. Save it as UTF-8.") from None
     if "\0" in text[:200]:
         raise UsageError(f"{name}: it holds NUL bytes, so it is binary or UTF-16 with no mark. Save it as UTF-8.")
+    if text.lstrip().startswith("```"):
+        raise UsageError(f"{name}: it starts with a Markdown fence. Remove the lines with ```.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

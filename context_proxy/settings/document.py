@@ -12,6 +12,7 @@ from context_proxy.core.textfiles import decode
 Place = tuple[str | int, ...]
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 _BARE_VARIABLE = re.compile(r"\$[A-Z][A-Z0-9_]+|os\.environ/\w+")
+_ODD_SPACE = re.compile(r"^[ -]*(\w+:)?\xa0", re.MULTILINE)
 _MOST_VALUES = 100_000
 
 
@@ -23,6 +24,9 @@ class Document:
         self._lines: dict[Place, int] = {}
         self._checked: set[int] = set()
         text = decode(raw, name)
+        if odd := _ODD_SPACE.search(text):
+            line = text.count("\n", 0, odd.start()) + 1
+            raise UsageError(f"{name}:{line}: the line holds a no-break space. Use plain spaces.")
         try:
             self._loader = yaml.SafeLoader(text)
             root = self._loader.get_single_node()
@@ -98,7 +102,6 @@ class Document:
         line_text = "".join(text.splitlines()[number : number + 1])
         hints = {
             "\t": "YAML does not allow a tab here: use spaces",
-            "\xa0": "the line holds a no-break space: use plain spaces",
             "*": 'put a value that starts with * in quotes, as in name: "*"',
             "${": 'put a variable in quotes, as in "${NAME}"',
         }

@@ -1,7 +1,6 @@
 """Reads the settings file, and explains what is wrong with it."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
@@ -32,7 +31,8 @@ _SHAPES = {
 }
 
 
-def load(path: Path | None, environment: Mapping[str, str] = os.environ) -> Settings:
+def load(path: Path | None, environment: Mapping[str, str], fault_of: Callable[[Route], str | None]) -> Settings:
+    """`fault_of` says what keeps a route from reaching a provider."""
     if path is None and not DEFAULT_FILE.exists():
         return Settings()
     path = path or DEFAULT_FILE
@@ -44,6 +44,8 @@ def load(path: Path | None, environment: Mapping[str, str] = os.environ) -> Sett
     try:
         settings = Settings.model_validate(_with_defaults({} if document.data is None else document.data))
         problems = list(_conflicts(settings))
+        faults = enumerate(map(fault_of, settings.routes))
+        problems += [(("routes", index, "model"), fault) for index, fault in faults if fault]
         if document.has(("auth", "admin_key")) and not document.has(("auth", "keys")) and not settings.auth.enabled:
             problems.append(
                 (("auth",), "it holds no key, so the proxy would be open. Give one, or remove the section.")

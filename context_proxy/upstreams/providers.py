@@ -7,7 +7,7 @@ from functools import lru_cache
 from cachetools import TTLCache
 
 from context_proxy.core.budget import Window
-from context_proxy.core.errors import ProxyError, UsageError
+from context_proxy.core.errors import ProxyError
 from context_proxy.core.jsonio import Object
 from context_proxy.ports.upstream import Answer, Caller, Target
 from context_proxy.settings import routing
@@ -26,13 +26,10 @@ class Providers:
         self._resolved = lru_cache(1024)(self._resolve)
         self._listed: TTLCache[str, asyncio.Future[Window | None]] = TTLCache(1024, _LISTING_SECONDS)
         self._preload: asyncio.Future[object] | None = None
-        try:
-            self.named = [self.resolve(route.name) for route in routes if not route.is_glob]
-        except ProxyError as error:
-            raise UsageError(error.message) from None
 
     def start(self) -> None:
-        if any(not target.direct or not (target.relays("chat") or target.route.protocols) for target in self.named):
+        named = [self.resolve(route.name) for route in self._routes if not route.is_glob]
+        if any(not target.direct or not (target.relays("chat") or target.route.protocols) for target in named):
             self._preload = self._litellm.load()
 
     async def close(self) -> None:

@@ -85,6 +85,16 @@ def resolve(route: Route, name: str, environment: Mapping[str, str]) -> Target:
     )
 
 
+def fault_of(route: Route, environment: Mapping[str, str]) -> str | None:
+    """Where the model depends on what a client asks for, only a request can show a fault."""
+    try:
+        if not route.is_glob or "*" not in (route.model or "*"):
+            resolve(route, route.name, environment)
+    except ProxyError as error:
+        return error.message
+    return None
+
+
 def holds_keys(route: Route, environment: Mapping[str, str]) -> bool:
     """Whether a caller of this route could spend a key of the operator's."""
     if route.forward_key or route.api_key == "":
