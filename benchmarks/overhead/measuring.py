@@ -1,0 +1,151 @@
+"""Puts one contender through a schedule, and refuses figures for work that was not done."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from itertools import count
+from statistics import median
+
+from benchmarks.overhead.chat import Chat
+from benchmarks.overhead.client import BenchmarkError, Client, Timing, connect
+from benchmarks.overhead.meters import rss_mb, settled_cpu_seconds
+from benchmarks.overhead.servers import Server
+from benchmarks.overhead.workloads import FRESH, Schedule, Workload
+
+_LEAST_RECALLED = 0.9
+_TURNS_PER_COMPRESSION = 33  # at most; fewer compressions than this would leave their cost out
+_RESIDENTS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    start: Callable[[], AbstractContextManager[Server]]
+    compresses: bool = False
+
+
+@dataclass(frozen=True)
+class Cost:
+    requests: int
+    cpu_ms: float
+    p50_ms: float
+    p99_ms: float
+    first_token_ms: float
+    seen: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Rate:
+    per_second: float
+    slowest_seconds: float
+
+
+@dataclass
+class Result:
+    start_seconds: float = 0
+    idle_mb: float = 0
+    loaded_mb: float = 0
+    final_mb: float = 0
+    costs: dict[str, Cost] = field(default_factory=dict)
+    rates: dict[str, Rate] = field(default_factory=dict)
+
+
+async def measure(contender: Contender, provider: Server, schedule: Schedule) -> Result:
+    result, first = Result(), Chat("first")
+    started = time.perf_counter()
+    with contender.start() as server:
+        async with connect(server, provider) as client:
+            await client.turn(first)
+            result.start_seconds, result.idle_mb = time.perf_counter() - started, rss_mb(server.pid)
+            await _move_in(client, schedule.residents, contender.compresses)
+            result.loaded_mb = rss_mb(server.pid)
+            for workload in schedule.workloads:
+                result.costs[workload.name] = await _cost(client, workload, contender.compresses)
+            for crowd in schedule.crowds:
+                result.rates[crowd.name] = await _rate(client, crowd, schedule.crowd_seconds, contender.compresses)
+            result.final_mb = rss_mb(server.pid)
+    return result
+
+
+def percentile(values: Sequence[float], share: float) -> float:
+    return sorted(values)[math.ceil(share * len(values)) - 1]
+
+
+async def _move_in(client: Client, residents: Workload, compresses: bool) -> None:
+    chats = [Chat(f"resident-{lane}", residents.messages) for lane in range(residents.lanes)]
+    await client.seen()
+    timings = await _one_turn_each(client, chats)
+    await settled_cpu_seconds(client.pid)
+    check(residents, timings, await client.seen(), compresses)
+
+
+async def _one_turn_each(client: Client, chats: Sequence[Chat]) -> list[Timing]:
+    slots = asyncio.Semaphore(_RESIDENTS_AT_ONCE)
+
+    async def turn(chat: Chat) -> Timing:
+        async with slots:
+            return await client.turn(chat)
+
+    return await asyncio.gather(*map(turn, chats))
+
+
+async def _cost(client: Client, workload: Workload, compresses: bool) -> Cost:
+    async def play(lanes: list[list[Chat]]) -> list[Timing]:
+        timings: list[Timing] = []
+        for chats in zip(*lanes, strict=True):
+            turns = (client.turn(chat, workload.streamed, workload.pause_ms) for chat in chats)
+            timings += await asyncio.gather(*turns) if workload.pause_ms else [await turn for turn in turns]
+        return timings
+
+    lanes = [workload.chats(lane) for lane in range(workload.lanes)]
+    await play([chats[: workload.warm_up] for chats in lanes])
+    before = await settled_cpu_seconds(client.pid)
+    await client.seen()
+    timings = await play([chats[workload.warm_up :] for chats in lanes])
+    cpu, seen = await settled_cpu_seconds(client.pid) - before, await client.seen()
+    check(workload, timings, seen, compresses)
+    latencies = [1000 * timing.seconds for timing in timings]
+    first_token = 1000 * median(timing.first_token for timing in timings)
+    p50, p99 = median(latencies), percentile(latencies, 0.99)
+    return Cost(len(timings), 1000 * cpu / len(timings), p50, p99, first_token, dict(seen))
+
+
+async def _rate(client: Client, crowd: Workload, seconds: float, compresses: bool) -> Rate:
+    """Each connection holds one conversation, and asks again as soon as it is answered."""
+    timings: list[Timing] = []
+    chats = [Chat(f"crowd-{crowd.messages}-{lane}", crowd.messages) for lane in range(crowd.lanes)]
+
+    async def keep_asking(lane: int) -> None:
+        for turn in count():
+            if time.perf_counter() > started + seconds:
+                return
+            chat = Chat(f"crowd-fresh-{lane}-{turn}") if crowd.messages == FRESH else chats[lane]
+            timings.append(await client.turn(chat))
+
+    await _one_turn_each(client, chats)
+    await settled_cpu_seconds(client.pid)
+    await client.seen()
+    started = time.perf_counter()
+    await asyncio.gather(*map(keep_asking, range(crowd.lanes)))
+    elapsed = time.perf_counter() - started
+    check(crowd, timings, await client.seen(), compresses)
+    return Rate(len(timings) / elapsed, max(timing.seconds for timing in timings))
+
+
+def check(workload: Workload, timings: Sequence[Timing], seen: Counter[str], compresses: bool) -> None:
+    requests, actions = len(timings), Counter(timing.action for timing in timings)
+    rules = {"each request reaches the provider once": seen["chats"] == requests}
+    if compresses and workload.messages > FRESH:
+        due = workload.turns // _TURNS_PER_COMPRESSION * workload.lanes
+        rules["each request is compressed"] = actions["compressed"] == seen["compressed"] == requests
+        rules["recall finds passages"] = seen["recalled"] >= _LEAST_RECALLED * requests
+        rules["new summaries are made"] = min(seen["compressions"], seen["summariser_calls"]) >= due
+    else:
+        rules["no request is compressed"] = not seen["compressed"]
+    if broken := [rule for rule, holds in rules.items() if not holds]:
+        evidence = f"The replies said {dict(actions)} and the provider saw {dict(seen)}."
+        raise BenchmarkError(f"In the workload '{workload.name}' it is not true that {broken[0]}. {evidence}")
