@@ -1,11 +1,11 @@
 """What happened to each message of one stored request, and why."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 
 from context_proxy.core import passages, summary_message
 from context_proxy.core.checkpoint import Checkpoint
-from context_proxy.core.clipping import clip
 from context_proxy.core.content import Content, Count
 from context_proxy.core.conversation import Conversation
 from context_proxy.core.jsonio import Object
@@ -15,6 +15,7 @@ from context_proxy.ports.dialect import Dialect
 
 FATES = ("kept", "summarised", "shortened", "recalled")
 _LONGEST_TEXT = 20_000
+_LEAD = 1000  # characters shown before a match that lies deep in a longer text
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +46,22 @@ def ledger_row(number: int, entry: Entry) -> Object:
         "cached_tokens": entry.cached,
         "summariser_input_tokens": entry.summariser_input,
         "summariser_output_tokens": entry.summariser_output,
+        "saved_tokens": entry.original - entry.forwarded - entry.summariser_input - entry.summariser_output,
         "saved_usd": entry.saved,
     }
+
+
+def _shown(text: str, search: str = "") -> str:
+    """A very long text's opening, or the part that matches. The note differs from a shortened message's on purpose."""
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    match = re.search(re.escape(search), text, re.IGNORECASE)
+    start = max(0, match.start() - _LEAD) if match and match.end() > _LONGEST_TEXT else 0
+    end = start + _LONGEST_TEXT
+    note = "[{:,} more characters are not shown here. The export has the whole text.]"
+    before = [note.format(start)] if start else []
+    after = [note.format(len(text) - end)] if end < len(text) else []
+    return "\n".join([*before, text[start:end], *after])
 
 
 class Explanation:
@@ -69,17 +84,19 @@ class Explanation:
         start = max(0, len(chosen) + selection.start) if selection.start < 0 else selection.start
         fates = Counter(map(self._fate, range(len(path))))
         return {
-            "system": [clip(self._dialect.read(item).text(), _LONGEST_TEXT) for item in leading],
+            "system": [_shown(self._dialect.read(item).text()) for item in leading],
+            "folded": layout.cut,
             "summary_message": summary,
             "summaries": [
                 {"start": s.start, "end": s.end, "depth": s.depth, "tokens": s.tokens, "text": s.text}
                 for s in self._summaries
             ],
+            "recalled_into": sorted(layout.recalled),
             "fates": {fate: fates[fate] for fate in FATES},
             "total": len(chosen),
             "start": start,
-            "data": [self._message(node) for node in chosen[start : start + selection.limit]],
-            "reply": clip("\n".join(filter(None, (self._read(node).text() for node in self._reply))), _LONGEST_TEXT),
+            "data": [self._message(node, selection.search) for node in chosen[start : start + selection.limit]],
+            "reply": _shown("\n".join(filter(None, (self._read(node).text() for node in self._reply)))),
         }
 
     def _read(self, node: Node) -> Content:
@@ -102,7 +119,7 @@ class Explanation:
             return "shortened"
         return "summarised" if passages.is_hidden(self._layout, index) else "kept"
 
-    def _message(self, node: Node) -> Object:
+    def _message(self, node: Node, search: str) -> Object:
         index, layout, text = node.depth, self._layout, self._read(node).text()
         forwarded = text
         if short := layout.shortened.get(index):
@@ -114,8 +131,8 @@ class Explanation:
             "tokens": node.tokens,
             "fate": self._fate(index),
             "reason": self._reason(index),
-            "text": clip(text, _LONGEST_TEXT),
-            "forwarded_text": clip(forwarded, _LONGEST_TEXT) if self._is_forwarded(index) else None,
+            "text": _shown(text, search),
+            "forwarded_text": _shown(forwarded, search) if self._is_forwarded(index) else None,
             "recalled_text": passages.render(recalled.passages, self._path, self._read) if recalled else None,
         }
 

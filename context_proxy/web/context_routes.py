@@ -2,7 +2,8 @@
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Match, Route
+from starlette.types import Scope
 
 from context_proxy.core.errors import ProxyError, invalid
 from context_proxy.core.limits import check_name
@@ -19,6 +20,18 @@ from context_proxy.web.replies import json_response, read_body
 _LARGEST = 10**9
 
 
+class _Subroute(Route):
+    """A route below a conversation. An escaped slash belongs to the ID: `a%2Fexport` is not the export of `a`."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        match, found = super().matches(scope)
+        if match is Match.NONE:
+            return match, found
+        ending = self.path_format.partition("{id}")[2]
+        segments = scope["raw_path"].lower().split(b"/")[-ending.count("/") :]
+        return (Match.NONE, {}) if any(b"%2f" in segment for segment in segments) else (match, found)
+
+
 class ContextRoutes:
     def __init__(self, means: Means, access: Access, proxy: Proxy, archive: Archive) -> None:
         self._means, self._access, self._proxy, self._archive = means, access, proxy, archive
@@ -29,9 +42,9 @@ class ContextRoutes:
             Route("/context/preview", self._preview, methods=["POST"]),
             Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
             Route("/context/conversations", self._list),
-            Route(f"{one}/export", self._export),
-            Route(f"{one}/requests", self._ledger),
-            Route(f"{one}/requests/{{number:int}}", self._explain),
+            _Subroute(f"{one}/export", self._export),
+            _Subroute(f"{one}/requests", self._ledger),
+            _Subroute(f"{one}/requests/{{number:int}}", self._explain),
             Route(one, self._show),
             Route(one, self._delete, methods=["DELETE"]),
         ]
@@ -39,7 +52,8 @@ class ContextRoutes:
     async def _list(self, request: Request) -> Response:
         tenant, query = self._tenant(request), request.query_params
         limit = _number(request, "limit", 50, 1, 1000)
-        return json_response(await self._archive.page(tenant, query.get("q", ""), query.get("after", ""), limit))
+        page = await self._archive.page(tenant, query.get("q", ""), query.get("after", ""), limit)
+        return json_response({**page, "sees_all": self._access.admit(request.scope).sees_all})
 
     async def _show(self, request: Request) -> Response:
         return json_response(describe(await self._find(request)))
