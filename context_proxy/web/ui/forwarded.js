@@ -1,0 +1,122 @@
+// What the model got, in order: the system prompt, the summary message, the kept messages, and then its reply.
+
+import { fill, h } from "./dom.js";
+import { capital, count, range } from "./format.js";
+import { loader } from "./loading.js";
+import { block, passage, sentMessage, systemPrompt } from "./message.js";
+import { pager } from "./pager.js";
+
+const PAGE = 20;
+
+/** A row that opens onto pages of messages, which are loaded only then. */
+function drawer(label, note, fetchPage, renderMessage, preface) {
+  const list = h("div");
+  const load = loader(list);
+  const pages = pager(`Pages of ${label.toLowerCase()}`, PAGE, show);
+  function show(start) {
+    load(
+      (signal) => fetchPage(start, signal),
+      (page) => {
+        pages.update(page);
+        return page.data.map((message) => renderMessage(message));
+      },
+    );
+  }
+  const summary = h("summary", {}, label, h("span", { class: "muted note" }, note));
+  const ontoggle = (event) => event.target.open && !list.firstChild && show(0);
+  return h("details", { ontoggle }, summary, h("div", { class: "drawer" }, preface, pages.element, list));
+}
+
+/** The summaries, and between them the spans that had none yet. */
+function foldedSpans({ summaries, folded }) {
+  const spans = [];
+  let start = 0;
+  for (const summary of [...summaries, { start: folded }]) {
+    if (summary.start > start) spans.push({ start, end: summary.start });
+    if (summary.end) spans.push(summary);
+    start = summary.end;
+  }
+  return spans;
+}
+
+function summaryMessage(explain, prompt) {
+  const behind = ({ start, end, text, tokens }) =>
+    drawer(
+      `${text === undefined ? "Extract" : "Summary"} of message${end - start > 1 ? "s" : ""} ${range(start + 1, end)}`,
+      text === undefined ? "no summary was ready" : count(tokens, "token"),
+      (page, signal) => explain({ from: start, to: end, start: page, limit: PAGE }, signal),
+      sentMessage,
+      text !== undefined && h("div", { class: "quote summarised" }, passage(text)),
+    );
+  const note = `stands for ${count(prompt.folded, "message")}`;
+  const body = [passage(prompt.summary_message, { size: 480 }), foldedSpans(prompt).map(behind)];
+  return block({ kind: "summarised", title: "Summary message", note }, body);
+}
+
+function forwardedMessage({ index, role, fate, text, forwarded_text: forwarded, recalled_text: recalled }) {
+  const label = h("p", { class: "label" }, "Recalled, and put in front of this message");
+  return block(
+    { kind: fate === "shortened" || forwarded !== text ? "shortened" : "kept", title: capital(role), index, badge: true },
+    recalled && h("div", { class: "quote recalled" }, label, passage(recalled.trimEnd(), { size: 840 })),
+    passage(forwarded),
+  );
+}
+
+/** The latest message, and the one that carries the recalled text, are shown. Those around them open on demand. */
+function keptMessages(explain, prompt, carrier) {
+  const [latest] = prompt.data;
+  const stretch = (amount, from, to) => {
+    const fetchPage = (start, signal) => explain({ forwarded: true, from, to, start, limit: PAGE }, signal);
+    const row = drawer(count(amount, "recent message"), "", fetchPage, forwardedMessage);
+    return amount > 0 && h("div", { class: "message kept" }, row);
+  };
+  if (!carrier) return [stretch(prompt.start, 0, latest.index), forwardedMessage(latest)];
+  const between = latest.index - Math.max(carrier.index + 1, prompt.folded);
+  return [
+    stretch(prompt.start - between - 1, 0, carrier.index),
+    forwardedMessage(carrier),
+    stretch(between, carrier.index + 1, latest.index),
+    forwardedMessage(latest),
+  ];
+}
+
+async function fetchPrompt(explain, signal) {
+  const prompt = await explain({ forwarded: true, start: -1 }, signal);
+  const index = prompt.recalled_into.at(-1);
+  if (index === undefined || index === prompt.data[0].index) return { prompt };
+  return { prompt, carrier: (await explain({ from: index, to: index + 1 }, signal)).data[0] };
+}
+
+/** `announce` gets the request's ledger row, or null if it could not be loaded. */
+export function forwardedPane(api, announce) {
+  const size = h("span", { class: "muted" });
+  const list = h("div");
+  const load = loader(list);
+
+  function render(explain, { prompt, carrier }) {
+    announce(prompt.request);
+    fill(size, `${prompt.summary_message ? "a summary and " : ""}${count(prompt.total, "message")}`);
+    return [
+      prompt.system.map(systemPrompt),
+      prompt.summary_message && summaryMessage(explain, prompt),
+      prompt.total > 0 && keptMessages(explain, prompt, carrier),
+      block({ kind: "reply", title: "The model replied" }, passage(prompt.reply)),
+    ];
+  }
+
+  function show(request) {
+    const explain = (selection, signal) => api.explain(request, selection, signal);
+    const attempt = (signal) =>
+      fetchPrompt(explain, signal).catch((error) => {
+        if (!signal.aborted) {
+          announce(null);
+          fill(size);
+        }
+        throw error;
+      });
+    load(attempt, (answer) => render(explain, answer));
+  }
+
+  const header = h("header", {}, h("h3", {}, "The model got"), size);
+  return { element: h("section", { class: "pane", "aria-label": "The model got" }, header, list), show };
+}

@@ -1,0 +1,90 @@
+// The conversations, the most recently active first.
+
+import { listConversations } from "./api.js";
+import { button, enable, h, searchBox } from "./dom.js";
+import { number, range, saving, time } from "./format.js";
+import { storedKey } from "./key.js";
+import { loader, notice } from "./loading.js";
+import { link, remember } from "./route.js";
+
+const PAGE = 25;
+
+const name = (row) => [
+  h("a", { href: link(row.id, { tenant: row.tenant }) }, row.id),
+  h("div", { class: "muted excerpt", dir: "auto" }, row.title),
+];
+const tenantLink = (row) => h("a", { class: "quiet", href: link("", { tenant: row.tenant }) }, row.tenant);
+
+const COLUMNS = [
+  ["Conversation", "name", name],
+  ["Tenant", "wide", tenantLink],
+  ["Route", "wide", (row) => row.route],
+  ["Messages", "amount wide", (row) => number(row.messages)],
+  ["Requests", "amount", (row) => number(row.requests)],
+  ["Compressions", "amount wide", (row) => number(row.compressions)],
+  ["Net saving", "amount", saving],
+  ["Last active", "amount wide muted", (row) => time(row.updated)],
+];
+
+function table(page) {
+  const columns = COLUMNS.filter(([label]) => label !== "Tenant" || page.sees_all);
+  const head = columns.map(([label, kind]) => h("th", { scope: "col", class: kind }, label));
+  const line = (row) => h("tr", {}, columns.map(([, kind, cell]) => h("td", { class: kind }, cell(row))));
+  return h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, page.data.map(line)));
+}
+
+function nothing(page, filter) {
+  if (filter.q || (filter.tenant && page.sees_all)) {
+    return notice("No conversation matches", h("p", {}, "The search looks at IDs, routes and the opening words."));
+  }
+  const scope = storedKey()
+    ? "Only conversations that were sent with the key in use are shown."
+    : "If your client sends a key, enter the same one under Key.";
+  return notice(
+    "No conversations yet",
+    h("p", {}, "Set your client's base URL to this address, send a request, and refresh."),
+    h("p", {}, h("code", {}, new URL("../v1", location.href).href)),
+    !page.sees_all && h("p", {}, scope),
+  );
+}
+
+export function listView({ q = "", tenant = "" }) {
+  const filter = { q, tenant };
+  let cursors = [""]; // of every page up to the one shown
+  let next = null;
+
+  const results = h("div");
+  const load = loader(results);
+  const place = h("span", { class: "muted", role: "status" });
+  const newer = button("Newer", () => show(cursors.slice(0, -1)));
+  const older = button("Older", () => show([...cursors, next]));
+  const pager = h("nav", { class: "pager", "aria-label": "Pages", hidden: true }, place, newer, older);
+  const search = searchBox("Search conversations", q, (text) => narrow({ q: text }));
+  const tenantBox = searchBox("Tenant (exact name)", tenant, (text) => narrow({ tenant: text }));
+  tenantBox.hidden = true;
+
+  function narrow(changes) {
+    remember(Object.assign(filter, changes));
+    show([""]);
+  }
+
+  function show(wanted) {
+    load(
+      (signal) => listConversations({ ...filter, after: wanted.at(-1), limit: PAGE }, signal),
+      (page) => {
+        [cursors, next] = [wanted, page.next];
+        const before = (cursors.length - 1) * PAGE;
+        place.textContent = page.data.length ? range(before + 1, before + page.data.length) : "";
+        enable(newer, before > 0);
+        enable(older, page.has_more);
+        pager.hidden = !before && !page.has_more;
+        tenantBox.hidden = !page.sees_all;
+        return page.data.length ? table(page) : nothing(page, filter);
+      },
+    );
+  }
+
+  show(cursors);
+  const heading = h("div", { class: "heading" }, h("h1", { tabindex: -1 }, "Conversations"), search, tenantBox);
+  return h("div", { class: "stack" }, heading, h("div", { class: "card" }, results, pager));
+}

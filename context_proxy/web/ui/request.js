@@ -1,0 +1,61 @@
+// One request: its ledger, and what the client sent beside what the model got.
+
+import { button, enable, figures, fill, h } from "./dom.js";
+import { number, saving, time } from "./format.js";
+import { forwardedPane } from "./forwarded.js";
+import { sentPane } from "./sent.js";
+
+function verdict(row) {
+  if (row.action === "degraded") return ["degraded", "Degraded", "A summary was not ready, so an extract stood in for it."];
+  if (row.action === "none") return ["kept", "Unchanged", "It was within the limits, so nothing was left out."];
+  if (row.compression) return ["summarised", "Compression", "It passed a limit, so more was folded or shortened."];
+  return ["summarised", "Compressed", "It keeps the layout of an earlier compression."];
+}
+
+function ledger(row) {
+  const { summariser_input_tokens: read, summariser_output_tokens: written } = row;
+  return figures("ledger", [
+    ["Original", number(row.original_tokens), "Tokens that it would have held with no proxy"],
+    ["Forwarded", number(row.forwarded_tokens), "Tokens that reached the model"],
+    ["Limit", row.budget === null ? "Unknown" : number(row.budget), "The most tokens that could be forwarded"],
+    ["Cached", number(row.cached_tokens), "Read from the prompt cache: the provider's count, or else an estimate"],
+    ["Summariser", `${number(read)} in, ${number(written)} out`, "Tokens spent on summaries since the request before"],
+    ["Net saving", saving(row), "Net of the summariser and, where the price is known, of the prompt cache"],
+    ["Request ID", h("code", {}, row.id), "Its X-Request-Id, which the log has too"],
+  ]);
+}
+
+export function requestView(api, total, parameters, choose) {
+  let selected;
+  const onchange = () => choose(input.valueAsNumber || selected);
+  const input = h("input", { type: "number", min: 1, max: total, "aria-label": "Request number", onchange });
+  const previous = button("Previous", () => choose(selected - 1), { "aria-label": "Previous request" });
+  const next = button("Next", () => choose(selected + 1), { "aria-label": "Next request" });
+  const status = h("p", { class: "verdict" });
+  const account = h("div");
+
+  const sent = sentPane(api, parameters);
+  const forwarded = forwardedPane(api, (row) => {
+    if (!row) return [status, account].forEach((element) => fill(element));
+    const [kind, label, meaning] = verdict(row);
+    const when = h("span", { class: "muted" }, time(row.time));
+    fill(status, h("span", { class: `badge ${kind}` }, label), h("span", {}, meaning), when);
+    fill(account, ledger(row));
+  });
+
+  const title = h("h2", {}, "Request ", input, h("span", { class: "muted" }, ` of ${number(total)}`));
+  const header = h("header", {}, title, status, h("div", { class: "actions" }, previous, next));
+  const panes = h("div", { class: "panes" }, sent.element, forwarded.element);
+  return {
+    element: h("section", { class: "card request" }, header, account, panes),
+    mark(wanted) {
+      input.value = selected = wanted;
+      enable(previous, selected > 1);
+      enable(next, selected < total);
+    },
+    show(wanted) {
+      sent.show(wanted);
+      forwarded.show(wanted);
+    },
+  };
+}
