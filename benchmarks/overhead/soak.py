@@ -33,6 +33,7 @@ class Load:
     def __init__(self, client: Client) -> None:
         self.outcomes: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
+        self.slowest = 0.0
         self._client, self._chance, self._numbers = client, random.Random(0), count()
         self._regulars = [self._new() for _ in range(_REGULARS)]
         self._visitors = [self._new() for _ in range(_VISITORS)]
@@ -63,6 +64,7 @@ class Load:
             return "hung up"
         streamed = draw < _HANG_UP_SHARE + _STREAMED_SHARE
         timing = await self._client.turn(chat, streamed, _PAUSE_MS if streamed else 0)
+        self.slowest = max(self.slowest, timing.first_token)
         if timing.action == "degraded":
             raise BenchmarkError("A request went out degraded.")
         return timing.action
@@ -73,12 +75,14 @@ async def soak(folder: Path, seconds: int) -> bool:
     with servers.provider(folder / "provider") as provider, servers.proxy(folder / "proxy", provider) as server:
         async with connect(server, provider) as client, asyncio.TaskGroup() as turns:
             load, memory = Load(client), []
-            started, cpu = time.monotonic(), cpu_seconds(server.pid)
+            due, cpu = time.monotonic(), cpu_seconds(server.pid)
             print("| Minute | RSS, MB | Requests | Errors |\n|---|---|---|---|")
             for second in range(1, seconds + 1):
-                for step in range(_PER_SECOND):
+                for _ in range(_PER_SECOND):
                     turns.create_task(load.step())
-                    await asyncio.sleep(started + second - 1 + (step + 1) / _PER_SECOND - time.monotonic())
+                    # Time lost to a pause of the machine is not made up in a burst.
+                    due = max(due + 1 / _PER_SECOND, time.monotonic())
+                    await asyncio.sleep(due - time.monotonic())
                 memory.append(rss_mb(server.pid))
                 if second % 60 == 0 or second == seconds:
                     counts = f"{second * _PER_SECOND:,} | {load.errors.total()}"
@@ -88,7 +92,7 @@ async def soak(folder: Path, seconds: int) -> bool:
     slope, growth = 60 * linear_regression(range(len(half)), half).slope, half[-1] - half[0]
     print(f"\nSecond half: {growth:+.1f} MB ({growth / half[0]:+.1%}); the fitted trend is {slope:+.2f} MB a minute.")
     print(f"Errors: {load.errors.total()}. Outcomes: {dict(load.outcomes)}. The proxy used {share:.0%} of a core.")
-    print(f"{hardware()}.")
+    print(f"The longest wait for a first token was {load.slowest:.2f} s.\n{hardware()}.")
     for error, times in load.errors.most_common(5):
         print(f"{times} times: {error}", file=sys.stderr)
     return not load.errors
