@@ -84,7 +84,7 @@ def _trimmer(budget: int) -> Shrink:
     from litellm.utils import trim_messages
 
     # It counts the whole history again for each message that it drops, so it is spared those far past its reach.
-    return lambda _, messages: list(trim_messages(_truncate(messages, budget * 5 // 4), "gpt-4", max_tokens=budget))
+    return lambda _, messages: list(trim_messages(_truncate(messages, budget * 11 // 10), "gpt-4", max_tokens=budget))
 
 
 class _LangChain:

@@ -35,10 +35,10 @@ class Saboteur:
     def wrap(self, store):
         run = store.run
 
-        async def failing(script, access):
+        async def failing(*arguments, **options):
             if self.due():
                 raise StoreError("the disk is on fire")
-            return await run(script, access)
+            return await run(*arguments, **options)
 
         store.run = failing
         return store

@@ -81,7 +81,7 @@ def test_a_wrong_setting_is_named_with_its_line_and_fix(load, text, message):
 
 def test_defaults_merge_into_routes_and_names_stay_text(load):
     first, second = load(
-        "defaults: {compression: {max_tokens: 8k, compress_to: 0.4}, litellm_params: {a: 1}}\n"
+        "defaults: {model: gpt-4o, compression: {max_tokens: 8k, compress_to: 0.4}, litellm_params: {a: 1}}\n"
         "routes:\n- {name: 4.10, compression: {compress_to: 1}}\n- {name: no, compression: {max_tokens: null}}\n"
     ).routes
     assert (first.name, first.compression.max_tokens, first.compression.compress_to) == ("4.10", 8000, 1)

@@ -66,7 +66,7 @@ class PostgresStore(SqlStore):
             except _FAILURES:
                 pool.terminate()
 
-    async def run(self, script: Callable[[], Script[T]], access: Access) -> T:
+    async def run(self, script: Callable[[], Script[T]], access: Access, light: bool = False) -> T:
         try:
             try:
                 return await self._attempt(script(), access)

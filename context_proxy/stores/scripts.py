@@ -29,16 +29,16 @@ class Access(Enum):
 
 class Driver(ABC):
     @abstractmethod
-    async def run(self, script: Callable[[], Script[T]], access: Access) -> T:
-        """All or nothing. The script may be started again after a lost connection."""
+    async def run(self, script: Callable[[], Script[T]], access: Access, light: bool = False) -> T:
+        """All or nothing, and the script may be started again. A light one touches a few small rows."""
 
 
 def operation(
-    access: Access,
+    access: Access, light: bool = False
 ) -> Callable[[Callable[Concatenate[D, P], Script[T]]], Callable[Concatenate[D, P], Coroutine[Any, Any, T]]]:
     def decorate(script: Callable[Concatenate[D, P], Script[T]]) -> Callable[Concatenate[D, P], Coroutine[Any, Any, T]]:
         def method(self: D, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
-            return self.run(partial(script, self, *args, **kwargs), access)
+            return self.run(partial(script, self, *args, **kwargs), access, light)
 
         return method
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -16,6 +17,7 @@ from context_proxy.stores.scripts import Access, Driver, Query, Script, insert, 
 
 _ROLES = list(Role)
 _BATCH = 500
+_LIGHT_BYTES = 32_000
 _entry_columns = attrgetter(*(field.name for field in fields(Entry)))
 _CREATE = "INSERT INTO cp_conversations (tenant, name, created, updated) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
 _ADVANCE = """
@@ -30,7 +32,8 @@ _CHARGE = """
 _OVERVIEWS = """
     SELECT uid, tenant, name, title, route, protocol, created, updated, length, requests, compressions, original,
         forwarded, summariser_input, summariser_output, CASE WHEN priced = 1 THEN saved END FROM cp_conversations"""
-_JOINED = "JOIN cp_conversations c ON c.uid = conversation WHERE c.tenant = ?"
+# SQLite keeps the order of a CROSS JOIN. Left to itself, it may walk all of a tenant's conversations first.
+_JOINED = "CROSS JOIN cp_conversations c WHERE c.uid = conversation AND c.tenant = ?"
 
 
 class SqlStore(Driver):
@@ -40,13 +43,21 @@ class SqlStore(Driver):
     def ping(self) -> Script[None]:
         yield Query("SELECT uid FROM cp_conversations LIMIT 1")
 
-    @operation(Access.READ)
-    def changes(self, key: Key, known: State) -> Script[Changes | None]:
-        columns = "uid, messages, requests, summaries, protocol, head, preamble, habit"
-        rows = yield Query(f"SELECT {columns} FROM cp_conversations WHERE tenant = ? AND name = ?", key)
-        state = _state(*rows[0]) if rows else State()
-        if state == known:
+    async def changes(self, key: Key, known: State) -> Changes | None:
+        if (state := await self._state(key)) == known:
             return None
+        light = known.uid is not None and state.messages == known.messages
+        return await self.run(partial(self._catch_up, known, state), Access.READ, light)
+
+    @operation(Access.READ, light=True)
+    def _state(self, key: Key) -> Script[State]:
+        columns = "uid, messages, requests, summaries, protocol, head, preamble, habit"
+        if not (rows := (yield Query(f"SELECT {columns} FROM cp_conversations WHERE tenant = ? AND name = ?", key))):
+            return State()
+        uid, messages, requests, summaries, protocol, head, preamble, habit = rows[0]
+        return State(uid, messages, requests, summaries, protocol, head or b"", preamble or b"", Habit(habit))
+
+    def _catch_up(self, known: State, state: State) -> Script[Changes]:
         restored_from_backup = any(now < before for now, before in zip(state[1:4], known[1:4], strict=True))
         if state.uid is None or known.uid not in (None, state.uid) or restored_from_backup:
             return Changes(State())
@@ -61,12 +72,16 @@ class SqlStore(Driver):
         made = [Summary(r[2], r[3], r[4], r[5], r[6], decode_text(r[7])) for r in summaries]
         return Changes(state, nodes, made, [_entry(row) for row in requests], preamble)
 
-    @operation(Access.SINGLE)
+    @operation(Access.SINGLE, light=True)
     def create(self, key: Key, time: float) -> Script[None]:
         yield Query(_CREATE, (*key, time, time))
 
-    @operation(Access.WRITE)
-    def commit(self, key: Key, commit: Commit) -> Script[int | None]:
+    async def commit(self, key: Key, commit: Commit) -> int | None:
+        payloads = [*(node.payload for node in commit.nodes), *(handle.body or b"" for handle in commit.handles)]
+        light = len(payloads) <= 16 and sum(map(len, [*payloads, *(commit.preamble or ())])) <= _LIGHT_BYTES
+        return await self.run(partial(self._commit, key, commit), Access.WRITE, light)
+
+    def _commit(self, key: Key, commit: Commit) -> Script[int | None]:
         before, after, entry, uid = commit.before, commit.after, commit.entry, commit.before.uid
         if uid is None:
             if not (created := (yield Query(f"{_CREATE} RETURNING uid", (*key, commit.time, commit.time)))):
@@ -94,7 +109,7 @@ class SqlStore(Driver):
             yield Query(sql, [(uid, *handle) for handle in commit.handles], many=True)
         return uid
 
-    @operation(Access.WRITE)
+    @operation(Access.WRITE, light=True)
     def add_summary(self, uid: int, summary: Summary | None, spend: Spend, anchor: bool) -> Script[bool]:
         rows = yield Query(_CHARGE, (int(summary is not None), *spend, *spend, uid))
         if rows and summary:
@@ -102,8 +117,10 @@ class SqlStore(Driver):
             yield from insert("cp_anchors", [(uid, summary.node)] if anchor else [])
         return bool(rows)
 
-    @operation(Access.READ)
-    def find(self, tenant: str, nodes: Sequence[bytes]) -> Script[str | None]:
+    async def find(self, tenant: str, nodes: Sequence[bytes]) -> str | None:
+        return await self.run(partial(self._find, tenant, nodes), Access.READ, light=len(nodes) <= 16)
+
+    def _find(self, tenant: str, nodes: Sequence[bytes]) -> Script[str | None]:
         for start in range(0, len(nodes), _BATCH):
             batch = list(nodes[start : start + _BATCH])
             sql = f"SELECT node, c.name, c.uid FROM cp_anchors {_JOINED} AND node IN ({marks(len(batch))})"
@@ -179,7 +196,7 @@ class SqlStore(Driver):
         if (yield Query("UPDATE cp_conversations SET habit = habit WHERE uid = ? RETURNING uid", (uid,))):
             yield from insert("cp_vectors", [(uid, model, *vector) for vector in vectors])
 
-    @operation(Access.SINGLE)
+    @operation(Access.SINGLE, light=True)
     def lease(self, name: str, holder: str, seconds: float) -> Script[bool]:
         sql = """
             INSERT INTO cp_leases VALUES (?, ?, $NOW + ?)
@@ -187,24 +204,19 @@ class SqlStore(Driver):
             WHERE cp_leases.holder = excluded.holder OR cp_leases.expires < $NOW RETURNING name"""
         return bool((yield Query(sql, (name, holder, seconds))))
 
-    @operation(Access.SINGLE)
+    @operation(Access.SINGLE, light=True)
     def release(self, name: str, holder: str) -> Script[None]:
         yield Query("DELETE FROM cp_leases WHERE name = ? AND holder = ?", (name, holder))
 
-    @operation(Access.READ)
+    @operation(Access.READ, light=True)
     def lessons(self, subject: str) -> Script[dict[str, int]]:
         rows = yield Query("SELECT name, value FROM cp_lessons WHERE subject = ? AND expires > $NOW", (subject,))
         return {row[0]: row[1] for row in rows}
 
-    @operation(Access.SINGLE)
+    @operation(Access.SINGLE, light=True)
     def learn(self, subject: str, name: str, value: int, seconds: float) -> Script[None]:
         newer = "ON CONFLICT (subject, name) DO UPDATE SET value = excluded.value, expires = excluded.expires"
         yield Query(f"INSERT INTO cp_lessons VALUES (?, ?, ?, $NOW + ?) {newer}", (subject, name, value, seconds))
-
-
-def _state(uid: int, messages: int, requests: int, summaries: int, protocol: str, *rest: Any) -> State:
-    head, preamble, habit = rest
-    return State(uid, messages, requests, summaries, protocol, head or b"", preamble or b"", Habit(habit))
 
 
 def _entry(row: Sequence[Any]) -> Entry:

@@ -1,0 +1,72 @@
+"""The manual is true: its examples run, its links lead somewhere, and its settings are the schema's."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import yaml
+
+from context_proxy.app import load_settings
+from context_proxy.settings import loader
+from context_proxy.settings.schema import Route, Settings
+from tests.support.programs import require
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def test_the_settings_reference_has_every_setting_and_its_default():
+    documented = dict(re.findall(r"^\| `([\w.]+)` \| ?(.*?) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE))
+    paths = [path for path in loader.setting_paths() if path[0] != "defaults" or len(path) == 1]
+    names = {".".join(path).removeprefix("routes.") for path in paths}
+    assert documented.keys() == names - {"server", "auth", "compression", "summary", "recall"}
+    defaults = {**Settings().model_dump(mode="json"), **Route(name="x").model_dump(mode="json")}
+    for name, default in documented.items():
+        if default.startswith("`"):
+            section, _, key = name.rpartition(".")
+            assert yaml.safe_load(default.strip("`")) == (defaults[section] if section else defaults)[key], name
+
+
+def test_every_settings_file_and_example_resolves(tmp_path):
+    examples = [text for page in PAGES for text in blocks(page, "yaml")]
+    assert examples
+    for text in [*examples, *((ROOT / name).read_text() for name in ("proxy.yaml", "deploy/proxy.yaml"))]:
+        (tmp_path / "example.yaml").write_text(text)
+        environment = {name: name for name in re.findall(r"\$\{(\w+)", text)}
+        assert load_settings(tmp_path / "example.yaml", environment).routes
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") or blocks(p, "sh")], ids=lambda page: page.name
+)
+def test_the_examples_run(start, tmp_path, page):
+    """Blocks marked `console` need another program, a key or minutes, and are not run."""
+    url = start(context_window=1900).url
+    for code in blocks(page, "python"):
+        if "langchain" not in code or find_spec("langchain_openai"):
+            exec(code.replace("http://127.0.0.1:8000", url), {})
+    script = "".join(blocks(page, "sh")).replace("http://127.0.0.1:8000", url)
+    if "curl" in script:
+        require("curl")
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    run = subprocess.run(["bash", "-euc", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
