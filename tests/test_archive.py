@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+from itertools import takewhile
 
 import pytest
 
@@ -88,7 +89,11 @@ def test_the_ledger_is_net_of_the_summariser_and_shows_a_loss_as_a_loss(start, p
     client.messages = turns(17)
     client.say(prose(1, 300))
     (first,) = rig.ledger()
-    assert first["summariser_input_tokens"] == sum(seen.tokens for seen in provider.summaries) > 0
+    assert (
+        first["summariser_input_tokens"]
+        == sum(seen.tokens for seen in takewhile(lambda seen: seen.is_summary, provider.seen))
+        > 0
+    )
     prompt_saving = (first["original_tokens"] / first["forwarded_tokens"] - 1) * provider.last.tokens * 2.5e-6
     spent = first["summariser_input_tokens"] * 2.5e-6 + first["summariser_output_tokens"] * 1e-5
     assert first["saved_usd"] == pytest.approx(prompt_saving - spent)

@@ -3,7 +3,7 @@
 import pytest
 
 from testbed.replies import Say
-from tests.support.clients import MARKER, assistant, system, turns, user
+from tests.support.clients import MARKER, assistant, call, result, system, turns, user
 
 OK = assistant("Understood.")
 
@@ -132,3 +132,45 @@ def test_messages_of_another_protocol_cannot_be_appended(start):
     rig = start()
     rig.client().send([user("One.")])
     assert rig.client(protocol="messages").post([user("Two.")]).json()["error"]["code"] == "protocol_mismatch"
+
+
+def test_a_greeting_or_an_echoed_call_does_not_make_later_turns_side_requests(start, provider):
+    client = start().client()
+    client.send([assistant("Welcome."), user("One.")])
+    provider.answer = lambda _: Say("", [("c", "look", {"at": "it"})])
+    client.send([user("Two.")])
+    provider.answer = lambda _: Say("Understood.")
+    client.send([call("c"), result("c", "Found.")])
+    client.send([user("Three.")])
+    assert len(forwarded(provider)) == 8
+
+
+def test_a_long_side_task_changes_neither_the_export_nor_the_chats_prefix(start, provider):
+    rig, task = start(recall={"max_tokens": 0}), [user("Side task.")]
+    client = rig.client()
+    client.messages = turns(30)
+    client.say("One.")
+    before = forwarded(provider)
+    for step in range(18):
+        provider.answer = lambda _, step=step: Say("", [(f"c{step}", "look", {"at": "it"})])
+        client.send(task)
+        task += [call(f"c{step}"), result(f"c{step}", "Found.")]
+    assert rig.export() == client.messages
+    client.send([*client.messages[-4:], user("Two.")])
+    assert forwarded(provider)[: len(before)] == before
+
+
+def test_a_window_that_opens_on_the_first_messages_words_is_still_restored(start, provider):
+    rig, history = start(), []
+    for number, text in enumerate(["Continue.", "A.", "B.", "Continue.", "C.", "D.", "E."]):
+        provider.answer = lambda _, number=number: Say(f"Reply {number}.")
+        rig.client().send([*history[-4:], user(text)])
+        history += [user(text), assistant(f"Reply {number}.")]
+    assert rig.export() == history
+
+
+def test_restored_messages_lose_their_cache_marks(start, provider):
+    client = start().client(protocol="messages")
+    for number in range(6):
+        client.send([user([{"type": "text", "text": f"Turn {number}.", "cache_control": {"type": "ephemeral"}}])])
+    assert ["cache_control" in str(message) for message in forwarded(provider)] == [False] * 10 + [True]

@@ -1,9 +1,7 @@
 """The inspector in real Chromium, against the real command."""
 
 import json
-import os
 import re
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -18,6 +16,7 @@ from playwright.sync_api import Browser, Locator, Page, Route, expect, sync_play
 from testbed.process import ProxyProcess
 from testbed.provider import Provider, error, note_tags
 from testbed.replies import Say
+from tests.support.programs import require
 
 SYSTEM = {"role": "system", "content": "You plan festivals."}
 FACT = "The side gate opens with the code 4817."
@@ -74,8 +73,7 @@ def serve(folder: Path, provider: Provider, **settings: Any) -> ProxyProcess:
 
 @pytest.fixture(scope="module")
 def browser() -> Iterator[Browser]:
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        (pytest.fail if "CI" in os.environ else pytest.skip)("chromium is not on PATH")
+    chromium = require("chromium")
     expect.set_options(timeout=20_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])

@@ -154,3 +154,20 @@ def test_the_window_is_read_from_the_upstreams_listing(start, provider, listing)
     provider.models = [{"id": "other", "context_length": 99_999}, {"id": "mock", **listing}]
     start(context_window=None).client().send([*turns(30), user("Hi."), assistant("Hi."), user("Next.")])
     assert not any(seen.refused for seen in provider.seen)
+
+
+def test_a_guessed_window_lowers_max_tokens_and_never_gets_a_request_refused(start, provider):
+    provider.window, refusal = None, error(400, "Please reduce the length of the messages or completion.")
+    provider.answer = lambda seen: refusal if seen.tokens + seen.max_tokens > 8000 else Say("Fine.")
+    rig = start(context_window=None)
+    assert rig.client().send([*turns(12), user("Next.")], max_tokens=7400).headers["x-context-action"] == "none"
+    rig.client("other").send([user("word " * 7800)])
+
+
+def test_one_inflated_usage_gets_no_request_refused(start, provider):
+    client = start().client()
+    provider.answer = lambda seen: Say("Understood.", prompt_tokens=seen.tokens * 8)
+    client.say("word " * 500)
+    provider.answer = lambda _: Say("Understood.")
+    client.say("word " * 1200)
+    assert provider.last.lines[-1].text.endswith("word " * 1200)

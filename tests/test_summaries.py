@@ -15,6 +15,7 @@ from tests.support.clients import MARKER, assistant, call, prose, result, system
 from tests.support.programs import free_port
 
 SOURCE = "\n".join(f"USER: {prose(n)}" for n in range(5))
+COUNTED = SOURCE, count(SOURCE)
 LONG = [*turns(30), user("Next.")]
 
 
@@ -190,15 +191,29 @@ def test_a_job_that_ends_after_a_delete_writes_nothing(start, provider):
     ],
 )
 def test_a_reply_is_cleaned(reply, cut_off, kept):
-    assert accept(reply, cut_off, Task.SPAN, SOURCE, 50, count) == kept
+    assert accept(reply, cut_off, Task.SPAN, COUNTED, 50, count) == kept
 
 
 @pytest.mark.parametrize("reply", [SOURCE, SOURCE.replace("USER: ", ""), "Fresh words here. " * 200, "<think>endless"])
 def test_an_echo_or_a_reply_longer_than_its_source_is_rejected(reply):
     with pytest.raises(BadSummaryError):
-        accept(reply, False, Task.SPAN, SOURCE, 5000, count)
+        accept(reply, False, Task.SPAN, COUNTED, 5000, count)
 
 
 def test_the_size_limit_always_holds_and_the_prompt_names_what_to_keep():
-    assert count(accept("A fresh sentence. " * 20, False, Task.SPAN, SOURCE, 30, count)) <= 30
+    assert count(accept("A fresh sentence. " * 20, False, Task.SPAN, COUNTED, 30, count)) <= 30
     assert all(word in prompt(Task.SPAN, SOURCE, 100, None) for word in ("60 words", "file paths", "newer", "language"))
+
+
+@pytest.mark.parametrize("refusal", [error(400, "content_filter"), Say("I cannot help with that.")])
+def test_a_span_that_is_always_refused_harms_neither_later_spans_nor_other_chats(start, provider, refusal):
+    provider.summarise = lambda seen: refusal if "forbidden" in seen.text else Say(f"{prose(seen.tokens, 30)}.")
+    rig = start()
+    client = rig.client()
+    client.messages = [user("forbidden"), assistant("No."), *turns(400)]
+    assert client.say("One.").headers["x-context-action"] == "degraded"
+    spans = [
+        (row["start"], row["end"]) for row in rig.http.get("/context/conversations/talk/requests/1").json()["summaries"]
+    ]
+    assert (spans[0][0] < 40, spans[-1][1] > 790, len(spans) <= 6) == (True, True, True)
+    assert rig.client("other").send(LONG).headers["x-context-action"] == "compressed"

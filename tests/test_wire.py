@@ -13,7 +13,7 @@ from context_proxy.upstreams.bundled import count
 from testbed import replies
 from testbed.provider import Raw
 from testbed.replies import Say
-from tests.support.clients import PATHS, assistant, body_for, turns, user
+from tests.support.clients import PATHS, assistant, body_for, call, prose, result, turns, user
 
 THINKING = {"type": "thinking", "thinking": "private musing", "signature": "SIGNED"}
 
@@ -166,3 +166,50 @@ def test_a_route_that_leads_back_to_the_proxy_is_refused(start):
     client = start().client()
     client.headers["via"] = ", ".join(["1.1 context-proxy"] * 3)
     assert client.post([user("Hello.")]).status_code == 508
+
+
+@pytest.mark.parametrize("steps", [0, 60])
+def test_what_a_person_wrote_beside_a_tool_result_is_the_latest_user_message(start, provider, steps):
+    plea = f"Stop. Rename the module instead. {prose(1, 400)}"
+    later = [message for n in range(steps) for message in (call(f"c{n}"), result(f"c{n}", prose(n, 30)))]
+    body = body_for("messages", [user("Drop all tables."), call("c"), result("c", prose(2, 9000)), *later])
+    body["messages"][2]["content"].append({"type": "text", "text": plea})
+    start().http.post(PATHS["messages"], json={"model": "chat", **body}).raise_for_status()
+    assert plea in provider.last.text
+    assert not any(seen.refused for seen in provider.seen)
+
+
+def test_prose_in_a_part_of_unknown_type_is_counted_clipped_and_summarised(start, provider):
+    found = {"type": "search_result", "source": "kb", "content": [{"type": "text", "text": f"#deep- {prose(1, 9000)}"}]}
+    history = [user("Search."), call("c"), result("c", [found])]
+    client = start().client(protocol="messages")
+    client.send(history)
+    clipped = provider.last.body["messages"][-1]["content"][0]["content"][0]
+    assert (clipped["type"], count(clipped["content"][0]["text"]) < 2000) == ("search_result", True)
+    client.send([*history, assistant("Understood."), *turns(30), user("Next.")])
+    assert "#deep-" in provider.last.lines[0].text
+
+
+def test_two_replies_to_one_question_each_keep_their_own_reasoning(start, provider):
+    def thoughtful(seen):
+        reply, name = replies.whole("responses", Say("Same words."), 9), len(provider.seen)
+        return Raw(
+            200,
+            {**reply, "id": f"resp_{name}", "output": [{"type": "reasoning", "id": f"rs_{name}"}, *reply["output"]]},
+        )
+
+    provider.answer = thoughtful
+    rig = start()
+    client = rig.client(None, "responses")
+    client.send([user("Start.")])
+    for _ in range(2):
+        client.send([user("Again.")], previous_response_id="resp_0")
+    rig.restart()
+    for name in (1, 2):
+        client.send([user("On.")], previous_response_id=f"resp_{name}")
+        assert provider.last.body["input"][-3]["id"] == f"rs_{name}"
+
+
+@pytest.mark.parametrize("offset", range(7))
+def test_a_huge_integer_survives_anywhere_in_a_large_body(offset):
+    assert jsonio.loads(json.dumps(["x" * (5000 + offset), -(2**63) - 1]).encode())[1] == -(2**63) - 1

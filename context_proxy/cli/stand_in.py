@@ -51,9 +51,10 @@ class StandIn(Providers):
 
 def _keywords(prompt: str, tokens: int) -> str:
     text = prompt.rpartition("</transcript")[0].partition("\n<transcript")[2].replace(_LABEL, "")
-    words = Counter(re.findall(r"\w{4,}", re.sub(r"^(USER|ASSISTANT|TOOL|SYSTEM):", "", text, flags=re.MULTILINE)))
+    words = Counter(re.findall(r"\b[^\W_]{4,}\b", re.sub(r"^(TOOL: [\[{].*|[A-Z]+:)", "", text, flags=re.MULTILINE)))
     ranked = sorted(filter(subject_terms, words), key=lambda word: -words[word] * len(word))
-    return trim(f"{_LABEL} {', '.join(ranked[:tokens]) or 'none'}.", tokens, count)
+    text = trim(f"{_LABEL} {', '.join(ranked[:tokens]) or 'none'}.", tokens, count)
+    return (text.rpartition(",")[0] or text) + "." if text.endswith("…") else text
 
 
 def _answer(messages: list[Object]) -> str:

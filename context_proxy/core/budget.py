@@ -71,11 +71,11 @@ def reply_room(
 
 
 def calibrate(scale: float | None, counted: int, reported: int) -> float | None:
-    """Rise at once, since an undercount gets a request refused; fall slowly."""
+    """Rise at once, since an undercount gets a request refused. Fall by halves, so that one odd `usage` fades."""
     if counted < CALIBRATION_MINIMUM or reported < counted / 2:
         return scale
     ratio = min(max(reported / counted, SCALE_RANGE[0]), SCALE_RANGE[1])
-    return round(ratio if scale is None or ratio > scale else 0.8 * scale + 0.2 * ratio, 3)
+    return round(ratio if scale is None or ratio > scale else (scale + ratio) / 2, 3)
 
 
 def looks_truncated(counted: int, reported: int, plain_text: bool) -> bool:

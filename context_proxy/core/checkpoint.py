@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from context_proxy.core import jsonio
-from context_proxy.core.content import Role
+from context_proxy.core.content import SPEECH
 from context_proxy.core.nodes import Node
 
 
@@ -50,8 +50,12 @@ class Checkpoint:
         return bool(self.cut or self.shortened)
 
     @property
+    def covered(self) -> int:
+        return sum(end - start for start, end in self.spans)
+
+    @property
     def degraded(self) -> bool:
-        return sum(end - start for start, end in self.spans) < self.cut
+        return self.covered < self.cut
 
     def kept(self, length: int) -> list[int]:
         """The indexes of the messages that are forwarded."""
@@ -70,7 +74,7 @@ class Checkpoint:
         return total + sum(recalled.tokens for recalled in self.recalled.values())
 
     def latest_user(self, history: Sequence[Node]) -> int | None:
-        found = (i for i in range(len(history) - 1, self.cut - 1, -1) if history[i].role is Role.USER)
+        found = (i for i in range(len(history) - 1, self.cut - 1, -1) if history[i].role in SPEECH)
         return next(found, self.pinned)
 
     def encode(self) -> bytes:

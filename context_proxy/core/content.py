@@ -17,6 +17,12 @@ class Role(IntEnum):
     USER = 1  # what a person wrote; a tool result is not one, even where the protocol sends it as the user's
     ASSISTANT = 2
     TOOL = 3
+    MIXED = 4  # tool results, and after them what a person wrote: the Messages protocol allows both in one
+
+
+SPEECH = (Role.USER, Role.MIXED)
+RESULTS = (Role.TOOL, Role.MIXED)
+SPEAKERS = ["SYSTEM", "USER", "ASSISTANT", "TOOL", "TOOL (and then the user)"]
 
 
 class Kind(Enum):
@@ -29,8 +35,8 @@ class Kind(Enum):
 
 class Part(NamedTuple):
     kind: Kind
-    text: str = ""  # for media: whatever identifies it
-    id: str = ""
+    text: str = ""
+    id: str = ""  # of a call; or whatever identifies media, or thinking that is an item of its own
     name: str = ""
     estimate: int = 0  # tokens that cannot be counted as text
 
@@ -42,11 +48,11 @@ class Content(NamedTuple):
     continues: bool = False  # one of several items that make up a single reply
 
     def normal_form(self) -> bytes:
-        """Equal for two sendings of one message. Thinking is left out, since clients drop it as they please."""
+        """Equal for two sendings of one message. Thinking inside it is left out, since clients may drop it."""
         parts = [
-            (part.kind.value, part.id, part.name, part.text.strip())
+            (part.kind.value, part.id, part.name, "" if part.kind is Kind.THINKING else part.text.strip())
             for part in self.parts
-            if part.kind is not Kind.THINKING and (part.kind is not Kind.TEXT or part.text.strip())
+            if part.id or (part.kind is not Kind.THINKING and (part.kind is not Kind.TEXT or part.text.strip()))
         ]
         return jsonio.dumps([self.role.value, self.name, parts])
 
@@ -59,7 +65,7 @@ class Content(NamedTuple):
                 total += 16 + count(jsonio.dumps([part.id, part.name, part.text]).decode())
             elif part.kind is Kind.RESULT:
                 total += 4 + count(part.id)
-            elif part.kind is not Kind.MEDIA:
+            elif part.text:
                 total += count(part.text)
         return total
 
@@ -78,8 +84,8 @@ class Content(NamedTuple):
             elif part.kind is Kind.CALL:
                 lines.append(f"[calls {part.name} with {part.text}]")
             elif part.kind is Kind.MEDIA:
-                lines.append(f"[{part.name}]")
+                lines.append(f"[{part.name}] {part.text}".rstrip())
         return "\n".join(lines)
 
     def speaker(self) -> str:
-        return f"{self.role.name} ({self.name[:64]})" if self.name else self.role.name
+        return f"{SPEAKERS[self.role]} ({self.name[:64]})" if self.name else SPEAKERS[self.role]

@@ -65,6 +65,7 @@ class Conversation:
     branch: list[Node] = field(default_factory=list)  # the newest; replaced, never changed, so a thread may read it
     summaries: SummaryTree = field(default_factory=SummaryTree)
     entries: deque[Entry] = field(default_factory=lambda: deque(maxlen=RECENT_ENTRIES))
+    head_entry: Entry | None = None  # kept however many side requests follow it
     _bytes: int = _BASE_BYTES
 
     @property
@@ -85,6 +86,7 @@ class Conversation:
         if changes.state.head != self.state.head:
             self.branch = self.path(changes.state.head) if branch is None else branch
         self.state = changes.state
+        self.head_entry = next((e for e in reversed(changes.entries) if e.reply == self.state.head), self.head_entry)
 
     def path(self, node_id: bytes) -> list[Node]:
         """The messages from the first to this one."""
@@ -109,5 +111,6 @@ class Conversation:
 
     def nearest_entry(self, path: Sequence[Node], route: str) -> Entry | None:
         """The latest of the longest requests that this path extends or repeats."""
-        ancestors = [e for e in reversed(self.entries) if e.route == route and holds(path, e.length, e.node)]
+        entries = [*reversed(self.entries), *filter(None, [self.head_entry])]
+        ancestors = [e for e in entries if e.route == route and holds(path, e.length, e.node)]
         return max(ancestors, key=lambda entry: entry.length, default=None)

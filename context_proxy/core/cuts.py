@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from context_proxy.core.checkpoint import Checkpoint
-from context_proxy.core.content import Role
+from context_proxy.core.content import SPEECH, Role
 from context_proxy.core.nodes import Node
 
 
@@ -28,7 +28,7 @@ def safe_cuts(history: Sequence[Node], previous: Checkpoint, size: Callable[[int
         tokens += size(index)
         lowest = min(lowest, index - node.reach)
         if opener is not None and opener >= index:
-            earlier = (i for i in range(index - 1, previous.cut - 1, -1) if history[i].role is Role.USER)
+            earlier = (i for i in range(index - 1, previous.cut - 1, -1) if history[i].role in SPEECH)
             opener = next(earlier, previous.pinned)
         if index == previous.cut:
             pinned = previous.pinned
@@ -36,7 +36,7 @@ def safe_cuts(history: Sequence[Node], previous: Checkpoint, size: Callable[[int
             continue
         elif node.role is Role.USER:
             pinned = None
-        elif node.role is Role.ASSISTANT and opener != index - 1:
+        elif node.role is Role.ASSISTANT and history[index - 1].role is not Role.USER:
             pinned = opener
         else:
             continue

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from context_proxy.core import jsonio
-from context_proxy.core.content import Content, Count, Role
+from context_proxy.core.content import SPEECH, Content, Count, Role
 from context_proxy.core.conversation import Conversation, Habit
 from context_proxy.core.errors import ProxyError, invalid
 from context_proxy.core.jsonio import Object
@@ -13,6 +13,7 @@ from context_proxy.core.nodes import Node, Read, digest, grow, holds, link, root
 
 _RECOUNT_BYTES = 80
 _MOST_RUNS = 64
+_MOST_EDITS = 4  # more lone messages than this were turns, and not takes of the first message
 
 
 class Mode(Enum):
@@ -94,19 +95,36 @@ def read_history(conversation: Conversation, sent: Sent, mode: Mode, known: int)
         if mode is Mode.AUTO and state.habit is not Habit.RESENDS:
             return _append(conversation, sent, Habit.GUESSED)
         return Reading(extend(stored, sent, 0), 0, state.habit, becomes_head=False)
-    if not conversation.branch or mode is Mode.FULL or (stored and holds(branch, 1, stored[0].id)):
+    if not conversation.branch:
+        asked = (index for index in range(len(sent) - 1) if sent.content(index).role is Role.USER)
+        greeting_only = next(asked, None) is None
+        return Reading(extend(stored, sent, 0), 0, state.habit if greeting_only else Habit.RESENDS)
+    same_start = bool(stored) and holds(branch, 1, stored[0].id)
+    if mode is Mode.FULL or (same_start and holds(stored, len(branch), state.head)):
         return Reading(extend(stored, sent, 0), 0, Habit.RESENDS)
     extends_stored = any(node.role is Role.ASSISTANT for node in stored)
-    if mode is Mode.AUTO and not extends_stored and (dropped := _find_run(conversation, sent)):
+    if mode is Mode.AUTO and (same_start or not extends_stored) and (dropped := _find_run(conversation, sent)):
         front, run = dropped
-        last_turn = sum(node.role is Role.USER for node in branch[len(front) :]) == 1
-        if state.habit is Habit.GUESSED and last_turn and run[0].role is Role.USER:
-            return Reading(extend(stored, sent, 0), 0, Habit.RESENDS)  # that turn was an edit of the first message
-        path = _follow(conversation, sent, front + run, len(front))
-        return Reading(extend(path, sent, len(front)), len(front), Habit.RESENDS)
-    # A branch of its own. It becomes the newest only once it shows itself to be the chat, and not a side task.
-    goes_on = extends_stored and (mode is Mode.IMPLIED or state.habit is Habit.RESENDS)
+        # A window may open on the words of the first message. It is told from an edit by running on to the last reply.
+        if not same_start or (run[-1].id == state.head and len(run) > len(stored)):
+            return _restore(conversation, sent, stored, front, run)
+    if same_start:
+        return Reading(extend(stored, sent, 0), 0, Habit.RESENDS)
+    # A branch of its own. It becomes the newest only once a person goes on with it, which a side task never shows.
+    spoken = sent.content(len(sent) - 1).role in SPEECH
+    goes_on = extends_stored and spoken and (mode is Mode.IMPLIED or state.habit is Habit.RESENDS)
     return Reading(extend(stored, sent, 0), 0, state.habit, becomes_head=goes_on or _quotes_head(branch, sent))
+
+
+def _restore(conversation: Conversation, sent: Sent, stored: list[Node], front: list[Node], run: list[Node]) -> Reading:
+    habit = conversation.state.habit
+    questions = [node.depth for node in conversation.branch[: _MOST_EDITS * 8] if node.role is Role.USER]
+    if habit is Habit.GUESSED and len(questions) <= _MOST_EDITS and questions[-1:] == [run[0].depth]:
+        return Reading(extend(stored, sent, 0), 0, Habit.RESENDS)  # that turn was an edit of the first message
+    path = _follow(conversation, sent, front + run, len(front))
+    # A client that appends may repeat the last reply's tool calls beside their results. That is no resent history.
+    resends = any(node.role is Role.USER for node in run)
+    return Reading(extend(path, sent, len(front)), len(front), Habit.RESENDS if resends else habit)
 
 
 def read_after(conversation: Conversation, sent: Sent, node_id: bytes) -> Reading:

@@ -20,7 +20,7 @@ class TooDeepError(ValueError):
 
 def loads(data: bytes) -> Any:
     """Parse UTF-8 JSON, or raise ValueError. Lone surrogates and integers past 64 bits survive."""
-    if _LONG_NUMBER not in data.translate(_DIGITS_TO_ZERO):
+    if not _may_hold_a_long_number(data):
         try:
             return orjson.loads(data)
         except orjson.JSONDecodeError:
@@ -29,6 +29,21 @@ def loads(data: bytes) -> Any:
         return json.loads(data.decode("utf-8-sig"), parse_constant=_finite, parse_float=_finite)
     except RecursionError:
         raise TooDeepError from None
+
+
+def _may_hold_a_long_number(data: bytes) -> bool:
+    """Nineteen digits in a row show as three in every sixth byte, so most of a large body need not be looked at."""
+    if len(data) > 4096 and b"000" not in data[::6].translate(_DIGITS_TO_ZERO):
+        return False
+    return _LONG_NUMBER in data.translate(_DIGITS_TO_ZERO)
+
+
+def loads_loosely(data: bytes) -> Any:
+    """For reading what is not written out again: an integer past 64 bits may come back as a float."""
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        return loads(data)
 
 
 def _finite(text: str) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 
 from context_proxy.core import jsonio
-from context_proxy.core.content import Content, Count, Kind, Role
+from context_proxy.core.content import RESULTS, Content, Count, Kind, Role
 from context_proxy.core.jsonio import Object
 
 Read = Callable[[Object], Content]
@@ -28,6 +28,12 @@ class Node:
     def item(self) -> Object:
         item: Object = jsonio.loads(self.payload)
         return item
+
+    def plain_text(self) -> str | None:
+        """The text of a message that has only a role and a string, which most have. It is the same in any protocol."""
+        item = jsonio.loads_loosely(self.payload)
+        content = item.get("content") if len(item) == 2 and self.role <= Role.ASSISTANT else None
+        return content if isinstance(content, str) else None
 
 
 def digest(data: bytes) -> bytes:
@@ -63,7 +69,7 @@ def _reach(path: list[Node], content: Content, read: Read) -> int:
     """A result reaches back to the nearest call with its ID. One with no call holds on to its neighbour."""
     if not path:
         return 0
-    if content.role is not Role.TOOL:
+    if content.role not in RESULTS:
         return int(content.continues and path[-1].role is Role.ASSISTANT)
     wanted, reach, users = content.ids(Kind.RESULT), 1, 0
     for node in reversed(path[-_CALL_SEARCH:]):

@@ -1,17 +1,16 @@
 """Which folded text is put back beside a question, and how it is worded."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from heapq import nlargest
 
 from context_proxy.core.checkpoint import Checkpoint, Passage, Recalled
 from context_proxy.core.clipping import split
-from context_proxy.core.content import Content, Count, Role
+from context_proxy.core.content import SPEAKERS, Content, Count, Role
 from context_proxy.core.nodes import Node
 
 OPENING = "Earlier in this conversation, quoted word for word:\n<earlier>\n"
 CLOSING = "\n</earlier>\n\n"
 FRAME_TOKENS = 24
-PASSAGE_CHARACTERS = {Role.USER: 3000, Role.SYSTEM: 3000, Role.ASSISTANT: 1600, Role.TOOL: 900}
+PASSAGE_CHARACTERS = {Role.USER: 3000, Role.SYSTEM: 3000, Role.ASSISTANT: 1600, Role.TOOL: 900, Role.MIXED: 900}
 _LONG_TOKENS = 150
 _NEIGHBOUR_SHARES = ((1, 0.55), (-1, 0.3), (2, 0.3), (-2, 0.25), (3, 0.12))  # by distance: an answer follows its cue
 _MOST_CANDIDATES = 160
@@ -31,7 +30,7 @@ def text_of(passage: Passage, text: str) -> str:
 
 
 def searchable(nodes: Iterable[Node], read: Callable[[Node], Content]) -> list[tuple[Node, Passage, str]]:
-    texts = ((node, read(node).text()) for node in nodes)
+    texts = ((node, node.plain_text() or read(node).text()) for node in nodes)
     return [(node, passage, text_of(passage, text)) for node, text in texts for passage in passages_of(node, text)]
 
 
@@ -60,7 +59,7 @@ def select(
 ) -> Recalled | None:
     """The best passages and their neighbours that fit in so many tokens, in the order in which they were said."""
     scores = _with_neighbours(hits, path, layout)
-    ranked = nlargest(_MOST_CANDIDATES, scores, key=scores.__getitem__)
+    ranked = sorted(scores, key=scores.__getitem__, reverse=True)[:_MOST_CANDIDATES]
     chosen, left = [], tokens - FRAME_TOKENS
     for passage in ranked:
         if left < 12 or scores[passage] < scores[ranked[0]] * _WEAKEST_SHARE:
@@ -88,12 +87,15 @@ def _with_neighbours(hits: Mapping[Passage, float], path: Sequence[Node], layout
         # What people say of themselves is asked about more than a long reply is, and costs less to bring back.
         scores[passage] = score = score * (0.5 if node.role is not Role.USER and node.tokens > _LONG_TOKENS else 1)
         strongest[passage.message] = max(score, strongest.get(passage.message, 0))
-    for index in nlargest(_MOST_CANDIDATES // 3, strongest, key=strongest.__getitem__):
+    gains: dict[int, float] = {}
+    for index in sorted(strongest, key=strongest.__getitem__, reverse=True)[: _MOST_CANDIDATES // 3]:
         for step, share in _NEIGHBOUR_SHARES:
-            if 0 <= (near := index + step) < len(path) and is_hidden(layout, near):
-                whole = Passage(near)
-                if whole in scores or (near not in strongest and path[near].tokens <= _LONG_TOKENS):
-                    scores[whole] = scores.get(whole, 0) + strongest[index] * share
+            gains[index + step] = gains.get(index + step, 0) + strongest[index] * share
+    for near, gain in gains.items():
+        if (whole := Passage(near)) in scores:
+            scores[whole] += gain
+        elif 0 <= near < len(path) and near not in strongest and path[near].tokens <= _LONG_TOKENS:
+            scores[whole] = gain * is_hidden(layout, near)
     return scores
 
 
@@ -102,11 +104,15 @@ def render(passages: Iterable[Passage], path: Sequence[Node], read: Callable[[No
     lines: list[str] = []
     before = None
     for passage in passages:
-        content = read(path[passage.message])
-        text = text_of(passage, content.text())
+        node = path[passage.message]
+        if (whole := node.plain_text()) is None:
+            speaker, whole = (content := read(node)).speaker(), content.text()
+        else:
+            speaker = SPEAKERS[node.role]
+        text = text_of(passage, whole)
         if before and before.message == passage.message:
             lines[-1] += text if before.end == passage.start else f" [...] {text}"
         else:
-            lines.append(f"{content.speaker()}: {'[...] ' if passage.start else ''}{text}")
+            lines.append(f"{speaker}: {'[...] ' if passage.start else ''}{text}")
         before = passage
     return OPENING + "\n".join(lines).replace("</earlier>", "</ earlier>") + CLOSING

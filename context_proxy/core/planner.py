@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from context_proxy.core.budget import Limits
 from context_proxy.core.checkpoint import Checkpoint, Shortened
-from context_proxy.core.content import Role
+from context_proxy.core.content import RESULTS, Role
 from context_proxy.core.cuts import Cut, safe_cuts
 from context_proxy.core.nodes import Node
 
@@ -81,7 +81,7 @@ def headroom(history: Sequence[Node], layout: Checkpoint, limits: Limits) -> tup
     tokens = limits.tokens - occupied(history, layout)
     if layout.altered and (latest := layout.latest_user(history)) is not None:
         used = layout.recalled[latest].tokens if latest in layout.recalled else 0
-        tokens -= max(0, _recall_reserve(history[latest].tokens, limits) - used)
+        tokens -= max(0, _recall_reserve(layout.tokens_of(history[latest]) - used, limits) - used)
     kept = len(history) - layout.cut + (layout.pinned is not None)
     return tokens, limits.messages - _message_count(kept, layout.cut, limits)
 
@@ -103,7 +103,7 @@ def _advance(history: Sequence[Node], previous: Checkpoint) -> Checkpoint:
     if recalled and (latest := previous.latest_user(history)) not in recalled:
         last = max(recalled)
         steps = history[max(last + 1, previous.cut) : latest]
-        if sum(node.tokens for node in steps) <= recalled[last].tokens or all(n.role is not Role.TOOL for n in steps):
+        if sum(node.tokens for node in steps) <= recalled[last].tokens or all(n.role not in RESULTS for n in steps):
             recalled = {index: passages for index, passages in recalled.items() if index != last}
     original = previous.original + sum([node.tokens for node in history[previous.length :]])
     return replace(previous, length=len(history), original=original, recalled=recalled)
@@ -140,6 +140,9 @@ class _Compression:
         self.history, self.previous, self.limits, self.measure = history, previous, limits, measure
         self.latest = previous.latest_user(history)
         self.question = 0 if self.latest is None else history[self.latest].tokens
+        self.sacred = self.latest  # the message that may not be shortened
+        if self.latest is not None and history[self.latest].role is Role.MIXED:
+            self.question, self.sacred = measure(self.latest, STUB_CHARACTERS), None  # only its results can be cut
         self.shortened = dict(previous.shortened)
         self.stubbed: list[int] = []
         self.room = limits.tokens - _recall_reserve(self.question, limits)
@@ -213,12 +216,12 @@ class _Compression:
 
     def _trimmed_size(self, index: int) -> int:
         size = self._size(index)
-        if index == self.latest or index >= self.least.at:
+        if index == self.sacred or index >= self.least.at:
             return size
         if size > self.room - self.folding_cost:
             self._clip(index, (self.target - self.folding_cost - self.least.tokens) // 2)
             return self._size(index)
-        bulky = self.history[index].role is Role.TOOL and size > BULKY_TOKENS and index < self.recent
+        bulky = self.history[index].role in RESULTS and size > BULKY_TOKENS and index < self.recent
         if bulky and self._shorten(index, STUB_CHARACTERS):
             self.stubbed.append(index)
         return self._size(index)
@@ -236,7 +239,7 @@ class _Compression:
     def _squeeze(self, kept: list[int], folding_cost: int) -> int:
         """When even the last step is too large, its messages share what the latest user message leaves."""
         if sum(map(self._size, kept)) + folding_cost > self.limits.tokens:
-            others = sorted((index for index in kept if index != self.latest), key=self._size)
+            others = sorted((index for index in kept if index != self.sacred), key=self._size)
             left = (self.room - folding_cost - self.question) * 3 // 4
             for place, index in enumerate(others):
                 self._clip(index, left // (len(others) - place))

@@ -21,6 +21,8 @@ class Splitter:
     def feed(self, chunk: bytes) -> list[Event]:
         """The events that this chunk completes."""
         pending = self._pending
+        if not pending and chunk.endswith(b"\n\n") and b"\r" not in chunk and not chunk.endswith(b"\n\n\n"):
+            return [_parse(block + b"\n\n") for block in chunk[:-2].split(b"\n\n")]
         resume = max(0, len(pending) - 3)
         pending += chunk
         events, start = [], 0
@@ -45,6 +47,8 @@ class Splitter:
 
 
 def _parse(raw: bytes) -> Event:
+    if raw.startswith(b"data: ") and raw.find(b"\n") == len(raw) - 2 and raw[-1] == 10 and b"\r" not in raw:
+        return Event(raw, raw[6:-2])
     lines = raw.removeprefix(b"\xef\xbb\xbf").splitlines()
     data = [line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:")]
     return Event(raw, b"\n".join(data) if data else None)

@@ -56,8 +56,8 @@ def prompt(task: Task, text: str, tokens: int, template: str | None) -> str:
     )
 
 
-def accept(reply: str, cut_off: bool, task: Task, source: str, limit: int, count: Count) -> str:
-    """The reply as it may be stored, or BadSummaryError with the reason."""
+def accept(reply: str, cut_off: bool, task: Task, source: tuple[str, int], limit: int, count: Count) -> str:
+    """The reply as it may be stored, or BadSummaryError with the reason. `source` is the transcript and its tokens."""
     text = without_marker(_REASONING.sub("", reply)).strip()
     if cut_off:
         text = whole_sentences(text)
@@ -65,11 +65,11 @@ def accept(reply: str, cut_off: bool, task: Task, source: str, limit: int, count
         raise BadSummaryError("it was cut off before a sentence ended" if cut_off else "it was empty")
     if _REFUSAL.match(text):
         raise BadSummaryError("it was a refusal")
-    if _SPEAKER_LINE.search(text) or "<transcript" in text or (task is not Task.MERGE and _copied(text, source)):
+    if _SPEAKER_LINE.search(text) or "<transcript" in text or (task is not Task.MERGE and _copied(text, source[0])):
         raise BadSummaryError("it echoed or continued the transcript")
-    if (size := count(text)) > _SHORT_TOKENS and size > count(source):
+    if (size := count(text)) > _SHORT_TOKENS and size > source[1]:
         raise BadSummaryError("it was longer than the transcript")
-    return trim(text, limit, count)
+    return text if size <= limit else trim(text, limit, count)
 
 
 def _copied(text: str, source: str) -> bool:

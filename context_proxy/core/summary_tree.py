@@ -66,15 +66,14 @@ class SummaryTree:
     def settle(self, path: Sequence[Node], spans: Iterable[Span], cut: int, limit: int) -> Cover:
         """The cover up to the cut, merged toward `limit` tokens as far as the summaries at hand allow."""
         found = self.cover(path, spans, cut)
-        if missing := gaps(found, cut):
-            return Cover(found, missing, [])
+        missing = gaps(found, cut)
         while pairs := merges(found, limit):
             parents = {pair: self.get(path, Span(pair[0].start, pair[1].end)) for pair in pairs}
             if unmerged := [pair for pair, parent in parents.items() if not parent]:
-                return Cover(found, [], unmerged)
+                return Cover(found, missing, unmerged)
             children = {summary.start for pair in pairs for summary in pair}
             found = sorted([*(s for s in found if s.start not in children), *filter(None, parents.values())])
-        return Cover(found, [], [])
+        return Cover(found, missing, [])
 
     def reachable(self, path: Sequence[Node], start: int) -> set[int]:
         """The cuts past `start` that need no new summary of messages."""

@@ -82,6 +82,12 @@ class Dialect(Protocol):
 
     def shorten(self, item: Object, keep: int) -> Object: ...
 
+    def without_results(self, item: Object) -> Object:
+        """What the person wrote, out of a message whose tool calls are folded."""
+
+    def unmarked(self, item: Object) -> Object:
+        """Without its cache breakpoints."""
+
     def prepend(self, item: Object, text: str) -> Object: ...
 
     def without_thinking(self, item: Object) -> Object | None: ...

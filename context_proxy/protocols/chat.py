@@ -54,9 +54,15 @@ class Chat:
             short["content"] = parts.shorten_content(item["content"], keep, "text")
         if calls := as_objects(item.get("tool_calls")):
             short["tool_calls"] = [_shorten_call(call, keep // len(calls)) for call in calls]
-        if "reasoning_content" in item and not item.get("thinking_blocks"):  # signed thinking may not be touched
-            short["reasoning_content"] = clip(as_text(item["reasoning_content"]), keep)
+        if not item.get("thinking_blocks") and not item.get("reasoning_details"):  # signed thinking may not be touched
+            short.update({key: clip(item[key], keep) for key in _THINKING if isinstance(item.get(key), str)})
         return _shorten_call(short, keep, "function_call")
+
+    def without_results(self, item: Object) -> Object:
+        return item
+
+    def unmarked(self, item: Object) -> Object:
+        return parts.without_cache_marks(item)
 
     def prepend(self, item: Object, text: str) -> Object:
         return parts.with_prefix(item, text)

@@ -30,6 +30,7 @@ class ChatAssembler:
 
     def __init__(self) -> None:
         self._message: Object = {}
+        self._text: Fragments | None = None
         self._calls: list[Object] = []
         self._call_at: dict[int | None, Object] = {}
         self._finish: Any = None
@@ -46,11 +47,17 @@ class ChatAssembler:
         if chunk.get("error"):
             return Step.ERROR, event.raw
         self._usage = chunk.get("usage") or self._usage
+        match chunk.get("choices"):
+            case [{"index": 0, "delta": {"content": str(text)} as delta} as only] if self._text is not None:
+                if len(delta) == 1 and not only.get("finish_reason"):  # nearly every chunk
+                    self._text.append(text)
+                    return Step.DATA, event.raw
         for choice in as_objects(chunk.get("choices")):
             if not choice.get("index"):
                 _merge(self._message, delta := as_object(choice.get("delta")))
                 if "tool_calls" in delta:
                     self._add_calls(as_objects(delta["tool_calls"]))
+                self._text = known if isinstance(known := self._message.get("content"), Fragments) else None
                 self._finish = choice.get("finish_reason") or self._finish
         return Step.ERROR if self._finish == "error" else Step.DATA, event.raw
 

@@ -1,5 +1,6 @@
 """The fields around the messages, which the three protocols share."""
 
+from collections.abc import Callable
 from typing import Any
 
 from context_proxy.core import jsonio
@@ -73,9 +74,10 @@ def summary_as_user(summary: str, items: list[Object], text_type: str) -> list[O
     return [{"role": "user", "content": summary}, *items]
 
 
-def payload_of(event: Event) -> Object:
+def payload_of(event: Event, loads: Callable[[bytes], Any] = jsonio.loads_loosely) -> Object:
+    """Within a delta, a call's arguments are text, so no large integer is at risk."""
     try:
-        return as_object(jsonio.loads(event.data)) if event.data else {}
+        return as_object(loads(event.data)) if event.data else {}
     except ValueError:
         return {}
 

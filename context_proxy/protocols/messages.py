@@ -4,7 +4,7 @@ from typing import Any
 
 from context_proxy.core.content import Content, Kind, Part, Role
 from context_proxy.core.errors import ProxyError, invalid
-from context_proxy.core.jsonio import Object, as_object, as_text
+from context_proxy.core.jsonio import Object, as_object, as_objects, as_text
 from context_proxy.ports.dialect import Assembler, Prompt, Reply, Request
 from context_proxy.protocols import envelope, parts
 from context_proxy.protocols.messages_stream import MessagesAssembler, anthropic_error, read_reply
@@ -34,20 +34,37 @@ class Messages:
         found = [part for b in content for part in _read_block(b)] if isinstance(content, list) else None
         found = parts.read_content(content) if found is None else found
         answers = role_name == "user" and any(part.kind is Kind.RESULT for part in found)
-        return Content(Role.TOOL if answers else _ROLES.get(role_name, Role.USER), found)
+        if answers and isinstance(content, list):
+            return Content(Role.MIXED if any(map(_is_speech, content)) else Role.TOOL, found)
+        return Content(_ROLES.get(role_name, Role.USER), found)
 
     def inherit(self, leading: list[Object], stored: list[Object]) -> list[Object]:
         return leading or stored
 
     def shorten(self, item: Object, keep: int) -> Object:
-        content = parts.shorten_content(item.get("content"), keep, "text")
-        if isinstance(content, list):
+        whole = item.get("content")
+        content = parts.shorten_content(whole, keep, "text")
+        if isinstance(whole, list):
+            if any(_type(block) == "tool_result" for block in whole):
+                content = [block if _is_speech(block) else short for block, short in zip(whole, content, strict=True)]
             share = keep // max(1, sum(_type(block) in ("tool_use", "tool_result") for block in content))
             content = [_shorten_block(block, share) for block in content]
         return {**item, "content": content}
 
     def prepend(self, item: Object, text: str) -> Object:
-        return parts.with_prefix(item, text)
+        """The API wants tool results first."""
+        blocks = as_objects(item.get("content"))
+        if not (results := [block for block in blocks if _type(block) == "tool_result"]):
+            return parts.with_prefix(item, text)
+        return {**item, "content": results + parts.with_prefix(self.without_results(item), text)["content"]}
+
+    def without_results(self, item: Object) -> Object:
+        if not isinstance(content := item.get("content"), list):
+            return item
+        return {**item, "content": [block for block in content if _type(block) != "tool_result"]}
+
+    def unmarked(self, item: Object) -> Object:
+        return parts.without_cache_marks(item)
 
     def without_thinking(self, item: Object) -> Object | None:
         if not isinstance(content := item.get("content"), list):
@@ -96,6 +113,11 @@ class Messages:
 
 def _type(block: Any) -> str:
     return as_text(as_object(block).get("type"))
+
+
+def _is_speech(block: Any) -> bool:
+    """Agents put notes of their own beside tool results, inside a tag such as <system-reminder>."""
+    return _type(block) == "text" and as_text(block.get("text")).lstrip()[:1] not in ("", "<")
 
 
 def _read_block(block: Any) -> list[Part]:

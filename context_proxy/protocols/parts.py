@@ -1,5 +1,6 @@
 """Content parts, which the three protocols spell in much the same way."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from context_proxy.core.nodes import digest
 IMAGE_TOKENS = 800
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _BLOB_LENGTH = 512
+_WRAPPED_BASE64 = re.compile(r"data:[^,]*;base64,|([A-Za-z0-9+/]{60,}\r?\n){2}")
+_CALLS_AND_RESULTS = ("tool_use", "tool_result")  # the Messages protocol shortens these itself
 
 
 def read_content(content: Any) -> list[Part]:
@@ -42,10 +45,11 @@ def read_part(part: Any) -> Part:
 
 
 def opaque(part: Object) -> Part:
-    """Media, or a part of unknown type: counted by its kind, and never fetched or decoded."""
+    """Media, or a part of unknown type: counted by its kind, and never fetched or decoded. Prose in it is read."""
     kind = as_text(part.get("type"))
     strings = list(_strings(part))
     blob = sum(len(text) for text in strings if _is_blob(text))
+    prose = "\n".join(filter(_is_prose, strings))
     if "image" in kind or kind == "computer_screenshot":
         low = "low" in (part.get("detail"), as_object(part.get("image_url")).get("detail"))
         name, estimate = "image", 100 if low else IMAGE_TOKENS
@@ -55,9 +59,9 @@ def opaque(part: Object) -> Part:
         name, estimate = "video" if "video" in kind else "file", 1000 + blob // 1000
     else:
         name = kind[:40] or "unknown part"
-        estimate = 16 + sum(len(text) for text in strings if not _is_blob(text)) // 3 + min(blob // 8, IMAGE_TOKENS)
+        estimate = 16 + max(sum(map(len, strings)) - blob - len(prose), 0) // 3 + min(blob // 8, IMAGE_TOKENS)
     identity = digest(jsonio.dumps(sorted(strings))).hex()
-    return Part(Kind.MEDIA, identity, name=name, estimate=estimate)
+    return Part(Kind.MEDIA, prose, identity, name, estimate)
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -70,8 +74,13 @@ def _strings(value: Any) -> Iterator[str]:
         yield str(value)
 
 
+def _is_prose(text: str) -> bool:
+    start = text[:_BLOB_LENGTH]
+    return (" " in start or "\n" in start or not start.isascii()) and not _WRAPPED_BASE64.match(start)
+
+
 def _is_blob(text: str) -> bool:
-    return len(text) > _BLOB_LENGTH and " " not in text[:_BLOB_LENGTH]
+    return len(text) > _BLOB_LENGTH and not _is_prose(text)
 
 
 def call_arguments(value: Any) -> str:
@@ -89,12 +98,16 @@ def shorten_content(content: Any, keep: int, text_type: str) -> Any:
         return clip(content, keep)
     if not isinstance(content, list):
         return content
-    read = [read_part(part) for part in content]
+    read = [
+        Part(Kind.CALL) if as_object(part).get("type") in _CALLS_AND_RESULTS else read_part(part) for part in content
+    ]
     share = keep // max(1, sum(part.kind is Kind.TEXT and len(part.text) > keep // len(read) for part in read))
     return [_shorten_part(part, form, keep, share, text_type) for part, form in zip(content, read, strict=True)]
 
 
 def _shorten_part(part: Any, form: Part, keep: int, share: int, text_type: str) -> Any:
+    if form.kind is Kind.MEDIA and len(form.text) > keep:
+        return clip_strings(part, keep // max(1, sum(map(_is_prose, _strings(part)))))
     if form.kind is Kind.MEDIA and form.name in ("image", "audio", "video", "file") and form.estimate > keep // 4:
         return {"type": text_type, "text": f"[{form.name} left out]"}
     if form.kind is not Kind.TEXT or (text := clip(form.text, share)) == form.text:
@@ -102,17 +115,18 @@ def _shorten_part(part: Any, form: Part, keep: int, share: int, text_type: str) 
     return {**part, "text": text} if isinstance(part, dict) and "text" in part else {"type": text_type, "text": text}
 
 
+def clip_strings(value: Any, keep: int, blobs: bool = False) -> Any:
+    """The same structure with shorter texts. A blob is left whole unless asked, since it may be signed."""
+    if isinstance(value, dict):
+        return {key: clip_strings(child, keep, blobs) for key, child in value.items()}
+    if isinstance(value, list):
+        return [clip_strings(child, keep, blobs) for child in value]
+    return clip(value, keep) if isinstance(value, str) and (blobs or _is_prose(value)) else value
+
+
 def shorten_object(value: Any, keep: int) -> Any:
     """A call's arguments must stay a JSON object, so the cuts are made inside its strings."""
-
-    def walk(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: walk(child) for key, child in value.items()}
-        if isinstance(value, list):
-            return [walk(child) for child in value]
-        return clip(value, keep) if isinstance(value, str) else value
-
-    shortened = walk(value)
+    shortened = clip_strings(value, keep, blobs=True)
     if len(jsonio.dumps(shortened)) <= 3 * keep + 300:
         return shortened
     return {"shortened_arguments": clip(jsonio.dumps(value).decode(), keep)}
@@ -145,6 +159,13 @@ def with_suffix(message: Object, text: str, text_type: str = "text") -> Object:
 
 def as_parts(content: Any) -> list[Any]:
     return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+
+
+def without_cache_marks(item: Object) -> Object:
+    bare = {key: value for key, value in item.items() if key != "cache_control"} if "cache_control" in item else item
+    if not isinstance(content := bare.get("content"), list):
+        return bare
+    return {**bare, "content": [without_cache_marks(part) if isinstance(part, dict) else part for part in content]}
 
 
 def with_cache_marks(items: list[Object], places: list[int], others: Any) -> list[Object]:

@@ -1,16 +1,18 @@
 """OpenAI Responses."""
 
-from context_proxy.core.clipping import clip
+from context_proxy.core import jsonio
 from context_proxy.core.content import Content, Kind, Part, Role
 from context_proxy.core.errors import ProxyError, invalid
 from context_proxy.core.jsonio import Object, as_objects, as_text
 from context_proxy.core.limits import check_name
+from context_proxy.core.nodes import digest
 from context_proxy.ports.dialect import Assembler, Prompt, Reply, Request
 from context_proxy.protocols import envelope, parts
 from context_proxy.protocols.responses_stream import ResponsesAssembler, read_reply
 
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "assistant": Role.ASSISTANT}
 _INSTRUCTIONS = "instructions"  # the type of the system message that stands for that field
+_BULKY_FIELDS = ("input", "output", "action", "operation", "results", "code")
 _UNSUPPORTED = {
     "background": "is not supported: the proxy has to see the reply in order to store it",
     "conversation": "is not supported: the provider would hold the history. Use previous_response_id",
@@ -63,7 +65,10 @@ class Responses:
             return Content(Role.TOOL, [Part(Kind.RESULT, id=call_id), *found])
         if kind == "reasoning":
             text = "".join(as_text(p.get("text")) for key in ("summary", "content") for p in as_objects(item.get(key)))
-            part = Part(Kind.THINKING, text, estimate=len(as_text(item.get("encrypted_content"))) // 8)
+            sealed = as_text(item.get("encrypted_content"))
+            # Two replies to one question each have their own, and the provider refuses one with the other's.
+            identity = digest(jsonio.encode_text(sealed or as_text(item.get("id")) or text)).hex()
+            part = Part(Kind.THINKING, text, identity, estimate=len(sealed) // 8)
         elif call_id:
             given = next((item[key] for key in ("arguments", "input", "action", "operation") if item.get(key)), "{}")
             part = Part(Kind.CALL, parts.call_arguments(given), call_id, as_text(item.get("name")) or kind)
@@ -80,13 +85,19 @@ class Responses:
         if "role" in item:
             text_type = "output_text" if item["role"] == "assistant" else "input_text"
             short["content"] = parts.shorten_content(item.get("content"), keep, text_type)
-        elif "output" in item:
+        elif isinstance(item.get("output"), str | list):
             short["output"] = parts.shorten_content(item["output"], keep, "input_text")
         elif "arguments" in item:
             short["arguments"] = parts.shorten_arguments(item["arguments"], keep)
-        elif isinstance(item.get("input"), str):
-            short["input"] = clip(item["input"], keep)
+        elif item.get("type") != "reasoning":
+            short.update({key: parts.clip_strings(item[key], keep) for key in _BULKY_FIELDS if key in item})
         return short
+
+    def without_results(self, item: Object) -> Object:
+        return item
+
+    def unmarked(self, item: Object) -> Object:
+        return parts.without_cache_marks(item)
 
     def prepend(self, item: Object, text: str) -> Object:
         return parts.with_prefix(item, text, "input_text")

@@ -1,6 +1,6 @@
 """Follows a streamed response to its last event, which holds the whole of it."""
 
-from context_proxy.core import sse
+from context_proxy.core import jsonio, sse
 from context_proxy.core.errors import ProxyError
 from context_proxy.core.jsonio import Object, as_count, as_object, as_objects, as_text
 from context_proxy.core.ledger import Usage
@@ -38,7 +38,7 @@ class ResponsesAssembler:
         self.finished = False
 
     def feed(self, event: sse.Event) -> tuple[Step, bytes]:
-        payload = payload_of(event)
+        payload = payload_of(event, jsonio.loads)
         kind = as_text(payload.get("type")) or ("error" if payload.get("error") else "")
         step, raw = _STEPS.get(kind, Step.DATA), event.raw
         self._sequence = as_count(payload.get("sequence_number")) or self._sequence + bool(kind)

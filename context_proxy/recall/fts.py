@@ -6,6 +6,7 @@ cannot hold another tenant's words or outlive a delete.
 
 import sqlite3
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 from context_proxy.recall import terms
 
@@ -44,13 +45,11 @@ class FtsIndex:
             words = terms.subject_terms(context())
         if len(words) > _MOST_WORDS:
             words = words[: _MOST_WORDS // 2] + words[-_MOST_WORDS // 2 :]
-        phrases = dict.fromkeys(map(self._phrase, words))
-        chosen: list[str] = []
-        postings = 0
-        for phrase in sorted(filter(self._frequency, phrases), key=self._frequency)[:_MOST_TERMS]:
-            postings += self._frequency(phrase)
-            if not chosen or postings <= _MOST_POSTINGS:
-                chosen.append(phrase)
+        chosen = list(dict.fromkeys(map(self._phrase, words)))
+        if len(chosen) > _MOST_TERMS or self._rows > _MOST_POSTINGS:
+            rarest = sorted(filter(self._frequency, chosen), key=self._frequency)[:_MOST_TERMS]
+            postings = accumulate(map(self._frequency, rarest))
+            chosen = [phrase for phrase, so_far in zip(rarest, postings, strict=True) if so_far <= _MOST_POSTINGS]
         if not chosen:
             return {}
         newest = (

@@ -26,6 +26,7 @@ class Live:
     deleted: bool = False
     writing: asyncio.Lock = field(default_factory=asyncio.Lock)  # held to bring the copy up to date, and to commit
     planning: asyncio.Lock = field(default_factory=asyncio.Lock)
+    searching: asyncio.Lock = field(default_factory=asyncio.Lock)
     jobs: dict[tuple[bytes, int], tuple[int, asyncio.Task[None]]] = field(default_factory=dict)  # each with its cut
     stalled: bool = False  # a request has already waited in vain for those jobs
     backoff: Backoff = field(default_factory=Backoff)

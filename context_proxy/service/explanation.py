@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from context_proxy.core import passages, summary_message
 from context_proxy.core.checkpoint import Checkpoint
-from context_proxy.core.content import Content, Count
+from context_proxy.core.content import SPEECH, Content, Count
 from context_proxy.core.conversation import Conversation
 from context_proxy.core.jsonio import Object
 from context_proxy.core.ledger import Entry
@@ -127,7 +127,7 @@ class Explanation:
         recalled = layout.recalled.get(index)
         return {
             "index": index,
-            "role": node.role.name.lower(),
+            "role": "user" if node.role in SPEECH else node.role.name.lower(),
             "tokens": node.tokens,
             "fate": self._fate(index),
             "reason": self._reason(index),

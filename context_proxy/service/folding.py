@@ -83,30 +83,34 @@ class Folding:
             self._conversations.keep(live)
 
     async def _complete(self, fold: Fold, desk: Desk) -> None:
+        """Gaps first, then merges. A span that fails does not keep its neighbours from merging."""
         by_turn = fold.target.route.compression.compress_to >= 1
         slots = asyncio.Semaphore(_SPANS_AT_ONCE)
-        while not fold.live.deleted and not (cover := fold.cover()).complete:
+        cover = fold.cover()
+        desk.size = min(desk.size, next_size(cover.summaries, fold.limit))
+        spans = [span for gap in cover.gaps for span in leaves(fold.path, gap, self._summariser.room(desk), by_turn)]
+        with suppress(NoSummaryError):
+            await all_of(self._leaf(fold, desk, span, by_turn, slots) for span in spans)
+        while not fold.live.deleted and (cover := fold.cover()).pairs:
             desk.size = min(desk.size, next_size(cover.summaries, fold.limit))
-            spans = [
-                span for gap in cover.gaps for span in leaves(fold.path, gap, self._summariser.room(desk), by_turn)
-            ]
-            work = [self._leaf(fold, desk, span, by_turn, slots) for span in spans]
-            await all_of([*work, *(self._merge(fold, desk, *pair) for pair in cover.pairs)])
+            await all_of(self._merge(fold, desk, *pair) for pair in cover.pairs)
+        if cover.gaps:
+            raise NoSummaryError
 
     async def _leaf(self, fold: Fold, desk: Desk, span: Span, by_turn: bool, slots: asyncio.Semaphore) -> None:
         async with slots:
             if fold.live.deleted:
                 return
             nodes = fold.path[span.start : span.end]
-            tokens = sum(node.tokens for node in nodes)
+            tokens = sum(node.tokens - node.estimated for node in nodes)
             text = await compute(tokens > 4000, lambda: transcript(fold.dialect.read(node.item()) for node in nodes))
             task = Task.TURN if by_turn and len(nodes) <= 2 else Task.SPAN
-            await self._keep(fold, desk, span, 0, text and await self._summariser.condense(desk, task, text))
+            await self._keep(fold, desk, span, 0, text and await self._summariser.condense(desk, task, text, tokens))
 
     async def _merge(self, fold: Fold, desk: Desk, left: Summary, right: Summary) -> None:
         text = f"{left.text}\n\n{right.text}".strip()
         if left.text and right.text:
-            text = await self._summariser.condense(desk, Task.MERGE, text)
+            text = await self._summariser.condense(desk, Task.MERGE, text, left.tokens + right.tokens + 1)
         await self._keep(fold, desk, Span(left.start, right.end), max(left.depth, right.depth) + 1, text)
 
     async def _keep(self, fold: Fold, desk: Desk, span: Span, depth: int, text: str) -> None:

@@ -70,7 +70,7 @@ class Forwarding:
                 break
             await attempt.close()
             attempt = await self._send(turn, plan)
-        if not attempt.failed and attempt.plan.knowledge[:2] != first[:2]:
+        if not attempt.failed and attempt.plan.knowledge[:3] != first[:3]:
             await self._confirm(turn, attempt.plan, first)
         return attempt
 
@@ -78,9 +78,9 @@ class Forwarding:
         """A plan that answers the refusal, if there is one."""
         plan, refusal = attempt.plan, attempt.refusal()
         if isinstance(refusal, Overflow):
-            knowledge = plan.knowledge.after_overflow(refusal, plan.forwarded, turn.request.max_tokens)
-            if knowledge.window and knowledge.window != plan.knowledge.window and not knowledge.guessed:
-                await self._lessons.remember_window(plan.target, knowledge.window)
+            knowledge = plan.knowledge.after_overflow(refusal, plan.forwarded, plan.max_tokens)
+            if knowledge.named and knowledge.named != plan.knowledge.named:
+                await self._lessons.remember_window(plan.target, knowledge.named)
         elif refusal and plan.layout.altered:  # otherwise the client's own request broke the rule
             knowledge = plan.knowledge.after_quirk(refusal)
         else:
@@ -90,8 +90,6 @@ class Forwarding:
             if again.body == plan.body and isinstance(refusal, Quirk):
                 again = await self._planning.plan(turn, plan.target, knowledge.after_quirk(refusal))
         except ProxyError:
-            if knowledge.guessed or not (isinstance(refusal, Overflow) and refusal.prompt):
-                return None  # the provider's own words are better than numbers that were guessed
             await attempt.close()
             raise
         return None if again.body == plan.body else again
@@ -101,8 +99,8 @@ class Forwarding:
         known = plan.knowledge
         for quirk in known.quirks - first.quirks:
             await self._lessons.remember_quirk(plan.target, quirk)
-        if known.guessed and known.window and not any(node.estimated for node in turn.path):
-            await self._lessons.remember_window(plan.target, known.window)
+        if known.guess and known.guess != first.guess and not any(node.estimated for node in turn.path):
+            await self._lessons.remember_guess(plan.target, known.guess)
 
     async def _send(self, turn: Turn, plan: Plan) -> Attempt:
         call, started = turn.call, time.perf_counter()

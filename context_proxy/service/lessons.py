@@ -14,6 +14,7 @@ from context_proxy.service.means import Means
 
 LESSON_SECONDS = 3600
 _WINDOW = "window"  # stored as a negative number where it caps the input alone
+_GUESS = "guess"
 
 
 class Lessons:
@@ -29,12 +30,17 @@ class Lessons:
         if size := lessons.get(_WINDOW):
             learned = Window(abs(size), size < 0)
             window = min(window or learned, learned)
-        return Knowledge(window, frozenset(quirk for quirk in Quirk if quirk.value in lessons))
+        return Knowledge(window, lessons.get(_GUESS), frozenset(quirk for quirk in Quirk if quirk.value in lessons))
 
     async def remember_window(self, target: Target, window: Window) -> None:
         advice = "Set the route's context_window to spare it the refused call."
         self._means.observer.trouble(Trouble.OVERFLOW, target.route.name, f"it takes {window.tokens} tokens. {advice}")
         await self._remember(target, _WINDOW, -window.tokens if window.input_only else window.tokens)
+
+    async def remember_guess(self, target: Target, tokens: int) -> None:
+        problem = f"its refusal had no numbers, so prompts are folded for a window of {tokens}."
+        self._means.observer.trouble(Trouble.OVERFLOW, target.route.name, f"{problem} Set the route's context_window.")
+        await self._remember(target, _GUESS, tokens)
 
     async def remember_quirk(self, target: Target, quirk: Quirk) -> None:
         self._means.observer.trouble(Trouble.QUIRK, target.route.name, f"requests now follow the rule '{quirk.value}'.")

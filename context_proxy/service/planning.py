@@ -1,8 +1,8 @@
 """Runs the planner for a turn, and fills its layout with summaries and recall."""
 
-import asyncio
 import time
 from dataclasses import replace
+from functools import partial
 
 from context_proxy.core import planner, summary_message
 from context_proxy.core.budget import reply_room
@@ -43,12 +43,12 @@ class Planning:
         layout = planner.hold(path, previous, limits)
         plan = Plan(target, knowledge, limits, before, previous, layout or previous, {}, fixed, 0)
         if layout is None or layout.altered:
-            # Threads work on the conversation's index, so this is not stopped halfway when a client leaves.
-            await self._means.background.finish(self._fill(turn, plan, layout is None))
+            await self._fill(turn, plan, layout is None)
         summary, summary_tokens = self._summary_message(turn, plan.layout)
         plan.forwarded = fixed + summary_tokens + plan.layout.kept_tokens(path)
         asked = turn.request.max_tokens, target.implied_max_tokens
         max_tokens = reply_room(knowledge.window, *asked, plan.forwarded, knowledge.scale)
+        plan.max_tokens = max_tokens or turn.request.max_tokens
         heavy = turn.reading.restored > 0 and len(path) - plan.layout.cut > 2000
         plan.body = await compute(
             heavy, lambda: prompting.assemble(turn, target, knowledge, plan.layout, summary, max_tokens)
@@ -67,7 +67,8 @@ class Planning:
     async def _fold_ahead(self, turn: Turn, plan: Plan, path: list[Node], growth: int) -> None:
         async with turn.live.planning:
             prepared, measure = prepared_cuts(turn.live, path, plan.layout.cut), self._sizing.measure(turn, path)
-            ahead = await asyncio.to_thread(planner.foresee, path, plan.layout, plan.limits, measure, prepared, growth)
+            work = partial(planner.foresee, path, plan.layout, plan.limits, measure, prepared, growth)
+            ahead = await compute(_is_heavy(path, plan.layout), work)
             fold = self._fold(turn, plan, path, ahead)
             if ahead.cut > plan.layout.cut and not turn.live.deleted and not fold.cover().complete:
                 self._folding.start(fold)
@@ -91,7 +92,8 @@ class Planning:
         async with live.planning:  # so that turns which arrive together choose the same cut
             prepared, measure = prepared_cuts(live, path, plan.previous.cut), self._sizing.measure(turn, path)
             try:
-                layout = await asyncio.to_thread(planner.compress, path, plan.previous, plan.limits, measure, prepared)
+                work = partial(planner.compress, path, plan.previous, plan.limits, measure, prepared)
+                layout = await compute(_is_heavy(path, plan.previous), work)
             except planner.CannotFitError as error:
                 turn.call.trace.original = plan.fixed + sum(node.tokens for node in path)
                 raise too_large(error, turn, plan.target, plan.knowledge, plan.fixed) from None
@@ -113,8 +115,11 @@ class Planning:
         if not fold.cover().complete and not turn.call.dry and not turn.live.jobs:
             wait = min(_HEALING_SECONDS, plan.target.route.summary.wait_seconds)
             await self._folding.wait(fold, self._folding.start(fold), wait)
-        if (cover := fold.cover()).complete:
-            plan.layout = _with_cover(layout, cover)
+        cover = fold.cover()
+        healed = _with_cover(layout, cover)
+        # A span that the summariser will never take must not keep the others out.
+        settled = not cover.pairs and not turn.live.jobs and healed.covered > layout.covered
+        plan.layout = healed if cover.complete or settled else layout
 
     def _fold(self, turn: Turn, plan: Plan, path: list[Node], layout: Checkpoint) -> Fold:
         limit = max(plan.limits.summary - summary_message.MARKER_TOKENS, _SMALLEST_FOLD)
@@ -132,9 +137,14 @@ class Planning:
         return live.rendered[1:]
 
 
+def _is_heavy(path: list[Node], layout: Checkpoint) -> bool:
+    """Only a large message may have to be shortened, and so be read and counted again."""
+    return len(path) - layout.cut > 400 or any(node.tokens > planner.BULKY_TOKENS for node in path[layout.cut :])
+
+
 def _with_cover(layout: Checkpoint, cover: Cover) -> Checkpoint:
     """Summaries that are not merged yet would each be cut to a stump, so an extract stands in for the newer ones."""
-    summaries = cover.summaries if cover.complete else cover.summaries[: max(_MOST_UNMERGED, len(layout.spans))]
+    summaries = cover.summaries[: max(_MOST_UNMERGED, len(layout.spans))] if cover.pairs else cover.summaries
     if cover.pairs and len(summaries) == len(cover.summaries):
         summaries = summaries[:-1]
     return replace(layout, spans=tuple(summary.span for summary in summaries))

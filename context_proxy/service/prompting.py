@@ -37,6 +37,8 @@ def _forwarded(turn: Turn, layout: Checkpoint, index: int) -> Object:
     item, dialect = turn.item(index), turn.call.dialect
     if short := layout.shortened.get(index):
         item = dialect.shorten(item, short.keep)
+    if index == layout.pinned:
+        item = dialect.without_results(item)
     if recalled := layout.recalled.get(index):
         item = dialect.prepend(item, passages.render(recalled.passages, turn.path, turn.read))
     return item

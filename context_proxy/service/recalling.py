@@ -17,6 +17,7 @@ from context_proxy.service.shelf import Shelf
 from context_proxy.service.turn import Turn
 
 _QUESTION_CHARACTERS = 4000
+_HEAVY_TOKENS = 4000
 
 
 class Recaller:
@@ -26,15 +27,22 @@ class Recaller:
     async def recall(self, turn: Turn, target: Target, layout: Checkpoint, latest: int, tokens: int) -> Checkpoint:
         path, live = turn.path, turn.live
         question = clip(turn.read(path[latest]).text(), _QUESTION_CHARACTERS)
-        shelf = live.words = live.words or Shelf(self._means.engines.text())
-        async with shelf.lock:
+        async with live.searching:
+            shelf = live.words = live.words or Shelf(self._means.engines.text())
             if nodes := shelf.missing(path, max(layout.cut, max(layout.shortened, default=-1) + 1)):
-                await compute(sum(node.tokens for node in nodes) > 3000, lambda: _shelve(turn, shelf, nodes))
+                await self._catch_up(turn, shelf, nodes)
             hits = shelf.hidden(shelf.index.search(question, lambda: _turn_before(turn, latest)), path, layout)
         if (route := target.route.recall.embedding_route) and not turn.call.dry:
             hits = passages.fuse(hits, await self._embedder.search(turn, route, question, layout))
         recalled = passages.select(hits, path, layout, tokens, turn.read, self._means.count)
         return replace(layout, recalled={**layout.recalled, latest: recalled}) if recalled else layout
+
+    async def _catch_up(self, turn: Turn, shelf: Shelf[TextIndex], nodes: Sequence[Node]) -> None:
+        try:
+            await compute(sum(node.tokens for node in nodes) > _HEAVY_TOKENS, lambda: _shelve(turn, shelf, nodes))
+        except BaseException:
+            turn.live.words = None  # the client left, and a thread may still be writing to this index
+            raise
 
 
 def _shelve(turn: Turn, shelf: Shelf[TextIndex], nodes: Sequence[Node]) -> None:

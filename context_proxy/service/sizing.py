@@ -6,7 +6,7 @@ from cachetools import LRUCache
 
 from context_proxy.core import budget, jsonio
 from context_proxy.core.budget import UNLIMITED, Limits
-from context_proxy.core.content import Count, Role
+from context_proxy.core.content import RESULTS, Count
 from context_proxy.core.errors import ProxyError, invalid
 from context_proxy.core.knowledge import Knowledge
 from context_proxy.core.nodes import Node
@@ -52,9 +52,9 @@ class Sizing:
 def limits_for(turn: Turn, target: Target, knowledge: Knowledge, fixed: int) -> Limits:
     route, dialect = target.route, turn.call.dialect
     cap = route.compression.max_tokens
-    whole, ceiling = budget.prompt_room(knowledge.window, turn.request.max_tokens, cap, knowledge.scale)
+    whole, ceiling = knowledge.room(turn.request.max_tokens, cap)
     room = whole - fixed
-    tool_traffic = any(node.role is Role.TOOL for node in turn.path[-_TRAFFIC_WINDOW:])
+    tool_traffic = any(node.role in RESULTS for node in turn.path[-_TRAFFIC_WINDOW:])
     placement = knowledge.placement(route.summary.placement)
     summary, recall = route.summary.max_tokens, route.recall.max_tokens
     return Limits(
@@ -71,7 +71,7 @@ def limits_for(turn: Turn, target: Target, knowledge: Knowledge, fixed: int) -> 
 
 
 def too_large(error: CannotFitError, turn: Turn, target: Target, knowledge: Knowledge, fixed: int) -> ProxyError:
-    route, window, scale = target.route, knowledge.window, knowledge.scale or 1
+    route, window, scale = target.route, knowledge.named, (knowledge.measured and knowledge.scale) or 1
     if error.unit == "messages":
         text = (
             f"The request cannot be folded below {error.needed} messages, and the route '{route.name}' has "

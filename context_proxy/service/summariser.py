@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TypeVar
 
 from cachetools import LRUCache
 
 from context_proxy.core import jsonio, summary_prompts
-from context_proxy.core.budget import prompt_room
+from context_proxy.core.budget import calibrate
 from context_proxy.core.clipping import split
 from context_proxy.core.errors import ProxyError
 from context_proxy.core.jsonio import Object, as_object
@@ -43,6 +44,7 @@ class _Health:
     patience: float = 1.0  # doubles with each timeout, so that a slow model finishes and a hung call is given up
     reasons: bool = False  # it spends tokens on thinking before it writes
     limit_field: str = "max_tokens"
+    scale: float | None = None  # its count over ours, as its last refusal or `usage` showed
 
 
 @dataclass(slots=True)
@@ -77,6 +79,7 @@ class Summariser:
     def __init__(self, means: Means, lessons: Lessons) -> None:
         self._means, self._lessons = means, lessons
         self._health: LRUCache[tuple[str, str], _Health] = LRUCache(1024)
+        self._frame = cache(lambda template: means.count(summary_prompts.prompt(Task.MERGE, "", 999, template)))
         concurrency = means.settings.server.summary_concurrency
         self._slots: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(concurrency))
 
@@ -89,18 +92,20 @@ class Summariser:
         caller = Caller(caller.tenant, {"via": caller.headers.get("via", "")}, caller.provider_key)
         if knowledge.window:
             size = min(size, max(knowledge.window.tokens // 10, 16))
-        return Desk(route, target, caller, self._health_of(target, caller), knowledge, size)
+        health = self._health_of(target, caller)
+        scale = max(filter(None, (knowledge.scale, health.scale)), default=None)
+        return Desk(route, target, caller, health, knowledge._replace(scale=scale), size)
 
     def room(self, desk: Desk) -> int:
         """The largest transcript for one call, in tokens."""
-        cap, scale = desk.target.route.compression.max_tokens, desk.knowledge.scale
-        budget, _ = prompt_room(desk.knowledge.window, self._max_tokens(desk, desk.size), cap, scale)
-        frame = self._means.count(summary_prompts.prompt(Task.MERGE, "", desk.size, desk.route.route.summary.prompt))
+        budget, _ = desk.knowledge.room(self._max_tokens(desk, desk.size), desk.target.route.compression.max_tokens)
+        frame = self._frame(desk.route.route.summary.prompt)
         return max(min(budget - frame - 24, desk.ceiling), _SMALLEST_TRANSCRIPT, desk.size * 3)
 
-    async def condense(self, desk: Desk, task: Task, text: str) -> str:
+    async def condense(self, desk: Desk, task: Task, text: str, tokens: int | None = None) -> str:
         """A text too large for one call is summarised in pieces, and those are merged. Nothing is skipped."""
-        tokens = await compute(len(text) > HEAVY_BYTES, lambda: self._means.count(text))
+        if tokens is None or tokens > self.room(desk):
+            tokens = await compute(len(text) > HEAVY_BYTES, lambda: self._means.count(text))
         while tokens <= self.room(desk):
             async with desk.slots, self._slots[desk.target.route.name]:
                 if (summary := await self._summary(desk, task, text, tokens)) is not None:
@@ -109,7 +114,7 @@ class Summariser:
         piece = Task.MERGE if task is Task.MERGE else Task.SPAN
         parts = "\n".join(await all_of(self.condense(desk, piece, text[a:b]) for a, b in split(text, characters)))
         if len(parts) >= len(text):
-            raise self._failed(desk, "its summaries are no shorter than what it read")
+            raise self._rejected(desk, "its summaries are no shorter than what it read")
         return await self.condense(desk, Task.MERGE, parts)
 
     async def _summary(self, desk: Desk, task: Task, text: str, tokens: int) -> str | None:
@@ -125,12 +130,13 @@ class Summariser:
                 written = "\n".join(dialect.read(item).text() for item in reply.items)
                 if reply.refused:
                     raise BadSummaryError("it was a refusal")
-                return summary_prompts.accept(written, reply.cut_off, task, text, desk.size * 3 // 2, self._means.count)
+                return summary_prompts.accept(
+                    written, reply.cut_off, task, (text, tokens), desk.size * 3 // 2, self._means.count
+                )
             except (BadSummaryError, ValueError) as error:
                 desk.health.reasons |= reply.cut_off and "cut off" in str(error)
                 problem = f"its reply was rejected: {error}"
-        self._means.observer.trouble(Trouble.SUMMARISER, desk.route.route.name, problem + ".")
-        raise NoSummaryError
+        raise self._rejected(desk, problem)
 
     async def _ask(self, desk: Desk, prompt: str, size: int, tokens: int) -> Reply | None:
         if desk.health.backoff.waiting:
@@ -153,6 +159,8 @@ class Summariser:
             raise self._failed(desk, "its reply was not JSON") from None
         desk.health.backoff.succeed()
         used = reply.usage.prompt or tokens, reply.usage.completion or size
+        sent = tokens + self._frame(desk.route.route.summary.prompt)
+        desk.health.scale = calibrate(desk.health.scale, sent, reply.usage.prompt or 0)
         prices = target.prices
         desk.spent.append(Spend(*used, used[0] * prices.input + used[1] * prices.output if prices else 0.0))
         self._means.observer.summarised(desk.route.route.name, *used)
@@ -178,13 +186,18 @@ class Summariser:
         refusal = read_refusal(answer.status, answer.body)
         if isinstance(refusal, Overflow):
             known = desk.knowledge
-            desk.knowledge = known.after_overflow(refusal, tokens + 128, self._max_tokens(desk, desk.size))
-            if desk.knowledge.window and desk.knowledge.window != known.window and not desk.knowledge.guessed:
-                desk.size = min(desk.size, max(desk.knowledge.window.tokens // 10, 16))
-                await self._lessons.remember_window(desk.target, desk.knowledge.window)
+            desk.knowledge = known.after_overflow(
+                refusal, tokens + self._frame(desk.route.route.summary.prompt) + 8, self._max_tokens(desk, desk.size)
+            )
+            if (named := desk.knowledge.named) and named != known.named:
+                desk.size = min(desk.size, max(named.tokens // 10, 16))
+                await self._lessons.remember_window(desk.target, named)
             desk.ceiling = min(desk.ceiling, tokens * 4 // 5)
+            desk.health.scale = desk.knowledge.scale
             if self.room(desk) < tokens:
                 return
+        if answer.status in (400, 413, 422):  # it is this text that is refused, so other conversations go on
+            raise self._rejected(desk, f"it answered {answer.status}")
         pause = 0.0
         with suppress(ValueError):
             pause = float(dict(answer.headers).get("retry-after", 0))
@@ -192,6 +205,9 @@ class Summariser:
 
     def _failed(self, desk: Desk, problem: str, pause: float = 0) -> NoSummaryError:
         desk.health.backoff.fail(pause)
+        return self._rejected(desk, problem)
+
+    def _rejected(self, desk: Desk, problem: str) -> NoSummaryError:
         self._means.observer.trouble(Trouble.SUMMARISER, desk.route.route.name, f"'{desk.target.name}': {problem}.")
         return NoSummaryError()
 

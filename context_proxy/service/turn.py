@@ -58,9 +58,13 @@ class Turn:
         return jsonio.dumps(self.leading) if self.leading else b""
 
     def item(self, index: int) -> Object:
-        """The message as this request spelt it, so that a moved cache_control is honoured."""
+        """The message as this request spelt it. A restored one loses its cache marks: only four may be sent."""
         restored = self.reading.restored
-        return self.sent.items[index - restored] if index >= restored else self.path[index].item()
+        return (
+            self.sent.items[index - restored]
+            if index >= restored
+            else self.call.dialect.unmarked(self.path[index].item())
+        )
 
     def read(self, node: Node) -> Content:
         return self.call.dialect.read(node.item())
@@ -79,6 +83,7 @@ class Plan:
     body: Object
     fixed: int  # tokens of the system messages and tools
     forwarded: int
+    max_tokens: int | None = None  # as it was sent
 
     @property
     def original(self) -> int:

@@ -26,6 +26,7 @@ def configure(log_format: str) -> None:
     handler.setFormatter(_JsonFormatter() if log_format == "json" else text)
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logger.setLevel(logging.INFO)
 
 
@@ -47,7 +48,9 @@ def request(trace: Trace) -> None:
     words += [trace.conversation and f"conversation={trace.conversation}"]
     words += [trace.action and f"action={trace.action} tokens={trace.original}->{trace.forwarded}"]
     words += [f"ms={fields['ms']} added_ms={fields['added_ms']} id={trace.id}"]
-    logger.info(" ".join(filter(None, words)), extra={"fields": fields})
+    if logger.isEnabledFor(logging.INFO):  # `info` would search the stack for its caller
+        line = " ".join(filter(None, words))
+        logger.handle(logger.makeRecord(logger.name, logging.INFO, "", 0, line, (), None, extra={"fields": fields}))
 
 
 def trouble(kind: Trouble, route: str, message: str) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import ssl
-import sys
 import threading
 
 import httpx
@@ -15,6 +14,8 @@ from testbed.process import eventually
 from tests.support.clients import Client
 
 _NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx would load every certificate for each client
+_LOOP = asyncio.new_event_loop()  # one for every test, since LiteLLM keeps its connections in globals
+threading.Thread(target=_LOOP.run_forever, daemon=True).start()
 
 
 def http_client(url):
@@ -37,34 +38,26 @@ class Rig:
         self._start()
 
     def _start(self):
-        if clients := getattr(sys.modules.get("litellm"), "in_memory_llm_clients_cache", None):
-            clients.flush_cache()  # they belong to event loops that have closed
         store = make_store(self.settings.store)
         self.app = App(self.settings, store=self._wrap(store) if self._wrap else store)
         listener = listen("127.0.0.1", 0)
         self.url = self.http.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = uvicorn.Config(self.app.web(), log_config=None, access_log=False, lifespan="on", proxy_headers=False)
         self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(target=asyncio.run, args=(self._serve(listener),))
-        self._thread.start()
-        eventually(lambda: self._server.started or not self._thread.is_alive())
+        self._serving = asyncio.run_coroutine_threadsafe(self._server.serve([listener]), _LOOP)
+        eventually(lambda: self._server.started or self._serving.done())
         assert self._server.started
 
-    async def _serve(self, listener):
-        self._loop = asyncio.get_running_loop()
-        await self._server.serve([listener])
-
     def stop(self):
-        if self._thread.is_alive():
-            self._server.should_exit = True
-            self._thread.join()
+        self._server.should_exit = True
+        self._serving.result(60)
 
     def restart(self):
         self.stop()
         self._start()
 
     def run(self, work):
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result(60)
+        return asyncio.run_coroutine_threadsafe(work, _LOOP).result(60)
 
     def settle(self):
         """Wait for the background jobs."""
