@@ -152,7 +152,9 @@ def test_a_request_over_only_by_the_margin_is_left_to_the_provider(start, provid
 @pytest.mark.parametrize("listing", [{"meta": {"n_ctx": 2000}}, {"max_model_len": 2000}, {"context_length": 2000}])
 def test_the_window_is_read_from_the_upstreams_listing(start, provider, listing):
     provider.models = [{"id": "other", "context_length": 99_999}, {"id": "mock", **listing}]
-    start(context_window=None).client().send([*turns(30), user("Hi."), assistant("Hi."), user("Next.")])
+    rig = start(context_window=None)
+    rig.client().send([*turns(30), user("Hi."), assistant("Hi."), user("Next.")])
+    assert MARKER in rig.http.post("/context/preview", json={"model": "chat", "messages": LONG}).text
     assert not any(seen.refused for seen in provider.seen)
 
 

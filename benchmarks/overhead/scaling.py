@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from statistics import mean, median
 
+import asyncpg
 import uvloop
 
 from benchmarks.overhead import servers
@@ -23,7 +24,7 @@ from benchmarks.overhead.workloads import WARM_UP_TURNS, Workload
 
 Rows = list[list[str]]
 _APPEND_SIZES, _APPEND_TURNS = (4000, 40_000), 200
-_RESENT_TURNS = 2000
+_RESENT_TURNS, _TYPICAL_TURNS = 2000, 20
 _COLD_MESSAGES, _COLD_TOKENS, _NEIGHBOUR_PAUSE_MS = 27_000, 1_000_000, 5
 _STREAMS, _STREAM_PAUSE_MS = 1000, 100
 
@@ -84,6 +85,21 @@ async def store_size(folder: Path, provider: Server) -> Rows:
     ]
 
 
+async def postgres_size(folder: Path, provider: Server, url: str) -> Rows:
+    chats = [Chat(f"sized-{number}") for number in range(_RESENT_TURNS // _TYPICAL_TURNS)]
+    with servers.proxy(folder, provider, url) as server:
+        async with connect(server, provider) as client:
+            for chat in chats * _TYPICAL_TURNS:
+                await client.turn(chat)
+    database = await asyncpg.connect(url)
+    size = await database.fetchval("SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables")
+    await database.close()
+    each = (
+        f"{size / _RESENT_TURNS:,.0f} bytes a turn, for {sum(c.text_bytes for c in chats) / _RESENT_TURNS:.0f} of text"
+    )
+    return [[f"PostgreSQL after {len(chats)} conversations of {_TYPICAL_TURNS} turns, with indexes", each, "", ""]]
+
+
 async def cold_history(folder: Path, provider: Server) -> Rows:
     cold = Chat("cold", _COLD_MESSAGES)
     async with _new_proxy(folder, provider) as client:
@@ -133,13 +149,18 @@ async def many_streams(folder: Path, provider: Server) -> Rows:
 
 
 def main() -> None:
-    argparse.ArgumentParser(prog="python -m benchmarks.overhead.scaling", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead.scaling", description=__doc__)
+    parser.add_argument(
+        "--postgres", metavar="URL", help="an empty database to throw away, for the size of a turn there"
+    )
+    postgres = parser.parse_args().postgres
     allow_many_sockets()
     rows: Rows = []
     with tempfile.TemporaryDirectory(prefix="scaling-") as place, servers.provider(Path(place, "provider")) as provider:
         for experiment in (append_turns, store_size, cold_history, many_streams):
             print(f"{experiment.__name__}...", file=sys.stderr)
             rows += uvloop.run(experiment(Path(place, experiment.__name__), provider))
+        rows += uvloop.run(postgres_size(Path(place, "postgres"), provider, postgres)) if postgres else []
     print(table(["Figure", "Measured", "Target", ""], rows), f"{hardware()}.", sep="\n\n")
 
 

@@ -32,7 +32,7 @@ class StandIn(Providers):
     def start(self) -> None:
         """There is no transport to load."""
 
-    async def window(self, target: Target) -> Window | None:
+    async def window(self, target: Target, ask: bool = True) -> Window | None:
         return target.window
 
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> Answer:

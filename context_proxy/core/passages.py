@@ -12,8 +12,10 @@ CLOSING = "\n</earlier>\n\n"
 FRAME_TOKENS = 24
 PASSAGE_CHARACTERS = {Role.USER: 3000, Role.SYSTEM: 3000, Role.ASSISTANT: 1600, Role.TOOL: 900, Role.MIXED: 900}
 _LONG_TOKENS = 150
+_LONG_REPLY_WEIGHT = 0.35
 _NEIGHBOUR_SHARES = ((1, 0.55), (-1, 0.3), (2, 0.3), (-2, 0.25), (3, 0.12))  # by distance: an answer follows its cue
 _MOST_CANDIDATES = 160
+_MOST_CENTRES = 32  # hits whose neighbours count
 _WEAKEST_SHARE = 0.08
 
 
@@ -58,11 +60,12 @@ def select(
     count: Count,
 ) -> Recalled | None:
     """The best passages and their neighbours that fit in so many tokens, in the order in which they were said."""
-    scores = _with_neighbours(hits, path, layout)
+    scores = _with_neighbours(_weighed(hits, path, tokens), path, layout)
     ranked = sorted(scores, key=scores.__getitem__, reverse=True)[:_MOST_CANDIDATES]
     chosen, left = [], tokens - FRAME_TOKENS
+    weakest = scores[ranked[0]] * _WEAKEST_SHARE if ranked else 0
     for passage in ranked:
-        if left < 12 or scores[passage] < scores[ranked[0]] * _WEAKEST_SHARE:
+        if left < 12 or scores[passage] < weakest:
             break
         node = path[passage.message]
         if not passage.end:
@@ -78,17 +81,28 @@ def select(
     return Recalled(tuple(sorted(chosen)), tokens - left) if chosen else None
 
 
-def _with_neighbours(hits: Mapping[Passage, float], path: Sequence[Node], layout: Checkpoint) -> dict[Passage, float]:
-    """An answer often shares no word with the question, but stands next to a message that does."""
+def _weighed(hits: Mapping[Passage, float], path: Sequence[Node], tokens: int) -> dict[Passage, float]:
+    """What people wrote is asked about more than a long reply is, and comes back whole where there is room."""
     scores: dict[Passage, float] = {}
-    strongest: dict[int, float] = {}
     for passage, score in hits.items():
         node = path[passage.message]
-        # What people say of themselves is asked about more than a long reply is, and costs less to bring back.
-        scores[passage] = score = score * (0.5 if node.role is not Role.USER and node.tokens > _LONG_TOKENS else 1)
+        if node.tokens > _LONG_TOKENS:
+            if node.role is not Role.USER:
+                score *= _LONG_REPLY_WEIGHT
+            elif node.tokens <= tokens // 3:
+                passage = Passage(node.depth)
+                score = max(score, scores.get(passage, 0))
+        scores[passage] = score
+    return scores
+
+
+def _with_neighbours(scores: dict[Passage, float], path: Sequence[Node], layout: Checkpoint) -> dict[Passage, float]:
+    """An answer often shares no word with the question, but stands next to a message that does."""
+    strongest: dict[int, float] = {}
+    for passage, score in scores.items():
         strongest[passage.message] = max(score, strongest.get(passage.message, 0))
     gains: dict[int, float] = {}
-    for index in sorted(strongest, key=strongest.__getitem__, reverse=True)[: _MOST_CANDIDATES // 3]:
+    for index in sorted(strongest, key=strongest.__getitem__, reverse=True)[:_MOST_CENTRES]:
         for step, share in _NEIGHBOUR_SHARES:
             gains[index + step] = gains.get(index + step, 0) + strongest[index] * share
     for near, gain in gains.items():

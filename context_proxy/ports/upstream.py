@@ -63,8 +63,8 @@ class Upstreams(Protocol):
     def resolve(self, name: str) -> Target:
         """Raises ProxyError for a model that no route serves."""
 
-    async def window(self, target: Target) -> Window | None:
-        """The configured window, or the model table's, or the one that the upstream lists."""
+    async def window(self, target: Target, ask: bool = True) -> Window | None:
+        """The configured window, or the model table's, or the one that the upstream lists or last listed."""
 
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> Answer:
         """Any HTTP reply is an Answer. With none, this call or its chunks raise UpstreamError."""

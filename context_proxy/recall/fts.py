@@ -11,7 +11,8 @@ from itertools import accumulate
 from context_proxy.recall import terms
 
 _MOST_WORDS = 96
-_MOST_TERMS = 20
+_FEW_WORDS = 8  # in such a question, one word that is missed matters
+_MOST_TERMS = 24
 _MOST_POSTINGS = 1200  # the work of one search does not grow with the conversation
 _MOST_HITS = 150
 _EMPTY_BYTES = 150_000
@@ -35,6 +36,8 @@ class FtsIndex:
         with self._database:
             rows = enumerate(map(terms.indexable, texts), self._rows)
             self._database.executemany("INSERT INTO passages (rowid, text) VALUES (?, ?)", rows)
+            # A word is looked up in every segment, so they are joined, with a bound on the pages written.
+            self._database.execute("INSERT INTO passages (passages, rank) VALUES ('merge', -64)")
         self._rows += len(texts)
         self._frequencies.clear()
         self.size = _EMPTY_BYTES + 4096 * self._database.execute("PRAGMA page_count").fetchone()[0]
@@ -45,7 +48,7 @@ class FtsIndex:
             words = terms.subject_terms(context())
         if len(words) > _MOST_WORDS:
             words = words[: _MOST_WORDS // 2] + words[-_MOST_WORDS // 2 :]
-        chosen = list(dict.fromkeys(map(self._phrase, words)))
+        chosen = [self._phrase(word) if len(words) <= _FEW_WORDS else f'"{word}"' for word in words]
         if len(chosen) > _MOST_TERMS or self._rows > _MOST_POSTINGS:
             rarest = sorted(filter(self._frequency, chosen), key=self._frequency)[:_MOST_TERMS]
             postings = accumulate(map(self._frequency, rarest))

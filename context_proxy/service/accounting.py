@@ -30,6 +30,8 @@ def entry_for(turn: Turn, plan: Plan, usage: Usage, reply: bytes) -> Entry:
     preamble, scale = preamble_id(turn.preamble), plan.knowledge.scale
     if usage.prompt and is_text_only(turn, plan):
         scale = budget.calibrate(scale, plan.forwarded, usage.prompt)
+    layout = replace(plan.layout, scale=scale)
+    turn.live.layout = layout.encode(), layout
     cached = would_be_cached = 0
     if before and before.preamble == preamble:
         prefix = ledger.unchanged_prefix(turn.path, plan.previous, plan.layout, before.forwarded, plan.fixed)
@@ -55,5 +57,5 @@ def entry_for(turn: Turn, plan: Plan, usage: Usage, reply: bytes) -> Entry:
         forwarded=plan.forwarded,
         cached=cached if usage.cached is None else usage.cached,
         saved=0.0 if prices and not plan.layout.altered else saved,
-        checkpoint=replace(plan.layout, scale=scale).encode(),
+        checkpoint=turn.live.layout[0],
     )

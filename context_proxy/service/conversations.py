@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from cachetools import TTLCache
 
+from context_proxy.core.checkpoint import Checkpoint
 from context_proxy.core.conversation import Conversation, Key
 from context_proxy.ports.search import TextIndex, VectorIndex
 from context_proxy.ports.store import Store
@@ -15,6 +16,7 @@ from context_proxy.service.backoff import Backoff
 from context_proxy.service.shelf import Shelf
 
 IDLE_SECONDS = 900
+_LIVE_BYTES = 3000
 
 
 @dataclass(eq=False)
@@ -30,14 +32,18 @@ class Live:
     jobs: dict[tuple[bytes, int], tuple[int, asyncio.Task[None]]] = field(default_factory=dict)  # each with its cut
     stalled: bool = False  # a request has already waited in vain for those jobs
     backoff: Backoff = field(default_factory=Backoff)
+    layout: tuple[bytes, Checkpoint] | None = None  # the latest request's, with its stored form
     rendered: tuple[Hashable, str, int] = (None, "", 0)  # the latest summary message: its layout, text and tokens
     words: Shelf[TextIndex] | None = None
     vectors: dict[str, Shelf[VectorIndex]] = field(default_factory=dict)  # by embedding model
 
+    def checkpoint(self, stored: bytes) -> Checkpoint:
+        return self.layout[1] if self.layout and self.layout[0] == stored else Checkpoint.decode(stored)
+
     @property
     def size(self) -> int:
         shelves = (self.words.size if self.words else 0) + sum(shelf.size for shelf in self.vectors.values())
-        return self.conversation.size + shelves + len(self.rendered[1])
+        return self.conversation.size + shelves + len(self.rendered[1]) + _LIVE_BYTES * (4 if self.words else 1)
 
 
 class Conversations:

@@ -23,7 +23,7 @@ class Lessons:
         self._unshared: TTLCache[str, dict[str, int]] = TTLCache(1024, LESSON_SECONDS)  # learned with the store down
 
     async def about(self, target: Target, ask_upstream: bool = True) -> Knowledge:
-        window = await self._means.upstreams.window(target) if ask_upstream else target.window
+        window = await self._means.upstreams.window(target, ask_upstream)
         lessons = self._unshared.get(target.subject, {})
         with suppress(StoreError):
             lessons = {**lessons, **await self._means.store.lessons(target.subject)}

@@ -36,7 +36,7 @@ class Planning:
         """Raises 400 context_length_exceeded, before any summariser call, for a request that cannot fit."""
         path = turn.path
         before = turn.live.conversation.nearest_entry(path, target.name)
-        previous = Checkpoint.decode(before.checkpoint) if before else Checkpoint()
+        previous = turn.live.checkpoint(before.checkpoint) if before else Checkpoint()
         knowledge = knowledge._replace(scale=knowledge.scale or previous.scale)
         fixed = await self._sizing.fixed(turn)
         limits = limits_for(turn, target, knowledge, fixed)

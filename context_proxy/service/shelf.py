@@ -5,24 +5,26 @@ from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
 
 from context_proxy.core.checkpoint import Checkpoint, Passage
-from context_proxy.core.nodes import Node, holds
+from context_proxy.core.nodes import Node
 from context_proxy.core.passages import is_hidden
 from context_proxy.ports.search import TextIndex, VectorIndex
 
 Index = TypeVar("Index", TextIndex, VectorIndex)
-_ROW_BYTES = 200
+_ROW_BYTES = 70
+_PART_BYTES = 200
 
 
 class Shelf(Generic[Index]):
     def __init__(self, index: Index) -> None:
         self.index: Index = index
         self.lock = asyncio.Lock()
-        self._rows: list[tuple[bytes, Passage]] = []
+        self._rows: list[Node] = []
+        self._parts: dict[int, Passage] = {}  # by row, for those that are not a whole message
         self._nodes: set[bytes] = set()
 
     @property
     def size(self) -> int:
-        return self.index.size + _ROW_BYTES * len(self._rows)
+        return self.index.size + _ROW_BYTES * len(self._rows) + _PART_BYTES * len(self._parts)
 
     def missing(self, path: Sequence[Node], end: int) -> Sequence[Node]:
         """Messages are shelved in order, so the ones that are missing come last."""
@@ -33,13 +35,14 @@ class Shelf(Generic[Index]):
 
     def note(self, nodes: Sequence[Node], passages: Sequence[tuple[Node, Passage]]) -> None:
         """Call it after adding the same passages to the index."""
-        self._rows += [(node.id, passage) for node, passage in passages]
+        self._parts.update({row: part for row, (_, part) in enumerate(passages, len(self._rows)) if part.end})
+        self._rows += [node for node, _ in passages]
         self._nodes.update(node.id for node in nodes)
 
     def hidden(self, hits: Mapping[int, float], path: Sequence[Node], layout: Checkpoint) -> dict[Passage, float]:
-        found = ((self._rows[row], score) for row, score in hits.items())
-        return {
-            passage: score
-            for (node_id, passage), score in found
-            if holds(path, passage.message + 1, node_id) and is_hidden(layout, passage.message)
-        }
+        found = {}
+        for row, score in hits.items():
+            node = self._rows[row]
+            if is_hidden(layout, node.depth) and path[node.depth].id == node.id:
+                found[self._parts.get(row) or Passage(node.depth)] = score
+        return found

@@ -68,7 +68,10 @@ class SqlStore(Driver):
         preamble = None if state.preamble == known.preamble else (yield from _preamble(state.uid, state.preamble))
         if len(messages) < state.messages - known.messages:
             return Changes(State())  # it was deleted between two of these reads
-        nodes = [Node(r[2], r[3], r[4], _ROLES[r[5]], r[6], r[7], r[8], r[9], hash(r[9])) for r in messages]
+        ids = {row[2]: row[2] for row in messages}  # a parent's ID is then held once
+        nodes = [
+            Node(r[2], ids.get(r[3], r[3]), r[4], _ROLES[r[5]], r[6], r[7], r[8], r[9], hash(r[9])) for r in messages
+        ]
         made = [Summary(r[2], r[3], r[4], r[5], r[6], decode_text(r[7])) for r in summaries]
         return Changes(state, nodes, made, [_entry(row) for row in requests], preamble)
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 
 from context_proxy.core.budget import Window
 from context_proxy.core.errors import ProxyError
@@ -24,7 +24,8 @@ class Providers:
         self._routes, self._environment = routes, environment
         self._direct, self._litellm = DirectTransport(), LiteLLMTransport()
         self._resolved = lru_cache(1024)(self._resolve)
-        self._listed: TTLCache[str, asyncio.Future[Window | None]] = TTLCache(1024, _LISTING_SECONDS)
+        self._listed: LRUCache[str, Window | None] = LRUCache(1024)
+        self._lookups: TTLCache[str, asyncio.Future[None]] = TTLCache(1024, _LISTING_SECONDS)
         self._preload: asyncio.Future[object] | None = None
 
     def start(self) -> None:
@@ -42,19 +43,26 @@ class Providers:
     def resolve(self, name: str) -> Target:
         return self._resolved(name)
 
-    async def window(self, target: Target) -> Window | None:
+    async def window(self, target: Target, ask: bool = True) -> Window | None:
         if target.window or not target.api_base or target.api_base == targets.OPENAI_BASE:
             return target.window
-        if (lookup := self._listed.get(target.subject)) is None:
-            lookup = self._listed[target.subject] = asyncio.ensure_future(self._direct.listed_window(target))
-        return lookup.result() if lookup.done() else await asyncio.shield(lookup)
+        if ask and target.subject not in self._lookups:
+            self._lookups[target.subject] = asyncio.ensure_future(self._look_up(target))
+        if ask and target.subject not in self._listed:  # only the first request waits for the answer
+            await asyncio.shield(self._lookups[target.subject])
+        return self._listed.get(target.subject)
+
+    async def _look_up(self, target: Target) -> None:
+        self._listed[target.subject] = await self._direct.listed_window(target) or self._listed.get(target.subject)
 
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> Answer:
         transport = self._direct if target.relays(protocol) else self._litellm
         try:
             return await transport.send(target, protocol, body, caller)
         except ProxyError:
-            self._listed.pop(target.subject, None)  # the server may not have been up when it was asked for its window
+            # The server is down, and may come back with another window.
+            self._lookups.pop(target.subject, None)
+            self._listed.pop(target.subject, None)
             raise
 
     def _resolve(self, name: str) -> Target:

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from context_proxy.core import jsonio
 from context_proxy.core.errors import ProxyError
@@ -93,3 +93,14 @@ class ModelRoute:
             retry = [("retry-after", "1")] if error.status == 503 else []
             await client.start(error.status, [("content-type", "application/json"), *retry], len(body))
             await client.write(body, last=True)
+
+
+class Shortcut:
+    """Takes a POST straight to its model route, which handles its own errors and needs no more of the framework."""
+
+    def __init__(self, app: ASGIApp, routes: Mapping[str, ModelRoute]) -> None:
+        self._app, self._routes = app, {f"/v1/{path}": route for path, route in routes.items()}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = self._routes.get(scope["path"]) if scope.get("method") == "POST" else None
+        await (route or self._app)(scope, receive, send)

@@ -20,7 +20,7 @@ from context_proxy.service.means import Means
 from context_proxy.service.proxy import Proxy
 from context_proxy.web.access import Access
 from context_proxy.web.context_routes import ContextRoutes
-from context_proxy.web.model_routes import ModelRoute
+from context_proxy.web.model_routes import ModelRoute, Shortcut
 from context_proxy.web.replies import json_response
 
 _FOLDER = Path(__file__).parent
@@ -69,9 +69,8 @@ class Server:
         origins = means.settings.server.cors_origins
         cors = Middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=_EXPOSED)
         errors = {ProxyError: self._error, HTTPException: self._error}
-        return Starlette(
-            routes=routes, middleware=[cors] if origins else [], exception_handlers=errors, lifespan=lifespan
-        )
+        middleware = [*([cors] if origins else []), Middleware(Shortcut, handlers)]
+        return Starlette(routes=routes, middleware=middleware, exception_handlers=errors, lifespan=lifespan)
 
     async def _health(self, _: Request) -> Response:
         return json_response({"status": "ok"})
