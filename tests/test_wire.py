@@ -213,3 +213,12 @@ def test_two_replies_to_one_question_each_keep_their_own_reasoning(start, provid
 @pytest.mark.parametrize("offset", range(7))
 def test_a_huge_integer_survives_anywhere_in_a_large_body(offset):
     assert jsonio.loads(json.dumps(["x" * (5000 + offset), -(2**63) - 1]).encode())[1] == -(2**63) - 1
+
+
+def test_a_stream_may_outlast_the_timeout_but_not_fall_silent_for_it(start, provider):
+    client = start(timeout=1).client(history="full")
+    provider.answer = lambda _: Say("word " * 300, pace=0.004)
+    assert client.send([user("Go.")], stream=True).text.endswith("[DONE]\n\n")
+    assert client.http.get("/context/conversations/talk/export").json()["messages"][1] == assistant("word " * 300)
+    provider.answer = lambda _: Say("word", pace=30)
+    assert "upstream_timeout" in client.send([user("Go.")], stream=True).text

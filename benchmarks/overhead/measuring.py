@@ -77,7 +77,7 @@ def percentile(values: Sequence[float], share: float) -> float:
 
 async def _move_in(client: Client, residents: Workload, compresses: bool) -> None:
     chats = [Chat(f"resident-{lane}", residents.messages) for lane in range(residents.lanes)]
-    await client.seen()
+    await client.seen(anew=True)
     timings = await _one_turn_each(client, chats)
     await settled_cpu_seconds(client.pid)
     check(residents, timings, await client.seen(), compresses)

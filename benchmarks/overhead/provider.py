@@ -40,8 +40,10 @@ class Provider:
         self._summaries: set[int] = set()
         self._streams = 0
 
-    async def report(self, _: web.Request) -> web.Response:
-        """What has arrived since the last report."""
+    async def report(self, request: web.Request) -> web.Response:
+        """What has arrived since the last report. The next contender will make the same summaries anew."""
+        if "anew" in request.query:
+            self._summaries.clear()
         seen, self._seen = self._seen, Counter()
         return web.json_response(seen)
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import compress
+from operator import attrgetter, ne
 
 from context_proxy.core import jsonio
 from context_proxy.core.content import SPEECH, Content, Count, Role
@@ -55,10 +57,8 @@ class Sent:
 
     def known(self, path: Sequence[Node]) -> int:
         """How many messages are byte for byte those of the path. This is all that a steady turn pays for."""
-        for index, (mark, node) in enumerate(zip(self.marks, path, strict=False)):
-            if mark != node.seen:
-                return index
-        return min(len(self), len(path))
+        differing = compress(range(len(self)), map(ne, self.marks, map(attrgetter("seen"), path)))
+        return next(differing, min(len(self), len(path)))
 
     def matches(self, index: int, node: Node) -> bool:
         if self.marks[index] == node.seen:

@@ -18,6 +18,10 @@ class Splitter:
     def __init__(self) -> None:
         self._pending = bytearray()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._pending
+
     def feed(self, chunk: bytes) -> list[Event]:
         """The events that this chunk completes."""
         pending = self._pending

@@ -54,6 +54,8 @@ class Step(Enum):
 
 
 class Assembler(Protocol):
+    signs: tuple[bytes, ...]  # an event with none of these is plain data, so it can be relayed before it is read
+
     @property
     def finished(self) -> bool:
         """Whether the model has said that its reply is over, even if the closing event has not come."""

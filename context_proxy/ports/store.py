@@ -38,6 +38,7 @@ class Commit:
     anchors: Sequence[bytes] = ()  # ends of branches, by which a conversation with no ID is found
     passed: Sequence[bytes] = ()  # anchors that are no longer ends
     handles: Sequence[Handle] = ()
+    release: tuple[str, str] | None = None  # the name and holder of a lease that ends with this turn
 
 
 class Overview(NamedTuple):

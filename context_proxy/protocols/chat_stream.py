@@ -28,6 +28,8 @@ def read_reply(message: Object, finish: Any, usage: Any) -> Reply:
 class ChatAssembler:
     """With `n` above one, the first choice is the one that is kept."""
 
+    signs: tuple[bytes, ...] = (b"[DONE]", b"error")
+
     def __init__(self) -> None:
         self._message: Object = {}
         self._text: Fragments | None = None

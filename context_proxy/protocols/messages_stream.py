@@ -40,6 +40,8 @@ def read_reply(content: Any, stop: Any, usage: Object) -> Reply:
 
 
 class MessagesAssembler:
+    signs: tuple[bytes, ...] = (b"message_stop", b"error")
+
     def __init__(self) -> None:
         self._blocks: dict[int, Object] = {}
         self._usage: Object = {}

@@ -30,6 +30,8 @@ def read_reply(response: Object, follows: str | None) -> Reply:
 
 
 class ResponsesAssembler:
+    signs: tuple[bytes, ...] = (b'"response"', b"error")
+
     def __init__(self, follows: str | None) -> None:
         self._follows = follows
         self._response: Object = {}

@@ -79,9 +79,8 @@ class Intake:
             and live.conversation.state.habit is not Habit.RESENDS
             and not await compute(len(sent) > 1000 and not live.conversation.branch, sent.has_reply)
         )
-        failure = (
-            await stack.enter_async_context(self._leases.hold("turn", key)) if may_append and not call.dry else None
-        )
+        lease = await stack.enter_async_context(self._leases.hold("turn", key)) if may_append and not call.dry else None
+        failure = lease.failure if lease else None
         try:
             live = await self._conversations.open(key)
         except StoreError as error:
@@ -97,7 +96,7 @@ class Intake:
         leading = request.leading
         if reading.restored and conversation.preamble:
             leading = call.dialect.inherit(leading, jsonio.loads(conversation.preamble))
-        turn = Turn(call, request, live, sent, reading, leading, reading.appended)
+        turn = Turn(call, request, live, sent, reading, leading, reading.appended, lease)
         if failure:
             self.warn(turn, failure)
         if key.found_by_content and not call.dry:

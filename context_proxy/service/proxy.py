@@ -93,19 +93,19 @@ class Proxy:
                     await sink.write(data, last=False)
             except asyncio.CancelledError:
                 # Some clients hang up as soon as they have seen the model finish.
-                if relay.assembler.finished and not relay.error:
-                    await self._record(turn, attempt.plan, relay.assembler.reply())
+                if relay.assembled().finished and not relay.error:
+                    await self._record(turn, attempt.plan, relay.assembled().reply())
                 raise
             if relay.error:
                 turn.call.trace.error = "provider_error"
             else:
-                await self._record(turn, attempt.plan, relay.assembler.reply())
+                await self._record(turn, attempt.plan, relay.assembled().reply())
             ending = relay.ending or b""
         except ProxyError as error:
             turn.call.trace.error = error.code
             if isinstance(error, UpstreamError):
                 self._means.observer.trouble(Trouble.BROKEN_STREAM, attempt.plan.target.route.name, error.code)
-            ending = relay.assembler.failure(error)
+            ending = relay.assembled().failure(error)
         await sink.write(ending, last=True)
 
     async def _record(self, turn: Turn, plan: Plan, reply: Reply) -> None:

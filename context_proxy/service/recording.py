@@ -17,6 +17,7 @@ from context_proxy.ports.store import Commit, Handle
 from context_proxy.service.accounting import entry_for, preamble_id
 from context_proxy.service.background import HEAVY_BYTES, compute
 from context_proxy.service.conversations import Conversations, Live
+from context_proxy.service.leases import Lease
 from context_proxy.service.means import Means
 from context_proxy.service.turn import Plan, Turn
 
@@ -34,6 +35,7 @@ class Record:
     appended_at: int | None = None  # where its own messages start, if they belong at the end of the newest branch
     entry: Entry | None = None
     handles: Sequence[Handle] = ()
+    lease: Lease | None = None
 
 
 class Recording:
@@ -50,6 +52,7 @@ class Recording:
         handles = _handles(reply, path[len(turn.path) :], entry) if turn.request.retrievable else ()
         appended_at = reading.restored if reading.appended else None
         record = Record(dialect, path, turn.preamble, reading.habit, reading.becomes_head, appended_at, entry, handles)
+        record.lease = turn.lease
         await self.commit(turn.live, record)
         return path
 
@@ -73,6 +76,8 @@ class Recording:
                         Changes(commit.after._replace(uid=uid), commit.nodes, (), entries, preamble), branch
                     )
                     self._conversations.keep(live)
+                    if record.lease:
+                        record.lease.held = False
                     return
                 await self._conversations.refresh(live)
         raise StoreError("other replicas keep writing to this conversation")
@@ -104,6 +109,7 @@ class Recording:
             anchors=anchors,
             passed=passed,
             handles=record.handles,
+            release=(record.lease.name, record.lease.holder) if record.lease and record.lease.held else None,
         )
         return commit, head
 

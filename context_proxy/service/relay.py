@@ -6,15 +6,17 @@ from context_proxy.core import sse
 from context_proxy.core.errors import UpstreamError
 from context_proxy.ports.dialect import Assembler, Step
 
+_MOST_UNREAD = 256
+
 
 class Relay:
     def __init__(self, chunks: AsyncIterator[bytes], assembler: Assembler) -> None:
-        self.assembler = assembler
         self.ending: bytes | None = None  # the closing event, once the stream is over
         self.error: bytes | None = None  # the data of that event, if it is the provider's error
-        self._chunks = chunks
+        self._chunks, self._assembler = chunks, assembler
         self._splitter = sse.Splitter()
-        self._unsent: list[bytes] = []
+        self._opening = b""
+        self._unread: list[bytes] = []  # already relayed. Reading them in one go costs a fraction of one by one
         self._begun = False
 
     @property
@@ -22,41 +24,55 @@ class Relay:
         """An error that came before any content, when the request can still be tried again."""
         return None if self._begun else self.error
 
+    def assembled(self) -> Assembler:
+        for event in self._splitter.feed(b"".join(self._unread)) if self._unread else ():
+            self._assembler.feed(event)
+        self._unread.clear()
+        return self._assembler
+
     async def open(self) -> None:
         while not self._begun and self.ending is None:
-            await self._read()
+            self._opening += self._read(await anext(self._chunks, None))
 
     async def take(self) -> bytes:
         """The next events; empty once only `ending` is left. Raises UpstreamError if the stream breaks."""
-        while not self._unsent and self.ending is None:
-            await self._read()
-        data = b"".join(self._unsent)
-        self._unsent.clear()
+        data, self._opening = self._opening, b""
+        while not data and self.ending is None:
+            chunk = await anext(self._chunks, None)
+            if chunk and self._is_plain(chunk):
+                self._unread.append(chunk)
+                return chunk
+            data = self._read(chunk)
         return data
 
-    async def _read(self) -> None:
+    def _is_plain(self, chunk: bytes) -> bool:
+        whole = self._splitter.is_empty and chunk.endswith(b"\n\n") and not chunk.endswith((b"\n\n\n", b"\r\n\n"))
+        return whole and len(self._unread) < _MOST_UNREAD and not any(map(chunk.__contains__, self._assembler.signs))
+
+    def _read(self, chunk: bytes | None) -> bytes:
+        assembler, relayed = self.assembled(), []
         try:
-            chunk = await anext(self._chunks, None)
             events = [] if chunk is None else self._splitter.feed(chunk)
         except ValueError as error:
             raise _broken(str(error)) from None
         for event in events:
-            step, raw = self.assembler.feed(event)
+            step, raw = assembler.feed(event)
             if step is Step.END or step is Step.ERROR:
                 self.ending, self.error = raw, event.data if step is Step.ERROR else None
-                return
+                break
             self._begun |= step is Step.DATA
-            self._unsent.append(raw)
+            relayed.append(raw)
         if chunk is None:
             self._finish()
+        return b"".join(relayed)
 
     def _finish(self) -> None:
         """Some servers close with no blank line, or no closing event. That is an end only if the model said so."""
         rest = self._splitter.finish()
-        step, raw = self.assembler.feed(rest) if rest else (Step.DATA, b"")
-        if step in (Step.DATA, Step.PRELUDE) and not self.assembler.finished:
+        step, raw = self._assembler.feed(rest) if rest else (Step.DATA, b"")
+        if step in (Step.DATA, Step.PRELUDE) and not self._assembler.finished:
             raise _broken("it ended before the model had finished")
-        self.ending = raw + b"\n\n" if raw else b""
+        self.ending = raw + b"\n\n" if raw.strip() else raw
         self.error = rest.data if rest and step is Step.ERROR else None
 
 

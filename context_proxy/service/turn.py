@@ -16,6 +16,7 @@ from context_proxy.ports.dialect import Dialect, Request
 from context_proxy.ports.observer import Trace
 from context_proxy.ports.upstream import Caller, Headers, Target
 from context_proxy.service.conversations import Live
+from context_proxy.service.leases import Lease
 
 
 class Sink(Protocol):
@@ -46,6 +47,7 @@ class Turn:
     reading: Reading
     leading: list[Object]
     needs_store: bool  # the client has no copy of this history, so a turn that is not stored is lost
+    lease: Lease | None = None
     warnings: list[str] = field(default_factory=list)
     waited: float = 0.0  # seconds spent on summaries so far
 

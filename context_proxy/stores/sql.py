@@ -20,6 +20,7 @@ _BATCH = 500
 _LIGHT_BYTES = 32_000
 _entry_columns = attrgetter(*(field.name for field in fields(Entry)))
 _CREATE = "INSERT INTO cp_conversations (tenant, name, created, updated) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
+_RELEASE = "DELETE FROM cp_leases WHERE name = ? AND holder = ?"
 _ADVANCE = """
     UPDATE cp_conversations SET messages = ?, requests = ?, protocol = ?, head = ?, preamble = ?, habit = ?,
         updated = ?, title = ?, length = ?, route = ?, compressions = compressions + ?, original = original + ?,
@@ -110,6 +111,8 @@ class SqlStore(Driver):
             newer = "node = excluded.node, preamble = excluded.preamble, body = excluded.body"
             sql = f"INSERT INTO cp_handles VALUES ({marks(5)}) ON CONFLICT (conversation, id) DO UPDATE SET {newer}"
             yield Query(sql, [(uid, *handle) for handle in commit.handles], many=True)
+        if commit.release:
+            yield Query(_RELEASE, commit.release)
         return uid
 
     @operation(Access.WRITE, light=True)
@@ -209,7 +212,7 @@ class SqlStore(Driver):
 
     @operation(Access.SINGLE, light=True)
     def release(self, name: str, holder: str) -> Script[None]:
-        yield Query("DELETE FROM cp_leases WHERE name = ? AND holder = ?", (name, holder))
+        yield Query(_RELEASE, (name, holder))
 
     @operation(Access.READ, light=True)
     def lessons(self, subject: str) -> Script[dict[str, int]]:

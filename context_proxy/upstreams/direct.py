@@ -3,8 +3,9 @@
 import asyncio
 import io
 import os
-from collections.abc import AsyncIterator
-from functools import cache
+import time
+from collections.abc import AsyncGenerator
+from functools import cache, partial
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -45,11 +46,8 @@ class DirectTransport:
                 response = await self._request(target, _PATHS[protocol], caller, jsonio.dumps(body))
                 headers = wire.response_headers(response.headers.items())
                 if response.status == 200 and _is_stream(response, body):
-
-                    async def close() -> None:
-                        response.release()  # this closes a connection whose reply is unfinished
-
-                    return Answer(200, headers, chunks=_chunks(target, response, key), close=close)
+                    chunks = _chunks(target, response, key)
+                    return Answer(200, headers, chunks=chunks, close=partial(_close, response, chunks))
                 content = await response.read()
         except (TimeoutError, aiohttp.ClientError, OSError) as error:
             raise _failure(target, error) from None
@@ -86,7 +84,6 @@ class DirectTransport:
             headers=headers,
             proxy=proxy,
             allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=target.route.timeout),
         )
 
     def _session(self, scheme: str) -> aiohttp.ClientSession:
@@ -94,6 +91,7 @@ class DirectTransport:
             self._sessions[scheme] = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS.get(scheme, 4)),
                 cookie_jar=aiohttp.DummyCookieJar(),  # one tenant's cookies must not reach another's requests
+                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
                 headers={"user-agent": f"context-proxy/{__version__}"},
             )
         return self._sessions[scheme]
@@ -117,12 +115,36 @@ def _is_stream(response: aiohttp.ClientResponse, body: Object) -> bool:
     return "event-stream" in kind or (bool(body.get("stream")) and "json" not in kind and "html" not in kind)
 
 
-async def _chunks(target: Target, response: aiohttp.ClientResponse, key: str | None) -> AsyncIterator[bytes]:
+async def _chunks(target: Target, response: aiohttp.ClientResponse, key: str | None) -> AsyncGenerator[bytes, None]:
+    """One timer watches for silence. aiohttp's own would be set again for every chunk."""
+    loop, content, seconds = asyncio.get_running_loop(), response.content, target.route.timeout
+    since: float | None = None  # None while it is the client that is slow
+    timer: asyncio.TimerHandle
+
+    def watch() -> None:
+        nonlocal timer
+        if (left := seconds - (time.monotonic() - since if since else 0)) <= 0:
+            content.set_exception(TimeoutError())
+        else:
+            timer = loop.call_later(left, watch)
+
+    timer = loop.call_later(seconds, watch)
     try:
-        while chunk := await response.content.readany():
+        while True:
+            since = time.monotonic()
+            if not (chunk := await content.readany()):
+                return
+            since = None
             yield wire.redact(chunk, key) if b'"error"' in chunk else chunk
     except (TimeoutError, aiohttp.ClientError, OSError) as error:
         raise _failure(target, error) from None
+    finally:
+        timer.cancel()
+
+
+async def _close(response: aiohttp.ClientResponse, chunks: AsyncGenerator[bytes, None]) -> None:
+    response.release()  # this closes a connection whose reply is unfinished
+    await chunks.aclose()
 
 
 def _failure(target: Target, error: Exception) -> UpstreamError:

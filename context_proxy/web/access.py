@@ -4,6 +4,7 @@ import hashlib
 import hmac
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from ipaddress import ip_address
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -25,6 +26,7 @@ class Visitor(NamedTuple):
     sees_all: bool
 
 
+@lru_cache(64)
 def is_loopback(host: str) -> bool:
     try:
         address = ip_address(host)
@@ -80,7 +82,7 @@ class Access:
     def _refuse_web_pages(self, headers: Mapping[str, str]) -> None:
         """Any page in the user's browser can call loopback: across origins, or by rebinding its own name."""
         host = headers.get("host", "")
-        if not self._is_own_name(_hostname(host)):
+        if not (is_loopback(name := _hostname(host)) or self._is_own_name(name)):
             problem = (
                 f"The Host {host[:100]!r} is not allowed without auth. Add it to server.allowed_hosts, or set auth."
             )
@@ -112,6 +114,7 @@ def _hash(key: str) -> bytes:
     return hashlib.sha256(key.encode("utf-8", "surrogateescape")).digest()
 
 
+@lru_cache(64)
 def _hostname(host: str) -> str:
     try:
         return urlsplit(f"//{host}").hostname or "localhost"
