@@ -174,3 +174,10 @@ def test_restored_messages_lose_their_cache_marks(start, provider):
     for number in range(6):
         client.send([user([{"type": "text", "text": f"Turn {number}.", "cache_control": {"type": "ephemeral"}}])])
     assert ["cache_control" in str(message) for message in forwarded(provider)] == [False] * 10 + [True]
+
+
+def test_a_long_window_that_opens_on_a_reply_said_many_times_is_restored_once(start):
+    rig, history = start(), [message for number in range(150) for message in (user(f"Turn {number}."), OK)]
+    rig.client().send(history[:-1])
+    rig.client().send([*history[21:], user("Next.")])
+    assert rig.export() == [*history, user("Next."), OK]

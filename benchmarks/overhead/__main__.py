@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -27,26 +26,20 @@ _NAMES = [name for name in LABELS if name != "direct"]
 def compare(
     names: Collection[str], schedule: Schedule, postgres: str = "", litellm: Path = Path("litellm")
 ) -> dict[str, Result]:
-    """One contender runs at a time. The provider is always measured alone too, as the base of added latency."""
-    results = {}
+    """The provider is always measured alone too, as the base of added latency."""
     with (
         tempfile.TemporaryDirectory(prefix="overhead-") as place,
         servers.provider(Path(place, "provider")) as provider,
     ):
-        for contender in (
+        contenders = [
             Contender("direct", lambda: nullcontext(provider)),
             Contender("floor", lambda: servers.floor(Path(place, "floor"), provider)),
             Contender("proxy", lambda: servers.proxy(Path(place, "proxy"), provider), compresses=True),
             Contender("postgres", lambda: servers.proxy(Path(place, "postgres"), provider, postgres), compresses=True),
             Contender("sdk", lambda: servers.sdk_relay(Path(place, "sdk"), provider)),
             Contender("litellm", lambda: servers.litellm_proxy(Path(place, "litellm"), provider, litellm)),
-        ):
-            if contender.name in (*names, "direct"):
-                print(f"{LABELS[contender.name]}: ", end="", file=sys.stderr, flush=True)
-                started = time.monotonic()
-                results[contender.name] = uvloop.run(measure(contender, provider, schedule))
-                print(f"{time.monotonic() - started:.0f} s", file=sys.stderr)
-    return results
+        ]
+        return uvloop.run(measure([one for one in contenders if one.name in (*names, "direct")], provider, schedule))
 
 
 def _options() -> argparse.Namespace:

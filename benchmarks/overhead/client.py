@@ -66,9 +66,9 @@ class Client:
             await response.content.readany()
             response.close()
 
-    async def seen(self, anew: bool = False) -> Counter[str]:
+    async def seen(self) -> Counter[str]:
         """What has reached the provider since this was last asked."""
-        async with self._session.get(f"{self._provider.url}/seen{'?anew' * anew}") as response:
+        async with self._session.get(f"{self._provider.url}/seen?sender={self.pid}") as response:
             return Counter(await response.json())
 
 

@@ -1,24 +1,26 @@
-"""Puts one contender through a schedule, and refuses figures for work that was not done."""
+"""Puts the contenders through a schedule, and refuses figures for work that was not done."""
 
 import asyncio
 import math
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, AsyncExitStack
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 from statistics import median
 
 from benchmarks.overhead.chat import Chat
 from benchmarks.overhead.client import BenchmarkError, Client, Timing, connect
-from benchmarks.overhead.meters import rss_mb, settled_cpu_seconds
+from benchmarks.overhead.meters import cpu_seconds, rss_mb, settled_cpu_seconds
 from benchmarks.overhead.servers import Server
 from benchmarks.overhead.workloads import FRESH, Schedule, Workload
 
 _LEAST_RECALLED = 0.9
 _TURNS_PER_COMPRESSION = 33  # at most; fewer compressions than this would leave their cost out
 _RESIDENTS_AT_ONCE = 8
+_ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -54,21 +56,36 @@ class Result:
     rates: dict[str, Rate] = field(default_factory=dict)
 
 
-async def measure(contender: Contender, provider: Server, schedule: Schedule) -> Result:
-    result, first = Result(), Chat("first")
-    started = time.perf_counter()
-    with contender.start() as server:
-        async with connect(server, provider) as client:
+async def measure(contenders: Sequence[Contender], provider: Server, schedule: Schedule) -> dict[str, Result]:
+    """All are kept running and take short turns, since a machine's speed drifts from one minute to the next."""
+    results = {contender.name: Result() for contender in contenders}
+    async with AsyncExitStack() as stack:
+        entrants = []
+        for contender in contenders:
+            print(f"Starting: {contender.name}", file=sys.stderr)
+            result, first, started = results[contender.name], Chat("first"), time.perf_counter()
+            client = await stack.enter_async_context(connect(stack.enter_context(contender.start()), provider))
             await client.turn(first)
-            result.start_seconds, result.idle_mb = time.perf_counter() - started, rss_mb(server.pid)
+            result.start_seconds, result.idle_mb = time.perf_counter() - started, rss_mb(client.pid)
             await _move_in(client, schedule.residents, contender.compresses)
-            result.loaded_mb = rss_mb(server.pid)
-            for workload in schedule.workloads:
-                result.costs[workload.name] = await _cost(client, workload, contender.compresses)
-            for crowd in schedule.crowds:
-                result.rates[crowd.name] = await _rate(client, crowd, schedule.crowd_seconds, contender.compresses)
-            result.final_mb = rss_mb(server.pid)
-    return result
+            result.loaded_mb = rss_mb(client.pid)
+            entrants.append((client, contender.compresses, result))
+        for workload in schedule.workloads:
+            print(f"Turns: {workload.name}", file=sys.stderr)
+            tallies = [_Tally(client, workload) for client, _, _ in entrants]
+            for tally in tallies:
+                await tally.play(workload.warm_up, counted=False)
+            for number in range(_ROUNDS):
+                for tally in tallies:
+                    await tally.play(len(range(number, workload.turns, _ROUNDS)), counted=True)
+            for tally, (_, compresses, result) in zip(tallies, entrants, strict=True):
+                result.costs[workload.name] = tally.cost(compresses)
+        for crowd in schedule.crowds:
+            print(f"Crowd: {crowd.name}", file=sys.stderr)
+            for client, compresses, result in entrants:
+                result.rates[crowd.name] = await _rate(client, crowd, schedule.crowd_seconds, compresses)
+                result.final_mb = rss_mb(client.pid)
+    return results
 
 
 def percentile(values: Sequence[float], share: float) -> float:
@@ -77,7 +94,7 @@ def percentile(values: Sequence[float], share: float) -> float:
 
 async def _move_in(client: Client, residents: Workload, compresses: bool) -> None:
     chats = [Chat(f"resident-{lane}", residents.messages) for lane in range(residents.lanes)]
-    await client.seen(anew=True)
+    await client.seen()
     timings = await _one_turn_each(client, chats)
     await settled_cpu_seconds(client.pid)
     check(residents, timings, await client.seen(), compresses)
@@ -93,25 +110,36 @@ async def _one_turn_each(client: Client, chats: Sequence[Chat]) -> list[Timing]:
     return await asyncio.gather(*map(turn, chats))
 
 
-async def _cost(client: Client, workload: Workload, compresses: bool) -> Cost:
-    async def play(lanes: list[list[Chat]]) -> list[Timing]:
-        timings: list[Timing] = []
-        for chats in zip(*lanes, strict=True):
-            turns = (client.turn(chat, workload.streamed, workload.pause_ms) for chat in chats)
-            timings += await asyncio.gather(*turns) if workload.pause_ms else [await turn for turn in turns]
-        return timings
+class _Tally:
+    """One contender's part in one workload."""
 
-    lanes = [workload.chats(lane) for lane in range(workload.lanes)]
-    await play([chats[: workload.warm_up] for chats in lanes])
-    before = await settled_cpu_seconds(client.pid)
-    await client.seen()
-    timings = await play([chats[workload.warm_up :] for chats in lanes])
-    cpu, seen = await settled_cpu_seconds(client.pid) - before, await client.seen()
-    check(workload, timings, seen, compresses)
-    latencies = [1000 * timing.seconds for timing in timings]
-    first_token = 1000 * median(timing.first_token for timing in timings)
-    p50, p99 = median(latencies), percentile(latencies, 0.99)
-    return Cost(len(timings), 1000 * cpu / len(timings), p50, p99, first_token, dict(seen))
+    def __init__(self, client: Client, workload: Workload) -> None:
+        self._client, self._workload = client, workload
+        self._turns = zip(*(workload.chats(lane) for lane in range(workload.lanes)), strict=True)
+        self._timings: list[Timing] = []
+        self._seen: Counter[str] = Counter()
+        self._cpu = 0.0
+
+    async def play(self, turns: int, counted: bool) -> None:
+        if not turns:
+            return
+        client, workload, timings = self._client, self._workload, []
+        await client.seen()
+        before = cpu_seconds(client.pid)
+        for chats in islice(self._turns, turns):
+            asked = (client.turn(chat, workload.streamed, workload.pause_ms) for chat in chats)
+            timings += await asyncio.gather(*asked) if workload.pause_ms else [await turn for turn in asked]
+        cpu, seen = await settled_cpu_seconds(client.pid) - before, await client.seen()
+        if counted:
+            self._cpu, self._timings, self._seen = self._cpu + cpu, self._timings + timings, self._seen + seen
+
+    def cost(self, compresses: bool) -> Cost:
+        timings = self._timings
+        check(self._workload, timings, self._seen, compresses)
+        latencies = [1000 * timing.seconds for timing in timings]
+        first_token = 1000 * median(timing.first_token for timing in timings)
+        p50, p99 = median(latencies), percentile(latencies, 0.99)
+        return Cost(len(timings), 1000 * self._cpu / len(timings), p50, p99, first_token, dict(self._seen))
 
 
 async def _rate(client: Client, crowd: Workload, seconds: float, compresses: bool) -> Rate:

@@ -38,12 +38,12 @@ class Provider:
     def __init__(self) -> None:
         self._seen: Counter[str] = Counter()
         self._summaries: set[int] = set()
+        self._sender = ""
         self._streams = 0
 
     async def report(self, request: web.Request) -> web.Response:
-        """What has arrived since the last report. The next contender will make the same summaries anew."""
-        if "anew" in request.query:
-            self._summaries.clear()
+        """What has arrived since the last report. Whoever asks is the one that sends next."""
+        self._sender = request.query["sender"]
         seen, self._seen = self._seen, Counter()
         return web.json_response(seen)
 
@@ -65,7 +65,7 @@ class Provider:
         return await self._stream(request, reply, usage, int(pause[1]) / 1000 if pause else 0)
 
     def _note_compressed(self, messages: list[dict[str, str]]) -> None:
-        summary = hash(messages[0]["content"])
+        summary = hash((self._sender, messages[0]["content"]))
         self._seen["compressed"] += 1
         self._seen["compressions"] += summary not in self._summaries
         self._seen["recalled"] += messages[-1]["content"].startswith(OPENING)

@@ -52,7 +52,7 @@ FULL = Schedule(
         Workload(FRESH, 30, streamed=True),
         Workload(600, 30, streamed=True),
         Workload(4000, 30, streamed=True),
-        Workload(FRESH, 1, lanes=4, streamed=True, pause_ms=5),
+        Workload(FRESH, 3, lanes=4, streamed=True, pause_ms=5),
     ),
     crowds=tuple(Workload(messages, 0, CONNECTIONS) for messages in (FRESH, 600, 4000)),
     crowd_seconds=3,

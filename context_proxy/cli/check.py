@@ -25,9 +25,8 @@ def run(options: Namespace) -> None:
     store = settings.store if settings.store.startswith("sqlite:") else "PostgreSQL"
     auth = "with" if settings.auth.enabled else "without"
     print(f"Listens on {settings.server.host} port {settings.server.port}, {auth} auth.")
-    print(
-        f"Store: {store}, kept {f'{settings.retention_days:g} days' if settings.retention_days else 'until deleted'}."
-    )
+    kept = f"{settings.retention_days:g} days" if settings.retention_days else "until deleted"
+    print(f"Store: {store}, kept {kept}.")
     for name, lines in routes.items():
         print(f"\n{name}")
         for label, text in lines:
@@ -39,17 +38,13 @@ async def _describe(settings: Settings) -> dict[str, list[tuple[str, str]]]:
     described = {}
     try:
         for route in settings.routes:
-            target = _fixed_target(providers, route)
-            window = await providers.window(target) if target else route.context_window and Window(route.context_window)
-            described[route.name] = [*_provider_lines(route, target), *_limit_lines(route, target, window or None)]
+            target = providers.resolve(route.name) if route.has_one_model else None
+            configured = Window(route.context_window) if route.context_window else None
+            window = await providers.window(target) if target else configured
+            described[route.name] = [*_provider_lines(route, target), *_limit_lines(route, target, window)]
     finally:
         await providers.close()
     return described
-
-
-def _fixed_target(providers: Providers, route: Route) -> Target | None:
-    """None where the model depends on what the client asks for."""
-    return None if route.is_glob and "*" in (route.model or "*") else providers.resolve(route.name)
 
 
 def _provider_lines(route: Route, target: Target | None) -> Iterator[tuple[str, str]]:
@@ -80,10 +75,8 @@ def _limit_lines(route: Route, target: Target | None, window: Window | None) -> 
     limits += [f"{compression.max_messages} messages"] if compression.max_messages else []
     yield "limits", f"{' and '.join(limits) or 'the window'}; folds to {compression.compress_to:.0%}"
     summary = route.summary.max_tokens or budget.summary_share(room)
-    yield (
-        "summariser",
-        f"{route.summary.route or 'this route'}; up to {summary} tokens, placed as {route.summary.placement}",
-    )
+    writer = route.summary.route or "this route"
+    yield "summariser", f"{writer}; up to {summary} tokens, placed as {route.summary.placement}"
     recall = budget.recall_share(room, False) if route.recall.max_tokens is None else route.recall.max_tokens
     semantic = f" and semantic through {route.recall.embedding_route}" if route.recall.embedding_route else ""
     yield "recall", f"up to {recall} tokens, lexical{semantic}" if recall else "off"

@@ -172,8 +172,9 @@ def _find_run(conversation: Conversation, sent: Sent) -> tuple[list[Node], list[
     first, role = sent.content(0).normal_form(), sent.content(0).role
     for branch in _branches(conversation, sent.protocol):
         best: list[Node] = []
-        starts = (n for n in branch[:0:-1] if n.role is role and digest(n.parent + first) == n.id)
-        for _, start in zip(range(_MOST_RUNS), starts, strict=False):
+        starts = [node for node in branch[1:] if node.role is role and digest(node.parent + first) == node.id]
+        likeliest = len(branch) + 1 - len(sent)  # where it would start if it held one new message
+        for start in sorted(starts, key=lambda node: (abs(node.depth - likeliest), -node.depth))[:_MOST_RUNS]:
             run = []
             for index, node in enumerate(branch[start.depth : start.depth + len(sent)]):
                 if not sent.matches(index, node):

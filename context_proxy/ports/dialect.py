@@ -79,6 +79,9 @@ class Dialect(Protocol):
     def read(self, item: Object) -> Content:
         """Raises ValueError for what is not a message."""
 
+    def count_messages(self, leading: list[Object]) -> int:
+        """How many of these go into the body's list of messages."""
+
     def inherit(self, leading: list[Object], stored: list[Object]) -> list[Object]:
         """The system prompt of a request whose history came from the store."""
 

@@ -45,6 +45,9 @@ class Chat:
             found += _assistant_parts(item)
         return Content(role, found, name)
 
+    def count_messages(self, leading: list[Object]) -> int:
+        return len(leading)
+
     def inherit(self, leading: list[Object], stored: list[Object]) -> list[Object]:
         return leading or stored
 

@@ -38,6 +38,9 @@ class Messages:
             return Content(Role.MIXED if any(map(_is_speech, content)) else Role.TOOL, found)
         return Content(_ROLES.get(role_name, Role.USER), found)
 
+    def count_messages(self, leading: list[Object]) -> int:
+        return 0
+
     def inherit(self, leading: list[Object], stored: list[Object]) -> list[Object]:
         return leading or stored
 

@@ -76,6 +76,9 @@ class Responses:
             part = parts.opaque({**item, "id": None})
         return Content(Role.ASSISTANT, [part], continues=True)
 
+    def count_messages(self, leading: list[Object]) -> int:
+        return len(_messages(leading))
+
     def inherit(self, leading: list[Object], stored: list[Object]) -> list[Object]:
         """As at OpenAI, system messages carry over from earlier requests and `instructions` does not."""
         return leading if _messages(leading) else leading + _messages(stored)

@@ -56,14 +56,14 @@ def limits_for(turn: Turn, target: Target, knowledge: Knowledge, fixed: int) -> 
     room = whole - fixed
     tool_traffic = any(node.role in RESULTS for node in turn.path[-_TRAFFIC_WINDOW:])
     placement = knowledge.placement(route.summary.placement)
+    stands_alone = placement == "system" or (placement == "merged" and not turn.leading)
     summary, recall = route.summary.max_tokens, route.recall.max_tokens
     return Limits(
         tokens=room,
         ceiling=ceiling - fixed,
         messages=route.compression.max_messages or UNLIMITED,
-        leading=sum(item.get("type") != "instructions" for item in turn.leading) if dialect.summary_is_message else 0,
-        summary_is_message=dialect.summary_is_message
-        and (placement == "system" or (placement == "merged" and not turn.leading)),
+        leading=dialect.count_messages(turn.leading),
+        summary_is_message=dialect.summary_is_message and stands_alone,
         compress_to=route.compression.compress_to,
         summary=budget.summary_share(room) if summary is None else min(summary, max(room // 2, 0)),
         recall=budget.recall_share(room, tool_traffic) if recall is None else recall,

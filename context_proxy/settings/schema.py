@@ -141,6 +141,11 @@ class Route(RouteDefaults):
     def is_glob(self) -> bool:
         return any(sign in self.name for sign in "*?[")
 
+    @property
+    def has_one_model(self) -> bool:
+        """Otherwise the model depends on what a client asks for."""
+        return not self.is_glob or "*" not in (self.model or "*")
+
 
 class Settings(Section):
     server: Server = Server()

@@ -88,7 +88,7 @@ def resolve(route: Route, name: str, environment: Mapping[str, str]) -> Target:
 def fault_of(route: Route, environment: Mapping[str, str]) -> str | None:
     """Where the model depends on what a client asks for, only a request can show a fault."""
     try:
-        if not route.is_glob or "*" not in (route.model or "*"):
+        if route.has_one_model:
             resolve(route, route.name, environment)
     except ProxyError as error:
         return error.message
