@@ -7,8 +7,11 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+import orjson
 
 from testbed.process import ProxyProcess
 from testbed.prompts import Object, lines_of
@@ -81,10 +84,15 @@ def _truncate(messages: list[Object], budget: int) -> list[Object]:
 
 def _trimmer(budget: int) -> Shrink:
     os.environ.update(LITELLM_MODE="PRODUCTION", LITELLM_LOCAL_MODEL_COST_MAP="True")
-    from litellm.utils import trim_messages
+    from litellm import utils
 
-    # It counts the whole history again for each message that it drops, so it is spared those far past its reach.
-    return lambda _, messages: list(trim_messages(_truncate(messages, budget * 11 // 10), "gpt-4", max_tokens=budget))
+    # It counts all that it keeps again for each message, which is very slow. Its count is a sum, so it can be cached.
+    whole, base = utils.get_token_count, utils.get_token_count([], "gpt-4")
+    each = cache(lambda spelt: whole([json.loads(spelt)], "gpt-4") - base)
+    utils.get_token_count = lambda messages, *_, **__: base + sum(each(orjson.dumps(message)) for message in messages)
+    return lambda _, messages: list(
+        utils.trim_messages(_truncate(messages, budget * 11 // 10), "gpt-4", max_tokens=budget)
+    )
 
 
 class _LangChain:

@@ -115,7 +115,7 @@ async def _migrate(settings: Settings) -> None:
 def _tune_process() -> None:
     sys.setswitchinterval(0.001)  # a thread that reads a cold history gives way to the event loop sooner
     gc.freeze()
-    gc.set_threshold(50_000, 20, 20)  # a request allocates thousands of objects that need no collection
+    gc.set_threshold(10_000, 5, 5)  # a request allocates thousands of objects that need no collection
     with suppress(ImportError, ValueError, OSError):
         import resource
 

@@ -115,31 +115,34 @@ def _is_stream(response: aiohttp.ClientResponse, body: Object) -> bool:
     return "event-stream" in kind or (bool(body.get("stream")) and "json" not in kind and "html" not in kind)
 
 
-async def _chunks(target: Target, response: aiohttp.ClientResponse, key: str | None) -> AsyncGenerator[bytes, None]:
-    """One timer watches for silence. aiohttp's own would be set again for every chunk."""
-    loop, content, seconds = asyncio.get_running_loop(), response.content, target.route.timeout
-    since: float | None = None  # None while it is the client that is slow
-    timer: asyncio.TimerHandle
+class _Watchdog:
+    """One timer that watches a stream for silence. aiohttp's own would be set again for every chunk."""
 
-    def watch() -> None:
-        nonlocal timer
-        if (left := seconds - (time.monotonic() - since if since else 0)) <= 0:
-            content.set_exception(TimeoutError())
+    def __init__(self, content: aiohttp.StreamReader, seconds: float) -> None:
+        self._content, self._seconds = content, seconds
+        self.since: float | None = None  # None while it is the client that is slow
+        self._look()
+
+    def _look(self) -> None:
+        if (left := self._seconds - (time.monotonic() - self.since if self.since else 0)) <= 0:
+            self._content.set_exception(TimeoutError())
         else:
-            timer = loop.call_later(left, watch)
+            self.timer = asyncio.get_running_loop().call_later(left, self._look)
 
-    timer = loop.call_later(seconds, watch)
+
+async def _chunks(target: Target, response: aiohttp.ClientResponse, key: str | None) -> AsyncGenerator[bytes, None]:
+    watchdog = _Watchdog(response.content, target.route.timeout)
     try:
         while True:
-            since = time.monotonic()
-            if not (chunk := await content.readany()):
+            watchdog.since = time.monotonic()
+            if not (chunk := await response.content.readany()):
                 return
-            since = None
+            watchdog.since = None
             yield wire.redact(chunk, key) if b'"error"' in chunk else chunk
     except (TimeoutError, aiohttp.ClientError, OSError) as error:
         raise _failure(target, error) from None
     finally:
-        timer.cancel()
+        watchdog.timer.cancel()
 
 
 async def _close(response: aiohttp.ClientResponse, chunks: AsyncGenerator[bytes, None]) -> None:
