@@ -1,6 +1,6 @@
 """A message's place in the history tree. Its ID is the hash of its parent's ID and its normal form."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
@@ -56,6 +56,14 @@ def tip_id(path: Sequence[Node], protocol: str) -> bytes:
 def holds(path: Sequence[Node], length: int, node_id: bytes) -> bool:
     """Whether the first `length` messages of the path are the ones that end in this ID."""
     return 0 < length <= len(path) and path[length - 1].id == node_id
+
+
+def not_among(path: Sequence[Node], known: Container[bytes], end: int | None = None) -> list[Node]:
+    """The messages before `end` whose IDs are not known. A known one's ancestors are known too, so these come last."""
+    start = end = len(path) if end is None else end
+    while start and path[start - 1].id not in known:
+        start -= 1
+    return list(path[start:end])
 
 
 def grow(path: list[Node], item: Object, content: Content, protocol: str, read: Read, count: Count) -> None:

@@ -30,13 +30,13 @@ class Messages:
     def read(self, item: Object) -> Content:
         if not (role_name := as_text(item.get("role"))):
             raise ValueError("it has no 'role'")
-        content = item.get("content")
-        found = [part for b in content for part in _read_block(b)] if isinstance(content, list) else None
-        found = parts.read_content(content) if found is None else found
-        answers = role_name == "user" and any(part.kind is Kind.RESULT for part in found)
-        if answers and isinstance(content, list):
-            return Content(Role.MIXED if any(map(_is_speech, content)) else Role.TOOL, found)
-        return Content(_ROLES.get(role_name, Role.USER), found)
+        role, content = _ROLES.get(role_name, Role.USER), item.get("content")
+        if not isinstance(content, list):
+            return Content(role, parts.read_content(content))
+        found = [part for block in content for part in _read_block(block)]
+        if role_name == "user" and any(part.kind is Kind.RESULT for part in found):
+            role = Role.MIXED if any(map(_is_speech, content)) else Role.TOOL
+        return Content(role, found)
 
     def count_messages(self, leading: list[Object]) -> int:
         return 0

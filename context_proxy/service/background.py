@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 HEAVY_BYTES = 32_000  # counting this much text takes a few milliseconds
+HEAVY_BODY = 2**21  # and so does parsing this much JSON
 
 
 class Background:

@@ -14,13 +14,12 @@ from context_proxy.ports.dialect import Request
 from context_proxy.ports.observer import Trouble
 from context_proxy.ports.upstream import Target
 from context_proxy.service import identity
-from context_proxy.service.background import HEAVY_BYTES, compute
+from context_proxy.service.background import HEAVY_BODY, HEAVY_BYTES, compute
 from context_proxy.service.conversations import Conversations
 from context_proxy.service.leases import Leases
 from context_proxy.service.means import Means
 from context_proxy.service.turn import Call, Turn
 
-_HEAVY_BODY = 2**21
 _MANY_MESSAGES = 48
 _MODES = {mode.value: mode for mode in (Mode.AUTO, Mode.FULL, Mode.APPEND)}
 
@@ -46,7 +45,7 @@ class Intake:
     async def parse(self, call: Call) -> tuple[Request, Target]:
         dialect = call.dialect
         request = await compute(
-            len(call.body) > _HEAVY_BODY, lambda: dialect.parse(parse_body(call.body, dialect.field))
+            len(call.body) > HEAVY_BODY, lambda: dialect.parse(parse_body(call.body, dialect.field))
         )
         call.trace.model = request.model
         target = self._means.upstreams.resolve(request.model)
@@ -60,7 +59,7 @@ class Intake:
             await self._fill_references(call, request)
         dialect = call.dialect
         arguments = request.items, dialect.name, dialect.read, self._means.count, dialect.field, request.offset
-        sent = await compute(len(call.body) > _HEAVY_BODY, lambda: Sent(*arguments))
+        sent = await compute(len(call.body) > HEAVY_BODY, lambda: Sent(*arguments))
         async with AsyncExitStack() as stack:
             if request.follows:
                 turn = await self._follow(call, request, sent, request.follows)

@@ -11,7 +11,7 @@ from context_proxy.ports.dialect import Reply
 from context_proxy.ports.observer import Trouble
 from context_proxy.ports.upstream import Answer, Headers
 from context_proxy.service import accounting
-from context_proxy.service.background import compute
+from context_proxy.service.background import HEAVY_BODY, compute
 from context_proxy.service.conversations import Conversations
 from context_proxy.service.embedding import Embedder
 from context_proxy.service.folding import Folding
@@ -59,7 +59,7 @@ class Proxy:
             return plan, _headers(turn, plan)
 
     async def embed(self, call: Call, sink: Sink) -> None:
-        body = await compute(len(call.body) > 2**21, lambda: parse_body(call.body, ""))
+        body = await compute(len(call.body) > HEAVY_BODY, lambda: parse_body(call.body, ""))
         call.trace.model = check_name("model", body.get("model"))
         target = self._means.upstreams.resolve(call.trace.model)
         call.trace.route, started = target.route.name, time.perf_counter()

@@ -11,7 +11,7 @@ from context_proxy.core.errors import StoreError
 from context_proxy.core.jsonio import Object
 from context_proxy.core.ledger import Entry
 from context_proxy.core.limits import is_name
-from context_proxy.core.nodes import Node, grow, holds, link, tip_id
+from context_proxy.core.nodes import Node, grow, holds, link, not_among, tip_id
 from context_proxy.ports.dialect import Dialect, Reply
 from context_proxy.ports.store import Commit, Handle
 from context_proxy.service.accounting import entry_for, preamble_id
@@ -85,11 +85,11 @@ class Recording:
     def _commit(self, live: Live, record: Record) -> tuple[Commit, list[Node] | None]:
         conversation, dialect, path = live.conversation, record.dialect, record.path
         state, start = conversation.state, record.appended_at
-        nodes = _unstored(conversation, path)
+        nodes = not_among(path, conversation.nodes)
         if start is not None and state.protocol == dialect.name and not holds(path, start, state.head):
             # The lease was lost, with the database perhaps, and another turn came first. This one goes after it.
             path = self.grown(dialect, conversation.branch, [node.item() for node in path[start:]])
-            nodes += [node for node in _unstored(conversation, path) if all(node.id != new.id for new in nodes)]
+            nodes += [node for node in not_among(path, conversation.nodes) if all(node.id != new.id for new in nodes)]
         after = state._replace(messages=state.messages + len(nodes), requests=state.requests + bool(record.entry))
         preamble = preamble_id(record.preamble)
         head = path if path and (record.becomes_head or not conversation.branch) else None
@@ -112,14 +112,6 @@ class Recording:
             release=(record.lease.name, record.lease.holder) if record.lease and record.lease.held else None,
         )
         return commit, head
-
-
-def _unstored(conversation: Conversation, path: list[Node]) -> list[Node]:
-    """The messages of the path that are not stored. Those that are stored always come first."""
-    start = len(path)
-    while start and path[start - 1].id not in conversation.nodes:
-        start -= 1
-    return path[start:]
 
 
 def _anchors(conversation: Conversation, record: Record, path: list[Node]) -> tuple[list[bytes], list[bytes]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
 
 from context_proxy.core.checkpoint import Checkpoint, Passage
-from context_proxy.core.nodes import Node
+from context_proxy.core.nodes import Node, not_among
 from context_proxy.core.passages import is_hidden
 from context_proxy.ports.search import TextIndex, VectorIndex
 
@@ -27,11 +27,7 @@ class Shelf(Generic[Index]):
         return self.index.size + _ROW_BYTES * len(self._rows) + _PART_BYTES * len(self._parts)
 
     def missing(self, path: Sequence[Node], end: int) -> Sequence[Node]:
-        """Messages are shelved in order, so the ones that are missing come last."""
-        start = end
-        while start and path[start - 1].id not in self._nodes:
-            start -= 1
-        return path[start:end]
+        return not_among(path, self._nodes, end)
 
     def note(self, nodes: Sequence[Node], passages: Sequence[tuple[Node, Passage]]) -> None:
         """Call it after adding the same passages to the index."""
