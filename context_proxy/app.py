@@ -9,31 +9,31 @@ from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
 
-from context_proxy.core.errors import UsageError
-from context_proxy.ports.dialect import Dialect
-from context_proxy.ports.search import Engines, VectorIndex
-from context_proxy.ports.store import Store
-from context_proxy.protocols.chat import Chat
-from context_proxy.protocols.messages import Messages
-from context_proxy.protocols.responses import Responses
+from context_proxy.concurrency.background import Background
+from context_proxy.errors import UsageError
+from context_proxy.protocols.adapter import ProtocolAdapter
+from context_proxy.protocols.chat.adapter import Chat
+from context_proxy.protocols.messages.adapter import Messages
+from context_proxy.protocols.responses.adapter import Responses
+from context_proxy.providers import bundled, targets
+from context_proxy.providers.routes import Providers
 from context_proxy.recall.fts import FtsIndex
+from context_proxy.recall.search import Engines, VectorIndex
 from context_proxy.service.archive import Archive
-from context_proxy.service.background import Background
 from context_proxy.service.conversations import Conversations
 from context_proxy.service.means import Means
 from context_proxy.service.proxy import Proxy
 from context_proxy.settings import loader
 from context_proxy.settings.schema import Settings
-from context_proxy.stores.sqlite import SqliteStore
+from context_proxy.store.rows import Store
+from context_proxy.store.sqlite import SqliteStore
 from context_proxy.telemetry.metrics import Telemetry
-from context_proxy.upstreams import bundled, targets
-from context_proxy.upstreams.providers import Providers
 from context_proxy.web.server import Server
 
 if TYPE_CHECKING:
-    from context_proxy.stores.postgres import PostgresStore
+    from context_proxy.store.postgres import PostgresStore
 
-DIALECTS: Mapping[str, Dialect] = {dialect.name: dialect for dialect in (Chat(), Responses(), Messages())}
+ADAPTERS: Mapping[str, ProtocolAdapter] = {adapter.name: adapter for adapter in (Chat(), Responses(), Messages())}
 _JOB_GRACE_SECONDS = 2
 
 
@@ -45,7 +45,7 @@ def make_store(url: str) -> "SqliteStore | PostgresStore":
     if url.startswith("sqlite:"):
         return SqliteStore(url)
     try:
-        from context_proxy.stores.postgres import PostgresStore
+        from context_proxy.store.postgres import PostgresStore
     except ModuleNotFoundError:
         raise UsageError("A PostgreSQL store needs the postgres extra: pip install '.[postgres]'") from None
     return PostgresStore(url)
@@ -65,7 +65,7 @@ class App:
             self.telemetry.expect(route.name)
         store, engines = store or make_store(settings.store), Engines(FtsIndex, _vector_index)
         self.means = Means(
-            settings, store, self.providers, DIALECTS, engines, self.telemetry, bundled.count, Background()
+            settings, store, self.providers, ADAPTERS, engines, self.telemetry, bundled.count, Background()
         )
         conversations = Conversations(store, int(settings.server.cache_mb * 2**20))
         self.proxy = Proxy(self.means, conversations)

@@ -12,18 +12,19 @@ import atheris
 with atheris.instrument_imports(
     include=["context_proxy.core", "context_proxy.protocols", "context_proxy.service.intake"]
 ):
-    from context_proxy.app import DIALECTS
-    from context_proxy.core import jsonio, sse
-    from context_proxy.core.content import Kind
-    from context_proxy.core.errors import ProxyError
-    from context_proxy.core.history import Sent, extend
-    from context_proxy.core.refusals import read_refusal
-    from context_proxy.ports.dialect import Prompt
+    from context_proxy.app import ADAPTERS
+    from context_proxy.errors import ProxyError
+    from context_proxy.history.content import Kind
+    from context_proxy.history.resolving import IncomingMessages, extend
+    from context_proxy.protocols import sse
+    from context_proxy.protocols.adapter import Prompt
+    from context_proxy.providers.refusals import read_refusal
     from context_proxy.service.intake import parse_body
+    from context_proxy.text import jsonio
 
 from testbed import replies
 
-_DIALECTS = list(DIALECTS.values())
+_DIALECTS = list(ADAPTERS.values())
 _SWAPS: list[Any] = [
     None,
     True,
@@ -68,40 +69,42 @@ def _damaged(value: Any, choices: bytes) -> Any:
 
 def request(data: bytes) -> None:
     """Anything is refused with a ProxyError, or can be stored, shortened and sent."""
-    dialect = _DIALECTS[sum(data[:1]) % 3]
+    adapter = _DIALECTS[sum(data[:1]) % 3]
     try:
-        body = _damaged(parse_body(data[9:], dialect.field), data[1:9])
-        parsed = dialect.parse(body)
-        path = extend([], Sent(parsed.items, dialect.name, dialect.read, len, dialect.field), 0)
+        body = _damaged(parse_body(data[9:], adapter.field), data[1:9])
+        parsed = adapter.parse(body)
+        path = extend([], IncomingMessages(parsed.items, adapter.name, adapter.read, len, adapter.field), 0)
     except ProxyError:
         return
     try:
-        for item in parsed.leading:
-            dialect.read(item)
+        for item in parsed.system_messages:
+            adapter.read(item)
     except ValueError:
         return
     items = []
     for node in path:
-        short = dialect.shorten(node.item(), 40)
-        assert dialect.read(short).ids(Kind.CALL) == dialect.read(node.item()).ids(Kind.CALL)
-        items.append(dialect.prepend(dialect.without_thinking(short) or short, "Recalled."))
+        short = adapter.shorten(node.item(), 40)
+        assert adapter.read(short).ids(Kind.CALL) == adapter.read(node.item()).ids(Kind.CALL)
+        items.append(adapter.prepend(adapter.without_thinking(short) or short, "Recalled."))
     for placement in ("system", "merged", "user"):
         jsonio.dumps(
-            dialect.assemble(parsed, Prompt(parsed.leading, items, "Summary.", placement, 99, [0][: len(items)]))
+            adapter.assemble(
+                parsed, Prompt(parsed.system_messages, items, "Summary.", placement, 99, [0][: len(items)])
+            )
         )
 
 
 def stream(data: bytes) -> None:
     """No byte is lost, where the chunks end makes no difference, and nothing raises but ValueError."""
-    dialect, size, raw = _DIALECTS[sum(data[:1]) % 3], 1 + sum(data[1:2]) ** 2 // 16, data[9:]
+    adapter, size, raw = _DIALECTS[sum(data[:1]) % 3], 1 + sum(data[1:2]) ** 2 // 16, data[9:]
     splitter = sse.Splitter()
     events = [event for start in range(0, len(raw), size) for event in splitter.feed(raw[start : start + size])]
     events += filter(None, [splitter.finish()])
     assert b"".join(event.raw for event in events) == raw
     whole = sse.Splitter()
     assert [e.data for e in [*whole.feed(raw), whole.finish()] if e and e.data] == [e.data for e in events if e.data]
-    parsed = dialect.parse({"model": "m", dialect.field: [{"role": "user"}], "previous_response_id": "r"})
-    assembler = dialect.assembler(parsed)
+    parsed = adapter.parse({"model": "m", adapter.field: [{"role": "user"}], "previous_response_id": "r"})
+    assembler = adapter.assembler(parsed)
     for number, event in enumerate(events):
         if event.data and number == sum(data[2:3]) % len(events):
             with suppress(ValueError):
@@ -111,23 +114,23 @@ def stream(data: bytes) -> None:
     for item in assembler.reply().items:
         jsonio.dumps(item)
         with suppress(ValueError):
-            dialect.read(item).tokens(len)
+            adapter.read(item).tokens(len)
 
 
 def _seeds(name: str) -> list[bytes]:
     say = replies.Say("Hi é.", [("c", "f", {"a": "b"})])
     seeds = []
-    for number, dialect in enumerate(_DIALECTS):
-        reply = replies.whole(dialect.name, say, 9)
+    for number, adapter in enumerate(_DIALECTS):
+        reply = replies.whole(adapter.name, say, 9)
         image = {"role": "user", "content": [{"type": "text", "text": "Look."}, {"type": "image_url", "image_url": {}}]}
         results = {
             "chat": {"role": "tool", "tool_call_id": "c", "content": "Found."},
             "responses": {"type": "function_call_output", "call_id": "c", "output": "Found."},
             "messages": {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "Found."}]},
         }
-        items = [{"role": "system", "content": "Be."}, image, *dialect.reply(reply, None).items, results[dialect.name]]
-        body = {"model": "m", dialect.field: items, "system": "Be.", "max_tokens": 9, "thinking": {"budget_tokens": 99}}
-        sample = jsonio.dumps(body) if name == "request" else b"".join(replies.events(dialect.name, reply))
+        items = [{"role": "system", "content": "Be."}, image, *adapter.reply(reply, None).items, results[adapter.name]]
+        body = {"model": "m", adapter.field: items, "system": "Be.", "max_tokens": 9, "thinking": {"budget_tokens": 99}}
+        sample = jsonio.dumps(body) if name == "request" else b"".join(replies.events(adapter.name, reply))
         seeds.append(bytes([number, 60, *[0] * 7]) + sample)
     return seeds
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from context_proxy.upstreams import bundled
+from context_proxy.providers import bundled
 
 Object = dict[str, Any]
 count = lru_cache(50_000)(bundled.count)

@@ -10,8 +10,8 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from context_proxy.core.errors import StoreError
-from context_proxy.stores.scripts import Access, Query
+from context_proxy.errors import StoreError
+from context_proxy.store.scripts import Access, Query
 from testbed.process import ProxyProcess, eventually
 from testbed.provider import error, note_tags
 from testbed.replies import Say
@@ -46,7 +46,7 @@ class Saboteur:
 
 @pytest.mark.parametrize("history", ["full", "append"])
 def test_whichever_operation_fails_every_answered_turn_is_kept(start, provider, monkeypatch, history):
-    monkeypatch.setattr("context_proxy.service.backoff.FIRST_SECONDS", 0)
+    monkeypatch.setattr("context_proxy.concurrency.backoff.FIRST_SECONDS", 0)
     saboteur = Saboteur()
     provider.answer = lambda _: error(500, "down") if saboteur.due() else Say("Understood.")
     provider.summarise = lambda seen: error(500, "down") if saboteur.due() else note_tags(seen)
@@ -94,7 +94,7 @@ def fill(rig):
 
 @pytest.mark.parametrize("break_store", [lock, remove, fill])
 def test_with_the_store_down_a_whole_history_is_served_and_an_appended_turn_gets_503(start, monkeypatch, break_store):
-    monkeypatch.setattr("context_proxy.stores.sqlite._BUSY_MS", 100)
+    monkeypatch.setattr("context_proxy.store.sqlite._BUSY_MS", 100)
     rig = start()
     rig.client("appended").send([user("One.")])
     mend = break_store(rig)

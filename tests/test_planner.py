@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from context_proxy.core import planner
-from context_proxy.core.budget import Limits, recall_share, summary_share
-from context_proxy.core.checkpoint import Checkpoint, Passage, Recalled, Shortened, Span
-from context_proxy.core.content import Role
-from context_proxy.core.nodes import grow
-from context_proxy.core.summary_tree import Summary, SummaryTree, next_size
-from context_proxy.protocols.chat import Chat
+from context_proxy.history.content import Role
+from context_proxy.history.messages import grow
+from context_proxy.planning import planner
+from context_proxy.planning.budget import Limits, recall_share, summary_share
+from context_proxy.planning.checkpoint import Checkpoint, Passage, Recalled, Shortened, Span
+from context_proxy.protocols.chat.adapter import Chat
+from context_proxy.summaries.tree import Summary, SummaryTree, next_size
 from testbed.prompts import broken_pairs, lines_of
 from tests.support.clients import assistant, call, result, system, user
 

@@ -2,7 +2,7 @@ import zlib
 
 import pytest
 
-from context_proxy.core.passages import OPENING
+from context_proxy.recall.passages import OPENING
 from tests.support.clients import assistant, call, prose, result, turns, user
 
 

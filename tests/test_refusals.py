@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from context_proxy.core.refusals import Overflow, read_refusal
+from context_proxy.providers.refusals import Overflow, read_refusal
 from testbed.provider import Raw, error
 from testbed.replies import Say
 from tests.support.clients import MARKER, assistant, events, system, turns, user

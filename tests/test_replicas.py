@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from context_proxy.stores import postgres as driver
+from context_proxy.store import postgres as driver
 from testbed.process import ProxyProcess, answers, eventually
 from testbed.provider import note_tags
 from testbed.replies import Say
@@ -83,8 +83,8 @@ def test_summaries_windows_and_deletes_are_shared(start, provider, store_url):
 def test_a_dead_holders_lease_runs_out_and_a_lost_lease_loses_no_turn(start, provider, store_url, monkeypatch):
     one, two = (start({"store": store_url}, history="append") for _ in range(2))
     one.client().send([user("One.")])
-    monkeypatch.setattr("context_proxy.service.leases.LEASE_SECONDS", 0.1)
-    monkeypatch.setattr("context_proxy.service.leases.Leases._renew", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr("context_proxy.store.leases.LEASE_SECONDS", 0.1)
+    monkeypatch.setattr("context_proxy.store.leases.Leases._renew", lambda *_: asyncio.sleep(0))
     provider.answer = lambda seen: Say("Late.", delay=1.5) if seen.lines[-1].text == "Slow." else Say("Quick.")
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(one.client().send, [user("Slow.")])

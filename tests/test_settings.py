@@ -2,10 +2,10 @@ import pytest
 
 from context_proxy.app import load_settings
 from context_proxy.cli.serve import check_exposure
-from context_proxy.core.budget import Window
-from context_proxy.core.errors import ProxyError, UsageError
+from context_proxy.errors import ProxyError, UsageError
+from context_proxy.planning.budget import Window
+from context_proxy.providers.routes import Providers
 from context_proxy.settings.schema import Settings
-from context_proxy.upstreams.providers import Providers
 
 PLAIN = "routes:\n  - name: chat\n    model: openai/gpt-4o\n    context_window: 128000\n    api_key: ${KEY}\n"
 

@@ -9,18 +9,18 @@ from pathlib import Path
 import pytest
 
 from context_proxy.app import make_store
-from context_proxy.core.conversation import Habit, Key, State
-from context_proxy.core.errors import StoreError, UsageError
-from context_proxy.core.ledger import Entry, Spend
-from context_proxy.core.nodes import grow
-from context_proxy.core.summary_tree import Summary
-from context_proxy.ports.store import Commit, Handle, Vector
-from context_proxy.protocols.chat import Chat
-from context_proxy.stores import migrations
+from context_proxy.engine.ledger import RequestRecord, Spend
+from context_proxy.errors import StoreError, UsageError
+from context_proxy.history.conversation import ClientStyle, ConversationKey, ConversationState
+from context_proxy.history.messages import grow
+from context_proxy.protocols.chat.adapter import Chat
+from context_proxy.store import migrations
+from context_proxy.store.rows import Commit, ResponseRef, Vector
+from context_proxy.summaries.tree import Summary
 from tests.support.clients import assistant, user
 from tests.support.database import query
 
-KEY = Key("ann", "talk")
+KEY = ConversationKey("ann", "talk")
 ODD = "nul \0 half \ud83d é"
 
 
@@ -43,22 +43,24 @@ def with_store(test):
     return run
 
 
-def turn(before=State(), text=ODD, time=100.0, **more):  # noqa: B008
+def turn(before=ConversationState(), text=ODD, time=100.0, **more):  # noqa: B008
     path, read = [], Chat().read
     for message in (user(text), assistant("Yes.")):
         grow(path, message, read(message), "chat", read, len)
     ends = path[0].id, 1, path[1].id, b"p"
-    entry = Entry(f"r{before.requests}", time, "chat", "chat", "none", False, *ends, None, 9, 7, 0, 0.5, b"\0")
-    after = State(before.uid, before.messages + 2, before.requests + 1, 0, "chat", path[1].id, b"p", Habit.RESENDS)
+    entry = RequestRecord(f"r{before.requests}", time, "chat", "chat", "none", False, *ends, None, 9, 7, 0, 0.5, b"\0")
+    after = ConversationState(
+        before.uid, before.messages + 2, before.requests + 1, 0, "chat", path[1].id, b"p", ClientStyle.RESENDS
+    )
     return Commit(before, after, time, "Title", 2, path, (b"p", b"[]"), entry, **more)
 
 
 @with_store
 async def test_a_commit_is_read_back_whole_and_only_what_is_new_is_read_again(store):
-    assert await store.changes(KEY, State()) is None
+    assert await store.changes(KEY, ConversationState()) is None
     first = turn()
     state = first.after._replace(uid=await store.commit(KEY, first))
-    changes = await store.changes(KEY, State())
+    changes = await store.changes(KEY, ConversationState())
     assert (changes.state, changes.entries, changes.preamble) == (state, [first.entry], b"[]")
     assert list(map(astuple, changes.nodes)) == list(map(astuple, first.nodes))
     assert changes.nodes[0].item() == user(ODD)
@@ -71,7 +73,7 @@ async def test_a_commit_is_read_back_whole_and_only_what_is_new_is_read_again(st
 async def test_of_racing_commits_one_wins(store):
     uids = await asyncio.gather(*(store.commit(KEY, turn(text=str(number))) for number in range(6)))
     assert len(list(filter(None, uids))) == 1
-    state = (await store.changes(KEY, State())).state
+    state = (await store.changes(KEY, ConversationState())).state
     assert (
         len(list(filter(None, await asyncio.gather(*(store.commit(KEY, turn(state, str(n))) for n in range(6)))))) == 1
     )
@@ -79,20 +81,20 @@ async def test_of_racing_commits_one_wins(store):
 
 @with_store
 async def test_a_commit_that_fails_halfway_leaves_nothing_and_harms_no_other(store):
-    broken = replace(turn(), handles=[Handle("id", None, b"", None)])
+    broken = replace(turn(), handles=[ResponseRef("id", None, b"", None)])
     results = await asyncio.gather(
-        store.commit(KEY, broken), store.commit(Key("bob", "talk"), turn()), return_exceptions=True
+        store.commit(KEY, broken), store.commit(ConversationKey("bob", "talk"), turn()), return_exceptions=True
     )
     assert isinstance(results[0], StoreError)
     assert [overview.tenant for overview in await store.overviews(None, None, "", None, 9)] == ["bob"]
-    assert await store.changes(KEY, State()) is None
+    assert await store.changes(KEY, ConversationState()) is None
 
 
 @with_store
 async def test_a_summarys_cost_is_charged_to_the_next_request_once(store):
     await store.create(KEY, 1.0)
     assert await store.overviews(None, None, "", None, 9) == []
-    state, summary = (await store.changes(KEY, State())).state, Summary(0, 2, b"node", 1, 5, ODD)
+    state, summary = (await store.changes(KEY, ConversationState())).state, Summary(0, 2, b"node", 1, 5, ODD)
     assert await store.add_summary(state.uid, summary, Spend(30, 4, 2.0), anchor=True)
     assert (await store.changes(KEY, state)).summaries == [summary]
     await store.commit(KEY, first := turn(state))
@@ -115,7 +117,7 @@ async def test_after_a_delete_a_copy_is_void_and_late_writes_do_nothing(store):
 
 @with_store
 async def test_anchors_handles_and_vectors_are_found_by_their_owner_alone(store):
-    handle = Handle("resp", b"node", b"p", b"{}")
+    handle = ResponseRef("resp", b"node", b"p", b"{}")
     uid = await store.commit(KEY, first := turn(anchors=[b"old"], handles=[handle]))
     await store.commit(KEY, turn(first.after._replace(uid=uid), "More.", anchors=[b"new"], passed=[b"old"]))
     many = [str(number).encode() for number in range(1200)]
@@ -136,11 +138,11 @@ async def test_anchors_handles_and_vectors_are_found_by_their_owner_alone(store)
 @with_store
 async def test_paging_and_expiry_go_by_last_use(store):
     for name, time in (("a", 1.0), ("b", 2.0), ("c", 2.0)):
-        await store.commit(Key("ann", name), turn(time=time))
+        await store.commit(ConversationKey("ann", name), turn(time=time))
     (latest,) = await store.overviews("ann", None, "", None, 1)
     rest = await store.overviews("ann", None, "", (latest.updated, latest.uid), 9)
     assert [overview.name for overview in (latest, *rest)] == ["c", "b", "a"]
-    assert await store.expire(1.5, 9) == [Key("ann", "a")]
+    assert await store.expire(1.5, 9) == [ConversationKey("ann", "a")]
 
 
 @with_store

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from context_proxy.app import DIALECTS
-from context_proxy.core import jsonio, sse
-from context_proxy.upstreams.bundled import count
+from context_proxy.app import ADAPTERS
+from context_proxy.protocols import sse
+from context_proxy.providers.bundled import count
+from context_proxy.text import jsonio
 from testbed import replies
 from testbed.provider import Raw
 from testbed.replies import Say
@@ -67,18 +68,18 @@ def test_an_awkward_stream_is_relayed_byte_for_byte_and_stored_whole(start, prov
     st.sampled_from(list(PATHS)), st.text(min_size=1), st.text(), st.sampled_from([b"\n", b"\r\n", b"\r"]), st.data()
 )
 def test_a_stream_split_anywhere_assembles_to_the_whole_reply(protocol, text, argument, newline, data):
-    dialect, whole = DIALECTS[protocol], replies.whole(protocol, Say(text, [("c", "f", {"a": argument})]), 9)
-    request = dialect.parse({"model": "m", **body_for(protocol, [user("x")])})
+    adapter, whole = ADAPTERS[protocol], replies.whole(protocol, Say(text, [("c", "f", {"a": argument})]), 9)
+    request = adapter.parse({"model": "m", **body_for(protocol, [user("x")])})
     stream = b"".join(replies.events(protocol, whole)).replace(b"\n", newline)
     edges = sorted(data.draw(st.sets(st.integers(0, len(stream)), max_size=30)))
-    splitter, assembler = sse.Splitter(), dialect.assembler(request)
+    splitter, assembler = sse.Splitter(), adapter.assembler(request)
     found = [
         event
         for start, end in zip([0, *edges], [*edges, None], strict=True)
         for event in splitter.feed(stream[start:end])
     ]
     assert b"".join(assembler.feed(event)[1] for event in found) == stream
-    assert assembler.reply() == dialect.reply(whole, request)
+    assert assembler.reply() == adapter.reply(whole, request)
 
 
 json_values = st.recursive(

@@ -12,8 +12,8 @@ from aiohttp import web
 
 from benchmarks.overhead import text
 from benchmarks.overhead.serving import listen
-from context_proxy.core.passages import OPENING
-from context_proxy.core.summary_message import MARKER
+from context_proxy.recall.passages import OPENING
+from context_proxy.summaries.rendering import MARKER
 
 MODEL = "gpt-4o-mini"
 SUMMARISER = "gpt-4.1-nano"

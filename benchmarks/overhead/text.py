@@ -5,7 +5,7 @@ import re
 from functools import cache
 from itertools import accumulate
 
-from context_proxy.upstreams import bundled
+from context_proxy.providers import bundled
 
 STREAM_CHUNKS = 200
 BYTES_PER_TOKEN = 5.4  # of a request made of this text, its JSON included

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 from context_proxy.app import load_settings
 from context_proxy.cli.serve import check_exposure
-from context_proxy.core import budget
-from context_proxy.core.budget import Window
-from context_proxy.ports.upstream import Target
+from context_proxy.planning import budget
+from context_proxy.planning.budget import Window
+from context_proxy.providers.routes import Providers
+from context_proxy.providers.targets import DIRECT
+from context_proxy.providers.upstream import Target
 from context_proxy.settings import loader
 from context_proxy.settings.schema import Route, Settings
-from context_proxy.upstreams.providers import Providers
-from context_proxy.upstreams.targets import DIRECT
 
 
 def run(options: Namespace) -> None:

@@ -8,12 +8,12 @@ from argparse import Namespace
 
 from context_proxy.app import App, load_settings
 from context_proxy.cli import saved, tables
-from context_proxy.core import jsonio
-from context_proxy.core.conversation import Key
-from context_proxy.core.errors import UsageError
-from context_proxy.core.jsonio import Object
+from context_proxy.errors import UsageError
+from context_proxy.history.conversation import ConversationKey
 from context_proxy.service.archive import Archive, describe
-from context_proxy.stores.sqlite import SqliteStore
+from context_proxy.store.sqlite import SqliteStore
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
 from context_proxy.web.access import ADMIN, ANONYMOUS
 
 _LATEST_REQUESTS = 20
@@ -78,10 +78,11 @@ async def _show(archive: Archive, options: Namespace) -> None:
 
 async def _import(archive: Archive, options: Namespace, default_tenant: str) -> None:
     conversations = saved.read(options.file)
-    for number, (dialect, request) in enumerate(conversations, 1):
+    for number, (adapter, request) in enumerate(conversations, 1):
         name = (options.id or options.file.stem) + (f"-{number}" if len(conversations) > 1 else "")
-        await archive.add(key := Key(options.tenant or default_tenant, name), dialect, request)
-        print(f"Imported {len(request.leading) + len(request.items):,} messages as {name}, of the tenant {key.tenant}.")
+        await archive.add(key := ConversationKey(options.tenant or default_tenant, name), adapter, request)
+        count = len(request.system_messages) + len(request.items)
+        print(f"Imported {count:,} messages as {name}, of the tenant {key.tenant}.")
 
 
 def _when(moment: float) -> str:

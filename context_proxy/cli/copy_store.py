@@ -8,10 +8,10 @@ from contextlib import AsyncExitStack
 from pydantic import ValidationError
 
 from context_proxy.app import make_store
-from context_proxy.core.errors import UsageError
+from context_proxy.errors import UsageError
 from context_proxy.settings.schema import Settings
-from context_proxy.stores import transfer
-from context_proxy.stores.sqlite import SqliteStore
+from context_proxy.store import transfer
+from context_proxy.store.sqlite import SqliteStore
 
 
 def run(options: Namespace) -> None:

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from context_proxy.cli import saved, serve
 from context_proxy.cli.player import Player
-from context_proxy.core.conversation import Key
-from context_proxy.core.errors import UsageError
-from context_proxy.ports.store import Overview
+from context_proxy.errors import UsageError
+from context_proxy.history.conversation import ConversationKey
+from context_proxy.store.rows import Overview
 from context_proxy.telemetry import logs
 from context_proxy.web.access import ANONYMOUS
 
 WINDOW = 1500
-_KEY = Key(ANONYMOUS, "demo")
+_KEY = ConversationKey(ANONYMOUS, "demo")
 _REQUEST = """\
   curl {address}/v1/chat/completions -H 'X-Conversation-Id: demo' -H 'X-Context-History: append' \\
     -d '{{"model": "demo", "messages": [{{"role": "user", "content": "Who is allergic to what?"}}]}}'"""

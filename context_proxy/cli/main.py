@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from context_proxy import __version__
-from context_proxy.core.errors import ProxyError, UsageError
+from context_proxy.errors import ProxyError, UsageError
 
 
 def _between(lowest: int, highest: int) -> Callable[[str], int]:

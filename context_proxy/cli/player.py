@@ -7,15 +7,15 @@ from pathlib import Path
 from context_proxy.app import App
 from context_proxy.cli.saved import Saved
 from context_proxy.cli.stand_in import SUMMARISER, StandIn
-from context_proxy.core import jsonio
-from context_proxy.core.content import Role
-from context_proxy.core.conversation import Key
-from context_proxy.core.errors import ProxyError
-from context_proxy.ports.dialect import Prompt
-from context_proxy.ports.observer import Trace
-from context_proxy.ports.upstream import Caller, Headers
+from context_proxy.errors import ProxyError
+from context_proxy.history.content import Role
+from context_proxy.history.conversation import ConversationKey
+from context_proxy.protocols.adapter import Prompt
+from context_proxy.providers.upstream import Caller, Headers
 from context_proxy.service.turn import Call
 from context_proxy.settings.schema import Settings
+from context_proxy.telemetry.observer import RequestTrace
+from context_proxy.text import jsonio
 
 
 class _Unheard:
@@ -42,14 +42,14 @@ class Player:
         self._route, self._stand_in = route, StandIn(settings.routes)
         self.app = App(settings, self._stand_in)
 
-    async def play(self, saved: Saved, key: Key) -> AsyncIterator[ProxyError | None]:
+    async def play(self, saved: Saved, key: ConversationKey) -> AsyncIterator[ProxyError | None]:
         """Makes one request for each saved reply, and yields the refusal of each one that cannot fit."""
-        dialect, request = saved
+        adapter, request = saved
         caller = Caller(key.tenant, {"x-conversation-id": key.name, "x-context-history": "append"})
         stored = 0
         for start, end in replies(saved):
-            body = dialect.assemble(request, Prompt(request.leading, request.items[stored:start]))
-            call = Call(caller, dialect, jsonio.dumps({**body, "model": self._route}), _trace(dialect.name))
+            body = adapter.assemble(request, Prompt(request.system_messages, request.items[stored:start]))
+            call = Call(caller, adapter, jsonio.dumps({**body, "model": self._route}), _trace(adapter.name))
             self._stand_in.scripted = request.items[start:end]
             try:
                 await self.app.proxy.converse(call, _Unheard())
@@ -66,7 +66,7 @@ class Player:
 
 def replies(saved: Saved) -> Iterator[tuple[int, int]]:
     """The bounds of each reply. A last question with none gets an empty one."""
-    contents = [saved.dialect.read(item) for item in saved.request.items]
+    contents = [saved.adapter.read(item) for item in saved.request.items]
     end = 0
     for start, content in enumerate(contents):
         if content.role is Role.ASSISTANT and start > end:
@@ -78,5 +78,5 @@ def replies(saved: Saved) -> Iterator[tuple[int, int]]:
         yield len(contents), len(contents)
 
 
-def _trace(protocol: str) -> Trace:
-    return Trace(f"req_{secrets.token_hex(8)}", protocol)
+def _trace(protocol: str) -> RequestTrace:
+    return RequestTrace(f"req_{secrets.token_hex(8)}", protocol)

@@ -11,11 +11,12 @@ from rich.progress import Progress
 
 from context_proxy.cli import saved, tables
 from context_proxy.cli.player import Player, replies
-from context_proxy.core.conversation import Key
-from context_proxy.core.errors import UsageError
-from context_proxy.core.jsonio import Object
-from context_proxy.core.ledger import Entry, Prices
-from context_proxy.upstreams import bundled
+from context_proxy.engine.ledger import RequestRecord
+from context_proxy.errors import UsageError
+from context_proxy.history.conversation import ConversationKey
+from context_proxy.providers import bundled
+from context_proxy.providers.prices import Prices
+from context_proxy.text.jsonio import Object
 
 _NOTE = "Summary sizes are estimated: no model was called. Costs are for input, and assume a warm prompt cache."
 _ROUTE = "replay"
@@ -43,18 +44,18 @@ async def _replay(player: Player, conversations: list[saved.Saved], prices: Pric
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
             bar = progress.add_task("Replaying", total=sum(1 for one in conversations for _ in replies(one)))
             for number, conversation in enumerate(conversations):
-                key, refused = Key(_ROUTE, str(number)), 0
+                key, refused = ConversationKey(_ROUTE, str(number)), 0
                 async for refusal in player.play(conversation, key):
                     refused += refusal is not None
                     progress.advance(bar)
                 found = await app.means.store.overviews(*key, "", None, 1)
                 entries = await app.means.store.entries(found[0].uid, 0, found[0].requests) if found else []
-                messages = len(conversation.request.leading) + len(conversation.request.items)
+                messages = len(conversation.request.system_messages) + len(conversation.request.items)
                 results.append({"messages": messages, "refused": refused, **_figures(entries, prices)})
     return results
 
 
-def _figures(entries: list[Entry], prices: Prices) -> Object:
+def _figures(entries: list[RequestRecord], prices: Prices) -> Object:
     spent = sum(entry.summariser_input for entry in entries), sum(entry.summariser_output for entry in entries)
     cost = sum(prices.prompt(entry.forwarded, entry.cached) for entry in entries)
     cost += spent[0] * prices.input + spent[1] * prices.output

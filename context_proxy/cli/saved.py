@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from context_proxy.app import DIALECTS
-from context_proxy.core import jsonio
-from context_proxy.core.errors import ProxyError, UsageError
-from context_proxy.core.jsonio import Object, as_objects
-from context_proxy.core.textfiles import decode
-from context_proxy.ports.dialect import Dialect, Request
+from context_proxy.app import ADAPTERS
+from context_proxy.errors import ProxyError, UsageError
+from context_proxy.protocols.adapter import ProtocolAdapter, Request
+from context_proxy.text import jsonio
+from context_proxy.text.files import decode
+from context_proxy.text.jsonio import Object, as_objects
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _SHAPES = 'It must be {"messages": [...]}, a list of messages, or JSON Lines of either or of single messages.'
 
 
 class Saved(NamedTuple):
-    dialect: Dialect
+    adapter: ProtocolAdapter
     request: Request
 
 
@@ -70,21 +70,23 @@ def _conversation(value: Any, where: str) -> Saved:
     document = {"messages": value} if isinstance(value, list) else value
     if not isinstance(document, dict) or "messages" not in document:
         raise UsageError(f"{where}: this is not a conversation, as it has no 'messages'. {_SHAPES}")
-    if (dialect := DIALECTS.get(str(document.get("protocol") or _protocol(document)))) is None:
-        raise UsageError(f"{where}: 'protocol' must be one of {', '.join(DIALECTS)}.")
+    if (adapter := ADAPTERS.get(str(document.get("protocol") or _protocol(document)))) is None:
+        raise UsageError(f"{where}: 'protocol' must be one of {', '.join(ADAPTERS)}.")
     try:
-        request = dialect.from_export(document)
+        request = adapter.from_export(document)
     except ProxyError as error:
         raise UsageError(f"{where}: {error}") from None
-    for number, item in enumerate([*request.leading, *request.items], 1 + request.offset - len(request.leading)):
+    for number, item in enumerate(
+        [*request.system_messages, *request.items], 1 + request.offset - len(request.system_messages)
+    ):
         try:
             jsonio.check_depth(item)
-            dialect.read(item)
+            adapter.read(item)
             if "role" in item and item.keys() <= {"role", "text", "parts", "message"} and len(item) > 1:
                 raise ValueError("it has no 'content'")
         except ValueError as error:
             raise UsageError(f"{where}: message {number} is not valid: {error}.") from None
-    return Saved(dialect, request)
+    return Saved(adapter, request)
 
 
 def _protocol(document: Object) -> str:

@@ -16,11 +16,11 @@ from starlette.applications import Starlette
 from uvicorn.supervisors import Multiprocess
 
 from context_proxy.app import App, load_settings, make_store
-from context_proxy.core.errors import UsageError
+from context_proxy.errors import UsageError
+from context_proxy.providers.targets import holds_keys
 from context_proxy.settings.schema import Settings
 from context_proxy.telemetry import logs
 from context_proxy.telemetry.metrics import MULTIPROCESS_VARIABLE
-from context_proxy.upstreams.targets import holds_keys
 from context_proxy.web.access import is_loopback
 
 

@@ -6,18 +6,19 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 
-from context_proxy.app import DIALECTS
-from context_proxy.core import jsonio, sse
-from context_proxy.core.budget import Window
-from context_proxy.core.clipping import trim
-from context_proxy.core.errors import ProxyError
-from context_proxy.core.jsonio import Object
-from context_proxy.core.passages import CLOSING, OPENING
-from context_proxy.ports.upstream import Answer, Caller, Target
+from context_proxy.app import ADAPTERS
+from context_proxy.errors import ProxyError
+from context_proxy.planning.budget import Window
+from context_proxy.protocols import sse
+from context_proxy.providers.bundled import count
+from context_proxy.providers.routes import Providers
+from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
+from context_proxy.recall.passages import CLOSING, OPENING
 from context_proxy.recall.terms import subject_terms
 from context_proxy.settings.schema import Route
-from context_proxy.upstreams.bundled import count
-from context_proxy.upstreams.providers import Providers
+from context_proxy.text import jsonio
+from context_proxy.text.clipping import trim
+from context_proxy.text.jsonio import Object
 
 SUMMARISER = "stand-in-summariser"
 _LABEL = "Stand-in summary (keywords, no model):"
@@ -35,18 +36,18 @@ class StandIn(Providers):
     async def window(self, target: Target, ask: bool = True) -> Window | None:
         return target.window
 
-    async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> Answer:
+    async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
         if target.name == SUMMARISER:
             text = _keywords(body["messages"][0]["content"], body["max_tokens"] * 5 // 7)
-            return Answer(200, _JSON, jsonio.dumps(_completion({"role": "assistant", "content": text})))
+            return UpstreamResponse(200, _JSON, jsonio.dumps(_completion({"role": "assistant", "content": text})))
         if self.scripted is not None:
-            return Answer(200, _JSON, jsonio.dumps(_scripted(protocol, self.scripted)))
+            return UpstreamResponse(200, _JSON, jsonio.dumps(_scripted(protocol, self.scripted)))
         if protocol != "chat":
             raise ProxyError(400, "demo_only", "The demo's stand-in answers /v1/chat/completions alone.")
         message = {"role": "assistant", "content": _answer(body["messages"])}
         if body.get("stream"):
-            return Answer(200, [("content-type", "text/event-stream")], chunks=_stream(message))
-        return Answer(200, _JSON, jsonio.dumps(_completion(message)))
+            return UpstreamResponse(200, [("content-type", "text/event-stream")], chunks=_stream(message))
+        return UpstreamResponse(200, _JSON, jsonio.dumps(_completion(message)))
 
 
 def _keywords(prompt: str, tokens: int) -> str:
@@ -58,7 +59,7 @@ def _keywords(prompt: str, tokens: int) -> str:
 
 
 def _answer(messages: list[Object]) -> str:
-    latest = DIALECTS["chat"].read(messages[-1]).text()
+    latest = ADAPTERS["chat"].read(messages[-1]).text()
     opening = f"[Stand-in, not a language model] I was given {len(messages)} message{'s' * (len(messages) > 1)}."
     if not latest.startswith(OPENING):
         return f"{opening} Nothing was recalled for the last one."

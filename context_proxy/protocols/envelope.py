@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from context_proxy.core import jsonio
-from context_proxy.core.errors import ProxyError, invalid
-from context_proxy.core.jsonio import Object, as_object
-from context_proxy.core.limits import MAX_MESSAGES, check_name
-from context_proxy.core.sse import Event
-from context_proxy.ports.dialect import Prompt
+from context_proxy.errors import ProxyError, invalid
+from context_proxy.limits import MAX_MESSAGES, check_name
+from context_proxy.protocols.adapter import Prompt
 from context_proxy.protocols.parts import with_prefix, with_suffix
+from context_proxy.protocols.sse import Event
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object, as_object
 
 SYSTEM_ROLES = ("system", "developer")
 
@@ -55,16 +55,16 @@ def tools_of(body: Object, *fields: str) -> list[Any]:
     return [body[field] for field in fields if body.get(field)]
 
 
-def with_summary(prompt: Prompt, leading: list[Object], text_type: str) -> tuple[list[Object], list[Object]]:
+def with_summary(prompt: Prompt, system_messages: list[Object], text_type: str) -> tuple[list[Object], list[Object]]:
     """The system messages and the others, for a protocol whose system prompt is made of messages."""
     summary, items = prompt.summary, prompt.items
     if summary is None:
-        return leading, items
+        return system_messages, items
     if prompt.placement == "user":
-        return leading, summary_as_user(summary, items, text_type)
-    if prompt.placement == "merged" and leading:
-        return [with_suffix(leading[0], summary, text_type), *leading[1:]], items
-    return [*leading, {"role": "system", "content": summary}], items
+        return system_messages, summary_as_user(summary, items, text_type)
+    if prompt.placement == "merged" and system_messages:
+        return [with_suffix(system_messages[0], summary, text_type), *system_messages[1:]], items
+    return [*system_messages, {"role": "system", "content": summary}], items
 
 
 def summary_as_user(summary: str, items: list[Object], text_type: str) -> list[Object]:

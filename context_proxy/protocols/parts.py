@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from context_proxy.core import jsonio
-from context_proxy.core.clipping import clip
-from context_proxy.core.content import Kind, Part
-from context_proxy.core.jsonio import Object, as_object, as_text
-from context_proxy.core.nodes import digest
+from context_proxy.history.content import Kind, Part
+from context_proxy.history.messages import digest
+from context_proxy.text import jsonio
+from context_proxy.text.clipping import clip
+from context_proxy.text.jsonio import Object, as_object, as_text
 
 IMAGE_TOKENS = 800
 _TEXT_TYPES = ("text", "input_text", "output_text")

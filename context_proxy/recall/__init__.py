@@ -1,1 +1,1 @@
-"""Search engines over a conversation's passages."""
+"""Finding folded text again, and putting it back beside a question."""

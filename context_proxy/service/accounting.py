@@ -3,9 +3,11 @@
 import time
 from dataclasses import replace
 
-from context_proxy.core import budget, ledger
-from context_proxy.core.ledger import Entry, Usage
-from context_proxy.core.nodes import digest, tip_id
+from context_proxy.engine import ledger
+from context_proxy.engine.ledger import RequestRecord
+from context_proxy.history.messages import digest, tip_id
+from context_proxy.planning import budget
+from context_proxy.protocols.adapter import Usage
 from context_proxy.service.turn import Plan, Turn
 
 
@@ -25,8 +27,8 @@ def is_truncated(turn: Turn, plan: Plan, usage: Usage) -> bool:
     return is_text_only(turn, plan) and budget.looks_truncated(plan.forwarded, usage.prompt, latin)
 
 
-def entry_for(turn: Turn, plan: Plan, usage: Usage, reply: bytes) -> Entry:
-    now, before, protocol = time.time(), plan.before, turn.call.dialect.name
+def entry_for(turn: Turn, plan: Plan, usage: Usage, reply: bytes) -> RequestRecord:
+    now, before, protocol = time.time(), plan.before, turn.call.adapter.name
     preamble, scale = preamble_id(turn.preamble), plan.knowledge.scale
     if usage.prompt and is_text_only(turn, plan):
         scale = budget.calibrate(scale, plan.forwarded, usage.prompt)
@@ -41,7 +43,7 @@ def entry_for(turn: Turn, plan: Plan, usage: Usage, reply: bytes) -> Entry:
     if prices := plan.target.prices:
         trusted = Usage() if is_truncated(turn, plan, usage) else usage
         saved = ledger.saving(prices, plan.original, would_be_cached, plan.forwarded, cached, trusted)
-    return Entry(
+    return RequestRecord(
         id=turn.call.trace.id,
         time=now,
         route=plan.target.name,

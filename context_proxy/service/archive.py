@@ -4,19 +4,19 @@ import asyncio
 import time
 from copy import copy
 
-from context_proxy.core import jsonio
-from context_proxy.core.conversation import Habit, Key
-from context_proxy.core.errors import ProxyError, StoreError, invalid
-from context_proxy.core.history import Sent, extend
-from context_proxy.core.jsonio import Object
-from context_proxy.core.limits import check_name, is_name
-from context_proxy.ports.dialect import Dialect, Request
-from context_proxy.ports.observer import Trouble
-from context_proxy.ports.store import Overview
+from context_proxy.errors import ProxyError, StoreError, invalid
+from context_proxy.history.conversation import ClientStyle, ConversationKey
+from context_proxy.history.resolving import IncomingMessages, extend
+from context_proxy.limits import check_name, is_name
+from context_proxy.protocols.adapter import ProtocolAdapter, Request
 from context_proxy.service.conversations import Conversations
 from context_proxy.service.explanation import Explanation, Selection, ledger_row
 from context_proxy.service.means import Means
 from context_proxy.service.recording import Record, Recording
+from context_proxy.store.rows import Overview
+from context_proxy.telemetry.observer import DegradedMode
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
 
 SWEEP_SECONDS = 60
 _SWEEP_BATCH = 100
@@ -59,25 +59,29 @@ class Archive:
         entries = await self._store.entries(overview.uid, number - 1, 1) if 0 < number <= overview.requests else []
         if not entries:
             raise ProxyError(404, "request_not_found", f"This conversation's requests are 1 to {overview.requests}.")
-        conversation = copy((await self._conversations.open(Key(overview.tenant, overview.name))).conversation)
+        conversation = copy(
+            (await self._conversations.open(ConversationKey(overview.tenant, overview.name))).conversation
+        )
         if conversation.state.uid != overview.uid:
             raise ProxyError(404, "conversation_not_found", "The conversation has just been deleted.")
-        leading = jsonio.loads(await self._store.preamble(overview.uid, entries[0].preamble) or b"[]")
+        system_messages = jsonio.loads(await self._store.preamble(overview.uid, entries[0].preamble) or b"[]")
         explanation = Explanation(
-            conversation, entries[0], self._means.dialects[entries[0].protocol], self._means.count
+            conversation, entries[0], self._means.adapters[entries[0].protocol], self._means.count
         )
         return {
             "request": ledger_row(number, entries[0]),
-            **await asyncio.to_thread(explanation.describe, leading, selection),
+            **await asyncio.to_thread(explanation.describe, system_messages, selection),
         }
 
     async def export(self, overview: Overview) -> Object:
-        conversation = copy((await self._conversations.open(Key(overview.tenant, overview.name))).conversation)
+        conversation = copy(
+            (await self._conversations.open(ConversationKey(overview.tenant, overview.name))).conversation
+        )
         items = await asyncio.to_thread(lambda: [node.item() for node in conversation.branch])
-        dialect = self._means.dialects[conversation.state.protocol or overview.protocol]
-        return dialect.export(jsonio.loads(conversation.preamble or b"[]"), items)
+        adapter = self._means.adapters[conversation.state.protocol or overview.protocol]
+        return adapter.export(jsonio.loads(conversation.preamble or b"[]"), items)
 
-    async def add(self, key: Key, dialect: Dialect, request: Request) -> None:
+    async def add(self, key: ConversationKey, adapter: ProtocolAdapter, request: Request) -> None:
         check_name("id", key.name)
         check_name("tenant", key.tenant)
         live = await self._conversations.open(key)
@@ -85,13 +89,20 @@ class Archive:
             raise ProxyError(409, "conversation_exists", f"There is already a conversation {key.name!r}.")
         if not request.items:
             raise invalid("messages", "holds only system messages")
-        sent = Sent(request.items, dialect.name, dialect.read, self._means.count, "messages", request.offset)
+        sent = IncomingMessages(
+            request.items, adapter.name, adapter.read, self._means.count, "messages", request.offset
+        )
         path = await asyncio.to_thread(extend, [], sent, 0)
-        record = Record(dialect, path, jsonio.dumps(request.leading) if request.leading else b"", Habit.UNKNOWN)
+        record = Record(
+            adapter,
+            path,
+            jsonio.dumps(request.system_messages) if request.system_messages else b"",
+            ClientStyle.UNKNOWN,
+        )
         await Recording(self._means, self._conversations).commit(live, record)
 
     async def delete(self, overview: Overview) -> None:
-        key = Key(overview.tenant, overview.name)
+        key = ConversationKey(overview.tenant, overview.name)
         await self._store.delete(key)
         self._conversations.forget(key)
 
@@ -114,7 +125,9 @@ class Archive:
                 for key in keys:
                     self._conversations.forget(key)
         except StoreError as error:
-            self._means.observer.trouble(Trouble.STORE, "", f"{error.message} Old conversations are removed later.")
+            self._means.observer.degraded(
+                DegradedMode.STORE, "", f"{error.message} Old conversations are removed later."
+            )
 
     async def sweep_forever(self) -> None:
         days = self._means.settings.retention_days

@@ -8,12 +8,12 @@ from weakref import WeakValueDictionary
 
 from cachetools import TTLCache
 
-from context_proxy.core.checkpoint import Checkpoint
-from context_proxy.core.conversation import Conversation, Key
-from context_proxy.ports.search import TextIndex, VectorIndex
-from context_proxy.ports.store import Store
-from context_proxy.service.backoff import Backoff
+from context_proxy.concurrency.backoff import Backoff
+from context_proxy.history.conversation import Conversation, ConversationKey
+from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.recall.search import TextIndex, VectorIndex
 from context_proxy.service.shelf import Shelf
+from context_proxy.store.rows import Store
 
 IDLE_SECONDS = 900
 _LIVE_BYTES = 3000
@@ -23,7 +23,7 @@ _LIVE_BYTES = 3000
 class Live:
     """One conversation and all that is derived from it. After a delete, its ID gets a new one of these."""
 
-    key: Key
+    key: ConversationKey
     conversation: Conversation = field(default_factory=Conversation)
     deleted: bool = False
     writing: asyncio.Lock = field(default_factory=asyncio.Lock)  # held to bring the copy up to date, and to commit
@@ -49,19 +49,19 @@ class Live:
 class Conversations:
     def __init__(self, store: Store, most_bytes: int) -> None:
         self._store = store
-        self._in_use: WeakValueDictionary[Key, Live] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[ConversationKey, Live] = WeakValueDictionary()
         # One that is larger than the cache takes all of it, rather than being read again at every turn.
-        self._recent: TTLCache[Key, Live] = TTLCache(
+        self._recent: TTLCache[ConversationKey, Live] = TTLCache(
             most_bytes, IDLE_SECONDS, getsizeof=lambda live: min(live.size, most_bytes)
         )
 
-    def cached(self, key: Key) -> Live:
+    def cached(self, key: ConversationKey) -> Live:
         """The copy as it is, which may be out of date or empty."""
         if (live := self._in_use.get(key)) is None:
             live = self._in_use[key] = Live(key)
         return live
 
-    async def open(self, key: Key) -> Live:
+    async def open(self, key: ConversationKey) -> Live:
         while True:
             live = self.cached(key)
             async with live.writing:
@@ -91,7 +91,7 @@ class Conversations:
         if not live.deleted:
             self._recent[live.key] = live
 
-    def forget(self, key: Key) -> None:
+    def forget(self, key: ConversationKey) -> None:
         if live := self._in_use.pop(key, None):
             live.deleted = True
         self._recent.pop(key, None)

@@ -7,21 +7,21 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from context_proxy.core import jsonio
-from context_proxy.core.checkpoint import Checkpoint, Passage
-from context_proxy.core.errors import ProxyError, StoreError
-from context_proxy.core.jsonio import as_count, as_object, as_objects
-from context_proxy.core.nodes import Node
-from context_proxy.core.passages import searchable
-from context_proxy.ports.observer import Trouble
-from context_proxy.ports.search import VectorIndex
-from context_proxy.ports.store import Vector
-from context_proxy.ports.upstream import Caller, Target
-from context_proxy.service.backoff import Backoff
+from context_proxy.concurrency.backoff import Backoff
+from context_proxy.errors import ProxyError, StoreError
+from context_proxy.history.messages import Message
+from context_proxy.planning.checkpoint import Checkpoint, Passage
+from context_proxy.providers.upstream import Caller, Target
+from context_proxy.recall.passages import searchable
+from context_proxy.recall.search import VectorIndex
 from context_proxy.service.conversations import Conversations
 from context_proxy.service.means import Means
 from context_proxy.service.shelf import Shelf
 from context_proxy.service.turn import Turn
+from context_proxy.store.rows import Vector
+from context_proxy.telemetry.observer import DegradedMode
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import as_count, as_object, as_objects
 
 _BATCH = 32
 _QUESTION_SECONDS = 2
@@ -36,7 +36,7 @@ class Embedder:
         self._backoffs: LRUCache[tuple[str, str], Backoff] = LRUCache(1024)
         self._slots = asyncio.Semaphore(4)
 
-    def catch_up(self, turn: Turn, route: str, path: list[Node]) -> None:
+    def catch_up(self, turn: Turn, route: str, path: list[Message]) -> None:
         target = self._means.upstreams.resolve(route)
         shelf = turn.live.vectors.get(target.model) or Shelf(self._means.engines.vectors())
         turn.live.vectors[target.model] = shelf
@@ -56,7 +56,7 @@ class Embedder:
             self._failed(target, caller, error)
             return {}
 
-    async def _index(self, turn: Turn, target: Target, shelf: Shelf[VectorIndex], path: list[Node]) -> None:
+    async def _index(self, turn: Turn, target: Target, shelf: Shelf[VectorIndex], path: list[Message]) -> None:
         async with shelf.lock:
             nodes = shelf.missing(path, len(path))
             uid, stored = turn.live.conversation.state.uid, {}
@@ -72,7 +72,7 @@ class Embedder:
             self._conversations.keep(turn.live)
 
     async def _shelve(
-        self, turn: Turn, target: Target, shelf: Shelf[VectorIndex], nodes: Sequence[Node], stored: dict[Any, bytes]
+        self, turn: Turn, target: Target, shelf: Shelf[VectorIndex], nodes: Sequence[Message], stored: dict[Any, bytes]
     ) -> None:
         found = await asyncio.to_thread(searchable, nodes, turn.read)
         new = [(node, passage, text) for node, passage, text in found if (node.id, passage.start) not in stored]
@@ -109,4 +109,6 @@ class Embedder:
     def _failed(self, target: Target, caller: Caller, error: Exception) -> None:
         self._backoff(target, caller).fail()
         problem = str(error).rstrip(".") or "no reply in time"
-        self._means.observer.trouble(Trouble.EMBEDDING, target.route.name, f"{problem}. Recall is lexical meanwhile.")
+        self._means.observer.degraded(
+            DegradedMode.EMBEDDING, target.route.name, f"{problem}. Recall is lexical meanwhile."
+        )

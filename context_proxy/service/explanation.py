@@ -4,14 +4,15 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from context_proxy.core import passages, summary_message
-from context_proxy.core.checkpoint import Checkpoint
-from context_proxy.core.content import SPEECH, Content, Count
-from context_proxy.core.conversation import Conversation
-from context_proxy.core.jsonio import Object
-from context_proxy.core.ledger import Entry
-from context_proxy.core.nodes import Node
-from context_proxy.ports.dialect import Dialect
+from context_proxy.engine.ledger import RequestRecord
+from context_proxy.history.content import SPEECH, Content, Count
+from context_proxy.history.conversation import Conversation
+from context_proxy.history.messages import Message
+from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.protocols.adapter import ProtocolAdapter
+from context_proxy.recall import passages
+from context_proxy.summaries import rendering as summary_message
+from context_proxy.text.jsonio import Object
 
 FATES = ("kept", "summarised", "shortened", "recalled")
 _LONGEST_TEXT = 20_000
@@ -30,7 +31,7 @@ class Selection:
     forwarded: bool = False  # only those that the model got as messages of their own
 
 
-def ledger_row(number: int, entry: Entry) -> Object:
+def ledger_row(number: int, entry: RequestRecord) -> Object:
     return {
         "number": number,
         "id": entry.id,
@@ -67,15 +68,17 @@ def _shown(text: str, search: str = "") -> str:
 class Explanation:
     """Rebuilds the prompt from the stored checkpoint, with the code that built it the first time."""
 
-    def __init__(self, conversation: Conversation, entry: Entry, dialect: Dialect, count: Count) -> None:
-        self._dialect, self._count = dialect, count
+    def __init__(
+        self, conversation: Conversation, entry: RequestRecord, adapter: ProtocolAdapter, count: Count
+    ) -> None:
+        self._dialect, self._count = adapter, count
         whole = conversation.path(entry.reply)
         self._path, self._reply = whole[: entry.length], whole[entry.length :]
         self._layout = layout = Checkpoint.decode(entry.checkpoint)
         self._summaries = [found for span in layout.spans if (found := conversation.summaries.get(whole, span))]
         self._recalled_in = {p.message: index for index, recalled in layout.recalled.items() for p in recalled.passages}
 
-    def describe(self, leading: list[Object], selection: Selection) -> Object:
+    def describe(self, system_messages: list[Object], selection: Selection) -> Object:
         layout, path = self._layout, self._path
         summary = None
         if layout.cut and layout.summary_limit:
@@ -84,7 +87,7 @@ class Explanation:
         start = max(0, len(chosen) + selection.start) if selection.start < 0 else selection.start
         fates = Counter(map(self._fate, range(len(path))))
         return {
-            "system": [_shown(self._dialect.read(item).text()) for item in leading],
+            "system": [_shown(self._dialect.read(item).text()) for item in system_messages],
             "folded": layout.cut,
             "summary_message": summary,
             "summaries": [
@@ -99,13 +102,13 @@ class Explanation:
             "reply": _shown("\n".join(filter(None, (self._read(node).text() for node in self._reply)))),
         }
 
-    def _read(self, node: Node) -> Content:
+    def _read(self, node: Message) -> Content:
         return self._dialect.read(node.item())
 
     def _is_forwarded(self, index: int) -> bool:
         return index >= self._layout.cut or index == self._layout.pinned
 
-    def _is_selected(self, node: Node, selection: Selection) -> bool:
+    def _is_selected(self, node: Message, selection: Selection) -> bool:
         if selection.fate not in ("", self._fate(node.depth)):
             return False
         if selection.forwarded and not self._is_forwarded(node.depth):
@@ -119,7 +122,7 @@ class Explanation:
             return "shortened"
         return "summarised" if passages.is_hidden(self._layout, index) else "kept"
 
-    def _message(self, node: Node, search: str) -> Object:
+    def _message(self, node: Message, search: str) -> Object:
         index, layout, text = node.depth, self._layout, self._read(node).text()
         forwarded = text
         if short := layout.shortened.get(index):

@@ -4,20 +4,20 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 
-from context_proxy.core.checkpoint import Checkpoint, Span
-from context_proxy.core.errors import StoreError
-from context_proxy.core.knowledge import Knowledge
-from context_proxy.core.nodes import Node, holds
-from context_proxy.core.summary_prompts import Task, transcript
-from context_proxy.core.summary_tree import Cover, Summary, leaves, next_size
-from context_proxy.ports.dialect import Dialect
-from context_proxy.ports.observer import Trouble
-from context_proxy.ports.upstream import Caller, Target
-from context_proxy.service.background import compute
+from context_proxy.concurrency.background import compute
+from context_proxy.errors import StoreError
+from context_proxy.history.messages import Message, holds
+from context_proxy.planning.checkpoint import Checkpoint, Span
+from context_proxy.protocols.adapter import ProtocolAdapter
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.upstream import Caller, Target
 from context_proxy.service.conversations import Conversations, Live
-from context_proxy.service.leases import Leases
 from context_proxy.service.means import Means
 from context_proxy.service.summariser import Desk, NoSummaryError, Summariser, all_of
+from context_proxy.store.leases import Leases
+from context_proxy.summaries.prompts import Task, transcript
+from context_proxy.summaries.tree import Cover, Summary, leaves, next_size
+from context_proxy.telemetry.observer import DegradedMode
 
 _MOST_JOBS = 4
 _SPANS_AT_ONCE = 8
@@ -26,19 +26,19 @@ _SPANS_AT_ONCE = 8
 @dataclass(frozen=True, slots=True)
 class Fold:
     live: Live
-    path: list[Node]
+    path: list[Message]
     layout: Checkpoint
     limit: int  # tokens for all the summaries together
-    dialect: Dialect
+    adapter: ProtocolAdapter
     target: Target
-    knowledge: Knowledge
+    knowledge: ModelProfile
     caller: Caller
 
     def cover(self) -> Cover:
         return self.live.conversation.summaries.settle(self.path, self.layout.spans, self.layout.cut, self.limit)
 
 
-def prepared_cuts(live: Live, path: list[Node], start: int) -> set[int]:
+def prepared_cuts(live: Live, path: list[Message], start: int) -> set[int]:
     """The cuts whose summaries exist or are being made."""
     coming = {cut for (node_id, _), (cut, _) in live.jobs.items() if holds(path, cut, node_id)}
     return live.conversation.summaries.reachable(path, start) | coming
@@ -103,7 +103,7 @@ class Folding:
                 return
             nodes = fold.path[span.start : span.end]
             tokens = sum(node.tokens - node.estimated for node in nodes)
-            text = await compute(tokens > 4000, lambda: transcript(fold.dialect.read(node.item()) for node in nodes))
+            text = await compute(tokens > 4000, lambda: transcript(fold.adapter.read(node.item()) for node in nodes))
             task = Task.TURN if by_turn and len(nodes) <= 2 else Task.SPAN
             await self._keep(fold, desk, span, 0, text and await self._summariser.condense(desk, task, text, tokens))
 
@@ -127,4 +127,4 @@ class Folding:
             if not exists and not live.deleted:
                 self._conversations.forget(live.key)
         except StoreError as error:
-            self._means.observer.trouble(Trouble.STORE, "", f"{error.message} A summary is kept in memory alone.")
+            self._means.observer.degraded(DegradedMode.STORE, "", f"{error.message} A summary is kept in memory alone.")

@@ -3,16 +3,16 @@
 import time
 from dataclasses import dataclass
 
-from context_proxy.core.errors import ProxyError
-from context_proxy.core.knowledge import Knowledge
-from context_proxy.core.refusals import Overflow, Quirk, read_refusal
-from context_proxy.ports.observer import Trouble
-from context_proxy.ports.upstream import Answer, Target
+from context_proxy.errors import ProxyError
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.refusals import Overflow, Quirk, read_refusal
+from context_proxy.providers.upstream import Target, UpstreamResponse
 from context_proxy.service.lessons import Lessons
 from context_proxy.service.means import Means
 from context_proxy.service.planning import Planning
 from context_proxy.service.relay import Relay
 from context_proxy.service.turn import Plan, Turn
+from context_proxy.telemetry.observer import DegradedMode
 
 _MOST_ATTEMPTS = 7
 _WORTH_A_FALLBACK = (401, 402, 403, 404, 408, 429)
@@ -21,7 +21,7 @@ _WORTH_A_FALLBACK = (401, 402, 403, 404, 408, 429)
 @dataclass(slots=True)
 class Attempt:
     plan: Plan
-    answer: Answer
+    answer: UpstreamResponse
     relay: Relay | None = None
 
     @property
@@ -57,7 +57,7 @@ class Forwarding:
                 if error.code == "invalid_request":
                     raise
                 problem = error.code
-            self._means.observer.trouble(Trouble.FALLBACK, target.route.name, f"{problem}, so '{name}' is tried.")
+            self._means.observer.degraded(DegradedMode.FALLBACK, target.route.name, f"{problem}, so '{name}' is tried.")
             target = self._means.upstreams.resolve(name)
             turn.call.trace.route = target.route.name
         return await self._try(turn, target)
@@ -94,7 +94,7 @@ class Forwarding:
             raise
         return None if again.body == plan.body else again
 
-    async def _confirm(self, turn: Turn, plan: Plan, first: Knowledge) -> None:
+    async def _confirm(self, turn: Turn, plan: Plan, first: ModelProfile) -> None:
         """A guess is kept once it has worked, unless media, whose size is itself a guess, may have caused it."""
         known = plan.knowledge
         for quirk in known.quirks - first.quirks:
@@ -106,10 +106,10 @@ class Forwarding:
         call, started = turn.call, time.perf_counter()
         try:
             attempt = Attempt(
-                plan, await self._means.upstreams.send(plan.target, call.dialect.name, plan.body, call.caller)
+                plan, await self._means.upstreams.send(plan.target, call.adapter.name, plan.body, call.caller)
             )
             if attempt.answer.chunks:
-                attempt.relay = Relay(attempt.answer.chunks, call.dialect.assembler(turn.request))
+                attempt.relay = Relay(attempt.answer.chunks, call.adapter.assembler(turn.request))
                 try:
                     await attempt.relay.open()
                 except BaseException:

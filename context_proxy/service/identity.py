@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 from cachetools import LRUCache
 
-from context_proxy.core.conversation import GENERATED_PREFIX, Key
-from context_proxy.core.history import Sent
-from context_proxy.core.jsonio import Object
-from context_proxy.core.limits import is_name
-from context_proxy.ports.store import Store
-from context_proxy.service.background import compute
+from context_proxy.concurrency.background import compute
+from context_proxy.history.conversation import GENERATED_PREFIX, ConversationKey
+from context_proxy.history.resolving import IncomingMessages
+from context_proxy.limits import is_name
 from context_proxy.service.conversations import Conversations
+from context_proxy.store.rows import Store
+from context_proxy.text.jsonio import Object
 
 # Not here: prompt_cache_key and user, which may span conversations.
 _HEADERS = (
@@ -40,25 +40,25 @@ class Finder:
         self._store, self._conversations = store, conversations
         self._hints: LRUCache[int, str] = LRUCache(20_000)
 
-    def note(self, key: Key, sent: Sent) -> None:
+    def note(self, key: ConversationKey, sent: IncomingMessages) -> None:
         if sent.marks:
             self._hints[_hint(key.tenant, sent, len(sent))] = key.name
 
-    def hinted(self, tenant: str, sent: Sent) -> str | None:
+    def hinted(self, tenant: str, sent: IncomingMessages) -> str | None:
         for length in range(len(sent) - 1, max(0, len(sent) - _MOST_NEW_MESSAGES), -1):
             if name := self._hints.get(_hint(tenant, sent, length)):
-                branch = self._conversations.cached(Key(tenant, name)).conversation.branch
+                branch = self._conversations.cached(ConversationKey(tenant, name)).conversation.branch
                 rest = range(sent.known(branch), len(branch))
                 near = length <= len(branch) <= len(sent) and len(rest) <= _MOST_NEW_MESSAGES
                 if near and all(sent.matches(index, branch[index]) for index in rest):
                     return name
         return None
 
-    async def stored(self, tenant: str, sent: Sent, heavy: bool) -> str | None:
+    async def stored(self, tenant: str, sent: IncomingMessages, heavy: bool) -> str | None:
         if len(sent) < 2:
             return None  # it holds no reply, and nothing that could have been folded
         return await self._store.find(tenant, (await compute(heavy or len(sent) > 64, sent.ids))[::-1])
 
 
-def _hint(tenant: str, sent: Sent, length: int) -> int:
+def _hint(tenant: str, sent: IncomingMessages, length: int) -> int:
     return hash((tenant, sent.protocol, length, sent.marks[0], sent.marks[length // 2], sent.marks[length - 1]))

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from context_proxy.core.content import Count
-from context_proxy.ports.dialect import Dialect
-from context_proxy.ports.observer import Observer
-from context_proxy.ports.search import Engines
-from context_proxy.ports.store import Store
-from context_proxy.ports.upstream import Upstreams
-from context_proxy.service.background import Background
+from context_proxy.concurrency.background import Background
+from context_proxy.history.content import Count
+from context_proxy.protocols.adapter import ProtocolAdapter
+from context_proxy.providers.upstream import Upstreams
+from context_proxy.recall.search import Engines
 from context_proxy.settings.schema import Settings
+from context_proxy.store.rows import Store
+from context_proxy.telemetry.observer import Observer
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +18,7 @@ class Means:
     settings: Settings
     store: Store
     upstreams: Upstreams
-    dialects: Mapping[str, Dialect]
+    adapters: Mapping[str, ProtocolAdapter]
     engines: Engines
     observer: Observer
     count: Count

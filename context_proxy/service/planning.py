@@ -4,22 +4,23 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from context_proxy.core import planner, summary_message
-from context_proxy.core.budget import reply_room
-from context_proxy.core.checkpoint import Checkpoint
-from context_proxy.core.content import MESSAGE_OVERHEAD
-from context_proxy.core.knowledge import Knowledge
-from context_proxy.core.nodes import Node
-from context_proxy.core.summary_tree import Cover
-from context_proxy.ports.upstream import Target
+from context_proxy.concurrency.background import compute
+from context_proxy.history.content import MESSAGE_OVERHEAD
+from context_proxy.history.messages import Message
+from context_proxy.planning import planner
+from context_proxy.planning.budget import reply_room
+from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.upstream import Target
 from context_proxy.service import prompting
-from context_proxy.service.background import compute
 from context_proxy.service.embedding import Embedder
 from context_proxy.service.folding import Fold, Folding, prepared_cuts
 from context_proxy.service.means import Means
 from context_proxy.service.recalling import Recaller
 from context_proxy.service.sizing import Sizing, limits_for, too_large
 from context_proxy.service.turn import Plan, Turn
+from context_proxy.summaries import rendering as summary_message
+from context_proxy.summaries.tree import Cover
 
 _HEALING_SECONDS = 1.0
 _MOST_UNMERGED = 10
@@ -32,7 +33,7 @@ class Planning:
         self._sizing = Sizing(means.count)
         self._recaller = Recaller(means, embedder)
 
-    async def plan(self, turn: Turn, target: Target, knowledge: Knowledge) -> Plan:
+    async def plan(self, turn: Turn, target: Target, knowledge: ModelProfile) -> Plan:
         """Raises 400 context_length_exceeded, before any summariser call, for a request that cannot fit."""
         path = turn.path
         before = turn.live.conversation.nearest_entry(path, target.name)
@@ -55,7 +56,7 @@ class Planning:
         )
         return plan
 
-    def prepare(self, turn: Turn, plan: Plan, path: list[Node]) -> None:
+    def prepare(self, turn: Turn, plan: Plan, path: list[Message]) -> None:
         """Start on what the next turns will need. `path` ends with this turn's reply."""
         growth = sum(node.tokens for node in path[plan.before.length if plan.before else -2 :][-64:])
         near = planner.is_near(path, plan.layout, plan.limits, growth)
@@ -64,7 +65,7 @@ class Planning:
         if (route := plan.target.route.recall.embedding_route) and plan.limits.recall and (near or plan.layout.altered):
             self._embedder.catch_up(turn, route, path)
 
-    async def _fold_ahead(self, turn: Turn, plan: Plan, path: list[Node], growth: int) -> None:
+    async def _fold_ahead(self, turn: Turn, plan: Plan, path: list[Message], growth: int) -> None:
         async with turn.live.planning:
             prepared, measure = prepared_cuts(turn.live, path, plan.layout.cut), self._sizing.measure(turn, path)
             work = partial(planner.foresee, path, plan.layout, plan.limits, measure, prepared, growth)
@@ -121,9 +122,9 @@ class Planning:
         settled = not cover.pairs and not turn.live.jobs and healed.covered > layout.covered
         plan.layout = healed if cover.complete or settled else layout
 
-    def _fold(self, turn: Turn, plan: Plan, path: list[Node], layout: Checkpoint) -> Fold:
+    def _fold(self, turn: Turn, plan: Plan, path: list[Message], layout: Checkpoint) -> Fold:
         limit = max(plan.limits.summary - summary_message.MARKER_TOKENS, _SMALLEST_FOLD)
-        return Fold(turn.live, path, layout, limit, turn.call.dialect, plan.target, plan.knowledge, turn.call.caller)
+        return Fold(turn.live, path, layout, limit, turn.call.adapter, plan.target, plan.knowledge, turn.call.caller)
 
     def _summary_message(self, turn: Turn, layout: Checkpoint) -> tuple[str | None, int]:
         if not layout.cut or not layout.summary_limit:
@@ -137,7 +138,7 @@ class Planning:
         return live.rendered[1:]
 
 
-def _is_heavy(path: list[Node], layout: Checkpoint) -> bool:
+def _is_heavy(path: list[Message], layout: Checkpoint) -> bool:
     """Only a large message may have to be shortened, and so be read and counted again."""
     return len(path) - layout.cut > 400 or any(node.tokens > planner.BULKY_TOKENS for node in path[layout.cut :])
 

@@ -3,28 +3,28 @@
 import asyncio
 import time
 
-from context_proxy.core import jsonio
-from context_proxy.core.errors import ProxyError, StoreError, UpstreamError
-from context_proxy.core.jsonio import as_object
-from context_proxy.core.limits import check_name
-from context_proxy.ports.dialect import Reply
-from context_proxy.ports.observer import Trouble
-from context_proxy.ports.upstream import Answer, Headers
+from context_proxy.concurrency.background import HEAVY_BODY, compute
+from context_proxy.errors import ProxyError, StoreError, UpstreamError
+from context_proxy.limits import check_name
+from context_proxy.protocols.adapter import Reply
+from context_proxy.providers.upstream import Headers, UpstreamResponse
 from context_proxy.service import accounting
-from context_proxy.service.background import HEAVY_BODY, compute
 from context_proxy.service.conversations import Conversations
 from context_proxy.service.embedding import Embedder
 from context_proxy.service.folding import Folding
 from context_proxy.service.forwarding import Attempt, Forwarding
 from context_proxy.service.intake import Intake, parse_body
-from context_proxy.service.leases import Leases
 from context_proxy.service.lessons import Lessons
 from context_proxy.service.means import Means
 from context_proxy.service.planning import Planning
 from context_proxy.service.recording import Recording
 from context_proxy.service.relay import Relay
 from context_proxy.service.summariser import Summariser
-from context_proxy.service.turn import Call, Plan, Sink, Turn
+from context_proxy.service.turn import Call, Plan, ResponseWriter, Turn
+from context_proxy.store.leases import Leases
+from context_proxy.telemetry.observer import DegradedMode
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import as_object
 
 
 class Proxy:
@@ -37,7 +37,7 @@ class Proxy:
         self._forwarding = Forwarding(means, self._lessons, self._planning)
         self._recording = Recording(means, conversations)
 
-    async def converse(self, call: Call, sink: Sink) -> None:
+    async def converse(self, call: Call, sink: ResponseWriter) -> None:
         """Raises ProxyError only while nothing has been sent."""
         request, target = await self._intake.parse(call)
         async with self._intake.turn(call, request, target) as turn:
@@ -58,7 +58,7 @@ class Proxy:
             _note(call, plan)
             return plan, _headers(turn, plan)
 
-    async def embed(self, call: Call, sink: Sink) -> None:
+    async def embed(self, call: Call, sink: ResponseWriter) -> None:
         body = await compute(len(call.body) > HEAVY_BODY, lambda: parse_body(call.body, ""))
         call.trace.model = check_name("model", body.get("model"))
         target = self._means.upstreams.resolve(call.trace.model)
@@ -69,7 +69,7 @@ class Proxy:
             await answer.close()
         await _send_whole(call, answer, [], sink)
 
-    async def _reply(self, turn: Turn, attempt: Attempt, sink: Sink) -> None:
+    async def _reply(self, turn: Turn, attempt: Attempt, sink: ResponseWriter) -> None:
         answer = attempt.answer
         if answer.status == 200:
             try:
@@ -77,14 +77,14 @@ class Proxy:
             except ValueError:
                 problem = f"The provider of the route '{attempt.plan.target.route.name}' answered 200 with no JSON."
                 raise UpstreamError(502, "upstream_invalid_reply", f"{problem} Check the route's api_base.") from None
-            reply = turn.call.dialect.reply(body, turn.request)
+            reply = turn.call.adapter.reply(body, turn.request)
             if reply.items or (body and not body.get("error")):
                 await self._record(turn, attempt.plan, reply)
             if reply.whole is not None and reply.whole is not body:
                 answer.body = jsonio.dumps(reply.whole)
         await _send_whole(turn.call, answer, _headers(turn, attempt.plan), sink)
 
-    async def _stream(self, turn: Turn, attempt: Attempt, relay: Relay, sink: Sink) -> None:
+    async def _stream(self, turn: Turn, attempt: Attempt, relay: Relay, sink: ResponseWriter) -> None:
         unbuffered = [("x-accel-buffering", "no")] if "x-accel-buffering" not in dict(attempt.answer.headers) else []
         await sink.start(200, [*attempt.answer.headers, *unbuffered, *_headers(turn, attempt.plan)], None)
         try:
@@ -104,7 +104,7 @@ class Proxy:
         except ProxyError as error:
             turn.call.trace.error = error.code
             if isinstance(error, UpstreamError):
-                self._means.observer.trouble(Trouble.BROKEN_STREAM, attempt.plan.target.route.name, error.code)
+                self._means.observer.degraded(DegradedMode.BROKEN_STREAM, attempt.plan.target.route.name, error.code)
             ending = relay.assembled().failure(error)
         await sink.write(ending, last=True)
 
@@ -113,7 +113,9 @@ class Proxy:
             turn.warnings.append("silent_truncation")
             problem = f"about {plan.forwarded} tokens were sent and the provider counted {reply.usage.prompt}, so it"
             advice = "Set the route's context_window to the server's real one (for Ollama, OLLAMA_CONTEXT_LENGTH)."
-            self._means.observer.trouble(Trouble.TRUNCATION, plan.target.route.name, f"{problem} truncates. {advice}")
+            self._means.observer.degraded(
+                DegradedMode.TRUNCATION, plan.target.route.name, f"{problem} truncates. {advice}"
+            )
         try:
             path = await self._means.background.finish(self._recording.record(turn, plan, reply))
         except StoreError as error:
@@ -141,9 +143,9 @@ def _headers(turn: Turn, plan: Plan) -> Headers:
     ]
 
 
-async def _send_whole(call: Call, answer: Answer, headers: Headers, sink: Sink) -> None:
+async def _send_whole(call: Call, answer: UpstreamResponse, headers: Headers, sink: ResponseWriter) -> None:
     body = answer.body
     if answer.error:
-        body, headers = jsonio.dumps(call.dialect.error(answer.error)), [("content-type", "application/json"), *headers]
+        body, headers = jsonio.dumps(call.adapter.error(answer.error)), [("content-type", "application/json"), *headers]
     await sink.start(answer.status, [*answer.headers, *headers], len(body))
     await sink.write(body, last=True)

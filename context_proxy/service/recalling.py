@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from context_proxy.core import passages
-from context_proxy.core.checkpoint import Checkpoint
-from context_proxy.core.clipping import clip
-from context_proxy.core.content import Role
-from context_proxy.core.nodes import Node
-from context_proxy.ports.search import TextIndex
-from context_proxy.ports.upstream import Target
-from context_proxy.service.background import compute
+from context_proxy.concurrency.background import compute
+from context_proxy.history.content import Role
+from context_proxy.history.messages import Message
+from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.providers.upstream import Target
+from context_proxy.recall import passages
+from context_proxy.recall.search import TextIndex
 from context_proxy.service.embedding import Embedder
 from context_proxy.service.means import Means
 from context_proxy.service.shelf import Shelf
 from context_proxy.service.turn import Turn
+from context_proxy.text.clipping import clip
 
 _QUESTION_CHARACTERS = 4000
 _HEAVY_TOKENS = 4000
@@ -37,7 +37,7 @@ class Recaller:
         recalled = passages.select(hits, path, layout, tokens, turn.read, self._means.count)
         return replace(layout, recalled={**layout.recalled, latest: recalled}) if recalled else layout
 
-    async def _catch_up(self, turn: Turn, shelf: Shelf[TextIndex], nodes: Sequence[Node]) -> None:
+    async def _catch_up(self, turn: Turn, shelf: Shelf[TextIndex], nodes: Sequence[Message]) -> None:
         try:
             await compute(sum(node.tokens for node in nodes) > _HEAVY_TOKENS, lambda: _shelve(turn, shelf, nodes))
         except BaseException:
@@ -45,7 +45,7 @@ class Recaller:
             raise
 
 
-def _shelve(turn: Turn, shelf: Shelf[TextIndex], nodes: Sequence[Node]) -> None:
+def _shelve(turn: Turn, shelf: Shelf[TextIndex], nodes: Sequence[Message]) -> None:
     found = passages.searchable(nodes, turn.read)
     shelf.index.add([text for *_, text in found])
     shelf.note(nodes, [(node, passage) for node, passage, _ in found])

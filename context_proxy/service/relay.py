@@ -2,15 +2,15 @@
 
 from collections.abc import AsyncIterator
 
-from context_proxy.core import sse
-from context_proxy.core.errors import UpstreamError
-from context_proxy.ports.dialect import Assembler, Step
+from context_proxy.errors import UpstreamError
+from context_proxy.protocols import sse
+from context_proxy.protocols.adapter import EventKind, StreamAssembler
 
 _MOST_UNREAD = 256
 
 
 class Relay:
-    def __init__(self, chunks: AsyncIterator[bytes], assembler: Assembler) -> None:
+    def __init__(self, chunks: AsyncIterator[bytes], assembler: StreamAssembler) -> None:
         self.ending: bytes | None = None  # the closing event, once the stream is over
         self.error: bytes | None = None  # the data of that event, if it is the provider's error
         self._chunks, self._assembler = chunks, assembler
@@ -24,7 +24,7 @@ class Relay:
         """An error that came before any content, when the request can still be tried again."""
         return None if self._begun else self.error
 
-    def assembled(self) -> Assembler:
+    def assembled(self) -> StreamAssembler:
         for event in self._splitter.feed(b"".join(self._unread)) if self._unread else ():
             self._assembler.feed(event)
         self._unread.clear()
@@ -57,10 +57,10 @@ class Relay:
             raise _broken(str(error)) from None
         for event in events:
             step, raw = assembler.feed(event)
-            if step is Step.END or step is Step.ERROR:
-                self.ending, self.error = raw, event.data if step is Step.ERROR else None
+            if step is EventKind.END or step is EventKind.ERROR:
+                self.ending, self.error = raw, event.data if step is EventKind.ERROR else None
                 break
-            self._begun |= step is Step.DATA
+            self._begun |= step is EventKind.DATA
             relayed.append(raw)
         if chunk is None:
             self._finish()
@@ -69,11 +69,11 @@ class Relay:
     def _finish(self) -> None:
         """Some servers close with no blank line, or no closing event. That is an end only if the model said so."""
         rest = self._splitter.finish()
-        step, raw = self._assembler.feed(rest) if rest else (Step.DATA, b"")
-        if step in (Step.DATA, Step.PRELUDE) and not self._assembler.finished:
+        step, raw = self._assembler.feed(rest) if rest else (EventKind.DATA, b"")
+        if step in (EventKind.DATA, EventKind.PRELUDE) and not self._assembler.finished:
             raise _broken("it ended before the model had finished")
         self.ending = raw + b"\n\n" if raw.strip() else raw
-        self.error = rest.data if rest and step is Step.ERROR else None
+        self.error = rest.data if rest and step is EventKind.ERROR else None
 
 
 def _broken(cause: str) -> UpstreamError:

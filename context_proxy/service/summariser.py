@@ -10,22 +10,23 @@ from typing import TypeVar
 
 from cachetools import LRUCache
 
-from context_proxy.core import jsonio, summary_prompts
-from context_proxy.core.budget import calibrate
-from context_proxy.core.clipping import split
-from context_proxy.core.errors import ProxyError
-from context_proxy.core.jsonio import Object, as_object
-from context_proxy.core.knowledge import Knowledge
-from context_proxy.core.ledger import Spend
-from context_proxy.core.refusals import Overflow, read_refusal
-from context_proxy.core.summary_prompts import BadSummaryError, Task
-from context_proxy.ports.dialect import Reply
-from context_proxy.ports.observer import Trouble
-from context_proxy.ports.upstream import Answer, Caller, Target
-from context_proxy.service.background import HEAVY_BYTES, compute
-from context_proxy.service.backoff import Backoff
+from context_proxy.concurrency.background import HEAVY_BYTES, compute
+from context_proxy.concurrency.backoff import Backoff
+from context_proxy.engine.ledger import Spend
+from context_proxy.errors import ProxyError
+from context_proxy.planning.budget import calibrate
+from context_proxy.protocols.adapter import Reply
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.refusals import Overflow, read_refusal
+from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.service.lessons import Lessons
 from context_proxy.service.means import Means
+from context_proxy.summaries import prompts as summary_prompts
+from context_proxy.summaries.prompts import BadSummaryError, Task
+from context_proxy.telemetry.observer import DegradedMode
+from context_proxy.text import jsonio
+from context_proxy.text.clipping import split
+from context_proxy.text.jsonio import Object, as_object
 
 T = TypeVar("T")
 _LARGEST_TRANSCRIPT = 24_000  # past this, models leave out more than a second call costs
@@ -55,7 +56,7 @@ class Desk:
     target: Target
     caller: Caller
     health: _Health
-    knowledge: Knowledge
+    knowledge: ModelProfile
     size: int  # of a summary, in tokens
     slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_SIDE_BY_SIDE))
     ceiling: int = _LARGEST_TRANSCRIPT
@@ -86,7 +87,7 @@ class Summariser:
     def is_resting(self, route: Target, caller: Caller) -> bool:
         return self._health_of(self._target(route), caller).backoff.waiting
 
-    async def desk(self, route: Target, caller: Caller, known: Knowledge, size: int) -> Desk:
+    async def desk(self, route: Target, caller: Caller, known: ModelProfile, size: int) -> Desk:
         target = self._target(route)
         knowledge = known if target is route else await self._lessons.about(target)
         caller = Caller(caller.tenant, {"via": caller.headers.get("via", "")}, caller.provider_key)
@@ -125,9 +126,9 @@ class Summariser:
         for _ in range(2):
             if (reply := await self._ask(desk, prompt, size, tokens)) is None:
                 return None
-            dialect = self._means.dialects[_protocol(desk.target)]
+            adapter = self._means.adapters[_protocol(desk.target)]
             try:
-                written = "\n".join(dialect.read(item).text() for item in reply.items)
+                written = "\n".join(adapter.read(item).text() for item in reply.items)
                 if reply.refused:
                     raise BadSummaryError("it was a refusal")
                 return summary_prompts.accept(
@@ -141,20 +142,20 @@ class Summariser:
     async def _ask(self, desk: Desk, prompt: str, size: int, tokens: int) -> Reply | None:
         if desk.health.backoff.waiting:
             raise NoSummaryError
-        target, dialect = desk.target, self._means.dialects[_protocol(desk.target)]
-        body = dialect.question(prompt, self._max_tokens(desk, size))
-        if dialect.name == "chat":
+        target, adapter = desk.target, self._means.adapters[_protocol(desk.target)]
+        body = adapter.question(prompt, self._max_tokens(desk, size))
+        if adapter.name == "chat":
             body[desk.health.limit_field] = body.pop("max_tokens")
-        answer = await self._send(desk, dialect.name, body)
+        answer = await self._send(desk, adapter.name, body)
         if answer.status != 200:
-            renamed = dialect.name == "chat" and "max_tokens" in body and b"max_completion_tokens" in answer.body
+            renamed = adapter.name == "chat" and "max_tokens" in body and b"max_completion_tokens" in answer.body
             if renamed and not read_refusal(answer.status, answer.body):
                 desk.health.limit_field = "max_completion_tokens"  # OpenAI's reasoning models take no other
                 return await self._ask(desk, prompt, size, tokens)
             await self._shrink_or_fail(desk, answer, tokens)
             return None
         try:
-            reply = dialect.reply(as_object(jsonio.loads(answer.body)), None)
+            reply = adapter.reply(as_object(jsonio.loads(answer.body)), None)
         except ValueError:
             raise self._failed(desk, "its reply was not JSON") from None
         desk.health.backoff.succeed()
@@ -166,7 +167,7 @@ class Summariser:
         self._means.observer.summarised(desk.route.route.name, *used)
         return reply
 
-    async def _send(self, desk: Desk, protocol: str, body: Object) -> Answer:
+    async def _send(self, desk: Desk, protocol: str, body: Object) -> UpstreamResponse:
         seconds = max(3 * desk.route.route.summary.wait_seconds, 5) * desk.health.patience
         if not desk.target.relays(protocol):
             seconds += 30  # LiteLLM may still be loading
@@ -182,7 +183,7 @@ class Summariser:
             await answer.close()
         return answer
 
-    async def _shrink_or_fail(self, desk: Desk, answer: Answer, tokens: int) -> None:
+    async def _shrink_or_fail(self, desk: Desk, answer: UpstreamResponse, tokens: int) -> None:
         refusal = read_refusal(answer.status, answer.body)
         if isinstance(refusal, Overflow):
             known = desk.knowledge
@@ -208,7 +209,9 @@ class Summariser:
         return self._rejected(desk, problem)
 
     def _rejected(self, desk: Desk, problem: str) -> NoSummaryError:
-        self._means.observer.trouble(Trouble.SUMMARISER, desk.route.route.name, f"'{desk.target.name}': {problem}.")
+        self._means.observer.degraded(
+            DegradedMode.SUMMARISER, desk.route.route.name, f"'{desk.target.name}': {problem}."
+        )
         return NoSummaryError()
 
     def _max_tokens(self, desk: Desk, size: int) -> int:

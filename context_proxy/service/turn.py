@@ -3,23 +3,23 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from context_proxy.core import jsonio
-from context_proxy.core.budget import Limits
-from context_proxy.core.checkpoint import Checkpoint
-from context_proxy.core.content import Content
-from context_proxy.core.history import Reading, Sent
-from context_proxy.core.jsonio import Object
-from context_proxy.core.knowledge import Knowledge
-from context_proxy.core.ledger import Entry
-from context_proxy.core.nodes import Node
-from context_proxy.ports.dialect import Dialect, Request
-from context_proxy.ports.observer import Trace
-from context_proxy.ports.upstream import Caller, Headers, Target
+from context_proxy.engine.ledger import RequestRecord
+from context_proxy.history.content import Content
+from context_proxy.history.messages import Message
+from context_proxy.history.resolving import IncomingMessages, ResolvedHistory
+from context_proxy.planning.budget import Limits
+from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.protocols.adapter import ProtocolAdapter, Request
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.upstream import Caller, Headers, Target
 from context_proxy.service.conversations import Live
-from context_proxy.service.leases import Lease
+from context_proxy.store.leases import Lease
+from context_proxy.telemetry.observer import RequestTrace
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
 
 
-class Sink(Protocol):
+class ResponseWriter(Protocol):
     """The way back to the client."""
 
     async def start(self, status: int, headers: Headers, length: int | None) -> None: ...
@@ -30,9 +30,9 @@ class Sink(Protocol):
 @dataclass(slots=True)
 class Call:
     caller: Caller
-    dialect: Dialect
+    adapter: ProtocolAdapter
     body: bytes
-    trace: Trace
+    trace: RequestTrace
     dry: bool = False  # call no provider and store nothing
 
 
@@ -43,21 +43,21 @@ class Turn:
     call: Call
     request: Request
     live: Live
-    sent: Sent
-    reading: Reading
-    leading: list[Object]
+    sent: IncomingMessages
+    reading: ResolvedHistory
+    system_messages: list[Object]
     needs_store: bool  # the client has no copy of this history, so a turn that is not stored is lost
     lease: Lease | None = None
     warnings: list[str] = field(default_factory=list)
     waited: float = 0.0  # seconds spent on summaries so far
 
     @property
-    def path(self) -> list[Node]:
+    def path(self) -> list[Message]:
         return self.reading.path
 
     @property
     def preamble(self) -> bytes:
-        return jsonio.dumps(self.leading) if self.leading else b""
+        return jsonio.dumps(self.system_messages) if self.system_messages else b""
 
     def item(self, index: int) -> Object:
         """The message as this request spelt it. A restored one loses its cache marks: only four may be sent."""
@@ -65,11 +65,11 @@ class Turn:
         return (
             self.sent.items[index - restored]
             if index >= restored
-            else self.call.dialect.unmarked(self.path[index].item())
+            else self.call.adapter.unmarked(self.path[index].item())
         )
 
-    def read(self, node: Node) -> Content:
-        return self.call.dialect.read(node.item())
+    def read(self, node: Message) -> Content:
+        return self.call.adapter.read(node.item())
 
 
 @dataclass(slots=True)
@@ -77,9 +77,9 @@ class Plan:
     """A turn laid out for one target."""
 
     target: Target
-    knowledge: Knowledge
+    knowledge: ModelProfile
     limits: Limits
-    before: Entry | None  # the request that this one follows
+    before: RequestRecord | None  # the request that this one follows
     previous: Checkpoint
     layout: Checkpoint
     body: Object

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from context_proxy.core.errors import UsageError
-from context_proxy.core.textfiles import decode
+from context_proxy.errors import UsageError
+from context_proxy.text.files import decode
 
 Place = tuple[str | int, ...]
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")

@@ -8,11 +8,11 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from context_proxy.core.errors import UsageError
-from context_proxy.core.jsonio import Object, as_object
+from context_proxy.errors import UsageError
 from context_proxy.settings import routing
 from context_proxy.settings.document import Document, Place
 from context_proxy.settings.schema import Route, Settings
+from context_proxy.text.jsonio import Object, as_object
 
 DEFAULT_FILE = Path("proxy.yaml")
 _OTHER_NAMES = {

@@ -6,7 +6,7 @@ import sys
 import time
 from typing import Any
 
-from context_proxy.ports.observer import Trace, Trouble
+from context_proxy.telemetry.observer import DegradedMode, RequestTrace
 
 logger = logging.getLogger("context_proxy")
 
@@ -30,7 +30,7 @@ def configure(log_format: str) -> None:
     logger.setLevel(logging.INFO)
 
 
-def request(trace: Trace) -> None:
+def request(trace: RequestTrace) -> None:
     fields = {
         "request_id": trace.id,
         "protocol": trace.protocol,
@@ -53,6 +53,6 @@ def request(trace: Trace) -> None:
         logger.handle(logger.makeRecord(logger.name, logging.INFO, "", 0, line, (), None, extra={"fields": fields}))
 
 
-def trouble(kind: Trouble, route: str, message: str) -> None:
+def degraded(kind: DegradedMode, route: str, message: str) -> None:
     where = f" on route '{route}'" if route else ""
     logger.warning("%s%s: %s", kind.value, where, message, extra={"fields": {"trouble": kind.value, "route": route}})

@@ -4,8 +4,8 @@ import os
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
 
-from context_proxy.ports.observer import Trace, Trouble
 from context_proxy.telemetry import logs
+from context_proxy.telemetry.observer import DegradedMode, RequestTrace
 
 MULTIPROCESS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
@@ -32,7 +32,7 @@ class Telemetry:
         for counter in (self._compressions, self._degraded, self._failures):
             counter.labels(route)
 
-    def request(self, trace: Trace) -> None:
+    def request(self, trace: RequestTrace) -> None:
         logs.request(trace)
         self._requests.labels(trace.route, trace.protocol, str(trace.status)).inc()
         if trace.status != 200 or not trace.action:
@@ -49,10 +49,10 @@ class Telemetry:
         self._tokens.labels(route, "summariser_input").inc(input_tokens)
         self._tokens.labels(route, "summariser_output").inc(output_tokens)
 
-    def trouble(self, kind: Trouble, route: str, message: str) -> None:
-        logs.trouble(kind, route, message)
+    def degraded(self, kind: DegradedMode, route: str, message: str) -> None:
+        logs.degraded(kind, route, message)
         self._troubles.labels(route, kind.value).inc()
-        if kind is Trouble.SUMMARISER:
+        if kind is DegradedMode.SUMMARISER:
             self._failures.labels(route).inc()
 
     def exposition(self) -> bytes:

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 
 from starlette.types import Scope
 
-from context_proxy.core.errors import ProxyError
-from context_proxy.ports.upstream import Caller
+from context_proxy.errors import ProxyError
+from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Settings
 
 ADMIN = "(admin)"

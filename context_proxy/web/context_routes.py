@@ -5,15 +5,15 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Scope
 
-from context_proxy.core.errors import ProxyError, invalid
-from context_proxy.core.limits import check_name
-from context_proxy.ports.observer import Trace
-from context_proxy.ports.store import Overview
+from context_proxy.errors import ProxyError, invalid
+from context_proxy.limits import check_name
 from context_proxy.service.archive import Archive, describe
 from context_proxy.service.explanation import FATES, Selection
 from context_proxy.service.means import Means
 from context_proxy.service.proxy import Proxy
 from context_proxy.service.turn import Call
+from context_proxy.store.rows import Overview
+from context_proxy.telemetry.observer import RequestTrace
 from context_proxy.web.access import ADMIN, ANONYMOUS, Access
 from context_proxy.web.replies import json_response, read_body
 
@@ -85,8 +85,8 @@ class ContextRoutes:
         return json_response(await self._archive.explain(overview, request.path_params["number"], selection))
 
     async def _preview(self, request: Request) -> Response:
-        if (protocol := request.query_params.get("protocol", "chat")) not in self._means.dialects:
-            raise invalid("protocol", f"must be one of {', '.join(self._means.dialects)}")
+        if (protocol := request.query_params.get("protocol", "chat")) not in self._means.adapters:
+            raise invalid("protocol", f"must be one of {', '.join(self._means.adapters)}")
         plan, headers = await self._proxy.preview(await self._dry_call(request, protocol))
         return json_response({**plan.body, "model": plan.target.model}, headers=dict(headers))
 
@@ -106,7 +106,7 @@ class ContextRoutes:
     async def _dry_call(self, request: Request, protocol: str) -> Call:
         caller = self._access.admit(request.scope).caller
         body = await read_body(caller.headers, request.receive, self._means.settings.server.max_body_mb)
-        return Call(caller, self._means.dialects[protocol], body, Trace("", protocol), dry=True)
+        return Call(caller, self._means.adapters[protocol], body, RequestTrace("", protocol), dry=True)
 
     def _tenant(self, request: Request) -> str | None:
         visitor = self._access.admit(request.scope)

@@ -8,23 +8,23 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from context_proxy.core import jsonio
-from context_proxy.core.errors import ProxyError
-from context_proxy.ports.dialect import Dialect
-from context_proxy.ports.observer import Trace
-from context_proxy.ports.upstream import Headers
+from context_proxy.errors import ProxyError
+from context_proxy.protocols.adapter import ProtocolAdapter
+from context_proxy.providers.upstream import Headers
 from context_proxy.service.means import Means
-from context_proxy.service.turn import Call, Sink
+from context_proxy.service.turn import Call, ResponseWriter
+from context_proxy.telemetry.observer import RequestTrace
+from context_proxy.text import jsonio
 from context_proxy.web.access import Access
 from context_proxy.web.replies import read_body
 
-Handler = Callable[[Call, Sink], Awaitable[None]]
+Handler = Callable[[Call, ResponseWriter], Awaitable[None]]
 
 
 class _Client:
     """The Sink of one request."""
 
-    def __init__(self, send: Send, trace: Trace) -> None:
+    def __init__(self, send: Send, trace: RequestTrace) -> None:
         self._send, self._trace = send, trace
         self.arrived = time.perf_counter()
         self.started = self.finished = self.left = False
@@ -52,11 +52,11 @@ class _Client:
 
 
 class ModelRoute:
-    def __init__(self, means: Means, access: Access, name: str, dialect: Dialect, handler: Handler) -> None:
-        self._means, self._access, self._name, self._dialect, self._handler = means, access, name, dialect, handler
+    def __init__(self, means: Means, access: Access, name: str, adapter: ProtocolAdapter, handler: Handler) -> None:
+        self._means, self._access, self._name, self._dialect, self._handler = means, access, name, adapter, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        trace = Trace(f"req_{secrets.token_hex(8)}", self._name)
+        trace = RequestTrace(f"req_{secrets.token_hex(8)}", self._name)
         client = _Client(send, trace)
         try:
             caller = self._access.admit(scope).caller
@@ -86,7 +86,7 @@ class ModelRoute:
         finally:
             watcher.cancel()
 
-    async def _refuse(self, client: _Client, trace: Trace, error: ProxyError) -> None:
+    async def _refuse(self, client: _Client, trace: RequestTrace, error: ProxyError) -> None:
         trace.error = error.code
         if not client.started:  # otherwise the server breaks the connection, which no client takes for an end
             body = jsonio.dumps(self._dialect.error(error))

@@ -6,8 +6,8 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive
 
-from context_proxy.core import jsonio
-from context_proxy.core.errors import ProxyError
+from context_proxy.errors import ProxyError
+from context_proxy.text import jsonio
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

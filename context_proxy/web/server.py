@@ -12,12 +12,12 @@ from starlette.responses import FileResponse, RedirectResponse, Response
 from starlette.routing import Route
 from starlette.types import Lifespan
 
-from context_proxy.core.errors import ProxyError
-from context_proxy.core.jsonio import Object
-from context_proxy.core.limits import check_name
+from context_proxy.errors import ProxyError
+from context_proxy.limits import check_name
 from context_proxy.service.archive import Archive
 from context_proxy.service.means import Means
 from context_proxy.service.proxy import Proxy
+from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
 from context_proxy.web.context_routes import ContextRoutes
 from context_proxy.web.model_routes import ModelRoute, Shortcut
@@ -47,12 +47,12 @@ class Server:
         self._files = {path.name: path for path in (_FOLDER / "ui").iterdir() if path.suffix in _MEDIA_TYPES}
 
     def application(self, lifespan: Lifespan[Starlette]) -> Starlette:
-        means, access, dialects = self._means, self._access, self._means.dialects
+        means, access, adapters = self._means, self._access, self._means.adapters
         paths = {"chat": "chat/completions", "responses": "responses", "messages": "messages"}
         handlers = {
-            path: ModelRoute(means, access, name, dialects[name], self._proxy.converse) for name, path in paths.items()
+            path: ModelRoute(means, access, name, adapters[name], self._proxy.converse) for name, path in paths.items()
         }
-        handlers["embeddings"] = ModelRoute(means, access, "embeddings", dialects["chat"], self._proxy.embed)
+        handlers["embeddings"] = ModelRoute(means, access, "embeddings", adapters["chat"], self._proxy.embed)
         routes = [
             *(Route(f"/v1/{path}", handler, methods=["POST"]) for path, handler in handlers.items()),
             Route("/v1/models", self._models),
@@ -124,7 +124,7 @@ class Server:
             )
             error = ProxyError(status, "unknown_route", f"There is no route {request.method} {path[:200]}.{hint}")
         protocol = "messages" if "/messages" in path and path.startswith("/v1/") else "chat"
-        return json_response(self._means.dialects[protocol].error(error), error.status)
+        return json_response(self._means.adapters[protocol].error(error), error.status)
 
 
 def _model(name: str) -> Object:

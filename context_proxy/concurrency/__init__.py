@@ -1,0 +1,1 @@
+"""Threads, background tasks and pauses after a failure."""

@@ -1,1 +1,0 @@
-"""What the service needs from the outside world."""

@@ -1,0 +1,1 @@
+"""Durable state on SQLite or PostgreSQL, and the copies of it that a process keeps in memory."""

@@ -1,0 +1,68 @@
+"""The store's format. Its version is the number of migrations applied. A released migration is never changed."""
+
+from collections.abc import Mapping
+
+from context_proxy.errors import UsageError
+
+_OWNED = "conversation BIGINT NOT NULL REFERENCES cp_conversations ON DELETE CASCADE"
+
+MIGRATIONS = [
+    f"""
+    CREATE TABLE cp_conversations (
+        uid $SERIAL, tenant TEXT NOT NULL, name TEXT NOT NULL, created $FLOAT NOT NULL, updated $FLOAT NOT NULL,
+        messages INTEGER NOT NULL DEFAULT 0, requests INTEGER NOT NULL DEFAULT 0, summaries INTEGER NOT NULL DEFAULT 0,
+        protocol TEXT NOT NULL DEFAULT '', head $BYTES, preamble $BYTES, habit INTEGER NOT NULL DEFAULT 0,
+        title TEXT NOT NULL DEFAULT '', route TEXT NOT NULL DEFAULT '', length INTEGER NOT NULL DEFAULT 0,
+        compressions INTEGER NOT NULL DEFAULT 0,
+        original BIGINT NOT NULL DEFAULT 0, forwarded BIGINT NOT NULL DEFAULT 0,
+        summariser_input BIGINT NOT NULL DEFAULT 0, summariser_output BIGINT NOT NULL DEFAULT 0,
+        saved $FLOAT NOT NULL DEFAULT 0, priced INTEGER NOT NULL DEFAULT 0,
+        owed_input BIGINT NOT NULL DEFAULT 0, owed_output BIGINT NOT NULL DEFAULT 0,
+        owed_cost $FLOAT NOT NULL DEFAULT 0, UNIQUE (tenant, name));
+    CREATE INDEX cp_conversations_by_time ON cp_conversations (updated);
+    CREATE INDEX cp_conversations_by_tenant ON cp_conversations (tenant, updated);
+    CREATE TABLE cp_messages (
+        {_OWNED}, seq INTEGER NOT NULL, id $BYTES NOT NULL, parent $BYTES NOT NULL, depth INTEGER NOT NULL,
+        role SMALLINT NOT NULL, tokens INTEGER NOT NULL, estimated INTEGER NOT NULL, reach INTEGER NOT NULL,
+        payload $BYTES NOT NULL, PRIMARY KEY (conversation, seq));
+    CREATE TABLE cp_preambles ({_OWNED}, id $BYTES NOT NULL, payload $BYTES NOT NULL, PRIMARY KEY (conversation, id));
+    CREATE TABLE cp_summaries (
+        {_OWNED}, seq INTEGER NOT NULL, span_start INTEGER NOT NULL, span_end INTEGER NOT NULL, node $BYTES NOT NULL,
+        depth INTEGER NOT NULL, tokens INTEGER NOT NULL, text $BYTES NOT NULL, PRIMARY KEY (conversation, seq));
+    CREATE TABLE cp_requests (
+        {_OWNED}, seq INTEGER NOT NULL, id TEXT NOT NULL, time $FLOAT NOT NULL, route TEXT NOT NULL,
+        protocol TEXT NOT NULL, action TEXT NOT NULL, compression SMALLINT NOT NULL, node $BYTES NOT NULL,
+        length INTEGER NOT NULL, reply $BYTES NOT NULL, preamble $BYTES NOT NULL, budget BIGINT,
+        original BIGINT NOT NULL, forwarded BIGINT NOT NULL, cached BIGINT NOT NULL, saved $FLOAT,
+        checkpoint $BYTES NOT NULL, summariser_input BIGINT NOT NULL, summariser_output BIGINT NOT NULL,
+        PRIMARY KEY (conversation, seq));
+    CREATE TABLE cp_anchors ({_OWNED}, node $BYTES NOT NULL, PRIMARY KEY (conversation, node));
+    CREATE INDEX cp_anchors_by_node ON cp_anchors (node);
+    CREATE TABLE cp_handles (
+        {_OWNED}, id TEXT NOT NULL, node $BYTES NOT NULL, preamble $BYTES NOT NULL, body $BYTES,
+        PRIMARY KEY (conversation, id));
+    CREATE INDEX cp_handles_by_id ON cp_handles (id);
+    CREATE TABLE cp_vectors (
+        {_OWNED}, model TEXT NOT NULL, node $BYTES NOT NULL, start INTEGER NOT NULL, data $BYTES NOT NULL,
+        PRIMARY KEY (conversation, model, node, start));
+    CREATE TABLE cp_leases (name TEXT PRIMARY KEY, holder TEXT NOT NULL, expires $FLOAT NOT NULL);
+    CREATE TABLE cp_lessons (
+        subject TEXT NOT NULL, name TEXT NOT NULL, value BIGINT NOT NULL, expires $FLOAT NOT NULL,
+        PRIMARY KEY (subject, name))
+    """,
+]
+OWNED_TABLES = ("cp_messages", "cp_preambles", "cp_summaries", "cp_requests", "cp_anchors", "cp_handles", "cp_vectors")
+
+
+def statements(version: int) -> list[str]:
+    """What brings a store of this version up to date."""
+    if version > len(MIGRATIONS):
+        problem = f"The store has format version {version}, and this release reads up to {len(MIGRATIONS)}."
+        raise UsageError(f"{problem} Upgrade context-proxy.")
+    return [statement for migration in MIGRATIONS[version:] for statement in migration.split(";")]
+
+
+def in_dialect(sql: str, words: Mapping[str, str]) -> str:
+    for word, spelling in words.items():
+        sql = sql.replace(word, spelling)
+    return sql

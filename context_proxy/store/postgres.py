@@ -1,0 +1,139 @@
+"""The PostgreSQL driver. It keeps no state in a session, so it works behind a transaction pooler."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from itertools import count
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl, urlencode
+
+import asyncpg
+
+from context_proxy.errors import StoreError, UsageError
+from context_proxy.store import migrations
+from context_proxy.store.scripts import Access, Query, Script
+from context_proxy.store.sql import SqlStore
+
+T = TypeVar("T")
+_WORDS = {
+    "$SERIAL": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+    "$FLOAT": "DOUBLE PRECISION",
+    "$BYTES": "BYTEA",
+    "$NOW": "date_part('epoch', clock_timestamp())",
+}
+_MIGRATION_LOCK = 0x63747870
+_CONNECT_SECONDS = 3
+_QUERY_SECONDS = 10
+_FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+_LOST = (asyncpg.PostgresConnectionError, asyncpg.AdminShutdownError, asyncpg.InterfaceError, ConnectionResetError)
+
+
+class PostgresStore(SqlStore):
+    def __init__(self, url: str) -> None:
+        address, _, query = url.partition("?")
+        options = dict(parse_qsl(query))
+        self._pool_size = options.pop("pool_size", "10")
+        self._url = f"{address}?{urlencode(options)}" if options else address
+        self._pool: asyncpg.Pool[asyncpg.Record] | None = None
+
+    async def open(self) -> None:
+        if not self._pool_size.isdecimal() or int(self._pool_size) < 1:
+            raise UsageError("The store's pool_size must be a positive whole number.")
+        try:
+            self._pool = await asyncpg.create_pool(
+                self._url,
+                min_size=0,
+                max_size=int(self._pool_size),
+                statement_cache_size=0,
+                timeout=_CONNECT_SECONDS,
+                reset=_leave_as_it_is,
+            )
+            async with self._pool.acquire() as connection, connection.transaction():
+                await _drive(connection, _migrate())
+        except (*_FAILURES, UsageError) as error:
+            await self.close()
+            raise UsageError(f"Cannot open the PostgreSQL store: {_cause(error).rstrip('.')}.") from None
+        except ValueError:  # its text may quote the password
+            raise UsageError("The store's URL is not valid. Percent-encode @, /, ? and # in the password.") from None
+
+    async def close(self) -> None:
+        if pool := self._pool:
+            self._pool = None
+            try:
+                await asyncio.wait_for(pool.close(), _CONNECT_SECONDS)
+            except _FAILURES:
+                pool.terminate()
+
+    async def run(self, script: Callable[[], Script[T]], access: Access, light: bool = False) -> T:
+        try:
+            try:
+                return await self._attempt(script(), access)
+            except _LOST:
+                # After a restart the whole pool is dead. Every operation is safe to repeat.
+                if self._pool:
+                    await self._pool.expire_connections()
+                return await self._attempt(script(), access)
+        except _FAILURES as error:
+            raise StoreError(_cause(error)) from None
+
+    async def _attempt(self, script: Script[T], access: Access) -> T:
+        if self._pool is None:
+            raise StoreError("it is closed")
+        async with self._pool.acquire(timeout=_QUERY_SECONDS) as connection:
+            try:
+                if access in (Access.READ, Access.SINGLE):
+                    return await _drive(connection, script)
+                await connection.execute("BEGIN", timeout=_QUERY_SECONDS)
+                result = await _drive(connection, script)
+                await connection.execute("COMMIT", timeout=_QUERY_SECONDS)
+                return result
+            except BaseException:
+                # Its state is unknown, and a server that has stopped answering would not answer a rollback either.
+                with suppress(asyncpg.InterfaceError):
+                    connection.terminate()
+                raise
+
+
+async def _leave_as_it_is(_connection: object) -> None:
+    """The pool's own reset would cost a query after every operation."""
+
+
+@lru_cache(2048)
+def _spelt(sql: str) -> str:
+    numbers = count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", migrations.in_dialect(sql, _WORDS))
+
+
+async def _drive(connection: Any, script: Script[T]) -> T:
+    try:
+        query = next(script)
+        while True:
+            if query.many:
+                seconds = _QUERY_SECONDS + len(query.arguments) / 1000
+                rows = await connection.executemany(_spelt(query.sql), query.arguments, timeout=seconds)
+            else:
+                rows = await connection.fetch(_spelt(query.sql), *query.arguments, timeout=_QUERY_SECONDS)
+            query = script.send(rows)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+def _migrate() -> Script[None]:
+    yield Query(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+    yield Query("CREATE TABLE IF NOT EXISTS cp_format (version INTEGER NOT NULL)")
+    rows = yield Query("SELECT coalesce(max(version), 0) FROM cp_format")
+    if statements := migrations.statements(rows[0][0]):
+        for statement in statements:
+            yield Query(statement)
+        yield Query("INSERT INTO cp_format VALUES (?)", (len(migrations.MIGRATIONS),))
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return "the database did not answer in time"
+    if isinstance(error, OSError):
+        return f"the database cannot be reached ({type(error).__name__})"
+    return str(error).partition("\n")[0]  # the lines after the first quote rows

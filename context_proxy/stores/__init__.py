@@ -1,1 +1,0 @@
-"""SQLite and PostgreSQL, over one set of queries."""

@@ -1,0 +1,1 @@
+"""Plain text and JSON: parsing, shortening and quoting."""

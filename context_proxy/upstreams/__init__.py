@@ -1,1 +1,0 @@
-"""Providers: what is known of them, and the transports that reach them."""
