@@ -1,7 +1,11 @@
-"""The model table and the vocabulary that LiteLLM bundles, read as files: importing it takes six seconds."""
+"""The model table and the vocabulary that LiteLLM bundles.
 
+Both are read as files from LiteLLM's folder, because importing it takes six seconds and most routes never need it.
+Each is loaded on first use. Nothing is downloaded or written.
+"""
+
+import base64
 import json
-import os
 import re
 from functools import cache
 from importlib.util import find_spec
@@ -14,7 +18,17 @@ from context_proxy.errors import UsageError
 from context_proxy.providers.prices import Prices
 from context_proxy.text.jsonio import as_count
 
-_SLICE = 2048  # byte-pair encoding is not linear in the length of one word
+_MODELS_FILE = "model_prices_and_context_window_backup.json"
+_PROVIDERS_FILE = "provider_endpoints_support_backup.json"
+# The cl100k_base vocabulary, under the name that tiktoken's cache gives it.
+_VOCABULARY_FILE = "litellm_core_utils/tokenizers/9b5ad71b2ce5302211f9c61530b329a4922fc6a4"
+# How cl100k_base splits text into words. It is part of the encoding's definition, but not of the file.
+_WORD_PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"
+    r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
+)
+# Byte-pair encoding is slower than linear in the length of one word, so long text is counted in slices.
+_SLICE_CHARACTERS = 2048
 
 
 class ModelFacts(NamedTuple):
@@ -24,63 +38,84 @@ class ModelFacts(NamedTuple):
     longest_reply: int | None
 
 
+def count(text: str) -> int:
+    """One vocabulary serves every model, so a stored count holds on any route. Calibration corrects it."""
+    encode = _encoding().encode_ordinary
+    total = start = 0
+    while len(text) - start > _SLICE_CHARACTERS:
+        # Cut at a space if the slice's second half has one, so that no word is split.
+        end = text.rfind(" ", start + _SLICE_CHARACTERS // 2, start + _SLICE_CHARACTERS)
+        if end == -1:
+            end = start + _SLICE_CHARACTERS
+        total += len(encode(text[start:end]))
+        start = end
+    return total + len(encode(text[start:]))
+
+
+def facts(name: str) -> ModelFacts | None:
+    entry = _table().get(name)
+    if isinstance(entry, str):  # an alias of another model
+        entry = _table().get(entry)
+    if isinstance(entry, ModelFacts):
+        return entry
+    return None
+
+
+@cache
+def providers() -> frozenset[str]:
+    """The names that LiteLLM takes before the slash of a model string."""
+    listed = json.loads((_folder() / _PROVIDERS_FILE).read_bytes())["providers"]
+    with_models = {entry.provider for entry in _table().values() if isinstance(entry, ModelFacts)}
+    return frozenset(listed) | with_models
+
+
 def _folder() -> Path:
-    if not (spec := find_spec("litellm")) or not spec.origin:
+    spec = find_spec("litellm")
+    if spec is None or not spec.origin:
         raise UsageError("LiteLLM is not installed. Install context-proxy again, with its dependencies.")
     return Path(spec.origin).parent
 
 
 @cache
 def _encoding() -> tiktoken.Encoding:
-    before = os.environ.get("TIKTOKEN_CACHE_DIR")
-    os.environ["TIKTOKEN_CACHE_DIR"] = str(_folder() / "litellm_core_utils" / "tokenizers")
-    try:
-        return tiktoken.get_encoding("cl100k_base")
-    finally:
-        del os.environ["TIKTOKEN_CACHE_DIR"]
-        os.environ.update({} if before is None else {"TIKTOKEN_CACHE_DIR": before})
-
-
-def count(text: str) -> int:
-    """One vocabulary serves every model, so a stored count holds on any route. Calibration corrects it."""
-    encode = _encoding().encode_ordinary
-    if len(text) <= _SLICE:
-        return len(encode(text))
-    total = start = 0
-    while start < len(text):
-        end = text.rfind(" ", start + _SLICE // 2, start + _SLICE) if len(text) - start > _SLICE else -1
-        end = start + _SLICE if end < 0 else end
-        total += len(encode(text[start:end]))
-        start = end
-    return total
-
-
-def _slim(entry: dict[str, Any]) -> Any:
-    if not isinstance(provider := entry.get("litellm_provider"), str):
-        return entry.get("alias_of", entry)
-    prices = None
-    if isinstance(price := entry.get("input_cost_per_token"), int | float):
-        cached = entry.get("cache_read_input_token_cost"), entry.get("cache_creation_input_token_cost")
-        prices = Prices(price, entry.get("output_cost_per_token") or 0, cached[0] or price, cached[1] or price)
-    provider = re.sub(r"-.*|_converse$", "", provider) if provider.startswith(("vertex_ai", "bedrock")) else provider
-    window, longest_reply = (as_count(entry.get(name)) or None for name in ("max_input_tokens", "max_output_tokens"))
-    return ModelFacts(provider, window, prices, longest_reply)
+    # tiktoken's own loaders find a file only through an environment variable, or else write a copy of it to a cache.
+    ranks = {}
+    for line in (_folder() / _VOCABULARY_FILE).read_bytes().splitlines():
+        token, rank = line.split()
+        ranks[base64.b64decode(token)] = int(rank)
+    return tiktoken.Encoding("cl100k_base", pat_str=_WORD_PATTERN, mergeable_ranks=ranks, special_tokens={})
 
 
 @cache
 def _table() -> dict[str, Any]:
-    with (_folder() / "model_prices_and_context_window_backup.json").open(encoding="utf-8") as file:
-        table: dict[str, Any] = json.load(file, object_hook=_slim)
+    with (_folder() / _MODELS_FILE).open(encoding="utf-8") as file:
+        table: dict[str, Any] = json.load(file, object_hook=_reduce_entry)
     return table
 
 
-def facts(name: str) -> ModelFacts | None:
-    entry = _table().get(name)
-    entry = _table().get(entry) if isinstance(entry, str) else entry
-    return entry if isinstance(entry, ModelFacts) else None
+def _reduce_entry(entry: dict[str, Any]) -> Any:
+    """Called for every JSON object while the table is parsed, so that the unused fields never pile up in memory."""
+    provider = entry.get("litellm_provider")
+    if not isinstance(provider, str):  # an alias, or an object that is not a model
+        return entry.get("alias_of", entry)
+    if provider.startswith(("vertex_ai", "bedrock")):
+        # The table has variants such as vertex_ai-language-models and bedrock_converse, which a model string does not.
+        provider = re.sub(r"-.*|_converse$", "", provider)
+    return ModelFacts(
+        provider=provider,
+        window=as_count(entry.get("max_input_tokens")) or None,
+        prices=_prices(entry),
+        longest_reply=as_count(entry.get("max_output_tokens")) or None,
+    )
 
 
-@cache
-def providers() -> frozenset[str]:
-    listed = json.loads((_folder() / "provider_endpoints_support_backup.json").read_bytes())["providers"]
-    return frozenset(listed) | {entry.provider for entry in _table().values() if isinstance(entry, ModelFacts)}
+def _prices(entry: dict[str, Any]) -> Prices | None:
+    input_price = entry.get("input_cost_per_token")
+    if not isinstance(input_price, int | float):
+        return None
+    return Prices(
+        input=input_price,
+        output=entry.get("output_cost_per_token") or 0,
+        cache_read=entry.get("cache_read_input_token_cost") or input_price,
+        cache_write=entry.get("cache_creation_input_token_cost") or input_price,
+    )

@@ -1,4 +1,9 @@
-"""The direct relay, for upstreams that already speak the client's protocol. It changes the model name and the key."""
+"""The direct transport, for upstreams that already speak the client's protocol.
+
+It changes only the model name and the key, and does not parse the reply. A stream is handed on chunk by chunk as it
+arrives. The route's timeout covers the whole of a plain reply, but for a stream it covers each silence. A redirect is
+never followed, because the key would go with it.
+"""
 
 import asyncio
 import io
@@ -21,13 +26,23 @@ from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects
 
 _PATHS = {"chat": "chat/completions", "responses": "responses", "messages": "messages", "embeddings": "embeddings"}
+# What servers call the window in /v1/models. The size that a model was loaded with comes before the largest it allows.
 _WINDOW_FIELDS = (
-    *("n_ctx", "max_model_len", "loaded_context_length", "context_length", "context_window"),
-    *("max_context_length", "max_input_tokens"),
+    "n_ctx",
+    "max_model_len",
+    "loaded_context_length",
+    "context_length",
+    "context_window",
+    "max_context_length",
+    "max_input_tokens",
 )
 # An idle connection is dropped before the server would drop it: local servers do so after five seconds.
 _IDLE_SECONDS = {"http": 4, "https": 50}
 _CONNECT_SECONDS = 10
+_LISTING_TIMEOUT_SECONDS = 3
+_LARGE_BODY_BYTES = 2**20  # past this, aiohttp warns of a body that is not a file
+_ANTHROPIC_VERSION = "2023-06-01"
+_NETWORK_ERRORS = (TimeoutError, aiohttp.ClientError, OSError)
 
 
 class DirectTransport:
@@ -39,59 +54,57 @@ class DirectTransport:
             await session.close()
 
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
-        key, seconds = wire.key_for(target, caller), target.route.timeout
+        key = wire.key_for(target, caller)
         body = {**body, "model": target.model}
         try:
-            async with asyncio.timeout(seconds):
-                response = await self._request(target, _PATHS[protocol], caller, jsonio.dumps(body))
+            async with asyncio.timeout(target.route.timeout):
+                response = await self._request("POST", target, _PATHS[protocol], caller, data=jsonio.dumps(body))
                 headers = wire.response_headers(response.headers.items())
                 if response.status == 200 and _is_stream(response, body):
                     chunks = _chunks(target, response, key)
                     return UpstreamResponse(200, headers, chunks=chunks, close=partial(_close, response, chunks))
                 content = await response.read()
-        except (TimeoutError, aiohttp.ClientError, OSError) as error:
+        except _NETWORK_ERRORS as error:
             raise _failure(target, error) from None
         if 300 <= response.status < 400:
             raise wire.unreachable(target, f"it redirects with {response.status}, and a key is never sent elsewhere")
-        return UpstreamResponse(
-            response.status, headers, content if response.status == 200 else wire.redact(content, key)
-        )
+        if response.status != 200:
+            content = wire.redact(content, key)
+        return UpstreamResponse(response.status, headers, body=content)
 
     async def listed_window(self, target: Target) -> Window | None:
+        """The window that the upstream gives in /v1/models, if it answers and gives one."""
         try:
-            async with asyncio.timeout(3):
-                response = await self._request(target, "models", Caller(""), None)
-                models = as_objects(as_object(jsonio.loads(await response.read())).get("data"))
-        except (TimeoutError, aiohttp.ClientError, OSError, ValueError):
+            async with asyncio.timeout(_LISTING_TIMEOUT_SECONDS):
+                response = await self._request("GET", target, "models", Caller(tenant=""))
+                listing = as_object(jsonio.loads(await response.read()))
+        except (*_NETWORK_ERRORS, ValueError):
             return None
-        # A server with one model answers to any name.
-        model = models[0] if len(models) == 1 else next((m for m in models if m.get("id") == target.model), {})
+        model = _listed_model(as_objects(listing.get("data")), target.model)
         fields = {**model, **as_object(model.get("meta"))}
-        sizes = (as_count(fields.get(name)) for name in _WINDOW_FIELDS)
-        return next((Window(size) for size in sizes if size), None)
+        for name in _WINDOW_FIELDS:
+            tokens = as_count(fields.get(name))
+            if tokens:
+                return Window(tokens)
+        return None
 
-    async def _request(self, target: Target, path: str, caller: Caller, data: bytes | None) -> aiohttp.ClientResponse:
-        headers = {"content-type": "application/json", **wire.request_headers(target, caller)}
-        key = caller.provider_key if target.route.forward_key else target.api_key
-        if path == "messages" or target.provider == "anthropic":
-            headers.setdefault("anthropic-version", "2023-06-01")
-            headers.update({"x-api-key": key} if key else {})
-        if key and target.provider != "anthropic":
-            headers["authorization"] = f"Bearer {key}"
-        scheme, proxy = _way_to(target.api_base or OPENAI_BASE)
+    async def _request(
+        self, method: str, target: Target, path: str, caller: Caller, data: bytes | None = None
+    ) -> aiohttp.ClientResponse:
+        headers = _request_headers(target, path, caller)
+        payload: bytes | aiohttp.Payload | None = data
+        if data and len(data) > _LARGE_BODY_BYTES:
+            payload = aiohttp.BytesIOPayload(io.BytesIO(data), disposition=None)
+        scheme, proxy = _scheme_and_proxy(target.api_base or OPENAI_BASE)
         return await self._session(scheme).request(
-            "GET" if data is None else "POST",
-            f"{target.api_base}/{path}",
-            data=_large(data) if data and len(data) > 2**20 else data,
-            headers=headers,
-            proxy=proxy,
-            allow_redirects=False,
+            method, f"{target.api_base}/{path}", data=payload, headers=headers, proxy=proxy, allow_redirects=False
         )
 
     def _session(self, scheme: str) -> aiohttp.ClientSession:
         if scheme not in self._sessions:
+            idle_seconds = _IDLE_SECONDS.get(scheme, _IDLE_SECONDS["http"])
             self._sessions[scheme] = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS.get(scheme, 4)),
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=idle_seconds),
                 cookie_jar=aiohttp.DummyCookieJar(),  # one tenant's cookies must not reach another's requests
                 timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
                 headers={"user-agent": f"context-proxy/{__version__}"},
@@ -99,52 +112,85 @@ class DirectTransport:
         return self._sessions[scheme]
 
 
-def _large(data: bytes) -> aiohttp.Payload:
-    """aiohttp warns of a large body that is not a file."""
-    return aiohttp.BytesIOPayload(io.BytesIO(data), disposition=None)
+def _request_headers(target: Target, path: str, caller: Caller) -> dict[str, str]:
+    headers = {"content-type": "application/json", **wire.request_headers(target, caller)}
+    key = caller.provider_key if target.route.forward_key else target.api_key
+    # Anthropic reads the key from x-api-key. Another server that speaks Messages may read either header, so gets both.
+    if path == "messages" or target.provider == "anthropic":
+        headers.setdefault("anthropic-version", _ANTHROPIC_VERSION)
+        if key:
+            headers["x-api-key"] = key
+    if key and target.provider != "anthropic":
+        headers["authorization"] = f"Bearer {key}"
+    return headers
 
 
 @cache
-def _way_to(api_base: str) -> tuple[str, str | None]:
-    """The scheme, and the HTTP proxy that the environment names. aiohttp would look it up in a thread on every call."""
+def _scheme_and_proxy(api_base: str) -> tuple[str, str | None]:
+    """The HTTP proxy is the one that the environment names. aiohttp would look it up in a thread on every call."""
     url = urlsplit(api_base)
-    local = url.hostname in ("localhost", "127.0.0.1", "::1")
-    return url.scheme, None if local or proxy_bypass(url.netloc) else getproxies().get(url.scheme)
+    if url.hostname in ("localhost", "127.0.0.1", "::1") or proxy_bypass(url.netloc):
+        return url.scheme, None
+    return url.scheme, getproxies().get(url.scheme)
+
+
+def _listed_model(models: list[Object], name: str) -> Object:
+    if len(models) == 1:  # a server with one model answers to any name
+        return models[0]
+    for model in models:
+        if model.get("id") == name:
+            return model
+    return {}
 
 
 def _is_stream(response: aiohttp.ClientResponse, body: Object) -> bool:
-    kind = response.headers.get("content-type", "")
-    return "event-stream" in kind or (bool(body.get("stream")) and "json" not in kind and "html" not in kind)
+    content_type = response.headers.get("content-type", "")
+    if "event-stream" in content_type:
+        return True
+    # Some servers label a stream as plain text, or not at all.
+    return bool(body.get("stream")) and "json" not in content_type and "html" not in content_type
 
 
 class _Watchdog:
-    """One timer that watches a stream for silence. aiohttp's own would be set again for every chunk."""
+    """Fails a read that has waited too long for the provider.
+
+    aiohttp's read timeout would cancel a timer and set another for every chunk. This keeps one timer, and when it
+    fires, sets it again for whatever time the current read has left.
+    """
 
     def __init__(self, content: aiohttp.StreamReader, seconds: float) -> None:
-        self._content, self._seconds = content, seconds
-        self.since: float | None = None  # None while it is the client that is slow
-        self._look()
+        self._content = content
+        self._seconds = seconds
+        self.waiting_since: float | None = None  # None between reads, when it is the client that takes the time
+        self._check()
 
-    def _look(self) -> None:
-        if (left := self._seconds - (time.monotonic() - self.since if self.since else 0)) <= 0:
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def _check(self) -> None:
+        remaining = self._seconds
+        if self.waiting_since is not None:
+            remaining -= time.monotonic() - self.waiting_since
+        if remaining <= 0:
             self._content.set_exception(TimeoutError())
         else:
-            self.timer = asyncio.get_running_loop().call_later(left, self._look)
+            self._timer = asyncio.get_running_loop().call_later(remaining, self._check)
 
 
 async def _chunks(target: Target, response: aiohttp.ClientResponse, key: str | None) -> AsyncGenerator[bytes, None]:
     watchdog = _Watchdog(response.content, target.route.timeout)
     try:
         while True:
-            watchdog.since = time.monotonic()
-            if not (chunk := await response.content.readany()):
+            watchdog.waiting_since = time.monotonic()
+            chunk = await response.content.readany()
+            watchdog.waiting_since = None
+            if not chunk:
                 return
-            watchdog.since = None
             yield wire.redact(chunk, key) if b'"error"' in chunk else chunk
-    except (TimeoutError, aiohttp.ClientError, OSError) as error:
+    except _NETWORK_ERRORS as error:
         raise _failure(target, error) from None
     finally:
-        watchdog.timer.cancel()
+        watchdog.cancel()
 
 
 async def _close(response: aiohttp.ClientResponse, chunks: AsyncGenerator[bytes, None]) -> None:
@@ -153,10 +199,13 @@ async def _close(response: aiohttp.ClientResponse, chunks: AsyncGenerator[bytes,
 
 
 def _failure(target: Target, error: Exception) -> UpstreamError:
+    """The exception's own text is not used, because it gives the upstream's address away."""
     if isinstance(error, aiohttp.ConnectionTimeoutError):
         return wire.unreachable(target, f"no connection in {_CONNECT_SECONDS} seconds")
     if isinstance(error, TimeoutError):
         return wire.timed_out(target)
+    # A failed DNS lookup has a negative number, and a TLS error has one of OpenSSL's, usually 1. Neither is an errno.
     number = getattr(error, "errno", None)
-    plain = isinstance(number, int) and number > 1 and not isinstance(error, aiohttp.ClientSSLError)
-    return wire.unreachable(target, os.strerror(number or 0) if plain else type(error).__name__)
+    if isinstance(number, int) and number > 1 and not isinstance(error, aiohttp.ClientSSLError):
+        return wire.unreachable(target, os.strerror(number))
+    return wire.unreachable(target, type(error).__name__)

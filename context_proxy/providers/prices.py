@@ -14,6 +14,8 @@ class Prices(NamedTuple):
     cache_write: float
 
     def prompt(self, tokens: float, cached: float) -> float:
+        """The cost of a prompt of `tokens`, of which `cached` are read from the provider's cache."""
         cached = min(cached, tokens)
-        fresh = self.cache_write if tokens >= CACHE_MINIMUM else self.input
-        return cached * self.cache_read + (tokens - cached) * fresh
+        # The rest is written to the cache, unless the prompt is too short to be cached at all.
+        uncached_price = self.cache_write if tokens >= CACHE_MINIMUM else self.input
+        return cached * self.cache_read + (tokens - cached) * uncached_price

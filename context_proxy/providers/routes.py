@@ -1,4 +1,9 @@
-"""The routes of one settings file, each sent over the transport that suits it."""
+"""The routes of the settings, each sent over the transport that suits it.
+
+`Providers` resolves a model name to a `Target`, and sends a request to it: directly if the upstream speaks the
+request's protocol, and otherwise through LiteLLM. It also finds a target's window. Where neither the settings nor the
+model table has one, it asks the upstream's /v1/models, and asks again in the background when that answer is old.
+"""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -17,58 +22,79 @@ from context_proxy.settings.schema import Route
 from context_proxy.text.jsonio import Object
 
 _LISTING_SECONDS = 60  # a local server may be started again with another window
+_MAX_CACHED_TARGETS = 1024  # a glob route serves as many names as clients care to send
 
 
 class Providers:
-    def __init__(self, routes: Sequence[Route], environment: Mapping[str, str]) -> None:
-        self._routes, self._environment = routes, environment
-        self._direct, self._litellm = DirectTransport(), LiteLLMTransport()
-        self._resolved = lru_cache(1024)(self._resolve)
-        self._listed: LRUCache[str, Window | None] = LRUCache(1024)
-        self._lookups: TTLCache[str, asyncio.Future[None]] = TTLCache(1024, _LISTING_SECONDS)
-        self._preload: asyncio.Future[object] | None = None
+    """A library passes `owns_process=False`. LiteLLM is then used as the host has set it up, and no environment
+    variable, LiteLLM setting or logger level is changed."""
+
+    def __init__(self, routes: Sequence[Route], environment: Mapping[str, str], *, owns_process: bool = True) -> None:
+        self._routes = routes
+        self._environment = environment
+        self._direct = DirectTransport()
+        self._litellm = LiteLLMTransport(owns_process=owns_process)
+        self._litellm_import: asyncio.Future[object] | None = None
+        self._cached_resolve = lru_cache(maxsize=_MAX_CACHED_TARGETS)(self._resolve)
+        # Both are keyed by `Target.subject`. When a lookup expires, its window stays in use until the next one ends.
+        self._listed_windows: LRUCache[str, Window | None] = LRUCache(maxsize=_MAX_CACHED_TARGETS)
+        self._lookups: TTLCache[str, asyncio.Future[None]] = TTLCache(maxsize=_MAX_CACHED_TARGETS, ttl=_LISTING_SECONDS)
 
     def start(self) -> None:
+        """Begin to import LiteLLM if a route is likely to need it, so that the first request does not wait."""
         named = [self.resolve(route.name) for route in self._routes if not route.is_glob]
-        if any(not target.direct or not (target.relays("chat") or target.route.protocols) for target in named):
-            self._preload = self._litellm.load()
+        if any(_expects_litellm(target) for target in named):
+            self._litellm_import = self._litellm.load()
 
     async def close(self) -> None:
         await self._direct.close()
 
     @property
     def ready(self) -> bool:
-        return self._preload is None or self._preload.done()
+        return self._litellm_import is None or self._litellm_import.done()
 
     def resolve(self, name: str) -> Target:
-        return self._resolved(name)
+        """Raises ProxyError for a model that no route serves."""
+        return self._cached_resolve(name)
 
     async def window(self, target: Target, ask: bool = True) -> Window | None:
-        if target.window or not target.api_base or target.api_base == targets.OPENAI_BASE:
+        """The configured window, or the model table's, or the upstream's own. `ask` allows a request for that."""
+        if target.window or not target.api_base or target.api_base == targets.OPENAI_BASE:  # OpenAI lists no windows
             return target.window
-        if ask and target.subject not in self._lookups:
-            self._lookups[target.subject] = asyncio.ensure_future(self._look_up(target))
-        if ask and target.subject not in self._listed:  # only the first request waits for the answer
-            await asyncio.shield(self._lookups[target.subject])
-        return self._listed.get(target.subject)
-
-    async def _look_up(self, target: Target) -> None:
-        self._listed[target.subject] = await self._direct.listed_window(target) or self._listed.get(target.subject)
+        subject = target.subject
+        if ask:
+            if subject not in self._lookups:
+                self._lookups[subject] = asyncio.ensure_future(self._look_up(target))
+            if subject not in self._listed_windows:  # a request waits only if there is no earlier answer
+                await asyncio.shield(self._lookups[subject])
+        return self._listed_windows.get(subject)
 
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
+        """Returns any HTTP reply, even a refusal. If none comes, this call or its chunks raise UpstreamError."""
         transport = self._direct if target.relays(protocol) else self._litellm
         try:
             return await transport.send(target, protocol, body, caller)
         except ProxyError:
             # The server is down, and may come back with another window.
             self._lookups.pop(target.subject, None)
-            self._listed.pop(target.subject, None)
+            self._listed_windows.pop(target.subject, None)
             raise
 
+    async def _look_up(self, target: Target) -> None:
+        window = await self._direct.listed_window(target)
+        self._listed_windows[target.subject] = window or self._listed_windows.get(target.subject)
+
     def _resolve(self, name: str) -> Target:
-        if (route := routing.match(self._routes, name)) is None:
-            names = ", ".join(route.name for route in self._routes)
-            raise ProxyError(
-                404, "model_not_found", f"No route serves the model '{name}'. There are: {names}.", "model"
-            )
+        route = routing.match(self._routes, name)
+        if route is None:
+            names = ", ".join(known.name for known in self._routes)
+            message = f"No route serves the model '{name}'. There are: {names}."
+            raise ProxyError(404, "model_not_found", message, param="model")
         return targets.resolve(route, name, self._environment)
+
+
+def _expects_litellm(target: Target) -> bool:
+    if not target.direct:
+        return True
+    # Clients are taken to speak Chat Completions, unless the route names its protocols.
+    return not target.route.protocols and not target.relays("chat")

@@ -1,16 +1,23 @@
-"""The LiteLLM transport: any provider, and the bridges between protocols."""
+"""The LiteLLM transport: any provider, and the bridges between protocols.
+
+A request's body becomes the keyword arguments of one LiteLLM function. `bridging` decides which of the client's fields
+may be among them, and the route supplies the rest. What LiteLLM returns is written back as JSON or as server-sent
+events, so that the caller cannot tell this transport from the direct one.
+
+LiteLLM takes seconds to import, so that happens in a thread, and only once a route needs it.
+"""
 
 import asyncio
 import importlib
 import logging
 import os
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from typing import Any
 
-from context_proxy.errors import ProxyError, UpstreamError
+from context_proxy.errors import UpstreamError
 from context_proxy.protocols import sse
-from context_proxy.providers import bridging, wire
+from context_proxy.providers import bridging, litellm_errors, wire
 from context_proxy.providers.targets import DIRECT
 from context_proxy.providers.upstream import Caller, Headers, Target, UpstreamResponse
 from context_proxy.text import jsonio
@@ -22,142 +29,161 @@ _FUNCTIONS = {
     "messages": "anthropic_messages",
     "embeddings": "aembedding",
 }
+# LiteLLM reads these while it is imported.
 _ENVIRONMENT = {
     "LITELLM_MODE": "PRODUCTION",  # or it reads .env
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # or it downloads its tables
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
     "MAX_IMAGE_URL_DOWNLOAD_SIZE_MB": "0",  # or a client could have it fetch any address
 }
-_CONNECTION_ERRORS = ("ConnectError", "ClientConnectorError", "ServerDisconnectedError", "RemoteProtocolError")
+# Attributes of LiteLLM's stream. One is set once the provider has sent a finish reason.
+_FINISH_ATTRIBUTES = ("received_finish_reason", "intermittent_finish_reason", "received_any_finish_reason")
 _LIMIT_HEADER = re.compile(r"retry-after.*|.*ratelimit.*|(x-)?request-id")
+_MAX_IGNORED_HEADER_LENGTH = 1000
 
 
 def _import() -> Any:
+    return importlib.import_module("litellm")
+
+
+def _import_and_configure() -> Any:
+    """These changes affect every user of LiteLLM in the process, so only the process's owner may make them."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    litellm: Any = importlib.import_module("litellm")
+    litellm = _import()
     litellm.suppress_debug_info = True
-    litellm.use_chat_completions_url_for_anthropic_messages = True
-    litellm.REPEATED_STREAMING_CHUNK_LIMIT = 2**31
+    litellm.use_chat_completions_url_for_anthropic_messages = True  # most compatible servers have no /responses
+    litellm.REPEATED_STREAMING_CHUNK_LIMIT = 2**31  # or it breaks off a reply that repeats itself
     logging.getLogger("LiteLLM").setLevel(logging.CRITICAL)  # its warnings quote requests
     return litellm
 
 
 class LiteLLMTransport:
-    def __init__(self) -> None:
+    def __init__(self, *, owns_process: bool = True) -> None:
+        self._importer = _import_and_configure if owns_process else _import
         self._module: asyncio.Future[Any] | None = None
 
     def load(self) -> asyncio.Future[Any]:
-        self._module = self._module or asyncio.ensure_future(asyncio.to_thread(_import))
+        if self._module is None:
+            self._module = asyncio.ensure_future(asyncio.to_thread(self._importer))
         return self._module
 
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
         key = wire.key_for(target, caller)
-        litellm = await asyncio.shield(self.load())
-        passed, ignored = bridging.arguments(target, protocol, body, litellm.all_litellm_params)
-        headers = [("x-context-ignored", ", ".join(filter(str.isidentifier, ignored))[:1000])] if ignored else []
-        options = _options(target, protocol, key, caller)
+        litellm = await asyncio.shield(self.load())  # a client that leaves must not cancel the import for the others
+        passed, ignored = bridging.arguments(target, protocol, body, reserved=litellm.all_litellm_params)
+        options = _route_options(target, protocol, key, caller)
         if "extra_body" in passed:
             options["extra_body"] = {**passed["extra_body"], **options.get("extra_body", {})}
+
         try:
+            # LiteLLM changes messages in place, and the originals are still to be stored. So it gets a deep copy.
+            arguments = {**jsonio.loads(jsonio.dumps(passed)), **options}
             async with asyncio.timeout(target.route.timeout):
-                # LiteLLM changes messages in place, and the originals are still to be stored.
-                result = await getattr(litellm, _FUNCTIONS[protocol])(
-                    **{**jsonio.loads(jsonio.dumps(passed)), **options}
-                )
+                result = await getattr(litellm, _FUNCTIONS[protocol])(**arguments)
         except Exception as error:  # noqa: BLE001 - LiteLLM raises plain Exception and ValueError too
-            failure = _failure(target, error, key)
+            failure = litellm_errors.translate(target, error, key)
             if isinstance(failure, UpstreamError):
                 raise failure from None
+            message = jsonio.encode_text(failure.message)
+            return UpstreamResponse(failure.status, _error_headers(error), body=message, error=failure)
+
+        headers = _ignored_header(ignored) + _result_headers(result)
+        if hasattr(result, "__aiter__"):
             return UpstreamResponse(
-                failure.status, _error_headers(error), jsonio.encode_text(failure.message), error=failure
+                status=200,
+                headers=[("content-type", "text/event-stream"), *headers],
+                chunks=_chunks(target, protocol, result, key),
+                close=getattr(result, "aclose", None),
             )
-        headers += _limit_headers((getattr(result, "_hidden_params", None) or {}).get("additional_headers"))
-        if not hasattr(result, "__aiter__"):
-            return UpstreamResponse(200, [("content-type", "application/json"), *headers], jsonio.dumps(_plain(result)))
-        chunks = _chunks(target, protocol, result, key)
-        return UpstreamResponse(
-            200, [("content-type", "text/event-stream"), *headers], chunks=chunks, close=getattr(result, "aclose", None)
-        )
+        if hasattr(result, "model_dump"):
+            result = result.model_dump(mode="json", exclude_none=False, warnings=False)
+        return UpstreamResponse(200, [("content-type", "application/json"), *headers], body=jsonio.dumps(result))
 
 
-def _options(target: Target, protocol: str, key: str | None, caller: Caller) -> Object:
-    model, api_base = f"{target.provider}/{target.model}", target.api_base
+def _route_options(target: Target, protocol: str, key: str | None, caller: Caller) -> Object:
+    """The arguments that say where the request goes. None of them is taken from the client's body."""
+    # A server that the settings say speaks OpenAI's protocols, whatever LiteLLM takes its provider to speak.
     speaks_openai = target.direct and target.provider not in DIRECT
+
+    # The model's prefix picks the protocol that LiteLLM speaks to the upstream.
+    api_base = target.api_base
     if protocol != "embeddings" and target.protocols == ("messages",):
-        model, api_base = f"anthropic/{target.model}", api_base and f"{api_base}/messages"
-    elif protocol in ("chat", "messages") and not {"chat", protocol} & set(target.protocols):
-        model = f"openai/responses/{target.model}"
+        prefix = "anthropic"
+        if api_base:
+            api_base += "/messages"
+    elif protocol in ("chat", "messages") and protocol not in target.protocols and "chat" not in target.protocols:
+        prefix = "openai/responses"
     elif speaks_openai:
-        model = f"openai/{target.model}"
-    options: Object = {"model": model, "timeout": target.route.timeout, "max_retries": 0, "num_retries": 0}
+        prefix = "openai"
+    else:
+        prefix = target.provider
+
+    options: Object = {
+        "model": f"{prefix}/{target.model}",
+        "timeout": target.route.timeout,
+        "max_retries": 0,
+        "num_retries": 0,
+    }
     if api_base:
         options["api_base"] = api_base
-    if key or (target.provider in DIRECT or speaks_openai):
-        options["api_key"] = key or "none"  # with none at all, LiteLLM refuses or picks another provider's variable
+    if key:
+        options["api_key"] = key
+    elif target.provider in DIRECT or speaks_openai:
+        options["api_key"] = "none"  # with no key at all, LiteLLM refuses or picks another provider's variable
     if protocol == "responses" and protocol not in target.protocols:
         options["use_chat_completions_api"] = True
-    if beta := caller.headers.get("anthropic-beta") if "claude" in target.model else None:
+    beta = caller.headers.get("anthropic-beta")
+    if beta and "claude" in target.model:
         options["extra_headers"] = {"anthropic-beta": beta}
     return {**options, **target.route.litellm_params}
 
 
-def _plain(result: Any) -> Any:
-    return (
-        result.model_dump(mode="json", exclude_none=False, warnings=False) if hasattr(result, "model_dump") else result
-    )
-
-
 async def _chunks(target: Target, protocol: str, stream: Any, key: str | None) -> AsyncIterator[bytes]:
+    """LiteLLM yields ready-made events on some paths, and dicts or pydantic models on others."""
     iterator = aiter(stream)
     try:
-        while (chunk := await asyncio.wait_for(anext(iterator, None), target.route.timeout)) is not None:
-            if isinstance(chunk, str | bytes):
-                raw = chunk.encode() if isinstance(chunk, str) else chunk
-                yield wire.redact(raw, key) if b'"error"' in raw else raw
+        while True:
+            chunk = await asyncio.wait_for(anext(iterator, None), target.route.timeout)
+            if chunk is None:
+                break
+            if isinstance(chunk, str):
+                chunk = chunk.encode()
+            if isinstance(chunk, bytes):
+                yield wire.redact(chunk, key) if b'"error"' in chunk else chunk
                 continue
-            payload = (
-                chunk if isinstance(chunk, dict) else chunk.model_dump(mode="json", exclude_none=True, warnings=False)
-            )
-            if protocol == "chat" and _invents_an_end(stream, payload):
-                return
-            yield sse.encode(payload, None if protocol == "chat" else payload.get("type"))
-    except Exception as error:  # noqa: BLE001 - as above
-        failure = _failure(target, error, key)
+            if not isinstance(chunk, dict):
+                chunk = chunk.model_dump(mode="json", exclude_none=True, warnings=False)
+            if protocol != "chat":
+                yield sse.encode(chunk, chunk.get("type"))
+            elif _is_invented_ending(stream, chunk):
+                return  # with no [DONE], so that the reply is seen to be broken
+            else:
+                yield sse.encode(chunk, None)
+    except Exception as error:  # noqa: BLE001 - LiteLLM raises plain Exception and ValueError too
+        failure = litellm_errors.translate(target, error, key)
         raise UpstreamError(failure.status, failure.code, failure.message) from None
     if protocol == "chat":
         yield b"data: [DONE]\n\n"
 
 
-def _invents_an_end(stream: Any, payload: Object) -> bool:
+def _is_invented_ending(stream: Any, chunk: Object) -> bool:
     """When a provider's stream just stops, LiteLLM adds a chunk that says the model finished."""
-    names = ("received_finish_reason", "intermittent_finish_reason", "received_any_finish_reason")
-    ends = any(choice.get("finish_reason") for choice in as_objects(payload.get("choices")))
-    return ends and not any(getattr(stream, name, True) for name in names)
+    if not any(choice.get("finish_reason") for choice in as_objects(chunk.get("choices"))):
+        return False
+    return not any(getattr(stream, name, True) for name in _FINISH_ATTRIBUTES)
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(12):
-        if error is not None:
-            yield error
-            error = error.__cause__ or error.__context__
+def _ignored_header(ignored: list[str]) -> Headers:
+    if not ignored:
+        return []
+    names = ", ".join(name for name in ignored if name.isidentifier())  # the client chose them, so they may be anything
+    return [("x-context-ignored", names[:_MAX_IGNORED_HEADER_LENGTH])]
 
 
-def _failure(target: Target, error: Exception, key: str | None) -> ProxyError:
-    names = [type(cause).__name__ for cause in _causes(error)]
-    if any("Timeout" in name for name in names):
-        return wire.timed_out(target)
-    if broken := next((name for name in names if name in _CONNECTION_ERRORS), None):
-        return wire.unreachable(target, broken)
-    status = getattr(error, "status_code", None)
-    status = status if isinstance(status, int) and 400 <= status < 600 else 502
-    text = str(getattr(error, "message", None) or error).partition("Traceback (most recent")[0][:4000]
-    variables = [value for name, value in os.environ.items() if re.search("_(KEY|TOKEN|SECRET)", name)]
-    text = jsonio.decode_text(
-        wire.redact(jsonio.encode_text(text), key, *wire.secrets_in(target.route.litellm_params), *variables)
-    )
-    code = "context_length_exceeded" if "ContextWindowExceededError" in names else "provider_error"
-    return ProxyError(status, code, text)
+def _result_headers(result: Any) -> Headers:
+    hidden = getattr(result, "_hidden_params", None) or {}
+    return _limit_headers(hidden.get("additional_headers"))
 
 
 def _error_headers(error: Exception) -> Headers:
@@ -166,5 +192,10 @@ def _error_headers(error: Exception) -> Headers:
 
 
 def _limit_headers(headers: Any) -> Headers:
-    named = {str(name).lower().removeprefix("llm_provider-"): str(value) for name, value in dict(headers or {}).items()}
-    return wire.response_headers((name, value) for name, value in named.items() if _LIMIT_HEADER.fullmatch(name))
+    """The provider's rate limits and request ID. LiteLLM gives some headers twice, once under a prefix."""
+    kept = {}
+    for name, value in dict(headers or {}).items():
+        plain_name = str(name).lower().removeprefix("llm_provider-")
+        if _LIMIT_HEADER.fullmatch(plain_name):
+            kept[plain_name] = str(value)
+    return wire.response_headers(kept.items())

@@ -1,4 +1,4 @@
-"""Model providers."""
+"""What the rest of the proxy knows of a provider: where a request goes, who sends it, and what comes back."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +12,10 @@ from context_proxy.text.jsonio import Object
 
 Headers = list[tuple[str, str]]
 
+# The two tenants that the settings do not name.
+ADMIN = "(admin)"  # whoever holds auth.admin_key
+ANONYMOUS = "(anonymous)"  # a caller with no key, where there is no auth
+
 
 @dataclass(frozen=True, slots=True)
 class Target:
@@ -19,25 +23,27 @@ class Target:
 
     name: str  # what the client called it
     route: Route
+    litellm_model: str  # the route's LiteLLM model string for this name, with any `*` filled in
     provider: str
     model: str  # without the provider's prefix
     api_base: str | None
     api_key: str | None = field(repr=False)
-    protocols: tuple[str, ...]
+    protocols: tuple[str, ...]  # those that the upstream speaks
     direct: bool  # whether its own protocols are relayed without LiteLLM
     window: Window | None
     prices: Prices | None
     needs_breakpoints: bool  # its prompt cache works only where the request marks it
-    binds_thinking: bool
+    binds_thinking: bool  # it refuses thinking blocks once the turns before them have changed
     implied_max_tokens: int | None  # what LiteLLM asks for, where the provider demands a limit and the client gave none
 
     @property
     def subject(self) -> str:
-        """What a learned window or quirk belongs to."""
+        """The key under which a learned window or quirk is kept. A change to the model or window starts afresh."""
         return f"{self.route.name} {self.provider}/{self.model} {self.route.context_window or ''}"
 
     def relays(self, protocol: str) -> bool:
-        return self.direct and protocol in (*self.protocols, "embeddings")
+        """Whether a request in this protocol goes straight to the upstream, without LiteLLM."""
+        return self.direct and (protocol in self.protocols or protocol == "embeddings")
 
 
 class Caller(NamedTuple):
@@ -67,4 +73,4 @@ class Upstreams(Protocol):
         """The configured window, or the model table's, or the one that the upstream lists or last listed."""
 
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
-        """Any HTTP reply is an Answer. With none, this call or its chunks raise UpstreamError."""
+        """Returns any HTTP reply, even a refusal. If none comes, this call or its chunks raise UpstreamError."""

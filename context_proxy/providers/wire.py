@@ -1,62 +1,100 @@
-"""What crosses the proxy besides the body: headers each way, and never a key."""
+"""What both transports share: which key is sent, which headers cross the proxy, and how a failure is worded."""
 
 from collections.abc import Iterable, Mapping
 
 from context_proxy.errors import ProxyError, UpstreamError
 from context_proxy.providers.upstream import Caller, Headers, Target
 
+# Prefixes of the client's headers that go to the provider.
 _PASSED_ON = ("anthropic-", "openai-beta", "http-referer", "x-title", "traceparent", "tracestate")
-_ACCOUNT = ("openai-organization", "openai-project")  # they go with the key that they belong to
-_NOT_PASSED_BACK = (
-    *("connection", "keep-alive", "transfer-encoding", "content-length", "content-encoding", "te", "trailer"),
-    *("upgrade", "set-cookie", "date", "server", "alt-svc", "strict-transport-security", "vary", "x-conversation-id"),
-)
+# These name an account, so they go only with the caller's own key.
+_ACCOUNT_HEADERS = ("openai-organization", "openai-project")
+_NOT_PASSED_BACK = {
+    # They describe the connection to the provider, or how the body was framed on it.
+    "connection",
+    "content-encoding",
+    "content-length",
+    "keep-alive",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+    # A client would take them to describe the proxy.
+    "alt-svc",
+    "date",
+    "server",
+    "set-cookie",
+    "strict-transport-security",
+    "vary",
+    "x-conversation-id",
+}
+_PREFIXES_NOT_PASSED_BACK = ("access-control-", "x-context-", "proxy-")
+
+# Each pass through a context-proxy adds this to Via. One proxy may stand behind another, but a longer chain is a loop.
 _HOP = "1.1 context-proxy"
-_MOST_HOPS = 3
+_MAX_HOPS = 3
+
+_SECRET_WORDS = ("key", "token", "secret", "credential", "authorization")
+_MIN_KEY_LENGTH = 8  # a shorter key is a placeholder, and may be a common word
 
 
 def key_for(target: Target, caller: Caller) -> str | None:
     if not target.route.forward_key:
         return target.api_key
     if not caller.provider_key:
-        problem = f"The route '{target.route.name}' passes the caller's own provider key on, and the request has none."
-        raise ProxyError(401, "missing_provider_key", f"{problem} Where auth is set, send it in X-Provider-Key.")
+        message = (
+            f"The route '{target.route.name}' passes the caller's own provider key on, and the request has none. "
+            "Where auth is set, send it in X-Provider-Key."
+        )
+        raise ProxyError(401, "missing_provider_key", message)
     return caller.provider_key
 
 
 def request_headers(target: Target, caller: Caller) -> dict[str, str]:
-    passed = _PASSED_ON + _ACCOUNT if target.route.forward_key else _PASSED_ON
-    headers = {name: value for name, value in caller.headers.items() if name.startswith(passed) and value.isascii()}
     hops = caller.headers.get("via", "").count(_HOP)
-    if hops >= _MOST_HOPS:
-        problem = (
-            f"The route '{target.route.name}' leads back to this proxy. Check its api_base, and whether a variable"
+    if hops >= _MAX_HOPS:
+        message = (
+            f"The route '{target.route.name}' leads back to this proxy. "
+            "Check its api_base, and whether a variable such as OPENAI_BASE_URL is set where the proxy runs."
         )
-        raise ProxyError(508, "loop_detected", f"{problem} such as OPENAI_BASE_URL is set where the proxy runs.")
-    return {**headers, "via": ", ".join([_HOP] * (hops + 1))}
+        raise ProxyError(508, "loop_detected", message)
+
+    prefixes: tuple[str, ...] = _PASSED_ON
+    if target.route.forward_key:
+        prefixes += _ACCOUNT_HEADERS
+    headers = {name: value for name, value in caller.headers.items() if name.startswith(prefixes) and value.isascii()}
+    headers["via"] = ", ".join([_HOP] * (hops + 1))
+    return headers
 
 
 def response_headers(headers: Iterable[tuple[str, str]]) -> Headers:
-    named = ((name.lower(), value) for name, value in headers)
-    return [
-        ("x-provider-request-id" if name == "x-request-id" else name, value)
-        for name, value in named
-        if name not in _NOT_PASSED_BACK and not name.startswith(("access-control-", "x-context-", "proxy-"))
-    ]
+    passed = []
+    for name, value in headers:
+        name = name.lower()
+        if name == "x-request-id":  # the proxy sends its own under that name
+            passed.append(("x-provider-request-id", value))
+        elif name not in _NOT_PASSED_BACK and not name.startswith(_PREFIXES_NOT_PASSED_BACK):
+            passed.append((name, value))
+    return passed
 
 
 def redact(error: bytes, *keys: str | None) -> bytes:
-    """Some providers quote the key that they refuse. A very short one is a placeholder, and may be a common word."""
+    """Some providers quote the key that they refuse."""
     for key in keys:
-        if key and len(key) >= 8:
+        if key and len(key) >= _MIN_KEY_LENGTH:
             error = error.replace(key.encode(), b"[key removed]")
     return error
 
 
 def secrets_in(params: Mapping[str, object]) -> list[str]:
-    words = ("key", "token", "secret", "credential", "authorization")
-    nested = [text for value in params.values() if isinstance(value, dict) for text in secrets_in(value)]
-    return nested + [v for name, v in params.items() if isinstance(v, str) and any(w in name.lower() for w in words)]
+    """The values, at any depth, whose names suggest a credential."""
+    secrets = []
+    for name, value in params.items():
+        if isinstance(value, dict):
+            secrets += secrets_in(value)
+        elif isinstance(value, str) and any(word in str(name).lower() for word in _SECRET_WORDS):
+            secrets.append(value)
+    return secrets
 
 
 def timed_out(target: Target) -> UpstreamError:

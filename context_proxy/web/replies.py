@@ -9,23 +9,40 @@ from starlette.types import Receive
 from context_proxy.errors import ProxyError
 from context_proxy.text import jsonio
 
+_JSON_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+_BYTES_PER_MB = 2**20
+
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    fixed = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
-    return Response(jsonio.dumps(value), status, {**fixed, **(headers or {})}, "application/json")
+    all_headers = {**_JSON_HEADERS, **(headers or {})}
+    return Response(jsonio.dumps(value), status_code=status, headers=all_headers, media_type="application/json")
 
 
 async def read_body(headers: Mapping[str, str], receive: Receive, most_mb: float) -> bytes:
-    if (encoding := headers.get("content-encoding", "identity")) != "identity":
+    encoding = headers.get("content-encoding", "identity")
+    if encoding != "identity":
         raise ProxyError(415, "unsupported_encoding", f"The Content-Encoding {encoding[:20]!r} is not supported.")
-    most, declared = most_mb * 2**20, headers.get("content-length", "")
-    chunks, size = [], 0
-    while not (declared.isdecimal() and int(declared) > most) and size <= most:
+
+    limit = most_mb * _BYTES_PER_MB
+    declared = headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit:
+        raise _too_large(most_mb)
+
+    # A chunked body declares no length, so the bytes are counted as well.
+    chunks = []
+    size = 0
+    while True:
         message = await receive()
         if message["type"] != "http.request":
             raise ProxyError(499, "client_left", "The client closed the connection.")
-        chunks.append(message.get("body", b""))
-        size += len(chunks[-1])
-        if not message.get("more_body") and size <= most:
+        chunk = message.get("body", b"")
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > limit:
+            raise _too_large(most_mb)
+        if not message.get("more_body"):
             return b"".join(chunks)
-    raise ProxyError(413, "request_too_large", f"The request body is over {most_mb:g} MB, set by server.max_body_mb.")
+
+
+def _too_large(most_mb: float) -> ProxyError:
+    return ProxyError(413, "request_too_large", f"The request body is over {most_mb:g} MB, set by server.max_body_mb.")
