@@ -1,9 +1,12 @@
+import copy
+from types import MappingProxyType
+
 import pytest
 
-from context_proxy.app import load_settings
 from context_proxy.cli.serve import check_exposure
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.planning.budget import Window
+from context_proxy.providers.configuration import load_settings
 from context_proxy.providers.routes import Providers
 from context_proxy.settings.schema import Settings
 
@@ -25,6 +28,7 @@ def load(tmp_path):
         "\ufeff" + PLAIN,
         PLAIN.replace("\n", "\r\n"),
         PLAIN.encode("utf-16"),
+        ("\ufeff" + PLAIN.replace("\n", "\r\n")).encode("utf-16-be"),
         *(PLAIN.replace("128000", number) for number in ("128k", "128K", "128,000", "128_000", '"128000"', "0.128m")),
         PLAIN.replace("${KEY}", "${UNSET:-secret-value}"),
         PLAIN + "    summary:\n    fallbacks: null\n",
@@ -48,8 +52,8 @@ def test_a_file_as_people_save_it_gives_the_same_settings(load, text):
         (PLAIN.replace("KEY", "UNSET"), r":5: .*UNSET is not set"),
         (PLAIN.replace("KEY", "EMPTY"), r":5: .*EMPTY is empty"),
         (PLAIN.replace("${KEY}", "$KEY"), r':5: .*write "\$\{KEY\}"'),
-        (PLAIN.replace("    model", "\tmodel"), r":3: .*tab"),
-        (PLAIN.replace("name: chat", "name: *"), r":2: .*in quotes"),
+        (PLAIN.replace("    model", "\tmodel"), r":3: not valid YAML .*'\\t'"),
+        (PLAIN.replace("name: chat", "name: *"), r":2: not valid YAML .*alias"),
         (PLAIN.replace("128000", "lots"), r":4: .*like 8192, 8k or 128,000"),
         (PLAIN.replace("128000", "128.000"), r":4: .*whole number"),
         (PLAIN + "    compression: {compress_to: 50}\n", r":6: .*less than or equal to 1"),
@@ -65,8 +69,15 @@ def test_a_file_as_people_save_it_gives_the_same_settings(load, text):
         ("auth: {keys: [{name: a, key: '${KEY}'}], admin_key: '${KEY}'}", "already in use"),
         ("auth:\n  admin_key:\n", r":1: auth: .*no key"),
         (PLAIN.replace("openai/gpt-4o", "mystery"), r":3: routes\[0\].model: No provider is known"),
-        (PLAIN.replace("model: ", "model:\xa0"), ":3: .*no-break space"),
-        (f"```yaml\n{PLAIN}```", "Markdown fence"),
+        (PLAIN.replace("model: ", "model:\xa0"), ":4: not valid YAML"),
+        (f"```yaml\n{PLAIN}```", ":1: not valid YAML .*'`'"),
+        (PLAIN.replace("${KEY}", "*secret-value"), ":5: .*undefined alias"),
+        (PLAIN.replace("${KEY}", "!secret-value"), ":5: .*tags are not supported"),
+        (PLAIN.replace("${KEY}", '"secret-value'), "quoted scalar on line 5"),
+        ("routes: [{name: a, api_key:secret-value}]", r":1: routes\[0\].api_key:...: unknown setting"),
+        (PLAIN.replace("chat", "“chat”"), ":2: .*curly quotes"),
+        (PLAIN.encode("utf-16-le"), r"proxy.yaml: character 2 is U\+0000.*UTF-8"),
+        (PLAIN.encode("utf-16") + b"#", "proxy.yaml:6: .*not UTF-16"),
         ("routes: []", "at least 1"),
         ("- name: chat", "mapping"),
         ("routes: &a [*a]", "alias"),
@@ -86,6 +97,51 @@ def test_defaults_merge_into_routes_and_names_stay_text(load):
     ).routes
     assert (first.name, first.compression.max_tokens, first.compression.compress_to) == ("4.10", 8000, 1)
     assert (second.name, second.compression.max_tokens, second.litellm_params) == ("no", None, {"a": 1})
+
+
+def test_a_mapping_gives_the_same_settings_as_a_file_and_is_left_unchanged(load):
+    data = {
+        "defaults": {"model": "gpt-4o", "api_key": "${KEY}", "compression": {"max_tokens": 8000, "compress_to": 0.4}},
+        "routes": (
+            {"name": "a", "context_window": "4k", "cache_breakpoints": False, "litellm_params": {"n": 1, "m": None}},
+            {"name": "b", "compression": {"max_tokens": None}, "fallbacks": ["${UNSET:-a}"]},
+        ),
+    }
+    original = copy.deepcopy(data)
+    settings = load_settings(MappingProxyType(data), {"KEY": "secret-value"})
+    assert settings == load(
+        "defaults: {model: gpt-4o, api_key: '${KEY}', compression: {max_tokens: 8k, compress_to: 0.4}}\n"
+        "routes:\n"
+        "- {name: a, context_window: 4000, cache_breakpoints: false, litellm_params: {n: 1, m: null}}\n"
+        "- {name: b, compression: {max_tokens: null}, fallbacks: a}\n"
+    )
+    assert [route.compression.max_tokens for route in settings.routes] == [8000, None]
+    assert data == original
+
+
+def test_an_empty_mapping_does_not_read_the_default_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "proxy.yaml").write_text("retention_days: 3")
+    assert load_settings(None).retention_days == 3
+    assert load_settings({}).retention_days is None
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (
+            {"routes": [{"name": "gpt-4o", "context_windw": 4000}]},
+            r"^routes\[0\].context_windw: unknown setting. Did you mean 'context_window'\?$",
+        ),
+        ({"defaults": {"history": "sometimes"}}, r"^defaults.history: it must be 'auto', 'full' or 'append'.$"),
+        ({"defaults": {"api_key": "${UNSET}"}}, r"^defaults.api_key: the environment variable UNSET is not set"),
+        ({"routes": [{"name": "mystery"}]}, r"^routes\[0\].model: No provider is known"),
+        ({"auth": {"admin_key": None}}, r"^auth: it holds no key"),
+    ],
+)
+def test_a_wrong_setting_in_a_mapping_is_named_by_its_path(data, message):
+    with pytest.raises(UsageError, match=message):
+        load_settings(data, {})
 
 
 def resolve(name, routes=({"name": "*"},), **environment):
@@ -111,11 +167,10 @@ def test_an_exact_name_wins_then_the_first_glob():
         {"name": "*", "model": "xai/any"},
         {"name": "my-own", "model": "openai/o"},
     ]
-    assert [(t := resolve(name, routes)).provider + t.model for name in ("my-own", "my-x", "z")] == [
-        "openaio",
-        "groqx",
-        "xaiany",
-    ]
+    targets = [resolve(name, routes) for name in ("my-own", "my-x", "z")]
+    assert [(target.provider, target.model) for target in targets] == [("openai", "o"), ("groq", "x"), ("xai", "any")]
+    assert [target.litellm_model for target in targets] == ["openai/o", "groq/x", "xai/any"]
+    assert resolve("gpt-4o").litellm_model == "gpt-4o"
 
 
 @pytest.mark.parametrize(

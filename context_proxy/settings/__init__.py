@@ -1,1 +1,1 @@
-"""The settings file: its schema and its reader."""
+"""The settings: their schema, and how they are read from a file or a mapping."""

@@ -1,109 +1,69 @@
-"""A YAML file as plain data, with the line of every value."""
+"""Settings as someone wrote them, before validation: plain data, and a way to point at any value in it."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
-import yaml
-
 from context_proxy.errors import UsageError
-from context_proxy.text.files import decode
+from context_proxy.settings import variables
 
+# The keys and list indexes that lead to a value, like ("routes", 0, "name").
 Place = tuple[str | int, ...]
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
-_BARE_VARIABLE = re.compile(r"\$[A-Z][A-Z0-9_]+|os\.environ/\w+")
-_ODD_SPACE = re.compile(r"^[ -]*(\w+:)?\xa0", re.MULTILINE)
-_MOST_VALUES = 100_000
 
 
 class Document:
-    """Scalars stay text, so that the schema decides what `no`, `4.10` or `0123` mean, and YAML 1.1 does not."""
+    """A subclass reads one kind of source into `data`, and notes in `_places` every value that it finds."""
 
-    def __init__(self, name: str, raw: bytes, environment: Mapping[str, str]) -> None:
-        self.name, self._environment = name, environment
-        self._lines: dict[Place, int] = {}
-        self._checked: set[int] = set()
-        text = decode(raw, name)
-        if odd := _ODD_SPACE.search(text):
-            line = text.count("\n", 0, odd.start()) + 1
-            raise UsageError(f"{name}:{line}: the line holds a no-break space. Use plain spaces.")
-        try:
-            self._loader = yaml.SafeLoader(text)
-            root = self._loader.get_single_node()
-            self.data = None if root is None else self._value(root, ())
-        except yaml.YAMLError as error:
-            raise UsageError(self._syntax_problem(error, text)) from None
-        except RecursionError:
-            raise UsageError(f"{name}: it is nested too deeply, or an alias refers to itself.") from None
-
-    def problem(self, place: Place, text: str) -> str:
-        line = next((self._lines[place[:n]] for n in range(len(place), 0, -1) if place[:n] in self._lines), 1)
-        path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
-        return f"{self.name}:{line}: {path + ': ' if path else ''}{text}"
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.data: Any = None
+        self._environment = environment
+        self._places: set[Place] = set()
 
     def has(self, place: Place) -> bool:
-        return place in self._lines
+        """Whether the source mentions this place, even if only as null."""
+        return place in self._places
 
-    def _value(self, node: yaml.Node, place: Place) -> Any:
-        self._lines.setdefault(place, node.start_mark.line + 1)
-        if len(self._lines) > _MOST_VALUES:
-            raise UsageError(f"{self.name}: its aliases expand to over {_MOST_VALUES:,} values.")
-        if isinstance(node, yaml.SequenceNode):
-            return [self._value(child, (*place, index)) for index, child in enumerate(node.value)]
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, place)
-        if not node.tag.startswith("tag:yaml.org"):
-            raise UsageError(
-                self.problem(place, f"the tag {node.tag} is not supported. Write a variable as ${{NAME}}.")
-            )
-        if node.tag.endswith(":null"):
-            return None
-        if "litellm_params" in place and node.tag.endswith((":int", ":float", ":bool")):
-            return self._loader.construct_object(node)
-        return self._expand(node.value, place)
-
-    def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
-        if id(node) not in self._checked:
-            self._checked.add(id(node))
-            seen: dict[str, int] = {}
-            for key, _ in node.value:
-                name = str(key.value)
-                self._lines[*place, name] = key.start_mark.line + 1
-                if name in seen:
-                    raise UsageError(self.problem((*place, name), f"duplicate key: it is also on line {seen[name]}."))
-                seen[name] = key.start_mark.line + 1
-            self._loader.flatten_mapping(node)
-        return {str(key.value): self._value(child, (*place, str(key.value))) for key, child in node.value}
+    def problem(self, place: Place, text: str) -> str:
+        """One line of an error message, like `routes[0].name: it is required.`"""
+        if not place:
+            return text
+        return f"{_dotted(place)}: {text}"
 
     def _expand(self, text: str, place: Place) -> str:
-        def lookup(match: re.Match[str]) -> str:
-            escaped, name, default = match.groups()
-            if escaped:
-                return match.group()[1:]
-            if (value := self._environment.get(name) or default) is None:
-                state = "empty" if name in self._environment else "not set"
-                fix = f"Set it, or give a default: ${{{name}:-value}}"
-                raise UsageError(self.problem(place, f"the environment variable {name} is {state}. {fix}."))
-            return value
+        try:
+            return variables.expand(text, self._environment)
+        except variables.VariableError as error:
+            raise UsageError(self.problem(place, str(error))) from None
 
-        if _BARE_VARIABLE.fullmatch(text):
-            name = text.removeprefix("$").removeprefix("os.environ/")
-            raise UsageError(self.problem(place, f'to read an environment variable, write "${{{name}}}".'))
-        if text[:1] in ("“", "‘", "„") and text[-1:] in ("”", "’", "“"):
-            raise UsageError(self.problem(place, "it is in curly quotes. Use straight ones."))
-        return _VARIABLE.sub(lookup, text)
 
-    def _syntax_problem(self, error: yaml.YAMLError, text: str) -> str:
-        """The line itself is not quoted, since it may hold a key."""
-        if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
-            line = text.count("\n", 0, getattr(error, "position", 0)) + 1
-            return f"{self.name}:{line}: it holds a control character, which YAML does not allow."
-        number = error.problem_mark.line
-        line_text = "".join(text.splitlines()[number : number + 1])
-        hints = {
-            "\t": "YAML does not allow a tab here: use spaces",
-            "*": 'put a value that starts with * in quotes, as in name: "*"',
-            "${": 'put a variable in quotes, as in "${NAME}"',
-        }
-        hint = next((hint for sign, hint in hints.items() if sign in line_text), "check the indentation and quotes")
-        return f"{self.name}:{number + 1}: not valid YAML ({error.problem}); {hint}."
+class MappingDocument(Document):
+    """Settings given as Python data. Every container is copied, so the caller's own are never changed."""
+
+    def __init__(self, data: Mapping[str, Any], environment: Mapping[str, str]) -> None:
+        super().__init__(environment)
+        try:
+            self.data = self._copy(data, place=())
+        except RecursionError:
+            raise UsageError("The settings are nested too deeply, or contain themselves.") from None
+
+    def _copy(self, value: Any, place: Place) -> Any:
+        self._places.add(place)
+        if isinstance(value, Mapping):
+            return {key: self._copy(child, (*place, str(key))) for key, child in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._copy(child, (*place, index)) for index, child in enumerate(value)]
+        if isinstance(value, str):
+            return self._expand(value, place)
+        return value
+
+
+def _dotted(place: Place) -> str:
+    path = ""
+    for step in place:
+        if isinstance(step, int):
+            path += f"[{step}]"
+        elif ":" in step:
+            # With no space after the colon, YAML reads `{api_key:secret}` as one long name. Keep the secret out.
+            path += f".{step.partition(':')[0]}:..."
+        else:
+            path += f".{step}"
+    return path.lstrip(".")

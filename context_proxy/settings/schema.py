@@ -1,27 +1,32 @@
 """Every setting, with its type, default and meaning. docs/settings.md is checked against these models."""
 
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, get_args
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-_AMOUNT = re.compile(r"(\d{1,3}(?:[, _]\d{3})+|[1-9]\d*|0)(\.\d+)? ?([km]?)", re.IGNORECASE)
+_AMOUNT = re.compile(
+    r"(?P<whole>\d{1,3}(?:[, _]\d{3})+|[1-9]\d*|0)(?P<fraction>\.\d+)? ?(?P<unit>[km]?)", re.IGNORECASE
+)
+_UNITS = {"": 1, "k": 1000, "m": 1_000_000}
 
 
 def amount(value: Any) -> Any:
     """A whole number as people write it. `8k` is 8,000, which is never above a window of that name."""
     if not isinstance(value, str):
         return value
-    if match := _AMOUNT.fullmatch(value.strip()):
-        whole, fraction, unit = match.groups()
-        if unit or fraction in (None, ".0"):
-            scale = {"": 1, "k": 1000, "m": 1_000_000}[unit.lower()]
-            return round(float(re.sub(r"\D", "", whole) + (fraction or "")) * scale)
+    match = _AMOUNT.fullmatch(value.strip())
+    # A fraction needs a unit: `128.000` is 128 to some people and 128,000 to others.
+    if match and (match["unit"] or match["fraction"] in (None, ".0")):
+        digits = re.sub(r"\D", "", match["whole"]) + (match["fraction"] or "")
+        return round(float(digits) * _UNITS[match["unit"].lower()])
     raise ValueError(f"'{value}' is not a positive whole number. Write it like 8192, 8k or 128,000")
 
 
 def _listed(value: Any) -> Any:
+    """A list of one name may be written as just that name."""
     return [value] if isinstance(value, str) else value
 
 
@@ -143,8 +148,10 @@ class Route(RouteDefaults):
 
     @property
     def has_one_model(self) -> bool:
-        """Otherwise the model depends on what a client asks for."""
-        return not self.is_glob or "*" not in (self.model or "*")
+        """False where the model depends on the name that a client asks for."""
+        if not self.is_glob:
+            return True
+        return self.model is not None and "*" not in self.model
 
 
 class Settings(Section):
@@ -154,3 +161,13 @@ class Settings(Section):
     auth: Auth = Auth()
     defaults: RouteDefaults = RouteDefaults()
     routes: tuple[Route, ...] = Field(default=(Route(name="*"),), min_length=1)
+
+
+def setting_paths(section: type[BaseModel] = Settings) -> Iterator[tuple[str, ...]]:
+    """Every setting and section, like ("routes", "summary", "prompt")."""
+    for name, field in section.model_fields.items():
+        yield (name,)
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                for path in setting_paths(kind):
+                    yield (name, *path)
