@@ -1,4 +1,4 @@
-"""One line for each request and each trouble, as text or JSON. A line holds no message text and no key."""
+"""One line for each request and each degraded mode, as text or JSON. A line holds no message text and no key."""
 
 import json
 import logging
@@ -11,26 +11,53 @@ from context_proxy.telemetry.observer import DegradedMode, RequestTrace
 logger = logging.getLogger("context_proxy")
 
 
+class LogObserver:
+    """An Observer that only logs, for a library whose host has metrics of its own. It sets up no handler."""
+
+    def request(self, trace: RequestTrace) -> None:
+        request(trace)
+
+    def summarised(self, route: str, input_tokens: int, output_tokens: int) -> None:
+        fields = {"route": route, "input_tokens": input_tokens, "output_tokens": output_tokens}
+        logger.debug(
+            "summarised on route '%s': tokens=%d->%d", route, input_tokens, output_tokens, extra={"fields": fields}
+        )
+
+    def degraded(self, kind: DegradedMode, route: str, message: str) -> None:
+        degraded(kind, route, message)
+
+
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + f".{int(record.msecs):03d}Z"
-        line: dict[str, Any] = {"time": moment, "level": record.levelname.lower(), "message": record.getMessage()}
+        seconds = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
+        line: dict[str, Any] = {
+            "time": f"{seconds}.{int(record.msecs):03d}Z",
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+        }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
-        return json.dumps({**line, **getattr(record, "fields", {})})
+        line.update(getattr(record, "fields", {}))
+        return json.dumps(line)
 
 
 def configure(log_format: str) -> None:
+    """Take over the logging of the whole process. Commands call this, and a library must not."""
     handler = logging.StreamHandler(sys.stderr)
-    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
-    handler.setFormatter(_JsonFormatter() if log_format == "json" else text)
+    if log_format == "json":
+        handler.setFormatter(_JsonFormatter())
+    else:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
+    # Neither format shows these, and every record would look them up.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logger.setLevel(logging.INFO)
 
 
 def request(trace: RequestTrace) -> None:
+    if not logger.isEnabledFor(logging.INFO):
+        return
     fields = {
         "request_id": trace.id,
         "protocol": trace.protocol,
@@ -44,13 +71,22 @@ def request(trace: RequestTrace) -> None:
         "ms": round(trace.seconds * 1000, 1),
         "added_ms": round(trace.added_seconds * 1000, 1),
     }
-    words = [trace.protocol, str(trace.status), trace.error, trace.model and f"model={trace.model}"]
-    words += [trace.conversation and f"conversation={trace.conversation}"]
-    words += [trace.action and f"action={trace.action} tokens={trace.original}->{trace.forwarded}"]
-    words += [f"ms={fields['ms']} added_ms={fields['added_ms']} id={trace.id}"]
-    if logger.isEnabledFor(logging.INFO):  # `info` would search the stack for its caller
-        line = " ".join(filter(None, words))
-        logger.handle(logger.makeRecord(logger.name, logging.INFO, "", 0, line, (), None, extra={"fields": fields}))
+    words = [trace.protocol, str(trace.status)]
+    if trace.error:
+        words.append(trace.error)
+    if trace.model:
+        words.append(f"model={trace.model}")
+    if trace.conversation:
+        words.append(f"conversation={trace.conversation}")
+    if trace.action:
+        words.append(f"action={trace.action} tokens={trace.original}->{trace.forwarded}")
+    words.append(f"ms={fields['ms']} added_ms={fields['added_ms']} id={trace.id}")
+
+    # `logger.info` would search the stack for its caller on every request, so the record is made here.
+    record = logger.makeRecord(
+        logger.name, logging.INFO, fn="", lno=0, msg=" ".join(words), args=(), exc_info=None, extra={"fields": fields}
+    )
+    logger.handle(record)
 
 
 def degraded(kind: DegradedMode, route: str, message: str) -> None:

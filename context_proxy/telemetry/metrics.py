@@ -8,23 +8,26 @@ from context_proxy.telemetry import logs
 from context_proxy.telemetry.observer import DegradedMode, RequestTrace
 
 MULTIPROCESS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
-_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+_LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 
 
 class Telemetry:
-    """The Observer port: it logs and it counts."""
+    """The server's Observer: it logs each event, and counts it for /metrics."""
 
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
-        self._requests = self._counter("requests", "Requests to the model routes.", "route", "protocol", "status")
+        self._requests = self._counter("requests", "Requests to the model endpoints.", "route", "protocol", "status")
         self._tokens = self._counter("tokens", "Tokens of answered requests and of summariser calls.", "route", "kind")
         self._compressions = self._counter("compressions", "Requests at which the layout changed.", "route")
         self._degraded = self._counter("degraded_requests", "Requests with an extract in place of a summary.", "route")
         self._failures = self._counter("summariser_failures", "Summariser calls that failed or were rejected.", "route")
         self._troubles = self._counter("troubles", "Degraded modes of every kind.", "route", "kind")
-        description = "Time to the first byte of the reply, less the wait for the provider."
-        self._added = Histogram(
-            "context_proxy_added_latency_seconds", description, ["route"], registry=self._registry, buckets=_BUCKETS
+        self._added_latency = Histogram(
+            "context_proxy_added_latency_seconds",
+            "Time to the first byte of the reply, less the wait for the provider.",
+            labelnames=["route"],
+            registry=self._registry,
+            buckets=_LATENCY_BUCKETS,
         )
 
     def expect(self, route: str) -> None:
@@ -37,9 +40,10 @@ class Telemetry:
         self._requests.labels(trace.route, trace.protocol, str(trace.status)).inc()
         if trace.status != 200 or not trace.action:
             return
-        self._added.labels(trace.route).observe(trace.added_seconds)
-        for kind, tokens in (("original", trace.original), ("forwarded", trace.forwarded), ("cached", trace.cached)):
-            self._tokens.labels(trace.route, kind).inc(tokens)
+        self._added_latency.labels(trace.route).observe(trace.added_seconds)
+        self._tokens.labels(trace.route, "original").inc(trace.original)
+        self._tokens.labels(trace.route, "forwarded").inc(trace.forwarded)
+        self._tokens.labels(trace.route, "cached").inc(trace.cached)
         if trace.compression:
             self._compressions.labels(trace.route).inc()
         if trace.action == "degraded":
@@ -56,9 +60,12 @@ class Telemetry:
             self._failures.labels(route).inc()
 
     def exposition(self) -> bytes:
-        registry = self._registry
-        if MULTIPROCESS_VARIABLE in os.environ:
-            multiprocess.MultiProcessCollector(registry := CollectorRegistry())  # type: ignore[no-untyped-call]
+        """The body of /metrics."""
+        if MULTIPROCESS_VARIABLE not in os.environ:
+            return generate_latest(self._registry)
+        # Each worker keeps its counts in files in that folder, and this collector adds them up.
+        registry = CollectorRegistry()
+        multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
         return generate_latest(registry)
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:

@@ -1,4 +1,4 @@
-"""Logs and metrics. Nothing that passes through here holds message text or a key."""
+"""What the proxy reports to its logs and metrics. Nothing that passes through here holds message text or a key."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -24,16 +24,16 @@ class RequestTrace:
 
     id: str
     protocol: str
-    status: int = 499  # the client left
+    status: int = 499  # nginx's status for a client that left, which stands unless a reply is sent
     error: str = ""
-    route: str = ""  # as named in the settings, so that there are only so many
+    route: str = ""  # as named in the settings, so that a client cannot invent metric labels
     model: str = ""
     conversation: str = ""
     action: str = ""
     compression: bool = False
-    original: int = 0
-    forwarded: int = 0
-    cached: int = 0
+    original: int = 0  # tokens of the whole history
+    forwarded: int = 0  # tokens sent to the provider
+    cached: int = 0  # tokens that the provider read from its cache
     seconds: float = 0.0
     upstream_seconds: float = 0.0
     added_seconds: float = 0.0  # until the first byte of the reply, less the wait for the provider
