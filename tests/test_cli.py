@@ -1,14 +1,17 @@
 import json
 import re
 import socket
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from itertools import takewhile
 
 import pytest
 
 from context_proxy import __version__
 from context_proxy.cli.main import main
+from context_proxy.store import migrations, transfer
 from testbed.process import ProxyProcess, answers, eventually
 from tests.support.clients import Client, assistant, call, result, system, turns, user
 from tests.support.rig import http_client, settings_for
@@ -83,16 +86,19 @@ def test_replay_reads_every_shape_of_file_alike(run, tmp_path):
     ("content", "message"),
     [
         ("", "is empty"),
-        (lines(TALK)[:-20], "cut off"),
+        (lines(TALK)[:-20], "saved:85: not valid JSON .Unterminated string"),
         (lines(TALK[:2]) + "oops\n", "saved:3: not valid JSON"),
-        ("// saved\n" + lines(TALK), "no comments"),
-        ('[{"role": "user", "content": "a"},\n]', "Remove the comma"),
+        ("// saved\n" + lines(TALK), "saved:1: not valid JSON"),
+        ('[{"role": "user", "content": "a"},\n]', "saved:[12]: not valid JSON"),  # the line depends on Python's version
+        (lines(TALK).encode("cp1252", "ignore"), "saved:2: .*encoding is not UTF-8"),
+        (lines(TALK[:2]).encode("utf-16") + b"{", "saved:3: .*encoding is not UTF-16"),
+        (lines([TALK]) + "\n" + json.dumps(TALK[:1], indent=1) + "\n5", "saved:9: this is not a conversation"),
         ('{"mapping": {}}', "no 'messages'"),
         (json.dumps([user("a"), {"role": "user", "content": 5}]), "message 2 is not valid"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_explained(run, tmp_path, content, message):
-    (tmp_path / "saved").write_text(content)
+    (tmp_path / "saved").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(SystemExit, match=message):
         run("replay", "saved", "--window", "2000")
 
@@ -113,6 +119,16 @@ def test_an_export_imports_whole_and_replays(run, start, provider, tmp_path, pro
     run("conversations", "delete", "talk")
     assert [row["id"] for row in json.loads(run("conversations", "list", "--json"))] == ["copy"]
     assert re.search(r"copy +\(anonymous\)", run("conversations", "list"))
+
+
+def test_copy_store_leaves_no_column_out(run, tmp_path):
+    (tmp_path / "talk.json").write_text(json.dumps(TALK))
+    run("conversations", "import", "talk.json")
+    assert "1 copied" in run("copy-store", "sqlite:///context-proxy.db", "sqlite:///copy.db")
+    with closing(sqlite3.connect(tmp_path / "copy.db")) as database:
+        for table in ("cp_conversations", *migrations.OWNED_TABLES):
+            columns = {name for (name,) in database.execute("SELECT name FROM pragma_table_info(?)", (table,))}
+            assert set(transfer.COLUMNS[table].split(", ")) == columns - {"uid", "conversation"}
 
 
 def test_the_demo_answers_its_own_example_from_what_was_folded(tmp_path):

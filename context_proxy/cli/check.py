@@ -1,4 +1,4 @@
-"""context-proxy check"""
+"""context-proxy check: validates the settings, and prints what each route resolves to. It never prints a key."""
 
 import asyncio
 import os
@@ -15,71 +15,122 @@ from context_proxy.providers.upstream import Target
 from context_proxy.settings import loader
 from context_proxy.settings.schema import Route, Settings
 
+_Line = tuple[str, str]  # a label and its text
+
 
 def run(options: Namespace) -> None:
     settings = load_settings(options.config)
     check_exposure(settings)
-    source = options.config or (loader.DEFAULT_FILE if loader.DEFAULT_FILE.exists() else None)
-    routes = asyncio.run(_describe(settings))
-    print("The settings are valid." if source else "There is no proxy.yaml here, so these are the built-in defaults.")
-    store = settings.store if settings.store.startswith("sqlite:") else "PostgreSQL"
+    routes = asyncio.run(_describe_routes(settings))
+
+    if options.config or loader.DEFAULT_FILE.exists():
+        print("The settings are valid.")
+    else:
+        print("There is no proxy.yaml here, so these are the built-in defaults.")
+
     auth = "with" if settings.auth.enabled else "without"
     print(f"Listens on {settings.server.host} port {settings.server.port}, {auth} auth.")
+
+    store = settings.store if settings.store.startswith("sqlite:") else "PostgreSQL"  # its URL may hold a password
     kept = f"{settings.retention_days:g} days" if settings.retention_days else "until deleted"
     print(f"Store: {store}, kept {kept}.")
+
     for name, lines in routes.items():
         print(f"\n{name}")
         for label, text in lines:
             print(f"  {label:<11} {text}")
 
 
-async def _describe(settings: Settings) -> dict[str, list[tuple[str, str]]]:
+async def _describe_routes(settings: Settings) -> dict[str, list[_Line]]:
     providers = Providers(settings.routes, os.environ)
-    described = {}
     try:
-        for route in settings.routes:
-            target = providers.resolve(route.name) if route.has_one_model else None
-            configured = Window(route.context_window) if route.context_window else None
-            window = await providers.window(target) if target else configured
-            described[route.name] = [*_provider_lines(route, target), *_limit_lines(route, target, window)]
+        return {route.name: await _describe_route(route, providers) for route in settings.routes}
     finally:
         await providers.close()
-    return described
 
 
-def _provider_lines(route: Route, target: Target | None) -> Iterator[tuple[str, str]]:
-    if target is None:
-        yield "model", route.model or "the client's own"
-        if route.api_key and not route.api_base and not route.model and route.name.startswith("*"):
-            yield "warning", "this api_key goes to whichever provider a client names"
-        return
-    yield "model", f"{target.provider}/{target.model}" + (f" at {target.api_base}" if target.api_base else "")
-    yield "transport", f"direct for {', '.join(target.protocols)}; LiteLLM for the rest" if target.direct else "litellm"
-    variable = DIRECT[target.provider].key_variable if target.provider in DIRECT else None
-    missing = f"none ({variable} is not set)" if variable else "the provider's usual variables"
-    yield "key", "the caller's own" if route.forward_key else "set" if target.api_key else missing
-
-
-def _limit_lines(route: Route, target: Target | None, window: Window | None) -> Iterator[tuple[str, str]]:
-    compression = route.compression
-    if window:
-        source = (
-            "configured" if route.context_window else "LiteLLM's table" if target and target.window else "/v1/models"
-        )
-        yield "window", f"{window.tokens} tokens{' of input' if window.input_only else ''} ({source})"
+async def _describe_route(route: Route, providers: Providers) -> list[_Line]:
+    if route.has_one_model:
+        target = providers.resolve(route.name)
+        window = await providers.window(target)
+        lines = [*_target_lines(target), ("window", _describe_window(target, window))]
     else:
-        unknown = "unknown: set context_window, or it is learned from the provider's first refusal"
-        yield "window", unknown if target else "found for each model"
-    room, _ = budget.prompt_room(window, None, compression.max_tokens, None)
-    limits = [f"{room} tokens"] if room < budget.UNLIMITED else []
-    limits += [f"{compression.max_messages} messages"] if compression.max_messages else []
+        window = Window(route.context_window) if route.context_window else None
+        lines = list(_glob_lines(route))
+    return [*lines, *_compression_lines(route, window)]
+
+
+def _glob_lines(route: Route) -> Iterator[_Line]:
+    """For a route whose model depends on what a client asks for, so that there is no one target to describe."""
+    yield "model", route.model or "the client's own"
+    if route.api_key and not route.api_base and not route.model and route.name.startswith("*"):
+        yield "warning", "this api_key goes to whichever provider a client names"
+    if route.context_window:
+        yield "window", f"{route.context_window} tokens (configured)"
+    else:
+        yield "window", "found for each model"
+
+
+def _target_lines(target: Target) -> Iterator[_Line]:
+    model = f"{target.provider}/{target.model}"
+    if target.api_base:
+        model += f" at {target.api_base}"
+    yield "model", model
+    if target.direct:
+        yield "transport", f"direct for {', '.join(target.protocols)}; LiteLLM for the rest"
+    else:
+        yield "transport", "litellm"
+    yield "key", _describe_key(target)
+
+
+def _describe_key(target: Target) -> str:
+    if target.route.forward_key:
+        return "the caller's own"
+    if target.api_key:
+        return "set"
+    if target.provider in DIRECT:
+        return f"none ({DIRECT[target.provider].key_variable} is not set)"
+    return "the provider's usual variables"
+
+
+def _describe_window(target: Target, window: Window | None) -> str:
+    if window is None:
+        return "unknown: set context_window, or it is learned from the provider's first refusal"
+    if target.route.context_window:
+        source = "configured"
+    elif target.window:
+        source = "LiteLLM's table"
+    else:
+        source = "/v1/models"
+    unit = "tokens of input" if window.input_only else "tokens"
+    return f"{window.tokens} {unit} ({source})"
+
+
+def _compression_lines(route: Route, window: Window | None) -> Iterator[_Line]:
+    compression = route.compression
+    room, _ = budget.prompt_room(window, max_tokens=None, cap=compression.max_tokens, scale=None)
+    limits = []
+    if room < budget.UNLIMITED:
+        limits.append(f"{room} tokens")
+    if compression.max_messages:
+        limits.append(f"{compression.max_messages} messages")
     yield "limits", f"{' and '.join(limits) or 'the window'}; folds to {compression.compress_to:.0%}"
-    summary = route.summary.max_tokens or budget.summary_share(room)
-    writer = route.summary.route or "this route"
-    yield "summariser", f"{writer}; up to {summary} tokens, placed as {route.summary.placement}"
-    recall = budget.recall_share(room, False) if route.recall.max_tokens is None else route.recall.max_tokens
-    semantic = f" and semantic through {route.recall.embedding_route}" if route.recall.embedding_route else ""
-    yield "recall", f"up to {recall} tokens, lexical{semantic}" if recall else "off"
+
+    summary_tokens = route.summary.max_tokens or budget.summary_share(room)
+    summariser = route.summary.route or "this route"
+    yield "summariser", f"{summariser}; up to {summary_tokens} tokens, placed as {route.summary.placement}"
+    yield "recall", _describe_recall(route, room)
     yield "history", route.history
     if route.fallbacks:
         yield "fallbacks", ", ".join(route.fallbacks)
+
+
+def _describe_recall(route: Route, room: int) -> str:
+    tokens = route.recall.max_tokens
+    if tokens is None:
+        tokens = budget.recall_share(room, tool_traffic=False)
+    if tokens == 0:
+        return "off"
+    if route.recall.embedding_route:
+        return f"up to {tokens} tokens, lexical and semantic through {route.recall.embedding_route}"
+    return f"up to {tokens} tokens, lexical"

@@ -6,84 +6,122 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from context_proxy import __version__
 from context_proxy.errors import ProxyError, UsageError
 
+_INTERRUPTED = 130  # the shell's exit status for Ctrl-C
+
 
 def _between(lowest: int, highest: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        from context_proxy.settings.schema import amount
+    """An argparse type for a whole number, which may be written as in the settings: 8192, 8k or 128,000."""
 
-        try:
-            if lowest <= (value := int(amount(text))) <= highest:
+    def number(text: str) -> int:
+        from context_proxy.settings.schema import amount  # pydantic is slow to import
+
+        with suppress(ValueError):
+            value = int(amount(text))
+            if lowest <= value <= highest:
                 return value
-        except ValueError:
-            pass
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from {lowest:,} to {highest:,}")
 
     return number
 
 
+_port = _between(0, 65535)
+
+
 def _parser() -> argparse.ArgumentParser:
-    description = "Keeps long LLM conversations inside the model's window, and recalls what it folded."
-    parser = argparse.ArgumentParser(prog="context-proxy", description=description)
+    parser = argparse.ArgumentParser(
+        prog="context-proxy",
+        description="Keeps long LLM conversations inside the model's window, and recalls what it folded.",
+    )
     parser.add_argument("--version", action="version", version=f"context-proxy {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    config = argparse.ArgumentParser(add_help=False)
-    config_help = "the settings file (default: ./proxy.yaml if there is one, else built-in defaults)"
-    config.add_argument("--config", type=Path, metavar="FILE", default=argparse.SUPPRESS, help=config_help)
     parser.set_defaults(config=None)
 
-    serve = commands.add_parser("serve", parents=[config], help="run the proxy")
-    serve.add_argument("--host", help="the address to listen on (default: server.host)")
-    serve.add_argument("--port", type=_between(0, 65535), help="the port; 0 picks a free one (default: server.port)")
-    serve.add_argument("--workers", type=_between(1, 256), default=1, metavar="N", help="processes (default: 1)")
-    risk = "listen beyond loopback with no auth, although anyone who reaches the port can spend the provider keys"
-    serve.add_argument("--allow-unauthenticated", action="store_true", default=None, help=risk)
-
-    commands.add_parser("check", parents=[config], help="validate the settings and show each route as resolved")
-
-    replay = commands.add_parser("replay", help="show what the proxy would do to a saved conversation, offline")
-    replay.add_argument("file", type=Path, help="JSON or JSON Lines of messages")
-    replay.add_argument("--window", type=_between(64, 10**9), required=True, metavar="N", help="the window, in tokens")
-    replay.add_argument("--model", default="gpt-4o-mini", help="whose prices to use (default: gpt-4o-mini)")
-    replay.add_argument("--json", action="store_true", help="print JSON in place of the table")
-
-    demo = commands.add_parser("demo", help="show a compressed conversation in the inspector, with no key or provider")
-    demo.add_argument("--port", type=_between(0, 65535), help="the port (default: 8000, or a free one if it is taken)")
-    demo.add_argument("--no-browser", action="store_true", help="only print the inspector's address")
-
-    _add_conversations(commands.add_parser("conversations", parents=[config], help="work on the store"), config)
-
-    copy = commands.add_parser("copy-store", help="copy a store into another, such as SQLite into PostgreSQL")
-    copy.add_argument("source", help="like sqlite:///context-proxy.db")
-    copy.add_argument("target", help="like postgresql://user@host/database")
+    command = parser.add_subparsers(dest="command", required=True, metavar="COMMAND").add_parser
+    _add_serve(command("serve", help="run the proxy"))
+    _add_config(command("check", help="validate the settings and show each route as resolved"))
+    _add_replay(command("replay", help="show what the proxy would do to a saved conversation, offline"))
+    _add_demo(command("demo", help="show a compressed conversation in the inspector, with no key or provider"))
+    _add_conversations(command("conversations", help="work on the store"))
+    _add_copy_store(command("copy-store", help="copy a store into another, such as SQLite into PostgreSQL"))
     return parser
 
 
-def _add_conversations(parser: argparse.ArgumentParser, config: argparse.ArgumentParser) -> None:
+def _add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        default=argparse.SUPPRESS,  # or the default of `list` would undo `conversations --config FILE list`
+        help="the settings file (default: ./proxy.yaml if there is one, else built-in defaults)",
+    )
+
+
+def _add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    _add_config(parser)
+    parser.add_argument("--host", help="the address to listen on (default: server.host)")
+    parser.add_argument("--port", type=_port, help="the port; 0 picks a free one (default: server.port)")
+    parser.add_argument("--workers", type=_between(1, 256), default=1, metavar="N", help="processes (default: 1)")
+    parser.add_argument(
+        "--allow-unauthenticated",
+        action="store_true",
+        default=None,  # leaves it to the settings
+        help="listen beyond loopback with no auth, although anyone who reaches the port can spend the provider keys",
+    )
+
+
+def _add_replay(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="JSON or JSON Lines of messages")
+    parser.add_argument("--window", type=_between(64, 10**9), required=True, metavar="N", help="the window, in tokens")
+    parser.add_argument("--model", default="gpt-4o-mini", help="whose prices to use (default: gpt-4o-mini)")
+    _add_json(parser)
+
+
+def _add_demo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--port", type=_port, help="the port (default: 8000, or a free one if it is taken)")
+    parser.add_argument("--no-browser", action="store_true", help="only print the inspector's address")
+
+
+def _add_copy_store(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="like sqlite:///context-proxy.db")
+    parser.add_argument("target", help="like postgresql://user@host/database")
+
+
+def _add_conversations(parser: argparse.ArgumentParser) -> None:
+    _add_config(parser)
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    helps = {
-        "list": "list conversations, latest first",
-        "show": "show a conversation's totals and its latest requests",
-        "export": "print a conversation's newest branch as JSON",
-        "import": "store the conversations of a file",
-        "delete": "delete a conversation and all that was derived from it",
-    }
-    for name, text in helps.items():
-        action = actions.add_parser(name, parents=[config], help=text, description=text)
+
+    def add_action(name: str, description: str) -> argparse.ArgumentParser:
+        action = actions.add_parser(name, help=description, description=description)
+        _add_config(action)
         action.add_argument("--tenant", help="a key's name in auth, or a tenant as `list` shows it")
-        if name in ("show", "export", "delete"):
-            action.add_argument("id")
-        if name in ("list", "show"):
-            action.add_argument("--json", action="store_true", help="print JSON in place of the table")
-        if name == "list":
-            action.add_argument("--search", default="", help="only those with this in their ID, route or first message")
-        if name == "import":
-            action.add_argument("file", type=Path, help="an export, or any file that replay reads")
-            action.add_argument("--id", help="the conversation's ID (default: the file's name)")
+        return action
+
+    listing = add_action("list", "list conversations, latest first")
+    _add_json(listing)
+    listing.add_argument("--search", default="", help="only those with this in their ID, route or first message")
+
+    show = add_action("show", "show a conversation's totals and its latest requests")
+    show.add_argument("id")
+    _add_json(show)
+
+    export = add_action("export", "print a conversation's newest branch as JSON")
+    export.add_argument("id")
+
+    importing = add_action("import", "store the conversations of a file")
+    importing.add_argument("file", type=Path, help="an export, or any file that replay reads")
+    importing.add_argument("--id", help="the conversation's ID (default: the file's name)")
+
+    delete = add_action("delete", "delete a conversation and all that was derived from it")
+    delete.add_argument("id")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -91,11 +129,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
-        importlib.import_module(f"context_proxy.cli.{options.command.replace('-', '_')}").run(options)
+        command = importlib.import_module(f"context_proxy.cli.{options.command.replace('-', '_')}")
+        command.run(options)
         sys.stdout.flush()
     except (UsageError, ProxyError) as error:
         sys.exit(f"context-proxy: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        sys.exit(_INTERRUPTED)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python flushes stdout again at exit, which must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

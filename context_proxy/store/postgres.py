@@ -1,4 +1,9 @@
-"""The PostgreSQL driver. It keeps no state in a session, so it works behind a transaction pooler."""
+"""The PostgreSQL driver.
+
+Each script runs on one connection from a pool, inside a transaction unless it only reads or is a single statement. The
+driver keeps no state in a session, not even prepared statements, so it works behind a transaction pooler such as
+PgBouncer. Every query has a timeout, and a connection on which anything went wrong is dropped and not reused.
+"""
 
 import asyncio
 import re
@@ -23,18 +28,25 @@ _WORDS = {
     "$BYTES": "BYTEA",
     "$NOW": "date_part('epoch', clock_timestamp())",
 }
-_MIGRATION_LOCK = 0x63747870
+_MIGRATION_LOCK = 0x63747870  # "ctxp": an advisory lock, so that replicas that start together migrate in turn
+_DEFAULT_POOL_SIZE = "10"
 _CONNECT_SECONDS = 3
 _QUERY_SECONDS = 10
+_EXTRA_SECONDS_PER_ROW = 0.001  # for a statement that is run for many rows
 _FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
-_LOST = (asyncpg.PostgresConnectionError, asyncpg.AdminShutdownError, asyncpg.InterfaceError, ConnectionResetError)
+_CONNECTION_LOST = (
+    asyncpg.PostgresConnectionError,
+    asyncpg.AdminShutdownError,
+    asyncpg.InterfaceError,
+    ConnectionResetError,
+)
 
 
 class PostgresStore(SqlStore):
     def __init__(self, url: str) -> None:
         address, _, query = url.partition("?")
         options = dict(parse_qsl(query))
-        self._pool_size = options.pop("pool_size", "10")
+        self._pool_size = options.pop("pool_size", _DEFAULT_POOL_SIZE)  # the proxy's own option, not PostgreSQL's
         self._url = f"{address}?{urlencode(options)}" if options else address
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
 
@@ -48,7 +60,7 @@ class PostgresStore(SqlStore):
                 max_size=int(self._pool_size),
                 statement_cache_size=0,
                 timeout=_CONNECT_SECONDS,
-                reset=_leave_as_it_is,
+                reset=_skip_reset,
             )
             async with self._pool.acquire() as connection, connection.transaction():
                 await _drive(connection, _migrate())
@@ -59,18 +71,20 @@ class PostgresStore(SqlStore):
             raise UsageError("The store's URL is not valid. Percent-encode @, /, ? and # in the password.") from None
 
     async def close(self) -> None:
-        if pool := self._pool:
-            self._pool = None
-            try:
-                await asyncio.wait_for(pool.close(), _CONNECT_SECONDS)
-            except _FAILURES:
-                pool.terminate()
+        pool = self._pool
+        if pool is None:
+            return
+        self._pool = None
+        try:
+            await asyncio.wait_for(pool.close(), _CONNECT_SECONDS)
+        except _FAILURES:
+            pool.terminate()
 
     async def run(self, script: Callable[[], Script[T]], access: Access, light: bool = False) -> T:
         try:
             try:
                 return await self._attempt(script(), access)
-            except _LOST:
+            except _CONNECTION_LOST:
                 # After a restart the whole pool is dead. Every operation is safe to repeat.
                 if self._pool:
                     await self._pool.expire_connections()
@@ -96,22 +110,24 @@ class PostgresStore(SqlStore):
                 raise
 
 
-async def _leave_as_it_is(_connection: object) -> None:
+async def _skip_reset(_connection: object) -> None:
     """The pool's own reset would cost a query after every operation."""
 
 
-@lru_cache(2048)
+@lru_cache(maxsize=2048)
 def _spelt(sql: str) -> str:
+    """The query in PostgreSQL's dialect, where the placeholders are $1, $2 and so on."""
     numbers = count(1)
     return re.sub(r"\?", lambda _: f"${next(numbers)}", migrations.in_dialect(sql, _WORDS))
 
 
 async def _drive(connection: Any, script: Script[T]) -> T:
+    """Run each query that the script yields and send it the rows, until it returns."""
     try:
         query = next(script)
         while True:
             if query.many:
-                seconds = _QUERY_SECONDS + len(query.arguments) / 1000
+                seconds = _QUERY_SECONDS + len(query.arguments) * _EXTRA_SECONDS_PER_ROW
                 rows = await connection.executemany(_spelt(query.sql), query.arguments, timeout=seconds)
             else:
                 rows = await connection.fetch(_spelt(query.sql), *query.arguments, timeout=_QUERY_SECONDS)
@@ -124,8 +140,9 @@ async def _drive(connection: Any, script: Script[T]) -> T:
 def _migrate() -> Script[None]:
     yield Query(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
     yield Query("CREATE TABLE IF NOT EXISTS cp_format (version INTEGER NOT NULL)")
-    rows = yield Query("SELECT coalesce(max(version), 0) FROM cp_format")
-    if statements := migrations.statements(rows[0][0]):
+    [(version,)] = yield Query("SELECT coalesce(max(version), 0) FROM cp_format")
+    statements = migrations.statements(version)
+    if statements:
         for statement in statements:
             yield Query(statement)
         yield Query("INSERT INTO cp_format VALUES (?)", (len(migrations.MIGRATIONS),))

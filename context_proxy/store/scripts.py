@@ -1,4 +1,15 @@
-"""A store operation is a generator that yields queries and is sent their rows, so that both drivers can run it."""
+"""How one store operation runs on both SQLite and PostgreSQL.
+
+One driver is synchronous and the other is not, so an operation calls neither. It is written as a script: a generator
+that yields each query, is sent that query's rows, and returns its result.
+
+    @operation(Access.READ)
+    def count(self) -> Script[int]:
+        rows = yield Query("SELECT count(*) FROM cp_conversations")
+        return rows[0][0]
+
+The decorator makes that a coroutine method, `await store.count()`, which hands the script to the store's driver.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Generator, Sequence
@@ -30,15 +41,21 @@ class Access(Enum):
 class Driver(ABC):
     @abstractmethod
     async def run(self, script: Callable[[], Script[T]], access: Access, light: bool = False) -> T:
-        """All or nothing, and the script may be started again. A light one touches a few small rows."""
+        """Run a script, all or nothing.
+
+        `script` makes the generator, because a driver may start it again after a failure. `light` promises that it
+        touches only a few small rows, so that a driver may run it on the event loop.
+        """
 
 
 def operation(
     access: Access, light: bool = False
 ) -> Callable[[Callable[Concatenate[D, P], Script[T]]], Callable[Concatenate[D, P], Coroutine[Any, Any, T]]]:
+    """Turns a script method of a Driver into a coroutine method with the same arguments."""
+
     def decorate(script: Callable[Concatenate[D, P], Script[T]]) -> Callable[Concatenate[D, P], Coroutine[Any, Any, T]]:
         def method(self: D, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
-            return self.run(partial(script, self, *args, **kwargs), access, light)
+            return self.run(partial(script, self, *args, **kwargs), access, light=light)
 
         return method
 
@@ -46,9 +63,11 @@ def operation(
 
 
 def marks(count: int) -> str:
+    """Placeholders for `count` arguments, like `?, ?, ?`."""
     return ", ".join("?" * count)
 
 
 def insert(table: str, rows: Sequence[Sequence[Any]]) -> Script[None]:
+    """Insert the rows whose keys are not there yet. `table` may be followed by a list of columns."""
     if rows:
         yield Query(f"INSERT INTO {table} VALUES ({marks(len(rows[0]))}) ON CONFLICT DO NOTHING", rows, many=True)

@@ -1,6 +1,13 @@
-"""The SQLite driver: one thread reads, and one writes all that is waiting in a single transaction.
+"""The SQLite driver.
 
-A light operation costs less than the hop to a thread, so it runs at once if it needs no lock wait and no disk flush.
+sqlite3 blocks, so scripts run on two threads, each with its own connection and queue. One thread reads. The other takes
+all the writes that are waiting and commits them in one transaction, with a savepoint around each so that they fail
+separately. The database is in WAL mode, so reads never wait for a write.
+
+A light script costs less than the hop to a thread and back. So while no write is queued, the event loop borrows the
+writer's connection and runs it at once. The loop must never wait, so outside a batch that connection has no busy
+timeout and makes no checkpoints. If the script fails there for any reason, it goes to a thread after all. Every so
+often the loop asks the writer thread for the checkpoint that it has skipped.
 """
 
 import asyncio
@@ -27,11 +34,15 @@ _WORDS = {
     "$BYTES": "BLOB",
     "$NOW": "((julianday('now') - 2440587.5) * 86400.0)",
 }
+_MIN_SQLITE_VERSION = (3, 35)  # for RETURNING
 _BUSY_MS = 3000
 _STILL_BUSY_MS = 50  # once a write has timed out, the next ones do not each wait as long
-_MOST_IN_A_BATCH = 128
-_LOG_PAGES = 250
-_WRITES_PER_CHECKPOINT = 32  # about as many pages
+_MAX_BATCH_SIZE = 128
+_WAL_CHECKPOINT_PAGES = 250  # about 1 MB
+_WAL_SIZE_LIMIT_BYTES = 1_100_000  # a log that has grown past its usual size is cut back to this
+_LIGHT_WRITES_PER_CHECKPOINT = 32  # together they write about _WAL_CHECKPOINT_PAGES
+_WAL_SWITCH_ATTEMPTS = 50
+_WAL_SWITCH_PAUSE_SECONDS = 0.05
 
 
 class _Job(NamedTuple):
@@ -40,7 +51,9 @@ class _Job(NamedTuple):
     future: asyncio.Future[Any]
 
 
-_Queue = SimpleQueue[_Job | None]
+_Queue = SimpleQueue[_Job | None]  # None tells the thread to stop
+# Runs a batch on a connection, and gives each job's result or exception.
+_BatchRunner = Callable[[sqlite3.Connection, list[_Job]], list[Any]]
 
 
 class SqliteStore(SqlStore):
@@ -50,43 +63,42 @@ class SqliteStore(SqlStore):
         self._synchronous = "FULL" if options == "synchronous=full" else "NORMAL"
         self._reads: _Queue = SimpleQueue()
         self._writes: _Queue = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._threads: list[tuple[threading.Thread, _Queue]] = []
         self._inode = 0
-        self._locked = False
         self._writer: sqlite3.Connection | None = None
-        self._queued = 0  # while there are none, the event loop may use the writer's connection
+        self._lock_timed_out = False  # whether the last batch of writes failed to get the lock
+        self._queued_writes = 0  # while there are none, the event loop may use the writer's connection
         self._light_writes = 0
 
     async def open(self) -> None:
-        if sqlite3.sqlite_version_info < (3, 35):
+        if sqlite3.sqlite_version_info < _MIN_SQLITE_VERSION:
             raise UsageError(f"SQLite 3.35 or later is needed, and this Python has {sqlite3.sqlite_version}.")
         try:
-            writer = self._writer = await asyncio.to_thread(self._prepare)
+            self._writer = await asyncio.to_thread(self._open_writer)
             reader = self._connect()
         except (sqlite3.Error, OSError) as error:
-            raise UsageError(
-                f"Cannot open the store {self.path}: {getattr(error, 'strerror', None) or error}."
-            ) from None
-        for queue, connection, work in ((self._reads, reader, self._read), (self._writes, writer, self._write)):
-            arguments = asyncio.get_running_loop(), queue, connection, work
-            self._threads.append(threading.Thread(target=self._serve, args=arguments, daemon=True))
-            self._threads[-1].start()
+            cause = getattr(error, "strerror", None) or error
+            raise UsageError(f"Cannot open the store {self.path}: {cause}.") from None
+        self._start_thread(self._reads, reader, _read_batch)
+        self._start_thread(self._writes, self._writer, self._write_batch)
 
     async def close(self) -> None:
-        threads, self._threads = self._threads, []
-        for queue, thread in zip((self._reads, self._writes), threads, strict=False):
+        threads = self._threads
+        self._threads = []  # from here on `run` refuses, and what is already queued is finished
+        for thread, queue in threads:
             queue.put(None)
             await asyncio.to_thread(thread.join)
 
     async def run(self, script: Callable[[], Script[T]], access: Access, light: bool = False) -> T:
         if not self._threads or not self._writer:
             raise StoreError("it is closed")
-        if light and not self._queued and (access is Access.READ or self._synchronous == "NORMAL"):
+        waits_for_disk = access is not Access.READ and self._synchronous == "FULL"
+        if light and not waits_for_disk and self._queued_writes == 0:
             with suppress(sqlite3.Error, OSError):  # the thread will wait for the lock, or report the failure
-                return self._run_now(self._writer, script(), access)
+                return self._run_on_loop(self._writer, script(), access)
         return await self._enqueue(script, access)
 
-    def _run_now(self, connection: sqlite3.Connection, script: Script[T], access: Access) -> T:
+    def _run_on_loop(self, connection: sqlite3.Connection, script: Script[T], access: Access) -> T:
         self._check_file()
         if access is Access.READ:
             return _drive(connection, script)
@@ -94,105 +106,135 @@ class SqliteStore(SqlStore):
         with connection:
             result = _drive(connection, script)
         self._light_writes += 1
-        if self._light_writes % _WRITES_PER_CHECKPOINT == 0:
-            self._enqueue(_touch, Access.WRITE).cancel()  # nobody waits for it
+        if self._light_writes % _LIGHT_WRITES_PER_CHECKPOINT == 0:
+            # The job still runs. Cancelling its future only says that nobody waits for the result.
+            self._enqueue(_restart_log, Access.WRITE).cancel()
         return result
 
     def _enqueue(self, script: Callable[[], Script[T]], access: Access) -> asyncio.Future[T]:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._queued += access is not Access.READ
-        (self._reads if access is Access.READ else self._writes).put(_Job(script, access, future))
+        job = _Job(script, access, future)
+        if access is Access.READ:
+            self._reads.put(job)
+        else:
+            self._queued_writes += 1
+            self._writes.put(job)
         return future
 
     def _deliver(self, jobs: list[_Job], results: list[Any]) -> None:
+        """Runs on the event loop, as does every other use of `_queued_writes`, which therefore needs no lock."""
         for job, result in zip(jobs, results, strict=True):
-            self._queued -= job.access is not Access.READ
-            if not job.future.cancelled():
-                (job.future.set_exception if isinstance(result, Exception) else job.future.set_result)(result)
+            if job.access is not Access.READ:
+                self._queued_writes -= 1
+            if job.future.cancelled():
+                continue
+            if isinstance(result, Exception):
+                job.future.set_exception(result)
+            else:
+                job.future.set_result(result)
 
     def _check_file(self) -> None:
+        """SQLite would go on writing to a file that has been deleted or replaced, and all of that would be lost."""
         if os.stat(self.path).st_ino != self._inode:
             raise FileNotFoundError
 
     def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self.path, _BUSY_MS / 1000, isolation_level=None, check_same_thread=False)
-        pragmas = "foreign_keys = ON", "secure_delete = ON", "journal_size_limit = 1100000"
-        for pragma in (*pragmas, f"synchronous = {self._synchronous}"):
-            connection.execute(f"PRAGMA {pragma}")
+        connection = sqlite3.connect(self.path, timeout=_BUSY_MS / 1000, isolation_level=None, check_same_thread=False)
+        connection.execute("PRAGMA foreign_keys = ON")
+        connection.execute("PRAGMA secure_delete = ON")
+        connection.execute(f"PRAGMA journal_size_limit = {_WAL_SIZE_LIMIT_BYTES}")
+        connection.execute(f"PRAGMA synchronous = {self._synchronous}")
         return connection
 
-    def _prepare(self) -> sqlite3.Connection:
+    def _open_writer(self) -> sqlite3.Connection:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         if not self.path.exists():
-            self.path.touch(0o600)
+            self.path.touch(mode=0o600)
         self._inode = self.path.stat().st_ino
         connection = self._connect()
-        for attempts_left in reversed(range(50)):
-            try:
-                connection.execute("PRAGMA journal_mode = WAL")  # this one does not wait for a lock by itself
-                break
-            except sqlite3.OperationalError as error:
-                if not attempts_left or error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
-                    raise
-                time.sleep(0.05)
-        if migrations.statements(connection.execute("PRAGMA user_version").fetchone()[0]):
-            connection.execute("BEGIN IMMEDIATE")
-            for statement in migrations.statements(connection.execute("PRAGMA user_version").fetchone()[0]):
-                connection.execute(_spelt(statement))
-            connection.execute(f"PRAGMA user_version = {len(migrations.MIGRATIONS)}")
-            connection.execute("COMMIT")
-        _allow_waiting(connection, 0)
+        _switch_to_wal(connection)
+        _migrate(connection)
+        _forbid_waiting(connection)
         return connection
 
+    def _start_thread(self, queue: _Queue, connection: sqlite3.Connection, run_batch: _BatchRunner) -> None:
+        loop = asyncio.get_running_loop()
+        thread = threading.Thread(target=self._serve, args=(loop, queue, connection, run_batch), daemon=True)
+        self._threads.append((thread, queue))
+        thread.start()
+
     def _serve(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        queue: _Queue,
-        connection: sqlite3.Connection,
-        work: Callable[[sqlite3.Connection, list[_Job]], list[Any]],
+        self, loop: asyncio.AbstractEventLoop, queue: _Queue, connection: sqlite3.Connection, run_batch: _BatchRunner
     ) -> None:
-        running = True
-        while running:
-            waiting = [queue.get()]
-            while not queue.empty() and len(waiting) < _MOST_IN_A_BATCH:
-                waiting.append(queue.get())
-            running = None not in waiting
-            jobs = [job for job in waiting if job]
+        stopping = False
+        while not stopping:
+            jobs, stopping = _next_batch(queue)
             try:
                 self._check_file()
-                results = work(connection, jobs)
+                results = run_batch(connection, jobs)
+            except FileNotFoundError:
+                results = [StoreError("its file is gone") for _ in jobs]
             except (sqlite3.Error, OSError) as error:
-                cause = "its file is gone" if isinstance(error, FileNotFoundError) else str(error)
-                results = [StoreError(cause) for _ in jobs]
+                results = [StoreError(str(error)) for _ in jobs]
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._deliver, jobs, results)
-            del waiting, jobs, results
+            del jobs, results  # they may be large, and the next batch may be long in coming
         connection.close()
 
-    def _read(self, connection: sqlite3.Connection, jobs: list[_Job]) -> list[Any]:
-        return [_outcome(connection, job) for job in jobs]
-
-    def _write(self, connection: sqlite3.Connection, jobs: list[_Job]) -> list[Any]:
-        _allow_waiting(connection, _STILL_BUSY_MS if self._locked else _BUSY_MS)
+    def _write_batch(self, connection: sqlite3.Connection, jobs: list[_Job]) -> list[Any]:
+        _allow_waiting(connection, _STILL_BUSY_MS if self._lock_timed_out else _BUSY_MS)
         try:
-            if any(job.script is _touch for job in jobs):
+            if any(job.script is _restart_log for job in jobs):
                 _checkpoint(connection, "PASSIVE")
-            self._locked = True
+            self._lock_timed_out = True  # and it stays so if the next line raises
             connection.execute("BEGIN IMMEDIATE")
-            self._locked = False
+            self._lock_timed_out = False
             with connection:
-                results = _each_alone(connection, jobs)
+                results = _run_in_savepoints(connection, jobs)
             if any(job.access is Access.ERASE and result for job, result in zip(jobs, results, strict=True)):
-                _checkpoint(connection, "TRUNCATE")
+                _checkpoint(connection, "TRUNCATE")  # or the deleted text could still be read in the log
             return results
         finally:
-            _allow_waiting(connection, 0)
+            _forbid_waiting(connection)
+
+
+def _switch_to_wal(connection: sqlite3.Connection) -> None:
+    """This pragma ignores the busy timeout, and several workers may be opening a new file at once."""
+    for attempt in range(1, _WAL_SWITCH_ATTEMPTS + 1):
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if attempt == _WAL_SWITCH_ATTEMPTS or error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise
+            time.sleep(_WAL_SWITCH_PAUSE_SECONDS)
+
+
+def _migrate(connection: sqlite3.Connection) -> None:
+    if not _pending_migrations(connection):
+        return
+    connection.execute("BEGIN IMMEDIATE")
+    # Look again, because another process may have migrated while this one waited for the lock.
+    for statement in _pending_migrations(connection):
+        connection.execute(_in_dialect(statement))
+    connection.execute(f"PRAGMA user_version = {len(migrations.MIGRATIONS)}")
+    connection.execute("COMMIT")
+
+
+def _pending_migrations(connection: sqlite3.Connection) -> list[str]:
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    return migrations.statements(version)
 
 
 def _allow_waiting(connection: sqlite3.Connection, milliseconds: int) -> None:
-    """With none, it waits neither for a lock nor for the flush of a checkpoint."""
     connection.execute(f"PRAGMA busy_timeout = {milliseconds}")
-    connection.execute(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES if milliseconds else 0}")
+    connection.execute(f"PRAGMA wal_autocheckpoint = {_WAL_CHECKPOINT_PAGES}")
+
+
+def _forbid_waiting(connection: sqlite3.Connection) -> None:
+    """Make a connection safe for the event loop: it waits neither for a lock nor for a checkpoint's disk flush."""
+    connection.execute("PRAGMA busy_timeout = 0")
+    connection.execute("PRAGMA wal_autocheckpoint = 0")
 
 
 def _checkpoint(connection: sqlite3.Connection, mode: str) -> None:
@@ -200,37 +242,56 @@ def _checkpoint(connection: sqlite3.Connection, mode: str) -> None:
         connection.execute(f"PRAGMA wal_checkpoint({mode})")
 
 
-def _touch() -> Script[None]:
-    """The first write after a checkpoint starts the log afresh, which takes a flush. So the thread makes it."""
-    rows = yield Query("PRAGMA user_version")
-    yield Query(f"PRAGMA user_version = {rows[0][0]}")
+def _restart_log() -> Script[None]:
+    """A write that changes nothing. The writer thread makes a checkpoint before any batch that holds it.
+
+    The first write after a checkpoint starts the log afresh, which takes a disk flush. This is that write, so that
+    the flush does not fall to the event loop.
+    """
+    [(version,)] = yield Query("PRAGMA user_version")
+    yield Query(f"PRAGMA user_version = {version}")
 
 
-def _each_alone(connection: sqlite3.Connection, jobs: list[_Job]) -> list[Any]:
-    """One job's failure undoes no other's work."""
+def _next_batch(queue: _Queue) -> tuple[list[_Job], bool]:
+    """Wait for a job, and take those behind it too. Also says whether the thread has been told to stop."""
+    waiting = [queue.get()]
+    while not queue.empty() and len(waiting) < _MAX_BATCH_SIZE:
+        waiting.append(queue.get())
+    return [job for job in waiting if job is not None], None in waiting
+
+
+def _read_batch(connection: sqlite3.Connection, jobs: list[_Job]) -> list[Any]:
+    return [_outcome(connection, job) for job in jobs]
+
+
+def _run_in_savepoints(connection: sqlite3.Connection, jobs: list[_Job]) -> list[Any]:
+    """A job that fails is rolled back alone, and the others keep their work."""
     results = []
     for job in jobs:
         connection.execute("SAVEPOINT job")
-        results.append(_outcome(connection, job))
-        if isinstance(results[-1], Exception):
+        result = _outcome(connection, job)
+        results.append(result)
+        if isinstance(result, Exception):
             if not connection.in_transaction:  # a full disk ends the whole transaction
-                return [results[-1]] * len(jobs)
+                return [result] * len(jobs)
             connection.execute("ROLLBACK TO job")
         connection.execute("RELEASE job")
     return results
 
 
 @cache
-def _spelt(sql: str) -> str:
+def _in_dialect(sql: str) -> str:
     return migrations.in_dialect(sql, _WORDS)
 
 
 def _drive(connection: sqlite3.Connection, script: Script[T]) -> T:
+    """Run each query that the script yields and send it the rows, until it returns."""
     try:
         query = next(script)
         while True:
             execute = connection.executemany if query.many else connection.execute
-            query = script.send(execute(_spelt(query.sql), query.arguments).fetchall())
+            rows = execute(_in_dialect(query.sql), query.arguments).fetchall()
+            query = script.send(rows)
     except StopIteration as stop:
         result: T = stop.value
         return result

@@ -1,18 +1,46 @@
-"""Copies one store into another, a whole conversation at a time, so that it can be run again after an interruption."""
+"""Copies one store into another.
+
+Each conversation is read in one transaction and written in another, so a copy that was interrupted can be run again.
+If the target already has a conversation of the same tenant and name, the two are compared by their requests. An earlier
+copy that has fallen behind is replaced, one that is level or ahead is left alone, and anything else is a conflict.
+"""
 
 from collections.abc import AsyncIterator, Sequence
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.store.migrations import OWNED_TABLES
 from context_proxy.store.scripts import Access, Driver, Query, Script, insert, marks
 
-_COLUMNS = """tenant, name, created, messages, requests, summaries, updated, protocol, head, preamble, habit, title,
-    route, length, compressions, original, forwarded, summariser_input, summariser_output, saved, priced, owed_input,
-    owed_output, owed_cost"""
-_Dump = tuple[Sequence[Any], dict[str, Sequence[Sequence[Any]]]]
+# The columns that are copied. That is all but a conversation's `uid`, and the `conversation` column that refers to it,
+# because the target numbers its conversations itself.
+COLUMNS = {
+    "cp_conversations": (
+        "tenant, name, created, updated, messages, requests, summaries, protocol, head, preamble, habit, title, route, "
+        "length, compressions, original, forwarded, summariser_input, summariser_output, saved, priced, owed_input, "
+        "owed_output, owed_cost"
+    ),
+    "cp_messages": "seq, id, parent, depth, role, tokens, estimated, reach, payload",
+    "cp_preambles": "id, payload",
+    "cp_summaries": "seq, span_start, span_end, node, depth, tokens, text",
+    "cp_requests": (
+        "seq, id, time, route, protocol, action, compression, node, length, reply, preamble, budget, original, "
+        "forwarded, cached, saved, checkpoint, summariser_input, summariser_output"
+    ),
+    "cp_anchors": "node",
+    "cp_handles": "id, node, preamble, body",
+    "cp_vectors": "model, node, start, data",
+}
+_PAGE_SIZE = 200
+
+_Row = dict[str, Any]
+
+
+class _Dump(NamedTuple):
+    conversation: _Row
+    owned: dict[str, list[_Row]]  # by table
 
 
 class Outcome(Enum):
@@ -22,40 +50,70 @@ class Outcome(Enum):
 
 
 async def copy(source: Driver, target: Driver) -> AsyncIterator[tuple[ConversationKey, Outcome]]:
-    last = 0
-    while uids := await source.run(partial(_next_uids, last), Access.READ):
-        for last in uids:
-            # Read in a transaction, so that a proxy still using the source cannot add a turn between two tables.
-            if dump := await source.run(partial(_dump, last), Access.WRITE):
-                yield ConversationKey(*dump[0][:2]), await target.run(partial(_restore, dump), Access.WRITE)
+    last_uid = 0
+    while uids := await source.run(partial(_uids_after, last_uid), Access.READ):
+        for uid in uids:
+            # WRITE gives a transaction, so that a proxy still using the source cannot add a turn between two tables.
+            dump = await source.run(partial(_dump, uid), Access.WRITE)
+            if dump is None:  # deleted since it was listed
+                continue
+            outcome = await target.run(partial(_restore, dump), Access.WRITE)
+            yield ConversationKey(dump.conversation["tenant"], dump.conversation["name"]), outcome
+        last_uid = uids[-1]
 
 
-def _next_uids(last: int) -> Script[list[int]]:
-    rows = yield Query("SELECT uid FROM cp_conversations WHERE uid > ? ORDER BY uid LIMIT 200", (last,))
-    return [row[0] for row in rows]
+def _uids_after(last_uid: int) -> Script[list[int]]:
+    rows = yield Query("SELECT uid FROM cp_conversations WHERE uid > ? ORDER BY uid LIMIT ?", (last_uid, _PAGE_SIZE))
+    return [uid for (uid,) in rows]
 
 
 def _dump(uid: int) -> Script[_Dump | None]:
-    found = yield Query(f"SELECT {_COLUMNS} FROM cp_conversations WHERE uid = ?", (uid,))
-    tables = {}
+    found = yield from _select("cp_conversations", "uid = ?", uid)
+    if not found:
+        return None
+    owned = {}
     for table in OWNED_TABLES:
-        tables[table] = yield Query(f"SELECT * FROM {table} WHERE conversation = ?", (uid,))
-    return (tuple(found[0]), tables) if found else None
+        owned[table] = yield from _select(table, "conversation = ?", uid)
+    return _Dump(conversation=found[0], owned=owned)
+
+
+def _select(table: str, condition: str, *arguments: Any) -> Script[list[_Row]]:
+    rows = yield Query(f"SELECT {COLUMNS[table]} FROM {table} WHERE {condition}", arguments)
+    names = COLUMNS[table].split(", ")
+    return [dict(zip(names, row, strict=True)) for row in rows]
 
 
 def _restore(dump: _Dump) -> Script[Outcome]:
-    row, tables = dump
-    columns = "uid, created, messages, requests, summaries"
-    if present := (yield Query(f"SELECT {columns} FROM cp_conversations WHERE tenant = ? AND name = ?", row[:2])):
-        uid, created, *counts = present[0]
-        theirs = yield Query("SELECT seq, id FROM cp_requests WHERE conversation = ?", (uid,))
-        ours = {request[1]: request[2] for request in tables["cp_requests"]}
-        if created != row[2] or any(ours.get(seq, request) != request for seq, request in theirs):
+    source = dump.conversation
+    present = yield Query(
+        "SELECT uid, created, messages, requests, summaries FROM cp_conversations WHERE tenant = ? AND name = ?",
+        (source["tenant"], source["name"]),
+    )
+    if present:
+        uid, created, messages, requests, summaries = present[0]
+        target_requests = yield Query("SELECT seq, id FROM cp_requests WHERE conversation = ?", (uid,))
+        if created != source["created"] or _have_diverged(dump.owned["cp_requests"], target_requests):
             return Outcome.CONFLICT
-        if counts[1] > row[4] or all(there >= here for there, here in zip(counts, row[3:6], strict=True)):
+        ahead = requests > source["requests"]
+        level = requests == source["requests"] and messages >= source["messages"] and summaries >= source["summaries"]
+        if ahead or level:
             return Outcome.PRESENT
         yield Query("DELETE FROM cp_conversations WHERE uid = ?", (uid,))
-    made = yield Query(f"INSERT INTO cp_conversations ({_COLUMNS}) VALUES ({marks(len(row))}) RETURNING uid", row)
-    for table, rows in tables.items():
-        yield from insert(table, [(made[0][0], *list(owned)[1:]) for owned in rows])
+    yield from _insert(dump)
     return Outcome.COPIED
+
+
+def _have_diverged(source_requests: list[_Row], target_requests: Sequence[Sequence[Any]]) -> bool:
+    """Whether the two stores hold different requests under the same number."""
+    source_ids = {request["seq"]: request["id"] for request in source_requests}
+    return any(seq in source_ids and source_ids[seq] != request_id for seq, request_id in target_requests)
+
+
+def _insert(dump: _Dump) -> Script[None]:
+    columns = ", ".join(dump.conversation)
+    values = tuple(dump.conversation.values())
+    [(uid,)] = yield Query(
+        f"INSERT INTO cp_conversations ({columns}) VALUES ({marks(len(values))}) RETURNING uid", values
+    )
+    for table, rows in dump.owned.items():
+        yield from insert(f"{table} (conversation, {COLUMNS[table]})", [(uid, *row.values()) for row in rows])
