@@ -75,6 +75,7 @@ def test_a_file_as_people_save_it_gives_the_same_settings(load, text):
         (PLAIN.replace("${KEY}", "!secret-value"), ":5: .*tags are not supported"),
         (PLAIN.replace("${KEY}", '"secret-value'), "quoted scalar on line 5"),
         ("routes: [{name: a, api_key:secret-value}]", r":1: routes\[0\].api_key:...: unknown setting"),
+        ("routes: [{name: a, api_key secret-value}]", ":1: .*unknown setting"),
         (PLAIN.replace("chat", "“chat”"), ":2: .*curly quotes"),
         (PLAIN.encode("utf-16-le"), r"proxy.yaml: character 2 is U\+0000.*UTF-8"),
         (PLAIN.encode("utf-16") + b"#", "proxy.yaml:6: .*not UTF-16"),

@@ -1,4 +1,4 @@
-"""context-proxy check: validates the settings, and prints what each route resolves to. It never prints a key."""
+"""context-proxy check: validates the settings, and prints what each route resolves to."""
 
 import asyncio
 import os

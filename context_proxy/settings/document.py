@@ -1,5 +1,6 @@
 """Settings as someone wrote them, before validation: plain data, and a way to point at any value in it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,9 @@ from context_proxy.settings import variables
 
 # The keys and list indexes that lead to a value, like ("routes", 0, "name").
 Place = tuple[str | int, ...]
+
+# YAML reads `{api_key:secret}` as one long name. An error shows such a name only as far as the separator.
+_VALUE_IN_NAME = re.compile(r"(?<=\w)([:=\s]).+", re.DOTALL)
 
 
 class Document:
@@ -61,9 +65,6 @@ def _dotted(place: Place) -> str:
     for step in place:
         if isinstance(step, int):
             path += f"[{step}]"
-        elif ":" in step:
-            # With no space after the colon, YAML reads `{api_key:secret}` as one long name. Keep the secret out.
-            path += f".{step.partition(':')[0]}:..."
         else:
-            path += f".{step}"
+            path += "." + _VALUE_IN_NAME.sub(r"\1...", step)
     return path.lstrip(".")
