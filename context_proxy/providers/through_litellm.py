@@ -73,6 +73,8 @@ class LiteLLMTransport:
         litellm = await asyncio.shield(self.load())  # a client that leaves must not cancel the import for the others
         passed, ignored = bridging.arguments(target, protocol, body, reserved=litellm.all_litellm_params)
         options = _route_options(target, protocol, key, caller)
+        if protocol == "messages" and not litellm.use_chat_completions_url_for_anthropic_messages:
+            options["model"] = _through_chat_completions(target, options["model"])
         if "extra_body" in passed:
             options["extra_body"] = {**passed["extra_body"], **options.get("extra_body", {})}
 
@@ -137,6 +139,17 @@ def _route_options(target: Target, protocol: str, key: str | None, caller: Calle
     if beta and "claude" in target.model:
         options["extra_headers"] = {"anthropic-beta": beta}
     return {**options, **target.route.litellm_params}
+
+
+def _through_chat_completions(target: Target, model: str) -> str:
+    """Unless a global setting says otherwise, LiteLLM bridges Messages to /responses for every `openai/` model.
+
+    A library may not change that setting. So for a server with no /responses, it uses LiteLLM's other name for an
+    OpenAI-compatible provider, which is always bridged to Chat Completions.
+    """
+    if model.startswith("openai/") and "responses" not in target.protocols:
+        return f"custom_{model}"
+    return model
 
 
 async def _chunks(target: Target, protocol: str, stream: Any, key: str | None) -> AsyncIterator[bytes]:

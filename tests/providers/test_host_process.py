@@ -28,7 +28,8 @@ async def main(url, owns_process):
     settings = load_settings({"routes": [{"name": "m", "api_base": url, "transport": "litellm"}]})
     providers = Providers(settings.routes, os.environ, owns_process=owns_process)
     providers.start()
-    response = await providers.send(providers.resolve("m"), "chat", {"messages": messages}, Caller(ANONYMOUS))
+    body = {"messages": messages, "max_tokens": 50}
+    response = await providers.send(providers.resolve("m"), "messages", body, Caller(ANONYMOUS))
     await providers.close()
     changed = sorted({name for name, _ in before.items() ^ snapshot().items()})
     print(json.dumps({"status": response.status, "changed": changed}))
@@ -81,6 +82,7 @@ def run(script, *arguments):
 def test_only_the_owner_of_the_process_configures_litellm(provider, owns_process):
     report = run(SEND_THROUGH_LITELLM, provider.url, str(owns_process))
     assert report["status"] == 200
+    assert (provider.last.protocol, provider.last.body["model"]) == ("chat", "m")  # the one protocol of the route
     if owns_process:
         assert {"MAX_IMAGE_URL_DOWNLOAD_SIZE_MB", "suppress_debug_info", "log level"} <= set(report["changed"])
     else:
