@@ -1,44 +1,79 @@
-"""Making text shorter without hiding that it was."""
+"""Ways to cut text: out of its middle, off its end, or into pieces."""
 
 import re
 
 from context_proxy.history.content import Count
 
-_SENTENCE_END = re.compile(r"[.!?…][\"')\]»”]*(?=\s|$)|[。！？।؟]|(?=\n)")
+_SENTENCE_END = re.compile(
+    r"""
+    [.!?…] ["')\]»”]* (?=\s|$)  # a stop and any closing quotes or brackets, but not the point in 3.14
+    | [。！？।؟]                 # Chinese, Japanese, Devanagari and Arabic stops, with or without a space after them
+    | (?=\n)                    # the end of a line, since headings and list items have no stop
+    """,
+    re.VERBOSE,
+)
+
+# Where `split` may break, best first: after a paragraph, a line, a sentence, a word.
 _BREAKS = ("\n\n", "\n", "。", ". ", " ")
+
+# A little more than the length of the note that `clip` inserts, so that clipping never makes a text longer.
 _NOTE_LENGTH = 48
 
 
 def clip(text: str, keep: int) -> str:
-    """The start and the end, around a note of what was left out."""
+    """`keep` characters of the text, three fifths from its start and the rest from its end, around a note."""
     if len(text) <= keep + _NOTE_LENGTH:
         return text
-    tail = keep * 2 // 5
-    return f"{text[: keep - tail]}\n[... {len(text) - keep} characters left out ...]\n{text[len(text) - tail :]}"
+    tail_length = keep * 2 // 5
+    head = text[: keep - tail_length]
+    tail = text[len(text) - tail_length :]
+    return f"{head}\n[... {len(text) - keep} characters left out ...]\n{tail}"
 
 
 def whole_sentences(text: str) -> str:
     """The text up to its last sentence end; empty if it has none."""
-    return text[: max((match.end() for match in _SENTENCE_END.finditer(text)), default=0)].rstrip()
+    end = 0
+    for match in _SENTENCE_END.finditer(text):
+        end = match.end()
+    return text[:end].rstrip()
 
 
 def trim(text: str, tokens: int, count: Count) -> str:
-    """The longest start that fits, ending on a sentence unless that would give up most of it."""
-    if (size := count(text)) <= tokens:
+    """A start of the text that fits in `tokens`. It ends on a sentence, unless that would give up most of it."""
+    size = count(text)
+    if size <= tokens:
         return text
-    while text and size >= tokens:
-        text = text[: max(0, min(len(text) * (tokens - 1) // max(size, 1), len(text) - 1))]
+
+    # Tokens are not spread evenly, so cut in proportion and count again. One token is left for the ellipsis.
+    target = tokens - 1
+    while text and size > target:
+        in_proportion = len(text) * target // max(size, 1)
+        length = min(in_proportion, len(text) - 1)
+        text = text[: max(length, 0)]
         size = count(text)
+
     sentences = whole_sentences(text)
-    return sentences if len(sentences) >= len(text) / 2 else text + "…"
+    if len(sentences) >= len(text) / 2:
+        return sentences
+    return text + "…"
 
 
 def split(text: str, size: int) -> list[tuple[int, int]]:
-    """Bounds of pieces of at most `size` characters that cover the text, broken at the best place in reach."""
-    bounds, start = [], 0
+    """The start and end of each piece, for pieces of at most `size` characters that cover the text."""
+    bounds = []
+    start = 0
     while len(text) - start > size:
-        found = ((text.rfind(mark, start + size // 2, start + size), len(mark)) for mark in _BREAKS)
-        end = next((at + width for at, width in found if at >= 0), start + size)
+        # Only the second half is searched, so that an early paragraph break does not make a tiny piece.
+        end = _best_break(text, earliest=start + size // 2, latest=start + size)
         bounds.append((start, end))
         start = end
-    return [*bounds, (start, len(text))]
+    bounds.append((start, len(text)))
+    return bounds
+
+
+def _best_break(text: str, *, earliest: int, latest: int) -> int:
+    for separator in _BREAKS:
+        position = text.rfind(separator, earliest, latest)
+        if position >= 0:
+            return position + len(separator)
+    return latest
