@@ -1,42 +1,64 @@
-"""A client protocol. Everything that differs between Chat Completions, Responses and Messages is behind this port."""
+"""What the rest of the proxy needs from a client protocol.
 
+The proxy does not translate messages into a format of its own. It stores and forwards each one as the JSON object that
+the client sent, called an item, so that fields it has never heard of survive. Whenever it has to look inside an item or
+change one, it asks the protocol's adapter.
+
+A request passes through its adapter in this order:
+
+1. `parse` checks the body and separates the system prompt from the other items.
+2. `read` turns an item into `Content`, from which its ID, its size and its plain text are derived.
+3. If the history has to be compressed, `shorten`, `prepend` and the `without_*` methods edit the items that stay.
+4. `assemble` builds the body for the provider.
+5. `reply`, or an `assembler` if the reply is streamed, turns the provider's answer into items to store.
+
+Adapters hold no state and do no I/O. They never change an item in place: an edit returns a copy.
+"""
+
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from context_proxy.errors import ProxyError
 from context_proxy.history.content import Content
+from context_proxy.protocols.cache_marks import without_cache_marks
+from context_proxy.protocols.errors import openai_error
 from context_proxy.protocols.sse import Event
 from context_proxy.text.jsonio import Object
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Request:
-    body: Object
+    """A client's request, checked and taken apart."""
+
+    body: Object  # as the client sent it
     model: str
     system_messages: list[Object]  # the system prompt as messages, however the protocol carries it
     items: list[Object]  # the messages after it
     offset: int  # where `items` starts in the body's list
-    tools: list[Any]  # whatever else takes room in the window
+    tools: list[Any]  # tool definitions, output schemas and whatever else takes room in the window
     max_tokens: int | None
     stream: bool
     follows: str | None = None  # the ID of a stored reply that the items come after
-    references: dict[int, str] = field(default_factory=dict)  # items that only name a stored one, by index
+    references: dict[int, str] = field(default_factory=dict)  # for each item that only names a stored one, its ID
     retrievable: bool = False  # whether its reply can later be fetched and followed by ID
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Prompt:
+    """What the provider is to be sent in place of the request's own messages."""
+
     system_messages: list[Object]
     items: list[Object]
     summary: str | None = None
-    placement: str = "system"
+    placement: str = "system"  # where the summary goes: see `placement.py`
     max_tokens: int | None = None  # replaces the client's
-    cache_after: list[int] = field(default_factory=list)  # items that end a prefix worth caching
+    cache_after: list[int] = field(default_factory=list)  # the indexes of items that end a prefix worth caching
 
 
 class Usage(NamedTuple):
-    """As the provider reported it. `prompt` includes the cached tokens."""
+    """Token counts as the provider reported them. `prompt` includes the cached tokens."""
 
     prompt: int | None = None
     completion: int | None = None
@@ -44,9 +66,11 @@ class Usage(NamedTuple):
 
 
 class Reply(NamedTuple):
-    items: list[Object]
+    """A provider's answer."""
+
+    items: list[Object]  # in the form in which a client would send them back
     usage: Usage
-    cut_off: bool = False
+    cut_off: bool = False  # the model was stopped before it had finished, usually by the token limit
     refused: bool = False
     whole: Object | None = None  # the reply as an object with an `id`, where the protocol can fetch one again
 
@@ -54,67 +78,122 @@ class Reply(NamedTuple):
 class EventKind(Enum):
     """What an event means for the stream."""
 
-    PRELUDE = "prelude"  # says nothing yet: the request may still be refused
+    KEEP_ALIVE = "keep_alive"  # says nothing at all, and may come at any point
+    PRELUDE = "prelude"  # comes before the reply itself, so the request may still be refused
     DATA = "data"
     END = "end"
     ERROR = "error"
 
 
+# The `type` of the events that only hold a connection open: Anthropic's, and that of the Responses API.
+KEEP_ALIVE_TYPES = ("ping", "keepalive")
+
+
 class StreamAssembler(Protocol):
-    signs: tuple[bytes, ...]  # an event with none of these is plain data, so it can be relayed before it is read
+    """Follows one streamed reply, event by event, and puts it back together."""
+
+    # An event that contains none of these byte strings cannot end the stream and needs no rewriting, so it can be
+    # relayed at once and fed in later.
+    signs: tuple[bytes, ...]
 
     @property
     def finished(self) -> bool:
         """Whether the model has said that its reply is over, even if the closing event has not come."""
 
     def feed(self, event: Event) -> tuple[EventKind, bytes]:
-        """Takes in an event, and gives the bytes to relay for it."""
+        """Take in the next event. Return its kind, and the bytes to relay for it."""
 
-    def reply(self) -> Reply: ...
+    def reply(self) -> Reply:
+        """The reply that the events so far add up to."""
 
     def failure(self, error: ProxyError) -> bytes:
         """The event that ends this stream in an error."""
 
 
-class ProtocolAdapter(Protocol):
+class ProtocolAdapter(ABC):
+    """One client protocol. A method has a body here when at least two of the protocols agree on it."""
+
     name: str
-    field: str  # the body's list of messages
-    summary_is_message: bool
+    field: str  # the body's field that holds the list of messages
+    summary_is_message: bool  # whether a summary in the system prompt adds an entry to that list
 
-    def parse(self, body: Object) -> Request: ...
+    # Reading a request
 
+    @abstractmethod
+    def parse(self, body: Object) -> Request:
+        """Take a request's body apart, or raise a ProxyError that names the field at fault.
+
+        The messages are not looked into, since most of a resent history is stored already and need not be read again.
+        """
+
+    @abstractmethod
     def read(self, item: Object) -> Content:
-        """Raises ValueError for what is not a message."""
+        """What an item says. Raises ValueError for one that is not a message.
 
+        Stored message IDs are hashes of the result. If it changes, resent histories stop matching the stored ones.
+        """
+
+    @abstractmethod
     def count_messages(self, system_messages: list[Object]) -> int:
-        """How many of these go into the body's list of messages."""
+        """How many of these go into the body's list of messages, and so count towards a limit on its length."""
 
     def inherit(self, system_messages: list[Object], stored: list[Object]) -> list[Object]:
-        """The system prompt of a request whose history came from the store."""
+        """The system prompt of a request whose history came from the store: its own, or else the stored one."""
+        return system_messages or stored
 
-    def shorten(self, item: Object, keep: int) -> Object: ...
+    # Editing an item
+
+    @abstractmethod
+    def shorten(self, item: Object, keep: int) -> Object:
+        """The item with its long texts clipped to about `keep` characters. Its tool calls keep their IDs."""
 
     def without_results(self, item: Object) -> Object:
-        """What the person wrote, out of a message whose tool calls are folded."""
+        """What the person wrote, out of a message that also answers tool calls which have been folded.
+
+        There is nothing to remove in a protocol where a tool result is always a message of its own.
+        """
+        return item
 
     def unmarked(self, item: Object) -> Object:
-        """Without its cache breakpoints."""
+        """The item without its cache breakpoints."""
+        return without_cache_marks(item)
 
-    def prepend(self, item: Object, text: str) -> Object: ...
+    @abstractmethod
+    def prepend(self, item: Object, text: str) -> Object:
+        """The user message with `text` in front of what the person wrote."""
 
-    def without_thinking(self, item: Object) -> Object | None: ...
+    @abstractmethod
+    def without_thinking(self, item: Object) -> Object | None:
+        """The item without the model's reasoning, or None if the whole item has to be left out."""
 
-    def assemble(self, request: Request, prompt: Prompt) -> Object: ...
+    # Calling the provider
+
+    @abstractmethod
+    def assemble(self, request: Request, prompt: Prompt) -> Object:
+        """The body for the provider: the client's own, with the prompt in place of its messages."""
 
     def question(self, text: str, max_tokens: int) -> Object:
-        """The body of a request with one user message."""
+        """The body of a request with one user message. The caller adds the model."""
+        return {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens}
 
-    def reply(self, body: Object, request: Request | None) -> Reply: ...
+    @abstractmethod
+    def reply(self, body: Object, request: Request | None) -> Reply:
+        """Read an answer that was not streamed. `request` is None when the proxy itself asked."""
 
-    def assembler(self, request: Request) -> StreamAssembler: ...
+    @abstractmethod
+    def assembler(self, request: Request) -> StreamAssembler:
+        """A new assembler for the streamed answer to this request."""
 
-    def error(self, error: ProxyError) -> Object: ...
+    def error(self, error: ProxyError) -> Object:
+        """The body of an error response, in the shape that this protocol's SDKs expect."""
+        return openai_error(error)
 
-    def export(self, system_messages: list[Object], items: list[Object]) -> Object: ...
+    # Exporting and importing
 
-    def from_export(self, document: Object) -> Request: ...
+    @abstractmethod
+    def export(self, system_messages: list[Object], items: list[Object]) -> Object:
+        """A conversation as a JSON document, with its items under "messages"."""
+
+    @abstractmethod
+    def from_export(self, document: Object) -> Request:
+        """Read a document in the form that `export` writes, with the same checks as a request."""

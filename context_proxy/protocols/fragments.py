@@ -2,19 +2,21 @@
 
 from typing import Any
 
-_DEEPEST = 24
+# A guard against runaway recursion. The assemblers never put Fragments anywhere near this deep.
+_MAX_DEPTH = 24
 
 
 class Fragments(list[str]):
-    pass
+    """The pieces of one string. It has a type of its own so that it can be told from a JSON array."""
 
 
 def joined(value: Any, depth: int = 0) -> Any:
+    """A copy of a JSON value in which every Fragments has become a string."""
     if isinstance(value, Fragments):
-        # A surrogate pair may have been split between two pieces.
+        # A surrogate pair may have been split between two pieces. The trip through UTF-16 makes it one character.
         return "".join(value).encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
-    if isinstance(value, dict) and depth < _DEEPEST:
+    if isinstance(value, dict) and depth < _MAX_DEPTH:
         return {key: joined(child, depth + 1) for key, child in value.items()}
-    if isinstance(value, list) and depth < _DEEPEST:
+    if isinstance(value, list) and depth < _MAX_DEPTH:
         return [joined(child, depth + 1) for child in value]
     return value

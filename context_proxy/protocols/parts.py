@@ -1,4 +1,14 @@
-"""Content parts, which the three protocols spell in much the same way."""
+"""Reads a message's content parts, which the three protocols spell in much the same way.
+
+Text and thinking are recognised by their type. Every other part is opaque: media, or a type that did not exist when
+this was written. An opaque part is never fetched or decoded. Its strings are collected instead, and each is one of:
+
+- prose, such as the text of a search result, which is counted, summarised and clipped like any other text;
+- a blob, such as base64 data, whose length is only a hint of what the provider will charge;
+- something short, such as an ID or a URL.
+
+What is read here goes into stored message IDs, so it has to stay the same from one release to the next.
+"""
 
 import re
 from collections.abc import Iterator
@@ -7,17 +17,36 @@ from typing import Any
 from context_proxy.history.content import Kind, Part
 from context_proxy.history.messages import digest
 from context_proxy.text import jsonio
-from context_proxy.text.clipping import clip
 from context_proxy.text.jsonio import Object, as_object, as_text
 
-IMAGE_TOKENS = 800
 _TEXT_TYPES = ("text", "input_text", "output_text")
+THINKING_TYPES = ("thinking", "redacted_thinking")
+
+# Token estimates for what cannot be counted as text. They are round figures, since the true cost depends on the
+# model, and on pixels, seconds and pages that only decoding would reveal.
+_IMAGE_TOKENS = 800
+_LOW_DETAIL_IMAGE_TOKENS = 100
+_AUDIO_BASE_TOKENS = 100
+_AUDIO_CHARS_PER_TOKEN = 1500
+_FILE_BASE_TOKENS = 1000
+_FILE_CHARS_PER_TOKEN = 1000
+_UNKNOWN_BASE_TOKENS = 16
+_SHORT_STRING_CHARS_PER_TOKEN = 3
+BLOB_CHARS_PER_TOKEN = 8  # for encrypted thinking, and for the data in a part of unknown type
+
+_MAX_TYPE_LENGTH = 40  # of an unknown type's name, which becomes its placeholder in transcripts
+
+# A string that runs this long with no space or line break is taken for data.
 _BLOB_LENGTH = 512
+# Base64 can have line breaks too. It shows by its data URL prefix, or by starting with two long unbroken lines.
 _WRAPPED_BASE64 = re.compile(r"data:[^,]*;base64,|([A-Za-z0-9+/]{60,}\r?\n){2}")
-_CALLS_AND_RESULTS = ("tool_use", "tool_result")  # the Messages protocol shortens these itself
+
+# A client may change these between two sendings of the same part.
+_VOLATILE_FIELDS = ("cache_control", "status")
 
 
 def read_content(content: Any) -> list[Part]:
+    """Read a message's `content`: a string, a list of parts, or null. Raises ValueError for anything else."""
     if isinstance(content, str):
         return [Part(Kind.TEXT, content)]
     if content is None:
@@ -32,153 +61,87 @@ def read_part(part: Any) -> Part:
         return Part(Kind.TEXT, part)
     if not isinstance(part, dict):
         raise ValueError("each part of its content must be an object")
-    kind = as_text(part.get("type"))
-    if kind in _TEXT_TYPES or (not kind and "text" in part):
+
+    part_type = as_text(part.get("type"))
+    if part_type in _TEXT_TYPES or (not part_type and "text" in part):
         return Part(Kind.TEXT, as_text(part.get("text")))
-    if kind == "refusal":
+    if part_type == "refusal":
         return Part(Kind.TEXT, as_text(part.get("refusal")))
-    if kind in ("thinking", "redacted_thinking"):
-        return Part(Kind.THINKING, as_text(part.get("thinking")), estimate=len(as_text(part.get("data"))) // 8)
-    if kind == "document" and as_object(part.get("source")).get("type") == "text":
+    if part_type in THINKING_TYPES:
+        encrypted = as_text(part.get("data"))
+        return Part(Kind.THINKING, as_text(part.get("thinking")), estimate=len(encrypted) // BLOB_CHARS_PER_TOKEN)
+    if part_type == "document" and as_object(part.get("source")).get("type") == "text":
         return Part(Kind.TEXT, as_text(part["source"].get("data")))
-    return opaque(part)
+    return read_opaque(part)
 
 
-def opaque(part: Object) -> Part:
-    """Media, or a part of unknown type: counted by its kind, and never fetched or decoded. Prose in it is read."""
-    kind = as_text(part.get("type"))
-    strings = list(_strings(part))
-    blob = sum(len(text) for text in strings if _is_blob(text))
-    prose = "\n".join(filter(_is_prose, strings))
-    if "image" in kind or kind == "computer_screenshot":
-        low = "low" in (part.get("detail"), as_object(part.get("image_url")).get("detail"))
-        name, estimate = "image", 100 if low else IMAGE_TOKENS
-    elif "audio" in kind:
-        name, estimate = "audio", 100 + blob // 1500
-    elif "file" in kind or "video" in kind or kind == "document":
-        name, estimate = "video" if "video" in kind else "file", 1000 + blob // 1000
+def read_opaque(part: Object) -> Part:
+    """Read media, or a part of unknown type."""
+    part_type = as_text(part.get("type"))
+    strings = list(strings_in(part))
+    prose = "\n".join(filter(is_prose, strings))
+    blob_length = sum(len(text) for text in strings if _is_blob(text))
+
+    if "image" in part_type or part_type == "computer_screenshot":
+        name = "image"
+        estimate = _LOW_DETAIL_IMAGE_TOKENS if _is_low_detail(part) else _IMAGE_TOKENS
+    elif "audio" in part_type:
+        name = "audio"
+        estimate = _AUDIO_BASE_TOKENS + blob_length // _AUDIO_CHARS_PER_TOKEN
+    elif "video" in part_type or "file" in part_type or part_type == "document":
+        name = "video" if "video" in part_type else "file"
+        estimate = _FILE_BASE_TOKENS + blob_length // _FILE_CHARS_PER_TOKEN
     else:
-        name = kind[:40] or "unknown part"
-        estimate = 16 + max(sum(map(len, strings)) - blob - len(prose), 0) // 3 + min(blob // 8, IMAGE_TOKENS)
+        name = part_type[:_MAX_TYPE_LENGTH] or "unknown part"
+        short_length = max(sum(map(len, strings)) - blob_length - len(prose), 0)
+        # The blob may well be a picture, so it is not allowed to cost more than one.
+        blob_tokens = min(blob_length // BLOB_CHARS_PER_TOKEN, _IMAGE_TOKENS)
+        estimate = _UNKNOWN_BASE_TOKENS + short_length // _SHORT_STRING_CHARS_PER_TOKEN + blob_tokens
+
+    # The strings are sorted so that the order of the part's keys makes no difference.
     identity = digest(jsonio.dumps(sorted(strings))).hex()
-    return Part(Kind.MEDIA, prose, identity, name, estimate)
+    return Part(Kind.MEDIA, prose, id=identity, name=name, estimate=estimate)
 
 
-def _strings(value: Any) -> Iterator[str]:
+def _is_low_detail(image: Object) -> bool:
+    """Responses has `detail` on the part, and Chat Completions inside its `image_url`."""
+    return image.get("detail") == "low" or as_object(image.get("image_url")).get("detail") == "low"
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """Every scalar in a JSON value as a string, apart from nulls, empty strings and volatile fields."""
     if isinstance(value, dict):
-        value = [child for key, child in value.items() if key not in ("cache_control", "status")]
-    if isinstance(value, list):
+        for key, child in value.items():
+            if key not in _VOLATILE_FIELDS:
+                yield from strings_in(child)
+    elif isinstance(value, list):
         for child in value:
-            yield from _strings(child)
+            yield from strings_in(child)
     elif value is not None and value != "":
         yield str(value)
 
 
-def _is_prose(text: str) -> bool:
+def is_prose(text: str) -> bool:
+    """Whether a string looks like language. Only its start is examined, since it may be megabytes long."""
     start = text[:_BLOB_LENGTH]
-    return (" " in start or "\n" in start or not start.isascii()) and not _WRAPPED_BASE64.match(start)
+    # Chinese and Japanese have no spaces, but encoded data is always ASCII.
+    has_words = " " in start or "\n" in start or not start.isascii()
+    return has_words and not _WRAPPED_BASE64.match(start)
 
 
 def _is_blob(text: str) -> bool:
-    return len(text) > _BLOB_LENGTH and not _is_prose(text)
+    return len(text) > _BLOB_LENGTH and not is_prose(text)
 
 
-def call_arguments(value: Any) -> str:
-    """One spelling for a call's arguments, since clients parse them and write them out again."""
+def read_call(*, call_id: str, name: str, arguments: Any) -> Part:
+    """Read a tool call, whose arguments may be JSON text or a parsed value.
+
+    Clients parse the arguments and write them out again, so they are brought to one spelling: compact, with sorted
+    keys. Text that is not JSON stays as it is.
+    """
     try:
-        parsed = jsonio.loads(jsonio.encode_text(value)) if isinstance(value, str) else value
-        return jsonio.dumps(parsed, sort=True).decode()
+        parsed = jsonio.loads(jsonio.encode_text(arguments)) if isinstance(arguments, str) else arguments
+        text = jsonio.dumps(parsed, sort=True).decode()
     except ValueError:
-        return as_text(value)
-
-
-def shorten_content(content: Any, keep: int, text_type: str) -> Any:
-    """Long texts share `keep` characters. Media gives way to a note once it is dearer than the text that is left."""
-    if isinstance(content, str):
-        return clip(content, keep)
-    if not isinstance(content, list):
-        return content
-    read = [
-        Part(Kind.CALL) if as_object(part).get("type") in _CALLS_AND_RESULTS else read_part(part) for part in content
-    ]
-    share = keep // max(1, sum(part.kind is Kind.TEXT and len(part.text) > keep // len(read) for part in read))
-    return [_shorten_part(part, form, keep, share, text_type) for part, form in zip(content, read, strict=True)]
-
-
-def _shorten_part(part: Any, form: Part, keep: int, share: int, text_type: str) -> Any:
-    if form.kind is Kind.MEDIA and len(form.text) > keep:
-        return clip_strings(part, keep // max(1, sum(map(_is_prose, _strings(part)))))
-    if form.kind is Kind.MEDIA and form.name in ("image", "audio", "video", "file") and form.estimate > keep // 4:
-        return {"type": text_type, "text": f"[{form.name} left out]"}
-    if form.kind is not Kind.TEXT or (text := clip(form.text, share)) == form.text:
-        return part
-    return {**part, "text": text} if isinstance(part, dict) and "text" in part else {"type": text_type, "text": text}
-
-
-def clip_strings(value: Any, keep: int, blobs: bool = False) -> Any:
-    """The same structure with shorter texts. A blob is left whole unless asked, since it may be signed."""
-    if isinstance(value, dict):
-        return {key: clip_strings(child, keep, blobs) for key, child in value.items()}
-    if isinstance(value, list):
-        return [clip_strings(child, keep, blobs) for child in value]
-    return clip(value, keep) if isinstance(value, str) and (blobs or _is_prose(value)) else value
-
-
-def shorten_object(value: Any, keep: int) -> Any:
-    """A call's arguments must stay a JSON object, so the cuts are made inside its strings."""
-    shortened = clip_strings(value, keep, blobs=True)
-    if len(jsonio.dumps(shortened)) <= 3 * keep + 300:
-        return shortened
-    return {"shortened_arguments": clip(jsonio.dumps(value).decode(), keep)}
-
-
-def shorten_arguments(text: Any, keep: int) -> Any:
-    if not isinstance(text, str) or clip(text, keep) == text:
-        return text
-    try:
-        value = jsonio.loads(jsonio.encode_text(text))
-        jsonio.check_depth(value)
-    except ValueError:
-        return clip(text, keep)
-    return jsonio.dumps(shorten_object(value, keep)).decode()
-
-
-def with_prefix(message: Object, text: str, text_type: str = "text") -> Object:
-    content = message.get("content")
-    if isinstance(content, list):
-        return {**message, "content": [{"type": text_type, "text": text}, *content]}
-    return {**message, "content": text + as_text(content)}
-
-
-def with_suffix(message: Object, text: str, text_type: str = "text") -> Object:
-    content = message.get("content")
-    if isinstance(content, list):
-        return {**message, "content": [*content, {"type": text_type, "text": text}]}
-    return {**message, "content": f"{as_text(content)}\n\n{text}"}
-
-
-def as_parts(content: Any) -> list[Any]:
-    return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
-
-
-def without_cache_marks(item: Object) -> Object:
-    bare = {key: value for key, value in item.items() if key != "cache_control"} if "cache_control" in item else item
-    if not isinstance(content := bare.get("content"), list):
-        return bare
-    return {**bare, "content": [without_cache_marks(part) if isinstance(part, dict) else part for part in content]}
-
-
-def with_cache_marks(items: list[Object], places: list[int], others: Any) -> list[Object]:
-    """Anthropic allows four breakpoints. A client that marks its own messages is left alone."""
-    elsewhere = jsonio.dumps(others) if places else b""
-    spare = 4 - elsewhere.count(b'"cache_control":')
-    # A mark with a short life may not come before one with a long life; ours come last, so they are always allowed.
-    if not places or spare <= 0 or b'"cache_control":' in jsonio.dumps(items):
-        return items
-    marked = list(items)
-    for place in places[-spare:]:
-        parts = as_parts(marked[place].get("content"))
-        if parts and isinstance(parts[-1], dict) and "thinking" not in as_text(parts[-1].get("type")):
-            last = {**parts[-1], "cache_control": {"type": "ephemeral"}}
-            marked[place] = {**marked[place], "content": [*parts[:-1], last]}
-    return marked
+        text = as_text(arguments)
+    return Part(Kind.CALL, text, call_id, name)

@@ -1,62 +1,133 @@
-"""Splits a server-sent event stream into events, keeping each one's bytes so that it can be relayed unchanged."""
+"""Splits a server-sent event stream into events, keeping each one's bytes so that it can be relayed unchanged.
+
+An event is a run of lines that ends in a blank one. A line may end in LF, CR LF or a lone CR, and a network chunk may
+end anywhere, even between a CR and its LF. `Splitter` therefore buffers whatever follows the last complete event.
+
+Providers nearly always send whole events that consist of one `data:` line with LF endings. This code runs for every
+token of every reply, so both the splitting and the parsing try that case first.
+"""
 
 import re
+from codecs import BOM_UTF8
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
 
+# This bounds the memory that a stream with no blank line can take. It is generous because one event may hold images.
 MAX_EVENT_BYTES = 64 * 2**20
+
 _BLANK_LINE = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
+# The longest ending of an event, CR LF CR LF, may have left this many of its bytes in the previous chunk.
+_OVERLAP = 3
+_LINE_FEED = ord("\n")
 
 
 class Event(NamedTuple):
-    raw: bytes
-    data: bytes | None  # None for a comment
+    raw: bytes  # as it arrived, with its blank line
+    data: bytes | None  # its `data:` lines, joined; None for a comment, or any other event that has none
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it has no data, or only white space."""
+        return not self.data or self.data.isspace()
 
 
 class Splitter:
+    """Turns the chunks of one stream into events."""
+
     def __init__(self) -> None:
         self._pending = bytearray()
 
     @property
     def is_empty(self) -> bool:
+        """Whether the chunks so far ended exactly at the end of an event."""
         return not self._pending
 
     def feed(self, chunk: bytes) -> list[Event]:
-        """The events that this chunk completes."""
-        pending = self._pending
-        if not pending and chunk.endswith(b"\n\n") and b"\r" not in chunk and not chunk.endswith(b"\n\n\n"):
+        """The events that this chunk completes. Raises ValueError if an unfinished one grows too large."""
+        # The usual case needs no buffering: whole events, LF endings, and no stray blank line at the end.
+        if not self._pending and chunk.endswith(b"\n\n") and b"\r" not in chunk and not chunk.endswith(b"\n\n\n"):
             return [_parse(block + b"\n\n") for block in chunk[:-2].split(b"\n\n")]
-        resume = max(0, len(pending) - 3)
+
+        # What was buffered has been searched before. Searching it again would make a large event take quadratic time.
+        search_from = max(0, len(self._pending) - _OVERLAP)
+        pending = self._pending
         pending += chunk
-        events, start = [], 0
-        if pending.find(b"\r", resume) < 0:
-            while (end := pending.find(b"\n\n", max(start, resume))) >= 0:
-                events.append(_parse(bytes(pending[start : end + 2])))
-                start = end + 2
+        if pending.find(b"\r", search_from) < 0:
+            ends = _ends_with_line_feeds(pending, search_from)
         else:
-            for match in _BLANK_LINE.finditer(pending, resume):
-                if match.end() == len(pending) and match.group() == b"\r\n\r":
-                    break  # its line feed is still to come
-                events.append(_parse(bytes(pending[start : match.end()])))
-                start = match.end()
+            ends = _ends_with_any_line_ending(pending, search_from)
+
+        events = []
+        start = 0
+        for end in ends:
+            events.append(_parse(bytes(pending[start:end])))
+            start = end
         del pending[:start]
         if len(pending) > MAX_EVENT_BYTES:
-            raise ValueError(f"one event is over {MAX_EVENT_BYTES >> 20} MB")
+            raise ValueError(f"one event is over {MAX_EVENT_BYTES // 2**20} MB")
         return events
 
     def finish(self) -> Event | None:
         """What is left at the end of the stream: a last event with no blank line after it, or a broken one."""
-        return _parse(bytes(self._pending)) if self._pending else None
+        if not self._pending:
+            return None
+        return _parse(bytes(self._pending))
+
+
+def _ends_with_line_feeds(buffer: bytearray, search_from: int) -> list[int]:
+    """The offset just past each event, in a buffer with no CR. This is much quicker than the regular expression."""
+    ends = []
+    position = buffer.find(b"\n\n", search_from)
+    while position >= 0:
+        ends.append(position + 2)
+        position = buffer.find(b"\n\n", position + 2)
+    return ends
+
+
+def _ends_with_any_line_ending(buffer: bytearray, search_from: int) -> list[int]:
+    """The offset just past each event."""
+    ends = []
+    for match in _BLANK_LINE.finditer(buffer, search_from):
+        if match.end() == len(buffer) and match.group() == b"\r\n\r":
+            break  # the last LF is still to come, and belongs to this event
+        ends.append(match.end())
+    return ends
 
 
 def _parse(raw: bytes) -> Event:
-    if raw.startswith(b"data: ") and raw.find(b"\n") == len(raw) - 2 and raw[-1] == 10 and b"\r" not in raw:
+    # The usual case: "data: ", one line, and two LFs.
+    if raw.startswith(b"data: ") and raw.find(b"\n") == len(raw) - 2 and raw[-1] == _LINE_FEED and b"\r" not in raw:
         return Event(raw, raw[6:-2])
-    lines = raw.removeprefix(b"\xef\xbb\xbf").splitlines()
-    data = [line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:")]
-    return Event(raw, b"\n".join(data) if data else None)
+
+    values = []
+    for line in raw.removeprefix(BOM_UTF8).splitlines():
+        if line.startswith(b"data:"):
+            values.append(line.removeprefix(b"data:").removeprefix(b" "))
+    if not values:
+        return Event(raw, None)
+    return Event(raw, b"\n".join(values))
+
+
+def payload_of(event: Event, *, loads: Callable[[bytes], Any] = jsonio.loads_loosely) -> Object | None:
+    """The event's data if that is a JSON object, and otherwise None.
+
+    The default parser may round a huge integer. That is harmless in a delta, where a call's arguments are still text.
+    """
+    if not event.data:
+        return None
+    try:
+        payload = loads(event.data)
+    except ValueError:
+        return None
+    return payload if isinstance(payload, dict) else None
 
 
 def encode(payload: Any, name: str | None = None) -> bytes:
-    return (f"event: {name}\n".encode() if name else b"") + b"data: " + jsonio.dumps(payload) + b"\n\n"
+    """An event with this JSON value as its data, and an `event:` line if it has a name."""
+    data = b"data: " + jsonio.dumps(payload) + b"\n\n"
+    if name:
+        return f"event: {name}\n".encode() + data
+    return data

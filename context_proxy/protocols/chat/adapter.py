@@ -1,16 +1,26 @@
-"""OpenAI Chat Completions."""
+"""The adapter for OpenAI Chat Completions.
 
-from typing import Any
+The system prompt is the run of system messages at the start of `messages`. An assistant message carries its tool calls
+in `tool_calls`, and each result is a message of its own. The older form, `function_call` with the role "function", has
+no call IDs, so the function's name stands in for one. Reasoning is not part of OpenAI's protocol, and the providers
+that add it do so under several names.
+"""
 
-from context_proxy.errors import ProxyError
 from context_proxy.history.content import Content, Kind, Part, Role
-from context_proxy.protocols import envelope, parts
-from context_proxy.protocols.adapter import Prompt, Reply, Request, StreamAssembler
-from context_proxy.protocols.chat.stream import ChatAssembler, read_reply
+from context_proxy.protocols import envelope
+from context_proxy.protocols.adapter import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler
+from context_proxy.protocols.cache_marks import with_cache_marks
+from context_proxy.protocols.chat.reply import read_reply, read_usage
+from context_proxy.protocols.chat.stream import ChatAssembler
+from context_proxy.protocols.editing import with_prefix
+from context_proxy.protocols.parts import read_call, read_content, read_part
+from context_proxy.protocols.placement import with_summary
+from context_proxy.protocols.shortening import shorten_arguments, shorten_content
 from context_proxy.text import jsonio
 from context_proxy.text.clipping import clip
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
+# Any other role is read as the user's.
 _ROLES = {
     "system": Role.SYSTEM,
     "developer": Role.SYSTEM,
@@ -18,119 +28,158 @@ _ROLES = {
     "tool": Role.TOOL,
     "function": Role.TOOL,
 }
-_MAX_TOKENS = ("max_completion_tokens", "max_tokens")
-_THINKING = ("thinking_blocks", "reasoning_details", "reasoning_content", "reasoning")
+_MAX_TOKENS_FIELDS = ("max_completion_tokens", "max_tokens")
+_THINKING_FIELDS = ("thinking_blocks", "reasoning_details", "reasoning_content", "reasoning")
+
+# A rough figure for the JSON of thinking blocks, which mixes text with signatures and encrypted data.
+_THINKING_BYTES_PER_TOKEN = 6
 
 
-class Chat:
+class Chat(ProtocolAdapter):
     name = "chat"
     field = "messages"
     summary_is_message = True
 
     def parse(self, body: Object) -> Request:
         messages = envelope.items_of(body, "messages")
-        skip = envelope.count_leading(messages)
-        tools = envelope.tools_of(body, "tools", "functions", "response_format")
-        options = envelope.max_tokens_of(body, *_MAX_TOKENS), envelope.stream_of(body)
-        return Request(body, envelope.model_of(body), messages[:skip], messages[skip:], skip, tools, *options)
+        offset = envelope.count_system_messages(messages)
+        return Request(
+            body=body,
+            system_messages=messages[:offset],
+            items=messages[offset:],
+            offset=offset,
+            tools=envelope.tools_of(body, "tools", "functions", "response_format"),
+            max_tokens=envelope.max_tokens_of(body, *_MAX_TOKENS_FIELDS),
+            stream=envelope.stream_of(body),
+            model=envelope.model_of(body),
+        )
 
     def read(self, item: Object) -> Content:
-        if not (role_name := as_text(item.get("role"))):
+        role_name = as_text(item.get("role"))
+        if not role_name:
             raise ValueError("it has no 'role'")
-        role, name = _ROLES.get(role_name, Role.USER), as_text(item.get("name"))
-        found = parts.read_content(item.get("content"))
+        role = _ROLES.get(role_name, Role.USER)
+        name = as_text(item.get("name"))
+        parts = read_content(item.get("content"))
+
         if role is Role.TOOL:
-            return Content(role, [Part(Kind.RESULT, id=as_text(item.get("tool_call_id")) or name), *found])
-        if role is Role.ASSISTANT and len(item) > 2 - ("content" not in item):
-            found += _assistant_parts(item)
-        return Content(role, found, name)
+            call_id = as_text(item.get("tool_call_id")) or name
+            return Content(role, [Part(Kind.RESULT, id=call_id), *parts])
+        # Most replies have a role, content and nothing else, which saves looking for each of the other fields.
+        is_plain = len(item) == 2 and "content" in item
+        if role is Role.ASSISTANT and not is_plain:
+            if item.get("refusal"):
+                parts.append(Part(Kind.TEXT, as_text(item["refusal"])))
+            parts += _read_calls(item)
+            parts += _read_thinking(item)
+        return Content(role, parts, name)
 
     def count_messages(self, system_messages: list[Object]) -> int:
         return len(system_messages)
 
-    def inherit(self, system_messages: list[Object], stored: list[Object]) -> list[Object]:
-        return system_messages or stored
-
     def shorten(self, item: Object, keep: int) -> Object:
         short = dict(item)
         if "content" in item:
-            short["content"] = parts.shorten_content(item["content"], keep, "text")
-        if calls := as_objects(item.get("tool_calls")):
-            short["tool_calls"] = [_shorten_call(call, keep // len(calls)) for call in calls]
-        if not item.get("thinking_blocks") and not item.get("reasoning_details"):  # signed thinking may not be touched
-            short.update({key: clip(item[key], keep) for key in _THINKING if isinstance(item.get(key), str)})
-        return _shorten_call(short, keep, "function_call")
+            short["content"] = shorten_content(item["content"], keep)
 
-    def without_results(self, item: Object) -> Object:
-        return item
+        calls = as_objects(item.get("tool_calls"))
+        if calls:
+            share = keep // len(calls)
+            short["tool_calls"] = [_shorten_call(call, share, field="function") for call in calls]
 
-    def unmarked(self, item: Object) -> Object:
-        return parts.without_cache_marks(item)
+        # Thinking that comes in blocks is signed, and the provider refuses it once it has been changed.
+        is_signed = item.get("thinking_blocks") or item.get("reasoning_details")
+        if not is_signed:
+            for field in _THINKING_FIELDS:
+                if isinstance(item.get(field), str):
+                    short[field] = clip(item[field], keep)
+
+        # In the older form, the message itself holds its one call.
+        return _shorten_call(short, keep, field="function_call")
 
     def prepend(self, item: Object, text: str) -> Object:
-        return parts.with_prefix(item, text)
+        return with_prefix(item, text)
 
     def without_thinking(self, item: Object) -> Object | None:
-        bare = {key: value for key, value in item.items() if key not in _THINKING}
-        if isinstance(content := item.get("content"), list):
-            bare["content"] = [part for part in content if parts.read_part(part).kind is not Kind.THINKING] or ""
+        bare = {key: value for key, value in item.items() if key not in _THINKING_FIELDS}
+        content = item.get("content")
+        if isinstance(content, list):
+            kept = [part for part in content if read_part(part).kind is not Kind.THINKING]
+            bare["content"] = kept or ""  # an empty list is not valid content
         return bare
 
     def assemble(self, request: Request, prompt: Prompt) -> Object:
         body = dict(request.body)
-        system_messages, items = envelope.with_summary(prompt, prompt.system_messages, "text")
+        system_messages, items = with_summary(prompt)
+
+        # A top-level `cache_control` leaves the breakpoints to the provider. And if the summary has become an item of
+        # its own, the indexes in `cache_after` are off by one.
         if "cache_control" not in body and len(items) == len(prompt.items):
-            items = parts.with_cache_marks(items, prompt.cache_after, [system_messages, request.tools])
+            items = with_cache_marks(items, prompt.cache_after, rest_of_prompt=[system_messages, request.tools])
         body["messages"] = system_messages + items
+
         if prompt.max_tokens:
-            body.update(
-                dict.fromkeys([name for name in _MAX_TOKENS if body.get(name)] or ["max_tokens"], prompt.max_tokens)
-            )
+            # Some models accept only one of the two names, so the client's choice is kept.
+            fields_in_use = [field for field in _MAX_TOKENS_FIELDS if body.get(field)]
+            for field in fields_in_use or ["max_tokens"]:
+                body[field] = prompt.max_tokens
         return body
 
-    def question(self, text: str, max_tokens: int) -> Object:
-        return {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens}
-
     def reply(self, body: Object, request: Request | None) -> Reply:
+        usage = read_usage(body.get("usage"))
         choices = as_objects(body.get("choices"))
         if not choices:
-            return Reply([], read_reply({}, None, body.get("usage")).usage)
-        return read_reply(as_object(choices[0].get("message")), choices[0].get("finish_reason"), body.get("usage"))
+            return Reply(items=[], usage=usage)
+        first = choices[0]
+        return read_reply(as_object(first.get("message")), finish_reason=first.get("finish_reason"), usage=usage)
 
     def assembler(self, request: Request) -> StreamAssembler:
         return ChatAssembler()
-
-    def error(self, error: ProxyError) -> Object:
-        return envelope.openai_error(error)
 
     def export(self, system_messages: list[Object], items: list[Object]) -> Object:
         return {"messages": system_messages + items}
 
     def from_export(self, document: Object) -> Request:
-        return self.parse({"model": "none", "messages": document.get("messages"), "tools": document.get("tools")})
+        body = {"model": envelope.EXPORT_MODEL, "messages": document.get("messages"), "tools": document.get("tools")}
+        return self.parse(body)
 
 
-def _assistant_parts(item: Object) -> list[Part]:
-    found = [Part(Kind.TEXT, as_text(item.get("refusal")))] if item.get("refusal") else []
-    if not isinstance(item.get("tool_calls"), list | None):
+def _read_calls(message: Object) -> list[Part]:
+    calls = message.get("tool_calls")
+    if calls is not None and not isinstance(calls, list):
         raise ValueError("its 'tool_calls' must be a list")
-    for call in as_objects(item.get("tool_calls")):
-        function = as_object(call.get("function") or call.get("custom"))
-        arguments = parts.call_arguments(function.get("arguments", function.get("input")) or "{}")
-        found.append(Part(Kind.CALL, arguments, as_text(call.get("id")), as_text(function.get("name"))))
-    if function := as_object(item.get("function_call")):
+
+    parts = []
+    for call in as_objects(calls):
+        # A custom tool takes free text as its `input`, where a function takes JSON as its `arguments`.
+        tool = as_object(call.get("function") or call.get("custom"))
+        arguments = tool.get("arguments", tool.get("input")) or "{}"
+        parts.append(read_call(call_id=as_text(call.get("id")), name=as_text(tool.get("name")), arguments=arguments))
+
+    function = as_object(message.get("function_call"))
+    if function:
         name = as_text(function.get("name"))
-        found.append(Part(Kind.CALL, parts.call_arguments(function.get("arguments") or "{}"), name, name))
-    thinking = as_text(item.get("reasoning_content") or item.get("reasoning"))
-    if not thinking and (blocks := item.get("thinking_blocks") or item.get("reasoning_details")):
-        return [*found, Part(Kind.THINKING, estimate=len(jsonio.dumps(blocks)) // 6)]
-    return [*found, Part(Kind.THINKING, thinking)] if thinking else found
+        parts.append(read_call(call_id=name, name=name, arguments=function.get("arguments") or "{}"))
+    return parts
 
 
-def _shorten_call(call: Object, keep: int, field: str = "function") -> Object:
-    function: Any = call.get(field)
+def _read_thinking(message: Object) -> list[Part]:
+    """A message often has the same thinking as text and as blocks. The text is preferred, since it can be counted."""
+    text = as_text(message.get("reasoning_content") or message.get("reasoning"))
+    if text:
+        return [Part(Kind.THINKING, text)]
+    blocks = message.get("thinking_blocks") or message.get("reasoning_details")
+    if blocks:
+        return [Part(Kind.THINKING, estimate=len(jsonio.dumps(blocks)) // _THINKING_BYTES_PER_TOKEN)]
+    return []
+
+
+def _shorten_call(call: Object, keep: int, *, field: str) -> Object:
+    """Shorten the arguments of the function in `field`, or else the input of a custom tool."""
+    function = call.get(field)
     if isinstance(function, dict) and "arguments" in function:
-        return {**call, field: {**function, "arguments": parts.shorten_arguments(function["arguments"], keep)}}
-    if custom := as_object(call.get("custom")):
+        return {**call, field: {**function, "arguments": shorten_arguments(function["arguments"], keep)}}
+    custom = as_object(call.get("custom"))
+    if custom:
         return {**call, "custom": {**custom, "input": clip(as_text(custom.get("input")), keep)}}
     return call

@@ -1,116 +1,184 @@
-"""Puts a streamed chat completion back together."""
+"""Puts a streamed chat completion back together.
+
+Each chunk carries a delta, which has the shape of the message and holds a little more of it. The stream closes with
+`data: [DONE]`. Providers add fields of their own, and some need those sent back on the next turn, so deltas are merged
+by the type of each value and not against a schema:
+
+- A string in one of the fields known to be streamed is appended to what came before.
+- An object is merged into the one that came before.
+- A list is extended. Pieces of one thinking block are merged, and tool calls are matched by their index.
+- Anything else replaces what came before.
+"""
 
 from typing import Any
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
-from context_proxy.protocols.adapter import EventKind, Reply, Usage
-from context_proxy.protocols.envelope import openai_error, payload_of
+from context_proxy.protocols.adapter import KEEP_ALIVE_TYPES, EventKind, Reply
+from context_proxy.protocols.chat.reply import read_reply, read_usage
+from context_proxy.protocols.errors import openai_error
 from context_proxy.protocols.fragments import Fragments, joined
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text
 
-_STREAMED = {"content", "refusal", "reasoning_content", "reasoning", "arguments", "input", "data", "transcript"}
-_STREAMED |= {"thinking", "signature", "text", "summary"}
+_DONE = b"[DONE]"
 
+_STREAMED_FIELDS = {
+    # The reply
+    "content",
+    "refusal",
+    "text",
+    # Tool calls
+    "arguments",
+    "input",
+    # Audio
+    "data",
+    "transcript",
+    # Thinking
+    "reasoning",
+    "reasoning_content",
+    "signature",
+    "summary",
+    "thinking",
+}
+_STREAMED_BLOCK_TYPES = ("thinking", "text", "reasoning.text", "reasoning.summary")
 
-def read_reply(message: Object, finish: Any, usage: Any) -> Reply:
-    """Null and empty fields are left out, since strict providers refuse them when the reply is sent back."""
-    item = {"role": "assistant", **{key: value for key, value in message.items() if value not in (None, [], {})}}
-    if not item.get("content"):
-        item["content"] = None if "tool_calls" in item or "function_call" in item else ""
-    usage = as_object(usage)
-    cached = as_object(usage.get("prompt_tokens_details")).get("cached_tokens", usage.get("prompt_cache_hit_tokens"))
-    counts = Usage(as_count(usage.get("prompt_tokens")), as_count(usage.get("completion_tokens")), as_count(cached))
-    return Reply([item], counts, finish == "length", finish == "content_filter" or bool(item.get("refusal")))
+# A guard against runaway recursion. Whatever a delta nests deeper than this is relayed, but not stored.
+_MAX_DEPTH = 8
 
 
 class ChatAssembler:
-    """With `n` above one, the first choice is the one that is kept."""
+    """A `StreamAssembler`. With `n` above one, the first choice is the one that is kept."""
 
-    signs: tuple[bytes, ...] = (b"[DONE]", b"error")
+    signs: tuple[bytes, ...] = (_DONE, b"error")
 
     def __init__(self) -> None:
         self._message: Object = {}
-        self._text: Fragments | None = None
+        self._text: Fragments | None = None  # the message's content, once that has begun to arrive as text
         self._calls: list[Object] = []
-        self._call_at: dict[int | None, Object] = {}
-        self._finish: Any = None
+        self._latest_call_at: dict[int | None, Object] = {}  # by the index that the provider gave it
+        self._has_begun = False  # whether any chunk has had a choice in it
+        self._finish_reason: Any = None
         self._usage: Any = None
 
     @property
     def finished(self) -> bool:
-        return self._finish is not None
+        return self._finish_reason is not None
 
     def feed(self, event: sse.Event) -> tuple[EventKind, bytes]:
-        chunk = payload_of(event) if event.data != b"[DONE]" else {}
-        if not chunk:
-            return EventKind.END if (event.data or b"").strip() == b"[DONE]" else EventKind.DATA, event.raw
+        if event.data == _DONE:
+            return EventKind.END, event.raw
+        chunk = sse.payload_of(event)
+        if chunk is None:
+            return _kind_without_payload(event), event.raw
         if chunk.get("error"):
             return EventKind.ERROR, event.raw
         self._usage = chunk.get("usage") or self._usage
-        match chunk.get("choices"):
-            case [{"index": 0, "delta": {"content": str(text)} as delta} as only] if self._text is not None:
-                if len(delta) == 1 and not only.get("finish_reason"):  # nearly every chunk
+
+        # Nearly every chunk only adds some text to the first choice, which needs none of the general merging.
+        choices = chunk.get("choices")
+        match choices:
+            case [{"index": 0, "delta": {"content": str(text)} as delta} as choice]:
+                if self._text is not None and len(delta) == 1 and not choice.get("finish_reason"):
                     self._text.append(text)
                     return EventKind.DATA, event.raw
-        for choice in as_objects(chunk.get("choices")):
+
+        if choices:
+            self._has_begun = True
+        for choice in as_objects(choices):
             if not choice.get("index"):
-                _merge(self._message, delta := as_object(choice.get("delta")))
-                if "tool_calls" in delta:
-                    self._add_calls(as_objects(delta["tool_calls"]))
-                self._text = known if isinstance(known := self._message.get("content"), Fragments) else None
-                self._finish = choice.get("finish_reason") or self._finish
-        return EventKind.ERROR if self._finish == "error" else EventKind.DATA, event.raw
+                self._add_choice(choice)
+        return self._kind_of(chunk), event.raw
 
     def reply(self) -> Reply:
-        return read_reply(joined({**self._message, "tool_calls": self._calls}), self._finish, self._usage)
+        message = joined({**self._message, "tool_calls": self._calls})
+        return read_reply(message, finish_reason=self._finish_reason, usage=read_usage(self._usage))
 
     def failure(self, error: ProxyError) -> bytes:
         return sse.encode(openai_error(error))
 
-    def _add_calls(self, pieces: list[Object]) -> None:
-        """Some providers send no index, or the same one for every call: then a new ID starts a new call."""
-        for piece in pieces:
-            index = as_count(piece.pop("index", None))
-            call = self._call_at.get(index)
-            if call is None or (piece.get("id") and call.get("id") not in (None, piece["id"])):
-                call = self._call_at[index] = {"type": "function"}
-                self._calls.append(call)
-            _merge(call, piece)
+    def _kind_of(self, chunk: Object) -> EventKind:
+        if self._finish_reason == "error":
+            return EventKind.ERROR
+        if chunk.get("choices") or chunk.get("usage"):
+            return EventKind.DATA
+        if chunk.get("type") in KEEP_ALIVE_TYPES:
+            return EventKind.KEEP_ALIVE
+        # Azure opens its streams with a chunk that holds only `prompt_filter_results`.
+        return EventKind.DATA if self._has_begun else EventKind.PRELUDE
+
+    def _add_choice(self, choice: Object) -> None:
+        delta = as_object(choice.get("delta"))
+        _merge(self._message, delta)
+        if "tool_calls" in delta:
+            for piece in as_objects(delta["tool_calls"]):
+                self._add_to_call(piece)
+
+        content = self._message.get("content")
+        self._text = content if isinstance(content, Fragments) else None
+        self._finish_reason = choice.get("finish_reason") or self._finish_reason
+
+    def _add_to_call(self, piece: Object) -> None:
+        index = as_count(piece.pop("index", None))
+        call = self._latest_call_at.get(index)
+        # Some providers send no index, or the same one for every call. Then only a new ID shows that a new call begins.
+        if call is None or (piece.get("id") and call.get("id") not in (None, piece["id"])):
+            call = {"type": "function"}
+            self._calls.append(call)
+            self._latest_call_at[index] = call
+        _merge(call, piece)
+
+
+def _kind_without_payload(event: sse.Event) -> EventKind:
+    if event.is_blank:
+        return EventKind.KEEP_ALIVE
+    if event.data and event.data.strip() == _DONE:
+        return EventKind.END
+    return EventKind.DATA
 
 
 def _merge(whole: Object, delta: Object, depth: int = 0) -> None:
+    """Add a delta to `whole`, in place, by the rules at the top of this module."""
+    if depth > _MAX_DEPTH:
+        return
     for key, value in delta.items():
-        known = whole.get(key)
-        if value is None or key == "tool_calls" or depth > 8:
+        if value is None or key == "tool_calls":
             continue
-        if isinstance(value, str) and (key in _STREAMED or (key == "name" and known != [value])):
+        known = whole.get(key)
+
+        # A function's name may come in pieces, but some providers repeat the whole of it in every chunk.
+        is_streamed = key in _STREAMED_FIELDS or (key == "name" and known != [value])
+        if is_streamed and isinstance(value, str):
             if not isinstance(known, Fragments):
                 known = whole[key] = Fragments()
             known.append(value)
         elif isinstance(value, dict):
-            _merge(known if isinstance(known, dict) else _reset(whole, key, {}), value, depth + 1)
+            if not isinstance(known, dict):
+                known = whole[key] = {}
+            _merge(known, value, depth + 1)
         elif isinstance(value, list):
-            _extend(known if type(known) is list else _reset(whole, key, []), value, depth + 1)
+            if not isinstance(known, list) or isinstance(known, Fragments):
+                known = whole[key] = []
+            _extend(known, value, depth + 1)
         elif key != "name" and (value != "" or known is None):
+            # An empty string does not replace a value: later chunks may say `"id": ""` where they mean no change.
             whole[key] = value
 
 
-def _reset(whole: Object, key: str, empty: Any) -> Any:
-    whole[key] = empty
-    return empty
-
-
 def _extend(blocks: list[Any], pieces: list[Any], depth: int) -> None:
-    """Thinking arrives as pieces of blocks. A signature closes a block."""
+    """Add to a list, in place. A piece of text or thinking joins the last block if it continues that block."""
     for piece in pieces:
-        last = as_object(blocks[-1]) if blocks else {}
-        kind = as_text(as_object(piece).get("type"))
-        if kind not in ("thinking", "text", "reasoning.text", "reasoning.summary"):
+        if as_text(as_object(piece).get("type")) not in _STREAMED_BLOCK_TYPES:
             blocks.append(piece)
             continue
-        if (last.get("type"), last.get("index")) != (kind, piece.get("index")) or joined(last.get("signature")):
-            blocks.append(last := {})
-        elif piece.get("signature") and piece.get("thinking") == joined(last.get("thinking")):
+        if not blocks or not _continues(as_object(blocks[-1]), piece):
+            blocks.append({})
+        elif piece.get("signature") and piece.get("thinking") == joined(blocks[-1].get("thinking")):
             piece = {**piece, "thinking": ""}  # LiteLLM repeats the whole text beside the signature
-        _merge(last, piece, depth)
+        _merge(blocks[-1], piece, depth)
+
+
+def _continues(block: Object, piece: Object) -> bool:
+    if block.get("type") != piece["type"] or block.get("index") != piece.get("index"):
+        return False
+    # The signature comes last, so whatever follows it belongs to another block.
+    return not joined(block.get("signature"))

@@ -1,105 +1,142 @@
-"""Anthropic Messages."""
+"""The adapter for Anthropic Messages.
+
+The system prompt is a field of the body, which is handed to the rest of the proxy as one system message. Tool calls,
+tool results and thinking are all blocks in a message's content. Results are sent under the role "user", so that role
+does not show that a person spoke: `read` looks at the blocks to tell results, speech and a mix of both apart.
+"""
 
 from typing import Any
 
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.content import Content, Kind, Part, Role
-from context_proxy.protocols import envelope, parts
-from context_proxy.protocols.adapter import Prompt, Reply, Request, StreamAssembler
-from context_proxy.protocols.messages.stream import MessagesAssembler, anthropic_error, read_reply
+from context_proxy.protocols import envelope
+from context_proxy.protocols.adapter import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler
+from context_proxy.protocols.cache_marks import with_cache_marks
+from context_proxy.protocols.editing import as_parts, with_prefix, with_suffix
+from context_proxy.protocols.errors import anthropic_error
+from context_proxy.protocols.messages.reply import read_reply
+from context_proxy.protocols.messages.stream import MessagesAssembler
+from context_proxy.protocols.parts import THINKING_TYPES, read_call, read_content, read_part
+from context_proxy.protocols.placement import summary_as_user
+from context_proxy.protocols.shortening import TOOL_BLOCK_TYPES, shorten_content, shorten_parsed_arguments
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
+# Any other role is read as the user's.
 _ROLES = {"system": Role.SYSTEM, "assistant": Role.ASSISTANT}
-_SMALLEST_THINKING_BUDGET = 1024
+
+_MIN_THINKING_BUDGET = 1024  # the smallest `budget_tokens` that the API accepts
 
 
-class Messages:
+class Messages(ProtocolAdapter):
     name = "messages"
     field = "messages"
     summary_is_message = False
 
     def parse(self, body: Object) -> Request:
         items = envelope.items_of(body, "messages")
-        if not isinstance(system := body.get("system"), str | list | None):
+        system = body.get("system")
+        if not isinstance(system, str | list | None):
             raise invalid("system", "must be a string or a list of text blocks")
         system_messages = [{"role": "system", "content": system}] if system else []
-        tools = envelope.tools_of(body, "tools", "output_config")
-        options = envelope.max_tokens_of(body, "max_tokens"), envelope.stream_of(body)
-        return Request(body, envelope.model_of(body), system_messages, items, 0, tools, *options)
+        return Request(
+            body=body,
+            system_messages=system_messages,
+            items=items,
+            offset=0,
+            tools=envelope.tools_of(body, "tools", "output_config"),
+            max_tokens=envelope.max_tokens_of(body, "max_tokens"),
+            stream=envelope.stream_of(body),
+            model=envelope.model_of(body),
+        )
 
     def read(self, item: Object) -> Content:
-        if not (role_name := as_text(item.get("role"))):
+        role_name = as_text(item.get("role"))
+        if not role_name:
             raise ValueError("it has no 'role'")
-        role, content = _ROLES.get(role_name, Role.USER), item.get("content")
+        role = _ROLES.get(role_name, Role.USER)
+        content = item.get("content")
         if not isinstance(content, list):
-            return Content(role, parts.read_content(content))
-        found = [part for block in content for part in _read_block(block)]
-        if role_name == "user" and any(part.kind is Kind.RESULT for part in found):
+            return Content(role, read_content(content))
+
+        parts = []
+        for block in content:
+            parts += _read_block(block)
+        if role_name == "user" and any(part.kind is Kind.RESULT for part in parts):
             role = Role.MIXED if any(map(_is_speech, content)) else Role.TOOL
-        return Content(role, found)
+        return Content(role, parts)
 
     def count_messages(self, system_messages: list[Object]) -> int:
         return 0
 
-    def inherit(self, system_messages: list[Object], stored: list[Object]) -> list[Object]:
-        return system_messages or stored
-
     def shorten(self, item: Object, keep: int) -> Object:
-        whole = item.get("content")
-        content = parts.shorten_content(whole, keep, "text")
-        if isinstance(whole, list):
-            if any(_type(block) == "tool_result" for block in whole):
-                content = [block if _is_speech(block) else short for block, short in zip(whole, content, strict=True)]
-            share = keep // max(1, sum(_type(block) in ("tool_use", "tool_result") for block in content))
-            content = [_shorten_block(block, share) for block in content]
-        return {**item, "content": content}
+        content = item.get("content")
+        shortened = shorten_content(content, keep)
+        if not isinstance(content, list):
+            return {**item, "content": shortened}
 
-    def prepend(self, item: Object, text: str) -> Object:
-        """The API wants tool results first."""
-        blocks = as_objects(item.get("content"))
-        if not (results := [block for block in blocks if _type(block) == "tool_result"]):
-            return parts.with_prefix(item, text)
-        return {**item, "content": results + parts.with_prefix(self.without_results(item), text)["content"]}
+        # That has left the calls and results as they were. They divide `keep` among themselves.
+        tool_types = [block_type for block_type in map(_type_of, content) if block_type in TOOL_BLOCK_TYPES]
+        share = keep // max(1, len(tool_types))
+        has_results = "tool_result" in tool_types
+
+        blocks = []
+        for original, short in zip(content, shortened, strict=True):
+            if has_results and _is_speech(original):
+                # The results are what makes such a message large. What the person wrote beside them stays whole.
+                blocks.append(original)
+            else:
+                blocks.append(_shorten_tool_block(short, share))
+        return {**item, "content": blocks}
 
     def without_results(self, item: Object) -> Object:
-        if not isinstance(content := item.get("content"), list):
+        content = item.get("content")
+        if not isinstance(content, list):
             return item
-        return {**item, "content": [block for block in content if _type(block) != "tool_result"]}
+        return {**item, "content": [block for block in content if _type_of(block) != "tool_result"]}
 
-    def unmarked(self, item: Object) -> Object:
-        return parts.without_cache_marks(item)
+    def prepend(self, item: Object, text: str) -> Object:
+        results = [block for block in as_objects(item.get("content")) if _type_of(block) == "tool_result"]
+        if not results:
+            return with_prefix(item, text)
+        # The API wants tool results first, so the text goes between them and the rest.
+        rest = with_prefix(self.without_results(item), text)
+        return {**item, "content": results + rest["content"]}
 
     def without_thinking(self, item: Object) -> Object | None:
-        if not isinstance(content := item.get("content"), list):
+        content = item.get("content")
+        if not isinstance(content, list):
             return item
-        kept = [block for block in content if _type(block) not in ("thinking", "redacted_thinking")]
-        return {**item, "content": kept} if kept or not content else None
+        kept = [block for block in content if _type_of(block) not in THINKING_TYPES]
+        if content and not kept:
+            return None  # it held only thinking, and the API refuses an empty message
+        return {**item, "content": kept}
 
     def assemble(self, request: Request, prompt: Prompt) -> Object:
-        body, items = dict(request.body), prompt.items
+        body = dict(request.body)
+        items = prompt.items
         if prompt.system_messages:
             body["system"] = prompt.system_messages[0]["content"]
-        if prompt.summary and prompt.placement == "user":
-            items = envelope.summary_as_user(prompt.summary, items, "text")
-        elif prompt.summary and prompt.placement == "merged" and prompt.system_messages:
-            body["system"] = parts.with_suffix(prompt.system_messages[0], prompt.summary)["content"]
-        elif prompt.summary:
-            body["system"] = [*parts.as_parts(body.get("system")), {"type": "text", "text": prompt.summary}]
+
+        if prompt.summary:
+            if prompt.placement == "user":
+                items = summary_as_user(prompt.summary, items)
+            elif prompt.placement == "merged" and prompt.system_messages:
+                body["system"] = with_suffix(prompt.system_messages[0], prompt.summary)["content"]
+            else:
+                body["system"] = [*as_parts(body.get("system")), {"type": "text", "text": prompt.summary}]
+
+        # A top-level `cache_control` leaves the breakpoints to the provider. And if the summary has become an item of
+        # its own, the indexes in `cache_after` are off by one.
         if "cache_control" not in body and len(items) == len(prompt.items):
-            items = parts.with_cache_marks(items, prompt.cache_after, [body.get("system"), request.tools])
+            items = with_cache_marks(items, prompt.cache_after, rest_of_prompt=[body.get("system"), request.tools])
         body["messages"] = items
+
         if prompt.max_tokens:
-            body["max_tokens"] = prompt.max_tokens
-            thinking = as_object(body.get("thinking"))
-            if isinstance(budget := thinking.get("budget_tokens"), int) and budget >= prompt.max_tokens:
-                body["thinking"] = {**thinking, "budget_tokens": max(prompt.max_tokens // 2, _SMALLEST_THINKING_BUDGET)}
+            _set_max_tokens(body, prompt.max_tokens)
         return body
 
-    def question(self, text: str, max_tokens: int) -> Object:
-        return {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens}
-
     def reply(self, body: Object, request: Request | None) -> Reply:
-        return read_reply(body.get("content"), body.get("stop_reason"), as_object(body.get("usage")))
+        return read_reply(body.get("content"), stop_reason=body.get("stop_reason"), usage=as_object(body.get("usage")))
 
     def assembler(self, request: Request) -> StreamAssembler:
         return MessagesAssembler()
@@ -108,38 +145,62 @@ class Messages:
         return anthropic_error(error)
 
     def export(self, system_messages: list[Object], items: list[Object]) -> Object:
-        return {
-            "protocol": self.name,
-            **({"system": system_messages[0]["content"]} if system_messages else {}),
-            "messages": items,
-        }
+        document: Object = {"protocol": self.name}
+        if system_messages:
+            document["system"] = system_messages[0]["content"]
+        document["messages"] = items
+        return document
 
     def from_export(self, document: Object) -> Request:
-        return self.parse({"model": "none", **{key: document.get(key) for key in ("system", "messages", "tools")}})
+        body = {
+            "model": envelope.EXPORT_MODEL,
+            "system": document.get("system"),
+            "messages": document.get("messages"),
+            "tools": document.get("tools"),
+        }
+        return self.parse(body)
 
 
-def _type(block: Any) -> str:
+def _type_of(block: Any) -> str:
     return as_text(as_object(block).get("type"))
 
 
 def _is_speech(block: Any) -> bool:
-    """Agents put notes of their own beside tool results, inside a tag such as <system-reminder>."""
-    return _type(block) == "text" and as_text(block.get("text")).lstrip()[:1] not in ("", "<")
+    """Whether a block beside tool results was written by a person.
+
+    Agents put notes of their own there too, but inside a tag such as <system-reminder>.
+    """
+    if _type_of(block) != "text":
+        return False
+    text = as_text(block.get("text")).lstrip()
+    return text != "" and not text.startswith("<")
 
 
 def _read_block(block: Any) -> list[Part]:
-    if _type(block) == "tool_use":
-        arguments = parts.call_arguments(block.get("input") or {})
-        return [Part(Kind.CALL, arguments, as_text(block.get("id")), as_text(block.get("name")))]
-    if _type(block) == "tool_result":
-        nested = [part._replace(in_result=True) for part in parts.read_content(block.get("content"))]
+    block_type = _type_of(block)
+    if block_type == "tool_use":
+        call_id = as_text(block.get("id"))
+        return [read_call(call_id=call_id, name=as_text(block.get("name")), arguments=block.get("input") or {})]
+    if block_type == "tool_result":
+        nested = [part._replace(in_result=True) for part in read_content(block.get("content"))]
         return [Part(Kind.RESULT, id=as_text(block.get("tool_use_id"))), *nested]
-    return [parts.read_part(block)]
+    return [read_part(block)]
 
 
-def _shorten_block(block: Any, keep: int) -> Any:
-    if _type(block) == "tool_use" and "input" in block:
-        return {**block, "input": parts.shorten_object(block["input"], keep)}
-    if _type(block) == "tool_result" and "content" in block:
-        return {**block, "content": parts.shorten_content(block["content"], keep, "text")}
+def _shorten_tool_block(block: Any, keep: int) -> Any:
+    """Shorten a call or a result. Any other block is returned as it is."""
+    block_type = _type_of(block)
+    if block_type == "tool_use" and "input" in block:
+        return {**block, "input": shorten_parsed_arguments(block["input"], keep)}
+    if block_type == "tool_result" and "content" in block:
+        return {**block, "content": shorten_content(block["content"], keep)}
     return block
+
+
+def _set_max_tokens(body: Object, max_tokens: int) -> None:
+    body["max_tokens"] = max_tokens
+    # The API wants the thinking budget below `max_tokens`. One that no longer is gets half, to leave room for a reply.
+    thinking = as_object(body.get("thinking"))
+    budget = thinking.get("budget_tokens")
+    if isinstance(budget, int) and budget >= max_tokens:
+        body["thinking"] = {**thinking, "budget_tokens": max(max_tokens // 2, _MIN_THINKING_BUDGET)}

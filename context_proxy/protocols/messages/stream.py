@@ -1,85 +1,95 @@
-"""Puts a streamed Anthropic message back together."""
+"""Puts a streamed Anthropic message back together.
+
+After `message_start`, each content block opens with `content_block_start` and grows by `content_block_delta` events,
+which name it by its index. `message_delta` brings the stop reason and the final usage, and `message_stop` closes the
+stream. A tool call's input arrives as pieces of JSON text, which can be parsed only once they are all there.
+"""
 
 from contextlib import suppress
 from typing import Any
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
-from context_proxy.protocols.adapter import EventKind, Reply, Usage
-from context_proxy.protocols.envelope import payload_of
+from context_proxy.protocols.adapter import KEEP_ALIVE_TYPES, EventKind, Reply
+from context_proxy.protocols.errors import anthropic_error
 from context_proxy.protocols.fragments import Fragments, joined
+from context_proxy.protocols.messages.reply import read_reply
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    504: "timeout_error",
+# Every other type of event is data.
+_EVENT_KINDS = {
+    "message_stop": EventKind.END,
+    "error": EventKind.ERROR,
+    **dict.fromkeys(KEEP_ALIVE_TYPES, EventKind.KEEP_ALIVE),
 }
-_STEPS = {"message_stop": EventKind.END, "error": EventKind.ERROR}
-
-
-def anthropic_error(error: ProxyError) -> Object:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message, "code": error.code}}
-
-
-def read_reply(content: Any, stop: Any, usage: Object) -> Reply:
-    """Empty text blocks are left out, since the API refuses them when the reply is sent back."""
-    blocks = [{key: value for key, value in block.items() if value is not None} for block in as_objects(content)]
-    blocks = [block for block in blocks if block.get("type") != "text" or block.get("text")]
-    fresh, cached = as_count(usage.get("input_tokens")), as_count(usage.get("cache_read_input_tokens"))
-    written = as_count(usage.get("cache_creation_input_tokens"))
-    prompt = None if fresh is None else fresh + (cached or 0) + (written or 0)
-    counts = Usage(prompt, as_count(usage.get("output_tokens")), cached)
-    items = [{"role": "assistant", "content": blocks}] if blocks else []
-    return Reply(items, counts, stop == "max_tokens", stop == "refusal")
 
 
 class MessagesAssembler:
+    """A `StreamAssembler`."""
+
     signs: tuple[bytes, ...] = (b"message_stop", b"error")
 
     def __init__(self) -> None:
-        self._blocks: dict[int, Object] = {}
+        self._blocks: dict[int, Object] = {}  # by index
         self._usage: Object = {}
-        self._stop: Any = None
+        self._stop_reason: Any = None
 
     @property
     def finished(self) -> bool:
-        return self._stop is not None
+        return self._stop_reason is not None
 
     def feed(self, event: sse.Event) -> tuple[EventKind, bytes]:
-        payload = payload_of(event)
-        kind, index = as_text(payload.get("type")), as_count(payload.get("index")) or 0
-        if kind == "content_block_delta":
-            self._add(self._blocks.setdefault(index, {"type": "text"}), as_object(payload.get("delta")))
-        elif kind == "content_block_start":
+        payload = sse.payload_of(event)
+        if payload is None:
+            kind = EventKind.KEEP_ALIVE if event.is_blank else EventKind.DATA
+            return kind, event.raw
+
+        event_type = as_text(payload.get("type"))
+        index = as_count(payload.get("index")) or 0
+        if event_type == "content_block_delta":
+            # A block that was never opened is taken to be text.
+            block = self._blocks.setdefault(index, {"type": "text"})
+            _add_delta(block, as_object(payload.get("delta")))
+        elif event_type == "content_block_start":
             self._blocks[index] = as_object(payload.get("content_block"))
-        elif kind in ("message_start", "message_delta"):
-            usage = as_object(as_object(payload.get("message", payload)).get("usage"))
-            self._usage.update({key: value for key, value in usage.items() if value or key not in self._usage})
-            self._stop = as_object(payload.get("delta")).get("stop_reason") or self._stop
-        return _STEPS.get(kind, EventKind.DATA), event.raw
+        elif event_type in ("message_start", "message_delta"):
+            self._update_message(payload)
+        return _EVENT_KINDS.get(event_type, EventKind.DATA), event.raw
 
     def reply(self) -> Reply:
-        blocks = [joined(block) for _, block in sorted(self._blocks.items())]
-        for block in blocks:
-            if text := as_text(block.pop("partial_json", "")):
-                with suppress(ValueError):  # cut off by max_tokens: the call keeps its empty input
-                    block["input"] = jsonio.loads(jsonio.encode_text(text))
-        return read_reply(blocks, self._stop, self._usage)
+        blocks = [_finished_block(self._blocks[index]) for index in sorted(self._blocks)]
+        return read_reply(blocks, stop_reason=self._stop_reason, usage=self._usage)
 
     def failure(self, error: ProxyError) -> bytes:
-        return sse.encode(anthropic_error(error), "error")
+        return sse.encode(anthropic_error(error), name="error")
 
-    def _add(self, block: Object, delta: Object) -> None:
-        for key, value in delta.items():
-            if key == "citation":
-                block["citations"] = [*as_objects(block.get("citations")), value]
-            elif key != "type" and isinstance(value, str):
-                if not isinstance(block.get(key), Fragments):
-                    block[key] = Fragments([as_text(block.get(key))])
-                block[key].append(value)
+    def _update_message(self, payload: Object) -> None:
+        # `message_start` has the usage inside its message, and `message_delta` at the top.
+        message = as_object(payload.get("message", payload))
+        for key, count in as_object(message.get("usage")).items():
+            # A later zero or null does not erase a count that an earlier event gave.
+            if count or key not in self._usage:
+                self._usage[key] = count
+        self._stop_reason = as_object(payload.get("delta")).get("stop_reason") or self._stop_reason
+
+
+def _add_delta(block: Object, delta: Object) -> None:
+    """Each string in a delta continues the block's field of the same name: `text`, `thinking` and so on."""
+    for key, value in delta.items():
+        if key == "citation":
+            block["citations"] = [*as_objects(block.get("citations")), value]
+        elif key != "type" and isinstance(value, str):
+            if not isinstance(block.get(key), Fragments):
+                block[key] = Fragments([as_text(block.get(key))])
+            block[key].append(value)
+
+
+def _finished_block(streamed: Object) -> Object:
+    block: Object = joined(streamed)
+    input_json = as_text(block.pop("partial_json", ""))
+    if input_json:
+        # The JSON is incomplete if `max_tokens` cut it off. The call then keeps the empty input that it opened with.
+        with suppress(ValueError):
+            block["input"] = jsonio.loads(jsonio.encode_text(input_json))
+    return block

@@ -1,25 +1,50 @@
-"""OpenAI Responses."""
+"""The adapter for OpenAI Responses.
 
-from context_proxy.errors import ProxyError, invalid
+The `input` is a list of items, and only some of them are messages with a role. Reasoning, each tool call and each tool
+result are items of their own, so one reply is usually several items. New types appear often, so calls and results are
+recognised by their shape and not from a list.
+
+The system prompt has two sources: the `instructions` field, and the system messages at the start of the input. The
+rest of the proxy sees one list, in which the instructions come first as a system message of a made-up type.
+
+A request may name earlier history in place of sending it, by `previous_response_id` or by item references. `parse`
+only reports those IDs. The proxy fills the history in from its own store, so the provider never sees them.
+"""
+
+from typing import Any
+
+from context_proxy.errors import invalid
 from context_proxy.history.content import Content, Kind, Part, Role
 from context_proxy.history.messages import digest
 from context_proxy.limits import check_name
-from context_proxy.protocols import envelope, parts
-from context_proxy.protocols.adapter import Prompt, Reply, Request, StreamAssembler
-from context_proxy.protocols.responses.stream import ResponsesAssembler, read_reply
+from context_proxy.protocols import envelope
+from context_proxy.protocols.adapter import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler
+from context_proxy.protocols.editing import with_prefix
+from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, read_call, read_content, read_opaque
+from context_proxy.protocols.placement import with_summary
+from context_proxy.protocols.responses.reply import read_reply
+from context_proxy.protocols.responses.stream import ResponsesAssembler
+from context_proxy.protocols.shortening import clip_strings, shorten_arguments, shorten_content
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_objects, as_text
 
+# Any other role is read as the user's.
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "assistant": Role.ASSISTANT}
+
 _INSTRUCTIONS = "instructions"  # the type of the system message that stands for that field
-_BULKY_FIELDS = ("input", "output", "action", "operation", "results", "code")
+_RESULT_SUFFIXES = ("_output", "_response")  # as in "function_call_output" and "mcp_approval_response"
+_ARGUMENT_FIELDS = ("arguments", "input", "action", "operation")  # each type of call uses one of these
+_BULKY_FIELDS = ("input", "output", "action", "operation", "results", "code")  # of custom and built-in tools' items
+
+_MIN_OUTPUT_TOKENS = 16  # the smallest `max_output_tokens` that the API accepts
+
 _UNSUPPORTED = {
     "background": "is not supported: the proxy has to see the reply in order to store it",
     "conversation": "is not supported: the provider would hold the history. Use previous_response_id",
 }
 
 
-class Responses:
+class Responses(ProtocolAdapter):
     name = "responses"
     field = "input"
     summary_is_message = True
@@ -28,120 +53,189 @@ class Responses:
         for field, problem in _UNSUPPORTED.items():
             if body.get(field):
                 raise invalid(field, problem)
-        follows = body.get("previous_response_id")
-        follows = check_name("previous_response_id", follows) if follows else None
-        if isinstance(text := body.get("input"), str):
-            items = [{"role": "user", "content": text}]
-        elif text is None and (follows or body.get("prompt")):
-            items = []
-        else:
-            items = envelope.items_of(body, "input", may_be_empty=bool(follows or body.get("prompt")))
-        if not isinstance(instructions := body.get("instructions"), str | None):
-            raise invalid("instructions", "must be a string")
-        skip = 0 if follows else envelope.count_leading(items)  # after a stored reply they are in mid-conversation
-        system_messages = [{"type": _INSTRUCTIONS, "role": "system", "content": instructions}] if instructions else []
-        system_messages, items = system_messages + items[:skip], items[skip:]
-        references = {
-            index: check_name(f"input[{index + skip}].id", item.get("id"))
-            for index, item in enumerate(items)
-            if "role" not in item and item.get("type", "id" in item and "item_reference") == "item_reference"
-        }
-        tools = envelope.tools_of(body, "tools", "text")
-        options = envelope.max_tokens_of(body, "max_output_tokens"), envelope.stream_of(body), follows, references
+
+        follows = None
+        if body.get("previous_response_id"):
+            follows = check_name("previous_response_id", body["previous_response_id"])
+        # An earlier response, or a prompt template kept by the provider, gives the model something to answer.
+        all_items = _input_of(body, may_be_empty=bool(follows or body.get("prompt")))
+        instructions = _instructions_of(body)
+
+        # After a stored reply, even a leading system message is in the middle of the conversation.
+        offset = 0 if follows else envelope.count_system_messages(all_items)
+        items = all_items[offset:]
         return Request(
-            body, envelope.model_of(body), system_messages, items, skip, tools, *options, body.get("store") is not False
+            body=body,
+            system_messages=instructions + all_items[:offset],
+            items=items,
+            offset=offset,
+            follows=follows,
+            references=_references_in(items, offset=offset),
+            retrievable=body.get("store") is not False,
+            tools=envelope.tools_of(body, "tools", "text"),
+            max_tokens=envelope.max_tokens_of(body, "max_output_tokens"),
+            stream=envelope.stream_of(body),
+            model=envelope.model_of(body),
         )
 
     def read(self, item: Object) -> Content:
-        kind, call_id = as_text(item.get("type")), as_text(item.get("call_id"))
-        if role_name := as_text(item.get("role")):
+        role_name = as_text(item.get("role"))
+        if role_name:
             role = _ROLES.get(role_name, Role.USER)
-            return Content(role, parts.read_content(item.get("content")), continues=role is Role.ASSISTANT)
-        if not kind or kind == "message":
+            return Content(role, read_content(item.get("content")), continues=role is Role.ASSISTANT)
+
+        item_type = as_text(item.get("type"))
+        if not item_type or item_type == "message":
             raise ValueError("it has no 'role'")
-        if kind.endswith(("_output", "_response")):
-            output = item.get("output")
-            found = parts.read_content(output) if isinstance(output, str | list) else [parts.opaque(item)]
-            return Content(Role.TOOL, [Part(Kind.RESULT, id=call_id), *found])
-        if kind == "reasoning":
-            text = "".join(as_text(p.get("text")) for key in ("summary", "content") for p in as_objects(item.get(key)))
-            sealed = as_text(item.get("encrypted_content"))
-            # Two replies to one question each have their own, and the provider refuses one with the other's.
-            identity = digest(jsonio.encode_text(sealed or as_text(item.get("id")) or text)).hex()
-            part = Part(Kind.THINKING, text, identity, estimate=len(sealed) // 8)
+        call_id = as_text(item.get("call_id"))
+        if item_type.endswith(_RESULT_SUFFIXES):
+            return Content(Role.TOOL, [Part(Kind.RESULT, id=call_id), *_read_output(item)])
+
+        if item_type == "reasoning":
+            part = _read_reasoning(item)
         elif call_id:
-            given = next((item[key] for key in ("arguments", "input", "action", "operation") if item.get(key)), "{}")
-            part = Part(Kind.CALL, parts.call_arguments(given), call_id, as_text(item.get("name")) or kind)
+            name = as_text(item.get("name")) or item_type  # a built-in tool has no name
+            part = read_call(call_id=call_id, name=name, arguments=_arguments_of(item))
         else:
-            part = parts.opaque({**item, "id": None})
+            # Something that the provider did itself, such as a web search. A client may send it back without its ID.
+            part = read_opaque({**item, "id": None})
         return Content(Role.ASSISTANT, [part], continues=True)
 
     def count_messages(self, system_messages: list[Object]) -> int:
-        return len(_messages(system_messages))
+        return len(_without_instructions(system_messages))
 
     def inherit(self, system_messages: list[Object], stored: list[Object]) -> list[Object]:
         """As at OpenAI, system messages carry over from earlier requests and `instructions` does not."""
-        return system_messages if _messages(system_messages) else system_messages + _messages(stored)
+        if _without_instructions(system_messages):
+            return system_messages
+        return system_messages + _without_instructions(stored)
 
     def shorten(self, item: Object, keep: int) -> Object:
         short = dict(item)
         if "role" in item:
             text_type = "output_text" if item["role"] == "assistant" else "input_text"
-            short["content"] = parts.shorten_content(item.get("content"), keep, text_type)
+            short["content"] = shorten_content(item.get("content"), keep, text_type=text_type)
         elif isinstance(item.get("output"), str | list):
-            short["output"] = parts.shorten_content(item["output"], keep, "input_text")
+            short["output"] = shorten_content(item["output"], keep, text_type="input_text")
         elif "arguments" in item:
-            short["arguments"] = parts.shorten_arguments(item["arguments"], keep)
-        elif item.get("type") != "reasoning":
-            short.update({key: parts.clip_strings(item[key], keep) for key in _BULKY_FIELDS if key in item})
+            short["arguments"] = shorten_arguments(item["arguments"], keep)
+        elif item.get("type") != "reasoning":  # reasoning has to go back exactly as it came
+            for field in _BULKY_FIELDS:
+                if field in item:
+                    short[field] = clip_strings(item[field], keep)
         return short
 
-    def without_results(self, item: Object) -> Object:
-        return item
-
-    def unmarked(self, item: Object) -> Object:
-        return parts.without_cache_marks(item)
-
     def prepend(self, item: Object, text: str) -> Object:
-        return parts.with_prefix(item, text, "input_text")
+        return with_prefix(item, text, text_type="input_text")
 
     def without_thinking(self, item: Object) -> Object | None:
         return None if item.get("type") == "reasoning" else item
 
     def assemble(self, request: Request, prompt: Prompt) -> Object:
-        body = {key: value for key, value in request.body.items() if key != "previous_response_id" or not value}
-        system_messages, items = envelope.with_summary(prompt, prompt.system_messages, "input_text")
+        body = dict(request.body)
+        if body.get("previous_response_id"):
+            del body["previous_response_id"]  # the prompt holds that history
+
+        system_messages, items = with_summary(prompt, text_type="input_text")
         if system_messages and system_messages[0].get("type") == _INSTRUCTIONS:
             body["instructions"] = system_messages[0]["content"]
-        items = _messages(system_messages) + items
-        if items and items != [{"role": "user", "content": body.get("input")}]:
+
+        # An input that was a plain string, or absent, stays that way unless something has been added to it.
+        items = _without_instructions(system_messages) + items
+        is_the_original_string = items == [{"role": "user", "content": body.get("input")}]
+        if items and not is_the_original_string:
             body["input"] = items
+
         if prompt.max_tokens:
             body["max_output_tokens"] = prompt.max_tokens
         return body
 
     def question(self, text: str, max_tokens: int) -> Object:
-        return {"input": [{"role": "user", "content": text}], "max_output_tokens": max(max_tokens, 16), "store": False}
+        return {
+            "input": [{"role": "user", "content": text}],
+            "max_output_tokens": max(max_tokens, _MIN_OUTPUT_TOKENS),
+            "store": False,
+        }
 
     def reply(self, body: Object, request: Request | None) -> Reply:
-        return read_reply(body, request.follows if request else None)
+        return read_reply(body, follows=request.follows if request else None)
 
     def assembler(self, request: Request) -> StreamAssembler:
-        return ResponsesAssembler(request.follows)
-
-    def error(self, error: ProxyError) -> Object:
-        return envelope.openai_error(error)
+        return ResponsesAssembler(follows=request.follows)
 
     def export(self, system_messages: list[Object], items: list[Object]) -> Object:
-        instructions = (
-            {"instructions": system_messages[0]["content"]} if system_messages != _messages(system_messages) else {}
-        )
-        return {"protocol": self.name, **instructions, "messages": _messages(system_messages) + items}
+        document: Object = {"protocol": self.name}
+        messages = _without_instructions(system_messages)
+        if len(messages) < len(system_messages):
+            document["instructions"] = system_messages[0]["content"]
+        document["messages"] = messages + items
+        return document
 
     def from_export(self, document: Object) -> Request:
-        kept = {key: document.get(key) for key in ("instructions", "tools")}
-        return self.parse({"model": "none", "input": document.get("messages"), **kept})
+        body = {
+            "model": envelope.EXPORT_MODEL,
+            "input": document.get("messages"),
+            "instructions": document.get("instructions"),
+            "tools": document.get("tools"),
+        }
+        return self.parse(body)
 
 
-def _messages(system_messages: list[Object]) -> list[Object]:
+def _input_of(body: Object, *, may_be_empty: bool) -> list[Object]:
+    given = body.get("input")
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    if given is None and may_be_empty:
+        return []
+    return envelope.items_of(body, "input", may_be_empty=may_be_empty)
+
+
+def _instructions_of(body: Object) -> list[Object]:
+    """The `instructions` field as a list of one system message, or of none."""
+    instructions = body.get("instructions")
+    if not isinstance(instructions, str | None):
+        raise invalid("instructions", "must be a string")
+    if not instructions:
+        return []
+    return [{"type": _INSTRUCTIONS, "role": "system", "content": instructions}]
+
+
+def _without_instructions(system_messages: list[Object]) -> list[Object]:
     return [item for item in system_messages if item.get("type") != _INSTRUCTIONS]
+
+
+def _references_in(items: list[Object], *, offset: int) -> dict[int, str]:
+    """The ID in each item that only names a stored one, by the item's index."""
+    references = {}
+    for index, item in enumerate(items):
+        if "role" in item:
+            continue
+        # The API lets a reference leave its type out.
+        is_reference = item["type"] == "item_reference" if "type" in item else "id" in item
+        if is_reference:
+            references[index] = check_name(f"input[{offset + index}].id", item.get("id"))
+    return references
+
+
+def _read_output(result: Object) -> list[Part]:
+    output = result.get("output")
+    if isinstance(output, str | list):
+        return read_content(output)
+    return [read_opaque(result)]  # a screenshot, for example
+
+
+def _read_reasoning(item: Object) -> Part:
+    pieces = as_objects(item.get("summary")) + as_objects(item.get("content"))
+    text = "".join(as_text(piece.get("text")) for piece in pieces)
+    encrypted = as_text(item.get("encrypted_content"))
+    # Two replies to one question can have the same words but different reasoning, and the provider refuses one reply
+    # with the other's reasoning. So here, unlike in the other protocols, thinking is part of a message's identity.
+    identity = digest(jsonio.encode_text(encrypted or as_text(item.get("id")) or text)).hex()
+    return Part(Kind.THINKING, text, id=identity, estimate=len(encrypted) // BLOB_CHARS_PER_TOKEN)
+
+
+def _arguments_of(call: Object) -> Any:
+    for field in _ARGUMENT_FIELDS:
+        if call.get(field):
+            return call[field]
+    return "{}"

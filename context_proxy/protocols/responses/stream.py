@@ -1,13 +1,19 @@
-"""Follows a streamed response to its last event, which holds the whole of it."""
+"""Follows a streamed response to its last event.
+
+That event holds the whole response, so the deltas before it need not be merged. Some servers leave its `output` empty,
+though, so each finished item is also collected as it goes by.
+"""
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
-from context_proxy.protocols.adapter import EventKind, Reply, Usage
-from context_proxy.protocols.envelope import openai_error, payload_of
+from context_proxy.protocols.adapter import KEEP_ALIVE_TYPES, EventKind, Reply
+from context_proxy.protocols.errors import openai_error
+from context_proxy.protocols.responses.reply import read_reply
 from context_proxy.text import jsonio
-from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text
+from context_proxy.text.jsonio import Object, as_count, as_object, as_text
 
-_STEPS = {
+# Every other type of event is data.
+_EVENT_KINDS = {
     "response.created": EventKind.PRELUDE,
     "response.queued": EventKind.PRELUDE,
     "response.in_progress": EventKind.PRELUDE,
@@ -15,50 +21,63 @@ _STEPS = {
     "response.incomplete": EventKind.END,
     "response.failed": EventKind.ERROR,
     "error": EventKind.ERROR,
+    **dict.fromkeys(KEEP_ALIVE_TYPES, EventKind.KEEP_ALIVE),
 }
 
 
-def read_reply(response: Object, follows: str | None) -> Reply:
-    output = [] if response.get("status") == "failed" else as_objects(response.get("output"))
-    items = [{key: value for key, value in item.items() if value is not None} for item in output]
-    usage = as_object(response.get("usage"))
-    cached = as_object(usage.get("input_tokens_details")).get("cached_tokens")
-    counts = Usage(as_count(usage.get("input_tokens")), as_count(usage.get("output_tokens")), as_count(cached))
-    refused = any(part.get("type") == "refusal" for item in items for part in as_objects(item.get("content")))
-    whole = {**response, "previous_response_id": follows} if follows else response
-    return Reply(items, counts, response.get("status") == "incomplete", refused, whole)
-
-
 class ResponsesAssembler:
+    """A `StreamAssembler`. `follows` is the request's `previous_response_id`."""
+
     signs: tuple[bytes, ...] = (b'"response"', b"error")
 
     def __init__(self, follows: str | None) -> None:
         self._follows = follows
-        self._response: Object = {}
+        self._response: Object = {}  # from the latest event that had one
         self._items: list[Object] = []
-        self._sequence = -1
+        self._sequence_number = -1  # of the latest event, so that an error of the proxy's own can take the next
         self.finished = False
 
     def feed(self, event: sse.Event) -> tuple[EventKind, bytes]:
-        payload = payload_of(event, jsonio.loads)
-        kind = as_text(payload.get("type")) or ("error" if payload.get("error") else "")
-        step, raw = _STEPS.get(kind, EventKind.DATA), event.raw
-        self._sequence = as_count(payload.get("sequence_number")) or self._sequence + bool(kind)
-        self.finished |= step is EventKind.END
-        if kind == "response.output_item.done":
+        # These payloads are stored and may be written out again, so they need the exact parser.
+        payload = sse.payload_of(event, loads=jsonio.loads)
+        if payload is None:
+            kind = EventKind.KEEP_ALIVE if event.is_blank else EventKind.DATA
+            return kind, event.raw
+
+        event_type = as_text(payload.get("type"))
+        if not event_type and payload.get("error"):
+            event_type = "error"  # in the shape of Chat Completions, as a gateway may send it
+        kind = _EVENT_KINDS.get(event_type, EventKind.DATA)
+        if kind is EventKind.END:
+            self.finished = True
+
+        # Not every server numbers its events. Those that come without a number are counted.
+        sequence_number = as_count(payload.get("sequence_number"))
+        if sequence_number:
+            self._sequence_number = sequence_number
+        elif event_type:
+            self._sequence_number += 1
+
+        if event_type == "response.output_item.done":
             self._items.append(as_object(payload.get("item")))
-        elif response := as_object(payload.get("response")):
+            return kind, event.raw
+
+        response = as_object(payload.get("response"))
+        if response:
             self._response = response
-            if self._follows:  # the provider never saw that field, and the client expects it back
-                raw = sse.encode({**payload, "response": {**response, "previous_response_id": self._follows}}, kind)
-        return step, raw
+            if self._follows:
+                # The provider never saw this field, but the client expects it back.
+                payload["response"] = {**response, "previous_response_id": self._follows}
+                return kind, sse.encode(payload, name=event_type)
+        return kind, event.raw
 
     def reply(self) -> Reply:
-        return read_reply({**self._response, "output": self._response.get("output") or self._items}, self._follows)
+        output = self._response.get("output") or self._items
+        return read_reply({**self._response, "output": output}, follows=self._follows)
 
     def failure(self, error: ProxyError) -> bytes:
-        """The fields stand twice: flat as the API documents them, and nested where the SDKs look before they raise."""
-        nested = openai_error(error)
-        return sse.encode(
-            {**nested["error"], **nested, "type": "error", "sequence_number": self._sequence + 1}, "error"
-        )
+        # The details appear twice: at the top, as the API documents them, and under "error", where the SDKs look for
+        # them before they raise.
+        details = openai_error(error)["error"]
+        payload = {**details, "error": details, "type": "error", "sequence_number": self._sequence_number + 1}
+        return sse.encode(payload, name="error")

@@ -1,0 +1,37 @@
+"""Reads a chat completion, whether it came whole or was put together from a stream."""
+
+from typing import Any
+
+from context_proxy.protocols.adapter import Reply, Usage
+from context_proxy.text.jsonio import Object, as_count, as_object
+
+
+def read_reply(message: Object, *, finish_reason: Any, usage: Usage) -> Reply:
+    # Null and empty fields are left out, since strict providers refuse them when the reply is sent back.
+    item: Object = {"role": "assistant"}
+    for key, value in message.items():
+        if value not in (None, [], {}):
+            item[key] = value
+
+    # Content is the exception. It has to be there, and may be null only beside a call.
+    if not item.get("content"):
+        has_calls = "tool_calls" in item or "function_call" in item
+        item["content"] = None if has_calls else ""
+
+    return Reply(
+        items=[item],
+        usage=usage,
+        cut_off=finish_reason == "length",
+        refused=finish_reason == "content_filter" or bool(item.get("refusal")),
+    )
+
+
+def read_usage(reported: Any) -> Usage:
+    usage = as_object(reported)
+    details = as_object(usage.get("prompt_tokens_details"))
+    cached = details.get("cached_tokens", usage.get("prompt_cache_hit_tokens"))  # OpenAI's name, then DeepSeek's
+    return Usage(
+        prompt=as_count(usage.get("prompt_tokens")),
+        completion=as_count(usage.get("completion_tokens")),
+        cached=as_count(cached),
+    )

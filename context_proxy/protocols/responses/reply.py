@@ -1,0 +1,35 @@
+"""Reads a response object, whether it came whole or at the end of a stream."""
+
+from context_proxy.protocols.adapter import Reply, Usage
+from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, without_nulls
+
+
+def read_reply(response: Object, *, follows: str | None) -> Reply:
+    """`follows` is the request's `previous_response_id`. The provider never saw it, but the client expects it back."""
+    if follows:
+        response = {**response, "previous_response_id": follows}
+
+    status = response.get("status")
+    items = []
+    if status != "failed":
+        items = [without_nulls(item) for item in as_objects(response.get("output"))]
+    return Reply(
+        items=items,
+        usage=_read_usage(as_object(response.get("usage"))),
+        cut_off=status == "incomplete",
+        refused=any(map(_is_refusal, items)),
+        whole=response,
+    )
+
+
+def _is_refusal(item: Object) -> bool:
+    return any(part.get("type") == "refusal" for part in as_objects(item.get("content")))
+
+
+def _read_usage(usage: Object) -> Usage:
+    details = as_object(usage.get("input_tokens_details"))
+    return Usage(
+        prompt=as_count(usage.get("input_tokens")),
+        completion=as_count(usage.get("output_tokens")),
+        cached=as_count(details.get("cached_tokens")),
+    )
