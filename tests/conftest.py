@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from testbed.provider import Provider
+from tests.support import loop_guard
 from tests.support.database import Cluster
 from tests.support.rig import Rig
 
@@ -37,8 +38,12 @@ def provider():
 
 @pytest.fixture
 def start(provider, tmp_path, caplog):
-    """Starts a proxy in front of `provider`. Keyword arguments are the settings of its route, "chat"."""
+    """Starts a proxy in front of `provider`. Keyword arguments are the settings of its route, "chat".
+
+    The test fails if the proxy logs an error or blocks its event loop.
+    """
     rigs = []
+    loop_guard.take_blocks()
 
     def start(settings=None, routes=(), wrap=None, **route):
         rigs.append(Rig(provider, tmp_path, settings, routes, wrap, **route))
@@ -47,6 +52,7 @@ def start(provider, tmp_path, caplog):
     yield start
     for rig in rigs:
         rig.stop()
+    assert loop_guard.take_blocks() == []
     errors = [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
     assert not [record for record in errors if record.name in ("context_proxy", "uvicorn.error")]
 

@@ -11,10 +11,12 @@ from context_proxy.app import App, make_store
 from context_proxy.cli.serve import listen
 from context_proxy.settings.schema import Settings
 from testbed.process import eventually
+from tests.support import loop_guard
 from tests.support.clients import Client
 
 _NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx would load every certificate for each client
 _LOOP = asyncio.new_event_loop()  # one for every test, since LiteLLM keeps its connections in globals
+loop_guard.watch(_LOOP)
 threading.Thread(target=_LOOP.run_forever, daemon=True).start()
 
 
@@ -44,8 +46,9 @@ class Rig:
         self.url = self.http.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = uvicorn.Config(self.app.web(), log_config=None, access_log=False, lifespan="on", proxy_headers=False)
         self._server = uvicorn.Server(config)
-        self._serving = asyncio.run_coroutine_threadsafe(self._server.serve([listener]), _LOOP)
-        eventually(lambda: self._server.started or self._serving.done())
+        with loop_guard.excused():
+            self._serving = asyncio.run_coroutine_threadsafe(self._server.serve([listener]), _LOOP)
+            eventually(lambda: self._server.started or self._serving.done())
         assert self._server.started
 
     def stop(self):
