@@ -1,10 +1,8 @@
 """The Store port's contract, which SQLite and PostgreSQL both pass."""
 
 import asyncio
-import sqlite3
 from dataclasses import astuple, replace
 from functools import wraps
-from pathlib import Path
 
 import pytest
 
@@ -190,21 +188,3 @@ def test_a_wrong_database_url_never_shows_its_password(postgres):
         open_together(postgres.replace("test@", "test:hunter2@") + "_missing", 1)
     assert "hunter2" not in str(raised.value)
     assert query(postgres, "SELECT 1") == [(1,)]
-
-
-@pytest.mark.parametrize("version", range(1, len(migrations.MIGRATIONS) + 1))
-def test_a_store_of_each_format_version_opens_whole(start, provider, tmp_path, version):
-    """tests/formats holds a dump that each version wrote. They are never made again."""
-    with sqlite3.connect(tmp_path / "store.db") as database:
-        database.executescript((Path(__file__).parent / "formats" / f"{version}.sql").read_text())
-    database.close()
-    rig = start(context_window=400)
-    history = rig.export()
-    assert (len(history), history[1]) == (23, user("The locker code is 90417."))
-    explained = rig.http.get("/context/conversations/talk/requests/1").json()
-    assert (explained["data"][0]["fate"], explained["summaries"][0]["text"][:8]) == ("recalled", "Notes on")
-    assert rig.client(None).send([user("Hello."), assistant("Understood."), user("Thanks.")]).status_code == 200
-    assert rig.client(None, "responses").send([user("Go on.")], previous_response_id="resp_stored").status_code == 200
-    rig.client().send([*history, user("Thanks.")])
-    assert len(rig.conversations()) == 3
-    assert not any("#u0-" in seen.text for seen in provider.summaries)

@@ -1,13 +1,14 @@
-"""A throw-away PostgreSQL, and PgBouncer in front of it, on loopback."""
+"""A throw-away PostgreSQL, and PgBouncer in front of it, on loopback. Also direct access to a store of either kind."""
 
 import asyncio
 import os
 import secrets
 import shutil
 import socket
+import sqlite3
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import asyncpg
@@ -74,6 +75,40 @@ def query(url, sql):
             await connection.close()
 
     return asyncio.run(run())
+
+
+def run_script(url, sql):
+    """Several statements, on either kind of store."""
+
+    async def run():
+        connection = await asyncpg.connect(url)
+        try:
+            await connection.execute(sql)
+        finally:
+            await connection.close()
+
+    if url.startswith("sqlite:"):
+        with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as database:
+            database.executescript(sql)
+    else:
+        asyncio.run(run())
+
+
+def back_up(url):
+    """Copies either kind of store. Returns a function that puts the copy back in place, under any open connection."""
+    if url.startswith("sqlite:"):
+        path = url.removeprefix("sqlite:///")
+        _copy_sqlite(path, f"{path}.backup")
+        return lambda: _copy_sqlite(f"{path}.backup", path)
+    tables = [name for (name,) in query(url, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'")]
+    run_script(url, "CREATE SCHEMA backup;" + "".join(f"CREATE TABLE backup.{t} AS TABLE {t};" for t in tables))
+    refill = "".join(f"DELETE FROM {t}; INSERT INTO {t} OVERRIDING SYSTEM VALUE TABLE backup.{t};" for t in tables)
+    return lambda: run_script(url, f"SET session_replication_role = replica; {refill}")  # no foreign key is checked
+
+
+def _copy_sqlite(source, target):
+    with closing(sqlite3.connect(source)) as original, closing(sqlite3.connect(target)) as copy:
+        original.backup(copy)
 
 
 def _accepts(port):
