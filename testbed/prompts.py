@@ -1,6 +1,7 @@
 """How the mock provider reads a request. It shares no code with the proxy but the vocabulary."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -24,6 +25,9 @@ class Line:
 
     @property
     def tokens(self) -> int:
+        return self.tokens_by(count)
+
+    def tokens_by(self, count: Callable[[str], int]) -> int:
         return 4 + count(self.text) + count(self.arguments) + 8 * len(self.calls + self.results) + 765 * self.images
 
 
@@ -42,9 +46,9 @@ def lines_of(protocol: str, body: Object) -> list[Line]:
     return lines
 
 
-def tokens_of(lines: list[Line], body: Object) -> int:
+def tokens_of(lines: list[Line], body: Object, count: Callable[[str], int] = count) -> int:
     tools = count(json.dumps(body["tools"], separators=(",", ":"))) if body.get("tools") else 0
-    return 3 + tools + sum(line.tokens for line in lines)
+    return 3 + tools + sum(line.tokens_by(count) for line in lines)
 
 
 def broken_pairs(lines: list[Line]) -> set[str]:

@@ -12,7 +12,7 @@ from typing import Self
 from aiohttp import web
 
 from testbed import replies
-from testbed.prompts import Line, Object, broken_pairs, lines_of, tokens_of
+from testbed.prompts import Line, Object, broken_pairs, count, lines_of, tokens_of
 from testbed.replies import Say
 
 _PROTOCOLS = {"chat/completions": "chat", "responses": "responses", "messages": "messages"}
@@ -68,7 +68,7 @@ def note_tags(seen: Seen) -> Say | Raw:
 class Provider:
     def __init__(self, window: int | None = None) -> None:
         self.window = window
-        self.ratio = 1.0  # its tokenizer's count over the common one
+        self.count: Callable[[str], int] = count  # its tokenizer, which is the proxy's until a test sets another
         self.checks_pairs = True
         self.answer: Behaviour = lambda _: Say("Understood.")
         self.summarise: Behaviour = note_tags
@@ -120,7 +120,7 @@ class Provider:
             return await self._embeddings([body["input"]] if isinstance(body["input"], str) else body["input"])
         lines = lines_of(_PROTOCOLS[path], body)
         headers = {name.lower(): value for name, value in request.headers.items()}
-        seen = Seen(_PROTOCOLS[path], body, headers, lines, round(tokens_of(lines, body) * self.ratio))
+        seen = Seen(_PROTOCOLS[path], body, headers, lines, tokens_of(lines, body, self.count))
         reply = self._refusal(seen) or (self.summarise if seen.is_summary else self.answer)(seen)
         seen.refused = isinstance(reply, Raw) and reply.status >= 400
         self.seen.append(seen)

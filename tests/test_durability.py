@@ -12,10 +12,12 @@ import pytest
 
 from context_proxy.errors import StoreError
 from context_proxy.store.scripts import Access, Query
+from testbed import replies
 from testbed.process import ProxyProcess, eventually
-from testbed.provider import error, note_tags
+from testbed.provider import Raw, error, note_tags
 from testbed.replies import Say
 from tests.support.clients import Client, assistant, events, prose, turns, user
+from tests.support.database import back_up
 from tests.support.rig import http_client, settings_for
 
 LONG = [*turns(30), user("Next.")]
@@ -134,6 +136,34 @@ def test_a_streamed_turn_is_committed_before_its_last_event(start):
         go_on.set()
         reading.result()
     assert (early, "data: [DONE]" in received) == (False, True)
+
+
+@pytest.mark.parametrize(("protocol", "finish"), [("chat", '"stop"'), ("messages", '"end_turn"')])
+def test_a_turn_is_stored_when_the_client_hangs_up_after_the_model_finished(start, provider, protocol, finish):
+    *all_but_the_closing_event, _ = replies.events(protocol, replies.whole(protocol, Say("All done."), 9))
+    provider.answer = lambda _: Raw(200, [*all_but_the_closing_event, *[b": waiting\n\n"] * 30_000])
+    rig = start()
+    client = rig.client(protocol=protocol)
+    with client.http.stream(**client.request([user("Hello.")], stream=True)) as response:
+        assert any(finish in line for line in response.iter_lines())
+    eventually(lambda: provider.last.abandoned)
+    rig.settle()
+    question, reply = rig.export()
+    assert (question, "All done." in str(reply["content"])) == (user("Hello."), True)
+
+
+def test_a_backup_restored_under_a_running_proxy_replaces_what_it_remembers(start, provider, store_url):
+    rig = start({"store": store_url}, history="append")
+    rig.client().send([user("Before the backup.")])
+    restore = back_up(store_url)
+    rig.client().send([user("After the backup.")])
+    restore()
+    rig.client().send([user("After the restore.")])
+    expected = [user("Before the backup."), assistant("Understood."), user("After the restore.")]
+    assert provider.last.body["messages"] == expected
+    rig.restart()
+    assert rig.export() == [*expected, assistant("Understood.")]
+    assert [row["messages"] for row in rig.ledger()] == [1, 3]
 
 
 def test_sigkill_under_load_loses_no_answered_turn(provider, tmp_path):

@@ -1,9 +1,13 @@
 """Whose history is it? Each row of the table in docs/conversations.md, through the proxy."""
 
+import json
+
 import pytest
 
+from testbed.prompts import count
+from testbed.provider import Raw
 from testbed.replies import Say
-from tests.support.clients import MARKER, assistant, call, result, system, turns, user
+from tests.support.clients import MARKER, assistant, call, prose, result, system, turns, user
 
 OK = assistant("Understood.")
 
@@ -181,3 +185,39 @@ def test_a_long_window_that_opens_on_a_reply_said_many_times_is_restored_once(st
     rig.client().send(history[:-1])
     rig.client().send([*history[21:], user("Next.")])
     assert rig.export() == [*history, user("Next."), OK]
+
+
+STALE_TOTAL = pytest.mark.xfail(strict=True, reason="The checkpoint's total keeps an older message's first count.")
+
+
+@pytest.mark.parametrize(
+    ("age", "counted"),
+    [
+        ("latest", "forwarded"),
+        ("latest", "original"),
+        ("older", "forwarded"),
+        pytest.param("older", "original", marks=STALE_TOTAL),
+    ],
+)
+@pytest.mark.parametrize("change", ["added", "dropped"])
+def test_a_reply_resent_with_its_thinking_changed_is_counted_as_sent(start, provider, change, age, counted):
+    thoughtful = {**OK, "reasoning_content": prose(1, 400)}
+    stored, resent = (OK, thoughtful) if change == "added" else (thoughtful, OK)
+    provider.answer = lambda _: Raw(200, {"choices": [{"index": 0, "message": stored, "finish_reason": "stop"}]})
+    rig = start()
+    rig.client().send([user("One.")])
+    provider.answer = lambda _: Say("Understood.")
+    history = [user("One."), resent, user("Two.")]
+    if age == "older":
+        rig.client().send([user("One."), stored, user("Two.")])
+        history += [OK, user("Three.")]
+    header = f"x-context-{counted}-tokens"
+    assert rig.client().send(history).headers[header] == rig.client("fresh").send(history).headers[header]
+
+
+@STALE_TOTAL
+def test_thinking_added_to_an_older_reply_is_kept_within_the_window(start, provider):
+    client = start().client()
+    client.send([user("One."), OK, user("Two.")])
+    client.send([user("One."), {**OK, "reasoning_content": prose(1, 3000)}, user("Two."), OK, user("Three.")])
+    assert count(json.dumps(forwarded(provider))) < 2000

@@ -17,6 +17,8 @@ from testbed.prompts import broken_pairs, lines_of
 from tests.support.clients import assistant, call, result, system, user
 
 CHAT = Chat()
+LONGEST_QUESTION = 260  # tokens, in the generated histories
+LONGEST_STUB = 60
 
 
 def count(text):
@@ -103,14 +105,34 @@ def test_every_layout_fits_breaks_no_pair_and_keeps_the_question(messages, limit
         cut = layout.cut
 
 
+def last_step(messages):
+    """The shortest ending that opens with a user's or an assistant's message and parts no result from its call."""
+    wanted = set()
+    for index in reversed(range(len(messages))):
+        message = messages[index]
+        wanted -= {made["id"] for made in message.get("tool_calls", [])}
+        if message["role"] == "tool":
+            wanted.add(message["tool_call_id"])
+        earlier = {made["id"] for before in messages[:index] for made in before.get("tool_calls", [])}
+        if message["role"] in ("user", "assistant") and not wanted & earlier:
+            return messages[index:]
+    return messages
+
+
 @given(histories(malformed=True), limits())
 @settings(max_examples=300)
 def test_a_malformed_history_gains_no_new_breakage(messages, limits):
-    try:
-        for history, layout in layouts(messages, limits):
-            assert broken([messages[i] for i in layout.kept(len(history))]) <= broken(messages[: len(history)])
-    except planner.CannotFitError as error:
-        assert error.needed > error.allowed
+    lengths = [n for n in range(1, len(messages) + 1) if n == len(messages) or messages[n]["role"] == "assistant"]
+    planned = layouts(messages, limits)
+    for length in lengths:
+        try:
+            _, layout = next(planned)
+        except planner.CannotFitError:
+            # A refusal needs a last step that cannot fit beside the question and the summary, even as stubs.
+            step = last_step(messages[:length])
+            assert len(step) + 2 > limits.messages or LONGEST_QUESTION + len(step) * LONGEST_STUB > limits.tokens
+            return
+        assert broken([messages[i] for i in layout.kept(length)]) <= broken(messages[:length])
 
 
 @given(histories(), limits())

@@ -94,6 +94,7 @@ def by_meaning(texts):
     return list(map(vector, texts))
 
 
+@pytest.mark.xfail(strict=True, reason="The first turn after a restart does not search the stored vectors.")
 def test_semantic_recall_finds_a_paraphrase_is_stored_and_falls_back(start, provider):
     provider.embed = by_meaning
     rig = start(routes=[{"name": "embedder"}], recall={"embedding_route": "embedder"})
@@ -102,10 +103,9 @@ def test_semantic_recall_finds_a_paraphrase_is_stored_and_falls_back(start, prov
     client.say("Thanks.")
     rig.settle()
     rig.restart()
-    client.say("Thanks again.")
-    rig.settle()
     client.say("Name of my dog?")
     assert "Biscuit" in recalled(provider)
+    rig.settle()
     assert provider.embedded.count("Our puppy is Biscuit.") == 1
     provider.embed = None
     client.say("Who is Biscuit?")

@@ -7,7 +7,7 @@ import pytest
 from context_proxy.providers.refusals import Overflow, read_refusal
 from testbed.provider import Raw, error
 from testbed.replies import Say
-from tests.support.clients import MARKER, assistant, events, system, turns, user
+from tests.support.clients import MARKER, assistant, events, prose, system, turns, user
 
 LONG = [*turns(40), user("Next.")]
 
@@ -124,13 +124,72 @@ def test_a_template_with_no_system_role_gets_the_summary_as_the_users(start, pro
     assert provider.last.lines[0].text.startswith(MARKER)
 
 
+@pytest.mark.parametrize(
+    "wording", ["System role not supported", "Developer instruction is not enabled for this model"]
+)
+def test_a_refused_system_role_is_retried_once_and_remembered(start, provider, wording):
+    provider.answer = lambda seen: error(400, wording) if seen.lines[0].role == "system" else Say("Fine.")
+    rig = start()
+    rig.client().send(LONG)
+    assert [seen.refused for seen in provider.chats] == [True, False]
+    rig.restart()
+    rig.client("other").send(LONG)
+    assert [seen.refused for seen in provider.chats] == [True, False, False]
+    assert (provider.last.lines[0].role, provider.last.lines[0].text[: len(MARKER)]) == ("user", MARKER)
+
+
+def test_thinking_that_is_bound_to_its_history_is_dropped_from_folded_requests_from_then_on(start, provider):
+    def answer(seen):
+        if MARKER in seen.text and "SIGNED" in json.dumps(seen.body):
+            return error(400, "messages.1.content.0: This thinking block is bound to a different conversation.")
+        return Say("Fine.")
+
+    provider.answer = answer
+    thought = assistant(
+        [{"type": "thinking", "thinking": "Hm.", "signature": "SIGNED"}, {"type": "text", "text": "So."}]
+    )
+    ending = [user("Again."), thought, user("Next.")]
+    rig = start()
+    rig.client(protocol="messages").send([*turns(40), *ending])
+    assert [seen.refused for seen in provider.chats] == [True, False]
+    rig.restart()
+    rig.client("other", "messages").send([*turns(40), *ending])
+    assert [seen.refused for seen in provider.chats] == [True, False, False]
+    assert provider.last.body["messages"][-2] == assistant([{"type": "text", "text": "So."}])
+    rig.client("short", "messages").send(ending)
+    assert provider.last.body["messages"] == ending
+
+
+def by_bytes(text):
+    """About three times the proxy's count for English, and about the same as it for Thai and Chinese."""
+    return len(text.encode()) // 2
+
+
+def in_thai_and_chinese(number):
+    return f"สวัสดีครับ 你好世界 🎉 {number} " * 4
+
+
 def test_a_denser_tokenizer_is_calibrated_from_usage_and_never_refused(start, provider):
-    provider.ratio = 2.2
+    provider.count = by_bytes
     client = start().client()
     for number in range(40):
-        client.say(f"สวัสดีครับ 你好世界 🎉 {number} " * 4)
+        client.say(f"{prose(number, 20 + number % 3 * 10)} {in_thai_and_chinese(number)}")
     assert MARKER in provider.last.text
     assert not any(seen.refused for seen in provider.seen)
+
+
+def test_calibration_follows_a_conversation_into_text_that_the_provider_counts_higher(start, provider):
+    provider.count = by_bytes
+    client = start().client()
+    for number in range(25):
+        client.say(in_thai_and_chinese(number))
+    for number in range(25):
+        client.say(prose(number))
+    provider.seen.clear()  # during the change, a refusal that the client never sees is allowed
+    for number in range(25, 50):
+        client.say(prose(number))
+    assert not any(seen.refused for seen in provider.seen)
+    assert max(seen.tokens for seen in provider.chats) > 1000
 
 
 def test_silent_truncation_is_named_and_does_not_poison_the_count(start, provider, caplog):
@@ -173,3 +232,18 @@ def test_one_inflated_usage_gets_no_request_refused(start, provider):
     provider.answer = lambda _: Say("Understood.")
     client.say("word " * 1200)
     assert provider.last.lines[-1].text.endswith("word " * 1200)
+
+
+def test_max_completion_tokens_comes_out_of_the_budget(start, provider):
+    rig, history = start(), [*turns(13), user("Next.")]
+    assert rig.client().send(history, max_completion_tokens=100).headers["x-context-action"] == "none"
+    assert rig.client("other").send(history, max_completion_tokens=900).headers["x-context-action"] == "compressed"
+    assert provider.last.body["max_completion_tokens"] == 900
+    assert not any(seen.refused for seen in provider.seen)
+
+
+def test_max_completion_tokens_is_the_field_that_gets_lowered(start, provider):
+    start().client().send([*turns(5), user("Next.")], max_completion_tokens=1900)
+    assert 1000 <= provider.last.body["max_completion_tokens"] < 1900
+    assert "max_tokens" not in provider.last.body
+    assert not any(seen.refused for seen in provider.seen)

@@ -217,3 +217,15 @@ def test_a_span_that_is_always_refused_harms_neither_later_spans_nor_other_chats
     ]
     assert (spans[0][0] < 40, spans[-1][1] > 790, len(spans) <= 6) == (True, True, True)
     assert rig.client("other").send(LONG).headers["x-context-action"] == "compressed"
+
+
+def test_the_summariser_is_left_alone_for_as_long_as_its_retry_after_asks(start, provider):
+    called = []
+    provider.summarise = lambda _: called.append(time.monotonic()) or error(429, "Slow down.", retry_after="2")
+    rig = start()
+    assert rig.client().send(LONG).headers["x-context-action"] == "degraded"
+    rig.settle()
+    refused = len(called)
+    provider.summarise = lambda seen: called.append(time.monotonic()) or note_tags(seen)
+    eventually(lambda: rig.client("other").send(LONG).headers["x-context-action"] == "compressed" or time.sleep(0.1))
+    assert called[refused] - called[0] >= 2

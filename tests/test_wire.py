@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -12,9 +13,12 @@ from context_proxy.protocols import sse
 from context_proxy.providers.bundled import count
 from context_proxy.text import jsonio
 from testbed import replies
+from testbed.process import ProxyProcess
 from testbed.provider import Raw
 from testbed.replies import Say
-from tests.support.clients import PATHS, assistant, body_for, call, prose, result, turns, user
+from tests.support.clients import PATHS, Client, assistant, body_for, call, prose, result, turns, user
+from tests.support.programs import free_port
+from tests.support.rig import http_client, settings_for
 
 THINKING = {"type": "thinking", "thinking": "private musing", "signature": "SIGNED"}
 
@@ -163,10 +167,16 @@ def test_cache_breakpoints_are_added_to_a_compressed_prompt_unless_the_client_ha
     assert own in provider.last.body["messages"]
 
 
-def test_a_route_that_leads_back_to_the_proxy_is_refused(start):
-    client = start().client()
-    client.headers["via"] = ", ".join(["1.1 context-proxy"] * 3)
-    assert client.post([user("Hello.")]).status_code == 508
+def test_a_route_that_leads_back_to_the_proxy_is_refused(provider, tmp_path):
+    port = free_port()
+    itself = {"model": "openai/chat", "api_base": f"http://127.0.0.1:{port}/v1", "timeout": 5}
+    settings = settings_for(provider, f"sqlite:///{tmp_path}/store.db", **itself)
+    with ProxyProcess(tmp_path, settings, "--port", str(port)) as proxy, http_client(proxy.url) as http:
+        response = Client(http).post([user("Hello.")])
+        assert (response.status_code, response.json()["error"]["code"]) == (508, "loop_detected")
+        assert "api_base" in response.json()["error"]["message"]
+        hops = re.search(r'requests_total{.*status="508"} (\S+)', http.get("/metrics").text)
+        assert 2 <= float(hops[1]) <= 5
 
 
 @pytest.mark.parametrize("steps", [0, 60])

@@ -1,0 +1,35 @@
+"""What the proxy keeps in memory."""
+
+import base64
+import gc
+import random
+import tracemalloc
+
+import pytest
+
+from tests.support.clients import assistant, user
+
+
+def picture(seed):
+    """A quarter of a megabyte that needs no counting and does not compress."""
+    data = base64.b64encode(random.Random(seed).randbytes(3 * 2**16)).decode()
+    return user([{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}])
+
+
+@pytest.mark.parametrize(("cache_mb", "least_mb", "most_mb"), [(1, 0, 4), (64, 8, 64)])
+def test_conversations_stay_in_memory_up_to_cache_mb(start, provider, cache_mb, least_mb, most_mb):
+    rig = start({"server": {"cache_mb": cache_mb}}, history="append")
+    rig.client("warm-up").send([picture(-1)])
+    tracemalloc.start()
+    try:
+        for number in range(40):  # ten megabytes
+            rig.client(f"talk-{number}").send([picture(number)])
+        rig.settle()
+        provider.seen.clear()
+        gc.collect()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert least_mb < held / 2**20 < most_mb
+    rig.client("talk-0").send([user("What is it?")])
+    assert provider.last.body["messages"] == [picture(0), assistant("Understood."), user("What is it?")]
