@@ -154,12 +154,12 @@ def test_a_turn_is_stored_when_the_client_hangs_up_after_the_model_finished(star
 
 def test_a_backup_restored_under_a_running_proxy_replaces_what_it_remembers(start, provider, store_url):
     rig = start({"store": store_url}, history="append")
-    rig.client().send([user("Before the backup.")])
+    rig.client().send([user("One.")])
     restore = back_up(store_url)
-    rig.client().send([user("After the backup.")])
+    rig.client().send([user("Two.")])
     restore()
-    rig.client().send([user("After the restore.")])
-    expected = [user("Before the backup."), assistant("Understood."), user("After the restore.")]
+    rig.client().send([user("Two.")])  # the same words, which the proxy has in memory and the store has lost
+    expected = [user("One."), assistant("Understood."), user("Two.")]
     assert provider.last.body["messages"] == expected
     rig.restart()
     assert rig.export() == [*expected, assistant("Understood.")]

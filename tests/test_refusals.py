@@ -180,16 +180,11 @@ def test_a_denser_tokenizer_is_calibrated_from_usage_and_never_refused(start, pr
 
 def test_calibration_follows_a_conversation_into_text_that_the_provider_counts_higher(start, provider):
     provider.count = by_bytes
-    client = start().client()
-    for number in range(25):
-        client.say(in_thai_and_chinese(number))
-    for number in range(25):
-        client.say(prose(number))
-    provider.seen.clear()  # during the change, a refusal that the client never sees is allowed
-    for number in range(25, 50):
-        client.say(prose(number))
+    client = start(recall={"max_tokens": 0}).client()  # unused room for recall would hide an undercount
+    for number in range(80):
+        client.say(f"{in_thai_and_chinese(number)} {prose(number, max(number - 20, 0) // 2)}")
     assert not any(seen.refused for seen in provider.seen)
-    assert max(seen.tokens for seen in provider.chats) > 1000
+    assert max(seen.tokens for seen in provider.chats[-20:]) > 1400
 
 
 def test_silent_truncation_is_named_and_does_not_poison_the_count(start, provider, caplog):
