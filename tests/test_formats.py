@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from context_proxy.stores import migrations
+from context_proxy.store import migrations
 from tests.formats.record import FOLDER, ROUTE, prepare
 from tests.support.clients import assistant, body_for, turns, user
 from tests.support.database import run_script

@@ -98,7 +98,7 @@ def test_a_dead_holders_lease_runs_out_and_a_lost_lease_loses_no_turn(start, pro
 
 
 def test_a_turn_that_outlasts_its_lease_renews_it_and_keeps_its_place(start, provider, store_url, monkeypatch):
-    monkeypatch.setattr("context_proxy.service.leases.LEASE_SECONDS", 0.9)
+    monkeypatch.setattr("context_proxy.store.leases.LEASE_SECONDS", 0.9)
     one, two = (start({"store": store_url}, history="append") for _ in range(2))
     provider.answer = lambda seen: Say("Late.", delay=2) if seen.lines[-1].text == "Slow." else Say("Quick.")
     with ThreadPoolExecutor(1) as pool:
