@@ -1,8 +1,23 @@
-"""A proxy that keeps long LLM conversations inside the model's window.
+"""Keeps long LLM conversations inside the model's window: as a proxy, or as a library through `Engine`.
 
-The public surface is the `context-proxy` command, its settings file and its HTTP routes. In Python only `__version__`
-is public: every submodule may change in any release.
+The names in `__all__` are the public Python surface. Every submodule may change in any release.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from context_proxy.errors import ContextLengthError, ProxyError, StoreError, UsageError
+
+if TYPE_CHECKING:
+    from context_proxy.engine.library import Engine, Turn
+else:
+
+    def __getattr__(name: str) -> object:
+        """The engine is imported when it is first used, so that `context-proxy --help` need not wait for it."""
+        if name in ("Engine", "Turn"):
+            return getattr(import_module("context_proxy.engine.library"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["ContextLengthError", "Engine", "ProxyError", "StoreError", "Turn", "UsageError", "__version__"]

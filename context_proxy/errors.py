@@ -2,7 +2,11 @@
 
 
 class ProxyError(Exception):
-    """A refusal by the proxy itself. The web layer gives it the shape of the protocol that was called."""
+    """A request cannot be served.
+
+    `status` is the HTTP status that the proxy answers with, `code` names the cause for programs, and `param` is the
+    field at fault, if there is one.
+    """
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -14,6 +18,14 @@ class ProxyError(Exception):
 
 def invalid(param: str, problem: str) -> ProxyError:
     return ProxyError(400, "invalid_request", f"'{param}' {problem}.", param)
+
+
+class ContextLengthError(ProxyError):
+    """What must be forwarded word for word does not fit the route's limits."""
+
+    def __init__(self, message: str, param: str, original_tokens: int) -> None:
+        super().__init__(400, "context_length_exceeded", message, param)
+        self.original_tokens = original_tokens
 
 
 class UpstreamError(ProxyError):
@@ -28,4 +40,4 @@ class StoreError(ProxyError):
 
 
 class UsageError(Exception):
-    """A wrong setting, argument or input file. It stops a command."""
+    """A wrong setting, argument or input file."""

@@ -9,22 +9,21 @@ from typing import Any
 
 import atheris
 
-with atheris.instrument_imports(
-    include=["context_proxy.core", "context_proxy.protocols", "context_proxy.service.intake"]
-):
-    from context_proxy.app import ADAPTERS
+with atheris.instrument_imports(include=["context_proxy"]):
+    from context_proxy.engine.parsing import parse_body
     from context_proxy.errors import ProxyError
     from context_proxy.history.content import Kind
-    from context_proxy.history.resolving import IncomingMessages, extend
+    from context_proxy.history.incoming import IncomingMessages
+    from context_proxy.history.messages import MessageReader
     from context_proxy.protocols import sse
     from context_proxy.protocols.adapter import Prompt
+    from context_proxy.protocols.registry import ADAPTERS
     from context_proxy.providers.refusals import read_refusal
-    from context_proxy.service.intake import parse_body
     from context_proxy.text import jsonio
 
 from testbed import replies
 
-_DIALECTS = list(ADAPTERS.values())
+_ADAPTERS = list(ADAPTERS.values())
 _SWAPS: list[Any] = [
     None,
     True,
@@ -69,11 +68,12 @@ def _damaged(value: Any, choices: bytes) -> Any:
 
 def request(data: bytes) -> None:
     """Anything is refused with a ProxyError, or can be stored, shortened and sent."""
-    adapter = _DIALECTS[sum(data[:1]) % 3]
+    adapter = _ADAPTERS[sum(data[:1]) % 3]
     try:
         body = _damaged(parse_body(data[9:], adapter.field), data[1:9])
         parsed = adapter.parse(body)
-        path = extend([], IncomingMessages(parsed.items, adapter.name, adapter.read, len, adapter.field), 0)
+        reader = MessageReader(adapter.name, adapter.read, len)
+        path = IncomingMessages(parsed.items, reader, field=adapter.field).complete(())
     except ProxyError:
         return
     try:
@@ -96,7 +96,7 @@ def request(data: bytes) -> None:
 
 def stream(data: bytes) -> None:
     """No byte is lost, where the chunks end makes no difference, and nothing raises but ValueError."""
-    adapter, size, raw = _DIALECTS[sum(data[:1]) % 3], 1 + sum(data[1:2]) ** 2 // 16, data[9:]
+    adapter, size, raw = _ADAPTERS[sum(data[:1]) % 3], 1 + sum(data[1:2]) ** 2 // 16, data[9:]
     splitter = sse.Splitter()
     events = [event for start in range(0, len(raw), size) for event in splitter.feed(raw[start : start + size])]
     events += filter(None, [splitter.finish()])
@@ -120,7 +120,7 @@ def stream(data: bytes) -> None:
 def _seeds(name: str) -> list[bytes]:
     say = replies.Say("Hi é.", [("c", "f", {"a": "b"})])
     seeds = []
-    for number, adapter in enumerate(_DIALECTS):
+    for number, adapter in enumerate(_ADAPTERS):
         reply = replies.whole(adapter.name, say, 9)
         image = {"role": "user", "content": [{"type": "text", "text": "Look."}, {"type": "image_url", "image_url": {}}]}
         results = {

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -10,13 +11,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from context_proxy.app import load_settings
+from context_proxy.providers.configuration import load_settings
 from context_proxy.settings import loader
 from context_proxy.settings.schema import Route, Settings
 from tests.support.programs import require
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LIBRARY = ROOT / "docs/library.md"
 
 
 def blocks(page, language):
@@ -44,8 +46,28 @@ def test_every_settings_file_and_example_resolves(tmp_path):
         assert load_settings(tmp_path / "example.yaml", environment).routes
 
 
+@pytest.mark.parametrize("example", blocks(LIBRARY, "python"), ids=["OpenAI SDK", "streamed", "LiteLLM"])
+def test_the_librarys_examples_run_and_store_their_turns(start, provider, tmp_path, example):
+    shutil.copy(ROOT / "proxy.yaml", tmp_path)
+    variables = {"OPENAI_BASE_URL": provider.url, "OPENAI_API_KEY": "any", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+    command = [sys.executable, "-c", example]
+    run = subprocess.run(command, cwd=tmp_path, env={**os.environ, **variables}, capture_output=True, text=True)
+    assert "Understood." in run.stdout, run.stderr
+    (stored,) = start({"store": f"sqlite:///{tmp_path}/context-proxy.db"}).conversations()
+    assert stored["messages"] == len(provider.last.lines) + 1 == 2 * len(provider.seen)
+
+
+def test_every_file_that_the_architecture_names_exists():
+    names = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    files = [str(path) for folder in ("context_proxy", "tests") for path in (ROOT / folder).rglob("*.py")]
+    assert names
+    assert [name for name in names if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python") or blocks(p, "sh")], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if page != LIBRARY and (blocks(page, "python") or blocks(page, "sh"))],
+    ids=lambda page: page.name,
 )
 def test_the_examples_run(start, tmp_path, page):
     """Blocks marked `console` need another program, a key or minutes, and are not run."""

@@ -142,7 +142,7 @@ def test_a_fact_from_the_third_turn_is_recalled_many_compressions_later(way, pro
         client.say("Go on.")
     client.say("Which code opens the locker?")
     assert "#key-" in provider.last.lines[0].text
-    assert "USER: #key- The locker code is 90417." in provider.last.lines[-1].text
+    assert "<<< USER\n#key- The locker code is 90417." in provider.last.lines[-1].text
     assert provider.last.lines[-1].text.endswith("Which code opens the locker?")
 
 

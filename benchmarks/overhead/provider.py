@@ -12,7 +12,7 @@ from aiohttp import web
 
 from benchmarks.overhead import text
 from benchmarks.overhead.serving import listen
-from context_proxy.recall.passages import OPENING
+from context_proxy.recall.rendering import OPENING
 from context_proxy.summaries.rendering import MARKER
 
 MODEL = "gpt-4o-mini"

@@ -5,10 +5,10 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator
 
-from context_proxy.app import load_settings
 from context_proxy.cli.serve import check_exposure
 from context_proxy.planning import budget
 from context_proxy.planning.budget import Window
+from context_proxy.providers.configuration import load_settings
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.targets import DIRECT
 from context_proxy.providers.upstream import Target

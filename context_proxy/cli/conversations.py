@@ -6,50 +6,51 @@ import sys
 import time
 from argparse import Namespace
 
-from context_proxy.app import App, load_settings
+from context_proxy.archive.archive import Archive
+from context_proxy.archive.describing import describe_conversation
 from context_proxy.cli import saved, tables
 from context_proxy.errors import UsageError
 from context_proxy.history.conversation import ConversationKey
-from context_proxy.service.archive import Archive, describe
+from context_proxy.providers import bundled
+from context_proxy.providers.configuration import load_settings
+from context_proxy.settings.schema import Settings
+from context_proxy.store.cache import ConversationCache
+from context_proxy.store.opening import make_store
 from context_proxy.store.sqlite import SqliteStore
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
-from context_proxy.web.access import ADMIN, ANONYMOUS
+from context_proxy.web.access import Access
 
 _LATEST_REQUESTS = 20
+_PAGE = 1000
 
 
 def run(options: Namespace) -> None:
-    app = App(load_settings(options.config))
-    store = app.means.store
+    asyncio.run(_run(load_settings(options.config), options))
+
+
+async def _run(settings: Settings, options: Namespace) -> None:
+    store = make_store(settings.store)
     if isinstance(store, SqliteStore) and not store.path.exists() and options.action not in ("import", "list"):
         raise UsageError(f"There is no store at {store.path}. Run this where the proxy runs, or pass --config.")
-    asyncio.run(_act(app, options))
-
-
-async def _act(app: App, options: Namespace) -> None:
-    async with app.opened():
-        archive = app.archive
-        if options.action == "list":
-            await _list(archive, options)
-        elif options.action == "import":
-            await _import(archive, options, ADMIN if app.means.settings.auth.enabled else ANONYMOUS)
-        elif options.action == "show":
-            await _show(archive, options)
-        elif options.action == "export":
-            document = await archive.export(await archive.find(options.tenant, options.id))
-            sys.stdout.buffer.write(jsonio.dumps(document) + b"\n")
-        else:
-            await archive.delete(await archive.find(options.tenant, options.id))
-            print(f"Deleted {options.id}.")
+    if options.action == "import" and not options.tenant:
+        options.tenant = Access(settings).operator_tenant
+    archive = Archive(store, ConversationCache(store, int(settings.server.cache_mb * 2**20)), bundled.count)
+    actions = {"list": _list, "show": _show, "export": _export, "import": _import, "delete": _delete}
+    await store.open()
+    try:
+        await actions[options.action](archive, options)
+    finally:
+        await store.close()
 
 
 async def _list(archive: Archive, options: Namespace) -> None:
     rows: list[Object] = []
     after: str | None = ""
     while after is not None:
-        page = await archive.page(options.tenant, options.search, after, 1000)
-        rows, after = rows + page["data"], page["next"]
+        page = await archive.page(options.tenant, search=options.search, after=after, limit=_PAGE)
+        rows += page["data"]
+        after = page["next"]
     if options.json:
         print(json.dumps(rows, indent=2))
     elif rows:
@@ -64,25 +65,39 @@ async def _list(archive: Archive, options: Namespace) -> None:
 
 async def _show(archive: Archive, options: Namespace) -> None:
     overview = await archive.find(options.tenant, options.id)
-    latest = (await archive.ledger(overview, max(0, overview.requests - _LATEST_REQUESTS), _LATEST_REQUESTS))["data"]
+    described = describe_conversation(overview)
+    ledger = await archive.ledger(overview, start=max(0, overview.requests - _LATEST_REQUESTS), limit=_LATEST_REQUESTS)
+    latest = ledger["data"]
     if options.json:
-        print(json.dumps({**describe(overview), "latest_requests": latest}, indent=2))
+        print(json.dumps({**described, "latest_requests": latest}, indent=2))
         return
     print(f"{overview.name}, of the tenant {overview.tenant}: {overview.title}")
     print(f"{overview.length:,} messages, {overview.requests:,} requests, {overview.compressions:,} compressions.")
-    print(f"Net saving: {describe(overview)['saved_tokens']:,} tokens, {tables.dollars(overview.saved)}.\n")
+    print(f"Net saving: {described['saved_tokens']:,} tokens, {tables.dollars(overview.saved_dollars)}.\n")
     figures = ("original_tokens", "forwarded_tokens", "cached_tokens")
     cells = [[row["number"], _when(row["time"]), row["action"], *(row[name] for name in figures)] for row in latest]
     tables.show(["Request", "Time", "Action", "Original", "Forwarded", "Cached"], cells, left=3)
 
 
-async def _import(archive: Archive, options: Namespace, default_tenant: str) -> None:
+async def _export(archive: Archive, options: Namespace) -> None:
+    document = await archive.export(await archive.find(options.tenant, options.id))
+    sys.stdout.buffer.write(jsonio.dumps(document) + b"\n")
+
+
+async def _import(archive: Archive, options: Namespace) -> None:
     conversations = saved.read(options.file)
     for number, (adapter, request) in enumerate(conversations, 1):
-        name = (options.id or options.file.stem) + (f"-{number}" if len(conversations) > 1 else "")
-        await archive.add(key := ConversationKey(options.tenant or default_tenant, name), adapter, request)
+        name = options.id or options.file.stem
+        if len(conversations) > 1:
+            name += f"-{number}"
+        await archive.add(ConversationKey(options.tenant, name), adapter, request)
         count = len(request.system_messages) + len(request.items)
-        print(f"Imported {count:,} messages as {name}, of the tenant {key.tenant}.")
+        print(f"Imported {count:,} messages as {name}, of the tenant {options.tenant}.")
+
+
+async def _delete(archive: Archive, options: Namespace) -> None:
+    await archive.delete(options.tenant, options.id)
+    print(f"Deleted {options.id}.")
 
 
 def _when(moment: float) -> str:

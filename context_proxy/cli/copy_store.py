@@ -7,10 +7,10 @@ from contextlib import AsyncExitStack
 
 from pydantic import ValidationError
 
-from context_proxy.app import make_store
 from context_proxy.errors import UsageError
 from context_proxy.settings.schema import Settings
 from context_proxy.store import transfer
+from context_proxy.store.opening import make_store
 from context_proxy.store.sqlite import SqliteStore
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -10,14 +11,19 @@ from argparse import Namespace
 from pathlib import Path
 
 from context_proxy.cli import saved, serve
-from context_proxy.cli.player import Player
+from context_proxy.cli.keywords import KeywordSummariser
+from context_proxy.cli.player import Player, offline_settings
+from context_proxy.cli.stand_in import StandIn
 from context_proxy.errors import UsageError
 from context_proxy.history.conversation import ConversationKey
-from context_proxy.store.rows import Overview
+from context_proxy.history.records import RequestRecord
+from context_proxy.providers.upstream import ANONYMOUS
+from context_proxy.settings.schema import Settings
 from context_proxy.telemetry import logs
-from context_proxy.web.access import ANONYMOUS
+from context_proxy.web.app import create_app
 
 WINDOW = 1500
+_USUAL_PORT = 8000
 _KEY = ConversationKey(ANONYMOUS, "demo")
 _REQUEST = """\
   curl {address}/v1/chat/completions -H 'X-Conversation-Id: demo' -H 'X-Context-History: append' \\
@@ -25,35 +31,38 @@ _REQUEST = """\
 
 
 def run(options: Namespace) -> None:
-    try:
-        listener = serve.listen("127.0.0.1", 8000 if options.port is None else options.port)
-    except UsageError:
-        if options.port is not None:
-            raise
-        listener = serve.listen("127.0.0.1", 0)
+    listener = _listen(options.port)
     address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    inspector = f"{address}/ui/#/c/{_KEY.name}"
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the folder is removed
+    logs.configure("text")
     with tempfile.TemporaryDirectory(prefix="context-proxy-demo-") as folder:
-        logs.configure("text")
-        overview = asyncio.run(_fill(_player(folder)))
-        inspector = f"{address}/ui/#/c/{_KEY.name}"
-        print(f"A sample conversation of {overview.length} messages went through a window of {WINDOW:,} tokens,")
-        print(f"with {overview.compressions} compressions. The model is a built-in stand-in that only quotes.")
+        settings = offline_settings(Path(folder), route="demo", model="gpt-4o", window=WINDOW)
+        (sample,) = saved.read(Path(__file__).with_name("demo.jsonl"))
+        compressions = sum(request.compression for request in asyncio.run(_play(settings, sample)))
+        messages = len(sample.request.items)
+        print(f"A sample conversation of {messages} messages went through a window of {WINDOW:,} tokens,")
+        print(f"with {compressions} compressions. The model is a built-in stand-in that only quotes.")
         print(f"\nInspector: {inspector}\n\nAsk about something that was folded:\n{_REQUEST.format(address=address)}")
         print("\nCtrl-C stops the demo, and nothing is kept.", flush=True)
         if not options.no_browser and sys.stdout.isatty():
             threading.Thread(target=webbrowser.open, args=(inspector,), daemon=True).start()
-        serve.serve(_player(folder).app, listener)
+        stand_in = StandIn(settings.routes, environment={})
+        serve.serve(create_app(settings, providers=stand_in, summary_model=KeywordSummariser()), settings, listener)
 
 
-def _player(folder: str) -> Player:
-    return Player(Path(folder), "demo", "gpt-4o", WINDOW)
+def _listen(port: int | None) -> socket.socket:
+    if port is not None:
+        return serve.listen("127.0.0.1", port)
+    try:
+        return serve.listen("127.0.0.1", _USUAL_PORT)
+    except UsageError:
+        return serve.listen("127.0.0.1", 0)
 
 
-async def _fill(player: Player) -> Overview:
-    (conversation,) = saved.read(Path(__file__).with_name("demo.jsonl"))
-    async with player.app.opened() as app:
-        async for refusal in player.play(conversation, _KEY):
+async def _play(settings: Settings, sample: saved.Saved) -> list[RequestRecord]:
+    async with Player(settings).running() as player:
+        async for refusal in player.play(sample, _KEY):
             if refusal:
                 raise refusal
-        return await app.archive.find(*_KEY)
+        return await player.requests(_KEY)

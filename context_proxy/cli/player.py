@@ -1,71 +1,82 @@
-"""Plays a saved conversation through the real service, with the stand-in giving the saved replies."""
+"""Plays a saved conversation through the engine, turn by turn, with its saved replies in place of a model's."""
 
-import secrets
 from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from context_proxy.app import App
+from context_proxy.cli.keywords import KeywordSummariser
 from context_proxy.cli.saved import Saved
-from context_proxy.cli.stand_in import SUMMARISER, StandIn
-from context_proxy.errors import ProxyError
+from context_proxy.engine.core import EngineCore
+from context_proxy.engine.turn import TurnRequest
+from context_proxy.errors import ContextLengthError
 from context_proxy.history.content import Role
 from context_proxy.history.conversation import ConversationKey
-from context_proxy.protocols.adapter import Prompt
-from context_proxy.providers.upstream import Caller, Headers
-from context_proxy.service.turn import Call
+from context_proxy.history.records import RequestRecord, Span
+from context_proxy.history.resolving import HistoryMode
+from context_proxy.protocols.adapter import Reply, Usage
+from context_proxy.providers.routes import Providers
+from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Settings
-from context_proxy.telemetry.observer import RequestTrace
+from context_proxy.store.opening import make_store
+from context_proxy.telemetry.logs import LogObserver
 from context_proxy.text import jsonio
 
 
-class _Unheard:
-    async def start(self, status: int, headers: Headers, length: int | None) -> None:
-        pass
-
-    async def write(self, data: bytes, last: bool) -> None:
-        pass
+def offline_settings(folder: Path, *, route: str, model: str, window: int) -> Settings:
+    """One route with the default settings. The model gives it prices, and is never called."""
+    only_route = {"name": route, "model": model, "context_window": window, "cache_breakpoints": False}
+    return Settings.model_validate({"store": f"sqlite:///{folder / 'store.db'}", "routes": [only_route]})
 
 
 class Player:
-    def __init__(self, folder: Path, route: str, model: str, window: int) -> None:
-        shared = {
-            "model": model,
-            "context_window": window,
-            "transport": "direct",
-            "api_base": "http://stand-in.invalid",
-        }
-        routes = [
-            {"name": route, "summary": {"route": SUMMARISER}, "cache_breakpoints": False, **shared},
-            {"name": SUMMARISER, "protocols": ["chat"], **shared},
-        ]
-        settings = Settings.model_validate({"store": f"sqlite:///{folder / 'store.db'}", "routes": routes})
-        self._route, self._stand_in = route, StandIn(settings.routes)
-        self.app = App(settings, self._stand_in)
+    def __init__(self, settings: Settings) -> None:
+        providers = Providers(settings.routes, environment={})
+        self._target = providers.resolve(settings.routes[0].name)
+        self._store = make_store(settings.store)
+        self._engine = EngineCore(
+            settings, store=self._store, providers=providers, observer=LogObserver(), summary_model=KeywordSummariser()
+        )
 
-    async def play(self, saved: Saved, key: ConversationKey) -> AsyncIterator[ProxyError | None]:
-        """Makes one request for each saved reply, and yields the refusal of each one that cannot fit."""
-        adapter, request = saved
-        caller = Caller(key.tenant, {"x-conversation-id": key.name, "x-context-history": "append"})
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Player"]:
+        async with self._engine.running():
+            yield self
+
+    async def play(self, saved: Saved, key: ConversationKey) -> AsyncIterator[ContextLengthError | None]:
+        """Takes one turn for each saved reply. It yields None, or the refusal of a request that cannot fit."""
+        items = saved.request.items
         stored = 0
-        for start, end in replies(saved):
-            body = adapter.assemble(request, Prompt(request.system_messages, request.items[stored:start]))
-            call = Call(caller, adapter, jsonio.dumps({**body, "model": self._route}), _trace(adapter.name))
-            self._stand_in.scripted = request.items[start:end]
+        for reply in replies(saved):
+            new_items = items[stored : reply.start]
+            asked = TurnRequest(
+                adapter=saved.adapter,
+                request=replace(saved.request, items=new_items, references={}, retrievable=False),
+                body_bytes=len(jsonio.dumps(new_items)),
+                caller=Caller(key.tenant),
+                conversation=key.name,
+                mode=HistoryMode.APPEND,
+            )
             try:
-                await self.app.proxy.converse(call, _Unheard())
-                stored = end
-                await self.app.means.background.idle()
+                async with self._engine.turn(asked) as turn:
+                    plan = await turn.prepare(self._target)
+                    await turn.commit(plan, Reply(items[reply.start : reply.end], Usage()))
+            except ContextLengthError as refusal:
+                yield refusal
+            else:
+                stored = reply.end
+                await self._engine.idle()  # in a real conversation, summaries are written while the person reads
                 yield None
-            except ProxyError as error:
-                if error.code != "context_length_exceeded":
-                    raise
-                yield error
-            finally:
-                self._stand_in.scripted = None
+
+    async def requests(self, key: ConversationKey) -> list[RequestRecord]:
+        found = await self._store.overviews(tenant=key.tenant, name=key.name, limit=1)
+        if not found:
+            return []
+        return await self._store.requests(found[0].uid, start=0, limit=found[0].requests)
 
 
-def replies(saved: Saved) -> Iterator[tuple[int, int]]:
-    """The bounds of each reply. A last question with none gets an empty one."""
+def replies(saved: Saved) -> Iterator[Span]:
+    """Where each reply starts and ends. A last question with none gets an empty one."""
     contents = [saved.adapter.read(item) for item in saved.request.items]
     end = 0
     for start, content in enumerate(contents):
@@ -73,10 +84,6 @@ def replies(saved: Saved) -> Iterator[tuple[int, int]]:
             end = start + 1
             while end < len(contents) and contents[end].continues:
                 end += 1
-            yield start, end
+            yield Span(start, end)
     if end < len(contents) and contents[-1].role is not Role.ASSISTANT:
-        yield len(contents), len(contents)
-
-
-def _trace(protocol: str) -> RequestTrace:
-    return RequestTrace(f"req_{secrets.token_hex(8)}", protocol)
+        yield Span(len(contents), len(contents))

@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 from context_proxy.cli import saved, tables
-from context_proxy.cli.player import Player, replies
-from context_proxy.engine.ledger import RequestRecord
+from context_proxy.cli.player import Player, offline_settings, replies
 from context_proxy.errors import UsageError
 from context_proxy.history.conversation import ConversationKey
+from context_proxy.history.records import RequestRecord
 from context_proxy.providers import bundled
 from context_proxy.providers.prices import Prices
 from context_proxy.text.jsonio import Object
@@ -28,9 +28,12 @@ def run(options: Namespace) -> None:
     if not facts or not facts.prices:
         raise UsageError(f"LiteLLM's table has no prices for '{options.model}'. Name another with --model.")
     with tempfile.TemporaryDirectory(prefix="context-proxy-replay-") as folder:
-        player = Player(Path(folder), _ROUTE, options.model, options.window)
-        results = asyncio.run(_replay(player, conversations, facts.prices))
-    total = {name: (max if "largest" in name else sum)(result[name] for result in results) for name in results[0]}
+        settings = offline_settings(Path(folder), route=_ROUTE, model=options.model, window=options.window)
+        results = asyncio.run(_replay(Player(settings), conversations, facts.prices))
+    total = {}
+    for name in results[0]:
+        values = [result[name] for result in results]
+        total[name] = max(values) if name.startswith("largest") else sum(values)
     if options.json:
         heading = {"window": options.window, "model": options.model, "note": _NOTE}
         print(json.dumps({**heading, **total, "conversations": results}, indent=2))
@@ -39,35 +42,38 @@ def run(options: Namespace) -> None:
 
 
 async def _replay(player: Player, conversations: list[saved.Saved], prices: Prices) -> list[Object]:
-    results, console = [], Console(stderr=True)
-    async with player.app.opened() as app:
+    results = []
+    console = Console(stderr=True)
+    async with player.running():
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
             bar = progress.add_task("Replaying", total=sum(1 for one in conversations for _ in replies(one)))
             for number, conversation in enumerate(conversations):
-                key, refused = ConversationKey(_ROUTE, str(number)), 0
+                key = ConversationKey(_ROUTE, str(number))
+                refused = 0
                 async for refusal in player.play(conversation, key):
-                    refused += refusal is not None
+                    if refusal:
+                        refused += 1
                     progress.advance(bar)
-                found = await app.means.store.overviews(*key, "", None, 1)
-                entries = await app.means.store.entries(found[0].uid, 0, found[0].requests) if found else []
                 messages = len(conversation.request.system_messages) + len(conversation.request.items)
-                results.append({"messages": messages, "refused": refused, **_figures(entries, prices)})
+                figures = _figures(await player.requests(key), prices)
+                results.append({"messages": messages, "refused": refused, **figures})
     return results
 
 
-def _figures(entries: list[RequestRecord], prices: Prices) -> Object:
-    spent = sum(entry.summariser_input for entry in entries), sum(entry.summariser_output for entry in entries)
-    cost = sum(prices.prompt(entry.forwarded, entry.cached) for entry in entries)
-    cost += spent[0] * prices.input + spent[1] * prices.output
-    saving = sum(entry.saved or 0 for entry in entries)
+def _figures(requests: list[RequestRecord], prices: Prices) -> Object:
+    summariser_input = sum(request.summariser_input_tokens for request in requests)
+    summariser_output = sum(request.summariser_output_tokens for request in requests)
+    cost = sum(prices.prompt(request.forwarded_tokens, request.cached_tokens) for request in requests)
+    cost += summariser_input * prices.input + summariser_output * prices.output
+    saving = sum(request.saved_dollars or 0 for request in requests)
     return {
-        "requests": len(entries),
-        "compressions": sum(entry.compression for entry in entries),
-        "largest_original_tokens": max((entry.original for entry in entries), default=0),
-        "largest_forwarded_tokens": max((entry.forwarded for entry in entries), default=0),
-        "original_tokens": sum(entry.original for entry in entries),
-        "forwarded_tokens": sum(entry.forwarded for entry in entries),
-        "summariser_tokens": sum(spent),
+        "requests": len(requests),
+        "compressions": sum(request.compression for request in requests),
+        "largest_original_tokens": max((request.original_tokens for request in requests), default=0),
+        "largest_forwarded_tokens": max((request.forwarded_tokens for request in requests), default=0),
+        "original_tokens": sum(request.original_tokens for request in requests),
+        "forwarded_tokens": sum(request.forwarded_tokens for request in requests),
+        "summariser_tokens": summariser_input + summariser_output,
         "original_cost_usd": cost + saving,
         "cost_usd": cost,
         "saved_usd": saving,

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from context_proxy.app import ADAPTERS
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.protocols.adapter import ProtocolAdapter, Request
+from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_objects
 

@@ -15,13 +15,15 @@ import uvicorn
 from starlette.applications import Starlette
 from uvicorn.supervisors import Multiprocess
 
-from context_proxy.app import App, load_settings, make_store
 from context_proxy.errors import UsageError
+from context_proxy.providers.configuration import load_settings
 from context_proxy.providers.targets import holds_keys
 from context_proxy.settings.schema import Settings
+from context_proxy.store.opening import make_store
 from context_proxy.telemetry import logs
 from context_proxy.telemetry.metrics import MULTIPROCESS_VARIABLE
 from context_proxy.web.access import is_loopback
+from context_proxy.web.app import create_app
 
 
 def run(options: Namespace) -> None:
@@ -30,14 +32,14 @@ def run(options: Namespace) -> None:
     server = settings.server.model_copy(update={name: value for name, value in flags.items() if value is not None})
     settings = settings.model_copy(update={"server": server})
     check_exposure(settings)
-    app = App(settings)
+    app = create_app(settings)
     asyncio.run(_migrate(settings))
     listener = listen(server.host, server.port)
     logs.configure(server.log_format)
     address = f"http://{f'[{server.host}]' if ':' in server.host else server.host}:{listener.getsockname()[1]}"
     logging.getLogger("context_proxy").info("Listening on %s. The API is at /v1 and the inspector at /ui/.", address)
     if options.workers == 1:
-        serve(app, listener)
+        serve(app, settings, listener)
         return
     with tempfile.TemporaryDirectory(prefix="context-proxy-metrics-") as folder:
         os.environ[MULTIPROCESS_VARIABLE] = folder
@@ -71,9 +73,9 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(app: App, listener: socket.socket) -> None:
+def serve(app: Starlette, settings: Settings, listener: socket.socket) -> None:
     _tune_process()
-    uvicorn.Server(_config(app.web(), app.means.settings)).run([listener])
+    uvicorn.Server(_config(app, settings)).run([listener])
 
 
 class _Worker:
@@ -84,7 +86,7 @@ class _Worker:
 
     def __call__(self) -> Starlette:
         logs.configure(self._settings.server.log_format)
-        application = App(self._settings).web()
+        application = create_app(self._settings)
         _tune_process()
         return application
 

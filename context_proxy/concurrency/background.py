@@ -1,35 +1,37 @@
-"""Work that outlives a request, and work that is too heavy for the event loop."""
+"""Tasks that outlive the request that started them."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-HEAVY_BYTES = 32_000  # counting this much text takes a few milliseconds
-HEAVY_BODY = 2**21  # and so does parsing this much JSON
 
 
 class Background:
+    """Holds on to its tasks, so that none is garbage-collected halfway and shutdown can wait for them."""
+
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start work that nobody has to wait for. If it fails, that is logged."""
         task = self._track(work)
-        task.add_done_callback(_report)
+        task.add_done_callback(_log_failure)
         return task
 
     async def finish(self, work: Coroutine[Any, Any, T]) -> T:
-        """Wait for work that must run to its end even if the client leaves."""
+        """Wait for work that must run to its end even if the caller is cancelled."""
         return await asyncio.shield(self._track(work))
 
     async def idle(self) -> None:
+        """Wait until there are no tasks, including those that other tasks start."""
         while self._tasks:
             await asyncio.wait(self._tasks)
 
-    async def close(self, grace: float) -> None:
+    async def close(self, grace_seconds: float) -> None:
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=grace)
+            await asyncio.wait(self._tasks, timeout=grace_seconds)
         while self._tasks:
             for task in self._tasks:
                 task.cancel()
@@ -42,11 +44,6 @@ class Background:
         return task
 
 
-def _report(task: asyncio.Task[Any]) -> None:
-    if not task.cancelled() and (error := task.exception()):
-        logging.getLogger("context_proxy").error("A background job failed.", exc_info=error)
-
-
-async def compute(heavy: bool, work: Callable[[], T]) -> T:
-    """A thread costs more than light work does, so only heavy work gets one."""
-    return await asyncio.to_thread(work) if heavy else work()
+def _log_failure(task: asyncio.Task[Any]) -> None:
+    if not task.cancelled() and task.exception():
+        logging.getLogger("context_proxy").error("A background job failed.", exc_info=task.exception())

@@ -1,70 +1,107 @@
-"""What a request cost, against what it would have cost with no proxy."""
+"""What a request cost, against what it would have cost with no proxy.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+Both sides are priced with a prompt cache. Without the proxy, the whole of the previous request would be cached. With
+it, only the start that this prompt shares with the previous one is, unless the provider reports its own figure.
+"""
 
-from context_proxy.history.messages import Message
+from dataclasses import replace
+
+from context_proxy.engine.turn import Plan, ResolvedTurn
+from context_proxy.history.messages import last_id
+from context_proxy.history.records import RequestRecord
+from context_proxy.planning.budget import UNLIMITED
+from context_proxy.planning.calibration import calibrate, looks_truncated
 from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.planning.encoding import encode_checkpoint
 from context_proxy.protocols.adapter import Usage
 from context_proxy.providers.prices import CACHE_MINIMUM, Prices
 
 CACHE_SECONDS = 600
 
-
-class Spend(NamedTuple):
-    input: int = 0
-    output: int = 0
-    cost: float = 0.0
+# The script of a prompt is judged from the openings of its last messages.
+_SAMPLE_MESSAGES = 8
+_SAMPLE_BYTES = 2000
 
 
-@dataclass(frozen=True, slots=True)
-class RequestRecord:
-    """One answered request. The order of the fields is the order of the stored columns."""
-
-    id: str
-    time: float
-    route: str
-    protocol: str
-    action: str
-    compression: bool  # whether this request changed the layout
-    node: bytes  # its last message
-    length: int
-    reply: bytes  # the last message of its reply
-    preamble: bytes
-    budget: int | None
-    original: int
-    forwarded: int
-    cached: int
-    saved: float | None  # None where the model has no known price
-    checkpoint: bytes
-    summariser_input: int = 0  # spent since the request before, and taken off `saved`
-    summariser_output: int = 0
+def is_truncated(turn: ResolvedTurn, plan: Plan, usage: Usage) -> bool:
+    """Whether the provider counted so few tokens that it must have dropped part of the prompt."""
+    counted, reported = plan.forwarded_tokens, usage.prompt or 0
+    if not looks_truncated(counted=counted, reported=reported, latin_script=True):
+        return False  # not even by the stricter test
+    sample = b"".join(message.payload[:_SAMPLE_BYTES] for message in turn.path[-_SAMPLE_MESSAGES:])
+    mostly_one_byte_characters = len(sample.decode("utf-8", "replace")) > 0.9 * len(sample)
+    return _is_text_only(turn, plan) and looks_truncated(
+        counted=counted, reported=reported, latin_script=mostly_one_byte_characters
+    )
 
 
-def same_summary(before: Checkpoint, after: Checkpoint) -> bool:
-    return all(getattr(before, name) == getattr(after, name) for name in ("cut", "spans", "carried", "summary_limit"))
+def request_record(
+    turn: ResolvedTurn, plan: Plan, usage: Usage, *, reply_id: bytes, system_id: bytes, now: float, truncated: bool
+) -> RequestRecord:
+    scale = plan.profile.scale
+    if usage.prompt and _is_text_only(turn, plan):
+        scale = calibrate(scale, counted=plan.forwarded_tokens, reported=usage.prompt)
+
+    cached = cached_without_proxy = 0
+    before = plan.previous_request
+    if before and before.system_id == system_id and now - before.time < CACHE_SECONDS:
+        cached = _cacheable(_unchanged_prefix(turn, plan, before.forwarded_tokens))
+        cached_without_proxy = _cacheable(before.original_tokens)
+    saved = None
+    if plan.target.prices:
+        saved = _saving(plan.target.prices, plan, Usage() if truncated else usage, cached, cached_without_proxy)
+
+    is_limited = plan.limits.tokens < UNLIMITED // 8  # scaling and margins make an unlimited budget somewhat smaller
+    return RequestRecord(
+        id=turn.asked.id,
+        time=now,
+        route=plan.target.name,
+        protocol=turn.adapter.name,
+        action=plan.action,
+        compression=plan.is_compression,
+        last_message=last_id(turn.path, turn.adapter.name),
+        length=len(turn.path),
+        reply=reply_id,
+        system_id=system_id,
+        budget=plan.limits.tokens + plan.fixed_tokens if is_limited else None,
+        original_tokens=plan.original_tokens,
+        forwarded_tokens=plan.forwarded_tokens,
+        cached_tokens=cached if usage.cached is None else usage.cached,
+        saved_dollars=saved,
+        checkpoint=encode_checkpoint(replace(plan.checkpoint, scale=scale)),
+    )
 
 
-def unchanged_prefix(
-    history: Sequence[Message], before: Checkpoint, after: Checkpoint, forwarded: int, fixed: int
-) -> int:
-    """How many of the `forwarded` tokens of the previous request open this one too."""
-    if not same_summary(before, after):
-        return fixed
+def _is_text_only(turn: ResolvedTurn, plan: Plan) -> bool:
+    return not any(message.estimated_tokens for message in turn.path[plan.checkpoint.cut :])
+
+
+def _cacheable(prefix_tokens: int) -> int:
+    return prefix_tokens if prefix_tokens >= CACHE_MINIMUM else 0
+
+
+def _unchanged_prefix(turn: ResolvedTurn, plan: Plan, forwarded_before: int) -> int:
+    """How many of the previous request's forwarded tokens open this one too."""
+    before, after = plan.previous, plan.checkpoint
+    if _summary_of(before) != _summary_of(after):
+        return plan.fixed_tokens
     if (before.shortened, before.recalled) == (after.shortened, after.recalled):
-        return forwarded
-    kept = [history[index] for index in before.kept(before.length)]
-    differing = (place for place, node in enumerate(kept) if before.tokens_of(node) != after.tokens_of(node))
-    return forwarded - sum(map(before.tokens_of, kept[next(differing, len(kept)) :]))
+        return forwarded_before
+    kept = [turn.path[index] for index in before.kept(before.length)]
+    for place, message in enumerate(kept):
+        if before.tokens_of(message) != after.tokens_of(message):
+            return forwarded_before - sum(map(before.tokens_of, kept[place:]))
+    return forwarded_before
 
 
-def cache_hit(prefix: int, age: float) -> int:
-    return prefix if prefix >= CACHE_MINIMUM and age < CACHE_SECONDS else 0
+def _summary_of(checkpoint: Checkpoint) -> object:
+    return checkpoint.cut, checkpoint.spans, checkpoint.carried, checkpoint.summary_limit
 
 
-def saving(prices: Prices, original: int, would_be_cached: int, forwarded: int, cached: int, usage: Usage) -> float:
-    """The whole history, cached as far as it was sent before, less what was forwarded. A loss is negative."""
-    scale = usage.prompt / forwarded if usage.prompt and forwarded else 1.0
-    actual = prices.prompt(forwarded * scale, cached * scale if usage.cached is None else usage.cached)
-    return prices.prompt(original * scale, would_be_cached * scale) - actual
+def _saving(prices: Prices, plan: Plan, usage: Usage, cached: int, cached_without_proxy: int) -> float:
+    """In dollars, before the summariser is paid. A loss is negative."""
+    if not plan.checkpoint.is_compressed:
+        return 0.0
+    scale = usage.prompt / plan.forwarded_tokens if usage.prompt else 1.0
+    with_proxy = prices.prompt(plan.forwarded_tokens * scale, cached * scale if usage.cached is None else usage.cached)
+    return prices.prompt(plan.original_tokens * scale, cached_without_proxy * scale) - with_proxy

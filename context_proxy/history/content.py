@@ -1,4 +1,8 @@
-"""What a message says, whatever protocol carried it. Identity, size and plain text all derive from this form."""
+"""What a message says, whatever protocol carried it.
+
+Each protocol's adapter reads its JSON into a `Content`: a role and a flat list of parts. A message's identity, its size
+and its plain text all derive from that one form, so nothing else needs to know the protocols.
+"""
 
 from collections.abc import Callable
 from enum import Enum, IntEnum
@@ -6,8 +10,14 @@ from typing import NamedTuple
 
 from context_proxy.text import jsonio
 
-Count = Callable[[str], int]
+CountTokens = Callable[[str], int]
+
+# Tokens that a chat template spends around the text.
 MESSAGE_OVERHEAD = 4
+_CALL_OVERHEAD = 16
+_RESULT_OVERHEAD = 4
+
+_LONGEST_NAME = 64
 
 
 class Role(IntEnum):
@@ -20,12 +30,13 @@ class Role(IntEnum):
     MIXED = 4  # tool results, and after them what a person wrote: the Messages protocol allows both in one
 
 
-SPEECH = (Role.USER, Role.MIXED)
-RESULTS = (Role.TOOL, Role.MIXED)
-SPEAKERS = ["SYSTEM", "USER", "ASSISTANT", "TOOL", "TOOL (and then the user)"]
+USER_ROLES = (Role.USER, Role.MIXED)
+RESULT_ROLES = (Role.TOOL, Role.MIXED)
 
 
 class Kind(Enum):
+    """The values are part of the normal form, and so of every stored ID."""
+
     TEXT = "text"
     CALL = "call"
     RESULT = "result"  # names the call that the parts after it answer
@@ -41,6 +52,24 @@ class Part(NamedTuple):
     estimate: int = 0  # tokens that cannot be counted as text
     in_result: bool = False  # it is nested in a tool result, in a message that may also hold a person's words
 
+    def plain_text(self) -> str:
+        """No thinking and no signatures, and a placeholder for media."""
+        if self.kind is Kind.TEXT:
+            return self.text
+        if self.kind is Kind.CALL:
+            return f"[calls {self.name} with {self.text}]"
+        if self.kind is Kind.MEDIA:
+            return f"[{self.name}] {self.text}".rstrip()
+        return ""
+
+
+class Speech(NamedTuple):
+    """A stretch of a message's plain text that has one speaker."""
+
+    speaker: str
+    start: int
+    end: int
+
 
 class Content(NamedTuple):
     role: Role
@@ -49,44 +78,65 @@ class Content(NamedTuple):
     continues: bool = False  # one of several items that make up a single reply
 
     def normal_form(self) -> bytes:
-        """Equal for two sendings of one message. Thinking inside it is left out, since clients may drop it."""
-        parts = [
-            (part.kind.value, part.id, part.name, "" if part.kind is Kind.THINKING else part.text.strip())
-            for part in self.parts
-            if part.id or (part.kind is not Kind.THINKING and (part.kind is not Kind.TEXT or part.text.strip()))
-        ]
+        """Bytes that are equal for two sendings of one message. This is part of the store's format.
+
+        Clients trim whitespace, add empty parts and drop thinking when they send a message again, so none of those
+        count. Thinking with an ID is an item of its own, and counts by that ID.
+        """
+        parts = []
+        for part in self.parts:
+            text = "" if part.kind is Kind.THINKING else part.text.strip()
+            if text or part.id or part.kind not in (Kind.TEXT, Kind.THINKING):
+                parts.append((part.kind.value, part.id, part.name, text))
         return jsonio.dumps([self.role.value, self.name, parts])
 
-    def tokens(self, count: Count) -> int:
-        total = MESSAGE_OVERHEAD + (count(self.name) + 1 if self.name else 0)
+    def tokens(self, count: CountTokens) -> int:
+        total = MESSAGE_OVERHEAD
+        if self.name:
+            total += count(self.name) + 1
         for part in self.parts:
             total += part.estimate
             if part.kind is Kind.CALL:
                 # Templates differ in how they spell a call; its escaped JSON is the longest spelling.
-                total += 16 + count(jsonio.dumps([part.id, part.name, part.text]).decode())
+                total += _CALL_OVERHEAD + count(jsonio.dumps([part.id, part.name, part.text]).decode())
             elif part.kind is Kind.RESULT:
-                total += 4 + count(part.id)
+                total += _RESULT_OVERHEAD + count(part.id)
             elif part.text:
                 total += count(part.text)
         return total
 
-    def estimated(self) -> int:
+    def estimated_tokens(self) -> int:
+        """The share of `tokens` that is a guess, because it stands for media or sealed thinking."""
         return sum(part.estimate for part in self.parts)
 
     def ids(self, kind: Kind) -> set[str]:
         return {part.id for part in self.parts if part.kind is kind}
 
     def text(self) -> str:
-        """For the summariser, recall and people: no thinking, no signatures, and a placeholder for media."""
-        lines = []
-        for part in self.parts:
-            if part.kind is Kind.TEXT and part.text:
-                lines.append(part.text)
-            elif part.kind is Kind.CALL:
-                lines.append(f"[calls {part.name} with {part.text}]")
-            elif part.kind is Kind.MEDIA:
-                lines.append(f"[{part.name}] {part.text}".rstrip())
-        return "\n".join(lines)
+        """The plain text that the summariser, recall and people read. Stored passages are offsets into it."""
+        return "\n".join(filter(None, map(Part.plain_text, self.parts)))
 
-    def speaker(self) -> str:
-        return f"{SPEAKERS[self.role]} ({self.name[:64]})" if self.name else SPEAKERS[self.role]
+    def speeches(self) -> list[Speech]:
+        """Who said which stretch of `text()`. Only a mixed message has more than one speaker."""
+        speeches: list[Speech] = []
+        start = 0
+        for part in self.parts:
+            length = len(part.plain_text())
+            if not length:
+                continue
+            speaker = self._speaker_of(part)
+            if speeches and speeches[-1].speaker == speaker:
+                speeches[-1] = speeches[-1]._replace(end=start + length)
+            else:
+                speeches.append(Speech(speaker, start, start + length))
+            start += length + 1  # the line break between two parts
+        return speeches
+
+    def _speaker_of(self, part: Part) -> str:
+        role = self.role
+        if role is Role.MIXED:
+            role = Role.TOOL if part.in_result else Role.USER
+        if not self.name:
+            return role.name
+        name_on_one_line = " ".join(self.name[:_LONGEST_NAME].split())
+        return f"{role.name} ({name_on_one_line})"

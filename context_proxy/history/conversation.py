@@ -1,19 +1,27 @@
-"""One conversation in memory: a copy of its append-only rows in the store, brought up to date before each use."""
+"""A snapshot of one conversation.
 
-from collections import deque
-from collections.abc import Iterable, Sequence
+In the store, a conversation is three append-only logs (messages, summaries and requests) and one row of state that
+says how long each log is. A `Conversation` is an immutable copy of that at one moment. A turn takes one snapshot and
+reads nothing else, so it may hand its work to a thread while other turns commit.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from context_proxy.engine.ledger import RequestRecord
-from context_proxy.history.messages import Message, holds
-from context_proxy.summaries.tree import Summary, SummaryTree
+from context_proxy.history.messages import Message, Path, contains, digest, starts_with
+from context_proxy.history.records import RequestRecord, Summary
+from context_proxy.history.tree import MessageTree
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
 
-RECENT_ENTRIES = 16
+RECENT_REQUESTS = 16  # how many a snapshot holds; older ones stay in the store
 GENERATED_PREFIX = "auto-"
-_NODE_BYTES = 360
-_BASE_BYTES = 4000 + RECENT_ENTRIES * 700
+
+# Memory, besides the text itself.
+_BASE_BYTES = 4000 + RECENT_REQUESTS * 700
+_SUMMARY_BYTES = 300
 
 
 class ConversationKey(NamedTuple):
@@ -22,11 +30,12 @@ class ConversationKey(NamedTuple):
 
     @property
     def found_by_content(self) -> bool:
+        """Whether the proxy made the name up, so that the client's next request will not carry it."""
         return self.name.startswith(GENERATED_PREFIX)
 
 
 class ClientStyle(IntEnum):
-    """What the client has shown of how it sends history. The numbers are stored."""
+    """What the client has shown of how it sends its history. The numbers are stored."""
 
     UNKNOWN = 0
     GUESSED = 1  # the last turn was appended on a guess, and may have been an edit of the first message
@@ -34,83 +43,113 @@ class ClientStyle(IntEnum):
 
 
 class ConversationState(NamedTuple):
-    """The part of a conversation that changes. The order of the fields is the order of the stored columns."""
+    """The part of a conversation that changes. Two copies with equal states are equal."""
 
     uid: int | None = None  # None until it is stored; never used again after a delete
-    messages: int = 0  # how many rows of each kind it has
+    messages: int = 0  # the length of each log
     requests: int = 0
     summaries: int = 0
-    protocol: str = ""
-    head: bytes = b""  # the last message of the newest branch
-    preamble: bytes = b""  # the ID of that branch's system messages
-    habit: ClientStyle = ClientStyle.UNKNOWN
+    protocol: str = ""  # of the newest branch
+    head: bytes = b""  # the ID of that branch's last message
+    system_id: bytes = b""  # the hash of that branch's system messages
+    client_style: ClientStyle = ClientStyle.UNKNOWN
 
 
-@dataclass(slots=True)
-class Changes:
-    """The rows that a copy lacks."""
+class SystemPrompt(NamedTuple):
+    """A request's leading system messages. They may change at every turn, so they are stored outside the tree."""
 
-    state: ConversationState
-    nodes: Sequence[Message] = ()
-    summaries: Sequence[Summary] = ()
-    entries: Sequence[RequestRecord] = ()
-    preamble: bytes | None = None
+    payload: bytes = b""
 
-
-@dataclass(slots=True)
-class Conversation:
-    state: ConversationState = field(default_factory=ConversationState)
-    preamble: bytes = b""
-    nodes: dict[bytes, Message] = field(default_factory=dict)
-    branch: list[Message] = field(default_factory=list)  # the newest; replaced, never changed, so a thread may read it
-    summaries: SummaryTree = field(default_factory=SummaryTree)
-    entries: deque[RequestRecord] = field(default_factory=lambda: deque(maxlen=RECENT_ENTRIES))
-    head_entry: RequestRecord | None = None  # kept however many side requests follow it
-    _bytes: int = _BASE_BYTES
+    @classmethod
+    def of(cls, messages: list[Object]) -> "SystemPrompt":
+        return cls(jsonio.dumps(messages) if messages else b"")
 
     @property
-    def size(self) -> int:
-        """Roughly the bytes of memory that it takes."""
-        return self._bytes + len(self.preamble) + self.summaries.size
+    def id(self) -> bytes:
+        return digest(self.payload) if self.payload else b""
 
-    def apply(self, changes: Changes, branch: list[Message] | None = None) -> None:
-        """Take in new rows. `branch` is the path to the new head, where the caller has it at hand."""
-        for node in changes.nodes:
-            self.nodes[node.id] = node
-            self._bytes += _NODE_BYTES + len(node.payload)
-        for summary in changes.summaries:
-            self.summaries.add(summary)
-        self.entries.extend(changes.entries)
-        if changes.preamble is not None:
-            self.preamble = changes.preamble
-        if changes.state.head != self.state.head:
-            self.branch = self.path(changes.state.head) if branch is None else branch
-        self.state = changes.state
-        self.head_entry = next((e for e in reversed(changes.entries) if e.reply == self.state.head), self.head_entry)
+    def messages(self) -> list[Object]:
+        messages: list[Object] = jsonio.loads(self.payload or b"[]")
+        return messages
 
-    def path(self, node_id: bytes) -> list[Message]:
-        """The messages from the first to this one."""
-        branch = self.branch
-        off_branch = []
-        node = self.nodes.get(node_id)
-        while node and not holds(branch, node.depth + 1, node.id):
-            off_branch.append(node)
-            node = self.nodes.get(node.parent)
-        path = branch[: node.depth + 1] if node else []
-        path += reversed(off_branch)
-        return path
 
-    def other_branches(self) -> Iterable[list[Message]]:
-        """Recently used branches besides the newest, latest first."""
-        seen = [self.branch]
-        for entry in reversed(list(self.entries)):
-            tip = self.nodes.get(entry.reply)
-            if tip and not any(holds(path, tip.depth + 1, tip.id) for path in seen):
-                seen.append(self.path(tip.id))
-                yield seen[-1]
+@dataclass(frozen=True, slots=True)
+class Changes:
+    """The rows that a snapshot lacks."""
 
-    def nearest_entry(self, path: Sequence[Message], route: str) -> RequestRecord | None:
-        """The latest of the longest requests that this path extends or repeats."""
-        entries = [*reversed(self.entries), *filter(None, [self.head_entry])]
-        ancestors = [e for e in entries if e.route == route and holds(path, e.length, e.node)]
-        return max(ancestors, key=lambda entry: entry.length, default=None)
+    state: ConversationState
+    messages: Sequence[Message] = ()
+    summaries: Sequence[Summary] = ()
+    requests: Sequence[RequestRecord] = ()
+    system_prompt: SystemPrompt | None = None  # None if it is as it was
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    state: ConversationState = field(default_factory=ConversationState)
+    system_prompt: SystemPrompt = field(default_factory=SystemPrompt)
+    messages: MessageTree = field(default_factory=MessageTree)
+    branch: tuple[Message, ...] = ()  # the newest one, as it is stored
+    # The same messages, with the fingerprints and counts of their latest sending. A client that spells a message in its
+    # own way goes on doing so, and this spares the next turn from reading that message again.
+    branch_as_sent: tuple[Message, ...] = ()
+    summaries: tuple[Summary, ...] = ()
+    recent_requests: tuple[RequestRecord, ...] = ()
+    head_request: RequestRecord | None = None  # the one that ends the newest branch, however many side requests follow
+    _summary_bytes: int = 0
+
+    @property
+    def memory_bytes(self) -> int:
+        return _BASE_BYTES + self.messages.memory_bytes + len(self.system_prompt.payload) + self._summary_bytes
+
+    def updated(self, changes: Changes, branch_as_sent: Path | None = None) -> "Conversation":
+        """The snapshot with the new rows in it. A turn that made the new head passes its own path."""
+        head = changes.state.head
+        messages = self.messages.with_messages(changes.messages)
+        if branch_as_sent is None:
+            branch_as_sent = messages.path_to(head, along=self.branch_as_sent)
+        head_requests = [request for request in changes.requests if request.reply == head]
+        return Conversation(
+            state=changes.state,
+            system_prompt=self.system_prompt if changes.system_prompt is None else changes.system_prompt,
+            messages=messages,
+            branch=messages.path_to(head, along=self.branch),
+            branch_as_sent=tuple(branch_as_sent),
+            summaries=self.summaries + tuple(changes.summaries),
+            recent_requests=(*self.recent_requests, *changes.requests)[-RECENT_REQUESTS:],
+            head_request=head_requests[-1] if head_requests else self.head_request,
+            _summary_bytes=self._summary_bytes + sum(_SUMMARY_BYTES + len(new.text) for new in changes.summaries),
+        )
+
+    def path_to(self, message_id: bytes) -> tuple[Message, ...]:
+        return self.messages.path_to(message_id, along=self.branch)
+
+    def as_last_sent(self, message: Message) -> Message:
+        return self.branch_as_sent[message.index] if contains(self.branch_as_sent, message) else message
+
+    def recent_branches(self) -> Iterator[Path]:
+        """The newest branch, and then the others that were used lately, latest first."""
+        branches = [self.branch]
+        yield self.branch
+        for request in reversed(self.recent_requests):
+            end = self.messages.get(request.reply)
+            if end and not any(contains(branch, end) for branch in branches):
+                branches.append(self.path_to(end.id))
+                yield branches[-1]
+
+    def previous_request(self, path: Path, route: str) -> RequestRecord | None:
+        """The request that this path follows: the latest of the longest ones that it extends or repeats."""
+        candidates = list(reversed(self.recent_requests))
+        if self.head_request:
+            candidates.append(self.head_request)
+        ancestors = [
+            request
+            for request in candidates
+            if request.route == route and starts_with(path, request.length, request.last_message)
+        ]
+        return max(ancestors, key=lambda request: request.length, default=None)
+
+
+def anchor_id(message_id: bytes, user: str | None) -> bytes:
+    """What a conversation with no ID is found by. Each user has their own, so content never joins two of them."""
+    return digest(message_id + jsonio.encode_text(user)) if user else message_id

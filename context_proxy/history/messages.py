@@ -1,39 +1,47 @@
-"""A message's place in the history tree. Its ID is the hash of its parent's ID and its normal form."""
+"""A message and its place in a conversation.
 
-from collections.abc import Callable, Container, Sequence
+A message's ID is the hash of its parent's ID and its own normal form, so an ID fixes every message before it. An edit
+gets new IDs from that point on, and a retry gets the same ones. Whatever is keyed by an ID, such as a summary, can
+therefore never be used on a branch that it was not made for.
+
+A *path* is a list of messages from a conversation's first to some later one.
+"""
+
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
+from operator import attrgetter
 
-from context_proxy.history.content import RESULTS, Content, Count, Kind, Role
+from context_proxy.history.content import RESULT_ROLES, Content, CountTokens, Kind, Role
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
-Read = Callable[[Object], Content]
 ID_BYTES = 12
-_CALL_SEARCH = 256  # messages; beyond that a result counts as having no call
+
+# How far back a result's call is looked for. Beyond that, the result counts as having no call.
+_CALL_SEARCH_MESSAGES = 256
+_CALL_SEARCH_USER_MESSAGES = 2
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Message:
     id: bytes
     parent: bytes
-    depth: int  # its index in any branch that holds it
+    index: int  # its place in any path that holds it
     role: Role
     tokens: int
-    estimated: int  # the part of `tokens` that stands for media
+    estimated_tokens: int  # the share of `tokens` that stands for media
     depends_on: int  # how many messages before it must be kept if it is
-    payload: bytes  # the JSON as it was first sent
-    seen: int = 0  # the fingerprint of the JSON as it was last sent
+    payload: bytes  # its JSON as it was first sent
+    fingerprint: int  # of the exact JSON that `tokens` was counted from
 
     def item(self) -> Object:
+        """The message as its protocol spells it."""
         item: Object = jsonio.loads(self.payload)
         return item
 
-    def plain_text(self) -> str | None:
-        """The text of a message that has only a role and a string, which most have. It is the same in any protocol."""
-        item = jsonio.loads_loosely(self.payload)
-        content = item.get("content") if len(item) == 2 and self.role <= Role.ASSISTANT else None
-        return content if isinstance(content, str) else None
+
+Path = Sequence[Message]
 
 
 def digest(data: bytes) -> bytes:
@@ -41,50 +49,102 @@ def digest(data: bytes) -> bytes:
 
 
 def root_id(protocol: str) -> bytes:
-    """Each protocol has its own tree, so a branch never mixes message formats."""
+    """The parent of a first message. Each protocol has its own, so a path never mixes message formats."""
     return digest(protocol.encode())
 
 
-def link(parent: bytes, content: Content) -> bytes:
+def message_id(parent: bytes, content: Content) -> bytes:
     return digest(parent + content.normal_form())
 
 
-def tip_id(path: Sequence[Message], protocol: str) -> bytes:
+def last_id(path: Path, protocol: str) -> bytes:
     return path[-1].id if path else root_id(protocol)
 
 
-def holds(path: Sequence[Message], length: int, node_id: bytes) -> bool:
-    """Whether the first `length` messages of the path are the ones that end in this ID."""
-    return 0 < length <= len(path) and path[length - 1].id == node_id
+def starts_with(path: Path, length: int, last: bytes) -> bool:
+    """Whether the first `length` messages of the path are the ones that end in the ID `last`."""
+    return 0 < length <= len(path) and path[length - 1].id == last
 
 
-def not_among(path: Sequence[Message], known: Container[bytes], end: int | None = None) -> list[Message]:
+def contains(path: Path, message: Message) -> bool:
+    return starts_with(path, message.index + 1, message.id)
+
+
+def total_tokens(messages: Iterable[Message]) -> int:
+    return sum(map(attrgetter("tokens"), messages))
+
+
+def unknown_tail(path: Path, known_ids: Container[bytes], end: int | None = None) -> list[Message]:
     """The messages before `end` whose IDs are not known. A known one's ancestors are known too, so these come last."""
-    start = end = len(path) if end is None else end
-    while start and path[start - 1].id not in known:
+    end = len(path) if end is None else end
+    start = end
+    while start and path[start - 1].id not in known_ids:
         start -= 1
     return list(path[start:end])
 
 
-def grow(path: list[Message], item: Object, content: Content, protocol: str, read: Read, count: Count) -> None:
-    parent = tip_id(path, protocol)
-    payload = jsonio.compact(item)
-    sizes = content.tokens(count), content.estimated(), _reach(path, content, read)
-    path.append(Message(link(parent, content), parent, len(path), content.role, *sizes, payload, hash(payload)))
+@dataclass(frozen=True, slots=True)
+class MessageReader:
+    """Reads and counts the messages of one protocol."""
 
+    protocol: str
+    read: Callable[[Object], Content]  # raises ValueError for what is not a message
+    count: CountTokens
 
-def _reach(path: list[Message], content: Content, read: Read) -> int:
-    """A result reaches back to the nearest call with its ID. One with no call holds on to its neighbour."""
-    if not path:
-        return 0
-    if content.role not in RESULTS:
-        return int(content.continues and path[-1].role is Role.ASSISTANT)
-    wanted, depends_on, users = content.ids(Kind.RESULT), 1, 0
-    for node in reversed(path[-_CALL_SEARCH:]):
-        users += node.role is Role.USER
-        if not wanted or users > 2:
-            break
-        if node.role is Role.ASSISTANT and (found := wanted & read(node.item()).ids(Kind.CALL)):
-            wanted -= found
-            depends_on = len(path) - node.depth
-    return depends_on
+    def content(self, message: Message) -> Content:
+        return self.read(message.item())
+
+    def text(self, message: Message) -> str:
+        return self.simple_text(message) or self.content(message).text()
+
+    def simple_text(self, message: Message) -> str | None:
+        """The text of a message that has only a role and a string. Most do, and this is quicker than reading it."""
+        if message.role in RESULT_ROLES:
+            return None
+        item = jsonio.loads_loosely(message.payload)
+        text = item.get("content")
+        return text if len(item) == 2 and isinstance(text, str) else None
+
+    def new_message(self, path: Path, item: Object, content: Content) -> Message:
+        """The message that follows the path."""
+        parent = last_id(path, self.protocol)
+        payload = jsonio.compact(item)
+        return Message(
+            id=message_id(parent, content),
+            parent=parent,
+            index=len(path),
+            role=content.role,
+            tokens=content.tokens(self.count),
+            estimated_tokens=content.estimated_tokens(),
+            depends_on=self._depends_on(path, content),
+            payload=payload,
+            fingerprint=hash(payload),
+        )
+
+    def extended(self, path: Path, items: Iterable[Object]) -> tuple[Message, ...]:
+        longer = list(path)
+        for item in items:
+            longer.append(self.new_message(longer, item, self.read(item)))
+        return tuple(longer)
+
+    def _depends_on(self, path: Path, content: Content) -> int:
+        """A result depends on all that lies between it and its call, and an item of a reply on the item before."""
+        if not path:
+            return 0
+        if content.role not in RESULT_ROLES:
+            return 1 if content.continues and path[-1].role is Role.ASSISTANT else 0
+
+        distance = 1  # a result with no call holds on to its neighbour, so that no cut makes it the first message
+        unanswered = content.ids(Kind.RESULT)
+        user_messages = 0
+        for message in reversed(path[-_CALL_SEARCH_MESSAGES:]):
+            if message.role is Role.USER:
+                user_messages += 1
+            if not unanswered or user_messages > _CALL_SEARCH_USER_MESSAGES:
+                break
+            if message.role is Role.ASSISTANT:
+                answered = unanswered & self.content(message).ids(Kind.CALL)
+                if answered:
+                    unanswered -= answered
+                    distance = len(path) - message.index
+        return distance

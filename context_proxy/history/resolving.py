@@ -1,204 +1,209 @@
-"""Whose history is it? Reads a request's messages against what is stored. docs/conversations.md has the rules."""
+"""Works out a request's whole history, from its messages and the stored conversation.
 
-from collections.abc import Sequence
+Clients send history in three ways: all of it, only the new messages, or a window that drops the oldest. They also edit,
+regenerate, and send side requests under a chat's ID. A request does not say which it is doing, so it is compared with
+what is stored. `_Resolver.resolve` tries one case after another, and the first that applies decides:
+
+- the request's whole path, with any messages restored from the store;
+- whether that path becomes the newest branch, which is what a later turn appends to and what an export holds;
+- what has been learned of the client's style, which helps to read its next request.
+
+docs/conversations.md gives the same rules for users.
+"""
+
 from dataclasses import dataclass
 from enum import Enum
-from itertools import compress
-from operator import attrgetter, ne
 
-from context_proxy.errors import ProxyError, invalid
-from context_proxy.history.content import SPEECH, Content, Count, Role
+from context_proxy.errors import ProxyError
+from context_proxy.history.content import USER_ROLES, Role
 from context_proxy.history.conversation import ClientStyle, Conversation
-from context_proxy.history.messages import Message, Read, digest, grow, holds, link, root_id, tip_id
-from context_proxy.text import jsonio
-from context_proxy.text.jsonio import Object
+from context_proxy.history.incoming import IncomingMessages
+from context_proxy.history.matching import Window, find_window, follow
+from context_proxy.history.messages import Message, Path, contains, starts_with
 
-_RECOUNT_BYTES = 80
-_MOST_RUNS = 64
-_MOST_EDITS = 4  # more lone messages than this were turns, and not takes of the first message
+# More lone messages than this were turns of a client that appends, and not takes of the first message.
+_MOST_EDITS = 4
+_MESSAGES_PER_EDIT = 8  # a bound on the items of a message and its reply
 
 
-class Mode(Enum):
+class HistoryMode(Enum):
     AUTO = "auto"
     FULL = "full"
     APPEND = "append"
-    IMPLIED = "implied"  # full, because the client gave no X-Conversation-Id; it may still send side requests
+    IMPLIED = "implied"  # `auto` with no X-Conversation-Id: the client resends its history, but may send side requests
 
 
-class IncomingMessages:
-    """A request's messages after its leading system ones. Each is read only if its fingerprint is not known."""
+class Case(Enum):
+    """How a request was read."""
 
-    def __init__(self, items: list[Object], protocol: str, read: Read, count: Count, field: str, skip: int = 0) -> None:
-        self.items, self.protocol, self.read, self.count = items, protocol, read, count
-        self.marks = jsonio.fingerprints(items)
-        self._field, self._skip = field, skip
-        self._contents: dict[int, Content] = {}
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def content(self, index: int) -> Content:
-        if index not in self._contents:
-            try:
-                jsonio.check_depth(self.items[index])
-                self._contents[index] = self.read(self.items[index])
-            except ValueError as error:
-                raise invalid(f"{self._field}[{index + self._skip}]", f"is not a valid message: {error}") from None
-        return self._contents[index]
-
-    def has_reply(self) -> bool:
-        return any(self.content(index).role is Role.ASSISTANT for index in range(len(self)))
-
-    def ids(self) -> list[bytes]:
-        ids = [root_id(self.protocol)]
-        for index in range(len(self)):
-            ids.append(link(ids[-1], self.content(index)))
-        return ids[1:]
-
-    def known(self, path: Sequence[Message]) -> int:
-        """How many messages are byte for byte those of the path. This is all that a steady turn pays for."""
-        differing = compress(range(len(self)), map(ne, self.marks, map(attrgetter("seen"), path)))
-        return next(differing, min(len(self), len(path)))
-
-    def matches(self, index: int, node: Message) -> bool:
-        if self.marks[index] == node.seen:
-            return True
-        if link(node.parent, self.content(index)) != node.id:
-            return False
-        node.seen = self.marks[index]
-        if abs(len(jsonio.dumps(self.items[index])) - len(node.payload)) > _RECOUNT_BYTES:
-            node.tokens = self.content(index).tokens(self.count)  # thinking was dropped or added
-        return True
+    APPENDED = "new messages for the end of the newest branch"
+    FOLLOWS_RESPONSE = "new messages after a stored response that the request names"
+    OPENING = "the first request of a conversation, or another take of its only turn"
+    SIDE_REQUEST = "a lone request, such as for a title, from a client that resends its history"
+    RESENT = "a whole history that continues or edits the newest branch"
+    WINDOW = "a history without its oldest messages, which are restored"
+    OWN_BRANCH = "a whole history that starts differently from the newest branch"
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class ResolvedHistory:
-    path: list[Message]  # the whole history of this request
-    restored: int  # how many of those messages came from the store and not from the client
-    habit: ClientStyle
+    case: Case
+    path: tuple[Message, ...]  # the whole history of this request
+    client_style: ClientStyle
+    restored: int = 0  # how many of those messages came from the store, and not from the client
     becomes_head: bool = True
-    appended: bool = False
+
+    @property
+    def needs_store(self) -> bool:
+        """Whether the client has no copy of this history, so that a turn which is not stored is lost."""
+        return self.case in (Case.APPENDED, Case.FOLLOWS_RESPONSE)
 
 
-def read_history(conversation: Conversation, sent: IncomingMessages, mode: Mode, known: int) -> ResolvedHistory:
-    """`known` is `sent.known(conversation.branch)`."""
-    state = conversation.state
-    branch = conversation.branch if state.protocol == sent.protocol else []
-    if mode is Mode.APPEND:
-        return _append(conversation, sent, state.habit)
-    stored = _follow(conversation, sent, branch[:known], 0)
-    replied = any(node.role is Role.ASSISTANT for node in stored) or sent.has_reply()
-    if not replied:
-        only_turn = len(stored) == len(sent) and _is_first_turn(stored, branch)
-        if only_turn or not conversation.branch or mode is Mode.FULL:
-            return ResolvedHistory(extend(stored, sent, 0), 0, state.habit)
-        if mode is Mode.AUTO and state.habit is not ClientStyle.RESENDS:
-            return _append(conversation, sent, ClientStyle.GUESSED)
-        return ResolvedHistory(extend(stored, sent, 0), 0, state.habit, becomes_head=False)
-    if not conversation.branch:
-        asked = (index for index in range(len(sent) - 1) if sent.content(index).role is Role.USER)
-        greeting_only = next(asked, None) is None
-        return ResolvedHistory(extend(stored, sent, 0), 0, state.habit if greeting_only else ClientStyle.RESENDS)
-    same_start = bool(stored) and holds(branch, 1, stored[0].id)
-    if mode is Mode.FULL or (same_start and holds(stored, len(branch), state.head)):
-        return ResolvedHistory(extend(stored, sent, 0), 0, ClientStyle.RESENDS)
-    extends_stored = any(node.role is Role.ASSISTANT for node in stored)
-    if mode is Mode.AUTO and (same_start or not extends_stored) and (dropped := _find_run(conversation, sent)):
-        front, run = dropped
-        # A window may open on the words of the first message. It is told from an edit by running on to the last reply.
-        if not same_start or (run[-1].id == state.head and len(run) > len(stored)):
-            return _restore(conversation, sent, stored, front, run)
-    if same_start:
-        return ResolvedHistory(extend(stored, sent, 0), 0, ClientStyle.RESENDS)
-    # A branch of its own. It becomes the newest only once a person goes on with it, which a side task never shows.
-    spoken = sent.content(len(sent) - 1).role in SPEECH
-    goes_on = extends_stored and spoken and (mode is Mode.IMPLIED or state.habit is ClientStyle.RESENDS)
-    return ResolvedHistory(extend(stored, sent, 0), 0, state.habit, becomes_head=goes_on or _quotes_head(branch, sent))
-
-
-def _restore(
-    conversation: Conversation, sent: IncomingMessages, stored: list[Message], front: list[Message], run: list[Message]
+def resolve_history(
+    conversation: Conversation, incoming: IncomingMessages, mode: HistoryMode, identical: int
 ) -> ResolvedHistory:
-    habit = conversation.state.habit
-    questions = [node.depth for node in conversation.branch[: _MOST_EDITS * 8] if node.role is Role.USER]
-    if habit is ClientStyle.GUESSED and len(questions) <= _MOST_EDITS and questions[-1:] == [run[0].depth]:
-        return ResolvedHistory(
-            extend(stored, sent, 0), 0, ClientStyle.RESENDS
-        )  # that turn was an edit of the first message
-    path = _follow(conversation, sent, front + run, len(front))
-    # A client that appends may repeat the last reply's tool calls beside their results. That is no resent history.
-    resends = any(node.role is Role.USER for node in run)
-    return ResolvedHistory(extend(path, sent, len(front)), len(front), ClientStyle.RESENDS if resends else habit)
+    """`identical` is `incoming.identical_prefix(conversation.branch_as_sent)`, which the caller has at hand."""
+    if mode is HistoryMode.APPEND:
+        return _append(conversation, incoming, conversation.state.client_style)
+    return _Resolver(conversation, incoming, mode, identical).resolve()
 
 
-def read_after(conversation: Conversation, sent: IncomingMessages, node_id: bytes) -> ResolvedHistory:
+def resolve_after(conversation: Conversation, incoming: IncomingMessages, message_id: bytes) -> ResolvedHistory:
     """New messages that name the one they follow."""
-    front = conversation.path(node_id)
-    restored = len(front)
-    return ResolvedHistory(extend(front, sent, restored), restored, conversation.state.habit)
+    stored = conversation.path_to(message_id)
+    path = incoming.complete(stored, restored=len(stored))
+    return ResolvedHistory(Case.FOLLOWS_RESPONSE, path, conversation.state.client_style, restored=len(stored))
 
 
-def extend(path: list[Message], sent: IncomingMessages, restored: int) -> list[Message]:
-    for index in range(len(path) - restored, len(sent)):
-        grow(path, sent.items[index], sent.content(index), sent.protocol, sent.read, sent.count)
-    return path
-
-
-def _append(conversation: Conversation, sent: IncomingMessages, habit: ClientStyle) -> ResolvedHistory:
-    branch, protocol = conversation.branch, conversation.state.protocol
-    if branch and protocol != sent.protocol:
-        problem = f"This conversation is held in the '{protocol}' protocol, so '{sent.protocol}' messages cannot be"
-        raise ProxyError(400, "protocol_mismatch", f"{problem} appended. Send the whole history, or use a new ID.")
-    return ResolvedHistory(extend(list(branch), sent, len(branch)), len(branch), habit, appended=True)
-
-
-def _follow(conversation: Conversation, sent: IncomingMessages, path: list[Message], restored: int) -> list[Message]:
-    """Extend the path along stored messages for as long as they are the request's."""
+def _append(conversation: Conversation, incoming: IncomingMessages, client_style: ClientStyle) -> ResolvedHistory:
     branch = conversation.branch
-    for index in range(len(path) - restored, len(sent)):
-        parent = tip_id(path, sent.protocol)
-        node = branch[len(path)] if len(path) < len(branch) else None
-        if not (node and node.parent == parent and sent.matches(index, node)):
-            node = conversation.nodes.get(link(parent, sent.content(index)))
-            if not (node and sent.matches(index, node)):
-                break
-        path.append(node)
-    return path
+    held_in, sent_in = conversation.state.protocol, incoming.reader.protocol
+    if branch and held_in != sent_in:
+        raise ProxyError(
+            400,
+            "protocol_mismatch",
+            f"This conversation is held in the '{held_in}' protocol, so '{sent_in}' messages cannot be appended. "
+            "Send the whole history, or use a new ID.",
+        )
+    path = incoming.complete(branch, restored=len(branch))
+    return ResolvedHistory(Case.APPENDED, path, client_style, restored=len(branch))
 
 
-def _is_first_turn(stored: list[Message], branch: list[Message]) -> bool:
-    asked = not stored or holds(branch, len(stored), stored[-1].id)
-    return asked and all(node.role is Role.ASSISTANT for node in branch[len(stored) :])
+def _has_reply(messages: Path) -> bool:
+    return any(message.role is Role.ASSISTANT for message in messages)
 
 
-def _find_run(conversation: Conversation, sent: IncomingMessages) -> tuple[list[Message], list[Message]] | None:
-    """The longest stored run, with a reply in it, that the request opens with; and the messages before that run."""
-    first, role = sent.content(0).normal_form(), sent.content(0).role
-    for branch in _branches(conversation, sent.protocol):
-        best: list[Message] = []
-        starts = [node for node in branch[1:] if node.role is role and digest(node.parent + first) == node.id]
-        likeliest = len(branch) + 1 - len(sent)  # where it would start if it held one new message
-        for start in sorted(starts, key=lambda node: (abs(node.depth - likeliest), -node.depth))[:_MOST_RUNS]:
-            run = []
-            for index, node in enumerate(branch[start.depth : start.depth + len(sent)]):
-                if not sent.matches(index, node):
-                    break
-                run.append(node)
-            if len(run) > len(best) and any(node.role is Role.ASSISTANT for node in run):
-                best = run
-            if len(best) >= len(sent) - 1 > 0:
-                break
-        if best:
-            return branch[: best[0].depth], best
-    return None
+class _Resolver:
+    def __init__(
+        self, conversation: Conversation, incoming: IncomingMessages, mode: HistoryMode, identical: int
+    ) -> None:
+        self._conversation = conversation
+        self._incoming = incoming
+        self._mode = mode
+        self._style = conversation.state.client_style
+        # A branch in another protocol has nothing in common with this request.
+        self._newest = conversation.branch if conversation.state.protocol == incoming.reader.protocol else ()
+        # The request's first messages, as far as they are stored on any branch.
+        self._stored = follow(conversation, incoming, conversation.branch_as_sent[:identical])
+        self._has_stored_reply = _has_reply(self._stored)
+        self._has_same_start = bool(self._stored) and contains(self._newest, self._stored[0])
 
+    def resolve(self) -> ResolvedHistory:
+        if not self._has_stored_reply and not self._incoming.has_reply():
+            return self._opening() or self._appended_on_a_guess() or self._side_request()
+        return self._first_history() or self._continued() or self._window() or self._edited() or self._own_branch()
 
-def _branches(conversation: Conversation, protocol: str) -> list[list[Message]]:
-    root = root_id(protocol)
-    return [path for path in (conversation.branch, *conversation.other_branches()) if path and path[0].parent == root]
+    # Requests that hold no reply.
 
+    def _opening(self) -> ResolvedHistory | None:
+        if self._mode is HistoryMode.FULL or not self._conversation.branch or self._repeats_the_only_turn():
+            return self._whole(Case.OPENING, self._style)
+        return None
 
-def _quotes_head(branch: list[Message], sent: IncomingMessages) -> bool:
-    """Whether the request's latest reply is the newest branch's: the same chat, with its start rewritten."""
-    replies = (index for index in reversed(range(len(sent))) if sent.content(index).role is Role.ASSISTANT)
-    return bool(branch) and sent.matches(next(replies), branch[-1])
+    def _appended_on_a_guess(self) -> ResolvedHistory | None:
+        """It could also be an edit of the first message. `_window` puts that right when the history is resent."""
+        if self._mode is HistoryMode.AUTO and self._style is not ClientStyle.RESENDS:
+            return _append(self._conversation, self._incoming, ClientStyle.GUESSED)
+        return None
+
+    def _side_request(self) -> ResolvedHistory:
+        return self._whole(Case.SIDE_REQUEST, self._style, becomes_head=False)
+
+    # Requests that hold a reply.
+
+    def _first_history(self) -> ResolvedHistory | None:
+        """Nothing is stored yet. A reply with no question before it is a greeting, which says nothing of the style."""
+        if self._conversation.branch:
+            return None
+        earlier = range(len(self._incoming) - 1)
+        has_earlier_question = any(self._incoming.content(index).role is Role.USER for index in earlier)
+        return self._whole(Case.OPENING, ClientStyle.RESENDS if has_earlier_question else self._style)
+
+    def _continued(self) -> ResolvedHistory | None:
+        """The usual turn: the whole newest branch, and then something new."""
+        extends_newest = starts_with(self._stored, len(self._newest), self._conversation.state.head)
+        if extends_newest or self._mode is HistoryMode.FULL:
+            return self._whole(Case.RESENT, ClientStyle.RESENDS)
+        return None
+
+    def _window(self) -> ResolvedHistory | None:
+        continues_another_branch = self._has_stored_reply and not self._has_same_start
+        if self._mode is not HistoryMode.AUTO or continues_another_branch:
+            return None
+        window = find_window(self._conversation, self._incoming)
+        if window is None:
+            return None
+        # A window may happen to open on the words of the first message. It is told from an edit by running on to the
+        # last reply.
+        reaches_head = window.run[-1].id == self._conversation.state.head and len(window.run) > len(self._stored)
+        if self._has_same_start and not reaches_head:
+            return None
+        if self._undoes_a_guess(window):
+            return self._whole(Case.RESENT, ClientStyle.RESENDS)
+
+        restored = len(window.dropped)
+        stored = follow(self._conversation, self._incoming, [*window.dropped, *window.run], restored)
+        # A client that appends may repeat the last reply's tool calls beside their results. That is no resent history.
+        resends = any(message.role is Role.USER for message in window.run)
+        style = ClientStyle.RESENDS if resends else self._style
+        return ResolvedHistory(Case.WINDOW, self._incoming.complete(stored, restored), style, restored=restored)
+
+    def _edited(self) -> ResolvedHistory | None:
+        """It starts like the newest branch and then parts from it: an edit, a deletion or a regeneration."""
+        return self._whole(Case.RESENT, ClientStyle.RESENDS) if self._has_same_start else None
+
+    def _own_branch(self) -> ResolvedHistory:
+        """It becomes the newest only once a person goes on with it, which an agent's side task never shows."""
+        ends_with_a_person = self._incoming.content(len(self._incoming) - 1).role in USER_ROLES
+        client_resends = self._mode is HistoryMode.IMPLIED or self._style is ClientStyle.RESENDS
+        goes_on = self._has_stored_reply and ends_with_a_person and client_resends
+        return self._whole(Case.OWN_BRANCH, self._style, becomes_head=goes_on or self._holds_the_newest_reply())
+
+    # What the cases ask.
+
+    def _whole(self, case: Case, style: ClientStyle, *, becomes_head: bool = True) -> ResolvedHistory:
+        return ResolvedHistory(case, self._incoming.complete(self._stored), style, becomes_head=becomes_head)
+
+    def _repeats_the_only_turn(self) -> bool:
+        if len(self._stored) != len(self._incoming):
+            return False
+        if self._stored and not contains(self._newest, self._stored[-1]):
+            return False
+        return all(message.role is Role.ASSISTANT for message in self._newest[len(self._stored) :])
+
+    def _undoes_a_guess(self, window: Window) -> bool:
+        """Whether the history opens with the message that was last appended on a guess, which was then an edit."""
+        if self._style is not ClientStyle.GUESSED:
+            return False
+        opening = self._conversation.branch[: _MOST_EDITS * _MESSAGES_PER_EDIT]
+        questions = [message.index for message in opening if message.role is Role.USER]
+        return 0 < len(questions) <= _MOST_EDITS and questions[-1] == window.run[0].index
+
+    def _holds_the_newest_reply(self) -> bool:
+        """Whether the request's latest reply is the newest branch's: the same chat, with its start rewritten."""
+        if not self._newest:
+            return False
+        for index in reversed(range(len(self._incoming))):
+            if self._incoming.content(index).role is Role.ASSISTANT:
+                return self._incoming.match(index, self._newest[-1]) is not None
+        return False

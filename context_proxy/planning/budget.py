@@ -1,87 +1,112 @@
-"""From a model's window to the room that a history may take."""
+"""From a model's window to the room that a history may take.
+
+    window - reserve for the reply             = the ceiling: past it, a request is refused
+    ceiling - counting margin                  = the budget: what the planner aims under
+    budget - system messages and tools         = the room for the history, its summary and recall
+
+All three are in the proxy's own tokens. `scale` converts them: see calibration.py.
+"""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from context_proxy.planning.calibration import margin_for
+
 UNLIMITED = 2**40
-MARGIN = 0.10
-CALIBRATED_MARGIN = 0.04
-# Calibration may use up the margin and no more, so a server that truncates silently cannot talk us past its window.
-SCALE_RANGE = (1 - CALIBRATED_MARGIN, 5.0)
-CALIBRATION_MINIMUM = 400  # below this, a template's fixed overhead swamps the ratio
+_LARGEST_DEFAULT_RESERVE = 4096
+_TEMPLATE_TOKENS = 32  # left free when `max_tokens` is lowered, for what a template adds
+
+# The default shares of the room. docs/settings.md states them.
+_LARGEST_SUMMARY = 2000
+_USEFUL_SUMMARY = 128
+_LARGEST_RECALL = 4000
+_LARGEST_AGENT_RECALL = 800
 
 
 class Window(NamedTuple):
     tokens: int
-    input_only: bool = False
+    input_only: bool = False  # the reply does not come out of it
 
     def reserve(self, max_tokens: int | None) -> int:
+        """The tokens that are kept free for the reply."""
         if self.input_only:
             return 0
-        return min(self.tokens // 8, 4096) if max_tokens is None else min(max_tokens, self.tokens // 2)
+        if max_tokens is None:
+            return min(self.tokens // 8, _LARGEST_DEFAULT_RESERVE)
+        return min(max_tokens, self.tokens // 2)
+
+
+class PromptRoom(NamedTuple):
+    budget: int
+    ceiling: int
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """Room for the history, its summary and recall, in our own tokens. System messages and tools are taken off."""
+    """What the planner must keep to. System messages and tools are already taken off the tokens."""
 
     tokens: int
     ceiling: int  # the same with no counting margin
     messages: int = UNLIMITED
-    system_messages: int = 0  # leading system messages, which count toward `messages`
-    summary_is_message: bool = True
+    system_messages: int = 0  # how many of `messages` the leading system messages take
+    summary_is_message: bool = True  # or else it is merged into another one
     compress_to: float = 0.5
-    summary: int = 0
-    recall: int = 0
+    summary_tokens: int = 0
+    recall_tokens: int = 0
+
+    def message_count(self, kept: int, cut: int) -> int:
+        """How many messages are forwarded when so many of the history are kept."""
+        summary_messages = 1 if cut and self.summary_is_message else 0
+        return self.system_messages + summary_messages + kept
+
+    def recall_reserve(self, question_tokens: int) -> int:
+        """The room that is set aside for recall. A long question leaves less."""
+        beside_question = self.tokens - self.summary_tokens - question_tokens
+        return max(0, min(self.recall_tokens, beside_question * 2 // 3))
 
 
-def prompt_room(window: Window | None, max_tokens: int | None, cap: int | None, scale: float | None) -> tuple[int, int]:
-    """The budget for the whole prompt, and the size past which it cannot fit."""
+def prompt_room(window: Window | None, max_tokens: int | None, cap: int | None, scale: float | None) -> PromptRoom:
+    """`max_tokens` is the request's limit on its reply, and `cap` is the route's `compression.max_tokens`."""
+    ratio = scale or 1
     budget = ceiling = UNLIMITED
     if window:
-        ceiling = int((window.tokens - window.reserve(max_tokens)) / (scale or 1))
-        budget = int(ceiling * (1 - _margin(scale)))
+        ceiling = int((window.tokens - window.reserve(max_tokens)) / ratio)
+        budget = int(ceiling * (1 - margin_for(scale)))
         if max_tokens is None and not window.input_only:
             # Nobody asked for the default reserve, so it is no reason to refuse a prompt.
-            ceiling = int(window.tokens / (scale or 1)) - 1
+            ceiling = int(window.tokens / ratio) - 1
     if cap:
-        cap = int(cap / max(scale or 1, 1))
+        cap = int(cap / max(ratio, 1))
         budget, ceiling = min(budget, cap), min(ceiling, cap)
-    return budget, ceiling
+    return PromptRoom(budget, ceiling)
 
 
 def summary_share(room: int) -> int:
-    return max(min(room // 9, 2000), min(room // 4, 128), 0)
+    """A ninth of the room; or up to a quarter, where a ninth is too little to say anything."""
+    return max(min(room // 9, _LARGEST_SUMMARY), min(room // 4, _USEFUL_SUMMARY), 0)
 
 
 def recall_share(room: int, tool_traffic: bool) -> int:
     """An agent resends its prompt at every step, so there each recalled token is paid for many times."""
-    return max(0, min(room // 5, 800) if tool_traffic else min(room * 3 // 5, 4000))
+    if tool_traffic:
+        return max(0, min(room // 5, _LARGEST_AGENT_RECALL))
+    return max(0, min(room * 3 // 5, _LARGEST_RECALL))
 
 
-def reply_room(
-    window: Window | None, max_tokens: int | None, implied: int | None, prompt: int, scale: float | None
+def lowered_max_tokens(
+    window: Window | None, *, max_tokens: int | None, implied: int | None, prompt_tokens: int, scale: float | None
 ) -> int | None:
-    """A lower `max_tokens`, where more than the reserve is asked for and the prompt needs some of it."""
-    if not window or window.input_only or (asked := max_tokens or implied or 0) <= window.reserve(max_tokens):
+    """A lower limit on the reply, where more than the reserve is asked for and the prompt needs some of it.
+
+    `implied` is what the transport asks for when the client gave no limit. None means that nothing has to change.
+    """
+    if not window or window.input_only:
         return None
-    left = window.tokens - math.ceil(prompt * (scale or 1) / (1 - _margin(scale))) - 32
-    return max(left, window.reserve(max_tokens)) if left < asked else None
-
-
-def calibrate(scale: float | None, counted: int, reported: int) -> float | None:
-    """Rise at once, since an undercount gets a request refused. Fall by halves, so that one odd `usage` fades."""
-    if counted < CALIBRATION_MINIMUM or reported < counted / 2:
-        return scale
-    ratio = min(max(reported / counted, SCALE_RANGE[0]), SCALE_RANGE[1])
-    return round(ratio if scale is None or ratio > scale else (scale + ratio) / 2, 3)
-
-
-def looks_truncated(counted: int, reported: int, plain_text: bool) -> bool:
-    """Outside Latin script a newer vocabulary can need a third of our count, so the bar is lower there."""
-    return counted >= 1000 and 0 < reported < counted * (0.65 if plain_text else 0.25)
-
-
-def _margin(scale: float | None) -> float:
-    return MARGIN if scale is None else CALIBRATED_MARGIN
+    asked = max_tokens or implied or 0
+    reserve = window.reserve(max_tokens)
+    if asked <= reserve:
+        return None
+    most_prompt_tokens = math.ceil(prompt_tokens * (scale or 1) / (1 - margin_for(scale)))
+    left = window.tokens - most_prompt_tokens - _TEMPLATE_TOKENS
+    return max(left, reserve) if left < asked else None

@@ -1,44 +1,59 @@
-"""Where a history may be cut."""
+"""Where a history may be cut.
 
-from collections.abc import Callable, Iterator, Sequence
+Everything before a cut is folded. Providers refuse a tool result without its call, and many templates refuse a history
+that does not start with a user message. So a cut is allowed only where no kept message depends on a folded one, and:
+
+- before a user message; or
+- between two steps of an agent's turn. The user message that opened the turn is then pinned in front of the rest.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from context_proxy.history.content import SPEECH, Role
-from context_proxy.history.messages import Message
+from context_proxy.history.content import USER_ROLES, Role
+from context_proxy.history.messages import Path
 from context_proxy.planning.checkpoint import Checkpoint
 
 
 class Cut(NamedTuple):
     at: int
     pinned: int | None
-    tokens: int  # of the messages that it keeps
+    tokens: int  # of the messages that it keeps, the pinned one included
     messages: int
 
 
-def safe_cuts(history: Sequence[Message], previous: Checkpoint, size: Callable[[int], int]) -> Iterator[Cut]:
-    """Every allowed cut, from the one that keeps least to the previous one. Only what is kept gets measured.
-
-    No kept message may reach behind the cut, which keeps a call with its results. What is kept starts with a user
-    message: a cut between two steps of a turn pins the message that opened the turn.
-    """
-    tokens, lowest = 0, len(history)
+def safe_cuts(history: Path, previous: Checkpoint, size_of: Callable[[int], int]) -> Iterator[Cut]:
+    """Every allowed cut, from the one that keeps least to the previous one. Only what is kept gets measured."""
+    tokens = 0
+    earliest_needed = len(history)
     opener: int | None = len(history)
-    for index in range(len(history) - 1, previous.cut - 1, -1):
-        node = history[index]
-        tokens += size(index)
-        lowest = min(lowest, index - node.depends_on)
+    for index in reversed(range(previous.cut, len(history))):
+        message = history[index]
+        tokens += size_of(index)
+        earliest_needed = min(earliest_needed, index - message.depends_on)
         if opener is not None and opener >= index:
-            earlier = (i for i in range(index - 1, previous.cut - 1, -1) if history[i].role in SPEECH)
-            opener = next(earlier, previous.pinned)
+            opener = _user_message_before(history, index, previous)
+
         if index == previous.cut:
             pinned = previous.pinned
-        elif lowest < index:
+        elif earliest_needed < index:
             continue
-        elif node.role is Role.USER:
+        elif message.role is Role.USER:
             pinned = None
-        elif node.role is Role.ASSISTANT and history[index - 1].role is not Role.USER:
+        elif message.role is Role.ASSISTANT and history[index - 1].role is not Role.USER:
             pinned = opener
         else:
             continue
-        extra = 0 if pinned is None else size(pinned)
-        yield Cut(index, pinned, tokens + extra, len(history) - index + (pinned is not None))
+
+        kept = len(history) - index
+        if pinned is None:
+            yield Cut(index, None, tokens, kept)
+        else:
+            yield Cut(index, pinned, tokens + size_of(pinned), kept + 1)
+
+
+def _user_message_before(history: Path, end: int, previous: Checkpoint) -> int | None:
+    for index in reversed(range(previous.cut, end)):
+        if history[index].role in USER_ROLES:
+            return index
+    return previous.pinned

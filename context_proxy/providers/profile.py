@@ -1,59 +1,105 @@
-"""What is believed of a model, and how a refusal changes that. A belief may make a prompt smaller, but only a window
-that someone has named, and a count that the provider made of this very request, may get it refused."""
+"""What is believed of a model, and how a refusal changes that.
 
-from typing import NamedTuple
+Any belief may make a prompt smaller. But the proxy refuses a request only on firm ground: a window that the settings,
+the model table or the provider has named, and a count that the provider made of this very request.
+"""
 
-from context_proxy.planning.budget import SCALE_RANGE, Window, prompt_room
-from context_proxy.providers.refusals import Overflow, Quirk
+from dataclasses import dataclass, replace
+
+from context_proxy.planning.budget import PromptRoom, Window, prompt_room
+from context_proxy.planning.calibration import LARGEST_SCALE
+from context_proxy.providers.refusals import BrokenRule, Overflow, Quirk
 
 SMALLEST_WINDOW = 64
 
+# With no numbers to go by, each refusal shrinks the prompt by a large step, so that a few attempts are enough.
+_FIRST_GUESS_SHARE = 0.8
+_LATER_GUESS_SHARE = 0.55
+_SCALE_STEP = 1.3
 
-class ModelProfile(NamedTuple):
-    named: Window | None = None  # by the settings, the model table or the provider
-    guess: int | None = None  # a smaller window, from refusals that had no numbers
+
+@dataclass(frozen=True, slots=True)
+class ModelProfile:
+    named_window: Window | None = None
+    guessed_window: int | None = None  # a smaller one, from refusals that had no numbers
     quirks: frozenset[Quirk] = frozenset()
-    scale: float | None = None
-    measured: bool = False  # the scale comes from the provider's count of this request
+    scale: float | None = None  # the provider's count over ours
+    scale_is_measured: bool = False  # it comes from the provider's count of this request
+    from_echo: bool = False  # some of this rests on words that the request itself held, so it must not be kept
 
     @property
     def window(self) -> Window | None:
-        return Window(self.guess) if self.guess and not (self.named and self.named.tokens < self.guess) else self.named
+        """The window to plan for."""
+        named, guessed = self.named_window, self.guessed_window
+        if guessed and (named is None or guessed <= named.tokens):
+            return Window(guessed)
+        return named
 
-    def room(self, max_tokens: int | None, cap: int | None) -> tuple[int, int]:
-        """The budget for the whole prompt, and the size past which it is refused."""
-        budget, ceiling = prompt_room(self.window, max_tokens, cap, self.scale)
-        if self.guess or not (self.measured or self.scale is None or self.scale <= 1):
-            ceiling = prompt_room(self.named, max_tokens, cap, self.scale if self.measured else None)[1]
-        return budget, ceiling
+    @property
+    def measured_scale(self) -> float | None:
+        return self.scale if self.scale_is_measured else None
+
+    def room(self, max_tokens: int | None, cap: int | None) -> PromptRoom:
+        room = prompt_room(self.window, max_tokens, cap, self.scale)
+        scale_is_a_belief = not self.scale_is_measured and (self.scale or 1) > 1
+        if self.guessed_window or scale_is_a_belief:
+            firm = prompt_room(self.named_window, max_tokens, cap, self.measured_scale)
+            return PromptRoom(budget=room.budget, ceiling=firm.ceiling)
+        return room
 
     def placement(self, configured: str) -> str:
+        """Where the summary goes, given the route's `summary.placement`."""
         if Quirk.NO_SYSTEM in self.quirks:
             return "user"
-        return "merged" if Quirk.ONE_SYSTEM in self.quirks and configured == "system" else configured
+        if Quirk.ONE_SYSTEM in self.quirks and configured == "system":
+            return "merged"
+        return configured
 
-    def after_quirk(self, quirk: Quirk) -> "ModelProfile":
-        """A template that also refuses the merged message takes no system message at all."""
-        again = quirk is Quirk.ONE_SYSTEM and quirk in self.quirks
-        return self._replace(quirks=self.quirks | {Quirk.NO_SYSTEM if again else quirk})
+    def after_broken_rule(self, refusal: BrokenRule) -> "ModelProfile":
+        quirk = refusal.quirk
+        if quirk is Quirk.ONE_SYSTEM and quirk in self.quirks:
+            quirk = Quirk.NO_SYSTEM  # it refused the merged message too
+        return replace(self, quirks=self.quirks | {quirk}, from_echo=self.from_echo or refusal.echoed)
 
-    def after_overflow(self, overflow: Overflow, forwarded: int, max_tokens: int | None) -> "ModelProfile":
+    def after_overflow(self, overflow: Overflow, *, forwarded: int, max_tokens: int | None) -> "ModelProfile":
         """Take the provider's numbers. Where they are missing, or explain nothing, aim well below what was refused."""
-        known, size = self, overflow.window or 0
-        named = Window(size, overflow.input_only) if size >= SMALLEST_WINDOW else None
-        if named and (not self.named or named < self.named):
-            known = known._replace(named=named)
-        if overflow.prompt and overflow.prompt > forwarded * (self.scale or 1):
-            scale = min(round(overflow.prompt / forwarded + 0.001, 3), SCALE_RANGE[1])
-            known = known._replace(scale=scale, measured=True)
-        if known != self and forwarded > known.room(max_tokens, None)[0]:
-            return known
-        reply_too_long = named and forwarded * (known.scale or 1) + (max_tokens or 0) > named.tokens and known != self
-        if reply_too_long or (named and 0 < (overflow.prompt or 0) < named.tokens):
-            return known  # the prompt fits, so it is max_tokens that was refused
-        if named and (scale := (known.scale or 1) * 1.3) <= SCALE_RANGE[1]:
-            at_least = (named.tokens - named.reserve(max_tokens)) / forwarded * 1.1
-            return known._replace(scale=round(min(max(scale, at_least), SCALE_RANGE[1]), 3), measured=False)
-        refused = forwarded * (known.scale or 1) + (max_tokens or 0)
-        guess = int(refused * (0.55 if self.guess else 0.8))
-        return known._replace(guess=guess) if guess >= SMALLEST_WINDOW else known
+        stated = None
+        if overflow.window and overflow.window >= SMALLEST_WINDOW:
+            stated = Window(overflow.window, overflow.input_only)
+        informed = self._with_numbers(stated, overflow.prompt, forwarded)
+        if informed != self and informed._explains(stated, forwarded, max_tokens):
+            result = informed
+        elif stated and overflow.prompt and overflow.prompt < stated.tokens:
+            result = informed  # the prompt fits, so it is max_tokens that was refused
+        else:
+            result = informed._aiming_lower(stated, forwarded, max_tokens)
+        return replace(result, from_echo=self.from_echo or overflow.echoed)
+
+    def _with_numbers(self, stated: Window | None, prompt: int | None, forwarded: int) -> "ModelProfile":
+        profile = self
+        if stated and (self.named_window is None or stated < self.named_window):
+            profile = replace(profile, named_window=stated)
+        if prompt and prompt > forwarded * (self.scale or 1):
+            scale = min(round(prompt / forwarded + 0.001, 3), LARGEST_SCALE)  # rounded up
+            profile = replace(profile, scale=scale, scale_is_measured=True)
+        return profile
+
+    def _explains(self, stated: Window | None, forwarded: int, max_tokens: int | None) -> bool:
+        """Whether the refused request would not have been sent like that under this profile."""
+        if forwarded > self.room(max_tokens, None).budget:
+            return True
+        return stated is not None and self._with_reply(forwarded, max_tokens) > stated.tokens
+
+    def _aiming_lower(self, stated: Window | None, forwarded: int, max_tokens: int | None) -> "ModelProfile":
+        scale = (self.scale or 1) * _SCALE_STEP
+        if stated and scale <= LARGEST_SCALE:
+            # The window is right, so it is our count that is too low.
+            overflowing_scale = (stated.tokens - stated.reserve(max_tokens)) / forwarded
+            scale = min(max(scale, overflowing_scale * 1.1), LARGEST_SCALE)
+            return replace(self, scale=round(scale, 3), scale_is_measured=False)
+        share = _LATER_GUESS_SHARE if self.guessed_window else _FIRST_GUESS_SHARE
+        guess = int(self._with_reply(forwarded, max_tokens) * share)
+        return replace(self, guessed_window=guess) if guess >= SMALLEST_WINDOW else self
+
+    def _with_reply(self, forwarded: int, max_tokens: int | None) -> float:
+        return forwarded * (self.scale or 1) + (max_tokens or 0)

@@ -15,6 +15,7 @@ import re
 from collections.abc import AsyncIterator
 from typing import Any
 
+from context_proxy.concurrency.threads import run_heavy
 from context_proxy.errors import UpstreamError
 from context_proxy.protocols import sse
 from context_proxy.providers import bridging, litellm_errors, wire
@@ -65,7 +66,7 @@ class LiteLLMTransport:
 
     def load(self) -> asyncio.Future[Any]:
         if self._module is None:
-            self._module = asyncio.ensure_future(asyncio.to_thread(self._importer))
+            self._module = asyncio.ensure_future(run_heavy(self._importer))
         return self._module
 
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:

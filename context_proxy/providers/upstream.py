@@ -2,13 +2,12 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from context_proxy.errors import ProxyError
 from context_proxy.planning.budget import Window
 from context_proxy.providers.prices import Prices
 from context_proxy.settings.schema import Route
-from context_proxy.text.jsonio import Object
 
 Headers = list[tuple[str, str]]
 
@@ -41,6 +40,10 @@ class Target:
         """The key under which a learned window or quirk is kept. A change to the model or window starts afresh."""
         return f"{self.route.name} {self.provider}/{self.model} {self.route.context_window or ''}"
 
+    def account(self, caller: "Caller") -> tuple[str, str]:
+        """The key under which failures are counted. One caller's bad key must not stop the calls of others."""
+        return self.subject, caller.tenant if self.route.forward_key else ""
+
     def relays(self, protocol: str) -> bool:
         """Whether a request in this protocol goes straight to the upstream, without LiteLLM."""
         return self.direct and (protocol in self.protocols or protocol == "embeddings")
@@ -50,6 +53,7 @@ class Caller(NamedTuple):
     tenant: str
     headers: Mapping[str, str] = {}
     provider_key: str | None = None  # for routes that pass the caller's own key on
+    user: str | None = None  # the end user on whose behalf the tenant calls
 
 
 @dataclass(slots=True)
@@ -60,17 +64,3 @@ class UpstreamResponse:
     chunks: AsyncIterator[bytes] | None = None  # an event stream, in place of the body
     close: Callable[[], Awaitable[None]] | None = None
     error: ProxyError | None = None  # a refusal that is not yet in the shape of the caller's protocol
-
-
-class Upstreams(Protocol):
-    @property
-    def ready(self) -> bool: ...
-
-    def resolve(self, name: str) -> Target:
-        """Raises ProxyError for a model that no route serves."""
-
-    async def window(self, target: Target, ask: bool = True) -> Window | None:
-        """The configured window, or the model table's, or the one that the upstream lists or last listed."""
-
-    async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
-        """Returns any HTTP reply, even a refusal. If none comes, this call or its chunks raise UpstreamError."""

@@ -1,40 +1,53 @@
-"""Taking turns across processes, without holding a database connection meanwhile."""
+"""Taking turns across processes, without holding a database connection meanwhile.
+
+A lease is a row that names its holder and runs out after a few seconds. The holder renews it for as long as it works,
+so a process that dies keeps the others waiting only briefly. Leases save work and keep turns in order, but nothing is
+lost without them: commits check for conflicts by themselves.
+"""
 
 import asyncio
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from context_proxy.concurrency.background import Background
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.messages import digest
-from context_proxy.service.means import Means
+from context_proxy.store.rows import LeaseId
+from context_proxy.store.sql import SqlStore
+from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text import jsonio
 
 LEASE_SECONDS = 6.0  # so long does a dead holder keep the others waiting
+_FIRST_POLL_SECONDS = 0.005
+_LONGEST_POLL_SECONDS = 0.2
 
 
 @dataclass(slots=True)
 class Lease:
-    name: str
-    holder: str
-    failure: StoreError | None = None  # with the store down, only this process is kept out
+    id: LeaseId
     held: bool = False  # a commit may give it back before the block ends
+    failure: StoreError | None = None  # with the store down, only this process is kept out
     renewal: asyncio.TimerHandle | None = None
 
 
 class Leases:
-    def __init__(self, means: Means) -> None:
-        self._store, self._background = means.store, means.background
+    def __init__(self, store: SqlStore, background: Background, observer: Observer) -> None:
+        self._store = store
+        self._background = background
+        self._observer = observer
         self._holder = secrets.token_hex(8)
+        # All tasks of a process are one holder, so they take turns among themselves first.
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @asynccontextmanager
     async def hold(self, purpose: str, key: ConversationKey) -> AsyncIterator[Lease]:
-        lease = Lease(digest(jsonio.dumps([purpose, *key])).hex(), self._holder)
-        async with self._locks.setdefault(lease.name, asyncio.Lock()):
+        name = digest(jsonio.dumps([purpose, key.tenant, key.name])).hex()
+        lease = Lease(LeaseId(name, self._holder))
+        async with self._locks.setdefault(name, asyncio.Lock()):
             await self._acquire(lease)
             try:
                 yield lease
@@ -45,13 +58,14 @@ class Leases:
                     await self._background.finish(self._release(lease))
 
     async def _acquire(self, lease: Lease) -> None:
-        pause = 0.005
+        pause = _FIRST_POLL_SECONDS
         try:
-            while not await self._store.lease(lease.name, lease.holder, LEASE_SECONDS):
+            while not await self._store.take_lease(lease.id, LEASE_SECONDS):
                 await asyncio.sleep(pause)
-                pause = min(pause * 1.5, 0.2)
+                pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
         except StoreError as error:
             lease.failure = error
+            self._report(error, "A lease could not be taken.")
         else:
             lease.held = True
             self._renew_later(lease)
@@ -61,12 +75,20 @@ class Leases:
         lease.renewal = loop.call_later(LEASE_SECONDS / 3, lambda: self._background.start(self._renew(lease)))
 
     async def _renew(self, lease: Lease) -> None:
-        if lease.held:
-            self._renew_later(lease)
-            with suppress(StoreError):
-                await self._store.lease(lease.name, lease.holder, LEASE_SECONDS)
+        if not lease.held:
+            return
+        self._renew_later(lease)
+        try:
+            await self._store.take_lease(lease.id, LEASE_SECONDS)
+        except StoreError as error:
+            self._report(error, "A lease could not be renewed.")
 
     async def _release(self, lease: Lease) -> None:
         lease.held = False
-        with suppress(StoreError):  # it runs out by itself
-            await self._store.release(lease.name, lease.holder)
+        try:
+            await self._store.release_lease(lease.id)
+        except StoreError as error:
+            self._report(error, "A lease is left to run out.")
+
+    def _report(self, error: StoreError, consequence: str) -> None:
+        self._observer.degraded(DegradedMode.STORE, "", f"{error.message} {consequence}")

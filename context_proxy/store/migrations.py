@@ -1,4 +1,13 @@
-"""The store's format. Its version is the number of migrations applied. A released migration is never changed."""
+"""The store's format. Its version is the number of migrations applied. A released migration is never changed.
+
+Some names in the tables differ from those in the code:
+
+    node        a message's ID                      preamble    a request's system messages, or their hash
+    depth       a message's index                   habit       `ClientStyle`
+    reach       `Message.depends_on`                cp_handles  `ResponseRef`
+    owed_*      summariser spend that the next      cp_lessons  `LearnedLimits`
+                request will be charged for
+"""
 
 from collections.abc import Mapping
 
@@ -50,6 +59,8 @@ MIGRATIONS = [
         subject TEXT NOT NULL, name TEXT NOT NULL, value BIGINT NOT NULL, expires $FLOAT NOT NULL,
         PRIMARY KEY (subject, name))
     """,
+    # From version 2 on, checkpoints name their layout's version, which earlier releases cannot read.
+    "CREATE INDEX cp_conversations_empty ON cp_conversations (updated) WHERE messages = 0",
 ]
 OWNED_TABLES = ("cp_messages", "cp_preambles", "cp_summaries", "cp_requests", "cp_anchors", "cp_handles", "cp_vectors")
 

@@ -1,47 +1,62 @@
-"""Durable state. Every method raises StoreError while the store is full, locked, gone or unreachable."""
+"""What goes into the store and comes out of it, besides a conversation's own logs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from context_proxy.engine.ledger import RequestRecord, Spend
-from context_proxy.history.conversation import Changes, ConversationKey, ConversationState
+from context_proxy.history.conversation import ConversationState, SystemPrompt
 from context_proxy.history.messages import Message
-from context_proxy.summaries.tree import Summary
+from context_proxy.history.records import RequestRecord
 
 
 class ResponseRef(NamedTuple):
-    """A provider's ID for a reply or one of its items, by which a later request may name it."""
+    """A provider's ID for a response or one of its items, by which a later request may name it."""
 
     id: str
-    node: bytes
-    preamble: bytes
-    body: bytes | None  # the whole reply; None for an item
+    message: bytes
+    system_id: bytes = b""
+    body: bytes | None = None  # the whole response; None for an item
+
+
+class FoundResponse(NamedTuple):
+    conversation: str
+    ref: ResponseRef
 
 
 class Vector(NamedTuple):
-    node: bytes
+    """The embedding of the passage that starts at this offset in a message."""
+
+    message: bytes
     start: int
     data: bytes
 
 
+class LeaseId(NamedTuple):
+    name: str
+    holder: str
+
+
 @dataclass(frozen=True, slots=True)
 class Commit:
+    """One turn's rows. They are written only if the conversation is still in the state `before`."""
+
     before: ConversationState
     after: ConversationState
     time: float
     title: str
     length: int  # of the newest branch
-    nodes: Sequence[Message]
-    preamble: tuple[bytes, bytes] | None  # its ID and JSON, unless it is known to be stored
-    entry: RequestRecord | None  # None for an import
-    anchors: Sequence[bytes] = ()  # ends of branches, by which a conversation with no ID is found
-    passed: Sequence[bytes] = ()  # anchors that are no longer ends
-    handles: Sequence[ResponseRef] = ()
-    release: tuple[str, str] | None = None  # the name and holder of a lease that ends with this turn
+    messages: Sequence[Message]
+    system_prompt: SystemPrompt
+    request: RequestRecord | None  # None for an import
+    new_anchors: Sequence[bytes] = ()  # ends of branches, by which a conversation with no ID is found
+    old_anchors: Sequence[bytes] = ()  # those that are no longer ends
+    response_refs: Sequence[ResponseRef] = ()
+    ended_lease: LeaseId | None = None  # given back in the same transaction, which saves one
 
 
 class Overview(NamedTuple):
+    """A conversation's totals."""
+
     uid: int
     tenant: str
     name: str
@@ -53,64 +68,15 @@ class Overview(NamedTuple):
     length: int
     requests: int
     compressions: int
-    original: int
-    forwarded: int
-    summariser_input: int
-    summariser_output: int
-    saved: float | None
+    original_tokens: int
+    forwarded_tokens: int
+    summariser_input_tokens: int
+    summariser_output_tokens: int
+    saved_dollars: float | None
 
 
-class Store(Protocol):
-    async def open(self) -> None:
-        """Connect, and bring the format up to date. Raises UsageError for a store that cannot be used."""
+class Position(NamedTuple):
+    """A place in the list of conversations, which is ordered by these two, latest first."""
 
-    async def close(self) -> None: ...
-
-    async def ping(self) -> None: ...
-
-    async def changes(self, key: ConversationKey, known: ConversationState) -> Changes | None:
-        """What a copy in this state lacks, if anything. A state with no `uid` means that the copy is void."""
-
-    async def create(self, key: ConversationKey, time: float) -> None:
-        """Make an empty conversation if there is none. It is not listed until it has a message."""
-
-    async def commit(self, key: ConversationKey, commit: Commit) -> int | None:
-        """All or nothing. Returns the `uid`, or None if the conversation is no longer in the state `before`."""
-
-    async def add_summary(self, uid: int, summary: Summary | None, spend: Spend, anchor: bool) -> bool:
-        """Charge a summariser call and keep its result. False if the conversation was deleted."""
-
-    async def find(self, tenant: str, nodes: Sequence[bytes]) -> str | None:
-        """The conversation anchored at the earliest of these messages that has one."""
-
-    async def overviews(
-        self, tenant: str | None, name: str | None, search: str, before: tuple[float, int] | None, limit: int
-    ) -> list[Overview]:
-        """Latest first. With no tenant, those of every tenant."""
-
-    async def entries(self, uid: int, start: int, limit: int) -> list[RequestRecord]: ...
-
-    async def preamble(self, uid: int, preamble_id: bytes) -> bytes: ...
-
-    async def delete(self, key: ConversationKey) -> bool: ...
-
-    async def expire(self, before: float, limit: int) -> list[ConversationKey]:
-        """Delete conversations last used before this time, and leases and lessons that have run out."""
-
-    async def handles(self, tenant: str, ids: Sequence[str]) -> dict[str, tuple[str, ResponseRef]]:
-        """By ID, each with the name of its conversation."""
-
-    async def delete_handle(self, tenant: str, handle_id: str) -> bool: ...
-
-    async def vectors(self, uid: int, model: str) -> list[Vector]: ...
-
-    async def add_vectors(self, uid: int, model: str, vectors: Sequence[Vector]) -> None: ...
-
-    async def lease(self, name: str, holder: str, seconds: float) -> bool:
-        """Take or renew a lease, by the store's clock."""
-
-    async def release(self, name: str, holder: str) -> None: ...
-
-    async def lessons(self, subject: str) -> dict[str, int]: ...
-
-    async def learn(self, subject: str, name: str, value: int, seconds: float) -> None: ...
+    updated: float
+    uid: int

@@ -1,262 +1,266 @@
-"""The store's operations, in SQL that SQLite and PostgreSQL both read."""
+"""The store's operations, in SQL that SQLite and PostgreSQL both read.
 
-from collections.abc import Sequence
-from dataclasses import fields, replace
+Every operation raises StoreError while the store is full, locked, gone or unreachable. Some tables and columns have
+older names than the code does: migrations.py lists them.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from functools import partial
-from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
-from context_proxy.engine.ledger import RequestRecord, Spend
-from context_proxy.history.content import Role
-from context_proxy.history.conversation import RECENT_ENTRIES, Changes, ClientStyle, ConversationKey, ConversationState
-from context_proxy.history.messages import Message
-from context_proxy.store.rows import Commit, Overview, ResponseRef, Vector
-from context_proxy.store.scripts import Access, Driver, Query, Script, insert, marks, operation
-from context_proxy.summaries.tree import Summary
-from context_proxy.text.jsonio import decode_text, encode_text
+from context_proxy.history.conversation import Changes, ConversationKey, ConversationState, SystemPrompt
+from context_proxy.history.records import RequestRecord, Spend, Summary
+from context_proxy.store import turns
+from context_proxy.store.logs import REQUESTS, SUMMARIES
+from context_proxy.store.rows import Commit, FoundResponse, LeaseId, Overview, Position, ResponseRef, Vector
+from context_proxy.store.scripts import Access, Driver, Query, Script, marks, operation
 
-_ROLES = list(Role)
-_BATCH = 500
+T = TypeVar("T")
+_BATCH = 500  # values in one IN (...)
+
+# An operation that is no larger than this is "light": SQLite runs it without the hop to a thread.
+_LIGHT_ROWS = 16
 _LIGHT_BYTES = 32_000
-_entry_columns = attrgetter(*(field.name for field in fields(RequestRecord)))
-_CREATE = "INSERT INTO cp_conversations (tenant, name, created, updated) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
-_RELEASE = "DELETE FROM cp_leases WHERE name = ? AND holder = ?"
-_ADVANCE = """
-    UPDATE cp_conversations SET messages = ?, requests = ?, protocol = ?, head = ?, preamble = ?, habit = ?,
-        updated = ?, title = ?, length = ?, route = ?, compressions = compressions + ?, original = original + ?,
-        forwarded = forwarded + ?, saved = saved + ?, priced = priced | ?
-    WHERE uid = ? AND messages = ? AND requests = ? RETURNING owed_input, owed_output, owed_cost"""
-_CHARGE = """
-    UPDATE cp_conversations SET summaries = summaries + ?, summariser_input = summariser_input + ?,
-        summariser_output = summariser_output + ?, saved = saved - ?, owed_input = owed_input + ?,
-        owed_output = owed_output + ?, owed_cost = owed_cost + ? WHERE uid = ? RETURNING summaries"""
-_OVERVIEWS = """
-    SELECT uid, tenant, name, title, route, protocol, created, updated, length, requests, compressions, original,
-        forwarded, summariser_input, summariser_output, CASE WHEN priced = 1 THEN saved END FROM cp_conversations"""
+
+# By the field of `Overview` that each fills.
+_OVERVIEW_COLUMNS = {
+    **{name: name for name in ("uid", "tenant", "name", "title", "route", "protocol", "created", "updated")},
+    **{name: name for name in ("length", "requests", "compressions")},
+    "original_tokens": "original",
+    "forwarded_tokens": "forwarded",
+    "summariser_input_tokens": "summariser_input",
+    "summariser_output_tokens": "summariser_output",
+    "saved_dollars": "CASE WHEN priced = 1 THEN saved END",
+}
 # SQLite keeps the order of a CROSS JOIN. Left to itself, it may walk all of a tenant's conversations first.
-_JOINED = "CROSS JOIN cp_conversations c WHERE c.uid = conversation AND c.tenant = ?"
+_OF_TENANT = "CROSS JOIN cp_conversations c WHERE c.uid = conversation AND c.tenant = ?"
 
 
 class SqlStore(Driver):
-    """The Store port, less opening and closing."""
+    @abstractmethod
+    async def open(self) -> None:
+        """Connect, and bring the format up to date. Raises UsageError for a store that cannot be used."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
 
     @operation(Access.READ)
     def ping(self) -> Script[None]:
         yield Query("SELECT uid FROM cp_conversations LIMIT 1")
 
+    # Turns.
+
     async def changes(self, key: ConversationKey, known: ConversationState) -> Changes | None:
-        if (state := await self._state(key)) == known:
+        """What a snapshot in this state lacks, if anything. A state with no `uid` means that the snapshot is void."""
+        state = await self.run(partial(turns.read_state, key), Access.READ, light=True)
+        if state == known:
             return None
-        light = known.uid is not None and state.messages == known.messages
-        return await self.run(partial(self._catch_up, known, state), Access.READ, light)
-
-    @operation(Access.READ, light=True)
-    def _state(self, key: ConversationKey) -> Script[ConversationState]:
-        columns = "uid, messages, requests, summaries, protocol, head, preamble, habit"
-        if not (rows := (yield Query(f"SELECT {columns} FROM cp_conversations WHERE tenant = ? AND name = ?", key))):
-            return ConversationState()
-        uid, messages, requests, summaries, protocol, head, preamble, habit = rows[0]
-        return ConversationState(
-            uid, messages, requests, summaries, protocol, head or b"", preamble or b"", ClientStyle(habit)
-        )
-
-    def _catch_up(self, known: ConversationState, state: ConversationState) -> Script[Changes]:
-        restored_from_backup = any(now < before for now, before in zip(state[1:4], known[1:4], strict=True))
-        if state.uid is None or known.uid not in (None, state.uid) or restored_from_backup:
-            return Changes(ConversationState())
-        messages = yield from _rows("cp_messages", state.uid, known.messages, state.messages)
-        summaries = yield from _rows("cp_summaries", state.uid, known.summaries, state.summaries)
-        first = max(known.requests, state.requests - RECENT_ENTRIES)
-        requests = yield from _rows("cp_requests", state.uid, first, state.requests)
-        preamble = None if state.preamble == known.preamble else (yield from _preamble(state.uid, state.preamble))
-        if len(messages) < state.messages - known.messages:
-            return Changes(ConversationState())  # it was deleted between two of these reads
-        ids = {row[2]: row[2] for row in messages}  # a parent's ID is then held once
-        nodes = [
-            Message(r[2], ids.get(r[3], r[3]), r[4], _ROLES[r[5]], r[6], r[7], r[8], r[9], hash(r[9])) for r in messages
-        ]
-        made = [Summary(r[2], r[3], r[4], r[5], r[6], decode_text(r[7])) for r in summaries]
-        return Changes(state, nodes, made, [_entry(row) for row in requests], preamble)
-
-    @operation(Access.SINGLE, light=True)
-    def create(self, key: ConversationKey, time: float) -> Script[None]:
-        yield Query(_CREATE, (*key, time, time))
+        no_new_messages = known.uid is not None and state.messages == known.messages
+        return await self.run(partial(turns.read_changes, known, state), Access.READ, light=no_new_messages)
 
     async def commit(self, key: ConversationKey, commit: Commit) -> int | None:
-        payloads = [*(node.payload for node in commit.nodes), *(handle.body or b"" for handle in commit.handles)]
-        light = len(payloads) <= 16 and sum(map(len, [*payloads, *(commit.preamble or ())])) <= _LIGHT_BYTES
-        return await self.run(partial(self._commit, key, commit), Access.WRITE, light)
+        """All or nothing. Returns the `uid`, or None if the conversation is no longer in the state `commit.before`."""
+        payloads = [message.payload for message in commit.messages]
+        payloads += [ref.body or b"" for ref in commit.response_refs]
+        if commit.system_prompt.id != commit.before.system_id:
+            payloads.append(commit.system_prompt.payload)
+        light = len(payloads) <= _LIGHT_ROWS and sum(map(len, payloads)) <= _LIGHT_BYTES
+        return await self.run(partial(turns.write_commit, key, commit), Access.WRITE, light=light)
 
-    def _commit(self, key: ConversationKey, commit: Commit) -> Script[int | None]:
-        before, after, entry, uid = commit.before, commit.after, commit.entry, commit.before.uid
-        if uid is None:
-            if not (created := (yield Query(f"{_CREATE} RETURNING uid", (*key, commit.time, commit.time)))):
-                return None
-            uid = int(created[0][0])
-        state = after.messages, after.requests, after.protocol, after.head, after.preamble, int(after.habit)
-        overview = commit.time, commit.title, commit.length, *_totals(entry)
-        if not (owed := (yield Query(_ADVANCE, (*state, *overview, uid, before.messages, before.requests)))):
-            return None
-        rows = [
-            (uid, seq, n.id, n.parent, n.depth, int(n.role), n.tokens, n.estimated, n.depends_on, n.payload)
-            for seq, n in enumerate(commit.nodes, before.messages)
-        ]
-        yield from insert("cp_messages", rows)
-        if entry:
-            yield from _insert_entry(uid, before.requests, entry, Spend(*owed[0]))
-        yield from insert("cp_preambles", [(uid, *commit.preamble)] if commit.preamble else [])
-        if commit.passed:
-            passed = [(uid, node) for node in commit.passed]
-            yield Query("DELETE FROM cp_anchors WHERE conversation = ? AND node = ?", passed, many=True)
-        yield from insert("cp_anchors", [(uid, node) for node in commit.anchors])
-        if commit.handles:
-            newer = "node = excluded.node, preamble = excluded.preamble, body = excluded.body"
-            sql = f"INSERT INTO cp_handles VALUES ({marks(5)}) ON CONFLICT (conversation, id) DO UPDATE SET {newer}"
-            yield Query(sql, [(uid, *handle) for handle in commit.handles], many=True)
-        if commit.release:
-            yield Query(_RELEASE, commit.release)
-        return uid
+    @operation(Access.SINGLE, light=True)
+    def reserve(self, key: ConversationKey, time: float) -> Script[None]:
+        """Make an empty conversation, or keep an empty one from expiring. It is not listed until it has a message."""
+        yield Query(
+            """INSERT INTO cp_conversations (tenant, name, created, updated) VALUES (?, ?, ?, ?)
+            ON CONFLICT (tenant, name) DO UPDATE SET updated = excluded.updated WHERE cp_conversations.messages = 0""",
+            (key.tenant, key.name, time, time),
+        )
 
     @operation(Access.WRITE, light=True)
-    def add_summary(self, uid: int, summary: Summary | None, spend: Spend, anchor: bool) -> Script[bool]:
-        rows = yield Query(_CHARGE, (int(summary is not None), *spend, *spend, uid))
-        if rows and summary:
-            yield from insert("cp_summaries", [(uid, rows[0][0] - 1, *summary[:-1], encode_text(summary.text))])
-            yield from insert("cp_anchors", [(uid, summary.node)] if anchor else [])
-        return bool(rows)
+    def add_summary(self, uid: int, summary: Summary | None, spend: Spend, anchor: bytes | None) -> Script[bool]:
+        """Charge summariser calls, and keep their result if they had one. False if the conversation was deleted."""
+        added = [summary] if summary else []
+        increments = {
+            "summaries": len(added),
+            "summariser_input": spend.input_tokens,
+            "summariser_output": spend.output_tokens,
+            "saved": -spend.dollars,
+            "owed_input": spend.input_tokens,
+            "owed_output": spend.output_tokens,
+            "owed_cost": spend.dollars,
+        }
+        assignments = ", ".join(f"{column} = {column} + ?" for column in increments)
+        rows = yield Query(
+            f"UPDATE cp_conversations SET {assignments} WHERE uid = ? RETURNING summaries", (*increments.values(), uid)
+        )
+        if not rows:
+            return False
+        (summaries,) = rows[0]
+        yield from SUMMARIES.append(uid, summaries - len(added), added)
+        if anchor:
+            yield from turns.add_anchor(uid, anchor)
+        return True
 
-    async def find(self, tenant: str, nodes: Sequence[bytes]) -> str | None:
-        return await self.run(partial(self._find, tenant, nodes), Access.READ, light=len(nodes) <= 16)
+    async def find(self, tenant: str, anchors: Sequence[bytes]) -> str | None:
+        """The name of the oldest conversation that has the first of these anchors that any has."""
+        return await self.run(partial(_find, tenant, anchors), Access.READ, light=len(anchors) <= _LIGHT_ROWS)
 
-    def _find(self, tenant: str, nodes: Sequence[bytes]) -> Script[str | None]:
-        for start in range(0, len(nodes), _BATCH):
-            batch = list(nodes[start : start + _BATCH])
-            sql = f"SELECT node, c.name, c.uid FROM cp_anchors {_JOINED} AND node IN ({marks(len(batch))})"
-            if rows := (yield Query(sql, (tenant, *batch))):
-                return str(min(rows, key=lambda row: (batch.index(row[0]), row[2]))[1])
-        return None
+    # Reading and removing conversations.
 
     @operation(Access.READ)
     def overviews(
-        self, tenant: str | None, name: str | None, search: str, before: tuple[float, int] | None, limit: int
+        self,
+        *,
+        tenant: str | None,
+        limit: int,
+        name: str | None = None,
+        search: str = "",
+        before: Position | None = None,
+        with_empty: bool = False,
     ) -> Script[list[Overview]]:
-        pattern = "%" + search.replace("!", "!!").replace("%", "!%").replace("_", "!_") + "%"
-        filters: dict[str, Sequence[Any] | None] = {
-            "messages > 0": (),
-            "tenant = ?": None if tenant is None else (tenant,),
-            "name = ?": None if name is None else (name,),
-            "lower(name || ' ' || route || ' ' || title) LIKE lower(?) ESCAPE '!'": (pattern,) if search else None,
-            "(updated, uid) < (?, ?)": before,
-        }
-        where = " AND ".join(condition for condition, values in filters.items() if values is not None)
-        arguments = [value for values in filters.values() for value in values or ()]
-        rows = yield Query(f"{_OVERVIEWS} WHERE {where} ORDER BY updated DESC, uid DESC LIMIT ?", (*arguments, limit))
-        return [Overview(*row) for row in rows]
+        """Latest first. With no tenant, those of every tenant."""
+        conditions: dict[str, Sequence[Any]] = {"TRUE" if with_empty else "messages > 0": ()}
+        if tenant is not None:
+            conditions["tenant = ?"] = (tenant,)
+        if name is not None:
+            conditions["name = ?"] = (name,)
+        if search:
+            escaped = search.replace("!", "!!").replace("%", "!%").replace("_", "!_")
+            conditions["lower(name || ' ' || route || ' ' || title) LIKE lower(?) ESCAPE '!'"] = (f"%{escaped}%",)
+        if before:
+            conditions["(updated, uid) < (?, ?)"] = (before.updated, before.uid)
+        rows = yield Query(
+            f"""SELECT {", ".join(_OVERVIEW_COLUMNS.values())} FROM cp_conversations
+            WHERE {" AND ".join(conditions)} ORDER BY updated DESC, uid DESC LIMIT ?""",
+            (*(value for values in conditions.values() for value in values), limit),
+        )
+        return [Overview(**dict(zip(_OVERVIEW_COLUMNS, row, strict=True))) for row in rows]
 
     @operation(Access.READ)
-    def entries(self, uid: int, start: int, limit: int) -> Script[list[RequestRecord]]:
-        return [_entry(row) for row in (yield from _rows("cp_requests", uid, start, start + limit))]
+    def requests(self, uid: int, *, start: int, limit: int) -> Script[list[RequestRecord]]:
+        return (yield from REQUESTS.read(uid, start, start + limit))
 
     @operation(Access.READ)
-    def preamble(self, uid: int, preamble_id: bytes) -> Script[bytes]:
-        return (yield from _preamble(uid, preamble_id))
+    def system_prompt(self, uid: int, system_id: bytes) -> Script[SystemPrompt]:
+        return (yield from turns.read_system_prompt(uid, system_id))
 
     @operation(Access.ERASE)
     def delete(self, key: ConversationKey) -> Script[bool]:
-        return bool((yield Query("DELETE FROM cp_conversations WHERE tenant = ? AND name = ? RETURNING uid", key)))
+        """The rows of every other table go with it, by their foreign keys."""
+        sql = "DELETE FROM cp_conversations WHERE tenant = ? AND name = ? RETURNING uid"
+        return bool((yield Query(sql, (key.tenant, key.name))))
 
     @operation(Access.ERASE)
-    def expire(self, before: float, limit: int) -> Script[list[ConversationKey]]:
+    def expire(self, *, used_before: float, empty_before: float, limit: int) -> Script[list[ConversationKey]]:
+        """Delete some of the conversations that were last used before a time, and what else has run out."""
         yield Query("DELETE FROM cp_leases WHERE expires < $NOW")
         yield Query("DELETE FROM cp_lessons WHERE expires < $NOW")
-        old = "SELECT uid FROM cp_conversations WHERE updated < ? LIMIT ?"
-        sql = f"DELETE FROM cp_conversations WHERE updated < ? AND uid IN ({old}) RETURNING tenant, name"
-        return [ConversationKey(*row) for row in (yield Query(sql, (before, before, limit)))]
+        deleted = []
+        for condition, time in (("updated < ?", used_before), ("messages = 0 AND updated < ?", empty_before)):
+            # The condition stands twice, so that PostgreSQL checks it again on a row that a turn has just updated.
+            rows = yield Query(
+                f"""DELETE FROM cp_conversations WHERE {condition}
+                AND uid IN (SELECT uid FROM cp_conversations WHERE {condition} LIMIT ?) RETURNING tenant, name""",
+                (time, time, limit),
+            )
+            deleted += [ConversationKey(tenant, name) for tenant, name in rows]
+        return deleted
+
+    # Stored responses.
 
     @operation(Access.READ)
-    def handles(self, tenant: str, ids: Sequence[str]) -> Script[dict[str, tuple[str, ResponseRef]]]:
+    def responses(self, tenant: str, ids: Sequence[str]) -> Script[dict[str, FoundResponse]]:
+        """By ID. Where a provider has used one ID twice, the conversation that was used last has it."""
         found = {}
-        for start in range(0, len(ids), _BATCH):
-            batch = ids[start : start + _BATCH]
-            sql = (
-                f"SELECT c.name, id, node, h.preamble, body FROM cp_handles h {_JOINED} AND id IN ({marks(len(batch))})"
+        for batch in _batches(ids):
+            rows = yield Query(
+                f"""SELECT c.name, id, node, h.preamble, body FROM cp_handles h {_OF_TENANT}
+                AND id IN ({marks(len(batch))}) ORDER BY c.updated""",
+                (tenant, *batch),
             )
-            for name, *handle in (yield Query(f"{sql} ORDER BY c.updated", (tenant, *batch))):
-                found[handle[0]] = name, ResponseRef(*handle)
+            for conversation, ref_id, message, system_id, body in rows:
+                found[ref_id] = FoundResponse(conversation, ResponseRef(ref_id, message, system_id, body))
         return found
 
     @operation(Access.ERASE)
-    def delete_handle(self, tenant: str, handle_id: str) -> Script[bool]:
-        owned = "EXISTS (SELECT 1 FROM cp_conversations WHERE uid = conversation AND tenant = ?)"
-        sql = f"DELETE FROM cp_handles WHERE id = ? AND body IS NOT NULL AND {owned} RETURNING id"
-        return bool((yield Query(sql, (handle_id, tenant))))
+    def delete_response(self, tenant: str, response_id: str) -> Script[bool]:
+        rows = yield Query(
+            """DELETE FROM cp_handles WHERE id = ? AND body IS NOT NULL
+            AND EXISTS (SELECT 1 FROM cp_conversations WHERE uid = conversation AND tenant = ?) RETURNING id""",
+            (response_id, tenant),
+        )
+        return bool(rows)
+
+    # Embeddings.
 
     @operation(Access.READ)
-    def vectors(self, uid: int, model: str) -> Script[list[Vector]]:
-        rows = yield Query(
-            "SELECT node, start, data FROM cp_vectors WHERE conversation = ? AND model = ?", (uid, model)
-        )
-        return [Vector(*row) for row in rows]
+    def vectors(self, uid: int, model: str, message_ids: Sequence[bytes]) -> Script[list[Vector]]:
+        found = []
+        for batch in _batches(message_ids):
+            rows = yield Query(
+                f"""SELECT node, start, data FROM cp_vectors
+                WHERE conversation = ? AND model = ? AND node IN ({marks(len(batch))})""",
+                (uid, model, *batch),
+            )
+            found += [Vector(message, start, data) for message, start, data in rows]
+        return found
 
     @operation(Access.WRITE)
     def add_vectors(self, uid: int, model: str, vectors: Sequence[Vector]) -> Script[None]:
-        # The update locks the row, so that a delete comes wholly before or after the insert.
-        if (yield Query("UPDATE cp_conversations SET habit = habit WHERE uid = ? RETURNING uid", (uid,))):
-            yield from insert("cp_vectors", [(uid, model, *vector) for vector in vectors])
+        # The update changes nothing. It locks the row, so that a delete comes wholly before or after the insert.
+        exists = yield Query("UPDATE cp_conversations SET habit = habit WHERE uid = ? RETURNING uid", (uid,))
+        if exists:
+            yield Query(
+                """INSERT INTO cp_vectors (conversation, model, node, start, data) VALUES (?, ?, ?, ?, ?)
+                ON CONFLICT DO NOTHING""",
+                [(uid, model, vector.message, vector.start, vector.data) for vector in vectors],
+                many=True,
+            )
+
+    # What replicas share for a time. The store's own clock decides, so theirs need not agree.
 
     @operation(Access.SINGLE, light=True)
-    def lease(self, name: str, holder: str, seconds: float) -> Script[bool]:
-        sql = """
-            INSERT INTO cp_leases VALUES (?, ?, $NOW + ?)
+    def take_lease(self, lease: LeaseId, seconds: float) -> Script[bool]:
+        """Take or renew a lease. False while another holder has it."""
+        rows = yield Query(
+            """INSERT INTO cp_leases (name, holder, expires) VALUES (?, ?, $NOW + ?)
             ON CONFLICT (name) DO UPDATE SET holder = excluded.holder, expires = excluded.expires
-            WHERE cp_leases.holder = excluded.holder OR cp_leases.expires < $NOW RETURNING name"""
-        return bool((yield Query(sql, (name, holder, seconds))))
+            WHERE cp_leases.holder = excluded.holder OR cp_leases.expires < $NOW RETURNING name""",
+            (lease.name, lease.holder, seconds),
+        )
+        return bool(rows)
 
     @operation(Access.SINGLE, light=True)
-    def release(self, name: str, holder: str) -> Script[None]:
-        yield Query(_RELEASE, (name, holder))
+    def release_lease(self, lease: LeaseId) -> Script[None]:
+        yield from turns.release_lease(lease)
 
     @operation(Access.READ, light=True)
-    def lessons(self, subject: str) -> Script[dict[str, int]]:
+    def learned_limits(self, subject: str) -> Script[dict[str, int]]:
         rows = yield Query("SELECT name, value FROM cp_lessons WHERE subject = ? AND expires > $NOW", (subject,))
-        return {row[0]: row[1] for row in rows}
+        return {str(name): int(value) for name, value in rows}
 
     @operation(Access.SINGLE, light=True)
-    def learn(self, subject: str, name: str, value: int, seconds: float) -> Script[None]:
-        newer = "ON CONFLICT (subject, name) DO UPDATE SET value = excluded.value, expires = excluded.expires"
-        yield Query(f"INSERT INTO cp_lessons VALUES (?, ?, ?, $NOW + ?) {newer}", (subject, name, value, seconds))
+    def learn_limit(self, subject: str, name: str, value: int, seconds: float) -> Script[None]:
+        yield Query(
+            """INSERT INTO cp_lessons (subject, name, value, expires) VALUES (?, ?, ?, $NOW + ?)
+            ON CONFLICT (subject, name) DO UPDATE SET value = excluded.value, expires = excluded.expires""",
+            (subject, name, value, seconds),
+        )
 
 
-def _entry(row: Sequence[Any]) -> RequestRecord:
-    values = list(row)[2:]
-    values[5] = bool(values[5])
-    return RequestRecord(*values)
+def _find(tenant: str, anchors: Sequence[bytes]) -> Script[str | None]:
+    for batch in _batches(anchors):
+        rows = yield Query(
+            f"SELECT node, c.name, c.uid FROM cp_anchors {_OF_TENANT} AND node IN ({marks(len(batch))})",
+            (tenant, *batch),
+        )
+        if rows:
+            _, _, name = min((batch.index(anchor), uid, name) for anchor, name, uid in rows)
+            return str(name)
+    return None
 
 
-def _totals(entry: RequestRecord | None) -> tuple[str, int, int, int, float, int]:
-    if entry is None:
-        return "", 0, 0, 0, 0.0, 0
-    priced = int(entry.saved is not None)
-    return entry.route, int(entry.compression), entry.original, entry.forwarded, entry.saved or 0.0, priced
-
-
-def _insert_entry(uid: int, seq: int, entry: RequestRecord, owed: Spend) -> Script[None]:
-    """Summaries are made between requests, so each request is charged for those made since the one before."""
-    if any(owed):
-        saved = None if entry.saved is None else entry.saved - owed.cost
-        entry = replace(entry, saved=saved, summariser_input=owed.input, summariser_output=owed.output)
-        yield Query("UPDATE cp_conversations SET owed_input = 0, owed_output = 0, owed_cost = 0 WHERE uid = ?", (uid,))
-    columns = [int(value) if isinstance(value, bool) else value for value in _entry_columns(entry)]
-    yield from insert("cp_requests", [(uid, seq, *columns)])
-
-
-def _rows(table: str, uid: int, start: int, end: int) -> Script[Sequence[Sequence[Any]]]:
-    if start >= end:
-        return []
-    sql = f"SELECT * FROM {table} WHERE conversation = ? AND seq >= ? AND seq < ? ORDER BY seq"
-    return (yield Query(sql, (uid, start, end)))
-
-
-def _preamble(uid: int, preamble_id: bytes) -> Script[bytes]:
-    rows = yield Query("SELECT payload FROM cp_preambles WHERE conversation = ? AND id = ?", (uid, preamble_id))
-    return bytes(rows[0][0]) if rows else b""
+def _batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
+    for start in range(0, len(values), _BATCH):
+        yield values[start : start + _BATCH]

@@ -22,6 +22,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
+from context_proxy.concurrency.threads import run_heavy
 from context_proxy.errors import StoreError, UsageError
 from context_proxy.store import migrations
 from context_proxy.store.scripts import Access, Query, Script
@@ -74,7 +75,7 @@ class SqliteStore(SqlStore):
         if sqlite3.sqlite_version_info < _MIN_SQLITE_VERSION:
             raise UsageError(f"SQLite 3.35 or later is needed, and this Python has {sqlite3.sqlite_version}.")
         try:
-            self._writer = await asyncio.to_thread(self._open_writer)
+            self._writer = await run_heavy(self._open_writer)
             reader = self._connect()
         except (sqlite3.Error, OSError) as error:
             cause = getattr(error, "strerror", None) or error
@@ -87,7 +88,7 @@ class SqliteStore(SqlStore):
         self._threads = []  # from here on `run` refuses, and what is already queued is finished
         for thread, queue in threads:
             queue.put(None)
-            await asyncio.to_thread(thread.join)
+            await run_heavy(thread.join)
 
     async def run(self, script: Callable[[], Script[T]], access: Access, light: bool = False) -> T:
         if not self._threads or not self._writer:

@@ -1,35 +1,45 @@
-"""Summaries by the exact span that they cover, and the order in which they merge."""
+"""Summaries by the exact span that they cover, and the order in which they merge.
+
+Each folded span is summarised once, as a leaf. When the summaries in use outgrow their limit, two neighbours are merged
+into a parent. Neighbours of equal depth merge first, as the digits of a binary counter carry, so a fact is rewritten
+about log2(n) times in n compressions. Rewriting one running summary would do it n times, and lose more each time.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from context_proxy.history.content import Role
-from context_proxy.history.messages import Message, holds
-from context_proxy.planning.checkpoint import Span
+from context_proxy.history.messages import Path, starts_with
+from context_proxy.history.records import Span, Summary
 
-MOST_SINGLE_TURNS = 8
-_FEWEST_SLOTS = 4
+MOST_SINGLE_TURNS = 8  # in a longer gap, one call for each turn would keep the client waiting
+_FEWEST_SLOTS = 4  # summaries that fit side by side in the limit
 _SMALLEST_SUMMARY = 16
+_SUMMARY_BYTES = 300  # memory, besides the text
 
 
-class Summary(NamedTuple):
-    start: int
-    end: int
-    node: bytes  # the ID of its last message, which fixes every message before it: no summary outlives an edit
-    depth: int  # how many times its oldest fact has been rewritten
-    tokens: int
-    text: str
+class Pair(NamedTuple):
+    """Two neighbours that are to be merged."""
+
+    left: Summary
+    right: Summary
 
     @property
     def span(self) -> Span:
-        return Span(self.start, self.end)
+        return Span(self.left.start, self.right.end)
+
+    @property
+    def depth(self) -> int:
+        return max(self.left.depth, self.right.depth)
 
 
 class Cover(NamedTuple):
+    """The summaries up to a cut, and the work that is left."""
+
     summaries: list[Summary]
     gaps: list[Span]  # still to be summarised
-    pairs: list[tuple[Summary, Summary]]  # still to be merged
+    pairs: list[Pair]  # still to be merged
 
     @property
     def complete(self) -> bool:
@@ -37,74 +47,100 @@ class Cover(NamedTuple):
 
 
 class SummaryTree:
-    """All the summaries of one conversation, on any branch."""
+    """All the summaries of one conversation, on any branch. A method sees only those of the path it is given."""
 
-    def __init__(self) -> None:
+    def __init__(self, summaries: Iterable[Summary] = ()) -> None:
         self._by_start: dict[int, tuple[Summary, ...]] = {}
-        self.size = 0
+        self.memory_bytes = 0
+        for summary in summaries:
+            self.add(summary)
 
     def add(self, summary: Summary) -> None:
+        """The first summary of a span stays, since a prompt may already hold it."""
         known = self._by_start.get(summary.start, ())
-        if all(other.node != summary.node for other in known):
+        if all(other.last_message != summary.last_message for other in known):
             self._by_start[summary.start] = (*known, summary)
-            self.size += len(summary.text) + 300
+            self.memory_bytes += _SUMMARY_BYTES + len(summary.text)
 
-    def get(self, path: Sequence[Message], span: Span) -> Summary | None:
-        return next((summary for summary in self._starting(path, span.start) if summary.end == span.end), None)
+    def get(self, path: Path, span: Span) -> Summary | None:
+        for summary in self._starting_at(path, span.start):
+            if summary.end == span.end:
+                return summary
+        return None
 
-    def cover(self, path: Sequence[Message], spans: Iterable[Span], cut: int) -> list[Summary]:
-        """The summaries of these spans, and the fewest others that fill the gaps up to the cut."""
-        found = [summary for span in spans if (summary := self.get(path, span))]
-        for position, end in gaps(found, cut):
-            while position < end:
-                options = [summary for summary in self._starting(path, position) if summary.end <= end]
-                if options:
-                    found.append(max(options, key=lambda summary: summary.end))
-                position = found[-1].end if options else position + 1
-        return sorted(found)
+    def find_all(self, path: Path, spans: Iterable[Span]) -> list[Summary]:
+        """The summaries of those spans that have one."""
+        found = (self.get(path, span) for span in spans)
+        return [summary for summary in found if summary]
 
-    def settle(self, path: Sequence[Message], spans: Iterable[Span], cut: int, limit: int) -> Cover:
-        """The cover up to the cut, merged toward `limit` tokens as far as the summaries at hand allow."""
-        found = self.cover(path, spans, cut)
+    def cover(self, path: Path, spans: Iterable[Span], cut: int, limit: int) -> Cover:
+        """The summaries of `spans` and on to the cut, merged toward `limit` tokens as far as those at hand allow."""
+        found = self._fill_gaps(path, self.find_all(path, spans), cut)
         missing = gaps(found, cut)
-        while pairs := merges(found, limit):
-            parents = {pair: self.get(path, Span(pair[0].start, pair[1].end)) for pair in pairs}
-            if unmerged := [pair for pair, parent in parents.items() if not parent]:
+        while pairs := _next_merges(found, limit):
+            unmerged = [pair for pair in pairs if not self.get(path, pair.span)]
+            if unmerged:
                 return Cover(found, missing, unmerged)
-            children = {summary.start for pair in pairs for summary in pair}
-            found = sorted([*(s for s in found if s.start not in children), *filter(None, parents.values())])
+            children = {child for pair in pairs for child in pair}
+            parents = self.find_all(path, [pair.span for pair in pairs])
+            found = sorted([summary for summary in found if summary not in children] + parents)
         return Cover(found, missing, [])
 
-    def reachable(self, path: Sequence[Message], start: int) -> set[int]:
+    def reachable_cuts(self, path: Path, start: int) -> set[int]:
         """The cuts past `start` that need no new summary of messages."""
         ends: set[int] = set()
         frontier = [start]
         while frontier:
-            new = {summary.end for summary in self._starting(path, frontier.pop())} - ends
+            new = {summary.end for summary in self._starting_at(path, frontier.pop())} - ends
             ends |= new
             frontier += new
         return ends
 
-    def _starting(self, path: Sequence[Message], start: int) -> list[Summary]:
-        return [summary for summary in self._by_start.get(start, ()) if holds(path, summary.end, summary.node)]
+    def _fill_gaps(self, path: Path, summaries: list[Summary], cut: int) -> list[Summary]:
+        """Add the fewest summaries that fit into the gaps."""
+        found = list(summaries)
+        for gap in gaps(summaries, cut):
+            position = gap.start
+            while position < gap.end:
+                options = [summary for summary in self._starting_at(path, position) if summary.end <= gap.end]
+                if options:
+                    found.append(max(options, key=lambda summary: summary.end))
+                    position = found[-1].end
+                else:
+                    position += 1
+        return sorted(found)
+
+    def _starting_at(self, path: Path, start: int) -> list[Summary]:
+        candidates = self._by_start.get(start, ())
+        return [summary for summary in candidates if starts_with(path, summary.end, summary.last_message)]
 
 
 def gaps(summaries: Sequence[Summary], cut: int) -> list[Span]:
-    edges = [0, *(edge for summary in summaries for edge in summary.span), cut]
-    return [Span(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+    """The spans before the cut that these summaries, which are in order, leave out."""
+    found = []
+    position = 0
+    for summary in summaries:
+        if position < summary.start:
+            found.append(Span(position, summary.start))
+        position = summary.end
+    if position < cut:
+        found.append(Span(position, cut))
+    return found
 
 
-def leaves(path: Sequence[Message], gap: Span, tokens: int, by_turn: bool) -> list[Span]:
+def leaves(path: Path, gap: Span, *, tokens: int, by_turn: bool) -> list[Span]:
     """Split a gap into spans for one summariser call each. A message larger than `tokens` is a span of its own."""
-    openers = [index for index in range(gap.start + 1, gap.end) if path[index].role is Role.USER]
-    forced = set(openers) if by_turn and len(openers) < MOST_SINGLE_TURNS else set()
-    edges, size = [gap.start], 0
-    for index in range(*gap):
-        if index > edges[-1] and (index in forced or size + path[index].tokens > tokens):
+    turn_starts = {index for index in range(gap.start + 1, gap.end) if path[index].role is Role.USER}
+    if not by_turn or len(turn_starts) >= MOST_SINGLE_TURNS:
+        turn_starts = set()
+    edges = [gap.start]
+    size = 0
+    for index in range(gap.start, gap.end):
+        if index > edges[-1] and (index in turn_starts or size + path[index].tokens > tokens):
             edges.append(index)
             size = 0
         size += path[index].tokens
-    return [Span(*pair) for pair in pairwise([*edges, gap.end])]
+    return [Span(start, end) for start, end in pairwise([*edges, gap.end])]
 
 
 def next_size(summaries: Sequence[Summary], limit: int) -> int:
@@ -113,22 +149,21 @@ def next_size(summaries: Sequence[Summary], limit: int) -> int:
     return max(limit // (_FEWEST_SLOTS + depth // 2), _SMALLEST_SUMMARY)
 
 
-def merges(summaries: Sequence[Summary], limit: int) -> list[tuple[Summary, Summary]]:
-    """The next round of merges, which can run side by side; none once the summaries fit.
-
-    Neighbours of equal depth go first, as in a binary counter, and the shallowest and oldest among them.
-    """
+def _next_merges(summaries: Sequence[Summary], limit: int) -> list[Pair]:
+    """The next round of merges, which can run side by side; none once the summaries fit."""
     excess = sum(summary.tokens + 1 for summary in summaries) - limit
-    pairs = [(left, right) for left, right in pairwise(summaries) if left.end == right.start]
-    first = min(map(_merge_order, pairs), default=None)
-    chosen: list[tuple[Summary, Summary]] = []
-    for left, right in pairs:
-        if excess > 0 and _merge_order((left, right)) == first and not (chosen and chosen[-1][1] is left):
-            chosen.append((left, right))
-            both = left.tokens + right.tokens
+    neighbours = [Pair(left, right) for left, right in pairwise(summaries) if left.end == right.start]
+    first_rank = min(map(_merge_rank, neighbours), default=None)
+    chosen: list[Pair] = []
+    for pair in neighbours:
+        overlaps = bool(chosen) and chosen[-1].right is pair.left
+        if excess > 0 and _merge_rank(pair) == first_rank and not overlaps:
+            chosen.append(pair)
+            both = pair.left.tokens + pair.right.tokens
             excess -= both - min(next_size(summaries, limit), both // 2) + 1
     return chosen
 
 
-def _merge_order(pair: tuple[Summary, Summary]) -> tuple[bool, int]:
-    return pair[0].depth != pair[1].depth, max(pair[0].depth, pair[1].depth)
+def _merge_rank(pair: Pair) -> tuple[bool, int]:
+    """Neighbours of equal depth go first, and the shallowest among them."""
+    return pair.left.depth != pair.right.depth, pair.depth

@@ -1,8 +1,7 @@
 """Ways to cut text: out of its middle, off its end, or into pieces."""
 
 import re
-
-from context_proxy.history.content import Count
+from collections.abc import Callable
 
 _SENTENCE_END = re.compile(
     r"""
@@ -38,7 +37,7 @@ def whole_sentences(text: str) -> str:
     return text[:end].rstrip()
 
 
-def trim(text: str, tokens: int, count: Count) -> str:
+def trim(text: str, tokens: int, count: Callable[[str], int]) -> str:
     """A start of the text that fits in `tokens`. It ends on a sentence, unless that would give up most of it."""
     size = count(text)
     if size <= tokens:

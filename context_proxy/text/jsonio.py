@@ -10,6 +10,7 @@ The `as_*` functions read a field that a peer may have got wrong. Each returns a
 
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import orjson
@@ -75,13 +76,13 @@ def loads_loosely(data: bytes) -> Any:
         return loads(data)
 
 
-def dumps(value: Any, *, sort: bool = False) -> bytes:
-    """Compact UTF-8 JSON. With `sort`, the keys of each object are in order."""
+def dumps(value: Any, *, sort: bool = False, default: Callable[[Any], Any] | None = None) -> bytes:
+    """Compact UTF-8 JSON. With `sort`, the keys of each object are in order. `default` converts other types."""
     try:
-        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort else None)
+        return orjson.dumps(value, default=default, option=orjson.OPT_SORT_KEYS if sort else None)
     except TypeError:
         try:
-            text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=sort)
+            text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=sort, default=default)
         except RecursionError:
             raise TooDeepError from None
         # Only a lone surrogate cannot be encoded, and Python's escape for one is the same as JSON's.

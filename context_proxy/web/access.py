@@ -22,8 +22,6 @@ from context_proxy.errors import ProxyError
 from context_proxy.providers.upstream import ADMIN, ANONYMOUS, Caller
 from context_proxy.settings.schema import Settings
 
-__all__ = ["ADMIN", "ANONYMOUS", "Access", "Visitor", "headers_of", "is_loopback"]
-
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 _PRIVATE_SUFFIXES = (".localhost", ".internal", ".cluster.local")
 _TENANT_HASH_DIGITS = 24
@@ -59,6 +57,7 @@ class Access:
         auth = settings.auth
         self._server = settings.server
         self._auth_enabled = auth.enabled
+        self.operator_tenant = ADMIN if auth.enabled else ANONYMOUS  # that of a caller who sees every tenant
         self._keys = [_Key(_hash(entry.key), tenant=entry.name, sees_all=False) for entry in auth.keys]
         if auth.admin_key:
             self._keys.append(_Key(_hash(auth.admin_key), tenant=ADMIN, sees_all=True))

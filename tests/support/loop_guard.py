@@ -57,7 +57,7 @@ def excused():
 
 
 def watch(loop):
-    run = asyncio.ResponseRef._run
+    run = asyncio.Handle._run
 
     def run_tallied(handle):
         if handle._loop is not loop:
@@ -68,7 +68,7 @@ def watch(loop):
         finally:
             _callback.tally = None
 
-    asyncio.ResponseRef._run = run_tallied
+    asyncio.Handle._run = run_tallied
     for name in ("encode", "encode_ordinary"):
         _wrap(tiktoken.Encoding, name, COUNTING, lambda arguments, _: len(arguments[1]))
     for codec in (orjson, json):

@@ -7,9 +7,10 @@ import threading
 import httpx
 import uvicorn
 
-from context_proxy.app import App, make_store
 from context_proxy.cli.serve import listen
 from context_proxy.settings.schema import Settings
+from context_proxy.store.opening import make_store
+from context_proxy.web.app import create_app
 from testbed.process import eventually
 from tests.support import loop_guard
 from tests.support.clients import Client
@@ -40,11 +41,12 @@ class Rig:
         self._start()
 
     def _start(self):
-        store = make_store(self.settings.store)
-        self.app = App(self.settings, store=self._wrap(store) if self._wrap else store)
+        self.store = make_store(self.settings.store)
+        app = create_app(self.settings, store=self._wrap(self.store) if self._wrap else self.store)
+        self.engine = app.state.engine
         listener = listen("127.0.0.1", 0)
         self.url = self.http.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        config = uvicorn.Config(self.app.web(), log_config=None, access_log=False, lifespan="on", proxy_headers=False)
+        config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="on", proxy_headers=False)
         self._server = uvicorn.Server(config)
         with loop_guard.excused():
             self._serving = asyncio.run_coroutine_threadsafe(self._server.serve([listener]), _LOOP)
@@ -64,7 +66,7 @@ class Rig:
 
     def settle(self):
         """Wait for the background jobs."""
-        self.run(self.app.means.background.idle())
+        self.run(self.engine.idle())
 
     def client(self, name="talk", protocol="chat", **options):
         return Client(self.http, name, protocol, **options)

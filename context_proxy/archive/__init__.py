@@ -1,0 +1,1 @@
+"""Stored conversations, for people: listed, explained, exported, imported and deleted."""

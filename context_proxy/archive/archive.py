@@ -1,0 +1,138 @@
+"""What the /context endpoints and the `conversations` command do with the store."""
+
+import time
+
+from context_proxy.archive.describing import describe_conversation, describe_request
+from context_proxy.archive.explanation import Explanation, Selection
+from context_proxy.concurrency.threads import run_heavy
+from context_proxy.engine.committing import Addition
+from context_proxy.errors import ProxyError, invalid
+from context_proxy.history.content import CountTokens
+from context_proxy.history.conversation import Conversation, ConversationKey, SystemPrompt
+from context_proxy.history.incoming import IncomingMessages
+from context_proxy.history.messages import MessageReader
+from context_proxy.limits import MAX_NAME, check_name, is_name
+from context_proxy.protocols.adapter import ProtocolAdapter, Request
+from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.store.cache import ConversationCache
+from context_proxy.store.rows import Overview, Position
+from context_proxy.store.sql import SqlStore
+from context_proxy.text.jsonio import Object
+
+_LARGEST_UID = 2**62
+
+
+class Archive:
+    """A tenant of None stands for every tenant."""
+
+    def __init__(self, store: SqlStore, cache: ConversationCache, count: CountTokens) -> None:
+        self._store = store
+        self._cache = cache
+        self._count = count
+
+    async def page(self, tenant: str | None, *, search: str, after: str, limit: int) -> Object:
+        """`after` is the `next` of the page before, or empty."""
+        printable = "".join(filter(str.isprintable, search))
+        found = await self._store.overviews(tenant=tenant, search=printable, before=_position(after), limit=limit + 1)
+        shown = found[:limit]
+        has_more = len(found) > limit
+        return {
+            "object": "list",
+            "data": [describe_conversation(overview) for overview in shown],
+            "has_more": has_more,
+            "next": f"{shown[-1].updated!r}_{shown[-1].uid}" if has_more else None,
+        }
+
+    async def find(self, tenant: str | None, name: str, *, preferred: str = "", with_empty: bool = False) -> Overview:
+        """Where several tenants use the name, the `preferred` one's is meant."""
+        found = []
+        if is_name(name):
+            found = await self._store.overviews(tenant=tenant, name=name, limit=2, with_empty=with_empty)
+        if not found:
+            raise ProxyError(404, "conversation_not_found", f"There is no conversation {name[:MAX_NAME]!r}.")
+        if len(found) > 1:
+            found = await self._store.overviews(tenant=preferred, name=name, limit=1, with_empty=with_empty)
+        if not found:
+            problem = f"Several tenants have a conversation {name!r}. Name the tenant."
+            raise ProxyError(409, "ambiguous_conversation", problem)
+        return found[0]
+
+    async def ledger(self, overview: Overview, *, start: int, limit: int) -> Object:
+        requests = await self._store.requests(overview.uid, start=start, limit=limit)
+        rows = [describe_request(number, request) for number, request in enumerate(requests, start + 1)]
+        return {"object": "list", "data": rows, "has_more": start + len(rows) < overview.requests}
+
+    async def explain(self, overview: Overview, number: int, selection: Selection) -> Object:
+        found = []
+        if 0 < number <= overview.requests:
+            found = await self._store.requests(overview.uid, start=number - 1, limit=1)
+        if not found:
+            raise ProxyError(404, "request_not_found", f"This conversation's requests are 1 to {overview.requests}.")
+        request = found[0]
+        conversation = await self._snapshot(overview)
+        system_prompt = await self._store.system_prompt(overview.uid, request.system_id)
+
+        def explain() -> Object:
+            return Explanation(conversation, request, self._count).describe(system_prompt.messages(), selection)
+
+        return {"request": describe_request(number, request), **await run_heavy(explain)}
+
+    async def export(self, overview: Overview) -> Object:
+        conversation = await self._snapshot(overview)
+        items = await run_heavy(lambda: [message.item() for message in conversation.branch])
+        adapter = ADAPTERS[conversation.state.protocol or overview.protocol]
+        return adapter.export(conversation.system_prompt.messages(), items)
+
+    async def add(self, key: ConversationKey, adapter: ProtocolAdapter, request: Request) -> None:
+        """Import a history as a new conversation."""
+        check_name("id", key.name)
+        check_name("tenant", key.tenant)
+        conversation = await self._cache.open(key)
+        if conversation.snapshot.state.messages:
+            raise ProxyError(409, "conversation_exists", f"There is already a conversation {key.name!r}.")
+        if not request.items:
+            raise invalid("messages", "holds only system messages")
+        reader = MessageReader(adapter.name, adapter.read, self._count)
+        incoming = IncomingMessages(request.items, reader, field="messages", offset=request.offset)
+        addition = Addition(
+            reader=reader,
+            path=await run_heavy(lambda: incoming.complete(())),
+            system_prompt=SystemPrompt.of(request.system_messages),
+            time=time.time(),
+            found_by_content=key.found_by_content,
+        )
+        await conversation.commit(addition.update_for)
+
+    async def delete(self, tenant: str | None, name: str, *, preferred: str = "") -> None:
+        """A conversation whose first request failed is not listed, but it may have summaries, so it can be deleted."""
+        overview = await self.find(tenant, name, preferred=preferred, with_empty=True)
+        key = ConversationKey(overview.tenant, overview.name)
+        await self._store.delete(key)
+        self._cache.forget(key)
+
+    async def response(self, tenant: str, response_id: str) -> bytes:
+        found = await self._store.responses(tenant, [response_id]) if is_name(response_id) else {}
+        body = found[response_id].ref.body if found else None
+        if body is None:
+            raise ProxyError(404, "response_not_found", f"No stored response has the ID {response_id[:MAX_NAME]!r}.")
+        return body
+
+    async def delete_response(self, tenant: str, response_id: str) -> None:
+        await self.response(tenant, response_id)
+        await self._store.delete_response(tenant, response_id)
+
+    async def _snapshot(self, overview: Overview) -> Conversation:
+        snapshot = (await self._cache.open(ConversationKey(overview.tenant, overview.name))).snapshot
+        if snapshot.state.uid != overview.uid:
+            raise ProxyError(404, "conversation_not_found", "The conversation has just been deleted.")
+        return snapshot
+
+
+def _position(after: str) -> Position | None:
+    if not after:
+        return None
+    updated, _, uid = after.partition("_")
+    try:
+        return Position(updated=float(updated), uid=min(abs(int(uid)), _LARGEST_UID))
+    except ValueError:
+        raise invalid("after", "must be the 'next' value of an earlier page") from None

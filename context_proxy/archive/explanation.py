@@ -1,0 +1,160 @@
+"""What happened to each message of one stored request, and why.
+
+No prompt is stored. It is built again from the request's checkpoint, by the code that rendered it the first time.
+"""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from context_proxy.history.content import USER_ROLES, CountTokens
+from context_proxy.history.conversation import Conversation
+from context_proxy.history.messages import Message, MessageReader
+from context_proxy.history.records import RequestRecord, Span
+from context_proxy.planning.encoding import decode_checkpoint
+from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.recall.rendering import render_passages
+from context_proxy.summaries.rendering import render_summary
+from context_proxy.summaries.tree import SummaryTree
+from context_proxy.text.jsonio import Object
+
+FATES = ("kept", "summarised", "shortened", "recalled")
+_LONGEST_TEXT = 20_000
+_LEAD = 1000  # characters shown before a match that lies deep in a longer text
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """Which messages to show: a page of those in `span` that pass the filters."""
+
+    span: Span
+    start: int  # a negative one counts from the end
+    limit: int
+    fate: str = ""
+    search: str = ""
+    forwarded: bool = False  # only those that the model got as messages of their own
+
+
+class Explanation:
+    def __init__(self, conversation: Conversation, request: RequestRecord, count: CountTokens) -> None:
+        self._adapter = ADAPTERS[request.protocol]
+        self._reader = MessageReader(self._adapter.name, self._adapter.read, count)
+        with_reply = conversation.path_to(request.reply)
+        self._path = with_reply[: request.length]
+        self._reply = with_reply[request.length :]
+        self._checkpoint = decode_checkpoint(request.checkpoint)
+        self._summaries = SummaryTree(conversation.summaries).find_all(self._path, self._checkpoint.spans)
+        # For each recalled message, the question that it was put in front of.
+        self._recalled_for = {
+            passage.message: question
+            for question, recalled in self._checkpoint.recalled.items()
+            for passage in recalled.passages
+        }
+
+    def describe(self, system_messages: list[Object], selection: Selection) -> Object:
+        checkpoint = self._checkpoint
+        summary_message = None
+        if checkpoint.cut and checkpoint.summary_limit:
+            summary_message = render_summary(self._path, checkpoint, self._summaries, self._reader)
+        in_span = self._path[selection.span.start : selection.span.end]
+        chosen = [message for message in in_span if self._is_selected(message, selection)]
+        start = max(0, len(chosen) + selection.start) if selection.start < 0 else selection.start
+        fates = Counter(self._fate(message.index) for message in self._path)
+        return {
+            "system": [_shown(self._adapter.read(item).text()) for item in system_messages],
+            "folded": checkpoint.cut,
+            "summary_message": summary_message,
+            "summaries": [
+                {name: getattr(summary, name) for name in ("start", "end", "depth", "tokens", "text")}
+                for summary in self._summaries
+            ],
+            "recalled_into": sorted(checkpoint.recalled),
+            "fates": {fate: fates[fate] for fate in FATES},
+            "total": len(chosen),
+            "start": start,
+            "data": [self._row(message, selection.search) for message in chosen[start : start + selection.limit]],
+            "reply": _shown("\n".join(filter(None, map(self._reader.text, self._reply)))),
+        }
+
+    def _is_forwarded(self, index: int) -> bool:
+        return index >= self._checkpoint.cut or index == self._checkpoint.pinned
+
+    def _is_selected(self, message: Message, selection: Selection) -> bool:
+        if selection.fate and selection.fate != self._fate(message.index):
+            return False
+        if selection.forwarded and not self._is_forwarded(message.index):
+            return False
+        return not selection.search or selection.search.casefold() in self._reader.text(message).casefold()
+
+    def _fate(self, index: int) -> str:
+        if index in self._recalled_for:
+            return "recalled"
+        if index in self._checkpoint.shortened:
+            return "shortened"
+        return "summarised" if self._checkpoint.is_hidden(index) else "kept"
+
+    def _row(self, message: Message, search: str) -> Object:
+        index, checkpoint = message.index, self._checkpoint
+        text = forwarded_text = self._reader.text(message)
+        if index in checkpoint.shortened:
+            shortened = self._adapter.shorten(message.item(), checkpoint.shortened[index].keep)
+            forwarded_text = self._adapter.read(shortened).text()
+        recalled_text = None
+        if index in checkpoint.recalled:
+            passages = checkpoint.recalled[index].passages
+            recalled_text = render_passages(passages, self._path, self._reader, checkpoint.version)
+        return {
+            "index": index,
+            "role": "user" if message.role in USER_ROLES else message.role.name.lower(),
+            "tokens": message.tokens,
+            "fate": self._fate(index),
+            "reason": self._reason(index),
+            "text": _shown(text, search),
+            "forwarded_text": _shown(forwarded_text, search) if self._is_forwarded(index) else None,
+            "recalled_text": recalled_text,
+        }
+
+    def _reason(self, index: int) -> str:
+        checkpoint = self._checkpoint
+        if index in self._recalled_for:
+            question = self._recalled_for[index]
+            is_whole = any(p.message == index and p.is_whole for p in checkpoint.recalled[question].passages)
+            what = "It was" if is_whole else "Passages of it were"
+            return f"{what} put back word for word, for the question in message {question + 1}."
+        if index in checkpoint.shortened:
+            sizes = f"from {self._path[index].tokens} to {checkpoint.shortened[index].tokens} tokens"
+            return f"It was too bulky to keep whole, so its middle was left out: {sizes}."
+        if index == checkpoint.pinned:
+            return "It opens the current turn, so it stayed while the turn's first steps were folded."
+        if index in checkpoint.carried:
+            return "A system message keeps its force, so it is repeated inside the summary message."
+        if not checkpoint.is_compressed:
+            return "The whole conversation was within the limits."
+        if index >= checkpoint.cut:
+            return "It is among the recent messages."
+        return self._reason_for_folding(index)
+
+    def _reason_for_folding(self, index: int) -> str:
+        if not self._checkpoint.summary_limit:
+            return "It was folded, and the latest message left no room for a summary."
+        for summary in self._summaries:
+            if summary.start <= index < summary.end:
+                covered = f"messages {summary.start + 1} to {summary.end}"
+                return f"It was folded into the summary of {covered}, and not recalled."
+        return "It was folded before its summary was ready, so a short extract stood in for that part."
+
+
+def _shown(text: str, search: str = "") -> str:
+    """A very long text's opening, or the part that matches. The note differs from a shortened message's on purpose."""
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    match = re.search(re.escape(search), text, re.IGNORECASE)
+    start = max(0, match.start() - _LEAD) if match and match.end() > _LONGEST_TEXT else 0
+    end = start + _LONGEST_TEXT
+    note = "[{:,} more characters are not shown here. The export has the whole text.]"
+    lines = [text[start:end]]
+    if start:
+        lines.insert(0, note.format(start))
+    if end < len(text):
+        lines.append(note.format(len(text) - end))
+    return "\n".join(lines)

@@ -1,0 +1,130 @@
+"""The last step of a turn: what it adds to its conversation.
+
+A turn was planned on a snapshot, and other turns may have committed since. So its rows are worked out against the
+latest snapshot, and again whenever another replica comes first. Message IDs make that easy: what is already stored is
+left out.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from context_proxy.history.content import Kind, Role
+from context_proxy.history.conversation import ClientStyle, Conversation, SystemPrompt, anchor_id
+from context_proxy.history.messages import Message, MessageReader, Path, contains, message_id, starts_with, unknown_tail
+from context_proxy.history.records import RequestRecord
+from context_proxy.limits import is_name
+from context_proxy.protocols.adapter import Reply
+from context_proxy.store.cache import Update
+from context_proxy.store.rows import Commit, LeaseId, ResponseRef
+from context_proxy.text import jsonio
+
+_TITLE_CHARACTERS = 120
+_TITLE_MESSAGES = 8  # the title is the first user message among these
+_LARGEST_TITLE_SOURCE = 32_000  # bytes; it is read at every turn
+
+
+@dataclass(frozen=True, slots=True)
+class Addition:
+    """An answered turn, or an imported history."""
+
+    reader: MessageReader
+    path: Path  # the reply included
+    system_prompt: SystemPrompt
+    time: float
+    found_by_content: bool
+    user: str | None = None
+    client_style: ClientStyle = ClientStyle.UNKNOWN
+    becomes_head: bool = True
+    appended_at: int | None = None  # where its own messages start, if they belong at the end of the newest branch
+    request: RequestRecord | None = None
+    response_refs: Sequence[ResponseRef] = ()
+    ended_lease: LeaseId | None = None
+
+    def update_for(self, conversation: Conversation) -> Update | None:
+        """None if it is stored already, as when the store's answer to a commit was lost."""
+        if self.request and any(stored.id == self.request.id for stored in conversation.recent_requests):
+            return None
+        path, new_messages = self._placed_in(conversation)
+        before = conversation.state
+        after = before._replace(
+            messages=before.messages + len(new_messages), requests=before.requests + (1 if self.request else 0)
+        )
+        new_branch = path if path and (self.becomes_head or not conversation.branch) else None
+        if new_branch:
+            after = after._replace(
+                protocol=self.reader.protocol,
+                head=new_branch[-1].id,
+                system_id=self.system_prompt.id,
+                client_style=self.client_style,
+            )
+        branch = new_branch or conversation.branch
+        commit = Commit(
+            before=before,
+            after=after,
+            time=self.time,
+            title=_title(branch, self.reader),
+            length=len(branch),
+            messages=new_messages,
+            system_prompt=self.system_prompt,
+            request=self.request,
+            new_anchors=self._anchors(self._ends_of(path)) if path else (),
+            old_anchors=self._anchors(_passed_head(conversation, path)),
+            response_refs=self.response_refs,
+            ended_lease=self.ended_lease,
+        )
+        return Update(commit, new_branch)
+
+    def _placed_in(self, conversation: Conversation) -> tuple[Path, list[Message]]:
+        """Its path in that conversation, and the messages that are not stored yet."""
+        new_messages = unknown_tail(self.path, conversation.messages)
+        state, start = conversation.state, self.appended_at
+        if start is None or state.protocol != self.reader.protocol or starts_with(self.path, start, state.head):
+            return self.path, new_messages
+
+        # The lease was lost, with the database perhaps, and another turn came first. This one goes after it. The path
+        # that the model saw is stored too, since the request's record names it.
+        moved = self.reader.extended(conversation.branch, [message.item() for message in self.path[start:]])
+        by_id = {message.id: message for message in [*new_messages, *unknown_tail(moved, conversation.messages)]}
+        return moved, list(by_id.values())
+
+    def _anchors(self, message_ids: list[bytes]) -> list[bytes]:
+        if not self.found_by_content:
+            return []
+        return [anchor_id(end, self.user) for end in message_ids]
+
+    def _ends_of(self, path: Path) -> list[bytes]:
+        """The ID of the last message, and the ID that it gets from a client which drops the reply's reasoning items."""
+        reply = path[self.request.length :] if self.request else ()
+        if len(reply) < 2 or not self.found_by_content:
+            return [path[-1].id]
+        bare_end = reply[0].parent
+        for content in map(self.reader.content, reply):
+            if any(part.kind is not Kind.THINKING for part in content.parts):
+                bare_end = message_id(bare_end, content)
+        return [path[-1].id, bare_end]
+
+
+def response_refs(reply: Reply, messages: Path, request: RequestRecord) -> list[ResponseRef]:
+    """The provider's IDs for a reply and its items. `messages` are those items."""
+    refs = [
+        ResponseRef(item["id"], message.id)
+        for item, message in zip(reply.items, messages, strict=True)
+        if is_name(item.get("id"))
+    ]
+    if reply.whole and is_name(reply.whole.get("id")):
+        refs.append(ResponseRef(reply.whole["id"], request.reply, request.system_id, body=jsonio.dumps(reply.whole)))
+    return refs
+
+
+def _passed_head(conversation: Conversation, path: Path) -> list[bytes]:
+    """The old end of the newest branch, if the path runs on past it."""
+    return [head.id for head in conversation.branch[-1:] if contains(path, head)]
+
+
+def _title(branch: Path, reader: MessageReader) -> str:
+    for message in branch[:_TITLE_MESSAGES]:
+        if message.role is Role.USER and len(message.payload) < _LARGEST_TITLE_SOURCE:
+            words = reader.text(message)[: 4 * _TITLE_CHARACTERS].split()
+            title = " ".join(words)[:_TITLE_CHARACTERS]
+            return title if title.isprintable() else "".join(filter(str.isprintable, title))
+    return ""

@@ -1,0 +1,109 @@
+"""The engine, put together from its parts. The gateway, preview, replay and the library all take their turns here.
+
+    async with core.turn(asked) as turn:       # intake.py: its conversation and whole history
+        plan = await turn.prepare(target)      # preparing.py: a prompt that fits
+        reply = ...                            # the caller asks the model
+        await turn.commit(plan, reply)         # committing.py: stored, all or nothing
+
+The engine calls summarisers and embedding models, but never the conversation's own model.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from context_proxy.concurrency.background import Background
+from context_proxy.concurrency.threads import run_heavy
+from context_proxy.engine.intake import Intake
+from context_proxy.engine.open_turn import OpenTurn
+from context_proxy.engine.preparing import Preparer
+from context_proxy.engine.retention import Retention
+from context_proxy.engine.turn import TurnRequest
+from context_proxy.providers import bundled
+from context_proxy.providers.completions import ProviderTextModel, TextModel
+from context_proxy.providers.learned import LearnedLimits
+from context_proxy.providers.routes import Providers
+from context_proxy.recall.embedder import Embedder
+from context_proxy.recall.lexical import LexicalSearch
+from context_proxy.recall.retriever import Retriever
+from context_proxy.recall.semantic import SemanticSearch, load_numpy
+from context_proxy.settings.schema import Settings
+from context_proxy.store.cache import ConversationCache
+from context_proxy.store.leases import Leases
+from context_proxy.store.sql import SqlStore
+from context_proxy.summaries.client import SummaryClient
+from context_proxy.summaries.scheduler import SummaryScheduler
+from context_proxy.telemetry.observer import Observer
+
+_JOB_GRACE_SECONDS = 2  # at shutdown; a summary that is cut off is written again when it is next needed
+
+
+class EngineCore:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        store: SqlStore,
+        providers: Providers,
+        observer: Observer,
+        summary_model: TextModel | None = None,
+    ) -> None:
+        """`summary_model` writes the summaries in place of the routes' providers."""
+        self._store = store
+        self._providers = providers
+        self._observer = observer
+        self._uses_embeddings = any(route.recall.embedding_route for route in settings.routes)
+        self._background = background = Background()
+        self.cache = ConversationCache(store, most_bytes=int(settings.server.cache_mb * 2**20))
+        self.learned_limits = LearnedLimits(store, providers, observer)
+        self.retention = Retention(store, self.cache, observer, days=settings.retention_days)
+
+        leases = Leases(store, background, observer)
+        summary_client = SummaryClient(
+            model=summary_model or ProviderTextModel(providers),
+            providers=providers,
+            learned_limits=self.learned_limits,
+            observer=observer,
+            count=bundled.count,
+            concurrency=settings.server.summary_concurrency,
+        )
+        scheduler = SummaryScheduler(summary_client, leases, background, observer)
+        semantic_search = SemanticSearch(Embedder(providers, observer), store, background, observer)
+        self._preparer = Preparer(scheduler, Retriever(LexicalSearch(), semantic_search, providers), background)
+        self._intake = Intake(store, self.cache, leases, observer, bundled.count)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Open the store and do the housekeeping. At the end, close the store and the providers' connections."""
+        await run_heavy(self._load_tables)
+        await self._store.open()
+        sweeper = asyncio.create_task(self.retention.sweep_forever())
+        try:
+            yield
+        finally:
+            sweeper.cancel()
+            await self._background.close(_JOB_GRACE_SECONDS)
+            await self._providers.close()
+            await self._store.close()
+
+    @asynccontextmanager
+    async def turn(self, asked: TurnRequest) -> AsyncIterator[OpenTurn]:
+        async with self._intake.admit(asked) as admitted:
+            yield OpenTurn(
+                admitted,
+                preparer=self._preparer,
+                learned_limits=self.learned_limits,
+                background=self._background,
+                observer=self._observer,
+            )
+
+    async def idle(self) -> None:
+        """Wait until every summary and embedding that has been started is finished."""
+        await self._background.idle()
+
+    def _load_tables(self) -> None:
+        """Load what the first turn would otherwise wait for."""
+        bundled.count("")
+        bundled.facts("")
+        if self._uses_embeddings:
+            load_numpy()

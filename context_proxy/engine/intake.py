@@ -1,0 +1,179 @@
+"""The first step of a turn: find its conversation, take a snapshot, and work out the request's whole history."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.identity import ConversationFinder, new_name
+from context_proxy.engine.turn import ResolvedTurn, TurnRequest
+from context_proxy.errors import ProxyError, StoreError, invalid
+from context_proxy.history.content import CountTokens
+from context_proxy.history.conversation import ClientStyle, ConversationKey
+from context_proxy.history.incoming import IncomingMessages
+from context_proxy.history.messages import MessageReader
+from context_proxy.history.resolving import HistoryMode, resolve_after, resolve_history
+from context_proxy.store.cache import CachedConversation, ConversationCache
+from context_proxy.store.leases import Lease, Leases
+from context_proxy.store.sql import SqlStore
+from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.text import jsonio
+
+_MOST_MESSAGES_TO_MEASURE = 64  # with more new messages than this, the whole body's size stands in for theirs
+
+
+class Admitted(NamedTuple):
+    turn: ResolvedTurn
+    conversation: CachedConversation
+    lease: Lease | None = None
+    store_failure: StoreError | None = None  # the store is down, but the request holds its whole history
+
+
+class Intake:
+    def __init__(
+        self, store: SqlStore, cache: ConversationCache, leases: Leases, observer: Observer, count: CountTokens
+    ) -> None:
+        self._store = store
+        self._cache = cache
+        self._leases = leases
+        self._observer = observer
+        self._count = count
+        self._finder = ConversationFinder(store, cache)
+
+    @asynccontextmanager
+    async def admit(self, asked: TurnRequest) -> AsyncIterator[Admitted]:
+        """A turn that may append holds its conversation's lease to the end, so that the next one sees its reply."""
+        if asked.request.references:
+            asked = await self._with_references_filled(asked)
+        adapter, request = asked.adapter, asked.request
+        reader = MessageReader(adapter.name, adapter.read, self._count)
+        incoming = await run_sized(
+            lambda: IncomingMessages(request.items, reader, field=adapter.field, offset=request.offset),
+            json_bytes=asked.body_bytes,
+        )
+        if request.follows:
+            yield await self._after_response(asked, incoming, request.follows)
+            return
+
+        key = ConversationKey(asked.caller.tenant, asked.conversation or await self._find(asked, incoming))
+        may_append = await self._may_append(asked, incoming, key)
+        async with AsyncExitStack() as stack:
+            lease = None
+            if may_append and not asked.dry_run:
+                lease = await stack.enter_async_context(self._leases.hold("turn", key))
+            yield await self._in_conversation(asked, incoming, key, lease, may_append=may_append)
+
+    async def _find(self, asked: TurnRequest, incoming: IncomingMessages) -> str:
+        if asked.mode is HistoryMode.APPEND:
+            return new_name()
+        try:
+            return await self._finder.find(asked.caller, incoming, asked.body_bytes) or new_name()
+        except StoreError as error:
+            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Request {asked.id} counts as new.")
+            return new_name()
+
+    async def _may_append(self, asked: TurnRequest, incoming: IncomingMessages, key: ConversationKey) -> bool:
+        """It must be known before the snapshot is taken, so it goes by what is in memory, and errs toward yes."""
+        if asked.mode is not HistoryMode.AUTO:
+            return asked.mode is HistoryMode.APPEND
+        if self._cache.peek(key).snapshot.state.client_style is ClientStyle.RESENDS:
+            return False
+        return not await run_sized(incoming.has_reply, messages_walked=len(incoming), json_bytes=asked.body_bytes)
+
+    async def _in_conversation(
+        self,
+        asked: TurnRequest,
+        incoming: IncomingMessages,
+        key: ConversationKey,
+        lease: Lease | None,
+        *,
+        may_append: bool,
+    ) -> Admitted:
+        failure = lease.failure if lease else None
+        try:
+            conversation = await self._open(key, dry_run=asked.dry_run)
+        except StoreError as error:
+            if may_append:
+                raise
+            conversation, failure = self._cache.peek(key), error
+
+        snapshot = conversation.snapshot
+        identical = 0 if asked.mode is HistoryMode.APPEND else incoming.identical_prefix(snapshot.branch_as_sent)
+        history = await run_sized(
+            lambda: resolve_history(snapshot, incoming, asked.mode, identical),
+            messages_read=len(incoming) - identical,
+            text_bytes=_new_bytes(asked, incoming, identical),
+        )
+        if failure and history.needs_store:
+            raise failure
+        if key.found_by_content and not asked.dry_run:
+            self._finder.remember(asked.caller, incoming, key.name)
+
+        system_messages = asked.request.system_messages
+        if history.restored:
+            system_messages = asked.adapter.inherit(system_messages, snapshot.system_prompt.messages())
+        turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
+        return Admitted(turn, conversation, lease=lease, store_failure=failure)
+
+    async def _open(self, key: ConversationKey, *, dry_run: bool) -> CachedConversation:
+        conversation = await self._cache.open(key)
+        state = conversation.snapshot.state
+        if state.uid is not None and not state.messages and not dry_run:
+            # A first request failed and left its summaries. They must not expire under this retry.
+            await conversation.reserve()
+        return conversation
+
+    async def _after_response(self, asked: TurnRequest, incoming: IncomingMessages, response_id: str) -> Admitted:
+        tenant = asked.caller.tenant
+        found = (await self._store.responses(tenant, [response_id])).get(response_id)
+        if found is None or found.ref.body is None:
+            raise _no_such_response(response_id)
+        conversation = await self._cache.open(ConversationKey(tenant, found.conversation))
+        snapshot = conversation.snapshot
+        if snapshot.state.uid is None:
+            raise _no_such_response(response_id)
+
+        system_prompt = snapshot.system_prompt
+        if found.ref.system_id != snapshot.state.system_id:
+            system_prompt = await self._store.system_prompt(snapshot.state.uid, found.ref.system_id)
+        system_messages = asked.adapter.inherit(asked.request.system_messages, system_prompt.messages())
+        history = await run_sized(
+            lambda: resolve_after(snapshot, incoming, found.ref.message),
+            messages_read=len(incoming),
+            text_bytes=_new_bytes(asked, incoming, 0),
+        )
+        return Admitted(ResolvedTurn(asked, snapshot, incoming, history, system_messages), conversation)
+
+    async def _with_references_filled(self, asked: TurnRequest) -> TurnRequest:
+        """Put the stored item in the place of each one that only names it."""
+        request, tenant = asked.request, asked.caller.tenant
+        found = await self._store.responses(tenant, list(set(request.references.values())))
+        names = {response.conversation for response in found.values()}
+        snapshots = {name: (await self._cache.open(ConversationKey(tenant, name))).snapshot for name in names}
+        items = list(request.items)
+        for index, item_id in request.references.items():
+            response = found.get(item_id)
+            message = snapshots[response.conversation].messages.get(response.ref.message) if response else None
+            if message is None:
+                place = f"{asked.adapter.field}[{index + request.offset}]"
+                raise invalid(place, "names an item that is not stored here")
+            items[index] = message.item()
+        return replace(asked, request=replace(request, items=items))
+
+
+def _new_bytes(asked: TurnRequest, incoming: IncomingMessages, identical: int) -> int:
+    """The size of the messages that have to be read and counted."""
+    if not identical or len(incoming) - identical > _MOST_MESSAGES_TO_MEASURE:
+        return asked.body_bytes
+    return len(jsonio.dumps(incoming.items[identical:]))
+
+
+def _no_such_response(response_id: str) -> ProxyError:
+    return ProxyError(
+        400,
+        "previous_response_not_found",
+        f"No stored response has the ID '{response_id}'. It was deleted, made with store: false or another key, "
+        "or not made here.",
+        param="previous_response_id",
+    )

@@ -1,0 +1,168 @@
+"""`Engine`, for programs that call the model themselves. docs/library.md is its manual."""
+
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from context_proxy.concurrency.threads import run_heavy, run_sized
+from context_proxy.engine.core import EngineCore
+from context_proxy.engine.identity import name_and_mode
+from context_proxy.engine.open_turn import InvalidReplyError, OpenTurn
+from context_proxy.engine.parsing import parse_request
+from context_proxy.engine.turn import Plan, TurnRequest
+from context_proxy.errors import UsageError, invalid
+from context_proxy.history.resolving import HistoryMode
+from context_proxy.limits import check_name
+from context_proxy.protocols import sse
+from context_proxy.protocols.adapter import EventKind, Reply
+from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.providers.configuration import load_settings
+from context_proxy.providers.routes import Providers
+from context_proxy.providers.upstream import ANONYMOUS, Caller
+from context_proxy.store.opening import make_store
+from context_proxy.telemetry.logs import LogObserver
+from context_proxy.text import jsonio
+
+
+class SdkObject(Protocol):
+    """A reply or message as the OpenAI, Anthropic and LiteLLM SDKs give it."""
+
+    def model_dump(self) -> dict[str, Any]: ...
+
+
+Document = Mapping[str, Any] | SdkObject
+
+
+class Turn:
+    """One request, prepared. Send `request` to the model, and pass its reply to `commit`."""
+
+    request: dict[str, Any]
+    """The body to send, with `model` as it was given. It is the caller's own copy."""
+    model: str
+    """The route's model, as a LiteLLM model string."""
+    conversation: str
+    """The conversation's ID, which the engine makes up if none was given."""
+    action: str
+    """`none`, `compressed` or `degraded`."""
+    original_tokens: int
+    forwarded_tokens: int
+
+    def __init__(self, turn: OpenTurn, plan: Plan, request: dict[str, Any]) -> None:
+        self.request = request
+        self.model = plan.target.litellm_model
+        self.conversation = turn.conversation_name
+        self.action = plan.action
+        self.original_tokens = plan.original_tokens
+        self.forwarded_tokens = plan.forwarded_tokens
+        self._turn = turn
+        self._plan = plan
+        self._is_over = False
+
+    async def commit(self, reply: Document | Sequence[Document]) -> None:
+        """Store the turn. `reply` is the model's whole response, or the list of all the events of its stream."""
+        if self._is_over:
+            raise UsageError("A turn is committed once, inside its `async with` block.")
+        is_stream = isinstance(reply, list | tuple)
+        read = await run_heavy(lambda: self._read_stream(reply)) if is_stream else self._read_response(reply)
+        self._is_over = True
+        try:
+            await self._turn.commit(self._plan, read)
+        except InvalidReplyError as error:
+            self._is_over = False
+            raise invalid("reply", f"does not hold a valid message: {error}") from None
+
+    def _read_response(self, response: object) -> Reply:
+        resolved = self._turn.resolved
+        body = jsonio.as_object(jsonio.loads(_to_json(response, "reply")))
+        reply = resolved.adapter.reply(body, resolved.request)
+        # A model may answer with no message at all, but then it still reports its usage.
+        if not reply.items and reply.usage.prompt is None:
+            raise invalid("reply", f"is not a whole response of the '{resolved.adapter.name}' protocol")
+        return reply
+
+    def _read_stream(self, events: Any) -> Reply:
+        resolved = self._turn.resolved
+        assembler = resolved.adapter.assembler(resolved.request)
+        for event in events:
+            kind, _ = assembler.feed(sse.Event(raw=b"", data=_to_json(event, "reply")))
+            if kind is EventKind.ERROR:
+                raise invalid("reply", "is a stream that ended in an error")
+        if not assembler.finished:
+            raise invalid("reply", "is a stream that ended before the model had finished")
+        return assembler.reply()
+
+
+class Engine:
+    """The proxy's compression, recall and store, inside your own program. Get one from `Engine.open`."""
+
+    def __init__(self, core: EngineCore, providers: Providers) -> None:
+        self._core = core
+        self._providers = providers
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, settings: str | os.PathLike[str] | Mapping[str, Any] | None = None) -> AsyncIterator["Engine"]:
+        """`settings` is a YAML file or a mapping of the same settings. By default, ./proxy.yaml if it exists."""
+        source = settings if settings is None or isinstance(settings, Mapping) else Path(settings)
+        loaded = await run_heavy(lambda: load_settings(source))
+        providers = Providers(loaded.routes, os.environ, owns_process=False)
+        core = EngineCore(loaded, store=make_store(loaded.store), providers=providers, observer=LogObserver())
+        async with core.running():
+            yield cls(core, providers)
+
+    @asynccontextmanager
+    async def turn(
+        self,
+        body: Mapping[str, Any],
+        *,
+        conversation: str | None = None,
+        user: str | None = None,
+        tenant: str | None = None,
+        protocol: Literal["chat", "responses", "messages"] = "chat",
+    ) -> AsyncIterator[Turn]:
+        """Prepare a request, whose `model` picks the route. A turn that is not committed stores no message."""
+        if protocol not in ADAPTERS:
+            raise invalid("protocol", f"must be one of {', '.join(ADAPTERS)}")
+        for field, name in {"conversation": conversation, "user": user, "tenant": tenant}.items():
+            if name is not None:
+                check_name(field, name)
+
+        # Both bodies pass through JSON, so the caller and its SDK may change theirs while the engine holds its own.
+        data = _to_json(body, "body")
+        request = await parse_request(data, ADAPTERS[protocol])
+        target = self._providers.resolve(request.model)
+        name, mode = name_and_mode(conversation, HistoryMode(target.route.history), {}, request.body)
+        asked = TurnRequest(
+            adapter=ADAPTERS[protocol],
+            request=request,
+            body_bytes=len(data),
+            caller=Caller(tenant or ANONYMOUS, user=user),
+            conversation=name,
+            mode=mode,
+        )
+        async with self._core.turn(asked) as open_turn:
+            plan = await open_turn.prepare(target)
+            own_copy = await run_sized(lambda: jsonio.loads(jsonio.dumps(plan.body)), json_bytes=len(data))
+            turn = Turn(open_turn, plan, own_copy)
+            try:
+                yield turn
+            finally:
+                turn._is_over = True
+
+
+def _to_json(value: object, field: str) -> bytes:
+    try:
+        return jsonio.dumps(value, default=_plain)
+    except (TypeError, ValueError) as error:
+        raise invalid(field, f"cannot be written as JSON: {error}") from None
+
+
+def _plain(value: object) -> object:
+    """What JSON has no form for. An SDK's object is spelt as that SDK would send it, with no unset fields."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(exclude_none=True, warnings=False)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it holds a {type(value).__name__}")

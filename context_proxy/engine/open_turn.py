@@ -1,0 +1,135 @@
+"""A turn in progress: it can be prepared any number of times, and committed once."""
+
+import time
+
+from context_proxy.concurrency.background import Background
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine import ledger
+from context_proxy.engine.committing import Addition, response_refs
+from context_proxy.engine.intake import Admitted
+from context_proxy.engine.preparing import Preparer
+from context_proxy.engine.turn import Plan
+from context_proxy.errors import StoreError
+from context_proxy.history.messages import last_id
+from context_proxy.history.records import RequestRecord
+from context_proxy.history.resolving import Case
+from context_proxy.protocols.adapter import Reply
+from context_proxy.providers.learned import LearnedLimits
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.upstream import Target
+from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.text import jsonio
+
+STORE_UNAVAILABLE = "store_unavailable"
+SILENT_TRUNCATION = "silent_truncation"
+
+
+class InvalidReplyError(ValueError):
+    """A reply holds something that is not a message."""
+
+
+class OpenTurn:
+    def __init__(
+        self,
+        admitted: Admitted,
+        *,
+        preparer: Preparer,
+        learned_limits: LearnedLimits,
+        background: Background,
+        observer: Observer,
+    ) -> None:
+        self.resolved = admitted.turn
+        self.warnings: list[str] = []
+        self.record: RequestRecord | None = None  # once it has been answered
+        self._conversation = admitted.conversation
+        self._lease = admitted.lease
+        self._preparer = preparer
+        self._learned_limits = learned_limits
+        self._background = background
+        self._observer = observer
+        self._waited_seconds = 0.0  # `summary.wait_seconds` is for the whole turn, however often it is prepared
+        if admitted.store_failure:
+            self._go_on_without_the_store(admitted.store_failure)
+
+    @property
+    def conversation_name(self) -> str:
+        return self._conversation.key.name
+
+    async def prepare(self, target: Target, profile: ModelProfile | None = None) -> Plan:
+        """A prompt that fits the target, as it is known or as `profile` describes it. Raises ContextLengthError."""
+        if profile is None:
+            profile = await self._learned_limits.profile(target, ask_upstream=not self.resolved.asked.dry_run)
+        wait_seconds = target.route.summary.wait_seconds - self._waited_seconds
+        plan = await self._preparer.prepare(
+            self.resolved, self._conversation, target=target, profile=profile, wait_seconds=wait_seconds
+        )
+        self._waited_seconds += plan.waited_seconds
+        return plan
+
+    async def commit(self, plan: Plan, reply: Reply) -> None:
+        """Store the turn with the plan that was answered. It runs to its end even if the caller is cancelled.
+
+        Raises StoreError only if the client could not send this history again, and InvalidReplyError.
+        """
+        try:
+            await self._background.finish(self._commit(plan, reply))
+        except StoreError as error:
+            if self.resolved.history.needs_store:
+                raise
+            self._go_on_without_the_store(error)
+
+    async def _commit(self, plan: Plan, reply: Reply) -> None:
+        turn = self.resolved
+        try:
+            reply_bytes = len(jsonio.dumps(reply.items))
+            path = await run_sized(lambda: turn.reader.extended(turn.path, reply.items), text_bytes=reply_bytes)
+        except ValueError as error:
+            raise InvalidReplyError(str(error)) from None
+
+        truncated = ledger.is_truncated(turn, plan, reply.usage)
+        if truncated:
+            self._warn_of_truncation(plan, reply)
+        system_prompt = turn.system_prompt()
+        self.record = record = ledger.request_record(
+            turn,
+            plan,
+            reply.usage,
+            reply_id=last_id(path, turn.adapter.name),
+            system_id=system_prompt.id,
+            now=time.time(),
+            truncated=truncated,
+        )
+        addition = Addition(
+            reader=turn.reader,
+            path=path,
+            system_prompt=system_prompt,
+            time=record.time,
+            found_by_content=self._conversation.key.found_by_content,
+            user=turn.asked.caller.user,
+            client_style=turn.history.client_style,
+            becomes_head=turn.history.becomes_head,
+            appended_at=turn.history.restored if turn.history.case is Case.APPENDED else None,
+            request=record,
+            response_refs=response_refs(reply, path[len(turn.path) :], record) if turn.request.retrievable else (),
+            ended_lease=self._lease.id if self._lease and self._lease.held else None,
+        )
+        written = await self._conversation.commit(addition.update_for)
+        if written and self._lease:
+            self._lease.held = False
+        self._preparer.work_ahead(turn, self._conversation, plan, path)
+
+    def _go_on_without_the_store(self, error: StoreError) -> None:
+        if STORE_UNAVAILABLE not in self.warnings:
+            self.warnings.append(STORE_UNAVAILABLE)
+            self._observer.degraded(
+                DegradedMode.STORE, "", f"{error.message} Request {self.resolved.asked.id} goes on."
+            )
+
+    def _warn_of_truncation(self, plan: Plan, reply: Reply) -> None:
+        self.warnings.append(SILENT_TRUNCATION)
+        self._observer.degraded(
+            DegradedMode.TRUNCATION,
+            plan.target.route.name,
+            f"about {plan.forwarded_tokens} tokens were sent and the provider counted {reply.usage.prompt}, so it "
+            "truncates. Set the route's context_window to the server's real one (for Ollama, OLLAMA_CONTEXT_LENGTH).",
+        )

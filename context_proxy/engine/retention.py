@@ -1,0 +1,46 @@
+"""Removing what has run out: old conversations from the store, and idle ones from memory."""
+
+import asyncio
+import time
+
+from context_proxy.errors import StoreError
+from context_proxy.store.cache import ConversationCache
+from context_proxy.store.sql import SqlStore
+from context_proxy.telemetry.observer import DegradedMode, Observer
+
+SWEEP_SECONDS = 60
+_DAY = 86_400
+# A first request that fails leaves its summaries, so that a retry need not pay for them again. That conversation has no
+# messages and is not listed, so it goes after this long, whatever `retention_days` is.
+_EMPTY_SECONDS = _DAY
+_BATCH = 100
+
+
+class Retention:
+    def __init__(self, store: SqlStore, cache: ConversationCache, observer: Observer, days: float | None) -> None:
+        self._store = store
+        self._cache = cache
+        self._observer = observer
+        self._seconds = days * _DAY if days else None
+
+    async def sweep(self) -> None:
+        self._cache.drop_idle()
+        now = time.time()
+        used_before = now - self._seconds if self._seconds else 0.0
+        try:
+            while True:
+                keys = await self._store.expire(
+                    used_before=used_before, empty_before=now - _EMPTY_SECONDS, limit=_BATCH
+                )
+                if not keys:
+                    return
+                for key in keys:
+                    self._cache.forget(key)
+        except StoreError as error:
+            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Old conversations are removed later.")
+
+    async def sweep_forever(self) -> None:
+        pause = SWEEP_SECONDS if self._seconds is None else max(1.0, min(SWEEP_SECONDS, self._seconds / 2))
+        while True:
+            await self.sweep()
+            await asyncio.sleep(pause)

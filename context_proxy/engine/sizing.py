@@ -1,0 +1,121 @@
+"""A turn's limits on one route, and the error for a request that cannot meet them."""
+
+from functools import lru_cache
+
+from cachetools import LRUCache
+
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.turn import ResolvedTurn
+from context_proxy.errors import ContextLengthError, invalid
+from context_proxy.history.content import RESULT_ROLES
+from context_proxy.history.messages import Path, total_tokens
+from context_proxy.planning import budget
+from context_proxy.planning.budget import UNLIMITED, Limits
+from context_proxy.planning.compression import CannotFitError, Measure
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.settings.schema import Route
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
+
+_REPLY_PRIMER = 3  # the tokens with which a template opens the reply
+_TOOLS_OVERHEAD = 16
+_RECENT_MESSAGES = 64  # a tool result among these makes it an agent's conversation
+
+
+class FixedTokens:
+    """Counts a request's system messages and tools. An agent sends the same ones at every step, so counts are kept."""
+
+    def __init__(self) -> None:
+        self._counts: LRUCache[tuple[str, int], int] = LRUCache(4096)
+
+    async def of(self, turn: ResolvedTurn) -> int:
+        try:
+            spelt = jsonio.dumps([turn.adapter.name, turn.system_messages, turn.request.tools])
+            key = turn.asked.caller.tenant, hash(spelt)
+            tokens = self._counts.get(key)
+            if tokens is None:
+                tokens = self._counts[key] = await run_sized(lambda: _count_fixed(turn), text_bytes=len(spelt))
+        except ValueError as error:
+            raise invalid(turn.adapter.field, f"has a system message or tool that is not valid: {error}") from None
+        return tokens
+
+
+def _count_fixed(turn: ResolvedTurn) -> int:
+    jsonio.check_depth([turn.system_messages, turn.request.tools])
+    count = turn.reader.count
+    system = sum(turn.adapter.read(item).tokens(count) for item in turn.system_messages)
+    # Providers spell tools out at more length than compact JSON takes.
+    tools = sum(count(jsonio.dumps(part).decode()) * 6 // 5 + _TOOLS_OVERHEAD for part in turn.request.tools)
+    return _REPLY_PRIMER + system + tools
+
+
+def limits_for(turn: ResolvedTurn, route: Route, profile: ModelProfile, fixed_tokens: int) -> Limits:
+    prompt = profile.room(turn.request.max_tokens, route.compression.max_tokens)
+    room = prompt.budget - fixed_tokens
+
+    summary_tokens = budget.summary_share(room)
+    if route.summary.max_tokens is not None:
+        summary_tokens = min(route.summary.max_tokens, max(room // 2, 0))
+    recall_tokens = route.recall.max_tokens
+    if recall_tokens is None:
+        tool_traffic = any(message.role in RESULT_ROLES for message in turn.path[-_RECENT_MESSAGES:])
+        recall_tokens = budget.recall_share(room, tool_traffic)
+    placement = profile.placement(route.summary.placement)
+    stands_alone = placement == "system" or (placement == "merged" and not turn.system_messages)
+
+    return Limits(
+        tokens=room,
+        ceiling=prompt.ceiling - fixed_tokens,
+        messages=route.compression.max_messages or UNLIMITED,
+        system_messages=turn.adapter.count_messages(turn.system_messages),
+        summary_is_message=turn.adapter.summary_is_message and stands_alone,
+        compress_to=route.compression.compress_to,
+        summary_tokens=summary_tokens,
+        recall_tokens=recall_tokens,
+    )
+
+
+def measure_for(turn: ResolvedTurn, path: Path) -> Measure:
+    """`path` is the turn's history, or that and its reply."""
+
+    @lru_cache(8)  # one message is measured many times in a row
+    def item(index: int) -> Object:
+        return turn.item(index) if index < len(turn.path) else path[index].item()
+
+    def measure(index: int, keep: int) -> int:
+        return turn.adapter.read(turn.adapter.shorten(item(index), keep)).tokens(turn.reader.count)
+
+    return measure
+
+
+def too_large(
+    error: CannotFitError, turn: ResolvedTurn, route: Route, profile: ModelProfile, fixed_tokens: int
+) -> ContextLengthError:
+    if error.unit == "messages":
+        text = (
+            f"The request cannot be folded below {error.needed} messages, and the route '{route.name}' has "
+            f"compression.max_messages: {error.allowed}. Raise it, or send fewer system messages or parallel calls."
+        )
+    else:
+        scale = profile.measured_scale or 1  # so that the figures are in the provider's tokens, where those are known
+        system, latest = round(fixed_tokens * scale), round(error.needed * scale)
+        allowed = round((fixed_tokens + error.allowed) * scale)
+        text = (
+            f"The prompt is too long: what must be kept word for word takes {system + latest} tokens ({system} in "
+            f"system messages and tools, {latest} in the latest turn). The route '{route.name}' allows {allowed}, with "
+            f"{_describe_limits(turn, route, profile)}. Shorten those, or use a route with a larger window."
+        )
+    return ContextLengthError(text, turn.adapter.field, original_tokens=fixed_tokens + total_tokens(turn.path))
+
+
+def _describe_limits(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> str:
+    limits = []
+    window = profile.named_window
+    if window and turn.request.max_tokens and not window.input_only:
+        reserve = window.reserve(turn.request.max_tokens)
+        limits.append(f"a window of {window.tokens} tokens, {reserve} of them kept for the reply")
+    elif window:
+        limits.append(f"a window of {window.tokens} tokens")
+    if route.compression.max_tokens:
+        limits.append(f"compression.max_tokens: {route.compression.max_tokens}")
+    return " and ".join(limits)

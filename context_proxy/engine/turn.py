@@ -1,0 +1,102 @@
+"""The immutable values that a turn passes through: what was asked, its whole history, and a plan for one model."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from context_proxy.history.conversation import Conversation, SystemPrompt
+from context_proxy.history.incoming import IncomingMessages
+from context_proxy.history.messages import Message, MessageReader
+from context_proxy.history.records import RequestRecord
+from context_proxy.history.resolving import HistoryMode, ResolvedHistory
+from context_proxy.planning.budget import Limits
+from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.protocols.adapter import ProtocolAdapter, Request
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.upstream import Caller, Target
+from context_proxy.text.jsonio import Object
+
+
+def new_request_id() -> str:
+    return f"req_{secrets.token_hex(8)}"
+
+
+@dataclass(frozen=True, slots=True)
+class TurnRequest:
+    """A parsed request, and all that its sender has said about it."""
+
+    adapter: ProtocolAdapter
+    request: Request
+    body_bytes: int
+    caller: Caller
+    conversation: str | None  # None: it is found by its content
+    mode: HistoryMode
+    id: str = field(default_factory=new_request_id)
+    dry_run: bool = False  # call no model and store nothing
+
+
+@dataclass(frozen=True, slots=True)
+class ResolvedTurn:
+    """A request whose whole history is known."""
+
+    asked: TurnRequest
+    snapshot: Conversation
+    incoming: IncomingMessages
+    history: ResolvedHistory
+    system_messages: list[Object]  # the request's own, or the stored ones if it has none
+
+    @property
+    def adapter(self) -> ProtocolAdapter:
+        return self.asked.adapter
+
+    @property
+    def request(self) -> Request:
+        return self.asked.request
+
+    @property
+    def reader(self) -> MessageReader:
+        return self.incoming.reader
+
+    @property
+    def path(self) -> tuple[Message, ...]:
+        return self.history.path
+
+    def system_prompt(self) -> SystemPrompt:
+        return SystemPrompt.of(self.system_messages)
+
+    def item(self, index: int) -> Object:
+        """A message as this request spelt it. A restored one loses its cache marks, since only four may be sent."""
+        if index < self.history.restored:
+            return self.adapter.unmarked(self.path[index].item())
+        return self.incoming.items[index - self.history.restored]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A turn laid out for one model. A turn may have several, as after a refusal or for a fallback."""
+
+    target: Target
+    profile: ModelProfile
+    limits: Limits
+    previous_request: RequestRecord | None
+    previous: Checkpoint
+    checkpoint: Checkpoint
+    body: Object  # to be read, never changed: it shares its messages with the request
+    fixed_tokens: int  # of the system messages and tools
+    forwarded_tokens: int
+    max_tokens: int | None  # as it stands in the body
+    waited_seconds: float  # for summaries
+
+    @property
+    def original_tokens(self) -> int:
+        return self.fixed_tokens + self.checkpoint.original_tokens
+
+    @property
+    def action(self) -> str:
+        if self.checkpoint.is_degraded:
+            return "degraded"
+        return "compressed" if self.checkpoint.is_compressed else "none"
+
+    @property
+    def is_compression(self) -> bool:
+        """Whether the prompt's start differs from the previous request's."""
+        return self.checkpoint.is_compressed and not self.checkpoint.folds_as(self.previous)

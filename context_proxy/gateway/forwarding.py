@@ -1,0 +1,179 @@
+"""Gets a provider to answer a turn.
+
+The turn is prepared for its route and sent. If the provider refuses it for a reason that the proxy can put right, such
+as a smaller window than was thought, it is prepared and sent again. If the route is down, the same is done for each of
+its fallbacks. The client sees only the last attempt.
+"""
+
+import time
+from dataclasses import dataclass
+
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.open_turn import OpenTurn
+from context_proxy.engine.turn import Plan
+from context_proxy.errors import ContextLengthError, ProxyError
+from context_proxy.gateway.client import ResponseWriter, context_headers, start_stream
+from context_proxy.gateway.relay import Relay
+from context_proxy.providers.learned import LearnedLimits
+from context_proxy.providers.refusals import BrokenRule, Overflow, Refusal, may_be_refusal, read_refusal
+from context_proxy.providers.routes import Providers
+from context_proxy.providers.upstream import Target, UpstreamResponse
+from context_proxy.telemetry.observer import DegradedMode, Observer, RequestTrace
+from context_proxy.text import jsonio
+
+_MOST_ATTEMPTS = 7  # on one route
+_WORTH_A_FALLBACK = (401, 402, 403, 404, 408, 429)  # besides 5xx
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One call to a provider. Whoever holds it must close it."""
+
+    plan: Plan
+    response: UpstreamResponse
+    relay: Relay | None = None  # for a stream
+    refusal: Refusal | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.response.status != 200 or bool(self.relay and self.relay.refusal)
+
+    def reason_for_fallback(self) -> str | None:
+        """None if it was answered, or if another provider would refuse the request too."""
+        status = self.response.status
+        if status == 200:
+            return "its stream opened with an error" if self.failed else None
+        if status >= 500 or status in _WORTH_A_FALLBACK or isinstance(self.refusal, Overflow):
+            return f"it answered {status}"
+        return None
+
+    async def close(self) -> None:
+        if self.response.close:
+            await self.response.close()
+
+
+class Forwarding:
+    """The attempts of one turn."""
+
+    def __init__(
+        self,
+        turn: OpenTurn,
+        writer: ResponseWriter,
+        trace: RequestTrace,
+        *,
+        providers: Providers,
+        learned_limits: LearnedLimits,
+        observer: Observer,
+    ) -> None:
+        self._turn = turn
+        self._writer = writer
+        self._trace = trace
+        self._providers = providers
+        self._learned_limits = learned_limits
+        self._observer = observer
+
+    async def forward(self, target: Target) -> Attempt:
+        """The last attempt, answered or not. Nothing but keep-alives has reached the client yet."""
+        for fallback in target.route.fallbacks:
+            try:
+                attempt = await self._try_route(target)
+            except ProxyError as error:
+                if error.code == "invalid_request":
+                    raise
+                reason = error.code
+            else:
+                found = attempt.reason_for_fallback()
+                if found is None:
+                    return attempt
+                reason = found
+                await attempt.close()
+            self._observer.degraded(DegradedMode.FALLBACK, target.route.name, f"{reason}, so '{fallback}' is tried.")
+            target = self._providers.resolve(fallback)
+            self._trace.route = target.route.name
+        return await self._try_route(target)
+
+    async def _try_route(self, target: Target) -> Attempt:
+        first = attempt = await self._send(await self._turn.prepare(target))
+        for _ in range(_MOST_ATTEMPTS - 1):
+            try:
+                plan = await self._plan_after(attempt)
+            except BaseException:
+                await attempt.close()
+                raise
+            if plan is None:
+                break
+            await attempt.close()
+            attempt = await self._send(plan)
+            if plan.profile.from_echo:
+                break  # the caller's own words are worth one retry, but no search for a size that fits
+
+        if attempt is not first and not attempt.failed:
+            # The size of media is itself a guess, so a refusal of a prompt with media says little of the window.
+            has_media = any(message.estimated_tokens for message in self._turn.resolved.path)
+            await self._learned_limits.confirm(
+                target, refused=first.plan.profile, answered=attempt.plan.profile, keep_guess=not has_media
+            )
+        return attempt
+
+    async def _plan_after(self, attempt: Attempt) -> Plan | None:
+        """A different prompt that meets the attempt's refusal, if there is one."""
+        plan, refusal = attempt.plan, attempt.refusal
+        if isinstance(refusal, Overflow):
+            again = await self._plan_smaller(plan, refusal)
+        elif refusal and plan.checkpoint.is_compressed:  # otherwise the client's own request broke the rule
+            again = await self._plan_by_the_rule(plan, refusal)
+        else:
+            return None
+        return None if again.body == plan.body else again
+
+    async def _plan_smaller(self, plan: Plan, overflow: Overflow) -> Plan:
+        profile = plan.profile.after_overflow(overflow, forwarded=plan.forwarded_tokens, max_tokens=plan.max_tokens)
+        try:
+            return await self._turn.prepare(plan.target, profile)
+        except ContextLengthError:
+            if overflow.echoed:
+                return plan  # the client gets the provider's own error, which may be about something else
+            raise
+
+    async def _plan_by_the_rule(self, plan: Plan, refusal: BrokenRule) -> Plan:
+        again = await self._turn.prepare(plan.target, plan.profile.after_broken_rule(refusal))
+        if again.body == plan.body:
+            # With no system message to merge the summary into, the first remedy changes nothing. Go on to the second.
+            again = await self._turn.prepare(plan.target, again.profile.after_broken_rule(refusal))
+        return again
+
+    async def _send(self, plan: Plan) -> Attempt:
+        asked = self._turn.resolved.asked
+        started = time.perf_counter()
+        try:
+            response = await self._providers.send(plan.target, asked.adapter.name, plan.body, asked.caller)
+            if response.chunks is None:
+                return Attempt(plan, response, refusal=await self._read_refusal(plan, response.status, response.body))
+            return await self._open_stream(
+                plan, response, Relay(response.chunks, asked.adapter.assembler(asked.request))
+            )
+        finally:
+            self._trace.upstream_seconds += time.perf_counter() - started
+
+    async def _open_stream(self, plan: Plan, response: UpstreamResponse, relay: Relay) -> Attempt:
+        async def pass_on_keep_alives(data: bytes) -> None:
+            await start_stream(self._writer, response, context_headers(plan, self._turn.warnings))
+            await self._writer.write(data, last=False)
+
+        try:
+            await relay.open(pass_on_keep_alives)
+            refusal = await self._read_refusal(plan, 400, relay.refusal) if relay.refusal else None
+        except BaseException:
+            await Attempt(plan, response).close()
+            raise
+        return Attempt(plan, response, relay, refusal)
+
+    async def _read_refusal(self, plan: Plan, status: int, error: bytes) -> Refusal | None:
+        if not may_be_refusal(status):
+            return None
+        asked = self._turn.resolved.asked
+
+        def read() -> Refusal | None:
+            return read_refusal(status, error, jsonio.dumps([plan.body, dict(asked.caller.headers)]))
+
+        return await run_sized(read, json_bytes=asked.body_bytes)

@@ -1,0 +1,122 @@
+"""Relays a provider's stream event by event.
+
+A stream has three stages. Until the reply begins, events are held back, because the provider may still refuse the
+request and it can then be sent again unseen. Once it has begun, each event is passed on as it comes, and nothing is
+retried. The closing event is held back until the turn is stored, so a client that has seen it has lost nothing.
+
+Keep-alives are not the start of a reply. If they go on for long, they are passed on, so that the client does not time
+out, and the request can be sent again all the same.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from context_proxy.errors import UpstreamError
+from context_proxy.protocols import sse
+from context_proxy.protocols.adapter import EventKind, StreamAssembler
+
+# Passing a keep-alive on fixes the response's headers, which a retry would change. Most refusals come sooner than this.
+KEEP_ALIVE_HOLD_SECONDS = 2.0
+_MOST_UNREAD_CHUNKS = 256
+_LAST_KINDS = (EventKind.END, EventKind.ERROR)
+
+
+class Relay:
+    def __init__(self, chunks: AsyncIterator[bytes], assembler: StreamAssembler) -> None:
+        self.ending: bytes | None = None  # the closing event, once the stream is over
+        self.error: bytes | None = None  # the data of that event, if it is the provider's error
+        self._chunks = chunks
+        self._assembler = assembler
+        self._splitter = sse.Splitter()
+        self._has_begun = False
+        self._held: list[tuple[EventKind, bytes]] = []  # read, but not yet passed on
+        self._unread: list[bytes] = []  # passed on, but not yet read: doing that in one go costs a fraction
+
+    @property
+    def refusal(self) -> bytes | None:
+        """An error that came before the reply began."""
+        return None if self._has_begun else self.error
+
+    def assembled(self) -> StreamAssembler:
+        """The assembler, once it has seen all that was passed on."""
+        if self._unread:
+            for event in self._splitter.feed(b"".join(self._unread)):
+                self._assembler.feed(event)
+            self._unread.clear()
+        return self._assembler
+
+    async def open(self, pass_on_keep_alives: Callable[[bytes], Awaitable[None]]) -> None:
+        """Read until the reply begins or the stream ends."""
+        hold_until = time.monotonic() + KEEP_ALIVE_HOLD_SECONDS
+        while not self._has_begun and self.ending is None:
+            if not any(kind is EventKind.KEEP_ALIVE for kind, _ in self._held):
+                self._read(await self._next_chunk())
+                continue
+            reading = asyncio.ensure_future(self._next_chunk())
+            try:
+                await asyncio.wait([reading], timeout=max(0, hold_until - time.monotonic()))
+                if time.monotonic() >= hold_until:
+                    await pass_on_keep_alives(self._release_keep_alives())
+                self._read(await reading)
+            finally:
+                reading.cancel()
+                await asyncio.wait([reading])  # the stream cannot be closed while a read is pending
+
+    async def take(self) -> bytes:
+        """The next events; empty once only `ending` is left. Raises UpstreamError if the stream breaks."""
+        while not self._held and self.ending is None:
+            chunk = await anext(self._chunks, None)
+            if chunk and self._is_plain(chunk):
+                self._unread.append(chunk)
+                return chunk
+            self._read(chunk)
+        held, self._held = self._held, []
+        return b"".join(raw for _, raw in held)
+
+    async def _next_chunk(self) -> bytes | None:
+        return await anext(self._chunks, None)
+
+    def _release_keep_alives(self) -> bytes:
+        keep_alives = b"".join(raw for kind, raw in self._held if kind is EventKind.KEEP_ALIVE)
+        self._held = [(kind, raw) for kind, raw in self._held if kind is not EventKind.KEEP_ALIVE]
+        return keep_alives
+
+    def _is_plain(self, chunk: bytes) -> bool:
+        """Whether a chunk is whole events of which none can end the stream, so that it need not be read yet."""
+        is_whole = self._splitter.is_empty and chunk.endswith(b"\n\n") and not chunk.endswith((b"\n\n\n", b"\r\n\n"))
+        has_room = len(self._unread) < _MOST_UNREAD_CHUNKS
+        return is_whole and has_room and not any(map(chunk.__contains__, self._assembler.signs))
+
+    def _read(self, chunk: bytes | None) -> None:
+        """None is the end of the stream."""
+        assembler = self.assembled()
+        if chunk is None:
+            self._finish()
+            return
+        try:
+            events = self._splitter.feed(chunk)
+        except ValueError as error:
+            raise _broken(str(error)) from None
+        for event in events:
+            kind, raw = assembler.feed(event)
+            if kind in _LAST_KINDS:
+                self.ending = raw
+                self.error = event.data if kind is EventKind.ERROR else None
+                return
+            if kind is EventKind.DATA:
+                self._has_begun = True
+            self._held.append((kind, raw))
+
+    def _finish(self) -> None:
+        """Some servers close with no blank line, or no closing event. That is an end only if the model said so."""
+        rest = self._splitter.finish()
+        kind, raw = self._assembler.feed(rest) if rest else (EventKind.DATA, b"")
+        if kind not in _LAST_KINDS and not self._assembler.finished:
+            raise _broken("it ended before the model had finished")
+        self.ending = raw + b"\n\n" if raw.strip() else raw
+        self.error = rest.data if rest and kind is EventKind.ERROR else None
+
+
+def _broken(cause: str) -> UpstreamError:
+    return UpstreamError(502, "upstream_stream_broken", f"The provider's stream broke: {cause}.")

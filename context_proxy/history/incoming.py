@@ -1,0 +1,88 @@
+"""A request's messages, before they are matched to a conversation.
+
+Most clients send the whole history again at every turn. Reading, hashing and counting all of it would make a turn's
+cost grow with the conversation. So each message first gets a fingerprint of its exact JSON, which is cheap, and only a
+message with an unknown fingerprint is read.
+"""
+
+from dataclasses import replace
+from itertools import compress
+from operator import attrgetter, ne
+
+from context_proxy.errors import invalid
+from context_proxy.history.content import Content, Role
+from context_proxy.history.messages import Message, MessageReader, Path, message_id, root_id
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
+
+
+class IncomingMessages:
+    """The messages after the leading system ones. `field` and `offset` say where they stand, for error messages."""
+
+    def __init__(self, items: list[Object], reader: MessageReader, *, field: str, offset: int = 0) -> None:
+        self.items = items
+        self.reader = reader
+        self.fingerprints = jsonio.fingerprints(items)
+        self._field = field
+        self._offset = offset
+        self._contents: dict[int, Content] = {}
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def content(self, index: int) -> Content:
+        if index not in self._contents:
+            try:
+                jsonio.check_depth(self.items[index])
+                self._contents[index] = self.reader.read(self.items[index])
+            except ValueError as error:
+                raise invalid(f"{self._field}[{index + self._offset}]", f"is not a valid message: {error}") from None
+        return self._contents[index]
+
+    def has_reply(self) -> bool:
+        return any(self.content(index).role is Role.ASSISTANT for index in range(len(self)))
+
+    def ids(self) -> list[bytes]:
+        """The ID of each message, if these are a whole history."""
+        ids = []
+        parent = root_id(self.reader.protocol)
+        for index in range(len(self)):
+            parent = message_id(parent, self.content(index))
+            ids.append(parent)
+        return ids
+
+    def identical_prefix(self, path: Path) -> int:
+        """How many messages are byte for byte those of the path. It is a steady turn's main cost, so it loops in C."""
+        if not path or path[0].parent != root_id(self.reader.protocol):
+            return 0
+        differs = map(ne, self.fingerprints, map(attrgetter("fingerprint"), path))
+        return next(compress(range(len(self)), differs), min(len(self), len(path)))
+
+    def match(self, index: int, known: Message) -> Message | None:
+        """The known message as this request sends it, or None if the request has another one there.
+
+        Two sendings of one message may differ in size, as when a client drops its thinking. The known one is never
+        changed: the result is a copy that is counted as it was sent this time.
+        """
+        fingerprint = self.fingerprints[index]
+        if fingerprint == known.fingerprint:
+            return known
+        content = self.content(index)
+        if message_id(known.parent, content) != known.id:
+            return None
+        counted_from_payload = known.fingerprint == hash(known.payload)
+        if counted_from_payload and content == self.reader.content(known):
+            return replace(known, fingerprint=fingerprint)  # only its spelling differs, so the count holds
+        return replace(
+            known,
+            fingerprint=fingerprint,
+            tokens=content.tokens(self.reader.count),
+            estimated_tokens=content.estimated_tokens(),
+        )
+
+    def complete(self, path: Path, restored: int = 0) -> tuple[Message, ...]:
+        """The path with the rest of these messages after it. Its first `restored` messages are not the request's."""
+        whole = list(path)
+        for index in range(len(path) - restored, len(self)):
+            whole.append(self.reader.new_message(whole, self.items[index], self.content(index)))
+        return tuple(whole)

@@ -1,0 +1,63 @@
+"""What a conversation's log holds besides its messages: summaries, and a record of each answered request."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """Message indexes, from `start` up to but not including `end`."""
+
+    start: int
+    end: int
+
+
+class Summary(NamedTuple):
+    start: int
+    end: int
+    last_message: bytes  # this ID fixes every message that it covers, so no summary outlives an edit
+    depth: int  # how many times its oldest fact has been rewritten
+    tokens: int
+    text: str
+
+    @property
+    def span(self) -> Span:
+        return Span(self.start, self.end)
+
+
+class Spend(NamedTuple):
+    """What calls to the summariser have cost."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    dollars: float = 0.0
+
+    def plus(self, other: "Spend") -> "Spend":
+        return Spend(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.dollars + other.dollars,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class RequestRecord:
+    """One answered request: a row of the ledger, and all that is needed to build its prompt again."""
+
+    id: str
+    time: float
+    route: str
+    protocol: str
+    action: str
+    compression: bool  # whether this request folded or shortened anything more
+    last_message: bytes  # of its history
+    length: int  # of its history, in messages
+    reply: bytes  # the ID of the last message of its reply
+    system_id: bytes  # the hash of its system messages
+    budget: int | None
+    original_tokens: int
+    forwarded_tokens: int
+    cached_tokens: int
+    saved_dollars: float | None  # None where the model has no known price
+    checkpoint: bytes
+    summariser_input_tokens: int = 0  # spent since the request before, and taken off the saving
+    summariser_output_tokens: int = 0

@@ -1,0 +1,75 @@
+"""The stored form of a checkpoint. It is part of the store's format, so every form that was ever written is read.
+
+One is written for each request, so it is kept small: deflated JSON, with empty fields left out. Layout version 1 is an
+array of ten fields. Later versions are objects that name their version.
+"""
+
+import zlib
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from context_proxy.history.records import Span
+from context_proxy.planning.checkpoint import Checkpoint, Passage, Recalled, Shortened
+from context_proxy.text import jsonio
+
+_WINDOW_BITS = -10  # a raw stream with a small window: zlib's default would allocate 256 kB for a hundred bytes
+_VERSION_1_FIELDS = (
+    *("length", "original", "cut", "pinned", "shortened"),
+    *("carried", "spans", "summary_limit", "recalled", "scale"),
+)
+
+
+def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
+    fields = {
+        "version": checkpoint.version,
+        "length": checkpoint.length,
+        "original": checkpoint.original_tokens,
+        "cut": checkpoint.cut or None,
+        "pinned": checkpoint.pinned,
+        "shortened": [[index, short.keep, short.tokens] for index, short in checkpoint.shortened.items()],
+        "carried": list(checkpoint.carried),
+        "spans": [list(span) for span in checkpoint.spans],
+        "summary_limit": checkpoint.summary_limit or None,
+        "recalled": [[index, found.tokens, *_pack(found.passages)] for index, found in checkpoint.recalled.items()],
+        "scale": checkpoint.scale,
+    }
+    present = {name: value for name, value in fields.items() if value not in (None, [])}
+    compressor = zlib.compressobj(wbits=_WINDOW_BITS, memLevel=2)
+    return compressor.compress(jsonio.dumps(present)) + compressor.flush()
+
+
+def decode_checkpoint(data: bytes) -> Checkpoint:
+    fields = jsonio.loads(zlib.decompress(data, wbits=_WINDOW_BITS))
+    if isinstance(fields, list):
+        fields = dict(zip(_VERSION_1_FIELDS, fields, strict=True), version=1)
+    return Checkpoint(
+        version=fields["version"],
+        length=fields["length"],
+        original_tokens=fields["original"],
+        cut=fields.get("cut", 0),
+        pinned=fields.get("pinned"),
+        shortened={index: Shortened(keep, tokens) for index, keep, tokens in fields.get("shortened", ())},
+        carried=tuple(fields.get("carried", ())),
+        spans=tuple(Span(start, end) for start, end in fields.get("spans", ())),
+        summary_limit=fields.get("summary_limit", 0),
+        recalled={
+            index: Recalled(_unpack(steps, offsets), tokens)
+            for index, tokens, steps, offsets in fields.get("recalled", ())
+        },
+        scale=fields.get("scale"),
+    )
+
+
+def _pack(passages: Sequence[Passage]) -> tuple[list[int], list[list[int]]]:
+    """Message indexes as steps from the one before, and offsets only for the passages that have any."""
+    indexes = [passage.message for passage in passages]
+    steps = [after - before for before, after in pairwise([0, *indexes])]
+    offsets = [[place, passage.start, passage.end] for place, passage in enumerate(passages) if not passage.is_whole]
+    return steps, offsets
+
+
+def _unpack(steps: list[int], offsets: list[list[int]]) -> tuple[Passage, ...]:
+    passages = list(map(Passage, accumulate(steps)))
+    for place, start, end in offsets:
+        passages[place] = Passage(passages[place].message, start, end)
+    return tuple(passages)

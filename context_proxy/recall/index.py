@@ -1,0 +1,56 @@
+"""Which passage each row of a search engine stands for."""
+
+from collections.abc import Mapping, Sequence
+
+from context_proxy.history.messages import Message, Path, contains, unknown_tail
+from context_proxy.planning.checkpoint import Checkpoint, Passage
+from context_proxy.recall.passages import PassageText
+
+Scores = dict[Passage, float]
+
+# Memory.
+_ROW_BYTES = 70
+_PARTIAL_ROW_BYTES = 200
+
+
+class PassageIndex:
+    """Rows are numbered from zero, in the order in which they were added to the engine.
+
+    All the branches of a conversation share one index, and a search keeps only the hits on its own.
+    """
+
+    def __init__(self) -> None:
+        self._messages: list[Message] = []  # by row
+        self._partial: dict[int, Passage] = {}  # by row, for those that are not a whole message
+        self._message_ids: set[bytes] = set()
+
+    def __len__(self) -> int:
+        return len(self._messages)
+
+    @property
+    def memory_bytes(self) -> int:
+        return _ROW_BYTES * len(self._messages) + _PARTIAL_ROW_BYTES * len(self._partial)
+
+    def has(self, message: Message) -> bool:
+        return message.id in self._message_ids
+
+    def missing(self, path: Path, end: int | None = None) -> list[Message]:
+        """The messages before `end` that are still to be added. They must be added in this order."""
+        return unknown_tail(path, self._message_ids, end)
+
+    def add(self, messages: Sequence[Message], passages: Sequence[PassageText]) -> None:
+        """Call it after adding the same passages to the engine. A message with no text has none."""
+        for found in passages:
+            if not found.passage.is_whole:
+                self._partial[len(self._messages)] = found.passage
+            self._messages.append(found.message)
+        self._message_ids.update(message.id for message in messages)
+
+    def hidden_hits(self, rows: Mapping[int, float], path: Path, checkpoint: Checkpoint) -> Scores:
+        """The hits that are on this path, and that the model does not already have."""
+        hits = {}
+        for row, score in rows.items():
+            message = self._messages[row]
+            if checkpoint.is_hidden(message.index) and contains(path, message):
+                hits[self._partial.get(row) or Passage(message.index)] = score
+        return hits

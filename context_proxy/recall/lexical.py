@@ -1,0 +1,60 @@
+"""Search by words. Each conversation that has folded gets a full-text index in memory, built on first use."""
+
+import asyncio
+from collections.abc import Sequence
+
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.history.messages import Message, MessageReader, total_tokens
+from context_proxy.recall.fts import FtsIndex
+from context_proxy.recall.index import PassageIndex, Scores
+from context_proxy.recall.passages import read_passages
+from context_proxy.recall.query import RecallQuery
+from context_proxy.store.cache import PerConversation
+
+_CONNECTION_BYTES = 9000  # the Python objects around the database
+
+
+class _Words:
+    """One conversation's index. Hold the lock to use it, since a thread may be adding to it."""
+
+    def __init__(self) -> None:
+        self.lock = asyncio.Lock()
+        self.clear()
+
+    @property
+    def memory_bytes(self) -> int:
+        return _CONNECTION_BYTES + self.engine.size + self.passages.memory_bytes
+
+    def clear(self) -> None:
+        self.engine = FtsIndex()
+        self.passages = PassageIndex()
+
+
+class LexicalSearch:
+    def __init__(self) -> None:
+        self._indexes = PerConversation(_Words)
+
+    async def search(self, query: RecallQuery) -> Scores:
+        words = self._indexes[query.conversation]
+        async with words.lock:
+            missing = words.passages.missing(query.path, query.checkpoint.hidden_end)
+            if missing:
+                await _add(words, missing, query.reader)
+                self._indexes.measure(query.conversation)
+            rows = words.engine.search(query.question(), query.turn_before)
+            return words.passages.hidden_hits(rows, query.path, query.checkpoint)
+
+
+async def _add(words: _Words, messages: Sequence[Message], reader: MessageReader) -> None:
+    engine, passages = words.engine, words.passages
+
+    def index() -> None:
+        found = read_passages(messages, reader)
+        engine.add([passage.text for passage in found])
+        passages.add(messages, found)
+
+    try:
+        await run_sized(index, indexed_tokens=total_tokens(messages))
+    except BaseException:
+        words.clear()  # the client left, and the thread may still be writing to the old index
+        raise

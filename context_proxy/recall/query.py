@@ -1,0 +1,37 @@
+"""What a search is asked."""
+
+from dataclasses import dataclass
+
+from context_proxy.history.content import Role
+from context_proxy.history.messages import MessageReader, Path
+from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.store.cache import CachedConversation
+from context_proxy.text.clipping import clip
+
+_QUESTION_CHARACTERS = 4000
+_CONTEXT_CHARACTERS = 600
+_CONTEXT_MESSAGES = 200  # how far back the turn before is looked for
+
+
+@dataclass(frozen=True, slots=True)
+class RecallQuery:
+    """A search of the messages that a checkpoint hides, for the user message at `question_index`."""
+
+    conversation: CachedConversation
+    path: Path
+    reader: MessageReader
+    checkpoint: Checkpoint
+    question_index: int
+
+    def question(self) -> str:
+        return clip(self.reader.text(self.path[self.question_index]), _QUESTION_CHARACTERS)
+
+    def turn_before(self) -> str:
+        """The question before this one and the reply that came last, for a question with no subject of its own."""
+        earlier = self.path[max(0, self.question_index - _CONTEXT_MESSAGES) : self.question_index]
+        texts = []
+        for role in (Role.USER, Role.ASSISTANT):
+            latest = next((message for message in reversed(earlier) if message.role is role), None)
+            if latest:
+                texts.append(clip(self.reader.text(latest), _CONTEXT_CHARACTERS))
+        return "\n".join(texts)

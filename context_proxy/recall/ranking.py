@@ -1,0 +1,102 @@
+"""From search hits to the passages that are put back.
+
+The weights here were chosen by evidence retention on the benchmarks' files: see docs/benchmarks.md.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from context_proxy.history.content import Role
+from context_proxy.history.messages import MessageReader, Path
+from context_proxy.planning.checkpoint import Checkpoint, Passage, Recalled
+from context_proxy.recall import rendering
+from context_proxy.recall.index import Scores
+
+_LONG_TOKENS = 150
+_LONG_REPLY_WEIGHT = 0.35
+# The share of a hit's score that goes to a neighbour, by distance. An answer follows its cue, so later ones get more.
+_NEIGHBOUR_SHARES = {1: 0.55, -1: 0.3, 2: 0.3, -2: 0.25, 3: 0.12}
+_MOST_CENTRES = 32  # hits whose neighbours count
+_MOST_CANDIDATES = 160
+_WEAKEST_SHARE = 0.08  # of the best score
+_SMALLEST_QUOTE_TOKENS = 12
+
+
+def fuse(rankings: Iterable[Mapping[Passage, float]]) -> Scores:
+    """Each ranking's best passage scores one, and the scores add up."""
+    fused: Scores = {}
+    for scores in rankings:
+        best = max(scores.values(), default=1)
+        for passage, score in scores.items():
+            fused[passage] = fused.get(passage, 0) + score / best
+    return fused
+
+
+def select(hits: Scores, path: Path, checkpoint: Checkpoint, reader: MessageReader, tokens: int) -> Recalled | None:
+    """The best passages and their neighbours that fit in so many tokens, in the order in which they were said."""
+    scores = _weigh(hits, path, tokens)
+    _lift_neighbours(scores, path, checkpoint)
+    ranked = sorted(scores, key=scores.__getitem__, reverse=True)[:_MOST_CANDIDATES]
+    if not ranked:
+        return None
+    weakest = scores[ranked[0]] * _WEAKEST_SHARE
+    ranked = [passage for passage in ranked if scores[passage] >= weakest]
+
+    recalled = _fill(ranked, path, reader, tokens, long_fence=False)
+    if recalled and any(rendering.may_need_long_fence(path[passage.message]) for passage in recalled.passages):
+        recalled = _fill(ranked, path, reader, tokens, long_fence=True)
+    return recalled
+
+
+def _fill(
+    ranked: list[Passage], path: Path, reader: MessageReader, tokens: int, *, long_fence: bool
+) -> Recalled | None:
+    chosen = []
+    left = tokens - rendering.frame_tokens(long_fence)
+    for passage in ranked:
+        if left < _SMALLEST_QUOTE_TOKENS:
+            break
+        message = path[passage.message]
+        if message.tokens * (passage.end - passage.start) / len(message.payload) > left:
+            continue  # plainly too long, so it need not be read and counted
+        cost = rendering.quote_tokens(passage, message, reader, long_fence)
+        if cost <= left:
+            chosen.append(passage)
+            left -= cost
+    return Recalled(tuple(sorted(chosen)), tokens - left) if chosen else None
+
+
+def _weigh(hits: Scores, path: Path, tokens: int) -> Scores:
+    """What people wrote is asked about more than a long reply is, and comes back whole where there is room."""
+    scores: Scores = {}
+    for passage, score in hits.items():
+        message = path[passage.message]
+        if message.tokens <= _LONG_TOKENS:
+            scores[passage] = score
+        elif message.role is not Role.USER:
+            scores[passage] = score * _LONG_REPLY_WEIGHT
+        elif message.tokens <= tokens // 3:
+            whole = Passage(message.index)
+            scores[whole] = max(score, scores.get(whole, 0))
+        else:
+            scores[passage] = score
+    return scores
+
+
+def _lift_neighbours(scores: Scores, path: Path, checkpoint: Checkpoint) -> None:
+    """An answer often shares no word with the question, but stands next to a message that does."""
+    by_message: dict[int, float] = {}
+    for passage, score in scores.items():
+        by_message[passage.message] = max(score, by_message.get(passage.message, 0))
+
+    gains: dict[int, float] = {}
+    for centre in sorted(by_message, key=by_message.__getitem__, reverse=True)[:_MOST_CENTRES]:
+        for distance, share in _NEIGHBOUR_SHARES.items():
+            gains[centre + distance] = gains.get(centre + distance, 0) + by_message[centre] * share
+
+    for index, gain in gains.items():
+        whole = Passage(index)
+        is_new = index >= 0 and index not in by_message
+        if whole in scores:
+            scores[whole] += gain
+        elif is_new and checkpoint.is_hidden(index) and path[index].tokens <= _LONG_TOKENS:
+            scores[whole] = gain

@@ -1,0 +1,187 @@
+"""Search by meaning.
+
+Passages are embedded in the background after a turn, and their vectors are stored. A question is embedded when it is
+asked. Before a search, the vectors that are stored but not in memory are read, so a process that has just started, or
+another replica, recalls the same as the one that made them.
+"""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+
+from context_proxy.concurrency.background import Background
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.errors import StoreError
+from context_proxy.history.messages import Message, MessageReader, Path, total_tokens
+from context_proxy.providers.upstream import Caller, Target
+from context_proxy.recall.embedder import EMBEDDING_FAILURES, Embedder
+from context_proxy.recall.index import PassageIndex, Scores
+from context_proxy.recall.passages import PassageText, read_passages
+from context_proxy.recall.query import RecallQuery
+from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.store.rows import Vector
+from context_proxy.store.sql import SqlStore
+from context_proxy.telemetry.observer import DegradedMode, Observer
+
+_BATCH = 32
+_BATCHES_AT_ONCE = 4  # in the whole process
+_QUESTION_SECONDS = 2
+_BATCH_SECONDS = 60
+
+_Packed = Mapping[tuple[bytes, int], bytes]  # by a passage's message and start
+
+
+def load_numpy() -> None:
+    """It takes a tenth of a second and 20 MB, so it is loaded only where a route has embeddings."""
+    import_module("context_proxy.recall.vectors")
+
+
+class _Vectors:
+    """One conversation's embeddings by one model."""
+
+    def __init__(self) -> None:
+        from context_proxy.recall.vectors import CosineIndex
+
+        self.engine = CosineIndex()
+        self.passages = PassageIndex()
+        self.lock = asyncio.Lock()  # held to use the two above, and never during a call to the provider
+        self.is_embedding = False
+
+    def add(self, messages: Sequence[Message], passages: Sequence[PassageText], packed: _Packed) -> None:
+        """Add the messages up to the first that lacks a vector, but none twice."""
+        lacking = (found.message.index for found in passages if _key_of(found) not in packed)
+        end = next(lacking, messages[-1].index + 1)
+        ready = [found for found in passages if found.message.index < end and not self.passages.has(found.message)]
+        self.engine.add([packed[_key_of(found)] for found in ready])
+        self.passages.add([message for message in messages if message.index < end], ready)
+
+
+class _ByModel(dict[str, _Vectors]):
+    def __missing__(self, model: str) -> _Vectors:
+        self[model] = _Vectors()
+        return self[model]
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(vectors.engine.size + vectors.passages.memory_bytes for vectors in self.values())
+
+
+@dataclass(frozen=True, slots=True)
+class EmbeddingRoute:
+    target: Target
+    caller: Caller
+
+
+class SemanticSearch:
+    def __init__(self, embedder: Embedder, store: SqlStore, background: Background, observer: Observer) -> None:
+        self._embedder = embedder
+        self._store = store
+        self._background = background
+        self._observer = observer
+        self._indexes = PerConversation(_ByModel)
+        self._slots = asyncio.Semaphore(_BATCHES_AT_ONCE)
+
+    async def search(self, query: RecallQuery, route: EmbeddingRoute) -> Scores:
+        """Searches whatever is embedded so far, and finds nothing while the route is down."""
+        question = query.question()
+        if not question.strip() or self._embedder.is_resting(route.target, route.caller):
+            return {}
+        vectors = self._indexes[query.conversation][route.target.model]
+        try:
+            if vectors.passages.missing(query.path, query.checkpoint.hidden_end):
+                # Run to its end even if the client leaves, since a thread may be writing to the index.
+                await self._background.finish(self._load(query.conversation, query.path, query.reader, route))
+            if not vectors.passages:
+                return {}
+            (embedding,) = await self._embedder.embed(route.target, route.caller, [question], _QUESTION_SECONDS)
+            async with vectors.lock:
+                rows = vectors.engine.search(vectors.engine.pack(embedding))
+        except EMBEDDING_FAILURES as error:
+            self._embedder.report_failure(route.target, route.caller, error)
+            return {}
+        return vectors.passages.hidden_hits(rows, query.path, query.checkpoint)
+
+    def index_ahead(
+        self, conversation: CachedConversation, path: Path, reader: MessageReader, route: EmbeddingRoute
+    ) -> None:
+        """Start embedding the messages of a path that have no vectors yet."""
+        vectors = self._indexes[conversation][route.target.model]
+        if not vectors.is_embedding and not self._embedder.is_resting(route.target, route.caller):
+            vectors.is_embedding = True
+            self._background.start(self._catch_up(conversation, path, reader, route))
+
+    async def _catch_up(
+        self, conversation: CachedConversation, path: Path, reader: MessageReader, route: EmbeddingRoute
+    ) -> None:
+        vectors = self._indexes[conversation][route.target.model]
+        try:
+            await self._load(conversation, path, reader, route)
+            missing = vectors.passages.missing(path)
+            for start in range(0, len(missing), _BATCH):
+                if not conversation.deleted:
+                    await self._embed(conversation, missing[start : start + _BATCH], reader, route)
+        except EMBEDDING_FAILURES as error:
+            self._embedder.report_failure(route.target, route.caller, error)
+        finally:
+            vectors.is_embedding = False
+
+    async def _load(
+        self, conversation: CachedConversation, path: Path, reader: MessageReader, route: EmbeddingRoute
+    ) -> None:
+        """Read the stored vectors of the messages that are not in memory."""
+        model = route.target.model
+        vectors = self._indexes[conversation][model]
+        uid = conversation.snapshot.state.uid
+        async with vectors.lock:
+            missing = vectors.passages.missing(path)
+            if uid is None or not missing:
+                return
+            try:
+                stored = await self._store.vectors(uid, model, [message.id for message in missing])
+            except StoreError as error:
+                self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Stored embeddings cannot be read.")
+                return
+            if stored:
+                await run_sized(
+                    lambda: vectors.add(missing, read_passages(missing, reader), _packed(stored)),
+                    indexed_tokens=total_tokens(missing),
+                )
+                self._indexes.measure(conversation)
+
+    async def _embed(
+        self, conversation: CachedConversation, messages: Path, reader: MessageReader, route: EmbeddingRoute
+    ) -> None:
+        vectors = self._indexes[conversation][route.target.model]
+        passages = await run_sized(lambda: read_passages(messages, reader), indexed_tokens=total_tokens(messages))
+        made: list[Vector] = []
+        for start in range(0, len(passages), _BATCH):
+            batch = passages[start : start + _BATCH]
+            async with self._slots:
+                texts = [found.text for found in batch]
+                embeddings = await self._embedder.embed(route.target, route.caller, texts, _BATCH_SECONDS)
+            made += [
+                Vector(found.message.id, found.passage.start, vectors.engine.pack(embedding))
+                for found, embedding in zip(batch, embeddings, strict=True)
+            ]
+        await self._save(conversation, route.target.model, made)
+        async with vectors.lock:
+            vectors.add(messages, passages, _packed(made))
+        self._indexes.measure(conversation)
+
+    async def _save(self, conversation: CachedConversation, model: str, made: list[Vector]) -> None:
+        uid = conversation.snapshot.state.uid
+        if uid is None or not made:
+            return
+        try:
+            await self._store.add_vectors(uid, model, made)
+        except StoreError as error:
+            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Embeddings are kept in memory alone.")
+
+
+def _key_of(found: PassageText) -> tuple[bytes, int]:
+    return found.message.id, found.passage.start
+
+
+def _packed(vectors: Sequence[Vector]) -> _Packed:
+    return {(vector.message, vector.start): vector.data for vector in vectors}

@@ -1,1 +1,0 @@
-"""The path of a request: resolve history, plan, summarise, recall, forward, record."""

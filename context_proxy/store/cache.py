@@ -1,0 +1,191 @@
+"""The conversations that a process keeps in memory.
+
+A `CachedConversation` is the way to one conversation's rows. It holds the latest snapshot, and replaces it on a refresh
+or a commit. One query shows whether the snapshot is current, so every use starts with that, and any replica can serve
+any turn.
+
+Other parts of the program keep their own state for a conversation, such as a search index, in a `PerConversation` map.
+That state is dropped when the conversation leaves the cache or is deleted, and counts toward the cache's size.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Generic, NamedTuple, Protocol, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from cachetools import TTLCache
+
+from context_proxy.errors import StoreError
+from context_proxy.history.conversation import Changes, Conversation, ConversationKey
+from context_proxy.history.messages import Path
+from context_proxy.history.records import Spend, Summary
+from context_proxy.store.rows import Commit
+from context_proxy.store.sql import SqlStore
+
+IDLE_SECONDS = 900
+_MOST_CONFLICTS = 50
+_ENTRY_BYTES = 3000  # the locks, maps and other fixed costs of one cached conversation
+
+
+class Update(NamedTuple):
+    commit: Commit
+    new_branch: Path | None  # the turn's own path, if it becomes the newest branch
+
+
+class CachedConversation:
+    """After a delete this one stays `deleted`, writes nothing more, and the name gets a new one."""
+
+    def __init__(self, key: ConversationKey, store: SqlStore, cache: "ConversationCache") -> None:
+        self.key = key
+        self._store = store
+        self._cache = cache
+        self._snapshot = Conversation()
+        self._lock = asyncio.Lock()  # held while the snapshot is being replaced
+        self._attached_bytes: dict[object, int] = {}
+
+    @property
+    def snapshot(self) -> Conversation:
+        return self._snapshot
+
+    @property
+    def deleted(self) -> bool:
+        return not self._cache.holds(self)
+
+    @property
+    def memory_bytes(self) -> int:
+        return _ENTRY_BYTES + self._snapshot.memory_bytes + sum(self._attached_bytes.values())
+
+    async def refresh(self) -> None:
+        async with self._lock:
+            await self._catch_up()
+
+    async def reserve(self) -> None:
+        """Refresh, and make sure of a row in the store, for summaries that are written before a first turn is."""
+        async with self._lock:
+            if not self._snapshot.state.messages and not self.deleted:
+                await self._store.reserve(self.key, time.time())
+            await self._catch_up()
+
+    async def commit(self, make_update: Callable[[Conversation], Update | None]) -> bool:
+        """Write what `make_update` makes of the latest snapshot, and say whether there was anything to write.
+
+        `make_update` is called again if another replica came first.
+        """
+        async with self._lock:
+            for _ in range(_MOST_CONFLICTS):
+                update = None if self.deleted else make_update(self._snapshot)
+                if update is None:
+                    return False
+                uid = await self._store.commit(self.key, update.commit)
+                if uid is not None:
+                    self._take_in(uid, update)
+                    return True
+                await self._catch_up()
+        raise StoreError("other replicas keep writing to this conversation")
+
+    async def add_summary(self, summary: Summary | None, spend: Spend, anchor: bytes | None) -> None:
+        """Store a summary and its cost. The snapshot gets it at the next refresh."""
+        uid = self._snapshot.state.uid
+        if uid is None or self.deleted:
+            return
+        exists = await self._store.add_summary(uid, summary, spend, anchor)
+        if not exists and not self.deleted:
+            self._cache.forget(self.key)
+
+    def account_for(self, owner: object, memory_bytes: int) -> None:
+        """Count memory that is held elsewhere on this conversation's behalf."""
+        if self._attached_bytes.get(owner) != memory_bytes:
+            self._attached_bytes[owner] = memory_bytes
+            self._cache.keep(self)
+
+    async def _catch_up(self) -> None:
+        known = self._snapshot.state
+        changes = None if self.deleted else await self._store.changes(self.key, known)
+        if changes is None or self.deleted:
+            return
+        if changes.state.uid is not None:
+            self._snapshot = self._snapshot.updated(changes)
+            self._cache.keep(self)
+        elif known.uid is not None:
+            self._cache.forget(self.key)
+
+    def _take_in(self, uid: int, update: Update) -> None:
+        commit = update.commit
+        changes = Changes(
+            commit.after._replace(uid=uid),
+            messages=commit.messages,
+            requests=[commit.request] if commit.request else [],
+            system_prompt=commit.system_prompt if update.new_branch else None,
+        )
+        self._snapshot = self._snapshot.updated(changes, update.new_branch)
+        self._cache.keep(self)
+
+
+class ConversationCache:
+    def __init__(self, store: SqlStore, most_bytes: int) -> None:
+        self._store = store
+        # A conversation that a request or a job is using is found here even after it was evicted, so that a process
+        # never has two copies of it.
+        self._in_use: WeakValueDictionary[ConversationKey, CachedConversation] = WeakValueDictionary()
+        # One that is larger than the cache takes all of it, rather than being read again at every turn.
+        self._recent: TTLCache[ConversationKey, CachedConversation] = TTLCache(
+            most_bytes, IDLE_SECONDS, getsizeof=lambda cached: min(cached.memory_bytes, most_bytes)
+        )
+
+    async def open(self, key: ConversationKey) -> CachedConversation:
+        """The conversation with an up-to-date snapshot, which is empty if nothing is stored."""
+        while True:
+            cached = self.peek(key)
+            await cached.refresh()
+            if not cached.deleted:
+                return cached
+
+    def peek(self, key: ConversationKey) -> CachedConversation:
+        """The conversation without asking the store, so its snapshot may be out of date or empty."""
+        cached = self._in_use.get(key)
+        if cached is None:
+            cached = self._in_use[key] = CachedConversation(key, self._store, self)
+        return cached
+
+    def holds(self, cached: CachedConversation) -> bool:
+        return self._in_use.get(cached.key) is cached
+
+    def keep(self, cached: CachedConversation) -> None:
+        """Note that it has been used, and measure it again."""
+        if self.holds(cached):
+            self._recent[cached.key] = cached
+
+    def forget(self, key: ConversationKey) -> None:
+        """Call it after deleting the conversation from the store."""
+        self._in_use.pop(key, None)
+        self._recent.pop(key, None)
+
+    def drop_idle(self) -> None:
+        self._recent.expire()
+
+
+class Sized(Protocol):
+    @property
+    def memory_bytes(self) -> int: ...
+
+
+State = TypeVar("State", bound=Sized)
+
+
+class PerConversation(Generic[State]):
+    """One owner's private state for each conversation. A state must not refer to its conversation, or neither goes."""
+
+    def __init__(self, make_state: Callable[[], State]) -> None:
+        self._make_state = make_state
+        self._states: WeakKeyDictionary[CachedConversation, State] = WeakKeyDictionary()
+
+    def __getitem__(self, cached: CachedConversation) -> State:
+        state = self._states.get(cached)
+        if state is None:
+            state = self._states[cached] = self._make_state()
+        return state
+
+    def measure(self, cached: CachedConversation) -> None:
+        """Call it when the state has grown."""
+        cached.account_for(self, self[cached].memory_bytes)

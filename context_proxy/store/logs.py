@@ -1,0 +1,141 @@
+"""A conversation's three append-only logs, and how each entry maps to the columns of its table."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from context_proxy.history.content import Role
+from context_proxy.history.messages import Message
+from context_proxy.history.records import RequestRecord, Summary
+from context_proxy.store.scripts import Query, Script, marks
+from context_proxy.text.jsonio import decode_text, encode_text
+
+T = TypeVar("T")
+Row = dict[str, Any]
+_ROLES = {role.value: role for role in Role}  # quicker than calling the enum for each of many rows
+
+
+@dataclass(frozen=True, slots=True)
+class Log(Generic[T]):
+    """A table whose rows belong to one conversation, and are numbered from zero by `seq`."""
+
+    table: str
+    columns: tuple[str, ...]
+    to_row: Callable[[T], Row]
+    from_row: Callable[[Row], T]
+
+    def append(self, uid: int, first_seq: int, entries: Sequence[T]) -> Script[None]:
+        if not entries:
+            return
+        rows = [
+            (uid, seq, *map(self.to_row(entry).__getitem__, self.columns))
+            for seq, entry in enumerate(entries, first_seq)
+        ]
+        names = ", ".join(("conversation", "seq", *self.columns))
+        sql = f"INSERT INTO {self.table} ({names}) VALUES ({marks(len(self.columns) + 2)}) ON CONFLICT DO NOTHING"
+        yield Query(sql, rows, many=True)
+
+    def read(self, uid: int, start: int, end: int) -> Script[list[T]]:
+        if start >= end:
+            return []
+        names = ", ".join(self.columns)
+        sql = f"SELECT {names} FROM {self.table} WHERE conversation = ? AND seq >= ? AND seq < ? ORDER BY seq"
+        rows = yield Query(sql, (uid, start, end))
+        return [self.from_row(dict(zip(self.columns, row, strict=True))) for row in rows]
+
+
+MESSAGES: Log[Message] = Log(
+    table="cp_messages",
+    columns=("id", "parent", "depth", "role", "tokens", "estimated", "reach", "payload"),
+    to_row=lambda message: {
+        "id": message.id,
+        "parent": message.parent,
+        "depth": message.index,
+        "role": int(message.role),
+        "tokens": message.tokens,
+        "estimated": message.estimated_tokens,
+        "reach": message.depends_on,
+        "payload": message.payload,
+    },
+    from_row=lambda row: Message(
+        id=row["id"],
+        parent=row["parent"],
+        index=row["depth"],
+        role=_ROLES[row["role"]],
+        tokens=row["tokens"],
+        estimated_tokens=row["estimated"],
+        depends_on=row["reach"],
+        payload=row["payload"],
+        fingerprint=hash(row["payload"]),
+    ),
+)
+
+# The text is stored as bytes, since PostgreSQL's TEXT takes neither NUL nor a lone surrogate.
+SUMMARIES: Log[Summary] = Log(
+    table="cp_summaries",
+    columns=("span_start", "span_end", "node", "depth", "tokens", "text"),
+    to_row=lambda summary: {
+        "span_start": summary.start,
+        "span_end": summary.end,
+        "node": summary.last_message,
+        "depth": summary.depth,
+        "tokens": summary.tokens,
+        "text": encode_text(summary.text),
+    },
+    from_row=lambda row: Summary(
+        start=row["span_start"],
+        end=row["span_end"],
+        last_message=row["node"],
+        depth=row["depth"],
+        tokens=row["tokens"],
+        text=decode_text(row["text"]),
+    ),
+)
+
+REQUESTS: Log[RequestRecord] = Log(
+    table="cp_requests",
+    columns=(
+        *("id", "time", "route", "protocol", "action", "compression", "node", "length", "reply", "preamble", "budget"),
+        *("original", "forwarded", "cached", "saved", "checkpoint", "summariser_input", "summariser_output"),
+    ),
+    to_row=lambda request: {
+        "id": request.id,
+        "time": request.time,
+        "route": request.route,
+        "protocol": request.protocol,
+        "action": request.action,
+        "compression": int(request.compression),
+        "node": request.last_message,
+        "length": request.length,
+        "reply": request.reply,
+        "preamble": request.system_id,
+        "budget": request.budget,
+        "original": request.original_tokens,
+        "forwarded": request.forwarded_tokens,
+        "cached": request.cached_tokens,
+        "saved": request.saved_dollars,
+        "checkpoint": request.checkpoint,
+        "summariser_input": request.summariser_input_tokens,
+        "summariser_output": request.summariser_output_tokens,
+    },
+    from_row=lambda row: RequestRecord(
+        id=row["id"],
+        time=row["time"],
+        route=row["route"],
+        protocol=row["protocol"],
+        action=row["action"],
+        compression=bool(row["compression"]),
+        last_message=row["node"],
+        length=row["length"],
+        reply=row["reply"],
+        system_id=row["preamble"],
+        budget=row["budget"],
+        original_tokens=row["original"],
+        forwarded_tokens=row["forwarded"],
+        cached_tokens=row["cached"],
+        saved_dollars=row["saved"],
+        checkpoint=row["checkpoint"],
+        summariser_input_tokens=row["summariser_input"],
+        summariser_output_tokens=row["summariser_output"],
+    ),
+)

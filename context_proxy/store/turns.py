@@ -1,0 +1,175 @@
+"""The two scripts on every turn's path: bringing a snapshot up to date, and committing a turn.
+
+No row is locked while a model answers. A commit names the lengths of the logs that its turn saw, and its UPDATE matches
+only if they are still those. Otherwise another replica came first, and the caller catches up and tries again.
+"""
+
+from dataclasses import replace
+
+from context_proxy.history.conversation import (
+    RECENT_REQUESTS,
+    Changes,
+    ClientStyle,
+    ConversationKey,
+    ConversationState,
+    SystemPrompt,
+)
+from context_proxy.history.records import RequestRecord, Spend
+from context_proxy.store.logs import MESSAGES, REQUESTS, SUMMARIES
+from context_proxy.store.rows import Commit, LeaseId
+from context_proxy.store.scripts import Query, Script
+
+_GONE = Changes(ConversationState())
+
+
+def read_state(key: ConversationKey) -> Script[ConversationState]:
+    rows = yield Query(
+        """SELECT uid, messages, requests, summaries, protocol, head, preamble, habit
+        FROM cp_conversations WHERE tenant = ? AND name = ?""",
+        (key.tenant, key.name),
+    )
+    if not rows:
+        return ConversationState()
+    uid, messages, requests, summaries, protocol, head, system_id, client_style = rows[0]
+    return ConversationState(
+        uid=uid,
+        messages=messages,
+        requests=requests,
+        summaries=summaries,
+        protocol=protocol,
+        head=head or b"",
+        system_id=system_id or b"",
+        client_style=ClientStyle(client_style),
+    )
+
+
+def read_changes(known: ConversationState, state: ConversationState) -> Script[Changes]:
+    """The rows between two states. A result with no `uid` means that the snapshot is void."""
+    if state.uid is None or known.uid not in (None, state.uid):
+        return _GONE  # deleted, and perhaps begun again under the same name
+    if state.messages < known.messages or state.requests < known.requests or state.summaries < known.summaries:
+        return _GONE  # logs only grow, so a backup has been restored
+
+    messages = yield from MESSAGES.read(state.uid, known.messages, state.messages)
+    summaries = yield from SUMMARIES.read(state.uid, known.summaries, state.summaries)
+    first_request = max(known.requests, state.requests - RECENT_REQUESTS)
+    requests = yield from REQUESTS.read(state.uid, first_request, state.requests)
+    system_prompt = None
+    if state.system_id != known.system_id:
+        system_prompt = yield from read_system_prompt(state.uid, state.system_id)
+    if len(messages) < state.messages - known.messages:
+        return _GONE  # deleted between two of these reads
+    return Changes(state, messages=messages, summaries=summaries, requests=requests, system_prompt=system_prompt)
+
+
+def read_system_prompt(uid: int, system_id: bytes) -> Script[SystemPrompt]:
+    rows = yield Query("SELECT payload FROM cp_preambles WHERE conversation = ? AND id = ?", (uid, system_id))
+    if not rows:
+        return SystemPrompt()
+    (payload,) = rows[0]
+    return SystemPrompt(bytes(payload))
+
+
+def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
+    """Returns the conversation's `uid`, or None if it is no longer in the state `commit.before`."""
+    uid = commit.before.uid
+    if uid is None:
+        uid = yield from _create(key, commit.time)
+    if uid is None:
+        return None
+    owed = yield from _advance(uid, commit)
+    if owed is None:
+        return None
+
+    yield from MESSAGES.append(uid, commit.before.messages, commit.messages)
+    if commit.request:
+        request = yield from _charge(uid, commit.request, owed)
+        yield from REQUESTS.append(uid, commit.before.requests, [request])
+    system_id = commit.system_prompt.id
+    if system_id and system_id != commit.before.system_id:
+        yield Query(
+            "INSERT INTO cp_preambles (conversation, id, payload) VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+            (uid, system_id, commit.system_prompt.payload),
+        )
+    for anchor in commit.old_anchors:
+        yield Query("DELETE FROM cp_anchors WHERE conversation = ? AND node = ?", (uid, anchor))
+    for anchor in commit.new_anchors:
+        yield from add_anchor(uid, anchor)
+    if commit.response_refs:
+        yield Query(
+            """INSERT INTO cp_handles (conversation, id, node, preamble, body) VALUES (?, ?, ?, ?, ?)
+            ON CONFLICT (conversation, id)
+            DO UPDATE SET node = excluded.node, preamble = excluded.preamble, body = excluded.body""",
+            [(uid, ref.id, ref.message, ref.system_id, ref.body) for ref in commit.response_refs],
+            many=True,
+        )
+    if commit.ended_lease:
+        yield from release_lease(commit.ended_lease)
+    return uid
+
+
+def add_anchor(uid: int, anchor: bytes) -> Script[None]:
+    yield Query("INSERT INTO cp_anchors (conversation, node) VALUES (?, ?) ON CONFLICT DO NOTHING", (uid, anchor))
+
+
+def release_lease(lease: LeaseId) -> Script[None]:
+    yield Query("DELETE FROM cp_leases WHERE name = ? AND holder = ?", (lease.name, lease.holder))
+
+
+def _create(key: ConversationKey, time: float) -> Script[int | None]:
+    rows = yield Query(
+        """INSERT INTO cp_conversations (tenant, name, created, updated) VALUES (?, ?, ?, ?)
+        ON CONFLICT DO NOTHING RETURNING uid""",
+        (key.tenant, key.name, time, time),
+    )
+    if not rows:
+        return None
+    (uid,) = rows[0]
+    return int(uid)
+
+
+def _advance(uid: int, commit: Commit) -> Script[Spend | None]:
+    """Move the conversation's row to its new state. Returns what the summariser is owed, or None on a conflict."""
+    after, request = commit.after, commit.request
+    assignments: dict[str, object] = {
+        "messages = ?": after.messages,
+        "requests = ?": after.requests,
+        "protocol = ?": after.protocol,
+        "head = ?": after.head,
+        "preamble = ?": after.system_id,
+        "habit = ?": int(after.client_style),
+        "updated = ?": commit.time,
+        "title = ?": commit.title,
+        "length = ?": commit.length,
+    }
+    if request:
+        assignments |= {
+            "route = ?": request.route,
+            "compressions = compressions + ?": int(request.compression),
+            "original = original + ?": request.original_tokens,
+            "forwarded = forwarded + ?": request.forwarded_tokens,
+            "saved = saved + ?": request.saved_dollars or 0.0,
+            "priced = priced | ?": int(request.saved_dollars is not None),
+        }
+    rows = yield Query(
+        f"""UPDATE cp_conversations SET {", ".join(assignments)}
+        WHERE uid = ? AND messages = ? AND requests = ? RETURNING owed_input, owed_output, owed_cost""",
+        (*assignments.values(), uid, commit.before.messages, commit.before.requests),
+    )
+    if not rows:
+        return None
+    owed_input, owed_output, owed_cost = rows[0]
+    return Spend(input_tokens=owed_input, output_tokens=owed_output, dollars=owed_cost)
+
+
+def _charge(uid: int, request: RequestRecord, owed: Spend) -> Script[RequestRecord]:
+    """Summaries are made between requests, so each request is charged for those made since the one before."""
+    if owed == Spend():
+        return request
+    yield Query("UPDATE cp_conversations SET owed_input = 0, owed_output = 0, owed_cost = 0 WHERE uid = ?", (uid,))
+    return replace(
+        request,
+        saved_dollars=None if request.saved_dollars is None else request.saved_dollars - owed.dollars,
+        summariser_input_tokens=owed.input_tokens,
+        summariser_output_tokens=owed.output_tokens,
+    )

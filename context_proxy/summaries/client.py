@@ -1,0 +1,286 @@
+"""Gets summaries from the summarising model, and copes with its failures.
+
+`SummaryClient` lives as long as the process. It knows how each summariser has behaved, and bounds the calls in flight.
+For each job it opens a `SummarySession`, which fits texts to the model's window, asks again after a bad reply, and adds
+up what was spent. A failure is reported here, and the job sees only `NoSummaryError`.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from cachetools import LRUCache
+
+from context_proxy.concurrency.backoff import Backoff
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.history.content import CountTokens
+from context_proxy.history.records import Spend
+from context_proxy.planning.budget import Window
+from context_proxy.planning.calibration import calibrate
+from context_proxy.providers.completions import (
+    Completion,
+    CompletionError,
+    ModelDownError,
+    PromptTooLongError,
+    TextModel,
+)
+from context_proxy.providers.learned import LearnedLimits
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.refusals import Overflow
+from context_proxy.providers.routes import Providers
+from context_proxy.providers.upstream import Caller, Target
+from context_proxy.summaries import prompts
+from context_proxy.summaries.prompts import BadSummaryError, CutOffError, Source, Task
+from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.text.clipping import split
+
+T = TypeVar("T")
+
+# Sizes, in tokens.
+_LARGEST_TRANSCRIPT = 24_000  # past this, models leave out more than a second call costs
+_SMALLEST_TRANSCRIPT = 48
+_SMALLEST_SUMMARY = 16
+_SMALLEST_SPAN_SUMMARY = 32
+_ONE_SENTENCE = 70
+_REASONING_ROOM = 4096
+_TEMPLATE_TOKENS = 24
+
+_CALLS_PER_CONVERSATION = 4  # so that one cold conversation does not take every slot
+_ATTEMPTS = 2
+_SHORTEST_TIMEOUT = 5
+
+
+class NoSummaryError(Exception):
+    """It has been reported. The request goes out degraded, and a later one tries again."""
+
+
+@dataclass(slots=True)
+class _Health:
+    """How one summariser has behaved."""
+
+    backoff: Backoff = field(default_factory=Backoff)
+    patience: float = 1.0  # doubles with each timeout, so that a slow model finishes and a hung call is given up
+    reasons: bool = False  # it spends tokens on thinking before it writes
+    scale: float | None = None  # its count over ours, as its last refusal or `usage` showed
+
+
+@dataclass(frozen=True, slots=True)
+class _Summariser:
+    target: Target
+    health: _Health
+    slots: asyncio.Semaphore
+
+
+async def gather_all(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Every piece runs to its end before a failure is raised, so that what was paid for is kept."""
+    results = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results
+
+
+class SummaryClient:
+    def __init__(
+        self,
+        *,
+        model: TextModel,
+        providers: Providers,
+        learned_limits: LearnedLimits,
+        observer: Observer,
+        count: CountTokens,
+        concurrency: int,
+    ) -> None:
+        self._model = model
+        self._providers = providers
+        self._learned_limits = learned_limits
+        self._observer = observer
+        self._count = count
+        self._health: LRUCache[tuple[str, str], _Health] = LRUCache(1024)
+        self._slots: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(concurrency))
+
+    def is_resting(self, chat: Target, caller: Caller) -> bool:
+        """Whether the summariser of this route is being left alone after a failure."""
+        return self._summariser_of(chat, caller).health.backoff.waiting
+
+    async def open(self, chat: Target, chat_profile: ModelProfile, caller: Caller, size: int) -> "SummarySession":
+        """A session that writes summaries of up to `size` tokens for a conversation on the route `chat`."""
+        summariser = self._summariser_of(chat, caller)
+        profile = chat_profile
+        if summariser.target is not chat:
+            profile = await self._learned_limits.profile(summariser.target)
+        scales = [scale for scale in (profile.scale, summariser.health.scale) if scale]
+        return SummarySession(
+            summariser,
+            chat=chat,
+            caller=caller,
+            profile=replace(profile, scale=max(scales, default=None)),
+            size=size,
+            model=self._model,
+            learned_limits=self._learned_limits,
+            observer=self._observer,
+            count=self._count,
+        )
+
+    def _summariser_of(self, chat: Target, caller: Caller) -> _Summariser:
+        name = chat.route.summary.route
+        target = self._providers.resolve(name) if name and name != chat.name else chat
+        health = self._health.setdefault(target.account(caller), _Health())
+        return _Summariser(target, health, self._slots[target.route.name])
+
+
+class SummarySession:
+    def __init__(
+        self,
+        summariser: _Summariser,
+        *,
+        chat: Target,
+        caller: Caller,
+        profile: ModelProfile,
+        size: int,
+        model: TextModel,
+        learned_limits: LearnedLimits,
+        observer: Observer,
+        count: CountTokens,
+    ) -> None:
+        self._target = summariser.target
+        self._health = summariser.health
+        self._route_slots = summariser.slots
+        self._own_slots = asyncio.Semaphore(_CALLS_PER_CONVERSATION)
+        self._chat_route = chat.route
+        self._caller = caller
+        self._model = model
+        self._learned_limits = learned_limits
+        self._observer = observer
+        self._count = count
+
+        self._profile = profile
+        self._confirmed_profile = profile
+        self._size = size
+        self._largest_transcript = _LARGEST_TRANSCRIPT
+        self._instruction_tokens = count(prompts.prompt(Task.MERGE, "", size, chat.route.summary.prompt))
+        self._spend = Spend()
+        self._fit_size_to(profile.window)
+
+    def limit_size(self, tokens: int) -> None:
+        """From here on, ask for summaries of at most so many tokens."""
+        self._size = min(self._size, tokens)
+
+    def take_spend(self) -> Spend:
+        """What has been spent since this was last called."""
+        spend, self._spend = self._spend, Spend()
+        return spend
+
+    def room(self) -> int:
+        """The largest transcript for one call, in tokens."""
+        room = self._profile.room(self._max_tokens(self._size), self._target.route.compression.max_tokens)
+        fitting = min(room.budget - self._instruction_tokens - _TEMPLATE_TOKENS, self._largest_transcript)
+        return max(fitting, _SMALLEST_TRANSCRIPT, self._size * 3)  # with less, condensing would never come to an end
+
+    async def condense(self, task: Task, text: str, tokens: int | None = None) -> str:
+        """A text too large for one call is summarised in pieces, and those are merged. Nothing is skipped.
+
+        `tokens` is an upper bound on the text's size, where the caller has one.
+        """
+        if tokens is None or tokens > self.room():
+            tokens = await run_sized(lambda: self._count(text), text_bytes=len(text))
+        if tokens <= self.room():
+            try:
+                async with self._own_slots, self._route_slots:
+                    return await self._summarise(Source(task, text, tokens))
+            except PromptTooLongError as error:
+                self._shrink_after(error.overflow, tokens)
+                if tokens <= self.room():
+                    raise self._report(str(error)) from None
+
+        characters = max(len(text) * self.room() * 9 // 10 // tokens, 1)
+        piece_task = Task.MERGE if task is Task.MERGE else Task.SPAN
+        pieces = [text[start:end] for start, end in split(text, characters)]
+        joined = "\n".join(await gather_all(self.condense(piece_task, piece) for piece in pieces))
+        if len(joined) >= len(text):
+            raise self._report("its summaries are no shorter than what it read")
+        return await self.condense(Task.MERGE, joined)
+
+    async def _summarise(self, source: Source) -> str:
+        wanted = _ONE_SENTENCE if source.task is Task.TURN else max(source.tokens // 2, _SMALLEST_SPAN_SUMMARY)
+        size = min(self._size, wanted)
+        prompt = prompts.prompt(source.task, source.text, size, self._chat_route.summary.prompt)
+        problem = ""
+        for _ in range(_ATTEMPTS):
+            completion = await self._ask(prompt, size, source.tokens)
+            if completion.refused:
+                problem = "it was a refusal"
+                continue
+            try:
+                # Models overshoot the length that they are asked for, and a little over is better than cut short.
+                limit = self._size * 3 // 2
+                return prompts.accept(
+                    completion.text, source, cut_off=completion.cut_off, limit=limit, count=self._count
+                )
+            except BadSummaryError as error:
+                if isinstance(error, CutOffError):
+                    self._health.reasons = True
+                problem = str(error)
+        raise self._report(f"its reply was rejected: {problem}")
+
+    async def _ask(self, prompt: str, size: int, source_tokens: int) -> Completion:
+        health = self._health
+        if health.backoff.waiting:
+            raise NoSummaryError
+        seconds = max(3 * self._chat_route.summary.wait_seconds, _SHORTEST_TIMEOUT) * health.patience
+        profile = self._profile
+        try:
+            completion = await self._model.complete(
+                self._target, self._caller, prompt, max_tokens=self._max_tokens(size), seconds=seconds
+            )
+        except PromptTooLongError:
+            raise
+        except CompletionError as error:
+            if isinstance(error, ModelDownError):  # otherwise only this text is refused, and other conversations go on
+                if error.timed_out and not health.backoff.waiting:
+                    health.patience *= 2
+                health.backoff.fail(error.retry_after)
+            raise self._report(str(error)) from None
+
+        health.backoff.succeed()
+        counted = source_tokens + self._instruction_tokens
+        health.scale = calibrate(health.scale, counted=counted, reported=completion.usage.prompt or 0)
+        self._charge(completion.usage.prompt or source_tokens, completion.usage.completion or size)
+        if profile is self._profile and profile is not self._confirmed_profile:
+            refused, self._confirmed_profile = self._confirmed_profile, profile
+            await self._learned_limits.confirm(self._target, refused=refused, answered=profile, keep_guess=False)
+        return completion
+
+    def _charge(self, input_tokens: int, output_tokens: int) -> None:
+        prices = self._target.prices
+        dollars = input_tokens * prices.input + output_tokens * prices.output if prices else 0.0
+        self._spend = self._spend.plus(Spend(input_tokens, output_tokens, dollars))
+        self._observer.summarised(self._chat_route.name, input_tokens, output_tokens)
+
+    def _shrink_after(self, overflow: Overflow, source_tokens: int) -> None:
+        forwarded = source_tokens + self._instruction_tokens + 8
+        max_tokens = self._max_tokens(self._size)
+        self._profile = self._profile.after_overflow(overflow, forwarded=forwarded, max_tokens=max_tokens)
+        self._fit_size_to(self._profile.named_window)
+        self._largest_transcript = min(self._largest_transcript, source_tokens * 4 // 5)
+        if not self._profile.from_echo:
+            self._health.scale = self._profile.scale
+
+    def _fit_size_to(self, window: Window | None) -> None:
+        """Several summaries must fit in the window at once, to be merged."""
+        if window:
+            self.limit_size(max(window.tokens // 10, _SMALLEST_SUMMARY))
+
+    def _max_tokens(self, size: int) -> int:
+        tokens = size * 7 // 5 + 8  # room to finish the sentence
+        if self._health.reasons:
+            window = self._profile.window
+            tokens += min(_REASONING_ROOM, window.tokens // 4) if window else _REASONING_ROOM
+        return tokens
+
+    def _report(self, problem: str) -> NoSummaryError:
+        self._observer.degraded(DegradedMode.SUMMARISER, self._chat_route.name, f"'{self._target.name}': {problem}.")
+        return NoSummaryError()

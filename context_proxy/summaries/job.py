@@ -1,0 +1,133 @@
+"""One job: writing the summaries that a cut needs."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.errors import StoreError
+from context_proxy.history.conversation import anchor_id
+from context_proxy.history.messages import MessageReader, Path
+from context_proxy.history.records import Span, Spend, Summary
+from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.upstream import Caller, Target
+from context_proxy.store.cache import CachedConversation
+from context_proxy.summaries.client import NoSummaryError, SummarySession, gather_all
+from context_proxy.summaries.prompts import Task, transcript
+from context_proxy.summaries.tree import Cover, Pair, SummaryTree, leaves, next_size
+from context_proxy.telemetry.observer import DegradedMode, Observer
+
+_SPANS_AT_ONCE = 8  # bounds the transcripts in memory
+
+
+@dataclass(frozen=True, slots=True)
+class SummaryJob:
+    """What is to be summarised. A job is derived from the history, so there is no queue for a crash to lose."""
+
+    conversation: CachedConversation
+    path: Path
+    reader: MessageReader
+    checkpoint: Checkpoint  # its cut is the goal, and its spans are the summaries already in use
+    limit: int  # tokens for all the summaries together
+    target: Target  # the conversation's own route
+    profile: ModelProfile
+    caller: Caller
+
+    def cover(self, tree: SummaryTree) -> Cover:
+        return tree.cover(self.path, self.checkpoint.spans, self.checkpoint.cut, self.limit)
+
+
+class JobRun:
+    """Each summary is stored and added to the tree as soon as it is written, so a failure loses only its own span."""
+
+    def __init__(self, job: SummaryJob, tree: SummaryTree, session: SummarySession, observer: Observer) -> None:
+        self._job = job
+        self._tree = tree
+        self._session = session
+        self._observer = observer
+        self._slots = asyncio.Semaphore(_SPANS_AT_ONCE)
+        self._by_turn = job.target.route.compression.compress_to >= 1
+
+    async def run(self) -> bool:
+        """Whether all the summaries could be written."""
+        try:
+            await self._summarise_gaps()
+            await self._merge_until_they_fit()
+        except NoSummaryError:
+            succeeded = False
+        else:
+            succeeded = not self._job.cover(self._tree).gaps
+        await self._store(None)  # rejected replies were paid for too
+        return succeeded
+
+    async def _summarise_gaps(self) -> None:
+        cover = self._next_round()
+        spans = [
+            span
+            for gap in cover.gaps
+            for span in leaves(self._job.path, gap, tokens=self._session.room(), by_turn=self._by_turn)
+        ]
+        with suppress(NoSummaryError):  # a span that fails does not keep its neighbours from merging
+            await gather_all(map(self._summarise, spans))
+
+    async def _merge_until_they_fit(self) -> None:
+        while not self._job.conversation.deleted:
+            pairs = self._next_round().pairs
+            if not pairs:
+                return
+            await gather_all(map(self._merge, pairs))
+
+    def _next_round(self) -> Cover:
+        cover = self._job.cover(self._tree)
+        self._session.limit_size(next_size(cover.summaries, self._job.limit))
+        return cover
+
+    async def _summarise(self, span: Span) -> None:
+        job = self._job
+        async with self._slots:
+            if job.conversation.deleted:
+                return
+            messages = job.path[span.start : span.end]
+            tokens = sum(message.tokens - message.estimated_tokens for message in messages)
+            text = await run_sized(
+                lambda: transcript(map(job.reader.content, messages)),
+                messages_read=len(messages),
+                text_bytes=sum(len(message.payload) for message in messages),
+            )
+            if text:
+                task = Task.TURN if self._by_turn and len(messages) <= 2 else Task.SPAN
+                text = await self._session.condense(task, text, tokens)
+            await self._keep(span, depth=0, text=text)
+
+    async def _merge(self, pair: Pair) -> None:
+        text = f"{pair.left.text}\n\n{pair.right.text}".strip()
+        if pair.left.text and pair.right.text:
+            text = await self._session.condense(Task.MERGE, text, pair.left.tokens + pair.right.tokens + 1)
+        await self._keep(pair.span, depth=pair.depth + 1, text=text)
+
+    async def _keep(self, span: Span, *, depth: int, text: str) -> None:
+        summary = Summary(
+            start=span.start,
+            end=span.end,
+            last_message=self._job.path[span.end - 1].id,
+            depth=depth,
+            tokens=self._job.reader.count(text),
+            text=text,
+        )
+        await self._store(summary)
+        self._tree.add(summary)
+
+    async def _store(self, summary: Summary | None) -> None:
+        conversation = self._job.conversation
+        spend = self._session.take_spend()
+        if summary is None and spend == Spend():
+            return
+        anchor = None
+        if summary and conversation.key.found_by_content:
+            # A history that shares this summarised start can then be found, and need not be summarised again.
+            anchor = anchor_id(summary.last_message, self._job.caller.user)
+        try:
+            await conversation.add_summary(summary, spend, anchor)
+        except StoreError as error:
+            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} A summary is kept in memory alone.")

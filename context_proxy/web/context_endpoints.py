@@ -1,0 +1,150 @@
+"""The /context endpoints, which openapi.json describes, and Anthropic's `count_tokens`, which is a preview too."""
+
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Match
+from starlette.routing import Route as Endpoint
+from starlette.types import Scope
+
+from context_proxy.archive.archive import Archive
+from context_proxy.archive.describing import describe_conversation
+from context_proxy.archive.explanation import FATES, Selection
+from context_proxy.engine.turn import new_request_id
+from context_proxy.errors import ContextLengthError, invalid
+from context_proxy.gateway.client import ClientRequest
+from context_proxy.gateway.gateway import Gateway, Preview
+from context_proxy.history.records import Span
+from context_proxy.limits import check_name
+from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.store.rows import Overview
+from context_proxy.telemetry.observer import RequestTrace
+from context_proxy.web.access import Access
+from context_proxy.web.replies import json_response, read_body
+
+_LARGEST = 10**9
+
+
+class _BelowConversation(Endpoint):
+    """A path below a conversation's. An escaped slash belongs to the ID: `a%2Fexport` is not the export of `a`."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        match, found = super().matches(scope)
+        if match is Match.NONE:
+            return match, found
+        ending = self.path_format.partition("{id}")[2]
+        segments = scope["raw_path"].lower().split(b"/")[-ending.count("/") :]
+        if any(b"%2f" in segment for segment in segments):
+            return Match.NONE, {}
+        return match, found
+
+
+class ContextEndpoints:
+    def __init__(self, access: Access, gateway: Gateway, archive: Archive, max_body_mb: float) -> None:
+        self._access = access
+        self._gateway = gateway
+        self._archive = archive
+        self._max_body_mb = max_body_mb
+
+    def endpoints(self) -> list[Endpoint]:
+        conversation = "/context/conversations/{id:path}"
+        return [
+            Endpoint("/context/preview", self._preview, methods=["POST"]),
+            Endpoint("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
+            Endpoint("/context/conversations", self._list),
+            _BelowConversation(f"{conversation}/export", self._export),
+            _BelowConversation(f"{conversation}/requests", self._ledger),
+            _BelowConversation(f"{conversation}/requests/{{number:int}}", self._explain),
+            Endpoint(conversation, self._show),
+            Endpoint(conversation, self._delete, methods=["DELETE"]),
+            Endpoint("/context/openapi.json", self._description),
+        ]
+
+    async def _list(self, request: Request) -> Response:
+        query = request.query_params
+        page = await self._archive.page(
+            self._tenant(request),
+            search=query.get("q", ""),
+            after=query.get("after", ""),
+            limit=_number(request, "limit", default=50, lowest=1, highest=1000),
+        )
+        return json_response({**page, "sees_all": self._access.admit(request.scope).sees_all})
+
+    async def _show(self, request: Request) -> Response:
+        return json_response(describe_conversation(await self._find(request)))
+
+    async def _export(self, request: Request) -> Response:
+        return json_response(await self._archive.export(await self._find(request)))
+
+    async def _delete(self, request: Request) -> Response:
+        name = request.path_params["id"]
+        await self._archive.delete(self._tenant(request), name, preferred=self._access.operator_tenant)
+        return json_response({"id": name, "deleted": True})
+
+    async def _ledger(self, request: Request) -> Response:
+        overview = await self._find(request)
+        start = _number(request, "start", default=0)
+        limit = _number(request, "limit", default=100, lowest=1, highest=2000)
+        return json_response(await self._archive.ledger(overview, start=start, limit=limit))
+
+    async def _explain(self, request: Request) -> Response:
+        overview = await self._find(request)
+        query = request.query_params
+        fate = query.get("fate", "")
+        if fate and fate not in FATES:
+            raise invalid("fate", f"must be one of {', '.join(FATES)}")
+        selection = Selection(
+            start=_number(request, "start", default=0, lowest=-_LARGEST),
+            limit=_number(request, "limit", default=100, lowest=1, highest=500),
+            span=Span(_number(request, "from", default=0), _number(request, "to", default=_LARGEST)),
+            fate=fate,
+            search=query.get("q", ""),
+            forwarded=query.get("forwarded") == "true",
+        )
+        return json_response(await self._archive.explain(overview, request.path_params["number"], selection))
+
+    async def _preview(self, request: Request) -> Response:
+        protocol = request.query_params.get("protocol", "chat")
+        if protocol not in ADAPTERS:
+            raise invalid("protocol", f"must be one of {', '.join(ADAPTERS)}")
+        plan, headers = await self._dry_run(request, protocol)
+        return json_response({**plan.body, "model": plan.target.model}, headers=dict(headers))
+
+    async def _count_tokens(self, request: Request) -> Response:
+        """What would be forwarded, so that an agent does not compact a history which the proxy keeps in bounds."""
+        try:
+            plan, headers = await self._dry_run(request, "messages")
+        except ContextLengthError as error:
+            return json_response({"input_tokens": error.original_tokens})
+        tokens = round(plan.forwarded_tokens * (plan.profile.scale or 1))
+        return json_response({"input_tokens": tokens}, headers=dict(headers))
+
+    async def _description(self, _: Request) -> Response:
+        return FileResponse(Path(__file__).with_name("openapi.json"))
+
+    async def _dry_run(self, request: Request, protocol: str) -> Preview:
+        caller = self._access.admit(request.scope).caller
+        body = await read_body(caller.headers, request.receive, self._max_body_mb)
+        trace = RequestTrace(new_request_id(), protocol)
+        return await self._gateway.preview(ClientRequest(caller, ADAPTERS[protocol], body, trace))
+
+    def _tenant(self, request: Request) -> str | None:
+        """Whose conversations the request is about. None is everyone's."""
+        visitor = self._access.admit(request.scope)
+        if not visitor.sees_all:
+            return visitor.caller.tenant
+        chosen = request.query_params.get("tenant")
+        return check_name("tenant", chosen) if chosen else None
+
+    async def _find(self, request: Request) -> Overview:
+        name = request.path_params["id"]
+        return await self._archive.find(self._tenant(request), name, preferred=self._access.operator_tenant)
+
+
+def _number(request: Request, name: str, *, default: int, lowest: int = 0, highest: int = _LARGEST) -> int:
+    text = request.query_params.get(name, str(default))
+    is_number = text.removeprefix("-").isdecimal() and len(text) < 12
+    if not is_number or not lowest <= int(text) <= highest:
+        raise invalid(name, f"must be a whole number from {lowest} to {highest}")
+    return int(text)

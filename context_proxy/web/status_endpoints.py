@@ -1,0 +1,43 @@
+"""/healthz, /readyz and /metrics."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route as Endpoint
+
+from context_proxy.concurrency.threads import run_heavy
+from context_proxy.errors import ProxyError
+from context_proxy.providers.routes import Providers
+from context_proxy.store.sql import SqlStore
+from context_proxy.telemetry.metrics import Telemetry
+from context_proxy.web.access import Access
+from context_proxy.web.replies import json_response
+
+
+class StatusEndpoints:
+    def __init__(self, access: Access, providers: Providers, store: SqlStore, telemetry: Telemetry) -> None:
+        self._access = access
+        self._providers = providers
+        self._store = store
+        self._telemetry = telemetry
+
+    def endpoints(self) -> list[Endpoint]:
+        return [
+            Endpoint("/healthz", self._health),
+            Endpoint("/readyz", self._readiness),
+            Endpoint("/metrics", self._metrics),
+        ]
+
+    async def _health(self, _: Request) -> Response:
+        return json_response({"status": "ok"})
+
+    async def _readiness(self, _: Request) -> Response:
+        if not self._providers.ready:
+            raise ProxyError(503, "starting", "LiteLLM is still loading.")
+        await self._store.ping()
+        return json_response({"status": "ready"})
+
+    async def _metrics(self, request: Request) -> Response:
+        if not self._access.admit(request.scope).sees_all:
+            problem = "/metrics needs auth.admin_key, or with no auth a local caller with no key."
+            raise ProxyError(403, "admin_only", problem)
+        return Response(await run_heavy(self._telemetry.exposition), media_type="text/plain; version=0.0.4")

@@ -1,0 +1,23 @@
+import pytest
+
+from context_proxy.history.records import Span
+from context_proxy.planning.checkpoint import Checkpoint, Passage, Recalled, Shortened
+from context_proxy.planning.encoding import decode_checkpoint, encode_checkpoint
+
+FULL = Checkpoint(
+    length=12,
+    original_tokens=900,
+    cut=8,
+    pinned=0,
+    shortened={10: Shortened(160, 50)},
+    carried=(3,),
+    spans=(Span(0, 4), Span(4, 8)),
+    summary_limit=200,
+    recalled={9: Recalled((Passage(1), Passage(2, 0, 40), Passage(2, 80, 120)), 77)},
+    scale=1.25,
+)
+
+
+@pytest.mark.parametrize("checkpoint", [Checkpoint(), FULL])
+def test_a_checkpoint_survives_its_stored_form(checkpoint):
+    assert decode_checkpoint(encode_checkpoint(checkpoint)) == checkpoint

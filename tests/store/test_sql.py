@@ -1,0 +1,219 @@
+"""The Store port's contract, which SQLite and PostgreSQL both pass."""
+
+import asyncio
+from dataclasses import astuple, replace
+from functools import wraps
+
+import pytest
+
+from context_proxy.errors import StoreError, UsageError
+from context_proxy.history.conversation import ClientStyle, ConversationKey, ConversationState, SystemPrompt
+from context_proxy.history.records import RequestRecord, Spend, Summary
+from context_proxy.store import migrations
+from context_proxy.store.opening import make_store
+from context_proxy.store.rows import Commit, LeaseId, Position, ResponseRef, Vector
+from tests.support.clients import assistant, user
+from tests.support.database import query
+from tests.support.paths import path_of
+
+KEY = ConversationKey("ann", "talk")
+ODD = "nul \0 half \ud83d é"
+
+
+def with_store(test):
+    """The test is a coroutine, and its one argument is an open store of each kind."""
+
+    def run(store_url):
+        async def opened():
+            store = make_store(store_url)
+            await store.open()
+            try:
+                await test(store)
+            finally:
+                await store.close()
+
+        asyncio.run(opened())
+
+    run = wraps(test)(run)
+    del run.__wrapped__
+    return run
+
+
+SYSTEM = SystemPrompt(b"[]")
+
+
+def turn(before=ConversationState(), text=ODD, time=100.0, **more):  # noqa: B008
+    question, reply = path_of([user(text), assistant("Yes.")])
+    request = RequestRecord(
+        id=f"r{before.requests}",
+        time=time,
+        route="chat",
+        protocol="chat",
+        action="none",
+        compression=False,
+        last_message=question.id,
+        length=1,
+        reply=reply.id,
+        system_id=SYSTEM.id,
+        budget=None,
+        original_tokens=9,
+        forwarded_tokens=7,
+        cached_tokens=0,
+        saved_dollars=0.5,
+        checkpoint=b"\0",
+    )
+    after = before._replace(
+        messages=before.messages + 2,
+        requests=before.requests + 1,
+        protocol="chat",
+        head=reply.id,
+        system_id=SYSTEM.id,
+        client_style=ClientStyle.RESENDS,
+    )
+    return Commit(before, after, time, "Title", 2, [question, reply], SYSTEM, request, **more)
+
+
+@with_store
+async def test_a_commit_is_read_back_whole_and_only_what_is_new_is_read_again(store):
+    assert await store.changes(KEY, ConversationState()) is None
+    first = turn()
+    state = first.after._replace(uid=await store.commit(KEY, first))
+    changes = await store.changes(KEY, ConversationState())
+    assert (changes.state, changes.requests, changes.system_prompt) == (state, [first.request], SYSTEM)
+    assert list(map(astuple, changes.messages)) == list(map(astuple, first.messages))
+    assert changes.messages[0].item() == user(ODD)
+    assert await store.changes(KEY, state) is None
+    await store.commit(KEY, turn(state, "More."))
+    assert [node.item()["content"] for node in (await store.changes(KEY, state)).messages] == ["More.", "Yes."]
+
+
+@with_store
+async def test_of_racing_commits_one_wins(store):
+    uids = await asyncio.gather(*(store.commit(KEY, turn(text=str(number))) for number in range(6)))
+    assert len(list(filter(None, uids))) == 1
+    state = (await store.changes(KEY, ConversationState())).state
+    assert (
+        len(list(filter(None, await asyncio.gather(*(store.commit(KEY, turn(state, str(n))) for n in range(6)))))) == 1
+    )
+
+
+@with_store
+async def test_a_commit_that_fails_halfway_leaves_nothing_and_harms_no_other(store):
+    broken = replace(turn(), response_refs=[ResponseRef("id", None, b"", None)])
+    results = await asyncio.gather(
+        store.commit(KEY, broken), store.commit(ConversationKey("bob", "talk"), turn()), return_exceptions=True
+    )
+    assert isinstance(results[0], StoreError)
+    assert [overview.tenant for overview in await store.overviews(tenant=None, limit=9)] == ["bob"]
+    assert await store.changes(KEY, ConversationState()) is None
+
+
+@with_store
+async def test_a_summarys_cost_is_charged_to_the_next_request_once(store):
+    await store.reserve(KEY, 1.0)
+    assert await store.overviews(tenant=None, limit=9) == []
+    state, summary = (await store.changes(KEY, ConversationState())).state, Summary(0, 2, b"node", 1, 5, ODD)
+    assert await store.add_summary(state.uid, summary, Spend(30, 4, 2.0), anchor=b"node")
+    assert (await store.changes(KEY, state)).summaries == [summary]
+    await store.commit(KEY, first := turn(state))
+    await store.commit(KEY, turn(first.after, "More."))
+    assert [
+        (r.summariser_input_tokens, r.saved_dollars) for r in await store.requests(state.uid, start=0, limit=9)
+    ] == [(30, -1.5), (0, 0.5)]
+    assert (await store.overviews(tenant="ann", name="talk", search="tITLE", limit=9))[0].saved_dollars == -1.0
+
+
+@with_store
+async def test_after_a_delete_a_copy_is_void_and_late_writes_do_nothing(store):
+    state = turn().after._replace(uid=await store.commit(KEY, turn()))
+    assert [await store.delete(KEY), await store.delete(KEY)] == [True, False]
+    assert await store.commit(KEY, turn()) != state.uid
+    assert (await store.changes(KEY, state)).state.uid is None
+    assert await store.commit(KEY, turn(state)) is None
+    assert not await store.add_summary(state.uid, Summary(0, 1, b"n", 0, 1, "late"), Spend(), anchor=None)
+    await store.add_vectors(state.uid, "model", [Vector(b"n", 0, b"v")])
+    assert await store.vectors(state.uid, "model", [b"n"]) == []
+
+
+@with_store
+async def test_anchors_refs_and_vectors_are_found_by_their_owner_alone(store):
+    ref = ResponseRef("resp", b"node", b"p", b"{}")
+    uid = await store.commit(KEY, first := turn(new_anchors=[b"old"], response_refs=[ref]))
+    await store.commit(KEY, turn(first.after._replace(uid=uid), "More.", new_anchors=[b"new"], old_anchors=[b"old"]))
+    many = [str(number).encode() for number in range(1200)]
+    assert [await store.find(*asked) for asked in (("ann", [*many, b"new"]), ("ann", [b"old"]), ("bob", [b"new"]))] == [
+        "talk",
+        None,
+        None,
+    ]
+    assert (await store.responses("ann", ["resp", "other"]), await store.responses("bob", ["resp"])) == (
+        {"resp": ("talk", ref)},
+        {},
+    )
+    assert [await store.delete_response(tenant, "resp") for tenant in ("bob", "ann", "ann")] == [False, True, False]
+    await store.add_vectors(uid, "model", [Vector(b"n", 0, b"\0v")] * 2)
+    assert (await store.vectors(uid, "model", [b"n"]), await store.vectors(uid, "other", [b"n"])) == (
+        [Vector(b"n", 0, b"\0v")],
+        [],
+    )
+
+
+@with_store
+async def test_paging_and_expiry_go_by_last_use(store):
+    for name, time in (("a", 1.0), ("b", 2.0), ("c", 2.0)):
+        await store.commit(ConversationKey("ann", name), turn(time=time))
+    (latest,) = await store.overviews(tenant="ann", limit=1)
+    rest = await store.overviews(tenant="ann", before=Position(latest.updated, latest.uid), limit=9)
+    assert [overview.name for overview in (latest, *rest)] == ["c", "b", "a"]
+    assert await store.expire(used_before=1.5, empty_before=9.0, limit=9) == [ConversationKey("ann", "a")]
+
+
+@with_store
+async def test_leases_and_learned_limits_run_out(store):
+    assert [await store.take_lease(LeaseId("job", holder), 60) for holder in ("one", "two", "one")] == [
+        True,
+        False,
+        True,
+    ]
+    await store.release_lease(LeaseId("job", "two"))
+    assert not await store.take_lease(LeaseId("job", "two"), 60)
+    await store.take_lease(LeaseId("job", "one"), -1)
+    assert await store.take_lease(LeaseId("job", "two"), 60)
+    await store.learn_limit("model", "window", -4096, 60)
+    await store.learn_limit("model", "stale", 1, -1)
+    assert await store.learned_limits("model") == {"window": -4096}
+
+
+def open_together(url, count):
+    async def run():
+        stores = [make_store(url) for _ in range(count)]
+        try:
+            await asyncio.gather(*(store.open() for store in stores))
+            return await stores[0].overviews(tenant=None, limit=9)
+        finally:
+            await asyncio.gather(*(store.close() for store in stores))
+
+    return asyncio.run(run())
+
+
+def test_replicas_that_start_together_migrate_once_and_a_newer_format_is_refused(store_url, monkeypatch):
+    assert open_together(store_url, 5) == []
+    with monkeypatch.context() as patch:
+        patch.setattr(migrations, "MIGRATIONS", [*migrations.MIGRATIONS, "ALTER TABLE cp_leases ADD COLUMN added TEXT"])
+        assert open_together(store_url, 5) == []
+    with pytest.raises(UsageError, match="Upgrade context-proxy"):
+        open_together(store_url, 1)
+
+
+def test_a_file_that_is_no_store_is_named_and_left_alone(tmp_path):
+    (path := tmp_path / "notes.db").write_text("precious notes " * 100)
+    with pytest.raises(UsageError, match=r"notes\.db: file is not a database"):
+        open_together(f"sqlite:///{path}", 1)
+    assert path.read_text() == "precious notes " * 100
+
+
+def test_a_wrong_database_url_never_shows_its_password(postgres):
+    with pytest.raises(UsageError, match="does not exist") as raised:
+        open_together(postgres.replace("test@", "test:hunter2@") + "_missing", 1)
+    assert "hunter2" not in str(raised.value)
+    assert query(postgres, "SELECT 1") == [(1,)]

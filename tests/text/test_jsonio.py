@@ -1,0 +1,28 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from context_proxy.text import jsonio
+
+json_values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(st.characters()),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=8,
+)
+
+
+@given(json_values)
+def test_json_agrees_with_the_standard_library(value):
+    spelt = json.dumps(value)
+    assert json.loads(jsonio.dumps(jsonio.loads(spelt.encode()))) == json.loads(spelt)
+
+
+@pytest.mark.parametrize("offset", range(7))
+def test_a_huge_integer_survives_anywhere_in_a_large_body(offset):
+    assert jsonio.loads(json.dumps(["x" * (5000 + offset), -(2**63) - 1]).encode())[1] == -(2**63) - 1
