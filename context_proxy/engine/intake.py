@@ -43,7 +43,7 @@ class Intake:
 
     @asynccontextmanager
     async def admit(self, asked: TurnRequest) -> AsyncIterator[Admitted]:
-        """A turn that may append holds its conversation's lease to the end, so that the next one sees its reply."""
+        """A turn that may append holds its conversation's lease until it commits, so the next one sees its reply."""
         if asked.request.references:
             asked = await self._with_references_filled(asked)
         adapter, request = asked.adapter, asked.request

@@ -25,6 +25,11 @@ from context_proxy.store.opening import make_store
 from context_proxy.telemetry.logs import LogObserver
 from context_proxy.text import jsonio
 
+_OUTPUT_FIELDS = {"chat": "choices", "responses": "output", "messages": "content"}
+# The SDKs' helpers add these to a reply. A strict provider would refuse them when the reply is sent back.
+_SDK_FIELDS = ("parsed", "parsed_arguments", "parsed_output")
+_MESSAGE_PARTS = ("content", "tool_calls", "function")
+
 
 class SdkObject(Protocol):
     """A reply or message as the OpenAI, Anthropic and LiteLLM SDKs give it."""
@@ -68,7 +73,7 @@ class Turn:
         read = await run_heavy(lambda: self._read_stream(reply)) if is_stream else self._read_response(reply)
         self._is_over = True
         try:
-            await self._turn.commit(self._plan, read)
+            await self._turn.commit(self._plan, read._replace(items=_without_sdk_fields(read.items)))
         except InvalidReplyError as error:
             self._is_over = False
             raise invalid("reply", f"does not hold a valid message: {error}") from None
@@ -76,11 +81,9 @@ class Turn:
     def _read_response(self, response: object) -> Reply:
         resolved = self._turn.resolved
         body = jsonio.as_object(jsonio.loads(_to_json(response, "reply")))
-        reply = resolved.adapter.reply(body, resolved.request)
-        # A model may answer with no message at all, but then it still reports its usage.
-        if not reply.items and reply.usage.prompt is None:
+        if not isinstance(body.get(_OUTPUT_FIELDS[resolved.adapter.name]), list):
             raise invalid("reply", f"is not a whole response of the '{resolved.adapter.name}' protocol")
-        return reply
+        return resolved.adapter.reply(body, resolved.request)
 
     def _read_stream(self, events: Any) -> Reply:
         resolved = self._turn.resolved
@@ -90,7 +93,9 @@ class Turn:
             if kind is EventKind.ERROR:
                 raise invalid("reply", "is a stream that ended in an error")
         if not assembler.finished:
-            raise invalid("reply", "is a stream that ended before the model had finished")
+            raise invalid(
+                "reply", "is not the events of `create(stream=True)`, or they end before the model had finished"
+            )
         return assembler.reply()
 
 
@@ -161,8 +166,22 @@ def _to_json(value: object, field: str) -> bytes:
 
 def _plain(value: object) -> object:
     """What JSON has no form for. An SDK's object is spelt as that SDK would send it, with no unset fields."""
-    if hasattr(value, "model_dump"):
+    if hasattr(value, "model_dump") and not isinstance(value, type):
         return value.model_dump(exclude_none=True, warnings=False)
     if isinstance(value, Mapping):
         return dict(value)
-    raise TypeError(f"it holds a {type(value).__name__}")
+    raise TypeError(f"it holds {value!r:.60}")
+
+
+def _without_sdk_fields(value: Any) -> Any:
+    """A reply's items as the provider gave them. A tool call's own arguments are not looked into."""
+    if isinstance(value, list):
+        return [_without_sdk_fields(entry) for entry in value]
+    if not isinstance(value, dict):
+        return value
+    unwanted = (*_SDK_FIELDS, "index") if "function" in value else _SDK_FIELDS
+    return {
+        name: _without_sdk_fields(child) if name in _MESSAGE_PARTS else child
+        for name, child in value.items()
+        if name not in unwanted and (child is not None or name == "content")
+    }

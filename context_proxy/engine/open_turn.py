@@ -115,7 +115,7 @@ class OpenTurn:
         )
         written = await self._conversation.commit(addition.update_for)
         if written and self._lease:
-            self._lease.held = False
+            self._lease.let_go()
         self._preparer.work_ahead(turn, self._conversation, plan, path)
 
     def _go_on_without_the_store(self, error: StoreError) -> None:

@@ -70,14 +70,17 @@ class IncomingMessages:
         content = self.content(index)
         if message_id(known.parent, content) != known.id:
             return None
+        stored = self.reader.content(known)
         counted_from_payload = known.fingerprint == hash(known.payload)
-        if counted_from_payload and content == self.reader.content(known):
+        if counted_from_payload and content == stored:
             return replace(known, fingerprint=fingerprint)  # only its spelling differs, so the count holds
         return replace(
             known,
             fingerprint=fingerprint,
             tokens=content.tokens(self.reader.count),
             estimated_tokens=content.estimated_tokens(),
+            # Quotes are taken from the payload and charged by `tokens`, so the two must have the same text.
+            payload=known.payload if content.text() == stored.text() else jsonio.compact(self.items[index]),
         )
 
     def complete(self, path: Path, restored: int = 0) -> tuple[Message, ...]:

@@ -29,9 +29,9 @@ class Event(NamedTuple):
     data: bytes | None  # its `data:` lines, joined; None for a comment, or any other event that has none
 
     @property
-    def is_blank(self) -> bool:
-        """Whether it has no data, or only white space."""
-        return not self.data or self.data.isspace()
+    def is_keep_alive(self) -> bool:
+        """Whether it only holds the connection open: a comment, an event with no data, or one named `ping`."""
+        return not self.data or self.data.isspace() or self.raw.startswith((b"event: ping", b"event:ping"))
 
 
 class Splitter:

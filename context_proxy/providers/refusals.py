@@ -15,6 +15,7 @@ from enum import Enum
 _REFUSING_STATUSES = (400, 413, 422, 500)
 _LONGEST_ERROR = 8000  # bytes that are looked at
 _NOT_ALPHANUMERIC = bytes(set(range(256)) - set((string.ascii_lowercase + string.digits).encode()))
+_ESCAPED_SPACE = re.compile(rb"\\(?:[nrtbf]|u00[01][0-9a-f])")
 
 
 def _any_of(*wordings: str) -> re.Pattern[str]:
@@ -126,7 +127,9 @@ class _Echoes:
     """Tells whether words of an error came from the request. Only letters and digits count, as quoting is lossy."""
 
     def __init__(self, request: bytes) -> None:
-        self._letters = _readable(request).translate(None, _NOT_ALPHANUMERIC)
+        # An error may quote a line break as its escape, which holds a letter, or as a space.
+        spellings = (_readable(request), _ESCAPED_SPACE.sub(b"", _readable(request)))
+        self._letters = b" ".join(spelling.translate(None, _NOT_ALPHANUMERIC) for spelling in spellings)
 
     def holds(self, match: re.Match[str]) -> bool:
         return match.group().encode().translate(None, _NOT_ALPHANUMERIC) in self._letters

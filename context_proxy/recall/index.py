@@ -1,8 +1,8 @@
 """Which passage each row of a search engine stands for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from context_proxy.history.messages import Message, Path, contains, unknown_tail
+from context_proxy.history.messages import Message, Path, unknown_tail
 from context_proxy.planning.checkpoint import Checkpoint, Passage
 from context_proxy.recall.passages import PassageText
 
@@ -34,11 +34,11 @@ class PassageIndex:
     def has(self, message: Message) -> bool:
         return message.id in self._message_ids
 
-    def missing(self, path: Path, end: int | None = None) -> list[Message]:
-        """The messages before `end` that are still to be added. They must be added in this order."""
+    def unknown_tail(self, path: Path, end: int) -> list[Message]:
+        """The messages before `end` that are still to be added, in an index that is filled in order."""
         return unknown_tail(path, self._message_ids, end)
 
-    def add(self, messages: Sequence[Message], passages: Sequence[PassageText]) -> None:
+    def add(self, messages: Iterable[Message], passages: Sequence[PassageText]) -> None:
         """Call it after adding the same passages to the engine. A message with no text has none."""
         for found in passages:
             if not found.passage.is_whole:
@@ -51,6 +51,6 @@ class PassageIndex:
         hits = {}
         for row, score in rows.items():
             message = self._messages[row]
-            if checkpoint.is_hidden(message.index) and contains(path, message):
+            if checkpoint.is_hidden(message.index) and path[message.index].id == message.id:
                 hits[self._partial.get(row) or Passage(message.index)] = score
         return hits

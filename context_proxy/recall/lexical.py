@@ -37,7 +37,7 @@ class LexicalSearch:
     async def search(self, query: RecallQuery) -> Scores:
         words = self._indexes[query.conversation]
         async with words.lock:
-            missing = words.passages.missing(query.path, query.checkpoint.hidden_end)
+            missing = words.passages.unknown_tail(query.path, query.checkpoint.hidden_end)
             if missing:
                 await _add(words, missing, query.reader)
                 self._indexes.measure(query.conversation)

@@ -42,7 +42,7 @@ def select(hits: Scores, path: Path, checkpoint: Checkpoint, reader: MessageRead
     ranked = [passage for passage in ranked if scores[passage] >= weakest]
 
     recalled = _fill(ranked, path, reader, tokens, long_fence=False)
-    if recalled and any(rendering.may_need_long_fence(path[passage.message]) for passage in recalled.passages):
+    if recalled and rendering.may_need_long_fence(path[passage.message] for passage in recalled.passages):
         recalled = _fill(ranked, path, reader, tokens, long_fence=True)
     return recalled
 
@@ -56,7 +56,7 @@ def _fill(
         if left < _SMALLEST_QUOTE_TOKENS:
             break
         message = path[passage.message]
-        if message.tokens * (passage.end - passage.start) / len(message.payload) > left:
+        if passage.end and message.tokens * (passage.end - passage.start) / len(message.payload) > left:
             continue  # plainly too long, so it need not be read and counted
         cost = rendering.quote_tokens(passage, message, reader, long_fence)
         if cost <= left:

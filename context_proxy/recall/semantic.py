@@ -48,13 +48,16 @@ class _Vectors:
         self.lock = asyncio.Lock()  # held to use the two above, and never during a call to the provider
         self.is_embedding = False
 
-    def add(self, messages: Sequence[Message], passages: Sequence[PassageText], packed: _Packed) -> None:
-        """Add the messages up to the first that lacks a vector, but none twice."""
-        lacking = (found.message.index for found in passages if _key_of(found) not in packed)
-        end = next(lacking, messages[-1].index + 1)
-        ready = [found for found in passages if found.message.index < end and not self.passages.has(found.message)]
-        self.engine.add([packed[_key_of(found)] for found in ready])
-        self.passages.add([message for message in messages if message.index < end], ready)
+    def missing(self, messages: Path) -> list[Message]:
+        """A vector that could not be stored leaves a gap, so these need not be the last ones."""
+        return [message for message in messages if not self.passages.has(message)]
+
+    def add(self, messages: Path, passages: Sequence[PassageText], packed: _Packed) -> None:
+        """Add the messages that have a vector for each of their passages, but none twice."""
+        ready = set(self.missing(messages)) - {found.message for found in passages if _key_of(found) not in packed}
+        rows = [found for found in passages if found.message in ready]
+        self.engine.add([packed[_key_of(found)] for found in rows])
+        self.passages.add(ready, rows)
 
 
 class _ByModel(dict[str, _Vectors]):
@@ -89,7 +92,7 @@ class SemanticSearch:
             return {}
         vectors = self._indexes[query.conversation][route.target.model]
         try:
-            if vectors.passages.missing(query.path, query.checkpoint.hidden_end):
+            if vectors.missing(query.path[: query.checkpoint.hidden_end]):
                 # Run to its end even if the client leaves, since a thread may be writing to the index.
                 await self._background.finish(self._load(query.conversation, query.path, query.reader, route))
             if not vectors.passages:
@@ -117,7 +120,7 @@ class SemanticSearch:
         vectors = self._indexes[conversation][route.target.model]
         try:
             await self._load(conversation, path, reader, route)
-            missing = vectors.passages.missing(path)
+            missing = vectors.missing(path)
             for start in range(0, len(missing), _BATCH):
                 if not conversation.deleted:
                     await self._embed(conversation, missing[start : start + _BATCH], reader, route)
@@ -134,7 +137,7 @@ class SemanticSearch:
         vectors = self._indexes[conversation][model]
         uid = conversation.snapshot.state.uid
         async with vectors.lock:
-            missing = vectors.passages.missing(path)
+            missing = vectors.missing(path)
             if uid is None or not missing:
                 return
             try:

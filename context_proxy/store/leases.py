@@ -29,9 +29,19 @@ _LONGEST_POLL_SECONDS = 0.2
 @dataclass(slots=True)
 class Lease:
     id: LeaseId
-    held: bool = False  # a commit may give it back before the block ends
+    lock: asyncio.Lock | None  # keeps this process's other tasks out, until it is let go
+    held: bool = False  # in the store
     failure: StoreError | None = None  # with the store down, only this process is kept out
     renewal: asyncio.TimerHandle | None = None
+
+    def let_go(self) -> None:
+        """Call it once the store no longer has the lease. A commit may give it back before the block ends."""
+        self.held = False
+        if self.renewal:
+            self.renewal.cancel()
+        if self.lock:
+            self.lock.release()
+            self.lock = None
 
 
 class Leases:
@@ -46,16 +56,17 @@ class Leases:
     @asynccontextmanager
     async def hold(self, purpose: str, key: ConversationKey) -> AsyncIterator[Lease]:
         name = digest(jsonio.dumps([purpose, key.tenant, key.name])).hex()
-        lease = Lease(LeaseId(name, self._holder))
-        async with self._locks.setdefault(name, asyncio.Lock()):
+        lock = self._locks.setdefault(name, asyncio.Lock())
+        await lock.acquire()
+        lease = Lease(LeaseId(name, self._holder), lock)
+        try:
             await self._acquire(lease)
-            try:
-                yield lease
-            finally:
-                if lease.renewal:
-                    lease.renewal.cancel()
-                if lease.held:
-                    await self._background.finish(self._release(lease))
+            yield lease
+        finally:
+            if lease.held:
+                await self._background.finish(self._release(lease))
+            else:
+                lease.let_go()
 
     async def _acquire(self, lease: Lease) -> None:
         pause = _FIRST_POLL_SECONDS
@@ -89,6 +100,8 @@ class Leases:
             await self._store.release_lease(lease.id)
         except StoreError as error:
             self._report(error, "A lease is left to run out.")
+        finally:
+            lease.let_go()
 
     def _report(self, error: StoreError, consequence: str) -> None:
         self._observer.degraded(DegradedMode.STORE, "", f"{error.message} {consequence}")

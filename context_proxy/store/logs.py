@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from context_proxy.history.content import Role
@@ -28,8 +29,7 @@ class Log(Generic[T]):
         if not entries:
             return
         rows = [
-            (uid, seq, *map(self.to_row(entry).__getitem__, self.columns))
-            for seq, entry in enumerate(entries, first_seq)
+            (uid, seq, *itemgetter(*self.columns)(self.to_row(entry))) for seq, entry in enumerate(entries, first_seq)
         ]
         names = ", ".join(("conversation", "seq", *self.columns))
         sql = f"INSERT INTO {self.table} ({names}) VALUES ({marks(len(self.columns) + 2)}) ON CONFLICT DO NOTHING"

@@ -15,7 +15,7 @@ import context_proxy
 from context_proxy import ContextLengthError, Engine, ProxyError, UsageError
 from testbed import replies
 from testbed.replies import Say
-from tests.support.clients import MARKER, PATHS, assistant, body_for, prose, result, turns, user
+from tests.support.clients import MARKER, PATHS, assistant, body_for, call, prose, result, turns, user
 from tests.support.rig import settings_for
 
 LONG = [user("The locker code is 90417."), assistant("Noted."), *turns(30), user("Locker code?")]
@@ -80,6 +80,18 @@ async def test_a_turn_that_fails_stores_nothing_and_frees_its_conversation(setti
 
 
 @in_a_loop
+async def test_a_commit_frees_the_conversation_and_stores_none_of_the_sdks_own_fields(settings, provider):
+    provider.answer = lambda _: Say("", [("c1", "look", {"at": "it"})])
+    tools = [{"type": "function", "function": {"name": "look", "strict": True, "parameters": {}}}]
+    client = openai.AsyncOpenAI(base_url=provider.url, api_key="any")
+    async with client, Engine.open(settings) as engine, engine.turn(chat(user("Look.")), conversation="talk") as turn:
+        async with client.chat.completions.stream(**turn.request, tools=tools) as stream:
+            await turn.commit((await stream.get_final_completion()).model_dump())
+        async with asyncio.timeout(5), engine.turn(chat(result("c1", "Found.")), conversation="talk") as inner:
+            assert inner.request["messages"][1] == call("c1")
+
+
+@in_a_loop
 async def test_neither_the_callers_body_nor_the_request_is_shared_with_the_engine(settings):
     body = chat(*copy.deepcopy(LONG))
     async with Engine.open(settings) as engine:
@@ -138,9 +150,10 @@ async def test_each_sdks_replies_and_events_are_committed_as_they_are(settings, 
     ("reply", "message"),
     [
         (assistant("Only the message."), "not a whole response of the 'chat' protocol"),
+        (replies.whole("messages", Say("Other protocol."), 9), "not a whole response"),
         ([{"choices": [{"index": 0, "delta": {"content": "Half"}}]}], "before the model had finished"),
         ({"choices": [{"message": {"content": 5}}]}, "valid message"),
-        ({"choices": {1, 2}}, "holds a set"),
+        ({"choices": {1, 2}}, r"holds \{1, 2\}"),
     ],
 )
 @in_a_loop

@@ -189,7 +189,7 @@ QUOTED_REFUSALS = ["This model's maximum context length is 900 tokens.", "System
 def test_an_error_that_echoes_the_caller_is_passed_on_and_teaches_nothing(start, provider, quoted):
     provider.answer = lambda seen: error(400, f"Bad temperature, for the input: {seen.lines[-1].text}")
     rig = start()
-    refused = rig.client().post([*turns(40), user(f"{prose(1, 1000)} Why do I get: {quoted}")])
+    refused = rig.client().post([*turns(40), user(f"Why do I get: {quoted} {prose(1, 1000)}")])
     assert refused.json()["error"]["message"].startswith("Bad temperature")
     assert len(provider.chats) <= 2
     assert_nothing_was_learned(rig, provider)

@@ -14,6 +14,7 @@ OVERFLOW = {"type": "error", "error": {"message": "maximum context length is 200
 KEEP_ALIVES = [
     ("chat", b": still working\n\n"),
     ("chat", b'data: {"choices": [], "prompt_filter_results": []}\n\n'),
+    ("chat", b"event: ping\ndata: ping\n\n"),
     ("responses", b": still working\n\n"),
     ("messages", b'event: ping\ndata: {"type": "ping"}\n\n'),
 ]

@@ -256,3 +256,12 @@ def test_a_shortened_reply_is_measured_again_when_it_comes_back_with_signed_thin
     signed = {**giant, "thinking_blocks": [{"type": "thinking", "thinking": "word " * 400, "signature": "S"}]}
     after = client.send([user("Write."), signed, user("Thanks.")])
     assert int(after.headers["x-context-forwarded-tokens"]) > int(before.headers["x-context-forwarded-tokens"]) + 300
+
+
+def test_a_reply_that_is_resent_trimmed_is_recalled_as_it_was_counted(start, provider):
+    padded = assistant("The zeppelin leaves at dawn." + " \n\t" * 600)
+    client = start().client()
+    client.send([user("When?"), padded, user("Thanks.")])
+    response = client.send([user("When?"), assistant(padded["content"].strip()), *turns(30), user("The zeppelin?")])
+    assert "at dawn" in provider.last.lines[-1].text
+    assert provider.last.tokens <= int(response.headers["x-context-forwarded-tokens"])

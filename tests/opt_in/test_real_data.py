@@ -25,7 +25,7 @@ def rig(start, provider):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_locomo_through_the_openai_sdk_turn_by_turn_and_cold(rig, provider, stream):
-    messages = datasets.load(next(FOLDER.glob("locomo*.json")))[0].messages
+    messages = datasets.load(next(FOLDER.glob("locomo[0-9]*.json")))[0].messages
     client = openai.OpenAI(base_url=f"{rig.url}/v1", api_key="any", max_retries=0)
     for index, message in enumerate(messages):
         if message["role"] == "assistant" and index:

@@ -72,7 +72,7 @@ def test_other_refusals_are_not_overflows(status, message):
 )
 def test_words_that_the_request_holds_are_an_echo_however_they_were_quoted(written):
     error = b"temperature is not a number. Input: maximum context length is 4097 tokens"
-    assert read_refusal(400, error, written.encode()).echoed
+    assert read_refusal(400, error, json.dumps(written).encode()).echoed
     assert not read_refusal(400, error, b"Hello.").echoed
 
 

@@ -23,7 +23,7 @@ def test_each_quote_is_whole_under_its_own_speaker_and_costs_no_more_than_was_co
     hits = {Passage(message.index): 1.0 for message in path}
     recalled = select(hits, path, Checkpoint(cut=len(path)), reader, tokens=10**6)
     text = render_passages(recalled.passages, path, reader)
-    fence = text.partition("starts with ")[2].partition(" ")[0]
+    fence = text.partition("Only ")[2].partition(" ")[0]
     _, *quotes, _ = (quote.partition("\n") for quote in text.split(f"\n{fence} "))
     assert [(label.split()[0], quoted) for label, _, quoted in quotes] == [(m.role.name, reader.text(m)) for m in path]
     assert count(text) <= recalled.tokens

@@ -129,7 +129,7 @@ class ChatAssembler:
 
 
 def _kind_without_payload(event: sse.Event) -> EventKind:
-    if event.is_blank:
+    if event.is_keep_alive:
         return EventKind.KEEP_ALIVE
     if event.data and event.data.strip() == _DONE:
         return EventKind.END

@@ -42,7 +42,7 @@ class MessagesAssembler:
     def feed(self, event: sse.Event) -> tuple[EventKind, bytes]:
         payload = sse.payload_of(event)
         if payload is None:
-            kind = EventKind.KEEP_ALIVE if event.is_blank else EventKind.DATA
+            kind = EventKind.KEEP_ALIVE if event.is_keep_alive else EventKind.DATA
             return kind, event.raw
 
         event_type = as_text(payload.get("type"))

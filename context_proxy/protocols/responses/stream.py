@@ -41,7 +41,7 @@ class ResponsesAssembler:
         # These payloads are stored and may be written out again, so they need the exact parser.
         payload = sse.payload_of(event, loads=jsonio.loads)
         if payload is None:
-            kind = EventKind.KEEP_ALIVE if event.is_blank else EventKind.DATA
+            kind = EventKind.KEEP_ALIVE if event.is_keep_alive else EventKind.DATA
             return kind, event.raw
 
         event_type = as_text(payload.get("type"))
