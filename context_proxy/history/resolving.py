@@ -52,6 +52,13 @@ class ResolvedHistory:
     client_style: ClientStyle
     restored: int = 0  # how many of those messages came from the store, and not from the client
     becomes_head: bool = True
+    superseded: int = 0  # the first so many were replaced by the client's own summary: they can only be recalled
+    pruned: tuple[int, ...] = ()  # the indexes of tool results that the client has replaced with a placeholder
+
+    @property
+    def unpruned_path(self) -> tuple[Message, ...]:
+        """The path with the stored text in the place of each placeholder, for summaries and recall."""
+        return self.path
 
     @property
     def needs_store(self) -> bool:
