@@ -7,10 +7,12 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from context_proxy.engine.shaping import shaped
 from context_proxy.history.content import USER_ROLES, CountTokens
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import Message, MessageReader
 from context_proxy.history.records import RequestRecord, Span
+from context_proxy.planning.checkpoint import Form, Reason
 from context_proxy.planning.encoding import decode_checkpoint
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.recall.rendering import render_passages
@@ -19,6 +21,19 @@ from context_proxy.summaries.tree import SummaryTree
 from context_proxy.text.jsonio import Object
 
 FATES = ("kept", "summarised", "shortened", "recalled")
+_WHY_PINNED = {
+    Reason.TASK: "it is the task: the user message that opened the current run of tool steps, or came with it",
+    Reason.ASIDE: "it arrived inside the current run of tool steps",
+    Reason.EXCHANGE: "it is part of the exchange that the latest message follows",
+    Reason.RULES: "it holds standing rules",
+    Reason.STATE: "its step holds the latest to-do list or a loaded skill",
+}
+_WHAT_STAYED = {
+    Form.WHOLE: "",
+    Form.STUBS: " The results of other calls in it were shortened.",
+    Form.WORDS: " The tool results in it were left out.",
+    Form.TEXTS: " Only the part with the rules stayed.",
+}
 _LONGEST_TEXT = 20_000
 _LEAD = 1000  # characters shown before a match that lies deep in a longer text
 
@@ -32,6 +47,7 @@ class Selection:
     limit: int
     fate: str = ""
     search: str = ""
+    pinned: bool = False  # only the pinned ones
     forwarded: bool = False  # only those that the model got as messages of their own
 
 
@@ -54,7 +70,7 @@ class Explanation:
     def describe(self, system_messages: list[Object], selection: Selection) -> Object:
         checkpoint = self._checkpoint
         summary_message = None
-        if checkpoint.cut and checkpoint.summary_limit:
+        if checkpoint.has_folded and checkpoint.summary_limit:
             summary_message = render_summary(self._path, checkpoint, self._summaries, self._reader)
         in_span = self._path[selection.span.start : selection.span.end]
         chosen = [message for message in in_span if self._is_selected(message, selection)]
@@ -63,6 +79,8 @@ class Explanation:
         return {
             "system": [_shown(self._adapter.read(item).text()) for item in system_messages],
             "folded": checkpoint.cut,
+            "superseded": checkpoint.start,
+            "pinned": list(checkpoint.pins),
             "summary_message": summary_message,
             "summaries": [
                 {name: getattr(summary, name) for name in ("start", "end", "depth", "tokens", "text")}
@@ -77,10 +95,12 @@ class Explanation:
         }
 
     def _is_forwarded(self, index: int) -> bool:
-        return index >= self._checkpoint.cut or index == self._checkpoint.pinned
+        return index >= self._checkpoint.cut or index in self._checkpoint.pins
 
     def _is_selected(self, message: Message, selection: Selection) -> bool:
         if selection.fate and selection.fate != self._fate(message.index):
+            return False
+        if selection.pinned and message.index not in self._checkpoint.pins:
             return False
         if selection.forwarded and not self._is_forwarded(message.index):
             return False
@@ -89,16 +109,19 @@ class Explanation:
     def _fate(self, index: int) -> str:
         if index in self._recalled_for:
             return "recalled"
-        if index in self._checkpoint.shortened:
-            return "shortened"
-        return "summarised" if self._checkpoint.is_hidden(index) else "kept"
+        if not self._checkpoint.is_hidden(index):
+            return "kept"
+        return "shortened" if self._is_forwarded(index) else "summarised"
 
     def _row(self, message: Message, search: str) -> Object:
         index, checkpoint = message.index, self._checkpoint
-        text = forwarded_text = self._reader.text(message)
-        if index in checkpoint.shortened:
-            shortened = self._adapter.shorten(message.item(), checkpoint.shortened[index].keep)
-            forwarded_text = self._adapter.read(shortened).text()
+        text = self._reader.text(message)
+        forwarded_text = None
+        if index in checkpoint.pruned:
+            forwarded_text = "[The client's own placeholder, which is not stored.]"
+        elif self._is_forwarded(index):
+            forwarded_text = self._adapter.read(shaped(message.item(), index, checkpoint, self._adapter)).text()
+        pin = checkpoint.pins.get(index)
         recalled_text = None
         if index in checkpoint.recalled:
             passages = checkpoint.recalled[index].passages
@@ -108,9 +131,10 @@ class Explanation:
             "role": "user" if message.role in USER_ROLES else message.role.name.lower(),
             "tokens": message.tokens,
             "fate": self._fate(index),
+            "pinned": pin.reason.name.lower() if pin else None,
             "reason": self._reason(index),
             "text": _shown(text, search),
-            "forwarded_text": _shown(forwarded_text, search) if self._is_forwarded(index) else None,
+            "forwarded_text": None if forwarded_text is None else _shown(forwarded_text, search),
             "recalled_text": recalled_text,
         }
 
@@ -121,11 +145,18 @@ class Explanation:
             is_whole = any(p.message == index and p.is_whole for p in checkpoint.recalled[question].passages)
             what = "It was" if is_whole else "Passages of it were"
             return f"{what} put back word for word, for the question in message {question + 1}."
+        if index in checkpoint.pruned:
+            return "The client replaced it with a placeholder. Its stored text can still be recalled."
         if index in checkpoint.shortened:
             sizes = f"from {self._path[index].tokens} to {checkpoint.shortened[index].tokens} tokens"
             return f"It was too bulky to keep whole, so its middle was left out: {sizes}."
-        if index == checkpoint.pinned:
+        if index in checkpoint.pins and checkpoint.version == 1:
             return "It opens the current turn, so it stayed while the turn's first steps were folded."
+        if index in checkpoint.pins:
+            pin = checkpoint.pins[index]
+            return f"It is pinned, since {_WHY_PINNED[pin.reason]}.{_WHAT_STAYED[pin.form]}"
+        if index < checkpoint.start:
+            return "The client replaced it with a summary of its own. It can still be recalled, and was not."
         if index in checkpoint.carried:
             return "A system message keeps its force, so it is repeated inside the summary message."
         if not checkpoint.is_compressed:

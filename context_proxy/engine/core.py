@@ -69,7 +69,9 @@ class EngineCore:
         )
         scheduler = SummaryScheduler(summary_client, leases, background, observer)
         semantic_search = SemanticSearch(Embedder(providers, observer), store, background, observer)
-        self._preparer = Preparer(scheduler, Retriever(LexicalSearch(), semantic_search, providers), background)
+        self._preparer = Preparer(
+            scheduler, Retriever(LexicalSearch(), semantic_search, providers), background, observer
+        )
         self._intake = Intake(store, self.cache, leases, observer, bundled.count)
 
     @asynccontextmanager

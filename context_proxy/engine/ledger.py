@@ -45,8 +45,10 @@ def request_record(
     cached = cached_without_proxy = 0
     before = plan.previous_request
     if before and before.system_id == system_id and now - before.time < CACHE_SECONDS:
-        cached = _cacheable(_unchanged_prefix(turn, plan, before.forwarded_tokens))
-        cached_without_proxy = _cacheable(before.original_tokens)
+        cached = _cacheable(min(_unchanged_prefix(turn, plan), before.forwarded_tokens))
+        cached_without_proxy = _cacheable(
+            min(plan.fixed_tokens + plan.previous.original_tokens, before.original_tokens)
+        )
     saved = None
     if plan.target.prices:
         saved = _saving(plan.target.prices, plan, Usage() if truncated else usage, cached, cached_without_proxy)
@@ -73,25 +75,26 @@ def request_record(
 
 
 def _is_text_only(turn: ResolvedTurn, plan: Plan) -> bool:
-    return not any(message.estimated_tokens for message in turn.path[plan.checkpoint.cut :])
+    pinned = (turn.path[index] for index in plan.checkpoint.pins)
+    return not any(message.estimated_tokens for message in (*pinned, *turn.path[plan.checkpoint.cut :]))
 
 
 def _cacheable(prefix_tokens: int) -> int:
     return prefix_tokens if prefix_tokens >= CACHE_MINIMUM else 0
 
 
-def _unchanged_prefix(turn: ResolvedTurn, plan: Plan, forwarded_before: int) -> int:
-    """How many of the previous request's forwarded tokens open this one too."""
+def _unchanged_prefix(turn: ResolvedTurn, plan: Plan) -> int:
+    """How many of the forwarded tokens also opened the previous request."""
     before, after = plan.previous, plan.checkpoint
     if _summary_of(before) != _summary_of(after):
         return plan.fixed_tokens
-    if (before.shortened, before.recalled) == (after.shortened, after.recalled):
-        return forwarded_before
-    kept = [turn.path[index] for index in before.kept(before.length)]
-    for place, message in enumerate(kept):
-        if before.tokens_of(message) != after.tokens_of(message):
-            return forwarded_before - sum(map(before.tokens_of, kept[place:]))
-    return forwarded_before
+    changed = {before.length, *(before.pruned ^ after.pruned)}
+    for name in ("pins", "shortened", "recalled"):
+        changed.update(index for index, _ in getattr(before, name).items() ^ getattr(after, name).items())
+    first_change = min(changed)
+    later = [index for index in after.pins if index >= first_change]
+    later += range(max(first_change, after.cut), len(turn.path))
+    return plan.forwarded_tokens - sum(after.tokens_of(turn.path[index]) for index in later)
 
 
 def _summary_of(checkpoint: Checkpoint) -> object:
@@ -100,7 +103,7 @@ def _summary_of(checkpoint: Checkpoint) -> object:
 
 def _saving(prices: Prices, plan: Plan, usage: Usage, cached: int, cached_without_proxy: int) -> float:
     """In dollars, before the summariser is paid. A loss is negative."""
-    if not plan.checkpoint.is_compressed:
+    if not plan.checkpoint.changes_prompt:
         return 0.0
     scale = usage.prompt / plan.forwarded_tokens if usage.prompt else 1.0
     with_proxy = prices.prompt(plan.forwarded_tokens * scale, cached * scale if usage.cached is None else usage.cached)

@@ -1,13 +1,18 @@
 """Turns a checkpoint into the body that the provider gets."""
 
+from context_proxy.engine.shaping import shaped
 from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.planning.joins import GAP_TEXT, Join
 from context_proxy.protocols.adapter import Prompt
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.upstream import Target
 from context_proxy.recall.rendering import render_passages
+from context_proxy.summaries.rendering import JSON_NOTE
 from context_proxy.text.jsonio import Object
+
+_Placed = list[tuple[int, Object]]  # each item with the index of the last message that went into it
 
 
 def build_body(
@@ -20,45 +25,67 @@ def build_body(
     max_tokens: int | None,
 ) -> Object:
     """`max_tokens` replaces the request's own, if it is given."""
-    if checkpoint.is_compressed or turn.history.restored:
-        indexes = checkpoint.kept(len(turn.path))
-        items = [_forwarded_item(turn, checkpoint, index) for index in indexes]
-    else:
-        indexes, items = list(range(len(turn.path))), turn.incoming.items
+    items = turn.incoming.items
+    indexes: list[int] = []
+    if checkpoint.changes_prompt or turn.history.restored:
+        placed = [(index, _forwarded_item(turn, checkpoint, index)) for index in checkpoint.kept(len(turn.path))]
+        placed = _with_joins(placed, checkpoint.joins(turn.path), turn)
+        if checkpoint.changes_prompt and (target.binds_thinking or Quirk.BOUND_THINKING in profile.quirks):
+            bare = ((index, turn.adapter.without_thinking(item)) for index, item in placed)
+            placed = [(index, item) for index, item in bare if item]
+        indexes = [index for index, _ in placed]
+        items = [item for _, item in placed]
 
-    if checkpoint.is_compressed and (target.binds_thinking or Quirk.BOUND_THINKING in profile.quirks):
-        bare = dict(zip(indexes, map(turn.adapter.without_thinking, items), strict=True))
-        indexes = [index for index, item in bare.items() if item]
-        items = [item for item in bare.values() if item]
-
+    if summary is None and checkpoint.asks_for_json and items:
+        items = _with_json_note(items, turn)
     marks_cache = target.route.cache_breakpoints
     if marks_cache is None:
-        marks_cache = checkpoint.is_compressed and target.needs_breakpoints
+        marks_cache = checkpoint.changes_prompt and target.needs_breakpoints
     prompt = Prompt(
         system_messages=turn.system_messages,
         items=items,
         summary=summary,
         placement=profile.placement(target.route.summary.placement),
         max_tokens=max_tokens,
-        cache_after=_cache_places(indexes, checkpoint) if marks_cache else [],
+        cache_after=_cache_places(len(items), indexes, checkpoint) if marks_cache else [],
     )
     return turn.adapter.assemble(turn.request, prompt)
 
 
 def _forwarded_item(turn: ResolvedTurn, checkpoint: Checkpoint, index: int) -> Object:
-    item = turn.item(index)
-    if index in checkpoint.shortened:
-        item = turn.adapter.shorten(item, checkpoint.shortened[index].keep)
-    if index == checkpoint.pinned:
-        item = turn.adapter.without_results(item)  # their calls are folded
+    item = shaped(turn.item(index), index, checkpoint, turn.adapter)
     if index in checkpoint.recalled:
-        item = turn.adapter.prepend(item, render_passages(checkpoint.recalled[index].passages, turn.path, turn.reader))
+        passages = checkpoint.recalled[index].passages
+        item = turn.adapter.prepend(item, render_passages(passages, turn.history.unpruned_path, turn.reader))
     return item
 
 
-def _cache_places(indexes: list[int], checkpoint: Checkpoint) -> list[int]:
+def _with_joins(placed: _Placed, joins: dict[int, Join], turn: ResolvedTurn) -> _Placed:
+    if not joins:
+        return placed
+    joined: _Placed = []
+    for index, item in placed:
+        join = joins.get(index)
+        if join is Join.MERGE:
+            item = turn.adapter.merged(joined.pop()[1], item)
+        elif join:
+            joined.append((index - 1, {"role": join.value, "content": GAP_TEXT}))
+        joined.append((index, item))
+    return joined
+
+
+def _with_json_note(items: list[Object], turn: ResolvedTurn) -> list[Object]:
+    """With no summary message to hold the word, it goes to the first user message."""
+    place = next((place for place, item in enumerate(items) if item.get("role") == "user"), None)
+    if place is None:
+        return items
+    return [*items[:place], turn.adapter.prepend(items[place], JSON_NOTE + "\n\n"), *items[place + 1 :]]
+
+
+def _cache_places(length: int, indexes: list[int], checkpoint: Checkpoint) -> list[int]:
     """The last point that will still match once the recalled passages are withdrawn, and the end of the prompt."""
-    places = [len(indexes) - 1]
+    places = [length - 1]
     if checkpoint.recalled:
-        places.insert(0, indexes.index(max(checkpoint.recalled)) - 1)
+        question = max(checkpoint.recalled)
+        places.insert(0, sum(index < question for index in indexes) - 1)
     return [place for place in places if place >= 0]

@@ -1,19 +1,21 @@
 """A turn's limits on one route, and the error for a request that cannot meet them."""
 
-from functools import lru_cache
-
 from cachetools import LRUCache
 
 from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.shaping import ItemMeasure
 from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.errors import ContextLengthError, invalid
+from context_proxy.history import wordings
 from context_proxy.history.content import RESULT_ROLES
 from context_proxy.history.messages import Path, total_tokens
 from context_proxy.planning import budget
 from context_proxy.planning.budget import UNLIMITED, Limits
-from context_proxy.planning.compression import CannotFitError, Measure
+from context_proxy.planning.compression import CannotFitError
+from context_proxy.planning.pins import PinSettings
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.settings.schema import Route
+from context_proxy.summaries.rendering import JSON_NOTE_TOKENS
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -49,17 +51,24 @@ def _count_fixed(turn: ResolvedTurn) -> int:
     return _REPLY_PRIMER + system + tools
 
 
+def reserved_for_reply(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> int | None:
+    return budget.reserved_for_reply(profile.window, turn.request.max_tokens, route.compression.reply_tokens)
+
+
 def limits_for(turn: ResolvedTurn, route: Route, profile: ModelProfile, fixed_tokens: int) -> Limits:
-    prompt = profile.room(turn.request.max_tokens, route.compression.max_tokens)
+    prompt = profile.room(reserved_for_reply(turn, route, profile), route.compression.max_tokens)
+    if turn.request.json_mode:
+        fixed_tokens += JSON_NOTE_TOKENS
     room = prompt.budget - fixed_tokens
+    tool_traffic = any(message.role in RESULT_ROLES for message in turn.path[-_RECENT_MESSAGES:])
 
     summary_tokens = budget.summary_share(room)
     if route.summary.max_tokens is not None:
         summary_tokens = min(route.summary.max_tokens, max(room // 2, 0))
     recall_tokens = route.recall.max_tokens
     if recall_tokens is None:
-        tool_traffic = any(message.role in RESULT_ROLES for message in turn.path[-_RECENT_MESSAGES:])
         recall_tokens = budget.recall_share(room, tool_traffic)
+    pin_tokens = prompt.budget // 4 if route.pin.max_tokens is None else route.pin.max_tokens
     placement = profile.placement(route.summary.placement)
     stands_alone = placement == "system" or (placement == "merged" and not turn.system_messages)
 
@@ -71,21 +80,27 @@ def limits_for(turn: ResolvedTurn, route: Route, profile: ModelProfile, fixed_to
         summary_is_message=turn.adapter.summary_is_message and stands_alone,
         compress_to=route.compression.compress_to,
         summary_tokens=summary_tokens,
+        trail_tokens=budget.trail_share(summary_tokens) if tool_traffic and pin_tokens else 0,
         recall_tokens=recall_tokens,
+        pin_tokens=pin_tokens,
     )
 
 
-def measure_for(turn: ResolvedTurn, path: Path) -> Measure:
+def pin_settings(route: Route) -> PinSettings:
+    return PinSettings(
+        tools=wordings.STATE_TOOLS if route.pin.tools is None else route.pin.tools,
+        patterns=wordings.RULES if route.pin.patterns is None else route.pin.patterns,
+        enabled=route.pin.max_tokens != 0,
+    )
+
+
+def measure_for(turn: ResolvedTurn, path: Path) -> ItemMeasure:
     """`path` is the turn's history, or that and its reply."""
 
-    @lru_cache(8)  # one message is measured many times in a row
-    def item(index: int) -> Object:
+    def item_at(index: int) -> Object:
         return turn.item(index) if index < len(turn.path) else path[index].item()
 
-    def measure(index: int, keep: int) -> int:
-        return turn.adapter.read(turn.adapter.shorten(item(index), keep)).tokens(turn.reader.count)
-
-    return measure
+    return ItemMeasure(item_at, turn.adapter, turn.reader.count)
 
 
 def too_large(
@@ -105,14 +120,16 @@ def too_large(
             f"system messages and tools, {latest} in the latest turn). The route '{route.name}' allows {allowed}, with "
             f"{_describe_limits(turn, route, profile)}. Shorten those, or use a route with a larger window."
         )
-    return ContextLengthError(text, turn.adapter.field, original_tokens=fixed_tokens + total_tokens(turn.path))
+    return ContextLengthError(
+        text, turn.adapter.field, original_tokens=fixed_tokens + total_tokens(turn.path[turn.history.superseded :])
+    )
 
 
 def _describe_limits(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> str:
     limits = []
     window = profile.named_window
     if window and turn.request.max_tokens and not window.input_only:
-        reserve = window.reserve(turn.request.max_tokens)
+        reserve = window.reserve(reserved_for_reply(turn, route, profile))
         limits.append(f"a window of {window.tokens} tokens, {reserve} of them kept for the reply")
     elif window:
         limits.append(f"a window of {window.tokens} tokens")

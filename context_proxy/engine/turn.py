@@ -10,6 +10,7 @@ from context_proxy.history.records import RequestRecord
 from context_proxy.history.resolving import HistoryMode, ResolvedHistory
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.planning.focus import Focus
 from context_proxy.protocols.adapter import ProtocolAdapter, Request
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
@@ -77,6 +78,7 @@ class Plan:
     target: Target
     profile: ModelProfile
     limits: Limits
+    focus: Focus
     previous_request: RequestRecord | None
     previous: Checkpoint
     checkpoint: Checkpoint
@@ -94,7 +96,7 @@ class Plan:
     def action(self) -> str:
         if self.checkpoint.is_degraded:
             return "degraded"
-        return "compressed" if self.checkpoint.is_compressed else "none"
+        return "compressed" if self.checkpoint.changes_prompt else "none"
 
     @property
     def is_compression(self) -> bool:

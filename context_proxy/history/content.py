@@ -51,6 +51,15 @@ class Part(NamedTuple):
     name: str = ""
     estimate: int = 0  # tokens that cannot be counted as text
     in_result: bool = False  # it is nested in a tool result, in a message that may also hold a person's words
+    failed: bool = False  # of a result
+
+    @property
+    def is_significant(self) -> bool:
+        """Clients add empty parts and drop thinking when they send a message again, so those say nothing of which
+        message it is. Thinking with an ID is an item of its own, and counts by that ID."""
+        if self.kind is Kind.TEXT:
+            return bool(self.id) or (self.text != "" and not self.text.isspace())
+        return bool(self.id) or self.kind is not Kind.THINKING
 
     def plain_text(self) -> str:
         """No thinking and no signatures, and a placeholder for media."""
@@ -77,17 +86,15 @@ class Content(NamedTuple):
     name: str = ""
     continues: bool = False  # one of several items that make up a single reply
 
-    def normal_form(self) -> bytes:
-        """Bytes that are equal for two sendings of one message. This is part of the store's format.
+    def significant_parts(self) -> list[Part]:
+        return [part for part in self.parts if part.is_significant]
 
-        Clients trim whitespace, add empty parts and drop thinking when they send a message again, so none of those
-        count. Thinking with an ID is an item of its own, and counts by that ID.
-        """
-        parts = []
-        for part in self.parts:
-            text = "" if part.kind is Kind.THINKING else part.text.strip()
-            if text or part.id or part.kind not in (Kind.TEXT, Kind.THINKING):
-                parts.append((part.kind.value, part.id, part.name, text))
+    def normal_form(self) -> bytes:
+        """Bytes that are equal for two sendings of one message. This is part of the store's format."""
+        parts = [
+            (part.kind.value, part.id, part.name, "" if part.kind is Kind.THINKING else part.text.strip())
+            for part in self.significant_parts()
+        ]
         return jsonio.dumps([self.role.value, self.name, parts])
 
     def tokens(self, count: CountTokens) -> int:
@@ -117,25 +124,31 @@ class Content(NamedTuple):
         return "\n".join(filter(None, map(Part.plain_text, self.parts)))
 
     def speeches(self) -> list[Speech]:
-        """Who said which stretch of `text()`. Only a mixed message has more than one speaker."""
+        """Who said which stretch of `text()`. A failed result has a speech of its own, even if it is empty."""
         speeches: list[Speech] = []
         start = 0
+        failed = False
         for part in self.parts:
+            if part.kind is Kind.RESULT:
+                failed = part.failed
             length = len(part.plain_text())
-            if not length:
+            if not length and not part.failed:
                 continue
-            speaker = self._speaker_of(part)
+            speaker = self._speaker_of(part, failed)
             if speeches and speeches[-1].speaker == speaker:
                 speeches[-1] = speeches[-1]._replace(end=start + length)
             else:
                 speeches.append(Speech(speaker, start, start + length))
-            start += length + 1  # the line break between two parts
+            if length:
+                start += length + 1  # the line break between two parts
         return speeches
 
-    def _speaker_of(self, part: Part) -> str:
+    def _speaker_of(self, part: Part, failed: bool) -> str:
         role = self.role
         if role is Role.MIXED:
-            role = Role.TOOL if part.in_result else Role.USER
+            role = Role.TOOL if part.in_result or part.kind is Kind.RESULT else Role.USER
+        if role is Role.TOOL and failed:
+            return "TOOL (failed)"
         if not self.name:
             return role.name
         name_on_one_line = " ".join(self.name[:_LONGEST_NAME].split())

@@ -18,6 +18,7 @@ from context_proxy.text.jsonio import Object
 
 RECENT_REQUESTS = 16  # how many a snapshot holds; older ones stay in the store
 GENERATED_PREFIX = "auto-"
+_LONGEST_DIVERGENCE = 500  # messages; a history that parts from a request before that is planned afresh
 
 # Memory, besides the text itself.
 _BASE_BYTES = 4000 + RECENT_REQUESTS * 700
@@ -148,6 +149,19 @@ class Conversation:
             if request.route == route and starts_with(path, request.length, request.last_message)
         ]
         return max(ancestors, key=lambda request: request.length, default=None)
+
+    def diverging_requests(self, path: Path, route: str, *, beyond: int) -> Iterator[tuple[RequestRecord, int]]:
+        """The latest requests whose history parts from this path after more than `beyond` messages, and where."""
+        latest = [*self.recent_requests[-1:], self.head_request]
+        for request in {request.id: request for request in latest if request}.values():
+            if request.route != route or request.length <= beyond:
+                continue
+            message = self.messages.get(request.last_message)
+            while message and message.index >= max(beyond, request.length - _LONGEST_DIVERGENCE):
+                if contains(path, message):
+                    yield request, message.index + 1
+                    break
+                message = self.messages.get(message.parent)
 
 
 def anchor_id(message_id: bytes, user: str | None) -> bytes:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from operator import attrgetter
 
+from context_proxy.history import voices
 from context_proxy.history.content import RESULT_ROLES, Content, CountTokens, Kind, Role
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -28,7 +29,7 @@ class Message:
     id: bytes
     parent: bytes
     index: int  # its place in any path that holds it
-    role: Role
+    role: Role  # as it acts: a tool's result is TOOL even where a client sends it as a user message
     tokens: int
     estimated_tokens: int  # the share of `tokens` that stands for media
     depends_on: int  # how many messages before it must be kept if it is
@@ -92,7 +93,8 @@ class MessageReader:
     count: CountTokens
 
     def content(self, message: Message) -> Content:
-        return self.read(message.item())
+        content = self.read(message.item())
+        return content if content.role is message.role else content._replace(role=message.role)
 
     def text(self, message: Message) -> str:
         return self.simple_text(message) or self.content(message).text()
@@ -109,8 +111,11 @@ class MessageReader:
         """The message that follows the path."""
         parent = last_id(path, self.protocol)
         payload = jsonio.compact(item)
+        own_id = message_id(parent, content)
+        if self._is_text_result(path, content):
+            content = content._replace(role=Role.TOOL)
         return Message(
-            id=message_id(parent, content),
+            id=own_id,
             parent=parent,
             index=len(path),
             role=content.role,
@@ -126,6 +131,12 @@ class MessageReader:
         for item in items:
             longer.append(self.new_message(longer, item, self.read(item)))
         return tuple(longer)
+
+    def _is_text_result(self, path: Path, content: Content) -> bool:
+        if content.role is not Role.USER or not path or path[-1].role is not Role.ASSISTANT:
+            return False
+        text = content.text()
+        return voices.may_be_text_result(text, path[-1].payload) and voices.is_text_result(text, self.text(path[-1]))
 
     def _depends_on(self, path: Path, content: Content) -> int:
         """A result depends on all that lies between it and its call, and an item of a reply on the item before."""

@@ -20,9 +20,12 @@ STATE_TOOLS = (*TODO_TOOLS, *TODO_ITEM_TOOLS, *SKILL_TOOLS)
 # Of the tools that `pin.tools` names, these are taken to replace their whole state at each call.
 REPLACING_TOOLS = (*TODO_TOOLS, "*todo*", "*plan*")
 
-# A client's own note in the user's role, where it is not simply wrapped in a tag.
+# The opening of a client's own note, in the user's role or the system's.
 NOTE = re.compile(
-    r"Tool loaded\.\Z"  # Claude Code
+    r"<(?:system-reminder|environment_context|environment_details|turn_aborted)>[\s\S]*</[\w-]+>\Z"
+    r"|\[ERROR\] You did not use a tool"  # Cline
+    r"|Tool loaded\.\Z"  # Claude Code
+    r"|The user hasn't heard from you in a while|The (?:TodoWrite tool hasn't|task tools haven't) been used"  # the same
     r"|Base directory for this skill:"  # Claude Code, before a skill's text
     r"|Attached media from tool result:"  # OpenCode
 )
@@ -33,8 +36,10 @@ PERSON_TAG = re.compile(r"<(?:task|feedback|answer|user_message|user_query|user_
 RESULT_AS_USER = re.compile(
     r"\[[\w.-]+(?: [^\n]{0,500})?\] Result:"  # Cline
     r"|<(?:tool_result|tool_response|tool_output|function_results?|observation)\b"
-    r"|(?:Observation|OBSERVATION|Tool (?:result|output)):"  # ReAct prompts
+    r"|(?P<plain>Observation|OBSERVATION|Tool (?:result|output)):"  # a person might write these too
 )
+# What a reply must hold for a message in such plain words to count as a result.
+TEXT_CALL = re.compile(r"^\s*Action\b.*:|</[\w.-]+>\s*\Z|```\s*\Z", re.MULTILINE)
 
 # The whole text of an old tool result that a client has pruned.
 PRUNED_RESULT = re.compile(
@@ -48,3 +53,5 @@ COMPACTION_REQUEST = re.compile(
     r"|You are performing a CONTEXT CHECKPOINT COMPACTION"  # Codex
     r"|(?i:\b(?:summary of|summari[sz]e) (?:the|this|our) (?:whole |entire )?conversation)"
 )
+# The opening of such a request that holds the whole conversation in one message, which may then be of any size.
+COMPACTION_TRANSCRIPT = re.compile(r"Here is the conversation so far:\s*<conversation>")  # OpenCode

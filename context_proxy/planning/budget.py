@@ -20,6 +20,7 @@ _TEMPLATE_TOKENS = 32  # left free when `max_tokens` is lowered, for what a temp
 # The default shares of the room. docs/settings.md states them.
 _LARGEST_SUMMARY = 2000
 _USEFUL_SUMMARY = 128
+_LARGEST_TRAIL = 400
 _LARGEST_RECALL = 4000
 _LARGEST_AGENT_RECALL = 800
 
@@ -53,11 +54,15 @@ class Limits:
     summary_is_message: bool = True  # or else it is merged into another one
     compress_to: float = 0.5
     summary_tokens: int = 0
+    trail_tokens: int = 0  # the part of the summary's that may go to the list of files
     recall_tokens: int = 0
+    pin_tokens: int = 0  # for rules, state and the user messages inside a run
+    stubs_results: bool = True
+    clips_latest: bool = False  # rather than refuse a request whose latest user message cannot fit
 
-    def message_count(self, kept: int, cut: int) -> int:
+    def message_count(self, kept: int, *, folds: bool) -> int:
         """How many messages are forwarded when so many of the history are kept."""
-        summary_messages = 1 if cut and self.summary_is_message else 0
+        summary_messages = 1 if folds and self.summary_is_message else 0
         return self.system_messages + summary_messages + kept
 
     def recall_reserve(self, question_tokens: int) -> int:
@@ -87,6 +92,17 @@ def summary_share(room: int) -> int:
     return max(min(room // 9, _LARGEST_SUMMARY), min(room // 4, _USEFUL_SUMMARY), 0)
 
 
+def trail_share(summary_tokens: int) -> int:
+    return min(summary_tokens // 3, _LARGEST_TRAIL)
+
+
+def reserved_for_reply(window: Window | None, max_tokens: int | None, reply_tokens: int | None) -> int | None:
+    """The request's `max_tokens` as the budget takes it, under the route's `compression.reply_tokens`."""
+    if window and reply_tokens and reply_tokens < window.reserve(max_tokens):
+        return reply_tokens
+    return max_tokens
+
+
 def recall_share(room: int, tool_traffic: bool) -> int:
     """An agent resends its prompt at every step, so there each recalled token is paid for many times."""
     if tool_traffic:
@@ -95,16 +111,15 @@ def recall_share(room: int, tool_traffic: bool) -> int:
 
 
 def lowered_max_tokens(
-    window: Window | None, *, max_tokens: int | None, implied: int | None, prompt_tokens: int, scale: float | None
+    window: Window | None, *, asked: int, reserved: int | None, prompt_tokens: int, scale: float | None
 ) -> int | None:
     """A lower limit on the reply, where more than the reserve is asked for and the prompt needs some of it.
 
-    `implied` is what the transport asks for when the client gave no limit. None means that nothing has to change.
+    `reserved` is the `max_tokens` that the budget was worked out with. None means that nothing has to change.
     """
     if not window or window.input_only:
         return None
-    asked = max_tokens or implied or 0
-    reserve = window.reserve(max_tokens)
+    reserve = window.reserve(reserved)
     if asked <= reserve:
         return None
     most_prompt_tokens = math.ceil(prompt_tokens * (scale or 1) / (1 - margin_for(scale)))

@@ -1,20 +1,23 @@
 """How one request's history was laid out for the model.
 
-A checkpoint says which messages were folded, shortened and recalled, by index and with no text. Each request stores
-its own. The next request starts from it, so the forwarded prefix stays the same and the provider's cache stays warm.
-The inspector builds the prompt again from it.
+    | superseded | folded, but for the pins | kept, and perhaps shortened |
+    0            start                      cut                          length
+
+A checkpoint says all that by index, and holds no text. Each request stores its own. The next request starts from it, so
+the forwarded prefix stays the same and the provider's cache stays warm. The inspector builds the prompt again from it.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
-from context_proxy.history.content import USER_ROLES
 from context_proxy.history.messages import Message, Path, total_tokens
 from context_proxy.history.records import Span
+from context_proxy.planning.joins import Join, added_messages, find_joins, gap_tokens
 
 # The wording that a checkpoint is rendered in. Old ones keep theirs, so that the inspector shows what was really sent.
-# 1: recalled passages are `USER: ...` lines inside an <earlier> tag.
+# 1: recalled passages are `USER: ...` lines inside an <earlier> tag, and one message at most is pinned.
 # 2: each recalled passage stands under a fence line.
 LAYOUT_VERSION = 2
 
@@ -24,6 +27,32 @@ CARRIED_OVERHEAD = 12  # the tokens of the line that introduces a carried system
 class Shortened(NamedTuple):
     keep: int  # characters kept of each long text
     tokens: int
+
+
+class Reason(IntEnum):
+    """Why a message is pinned. The numbers are stored."""
+
+    TASK = 0
+    ASIDE = 1
+    EXCHANGE = 2
+    RULES = 3
+    STATE = 4
+
+
+class Form(IntEnum):
+    """How much of a pinned message is forwarded, from the most to the least. The numbers are stored."""
+
+    WHOLE = 0
+    STUBS = 1  # its tool results are stubbed, but for those at `parts`
+    WORDS = 2  # what the person wrote, without the tool results
+    TEXTS = 3  # only the texts at `parts`
+
+
+class Pin(NamedTuple):
+    reason: Reason
+    form: Form = Form.WHOLE
+    parts: tuple[int, ...] = ()  # places among the message's parts
+    tokens: int = 0  # as it is forwarded; 0 if that is the message's own count
 
 
 class Passage(NamedTuple):
@@ -46,19 +75,42 @@ class Recalled(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
     length: int = 0  # messages in the history that it was made for
-    original_tokens: int = 0  # and their tokens
+    original_tokens: int = 0  # of those from `start` on
+    start: int = 0  # messages before this index were replaced by the client's own summary
     cut: int = 0  # messages before this index are folded
-    pinned: int | None = None  # the user message that opens a turn whose first steps are folded
+    pins: Mapping[int, Pin] = field(default_factory=dict)  # folded messages that are forwarded all the same, in order
+    standing: tuple[int, ...] = ()  # folded messages with rules or state in force, whether or not they found room
+    knows_standing: bool = False  # otherwise the folded messages have not been searched for those
     shortened: Mapping[int, Shortened] = field(default_factory=dict)
+    pruned: frozenset[int] = frozenset()  # kept tool results that the client itself has replaced with a placeholder
     carried: tuple[int, ...] = ()  # folded system messages, repeated inside the summary message
     spans: tuple[Span, ...] = ()  # the summaries in use; an extract stands in for any gap before the cut
     summary_limit: int = 0  # tokens
+    trail_limit: int = 0  # the part of that which may go to the list of files
     recalled: Mapping[int, Recalled] = field(default_factory=dict)  # by the user message that they are put in front of
+    asks_for_json: bool = False  # the summary message must hold that word
     scale: float | None = None  # the provider's count over ours, once it is known
     version: int = LAYOUT_VERSION
 
     @property
+    def folded(self) -> Span:
+        return Span(self.start, self.cut)
+
+    @property
+    def has_folded(self) -> bool:
+        return self.cut > self.start
+
+    @property
     def is_compressed(self) -> bool:
+        return self.has_folded or bool(self.shortened)
+
+    @property
+    def changes_prompt(self) -> bool:
+        """After a client's own compaction, passages may be recalled into a prompt that is not compressed."""
+        return self.is_compressed or bool(self.recalled)
+
+    @property
+    def can_recall(self) -> bool:
         return bool(self.cut or self.shortened)
 
     @property
@@ -68,54 +120,62 @@ class Checkpoint:
 
     @property
     def is_degraded(self) -> bool:
-        return self.summarised < self.cut
+        return self.summarised < self.cut - self.start
 
     @property
     def hidden_end(self) -> int:
         """No message from this index on is hidden."""
-        return max(self.cut, max(self.shortened, default=-1) + 1)
+        return max(self.cut, max((*self.shortened, *self.pruned), default=-1) + 1)
 
     def folds_as(self, other: "Checkpoint") -> bool:
-        """Whether both fold and shorten the same messages, and use the same summaries."""
-        return (self.cut, self.shortened, self.spans) == (other.cut, other.shortened, other.spans)
+        """Whether both fold, pin and shorten the same messages, and use the same summaries."""
+        return all(getattr(self, name) == getattr(other, name) for name in ("cut", "pins", "shortened", "spans"))
 
     def is_hidden(self, index: int) -> bool:
         """Whether the model lacks this message's full text."""
-        if index in self.shortened:
+        if index in self.shortened or index in self.pruned:
             return True
-        return index < self.cut and index != self.pinned and index not in self.carried
+        if index in self.pins:
+            return self.pins[index].form in (Form.STUBS, Form.TEXTS)
+        return index < self.cut and index not in self.carried
 
     def kept(self, length: int) -> list[int]:
         """The indexes of the messages that are forwarded, of a history of this length."""
-        recent = list(range(self.cut, length))
-        return recent if self.pinned is None else [self.pinned, *recent]
+        return [*self.pins, *range(self.cut, length)]
+
+    def joins(self, history: Path) -> dict[int, Join]:
+        """They lie among the pins, and between the last of them and the cut."""
+        if not self.has_folded:
+            return {}
+        return find_joins(history, self.kept(min(self.cut + 1, len(history))), self.start)
+
+    def message_count(self, history: Path) -> int:
+        """How many messages stand for the history, the summary aside."""
+        return len(self.pins) + len(history) - self.cut + added_messages(self.joins(history))
 
     def tokens_of(self, message: Message) -> int:
         """What a kept message costs as it is forwarded."""
-        tokens = message.tokens
-        if message.index in self.shortened:
-            tokens = self.shortened[message.index].tokens
-        if message.index in self.recalled:
-            tokens += self.recalled[message.index].tokens
+        index, tokens = message.index, message.tokens
+        if index in self.pins:
+            tokens = self.pins[index].tokens or tokens
+        if index in self.shortened:
+            tokens = min(self.shortened[index].tokens, message.tokens)  # the client may have pruned it since
+        if index in self.recalled:
+            tokens += self.recalled[index].tokens
         return tokens
 
     def kept_tokens(self, history: Path) -> int:
-        """The sum of `tokens_of` over the kept messages, without a Python call for each."""
-        total = total_tokens(history[self.cut :])
-        if self.pinned is not None:
-            total += history[self.pinned].tokens
-        total -= sum(history[index].tokens - short.tokens for index, short in self.shortened.items())
-        return total + sum(recalled.tokens for recalled in self.recalled.values())
+        """The sum of `tokens_of` over the kept messages, and the joins. Most messages need no Python call."""
+        total = total_tokens(history[self.cut :]) + gap_tokens(self.joins(history))
+        for index in {*self.pins, *self.shortened, *self.recalled}:
+            total += self.tokens_of(history[index])
+            if index >= self.cut:
+                total -= history[index].tokens
+        return total
 
     def occupied_tokens(self, history: Path) -> int:
         """The most tokens that it can take, however long its summary turns out."""
         return self.kept_tokens(history) + self.summary_limit + carried_tokens(history, self.carried)
-
-    def latest_user_message(self, history: Path) -> int | None:
-        for index in reversed(range(self.cut, len(history))):
-            if history[index].role in USER_ROLES:
-                return index
-        return self.pinned
 
 
 def carried_tokens(history: Path, carried: tuple[int, ...]) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from context_proxy.history.records import Span
-from context_proxy.planning.checkpoint import Checkpoint, Passage, Recalled, Shortened
+from context_proxy.planning.checkpoint import Checkpoint, Form, Passage, Pin, Reason, Recalled, Shortened
 from context_proxy.text import jsonio
 
 _WINDOW_BITS = -10  # a raw stream with a small window: zlib's default would allocate 256 kB for a hundred bytes
@@ -25,7 +25,13 @@ def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
         "length": checkpoint.length,
         "original": checkpoint.original_tokens,
         "cut": checkpoint.cut or None,
-        "pinned": checkpoint.pinned,
+        "start": checkpoint.start or None,
+        "pins": [[index, int(p.reason), int(p.form), p.tokens, *p.parts] for index, p in checkpoint.pins.items()],
+        "standing": list(checkpoint.standing),
+        "searched": checkpoint.knows_standing or None,
+        "pruned": _steps(sorted(checkpoint.pruned)),
+        "trail_limit": checkpoint.trail_limit or None,
+        "json": checkpoint.asks_for_json or None,
         "shortened": [[index, short.keep, short.tokens] for index, short in checkpoint.shortened.items()],
         "carried": list(checkpoint.carried),
         "spans": [list(span) for span in checkpoint.spans],
@@ -42,12 +48,23 @@ def decode_checkpoint(data: bytes) -> Checkpoint:
     fields = jsonio.loads(zlib.decompress(data, wbits=_WINDOW_BITS))
     if isinstance(fields, list):
         fields = dict(zip(_VERSION_1_FIELDS, fields, strict=True), version=1)
+        if fields["pinned"] is not None:
+            fields["pins"] = [[fields["pinned"], Reason.TASK, Form.WORDS, 0]]
     return Checkpoint(
         version=fields["version"],
         length=fields["length"],
         original_tokens=fields["original"],
         cut=fields.get("cut", 0),
-        pinned=fields.get("pinned"),
+        start=fields.get("start", 0),
+        pins={
+            index: Pin(Reason(reason), Form(form), tuple(parts), tokens)
+            for index, reason, form, tokens, *parts in fields.get("pins", ())
+        },
+        standing=tuple(fields.get("standing", ())),
+        knows_standing=fields.get("searched", False),
+        pruned=frozenset(accumulate(fields.get("pruned", ()))),
+        trail_limit=fields.get("trail_limit", 0),
+        asks_for_json=fields.get("json", False),
         shortened={index: Shortened(keep, tokens) for index, keep, tokens in fields.get("shortened", ())},
         carried=tuple(fields.get("carried", ())),
         spans=tuple(Span(start, end) for start, end in fields.get("spans", ())),
@@ -60,10 +77,14 @@ def decode_checkpoint(data: bytes) -> Checkpoint:
     )
 
 
+def _steps(indexes: Sequence[int]) -> list[int]:
+    """Each index as its distance from the one before, which deflates well."""
+    return [after - before for before, after in pairwise([0, *indexes])]
+
+
 def _pack(passages: Sequence[Passage]) -> tuple[list[int], list[list[int]]]:
-    """Message indexes as steps from the one before, and offsets only for the passages that have any."""
-    indexes = [passage.message for passage in passages]
-    steps = [after - before for before, after in pairwise([0, *indexes])]
+    """The messages' indexes, and offsets only for the passages that have any."""
+    steps = _steps([passage.message for passage in passages])
     offsets = [[place, passage.start, passage.end] for place, passage in enumerate(passages) if not passage.is_whole]
     return steps, offsets
 

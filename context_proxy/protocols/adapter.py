@@ -16,6 +16,7 @@ Adapters hold no state and do no I/O. They never change an item in place: an edi
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
@@ -23,6 +24,7 @@ from typing import Any, NamedTuple, Protocol
 from context_proxy.errors import ProxyError
 from context_proxy.history.content import Content
 from context_proxy.protocols.cache_marks import without_cache_marks
+from context_proxy.protocols.editing import merge_messages
 from context_proxy.protocols.errors import openai_error
 from context_proxy.protocols.sse import Event
 from context_proxy.text.jsonio import Object
@@ -43,6 +45,7 @@ class Request:
     follows: str | None = None  # the ID of a stored reply that the items come after
     references: dict[int, str] = field(default_factory=dict)  # for each item that only names a stored one, its ID
     retrievable: bool = False  # whether its reply can later be fetched and followed by ID
+    json_mode: bool = False  # the provider then refuses a prompt that does not hold the word "JSON"
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +149,17 @@ class ProtocolAdapter(ABC):
     @abstractmethod
     def shorten(self, item: Object, keep: int) -> Object:
         """The item with its long texts clipped to about `keep` characters. Its tool calls keep their IDs."""
+
+    def shorten_other_results(self, item: Object, keep: int, spared: Container[str]) -> Object:
+        """The item with its tool results shortened, but for those that answer the `spared` calls.
+
+        Where each result is a message of its own, the caller passes only those that are not spared.
+        """
+        return self.shorten(item, keep)
+
+    def merged(self, first: Object, second: Object) -> Object:
+        """Two user messages as one."""
+        return merge_messages(first, second)
 
     def without_results(self, item: Object) -> Object:
         """What the person wrote, out of a message that also answers tool calls which have been folded.

@@ -24,10 +24,18 @@ def with_suffix(message: Object, text: str, *, text_type: str = "text") -> Objec
     return {**message, "content": f"{as_text(content)}\n\n{text}"}
 
 
-def as_parts(content: Any) -> list[Any]:
+def merge_messages(first: Object, second: Object, *, text_type: str = "text") -> Object:
+    """The second message, with the content of the first in front of its own."""
+    before, after = first.get("content"), second.get("content")
+    if isinstance(before, str) and isinstance(after, str):
+        return {**second, "content": f"{before}\n\n{after}"}
+    return {**second, "content": as_parts(before, text_type=text_type) + as_parts(after, text_type=text_type)}
+
+
+def as_parts(content: Any, *, text_type: str = "text") -> list[Any]:
     """Content as a list of parts. An empty string gives none, since Anthropic refuses an empty text part."""
     if isinstance(content, list):
         return content
     if not content:
         return []
-    return [{"type": "text", "text": content}]
+    return [{"type": text_type, "text": content}]

@@ -78,3 +78,7 @@ def stream_of(body: Object) -> bool:
 def tools_of(body: Object, *fields: str) -> list[Any]:
     """The values of those fields that are set. They are only measured, so their shape does not matter."""
     return [body[field] for field in fields if body.get(field)]
+
+
+def is_json_mode(response_format: Any) -> bool:
+    return isinstance(response_format, dict) and response_format.get("type") == "json_object"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from context_proxy.history import voices, wordings
 from context_proxy.history.content import Role
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint
@@ -22,9 +23,22 @@ class RecallQuery:
     reader: MessageReader
     checkpoint: Checkpoint
     question_index: int
+    task_index: int | None = None  # a message inside a run of tool steps is read together with the task
 
     def question(self) -> str:
-        return clip(self.reader.text(self.path[self.question_index]), _QUESTION_CHARACTERS)
+        indexes = {self.question_index} if self.task_index is None else {self.task_index, self.question_index}
+        texts = ("\n".join(self._own_words(index)) for index in sorted(indexes))
+        return clip("\n".join(texts), _QUESTION_CHARACTERS)
+
+    def _own_words(self, index: int) -> list[str]:
+        """What the person wrote, without the tool results and the client's notes that share its message."""
+        message = self.path[index]
+        simple = self.reader.simple_text(message)
+        if simple is not None:
+            return [simple]
+        content = self.reader.content(message)
+        texts = [text for text in voices.own_texts(content).values() if not wordings.NOTE.match(text.strip())]
+        return texts or [content.text()]
 
     def turn_before(self) -> str:
         """The question before this one and the reply that came last, for a question with no subject of its own."""

@@ -57,6 +57,16 @@ def _key(value: str) -> str:
     return value
 
 
+def _pattern(value: str) -> str:
+    try:
+        pattern = re.compile(value)
+    except re.error as error:
+        raise ValueError(f"it is not a valid regular expression: {error}") from None
+    if pattern.search(""):
+        raise ValueError("it matches an empty text, so it would pin every message")
+    return value
+
+
 def _template(value: str) -> str:
     if "{transcript}" not in value:
         raise ValueError("it must hold {transcript}, where the folded turns go")
@@ -106,6 +116,13 @@ class Compression(Section):
     max_tokens: Amount | None = Field(default=None, ge=64)
     max_messages: Amount | None = Field(default=None, ge=2)
     compress_to: float = Field(default=0.5, gt=0, le=1)
+    reply_tokens: Amount | None = Field(default=None, ge=1)
+
+
+class Pin(Section):
+    max_tokens: Amount | None = Field(default=None, ge=0)
+    tools: Names | None = None
+    patterns: Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], BeforeValidator(_listed)] | None = None
 
 
 class Summary(Section):
@@ -135,6 +152,7 @@ class RouteDefaults(Section):
     cache_breakpoints: bool | None = None
     litellm_params: dict[str, Any] = Field(default={}, repr=False)
     compression: Compression = Compression()
+    pin: Pin = Pin()
     summary: Summary = Summary()
     recall: Recall = Recall()
 

@@ -7,6 +7,7 @@ from context_proxy.history.content import Role
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.history.records import Span, Summary
 from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.summaries.trail import render_trail
 from context_proxy.summaries.tree import gaps
 from context_proxy.text import jsonio
 from context_proxy.text.clipping import trim
@@ -14,6 +15,8 @@ from context_proxy.text.clipping import trim
 MARKER = "[SUMMARIZED CONTEXT]: "
 MARKER_TOKENS = 14  # the marker and the message around it
 _IMITATION = re.compile(r"\[\s*SUMMARI[SZ]ED CONTEXT\s*\]:?\s*", re.IGNORECASE)
+JSON_NOTE = "The reply must be JSON."
+JSON_NOTE_TOKENS = 8
 _CARRIED_HEADING = "\n\nAn earlier system message, still in force:\n"
 
 # An extract stands in for a summary that is missing.
@@ -33,8 +36,9 @@ def without_marker(text: str) -> str:
 
 
 def render_summary(path: Path, checkpoint: Checkpoint, summaries: Sequence[Summary], reader: MessageReader) -> str:
-    """At most `checkpoint.summary_limit` tokens, plus the carried system messages. Equal inputs give equal bytes."""
-    limit = checkpoint.summary_limit - MARKER_TOKENS
+    """At most `checkpoint.summary_limit` tokens, plus carried system messages and the note on JSON."""
+    trail = without_marker(render_trail(path, checkpoint.folded, checkpoint.trail_limit, reader))
+    limit = checkpoint.summary_limit - MARKER_TOKENS - reader.count(trail)
     missing = gaps(summaries, checkpoint.cut)[-_MOST_EXTRACTS:]
     extract_tokens = 0
     if missing:
@@ -51,7 +55,8 @@ def render_summary(path: Path, checkpoint: Checkpoint, summaries: Sequence[Summa
 
     body = "\n".join(text for _, text in sorted(by_start.items()) if text)
     carried = "".join(_CARRIED_HEADING + reader.text(path[index]) for index in checkpoint.carried)
-    return MARKER + trim(body, limit, reader.count) + carried
+    note = f"\n\n{JSON_NOTE}" if checkpoint.asks_for_json else ""
+    return MARKER + trim(body, limit, reader.count) + trail + carried + note
 
 
 def _extract(path: Path, gap: Span, tokens: int, reader: MessageReader) -> str:

@@ -15,6 +15,7 @@ class DegradedMode(Enum):
     QUIRK = "quirk"
     FALLBACK = "fallback"
     TRUNCATION = "silent_truncation"
+    PIN = "pin_dropped"
     BROKEN_STREAM = "broken_stream"
 
 

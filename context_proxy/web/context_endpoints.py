@@ -100,6 +100,7 @@ class ContextEndpoints:
             span=Span(_number(request, "from", default=0), _number(request, "to", default=_LARGEST)),
             fate=fate,
             search=query.get("q", ""),
+            pinned=query.get("pinned") == "true",
             forwarded=query.get("forwarded") == "true",
         )
         return json_response(await self._archive.explain(overview, request.path_params["number"], selection))

@@ -1,14 +1,20 @@
 import pytest
 
 from context_proxy.history.records import Span
-from context_proxy.planning.checkpoint import Checkpoint, Passage, Recalled, Shortened
+from context_proxy.planning.checkpoint import Checkpoint, Form, Passage, Pin, Reason, Recalled, Shortened
 from context_proxy.planning.encoding import decode_checkpoint, encode_checkpoint
 
 FULL = Checkpoint(
     length=12,
     original_tokens=900,
     cut=8,
-    pinned=0,
+    start=1,
+    pins={2: Pin(Reason.TASK), 5: Pin(Reason.STATE, Form.STUBS, (0, 2), 90)},
+    standing=(4,),
+    knows_standing=True,
+    pruned=frozenset({9, 11}),
+    trail_limit=50,
+    asks_for_json=True,
     shortened={10: Shortened(160, 50)},
     carried=(3,),
     spans=(Span(0, 4), Span(4, 8)),

@@ -1,35 +1,18 @@
 """The planner's promises, as properties of generated histories."""
 
-import math
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from context_proxy.history.content import Role
-from context_proxy.history.messages import MessageReader
-from context_proxy.planning import planner
 from context_proxy.planning.budget import Limits, recall_share, summary_share
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.compression import CannotFitError
-from context_proxy.protocols.chat.adapter import Chat
 from testbed.prompts import broken_pairs, lines_of
 from tests.support.clients import assistant, call, result, system, user
+from tests.support.planning import CHAT, count, forwarded, planner_for, requests
 
-CHAT = Chat()
 LONGEST_QUESTION = 260  # tokens, in the generated histories
 LONGEST_STUB = 60
-
-
-def count(text):
-    return math.ceil(len(text) / 4)
-
-
-def path_of(messages):
-    return MessageReader("chat", CHAT.read, count).extended((), messages)
-
-
-def measure_of(messages):
-    return lambda index, keep: CHAT.read(CHAT.shorten(messages[index], keep)).tokens(count)
 
 
 texts = st.sampled_from([0, 10, 60, 60, 200, 200, 900, 9000]).map(lambda size: "word " * (size // 5))
@@ -60,20 +43,9 @@ def limits(draw):
         messages=draw(st.sampled_from([8, 20, 10**6])),
         compress_to=draw(st.sampled_from([0.2, 0.5, 1.0])),
         summary_tokens=summary_share(tokens),
+        pin_tokens=tokens // 4,
         recall_tokens=draw(st.sampled_from([0, recall_share(tokens, False), recall_share(tokens, True)])),
     )
-
-
-def checkpoints(messages, limits):
-    """The checkpoint of each request that the history was made by."""
-    path, checkpoint = path_of(messages), Checkpoint()
-    for length in range(1, len(messages) + 1):
-        if length == len(messages) or messages[length]["role"] == "assistant":
-            history = path[:length]
-            checkpoint = planner.hold(history, checkpoint, limits) or planner.compress(
-                history, checkpoint, limits, measure_of(messages)
-            )
-            yield history, checkpoint
 
 
 def broken(messages):
@@ -84,20 +56,14 @@ def broken(messages):
 @settings(max_examples=300)
 def test_every_layout_fits_breaks_no_pair_and_keeps_the_question(messages, limits):
     cut = 0
-    for history, checkpoint in checkpoints(messages, limits):
-        kept = checkpoint.kept(len(history))
-        forwarded = [
-            CHAT.shorten(messages[i], checkpoint.shortened[i].keep) if i in checkpoint.shortened else messages[i]
-            for i in kept
-        ]
-        assert sum(CHAT.read(m).tokens(count) for m in forwarded) + checkpoint.summary_limit <= limits.tokens
-        assert len(kept) + bool(checkpoint.cut) <= limits.messages
-        assert not broken(forwarded)
-        assert forwarded[0]["role"] == "user"
+    for planner, checkpoint, _ in requests(messages, limits):
+        sent, history = forwarded(messages, planner, checkpoint), planner.history
+        assert sum(CHAT.read(m).tokens(count) for m in sent) + checkpoint.summary_limit <= limits.tokens
+        assert len(sent) + bool(checkpoint.cut) <= limits.messages
+        assert not broken(sent)
+        assert sent[0]["role"] == "user"
         question = max(message.index for message in history if message.role is Role.USER)
-        assert question in kept
-        assert question not in checkpoint.shortened
-        assert set(kept) | set(range(checkpoint.cut)) == set(range(len(history)))
+        assert not checkpoint.is_hidden(question)
         assert cut <= checkpoint.cut
         cut = checkpoint.cut
 
@@ -120,25 +86,22 @@ def last_step(messages):
 @settings(max_examples=300)
 def test_a_malformed_history_gains_no_new_breakage(messages, limits):
     lengths = [n for n in range(1, len(messages) + 1) if n == len(messages) or messages[n]["role"] == "assistant"]
-    planned = checkpoints(messages, limits)
+    planned = requests(messages, limits)
     for length in lengths:
         try:
-            _, checkpoint = next(planned)
+            planner, checkpoint, _ = next(planned)
         except CannotFitError:
             # A refusal needs a last step that cannot fit beside the question and the summary, even as stubs.
             step = last_step(messages[:length])
             assert len(step) + 2 > limits.messages or LONGEST_QUESTION + len(step) * LONGEST_STUB > limits.tokens
             return
-        assert broken([messages[i] for i in checkpoint.kept(length)]) <= broken(messages[:length])
+        assert broken(forwarded(messages, planner, checkpoint)) <= broken(messages[:length])
 
 
 @given(histories(), limits())
 def test_one_plan_is_enough(messages, limits):
-    for history, checkpoint in checkpoints(messages, limits):
-        again = planner.hold(history, checkpoint, limits) or planner.compress(
-            history, checkpoint, limits, measure_of(messages)
-        )
-        assert (again.cut, again.shortened) == (checkpoint.cut, checkpoint.shortened)
+    for planner, checkpoint, _ in requests(messages, limits):
+        assert checkpoint.folds_as(planner.hold(checkpoint) or planner.compress(checkpoint).checkpoint)
 
 
 def test_bulky_old_results_become_stubs_before_any_turn_is_folded():
@@ -146,9 +109,7 @@ def test_bulky_old_results_become_stubs_before_any_turn_is_folded():
         m for n in range(6) for m in (user("Next."), call(f"c{n}"), result(f"c{n}", "x " * 1500), assistant("Ok."))
     ]
     messages.append(user("And now?"))
-    checkpoint = planner.compress(
-        path_of(messages), Checkpoint(), Limits(4000, 4000, summary_tokens=300), measure_of(messages)
-    )
+    checkpoint, _ = planner_for(messages, Limits(4000, 4000, summary_tokens=300)).compress(Checkpoint())
     assert checkpoint.cut == 0
     assert set(checkpoint.shortened) >= {2, 6, 10, 14}
     assert 22 not in checkpoint.shortened
@@ -160,6 +121,6 @@ def test_a_summary_squeezed_by_a_large_question_gets_its_room_back():
         assistant("Ok."),
         user("So?"),
     ]
-    *_, (_, squeezed), (_, after) = checkpoints(messages, Limits(1000, 1000, summary_tokens=110))
+    *_, (_, squeezed, _), (_, after, _) = requests(messages, Limits(1000, 1000, summary_tokens=110))
     assert squeezed.summary_limit < 55
     assert after.summary_limit == 110

@@ -24,8 +24,8 @@ def system(text):
     return {"role": "system", "content": text}
 
 
-def call(*ids, arguments=None):
-    function = {"name": "look", "arguments": json.dumps(arguments or {"at": "it"})}
+def call(*ids, arguments=None, name="look"):
+    function = {"name": name, "arguments": json.dumps(arguments or {"at": "it"})}
     return {
         "role": "assistant",
         "content": None,

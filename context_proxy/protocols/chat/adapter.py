@@ -51,6 +51,7 @@ class Chat(ProtocolAdapter):
             tools=envelope.tools_of(body, "tools", "functions", "response_format"),
             max_tokens=envelope.max_tokens_of(body, *_MAX_TOKENS_FIELDS),
             stream=envelope.stream_of(body),
+            json_mode=envelope.is_json_mode(body.get("response_format")),
             model=envelope.model_of(body),
         )
 

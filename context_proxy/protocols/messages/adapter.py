@@ -5,6 +5,7 @@ tool results and thinking are all blocks in a message's content. Results are sen
 does not show that a person spoke: `read` looks at the blocks to tell results, speech and a mix of both apart.
 """
 
+from collections.abc import Container
 from typing import Any
 
 from context_proxy.errors import ProxyError, invalid
@@ -86,6 +87,15 @@ class Messages(ProtocolAdapter):
                 blocks.append(original)
             else:
                 blocks.append(_shorten_tool_block(short, share))
+        return {**item, "content": blocks}
+
+    def shorten_other_results(self, item: Object, keep: int, spared: Container[str]) -> Object:
+        blocks = [
+            _shorten_tool_block(block, keep)
+            if _type_of(block) == "tool_result" and as_text(block.get("tool_use_id")) not in spared
+            else block
+            for block in as_parts(item.get("content"))
+        ]
         return {**item, "content": blocks}
 
     def without_results(self, item: Object) -> Object:
@@ -183,7 +193,7 @@ def _read_block(block: Any) -> list[Part]:
         return [read_call(call_id=call_id, name=as_text(block.get("name")), arguments=block.get("input") or {})]
     if block_type == "tool_result":
         nested = [part._replace(in_result=True) for part in read_content(block.get("content"))]
-        return [Part(Kind.RESULT, id=as_text(block.get("tool_use_id"))), *nested]
+        return [Part(Kind.RESULT, id=as_text(block.get("tool_use_id")), failed=block.get("is_error") is True), *nested]
     return [read_part(block)]
 
 

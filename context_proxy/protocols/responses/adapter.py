@@ -19,14 +19,14 @@ from context_proxy.history.messages import digest
 from context_proxy.limits import check_name
 from context_proxy.protocols import envelope
 from context_proxy.protocols.adapter import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler
-from context_proxy.protocols.editing import with_prefix
+from context_proxy.protocols.editing import merge_messages, with_prefix
 from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, read_call, read_content, read_opaque
 from context_proxy.protocols.placement import with_summary
 from context_proxy.protocols.responses.reply import read_reply
 from context_proxy.protocols.responses.stream import ResponsesAssembler
 from context_proxy.protocols.shortening import clip_strings, shorten_arguments, shorten_content
 from context_proxy.text import jsonio
-from context_proxy.text.jsonio import Object, as_objects, as_text
+from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
 # Any other role is read as the user's.
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "assistant": Role.ASSISTANT}
@@ -75,6 +75,7 @@ class Responses(ProtocolAdapter):
             tools=envelope.tools_of(body, "tools", "text"),
             max_tokens=envelope.max_tokens_of(body, "max_output_tokens"),
             stream=envelope.stream_of(body),
+            json_mode=envelope.is_json_mode(as_object(body.get("text")).get("format")),
             model=envelope.model_of(body),
         )
 
@@ -89,7 +90,8 @@ class Responses(ProtocolAdapter):
             raise ValueError("it has no 'role'")
         call_id = as_text(item.get("call_id"))
         if item_type.endswith(_RESULT_SUFFIXES):
-            return Content(Role.TOOL, [Part(Kind.RESULT, id=call_id), *_read_output(item)])
+            result = Part(Kind.RESULT, id=call_id, failed=item.get("status") == "failed")
+            return Content(Role.TOOL, [result, *_read_output(item)])
 
         if item_type == "reasoning":
             part = _read_reasoning(item)
@@ -127,6 +129,9 @@ class Responses(ProtocolAdapter):
 
     def prepend(self, item: Object, text: str) -> Object:
         return with_prefix(item, text, text_type="input_text")
+
+    def merged(self, first: Object, second: Object) -> Object:
+        return merge_messages(first, second, text_type="input_text")
 
     def without_thinking(self, item: Object) -> Object | None:
         return None if item.get("type") == "reasoning" else item

@@ -7,6 +7,7 @@ import { block, passage, sentMessage, systemPrompt } from "./message.js";
 import { pager } from "./pager.js";
 
 const PAGE = 20;
+const MOST_PINS = 500; // the largest page that the server gives
 
 /** A row that opens onto pages of messages, which are loaded only then. */
 function drawer(label, note, fetchPage, renderMessage, preface) {
@@ -28,9 +29,9 @@ function drawer(label, note, fetchPage, renderMessage, preface) {
 }
 
 /** The summaries, and between them the spans that had none yet. */
-function foldedSpans({ summaries, folded }) {
+function foldedSpans({ summaries, superseded, folded }) {
   const spans = [];
-  let start = 0;
+  let start = superseded;
   for (const summary of [...summaries, { start: folded }]) {
     if (summary.start > start) spans.push({ start, end: summary.start });
     if (summary.end) spans.push(summary);
@@ -48,43 +49,41 @@ function summaryMessage(explain, prompt) {
       sentMessage,
       text !== undefined && h("div", { class: "quote summarised" }, passage(text)),
     );
-  const note = `stands for ${count(prompt.folded, "message")}`;
+  const note = `stands for ${count(prompt.folded - prompt.superseded, "message")}`;
   const body = [passage(prompt.summary_message, { size: 480 }), foldedSpans(prompt).map(behind)];
   return block({ kind: "summarised", title: "Summary message", note }, body);
 }
 
-function forwardedMessage({ index, role, fate, text, forwarded_text: forwarded, recalled_text: recalled }) {
+function forwardedMessage({ index, role, fate, pinned, text, forwarded_text: forwarded, recalled_text: recalled }) {
   const label = h("p", { class: "label" }, "Recalled, and put in front of this message");
+  const kind = fate === "shortened" || forwarded !== text ? "shortened" : "kept";
   return block(
-    { kind: fate === "shortened" || forwarded !== text ? "shortened" : "kept", title: capital(role), index, badge: true },
+    { kind, title: capital(role), index, badge: true, pinned },
     recalled && h("div", { class: "quote recalled" }, label, passage(recalled.trimEnd(), { size: 840 })),
     passage(forwarded),
   );
 }
 
-/** The latest message, and the one that carries the recalled text, are shown. Those around them open on demand. */
-function keptMessages(explain, prompt, carrier) {
+/** The pinned messages, the latest one, and the one that carries the recalled text are shown. The rest open on demand. */
+function keptMessages(explain, { prompt, pins, carrier }) {
   const [latest] = prompt.data;
-  const stretch = (amount, from, to) => {
+  const stretch = (from, to) => {
     const fetchPage = (start, signal) => explain({ forwarded: true, from, to, start, limit: PAGE }, signal);
-    const row = drawer(count(amount, "recent message"), "", fetchPage, forwardedMessage);
-    return amount > 0 && h("div", { class: "message kept" }, row);
+    const row = drawer(count(to - from, "recent message"), "", fetchPage, forwardedMessage);
+    return to > from && h("div", { class: "message kept" }, row);
   };
-  if (!carrier) return [stretch(prompt.start, 0, latest.index), forwardedMessage(latest)];
-  const between = latest.index - Math.max(carrier.index + 1, prompt.folded);
-  return [
-    stretch(prompt.start - between - 1, 0, carrier.index),
-    forwardedMessage(carrier),
-    stretch(between, carrier.index + 1, latest.index),
-    forwardedMessage(latest),
-  ];
+  const recent = carrier
+    ? [stretch(prompt.folded, carrier.index), forwardedMessage(carrier), stretch(carrier.index + 1, latest.index)]
+    : stretch(prompt.folded, latest.index);
+  return [pins.map(forwardedMessage), recent, forwardedMessage(latest)];
 }
 
 async function fetchPrompt(explain, signal) {
   const prompt = await explain({ forwarded: true, start: -1 }, signal);
+  const pins = prompt.pinned.length ? (await explain({ pinned: true, limit: MOST_PINS }, signal)).data : [];
   const index = prompt.recalled_into.at(-1);
-  if (index === undefined || index === prompt.data[0].index) return { prompt };
-  return { prompt, carrier: (await explain({ from: index, to: index + 1 }, signal)).data[0] };
+  if (index === undefined || index < prompt.folded || index === prompt.data[0].index) return { prompt, pins };
+  return { prompt, pins, carrier: (await explain({ from: index, to: index + 1 }, signal)).data[0] };
 }
 
 /** `announce` gets the request's ledger row, or null if it could not be loaded. */
@@ -93,13 +92,14 @@ export function forwardedPane(api, announce) {
   const list = h("div");
   const load = loader(list);
 
-  function render(explain, { prompt, carrier }) {
+  function render(explain, answer) {
+    const { prompt } = answer;
     announce(prompt.request);
     fill(size, `${prompt.summary_message ? "a summary and " : ""}${count(prompt.total, "message")}`);
     return [
       prompt.system.map(systemPrompt),
       prompt.summary_message && summaryMessage(explain, prompt),
-      prompt.total > 0 && keptMessages(explain, prompt, carrier),
+      prompt.total > 0 && keptMessages(explain, answer),
       block({ kind: "reply", title: "The model replied" }, passage(prompt.reply)),
     ];
   }

@@ -7,6 +7,7 @@ const PREVIEW_CHARACTERS = 420;
 const LINE_CHARACTERS = 60; // what a line break counts for in a preview
 const LEAD = 80; // characters shown before a match
 const MOST_MARKS = 200;
+const PINNED_AS = { task: "task", aside: "in the run", exchange: "last exchange", rules: "rules", state: "to-do or skill" };
 
 const pattern = (search) => new RegExp(`(${search.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")})`, "iu");
 
@@ -48,13 +49,14 @@ export function passage(text, { search = "", size = PREVIEW_CHARACTERS } = {}) {
   return [body, toggle];
 }
 
-export function block({ kind, title, index, badge, note }, ...body) {
+export function block({ kind, title, index, badge, pinned, note }, ...body) {
   const header = h(
     "header",
     {},
     index !== undefined && h("span", { class: "muted index" }, number(index + 1)),
     h("strong", {}, title),
     badge && h("span", { class: `badge ${kind}` }, capital(kind)),
+    pinned && h("span", { class: "badge pinned" }, `Pinned: ${PINNED_AS[pinned]}`),
     note && h("span", { class: "muted note" }, note),
   );
   return h("article", { class: `message ${kind}` }, header, body);
@@ -64,10 +66,10 @@ export const systemPrompt = (text) => block({ kind: "kept", title: "System promp
 
 /** A message as it was sent, with its fate and the reason for it. */
 export function sentMessage(message, search = "") {
-  const { index, fate, role, tokens, text, reason, forwarded_text: forwarded } = message;
+  const { index, fate, role, tokens, text, reason, pinned, forwarded_text: forwarded } = message;
   const differs = forwarded !== null && forwarded !== text;
   return block(
-    { kind: fate, title: capital(role), index, badge: true, note: count(tokens, "token") },
+    { kind: fate, title: capital(role), index, badge: true, pinned, note: count(tokens, "token") },
     passage(text, { search }),
     h("p", { class: "reason" }, reason),
     differs && h("details", {}, h("summary", {}, "As the model got it"), whole(forwarded, search)),

@@ -1,0 +1,32 @@
+"""The earlier request that a turn follows, and the checkpoint that it starts from."""
+
+from typing import NamedTuple
+
+from context_proxy.engine.turn import ResolvedTurn
+from context_proxy.history.records import RequestRecord
+from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.planning.encoding import decode_checkpoint
+from context_proxy.planning.focus import Focus
+from context_proxy.planning.planner import rewind
+
+
+class Baseline(NamedTuple):
+    request: RequestRecord | None
+    checkpoint: Checkpoint
+
+
+def find_baseline(turn: ResolvedTurn, route: str, focus: Focus) -> Baseline:
+    start = turn.history.superseded
+    ancestor = turn.snapshot.previous_request(turn.path, route)
+    for request, shared in turn.snapshot.diverging_requests(
+        turn.path, route, beyond=ancestor.length if ancestor else 0
+    ):
+        rewound = rewind(turn.path, decode_checkpoint(request.checkpoint), shared, focus)
+        if rewound and rewound.start == start:
+            return Baseline(request, rewound)
+
+    checkpoint = decode_checkpoint(ancestor.checkpoint) if ancestor else Checkpoint()
+    if checkpoint.start != start:
+        # The client has compacted its history, so nothing of the last prompt is sent again. Only its scale holds.
+        return Baseline(None, Checkpoint(length=start, start=start, cut=start, scale=checkpoint.scale))
+    return Baseline(ancestor, checkpoint)

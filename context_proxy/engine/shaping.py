@@ -1,0 +1,55 @@
+"""A kept message as it is forwarded. The planner counts, the prompt holds and the inspector shows this one form."""
+
+from collections.abc import Callable
+
+from context_proxy.history.content import CountTokens
+from context_proxy.planning.checkpoint import Checkpoint, Form, Pin
+from context_proxy.planning.sizes import STUB_CHARACTERS
+from context_proxy.protocols.adapter import ProtocolAdapter
+from context_proxy.text.jsonio import Object
+
+
+def shaped(item: Object, index: int, checkpoint: Checkpoint, adapter: ProtocolAdapter) -> Object:
+    """Without any recalled passages."""
+    if index in checkpoint.shortened:
+        item = adapter.shorten(item, checkpoint.shortened[index].keep)
+    if index in checkpoint.pins:
+        item = _in_form(item, checkpoint.pins[index], adapter)
+    return item
+
+
+def _in_form(item: Object, pin: Pin, adapter: ProtocolAdapter) -> Object:
+    if pin.form is Form.WHOLE:
+        return item
+    if pin.form is Form.WORDS:
+        return adapter.without_results(item)
+    # Places count only the parts that say something, since a client may add or drop empty ones when it resends.
+    parts = adapter.read(item).significant_parts()
+    chosen = [parts[place] for place in pin.parts]
+    if pin.form is Form.TEXTS:
+        return {"role": "user", "content": "\n\n".join(part.text for part in chosen)}
+    return adapter.shorten_other_results(item, STUB_CHARACTERS, spared={part.id for part in chosen})
+
+
+class ItemMeasure:
+    """The planner's `Measure`, for a history whose items come from `item_at`."""
+
+    def __init__(self, item_at: Callable[[int], Object], adapter: ProtocolAdapter, count: CountTokens) -> None:
+        self._item_at = item_at
+        self._last_item: tuple[int, Object] | None = None  # one message is measured many times in a row
+        self._adapter = adapter
+        self._count = count
+
+    def shortened(self, index: int, keep: int) -> int:
+        return self._tokens(self._adapter.shorten(self._item(index), keep))
+
+    def pinned(self, index: int, pin: Pin) -> int:
+        return self._tokens(_in_form(self._item(index), pin, self._adapter))
+
+    def _item(self, index: int) -> Object:
+        if self._last_item is None or self._last_item[0] != index:
+            self._last_item = index, self._item_at(index)
+        return self._last_item[1]
+
+    def _tokens(self, item: Object) -> int:
+        return self._adapter.read(item).tokens(self._count)

@@ -1,0 +1,54 @@
+"""Who is really speaking in the user's role: a person, the client itself, or a tool."""
+
+import re
+
+from context_proxy.history import wordings
+from context_proxy.history.content import Content, Kind
+
+_OPENING = 300  # characters that are looked at
+_TAG_AROUND = re.compile(r"<[A-Za-z][\w-]*(?: [^<>\n]*)?>.*</[\w-]+>\Z", re.DOTALL)
+_CLOSING_TAG = re.compile(r"</([\w.-]+)>\s*\Z")
+
+
+def own_texts(content: Content) -> dict[int, str]:
+    """The text parts of a user's message that are not inside a tool result, by their place among its parts."""
+    return {
+        place: part.text
+        for place, part in enumerate(content.significant_parts())
+        if part.kind is Kind.TEXT and not part.in_result
+    }
+
+
+def is_known_note(content: Content) -> bool:
+    """Whether all of its text is in the words of a client's note."""
+    texts = own_texts(content).values()
+    return bool(texts) and all(wordings.NOTE.match(text.strip()) for text in texts)
+
+
+def looks_like_note(content: Content) -> bool:
+    """Clients wrap their notes in a tag. But so do some applications with a person's words, so this is only a hint."""
+    texts = [text.strip() for text in own_texts(content).values()]
+    return bool(texts) and all(wordings.NOTE.match(text) or _is_tagged(text) for text in texts)
+
+
+def may_be_text_result(text: str, reply_payload: bytes) -> bool:
+    """A cheap first test, which spares most messages the reading of the reply before them."""
+    return b"</" in reply_payload[-_OPENING:] or bool(wordings.RESULT_AS_USER.match(text.lstrip()))
+
+
+def is_text_result(text: str, reply: str) -> bool:
+    """Whether a user message is the result of a tool that the reply before it called in plain text."""
+    opening = text.lstrip()[:_OPENING]
+    if wordings.PERSON_TAG.search(opening):
+        return False  # the tool asked the person something
+    called = _CLOSING_TAG.search(reply[-_OPENING:])
+    if called and re.match(rf"[\[<(](?:\w+[ _])?{re.escape(called[1])}", opening):
+        return True  # the reply ends in a tag, and this opens with a label that names it
+    result = wordings.RESULT_AS_USER.match(text.lstrip())
+    if result and result["plain"]:
+        return bool(wordings.TEXT_CALL.search(reply))
+    return result is not None
+
+
+def _is_tagged(text: str) -> bool:
+    return text.endswith(">") and bool(_TAG_AROUND.match(text)) and not wordings.PERSON_TAG.search(text)

@@ -1,0 +1,150 @@
+"""What the model is working on at the end of a history. It is read from the order of the roles.
+
+    user, assistant,   user,   assistant, tool,   user,   assistant, tool
+    `---exchange--'    task    `------------------run-------------------'
+                                                  aside
+
+A *run* is the tool steps since the model last answered in words. The *task* is the user message that opened it; in a
+plain chat, that is simply the latest one. An *aside* is a user message inside the run: a person steering, or a client's
+note. The *exchange* is the reply that the task follows, and the message which that reply answered.
+"""
+
+from dataclasses import dataclass, replace
+
+from context_proxy.history import voices, wordings
+from context_proxy.history.content import RESULT_ROLES, Kind, Role
+from context_proxy.history.messages import MessageReader, Path
+from context_proxy.planning.budget import Limits
+
+_LONGEST_COMPACTION_REQUEST = 20_000  # characters; in a longer message, such words are part of a document
+
+
+@dataclass(frozen=True, slots=True)
+class Focus:
+    latest: int | None = None  # the latest user message, whoever wrote it
+    task: int | None = None
+    question: int | None = None  # the latest that a person wrote: the task, or an aside. Recall is for this one
+    beside_task: tuple[int, ...] = ()  # user messages that came with the task, such as a client's reminders
+    asides: tuple[int, ...] = ()  # the latest first
+    last_reply: tuple[int, ...] = ()  # the items of the exchange's reply
+    answered: int | None = None  # the exchange's user message, unless tool steps lie between the two
+    awaits_reply: bool = False  # nothing but user messages has come since that exchange
+    has_steps: bool = False  # the run has begun
+
+    def essentials(self) -> set[int]:
+        """What the model cannot do without."""
+        indexes = {self.latest, self.task, self.question}
+        if self.awaits_reply:
+            indexes |= {*self.last_reply, self.answered}
+        return {index for index in indexes if index is not None}
+
+
+def find_focus(history: Path, reader: MessageReader, start: int = 0) -> Focus:
+    """Messages before `start` are not looked at."""
+    asides: list[int] = []
+    group: list[int] = []  # user messages in a row, the latest first
+    has_steps = False
+    for index in reversed(range(start, len(history))):
+        role = history[index].role
+        if role is Role.USER:
+            group.append(index)
+        elif role in RESULT_ROLES:
+            has_steps = True
+            asides += group
+            group = []
+            if role is Role.MIXED:
+                asides.append(index)
+        elif role is Role.ASSISTANT and group:
+            if not _is_a_nudge(history, group, reader):
+                break
+            asides += group
+            group = []
+
+    latest = next(iter(asides + group), None)
+    if latest is None:
+        return Focus(has_steps=has_steps)
+    task = _main_message(history, group, reader) if group else None
+    spoken = (index for index in asides if not voices.looks_like_note(reader.content(history[index])))
+    awaits_reply = all(message.role is Role.SYSTEM for message in history[latest + 1 :])
+    last_reply: tuple[int, ...] = ()
+    answered = None
+    if asides and awaits_reply:
+        last_reply = _step_before(history, latest, start)
+    elif group:
+        last_reply, answered = _exchange_before(history, group[-1], start, reader)
+    return Focus(
+        latest=latest,
+        task=task,
+        question=next(spoken, task),
+        beside_task=tuple(index for index in group if index != task),
+        asides=tuple(asides),
+        last_reply=last_reply,
+        answered=answered,
+        awaits_reply=awaits_reply,
+        has_steps=has_steps,
+    )
+
+
+def for_compaction(limits: Limits, history: Path, focus: Focus, reader: MessageReader) -> Limits | None:
+    """Other limits, if the latest message asks for a summary of the whole conversation.
+
+    The client will keep nothing but the reply, so the model should see as much real text as fits.
+    """
+    if focus.latest is None or not focus.awaits_reply:
+        return None
+    texts = voices.own_texts(reader.content(history[focus.latest])).values()
+    holds_transcript = any(wordings.COMPACTION_TRANSCRIPT.match(text) for text in texts)
+    asks = any(len(text) < _LONGEST_COMPACTION_REQUEST and wordings.COMPACTION_REQUEST.search(text) for text in texts)
+    if not asks and not holds_transcript:
+        return None
+    return replace(limits, compress_to=1.0, recall_tokens=0, stubs_results=False, clips_latest=holds_transcript)
+
+
+def step_around(history: Path, index: int) -> range:
+    """The smallest range with this message in it that parts no call from its result, nor the items of one reply."""
+    first = last = index
+    while last + 1 < len(history) and history[last + 1].depends_on:
+        last += 1
+    for position in reversed(range(last + 1)):
+        if position < first:
+            break
+        first = min(first, position - history[position].depends_on)
+    return range(first, last + 1)
+
+
+def _is_a_nudge(history: Path, group: list[int], reader: MessageReader) -> bool:
+    """A client may tell a model that has stopped to carry on. That opens no new task."""
+    return all(voices.is_known_note(reader.content(history[index])) for index in group)
+
+
+def _main_message(history: Path, group: list[int], reader: MessageReader) -> int:
+    """Of user messages in a row, the latest that is not a note."""
+    if len(group) == 1:
+        return group[0]
+    spoken = (index for index in group if not voices.looks_like_note(reader.content(history[index])))
+    return next(spoken, group[0])
+
+
+def _step_before(history: Path, index: int, start: int) -> tuple[int, ...]:
+    """The reply, with any results, that an aside follows."""
+    while index >= start and history[index].role in (Role.USER, Role.SYSTEM):
+        index -= 1
+    return tuple(step_around(history, index)) if index >= start else ()
+
+
+def _exchange_before(history: Path, end: int, start: int, reader: MessageReader) -> tuple[tuple[int, ...], int | None]:
+    reply: list[int] = []
+    group: list[int] = []
+    for index in reversed(range(start, end)):
+        role = history[index].role
+        if role is Role.ASSISTANT and not group:
+            reply.append(index)
+        elif role is Role.USER:
+            group.append(index)
+        elif role is not Role.SYSTEM:
+            break
+        if role is Role.ASSISTANT and reader.simple_text(history[index]) is None:
+            calls = reader.content(history[index]).ids(Kind.CALL)
+            if calls:
+                return (), None  # it was interrupted, and a call with no result is no use to the model
+    return tuple(reversed(reply)), _main_message(history, group, reader) if group else None

@@ -1,0 +1,197 @@
+"""Which messages should stay word for word when those around them are folded.
+
+This module only lists what is wanted, the most important first. compression.py decides what there is room for.
+
+The task and the exchange follow from the end of the history: see focus.py. Rules and state may lie anywhere in it. So
+that a compression need not read the whole history again, each checkpoint lists the folded messages that hold any, and
+only those and the newly folded ones are read.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from context_proxy.history import voices, wordings
+from context_proxy.history.content import RESULT_ROLES, USER_ROLES, Kind, Part, Role
+from context_proxy.history.messages import MessageReader, Path
+from context_proxy.planning.checkpoint import Checkpoint, Form, Pin, Reason
+from context_proxy.planning.focus import Focus, step_around
+
+_MOST_OF_A_KIND = 64  # rules, calls or asides. More would not fit, and each costs a reading at every compression
+
+
+class Claim(Enum):
+    """On what a pin may draw."""
+
+    ALWAYS = "always"  # the request is refused rather than sent without it
+    BUDGET = "budget"  # all the room that there is
+    FIRST_SHARE = "first share"  # a quarter of `pin.max_tokens`, ahead of the rest
+    ALLOWANCE = "allowance"  # `pin.max_tokens`
+    LEFTOVER = "leftover"  # what is left of that. It is no fault if nothing is
+
+
+class Wanted(NamedTuple):
+    """Messages that are pinned together or not at all."""
+
+    claim: Claim
+    pins: Mapping[int, Pin]
+
+
+class Wishes(NamedTuple):
+    wanted: Sequence[Wanted]
+    standing: tuple[int, ...]  # the messages that hold the rules and state in force
+    system_messages: Sequence[int]  # those that should keep their force once folded, the latest first
+
+
+@dataclass(frozen=True, slots=True)
+class PinSettings:
+    tools: Sequence[str] = wordings.STATE_TOOLS
+    patterns: Sequence[str] = wordings.RULES
+    enabled: bool = True
+
+
+def find_wishes(
+    history: Path, previous: Checkpoint, focus: Focus, settings: PinSettings, reader: MessageReader
+) -> Wishes:
+    reason = Reason.ASIDE if focus.latest in focus.asides else Reason.TASK
+    wanted = list(_words(history, [focus.latest], Claim.ALWAYS, reason))
+    system_messages = _lasting_system_messages(history, previous, reader)
+    if not settings.enabled:
+        return Wishes(wanted, standing=(), system_messages=system_messages)
+
+    wanted += _words(history, [focus.task], Claim.BUDGET, Reason.TASK)
+    wanted += _words(history, [focus.question], Claim.BUDGET, Reason.ASIDE)
+    if focus.awaits_reply:
+        wanted += _exchange(history, focus, Claim.BUDGET)
+
+    unread_from = previous.cut if previous.knows_standing else previous.start
+    latest_first = sorted({*previous.standing, *range(unread_from, len(history))}, reverse=True)
+    rules = list(_rules(history, latest_first, settings, reader))[:_MOST_OF_A_KIND]
+    calls = _state_calls(history, latest_first, settings, reader)
+    steering, notes = _asides(history, focus, reader)
+    wanted += _words(history, steering, Claim.FIRST_SHARE, Reason.ASIDE)
+    wanted += rules
+    wanted += _steps(history, calls, reader)
+    wanted += _words(history, steering, Claim.ALLOWANCE, Reason.ASIDE)
+    if focus.has_steps and not focus.awaits_reply:
+        # A task may be no more than "yes", which means nothing without the reply before it.
+        wanted += _exchange(history, focus, Claim.LEFTOVER)
+    wanted += _words(history, focus.beside_task, Claim.LEFTOVER, Reason.TASK)
+    wanted += _words(history, notes, Claim.LEFTOVER, Reason.ASIDE)
+
+    standing = {index for rule in rules for index in rule.pins} | {call.index for call in calls}
+    return Wishes(wanted, standing=tuple(sorted(standing)), system_messages=system_messages)
+
+
+def _lasting_system_messages(history: Path, previous: Checkpoint, reader: MessageReader) -> list[int]:
+    """A client's passing note is not meant to last, whichever role it comes in."""
+    new = [message.index for message in history[previous.cut :] if message.role is Role.SYSTEM]
+    latest_first = reversed([*previous.carried, *new])
+    return [index for index in latest_first if not voices.is_known_note(reader.content(history[index]))]
+
+
+def _words(history: Path, indexes: Iterable[int | None], claim: Claim, reason: Reason) -> Iterator[Wanted]:
+    """User messages, each by itself, and so without any tool results that they also hold."""
+    for index in indexes:
+        if index is not None:
+            form = Form.WORDS if history[index].role is Role.MIXED else Form.WHOLE
+            yield Wanted(claim, {index: Pin(reason, form)})
+
+
+def _exchange(history: Path, focus: Focus, claim: Claim) -> Iterator[Wanted]:
+    if focus.last_reply:
+        yield Wanted(claim, dict.fromkeys(focus.last_reply, Pin(Reason.EXCHANGE)))
+        yield from _words(history, [focus.answered], claim, Reason.EXCHANGE)
+
+
+def _asides(history: Path, focus: Focus, reader: MessageReader) -> tuple[list[int], list[int]]:
+    """Those that a person may have written, and the client's notes. Of a text that is repeated, only the latest."""
+    steering: list[int] = []
+    notes: list[int] = []
+    seen = set()
+    for index in focus.asides:
+        content = reader.content(history[index])
+        texts = tuple(voices.own_texts(content).values())
+        kind = notes if voices.looks_like_note(content) else steering
+        if texts not in seen and len(kind) < _MOST_OF_A_KIND:
+            seen.add(texts)
+            kind.append(index)
+    return steering, notes
+
+
+def _rules(history: Path, latest_first: list[int], settings: PinSettings, reader: MessageReader) -> Iterator[Wanted]:
+    """Each text once, at its latest place. A tool's output is never a rule, whatever it says."""
+    seen = set()
+    for index in latest_first:
+        if history[index].role not in USER_ROLES:
+            continue
+        content = reader.content(history[index])
+        places = []
+        for place, text in voices.own_texts(content).items():
+            if text not in seen and any(re.search(pattern, text) for pattern in settings.patterns):
+                seen.add(text)
+                places.append(place)
+        if len(places) == len(content.significant_parts()) > 0:
+            yield Wanted(Claim.ALLOWANCE, {index: Pin(Reason.RULES)})
+        elif places:
+            yield Wanted(Claim.ALLOWANCE, {index: Pin(Reason.RULES, Form.TEXTS, tuple(places))})
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    index: int
+    part: Part
+    replaces: bool  # it holds its tool's whole state, as a to-do list does
+
+
+def _state_calls(history: Path, latest_first: list[int], settings: PinSettings, reader: MessageReader) -> list[_Call]:
+    """The latest call of each to-do tool; then, latest first, each different call of the others, such as a skill."""
+    found: dict[tuple[str, str], _Call] = {}
+    for index in latest_first:
+        if history[index].role is not Role.ASSISTANT or reader.simple_text(history[index]) is not None:
+            continue
+        for part in reversed(reader.content(history[index]).parts):
+            if part.kind is Kind.CALL and _matches(part.name, settings.tools):
+                replaces = _matches(part.name, wordings.REPLACING_TOOLS)
+                found.setdefault((part.name, "" if replaces else part.text), _Call(index, part, replaces))
+
+    def rank(call: _Call) -> tuple[bool, bool]:
+        return not call.replaces, _matches(call.part.name, wordings.TODO_ITEM_TOOLS)
+
+    return sorted(found.values(), key=rank)[:_MOST_OF_A_KIND]
+
+
+def _matches(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(name.lower(), glob.lower()) for glob in globs)
+
+
+def _steps(history: Path, calls: list[_Call], reader: MessageReader) -> Iterator[Wanted]:
+    """A call cannot be sent without the others of its reply, nor they without results. Those results are stubbed."""
+    call_ids: dict[range, set[str]] = {}
+    loads_text: set[range] = set()
+    for call in calls:
+        step = step_around(history, call.index)
+        call_ids.setdefault(step, set()).add(call.part.id)
+        if _matches(call.part.name, wordings.SKILL_TOOLS):
+            loads_text.add(step)
+
+    for step, wanted_ids in call_ids.items():
+        contents = {index: reader.content(history[index]) for index in step}
+        made = {call_id for content in contents.values() for call_id in content.ids(Kind.CALL)}
+        answered = {call_id for content in contents.values() for call_id in content.ids(Kind.RESULT)}
+        if made != answered:
+            continue  # a provider would refuse this step for as long as it was pinned
+        pins = {}
+        for index, content in contents.items():
+            parts = enumerate(content.significant_parts())
+            results = {place: part.id for place, part in parts if part.kind is Kind.RESULT}
+            spared = tuple(place for place, call_id in results.items() if call_id in wanted_ids)
+            has_others = history[index].role in RESULT_ROLES and len(spared) < len(results)
+            pins[index] = Pin(Reason.STATE, Form.STUBS, spared) if has_others else Pin(Reason.STATE)
+        follows = step.stop
+        if step in loads_text and follows < len(history) and history[follows].role is Role.USER:
+            pins[follows] = Pin(Reason.STATE)  # some clients send a skill's text as a user message after its result
+        yield Wanted(Claim.ALLOWANCE, pins)
