@@ -11,6 +11,7 @@ from context_proxy.archive.describing import describe_conversation
 from context_proxy.cli import saved, tables
 from context_proxy.errors import UsageError
 from context_proxy.history.conversation import ConversationKey
+from context_proxy.protocols.registry import READERS
 from context_proxy.providers import bundled
 from context_proxy.providers.configuration import load_settings
 from context_proxy.settings.schema import Settings
@@ -35,7 +36,7 @@ async def _run(settings: Settings, options: Namespace) -> None:
         raise UsageError(f"There is no store at {store.path}. Run this where the proxy runs, or pass --config.")
     if options.action == "import" and not options.tenant:
         options.tenant = Access(settings).operator_tenant
-    archive = Archive(store, ConversationCache(store, int(settings.server.cache_mb * 2**20)), bundled.count)
+    archive = Archive(store, ConversationCache(store, int(settings.server.cache_mb * 2**20), READERS), bundled.count)
     actions = {"list": _list, "show": _show, "export": _export, "import": _import, "delete": _delete}
     await store.open()
     try:

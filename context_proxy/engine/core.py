@@ -19,6 +19,7 @@ from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.preparing import Preparer
 from context_proxy.engine.retention import Retention
 from context_proxy.engine.turn import TurnRequest
+from context_proxy.protocols.registry import READERS
 from context_proxy.providers import bundled
 from context_proxy.providers.completions import ProviderTextModel, TextModel
 from context_proxy.providers.learned import LearnedLimits
@@ -54,7 +55,7 @@ class EngineCore:
         self._observer = observer
         self._uses_embeddings = any(route.recall.embedding_route for route in settings.routes)
         self._background = background = Background()
-        self.cache = ConversationCache(store, most_bytes=int(settings.server.cache_mb * 2**20))
+        self.cache = ConversationCache(store, most_bytes=int(settings.server.cache_mb * 2**20), readers=READERS)
         self.learned_limits = LearnedLimits(store, providers, observer)
         self.retention = Retention(store, self.cache, observer, days=settings.retention_days)
 

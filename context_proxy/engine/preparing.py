@@ -177,9 +177,11 @@ class Preparer:
     async def _compress(self, fitting: _Fitting, previous: Checkpoint, wait_seconds: float) -> Checkpoint:
         is_real = not fitting.turn.asked.dry_run
         async with self._scheduler.choosing_cut(fitting.conversation):
+            path = fitting.unpruned_path()
+            await self._scheduler.read_ahead(fitting.conversation, path)
             prepared_cuts: set[int] = set()
             if fitting.limits.stubs_results:  # otherwise the most text matters more than a ready summary
-                prepared_cuts = self._scheduler.prepared_cuts(fitting.conversation, fitting.path, previous.cut)
+                prepared_cuts = self._scheduler.prepared_cuts(fitting.conversation, path, previous.cut)
             plan = partial(fitting.planner().compress, previous, prepared_cuts)
             checkpoint, unpinned = await _run_planner(plan, _to_read(fitting.path, previous))
             job = fitting.summary_job(checkpoint)
@@ -226,7 +228,7 @@ class Preparer:
     async def _summarise_ahead(self, fitting: _Fitting, current: Checkpoint, last_turn_tokens: int) -> None:
         fitting = replace(fitting, focus=find_focus(fitting.path, fitting.turn.reader, current.start))
         async with self._scheduler.choosing_cut(fitting.conversation):
-            prepared_cuts = self._scheduler.prepared_cuts(fitting.conversation, fitting.path, current.cut)
+            prepared_cuts = self._scheduler.prepared_cuts(fitting.conversation, fitting.unpruned_path(), current.cut)
             plan = partial(fitting.planner().foresee, current, prepared_cuts, last_turn_tokens)
             foreseen = await _run_planner(plan, _to_read(fitting.path, current))
             if foreseen.cut > current.cut:

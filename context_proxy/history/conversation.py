@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from context_proxy.history.messages import Message, Path, contains, digest, starts_with
 from context_proxy.history.records import RequestRecord, Summary
-from context_proxy.history.tree import MessageTree
+from context_proxy.history.tree import Entry, MessageTree
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -79,7 +79,7 @@ class Changes:
     """The rows that a snapshot lacks."""
 
     state: ConversationState
-    messages: Sequence[Message] = ()
+    messages: Sequence[Entry] = ()
     summaries: Sequence[Summary] = ()
     requests: Sequence[RequestRecord] = ()
     system_prompt: SystemPrompt | None = None  # None if it is as it was

@@ -18,6 +18,7 @@ class Summary(NamedTuple):
     depth: int  # how many times its oldest fact has been rewritten
     tokens: int
     text: str
+    content_key: bytes = b""  # finds it on other branches with the same messages in its span; version 1 stored none
 
     @property
     def span(self) -> Span:

@@ -1,11 +1,24 @@
-"""All the messages of one conversation, on every branch."""
+"""All the messages of one conversation, on every branch.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+The log's entries are messages, and runs that stand for repeated ones. A run is expanded only while a path through it is
+in use, so the tree knows the IDs of its two ends alone. That is enough: a commit logs its path from the last message
+that is `in` the tree, so every entry's parent is known, and so is the end of every branch.
+"""
 
-from context_proxy.history.messages import Message, Path, contains
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
-_MESSAGE_BYTES = 400  # the memory that a message takes besides its JSON
+from context_proxy.history.content import Content
+from context_proxy.history.messages import Message, Path, contains, digest
+from context_proxy.history.runs import Run, pack_positions, unpack_positions
+from context_proxy.text.jsonio import Object
+
+Entry = Message | Run
+Readers = Mapping[str, Callable[[Object], Content]]  # by protocol
+
+_ENTRY_BYTES = 400  # the memory that an entry takes besides its JSON
+_COPIES_WITH_RUNS = 3  # each text is also held in its normal form, and as the newest branch was sent
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,36 +29,138 @@ class MessageTree:
     costs only what is new, and a thread may read a tree while the next one is made.
     """
 
-    _log: list[Message] = field(default_factory=list)
+    readers: Readers = field(default_factory=dict)
+    _log: list[Entry] = field(default_factory=list)
     _positions: dict[bytes, int] = field(default_factory=dict)
     _length: int = 0
-    memory_bytes: int = 0
+    _entry_bytes: int = 0
+    _has_runs: bool = False
+    _normal_forms: dict[tuple[str, bytes], bytes] = field(default_factory=dict)  # by protocol and payload
+    _entered_run: dict[bytes, Message] = field(default_factory=dict)  # the one that `get` expanded last
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._entry_bytes * (_COPIES_WITH_RUNS if self._has_runs else 1)
 
     def __contains__(self, message_id: object) -> bool:
-        return isinstance(message_id, bytes) and self.get(message_id) is not None
+        """Whether a new entry may name this message as its parent."""
+        return isinstance(message_id, bytes) and self._entry(message_id) is not None
 
     def get(self, message_id: bytes) -> Message | None:
-        position = self._positions.get(message_id, self._length)
-        return self._log[position] if position < self._length else None
+        """A message inside a run is found by a caller that walks into the run from one of its ends."""
+        entry = self._entry(message_id)
+        if isinstance(entry, Message):
+            return entry
+        if entry is None:
+            return self._entered_run.get(message_id)
+        messages = {message.id: message for message in self._expand(entry)}
+        self._entered_run.clear()
+        self._entered_run.update(messages)
+        return messages[message_id]
 
-    def with_messages(self, messages: Sequence[Message]) -> "MessageTree":
+    def with_messages(self, entries: Sequence[Entry]) -> "MessageTree":
+        """With a run among the entries, this tree's log is left alone, so the call may be made in a thread."""
         log, positions = self._log, self._positions
-        if len(log) > self._length:
-            # Another tree has already grown from this one, and the rest of the log is that one's.
-            log = log[: self._length]
-            positions = {message.id: position for position, message in enumerate(log)}
-        for message in messages:
-            positions.setdefault(message.id, len(log))
-            log.append(message)
-        added_bytes = sum(_MESSAGE_BYTES + len(message.payload) for message in messages)
-        return MessageTree(log, positions, len(log), self.memory_bytes + added_bytes)
+        adds_runs = has_runs(entries)
+        # If the log is longer than this tree, another has already grown from it, and the rest is that one's.
+        if adds_runs or len(log) > self._length:
+            log, positions = [], {}
+            _append(log, positions, self._log[: self._length])
+        _append(log, positions, entries)
+        return MessageTree(
+            readers=self.readers,
+            _log=log,
+            _positions=positions,
+            _length=len(log),
+            _entry_bytes=self._entry_bytes + sum(_ENTRY_BYTES + stored_bytes(entry) for entry in entries),
+            _has_runs=self._has_runs or adds_runs,
+            _normal_forms=self._normal_forms,
+        )
 
     def path_to(self, message_id: bytes, along: Path = ()) -> tuple[Message, ...]:
         """The messages from the first to this one. As far as it agrees with the path `along`, that one is copied."""
+        if message_id not in self:  # it may be inside a run
+            return next((tuple(along[: message.index + 1]) for message in along if message.id == message_id), ())
         beyond = []
-        message = self.get(message_id)
-        while message and not contains(along, message):
+        shared: Path = ()
+        for message in self._ancestry(message_id):
+            if contains(along, message):
+                shared = along[: message.index + 1]
+                break
             beyond.append(message)
-            message = self.get(message.parent)
-        shared = along[: message.index + 1] if message else ()
         return tuple(shared) + tuple(reversed(beyond))
+
+    def as_entries(self, messages: Path, protocol: str) -> list[Entry]:
+        """The new end of a path as it is to be logged, with a run for each stretch whose text the log already has."""
+        logged = enumerate(self._log[: self._length])
+        positions = {_but_for_place(entry): position for position, entry in logged if isinstance(entry, Message)}
+
+        def is_repeated(message: Message) -> bool:
+            return _but_for_place(message) in positions and self._id_of(message, message.parent, protocol) == message.id
+
+        entries: list[Entry] = []
+        for repeated, group in groupby(messages, is_repeated):
+            stretch = list(group)
+            if repeated:
+                sources = pack_positions([positions[_but_for_place(message)] for message in stretch])
+                first, last = stretch[0], stretch[-1]
+                entries.append(Run(first.parent, first.index, first.id, last.id, protocol, sources))
+            else:
+                entries += stretch
+        return entries
+
+    def _entry(self, message_id: bytes) -> Entry | None:
+        position = self._positions.get(message_id, self._length)
+        return self._log[position] if position < self._length else None
+
+    def _ancestry(self, message_id: bytes) -> Iterator[Message]:
+        """The message, its parent, and so on."""
+        while entry := self._entry(message_id):
+            if isinstance(entry, Message):
+                yield entry
+            else:
+                messages = self._expand(entry)
+                yield from reversed(messages) if message_id == entry.last else messages[:1]
+            message_id = entry.parent
+
+    def _expand(self, run: Run) -> list[Message]:
+        messages = []
+        parent = run.parent
+        for index, position in enumerate(unpack_positions(run.sources), run.start):
+            source = self._log[position]
+            assert isinstance(source, Message), "a run names only entries that hold their own text"
+            messages.append(replace(source, id=self._id_of(source, parent, run.protocol), parent=parent, index=index))
+            parent = messages[-1].id
+        # Other rows name the two ends. They must be found even if a later release reads a message otherwise.
+        messages[0] = replace(messages[0], id=run.first)
+        messages[-1] = replace(messages[-1], id=run.last)
+        return messages
+
+    def _id_of(self, message: Message, parent: bytes, protocol: str) -> bytes:
+        """The ID that a message with this one's text has under that parent."""
+        key = protocol, message.payload
+        if key not in self._normal_forms:
+            self._normal_forms[key] = self.readers[protocol](message.item()).normal_form()
+        return digest(parent + self._normal_forms[key])
+
+
+def has_runs(entries: Iterable[Entry]) -> bool:
+    return Run in map(type, entries)
+
+
+def stored_bytes(entry: Entry) -> int:
+    return len(entry.payload if isinstance(entry, Message) else entry.sources)
+
+
+def _append(log: list[Entry], positions: dict[bytes, int], entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        if isinstance(entry, Message):
+            positions.setdefault(entry.id, len(log))
+        else:
+            positions.setdefault(entry.first, len(log))
+            positions.setdefault(entry.last, len(log))
+        log.append(entry)
+
+
+def _but_for_place(message: Message) -> Hashable:
+    return message.payload, message.role, message.tokens, message.estimated_tokens, message.depends_on

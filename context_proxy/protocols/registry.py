@@ -8,3 +8,4 @@ from context_proxy.protocols.messages.adapter import Messages
 from context_proxy.protocols.responses.adapter import Responses
 
 ADAPTERS: Mapping[str, ProtocolAdapter] = {adapter.name: adapter for adapter in (Chat(), Responses(), Messages())}
+READERS = {name: adapter.read for name, adapter in ADAPTERS.items()}

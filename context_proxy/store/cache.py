@@ -11,15 +11,20 @@ That state is dropped when the conversation leaves the cache or is deleted, and 
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise, takewhile
 from typing import Generic, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from cachetools import TTLCache
 
+from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import Changes, Conversation, ConversationKey
-from context_proxy.history.messages import Path
+from context_proxy.history.messages import Message, Path
 from context_proxy.history.records import Spend, Summary
+from context_proxy.history.tree import MessageTree, Readers, has_runs
 from context_proxy.store.rows import Commit
 from context_proxy.store.sql import SqlStore
 
@@ -40,7 +45,7 @@ class CachedConversation:
         self.key = key
         self._store = store
         self._cache = cache
-        self._snapshot = Conversation()
+        self._snapshot = Conversation(messages=MessageTree(cache.readers))
         self._lock = asyncio.Lock()  # held while the snapshot is being replaced
         self._attached_bytes: dict[object, int] = {}
 
@@ -77,9 +82,10 @@ class CachedConversation:
                 update = None if self.deleted else make_update(self._snapshot)
                 if update is None:
                     return False
+                update = update._replace(commit=await self._with_runs(update.commit))
                 uid = await self._store.commit(self.key, update.commit)
                 if uid is not None:
-                    self._take_in(uid, update)
+                    await self._take_in(uid, update)
                     return True
                 await self._catch_up()
         raise StoreError("other replicas keep writing to this conversation")
@@ -105,12 +111,32 @@ class CachedConversation:
         if changes is None or self.deleted:
             return
         if changes.state.uid is not None:
-            self._snapshot = self._snapshot.updated(changes)
-            self._cache.keep(self)
+            await self._apply(changes, None)
         elif known.uid is not None:
             self._cache.forget(self.key)
 
-    def _take_in(self, uid: int, update: Update) -> None:
+    async def _with_runs(self, commit: Commit) -> Commit:
+        """The commit with runs in place of the messages that a new branch repeats.
+
+        The reply keeps rows of its own, since a later request may name any of its items.
+        """
+        request, before = commit.request, commit.before
+        messages = [message for message in commit.messages if isinstance(message, Message)]
+        sent = list(takewhile(lambda message: not request or message.index < request.length, messages))
+        if len(sent) < 2 or not before.messages or sent[0].parent == before.head:
+            return commit
+        if any(message.parent != previous.id for previous, message in pairwise(messages)):
+            return commit  # they fork, and a message inside a run cannot be a parent
+        entries = await run_sized(
+            partial(self._snapshot.messages.as_entries, sent, request.protocol if request else commit.after.protocol),
+            json_bytes=sum(len(message.payload) for message in sent),
+            messages_read=len(sent),
+            messages_walked=before.messages,
+        )
+        entries += messages[len(sent) :]
+        return replace(commit, messages=entries, after=commit.after._replace(messages=before.messages + len(entries)))
+
+    async def _take_in(self, uid: int, update: Update) -> None:
         commit = update.commit
         changes = Changes(
             commit.after._replace(uid=uid),
@@ -118,12 +144,18 @@ class CachedConversation:
             requests=[commit.request] if commit.request else [],
             system_prompt=commit.system_prompt if update.new_branch else None,
         )
-        self._snapshot = self._snapshot.updated(changes, update.new_branch)
+        await self._apply(changes, update.new_branch)
+
+    async def _apply(self, changes: Changes, new_branch: Path | None) -> None:
+        updated = partial(self._snapshot.updated, changes, new_branch)
+        # One small row may stand for any number of messages, each of which is read and hashed.
+        self._snapshot = await run_heavy(updated) if has_runs(changes.messages) else updated()
         self._cache.keep(self)
 
 
 class ConversationCache:
-    def __init__(self, store: SqlStore, most_bytes: int) -> None:
+    def __init__(self, store: SqlStore, most_bytes: int, readers: Readers) -> None:
+        self.readers = readers
         self._store = store
         # A conversation that a request or a job is using is found here even after it was evicted, so that a process
         # never has two copies of it.

@@ -6,8 +6,10 @@ from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from context_proxy.history.content import Role
-from context_proxy.history.messages import Message
+from context_proxy.history.messages import ID_BYTES, Message
 from context_proxy.history.records import RequestRecord, Summary
+from context_proxy.history.runs import Run
+from context_proxy.history.tree import Entry
 from context_proxy.store.scripts import Query, Script, marks
 from context_proxy.text.jsonio import decode_text, encode_text
 
@@ -44,20 +46,40 @@ class Log(Generic[T]):
         return [self.from_row(dict(zip(self.columns, row, strict=True))) for row in rows]
 
 
-MESSAGES: Log[Message] = Log(
-    table="cp_messages",
-    columns=("id", "parent", "depth", "role", "tokens", "estimated", "reach", "payload"),
-    to_row=lambda message: {
-        "id": message.id,
-        "parent": message.parent,
-        "depth": message.index,
-        "role": int(message.role),
-        "tokens": message.tokens,
-        "estimated": message.estimated_tokens,
-        "reach": message.depends_on,
-        "payload": message.payload,
-    },
-    from_row=lambda row: Message(
+def _entry_to_row(entry: Entry) -> Row:
+    if isinstance(entry, Run):
+        return {
+            "id": entry.last,
+            "parent": entry.parent,
+            "depth": entry.start,
+            **dict.fromkeys(("role", "tokens", "estimated", "reach"), 0),
+            "payload": entry.sources,
+            "run": entry.first + entry.protocol.encode(),
+        }
+    return {
+        "id": entry.id,
+        "parent": entry.parent,
+        "depth": entry.index,
+        "role": int(entry.role),
+        "tokens": entry.tokens,
+        "estimated": entry.estimated_tokens,
+        "reach": entry.depends_on,
+        "payload": entry.payload,
+        "run": None,
+    }
+
+
+def _entry_from_row(row: Row) -> Entry:
+    if row["run"]:
+        return Run(
+            parent=row["parent"],
+            start=row["depth"],
+            first=row["run"][:ID_BYTES],
+            last=row["id"],
+            protocol=row["run"][ID_BYTES:].decode(),
+            sources=row["payload"],
+        )
+    return Message(
         id=row["id"],
         parent=row["parent"],
         index=row["depth"],
@@ -67,13 +89,21 @@ MESSAGES: Log[Message] = Log(
         depends_on=row["reach"],
         payload=row["payload"],
         fingerprint=hash(row["payload"]),
-    ),
+    )
+
+
+# Messages and runs share a table, so that one query reads both, and a run can name its sources by their `seq`.
+MESSAGES: Log[Entry] = Log(
+    table="cp_messages",
+    columns=("id", "parent", "depth", "role", "tokens", "estimated", "reach", "payload", "run"),
+    to_row=_entry_to_row,
+    from_row=_entry_from_row,
 )
 
 # The text is stored as bytes, since PostgreSQL's TEXT takes neither NUL nor a lone surrogate.
 SUMMARIES: Log[Summary] = Log(
     table="cp_summaries",
-    columns=("span_start", "span_end", "node", "depth", "tokens", "text"),
+    columns=("span_start", "span_end", "node", "depth", "tokens", "text", "content_key"),
     to_row=lambda summary: {
         "span_start": summary.start,
         "span_end": summary.end,
@@ -81,6 +111,7 @@ SUMMARIES: Log[Summary] = Log(
         "depth": summary.depth,
         "tokens": summary.tokens,
         "text": encode_text(summary.text),
+        "content_key": summary.content_key,
     },
     from_row=lambda row: Summary(
         start=row["span_start"],
@@ -89,6 +120,7 @@ SUMMARIES: Log[Summary] = Log(
         depth=row["depth"],
         tokens=row["tokens"],
         text=decode_text(row["text"]),
+        content_key=row["content_key"] or b"",
     ),
 )
 

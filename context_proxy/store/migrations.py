@@ -60,7 +60,11 @@ MIGRATIONS = [
         PRIMARY KEY (subject, name))
     """,
     # From version 2 on, checkpoints name their layout's version, which earlier releases cannot read.
-    "CREATE INDEX cp_conversations_empty ON cp_conversations (updated) WHERE messages = 0",
+    """
+    CREATE INDEX cp_conversations_empty ON cp_conversations (updated) WHERE messages = 0;
+    ALTER TABLE cp_messages ADD COLUMN run $BYTES;
+    ALTER TABLE cp_summaries ADD COLUMN content_key $BYTES
+    """,
 ]
 OWNED_TABLES = ("cp_messages", "cp_preambles", "cp_summaries", "cp_requests", "cp_anchors", "cp_handles", "cp_vectors")
 

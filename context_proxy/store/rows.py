@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from context_proxy.history.conversation import ConversationState, SystemPrompt
-from context_proxy.history.messages import Message
 from context_proxy.history.records import RequestRecord
+from context_proxy.history.tree import Entry
 
 
 class ResponseRef(NamedTuple):
@@ -45,7 +45,7 @@ class Commit:
     time: float
     title: str
     length: int  # of the newest branch
-    messages: Sequence[Message]
+    messages: Sequence[Entry]
     system_prompt: SystemPrompt
     request: RequestRecord | None  # None for an import
     new_anchors: Sequence[bytes] = ()  # ends of branches, by which a conversation with no ID is found

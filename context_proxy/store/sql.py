@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from context_proxy.history.conversation import Changes, ConversationKey, ConversationState, SystemPrompt
 from context_proxy.history.records import RequestRecord, Spend, Summary
+from context_proxy.history.tree import stored_bytes
 from context_proxy.store import turns
 from context_proxy.store.logs import REQUESTS, SUMMARIES
 from context_proxy.store.rows import Commit, FoundResponse, LeaseId, Overview, Position, ResponseRef, Vector
@@ -61,11 +62,11 @@ class SqlStore(Driver):
 
     async def commit(self, key: ConversationKey, commit: Commit) -> int | None:
         """All or nothing. Returns the `uid`, or None if the conversation is no longer in the state `commit.before`."""
-        payloads = [message.payload for message in commit.messages]
-        payloads += [ref.body or b"" for ref in commit.response_refs]
+        sizes = [stored_bytes(entry) for entry in commit.messages]
+        sizes += [len(ref.body or b"") for ref in commit.response_refs]
         if commit.system_prompt.id != commit.before.system_id:
-            payloads.append(commit.system_prompt.payload)
-        light = len(payloads) <= _LIGHT_ROWS and sum(map(len, payloads)) <= _LIGHT_BYTES
+            sizes.append(len(commit.system_prompt.payload))
+        light = len(sizes) <= _LIGHT_ROWS and sum(sizes) <= _LIGHT_BYTES
         return await self.run(partial(turns.write_commit, key, commit), Access.WRITE, light=light)
 
     @operation(Access.SINGLE, light=True)

@@ -22,9 +22,9 @@ COLUMNS = {
         "length, compressions, original, forwarded, summariser_input, summariser_output, saved, priced, owed_input, "
         "owed_output, owed_cost"
     ),
-    "cp_messages": "seq, id, parent, depth, role, tokens, estimated, reach, payload",
+    "cp_messages": "seq, id, parent, depth, role, tokens, estimated, reach, payload, run",
     "cp_preambles": "id, payload",
-    "cp_summaries": "seq, span_start, span_end, node, depth, tokens, text",
+    "cp_summaries": "seq, span_start, span_end, node, depth, tokens, text, content_key",
     "cp_requests": (
         "seq, id, time, route, protocol, action, compression, node, length, reply, preamble, budget, original, "
         "forwarded, cached, saved, checkpoint, summariser_input, summariser_output"

@@ -3,19 +3,21 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.errors import StoreError
-from context_proxy.history.conversation import anchor_id
-from context_proxy.history.messages import MessageReader, Path
+from context_proxy.history.conversation import Conversation, anchor_id
+from context_proxy.history.messages import MessageReader, Path, contains
 from context_proxy.history.records import Span, Spend, Summary
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.client import NoSummaryError, SummarySession, gather_all
+from context_proxy.summaries.content_keys import joined, key_of
 from context_proxy.summaries.prompts import Task, transcript
-from context_proxy.summaries.tree import Cover, Pair, SummaryTree, leaves, next_size
+from context_proxy.summaries.tree import Cover, Pair, SummaryTree, leaves, next_size, split_at_edits
 from context_proxy.telemetry.observer import DegradedMode, Observer
 
 _SPANS_AT_ONCE = 8  # bounds the transcripts in memory
@@ -62,14 +64,23 @@ class JobRun:
         return succeeded
 
     async def _summarise_gaps(self) -> None:
-        cover = self._next_round()
+        gaps = self._next_round().gaps
+        edited = await self._edited_in(gaps)
         spans = [
             span
-            for gap in cover.gaps
-            for span in leaves(self._job.path, gap, tokens=self._session.room(), by_turn=self._by_turn)
+            for gap in gaps
+            for part in split_at_edits(gap, edited)
+            for span in leaves(self._job.path, part, tokens=self._session.room(), by_turn=self._by_turn)
         ]
         with suppress(NoSummaryError):  # a span that fails does not keep its neighbours from merging
             await gather_all(map(self._summarise, spans))
+
+    async def _edited_in(self, gaps: list[Span]) -> set[int]:
+        job, snapshot = self._job, self._job.conversation.snapshot
+        has_one_branch = snapshot.state.messages == len(snapshot.branch)
+        if not gaps or (has_one_branch and all(contains(job.path, head) for head in snapshot.branch[-1:])):
+            return set()
+        return await run_heavy(lambda: _edited_indexes(job, snapshot, gaps))
 
     async def _merge_until_they_fit(self) -> None:
         while not self._job.conversation.deleted:
@@ -90,23 +101,29 @@ class JobRun:
                 return
             messages = job.path[span.start : span.end]
             tokens = sum(message.tokens - message.estimated_tokens for message in messages)
-            text = await run_sized(
-                lambda: transcript(map(job.reader.content, messages)),
+
+            def read() -> tuple[str, bytes]:
+                contents = [job.reader.content(message) for message in messages]
+                return transcript(contents), key_of(span.start, contents)
+
+            text, content_key = await run_sized(
+                read,
                 messages_read=len(messages),
                 text_bytes=sum(len(message.payload) for message in messages),
             )
             if text:
                 task = Task.TURN if self._by_turn and len(messages) <= 2 else Task.SPAN
                 text = await self._session.condense(task, text, tokens)
-            await self._keep(span, depth=0, text=text)
+            await self._keep(span, depth=0, text=text, content_key=content_key)
 
     async def _merge(self, pair: Pair) -> None:
         text = f"{pair.left.text}\n\n{pair.right.text}".strip()
         if pair.left.text and pair.right.text:
             text = await self._session.condense(Task.MERGE, text, pair.left.tokens + pair.right.tokens + 1)
-        await self._keep(pair.span, depth=pair.depth + 1, text=text)
+        content_key = joined(pair.left.content_key, pair.right.content_key)
+        await self._keep(pair.span, depth=pair.depth + 1, text=text, content_key=content_key)
 
-    async def _keep(self, span: Span, *, depth: int, text: str) -> None:
+    async def _keep(self, span: Span, *, depth: int, text: str, content_key: bytes) -> None:
         summary = Summary(
             start=span.start,
             end=span.end,
@@ -114,6 +131,7 @@ class JobRun:
             depth=depth,
             tokens=self._job.reader.count(text),
             text=text,
+            content_key=content_key,
         )
         await self._store(summary)
         self._tree.add(summary)
@@ -131,3 +149,20 @@ class JobRun:
             await conversation.add_summary(summary, spend, anchor)
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} A summary is kept in memory alone.")
+
+
+def _edited_indexes(job: SummaryJob, conversation: Conversation, gaps: list[Span]) -> set[int]:
+    """The messages in the gaps that the branch before this one had otherwise."""
+    path, reader = job.path, job.reader
+    # The newest branch is this job's own, once its turn has been committed.
+    for branch in islice(conversation.recent_branches(), 2):
+        shared = min(len(branch), gaps[-1].end)
+        if shared and branch[0].parent == path[0].parent and not contains(path, branch[shared - 1]):
+            return {
+                index
+                for gap in gaps
+                for index in range(gap.start, min(gap.end, shared))
+                if branch[index].payload != path[index].payload
+                and reader.content(branch[index]).normal_form() != reader.content(path[index]).normal_form()
+            }
+    return set()

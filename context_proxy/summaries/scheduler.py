@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.backoff import Backoff
+from context_proxy.concurrency.threads import run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.content import MESSAGE_OVERHEAD
 from context_proxy.history.messages import MessageReader, Path, starts_with
@@ -52,6 +53,7 @@ class _State:
     choosing_cut: asyncio.Lock = field(default_factory=asyncio.Lock)
     message: SummaryMessage | None = None  # the latest one, which most requests use again
     message_key: Hashable = None
+    message_cut: bytes = b""  # the ID of the last message that it stands for
 
     @property
     def memory_bytes(self) -> int:
@@ -72,6 +74,18 @@ class SummaryScheduler:
 
     def is_busy(self, conversation: CachedConversation) -> bool:
         return bool(self._state(conversation).jobs)
+
+    async def read_ahead(self, conversation: CachedConversation, path: Path) -> None:
+        """Read the messages that other branches' summaries may hold for, so that the event loop does not have to."""
+        tree = self._state(conversation).tree
+        end = max((span.end for span in tree.spans_of_other_branches(path)), default=0)
+        unread = tree.keys.unread(path[:end])
+        if unread:
+            await run_sized(
+                lambda: tree.keys.read(path, unread),
+                json_bytes=sum(len(message.payload) for message in unread),
+                messages_read=len(unread),
+            )
 
     def prepared_cuts(self, conversation: CachedConversation, path: Path, start: int) -> set[int]:
         """The cuts past `start` whose summaries exist or are being written."""
@@ -104,6 +118,8 @@ class SummaryScheduler:
         They replace the extracts all at once, so that the prefix changes a single time.
         """
         state = self._state(job.conversation)
+        if state.message_cut != job.path[job.checkpoint.cut - 1].id:
+            await self.read_ahead(job.conversation, job.path)
         # A summary that was written while the store was down is lost at a restart.
         at_hand = tuple(summary.span for summary in state.tree.find_all(job.path, job.checkpoint.spans))
         if at_hand != job.checkpoint.spans:
@@ -131,6 +147,7 @@ class SummaryScheduler:
             text = render_summary(path, checkpoint, state.tree.find_all(path, checkpoint.spans), reader)
             state.message = SummaryMessage(text, reader.count(text) + MESSAGE_OVERHEAD)
             state.message_key = key
+            state.message_cut = path[checkpoint.cut - 1].id
             self._states.measure(conversation)
         return state.message
 

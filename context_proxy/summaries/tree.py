@@ -3,20 +3,27 @@
 Each folded span is summarised once, as a leaf. When the summaries in use outgrow their limit, two neighbours are merged
 into a parent. Neighbours of equal depth merge first, as the digits of a binary counter carry, so a fact is rewritten
 about log2(n) times in n compressions. Rewriting one running summary would do it n times, and lose more each time.
+
+A summary is used on any branch that has the same messages in its span. After an edit, only the summaries that cover the
+edited message are written again. That message gets a leaf of its own. If it keeps changing, its leaf is the last to be
+merged, so that each change costs one small call.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
 from context_proxy.history.content import Role
-from context_proxy.history.messages import Path, starts_with
+from context_proxy.history.messages import Path
 from context_proxy.history.records import Span, Summary
+from context_proxy.summaries.content_keys import ContentKeys
 
 MOST_SINGLE_TURNS = 8  # in a longer gap, one call for each turn would keep the client waiting
+_MOST_EDITS = 3  # stretches in one gap; more would crowd the other summaries out, and each takes a call
 _FEWEST_SLOTS = 4  # summaries that fit side by side in the limit
 _SMALLEST_SUMMARY = 16
-_SUMMARY_BYTES = 300  # memory, besides the text
+_SUMMARY_BYTES = 800  # memory, besides the text
 
 
 class Pair(NamedTuple):
@@ -46,38 +53,66 @@ class Cover(NamedTuple):
         return not (self.gaps or self.pairs)
 
 
+@dataclass(slots=True)
+class _Versions:
+    """The summaries of one span, on all branches."""
+
+    by_last_message: dict[bytes, Summary] = field(default_factory=dict)
+    by_content: dict[bytes, Summary] = field(default_factory=dict)
+
+
 class SummaryTree:
-    """All the summaries of one conversation, on any branch. A method sees only those of the path it is given."""
+    """All the summaries of one conversation, on any branch. A method sees only those that hold for its path."""
 
     def __init__(self, summaries: Iterable[Summary] = ()) -> None:
-        self._by_start: dict[int, tuple[Summary, ...]] = {}
-        self.memory_bytes = 0
+        self.keys = ContentKeys()
+        self._spans: dict[int, dict[int, _Versions]] = {}  # by start, and then by end
+        self._summary_bytes = 0
         for summary in summaries:
             self.add(summary)
 
+    @property
+    def memory_bytes(self) -> int:
+        return self._summary_bytes + self.keys.memory_bytes
+
     def add(self, summary: Summary) -> None:
-        """The first summary of a span stays, since a prompt may already hold it."""
-        known = self._by_start.get(summary.start, ())
-        if all(other.last_message != summary.last_message for other in known):
-            self._by_start[summary.start] = (*known, summary)
-            self.memory_bytes += _SUMMARY_BYTES + len(summary.text)
+        """The first summary of a span's messages stays, since a prompt may already hold it."""
+        versions = self._spans.setdefault(summary.start, {}).setdefault(summary.end, _Versions())
+        if summary.last_message not in versions.by_last_message:
+            first = versions.by_content.setdefault(summary.content_key, summary) if summary.content_key else summary
+            versions.by_last_message[summary.last_message] = first
+            self._summary_bytes += _SUMMARY_BYTES + len(summary.text)
 
     def get(self, path: Path, span: Span) -> Summary | None:
-        for summary in self._starting_at(path, span.start):
-            if summary.end == span.end:
-                return summary
-        return None
+        versions = self._spans.get(span.start, {}).get(span.end)
+        if versions is None or span.end > len(path):
+            return None
+        own = versions.by_last_message.get(path[span.end - 1].id)
+        if own or not versions.by_content:
+            return own
+        return versions.by_content.get(self.keys.of(path, span))
+
+    def spans_of_other_branches(self, path: Path) -> list[Span]:
+        """The spans for which `get` has to look at what the path's messages say."""
+        return [
+            Span(start, end)
+            for start, by_end in self._spans.items()
+            for end, versions in by_end.items()
+            if end <= len(path) and versions.by_content and path[end - 1].id not in versions.by_last_message
+        ]
 
     def find_all(self, path: Path, spans: Iterable[Span]) -> list[Summary]:
         """The summaries of those spans that have one."""
         found = (self.get(path, span) for span in spans)
         return [summary for summary in found if summary]
 
-    def cover(self, path: Path, spans: Iterable[Span], cut: int, limit: int) -> Cover:
+    def cover(self, path: Path, spans: Collection[Span], cut: int, limit: int) -> Cover:
         """The summaries of `spans` and on to the cut, merged toward `limit` tokens as far as those at hand allow."""
         found = self._fill_gaps(path, self.find_all(path, spans), cut)
         missing = gaps(found, cut)
-        while pairs := _next_merges(found, limit):
+        # A leaf that is carried on from the request before has stopped changing.
+        changing = {leaf.span for leaf in found if self._keeps_changing(leaf) and leaf.span not in spans}
+        while pairs := _next_merges(found, limit, changing):
             unmerged = [pair for pair in pairs if not self.get(path, pair.span)]
             if unmerged:
                 return Cover(found, missing, unmerged)
@@ -87,14 +122,16 @@ class SummaryTree:
         return Cover(found, missing, [])
 
     def reachable_cuts(self, path: Path, start: int) -> set[int]:
-        """The cuts past `start` that need no new summary of messages."""
+        """The cuts past `start` that need no new summary of messages, but for those that an edit has changed."""
         ends: set[int] = set()
         frontier = [start]
         while frontier:
             new = {summary.end for summary in self._starting_at(path, frontier.pop())} - ends
             ends |= new
             frontier += new
-        return ends
+        return ends | {
+            span.end for span in self.spans_of_other_branches(path) if span.start >= start and self.get(path, span)
+        }
 
     def _fill_gaps(self, path: Path, summaries: list[Summary], cut: int) -> list[Summary]:
         """Add the fewest summaries that fit into the gaps."""
@@ -111,8 +148,10 @@ class SummaryTree:
         return sorted(found)
 
     def _starting_at(self, path: Path, start: int) -> list[Summary]:
-        candidates = self._by_start.get(start, ())
-        return [summary for summary in candidates if starts_with(path, summary.end, summary.last_message)]
+        return self.find_all(path, [Span(start, end) for end in self._spans.get(start, ())])
+
+    def _keeps_changing(self, summary: Summary) -> bool:
+        return summary.depth == 0 and len(self._spans[summary.start][summary.end].by_content) > 1
 
 
 def gaps(summaries: Sequence[Summary], cut: int) -> list[Span]:
@@ -126,6 +165,14 @@ def gaps(summaries: Sequence[Summary], cut: int) -> list[Span]:
     if position < cut:
         found.append(Span(position, cut))
     return found
+
+
+def split_at_edits(gap: Span, edited: Collection[int]) -> list[Span]:
+    """Set the edited messages of a gap apart, so that the rest is not summarised again when they next change."""
+    edges = [index for index in range(gap.start + 1, gap.end) if (index in edited) != (index - 1 in edited)]
+    if len(edges) > 2 * _MOST_EDITS:
+        return [gap]
+    return [Span(start, end) for start, end in pairwise([gap.start, *edges, gap.end])]
 
 
 def leaves(path: Path, gap: Span, *, tokens: int, by_turn: bool) -> list[Span]:
@@ -149,10 +196,11 @@ def next_size(summaries: Sequence[Summary], limit: int) -> int:
     return max(limit // (_FEWEST_SLOTS + depth // 2), _SMALLEST_SUMMARY)
 
 
-def _next_merges(summaries: Sequence[Summary], limit: int) -> list[Pair]:
+def _next_merges(summaries: Sequence[Summary], limit: int, changing: Collection[Span]) -> list[Pair]:
     """The next round of merges, which can run side by side; none once the summaries fit."""
     excess = sum(summary.tokens + 1 for summary in summaries) - limit
     neighbours = [Pair(left, right) for left, right in pairwise(summaries) if left.end == right.start]
+    neighbours = [pair for pair in neighbours if not any(child.span in changing for child in pair)] or neighbours
     first_rank = min(map(_merge_rank, neighbours), default=None)
     chosen: list[Pair] = []
     for pair in neighbours:
