@@ -36,7 +36,7 @@ class MessageTree:
     _entry_bytes: int = 0
     _has_runs: bool = False
     _normal_forms: dict[tuple[str, bytes], bytes] = field(default_factory=dict)  # by protocol and payload
-    _entered_run: dict[bytes, Message] = field(default_factory=dict)  # the one that `get` expanded last
+    _entered_run: dict[bytes, Message] = field(default_factory=dict)  # the run that `get` walked into last
 
     @property
     def memory_bytes(self) -> int:
@@ -54,7 +54,8 @@ class MessageTree:
         if entry is None:
             return self._entered_run.get(message_id)
         messages = {message.id: message for message in self._expand(entry)}
-        self._entered_run.clear()
+        if message_id not in self._entered_run:  # otherwise two runs overlap here, and the walk may go on in either
+            self._entered_run.clear()
         self._entered_run.update(messages)
         return messages[message_id]
 
@@ -129,8 +130,19 @@ class MessageTree:
         for index, position in enumerate(unpack_positions(run.sources), run.start):
             source = self._log[position]
             assert isinstance(source, Message), "a run names only entries that hold their own text"
-            messages.append(replace(source, id=self._id_of(source, parent, run.protocol), parent=parent, index=index))
-            parent = messages[-1].id
+            message = Message(  # twice as quick as `replace`
+                id=self._id_of(source, parent, run.protocol),
+                parent=parent,
+                index=index,
+                role=source.role,
+                tokens=source.tokens,
+                estimated_tokens=source.estimated_tokens,
+                depends_on=source.depends_on,
+                payload=source.payload,
+                fingerprint=source.fingerprint,
+            )
+            messages.append(message)
+            parent = message.id
         # Other rows name the two ends. They must be found even if a later release reads a message otherwise.
         messages[0] = replace(messages[0], id=run.first)
         messages[-1] = replace(messages[-1], id=run.last)

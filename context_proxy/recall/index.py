@@ -28,6 +28,10 @@ class PassageIndex:
         return len(self._messages)
 
     @property
+    def message_count(self) -> int:
+        return len(self._message_ids)
+
+    @property
     def memory_bytes(self) -> int:
         return _ROW_BYTES * len(self._messages) + _PARTIAL_ROW_BYTES * len(self._partial)
 

@@ -38,6 +38,10 @@ class LexicalSearch:
         words = self._indexes[query.conversation]
         async with words.lock:
             missing = words.passages.unknown_tail(query.path, query.checkpoint.hidden_end)
+            if words.passages.message_count > 2 * len(missing) > query.checkpoint.hidden_end:
+                # Most of this path is new and most of the index is of other branches, as after early edits.
+                words.clear()
+                missing = list(query.path[: query.checkpoint.hidden_end])
             if missing:
                 await _add(words, missing, query.reader)
                 self._indexes.measure(query.conversation)

@@ -21,6 +21,7 @@ from context_proxy.summaries.content_keys import ContentKeys
 
 MOST_SINGLE_TURNS = 8  # in a longer gap, one call for each turn would keep the client waiting
 _MOST_EDITS = 3  # stretches in one gap; more would crowd the other summaries out, and each takes a call
+_SETTLED_AFTER = 16  # summaries, which is several compressions: a leaf that has not changed for so long merges as usual
 _FEWEST_SLOTS = 4  # summaries that fit side by side in the limit
 _SMALLEST_SUMMARY = 16
 _SUMMARY_BYTES = 800  # memory, besides the text
@@ -59,6 +60,7 @@ class _Versions:
 
     by_last_message: dict[bytes, Summary] = field(default_factory=dict)
     by_content: dict[bytes, Summary] = field(default_factory=dict)
+    latest: int = 0  # how many summaries the tree had when the last of these was added
 
 
 class SummaryTree:
@@ -67,6 +69,7 @@ class SummaryTree:
     def __init__(self, summaries: Iterable[Summary] = ()) -> None:
         self.keys = ContentKeys()
         self._spans: dict[int, dict[int, _Versions]] = {}  # by start, and then by end
+        self._count = 0
         self._summary_bytes = 0
         for summary in summaries:
             self.add(summary)
@@ -81,6 +84,8 @@ class SummaryTree:
         if summary.last_message not in versions.by_last_message:
             first = versions.by_content.setdefault(summary.content_key, summary) if summary.content_key else summary
             versions.by_last_message[summary.last_message] = first
+            self._count += 1
+            versions.latest = self._count
             self._summary_bytes += _SUMMARY_BYTES + len(summary.text)
 
     def get(self, path: Path, span: Span) -> Summary | None:
@@ -106,12 +111,11 @@ class SummaryTree:
         found = (self.get(path, span) for span in spans)
         return [summary for summary in found if summary]
 
-    def cover(self, path: Path, spans: Collection[Span], cut: int, limit: int) -> Cover:
+    def cover(self, path: Path, spans: Iterable[Span], cut: int, limit: int) -> Cover:
         """The summaries of `spans` and on to the cut, merged toward `limit` tokens as far as those at hand allow."""
         found = self._fill_gaps(path, self.find_all(path, spans), cut)
         missing = gaps(found, cut)
-        # A leaf that is carried on from the request before has stopped changing.
-        changing = {leaf.span for leaf in found if self._keeps_changing(leaf) and leaf.span not in spans}
+        changing = {leaf.span for leaf in found if self._keeps_changing(leaf)}
         while pairs := _next_merges(found, limit, changing):
             unmerged = [pair for pair in pairs if not self.get(path, pair.span)]
             if unmerged:
@@ -151,7 +155,8 @@ class SummaryTree:
         return self.find_all(path, [Span(start, end) for end in self._spans.get(start, ())])
 
     def _keeps_changing(self, summary: Summary) -> bool:
-        return summary.depth == 0 and len(self._spans[summary.start][summary.end].by_content) > 1
+        versions = self._spans[summary.start][summary.end]
+        return summary.depth == 0 and len(versions.by_content) > 1 and self._count - versions.latest < _SETTLED_AFTER
 
 
 def gaps(summaries: Sequence[Summary], cut: int) -> list[Span]:

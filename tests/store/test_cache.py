@@ -7,7 +7,8 @@ import tracemalloc
 
 import pytest
 
-from tests.support.clients import assistant, user
+from context_proxy.history.conversation import ConversationKey
+from tests.support.clients import assistant, turns, user
 
 
 def picture(seed):
@@ -33,3 +34,12 @@ def test_conversations_stay_in_memory_up_to_cache_mb(start, provider, cache_mb, 
     assert least_mb < held / 2**20 < most_mb
     rig.client("talk-0").send([user("What is it?")])
     assert provider.last.body["messages"] == [picture(0), assistant("Understood."), user("What is it?")]
+
+
+def test_a_folded_conversation_whose_first_message_keeps_changing_takes_memory_in_step_with_its_text(start):
+    rig, sizes = start(), []
+    for length in range(40, 80):
+        rig.client(history="full").send([user(f"Turn {length}."), *turns(length)[1:], user("Go on.")])
+        rig.settle()
+        sizes.append(rig.engine.cache.peek(ConversationKey(rig.conversations()[0]["tenant"], "talk")).memory_bytes)
+    assert max(sizes[-5:]) < 2.5 * max(sizes[:5])
