@@ -7,8 +7,11 @@ left out.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
+from operator import attrgetter
 
-from context_proxy.history.content import Kind, Role
+from context_proxy.history.anchors import brought_anchor, is_distinctive, outline_anchor, relayed_anchor
+from context_proxy.history.content import RESULT_ROLES, Kind, Role
 from context_proxy.history.conversation import ClientStyle, Conversation, SystemPrompt, anchor_id
 from context_proxy.history.messages import Message, MessageReader, Path, contains, message_id, starts_with, unknown_tail
 from context_proxy.history.records import RequestRecord
@@ -21,6 +24,7 @@ from context_proxy.text import jsonio
 _TITLE_CHARACTERS = 120
 _TITLE_MESSAGES = 8  # the title is the first user message among these
 _LARGEST_TITLE_SOURCE = 32_000  # bytes; it is read at every turn
+_MOST_BROUGHT = 256  # replies of a first request that are anchored; an app's examples come first
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +43,7 @@ class Addition:
     request: RequestRecord | None = None
     response_refs: Sequence[ResponseRef] = ()
     ended_lease: LeaseId | None = None
+    reply_anchors: Sequence[bytes] = ()
 
     def update_for(self, conversation: Conversation) -> Update | None:
         """None if it is stored already, as when the store's answer to a commit was lost."""
@@ -67,8 +72,8 @@ class Addition:
             messages=new_messages,
             system_prompt=self.system_prompt,
             request=self.request,
-            new_anchors=self._anchors(self._ends_of(path)) if path else (),
-            old_anchors=self._anchors(_passed_head(conversation, path)),
+            new_anchors=[*self._end_anchors(path), *self.reply_anchors],
+            old_anchors=self._passed_anchors(conversation, path),
             response_refs=self.response_refs,
             ended_lease=self.ended_lease,
         )
@@ -87,15 +92,28 @@ class Addition:
         by_id = {message.id: message for message in [*new_messages, *unknown_tail(moved, conversation.messages)]}
         return moved, list(by_id.values())
 
-    def _anchors(self, message_ids: list[bytes]) -> list[bytes]:
-        if not self.found_by_content:
+    def _end_anchors(self, path: Path) -> list[bytes]:
+        if not self.found_by_content or not path:
             return []
-        return [anchor_id(end, self.user) for end in message_ids]
+        return [*(anchor_id(end, self.user) for end in self._ends_of(path)), *self._outline(path)]
+
+    def _passed_anchors(self, conversation: Conversation, path: Path) -> list[bytes]:
+        """Those of the old end of the newest branch, if the path runs on past it."""
+        branch = conversation.branch
+        if not self.found_by_content or not branch or not contains(path, branch[-1]):
+            return []
+        return [anchor_id(branch[-1].id, self.user), *self._outline(branch)]
+
+    def _outline(self, path: Path) -> list[bytes]:
+        """Only a path with tool results can come back pruned."""
+        if set(RESULT_ROLES).isdisjoint(map(attrgetter("role"), path)):
+            return []
+        return [outline_anchor(path[0].id, path[-1].index, self.reader.content(path[-1]).normal_form(), self.user)]
 
     def _ends_of(self, path: Path) -> list[bytes]:
         """The ID of the last message, and the ID that it gets from a client which drops the reply's reasoning items."""
         reply = path[self.request.length :] if self.request else ()
-        if len(reply) < 2 or not self.found_by_content:
+        if len(reply) < 2:
             return [path[-1].id]
         bare_end = reply[0].parent
         for content in map(self.reader.content, reply):
@@ -116,9 +134,18 @@ def response_refs(reply: Reply, messages: Path, request: RequestRecord) -> list[
     return refs
 
 
-def _passed_head(conversation: Conversation, path: Path) -> list[bytes]:
-    """The old end of the newest branch, if the path runs on past it."""
-    return [head.id for head in conversation.branch[-1:] if contains(path, head)]
+def reply_anchors(reader: MessageReader, reply: Path, *, brought: Path, user: str | None) -> list[bytes]:
+    """`reply` was relayed in this turn. `brought` is the history, if it is the conversation's first."""
+
+    def distinctive(messages: Path) -> list[bytes]:
+        replies = islice((message for message in messages if message.role is Role.ASSISTANT), _MOST_BROUGHT)
+        contents = map(reader.content, replies)
+        return [content.normal_form() for content in contents if is_distinctive(content, reader.count)]
+
+    return [
+        *(relayed_anchor(form, user) for form in distinctive(reply)),
+        *(brought_anchor(form, user) for form in distinctive(brought)),
+    ]
 
 
 def _title(branch: Path, reader: MessageReader) -> str:

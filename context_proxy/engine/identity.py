@@ -1,18 +1,27 @@
 """Which conversation a request belongs to, when it has no ID that was meant for the proxy.
 
-Many clients already send an ID of their own. Failing that, the conversation is found by its content: the store keeps an
-*anchor* for the last message of each branch, and a request that holds an anchored message continues that conversation.
+Many clients already send an ID of their own. Failing that, the conversation is found by its content, through *anchors*
+in the store. A request continues a conversation if it extends one of its branches, or if it holds a reply that was
+relayed there, is long enough to be distinctive, and is in no other conversation.
 """
 
 import secrets
 from collections.abc import Mapping
+from functools import partial
+from itertools import islice
 
 from cachetools import LRUCache
 
 from context_proxy.concurrency.threads import run_sized
+from context_proxy.history.anchors import brought_anchor, is_distinctive, outline_anchor, relayed_anchor
+from context_proxy.history.content import Role
 from context_proxy.history.conversation import GENERATED_PREFIX, ConversationKey, anchor_id
 from context_proxy.history.incoming import IncomingMessages
+from context_proxy.history.matching import follow, identical_prefix
+from context_proxy.history.messages import message_id, root_id
+from context_proxy.history.pruning import has_placeholder
 from context_proxy.history.resolving import HistoryMode
+from context_proxy.history.seams import superseded_in
 from context_proxy.limits import is_name
 from context_proxy.providers.upstream import Caller
 from context_proxy.store.cache import ConversationCache
@@ -29,6 +38,8 @@ _SUBAGENT_HEADER = "x-claude-code-agent-id"
 
 _MOST_HINTS = 20_000
 _MOST_NEW_MESSAGES = 64  # in a request that is found by a hint
+_MOST_REPLIES = 32  # of a request, latest first, that are looked up
+_MOST_OUTLINED = 4  # conversations with the same outline that are loaded and compared
 
 
 def name_and_mode(
@@ -61,35 +72,85 @@ class ConversationFinder:
         self._cache = cache
         self._hints: LRUCache[int, str] = LRUCache(_MOST_HINTS)
 
-    async def find(self, caller: Caller, incoming: IncomingMessages, body_bytes: int) -> str | None:
-        hinted = self._hinted(caller, incoming)
+    async def find(self, caller: Caller, incoming: IncomingMessages, mode: HistoryMode, body_bytes: int) -> str | None:
+        """The cheap ways come first: those after the second read the whole history."""
+        hinted = self._hinted(caller, incoming, mode)
         if hinted or len(incoming) < 2:  # a lone message holds no reply, and nothing that could have been folded
             return hinted
 
-        def anchors_latest_first() -> list[bytes]:
-            return [anchor_id(message_id, caller.user) for message_id in reversed(incoming.ids())]
+        last_reply = await run_sized(lambda: _replies(incoming, most=1), json_bytes=body_bytes)
+        name = await self._by_reply(caller, incoming, last_reply, body_bytes)
+        if name:
+            return name
 
-        anchors = await run_sized(anchors_latest_first, messages_read=len(incoming), text_bytes=body_bytes)
-        return await self._store.find(caller.tenant, anchors)
+        def read_all() -> tuple[list[bytes], list[int], bool]:
+            ends = [anchor_id(end, caller.user) for end in reversed(incoming.ids())]
+            is_pruned = any(map(has_placeholder, map(incoming.content, range(len(incoming)))))
+            return ends, _replies(incoming, most=_MOST_REPLIES), is_pruned
+
+        ends, replies, is_pruned = await run_sized(read_all, messages_read=len(incoming), text_bytes=body_bytes)
+        if is_pruned and mode is not HistoryMode.FULL:
+            name = await self._by_outline(caller, incoming, replies, body_bytes)
+        name = name or await self._store.find(caller.tenant, ends)
+        return name or await self._by_reply(caller, incoming, replies[1:], body_bytes)
 
     def remember(self, caller: Caller, incoming: IncomingMessages, name: str) -> None:
         if incoming:
             self._hints[_hint(caller, incoming, len(incoming))] = name
 
-    def _hinted(self, caller: Caller, incoming: IncomingMessages) -> str | None:
+    def _hinted(self, caller: Caller, incoming: IncomingMessages, mode: HistoryMode) -> str | None:
         for length in range(len(incoming) - 1, max(0, len(incoming) - _MOST_NEW_MESSAGES), -1):
             name = self._hints.get(_hint(caller, incoming, length))
-            if name and self._extends(ConversationKey(caller.tenant, name), incoming, length):
+            if name and self._extends(ConversationKey(caller.tenant, name), incoming, mode, length):
                 return name
         return None
 
-    def _extends(self, key: ConversationKey, incoming: IncomingMessages, hinted_length: int) -> bool:
+    def _extends(self, key: ConversationKey, incoming: IncomingMessages, mode: HistoryMode, hinted_length: int) -> bool:
         """Whether the request holds all of that conversation's newest branch."""
-        branch = self._cache.peek(key).snapshot.branch_as_sent
+        snapshot = self._cache.peek(key).snapshot
+        branch = snapshot.branch_as_sent[superseded_in(snapshot.branch, snapshot.seams) :]
         if not hinted_length <= len(branch) <= len(incoming):
             return False
-        respelt = range(incoming.identical_prefix(branch), len(branch))
-        return len(respelt) <= _MOST_NEW_MESSAGES and all(incoming.match(index, branch[index]) for index in respelt)
+        respelt = range(identical_prefix(snapshot, incoming), len(branch))
+        matches = (incoming.match(index, branch[index], allow_pruned=mode is not HistoryMode.FULL) for index in respelt)
+        return len(respelt) <= _MOST_NEW_MESSAGES and all(matches)
+
+    async def _by_reply(
+        self, caller: Caller, incoming: IncomingMessages, replies: list[int], body_bytes: int
+    ) -> str | None:
+        """The conversation of the first of these replies that was relayed in one, and is in no other."""
+
+        def anchor_pairs() -> list[tuple[bytes, bytes]]:
+            distinctive = (index for index in replies if is_distinctive(incoming.content(index), incoming.reader.count))
+            forms = map(incoming.normal_form, distinctive)
+            return [(relayed_anchor(form, caller.user), brought_anchor(form, caller.user)) for form in forms]
+
+        pairs = await run_sized(anchor_pairs, messages_read=len(replies), json_bytes=body_bytes)
+        for relayed, brought in pairs:
+            names = await self._store.anchored(caller.tenant, relayed, limit=2)
+            if len(names) == 1 and not await self._store.anchored(caller.tenant, brought, limit=1):
+                return names[0]
+        return None
+
+    async def _by_outline(
+        self, caller: Caller, incoming: IncomingMessages, replies: list[int], body_bytes: int
+    ) -> str | None:
+        """The conversation with a branch that the request extends, but for the results that it has pruned."""
+        first_id = message_id(root_id(incoming.reader.protocol), incoming.content(0))
+        for index in replies:
+            anchor = outline_anchor(first_id, index, incoming.normal_form(index), caller.user)
+            for name in await self._store.anchored(caller.tenant, anchor, limit=_MOST_OUTLINED):
+                snapshot = (await self._cache.open(ConversationKey(caller.tenant, name))).snapshot
+                follow_request = partial(follow, snapshot, incoming, ())
+                if len(await run_sized(follow_request, messages_read=len(incoming), text_bytes=body_bytes)) > index:
+                    return name
+        return None
+
+
+def _replies(incoming: IncomingMessages, *, most: int) -> list[int]:
+    """The indexes of the request's last replies, latest first."""
+    recent = islice(reversed(range(len(incoming))), most * _MOST_NEW_MESSAGES)
+    return list(islice((index for index in recent if incoming.content(index).role is Role.ASSISTANT), most))
 
 
 def _hint(caller: Caller, incoming: IncomingMessages, length: int) -> int:

@@ -12,6 +12,7 @@ from context_proxy.errors import ProxyError, StoreError, invalid
 from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import ClientStyle, ConversationKey
 from context_proxy.history.incoming import IncomingMessages
+from context_proxy.history.matching import identical_prefix
 from context_proxy.history.messages import MessageReader
 from context_proxy.history.resolving import HistoryMode, resolve_after, resolve_history
 from context_proxy.store.cache import CachedConversation, ConversationCache
@@ -68,7 +69,7 @@ class Intake:
         if asked.mode is HistoryMode.APPEND:
             return new_name()
         try:
-            return await self._finder.find(asked.caller, incoming, asked.body_bytes) or new_name()
+            return await self._finder.find(asked.caller, incoming, asked.mode, asked.body_bytes) or new_name()
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Request {asked.id} counts as new.")
             return new_name()
@@ -99,7 +100,7 @@ class Intake:
             conversation, failure = self._cache.peek(key), error
 
         snapshot = conversation.snapshot
-        identical = 0 if asked.mode is HistoryMode.APPEND else incoming.identical_prefix(snapshot.branch_as_sent)
+        identical = 0 if asked.mode is HistoryMode.APPEND else identical_prefix(snapshot, incoming)
         history = await run_sized(
             lambda: resolve_history(snapshot, incoming, asked.mode, identical),
             messages_read=len(incoming) - identical,
@@ -111,7 +112,7 @@ class Intake:
             self._finder.remember(asked.caller, incoming, key.name)
 
         system_messages = asked.request.system_messages
-        if history.restored:
+        if history.restored > history.superseded:  # a client that has only compacted sends all that it means to
             system_messages = asked.adapter.inherit(system_messages, snapshot.system_prompt.messages())
         turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
         return Admitted(turn, conversation, lease=lease, store_failure=failure)

@@ -5,12 +5,12 @@ import time
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine import ledger
-from context_proxy.engine.committing import Addition, response_refs
+from context_proxy.engine.committing import Addition, reply_anchors, response_refs
 from context_proxy.engine.intake import Admitted
 from context_proxy.engine.preparing import Preparer
 from context_proxy.engine.turn import Plan
 from context_proxy.errors import StoreError
-from context_proxy.history.messages import last_id
+from context_proxy.history.messages import Path, last_id
 from context_proxy.history.records import RequestRecord
 from context_proxy.history.resolving import Case
 from context_proxy.protocols.adapter import Reply
@@ -112,11 +112,23 @@ class OpenTurn:
             request=record,
             response_refs=response_refs(reply, path[len(turn.path) :], record) if turn.request.retrievable else (),
             ended_lease=self._lease.id if self._lease and self._lease.held else None,
+            reply_anchors=await self._reply_anchors(path[len(turn.path) :], reply_bytes),
         )
         written = await self._conversation.commit(addition.update_for)
         if written and self._lease:
             self._lease.let_go()
         self._preparer.work_ahead(turn, self._conversation, plan, path)
+
+    async def _reply_anchors(self, reply: Path, reply_bytes: int) -> list[bytes]:
+        turn = self.resolved
+        if not self._conversation.key.found_by_content:
+            return []
+        brought = () if turn.snapshot.branch else turn.path
+        return await run_sized(
+            lambda: reply_anchors(turn.reader, reply, brought=brought, user=turn.asked.caller.user),
+            messages_read=len(brought),
+            json_bytes=reply_bytes + (turn.asked.body_bytes if brought else 0),
+        )
 
     def _go_on_without_the_store(self, error: StoreError) -> None:
         if STORE_UNAVAILABLE not in self.warnings:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from context_proxy.history.messages import Message, Path, contains, digest, starts_with
 from context_proxy.history.records import RequestRecord, Summary
+from context_proxy.history.seams import Seam, seams_among
 from context_proxy.history.tree import Entry, MessageTree
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -94,6 +95,7 @@ class Conversation:
     # The same messages, with the fingerprints and counts of their latest sending. A client that spells a message in its
     # own way goes on doing so, and this spares the next turn from reading that message again.
     branch_as_sent: tuple[Message, ...] = ()
+    seams: tuple[Seam, ...] = ()  # of the client's own compactions, on every branch
     summaries: tuple[Summary, ...] = ()
     recent_requests: tuple[RequestRecord, ...] = ()
     head_request: RequestRecord | None = None  # the one that ends the newest branch, however many side requests follow
@@ -116,6 +118,7 @@ class Conversation:
             messages=messages,
             branch=messages.path_to(head, along=self.branch),
             branch_as_sent=tuple(branch_as_sent),
+            seams=self.seams + seams_among(changes.messages),
             summaries=self.summaries + tuple(changes.summaries),
             recent_requests=(*self.recent_requests, *changes.requests)[-RECENT_REQUESTS:],
             head_request=head_requests[-1] if head_requests else self.head_request,

@@ -6,12 +6,14 @@ message with an unknown fingerprint is read.
 """
 
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, islice
 from operator import attrgetter, ne
 
 from context_proxy.errors import invalid
 from context_proxy.history.content import Content, Role
 from context_proxy.history.messages import Message, MessageReader, Path, message_id, root_id
+from context_proxy.history.pruning import PrunedMessage, has_placeholder, unpruned, with_results_of
+from context_proxy.history.seams import has_normal_form
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -26,6 +28,7 @@ class IncomingMessages:
         self._field = field
         self._offset = offset
         self._contents: dict[int, Content] = {}
+        self._normal_forms: dict[int, bytes] = {}
 
     def __len__(self) -> int:
         return len(self.items)
@@ -39,6 +42,11 @@ class IncomingMessages:
                 raise invalid(f"{self._field}[{index + self._offset}]", f"is not a valid message: {error}") from None
         return self._contents[index]
 
+    def normal_form(self, index: int) -> bytes:
+        if index not in self._normal_forms:
+            self._normal_forms[index] = self.content(index).normal_form()
+        return self._normal_forms[index]
+
     def has_reply(self) -> bool:
         return any(self.content(index).role is Role.ASSISTANT for index in range(len(self)))
 
@@ -51,25 +59,30 @@ class IncomingMessages:
             ids.append(parent)
         return ids
 
-    def identical_prefix(self, path: Path) -> int:
-        """How many messages are byte for byte those of the path. It is a steady turn's main cost, so it loops in C."""
+    def identical_prefix(self, path: Path, start: int = 0) -> int:
+        """How many messages are byte for byte the path's from `start`. A steady turn's main cost, so it loops in C."""
         if not path or path[0].parent != root_id(self.reader.protocol):
             return 0
-        differs = map(ne, self.fingerprints, map(attrgetter("fingerprint"), path))
-        return next(compress(range(len(self)), differs), min(len(self), len(path)))
+        differs = map(ne, self.fingerprints, map(attrgetter("fingerprint"), islice(path, start, None)))
+        return next(compress(range(len(self)), differs), min(len(self), len(path) - start))
 
-    def match(self, index: int, known: Message) -> Message | None:
+    def match(self, index: int, known: Message, *, allow_pruned: bool = True) -> Message | None:
         """The known message as this request sends it, or None if the request has another one there.
 
         Two sendings of one message may differ in size, as when a client drops its thinking. The known one is never
         changed: the result is a copy that is counted as it was sent this time.
         """
         fingerprint = self.fingerprints[index]
+        if allow_pruned and fingerprint == known.fingerprint:
+            return known
+        known = unpruned(known)
         if fingerprint == known.fingerprint:
             return known
         content = self.content(index)
-        if message_id(known.parent, content) != known.id:
+        if content.role is not known.role:
             return None
+        if not has_normal_form(known, self.normal_form(index)):
+            return self._as_pruned(index, known) if allow_pruned else None
         stored = self.reader.content(known)
         counted_from_payload = known.fingerprint == hash(known.payload)
         if counted_from_payload and content == stored:
@@ -89,3 +102,17 @@ class IncomingMessages:
         for index in range(len(path) - restored, len(self)):
             whole.append(self.reader.new_message(whole, self.items[index], self.content(index)))
         return tuple(whole)
+
+    def _as_pruned(self, index: int, known: Message) -> Message | None:
+        content = self.content(index)
+        if not has_placeholder(content):
+            return None
+        if not has_normal_form(known, with_results_of(self.reader.content(known), content).normal_form()):
+            return None
+        return PrunedMessage.of(
+            known,
+            fingerprint=self.fingerprints[index],
+            tokens=content.tokens(self.reader.count),
+            estimated_tokens=content.estimated_tokens(),
+            payload=jsonio.compact(self.items[index]),
+        )

@@ -1,8 +1,9 @@
 """Works out a request's whole history, from its messages and the stored conversation.
 
 Clients send history in three ways: all of it, only the new messages, or a window that drops the oldest. They also edit,
-regenerate, and send side requests under a chat's ID. A request does not say which it is doing, so it is compared with
-what is stored. `_Resolver.resolve` tries one case after another, and the first that applies decides:
+regenerate, prune old tool results, start again from a summary, and send side requests under a chat's ID. A request does
+not say which it is doing, so it is compared with what is stored. `_Resolver.resolve` tries one case after another, and
+the first that applies decides:
 
 - the request's whole path, with any messages restored from the store;
 - whether that path becomes the newest branch, which is what a later turn appends to and what an export holds;
@@ -11,15 +12,18 @@ what is stored. `_Resolver.resolve` tries one case after another, and the first 
 docs/conversations.md gives the same rules for users.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from context_proxy.errors import ProxyError
+from context_proxy.history.compaction import find_compaction, replaced_branch
 from context_proxy.history.content import USER_ROLES, Role
 from context_proxy.history.conversation import ClientStyle, Conversation
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.matching import Window, find_window, follow
+from context_proxy.history.matching import Window, find_window, follow, follow_seam
 from context_proxy.history.messages import Message, Path, contains, starts_with
+from context_proxy.history.pruning import pruned_indexes, unpruned
+from context_proxy.history.seams import summary_id, superseded_in
 
 # More lone messages than this were turns of a client that appends, and not takes of the first message.
 _MOST_EDITS = 4
@@ -42,6 +46,7 @@ class Case(Enum):
     SIDE_REQUEST = "a lone request, such as for a title, from a client that resends its history"
     RESENT = "a whole history that continues or edits the newest branch"
     WINDOW = "a history without its oldest messages, which are restored"
+    COMPACTED = "a history that starts from the client's own summary of a stored branch"
     OWN_BRANCH = "a whole history that starts differently from the newest branch"
 
 
@@ -58,7 +63,12 @@ class ResolvedHistory:
     @property
     def unpruned_path(self) -> tuple[Message, ...]:
         """The path with the stored text in the place of each placeholder, for summaries and recall."""
-        return self.path
+        if not self.pruned:
+            return self.path
+        path = list(self.path)
+        for index in self.pruned:
+            path[index] = unpruned(path[index])
+        return tuple(path)
 
     @property
     def needs_store(self) -> bool:
@@ -69,17 +79,18 @@ class ResolvedHistory:
 def resolve_history(
     conversation: Conversation, incoming: IncomingMessages, mode: HistoryMode, identical: int
 ) -> ResolvedHistory:
-    """`identical` is `incoming.identical_prefix(conversation.branch_as_sent)`, which the caller has at hand."""
+    """`identical` is `identical_prefix(conversation, incoming)`, which the caller has at hand."""
     if mode is HistoryMode.APPEND:
         return _append(conversation, incoming, conversation.state.client_style)
-    return _Resolver(conversation, incoming, mode, identical).resolve()
+    history = _Resolver(conversation, incoming, mode, identical).resolve()
+    pruned = pruned_indexes(history.path)
+    return replace(history, pruned=pruned) if pruned else history
 
 
 def resolve_after(conversation: Conversation, incoming: IncomingMessages, message_id: bytes) -> ResolvedHistory:
     """New messages that name the one they follow."""
     stored = conversation.path_to(message_id)
-    path = incoming.complete(stored, restored=len(stored))
-    return ResolvedHistory(Case.FOLLOWS_RESPONSE, path, conversation.state.client_style, restored=len(stored))
+    return _after(conversation, incoming, stored, Case.FOLLOWS_RESPONSE, conversation.state.client_style)
 
 
 def _append(conversation: Conversation, incoming: IncomingMessages, client_style: ClientStyle) -> ResolvedHistory:
@@ -92,8 +103,15 @@ def _append(conversation: Conversation, incoming: IncomingMessages, client_style
             f"This conversation is held in the '{held_in}' protocol, so '{sent_in}' messages cannot be appended. "
             "Send the whole history, or use a new ID.",
         )
-    path = incoming.complete(branch, restored=len(branch))
-    return ResolvedHistory(Case.APPENDED, path, client_style, restored=len(branch))
+    return _after(conversation, incoming, branch, Case.APPENDED, client_style)
+
+
+def _after(
+    conversation: Conversation, incoming: IncomingMessages, stored: Path, case: Case, client_style: ClientStyle
+) -> ResolvedHistory:
+    path = incoming.complete(stored, restored=len(stored))
+    superseded = superseded_in(stored, conversation.seams)
+    return ResolvedHistory(case, path, client_style, restored=len(stored), superseded=superseded)
 
 
 def _has_reply(messages: Path) -> bool:
@@ -110,15 +128,70 @@ class _Resolver:
         self._style = conversation.state.client_style
         # A branch in another protocol has nothing in common with this request.
         self._newest = conversation.branch if conversation.state.protocol == incoming.reader.protocol else ()
+        self._identical = identical
         # The request's first messages, as far as they are stored on any branch.
-        self._stored = follow(conversation, incoming, conversation.branch_as_sent[:identical])
+        self._stored = self._follow_from_the_root()
         self._has_stored_reply = _has_reply(self._stored)
         self._has_same_start = bool(self._stored) and contains(self._newest, self._stored[0])
 
     def resolve(self) -> ResolvedHistory:
-        if not self._has_stored_reply and not self._incoming.has_reply():
-            return self._opening() or self._appended_on_a_guess() or self._side_request()
-        return self._first_history() or self._continued() or self._window() or self._edited() or self._own_branch()
+        return self._after_a_compaction() or (self._with_a_reply() if self._holds_a_reply() else self._with_no_reply())
+
+    def _with_no_reply(self) -> ResolvedHistory:
+        return self._opening() or self._appended_on_a_guess() or self._compacted() or self._side_request()
+
+    def _with_a_reply(self) -> ResolvedHistory:
+        return (
+            self._first_history()
+            or self._continued()
+            or self._window()
+            or self._compacted()
+            or self._edited()
+            or self._own_branch()
+        )
+
+    # The client's own compaction, whose requests may hold a reply or not.
+
+    def _after_a_compaction(self) -> ResolvedHistory | None:
+        """It opens as a stored compaction does, up to and including the summary."""
+        if self._mode is HistoryMode.FULL or not self._conversation.seams:
+            return None
+        found = follow_seam(self._conversation, self._incoming, self._identical)
+        if found is None:
+            return None
+        seam, stored = found
+        goes_on = _has_reply(stored[seam.start :])
+        # A client may keep its first summary, and put the second after it.
+        again = None if goes_on else self._compacted(known=len(stored) - seam.start)
+        if again:
+            return again
+        chat_has_waited = starts_with(stored, seam.start, self._conversation.state.head)
+        becomes_head = contains(self._newest, seam.summary) or (goes_on and (chat_has_waited or self._person_is_last()))
+        return self._superseding(stored, seam.start, becomes_head=becomes_head)
+
+    def _compacted(self, known: int = 0) -> ResolvedHistory | None:
+        """The first request after a compaction. `known` of its messages are those of an earlier one."""
+        if self._has_stored_reply or not self._newest:
+            return None
+        compaction = find_compaction(self._conversation, self._incoming, max(known, len(self._stored)))
+        if compaction is None:
+            return None
+        old, incoming = replaced_branch(self._conversation), self._incoming
+        path = list(old)
+        for index in range(compaction.offset + 1):
+            path.append(incoming.reader.new_message(path, incoming.items[index], incoming.content(index)))
+        path[-1] = replace(path[-1], id=summary_id(path[-1].id, compaction.offset))
+        return self._superseding(path, len(old), becomes_head=compaction.is_certain)
+
+    def _superseding(self, start: Path, superseded: int, *, becomes_head: bool) -> ResolvedHistory:
+        return ResolvedHistory(
+            Case.COMPACTED,
+            self._incoming.complete(start, restored=superseded),
+            ClientStyle.RESENDS,
+            restored=superseded,
+            becomes_head=becomes_head,
+            superseded=superseded,
+        )
 
     # Requests that hold no reply.
 
@@ -155,9 +228,10 @@ class _Resolver:
 
     def _window(self) -> ResolvedHistory | None:
         continues_another_branch = self._has_stored_reply and not self._has_same_start
-        if self._mode is not HistoryMode.AUTO or continues_another_branch:
+        if continues_another_branch:
             return None
-        window = find_window(self._conversation, self._incoming)
+        longer_than = len(self._stored) if self._has_same_start else 0
+        window = find_window(self._conversation, self._incoming, longer_than=longer_than)
         if window is None:
             return None
         # A window may happen to open on the words of the first message. It is told from an edit by running on to the
@@ -173,7 +247,9 @@ class _Resolver:
         # A client that appends may repeat the last reply's tool calls beside their results. That is no resent history.
         resends = any(message.role is Role.USER for message in window.run)
         style = ClientStyle.RESENDS if resends else self._style
-        return ResolvedHistory(Case.WINDOW, self._incoming.complete(stored, restored), style, restored=restored)
+        path = self._incoming.complete(stored, restored)
+        seams = [seam for seam in self._conversation.seams if seam.start <= restored]
+        return ResolvedHistory(Case.WINDOW, path, style, restored=restored, superseded=superseded_in(path, seams))
 
     def _edited(self) -> ResolvedHistory | None:
         """It starts like the newest branch and then parts from it: an edit, a deletion or a regeneration."""
@@ -181,12 +257,26 @@ class _Resolver:
 
     def _own_branch(self) -> ResolvedHistory:
         """It becomes the newest only once a person goes on with it, which an agent's side task never shows."""
-        ends_with_a_person = self._incoming.content(len(self._incoming) - 1).role in USER_ROLES
         client_resends = self._mode is HistoryMode.IMPLIED or self._style is ClientStyle.RESENDS
-        goes_on = self._has_stored_reply and ends_with_a_person and client_resends
+        goes_on = self._has_stored_reply and self._person_is_last() and client_resends
         return self._whole(Case.OWN_BRANCH, self._style, becomes_head=goes_on or self._holds_the_newest_reply())
 
     # What the cases ask.
+
+    def _follow_from_the_root(self) -> list[Message]:
+        branch, identical = self._conversation.branch_as_sent, self._identical
+        if superseded_in(branch, self._conversation.seams):
+            identical = self._incoming.identical_prefix(branch)  # the caller's count starts at the seam
+        allow_pruned = self._mode is not HistoryMode.FULL
+        if not allow_pruned:
+            identical = min((identical, *pruned_indexes(branch)))
+        return follow(self._conversation, self._incoming, branch[:identical], allow_pruned=allow_pruned)
+
+    def _holds_a_reply(self) -> bool:
+        return self._has_stored_reply or self._incoming.has_reply()
+
+    def _person_is_last(self) -> bool:
+        return self._incoming.content(len(self._incoming) - 1).role in USER_ROLES
 
     def _whole(self, case: Case, style: ClientStyle, *, becomes_head: bool = True) -> ResolvedHistory:
         return ResolvedHistory(case, self._incoming.complete(self._stored), style, becomes_head=becomes_head)

@@ -41,10 +41,16 @@ RESULT_AS_USER = re.compile(
 # What a reply must hold for a message in such plain words to count as a result.
 TEXT_CALL = re.compile(r"^\s*Action\b.*:|</[\w.-]+>\s*\Z|```\s*\Z", re.MULTILINE)
 
-# The whole text of an old tool result that a client has pruned.
+# The whole text of an old tool result that a client has pruned: one short line in brackets, which says that it was done
+# to save room. "[redacted]", "[removed]" and the like are left out. Whoever writes those wants the text gone.
 PRUNED_RESULT = re.compile(
-    r"\[cleared\]"  # LangChain
-    r"|\[Old tool result content cleared\]"  # Claude Code, OpenCode, OpenClaw
+    r"\[(?=[^\[\]\n]{1,120}\]\Z)(?!.*(?:redact|secret|sensitive|priva|confidential|credential|policy|user))(?:"
+    r"(?:cleared|pruned|compacted|elided)\]"  # LangChain
+    # Claude Code, OpenCode and OpenClaw have "[Old tool result content cleared]".
+    r"|(?=.*\b(?:tool|results?|outputs?)\b)(?=.*\b(?:cleared|pruned|compacted|elided)\b).*"
+    r"|(?=.*\b(?:cleared|pruned|removed|omitted|truncated)\b).*\b(?:save|free) (?:up )?(?:context|space|tokens)\b.*"
+    r")\Z",
+    re.IGNORECASE,
 )
 
 # A client's request for a summary, with which it will start its history again.

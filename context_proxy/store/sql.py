@@ -107,6 +107,12 @@ class SqlStore(Driver):
         """The name of the oldest conversation that has the first of these anchors that any has."""
         return await self.run(partial(_find, tenant, anchors), Access.READ, light=len(anchors) <= _LIGHT_ROWS)
 
+    @operation(Access.READ, light=True)
+    def anchored(self, tenant: str, anchor: bytes, *, limit: int) -> Script[list[str]]:
+        """The names of some conversations that have this anchor."""
+        rows = yield Query(f"SELECT c.name FROM cp_anchors {_OF_TENANT} AND node = ? LIMIT ?", (tenant, anchor, limit))
+        return [str(name) for (name,) in rows]
+
     # Reading and removing conversations.
 
     @operation(Access.READ)

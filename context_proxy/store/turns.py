@@ -20,6 +20,7 @@ from context_proxy.store.rows import Commit, LeaseId
 from context_proxy.store.scripts import Query, Script
 
 _GONE = Changes(ConversationState())
+_ADD_ANCHOR = "INSERT INTO cp_anchors (conversation, node) VALUES (?, ?) ON CONFLICT DO NOTHING"
 
 
 def read_state(key: ConversationKey) -> Script[ConversationState]:
@@ -91,10 +92,11 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
             "INSERT INTO cp_preambles (conversation, id, payload) VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
             (uid, system_id, commit.system_prompt.payload),
         )
-    for anchor in commit.old_anchors:
-        yield Query("DELETE FROM cp_anchors WHERE conversation = ? AND node = ?", (uid, anchor))
-    for anchor in commit.new_anchors:
-        yield from add_anchor(uid, anchor)
+    if commit.old_anchors:
+        rows = [(uid, anchor) for anchor in commit.old_anchors]
+        yield Query("DELETE FROM cp_anchors WHERE conversation = ? AND node = ?", rows, many=True)
+    if commit.new_anchors:
+        yield Query(_ADD_ANCHOR, [(uid, anchor) for anchor in commit.new_anchors], many=True)
     if commit.response_refs:
         yield Query(
             """INSERT INTO cp_handles (conversation, id, node, preamble, body) VALUES (?, ?, ?, ?, ?)
@@ -109,7 +111,7 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
 
 
 def add_anchor(uid: int, anchor: bytes) -> Script[None]:
-    yield Query("INSERT INTO cp_anchors (conversation, node) VALUES (?, ?) ON CONFLICT DO NOTHING", (uid, anchor))
+    yield Query(_ADD_ANCHOR, (uid, anchor))
 
 
 def release_lease(lease: LeaseId) -> Script[None]:

@@ -1,0 +1,164 @@
+"""Recognising a client's own compaction: it asks the model for a summary, and starts a new history with the reply.
+
+The sign is a long quote of the newest reply in the request's opening. Three other things have such a quote, and each
+is told apart by its structure:
+
+- a request for a title or tags quotes a transcript, so it has the question as well as the reply;
+- an edit of the first message shares text with a reply that quoted it, but that text was in the old opening too;
+- a history whose start was edited or dropped holds the reply in its old place, or after its own question.
+"""
+
+from collections.abc import Iterator
+from itertools import islice, takewhile
+from typing import NamedTuple
+
+from context_proxy.history.content import USER_ROLES, Kind, Role
+from context_proxy.history.conversation import Conversation
+from context_proxy.history.incoming import IncomingMessages
+from context_proxy.history.messages import Message, MessageReader, Path, total_tokens
+from context_proxy.history.seams import superseded_in
+from context_proxy.history.wordings import COMPACTION_REQUEST
+from context_proxy.text.quoting import shared_passages, single_spaced
+
+_QUOTE_CHARACTERS = 200
+_QUESTION_SAMPLE = 60  # characters from either end, since a client may add documents to a question for one request
+_SHORTEST_QUESTION = 20  # a shorter one may be in a client's wrapping of the summary by chance
+
+# Bounds on the search, which takes time in proportion to the product of the two lengths.
+_MOST_SIDE_REQUESTS = 4
+_MOST_OPENING_MESSAGES = 1000
+_LONGEST_REPLY = 50_000
+_LONGEST_OPENING = 400_000
+
+
+class Compaction(NamedTuple):
+    offset: int  # the index in the request of the message that quotes the summary
+    is_certain: bool  # if not, it may be a side request about the reply, and the next request will show
+
+
+class _Exchange(NamedTuple):
+    """A reply that may be the summary."""
+
+    history: Path  # all before the reply
+    reply: Path
+    text: str
+    is_aside: bool  # it is not on the newest branch
+
+
+def find_compaction(conversation: Conversation, incoming: IncomingMessages, known: int) -> Compaction | None:
+    """The request's first `known` messages are stored already, so a quote in them is not new."""
+    finder = _Finder(conversation, incoming, known)
+    return next(filter(None, map(finder.compaction_by, _newest_exchanges(conversation, incoming.reader))), None)
+
+
+def replaced_branch(conversation: Conversation) -> Path:
+    """The branch that a compaction stands for: the newest, unless that is a lone exchange and a longer one is in use.
+
+    An agent may ask for a title before anything else. Its work is then on another branch until a person speaks again.
+    """
+    newest = conversation.branch
+    if any(map(_is_reply, newest[: _reply_start(newest)])):
+        return newest
+    in_its_protocol = (branch for branch in conversation.recent_branches() if branch[0].parent == newest[0].parent)
+    return max(in_its_protocol, key=len)
+
+
+def _newest_exchanges(conversation: Conversation, reader: MessageReader) -> Iterator[_Exchange]:
+    """The newest branch's last, and the side requests since: some clients ask for the summary in one of those."""
+    head = conversation.state.head
+    since_head = takewhile(lambda request: request.reply != head, reversed(conversation.recent_requests))
+    asides = [request.reply for request in since_head if request.protocol == reader.protocol]
+    for end in [head, *asides[:_MOST_SIDE_REQUESTS]]:
+        path = conversation.path_to(end)
+        start = _reply_start(path)
+        parts = [part for message in path[start:] for part in reader.content(message).parts]
+        text = single_spaced(" ".join(part.text for part in parts if part.kind is Kind.TEXT)[-_LONGEST_REPLY:])
+        # A reply that calls a tool is a step of the work. A subagent's prompt may well quote it.
+        if len(text) >= _QUOTE_CHARACTERS and not any(part.kind is Kind.CALL for part in parts):
+            yield _Exchange(path[:start], path[start:], text, is_aside=end != head)
+
+
+def _reply_start(path: Path) -> int:
+    """Where its last reply starts, which may be several items long."""
+    return len(path) - sum(1 for _ in takewhile(_is_reply, reversed(path)))
+
+
+def _is_reply(message: Message) -> bool:
+    return message.role is Role.ASSISTANT
+
+
+class _Finder:
+    def __init__(self, conversation: Conversation, incoming: IncomingMessages, known: int) -> None:
+        self._incoming = incoming
+        self._reader = incoming.reader
+        self._known = known
+        self._first = conversation.branch[0]
+        self._start = superseded_in(conversation.branch, conversation.seams)
+        self._held = conversation.branch[self._start :]  # what the client had until this request
+
+    def compaction_by(self, exchange: _Exchange) -> Compaction | None:
+        quoting = next((found for found in self._opening() if self._quotes(found[1], exchange.text)), None)
+        if quoting is None:
+            return None
+        offset, text = quoting
+        question = self._question(exchange)
+        was_asked = COMPACTION_REQUEST.search(question) is not None
+        if exchange.is_aside:
+            # A side request for a summary has to bring the conversation with it, so it is longer than its reply.
+            if not was_asked and total_tokens(exchange.history) <= total_tokens(exchange.reply):
+                return None
+        elif self._is_in_place(exchange.reply[-1].index - self._start):
+            return None
+
+        if self._incoming.content(offset).role is Role.ASSISTANT:
+            is_summary = exchange.is_aside or self._has_a_new_question(offset, exchange, question, was_asked=was_asked)
+            return Compaction(offset, is_certain=True) if is_summary and not self._is_in_place(offset) else None
+        later = range(min(len(self._incoming), _MOST_OPENING_MESSAGES))
+        is_lone = not any(self._incoming.content(index).role in USER_ROLES for index in later if index != offset)
+        if (is_lone or len(question) >= _SHORTEST_QUESTION) and _is_transcript(text, question, exchange.text):
+            return None
+        return Compaction(offset, is_certain=was_asked or not is_lone)
+
+    def _opening(self) -> Iterator[tuple[int, str]]:
+        """The index and text of each new user message before the first reply, and of that reply."""
+        room = _LONGEST_OPENING
+        for index in range(self._known, min(len(self._incoming), _MOST_OPENING_MESSAGES)):
+            content = self._incoming.content(index)
+            text = content.text()[:room]
+            if text and content.role is not Role.SYSTEM:
+                room -= len(text)
+                yield index, single_spaced(text)
+            if text and content.role is Role.ASSISTANT:
+                return
+
+    def _quotes(self, text: str, reply: str) -> bool:
+        passages = list(shared_passages(reply, text, _QUOTE_CHARACTERS))
+        if not passages:
+            return False
+        opening = islice(takewhile(lambda message: not _is_reply(message), self._held), _MOST_OPENING_MESSAGES)
+        old_text = single_spaced(" ".join(map(self._reader.text, opening))[:_LONGEST_OPENING])
+        return any(passage.strip() not in old_text for passage in passages)
+
+    def _question(self, exchange: _Exchange) -> str:
+        asked = next((message for message in reversed(exchange.history) if message.role in USER_ROLES), None)
+        return single_spaced(self._reader.text(asked)) if asked else ""
+
+    def _is_in_place(self, index: int) -> bool:
+        """Whether the request has the same message at this index as the client had before."""
+        if not 0 <= index < min(len(self._incoming), len(self._held)):
+            return False
+        return self._incoming.match(index, self._held[index]) is not None
+
+    def _has_a_new_question(self, offset: int, exchange: _Exchange, question: str, *, was_asked: bool) -> bool:
+        """Whether the reply stands for earlier turns, after a line of the client's that is not what it answered."""
+        if not offset or not any(map(_is_reply, exchange.history[self._start :])):
+            return False
+        if not was_asked and self._incoming.match(0, self._first):
+            return False  # the messages between the two were deleted
+        return single_spaced(self._incoming.content(0).text()) not in question
+
+
+def _is_transcript(text: str, question: str, reply: str) -> bool:
+    """Whether the text quotes the question too, and not only where the reply does."""
+    samples = (question[:_QUESTION_SAMPLE], question[-_QUESTION_SAMPLE:])
+    return any(sample and text.count(sample) > reply.count(sample) for sample in samples)

@@ -1,0 +1,71 @@
+"""Old tool results that a client has replaced with a placeholder, to save room.
+
+That is not an edit. The message keeps its ID, so the messages after it and the summaries over it stay valid, and the
+store keeps its real text.
+"""
+
+from dataclasses import dataclass, fields
+from itertools import compress, count, repeat
+from operator import is_
+from typing import Any
+
+from context_proxy.history.content import RESULT_ROLES, Content, Kind, Part
+from context_proxy.history.messages import Message, Path
+from context_proxy.history.wordings import PRUNED_RESULT
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class PrunedMessage(Message):
+    """A stored message with the payload and counts of a sending that has placeholders. It is never stored itself."""
+
+    original: Message
+
+    @classmethod
+    def of(cls, original: Message, **as_sent: Any) -> "PrunedMessage":
+        stored = {field.name: getattr(original, field.name) for field in fields(Message)}
+        return cls(**(stored | as_sent), original=original)
+
+
+def pruned_indexes(path: Path) -> tuple[int, ...]:
+    """Every turn asks, so it loops in C."""
+    return tuple(compress(count(), map(is_, map(type, path), repeat(PrunedMessage))))
+
+
+def unpruned(message: Message) -> Message:
+    return message.original if isinstance(message, PrunedMessage) else message
+
+
+def has_placeholder(content: Content) -> bool:
+    return content.role in RESULT_ROLES and any(map(_is_placeholder, _groups(content, nested=_is_nested(content))))
+
+
+def with_results_of(stored: Content, sent: Content) -> Content:
+    """The sent message, with the stored result of the same call in the place of each placeholder."""
+    nested = _is_nested(sent)
+    results = {group[0].id: group for group in _groups(stored, nested=nested) if group[0].kind is Kind.RESULT}
+    parts = []
+    for group in _groups(sent, nested=nested):
+        parts += results.get(group[0].id, group) if _is_placeholder(group) else group
+    return sent._replace(parts=parts)
+
+
+def _is_nested(content: Content) -> bool:
+    """Whether the protocol nests a result's parts in it. In the others, a result is the whole message."""
+    return any(part.in_result for part in content.parts)
+
+
+def _groups(content: Content, *, nested: bool) -> list[list[Part]]:
+    """Each result together with its parts, and every other part alone."""
+    groups: list[list[Part]] = []
+    for part in content.parts:
+        if groups and part.kind is not Kind.RESULT and (part.in_result or not nested):
+            groups[-1].append(part)
+        else:
+            groups.append([part])
+    return groups
+
+
+def _is_placeholder(group: list[Part]) -> bool:
+    if [part.kind for part in group] != [Kind.RESULT, Kind.TEXT]:
+        return False
+    return PRUNED_RESULT.fullmatch(group[1].text.strip()) is not None

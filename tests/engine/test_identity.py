@@ -1,0 +1,85 @@
+"""Finding the conversation of a client that has no ID and changes what it sent."""
+
+import asyncio
+
+import pytest
+
+from context_proxy import Engine
+from testbed import replies
+from testbed.replies import Say
+from tests.support.clients import PATHS, assistant, call, prose, result, turns, user
+from tests.support.rig import settings_for
+
+LONG = prose(1)
+
+
+def name_of(rig, provider, messages, reply="Understood.", protocol="chat", key=None):
+    provider.answer = lambda _: Say(reply)
+    return rig.client(None, protocol, key=key).send(messages).headers["x-conversation-id"]
+
+
+def with_documents(chat):
+    return [*chat[:-1], user(f"Context: {prose(len(chat) + 100)}\n\n{chat[-1]['content']}")]
+
+
+def with_a_reminder(chat):
+    return [*chat, user("<reminder>Be brief.</reminder>")]
+
+
+@pytest.mark.parametrize("protocol", PATHS)
+@pytest.mark.parametrize("change", [with_documents, with_a_reminder])
+def test_a_client_that_does_not_resend_the_end_of_its_request_has_one_conversation(start, provider, protocol, change):
+    rig, chat, names = start(), turns(4), set()
+    chat[3] = assistant("Yes.")  # too short to go by, so the reply before it decides
+    for end in range(1, len(chat), 2):
+        names.add(name_of(rig, provider, change(chat[:end]), chat[end]["content"], protocol))
+        rig.restart()
+    assert len(names) == 1
+    exported = rig.http.get(f"/context/conversations/{names.pop()}/export").text
+    assert all(message["content"] in exported for message in chat)
+    assert exported.count("Context:") + exported.count("<reminder>") == 1
+
+
+def test_a_relayed_reply_is_looked_up_on_either_store(start, provider, store_url):
+    rig = start({"store": store_url})
+    first = name_of(rig, provider, [user("One, with documents.")], LONG)
+    assert name_of(rig, provider, [user("One."), assistant(LONG), user("Two.")]) == first
+
+
+@pytest.mark.parametrize("why", ["short", "said twice", "another tenant", "only sent", "an example"])
+def test_a_reply_that_may_be_someone_elses_joins_nothing(start, provider, why):
+    rig, reply = start(), "Hello! How can I help you today?" if why == "short" else LONG
+    example = [user("Example."), assistant(LONG)] if why in ("only sent", "an example") else []
+    names = [name_of(rig, provider, [*example, user("I am Ann.")], "Hello." if why == "only sent" else reply)]
+    if why == "said twice":
+        names.append(name_of(rig, provider, [user("I am Cy.")], reply))
+    key = "bobs-key" if why == "another tenant" else None
+    assert name_of(rig, provider, [user("Example."), assistant(reply), user("I am Bob.")], key=key) not in names
+
+
+def test_a_relayed_reply_joins_only_its_own_users_requests(provider, tmp_path):
+    async def names():
+        async with Engine.open(settings_for(provider, f"sqlite:///{tmp_path}/store.db")) as engine:
+            async with engine.turn({"model": "chat", "messages": [user("One, with documents.")]}, user="ann") as turn:
+                await turn.commit(replies.whole("chat", Say(LONG), 0))
+            found = [turn.conversation]
+            for who in ("ann", "bob"):
+                body = {"model": "chat", "messages": [user("One."), assistant(LONG), user("Two.")]}
+                async with engine.turn(body, user=who) as turn:
+                    found.append(turn.conversation)
+            return found
+
+    first, anns, bobs = asyncio.run(names())
+    assert first == anns != bobs
+
+
+def test_a_pruned_history_joins_only_the_conversation_that_it_extends(start, provider):
+    def history(second, found):
+        return [user("Go."), assistant("On what?"), user(second), call("c"), result("c", found)]
+
+    rig = start()
+    ann = name_of(rig, provider, history("Ann's files.", "Found."))
+    rig.restart()
+    ending = [assistant("Understood."), user("More.")]
+    assert name_of(rig, provider, [*history("Bob's files.", "[cleared]"), *ending]) != ann
+    assert name_of(rig, provider, [*history("Ann's files.", "[cleared]"), *ending]) == ann
