@@ -202,6 +202,7 @@ def test_the_work_is_superseded_and_not_a_title_that_came_before_it(agent):
     client.send([user("Write a title.")])
     for count in range(3):
         client.send(steps(count), next_call(count))
+    client.send(steps(3))
     client.send([user(f"Condense this: {json.dumps(steps(3))}")], SUMMARY)
     history = client.send([*as_a_reply(SUMMARY), user("Carry on.")])
     assert "#r1-" in text_of(history.path[: history.superseded])
