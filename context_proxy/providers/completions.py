@@ -8,6 +8,7 @@ from cachetools import LRUCache
 from context_proxy.errors import ProxyError
 from context_proxy.protocols.adapter import ProtocolAdapter, Usage
 from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.providers import wire
 from context_proxy.providers.refusals import Overflow, read_refusal
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
@@ -85,8 +86,7 @@ class ProviderTextModel:
     ) -> UpstreamResponse:
         if not target.relays(protocol):
             seconds += _LITELLM_LOADING_SECONDS
-        # The client's headers were meant for its own request. `via` is kept, since it is how a loop is noticed.
-        caller = caller._replace(headers={"via": caller.headers.get("via", "")})
+        caller = wire.for_own_call(caller)
         try:
             async with asyncio.timeout(seconds):
                 response = await self._providers.send(target, protocol, body, caller)

@@ -122,6 +122,9 @@ def _request_headers(target: Target, path: str, caller: Caller) -> dict[str, str
             headers["x-api-key"] = key
     if key and target.provider != "anthropic":
         headers["authorization"] = f"Bearer {key}"
+    if target.route.forward_key and target.provider == "anthropic" and (as_sent := wire.own_key_headers(caller)):
+        headers.pop("x-api-key", None)
+        headers.update(as_sent)
     return headers
 
 

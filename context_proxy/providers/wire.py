@@ -8,7 +8,9 @@ from context_proxy.providers.upstream import Caller, Headers, Target
 # Prefixes of the client's headers that go to the provider.
 _PASSED_ON = ("anthropic-", "openai-beta", "http-referer", "x-title", "traceparent", "tracestate")
 # These name an account, so they go only with the caller's own key.
-_ACCOUNT_HEADERS = ("openai-organization", "openai-project")
+_ACCOUNT_HEADERS = ("openai-organization", "openai-project", "chatgpt-account-id")
+_ANTHROPIC_KEY_PREFIX = "sk-ant-api"
+_KEY_HEADERS = ("authorization", "x-api-key")
 _NOT_PASSED_BACK = {
     # They describe the connection to the provider, or how the body was framed on it.
     "connection",
@@ -65,6 +67,34 @@ def request_headers(target: Target, caller: Caller) -> dict[str, str]:
     headers = {name: value for name, value in caller.headers.items() if name.startswith(prefixes) and value.isascii()}
     headers["via"] = ", ".join([_HOP] * (hops + 1))
     return headers
+
+
+def own_key_headers(caller: Caller) -> dict[str, str]:
+    """The headers that the caller's provider key came in, unless that was X-Provider-Key.
+
+    Anthropic takes an OAuth token only as a bearer token, and a gateway may want both headers, with different values.
+    """
+    if "x-provider-key" in caller.headers:
+        return {}
+    if "anthropic-version" not in caller.headers and (caller.provider_key or "").startswith(_ANTHROPIC_KEY_PREFIX):
+        return {}  # an OpenAI client sends every key as a bearer token, but this one belongs in x-api-key
+    sent = {name: caller.headers.get(name, "") for name in _KEY_HEADERS}
+    return {name: value for name, value in sent.items() if value and value.isascii() and value.isprintable()}
+
+
+def for_own_call(caller: Caller) -> Caller:
+    """The caller of a call that the proxy makes for itself.
+
+    The client's headers were meant for its own request. What stays is `via`, which is how a loop is noticed, and
+    whatever its key needs in order to be accepted.
+    """
+    kept = ("via", "anthropic-version", "x-provider-key", *_KEY_HEADERS, *_ACCOUNT_HEADERS)
+    headers = {name: value for name, value in caller.headers.items() if name in kept}
+    betas = [beta.strip() for beta in caller.headers.get("anthropic-beta", "").split(",")]
+    oauth_betas = [beta for beta in betas if beta.startswith("oauth-")]
+    if oauth_betas:
+        headers["anthropic-beta"] = ",".join(oauth_betas)
+    return caller._replace(headers=headers)
 
 
 def response_headers(headers: Iterable[tuple[str, str]]) -> Headers:
