@@ -43,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = parser.add_subparsers(dest="command", required=True, metavar="COMMAND").add_parser
     _add_serve(command("serve", help="run the proxy"))
+    _add_run(command("run", help="run one program, such as claude, codex or opencode, behind a proxy of its own"))
     _add_config(command("check", help="validate the settings and show each route as resolved"))
     _add_replay(command("replay", help="show what the proxy would do to a saved conversation, offline"))
     _add_demo(command("demo", help="show a compressed conversation in the inspector, with no key or provider"))
@@ -76,6 +77,17 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
         default=None,  # leaves it to the settings
         help="listen beyond loopback with no auth, although anyone who reaches the port can spend the provider keys",
     )
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-h] [--config FILE] [--max-tokens N] -- COMMAND [ARGUMENT ...]"
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="a settings file (default: the program's own provider and key)"
+    )
+    parser.add_argument(
+        "--max-tokens", type=_between(64, 10**9), metavar="N", help="the largest prompt (default: the model's window)"
+    )
+    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
 
 
 def _add_replay(parser: argparse.ArgumentParser) -> None:

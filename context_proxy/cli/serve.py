@@ -33,7 +33,7 @@ def run(options: Namespace) -> None:
     settings = settings.model_copy(update={"server": server})
     check_exposure(settings)
     app = create_app(settings)
-    asyncio.run(_migrate(settings))
+    asyncio.run(migrate(settings))
     listener = listen(server.host, server.port)
     logs.configure(server.log_format)
     address = f"http://{f'[{server.host}]' if ':' in server.host else server.host}:{listener.getsockname()[1]}"
@@ -43,7 +43,7 @@ def run(options: Namespace) -> None:
         return
     with tempfile.TemporaryDirectory(prefix="context-proxy-metrics-") as folder:
         os.environ[MULTIPROCESS_VARIABLE] = folder
-        config = _config(
+        config = server_config(
             _Worker(settings), settings, factory=True, workers=options.workers, timeout_worker_healthcheck=60
         )
         Multiprocess(config, sockets=[listener]).run()
@@ -75,7 +75,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 def serve(app: Starlette, settings: Settings, listener: socket.socket) -> None:
     _tune_process()
-    uvicorn.Server(_config(app, settings)).run([listener])
+    uvicorn.Server(server_config(app, settings)).run([listener])
 
 
 class _Worker:
@@ -91,7 +91,7 @@ class _Worker:
         return application
 
 
-def _config(application: Any, settings: Settings, **options: Any) -> uvicorn.Config:
+def server_config(application: Any, settings: Settings, **options: Any) -> uvicorn.Config:
     return uvicorn.Config(
         application,
         log_config=None,
@@ -107,7 +107,7 @@ def _config(application: Any, settings: Settings, **options: Any) -> uvicorn.Con
     )
 
 
-async def _migrate(settings: Settings) -> None:
+async def migrate(settings: Settings) -> None:
     """Before listening, so that a store that cannot be used stops the command with one line."""
     store = make_store(settings.store)
     await store.open()

@@ -1,0 +1,282 @@
+"""`context-proxy run`, with small real programs as its children."""
+
+import json
+import os
+import pty
+import re
+import select
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from testbed.process import answers, eventually
+from testbed.provider import Provider
+from tests.support.clients import MARKER, turns, user
+from tests.support.rig import http_client
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="run needs POSIX")
+RUN = [sys.executable, "-m", "context_proxy", "run"]
+LONG = [*turns(30), user("And then?")]
+POST = """
+import json, os, sys, urllib.request
+def post(url, messages, headers, model="some-model"):
+    body = json.dumps({"model": model, "max_tokens": 50, "messages": messages}).encode()
+    print(urllib.request.urlopen(urllib.request.Request(url, body, headers)).read().decode())
+def chat(messages, headers={"authorization": "Bearer own-key"}, **more):
+    post(os.environ["OPENAI_BASE_URL"] + "/chat/completions", messages, headers, **more)
+HELLO = [{"role": "user", "content": "Hello."}]
+"""
+WAIT = "import os, time; print(os.getpid(), flush=True); time.sleep(60)"
+
+
+class Shell:
+    """A project folder and a home, in which the provider's address is already set."""
+
+    def __init__(self, folder, provider):
+        self.home, self.project = folder / "my home", folder / "project"
+        self.home.mkdir()
+        self.project.mkdir()
+        self.environment = {
+            "PATH": f"{self.home}:{os.environ['PATH']}",
+            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "HOME": str(self.home),
+            "OPENAI_BASE_URL": provider.url,
+            "ANTHROPIC_BASE_URL": provider.url.removesuffix("/v1"),
+        }
+        self.started = []
+
+    def start(self, command, **options):
+        options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | options
+        process = subprocess.Popen(
+            command, cwd=self.project, env=self.environment, text=True, start_new_session=True, **options
+        )
+        self.started.append(process)
+        return process
+
+    def run(self, *arguments, typed=""):
+        process = self.start([*RUN, *arguments])
+        stdout, stderr = process.communicate(typed, timeout=60)
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    def install(self, name, code):
+        (self.home / name).write_text(f"#!{sys.executable}\n{POST}\n{code}")
+        (self.home / name).chmod(0o755)
+
+    def write(self, name, text):
+        (self.home / name).parent.mkdir(exist_ok=True)
+        (self.home / name).write_text(text)
+
+
+@pytest.fixture
+def shell(tmp_path, provider):
+    provider.window = None
+    shell = Shell(tmp_path, provider)
+    yield shell
+    for process in shell.started:
+        with process, suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def python(code):
+    return "--", sys.executable, "-c", f"{POST}\n{code}"
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_run_compresses_reports_its_own_saving_and_names_a_command_that_opens_it(shell, provider):
+    shell.install("other", "chat(HELLO)")
+    other_run = f"import subprocess; subprocess.run({[*RUN, 'other']}, env={shell.environment}, capture_output=True)"
+    done = shell.run("--max-tokens", "1k", *python(f"{other_run}; chat({LONG})"))
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["choices"][0]["message"]["content"] == "Understood."
+    assert MARKER in provider.last.text
+    assert provider.last.tokens <= 1000
+    assert {seen.headers["authorization"] for seen in provider.seen} == {"Bearer own-key"}
+    assert list(shell.project.iterdir()) == []
+    report, command, address, log = done.stderr.splitlines()
+    assert "action=compressed" in Path(log.partition("Log: ")[2]).read_text()
+
+    shell.start(shlex.split(command.partition("run: ")[2]))
+    url, port = re.search(r"(http://\S+:(\d+))/ui/", address).groups()
+    eventually(lambda: answers(int(port), "/ui/"))
+    with http_client(url) as http:
+        this, _ = http.get("/context/conversations").json()["data"]
+    assert report.startswith(f"context-proxy: 1 request, {this['original_tokens']:,} tokens sent as")
+    assert f"Net saving: {this['saved_tokens']:,} tokens" in report
+
+
+@pytest.mark.parametrize(
+    "credential",
+    [{"x-api-key": "own-key"}, {"authorization": "Bearer own-token", "anthropic-beta": "oauth-2025-04-20"}, {}],
+    ids=["key", "token", "none"],
+)
+def test_a_credential_leaves_as_it_came_also_for_the_summariser(shell, provider, credential):
+    code = f"post(os.environ['ANTHROPIC_BASE_URL'] + '/v1/messages', {LONG}, {credential})"
+    assert shell.run("--max-tokens", "1000", *python(code)).returncode == 0
+    assert provider.summaries
+    for seen in provider.seen:
+        names = {"x-api-key", "authorization", "anthropic-beta"} & seen.headers.keys()
+        assert {name: seen.headers[name] for name in names} == credential
+
+
+def test_a_key_goes_to_the_provider_that_was_called_whatever_the_models_name(shell, provider):
+    with Provider() as anthropic:
+        shell.environment["ANTHROPIC_BASE_URL"] = anthropic.url
+        shell.run(*python("chat(HELLO, model='anthropic/claude-sonnet-4-5')"))
+    assert anthropic.seen == []
+    assert provider.last.body["model"] == "anthropic/claude-sonnet-4-5"
+
+
+def test_a_settings_file_is_read_only_when_it_is_named(shell, provider):
+    route = {"name": "some-model", "model": "openai/other", "api_base": provider.url, "api_key": "from-the-file"}
+    (shell.project / "proxy.yaml").write_text(json.dumps({"store": "sqlite:///own.db", "routes": [route]}))
+    assert "not read unless --config" in shell.run(*python("chat(HELLO)")).stderr
+    assert provider.last.headers["authorization"] == "Bearer own-key"
+    done = shell.run("--config", "proxy.yaml", *python("chat(HELLO)"))
+    assert provider.last.headers["authorization"] == "Bearer from-the-file"
+    assert f"--config {shell.project / 'proxy.yaml'}" in done.stderr
+    assert (shell.project / "own.db").exists()
+
+
+def test_input_arguments_and_exit_status_are_the_programs(shell):
+    done = shell.run("--", "sh", "-c", 'cat; echo "$@"; exit 7', "sh", "--config", "--", "-h", typed="typed\n")
+    assert (done.returncode, done.stdout) == (7, "typed\n--config -- -h\n")
+    assert "no request came through" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
+def test_a_signal_is_passed_on_and_gives_the_shells_status(shell, name):
+    process = shell.start([*RUN, *python(WAIT)])
+    child = int(process.stdout.readline())
+    process.send_signal(signal.Signals[name])
+    assert process.wait(30) == 128 + signal.Signals[name]
+    assert has_ended(child)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a child that its parent was killed")
+def test_killing_the_proxy_ends_the_program(shell):
+    process = shell.start([*RUN, *python(WAIT)])
+    child = int(process.stdout.readline())
+    process.kill()
+    eventually(lambda: has_ended(child))
+
+
+def test_on_a_terminal_the_keys_reach_the_program_once_and_the_proxy_lives_on(shell):
+    code = """
+import signal
+presses = []
+signal.signal(signal.SIGINT, lambda *_: (presses.append(1), os.write(1, b"interrupted")))
+input(f"terminal {[os.isatty(n) for n in range(3)]}")
+chat(HELLO)
+input("answered")
+sys.exit(40 + len(presses))
+"""
+    keyboard, terminal = pty.openpty()
+    # A session's leader takes the first terminal that it opens as its own.
+    login = ["sh", "-c", f'exec "$@" <>{os.ttyname(terminal)} >&0 2>&0', "sh"]
+    process = shell.start([*login, *RUN, *python(code)])
+    screen = bytearray()
+
+    def shows(text):
+        while select.select([keyboard], [], [], 0)[0]:
+            screen.extend(os.read(keyboard, 4096))
+        return text in screen
+
+    eventually(lambda: shows(b"terminal [True, True, True]"))
+    os.write(keyboard, b"\x03")
+    eventually(lambda: shows(b"interrupted"))
+    os.write(keyboard, b"\n")
+    eventually(lambda: shows(b"answered"))
+    assert b"Understood." in screen
+    assert b"chat 200" not in screen
+
+    (child,) = psutil.Process(process.pid).children()
+    child.suspend()  # as a full-screen program does to itself at Ctrl-Z
+    eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    process.send_signal(signal.SIGCONT)
+    os.write(keyboard, b"\n")
+    assert process.wait(30) == 41
+    assert shows(b"Net saving")
+    os.close(keyboard)
+    os.close(terminal)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ([], 1, "Name a program"),
+        (["--", "no-such-program"], 127, "There is no program 'no-such-program'"),
+        (["--", "/dev/null"], 126, "not an executable file"),
+        (["--", "broken"], 126, "Cannot run broken"),
+        (["--config", "absent.yaml", "--", "true"], 1, "Cannot read the settings file"),
+    ],
+)
+def test_a_failure_to_start_is_one_line(shell, arguments, status, message):
+    shell.write("broken", "#!/no/such/interpreter\n")
+    (shell.home / "broken").chmod(0o755)
+    done = shell.run(*arguments)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == status
+    assert message in line
+
+
+def test_claude_codes_settings_file_is_followed_and_overridden(shell, provider):
+    code = "post(json.loads(sys.argv[2])['env']['ANTHROPIC_BASE_URL'] + '/v1/messages', HELLO, {'x-api-key': 'own'})"
+    shell.install("claude", code)
+    with Provider() as gateway:
+        settings = json.dumps({"env": {"ANTHROPIC_BASE_URL": gateway.url}})
+        shell.write(".claude/settings.json", settings)
+        assert "1 request" in shell.run("claude").stderr
+    assert (len(gateway.seen), len(provider.seen)) == (1, 0)
+    (shell.project / ".claude").mkdir()
+    (shell.project / ".claude/settings.json").write_text(settings)
+    assert "would not call the proxy" in shell.run("claude").stderr
+
+
+def test_codex_keeps_the_provider_that_its_flags_choose(shell, provider):
+    code = """
+assert sys.argv[1:4] == ["exec", "-c", "model_provider=mine"] and sys.argv[-1] == "task"
+key, _, url = sys.argv[5].partition("=")
+assert key == "model_providers.mine.base_url"
+request = urllib.request.Request(json.loads(url) + "/responses", b'{"model": "m", "input": "Hello."}')
+urllib.request.urlopen(request)
+import http.client
+connection = http.client.HTTPConnection(request.host)
+connection.request("GET", "/v1/responses", headers={"connection": "Upgrade", "upgrade": "websocket"})
+print(connection.getresponse().status)
+"""
+    shell.install("codex", code)
+    with Provider() as mine:
+        shell.write(".codex/config.toml", f'[model_providers.mine]\nbase_url = "{mine.url}"')
+        done = shell.run("codex", "exec", "-c", "model_provider=mine", "task")
+    assert "1 request" in done.stderr
+    assert done.stdout == "426\n"
+    assert (mine.last.protocol, provider.seen) == ("responses", [])
+
+
+def test_opencode_keeps_its_inline_settings(shell, provider):
+    code = """
+inline = json.loads(os.environ["OPENCODE_CONFIG_CONTENT"])
+if sys.argv[1:] == ["debug", "config"]:
+    print(json.dumps(inline))
+else:
+    options = inline["provider"]["mine"]["options"]
+    post(options["baseURL"] + "/chat/completions", HELLO, {"authorization": "Bearer " + options["apiKey"]})
+"""
+    shell.install("opencode", code)
+    with Provider() as mine:
+        inline = {"provider": {"mine": {"options": {"baseURL": mine.url, "apiKey": "inline-key"}}}}
+        shell.environment["OPENCODE_CONFIG_CONTENT"] = json.dumps(inline)
+        assert "1 request" in shell.run("opencode").stderr
+    assert (mine.last.headers["authorization"], provider.seen) == ("Bearer inline-key", [])
