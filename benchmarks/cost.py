@@ -1,4 +1,4 @@
-"""The input bill of an agent's run, against sending the whole history with a warm prompt cache."""
+"""The input bill of an agent's run against its whole history with a warm cache, and what the agent is left with."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from benchmarks import contenders, results
 from benchmarks.contenders import Send
+from benchmarks.needs import Needs, Tally
 from testbed.prompts import Line, Object, count, lines_of
 from testbed.provider import Provider, Raw, Seen
 from testbed.replies import Say
@@ -44,8 +45,8 @@ class Meter:
         return Bill(self._cost, self._cached / self._forwarded)
 
 
-def measure(messages: list[Object], provider: Provider, send: Send | None) -> Bill:
-    meter = Meter()
+def measure(messages: list[Object], provider: Provider, send: Send | None) -> tuple[Bill, Needs]:
+    meter, needs = Meter(), Needs()
     provider.summarise = meter.summarise
     for index, message in enumerate(messages):
         if message["role"] != "assistant" or not index:
@@ -56,13 +57,22 @@ def measure(messages: list[Object], provider: Provider, send: Send | None) -> Bi
         provider.answer = partial(_recorded, reply=message)
         send("run", messages[:index])
         meter.prompt(provider.last.lines)
+        needs.check(messages[:index], provider.last.body["messages"], reply=message)
         provider.seen.clear()
-    return meter.bill
+    return meter.bill, needs
 
 
 def _recorded(seen: Seen, reply: Object) -> Raw:
     choice = {"index": 0, "message": reply, "finish_reason": "stop"}
     return Raw(200, {"choices": [choice], "usage": {"prompt_tokens": seen.tokens, "completion_tokens": 1}})
+
+
+def _panel(title: str, tallies: dict[str, Tally]) -> results.Figures:
+    figures = results.Figures(title)
+    for name, tally in tallies.items():
+        if tally.total:  # a run may have no edits
+            figures.add(name, tally.met / tally.total, str(tally))
+    return figures
 
 
 def main() -> None:
@@ -74,12 +84,13 @@ def main() -> None:
     options = parser.parse_args()
     messages, limit = json.loads(options.file.read_text())["messages"], options.max_tokens
     figures = results.Figures(f"Input bill (lower is better), {options.file.name}, limit {limit:,}")
+    needs_of: dict[str, Needs] = {}
     with Provider() as provider:
         provider.checks_pairs = False  # a real run has calls that were never answered
-        full = measure(messages, provider, None)
+        full, _ = measure(messages, provider, None)
 
         def report(name: str, send: Send) -> None:
-            bill = measure(messages, provider, send)
+            bill, needs_of[name] = measure(messages, provider, send)
             figures.add(name, bill.cost / full.cost, f"unchanged prefix {bill.unchanged:.1%}")
 
         with contenders.proxy(provider, {"context_window": 1_000_000, "compression": {"max_tokens": limit}}) as send:
@@ -87,7 +98,9 @@ def main() -> None:
         if not options.no_peers:
             for name, send in contenders.peers(provider, limit, limit // 2).items():
                 report(name, send)
-    figures.save(options.json)
+    tasks = _panel("Requests that hold their task", {name: needs.tasks for name, needs in needs_of.items()})
+    edits = _panel("Edits that see their old text", {name: needs.edits for name, needs in needs_of.items()})
+    figures.save(options.json, *(panel for panel in (tasks, edits) if panel.shares))
 
 
 if __name__ == "__main__":

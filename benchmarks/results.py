@@ -5,15 +5,19 @@ from pathlib import Path
 
 
 class Figures:
+    """One panel of the chart."""
+
     def __init__(self, title: str) -> None:
-        self._title = title
-        self._shares: dict[str, float] = {}
+        self.title = title
+        self.shares: dict[str, float] = {}
         print(title)
 
     def add(self, name: str, share: float, detail: str = "") -> None:
-        self._shares[name] = share
+        self.shares[name] = share
         print(f"  {name:<36}{share:7.1%}  {detail}".rstrip(), flush=True)
 
-    def save(self, path: Path | None) -> None:
+    def save(self, path: Path | None, *beside: "Figures") -> None:
+        """The panels `beside` this one are drawn in its row, and have the same contenders."""
         if path:
-            path.write_text(json.dumps({"title": self._title, "shares": self._shares}, indent=2))
+            row = [{"title": panel.title, "shares": panel.shares} for panel in (self, *beside)]
+            path.write_text(json.dumps(row, indent=2))
