@@ -17,7 +17,9 @@ def _draw(axes: Any, panel: dict[str, Any], title_width: int) -> None:
     colours = ["#1f6feb" if name.startswith("context-proxy") else "#a8b1bb" for name in shares]
     axes.bar_label(axes.barh(list(shares), list(shares.values()), color=colours), fmt="%.1f%%", padding=3)
     axes.set(xlim=(0, max(100, *shares.values()) * 1.3), xticks=[])
-    axes.set_title(textwrap.fill(panel["title"], title_width), loc="left", fontsize=9, fontweight="bold")
+    axes.set_title(
+        textwrap.fill(panel["title"], title_width, break_on_hyphens=False), loc="left", fontsize=9, fontweight="bold"
+    )
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
