@@ -28,6 +28,8 @@ RULE = "Never run migrations against production."
 FACT, QUESTION = "The staging vault code is quokka-7391.", "What is the staging vault code?"
 CLIENT_SUMMARY = (
     "<summary>The user asked for both halves of the report to be read, and every part of it was read in order. "
+    "The parts are plain text files in the project's folder, each of about forty lines. The to-do list was brought up "
+    "to date twice along the way, and the figures in the later chapters were compared with those in the earlier ones. "
     "No file was changed, and nothing remains to be done.</summary>"
 )
 ASKS_FOR_SUMMARY = re.compile(
