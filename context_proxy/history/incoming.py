@@ -79,7 +79,8 @@ class IncomingMessages:
         if fingerprint == known.fingerprint:
             return known
         content = self.content(index)
-        if content.role is not known.role:
+        is_result_as_user = content.role is Role.USER and known.role is Role.TOOL
+        if content.role is not known.role and not is_result_as_user:
             return None
         if not has_normal_form(known, self.normal_form(index)):
             return self._as_pruned(index, known) if allow_pruned else None

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from context_proxy.history.messages import Message, Path, contains, digest
+from context_proxy.history.tree import Entry
 
 _TAG = b"\xffcmp"
 _OFFSET_BYTES = 2
@@ -31,7 +32,9 @@ def has_normal_form(message: Message, normal_form: bytes) -> bool:
     return plain_id == message.id or summary_id(plain_id, _offset(message)) == message.id
 
 
-def seams_among(messages: Iterable[Message]) -> tuple[Seam, ...]:
+def seams_among(entries: Iterable[Entry]) -> tuple[Seam, ...]:
+    """A run holds none: its IDs are worked out from the text alone."""
+    messages = (entry for entry in entries if isinstance(entry, Message))
     tagged = (message for message in messages if message.id[-_SUFFIX_BYTES:-_OFFSET_BYTES] == _TAG)
     return tuple(Seam(one.index - _offset(one), one) for one in tagged if _offset(one) < one.index)
 

@@ -37,7 +37,7 @@ class SummaryJob:
     caller: Caller
 
     def cover(self, tree: SummaryTree) -> Cover:
-        return tree.cover(self.path, self.checkpoint.spans, self.checkpoint.cut, self.limit)
+        return tree.cover(self.path, self.checkpoint.spans, self.checkpoint.folded, self.limit)
 
 
 class JobRun:

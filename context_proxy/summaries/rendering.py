@@ -39,7 +39,7 @@ def render_summary(path: Path, checkpoint: Checkpoint, summaries: Sequence[Summa
     """At most `checkpoint.summary_limit` tokens, plus carried system messages and the note on JSON."""
     trail = without_marker(render_trail(path, checkpoint.folded, checkpoint.trail_limit, reader))
     limit = checkpoint.summary_limit - MARKER_TOKENS - reader.count(trail)
-    missing = gaps(summaries, checkpoint.cut)[-_MOST_EXTRACTS:]
+    missing = gaps(summaries, checkpoint.folded)[-_MOST_EXTRACTS:]
     extract_tokens = 0
     if missing:
         summary_tokens = sum(summary.tokens + 1 for summary in summaries)

@@ -117,6 +117,8 @@ class SummaryScheduler:
 
         They replace the extracts all at once, so that the prefix changes a single time.
         """
+        if not job.checkpoint.has_folded:
+            return job.checkpoint
         state = self._state(job.conversation)
         if state.message_cut != job.path[job.checkpoint.cut - 1].id:
             await self.read_ahead(job.conversation, job.path)
@@ -139,10 +141,12 @@ class SummaryScheduler:
     def message(
         self, conversation: CachedConversation, path: Path, checkpoint: Checkpoint, reader: MessageReader
     ) -> SummaryMessage | None:
-        if not checkpoint.cut or not checkpoint.summary_limit:
+        if not checkpoint.has_folded or not checkpoint.summary_limit:
             return None
         state = self._state(conversation)
-        key = path[checkpoint.cut - 1].id, checkpoint.spans, checkpoint.carried, checkpoint.summary_limit
+        limits = checkpoint.summary_limit, checkpoint.trail_limit
+        parts = checkpoint.start, checkpoint.spans, checkpoint.carried, checkpoint.asks_for_json
+        key = path[checkpoint.cut - 1].id, parts, limits
         if state.message_key != key:
             text = render_summary(path, checkpoint, state.tree.find_all(path, checkpoint.spans), reader)
             state.message = SummaryMessage(text, reader.count(text) + MESSAGE_OVERHEAD)

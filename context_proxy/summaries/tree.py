@@ -111,10 +111,10 @@ class SummaryTree:
         found = (self.get(path, span) for span in spans)
         return [summary for summary in found if summary]
 
-    def cover(self, path: Path, spans: Iterable[Span], cut: int, limit: int) -> Cover:
-        """The summaries of `spans` and on to the cut, merged toward `limit` tokens as far as those at hand allow."""
-        found = self._fill_gaps(path, self.find_all(path, spans), cut)
-        missing = gaps(found, cut)
+    def cover(self, path: Path, spans: Iterable[Span], folded: Span, limit: int) -> Cover:
+        """The summaries of `spans` and of the rest of `folded`, merged toward `limit` tokens as far as they can be."""
+        found = self._fill_gaps(path, self.find_all(path, spans), folded)
+        missing = gaps(found, folded)
         changing = {leaf.span for leaf in found if self._keeps_changing(leaf)}
         while pairs := _next_merges(found, limit, changing):
             unmerged = [pair for pair in pairs if not self.get(path, pair.span)]
@@ -137,10 +137,10 @@ class SummaryTree:
             span.end for span in self.spans_of_other_branches(path) if span.start >= start and self.get(path, span)
         }
 
-    def _fill_gaps(self, path: Path, summaries: list[Summary], cut: int) -> list[Summary]:
+    def _fill_gaps(self, path: Path, summaries: list[Summary], folded: Span) -> list[Summary]:
         """Add the fewest summaries that fit into the gaps."""
         found = list(summaries)
-        for gap in gaps(summaries, cut):
+        for gap in gaps(summaries, folded):
             position = gap.start
             while position < gap.end:
                 options = [summary for summary in self._starting_at(path, position) if summary.end <= gap.end]
@@ -159,16 +159,16 @@ class SummaryTree:
         return summary.depth == 0 and len(versions.by_content) > 1 and self._count - versions.latest < _SETTLED_AFTER
 
 
-def gaps(summaries: Sequence[Summary], cut: int) -> list[Span]:
-    """The spans before the cut that these summaries, which are in order, leave out."""
+def gaps(summaries: Sequence[Summary], folded: Span) -> list[Span]:
+    """The parts of the folded span that these summaries, which are in order, leave out."""
     found = []
-    position = 0
+    position = folded.start
     for summary in summaries:
         if position < summary.start:
             found.append(Span(position, summary.start))
         position = summary.end
-    if position < cut:
-        found.append(Span(position, cut))
+    if position < folded.end:
+        found.append(Span(position, folded.end))
     return found
 
 

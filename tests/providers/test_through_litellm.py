@@ -12,7 +12,7 @@ from tests.support.clients import MARKER, assistant, call, events, result, syste
 
 LONG = [system("Be brief."), *turns(30), user("Look."), call("toolu_1"), result("toolu_1", "Found.")]
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}]
-HOSTED = {"api_base": None, "protocols": None, "transport": "litellm"}
+HOSTED = {"api_base": None, "protocols": None, "transport": "litellm", "summary": {"wait_seconds": 120}}
 
 
 @pytest.fixture

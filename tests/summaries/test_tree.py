@@ -14,7 +14,7 @@ def test_the_summary_tree_stays_shallow_and_covers_everything(leaves):
     size = next_size([], 400)
     for cut in range(1, leaves + 1):
         tree.add(Summary(cut - 1, cut, path[cut - 1].id, 0, size, "leaf"))
-        while (cover := tree.cover(path, spans, cut, 400)).pairs:
+        while (cover := tree.cover(path, spans, Span(0, cut), 400)).pairs:
             for left, right in cover.pairs:
                 tree.add(
                     Summary(left.start, right.end, right.last_message, max(left.depth, right.depth) + 1, size, "parent")
