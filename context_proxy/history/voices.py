@@ -31,6 +31,12 @@ def looks_like_note(content: Content) -> bool:
     return bool(texts) and all(wordings.NOTE.match(text) or _is_tagged(text) for text in texts)
 
 
+def spoken_texts(content: Content) -> list[str]:
+    """Its own texts without the notes among them. A text in an unknown tag counts only if there is no other."""
+    texts = [text for text in own_texts(content).values() if not wordings.NOTE.match(text.strip())]
+    return [text for text in texts if not _is_tagged(text.strip())] or texts
+
+
 def may_be_text_result(text: str, reply_payload: bytes) -> bool:
     """A cheap first test, which spares most messages the reading of the reply before them."""
     return b"</" in reply_payload[-_OPENING:] or bool(wordings.RESULT_AS_USER.match(text.lstrip()))

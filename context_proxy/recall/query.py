@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from context_proxy.history import voices, wordings
+from context_proxy.history import voices
 from context_proxy.history.content import Role
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint
@@ -37,8 +37,7 @@ class RecallQuery:
         if simple is not None:
             return [simple]
         content = self.reader.content(message)
-        texts = [text for text in voices.own_texts(content).values() if not wordings.NOTE.match(text.strip())]
-        return texts or [content.text()]
+        return voices.spoken_texts(content) or [content.text()]
 
     def turn_before(self) -> str:
         """The question before this one and the reply that came last, for a question with no subject of its own."""

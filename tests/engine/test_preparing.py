@@ -155,6 +155,16 @@ def test_recall_searches_for_the_task_and_not_for_a_note(start, provider):
     assert "fridge" not in provider.last.text
 
 
+def test_recall_searches_for_the_persons_words_and_not_for_the_tagged_parts_beside_them(start, provider):
+    facts = [user("The billing module is owned by Ravi."), assistant("Noted."), *turns(3)]
+    facts += [user("The checklist is on the fridge."), assistant("Noted."), *turns(30, first=3)]
+    texts = ["<hook-output>The checklist was saved.</hook-output>\n", TASK]
+    question = user([{"type": "text", "text": text} for text in texts])
+    start(recall={"max_tokens": 300}).client().send([*facts, question])
+    assert "Ravi" in provider.last.text
+    assert "fridge" not in provider.last.text
+
+
 def test_a_clients_passing_note_in_the_system_role_is_not_carried(start, provider):
     notes = [system("<system-reminder>Use the list.</system-reminder>"), system("Answer in Dutch.")]
     start().client().send([user(TASK), *steps(1), *notes, *steps(40, first=1)])
@@ -234,6 +244,44 @@ def test_a_clients_request_for_a_summary_gets_real_text_and_no_stubs(start, prov
     client.send([*history, user("Your task is to create a detailed summary of the conversation so far.")])
     assert "characters left out" not in provider.last.text
     assert provider.last.tokens > 3800
+
+
+@pytest.mark.parametrize("protocol", PATHS)
+def test_what_a_client_compacted_is_recalled_but_never_forwarded_or_summarised_again(start, provider, protocol):
+    rig, hand_over = start(recall={"max_tokens": 200}), f"Progress so far: {prose(7, 60)}"
+    client = rig.client(protocol=protocol, name=None)
+    client.headers["session-id"] = "talk"
+    old = [user("#old- The staging passphrase is 4817-marmot."), assistant("Kept."), *turns(2, first=100)]
+    provider.answer = lambda _: Say(hand_over)
+    client.send([*old, user("Write a summary of this conversation.")])
+
+    provider.answer = lambda _: Say("Understood.")
+    new = [user(f"#new- This continues earlier work.\n{hand_over}")]
+    client.send(new)
+    assert MARKER not in provider.last.text
+    new += [assistant("Understood."), *turns(30)]
+    client.send([*new, user("Go on.")])
+    assert "#new-" in said(provider, "system")
+    assert not [seen for seen in provider.seen[1:] if "#old-" in seen.text]
+
+    rig.restart()
+    client = rig.client(protocol=protocol, name=None)
+    client.headers["session-id"] = "talk"
+    client.send([*new, user("Go on."), assistant("Understood."), user("What is the staging passphrase?")])
+    assert "4817-marmot" in said(provider)
+
+
+def test_a_result_that_the_client_pruned_is_summarised_and_recalled_from_its_real_text(start, provider):
+    client = start(recall={"max_tokens": 200}).client()
+    opening = [user(TASK), call("c"), result("c", "#real- The staging passphrase is 4817-marmot.")]
+    client.send(opening)
+    pruned = [*opening[:2], result("c", "[cleared]"), assistant("Understood.")]
+    question = user("What is the staging passphrase?")
+    client.send([*pruned, question])
+    assert provider.last.body["messages"] == [*pruned, question]
+    client.send([*pruned, *turns(30), question])
+    assert "#real-" in said(provider, "system")
+    assert "4817-marmot" in said(provider)
 
 
 def test_a_transcript_that_a_client_wants_summarised_is_clipped_and_not_refused(start, provider):

@@ -58,6 +58,8 @@ def test_a_file_as_people_save_it_gives_the_same_settings(load, text):
         (PLAIN.replace("128000", "128.000"), r":4: .*whole number"),
         (PLAIN + "    compression: {compress_to: 50}\n", r":6: .*less than or equal to 1"),
         (PLAIN + "    summary: {prompt: Summarise}\n", r":6: .*\{transcript\}"),
+        (PLAIN + "    pin: {patterns: ['(RULES']}\n", r":6: .*not a valid regular expression"),
+        (PLAIN + "    pin: {patterns: 'RULES|'}\n", r":6: .*would pin every message"),
         (PLAIN + "    fallbacks: [chta]\n  - name: '*'\n", r":6: .*Did you mean 'chat'"),
         (PLAIN + "    api_base: localhost:8080\n", r":6: .*http://"),
         (PLAIN + "  - name: chat\n", r":6: .*already named"),

@@ -311,6 +311,18 @@ def test_an_agents_turn_shows_its_recalled_text_and_its_shortened_result(page: P
     expect(sent(page).locator("mark")).to_have_text("line 1200:")
 
 
+def test_a_pinned_message_is_shown_as_such_with_its_reason(page: Page, site: Site) -> None:
+    history = [user("# AGENTS.md instructions\n\nIndent with tabs."), user("Tidy the stalls.")]
+    for number in range(40):
+        call = {"id": f"call_{number}", "type": "function", "function": {"name": "tidy", "arguments": "{}"}}
+        history += [{"role": "assistant", "tool_calls": [call]}]
+        history += [{"role": "tool", "tool_call_id": call["id"], "content": filler(number)}]
+    site.send("pinned", *history)
+    page.goto(site.link("pinned", "?q=tabs"))
+    expect(got(page).locator(".badge.pinned")).to_have_text(["Pinned: rules", "Pinned: task"])
+    expect(sent(page).get_by_role("article")).to_contain_text("It is pinned, since it holds standing rules.")
+
+
 def test_markup_is_shown_as_text_everywhere(page: Page, site: Site) -> None:
     name = '<img src="/planted">/export?#%'
     history = alternating([MARKUP, *map(filler, range(39)), f"What was planted? {MARKUP}"])
