@@ -17,7 +17,7 @@ from context_proxy.history.conversation import Conversation
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.messages import Message, MessageReader, Path, total_tokens
 from context_proxy.history.seams import superseded_in
-from context_proxy.history.wordings import COMPACTION_REQUEST
+from context_proxy.history.wordings import COMPACTION_REQUEST, SUMMARY_WORD
 from context_proxy.text.quoting import shared_passages, single_spaced
 
 _QUOTE_CHARACTERS = 200
@@ -153,8 +153,8 @@ class _Finder:
         """Whether the reply stands for earlier turns, after a line of the client's that is not what it answered."""
         if not offset or not any(map(_is_reply, exchange.history[self._start :])):
             return False
-        if not was_asked and self._incoming.match(0, self._first):
-            return False  # the messages between the two were deleted
+        if not was_asked and (self._incoming.match(0, self._first) or not SUMMARY_WORD.search(question)):
+            return False  # messages were deleted, and the question may have been edited
         return single_spaced(self._incoming.content(0).text()) not in question
 
 

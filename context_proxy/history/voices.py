@@ -25,6 +25,12 @@ def is_known_note(content: Content) -> bool:
     return bool(texts) and all(wordings.NOTE.match(text.strip()) for text in texts)
 
 
+def has_result_label(content: Content) -> bool:
+    """Whether it opens as a tool's result does. It may still hold a person's words, such as an answer to the tool."""
+    label = wordings.RESULT_AS_USER.match(next(iter(own_texts(content).values()), "").lstrip())
+    return label is not None and not label["plain"]
+
+
 def looks_like_note(content: Content) -> bool:
     """Clients wrap their notes in a tag. But so do some applications with a person's words, so this is only a hint."""
     texts = [text.strip() for text in own_texts(content).values()]

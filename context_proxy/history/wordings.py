@@ -36,10 +36,13 @@ PERSON_TAG = re.compile(r"<(?:task|feedback|answer|user_message|user_query|user_
 RESULT_AS_USER = re.compile(
     r"\[[\w.-]+(?: [^\n]{0,500})?\] Result:"  # Cline
     r"|<(?:tool_result|tool_response|tool_output|function_results?|observation)\b"
+    r"|<returncode>"  # mini-swe-agent
+    r"|EXECUTION RESULT of \["  # OpenHands
+    r"|exitcode: -?\d+ \(execution "  # AutoGen
     r"|(?P<plain>Observation|OBSERVATION|Tool (?:result|output)):"  # a person might write these too
 )
 # What a reply must hold for a message in such plain words to count as a result.
-TEXT_CALL = re.compile(r"^\s*Action\b.*:|</[\w.-]+>\s*\Z|```\s*\Z", re.MULTILINE)
+TEXT_CALL = re.compile(r"^\s*Action\b.*:|</[\w.-]+>\s*\Z|(?:```|\})\s*\Z", re.MULTILINE)
 
 # The whole text of an old tool result that a client has pruned: one short line in brackets, which says that it was done
 # to save room. "[redacted]", "[removed]" and the like are left out. Whoever writes those wants the text gone.
@@ -47,7 +50,7 @@ PRUNED_RESULT = re.compile(
     r"\[(?=[^\[\]\n]{1,120}\]\Z)(?!.*(?:redact|secret|sensitive|priva|confidential|credential|policy|user))(?:"
     r"(?:cleared|pruned|compacted|elided)\]"  # LangChain
     # Claude Code, OpenCode and OpenClaw have "[Old tool result content cleared]".
-    r"|(?=.*\b(?:tool|results?|outputs?)\b)(?=.*\b(?:cleared|pruned|compacted|elided)\b).*"
+    r"|(?=.*\b(?:tool|results?|outputs?)\b)(?=.*\b(?:cleared|pruned|compacted|elided|omitted)\b).*"
     r"|(?=.*\b(?:cleared|pruned|removed|omitted|truncated)\b).*\b(?:save|free) (?:up )?(?:context|space|tokens)\b.*"
     r")\Z",
     re.IGNORECASE,
@@ -59,5 +62,7 @@ COMPACTION_REQUEST = re.compile(
     r"|You are performing a CONTEXT CHECKPOINT COMPACTION"  # Codex
     r"|(?i:\b(?:summary of|summari[sz]e) (?:the|this|our) (?:whole |entire )?conversation)"
 )
+# A weaker sign of one, for a history that would otherwise look just like one with its oldest messages deleted.
+SUMMARY_WORD = re.compile(r"summar|recap|condense|compact|hand-?(?:over|off)", re.IGNORECASE)
 # The opening of such a request that holds the whole conversation in one message, which may then be of any size.
 COMPACTION_TRANSCRIPT = re.compile(r"Here is the conversation so far:\s*<conversation>")  # OpenCode

@@ -17,6 +17,7 @@ from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.budget import Limits
 
 _LONGEST_COMPACTION_REQUEST = 20_000  # characters; in a longer message, such words are part of a document
+_LONGEST_PREFILL = 64  # tokens; the model needs the exchange less once it has more of its own reply to go on
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,7 @@ class Focus:
     asides: tuple[int, ...] = ()  # the latest first
     last_reply: tuple[int, ...] = ()  # the items of the exchange's reply
     answered: int | None = None  # the exchange's user message, unless tool steps lie between the two
-    awaits_reply: bool = False  # nothing but user messages has come since that exchange
+    awaits_reply: bool = False  # nothing but user messages, and perhaps a prefill, has come since that exchange
     has_steps: bool = False  # the run has begun
 
     def essentials(self) -> set[int]:
@@ -65,7 +66,7 @@ def find_focus(history: Path, reader: MessageReader, start: int = 0) -> Focus:
         return Focus(has_steps=has_steps)
     task = _main_message(history, group, reader) if group else None
     spoken = (index for index in asides if not voices.looks_like_note(reader.content(history[index])))
-    awaits_reply = all(message.role is Role.SYSTEM for message in history[latest + 1 :])
+    awaits_reply = _is_unanswered(history, latest, reader)
     last_reply: tuple[int, ...] = ()
     answered = None
     if asides and awaits_reply:
@@ -112,9 +113,25 @@ def step_around(history: Path, index: int) -> range:
     return range(first, last + 1)
 
 
+def _is_unanswered(history: Path, latest: int, reader: MessageReader) -> bool:
+    """A request may end in a *prefill*: the first words of the reply, for the model to continue.
+
+    A short finished reply looks the same when the next turn is foreseen. That plan then allows for one exchange more
+    than it needs, and so errs towards folding enough.
+    """
+    later = history[latest + 1 :]
+    if any(message.role is not Role.SYSTEM for message in later[:-1]):
+        return False
+    if not later or later[-1].role is Role.SYSTEM:
+        return True
+    last = later[-1]
+    return last.role is Role.ASSISTANT and last.tokens <= _LONGEST_PREFILL and not reader.content(last).ids(Kind.CALL)
+
+
 def _is_a_nudge(history: Path, group: list[int], reader: MessageReader) -> bool:
-    """A client may tell a model that has stopped to carry on. That opens no new task."""
-    return all(voices.is_known_note(reader.content(history[index])) for index in group)
+    """A client may tell a model that has stopped to carry on, or a person answer a tool. Neither opens a task."""
+    contents = (reader.content(history[index]) for index in group)
+    return all(voices.is_known_note(content) or voices.has_result_label(content) for content in contents)
 
 
 def _main_message(history: Path, group: list[int], reader: MessageReader) -> int:

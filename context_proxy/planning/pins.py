@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import NamedTuple
 
 from context_proxy.history import voices, wordings
@@ -21,6 +22,7 @@ from context_proxy.planning.checkpoint import Checkpoint, Form, Pin, Reason
 from context_proxy.planning.focus import Focus, step_around
 
 _MOST_OF_A_KIND = 64  # rules, calls or asides. More would not fit, and each costs a reading at every compression
+_MOST_COMPANIONS = 3  # more user messages in a row are a history of their own, such as a group chat's
 
 
 class Claim(Enum):
@@ -79,10 +81,12 @@ def find_wishes(
     if focus.has_steps and not focus.awaits_reply:
         # A task may be no more than "yes", which means nothing without the reply before it.
         wanted += _exchange(history, focus, Claim.LEFTOVER)
+    with_rules = {index for rule in rules for index in rule.pins}
+    wanted += _words(history, _companions(history, focus.beside_task, with_rules, reader), Claim.BUDGET, Reason.TASK)
     wanted += _words(history, focus.beside_task, Claim.LEFTOVER, Reason.TASK)
     wanted += _words(history, notes, Claim.LEFTOVER, Reason.ASIDE)
 
-    standing = {index for rule in rules for index in rule.pins} | {call.index for call in calls}
+    standing = with_rules | {call.index for call in calls}
     return Wishes(wanted, standing=tuple(sorted(standing)), system_messages=system_messages)
 
 
@@ -105,6 +109,13 @@ def _exchange(history: Path, focus: Focus, claim: Claim) -> Iterator[Wanted]:
     if focus.last_reply:
         yield Wanted(claim, dict.fromkeys(focus.last_reply, Pin(Reason.EXCHANGE)))
         yield from _words(history, [focus.answered], claim, Reason.EXCHANGE)
+
+
+def _companions(history: Path, beside: Sequence[int], with_rules: set[int], reader: MessageReader) -> list[int]:
+    """Of the messages that came with a person's, those that may be the real request, or the document it speaks of."""
+    others = (index for index in beside[:_MOST_OF_A_KIND] if index not in with_rules)
+    spoken = (index for index in others if not voices.looks_like_note(reader.content(history[index])))
+    return list(islice(spoken, _MOST_COMPANIONS))
 
 
 def _asides(history: Path, focus: Focus, reader: MessageReader) -> tuple[list[int], list[int]]:

@@ -12,7 +12,7 @@ from testbed.replies import Say
 from tests.support.clients import PATHS, assistant, call, prose, result, system, turns, user
 
 SUMMARY = f"Progress so far:\n\n{prose(7, 30)}\n\n\n{prose(8, 30)}"
-ASK = user("Write down where we stand.")
+ASK = user("Recap where we stand.")
 OK = assistant("Understood.")
 
 every_protocol = pytest.mark.parametrize("protocol", PATHS)
@@ -125,6 +125,7 @@ def test_a_redaction_is_an_edit_and_so_is_any_placeholder_in_full_mode(agent, pl
         ("[Old tool result content cleared]", True),
         ("[compacted: tool output removed to free context]", True),
         ("[Output removed to save context]", True),
+        ("[Tool output omitted]", True),
         ("[removed]", False),
         ("[cache cleared]", False),
         ("[tool output cleared: it held a secret]", False),
@@ -247,6 +248,13 @@ def test_an_edit_of_a_first_message_that_the_reply_quoted_leaves_no_trace(agent,
     client = agent()
     client.send([user(f"Proofread for marmot: {SUMMARY} Thanks, from the marmot team.")], SUMMARY)
     assert "marmot" not in text_of(client.send([user(f"Proofread: {SUMMARY}"), *rest]).path)
+
+
+def test_deleting_the_first_turn_and_editing_the_next_question_is_no_compaction(agent):
+    client, instructions = agent(), prose(5, 60)
+    client.send([*turns(1), user("Set up staging. The passphrase is marmot.")], instructions)
+    history = client.send([user("Please configure staging."), assistant(instructions), user("More.")])
+    assert "marmot" not in text_of(history.path) + client.export()
 
 
 def test_full_mode_and_an_edit_before_the_quote_leave_the_old_branch_out(agent):
