@@ -1,19 +1,21 @@
 """Finding a request's messages among the stored ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from context_proxy.history.content import Role
+from context_proxy.history.content import Content, Role
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.messages import Message, Path, contains, last_id, message_id, root_id
 from context_proxy.history.pruning import has_placeholder
 from context_proxy.history.seams import Seam, superseded_in
+from context_proxy.history.voices import without_known_notes
 
 # A message such as "Continue." may occur thousands of times. Only so many are tried as the start of a window.
 _MOST_STARTS = 64
 _MOST_SEAMS = 32
+_MOST_NEW_NOTES = 8  # messages that an opening may have gained
 
 
 class Window(NamedTuple):
@@ -82,6 +84,28 @@ def follow_seam(
     return None
 
 
+def find_reopened_seam(conversation: Conversation, incoming: IncomingMessages) -> tuple[Seam, int] | None:
+    """The compaction that the request opens with but for the client's notes, and the index of its summary there.
+
+    A client may take a reminder out of that opening, or bring a note up to date. Any other change is an edit.
+    """
+    reader = incoming.reader
+    in_force = [seam for seam in conversation.seams if contains(conversation.branch, seam.summary)]
+    for seam in dict.fromkeys([*in_force[-1:], *conversation.seams[-1:]]):
+        branch = conversation.path_to(seam.summary.id)
+        if branch[0].parent != root_id(reader.protocol):
+            continue
+        opening = branch[seam.start :]
+        stored = list(_apart_from_notes(map(reader.content, opening)))
+        if not stored or stored[-1][0] != len(opening) - 1:
+            continue  # the summary is itself in a note, so nothing is left to know it by
+        contents = map(incoming.content, range(min(len(incoming), len(opening) + _MOST_NEW_NOTES)))
+        sent = list(islice(_apart_from_notes(contents), len(stored)))
+        if [form for _, form in sent] == [form for _, form in stored]:
+            return seam, sent[-1][0]
+    return None
+
+
 def find_window(conversation: Conversation, incoming: IncomingMessages, *, longer_than: int) -> Window | None:
     """The longest stored run that the request opens with. It must hold a reply, or it could be a coincidence."""
     root = root_id(incoming.reader.protocol)
@@ -116,3 +140,10 @@ def _run_from(conversation: Conversation, branch: Path, start: int, incoming: In
             break
         run.append(found)
     return run
+
+
+def _apart_from_notes(contents: Iterable[Content]) -> Iterator[tuple[int, bytes]]:
+    """The index of each message that is more than a client's notes, and the normal form of the rest of it."""
+    for index, content in enumerate(map(without_known_notes, contents)):
+        if content.parts:
+            yield index, content.normal_form()

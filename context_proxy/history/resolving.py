@@ -20,7 +20,7 @@ from context_proxy.history.compaction import find_compaction, replaced_branch
 from context_proxy.history.content import USER_ROLES, Role
 from context_proxy.history.conversation import ClientStyle, Conversation
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.matching import Window, find_window, follow, follow_seam
+from context_proxy.history.matching import Window, find_reopened_seam, find_window, follow, follow_seam
 from context_proxy.history.messages import Message, Path, contains, starts_with
 from context_proxy.history.pruning import pruned_indexes, unpruned
 from context_proxy.history.seams import summary_id, superseded_in
@@ -158,7 +158,7 @@ class _Resolver:
             return None
         found = follow_seam(self._conversation, self._incoming, self._identical)
         if found is None:
-            return None
+            return self._with_other_notes()
         seam, stored = found
         goes_on = _has_reply(stored[seam.start :])
         # A client may keep its first summary, and put the second after it.
@@ -169,6 +169,19 @@ class _Resolver:
         becomes_head = contains(self._newest, seam.summary) or (goes_on and (chat_has_waited or self._person_is_last()))
         return self._superseding(stored, seam.start, becomes_head=becomes_head)
 
+    def _with_other_notes(self) -> ResolvedHistory | None:
+        """Only the client's notes differ from a stored compaction's opening. It gets a seam at the same place."""
+        found = find_reopened_seam(self._conversation, self._incoming)
+        if found is None:
+            return None
+        seam, offset = found
+        old = self._conversation.path_to(seam.summary.id)[: seam.start]
+        chat_has_waited = old[-1].id == self._conversation.state.head
+        goes_on = self._incoming.has_reply() and (chat_has_waited or self._person_is_last())
+        becomes_head = contains(self._newest, seam.summary) or goes_on
+        # The same opening may also come before a second summary.
+        return self._compacted() or self._with_a_new_seam(old, offset, becomes_head=becomes_head)
+
     def _compacted(self, known: int = 0) -> ResolvedHistory | None:
         """The first request after a compaction. `known` of its messages are those of an earlier one."""
         if self._has_stored_reply or not self._newest:
@@ -176,12 +189,16 @@ class _Resolver:
         compaction = find_compaction(self._conversation, self._incoming, max(known, len(self._stored)))
         if compaction is None:
             return None
-        old, incoming = replaced_branch(self._conversation), self._incoming
-        path = list(old)
-        for index in range(compaction.offset + 1):
+        old = replaced_branch(self._conversation)
+        return self._with_a_new_seam(old, compaction.offset, becomes_head=compaction.is_certain)
+
+    def _with_a_new_seam(self, old: Path, offset: int, *, becomes_head: bool) -> ResolvedHistory:
+        """`offset` is the index in the request of the message that quotes the summary."""
+        path, incoming = list(old), self._incoming
+        for index in range(offset + 1):
             path.append(incoming.reader.new_message(path, incoming.items[index], incoming.content(index)))
-        path[-1] = replace(path[-1], id=summary_id(path[-1].id, compaction.offset))
-        return self._superseding(path, len(old), becomes_head=compaction.is_certain)
+        path[-1] = replace(path[-1], id=summary_id(path[-1].id, offset))
+        return self._superseding(path, len(old), becomes_head=becomes_head)
 
     def _superseding(self, start: Path, superseded: int, *, becomes_head: bool) -> ResolvedHistory:
         return ResolvedHistory(

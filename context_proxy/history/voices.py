@@ -25,6 +25,13 @@ def is_known_note(content: Content) -> bool:
     return bool(texts) and all(wordings.NOTE.match(text.strip()) for text in texts)
 
 
+def without_known_notes(content: Content) -> Content:
+    notes = {place for place, text in own_texts(content).items() if wordings.NOTE.match(text.strip())}
+    return content._replace(
+        parts=[part for place, part in enumerate(content.significant_parts()) if place not in notes]
+    )
+
+
 def has_result_label(content: Content) -> bool:
     """Whether it opens as a tool's result does. It may still hold a person's words, such as an answer to the tool."""
     label = wordings.RESULT_AS_USER.match(next(iter(own_texts(content).values()), "").lstrip())

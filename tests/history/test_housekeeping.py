@@ -189,6 +189,45 @@ def test_a_compacted_history_follows_the_old_branch_however_it_is_sent(agent, pr
     assert len(client.rig.conversations()) == 1
 
 
+def note(text):
+    return f"<system-reminder>{text}</system-reminder>"
+
+
+def parts(*texts):
+    return user([{"type": "text", "text": text} for text in texts])
+
+
+@warm_and_cold
+@pytest.mark.parametrize(
+    "opening",
+    [
+        lambda turn, summary: [parts(summary, *[note("Plan mode is on.")][turn:])],
+        lambda turn, summary: [parts(note(f"It is day {turn}."), summary)],
+        lambda turn, summary: [*[user(note("It is late."))] * turn, user(summary)],
+    ],
+    ids=["reminder withdrawn", "note rewritten", "notes added"],
+)
+def test_a_compaction_holds_when_only_the_notes_in_its_opening_change(agent, cold, opening):
+    client, later = agent("messages", cold), []
+    client.send([*turns(3), user("Summarise this conversation.")], SUMMARY)
+    for turn in range(3):
+        history = client.send([*opening(turn, SUMMARY), *later], f"Reply {turn}.")
+        assert (history.superseded, history.becomes_head) == (8, True)
+        later += [assistant(f"Reply {turn}."), user(f"Question {turn}.")]
+    assert all(text in client.export() for text in ("#u2-", "Reply 2."))
+
+    edited = client.send([*opening(3, SUMMARY.replace("Progress", "Work")), *later])
+    assert "#u2-" not in text_of(edited.path) + client.export()
+
+
+def test_a_second_summary_after_the_first_is_a_compaction_though_a_note_has_changed(agent):
+    client, ask, second = agent(), user("Summarise this conversation."), prose(9, 60)
+    client.send([*turns(3), ask], SUMMARY)
+    before = client.send([user(note("Day 1.")), user(SUMMARY), OK, ask], second)
+    history = client.send([user(note("Day 2.")), user(SUMMARY), user(second)])
+    assert history.superseded == len(before.path) + 1
+
+
 def test_the_summary_may_be_asked_for_in_a_side_request(agent):
     client, chat = agent(), turns(3)
     client.send(chat[:-1], chat[-1]["content"])
