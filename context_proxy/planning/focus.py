@@ -29,6 +29,7 @@ class Focus:
     asides: tuple[int, ...] = ()  # the latest first
     last_reply: tuple[int, ...] = ()  # the items of the exchange's reply
     answered: int | None = None  # the exchange's user message, unless tool steps lie between the two
+    beside_answered: tuple[int, ...] = ()  # user messages that came with that one, the latest first
     awaits_reply: bool = False  # nothing but user messages, and perhaps a prefill, has come since that exchange
     has_steps: bool = False  # the run has begun
 
@@ -68,11 +69,12 @@ def find_focus(history: Path, reader: MessageReader, start: int = 0) -> Focus:
     spoken = (index for index in asides if not voices.looks_like_note(reader.content(history[index])))
     awaits_reply = _is_unanswered(history, latest, reader)
     last_reply: tuple[int, ...] = ()
-    answered = None
+    asked: list[int] = []
     if asides and awaits_reply:
         last_reply = _step_before(history, latest, start)
     elif group:
-        last_reply, answered = _exchange_before(history, group[-1], start, reader)
+        last_reply, asked = _exchange_before(history, group[-1], start, reader)
+    answered = _main_message(history, asked, reader) if asked else None
     return Focus(
         latest=latest,
         task=task,
@@ -81,6 +83,7 @@ def find_focus(history: Path, reader: MessageReader, start: int = 0) -> Focus:
         asides=tuple(asides),
         last_reply=last_reply,
         answered=answered,
+        beside_answered=tuple(index for index in asked if index != answered),
         awaits_reply=awaits_reply,
         has_steps=has_steps,
     )
@@ -149,7 +152,8 @@ def _step_before(history: Path, index: int, start: int) -> tuple[int, ...]:
     return tuple(step_around(history, index)) if index >= start else ()
 
 
-def _exchange_before(history: Path, end: int, start: int, reader: MessageReader) -> tuple[tuple[int, ...], int | None]:
+def _exchange_before(history: Path, end: int, start: int, reader: MessageReader) -> tuple[tuple[int, ...], list[int]]:
+    """The reply that ends at `end`, and the user messages in a row before it, the latest first."""
     reply: list[int] = []
     group: list[int] = []
     for index in reversed(range(start, end)):
@@ -163,5 +167,5 @@ def _exchange_before(history: Path, end: int, start: int, reader: MessageReader)
         if role is Role.ASSISTANT and reader.simple_text(history[index]) is None:
             calls = reader.content(history[index]).ids(Kind.CALL)
             if calls:
-                return (), None  # it was interrupted, and a call with no result is no use to the model
-    return tuple(reversed(reply)), _main_message(history, group, reader) if group else None
+                return (), []  # it was interrupted, and a call with no result is no use to the model
+    return tuple(reversed(reply)), group

@@ -83,6 +83,9 @@ def find_wishes(
         wanted += _exchange(history, focus, Claim.LEFTOVER)
     with_rules = {index for rule in rules for index in rule.pins}
     wanted += _words(history, _companions(history, focus.beside_task, with_rules, reader), Claim.BUDGET, Reason.TASK)
+    if focus.awaits_reply and focus.last_reply:
+        companions = _companions(history, focus.beside_answered, with_rules, reader)
+        wanted += _words(history, companions, Claim.BUDGET, Reason.EXCHANGE)
     wanted += _words(history, focus.beside_task, Claim.LEFTOVER, Reason.TASK)
     wanted += _words(history, notes, Claim.LEFTOVER, Reason.ASIDE)
 

@@ -72,3 +72,10 @@ def test_yes_arrives_with_its_question_before_a_prefill(folded, protocol):
     question = assistant(f"{prose(1, 1500)} Shall I drop the table?")
     history = [*turns(40), user("Look at the schema."), question, user("yes"), assistant("Sure,")]
     assert question["content"] in folded(history, protocol)
+
+
+def test_a_document_stays_with_the_exchange_that_brought_it(folded):
+    exchange = [user(DOCUMENT), user("That is the contract."), assistant("I have read it.")]
+    prompt = folded([*turns(40), *exchange, user("Translate it.")])
+    assert DOCUMENT in prompt
+    assert turns(1)[0]["content"] not in prompt
