@@ -17,6 +17,7 @@ from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.budget import Limits
 
 _LONGEST_COMPACTION_REQUEST = 20_000  # characters; in a longer message, such words are part of a document
+_MOST_TAGGED = 32  # messages that are looked past. An application may put every one in a tag, and each must be read
 _LONGEST_PREFILL = 64  # tokens; the model needs the exchange less once it has more of its own reply to go on
 
 
@@ -87,6 +88,23 @@ def find_focus(history: Path, reader: MessageReader, start: int = 0) -> Focus:
         awaits_reply=awaits_reply,
         has_steps=has_steps,
     )
+
+
+def earlier_task(history: Path, focus: Focus, reader: MessageReader, start: int) -> int | None:
+    """The task that may still be in force, if the one in focus is wholly in a tag and follows tool steps.
+
+    Such a message is either a client's nudge to a model that has stopped, or a person's words that an application has
+    wrapped. Nothing tells the two apart, so the caller keeps both tasks.
+    """
+    follows_steps = False
+    for _ in range(_MOST_TAGGED):
+        if focus.task is None:
+            return None
+        if not voices.looks_like_note(reader.content(history[focus.task])):
+            return focus.task if follows_steps else None
+        focus = find_focus(history[: min((focus.task, *focus.beside_task))], reader, start)
+        follows_steps = follows_steps or focus.has_steps
+    return None
 
 
 def for_compaction(limits: Limits, history: Path, focus: Focus, reader: MessageReader) -> Limits | None:

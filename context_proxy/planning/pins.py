@@ -19,7 +19,7 @@ from context_proxy.history import voices, wordings
 from context_proxy.history.content import RESULT_ROLES, USER_ROLES, Kind, Part, Role
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint, Form, Pin, Reason
-from context_proxy.planning.focus import Focus, step_around
+from context_proxy.planning.focus import Focus, earlier_task, step_around
 
 _MOST_OF_A_KIND = 64  # rules, calls or asides. More would not fit, and each costs a reading at every compression
 _MOST_COMPANIONS = 3  # more user messages in a row are a history of their own, such as a group chat's
@@ -66,6 +66,7 @@ def find_wishes(
 
     wanted += _words(history, [focus.task], Claim.BUDGET, Reason.TASK)
     wanted += _words(history, [focus.question], Claim.BUDGET, Reason.ASIDE)
+    wanted += _words(history, [earlier_task(history, focus, reader, previous.start)], Claim.BUDGET, Reason.TASK)
     if focus.awaits_reply:
         wanted += _exchange(history, focus, Claim.BUDGET)
 

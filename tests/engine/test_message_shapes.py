@@ -79,3 +79,20 @@ def test_a_document_stays_with_the_exchange_that_brought_it(folded):
     prompt = folded([*turns(40), *exchange, user("Translate it.")])
     assert DOCUMENT in prompt
     assert turns(1)[0]["content"] not in prompt
+
+
+@pytest.mark.parametrize("nudges", [1, 3])
+def test_a_message_in_an_unknown_tag_stays_beside_the_task_that_it_follows(folded, nudges):
+    history = [user(TASK)]
+    for n in range(nudges):
+        history += [*steps(3, first=3 * n), assistant("Let me look further."), user(f"<nudge>Go on {n}.</nudge>")]
+    prompt = folded([*history, *steps(40, first=10)])
+    assert TASK in prompt
+    assert history[-1]["content"] in prompt
+
+
+def test_a_message_in_a_tag_keeps_no_earlier_turn_of_a_plain_chat(folded):
+    wrapped = [
+        user(f"<said>{turn['content']}</said>") if turn["role"] == "user" else turn for turn in turns(20, words=90)
+    ]
+    assert TASK not in folded([user(TASK), assistant("Done."), *wrapped, user("<said>Thanks.</said>")])
