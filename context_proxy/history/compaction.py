@@ -6,6 +6,9 @@ is told apart by its structure:
 - a request for a title or tags quotes a transcript, so it has the question as well as the reply;
 - an edit of the first message shares text with a reply that quoted it, but that text was in the old opening too;
 - a history whose start was edited or dropped holds the reply in its old place, or after its own question.
+
+A client may keep its first turns, and put the summary after them. An edit of a later message has the same structure, so
+this counts only where the reply answered a request for a summary.
 """
 
 from collections.abc import Iterator
@@ -45,9 +48,14 @@ class _Exchange(NamedTuple):
     is_aside: bool  # it is not on the newest branch
 
 
-def find_compaction(conversation: Conversation, incoming: IncomingMessages, known: int) -> Compaction | None:
-    """The request's first `known` messages are stored already, so a quote in them is not new."""
-    finder = _Finder(conversation, incoming, known)
+def find_compaction(
+    conversation: Conversation, incoming: IncomingMessages, known: int, *, keeps_turns: bool
+) -> Compaction | None:
+    """The request's first `known` messages are stored already, so a quote in them is not new.
+
+    `keeps_turns` says that they are a stored history's first turns, a reply included.
+    """
+    finder = _Finder(conversation, incoming, known, keeps_turns=keeps_turns)
     return next(filter(None, map(finder.compaction_by, _newest_exchanges(conversation, incoming.reader))), None)
 
 
@@ -88,10 +96,13 @@ def _is_reply(message: Message) -> bool:
 
 
 class _Finder:
-    def __init__(self, conversation: Conversation, incoming: IncomingMessages, known: int) -> None:
+    def __init__(
+        self, conversation: Conversation, incoming: IncomingMessages, known: int, *, keeps_turns: bool
+    ) -> None:
         self._incoming = incoming
         self._reader = incoming.reader
         self._known = known
+        self._keeps_turns = keeps_turns
         self._first = conversation.branch[0]
         self._start = superseded_in(conversation.branch, conversation.seams)
         self._held = conversation.branch[self._start :]  # what the client had until this request
@@ -103,6 +114,8 @@ class _Finder:
         offset, text = quoting
         question = self._question(exchange)
         was_asked = COMPACTION_REQUEST.search(question) is not None
+        if self._keeps_turns and not (was_asked and self._replaces_turns(offset, exchange)):
+            return None
         if exchange.is_aside:
             # A side request for a summary has to bring the conversation with it, so it is longer than its reply.
             if not was_asked and total_tokens(exchange.history) <= total_tokens(exchange.reply):
@@ -120,7 +133,7 @@ class _Finder:
         return Compaction(offset, is_certain=was_asked or not is_lone)
 
     def _opening(self) -> Iterator[tuple[int, str]]:
-        """The index and text of each new user message before the first reply, and of that reply."""
+        """The index and text of each new user message before the first new reply, and of that reply."""
         room = _LONGEST_OPENING
         for index in range(self._known, min(len(self._incoming), _MOST_OPENING_MESSAGES)):
             content = self._incoming.content(index)
@@ -148,6 +161,11 @@ class _Finder:
         if not 0 <= index < min(len(self._incoming), len(self._held)):
             return False
         return self._incoming.match(index, self._held[index]) is not None
+
+    def _replaces_turns(self, offset: int, exchange: _Exchange) -> bool:
+        """Whether a user message stands where whole turns were, between the kept ones and the request for a summary."""
+        dropped = exchange.history[self._start + self._known :]
+        return self._incoming.content(offset).role in USER_ROLES and any(map(_is_reply, dropped))
 
     def _has_a_new_question(self, offset: int, exchange: _Exchange, question: str, *, was_asked: bool) -> bool:
         """Whether the reply stands for earlier turns, after a line of the client's that is not what it answered."""

@@ -184,9 +184,10 @@ class _Resolver:
 
     def _compacted(self, known: int = 0) -> ResolvedHistory | None:
         """The first request after a compaction. `known` of its messages are those of an earlier one."""
-        if self._has_stored_reply or not self._newest:
+        if not self._newest or (self._has_stored_reply and not self._has_same_start):
             return None
-        compaction = find_compaction(self._conversation, self._incoming, max(known, len(self._stored)))
+        known = max(known, len(self._stored))
+        compaction = find_compaction(self._conversation, self._incoming, known, keeps_turns=self._has_stored_reply)
         if compaction is None:
             return None
         old = replaced_branch(self._conversation)

@@ -228,6 +228,31 @@ def test_a_second_summary_after_the_first_is_a_compaction_though_a_note_has_chan
     assert history.superseded == len(before.path) + 1
 
 
+@every_protocol
+def test_a_client_may_keep_its_first_turn_before_the_summary(agent, protocol):
+    client, history, superseded = agent(protocol), turns(3), 0
+    for summary in (SUMMARY, prose(9, 60)):
+        superseded = len(client.send([*history, user("Summarise this conversation.")], summary).path) + 1
+        history = [*turns(1), user(f"Earlier work: {summary}")]
+        for _ in range(2):
+            resolved = client.send(history)
+            assert (resolved.superseded, resolved.becomes_head) == (superseded, True)
+            history = [*history, OK, user("More.")]
+        history = history[:-1]
+
+
+@pytest.mark.parametrize(
+    ("question", "kept"),
+    [("Write a letter.", 2), ("Summarise this conversation.", 6)],
+    ids=["no summary was asked for", "the request for it is edited"],
+)
+def test_a_later_message_that_is_edited_to_quote_the_reply_is_an_edit(agent, question, kept):
+    client = agent()
+    client.send([*turns(3), user(f"{question} Sign it marmot.")], SUMMARY)
+    history = client.send([*turns(3)[:kept], user(f"Shorten this: {SUMMARY}")])
+    assert "marmot" not in text_of(history.path) + client.export()
+
+
 def test_the_summary_may_be_asked_for_in_a_side_request(agent):
     client, chat = agent(), turns(3)
     client.send(chat[:-1], chat[-1]["content"])
