@@ -11,8 +11,8 @@ from operator import attrgetter, ne
 
 from context_proxy.errors import invalid
 from context_proxy.history.content import Content, Role
-from context_proxy.history.messages import Message, MessageReader, Path, message_id, root_id
-from context_proxy.history.pruning import PrunedMessage, has_placeholder, unpruned, with_results_of
+from context_proxy.history.messages import Message, MessageReader, Path, last_id, message_id, root_id
+from context_proxy.history.pruning import PrunedMessage, has_placeholder, with_results_of
 from context_proxy.history.seams import has_normal_form
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -75,7 +75,7 @@ class IncomingMessages:
         fingerprint = self.fingerprints[index]
         if allow_pruned and fingerprint == known.fingerprint:
             return known
-        known = unpruned(known)
+        known = known.unpruned()
         if fingerprint == known.fingerprint:
             return known
         content = self.content(index)
@@ -97,12 +97,29 @@ class IncomingMessages:
             payload=known.payload if content.text() == stored.text() else jsonio.compact(self.items[index]),
         )
 
-    def complete(self, path: Path, restored: int = 0) -> tuple[Message, ...]:
-        """The path with the rest of these messages after it. Its first `restored` messages are not the request's."""
+    def complete(self, path: Path, restored: int = 0, *, before_edit: Path = ()) -> tuple[Message, ...]:
+        """The path with the rest of these messages after it. Its first `restored` messages are not the request's.
+
+        A result that is pruned takes its real text from the branch `before_edit`, if that has it in the same place.
+        """
         whole = list(path)
         for index in range(len(path) - restored, len(self)):
-            whole.append(self.reader.new_message(whole, self.items[index], self.content(index)))
+            pruned = self._pruned_after_an_edit(index, whole, before_edit)
+            whole.append(pruned or self.reader.new_message(whole, self.items[index], self.content(index)))
         return tuple(whole)
+
+    def _pruned_after_an_edit(self, index: int, path: Path, before_edit: Path) -> Message | None:
+        place = len(path)
+        if place >= len(before_edit) or not has_placeholder(self.content(index)):
+            return None
+        found = self.match(index, before_edit[place])
+        if not isinstance(found, PrunedMessage) or not 0 < found.depends_on <= index:
+            return None
+        # Some models number their calls, so an equal ID does not show that the call is the same.
+        if not all(self.match(index - back, before_edit[place - back]) for back in range(1, found.depends_on + 1)):
+            return None
+        parent = last_id(path, self.reader.protocol)
+        return found.moved(parent, message_id(parent, self.reader.content(found.original)))
 
     def _as_pruned(self, index: int, known: Message) -> Message | None:
         content = self.content(index)

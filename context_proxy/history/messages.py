@@ -41,6 +41,10 @@ class Message:
         item: Object = jsonio.loads(self.payload)
         return item
 
+    def unpruned(self) -> "Message":
+        """The message as it is stored: see pruning.py."""
+        return self
+
 
 Path = Sequence[Message]
 
@@ -76,12 +80,15 @@ def total_tokens(messages: Iterable[Message]) -> int:
 
 
 def unknown_tail(path: Path, known_ids: Container[bytes], end: int | None = None) -> list[Message]:
-    """The messages before `end` whose IDs are not known. A known one's ancestors are known too, so these come last."""
+    """The messages before `end` whose IDs are not known, with the real text of any that are pruned.
+
+    A known one's ancestors are known too, so these come last.
+    """
     end = len(path) if end is None else end
     start = end
     while start and path[start - 1].id not in known_ids:
         start -= 1
-    return list(path[start:end])
+    return [message.unpruned() for message in path[start:end]]
 
 
 @dataclass(frozen=True, slots=True)

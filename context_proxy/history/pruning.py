@@ -4,7 +4,7 @@ That is not an edit. The message keeps its ID, so the messages after it and the 
 store keeps its real text.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import compress, count, repeat
 from operator import is_
 from typing import Any
@@ -25,14 +25,17 @@ class PrunedMessage(Message):
         stored = {field.name: getattr(original, field.name) for field in fields(Message)}
         return cls(**(stored | as_sent), original=original)
 
+    def unpruned(self) -> Message:
+        return self.original
+
+    def moved(self, parent: bytes, new_id: bytes) -> "PrunedMessage":
+        """The same message on another branch."""
+        return replace(self, id=new_id, parent=parent, original=replace(self.original, id=new_id, parent=parent))
+
 
 def pruned_indexes(path: Path) -> tuple[int, ...]:
     """Every turn asks, so it loops in C."""
     return tuple(compress(count(), map(is_, map(type, path), repeat(PrunedMessage))))
-
-
-def unpruned(message: Message) -> Message:
-    return message.original if isinstance(message, PrunedMessage) else message
 
 
 def has_placeholder(content: Content) -> bool:

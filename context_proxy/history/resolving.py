@@ -22,7 +22,7 @@ from context_proxy.history.conversation import ClientStyle, Conversation
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.matching import Window, find_reopened_seam, find_window, follow, follow_seam
 from context_proxy.history.messages import Message, Path, contains, starts_with
-from context_proxy.history.pruning import pruned_indexes, unpruned
+from context_proxy.history.pruning import pruned_indexes
 from context_proxy.history.seams import summary_id, superseded_in
 
 # More lone messages than this were turns of a client that appends, and not takes of the first message.
@@ -67,7 +67,7 @@ class ResolvedHistory:
             return self.path
         path = list(self.path)
         for index in self.pruned:
-            path[index] = unpruned(path[index])
+            path[index] = path[index].unpruned()
         return tuple(path)
 
     @property
@@ -204,7 +204,7 @@ class _Resolver:
     def _superseding(self, start: Path, superseded: int, *, becomes_head: bool) -> ResolvedHistory:
         return ResolvedHistory(
             Case.COMPACTED,
-            self._incoming.complete(start, restored=superseded),
+            self._complete(start, restored=superseded),
             ClientStyle.RESENDS,
             restored=superseded,
             becomes_head=becomes_head,
@@ -297,7 +297,12 @@ class _Resolver:
         return self._incoming.content(len(self._incoming) - 1).role in USER_ROLES
 
     def _whole(self, case: Case, style: ClientStyle, *, becomes_head: bool = True) -> ResolvedHistory:
-        return ResolvedHistory(case, self._incoming.complete(self._stored), style, becomes_head=becomes_head)
+        return ResolvedHistory(case, self._complete(self._stored), style, becomes_head=becomes_head)
+
+    def _complete(self, start: Path, restored: int = 0) -> tuple[Message, ...]:
+        allow_pruned = self._newest and self._mode is not HistoryMode.FULL
+        before_edit = self._conversation.branch_as_sent if allow_pruned else ()
+        return self._incoming.complete(start, restored, before_edit=before_edit)
 
     def _repeats_the_only_turn(self) -> bool:
         if len(self._stored) != len(self._incoming):

@@ -109,6 +109,29 @@ def test_a_result_is_pruned_on_a_branch_that_is_not_the_newest(agent):
     assert (ids(history.path[:5]), history.pruned, history.becomes_head) == (ids(side_task.path), (2,), False)
 
 
+@every_protocol
+@warm_and_cold
+def test_a_pruned_result_keeps_its_text_when_an_earlier_message_is_edited(agent, provider, protocol, cold):
+    client = agent(protocol, cold)
+    for count in range(5):
+        history = client.send([user(f"Audit, take {count}."), *steps(count, pruned=count - 2)[1:]], next_call(count))
+    assert history.pruned == (2, 4)
+    assert "#r0-" not in provider.last.text
+    for text in (text_of(history.unpruned_path), client.export()):
+        assert "#r0-" in text
+        assert "[cleared]" not in text
+        assert "take 3" not in text
+    assert ids(client.send([user("Audit, take 4."), *steps(4)[1:]]).path) == ids(history.path)
+
+
+def test_a_pruned_result_of_an_edited_call_takes_no_text_from_the_old_one(agent):
+    client = agent()
+    client.send(steps(2), next_call(2))
+    edited = steps(3, pruned=1)
+    edited[1] = call("c0", arguments={"at": "another"})
+    assert "#r0-" not in text_of(client.send(edited).unpruned_path) + client.export()
+
+
 @pytest.mark.parametrize(("placeholder", "mode"), [("[redacted]", None), ("[cleared]", "full")])
 def test_a_redaction_is_an_edit_and_so_is_any_placeholder_in_full_mode(agent, placeholder, mode):
     client = agent()
