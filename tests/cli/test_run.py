@@ -174,10 +174,13 @@ def test_killing_the_proxy_ends_the_program(shell):
 
 def test_on_a_terminal_the_keys_reach_the_program_once_and_the_proxy_lives_on(shell):
     code = """
-import signal
+import signal, time
 presses = []
 signal.signal(signal.SIGINT, lambda *_: (presses.append(1), os.write(1, b"interrupted")))
-input(f"terminal {[os.isatty(n) for n in range(3)]}")
+print(f"terminal {[os.isatty(n) for n in range(3)]}", flush=True)
+while not presses:  # a handler would not run if its signal came just before a blocking read
+    time.sleep(0.01)
+input()
 chat(HELLO)
 input("answered")
 sys.exit(40 + len(presses))
