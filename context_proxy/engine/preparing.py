@@ -150,8 +150,7 @@ class Preparer:
     def work_ahead(self, turn: ResolvedTurn, conversation: CachedConversation, plan: Plan, path: Path) -> None:
         """Start on what the next turns will need. `path` ends with this turn's reply."""
         fitting = _Fitting(turn, conversation, plan.target, plan.profile, plan.limits, plan.focus, path)
-        turn_start = plan.previous.length if plan.previous_request else len(path) - 2
-        last_turn_tokens = total_tokens(path[max(turn_start, len(path) - _LONGEST_TURN, 0) :])
+        last_turn_tokens = _growth_of_last_turn(plan, path)
         is_near = fitting.planner().is_near(plan.checkpoint, last_turn_tokens)
 
         can_fold = turn.history.becomes_head and len(path) - plan.checkpoint.start > 2
@@ -231,8 +230,26 @@ class Preparer:
             prepared_cuts = self._scheduler.prepared_cuts(fitting.conversation, fitting.unpruned_path(), current.cut)
             plan = partial(fitting.planner().foresee, current, prepared_cuts, last_turn_tokens)
             foreseen = await _run_planner(plan, _to_read(fitting.path, current))
-            if foreseen.cut > current.cut:
+            if foreseen.cut > current.cut and not _adds_little(fitting, prepared_cuts, foreseen.cut):
                 self._scheduler.start(fitting.summary_job(foreseen))
+
+
+def _adds_little(fitting: _Fitting, prepared_cuts: set[int], cut: int) -> bool:
+    """A compression may be near for many turns. A summary of each by itself would cost more than it condenses."""
+    prepared = max((other for other in prepared_cuts if other < cut), default=None)
+    if prepared is None or cut in prepared_cuts or fitting.limits.compress_to >= 1:
+        return False
+    return total_tokens(fitting.path[prepared:cut]) < fitting.limits.tokens // 8
+
+
+def _growth_of_last_turn(plan: Plan, path: Path) -> int:
+    before = plan.previous_request
+    turn_start = plan.previous.length if before else len(path) - 2
+    tokens = total_tokens(path[max(turn_start, len(path) - _LONGEST_TURN, 0) :])
+    if before and before.length > plan.previous.length:
+        # The client did not resend the end of that request, such as retrieved documents. It will drop this one's too.
+        return max(0, min(tokens, plan.original_tokens - before.original_tokens))
+    return tokens
 
 
 def _as_requested(checkpoint: Checkpoint, turn: ResolvedTurn) -> Checkpoint:

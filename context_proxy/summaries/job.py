@@ -156,7 +156,8 @@ def _edited_indexes(job: SummaryJob, conversation: Conversation, gaps: list[Span
     path, reader = job.path, job.reader
     # The newest branch is this job's own, once its turn has been committed.
     for branch in islice(conversation.recent_branches(), 2):
-        shared = min(len(branch), gaps[-1].end)
+        # Its last question and reply are left out: some clients resend a question without the documents it came with.
+        shared = min(max(len(branch) - 2, 0), gaps[-1].end)
         if shared and branch[0].parent == path[0].parent and not contains(path, branch[shared - 1]):
             return {
                 index

@@ -228,6 +228,25 @@ def test_the_layout_holds_for_a_client_that_does_not_resend_the_end_of_its_reque
     assert sum(row["compression"] for row in rig.ledger()) <= 5
 
 
+def test_documents_that_are_not_resent_cost_the_summariser_no_more_than_a_changing_system_prompt(start, provider):
+    provider.window, rig = 4096, start(context_window=4096)
+
+    def summariser_tokens(name, request_for):
+        history = []
+        for number in range(50):
+            question, documents = f"Question {number}. {prose(number, 60)}", prose(1000 + number, 450)
+            reply = f"Answer {number}. {prose(-number, 60)}"
+            provider.answer = lambda _, reply=reply: Say(reply)
+            rig.client(name).send(request_for(history, question, documents))
+            rig.settle()
+            history += [user(question), assistant(reply)]
+        return sum(row["summariser_input_tokens"] for row in rig.ledger(name))
+
+    steady = summariser_tokens("system", lambda history, asked, found: [system(found), *history, user(asked)])
+    changing = summariser_tokens("user", lambda history, asked, found: [*history, user(f"{found} {asked}")])
+    assert changing < 1.4 * steady
+
+
 def test_a_request_that_goes_back_into_an_earlier_run_gets_that_runs_task(start, provider):
     client, first = start(recall={"max_tokens": 0}).client(), [user(TASK), *steps(40)]
     client.send([*first, assistant("Done."), user("Something else."), *steps(1, first=50)])
