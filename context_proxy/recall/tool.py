@@ -1,0 +1,28 @@
+"""The recall tool, as the model is told of it.
+
+Its definition stands near the start of a prompt, so any change to it empties the provider's cache.
+"""
+
+from context_proxy.text.jsonio import Object
+
+NAME = "context_recall"
+DESCRIPTION = (
+    "Fetch, word for word, earlier parts of this conversation that were summarised or shortened: messages, tool calls "
+    "and tool results. Give either query or ref."
+)
+PARAMETERS: Object = {
+    "type": "object",
+    "properties": {
+        "query": {"type": "string", "description": "Words to search for, or exact text such as a line of code."},
+        "ref": {"type": "string", "description": "A message to read, as a stub or an earlier result names it."},
+        "offset": {"type": "integer", "description": "For the next page, as the last result gives it."},
+    },
+}
+
+
+def ref_of(index: int) -> str:
+    """A ref is a place on the request's own branch, so none can name a message of another.
+
+    `m12` is the twelfth message, as the inspector numbers them. `m12.3` is the third tool result in it.
+    """
+    return f"m{index + 1}"
