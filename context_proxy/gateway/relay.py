@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from context_proxy.errors import UpstreamError
 from context_proxy.protocols import sse
 from context_proxy.protocols.adapter import EventKind, StreamAssembler
+from context_proxy.protocols.joining import Round
 
 # Passing a keep-alive on fixes the response's headers, which a retry would change. Most refusals come sooner than this.
 KEEP_ALIVE_HOLD_SECONDS = 2.0
@@ -28,6 +29,7 @@ class Relay:
         self.error: bytes | None = None  # the data of that event, if it is the provider's error
         self._chunks = chunks
         self._assembler = assembler
+        self._round = assembler if isinstance(assembler, Round) else None  # it may hold events back, or drop them
         self._splitter = sse.Splitter()
         self._has_begun = False
         self._held: list[tuple[EventKind, bytes]] = []  # read, but not yet passed on
@@ -41,8 +43,9 @@ class Relay:
     def assembled(self) -> StreamAssembler:
         """The assembler, once it has seen all that was passed on."""
         if self._unread:
+            plain = self._round.plain if self._round else self._assembler
             for event in self._splitter.feed(b"".join(self._unread)):
-                self._assembler.feed(event)
+                plain.feed(event)
             self._unread.clear()
         return self._assembler
 
@@ -66,7 +69,11 @@ class Relay:
     async def take(self) -> bytes:
         """The next events; empty once only `ending` is left. Raises UpstreamError if the stream breaks."""
         while not self._held and self.ending is None:
-            chunk = await anext(self._chunks, None)
+            try:
+                chunk = await anext(self._chunks, None)
+            except UpstreamError:
+                self.assembled()  # the event that reports the failure has to follow on from all that was passed on
+                raise
             if chunk and self._is_plain(chunk):
                 self._unread.append(chunk)
                 return chunk
@@ -83,7 +90,9 @@ class Relay:
         return keep_alives
 
     def _is_plain(self, chunk: bytes) -> bool:
-        """Whether a chunk is whole events of which none can end the stream, so that it need not be read yet."""
+        """Whether a chunk is whole events of which none can end the stream or be changed, so it need not be read yet."""
+        if self._round and self._round.may_change(chunk):
+            return False
         is_whole = self._splitter.is_empty and chunk.endswith(b"\n\n") and not chunk.endswith((b"\n\n\n", b"\r\n\n"))
         has_room = len(self._unread) < _MOST_UNREAD_CHUNKS
         return is_whole and has_room and not any(map(chunk.__contains__, self._assembler.signs))
@@ -106,15 +115,20 @@ class Relay:
                 return
             if kind is EventKind.DATA:
                 self._has_begun = True
-            self._held.append((kind, raw))
+            if raw:
+                self._held.append((kind, raw))
 
     def _finish(self) -> None:
         """Some servers close with no blank line, or no closing event. That is an end only if the model said so."""
         rest = self._splitter.finish()
+        if rest and rest.raw.strip():
+            rest = rest._replace(raw=rest.raw + b"\n\n")
         kind, raw = self._assembler.feed(rest) if rest else (EventKind.DATA, b"")
         if kind not in _LAST_KINDS and not self._assembler.finished:
             raise _broken("it ended before the model had finished")
-        self.ending = raw + b"\n\n" if raw.strip() else raw
+        if kind not in _LAST_KINDS and self._round:
+            raw += self._round.close()
+        self.ending = raw
         self.error = rest.data if rest and kind is EventKind.ERROR else None
 
 

@@ -6,11 +6,11 @@ reply, joined from all the rounds, without the calls to that tool.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols.adapter import Reply, Request, StreamAssembler
-from context_proxy.text.jsonio import Object
+from context_proxy.text.jsonio import Object, as_object, as_objects
 
 
 class Tool(NamedTuple):
@@ -89,3 +89,16 @@ class OwnTool(ABC):
 
     @abstractmethod
     def joiner(self, request: Request) -> StreamJoiner: ...
+
+
+def has_room_for(name: str, tools: Any) -> bool:
+    """Whether a tool of this name can be added to a body's `tools`: a list without that name at any depth, or null."""
+    if not isinstance(tools, list | None):
+        return False
+    unseen = as_objects(tools)
+    while unseen:
+        tool = unseen.pop()
+        if as_object(tool.get("function") or tool.get("custom") or tool).get("name") == name:
+            return False
+        unseen += as_objects(tool.get("tools"))  # those of a namespace
+    return True

@@ -32,12 +32,12 @@ class MessagesAssembler:
 
     def __init__(self) -> None:
         self._blocks: dict[int, Object] = {}  # by index
-        self._usage: Object = {}
-        self._stop_reason: Any = None
+        self.usage: Object = {}
+        self.stop_reason: Any = None
 
     @property
     def finished(self) -> bool:
-        return self._stop_reason is not None
+        return self.stop_reason is not None
 
     def feed(self, event: sse.Event) -> tuple[EventKind, bytes]:
         payload = sse.payload_of(event)
@@ -59,7 +59,7 @@ class MessagesAssembler:
 
     def reply(self) -> Reply:
         blocks = [_finished_block(self._blocks[index]) for index in sorted(self._blocks)]
-        return read_reply(blocks, stop_reason=self._stop_reason, usage=self._usage)
+        return read_reply(blocks, stop_reason=self.stop_reason, usage=self.usage)
 
     def failure(self, error: ProxyError) -> bytes:
         return sse.encode(anthropic_error(error), name="error")
@@ -69,9 +69,9 @@ class MessagesAssembler:
         message = as_object(payload.get("message", payload))
         for key, count in as_object(message.get("usage")).items():
             # A later zero or null does not erase a count that an earlier event gave.
-            if count or key not in self._usage:
-                self._usage[key] = count
-        self._stop_reason = as_object(payload.get("delta")).get("stop_reason") or self._stop_reason
+            if count or key not in self.usage:
+                self.usage[key] = count
+        self.stop_reason = as_object(payload.get("delta")).get("stop_reason") or self.stop_reason
 
 
 def _add_delta(block: Object, delta: Object) -> None:

@@ -34,7 +34,7 @@ class ResponsesAssembler:
         self._follows = follows
         self._response: Object = {}  # from the latest event that had one
         self._items: list[Object] = []
-        self._sequence_number = -1  # of the latest event, so that an error of the proxy's own can take the next
+        self.sequence_number = -1  # of the latest event, so that an error of the proxy's own can take the next
         self.finished = False
 
     def feed(self, event: sse.Event) -> tuple[EventKind, bytes]:
@@ -54,9 +54,9 @@ class ResponsesAssembler:
         # Not every server numbers its events. Those that come without a number are counted.
         sequence_number = as_count(payload.get("sequence_number"))
         if sequence_number:
-            self._sequence_number = sequence_number
+            self.sequence_number = sequence_number
         elif event_type:
-            self._sequence_number += 1
+            self.sequence_number += 1
 
         if event_type == "response.output_item.done":
             self._items.append(as_object(payload.get("item")))
@@ -76,8 +76,12 @@ class ResponsesAssembler:
         return read_reply({**self._response, "output": output}, follows=self._follows)
 
     def failure(self, error: ProxyError) -> bytes:
-        # The details appear twice: at the top, as the API documents them, and under "error", where the SDKs look for
-        # them before they raise.
-        details = openai_error(error)["error"]
-        payload = {**details, "error": details, "type": "error", "sequence_number": self._sequence_number + 1}
-        return sse.encode(payload, name="error")
+        return failure_event(error, self.sequence_number + 1)
+
+
+def failure_event(error: ProxyError, sequence_number: int) -> bytes:
+    # The details appear twice: at the top, as the API documents them, and under "error", where the SDKs look for them
+    # before they raise.
+    details = openai_error(error)["error"]
+    payload = {**details, "error": details, "type": "error", "sequence_number": sequence_number}
+    return sse.encode(payload, name="error")
