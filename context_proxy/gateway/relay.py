@@ -90,12 +90,12 @@ class Relay:
         return keep_alives
 
     def _is_plain(self, chunk: bytes) -> bool:
-        """Whether a chunk is whole events of which none can end the stream or be changed, so it need not be read yet."""
-        if self._round and self._round.may_change(chunk):
-            return False
+        """Whether a chunk is whole events that cannot end the stream or be changed, and so need not be read yet."""
         is_whole = self._splitter.is_empty and chunk.endswith(b"\n\n") and not chunk.endswith((b"\n\n\n", b"\r\n\n"))
         has_room = len(self._unread) < _MOST_UNREAD_CHUNKS
-        return is_whole and has_room and not any(map(chunk.__contains__, self._assembler.signs))
+        if not is_whole or not has_room or any(map(chunk.__contains__, self._assembler.signs)):
+            return False
+        return not (self._round and self._round.may_change(chunk))
 
     def _read(self, chunk: bytes | None) -> None:
         """None is the end of the stream."""

@@ -24,7 +24,9 @@ _CALL_REASONS = ("tool_calls", "function_call")
 _IDENTITY_FIELDS = ("id", "created")
 _DONE = b"data: [DONE]\n\n"
 
-# A call begins with an ID or a name. The same characters inside arguments do not match, as their quotes are escaped.
+# A call begins with an ID or a name, somewhere after `tool_calls` in its event. The same characters inside arguments do
+# not match, as their quotes are escaped.
+_CALLS = b'_calls"'
 _ID_OR_NAME = re.compile(rb'"(?:id|name)"\s*:\s*"[^"]')
 
 
@@ -128,19 +130,26 @@ class ChatRound(Round):
         self._next_index: int = previous._next_index if previous else 0
         self._earlier_usages: list[Any] = [*previous._earlier_usages, previous._usage] if previous else []
         self._earlier_messages: list[Object] = previous._earlier_messages + previous.reply().items if previous else []
-        earlier = joined_message(self._earlier_messages, name)
+        earlier = joined_message(self._earlier_messages, name) if previous else {}
         self._needs_break = {key for key in _TEXT_FIELDS if earlier.get(key)}
         self._details_start = _end_of_details(earlier)
 
     def may_change(self, chunk: bytes) -> bool:
         if self._queue or not self._is_verbatim:
             return True
-        start = chunk.find(b'_calls"')
-        return start >= 0 and _ID_OR_NAME.search(chunk, start) is not None
+        start = chunk.find(_CALLS)
+        while start >= 0:
+            match = _ID_OR_NAME.search(chunk, start)
+            if match is None:
+                break
+            if chunk.find(b"\n\n", start, match.start()) < 0:
+                return True
+            start = chunk.find(_CALLS, match.end())  # that was the ID of the next event in the chunk
+        return False
 
     def _rewrite(self, kind: EventKind, payload: Object, raw: bytes) -> bytes:
         if kind is EventKind.ERROR:
-            return raw if self._is_verbatim and not self._queue else self._error(payload)
+            return self._error(payload, raw)
         if kind is not EventKind.DATA:
             return raw if self._is_first or kind is EventKind.KEEP_ALIVE else b""
 
@@ -226,7 +235,9 @@ class ChatRound(Round):
         _amend_details(delta, start=self._details_start, hidden_ids=[call.id for call in self._calls if call.is_own])
         return delta
 
-    def _error(self, payload: Object) -> bytes:
+    def _error(self, payload: Object, raw: bytes) -> bytes:
+        if self._is_verbatim and not own_calls(as_object(_choice_of(payload).get("delta")), self._name):
+            return raw
         if "choices" in payload:
             payload["choices"] = [{**choice, "delta": {}} for choice in as_objects(payload["choices"])]
             payload.update(self._identity)

@@ -1,6 +1,9 @@
 """Joins the rounds of a response. Their items follow one another, without the hidden calls.
 
 A response object repeats the request's `tools`, so it has to be amended even if the proxy's tool is never called.
+
+A server that bridges to Chat Completions may announce a call before it knows the name. Events then wait in a queue
+until that call is done.
 """
 
 from collections.abc import Container, Sequence
@@ -80,49 +83,71 @@ class ResponsesRound(Round):
         self._name = name
         self._follows = follows
         self._hidden_ids: set[str] = set()
+        self._unnamed_calls: set[int | None] = set()  # by index
+        self._queue: list[tuple[Object, bytes]] = []
         self._has_begun = False
         self._indexes: Indexes = Indexes(previous._indexes if previous else None)
-        self._sequence_number: int = previous._sequence_number if previous else 0  # the next, unless verbatim
+        self._sequence_number: int = previous._sequence_number if previous else 0  # the client's next
         self._earlier: list[Object] = previous._responses() if previous else []
         self._taken_ids = _ids_of(_joined_output(self._earlier, name))
 
     def may_change(self, chunk: bytes) -> bool:
-        return not self._is_verbatim or chunk.find(b"_item.") >= 0
+        return self._has_own_numbers or chunk.find(b"_item.") >= 0
 
     def failure(self, error: ProxyError) -> bytes:
-        return self.plain.failure(error) if self._is_verbatim else failure_event(error, self._sequence_number)
+        return failure_event(error, self._sequence_number) if self._has_own_numbers else self.plain.failure(error)
+
+    @property
+    def _has_own_numbers(self) -> bool:
+        """Whether the client has been sent anything other than the provider's events so far."""
+        return not self._is_verbatim or bool(self._queue)
 
     def _responses(self) -> list[Object]:
         return [*self._earlier, self.reply().whole or {}]
 
     def _rewrite(self, kind: EventKind, payload: Object, raw: bytes) -> bytes:
-        if kind is EventKind.DATA:
+        if not self._has_own_numbers:
+            self._sequence_number = self.plain.sequence_number  # that of the event in hand
+        if kind is EventKind.DATA or (kind is EventKind.KEEP_ALIVE and self._has_begun):
             self._has_begun = True
-            return self._item_event(payload, raw)
+            self._queue.append((payload, raw))
+            self._note_call(payload)
+            return b"" if self._unnamed_calls else self._release()
         if kind is EventKind.PRELUDE and not self._is_verbatim:
             return b""
         if as_object(payload.get("response")):
             return self._response_event(payload, raw)
         if self._is_verbatim:
             return raw
-        if kind is EventKind.ERROR:
-            return self._encode(payload)
-        if not self._has_begun:
-            # This attempt may yet be dropped, so its keep-alives cannot use up numbers.
-            payload.pop("sequence_number", None)
-            return self._encode(payload)
-        return self._encode_and_count(payload)
+        if kind is EventKind.KEEP_ALIVE:
+            payload.pop("sequence_number", None)  # this attempt may yet be dropped, so it cannot use up numbers
+        return self._encode(payload)
+
+    def _note_call(self, payload: Object) -> None:
+        index = as_count(payload.get("output_index"))
+        item = as_object(payload.get("item"))
+        if item.get("type") != "function_call":
+            return
+        if item.get("name") or payload.get("type") == "response.output_item.done":
+            self._unnamed_calls.discard(index)
+        else:
+            self._unnamed_calls.add(index)
+        if _is_own_call(item, self._name):
+            self._is_verbatim = False
+            self._hidden_ids |= _ids_of([item])
+            if index is not None:
+                self._indexes.hidden.add(index)
+
+    def _release(self) -> bytes:
+        queue, self._queue = self._queue, []
+        return b"".join(self._item_event(payload, raw) for payload, raw in queue)
 
     def _item_event(self, payload: Object, raw: bytes) -> bytes:
         index = as_count(payload.get("output_index"))
         item = as_object(payload.get("item"))
-        if _is_own_call(item, self._name):
-            self._stop_being_verbatim()
-            self._hidden_ids |= _ids_of([item])
-            if index is not None:
-                self._indexes.hidden.add(index)
-            return b""
-        if index in self._indexes.hidden or (index is None and as_text(payload.get("item_id")) in self._hidden_ids):
+        item_id = as_text(payload.get("item_id") or item.get("id"))
+        is_hidden = item_id in self._hidden_ids if index is None else index in self._indexes.hidden
+        if is_hidden or _is_own_call(item, self._name):
             return b""
 
         if index is not None:
@@ -133,34 +158,26 @@ class ResponsesRound(Round):
             payload["item"] = _with_free_id(item, "id", self._taken_ids)
         if "response_id" in payload and self._earlier:
             payload["response_id"] = self._earlier[0].get("id")
-        return self._encode_and_count(_with_free_id(payload, "item_id", self._taken_ids))
+        event = self._encode(_with_free_id(payload, "item_id", self._taken_ids))
+        self._sequence_number += 1
+        return event
 
     def _response_event(self, payload: Object, raw: bytes) -> bytes:
         given = payload["response"]
         if any(_is_own_call(item, self._name) for item in as_objects(given.get("output"))):
-            self._stop_being_verbatim()
+            self._is_verbatim = False
         if not self._is_verbatim:
             # This is the last event. It is not counted, since it is not sent if another round follows.
             return self._encode({**payload, "response": joined_response(self._responses(), self._name)})
 
         response = _without_tool(given, self._name)
         if response is given:
-            return raw
+            return self._release() + raw
         if self._follows:
             response["previous_response_id"] = self._follows
-        return sse.encode({**payload, "response": response}, name=as_text(payload.get("type")))
-
-    def _stop_being_verbatim(self) -> None:
-        if self._is_verbatim:
-            self._is_verbatim = False
-            self._sequence_number = self.plain.sequence_number  # that of the event in hand, which has not gone out
+        return self._release() + sse.encode({**payload, "response": response}, name=as_text(payload.get("type")))
 
     def _encode(self, payload: Object) -> bytes:
         if "sequence_number" in payload:
             payload["sequence_number"] = self._sequence_number
         return sse.encode(payload, name=as_text(payload.get("type")))
-
-    def _encode_and_count(self, payload: Object) -> bytes:
-        event = self._encode(payload)
-        self._sequence_number += 1
-        return event
