@@ -227,6 +227,13 @@ def test_chat_calls_are_told_apart_however_they_are_sent(case):
     assert stop_of("chat", body) == "tool_calls"
 
 
+def test_the_closing_chunks_are_not_modelled_on_one_with_filter_results():
+    filter_results = sse.encode({"id": "", "object": "", "choices": [{"index": 0, "content_filter_results": {}}]})
+    *chunks, done = in_pieces(piece(0, "hidden_1", OWN, "{}"))
+    (closing,) = payloads(relay_rounds("chat", [*chunks, filter_results, done]).ending)
+    assert closing["object"] == "chat.completion.chunk"
+
+
 def test_a_chat_call_is_found_behind_other_events_in_one_chunk():
     role, opening, *rest = in_pieces(
         piece(0, "call_1", "ls", "{"), piece(0, arguments="}"), piece(1, "hidden_1"), piece(1, name=OWN, arguments="{}")

@@ -204,6 +204,8 @@ class ChatRound(Round):
     def _shown(self, chunk: _Chunk) -> bytes:
         """The chunk without the hidden calls, and without what belongs to the closing events."""
         payload, choice = chunk.payload, _choice_of(chunk.payload)
+        if payload.get("object") == "" and not (choice.get("delta") or choice.get("finish_reason")):
+            return b""  # Azure's filter results, whose blank fields must not become those of the closing chunks
         self._identity = self._identity or identity_of(payload)
         payload.update(self._identity)
         usage = payload.pop("usage", None)
