@@ -1,10 +1,13 @@
 """Search by words. Each conversation that has folded gets a full-text index in memory, built on first use."""
 
 import asyncio
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.messages import Message, MessageReader, total_tokens
+from context_proxy.recall import terms
 from context_proxy.recall.fts import FtsIndex
 from context_proxy.recall.index import PassageIndex, Scores
 from context_proxy.recall.passages import read_passages
@@ -12,6 +15,8 @@ from context_proxy.recall.query import RecallQuery
 from context_proxy.store.cache import PerConversation
 
 _CONNECTION_BYTES = 9000  # the Python objects around the database
+_MOST_ESCAPED_WORDS = 12
+_STEM_LETTERS = 4
 
 
 class _Words:
@@ -47,6 +52,23 @@ class LexicalSearch:
                 self._indexes.measure(query.conversation)
             rows = words.engine.search(query.question(), query.turn_before)
             return words.passages.hidden_hits(rows, query.path, query.checkpoint)
+
+    async def search_after_escapes(self, query: RecallQuery) -> Scores:
+        r"""A call's arguments are indexed as JSON, where "\nretry" at the start of a line gives the term "nretry"."""
+        words = terms.subject_terms(query.question())[:_MOST_ESCAPED_WORDS]
+        if not words:
+            return {}
+        hits = await self.search(replace(query, text=" ".join(f"n{word} t{word}" for word in words)))
+
+        # "rain" has found "train" as well, so the escape has to be there. The word's ending may differ.
+        starts = b"|".join(re.escape(word[:_STEM_LETTERS].encode()) for word in words)
+        escaped = re.compile(rb"\\[nt](?:%b)" % starts, re.IGNORECASE)
+        payloads = {passage.message: query.path[passage.message].payload for passage in hits}
+        confirmed = await run_sized(
+            lambda: {index for index, payload in payloads.items() if escaped.search(payload)},
+            text_bytes=sum(map(len, payloads.values())),
+        )
+        return {passage: score for passage, score in hits.items() if passage.message in confirmed}
 
 
 async def _add(words: _Words, messages: Sequence[Message], reader: MessageReader) -> None:

@@ -24,8 +24,11 @@ class RecallQuery:
     checkpoint: Checkpoint
     question_index: int
     task_index: int | None = None  # a message inside a run of tool steps is read together with the task
+    text: str | None = None  # what the model asked the recall tool for, in place of any message
 
     def question(self) -> str:
+        if self.text is not None:
+            return clip(self.text, _QUESTION_CHARACTERS)
         indexes = {self.question_index} if self.task_index is None else {self.task_index, self.question_index}
         texts = ("\n".join(self._own_words(index)) for index in sorted(indexes))
         return clip("\n".join(texts), _QUESTION_CHARACTERS)
@@ -41,6 +44,8 @@ class RecallQuery:
 
     def turn_before(self) -> str:
         """The question before this one and the reply that came last, for a question with no subject of its own."""
+        if self.text is not None:
+            return ""
         earlier = self.path[max(0, self.question_index - _CONTEXT_MESSAGES) : self.question_index]
         texts = []
         for role in (Role.USER, Role.ASSISTANT):

@@ -31,16 +31,20 @@ def fuse(rankings: Iterable[Mapping[Passage, float]]) -> Scores:
     return fused
 
 
-def select(hits: Scores, path: Path, checkpoint: Checkpoint, reader: MessageReader, tokens: int) -> Recalled | None:
-    """The best passages and their neighbours that fit in so many tokens, in the order in which they were said."""
+def rank(hits: Scores, path: Path, checkpoint: Checkpoint, tokens: int) -> list[Passage]:
+    """The passages and neighbours that are worth showing, best first."""
     scores = _weigh(hits, path, tokens)
     _lift_neighbours(scores, path, checkpoint)
     ranked = sorted(scores, key=scores.__getitem__, reverse=True)[:_MOST_CANDIDATES]
     if not ranked:
-        return None
+        return []
     weakest = scores[ranked[0]] * _WEAKEST_SHARE
-    ranked = [passage for passage in ranked if scores[passage] >= weakest]
+    return [passage for passage in ranked if scores[passage] >= weakest]
 
+
+def select(hits: Scores, path: Path, checkpoint: Checkpoint, reader: MessageReader, tokens: int) -> Recalled | None:
+    """The best passages and their neighbours that fit in so many tokens, in the order in which they were said."""
+    ranked = rank(hits, path, checkpoint, tokens)
     recalled = _fill(ranked, path, reader, tokens, long_fence=False)
     if recalled and rendering.may_need_long_fence(path[passage.message] for passage in recalled.passages):
         recalled = _fill(ranked, path, reader, tokens, long_fence=True)

@@ -1,0 +1,153 @@
+"""The answer to one call of the recall tool.
+
+A call with a query is a search (hits.py), and one with only a ref reads that message. Either way the text comes from
+the request's own path and from nowhere else, and paging.py fits it to the room that the result has.
+"""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from itertools import islice
+from typing import NamedTuple
+
+from context_proxy.concurrency.threads import run_heavy, run_sized
+from context_proxy.errors import StoreError
+from context_proxy.history.messages import MessageReader, Path
+from context_proxy.planning.checkpoint import Checkpoint, Passage
+from context_proxy.providers.upstream import Caller
+from context_proxy.recall.arguments import Arguments, BadArgumentsError, Ref, read_arguments
+from context_proxy.recall.branch import Branch
+from context_proxy.recall.dates import Dates
+from context_proxy.recall.hits import Hit, Search
+from context_proxy.recall.paging import MOST_HITS, Page, Pager
+from context_proxy.recall.query import RecallQuery
+from context_proxy.recall.retriever import Retriever
+from context_proxy.recall.wording import MISS, NO_MORE_HITS, Wording, no_text
+from context_proxy.settings.schema import Recall
+from context_proxy.store.cache import CachedConversation
+from context_proxy.store.request_times import RequestTime, request_times
+from context_proxy.store.sql import SqlStore
+
+_log = logging.getLogger("context_proxy")
+
+
+class Outcome(Enum):
+    FOUND = "found"
+    MISS = "miss"
+    ERROR = "error"
+
+
+class Answer(NamedTuple):
+    text: str
+    outcome: Outcome
+    messages: tuple[int, ...] = ()  # the indexes of those that it quotes
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """What a call may read, and what the model has of it."""
+
+    conversation: CachedConversation
+    path: Path  # with the real text of what the client has pruned
+    reader: MessageReader
+    checkpoint: Checkpoint
+    settings: Recall
+    caller: Caller
+
+
+class Answerer:
+    def __init__(self, retriever: Retriever, store: SqlStore) -> None:
+        self._retriever = retriever
+        self._store = store
+
+    async def answer(self, arguments: str, scope: Scope, tokens: int) -> Answer:
+        """`arguments` is the call's JSON as the model wrote it. The answer fits in `tokens`, which is 100 or more."""
+        try:
+            asked = read_arguments(arguments, len(scope.path))
+            branch = Branch(scope.path, scope.reader, scope.checkpoint)
+            dates = await self._dates(scope)
+            wording = Wording(branch, dates.time_of, tokens)
+            pager = Pager(wording, scope.reader.count, tokens)
+            ref = asked.ref
+            if ref:
+                await run_sized(lambda: _check(ref, branch), text_bytes=len(scope.path[ref.message].payload))
+            if ref and not asked.query:
+                return await run_heavy(lambda: _read(ref, asked.offset, branch, pager))
+
+            search = Search(asked.query, branch, within=ref)
+            hits = await self._hits(search, asked, scope)
+            return await run_heavy(lambda: _show(hits[asked.offset :], search, asked, wording, pager))
+        except BadArgumentsError as error:
+            return Answer(str(error), Outcome.ERROR)
+
+    async def _hits(self, search: Search, asked: Arguments, scope: Scope) -> list[Hit]:
+        """Those before this page, enough to fill it, and one more to show that there is another."""
+        wanted = asked.offset + MOST_HITS + 1
+        hits = await _first(search.exact_hits(), wanted)
+        if len(hits) == wanted or not search.wants_words:
+            return hits
+        passages: list[Passage] = []
+        if asked.ref is None:
+            query = RecallQuery(
+                scope.conversation,
+                scope.path,
+                scope.reader,
+                scope.checkpoint,
+                question_index=len(scope.path),
+                text=asked.query,
+            )
+            passages = await self._retriever.look_up(query, scope.settings, scope.caller)
+        return hits + await _first(search.word_hits(passages), wanted - len(hits))
+
+    async def _dates(self, scope: Scope) -> Dates:
+        snapshot = scope.conversation.snapshot
+        requests: list[RequestTime] = []
+        if snapshot.state.uid is not None:
+            try:
+                requests = await request_times(self._store, snapshot.state.uid)
+            except StoreError as error:
+                _log.warning("%s Recalled messages are shown without their dates.", error.message)
+        return await run_sized(
+            lambda: Dates(requests, scope.path, snapshot.messages, now=time.time()),
+            messages_walked=len(scope.path) + len(requests),
+        )
+
+
+async def _first(hits: Iterator[Hit], count: int) -> list[Hit]:
+    return await run_heavy(lambda: list(islice(hits, count)))
+
+
+def _check(ref: Ref, branch: Branch) -> None:
+    if ref.result is not None and not branch.sections_at(ref):
+        raise BadArgumentsError(f'That message has no such tool result. Read all of it with ref="{Ref(ref.message)}".')
+
+
+def _read(ref: Ref, offset: int, branch: Branch, pager: Pager) -> Answer:
+    sections = branch.sections_at(ref)
+    length = sum(len(section.text) for section in sections)
+    if not length:
+        return Answer(no_text(ref), Outcome.MISS)
+    if offset >= length:
+        raise BadArgumentsError(f"{ref} has only {length} characters. Give a smaller offset, or none.")
+    return _found(pager.of_message(sections, ref, offset))
+
+
+def _show(hits: Sequence[Hit], search: Search, asked: Arguments, wording: Wording, pager: Pager) -> Answer:
+    note = ""
+    if search.in_view and not asked.offset and not any(hit.is_exact for hit in hits):
+        note = wording.in_view(list(search.in_view))
+    page = pager.of_hits(hits, asked, note) if hits else None
+    if note and page is None:
+        return Answer(f"{note} Do not retry this search.", Outcome.FOUND)
+    if not hits:
+        return Answer(NO_MORE_HITS if asked.offset else MISS, Outcome.MISS)
+    return _found(page)
+
+
+def _found(page: Page | None) -> Answer:
+    if page is None:
+        return Answer("There is no room for the result. Do not retry.", Outcome.ERROR)
+    quoted = dict.fromkeys(excerpt.section.ref.message for excerpt in page.excerpts)
+    return Answer(page.text, Outcome.FOUND, tuple(quoted))

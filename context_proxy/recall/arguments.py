@@ -1,0 +1,87 @@
+"""Reads the arguments of a call to the recall tool. Whatever has one plain meaning is accepted."""
+
+import re
+from typing import Any, NamedTuple
+
+from context_proxy.recall.tool import NAME, ref_of
+from context_proxy.text import jsonio
+
+# Characters. Both are round figures, far above any line or block that is worth searching for.
+_LONGEST_QUERY = 20_000
+_LONGEST_ARGUMENTS = 150_000
+
+_REF = re.compile(r"#?m?([0-9]{1,9})(?:\.([0-9]{1,4}))?", re.IGNORECASE)
+_OFFSET = re.compile(r"[0-9]{1,12}")
+_USAGE = f'Call {NAME} with a JSON object, such as {{"query": "some words"}} or {{"ref": "m12"}}.'
+
+
+class BadArgumentsError(ValueError):
+    """Its text is for the model. It never repeats what the model wrote, so it is always short."""
+
+
+class Ref(NamedTuple):
+    message: int  # an index into the path
+    result: int | None = None  # counted from one
+
+    def __str__(self) -> str:
+        return ref_of(self.message) if self.result is None else f"{ref_of(self.message)}.{self.result}"
+
+
+class Arguments(NamedTuple):
+    query: str  # empty only if there is a ref
+    ref: Ref | None
+    offset: int  # hits to pass over if there is a query, and otherwise characters
+
+
+def read_arguments(text: str, path_length: int) -> Arguments:
+    if len(text) > _LONGEST_ARGUMENTS:
+        raise BadArgumentsError("The arguments are too long. Search for one distinctive line.")
+    try:
+        fields = jsonio.loads(jsonio.encode_text(text))
+    except ValueError:
+        raise BadArgumentsError(f"The arguments are not valid JSON. {_USAGE}") from None
+    if not isinstance(fields, dict):
+        raise BadArgumentsError(f"The arguments are not an object. {_USAGE}")
+
+    query = _read_query(fields.get("query"))
+    ref = _read_ref(fields.get("ref"), path_length)
+    if not query and ref is None:
+        raise BadArgumentsError(f"A query or a ref is needed. {_USAGE}")
+    return Arguments(query, ref, _read_offset(fields.get("offset")))
+
+
+def _is_unset(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _read_query(value: Any) -> str:
+    if _is_unset(value):
+        return ""
+    if type(value) not in (str, int):
+        raise BadArgumentsError("The query must be a string: some words, or exact text.")
+    query = str(value)
+    if len(query) > _LONGEST_QUERY:
+        raise BadArgumentsError("The query is too long. Search for one distinctive line.")
+    return query
+
+
+def _read_ref(value: Any, path_length: int) -> Ref | None:
+    if _is_unset(value):
+        return None
+    match = _REF.fullmatch(str(value).strip()) if type(value) in (str, int) else None
+    if match is None:
+        raise BadArgumentsError('A ref looks like "m12" or "m12.3". Copy one from a stub or a result, or give a query.')
+    message, result = match.groups()
+    if not 1 <= int(message) <= path_length:
+        raise BadArgumentsError(f"There is no such message. Give a ref from m1 to m{path_length}, or a query.")
+    return Ref(int(message) - 1, int(result) if result else None)
+
+
+def _read_offset(value: Any) -> int:
+    if _is_unset(value):
+        return 0
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if type(value) not in (str, int) or not _OFFSET.fullmatch(str(value).strip()):
+        raise BadArgumentsError("The offset must be a whole number from 0 up. Copy it from a result, or leave it out.")
+    return int(str(value).strip())

@@ -1,0 +1,104 @@
+"""A message as the recall tool searches and shows it: in sections, each with one speaker.
+
+Each tool result is a section, and so is what stands between or around them. A call's arguments are decoded, so that
+code has its real line breaks and quotes:
+
+    [calls edit]
+    path:
+    src/app.py
+    edits[0].old:
+    print("hello")
+
+That is why the tool's offsets are not those of `Content.text()`. They count through the sections, one after another.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from context_proxy.history.content import Content, Kind, Part, Role
+from context_proxy.history.messages import MessageReader, Path
+from context_proxy.recall.arguments import Ref
+from context_proxy.text import jsonio
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Section:
+    ref: Ref  # the narrowest one that reads it
+    offset: int  # where it starts in the text that this ref reads
+    text: str
+    role: Role
+    name: str  # of the speaker, if the message gives one
+    result: Part | None  # the part that opens it, if it is a tool result
+
+
+def sections_of(content: Content, index: int) -> list[Section]:
+    """A result has a section even if it is empty, so that results keep their numbers."""
+    groups = _grouped(content)
+    has_one_section = len(groups) == 1
+    sections = []
+    offset = results = 0
+    for result, texts in groups:
+        text = "\n".join(texts)
+        role = content.role
+        if role is Role.MIXED:
+            role = Role.TOOL if result else Role.USER
+        if result and not has_one_section:
+            results += 1
+            sections.append(Section(Ref(index, results), 0, text, role, content.name, result))
+        else:
+            sections.append(Section(Ref(index), offset, text, role, content.name, result))
+        offset += len(text)
+    return sections
+
+
+def tool_name(section: Section, path: Path, reader: MessageReader) -> str:
+    """The tool whose result this is; empty if it is none, or if its call is not on the path."""
+    if section.result is None:
+        return ""
+    message = path[section.ref.message]
+    call_id = jsonio.encode_text(section.result.id)
+    for earlier in path[message.index - message.depends_on : message.index]:
+        if earlier.role is Role.ASSISTANT and call_id in earlier.payload:
+            for part in reader.content(earlier).parts:
+                if part.kind is Kind.CALL and part.id == section.result.id:
+                    return part.name
+    return ""
+
+
+def _grouped(content: Content) -> list[tuple[Part | None, list[str]]]:
+    # Only the Messages protocol nests a result's parts. In the others, the whole message is the result.
+    nests = content.role is Role.MIXED or any(part.in_result for part in content.parts)
+    groups: list[tuple[Part | None, list[str]]] = []
+    for part in content.parts:
+        if part.kind is Kind.RESULT:
+            groups.append((part, []))
+            continue
+        text = _call_text(part) if part.kind is Kind.CALL else part.plain_text()
+        if not text:
+            continue
+        if not groups or (nests and groups[-1][0] and not part.in_result):
+            groups.append((None, []))
+        groups[-1][1].append(text)
+    return groups
+
+
+def _call_text(call: Part) -> str:
+    try:
+        arguments = jsonio.loads(jsonio.encode_text(call.text))
+        jsonio.check_depth(arguments)
+    except ValueError:
+        arguments = call.text  # a tool that takes free text, or a call that was cut off
+    return "\n".join([f"[calls {call.name}]", *_named_values(arguments, name="")])
+
+
+def _named_values(value: Any, name: str) -> Iterator[str]:
+    if isinstance(value, dict) and value:
+        for key, child in value.items():
+            yield from _named_values(child, f"{name}.{key}" if name else key)
+    elif isinstance(value, list) and any(isinstance(child, str | dict | list) for child in value):
+        for place, child in enumerate(value):
+            yield from _named_values(child, f"{name}[{place}]")
+    else:
+        text = value if isinstance(value, str) else jsonio.dumps(value).decode()
+        yield f"{name}:\n{text}" if name else text
