@@ -21,7 +21,9 @@ from context_proxy.text.clipping import split
 # Characters on each side of an exact match, where they fit: about a function for the first, and a block for the rest.
 FIRST_MARGIN = 1500
 MARGIN = 600
-WIDEST_MARGIN = 48000
+# No excerpt grows past this, since a result is paid for on every request until the next compression. In a coding run,
+# filling each result to 4,000 tokens cost nearly twice as much and found no more.
+WIDEST_MARGIN = 2000
 
 _CHUNK_CHARACTERS = 900  # as a passage of a tool result
 _NEARBY_CHUNKS = 24  # decoding moves a passage by less than this many
@@ -48,7 +50,7 @@ class Search:
         self._within = within
         self._needle = Needle(query)
         self._stems = [term[:_STEM_LETTERS] for term in terms.subject_terms(query)]
-        self._taken: dict[Section, list[range]] = {}
+        self._taken: dict[Section, bytearray] = {}  # a one for each character that a hit shows
         self._seen_texts: set[str] = set()
         self.in_view: dict[Section, None] = {}  # those with an exact match that the model has, in order
 
@@ -66,7 +68,7 @@ class Search:
     @property
     def wants_words(self) -> bool:
         """Code or a long quotation that has been found needs no more. Ask this once the exact hits have run out."""
-        is_plain = len(self._stems) <= _MOST_PLAIN_WORDS and not _CODE.search(self._query)
+        is_plain = 0 < len(self._stems) <= _MOST_PLAIN_WORDS and not _CODE.search(self._query)
         return is_plain or not self.has_exact_match
 
     def word_hits(self, passages: Iterable[Passage]) -> Iterator[Hit]:
@@ -117,10 +119,13 @@ class Search:
 
     def _take(self, hit: Hit) -> bool:
         """Note a hit, and say whether it is new: not inside an earlier one, and not the same text in another place."""
-        taken = self._taken.get(hit.section, [])
-        if any(2 * _overlap(hit.match, earlier) > len(hit.match) for earlier in taken):
+        if hit.section not in self._taken:
+            self._taken[hit.section] = bytearray(len(hit.section.text))
+        taken = self._taken[hit.section]
+        if 2 * taken.count(1, hit.match.start, hit.match.stop) > len(hit.match):
             return False
-        self._taken.setdefault(hit.section, []).append(hit.around(MARGIN))
+        shown = hit.around(MARGIN)
+        taken[shown.start : shown.stop] = b"\1" * len(shown)
         text = _text(hit.section, hit.around(FIRST_MARGIN))
         is_new = text not in self._seen_texts
         self._seen_texts.add(text)

@@ -36,7 +36,7 @@ class Pager:
         return self._largest(page, least=1, most=min(total - offset, self._most_characters))
 
     def of_hits(self, hits: Sequence[Hit], arguments: Arguments, note: str) -> Page | None:
-        """The first hit gets its margin, then as many others as fit get theirs, and then all grow into what is left.
+        """The first hit gets its margin, then as many others as fit get theirs, and then all grow as far as they may.
 
         `hits` start at the call's offset, and go beyond `MOST_HITS` if there are more.
         """
