@@ -10,6 +10,7 @@ Matcher = Callable[[str], Iterator[range]]
 _ASCII_WORD = re.compile(r"[A-Za-z0-9]+")
 _TWO_WORD_CHARACTERS = re.compile(r"[A-Za-z0-9]{2}")
 _UNBROKEN = re.compile(r"\S+")
+_DISTINCTIVE_CHARACTERS = 24  # about four words
 _FILTER_WORDS = 3
 # A call's arguments are JSON inside JSON, and the inner one may spell any character as an escape.
 _INNER_ESCAPE = b"\\\\u00"
@@ -32,7 +33,7 @@ class Needle:
 
     def exactly(self, text: str) -> Iterator[range]:
         """Not inside a longer word, or "cat" would be buried under every "concatenate"."""
-        return (match for match in self.anywhere(text) if not _splits_a_word(text, match))
+        return (match for match in self.anywhere(text) if not _is_accidental(text, match))
 
     def loosely(self, text: str) -> Iterator[range]:
         """Whatever the case and the white space."""
@@ -48,7 +49,7 @@ class Needle:
 
         for found in _occurrences(self._squeezed, squeezed):
             match = range(in_text(found.start), in_text(found.stop - 1) + 1)
-            if not _splits_a_word(text, match):
+            if not _is_accidental(text, match):
                 yield match
 
 
@@ -64,5 +65,8 @@ def _occurrences(needle: str, text: str) -> Iterator[range]:
         start = text.find(needle, start + len(needle))
 
 
-def _splits_a_word(text: str, match: range) -> bool:
+def _is_accidental(text: str, match: range) -> bool:
+    """Whether a short match starts or ends inside a word."""
+    if len(match) >= _DISTINCTIVE_CHARACTERS:
+        return False
     return any(edge and _TWO_WORD_CHARACTERS.match(text, edge - 1) for edge in (match.start, match.stop))
