@@ -18,6 +18,7 @@ with atheris.instrument_imports(include=["context_proxy"]):
     from context_proxy.protocols import sse
     from context_proxy.protocols.adapter import Prompt
     from context_proxy.protocols.registry import ADAPTERS
+    from context_proxy.protocols.shortening import Clip
     from context_proxy.providers.refusals import read_refusal
     from context_proxy.text import jsonio
 
@@ -83,7 +84,7 @@ def request(data: bytes) -> None:
         return
     items = []
     for node in path:
-        short = adapter.shorten(node.item(), 40)
+        short = adapter.shorten(node.item(), Clip(40))
         assert adapter.read(short).ids(Kind.CALL) == adapter.read(node.item()).ids(Kind.CALL)
         items.append(adapter.prepend(adapter.without_thinking(short) or short, "Recalled."))
     for placement in ("system", "merged", "user"):

@@ -19,6 +19,7 @@ class Say:
     stop_after: int | None = None  # events, after which the stream ends early
     abort: bool = False  # it ends by dropping the connection
     prompt_tokens: int | None = None
+    thinking: str = ""  # signed, in each protocol's way
 
 
 def whole(protocol: str, say: Say, prompt: int) -> Object:
@@ -28,19 +29,25 @@ def whole(protocol: str, say: Say, prompt: int) -> Object:
         functions = [(id_, {"name": name, "arguments": json.dumps(given)}) for id_, name, given in say.calls]
         if functions:
             message["tool_calls"] = [{"id": id_, "type": "function", "function": f} for id_, f in functions]
+        if say.thinking:
+            signed = {"text": say.thinking, "signature": _signed(say.thinking)["signature"]}
+            message["reasoning_details"] = [{"type": "reasoning.text", **signed, "index": 0}]  # as OpenRouter has it
         finish = "length" if say.cut_off else "tool_calls" if say.calls else "stop"
         usage: Object = {"prompt_tokens": prompt, "completion_tokens": used, "total_tokens": prompt + used}
         choices = [{"index": 0, "message": message, "finish_reason": finish}]
         return {**_identity("chatcmpl"), "object": "chat.completion", "created": 1, "choices": choices, "usage": usage}
     usage = {"input_tokens": prompt, "output_tokens": used}
     if protocol == "messages":
-        blocks: list[Object] = [{"type": "text", "text": say.text}] if say.text else []
+        blocks = [_signed(say.thinking)] if say.thinking else []
+        blocks += [{"type": "text", "text": say.text}] if say.text else []
         blocks += [{"type": "tool_use", "id": id_, "name": name, "input": given} for id_, name, given in say.calls]
         stop = "max_tokens" if say.cut_off else "tool_use" if say.calls else "end_turn"
         ending = {"stop_reason": stop, "stop_sequence": None, "usage": usage}
         return {**_identity("msg"), "type": "message", "role": "assistant", "content": blocks, **ending}
     text = {"type": "output_text", "text": say.text, "annotations": []}
-    output: list[Object] = [{"type": "message", "role": "assistant", "content": [text]}] if say.text else []
+    reasoning = {"type": "reasoning", "summary": [], "encrypted_content": _signed(say.thinking)["signature"]}
+    output: list[Object] = [reasoning] if say.thinking else []
+    output += [{"type": "message", "role": "assistant", "content": [text]}] if say.text else []
     output += [{"type": "function_call", "call_id": i, "name": n, "arguments": json.dumps(a)} for i, n, a in say.calls]
     output = [{**item, "id": _identity("item")["id"], "status": "completed"} for item in output]
     details = {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
@@ -66,6 +73,10 @@ def _identity(prefix: str) -> Object:
     return {"id": f"{prefix}_{secrets.token_hex(8)}", "model": "mock"}
 
 
+def _signed(thinking: str) -> Object:
+    return {"type": "thinking", "thinking": thinking, "signature": f"signed:{thinking}"}
+
+
 def _pieces(text: str) -> list[str]:
     return re.findall(r"\s*\S+|\s+", text)
 
@@ -74,6 +85,7 @@ def _chat(reply: Object) -> Iterator[Object]:
     head = {"id": reply["id"], "object": "chat.completion.chunk", "created": 1, "model": "mock"}
     (choice,) = reply["choices"]
     deltas: list[Object] = [{"role": "assistant", "content": ""}]
+    deltas += [{"reasoning_details": [block]} for block in choice["message"].get("reasoning_details", [])]
     deltas += [{"content": piece} for piece in _pieces(choice["message"]["content"] or "")]
     for index, call in enumerate(choice["message"].get("tool_calls", [])):
         deltas.append({"tool_calls": [{**call, "index": index, "function": {**call["function"], "arguments": ""}}]})
@@ -93,6 +105,10 @@ def _messages(reply: Object) -> Iterator[Object]:
         if block["type"] == "text":
             empty, deltas = {"text": ""}, [{"type": "text_delta", "text": piece} for piece in _pieces(block["text"])]
             yield {"type": "content_block_start", "index": index, "content_block": {**block, **empty}}
+        elif block["type"] == "thinking":
+            fields = ("thinking", "signature")
+            deltas = [{"type": f"{name}_delta", name: block[name]} for name in fields]
+            yield {"type": "content_block_start", "index": index, "content_block": block | dict.fromkeys(fields, "")}
         else:
             deltas = [{"type": "input_json_delta", "partial_json": p} for p in _pieces(json.dumps(block["input"]))]
             yield {"type": "content_block_start", "index": index, "content_block": {**block, "input": {}}}
@@ -107,7 +123,7 @@ def _responses(reply: Object) -> Iterator[Object]:
     yield {"type": "response.created", "response": {**reply, "output": [], "status": "in_progress", "usage": None}}
     for index, item in enumerate(reply["output"]):
         at = {"output_index": index, "item_id": item["id"]}
-        empty: Object = {"content": []} if item["type"] == "message" else {"arguments": ""}
+        empty: Object = {name: type(item[name])() for name in ("content", "arguments") if name in item}
         yield {"type": "response.output_item.added", "output_index": index, "item": {**item, **empty}}
         for part in item.get("content", []):
             yield {"type": "response.content_part.added", **at, "content_index": 0, "part": {**part, "text": ""}}

@@ -212,7 +212,7 @@ def test_tool_definitions_come_out_of_the_budget(way, provider):
     }[way.protocol]
     provider.window = 3000
     assert action(way.start(context_window=3000).send([*turns(20), user("Go.")], tools=tools)) == "compressed"
-    assert len(provider.last.body["tools"]) == 40
+    assert len(provider.last.body["tools"]) == 40 + 1  # the recall tool
     assert not any(seen.refused for seen in provider.seen)
 
 

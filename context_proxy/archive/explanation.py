@@ -120,7 +120,7 @@ class Explanation:
         if index in checkpoint.pruned:
             forwarded_text = "[The client's own placeholder, which is not stored.]"
         elif self._is_forwarded(index):
-            forwarded_text = self._adapter.read(shaped(message.item(), index, checkpoint, self._adapter)).text()
+            forwarded_text = self._adapter.read(shaped(message.item(), message, checkpoint, self._adapter)).text()
         pin = checkpoint.pins.get(index)
         recalled_text = None
         if index in checkpoint.recalled:

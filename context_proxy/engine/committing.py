@@ -44,6 +44,7 @@ class Addition:
     response_refs: Sequence[ResponseRef] = ()
     ended_lease: LeaseId | None = None
     reply_anchors: Sequence[bytes] = ()
+    lookup_tokens: int = 0
 
     def update_for(self, conversation: Conversation) -> Update | None:
         """None if it is stored already, as when the store's answer to a commit was lost."""
@@ -76,6 +77,7 @@ class Addition:
             old_anchors=self._passed_anchors(conversation, path),
             response_refs=self.response_refs,
             ended_lease=self.ended_lease,
+            lookup_tokens=self.lookup_tokens,
         )
         return Update(commit, new_branch)
 

@@ -5,6 +5,7 @@
         reply = ...                            # the caller asks the model
         await turn.commit(plan, reply)         # committing.py: stored, all or nothing
 
+If a reply calls only the recall tool, it goes to `look_up` (lookups.py), and the turn is prepared and sent again.
 The engine calls summarisers and embedding models, but never the conversation's own model.
 """
 
@@ -17,6 +18,7 @@ from context_proxy.concurrency.threads import run_heavy
 from context_proxy.engine.intake import Intake
 from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.preparing import Preparer
+from context_proxy.engine.replaying import Replayer
 from context_proxy.engine.retention import Retention
 from context_proxy.engine.turn import TurnRequest
 from context_proxy.protocols.registry import READERS
@@ -24,6 +26,7 @@ from context_proxy.providers import bundled
 from context_proxy.providers.completions import ProviderTextModel, TextModel
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.routes import Providers
+from context_proxy.recall.answers import Answerer
 from context_proxy.recall.embedder import Embedder
 from context_proxy.recall.lexical import LexicalSearch
 from context_proxy.recall.retriever import Retriever
@@ -70,9 +73,9 @@ class EngineCore:
         )
         scheduler = SummaryScheduler(summary_client, leases, background, observer)
         semantic_search = SemanticSearch(Embedder(providers, observer), store, background, observer)
-        self._preparer = Preparer(
-            scheduler, Retriever(LexicalSearch(), semantic_search, providers), background, observer
-        )
+        retriever = Retriever(LexicalSearch(), semantic_search, providers)
+        self._preparer = Preparer(scheduler, retriever, Replayer(store, observer), background, observer)
+        self._answerer = Answerer(retriever, store)
         self._intake = Intake(store, self.cache, leases, observer, bundled.count)
 
     @asynccontextmanager
@@ -95,6 +98,7 @@ class EngineCore:
             yield OpenTurn(
                 admitted,
                 preparer=self._preparer,
+                answerer=self._answerer,
                 learned_limits=self.learned_limits,
                 background=self._background,
                 observer=self._observer,

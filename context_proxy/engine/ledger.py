@@ -4,14 +4,16 @@ Both sides are priced with a prompt cache. Without the proxy, the whole of the p
 it, only the start that this prompt shares with the previous one is, unless the provider reports its own figure.
 """
 
+import time
+from collections.abc import Sequence
 from dataclasses import replace
 
-from context_proxy.engine.turn import Plan, ResolvedTurn
+from context_proxy.engine.turn import Answered, Plan, ResolvedTurn
+from context_proxy.history.exchange import Exchange, encode_exchange
 from context_proxy.history.messages import last_id
 from context_proxy.history.records import RequestRecord
 from context_proxy.planning.budget import UNLIMITED
 from context_proxy.planning.calibration import calibrate, looks_truncated
-from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.encoding import encode_checkpoint
 from context_proxy.protocols.adapter import Usage
 from context_proxy.providers.prices import CACHE_MINIMUM, Prices
@@ -36,24 +38,30 @@ def is_truncated(turn: ResolvedTurn, plan: Plan, usage: Usage) -> bool:
 
 
 def request_record(
-    turn: ResolvedTurn, plan: Plan, usage: Usage, *, reply_id: bytes, system_id: bytes, now: float, truncated: bool
+    turn: ResolvedTurn,
+    rounds: Sequence[Answered],
+    exchange: Exchange | None,
+    *,
+    reply_id: bytes,
+    system_id: bytes,
+    now: float,
+    truncated: bool,
 ) -> RequestRecord:
+    """Most requests have one round. The record shows the last one's prompt, and its saving counts them all."""
+    first, (plan, reply) = rounds[0], rounds[-1]
     scale = plan.profile.scale
-    if usage.prompt and _is_text_only(turn, plan):
-        scale = calibrate(scale, counted=plan.forwarded_tokens, reported=usage.prompt)
+    if first.reply.usage.prompt and first.plan.target is plan.target and _is_text_only(turn, first.plan):
+        scale = calibrate(scale, counted=first.plan.forwarded_tokens, reported=first.reply.usage.prompt)
 
-    cached = cached_without_proxy = 0
-    before = plan.previous_request
-    if before and before.system_id == system_id and now - before.time < CACHE_SECONDS:
-        cached = _cacheable(min(_unchanged_prefix(turn, plan), before.forwarded_tokens))
-        cached_without_proxy = _cacheable(
-            min(plan.fixed_tokens + plan.previous.original_tokens, before.original_tokens)
-        )
+    cached, cached_without_proxy = _expected_cache(turn, first.plan, system_id, now)
     saved = None
     if plan.target.prices:
-        saved = _saving(plan.target.prices, plan, Usage() if truncated else usage, cached, cached_without_proxy)
+        usage = Usage() if truncated else first.reply.usage
+        saved = _saving(plan.target.prices, first.plan, usage, cached, cached_without_proxy)
+        saved -= _cost_of_lookups(plan.target.prices, rounds, exchange) if exchange else 0
+    if exchange:
+        cached = exchange.rounds[-1].cached_tokens
 
-    is_limited = plan.limits.tokens < UNLIMITED // 8  # scaling and margins make an unlimited budget somewhat smaller
     return RequestRecord(
         id=turn.asked.id,
         time=now,
@@ -65,13 +73,44 @@ def request_record(
         length=len(turn.path),
         reply=reply_id,
         system_id=system_id,
-        budget=plan.limits.tokens + plan.fixed_tokens if is_limited else None,
+        # Scaling and margins make an unlimited budget somewhat smaller.
+        budget=plan.budget if plan.budget < UNLIMITED // 8 else None,
         original_tokens=plan.original_tokens,
         forwarded_tokens=plan.forwarded_tokens,
-        cached_tokens=cached if usage.cached is None else usage.cached,
+        cached_tokens=cached if reply.usage.cached is None else reply.usage.cached,
         saved_dollars=saved,
         checkpoint=encode_checkpoint(replace(plan.checkpoint, scale=scale)),
+        exchange=encode_exchange(exchange) if exchange else b"",
     )
+
+
+def cached_in_round(turn: ResolvedTurn, plan: Plan, usage: Usage, plan_before: Plan | None) -> int:
+    """The provider's figure, or an estimate. `plan_before` is that of the same turn's round before."""
+    if usage.cached is not None:
+        return usage.cached
+    if plan_before is None:
+        return _expected_cache(turn, plan, turn.system_prompt().id, time.time())[0]
+    return _cacheable(plan_before.forwarded_tokens if plan.checkpoint == plan_before.checkpoint else plan.fixed_tokens)
+
+
+def _expected_cache(turn: ResolvedTurn, plan: Plan, system_id: bytes, now: float) -> tuple[int, int]:
+    """The tokens that the request before has left in the cache: with the proxy, and without it."""
+    before = plan.previous_request
+    if not before or before.system_id != system_id or now - before.time >= CACHE_SECONDS:
+        return 0, 0
+    return (
+        _cacheable(min(_unchanged_prefix(turn, plan), before.forwarded_tokens)),
+        _cacheable(min(plan.fixed_tokens + plan.previous.original_tokens, before.original_tokens)),
+    )
+
+
+def _cost_of_lookups(prices: Prices, rounds: Sequence[Answered], exchange: Exchange) -> float:
+    """Each prompt but the first, and each reply but the last. With no proxy there would have been none of these."""
+    prompts = sum(
+        prices.prompt(reply.usage.prompt or one.input_tokens, one.cached_tokens)
+        for (_, reply), one in zip(rounds[1:], exchange.rounds[1:], strict=True)
+    )
+    return prompts + prices.output * sum(one.output_tokens for one in exchange.rounds[:-1])
 
 
 def _is_text_only(turn: ResolvedTurn, plan: Plan) -> bool:
@@ -85,25 +124,18 @@ def _cacheable(prefix_tokens: int) -> int:
 
 def _unchanged_prefix(turn: ResolvedTurn, plan: Plan) -> int:
     """How many of the forwarded tokens also opened the previous request."""
-    before, after = plan.previous, plan.checkpoint
-    if _summary_of(before) != _summary_of(after):
-        return plan.fixed_tokens
-    changed = {before.length, *(before.pruned ^ after.pruned)}
-    for name in ("pins", "shortened", "recalled"):
-        changed.update(index for index, _ in getattr(before, name).items() ^ getattr(after, name).items())
-    first_change = min(changed)
+    after = plan.checkpoint
+    first_change = after.first_change(plan.previous)
+    if first_change is None:
+        return plan.fixed_tokens if after.offers_tool == plan.previous.offers_tool else 0  # tools come first of all
     later = [index for index in after.pins if index >= first_change]
     later += range(max(first_change, after.cut), len(turn.path))
     return plan.forwarded_tokens - sum(after.tokens_of(turn.path[index]) for index in later)
 
 
-def _summary_of(checkpoint: Checkpoint) -> object:
-    return checkpoint.cut, checkpoint.spans, checkpoint.carried, checkpoint.summary_limit
-
-
 def _saving(prices: Prices, plan: Plan, usage: Usage, cached: int, cached_without_proxy: int) -> float:
     """In dollars, before the summariser is paid. A loss is negative."""
-    if not plan.checkpoint.changes_prompt:
+    if not plan.checkpoint.changes_prompt and not plan.checkpoint.offers_tool:
         return 0.0
     scale = usage.prompt / plan.forwarded_tokens if usage.prompt else 1.0
     with_proxy = prices.prompt(plan.forwarded_tokens * scale, cached * scale if usage.cached is None else usage.cached)

@@ -1,8 +1,8 @@
 """`Engine`, for programs that call the model themselves. docs/library.md is its manual."""
 
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -53,30 +53,57 @@ class Turn:
     """`none`, `compressed` or `degraded`."""
     original_tokens: int
     forwarded_tokens: int
+    messages: list[dict[str, Any]]
+    """After `commit`, the reply's messages as they belong in the caller's history: joined, and with no look-ups."""
 
     def __init__(self, turn: OpenTurn, plan: Plan, request: dict[str, Any]) -> None:
-        self.request = request
         self.model = plan.target.litellm_model
         self.conversation = turn.conversation_name
-        self.action = plan.action
-        self.original_tokens = plan.original_tokens
-        self.forwarded_tokens = plan.forwarded_tokens
+        self.messages = []
         self._turn = turn
-        self._plan = plan
         self._is_over = False
+        self._use(plan, request)
+
+    async def look_up(self, reply: Document | Sequence[Document]) -> bool:
+        """Answer a reply that calls only the recall tool. If it is True, send the new `request`; if not, `commit`."""
+        read = await self._read(reply)
+        with _as_invalid_reply():
+            if await self._turn.is_answer(self._plan, read):
+                return False
+            await self._turn.look_up(self._plan, read)
+        plan = await self._turn.prepare(self._plan.target, self._plan.profile)
+        self._use(plan, await _own_copy(plan, self._turn))
+        return True
 
     async def commit(self, reply: Document | Sequence[Document]) -> None:
         """Store the turn. `reply` is the model's whole response, or the list of all the events of its stream."""
+        read = await self._read(reply)
+        with _as_invalid_reply():
+            if not await self._turn.is_answer(self._plan, read):
+                raise UsageError(
+                    "This reply only calls the recall tool. Pass it to `look_up`, and ask the model again."
+                )
+            self._is_over = True
+            try:
+                joined = await self._turn.commit(self._plan, read)
+            except InvalidReplyError:
+                self._is_over = False
+                raise
+        self.messages = jsonio.loads(jsonio.dumps(joined.items))
+
+    def _use(self, plan: Plan, request: dict[str, Any]) -> None:
+        self.request = request
+        self.action = plan.action
+        self.original_tokens = plan.original_tokens
+        self.forwarded_tokens = plan.forwarded_tokens
+        self._plan = plan
+
+    async def _read(self, reply: Document | Sequence[Document]) -> Reply:
         if self._is_over:
             raise UsageError("A turn is committed once, inside its `async with` block.")
         is_stream = isinstance(reply, list | tuple)
         read = await run_heavy(lambda: self._read_stream(reply)) if is_stream else self._read_response(reply)
-        self._is_over = True
-        try:
-            await self._turn.commit(self._plan, read._replace(items=_without_sdk_fields(read.items)))
-        except InvalidReplyError as error:
-            self._is_over = False
-            raise invalid("reply", f"does not hold a valid message: {error}") from None
+        return read._replace(items=_without_sdk_fields(read.items))
 
     def _read_response(self, response: object) -> Reply:
         resolved = self._turn.resolved
@@ -126,8 +153,12 @@ class Engine:
         user: str | None = None,
         tenant: str | None = None,
         protocol: Literal["chat", "responses", "messages"] = "chat",
+        recall_tool: bool = False,
     ) -> AsyncIterator[Turn]:
-        """Prepare a request, whose `model` picks the route. A turn that is not committed stores no message."""
+        """Prepare a request, whose `model` picks the route. A turn that is not committed stores no message.
+
+        With `recall_tool`, the request may offer that tool, and the caller must pass each reply to `Turn.look_up`.
+        """
         if protocol not in ADAPTERS:
             raise invalid("protocol", f"must be one of {', '.join(ADAPTERS)}")
         for field, name in {"conversation": conversation, "user": user, "tenant": tenant}.items():
@@ -146,15 +177,28 @@ class Engine:
             caller=Caller(tenant or ANONYMOUS, user=user),
             conversation=name,
             mode=mode,
+            answers_tool=recall_tool,
         )
         async with self._core.turn(asked) as open_turn:
             plan = await open_turn.prepare(target)
-            own_copy = await run_sized(lambda: jsonio.loads(jsonio.dumps(plan.body)), json_bytes=len(data))
-            turn = Turn(open_turn, plan, own_copy)
+            turn = Turn(open_turn, plan, await _own_copy(plan, open_turn))
             try:
                 yield turn
             finally:
                 turn._is_over = True
+
+
+async def _own_copy(plan: Plan, turn: OpenTurn) -> dict[str, Any]:
+    body_bytes = turn.resolved.asked.body_bytes
+    return jsonio.as_object(await run_sized(lambda: jsonio.loads(jsonio.dumps(plan.body)), json_bytes=body_bytes))
+
+
+@contextmanager
+def _as_invalid_reply() -> Iterator[None]:
+    try:
+        yield
+    except InvalidReplyError as error:
+        raise invalid("reply", f"does not hold a valid message: {error}") from None
 
 
 def _to_json(value: object, field: str) -> bytes:

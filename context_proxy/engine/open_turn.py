@@ -1,15 +1,19 @@
 """A turn in progress: it can be prepared any number of times, and committed once."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine import ledger
 from context_proxy.engine.committing import Addition, reply_anchors, response_refs
 from context_proxy.engine.intake import Admitted
+from context_proxy.engine.lookups import Lookups
 from context_proxy.engine.preparing import Preparer
-from context_proxy.engine.turn import Plan
+from context_proxy.engine.turn import Answered, Plan
 from context_proxy.errors import StoreError
+from context_proxy.history.exchange import Exchange
 from context_proxy.history.messages import Path, last_id
 from context_proxy.history.records import RequestRecord
 from context_proxy.history.resolving import Case
@@ -17,6 +21,7 @@ from context_proxy.protocols.adapter import Reply
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
+from context_proxy.recall.answers import Answerer
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text import jsonio
 
@@ -28,12 +33,21 @@ class InvalidReplyError(ValueError):
     """A reply holds something that is not a message."""
 
 
+@contextmanager
+def _reading_a_reply() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidReplyError(str(error)) from None
+
+
 class OpenTurn:
     def __init__(
         self,
         admitted: Admitted,
         *,
         preparer: Preparer,
+        answerer: Answerer,
         learned_limits: LearnedLimits,
         background: Background,
         observer: Observer,
@@ -41,7 +55,9 @@ class OpenTurn:
         self.resolved = admitted.turn
         self.warnings: list[str] = []
         self.record: RequestRecord | None = None  # once it has been answered
+        self.exchange: Exchange | None = None  # likewise, if the model used the recall tool
         self._conversation = admitted.conversation
+        self._lookups = Lookups(admitted.turn, admitted.conversation, answerer)
         self._lease = admitted.lease
         self._preparer = preparer
         self._learned_limits = learned_limits
@@ -61,39 +77,66 @@ class OpenTurn:
             profile = await self._learned_limits.profile(target, ask_upstream=not self.resolved.asked.dry_run)
         wait_seconds = target.route.summary.wait_seconds - self._waited_seconds
         plan = await self._preparer.prepare(
-            self.resolved, self._conversation, target=target, profile=profile, wait_seconds=wait_seconds
+            self.resolved,
+            self._conversation,
+            target=target,
+            profile=profile,
+            wait_seconds=wait_seconds,
+            pending=self._lookups.pending,
         )
         self._waited_seconds += plan.waited_seconds
         return plan
 
-    async def commit(self, plan: Plan, reply: Reply) -> None:
-        """Store the turn with the plan that was answered. It runs to its end even if the caller is cancelled.
+    def may_hold_lookups(self, plan: Plan) -> bool:
+        """Whether the reply to this plan must be joined to earlier ones, or have the recall tool's calls taken out."""
+        return self._lookups.are_possible(plan)
 
+    @property
+    def has_looked_up(self) -> bool:
+        return self._lookups.pending is not None
+
+    async def is_answer(self, plan: Plan, reply: Reply) -> bool:
+        """Whether the reply is for `commit`, or else for `look_up`. Raises InvalidReplyError."""
+        with _reading_a_reply():
+            return await self._lookups.is_answer(plan, reply)
+
+    async def look_up(self, plan: Plan, reply: Reply) -> None:
+        """Answer the reply's calls of the recall tool. The next prompt that is prepared ends with the results."""
+        with _reading_a_reply():
+            await self._lookups.add_round(plan, reply)
+
+    async def commit(self, plan: Plan, reply: Reply) -> Reply:
+        """Store the turn with its last round, and return the reply as the client is to have it.
+
+        It runs to its end even if the caller is cancelled.
         Raises StoreError only if the client could not send this history again, and InvalidReplyError.
         """
-        try:
-            await self._background.finish(self._commit(plan, reply))
-        except StoreError as error:
-            if self.resolved.history.needs_store:
-                raise
-            self._go_on_without_the_store(error)
+        return await self._background.finish(self._commit(plan, reply))
 
-    async def _commit(self, plan: Plan, reply: Reply) -> None:
+    async def _commit(self, plan: Plan, last: Reply) -> Reply:
         turn = self.resolved
-        try:
+        with _reading_a_reply():
+            reply, self.exchange = await self._lookups.close(plan, last)
             reply_bytes = len(jsonio.dumps(reply.items))
             path = await run_sized(lambda: turn.reader.extended(turn.path, reply.items), text_bytes=reply_bytes)
-        except ValueError as error:
-            raise InvalidReplyError(str(error)) from None
+        try:
+            await self._store(Answered(plan, last), reply, path, reply_bytes)
+        except StoreError as error:
+            if turn.history.needs_store:
+                raise
+            self._go_on_without_the_store(error)
+        return reply
 
+    async def _store(self, last: Answered, reply: Reply, path: Path, reply_bytes: int) -> None:
+        turn, plan = self.resolved, last.plan
         truncated = ledger.is_truncated(turn, plan, reply.usage)
         if truncated:
             self._warn_of_truncation(plan, reply)
         system_prompt = turn.system_prompt()
         self.record = record = ledger.request_record(
             turn,
-            plan,
-            reply.usage,
+            [*self._lookups.answered, last],
+            self.exchange,
             reply_id=last_id(path, turn.adapter.name),
             system_id=system_prompt.id,
             now=time.time(),
@@ -113,6 +156,7 @@ class OpenTurn:
             response_refs=response_refs(reply, path[len(turn.path) :], record) if turn.request.retrievable else (),
             ended_lease=self._lease.id if self._lease and self._lease.held else None,
             reply_anchors=await self._reply_anchors(path[len(turn.path) :], reply_bytes),
+            lookup_tokens=self.exchange.lookup_input_tokens if self.exchange else 0,
         )
         written = await self._conversation.commit(addition.update_for)
         if written and self._lease:

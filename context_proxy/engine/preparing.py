@@ -8,85 +8,56 @@ turn can be prepared any number of times, for the same model or another.
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine import sizing
-from context_proxy.engine.baseline import find_baseline
-from context_proxy.engine.prompting import build_body
-from context_proxy.engine.turn import Plan, ResolvedTurn
+from context_proxy.engine.baseline import Baseline, find_baseline
+from context_proxy.engine.fitting import Fitting
+from context_proxy.engine.offering import definition_tokens, may_offer
+from context_proxy.engine.prompting import binds_thinking, build_body, pending_items
+from context_proxy.engine.replaying import Replayer, with_rebound_replays
+from context_proxy.engine.turn import Pending, Plan, ResolvedTurn
 from context_proxy.history.messages import Path, total_tokens
-from context_proxy.planning.budget import Limits, lowered_max_tokens
+from context_proxy.planning.budget import lowered_max_tokens
 from context_proxy.planning.checkpoint import Checkpoint, Reason
 from context_proxy.planning.compression import BULKY_TOKENS, CannotFitError
-from context_proxy.planning.focus import Focus, find_focus, for_compaction
-from context_proxy.planning.planner import Planner, measured_again, stale_measurements
+from context_proxy.planning.focus import find_focus, for_compaction
+from context_proxy.planning.planner import measured_again, stale_measurements
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
 from context_proxy.recall.query import RecallQuery
 from context_proxy.recall.retriever import Retriever
 from context_proxy.store.cache import CachedConversation
-from context_proxy.summaries.job import SummaryJob
-from context_proxy.summaries.rendering import MARKER_TOKENS
 from context_proxy.summaries.scheduler import SummaryScheduler
 from context_proxy.telemetry.observer import DegradedMode, Observer
 
 T = TypeVar("T")
-_SMALLEST_JOB_LIMIT = 64  # tokens; summaries are stored, so they are worth writing even where there is no room for them
 _SMALLEST_RECALL = 48
 _LONGEST_TURN = 64  # messages; what came before them says nothing of how fast the conversation grows
 
 
-@dataclass(frozen=True, slots=True)
-class _Fitting:
-    """A turn, and the model that it is being fitted to."""
-
-    turn: ResolvedTurn
-    conversation: CachedConversation
-    target: Target
-    profile: ModelProfile
-    limits: Limits
-    focus: Focus
-    path: Path  # the turn's history; or that and its reply, when the next turn is being foreseen
-
-    def planner(self) -> Planner:
-        return Planner(
-            history=self.path,
-            focus=self.focus,
-            limits=self.limits,
-            pin_settings=sizing.pin_settings(self.target.route),
-            reader=self.turn.reader,
-            measure=sizing.measure_for(self.turn, self.path),
-        )
-
-    def unpruned_path(self) -> Path:
-        """Summaries and recall read the real text of what the client has pruned."""
-        history = self.turn.history
-        return (*history.unpruned_path, *self.path[len(history.path) :]) if history.pruned else self.path
-
-    def summary_job(self, checkpoint: Checkpoint) -> SummaryJob:
-        limit = self.limits.summary_tokens - self.limits.trail_tokens - MARKER_TOKENS
-        return SummaryJob(
-            conversation=self.conversation,
-            path=self.unpruned_path(),
-            reader=self.turn.reader,
-            checkpoint=checkpoint,
-            limit=max(limit, _SMALLEST_JOB_LIMIT),
-            target=self.target,
-            profile=self.profile,
-            caller=self.turn.asked.caller,
-        )
+class _Layout(NamedTuple):
+    fitting: Fitting
+    checkpoint: Checkpoint
+    waited_seconds: float = 0.0
 
 
 class Preparer:
     def __init__(
-        self, scheduler: SummaryScheduler, retriever: Retriever, background: Background, observer: Observer
+        self,
+        scheduler: SummaryScheduler,
+        retriever: Retriever,
+        replayer: Replayer,
+        background: Background,
+        observer: Observer,
     ) -> None:
         self._scheduler = scheduler
         self._retriever = retriever
+        self._replayer = replayer
         self._background = background
         self._observer = observer
         self._fixed_tokens = sizing.FixedTokens()
@@ -99,27 +70,37 @@ class Preparer:
         target: Target,
         profile: ModelProfile,
         wait_seconds: float,
+        pending: Pending | None,
     ) -> Plan:
         """Raises ContextLengthError, before any summariser call, for a request that cannot fit."""
         focus = find_focus(turn.path, turn.reader, turn.history.superseded)
         previous_request, previous = find_baseline(turn, target.name, focus)
-        previous = await _measured_as_sent(turn, previous)
         if previous.scale and not profile.scale:
             profile = replace(profile, scale=previous.scale)
         fixed_tokens = await self._fixed_tokens.of(turn)
         limits = sizing.limits_for(turn, target.route, profile, fixed_tokens)
-        fitting = _Fitting(turn, conversation, target, profile, limits, focus, turn.path)
+        fitting = Fitting(turn, conversation, target, profile, limits, focus, turn.path)
+        previous = await _measured_as_sent(fitting, previous)
+        start = pending.after.checkpoint if pending and pending.after.target.name == target.name else previous
+        start, exchanges = await self._replayer.carry_on(turn, conversation, start)
 
-        started = time.monotonic()
+        layout = await self._fit_with_tool(fitting, start, pending, fixed_tokens, wait_seconds)
         try:
-            checkpoint = await self._lay_out(fitting, previous, wait_seconds)
+            layout = layout or await self._fit(fitting, start, wait_seconds)
         except CannotFitError as error:
             raise sizing.too_large(error, turn, target.route, profile, fixed_tokens) from None
-        waited_seconds = time.monotonic() - started
-        checkpoint = await self._with_recall(fitting, previous, _as_requested(checkpoint, turn))
+        if target.binds_thinking:
+            rebound = with_rebound_replays(layout.checkpoint, Baseline(previous_request, previous), turn)
+            layout = layout._replace(checkpoint=rebound)
+        checkpoint = layout.checkpoint
+        if not checkpoint.offers_tool:
+            pending = None
 
         summary = self._scheduler.message(conversation, fitting.unpruned_path(), checkpoint, turn.reader)
         forwarded_tokens = fixed_tokens + checkpoint.kept_tokens(turn.path) + (summary.tokens if summary else 0)
+        if checkpoint.offers_tool:
+            forwarded_tokens += definition_tokens(turn.adapter.name, turn.reader.count)
+            forwarded_tokens += pending.tokens if pending else 0
         max_tokens = lowered_max_tokens(
             profile.window,
             asked=turn.request.max_tokens or target.implied_max_tokens or 0,
@@ -127,29 +108,41 @@ class Preparer:
             prompt_tokens=forwarded_tokens,
             scale=profile.scale,
         )
-        build = partial(build_body, turn, checkpoint, target=target, profile=profile, max_tokens=max_tokens)
-        body = await run_sized(
-            partial(build, summary=summary.text if summary else None),
-            messages_walked=max(0, turn.history.restored - checkpoint.cut),
+        bare_rounds = _bare_rounds(pending, layout) if pending else 0
+        build = partial(
+            build_body,
+            turn,
+            checkpoint,
+            target=target,
+            profile=profile,
+            summary=summary.text if summary else None,
+            max_tokens=max_tokens,
+            exchanges=exchanges,
+            ending=pending_items(pending, bare_rounds, turn) if pending else [],
+            must_answer=bool(pending and pending.must_answer),
         )
         return Plan(
             target=target,
             profile=profile,
-            limits=limits,
+            limits=layout.fitting.limits,
             focus=focus,
             previous_request=previous_request,
             previous=previous,
             checkpoint=checkpoint,
-            body=body,
+            body=await run_sized(build, messages_walked=max(0, turn.history.restored - checkpoint.cut)),
             fixed_tokens=fixed_tokens,
+            budget=limits.tokens + fixed_tokens,
             forwarded_tokens=forwarded_tokens,
             max_tokens=max_tokens or turn.request.max_tokens,
-            waited_seconds=waited_seconds,
+            waited_seconds=layout.waited_seconds,
+            bare_rounds=bare_rounds,
         )
 
     def work_ahead(self, turn: ResolvedTurn, conversation: CachedConversation, plan: Plan, path: Path) -> None:
         """Start on what the next turns will need. `path` ends with this turn's reply."""
-        fitting = _Fitting(turn, conversation, plan.target, plan.profile, plan.limits, plan.focus, path)
+        fitting = Fitting(
+            turn, conversation, plan.target, plan.profile, plan.limits, plan.focus, path, plan.checkpoint.offers_tool
+        )
         last_turn_tokens = _growth_of_last_turn(plan, path)
         is_near = fitting.planner().is_near(plan.checkpoint, last_turn_tokens)
 
@@ -160,7 +153,38 @@ class Preparer:
             settings, caller = plan.target.route.recall, turn.asked.caller
             self._retriever.index_ahead(conversation, fitting.unpruned_path(), turn.reader, settings, caller)
 
-    async def _lay_out(self, fitting: _Fitting, previous: Checkpoint, wait_seconds: float) -> Checkpoint:
+    async def _fit_with_tool(
+        self, fitting: Fitting, start: Checkpoint, pending: Pending | None, fixed_tokens: int, wait_seconds: float
+    ) -> _Layout | None:
+        """None if the recall tool is not to be offered, or there is no room for it."""
+        turn, route = fitting.turn, fitting.target.route
+        if not may_offer(turn, route, fitting.profile):
+            return None
+        if not pending and not start.can_recall and fitting.planner().hold(start):
+            return None
+        fixed_tokens += definition_tokens(turn.adapter.name, turn.reader.count)
+        limits = sizing.limits_for(turn, route, fitting.profile, fixed_tokens)
+        fitting = narrowed = replace(fitting, limits=limits, offers_tool=True)
+        if pending:
+            narrowed = replace(fitting, limits=limits.less(tokens=pending.tokens, messages=pending.messages))
+            if pending.after.checkpoint == start and narrowed.planner().fits(start):
+                return _Layout(fitting, start)  # the next round may use up the room that was set aside for later
+        try:
+            layout = await self._fit(narrowed, start, wait_seconds)
+        except CannotFitError:
+            return None
+        # A history that fits whole again lacks nothing.
+        return layout._replace(fitting=fitting) if pending or layout.checkpoint.can_recall else None
+
+    async def _fit(self, fitting: Fitting, start: Checkpoint, wait_seconds: float) -> _Layout:
+        start = await _as_offered(fitting, start)
+        started = time.monotonic()
+        checkpoint = await self._lay_out(fitting, start, wait_seconds)
+        waited_seconds = time.monotonic() - started
+        checkpoint = await self._with_recall(fitting, start, _as_requested(checkpoint, fitting))
+        return _Layout(fitting, checkpoint, waited_seconds)
+
+    async def _lay_out(self, fitting: Fitting, previous: Checkpoint, wait_seconds: float) -> Checkpoint:
         """The checkpoint for this request, with its summaries but not yet its recalled passages."""
         held = fitting.planner().hold(previous)
         if held and not held.is_compressed:
@@ -173,7 +197,7 @@ class Preparer:
             return await self._compress(fitting, previous, wait_seconds)
         return await self._scheduler.heal(fitting.summary_job(held), may_start=not fitting.turn.asked.dry_run)
 
-    async def _compress(self, fitting: _Fitting, previous: Checkpoint, wait_seconds: float) -> Checkpoint:
+    async def _compress(self, fitting: Fitting, previous: Checkpoint, wait_seconds: float) -> Checkpoint:
         is_real = not fitting.turn.asked.dry_run
         async with self._scheduler.choosing_cut(fitting.conversation):
             path = fitting.unpruned_path()
@@ -195,7 +219,7 @@ class Preparer:
         advice = "Raise pin.max_tokens or the route's limits."
         self._observer.degraded(DegradedMode.PIN, target.route.name, f"{problem} {advice}")
 
-    async def _with_recall(self, fitting: _Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
+    async def _with_recall(self, fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
         turn, limits, question = fitting.turn, fitting.limits, fitting.focus.question
         if question is None or not checkpoint.can_recall or question in checkpoint.recalled:
             return checkpoint
@@ -224,7 +248,7 @@ class Preparer:
             return checkpoint
         return replace(checkpoint, recalled={**checkpoint.recalled, question: recalled})
 
-    async def _summarise_ahead(self, fitting: _Fitting, current: Checkpoint, last_turn_tokens: int) -> None:
+    async def _summarise_ahead(self, fitting: Fitting, current: Checkpoint, last_turn_tokens: int) -> None:
         fitting = replace(fitting, focus=find_focus(fitting.path, fitting.turn.reader, current.start))
         async with self._scheduler.choosing_cut(fitting.conversation):
             prepared_cuts = self._scheduler.prepared_cuts(fitting.conversation, fitting.unpruned_path(), current.cut)
@@ -234,7 +258,7 @@ class Preparer:
                 self._scheduler.start(fitting.summary_job(foreseen))
 
 
-def _adds_little(fitting: _Fitting, prepared_cuts: set[int], cut: int) -> bool:
+def _adds_little(fitting: Fitting, prepared_cuts: set[int], cut: int) -> bool:
     """A compression may be near for many turns. A summary of each by itself would cost more than it condenses."""
     prepared = max((other for other in prepared_cuts if other < cut), default=None)
     if prepared is None or cut in prepared_cuts or fitting.limits.compress_to >= 1:
@@ -252,22 +276,46 @@ def _growth_of_last_turn(plan: Plan, path: Path) -> int:
     return tokens
 
 
-def _as_requested(checkpoint: Checkpoint, turn: ResolvedTurn) -> Checkpoint:
+def _as_requested(checkpoint: Checkpoint, fitting: Fitting) -> Checkpoint:
     """The checkpoint with what this request has said of itself."""
+    turn, offers_tool = fitting.turn, fitting.offers_tool
     pruned = frozenset(index for index in turn.history.pruned if index >= checkpoint.cut or index in checkpoint.pins)
     # The word may have stood only in a message that is now folded or shortened.
     asks_for_json = turn.request.json_mode and checkpoint.is_compressed
-    if (pruned, asks_for_json) == (checkpoint.pruned, checkpoint.asks_for_json):
+    if (pruned, asks_for_json, offers_tool) == (checkpoint.pruned, checkpoint.asks_for_json, checkpoint.offers_tool):
         return checkpoint
-    return replace(checkpoint, pruned=pruned, asks_for_json=asks_for_json)
+    return replace(checkpoint, pruned=pruned, asks_for_json=asks_for_json, offers_tool=offers_tool)
 
 
-async def _measured_as_sent(turn: ResolvedTurn, previous: Checkpoint) -> Checkpoint:
-    stale = stale_measurements(turn.path, previous)
-    if not stale:
-        return previous
-    measure_again = partial(measured_again, previous, stale, sizing.measure_for(turn, turn.path))
-    return await _run_planner(measure_again, [turn.path[index] for index in stale])
+async def _as_offered(fitting: Fitting, start: Checkpoint) -> Checkpoint:
+    """Stubs name the tool only while it is offered, so their sizes change with it. Without it, nothing is replayed."""
+    if start.replays and not fitting.offers_tool:
+        start = start.keeping_replays(())
+    if start.offers_tool == fitting.offers_tool:
+        return start
+    start = replace(start, offers_tool=fitting.offers_tool)
+    return await _measured_again(fitting, start, [*start.shortened, *start.pins])
+
+
+async def _measured_as_sent(fitting: Fitting, previous: Checkpoint) -> Checkpoint:
+    return await _measured_again(fitting, previous, stale_measurements(fitting.path, previous))
+
+
+async def _measured_again(fitting: Fitting, checkpoint: Checkpoint, indexes: list[int]) -> Checkpoint:
+    if not indexes:
+        return checkpoint
+    measure = sizing.measure_for(fitting.turn, fitting.path, offers_tool=checkpoint.offers_tool)
+    messages = [fitting.path[index] for index in indexes]
+    return await _run_planner(partial(measured_again, checkpoint, indexes, measure), messages)
+
+
+def _bare_rounds(pending: Pending, layout: _Layout) -> int:
+    """Where thinking is bound to the prompt before it, it holds only while that prompt is unchanged."""
+    before, fitting = pending.after, layout.fitting
+    is_same_model = (before.target.name, before.profile.quirks) == (fitting.target.name, fitting.profile.quirks)
+    if is_same_model and before.checkpoint == layout.checkpoint:
+        return before.bare_rounds
+    return len(pending.rounds) if binds_thinking(fitting.target, fitting.profile) else 0
 
 
 def _to_read(path: Path, previous: Checkpoint) -> Path:

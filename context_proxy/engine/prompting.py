@@ -1,10 +1,13 @@
 """Turns a checkpoint into the body that the provider gets."""
 
+from context_proxy.engine.offering import recall_tool
+from context_proxy.engine.replaying import Exchanges, replayed_items
 from context_proxy.engine.shaping import shaped
-from context_proxy.engine.turn import ResolvedTurn
+from context_proxy.engine.turn import Pending, ResolvedTurn
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.joins import GAP_TEXT, Join
 from context_proxy.protocols.adapter import Prompt
+from context_proxy.protocols.own_tool import OwnTool
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.upstream import Target
@@ -23,18 +26,25 @@ def build_body(
     profile: ModelProfile,
     summary: str | None,
     max_tokens: int | None,
+    exchanges: Exchanges,
+    ending: list[Object],
+    must_answer: bool,
 ) -> Object:
-    """`max_tokens` replaces the request's own, if it is given."""
+    """`max_tokens` replaces the request's own, if it is given. `ending` is this turn's rounds with the recall tool."""
     items = turn.incoming.items
     indexes: list[int] = []
-    if checkpoint.changes_prompt or turn.history.restored:
+    if checkpoint.changes_prompt or checkpoint.offers_tool or turn.history.restored:
         placed = [(index, _forwarded_item(turn, checkpoint, index)) for index in checkpoint.kept(len(turn.path))]
         placed = _with_joins(placed, checkpoint.joins(turn.path), turn)
-        if checkpoint.changes_prompt and (target.binds_thinking or Quirk.BOUND_THINKING in profile.quirks):
-            bare = ((index, turn.adapter.without_thinking(item)) for index, item in placed)
+        placed = _with_replays(placed, checkpoint, exchanges, turn)
+        if checkpoint.changes_prompt and binds_thinking(target, profile):
+            # A replay's thinking was made after this very prompt. Once a provider has refused any, none is trusted.
+            trusted = {} if Quirk.BOUND_THINKING in profile.quirks else checkpoint.replays
+            bound = {index for index, replay in trusted.items() if not replay.is_rebound}
+            bare = ((index, item if index in bound else turn.adapter.without_thinking(item)) for index, item in placed)
             placed = [(index, item) for index, item in bare if item]
         indexes = [index for index, _ in placed]
-        items = [item for _, item in placed]
+        items = [item for _, item in placed] + ending
 
     if summary is None and checkpoint.asks_for_json and items:
         items = _with_json_note(items, turn)
@@ -49,11 +59,28 @@ def build_body(
         max_tokens=max_tokens,
         cache_after=_cache_places(len(items), indexes, checkpoint) if marks_cache else [],
     )
-    return turn.adapter.assemble(turn.request, prompt)
+    body = turn.adapter.assemble(turn.request, prompt)
+    return _with_tool(body, recall_tool(turn.adapter.name), must_answer) if checkpoint.offers_tool else body
+
+
+def binds_thinking(target: Target, profile: ModelProfile) -> bool:
+    return target.binds_thinking or Quirk.BOUND_THINKING in profile.quirks
+
+
+def pending_items(pending: Pending, bare_rounds: int, turn: ResolvedTurn) -> list[Object]:
+    bare = (turn.adapter.without_thinking(item) for items in pending.items[:bare_rounds] for item in items)
+    return [*filter(None, bare), *(item for items in pending.items[bare_rounds:] for item in items)]
+
+
+def _with_tool(body: Object, tool: OwnTool, must_answer: bool) -> Object:
+    if must_answer and tool.forces_a_call(body):
+        return body  # the client counts on a call, so its own tools are the only ones left
+    body = {**body, "tools": [*(body.get("tools") or ()), tool.definition()]}
+    return tool.forbidding_calls(body) if must_answer else body
 
 
 def _forwarded_item(turn: ResolvedTurn, checkpoint: Checkpoint, index: int) -> Object:
-    item = shaped(turn.item(index), index, checkpoint, turn.adapter)
+    item = shaped(turn.item(index), turn.path[index], checkpoint, turn.adapter)
     if index in checkpoint.recalled:
         passages = checkpoint.recalled[index].passages
         item = turn.adapter.prepend(item, render_passages(passages, turn.history.unpruned_path, turn.reader))
@@ -72,6 +99,25 @@ def _with_joins(placed: _Placed, joins: dict[int, Join], turn: ResolvedTurn) -> 
             joined.append((index - 1, {"role": join.value, "content": GAP_TEXT}))
         joined.append((index, item))
     return joined
+
+
+def _with_replays(placed: _Placed, checkpoint: Checkpoint, exchanges: Exchanges, turn: ResolvedTurn) -> _Placed:
+    if not checkpoint.replays and not checkpoint.orphans:
+        return placed
+    tool = recall_tool(turn.adapter.name)
+    replayed: _Placed = []
+    reply_end = 0
+    results: list[Object] = []  # that wait for the client's
+    for index, item in placed:
+        items: list[Object] = []
+        if index in checkpoint.replays:
+            replay = checkpoint.replays[index]
+            items, results = replayed_items(exchanges[replay.request], tool)
+            reply_end = index + replay.length
+        elif index >= reply_end and index not in checkpoint.orphans:
+            items, results = tool.before_results(results, item) if results else [item], []
+        replayed += [(index, one) for one in items]
+    return replayed
 
 
 def _with_json_note(items: list[Object], turn: ResolvedTurn) -> list[Object]:

@@ -2,23 +2,34 @@
 
 from collections.abc import Callable
 
-from context_proxy.history.content import CountTokens
+from context_proxy.history.content import RESULT_ROLES, CountTokens
+from context_proxy.history.messages import Message, Path
 from context_proxy.planning.checkpoint import Checkpoint, Form, Pin
 from context_proxy.planning.sizes import STUB_CHARACTERS
 from context_proxy.protocols.adapter import ProtocolAdapter
+from context_proxy.protocols.shortening import Clip, WayBack
+from context_proxy.recall import tool
 from context_proxy.text.jsonio import Object
 
 
-def shaped(item: Object, index: int, checkpoint: Checkpoint, adapter: ProtocolAdapter) -> Object:
-    """Without any recalled passages."""
+def shaped(item: Object, message: Message, checkpoint: Checkpoint, adapter: ProtocolAdapter) -> Object:
+    """`item` is a sending of the message. The result is without any recalled passages."""
+    index = message.index
+    if index not in checkpoint.shortened and index not in checkpoint.pins:
+        return item
+    way_back = _way_back(message) if checkpoint.offers_tool else None
     if index in checkpoint.shortened:
-        item = adapter.shorten(item, checkpoint.shortened[index].keep)
+        item = adapter.shorten(item, Clip(checkpoint.shortened[index].keep, way_back))
     if index in checkpoint.pins:
-        item = _in_form(item, checkpoint.pins[index], adapter)
+        item = _in_form(item, checkpoint.pins[index], way_back, adapter)
     return item
 
 
-def _in_form(item: Object, pin: Pin, adapter: ProtocolAdapter) -> Object:
+def _way_back(message: Message) -> WayBack:
+    return WayBack(tool.NAME, tool.ref_of(message.index), "tool result" if message.role in RESULT_ROLES else "text")
+
+
+def _in_form(item: Object, pin: Pin, way_back: WayBack | None, adapter: ProtocolAdapter) -> Object:
     if pin.form is Form.WHOLE:
         return item
     if pin.form is Form.WORDS:
@@ -28,23 +39,36 @@ def _in_form(item: Object, pin: Pin, adapter: ProtocolAdapter) -> Object:
     chosen = [parts[place] for place in pin.parts]
     if pin.form is Form.TEXTS:
         return {"role": "user", "content": "\n\n".join(part.text for part in chosen)}
-    return adapter.shorten_other_results(item, STUB_CHARACTERS, spared={part.id for part in chosen})
+    return adapter.shorten_other_results(item, Clip(STUB_CHARACTERS, way_back), spared={part.id for part in chosen})
 
 
 class ItemMeasure:
     """The planner's `Measure`, for a history whose items come from `item_at`."""
 
-    def __init__(self, item_at: Callable[[int], Object], adapter: ProtocolAdapter, count: CountTokens) -> None:
+    def __init__(
+        self,
+        path: Path,
+        item_at: Callable[[int], Object],
+        adapter: ProtocolAdapter,
+        count: CountTokens,
+        *,
+        offers_tool: bool,
+    ) -> None:
+        self._path = path
         self._item_at = item_at
         self._last_item: tuple[int, Object] | None = None  # one message is measured many times in a row
         self._adapter = adapter
         self._count = count
+        self._offers_tool = offers_tool
 
     def shortened(self, index: int, keep: int) -> int:
-        return self._tokens(self._adapter.shorten(self._item(index), keep))
+        return self._tokens(self._adapter.shorten(self._item(index), Clip(keep, self._way_back(index))))
 
     def pinned(self, index: int, pin: Pin) -> int:
-        return self._tokens(_in_form(self._item(index), pin, self._adapter))
+        return self._tokens(_in_form(self._item(index), pin, self._way_back(index), self._adapter))
+
+    def _way_back(self, index: int) -> WayBack | None:
+        return _way_back(self._path[index]) if self._offers_tool else None
 
     def _item(self, index: int) -> Object:
         if self._last_item is None or self._last_item[0] != index:

@@ -7,7 +7,7 @@ from context_proxy.engine.shaping import ItemMeasure
 from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.errors import ContextLengthError, invalid
 from context_proxy.history import wordings
-from context_proxy.history.content import RESULT_ROLES
+from context_proxy.history.content import RESULT_ROLES, CountTokens
 from context_proxy.history.messages import Path, total_tokens
 from context_proxy.planning import budget
 from context_proxy.planning.budget import UNLIMITED, Limits
@@ -46,9 +46,12 @@ def _count_fixed(turn: ResolvedTurn) -> int:
     jsonio.check_depth([turn.system_messages, turn.request.tools])
     count = turn.reader.count
     system = sum(turn.adapter.read(item).tokens(count) for item in turn.system_messages)
-    # Providers spell tools out at more length than compact JSON takes.
-    tools = sum(count(jsonio.dumps(part).decode()) * 6 // 5 + _TOOLS_OVERHEAD for part in turn.request.tools)
-    return _REPLY_PRIMER + system + tools
+    return _REPLY_PRIMER + system + sum(tool_tokens(part, count) for part in turn.request.tools)
+
+
+def tool_tokens(definitions: object, count: CountTokens) -> int:
+    """Providers spell tools out at more length than compact JSON takes."""
+    return count(jsonio.dumps(definitions).decode()) * 6 // 5 + _TOOLS_OVERHEAD
 
 
 def reserved_for_reply(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> int | None:
@@ -94,13 +97,13 @@ def pin_settings(route: Route) -> PinSettings:
     )
 
 
-def measure_for(turn: ResolvedTurn, path: Path) -> ItemMeasure:
+def measure_for(turn: ResolvedTurn, path: Path, *, offers_tool: bool) -> ItemMeasure:
     """`path` is the turn's history, or that and its reply."""
 
     def item_at(index: int) -> Object:
         return turn.item(index) if index < len(turn.path) else path[index].item()
 
-    return ItemMeasure(item_at, turn.adapter, turn.reader.count)
+    return ItemMeasure(path, item_at, turn.adapter, turn.reader.count, offers_tool=offers_tool)
 
 
 def too_large(

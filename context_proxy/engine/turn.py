@@ -2,8 +2,10 @@
 
 import secrets
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from context_proxy.history.conversation import Conversation, SystemPrompt
+from context_proxy.history.exchange import Round
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.messages import Message, MessageReader
 from context_proxy.history.records import RequestRecord
@@ -11,7 +13,7 @@ from context_proxy.history.resolving import HistoryMode, ResolvedHistory
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import Focus
-from context_proxy.protocols.adapter import ProtocolAdapter, Request
+from context_proxy.protocols.adapter import ProtocolAdapter, Reply, Request
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.text.jsonio import Object
@@ -33,6 +35,7 @@ class TurnRequest:
     mode: HistoryMode
     id: str = field(default_factory=new_request_id)
     dry_run: bool = False  # call no model and store nothing
+    answers_tool: bool = True  # whoever calls the model will have the engine answer the recall tool
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,10 +86,12 @@ class Plan:
     previous: Checkpoint
     checkpoint: Checkpoint
     body: Object  # to be read, never changed: it shares its messages with the request
-    fixed_tokens: int  # of the system messages and tools
+    fixed_tokens: int  # of the client's system messages and tools
+    budget: int  # the most tokens that may be forwarded
     forwarded_tokens: int
     max_tokens: int | None  # as it stands in the body
     waited_seconds: float  # for summaries
+    bare_rounds: int = 0  # how many of the pending rounds are sent without their thinking
 
     @property
     def original_tokens(self) -> int:
@@ -102,3 +107,26 @@ class Plan:
     def is_compression(self) -> bool:
         """Whether the prompt's start differs from the previous request's."""
         return self.checkpoint.is_compressed and not self.checkpoint.folds_as(self.previous)
+
+
+class Answered(NamedTuple):
+    plan: Plan
+    reply: Reply
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    """This turn's rounds with the recall tool so far. They go at the end of its next prompt."""
+
+    after: Plan  # that of the latest round
+    rounds: tuple[Round, ...]
+    items: list[list[Object]]  # of each round: the reply, and its results
+    must_answer: bool  # the model may not call the tool again
+
+    @property
+    def tokens(self) -> int:
+        return sum(one.tokens for one in self.rounds)
+
+    @property
+    def messages(self) -> int:
+        return sum(map(len, self.items))

@@ -3,9 +3,13 @@
 The turn is prepared for its route and sent. If the provider refuses it for a reason that the proxy can put right, such
 as a smaller window than was thought, it is prepared and sent again. If the route is down, the same is done for each of
 its fallbacks. The client sees only the last attempt.
+
+A turn in which the model uses the recall tool is forwarded once for each round. A round starts with the route that
+answered the one before.
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from context_proxy.concurrency.threads import run_sized
@@ -14,8 +18,10 @@ from context_proxy.engine.turn import Plan
 from context_proxy.errors import ContextLengthError, ProxyError
 from context_proxy.gateway.client import ResponseWriter, context_headers, start_stream
 from context_proxy.gateway.relay import Relay
+from context_proxy.protocols.adapter import StreamAssembler
 from context_proxy.providers.learned import LearnedLimits
-from context_proxy.providers.refusals import BrokenRule, Overflow, Refusal, may_be_refusal, read_refusal
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.refusals import BrokenRule, Overflow, Quirk, Refusal, may_be_refusal, read_refusal
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Target, UpstreamResponse
 from context_proxy.telemetry.observer import DegradedMode, Observer, RequestTrace
@@ -23,6 +29,7 @@ from context_proxy.text import jsonio
 
 _MOST_ATTEMPTS = 7  # on one route
 _WORTH_A_FALLBACK = (401, 402, 403, 404, 408, 429)  # besides 5xx
+_INVALID_REQUEST = (400, 422)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,23 +65,30 @@ class Forwarding:
     def __init__(
         self,
         turn: OpenTurn,
+        target: Target,
         writer: ResponseWriter,
         trace: RequestTrace,
         *,
+        assembler_for: Callable[[Plan], StreamAssembler],
         providers: Providers,
         learned_limits: LearnedLimits,
         observer: Observer,
     ) -> None:
         self._turn = turn
+        self._target = target
+        self._fallbacks = list(target.route.fallbacks)  # still to be tried
+        self._profile: ModelProfile | None = None  # under which the target last answered
+        self._assembler_for = assembler_for
         self._writer = writer
         self._trace = trace
         self._providers = providers
         self._learned_limits = learned_limits
         self._observer = observer
 
-    async def forward(self, target: Target) -> Attempt:
-        """The last attempt, answered or not. Nothing but keep-alives has reached the client yet."""
-        for fallback in target.route.fallbacks:
+    async def forward(self) -> Attempt:
+        """The last attempt, answered or not. Nothing of it but keep-alives has reached the client yet."""
+        while self._fallbacks:
+            target = self._target
             try:
                 attempt = await self._try_route(target)
             except ProxyError as error:
@@ -87,13 +101,14 @@ class Forwarding:
                     return attempt
                 reason = found
                 await attempt.close()
+            fallback = self._fallbacks.pop(0)
             self._observer.degraded(DegradedMode.FALLBACK, target.route.name, f"{reason}, so '{fallback}' is tried.")
-            target = self._providers.resolve(fallback)
-            self._trace.route = target.route.name
-        return await self._try_route(target)
+            self._target, self._profile = self._providers.resolve(fallback), None
+            self._trace.route = self._target.route.name
+        return await self._try_route(self._target)
 
     async def _try_route(self, target: Target) -> Attempt:
-        first = attempt = await self._send(await self._turn.prepare(target))
+        first = attempt = await self._send(await self._turn.prepare(target, self._profile))
         for _ in range(_MOST_ATTEMPTS - 1):
             try:
                 plan = await self._plan_after(attempt)
@@ -113,6 +128,7 @@ class Forwarding:
             await self._learned_limits.confirm(
                 target, refused=first.plan.profile, answered=attempt.plan.profile, keep_guess=not has_media
             )
+        self._profile = attempt.plan.profile
         return attempt
 
     async def _plan_after(self, attempt: Attempt) -> Plan | None:
@@ -120,7 +136,7 @@ class Forwarding:
         plan, refusal = attempt.plan, attempt.refusal
         if isinstance(refusal, Overflow):
             again = await self._plan_smaller(plan, refusal)
-        elif refusal and plan.checkpoint.is_compressed:  # otherwise the client's own request broke the rule
+        elif refusal and (plan.checkpoint.is_compressed or plan.checkpoint.offers_tool):  # or the client broke the rule
             again = await self._plan_by_the_rule(plan, refusal)
         else:
             return None
@@ -149,9 +165,7 @@ class Forwarding:
             response = await self._providers.send(plan.target, asked.adapter.name, plan.body, asked.caller)
             if response.chunks is None:
                 return Attempt(plan, response, refusal=await self._read_refusal(plan, response.status, response.body))
-            return await self._open_stream(
-                plan, response, Relay(response.chunks, asked.adapter.assembler(asked.request))
-            )
+            return await self._open_stream(plan, response, Relay(response.chunks, self._assembler_for(plan)))
         finally:
             self._trace.upstream_seconds += time.perf_counter() - started
 
@@ -176,4 +190,17 @@ class Forwarding:
         def read() -> Refusal | None:
             return read_refusal(status, error, jsonio.dumps([plan.body, dict(asked.caller.headers)]))
 
-        return await run_sized(read, json_bytes=asked.body_bytes)
+        return await run_sized(read, json_bytes=asked.body_bytes) or self._blame_the_tool(plan, status, error)
+
+    def _blame_the_tool(self, plan: Plan, status: int, error: bytes) -> BrokenRule | None:
+        """A refusal in unknown words is worth one retry without the recall tool, if that may have been its cause.
+
+        It says something of the model only if that tool was all that the proxy added, and the request had no other.
+        """
+        if not plan.checkpoint.offers_tool or status not in _INVALID_REQUEST:
+            return None
+        if plan.checkpoint.replays or self._turn.has_looked_up:
+            return BrokenRule(Quirk.NO_TOOLS, echoed=True)
+        if b"tool" in error.lower() or b"function" in error.lower():
+            return BrokenRule(Quirk.NO_TOOLS, echoed=bool(self._turn.resolved.request.tools))
+        return None

@@ -103,7 +103,8 @@ class Conversation:
 
     @property
     def memory_bytes(self) -> int:
-        return _BASE_BYTES + self.messages.memory_bytes + len(self.system_prompt.payload) + self._summary_bytes
+        texts = len(self.system_prompt.payload) + sum(len(request.exchange) for request in self.recent_requests)
+        return _BASE_BYTES + self.messages.memory_bytes + texts + self._summary_bytes
 
     def updated(self, changes: Changes, branch_as_sent: Path | None = None) -> "Conversation":
         """The snapshot with the new rows in it. A turn that made the new head passes its own path."""

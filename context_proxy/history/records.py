@@ -62,3 +62,4 @@ class RequestRecord:
     checkpoint: bytes
     summariser_input_tokens: int = 0  # spent since the request before, and taken off the saving
     summariser_output_tokens: int = 0
+    exchange: bytes = b""  # its rounds with the recall tool, if it had any: see exchange.py

@@ -8,7 +8,7 @@ All three are in the proxy's own tokens. `scale` converts them: see calibration.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from context_proxy.planning.calibration import margin_for
@@ -23,6 +23,8 @@ _USEFUL_SUMMARY = 128
 _LARGEST_TRAIL = 400
 _LARGEST_RECALL = 4000
 _LARGEST_AGENT_RECALL = 800
+_LARGEST_TOOL_RESULT = 4000
+SMALLEST_TOOL_RESULT = 100
 
 
 class Window(NamedTuple):
@@ -64,6 +66,12 @@ class Limits:
         """How many messages are forwarded when so many of the history are kept."""
         summary_messages = 1 if folds and self.summary_is_message else 0
         return self.system_messages + summary_messages + kept
+
+    def less(self, *, tokens: int, messages: int) -> "Limits":
+        """With room set aside at the end of the prompt. The shares stay as they are."""
+        return replace(
+            self, tokens=self.tokens - tokens, ceiling=self.ceiling - tokens, messages=self.messages - messages
+        )
 
     def recall_reserve(self, question_tokens: int) -> int:
         """The room that is set aside for recall. A long question leaves less."""
@@ -108,6 +116,10 @@ def recall_share(room: int, tool_traffic: bool) -> int:
     if tool_traffic:
         return max(0, min(room // 5, _LARGEST_AGENT_RECALL))
     return max(0, min(room * 3 // 5, _LARGEST_RECALL))
+
+
+def tool_result_share(budget: int) -> int:
+    return max(min(budget // 5, _LARGEST_TOOL_RESULT), SMALLEST_TOOL_RESULT)
 
 
 def lowered_max_tokens(

@@ -7,8 +7,8 @@ A checkpoint says all that by index, and holds no text. Each request stores its 
 the forwarded prefix stays the same and the provider's cache stays warm. The inspector builds the prompt again from it.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -72,6 +72,17 @@ class Recalled(NamedTuple):
     tokens: int
 
 
+class Replay(NamedTuple):
+    """A reply in which the model used the recall tool. The whole exchange is forwarded in the place of its messages."""
+
+    request: str  # the ID of the request that holds the exchange
+    length: int  # the reply's messages
+    tokens: int  # of the exchange
+    messages: int  # of the exchange
+    is_rebound: bool = False  # the prompt before it has changed, so thinking that was bound to that no longer holds
+    orphans: tuple[int, ...] = ()  # reasoning items of the reply that led only to a look-up
+
+
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
     length: int = 0  # messages in the history that it was made for
@@ -88,6 +99,9 @@ class Checkpoint:
     summary_limit: int = 0  # tokens
     trail_limit: int = 0  # the part of that which may go to the list of files
     recalled: Mapping[int, Recalled] = field(default_factory=dict)  # by the user message that they are put in front of
+    offers_tool: bool = False  # the recall tool is among the tools, and stubs name it
+    replays: Mapping[int, Replay] = field(default_factory=dict)  # by the reply's first message
+    orphans: frozenset[int] = frozenset()  # of replays that have ended. Without their calls, providers refuse them
     asks_for_json: bool = False  # the summary message must hold that word
     scale: float | None = None  # the provider's count over ours, once it is known
     version: int = LAYOUT_VERSION
@@ -131,6 +145,19 @@ class Checkpoint:
         """Whether both fold, pin and shorten the same messages, and use the same summaries."""
         return all(getattr(self, name) == getattr(other, name) for name in ("cut", "pins", "shortened", "spans"))
 
+    def first_change(self, before: "Checkpoint") -> int | None:
+        """The first message that is forwarded otherwise than it was, or else the first new one.
+
+        None if the change lies before any message: in the tools, or in the summary.
+        """
+        opening = ("offers_tool", "cut", "spans", "carried", "summary_limit", "asks_for_json")
+        if any(getattr(self, name) != getattr(before, name) for name in opening):
+            return None
+        changed = {before.length, *(before.pruned ^ self.pruned)}
+        for name in ("pins", "shortened", "recalled", "replays"):
+            changed.update(index for index, _ in getattr(before, name).items() ^ getattr(self, name).items())
+        return min(changed)
+
     def is_hidden(self, index: int) -> bool:
         """Whether the model lacks this message's full text."""
         if index in self.shortened or index in self.pruned:
@@ -143,6 +170,16 @@ class Checkpoint:
         """The indexes of the messages that are forwarded, of a history of this length."""
         return [*self.pins, *range(self.cut, length)]
 
+    def keeping_replays(self, kept: Container[int]) -> "Checkpoint":
+        """The checkpoint with only the replays at these indexes."""
+        ended = (replay for index, replay in self.replays.items() if index not in kept)
+        orphans = self.orphans.union(*(replay.orphans for replay in ended))
+        return replace(
+            self,
+            replays={index: replay for index, replay in self.replays.items() if index in kept},
+            orphans=frozenset(index for index in orphans if index >= self.cut),
+        )
+
     def joins(self, history: Path) -> dict[int, Join]:
         """They lie among the pins, and between the last of them and the cut."""
         if not self.has_folded:
@@ -151,7 +188,8 @@ class Checkpoint:
 
     def message_count(self, history: Path) -> int:
         """How many messages stand for the history, the summary aside."""
-        return len(self.pins) + len(history) - self.cut + added_messages(self.joins(history))
+        replayed = sum(replay.messages - replay.length for replay in self.replays.values())
+        return len(self.pins) + len(history) - self.cut + added_messages(self.joins(history)) + replayed
 
     def tokens_of(self, message: Message) -> int:
         """What a kept message costs as it is forwarded."""
@@ -165,12 +203,14 @@ class Checkpoint:
         return tokens
 
     def kept_tokens(self, history: Path) -> int:
-        """The sum of `tokens_of` over the kept messages, and the joins. Most messages need no Python call."""
+        """The sum of `tokens_of` over the kept messages, with joins and replays. Most messages need no Python call."""
         total = total_tokens(history[self.cut :]) + gap_tokens(self.joins(history))
         for index in {*self.pins, *self.shortened, *self.recalled}:
             total += self.tokens_of(history[index])
             if index >= self.cut:
                 total -= history[index].tokens
+        for index, replay in self.replays.items():
+            total += replay.tokens - total_tokens(history[index : index + replay.length])
         return total
 
     def occupied_tokens(self, history: Path) -> int:

@@ -135,7 +135,7 @@ class Compression:
             knows_standing=self._limits.pin_tokens > 0,
             shortened=shortened,
             recalled={},
-        )
+        ).keeping_replays(())
 
     def _refuse_if_over(self, checkpoint: Checkpoint, tokens: int) -> None:
         # The cost of media is a guess, and a guess is no ground for a refusal.

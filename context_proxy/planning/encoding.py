@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from context_proxy.history.records import Span
-from context_proxy.planning.checkpoint import Checkpoint, Form, Passage, Pin, Reason, Recalled, Shortened
+from context_proxy.planning.checkpoint import Checkpoint, Form, Passage, Pin, Reason, Recalled, Replay, Shortened
 from context_proxy.text import jsonio
 
 _WINDOW_BITS = -10  # a raw stream with a small window: zlib's default would allocate 256 kB for a hundred bytes
@@ -37,6 +37,12 @@ def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
         "spans": [list(span) for span in checkpoint.spans],
         "summary_limit": checkpoint.summary_limit or None,
         "recalled": [[index, found.tokens, *_pack(found.passages)] for index, found in checkpoint.recalled.items()],
+        "tool": checkpoint.offers_tool or None,
+        "replays": [
+            [index, replay.request, replay.length, replay.tokens, replay.messages, replay.is_rebound, *replay.orphans]
+            for index, replay in checkpoint.replays.items()
+        ],
+        "orphans": sorted(checkpoint.orphans),
         "scale": checkpoint.scale,
     }
     present = {name: value for name, value in fields.items() if value not in (None, [])}
@@ -73,6 +79,12 @@ def decode_checkpoint(data: bytes) -> Checkpoint:
             index: Recalled(_unpack(steps, offsets), tokens)
             for index, tokens, steps, offsets in fields.get("recalled", ())
         },
+        offers_tool=fields.get("tool", False),
+        replays={
+            index: Replay(request, length, tokens, messages, is_rebound, tuple(orphans))
+            for index, request, length, tokens, messages, is_rebound, *orphans in fields.get("replays", ())
+        },
+        orphans=frozenset(fields.get("orphans", ())),
         scale=fields.get("scale"),
     )
 

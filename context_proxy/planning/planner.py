@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from context_proxy.history.content import RESULT_ROLES, Role
 from context_proxy.history.messages import MessageReader, Path, total_tokens
 from context_proxy.planning.budget import Limits
-from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Recalled, Shortened
+from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Form, Recalled, Shortened
 from context_proxy.planning.compression import CannotFitError, Compressed, Compression, Growth
 from context_proxy.planning.focus import Focus
 from context_proxy.planning.pins import PinSettings, find_wishes
@@ -71,14 +71,20 @@ class Planner:
                 raise CannotFitError(needed=0, allowed=self.limits.ceiling, unit="tokens")
             return Compressed(current, unpinned={})
         compressed = self._compression(current).run(prepared_cuts)
-        planned = compressed.checkpoint
+        planned = self._with_last_replay(compressed.checkpoint, current)
 
         # A plan that folds and shortens nothing more would only withdraw the recalled passages, and cool the cache.
         frees_summary = self._summary_is_squeezed(current) and planned.summary_limit > 2 * current.summary_limit
-        is_over = current.occupied_tokens(self.history) > self.limits.tokens
-        if not planned.folds_as(current) or frees_summary or is_over:
-            return compressed
+        is_over = not self.fits(current)
+        if not planned.folds_as(current) or frees_summary or is_over or planned.replays != current.replays:
+            return compressed._replace(checkpoint=planned)
         return Compressed(current, unpinned={})
+
+    def fits(self, checkpoint: Checkpoint) -> bool:
+        """Whether it is inside the limits as it stands, with no room set aside for later."""
+        limits = self.limits
+        messages = limits.message_count(checkpoint.message_count(self.history), folds=checkpoint.has_folded)
+        return checkpoint.occupied_tokens(self.history) <= limits.tokens and messages <= limits.messages
 
     def is_near(self, current: Checkpoint, last_turn_tokens: int) -> bool:
         """Whether the next compression is close enough to prepare."""
@@ -99,6 +105,22 @@ class Planner:
             measure=self.measure,
             growth=growth,
         )
+
+    def _with_last_replay(self, planned: Checkpoint, before: Checkpoint) -> Checkpoint:
+        """A compression ends every replay. That of a step which is still going on stays, if there is room.
+
+        The model may not have read its results yet, and a provider checks the last reply's thinking most strictly.
+        """
+        first = max(before.replays, default=-1)
+        if first < planned.cut:
+            return planned
+        replay = before.replays[first]
+        reply = range(first, first + replay.length)
+        roles = {message.role for message in self.history[reply.stop :]}
+        if Role.ASSISTANT in roles or roles.isdisjoint(RESULT_ROLES) or any(map(planned.is_hidden, reply)):
+            return planned
+        kept = replace(planned, replays={first: replay}, orphans=planned.orphans.difference(reply))
+        return kept if self.fits(kept) else planned
 
     def _advance(self, previous: Checkpoint) -> Checkpoint:
         """The previous checkpoint with this history's new messages counted in."""
@@ -173,6 +195,8 @@ def rewind(history: Path, checkpoint: Checkpoint, shared: int, focus: Focus) -> 
         shortened={index: short for index, short in checkpoint.shortened.items() if index < shared},
         pruned=frozenset(),
         recalled={index: recalled for index, recalled in checkpoint.recalled.items() if index < shared},
+        orphans=frozenset(index for index in checkpoint.orphans if index < shared),
+        replays={index: replay for index, replay in checkpoint.replays.items() if index + replay.length <= shared},
     )
     # After an edit further back, the model needs what that request could do without.
     return None if any(map(rewound.is_hidden, focus.essentials())) else rewound
@@ -187,8 +211,11 @@ def stale_measurements(history: Path, previous: Checkpoint) -> list[int]:
 
 
 def measured_again(previous: Checkpoint, indexes: list[int], measure: Measure) -> Checkpoint:
-    shortened = dict(previous.shortened)
+    shortened, pins = dict(previous.shortened), dict(previous.pins)
     for index in indexes:
-        keep = shortened[index].keep
-        shortened[index] = Shortened(keep, measure.shortened(index, keep))
-    return replace(previous, shortened=shortened)
+        if index in shortened:
+            keep = shortened[index].keep
+            shortened[index] = Shortened(keep, measure.shortened(index, keep))
+        elif pins[index].form is Form.STUBS:
+            pins[index] = pins[index]._replace(tokens=measure.pinned(index, pins[index]))
+    return replace(previous, shortened=shortened, pins=pins)

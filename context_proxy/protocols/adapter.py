@@ -26,6 +26,7 @@ from context_proxy.history.content import Content
 from context_proxy.protocols.cache_marks import without_cache_marks
 from context_proxy.protocols.editing import merge_messages
 from context_proxy.protocols.errors import openai_error
+from context_proxy.protocols.shortening import Clip
 from context_proxy.protocols.sse import Event
 from context_proxy.text.jsonio import Object
 
@@ -147,15 +148,15 @@ class ProtocolAdapter(ABC):
     # Editing an item
 
     @abstractmethod
-    def shorten(self, item: Object, keep: int) -> Object:
-        """The item with its long texts clipped to about `keep` characters. Its tool calls keep their IDs."""
+    def shorten(self, item: Object, clip: Clip) -> Object:
+        """The item with its long texts clipped. Its tool calls keep their IDs."""
 
-    def shorten_other_results(self, item: Object, keep: int, spared: Container[str]) -> Object:
+    def shorten_other_results(self, item: Object, clip: Clip, spared: Container[str]) -> Object:
         """The item with its tool results shortened, but for those that answer the `spared` calls.
 
         Where each result is a message of its own, the caller passes only those that are not spared.
         """
-        return self.shorten(item, keep)
+        return self.shorten(item, clip)
 
     def merged(self, first: Object, second: Object) -> Object:
         """Two user messages as one."""

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
-_REFUSING_STATUSES = (400, 413, 422, 500)
+_REFUSING_STATUSES = (400, 404, 413, 422, 500)
 _LONGEST_ERROR = 8000  # bytes that are looked at
 _NOT_ALPHANUMERIC = bytes(set(range(256)) - set((string.ascii_lowercase + string.digits).encode()))
 _ESCAPED_SPACE = re.compile(rb"\\(?:[nrtbf]|u00[01][0-9a-f])")
@@ -76,6 +76,7 @@ class Quirk(Enum):
     ONE_SYSTEM = "one_system"
     NO_SYSTEM = "no_system"
     BOUND_THINKING = "bound_thinking"
+    NO_TOOLS = "no_tools"
 
 
 _QUIRKS = {
@@ -84,6 +85,14 @@ _QUIRKS = {
     ),
     Quirk.NO_SYSTEM: _any_of("system role (?:is )?not supported", "developer instruction is not enabled"),
     Quirk.BOUND_THINKING: _any_of("bound to a different conversation"),
+    Quirk.NO_TOOLS: _any_of(
+        r"(?:does not|doesn't) support (?:parameters: \[[^\]]*)?(?:tools|(?:tool|function).?(?:use|call))",
+        r"(?:tools|(?:tool|function).?(?:use|call(?:s|ing)))\W{0,3} (?:is |are )?not (?:\w+ )?(?:supported|enabled)",
+        r"(?:unsupported|unrecognized|unknown) (?:parameter|request argument supplied|field)\W{1,5}tools",
+        "no endpoints found that support tool use",
+        "tools param requires --jinja",
+        "requires --enable-auto-tool-choice",
+    ),
 }
 
 

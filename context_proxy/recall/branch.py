@@ -8,6 +8,7 @@ from context_proxy.history.content import Role
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint, Form
 from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols.shortening import Clip
 from context_proxy.recall.arguments import Ref
 from context_proxy.recall.sections import Section, sections_of
 
@@ -63,7 +64,7 @@ class Branch:
         is_forwarded = pin.form is Form.WHOLE if pin else index >= checkpoint.cut
         if not is_forwarded or index in checkpoint.pruned:
             return whole
-        item = ADAPTERS[self.reader.protocol].shorten(self.path[index].item(), checkpoint.shortened[index].keep)
+        item = ADAPTERS[self.reader.protocol].shorten(self.path[index].item(), Clip(checkpoint.shortened[index].keep))
         shortened = sections_of(self.reader.read(item), index)
         if len(shortened) != len(sections):
             return whole

@@ -129,6 +129,7 @@ REQUESTS: Log[RequestRecord] = Log(
     columns=(
         *("id", "time", "route", "protocol", "action", "compression", "node", "length", "reply", "preamble", "budget"),
         *("original", "forwarded", "cached", "saved", "checkpoint", "summariser_input", "summariser_output"),
+        "exchange",
     ),
     to_row=lambda request: {
         "id": request.id,
@@ -149,6 +150,7 @@ REQUESTS: Log[RequestRecord] = Log(
         "checkpoint": request.checkpoint,
         "summariser_input": request.summariser_input_tokens,
         "summariser_output": request.summariser_output_tokens,
+        "exchange": request.exchange or None,
     },
     from_row=lambda row: RequestRecord(
         id=row["id"],
@@ -169,5 +171,6 @@ REQUESTS: Log[RequestRecord] = Log(
         checkpoint=row["checkpoint"],
         summariser_input_tokens=row["summariser_input"],
         summariser_output_tokens=row["summariser_output"],
+        exchange=row["exchange"] or b"",
     ),
 )

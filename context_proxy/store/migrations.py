@@ -63,7 +63,8 @@ MIGRATIONS = [
     """
     CREATE INDEX cp_conversations_empty ON cp_conversations (updated) WHERE messages = 0;
     ALTER TABLE cp_messages ADD COLUMN run $BYTES;
-    ALTER TABLE cp_summaries ADD COLUMN content_key $BYTES
+    ALTER TABLE cp_summaries ADD COLUMN content_key $BYTES;
+    ALTER TABLE cp_requests ADD COLUMN exchange $BYTES
     """,
 ]
 OWNED_TABLES = ("cp_messages", "cp_preambles", "cp_summaries", "cp_requests", "cp_anchors", "cp_handles", "cp_vectors")

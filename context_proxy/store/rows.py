@@ -51,6 +51,7 @@ class Commit:
     new_anchors: Sequence[bytes] = ()  # ends of branches, by which a conversation with no ID is found
     old_anchors: Sequence[bytes] = ()  # those that are no longer ends
     response_refs: Sequence[ResponseRef] = ()
+    lookup_tokens: int = 0  # the input of the request's rounds before its last, which count as forwarded too
     ended_lease: LeaseId | None = None  # given back in the same transaction, which saves one
 
 

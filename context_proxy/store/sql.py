@@ -64,6 +64,8 @@ class SqlStore(Driver):
         """All or nothing. Returns the `uid`, or None if the conversation is no longer in the state `commit.before`."""
         sizes = [stored_bytes(entry) for entry in commit.messages]
         sizes += [len(ref.body or b"") for ref in commit.response_refs]
+        if commit.request and commit.request.exchange:
+            sizes.append(len(commit.request.exchange))
         if commit.system_prompt.id != commit.before.system_id:
             sizes.append(len(commit.system_prompt.payload))
         light = len(sizes) <= _LIGHT_ROWS and sum(sizes) <= _LIGHT_BYTES
@@ -147,6 +149,17 @@ class SqlStore(Driver):
     @operation(Access.READ)
     def requests(self, uid: int, *, start: int, limit: int) -> Script[list[RequestRecord]]:
         return (yield from REQUESTS.read(uid, start, start + limit))
+
+    @operation(Access.READ)
+    def exchanges(self, uid: int, request_ids: Sequence[str]) -> Script[dict[str, bytes]]:
+        found = {}
+        for batch in _batches(request_ids):
+            rows = yield Query(
+                f"SELECT id, exchange FROM cp_requests WHERE conversation = ? AND id IN ({marks(len(batch))})",
+                (uid, *batch),
+            )
+            found.update({request_id: bytes(exchange) for request_id, exchange in rows if exchange})
+        return found
 
     @operation(Access.READ)
     def system_prompt(self, uid: int, system_id: bytes) -> Script[SystemPrompt]:

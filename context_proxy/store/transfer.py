@@ -27,7 +27,7 @@ COLUMNS = {
     "cp_summaries": "seq, span_start, span_end, node, depth, tokens, text, content_key",
     "cp_requests": (
         "seq, id, time, route, protocol, action, compression, node, length, reply, preamble, budget, original, "
-        "forwarded, cached, saved, checkpoint, summariser_input, summariser_output"
+        "forwarded, cached, saved, checkpoint, summariser_input, summariser_output, exchange"
     ),
     "cp_anchors": "node",
     "cp_handles": "id, node, preamble, body",

@@ -149,7 +149,7 @@ def _advance(uid: int, commit: Commit) -> Script[Spend | None]:
             "route = ?": request.route,
             "compressions = compressions + ?": int(request.compression),
             "original = original + ?": request.original_tokens,
-            "forwarded = forwarded + ?": request.forwarded_tokens,
+            "forwarded = forwarded + ?": request.forwarded_tokens + commit.lookup_tokens,
             "saved = saved + ?": request.saved_dollars or 0.0,
             "priced = priced | ?": int(request.saved_dollars is not None),
         }

@@ -68,6 +68,7 @@ def request(trace: RequestTrace) -> None:
         "action": trace.action,
         "original_tokens": trace.original,
         "forwarded_tokens": trace.forwarded,
+        "lookups": len(trace.lookups),
         "ms": round(trace.seconds * 1000, 1),
         "added_ms": round(trace.added_seconds * 1000, 1),
     }
@@ -80,6 +81,8 @@ def request(trace: RequestTrace) -> None:
         words.append(f"conversation={trace.conversation}")
     if trace.action:
         words.append(f"action={trace.action} tokens={trace.original}->{trace.forwarded}")
+    if trace.lookups:
+        words.append(f"lookups={len(trace.lookups)}")
     words.append(f"ms={fields['ms']} added_ms={fields['added_ms']} id={trace.id}")
 
     # `logger.info` would search the stack for its caller on every request, so the record is made here.

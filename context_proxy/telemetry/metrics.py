@@ -21,6 +21,7 @@ class Telemetry:
         self._compressions = self._counter("compressions", "Requests at which the layout changed.", "route")
         self._degraded = self._counter("degraded_requests", "Requests with an extract in place of a summary.", "route")
         self._failures = self._counter("summariser_failures", "Summariser calls that failed or were rejected.", "route")
+        self._lookups = self._counter("lookups", "Calls of the recall tool.", "route", "outcome")
         self._troubles = self._counter("troubles", "Degraded modes of every kind.", "route", "kind")
         self._added_latency = Histogram(
             "context_proxy_added_latency_seconds",
@@ -44,6 +45,8 @@ class Telemetry:
         self._tokens.labels(trace.route, "original").inc(trace.original)
         self._tokens.labels(trace.route, "forwarded").inc(trace.forwarded)
         self._tokens.labels(trace.route, "cached").inc(trace.cached)
+        for outcome in trace.lookups:
+            self._lookups.labels(trace.route, outcome).inc()
         if trace.compression:
             self._compressions.labels(trace.route).inc()
         if trace.action == "degraded":

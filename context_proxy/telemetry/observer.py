@@ -1,6 +1,6 @@
 """What the proxy reports to its logs and metrics. Nothing that passes through here holds message text or a key."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Protocol
 
@@ -33,8 +33,9 @@ class RequestTrace:
     action: str = ""
     compression: bool = False
     original: int = 0  # tokens of the whole history
-    forwarded: int = 0  # tokens sent to the provider
+    forwarded: int = 0  # tokens sent to the provider, in every round
     cached: int = 0  # tokens that the provider read from its cache
+    lookups: list[str] = field(default_factory=list)  # the outcome of each call of the recall tool
     seconds: float = 0.0
     upstream_seconds: float = 0.0
     added_seconds: float = 0.0  # until the first byte of the reply, less the wait for the provider

@@ -20,7 +20,7 @@ def count(text):
 
 def planner_for(messages, limits, history=None):
     history, reader = history or path_of(messages, count=count), reader_for(count=count)
-    measure = ItemMeasure(messages.__getitem__, CHAT, count)
+    measure = ItemMeasure(history, messages.__getitem__, CHAT, count, offers_tool=False)
     return Planner(history, find_focus(history, reader), limits, PinSettings(), reader, measure)
 
 
@@ -38,7 +38,7 @@ def requests(messages, limits):
 def forwarded(messages, planner, checkpoint):
     sent, joins = [], checkpoint.joins(planner.history)
     for index in checkpoint.kept(len(planner.history)):
-        item = shaped(messages[index], index, checkpoint, CHAT)
+        item = shaped(messages[index], planner.history[index], checkpoint, CHAT)
         if joins.get(index) is Join.MERGE:
             item = CHAT.merged(sent.pop(), item)
         elif index in joins:

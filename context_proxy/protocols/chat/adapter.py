@@ -15,9 +15,8 @@ from context_proxy.protocols.chat.stream import ChatAssembler
 from context_proxy.protocols.editing import with_prefix
 from context_proxy.protocols.parts import read_call, read_content, read_part
 from context_proxy.protocols.placement import with_summary
-from context_proxy.protocols.shortening import shorten_arguments, shorten_content
-from context_proxy.text import jsonio
-from context_proxy.text.clipping import clip
+from context_proxy.protocols.shortening import Clip, shorten_arguments, shorten_content
+from context_proxy.text import clipping, jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
 # Any other role is read as the user's.
@@ -78,14 +77,14 @@ class Chat(ProtocolAdapter):
     def count_messages(self, system_messages: list[Object]) -> int:
         return len(system_messages)
 
-    def shorten(self, item: Object, keep: int) -> Object:
+    def shorten(self, item: Object, clip: Clip) -> Object:
         short = dict(item)
         if "content" in item:
-            short["content"] = shorten_content(item["content"], keep)
+            short["content"] = shorten_content(item["content"], clip)
 
         calls = as_objects(item.get("tool_calls"))
         if calls:
-            share = keep // len(calls)
+            share = clip.shared_by(len(calls))
             short["tool_calls"] = [_shorten_call(call, share, field="function") for call in calls]
 
         # Thinking that comes in blocks is signed, and the provider refuses it once it has been changed.
@@ -93,10 +92,10 @@ class Chat(ProtocolAdapter):
         if not is_signed:
             for field in _THINKING_FIELDS:
                 if isinstance(item.get(field), str):
-                    short[field] = clip(item[field], keep)
+                    short[field] = clipping.clip(item[field], clip.keep)  # it cannot be fetched
 
         # In the older form, the message itself holds its one call.
-        return _shorten_call(short, keep, field="function_call")
+        return _shorten_call(short, clip, field="function_call")
 
     def prepend(self, item: Object, text: str) -> Object:
         return with_prefix(item, text)
@@ -175,12 +174,12 @@ def _read_thinking(message: Object) -> list[Part]:
     return []
 
 
-def _shorten_call(call: Object, keep: int, *, field: str) -> Object:
+def _shorten_call(call: Object, clip: Clip, *, field: str) -> Object:
     """Shorten the arguments of the function in `field`, or else the input of a custom tool."""
     function = call.get(field)
     if isinstance(function, dict) and "arguments" in function:
-        return {**call, field: {**function, "arguments": shorten_arguments(function["arguments"], keep)}}
+        return {**call, field: {**function, "arguments": shorten_arguments(function["arguments"], clip)}}
     custom = as_object(call.get("custom"))
     if custom:
-        return {**call, "custom": {**custom, "input": clip(as_text(custom.get("input")), keep)}}
+        return {**call, "custom": {**custom, "input": clip.applied_to(as_text(custom.get("input")))}}
     return call

@@ -6,6 +6,7 @@ does not show that a person spoke: `read` looks at the blocks to tell results, s
 """
 
 from collections.abc import Container
+from itertools import accumulate
 from typing import Any
 
 from context_proxy.errors import ProxyError, invalid
@@ -19,7 +20,7 @@ from context_proxy.protocols.messages.reply import read_reply
 from context_proxy.protocols.messages.stream import MessagesAssembler
 from context_proxy.protocols.parts import THINKING_TYPES, read_call, read_content, read_part
 from context_proxy.protocols.placement import summary_as_user
-from context_proxy.protocols.shortening import TOOL_BLOCK_TYPES, shorten_content, shorten_parsed_arguments
+from context_proxy.protocols.shortening import TOOL_BLOCK_TYPES, Clip, shorten_content, shorten_parsed_arguments
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
 # Any other role is read as the user's.
@@ -69,32 +70,33 @@ class Messages(ProtocolAdapter):
     def count_messages(self, system_messages: list[Object]) -> int:
         return 0
 
-    def shorten(self, item: Object, keep: int) -> Object:
+    def shorten(self, item: Object, clip: Clip) -> Object:
         content = item.get("content")
-        shortened = shorten_content(content, keep)
+        shortened = shorten_content(content, clip)
         if not isinstance(content, list):
             return {**item, "content": shortened}
 
-        # That has left the calls and results as they were. They divide `keep` among themselves.
+        # That has left the calls and results as they were. They divide the characters among themselves.
         tool_types = [block_type for block_type in map(_type_of, content) if block_type in TOOL_BLOCK_TYPES]
-        share = keep // max(1, len(tool_types))
+        share = clip.shared_by(len(tool_types))
         has_results = "tool_result" in tool_types
 
         blocks = []
-        for original, short in zip(content, shortened, strict=True):
+        for original, short, own_clip in zip(content, shortened, _clips_of(content, share), strict=True):
             if has_results and _is_speech(original):
                 # The results are what makes such a message large. What the person wrote beside them stays whole.
                 blocks.append(original)
             else:
-                blocks.append(_shorten_tool_block(short, share))
+                blocks.append(_shorten_tool_block(short, own_clip))
         return {**item, "content": blocks}
 
-    def shorten_other_results(self, item: Object, keep: int, spared: Container[str]) -> Object:
+    def shorten_other_results(self, item: Object, clip: Clip, spared: Container[str]) -> Object:
+        content = as_parts(item.get("content"))
         blocks = [
-            _shorten_tool_block(block, keep)
+            _shorten_tool_block(block, own_clip)
             if _type_of(block) == "tool_result" and as_text(block.get("tool_use_id")) not in spared
             else block
-            for block in as_parts(item.get("content"))
+            for block, own_clip in zip(content, _clips_of(content, clip), strict=True)
         ]
         return {**item, "content": blocks}
 
@@ -197,13 +199,20 @@ def _read_block(block: Any) -> list[Part]:
     return [read_part(block)]
 
 
-def _shorten_tool_block(block: Any, keep: int) -> Any:
+def _clips_of(blocks: list[Any], clip: Clip) -> list[Clip]:
+    """One for each block. Where a message has several results, each can be fetched by itself."""
+    numbers = list(accumulate(int(_type_of(block) == "tool_result") for block in blocks))
+    has_several = max(numbers, default=0) > 1
+    return [clip.of_result(number) if has_several else clip for number in numbers]
+
+
+def _shorten_tool_block(block: Any, clip: Clip) -> Any:
     """Shorten a call or a result. Any other block is returned as it is."""
     block_type = _type_of(block)
     if block_type == "tool_use" and "input" in block:
-        return {**block, "input": shorten_parsed_arguments(block["input"], keep)}
+        return {**block, "input": shorten_parsed_arguments(block["input"], clip)}
     if block_type == "tool_result" and "content" in block:
-        return {**block, "content": shorten_content(block["content"], keep)}
+        return {**block, "content": shorten_content(block["content"], clip)}
     return block
 
 

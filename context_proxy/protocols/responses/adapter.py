@@ -24,7 +24,7 @@ from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, read_call, read_
 from context_proxy.protocols.placement import with_summary
 from context_proxy.protocols.responses.reply import read_reply
 from context_proxy.protocols.responses.stream import ResponsesAssembler
-from context_proxy.protocols.shortening import clip_strings, shorten_arguments, shorten_content
+from context_proxy.protocols.shortening import Clip, clip_strings, shorten_arguments, shorten_content
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
@@ -112,19 +112,19 @@ class Responses(ProtocolAdapter):
             return system_messages
         return system_messages + _without_instructions(stored)
 
-    def shorten(self, item: Object, keep: int) -> Object:
+    def shorten(self, item: Object, clip: Clip) -> Object:
         short = dict(item)
         if "role" in item:
             text_type = "output_text" if item["role"] == "assistant" else "input_text"
-            short["content"] = shorten_content(item.get("content"), keep, text_type=text_type)
+            short["content"] = shorten_content(item.get("content"), clip, text_type=text_type)
         elif isinstance(item.get("output"), str | list):
-            short["output"] = shorten_content(item["output"], keep, text_type="input_text")
+            short["output"] = shorten_content(item["output"], clip, text_type="input_text")
         elif "arguments" in item:
-            short["arguments"] = shorten_arguments(item["arguments"], keep)
+            short["arguments"] = shorten_arguments(item["arguments"], clip)
         elif item.get("type") != "reasoning":  # reasoning has to go back exactly as it came
             for field in _BULKY_FIELDS:
                 if field in item:
-                    short[field] = clip_strings(item[field], keep)
+                    short[field] = clip_strings(item[field], clip)
         return short
 
     def prepend(self, item: Object, text: str) -> Object:

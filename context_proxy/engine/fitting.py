@@ -1,0 +1,64 @@
+"""What the planner and the summariser are given, for one turn on one model."""
+
+from dataclasses import dataclass
+
+from context_proxy.engine import sizing
+from context_proxy.engine.turn import ResolvedTurn
+from context_proxy.history.messages import Path
+from context_proxy.planning.budget import Limits
+from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.planning.focus import Focus
+from context_proxy.planning.planner import Planner
+from context_proxy.planning.sizes import Measure
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.upstream import Target
+from context_proxy.store.cache import CachedConversation
+from context_proxy.summaries.job import SummaryJob
+from context_proxy.summaries.rendering import MARKER_TOKENS
+
+_SMALLEST_JOB_LIMIT = 64  # tokens; summaries are stored, so they are worth writing even where there is no room for them
+
+
+@dataclass(frozen=True, slots=True)
+class Fitting:
+    """A turn, and the model that it is being fitted to."""
+
+    turn: ResolvedTurn
+    conversation: CachedConversation
+    target: Target
+    profile: ModelProfile
+    limits: Limits
+    focus: Focus
+    path: Path  # the turn's history; or that and its reply, when the next turn is being foreseen
+    offers_tool: bool = False
+
+    def planner(self) -> Planner:
+        return Planner(
+            history=self.path,
+            focus=self.focus,
+            limits=self.limits,
+            pin_settings=sizing.pin_settings(self.target.route),
+            reader=self.turn.reader,
+            measure=self.measure(),
+        )
+
+    def measure(self) -> Measure:
+        return sizing.measure_for(self.turn, self.path, offers_tool=self.offers_tool)
+
+    def unpruned_path(self) -> Path:
+        """Summaries and recall read the real text of what the client has pruned."""
+        history = self.turn.history
+        return (*history.unpruned_path, *self.path[len(history.path) :]) if history.pruned else self.path
+
+    def summary_job(self, checkpoint: Checkpoint) -> SummaryJob:
+        limit = self.limits.summary_tokens - self.limits.trail_tokens - MARKER_TOKENS
+        return SummaryJob(
+            conversation=self.conversation,
+            path=self.unpruned_path(),
+            reader=self.turn.reader,
+            checkpoint=checkpoint,
+            limit=max(limit, _SMALLEST_JOB_LIMIT),
+            target=self.target,
+            profile=self.profile,
+            caller=self.turn.asked.caller,
+        )

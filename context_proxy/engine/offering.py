@@ -1,0 +1,31 @@
+"""Whether a request may be offered the recall tool, and what the tool takes of its window."""
+
+from functools import cache
+
+from context_proxy.engine.sizing import tool_tokens
+from context_proxy.engine.turn import ResolvedTurn
+from context_proxy.history.content import CountTokens
+from context_proxy.protocols.own_tool import OwnTool, Tool
+from context_proxy.protocols.registry import OWN_TOOLS
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.refusals import Quirk
+from context_proxy.recall.tool import DESCRIPTION, NAME, PARAMETERS
+from context_proxy.settings.schema import Route
+
+
+@cache
+def recall_tool(protocol: str) -> OwnTool:
+    return OWN_TOOLS[protocol](Tool(NAME, DESCRIPTION, PARAMETERS))
+
+
+@cache
+def definition_tokens(protocol: str, count: CountTokens) -> int:
+    return tool_tokens(recall_tool(protocol).definition(), count)
+
+
+def may_offer(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> bool:
+    """It is then offered once the prompt lacks something."""
+    if not turn.asked.answers_tool or route.recall.tool == "never" or Quirk.NO_TOOLS in profile.quirks:
+        return False
+    tool, body = recall_tool(turn.adapter.name), turn.request.body
+    return (route.recall.tool == "always" or tool.has_function_tools(body)) and tool.can_offer(body)

@@ -1,0 +1,146 @@
+"""Puts earlier look-ups back into a prompt.
+
+The client resends a reply without the look-ups that led to it. Forwarded like that, the prompt would part from the one
+that the provider has cached, and the model would lose what it fetched. So the stored exchange goes in the reply's
+place, until the next compression. An exchange that does not match the history, or cannot be read, is left out.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.baseline import Baseline
+from context_proxy.engine.offering import recall_tool
+from context_proxy.engine.turn import ResolvedTurn
+from context_proxy.errors import StoreError
+from context_proxy.history.content import RESULT_ROLES, Role
+from context_proxy.history.exchange import Exchange, Round, decode_exchange, is_reasoning, reply_key
+from context_proxy.history.messages import Path, starts_with
+from context_proxy.history.records import RequestRecord
+from context_proxy.planning.checkpoint import Checkpoint, Replay
+from context_proxy.protocols.own_tool import OwnTool, Result
+from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.store.sql import SqlStore
+from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.text.jsonio import Object
+
+Exchanges = Mapping[str, Exchange]  # by the ID of the request that holds each
+
+_BYTES_PER_TOKEN = 8  # of memory
+_DEFLATED_TO = 4  # a quarter
+
+
+@dataclass(slots=True)
+class _InUse:
+    exchanges: Exchanges = field(default_factory=dict)
+
+    @property
+    def memory_bytes(self) -> int:
+        return _BYTES_PER_TOKEN * sum(exchange.tokens for exchange in self.exchanges.values())
+
+
+class Replayer:
+    def __init__(self, store: SqlStore, observer: Observer) -> None:
+        self._store = store
+        self._observer = observer
+        self._in_use = PerConversation(_InUse)
+
+    async def carry_on(
+        self, turn: ResolvedTurn, conversation: CachedConversation, previous: Checkpoint
+    ) -> tuple[Checkpoint, Exchanges]:
+        """The previous checkpoint with the replays that hold for this history, that of its own reply included."""
+        candidates = _answered_with_lookups(turn, previous)
+        if not candidates and not previous.replays:
+            return previous, {}
+        wanted = [*(replay.request for replay in previous.replays.values()), *(request.id for request in candidates)]
+        exchanges = await self._load(turn, conversation, wanted)
+
+        replays = dict(previous.replays)
+        for request in candidates:
+            replay = _replay_of(request, exchanges[request.id], turn)
+            if replay:
+                replays[request.length] = replay
+        holding = {
+            index
+            for index, replay in replays.items()
+            if replay.request in exchanges and _goes_on(exchanges[replay.request], turn.path, index + replay.length)
+        }
+        return replace(previous, replays=replays).keeping_replays(holding), exchanges
+
+    async def _load(self, turn: ResolvedTurn, conversation: CachedConversation, request_ids: list[str]) -> Exchanges:
+        in_use = self._in_use[conversation]
+        known = {
+            request_id: in_use.exchanges[request_id] for request_id in request_ids if request_id in in_use.exchanges
+        }
+        unknown = set(request_ids) - known.keys()
+        stored = {request.id: request.exchange for request in _recent(turn) if request.id in unknown}
+        uid, older = turn.snapshot.state.uid, list(unknown - stored.keys())
+        if older and uid is not None:
+            try:
+                stored |= await self._store.exchanges(uid, older)
+            except StoreError as error:
+                self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Earlier look-ups are left out.")
+        known |= await run_sized(
+            lambda: {request_id: decode_exchange(data) for request_id, data in stored.items()},
+            json_bytes=_DEFLATED_TO * sum(map(len, stored.values())),
+        )
+        in_use.exchanges = known
+        self._in_use.measure(conversation)
+        return known
+
+
+def with_rebound_replays(checkpoint: Checkpoint, baseline: Baseline, turn: ResolvedTurn) -> Checkpoint:
+    """The checkpoint with a mark on each replay that follows a change of the prompt."""
+    if not checkpoint.replays:
+        return checkpoint
+    has_same_system = baseline.request is not None and baseline.request.system_id == turn.system_prompt().id
+    changed = checkpoint.first_change(baseline.checkpoint) if has_same_system else None
+    replays = {
+        index: replay._replace(is_rebound=True) if changed is None or changed < index else replay
+        for index, replay in checkpoint.replays.items()
+    }
+    return replace(checkpoint, replays=replays)
+
+
+def result_items(one: Round, tool: OwnTool) -> list[Object]:
+    return tool.result_items([Result(lookup.call_id, lookup.result) for lookup in one.lookups]) if one.lookups else []
+
+
+def replayed_items(exchange: Exchange, tool: OwnTool) -> tuple[list[Object], list[Object]]:
+    """The exchange's items up to its last reply; and that reply's results, which have to join the client's own."""
+    *earlier, last = exchange.rounds
+    items = [item for one in earlier for item in (*one.items, *result_items(one, tool))]
+    return items + last.items, result_items(last, tool)
+
+
+def _recent(turn: ResolvedTurn) -> list[RequestRecord]:
+    head = turn.snapshot.head_request
+    return [*([head] if head else []), *turn.snapshot.recent_requests]
+
+
+def _answered_with_lookups(turn: ResolvedTurn, previous: Checkpoint) -> list[RequestRecord]:
+    """Those whose reply this history may be the first to hold. There are several if it was regenerated."""
+    return [
+        request
+        for request in _recent(turn)
+        if request.exchange
+        and previous.length <= request.length < len(turn.path)
+        and starts_with(turn.path, request.length, request.last_message)
+    ]
+
+
+def _replay_of(request: RequestRecord, exchange: Exchange, turn: ResolvedTurn) -> Replay | None:
+    reply = list(takewhile(lambda message: message.role is Role.ASSISTANT, turn.path[request.length :]))
+    contents = [turn.reader.content(message) for message in reply]
+    if not reply or reply_key(contents) != exchange.reply or not exchange.rounds[-1].items:
+        return None
+    reasons = [*map(is_reasoning, contents), True]
+    orphans = tuple(message.index for place, message in enumerate(reply) if reasons[place] and reasons[place + 1])
+    items, results = replayed_items(exchange, recall_tool(turn.adapter.name))
+    return Replay(request.id, len(reply), exchange.tokens, len(items) + len(results), exchange.is_rebound, orphans)
+
+
+def _goes_on(exchange: Exchange, path: Path, reply_end: int) -> bool:
+    """Results that wait for the client's can be sent only if those have come."""
+    return not exchange.rounds[-1].lookups or (reply_end < len(path) and path[reply_end].role in RESULT_ROLES)

@@ -1,0 +1,136 @@
+"""Gets a provider's answer to the client, and commits the turn before its last byte.
+
+A reply that calls only the recall tool is a round, and not the answer. Whatever else it holds is kept for the client,
+or streamed to it at once, and the provider is asked again. The protocol's `OwnTool` joins the rounds into one reply.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.offering import recall_tool
+from context_proxy.engine.open_turn import InvalidReplyError, OpenTurn
+from context_proxy.engine.turn import Plan
+from context_proxy.errors import ProxyError, UpstreamError
+from context_proxy.gateway.client import ResponseWriter, context_headers, send_whole, start_stream
+from context_proxy.gateway.forwarding import Attempt
+from context_proxy.gateway.relay import Relay
+from context_proxy.protocols.adapter import Reply, StreamAssembler
+from context_proxy.protocols.own_tool import StreamJoiner
+from context_proxy.providers.upstream import UpstreamResponse
+from context_proxy.telemetry.observer import DegradedMode, Observer, RequestTrace
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object, as_object
+
+_LONGEST_ERROR = 4000  # bytes of a provider's error that go into an error event
+
+
+class Delivery:
+    """The reply of one turn."""
+
+    def __init__(self, turn: OpenTurn, writer: ResponseWriter, trace: RequestTrace, observer: Observer) -> None:
+        self.is_over = False  # otherwise the provider is to be asked, for the first time or again
+        self._turn = turn
+        self._writer = writer
+        self._trace = trace
+        self._observer = observer
+        self._adapter = turn.resolved.adapter
+        self._request = turn.resolved.request
+        self._tool = recall_tool(self._adapter.name)
+        self._bodies: list[Object] = []  # of the rounds so far, if they are not streamed
+        self._joiner: StreamJoiner | None = None
+
+    def assembler_for(self, plan: Plan) -> StreamAssembler:
+        if not self._turn.may_hold_lookups(plan):
+            self._joiner = None
+            return self._adapter.assembler(self._request)
+        self._joiner = self._joiner or self._tool.joiner(self._request)
+        return self._joiner.assembler()
+
+    def failure(self, error: ProxyError) -> bytes:
+        """The event that ends a stream for which no provider is answering."""
+        return (self._joiner or self._adapter.assembler(self._request)).failure(error)
+
+    async def take(self, attempt: Attempt) -> None:
+        self.is_over = True
+        if attempt.relay:
+            await self._take_stream(attempt, attempt.relay)
+        else:
+            await self._take_whole(attempt.plan, attempt.response)
+
+    async def _take_whole(self, plan: Plan, response: UpstreamResponse) -> None:
+        if self._writer.started:  # keep-alives or an earlier round have made this a stream
+            text = response.body[:_LONGEST_ERROR].decode("utf-8", "replace")
+            raise response.error or ProxyError(response.status, "provider_error", text)
+        if response.status == 200:
+            response = await self._finish_whole(plan, response)
+        if self.is_over:
+            await send_whole(self._writer, self._adapter, response, context_headers(plan, self._turn.warnings))
+
+    async def _finish_whole(self, plan: Plan, response: UpstreamResponse) -> UpstreamResponse:
+        """Returns the response as the client should get it."""
+        try:
+            body = as_object(await run_sized(lambda: jsonio.loads(response.body), json_bytes=len(response.body)))
+        except ValueError:
+            problem = f"The provider of the route '{plan.target.route.name}' answered 200 with no JSON."
+            raise UpstreamError(502, "upstream_invalid_reply", f"{problem} Check the route's api_base.") from None
+        reply = self._adapter.reply(body, self._request)
+        own = reply.whole or body
+        is_error = not reply.items and (not body or body.get("error"))  # some servers send those with 200
+        if not is_error:
+            self._bodies.append(own)
+            await self._finish_round(plan, reply)
+            if self.is_over and self._turn.may_hold_lookups(plan):
+                own = self._tool.joined_body(self._bodies)
+        return response if own is body else replace(response, body=jsonio.dumps(own))
+
+    async def _take_stream(self, attempt: Attempt, relay: Relay) -> None:
+        plan = attempt.plan
+        await start_stream(self._writer, attempt.response, context_headers(plan, self._turn.warnings))
+        try:
+            await self._pass_events_on(plan, relay)
+            if relay.error:
+                self._trace.error = "provider_error"
+            else:
+                await self._finish_round(plan, relay.assembled().reply())
+            ending = relay.ending or b""
+        except ProxyError as error:
+            self._trace.error = error.code
+            if isinstance(error, UpstreamError):
+                self._observer.degraded(DegradedMode.BROKEN_STREAM, plan.target.route.name, error.code)
+            ending = relay.assembled().failure(error)
+        if self.is_over:
+            await self._writer.write(ending, last=True)
+        elif self._joiner:
+            self._joiner.next_round()
+
+    async def _pass_events_on(self, plan: Plan, relay: Relay) -> None:
+        try:
+            while data := await relay.take():
+                await self._writer.write(data, last=False)
+        except asyncio.CancelledError:
+            # Some clients hang up as soon as they have seen the model finish.
+            if relay.assembled().finished and not relay.error:
+                reply = relay.assembled().reply()
+                with _as_upstream_error():
+                    if await self._turn.is_answer(plan, reply):
+                        await self._turn.commit(plan, reply)
+            raise
+
+    async def _finish_round(self, plan: Plan, reply: Reply) -> None:
+        with _as_upstream_error():
+            if await self._turn.is_answer(plan, reply):
+                await self._turn.commit(plan, reply)
+            else:
+                await self._turn.look_up(plan, reply)
+                self.is_over = False
+
+
+@contextmanager
+def _as_upstream_error() -> Iterator[None]:
+    try:
+        yield
+    except InvalidReplyError as error:
+        raise UpstreamError(502, "upstream_invalid_reply", f"The provider's reply is not valid: {error}.") from None
