@@ -46,7 +46,7 @@ def test_every_settings_file_and_example_resolves(tmp_path):
         assert load_settings(tmp_path / "example.yaml", environment).routes
 
 
-@pytest.mark.parametrize("example", blocks(LIBRARY, "python"), ids=["OpenAI SDK", "streamed", "LiteLLM"])
+@pytest.mark.parametrize("example", blocks(LIBRARY, "python"), ids=["OpenAI SDK", "streamed", "LiteLLM", "recall tool"])
 def test_the_librarys_examples_run_and_store_their_turns(start, provider, tmp_path, example):
     shutil.copy(ROOT / "proxy.yaml", tmp_path)
     variables = {"OPENAI_BASE_URL": provider.url, "OPENAI_API_KEY": "any", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
