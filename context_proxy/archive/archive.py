@@ -12,6 +12,7 @@ from context_proxy.history.conversation import Conversation, ConversationKey, Sy
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.messages import MessageReader
 from context_proxy.limits import MAX_NAME, check_name, is_name
+from context_proxy.planning.encoding import decode_checkpoint
 from context_proxy.protocols.adapter import ProtocolAdapter, Request
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.store.cache import ConversationCache
@@ -59,7 +60,8 @@ class Archive:
 
     async def ledger(self, overview: Overview, *, start: int, limit: int) -> Object:
         requests = await self._store.requests(overview.uid, start=start, limit=limit)
-        rows = [describe_request(number, request) for number, request in enumerate(requests, start + 1)]
+        numbered = enumerate(requests, start + 1)
+        rows = await run_heavy(lambda: [describe_request(number, request) for number, request in numbered])
         return {"object": "list", "data": rows, "has_more": start + len(rows) < overview.requests}
 
     async def explain(self, overview: Overview, number: int, selection: Selection) -> Object:
@@ -71,11 +73,16 @@ class Archive:
         request = found[0]
         conversation = await self._snapshot(overview)
         system_prompt = await self._store.system_prompt(overview.uid, request.system_id)
+        checkpoint = await run_heavy(lambda: decode_checkpoint(request.checkpoint))
+        replayed = [replay.request for replay in checkpoint.replays.values()]
+        exchanges = await self._store.exchanges(overview.uid, replayed) if replayed else {}
 
         def explain() -> Object:
-            return Explanation(conversation, request, self._count).describe(system_prompt.messages(), selection)
+            explanation = Explanation(conversation, request, checkpoint, exchanges, self._count)
+            described = explanation.describe(system_prompt.messages(), selection)
+            return {"request": describe_request(number, request), **described}
 
-        return {"request": describe_request(number, request), **await run_heavy(explain)}
+        return await run_heavy(explain)
 
     async def export(self, overview: Overview) -> Object:
         conversation = await self._snapshot(overview)

@@ -1,5 +1,6 @@
 """A conversation's totals and its ledger, as the API and the command line give them."""
 
+from context_proxy.history.exchange import Round, decode_exchange
 from context_proxy.history.records import RequestRecord
 from context_proxy.store.rows import Overview
 from context_proxy.text.jsonio import Object
@@ -22,6 +23,9 @@ def describe_conversation(overview: Overview) -> Object:
 
 
 def describe_request(number: int, request: RequestRecord) -> Object:
+    """It decodes the request's exchange, which can be large."""
+    exchange = decode_exchange(request.exchange) if request.exchange else None
+    rounds = exchange.rounds if exchange else ()
     return {
         "number": number,
         "id": request.id,
@@ -33,17 +37,29 @@ def describe_request(number: int, request: RequestRecord) -> Object:
         "messages": request.length,
         "budget": request.budget,
         "cached_tokens": request.cached_tokens,
-        **_figures(request),
+        **_figures(request, lookup_tokens=exchange.lookup_input_tokens if exchange else 0),
+        "lookups": sum(len(one.lookups) for one in rounds),
+        "rounds": [_round_figures(one) for one in rounds],
     }
 
 
-def _figures(totals: Overview | RequestRecord) -> Object:
+def _round_figures(one: Round) -> Object:
+    return {
+        "input_tokens": one.input_tokens,
+        "cached_tokens": one.cached_tokens,
+        "output_tokens": one.output_tokens,
+        "lookups": len(one.lookups),
+    }
+
+
+def _figures(totals: Overview | RequestRecord, *, lookup_tokens: int = 0) -> Object:
+    """A conversation's forwarded tokens include every round. A request's leave out `lookup_tokens`."""
     summariser_tokens = totals.summariser_input_tokens + totals.summariser_output_tokens
     return {
         "original_tokens": totals.original_tokens,
         "forwarded_tokens": totals.forwarded_tokens,
         "summariser_input_tokens": totals.summariser_input_tokens,
         "summariser_output_tokens": totals.summariser_output_tokens,
-        "saved_tokens": totals.original_tokens - totals.forwarded_tokens - summariser_tokens,
+        "saved_tokens": totals.original_tokens - totals.forwarded_tokens - lookup_tokens - summariser_tokens,
         "saved_usd": totals.saved_dollars,
     }

@@ -3,17 +3,18 @@
 No prompt is stored. It is built again from the request's checkpoint, by the code that rendered it the first time.
 """
 
-import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from context_proxy.archive.excerpts import excerpt
+from context_proxy.archive.lookups import RequestLookups
 from context_proxy.engine.shaping import shaped
 from context_proxy.history.content import USER_ROLES, CountTokens
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import Message, MessageReader
 from context_proxy.history.records import RequestRecord, Span
-from context_proxy.planning.checkpoint import Form, Reason
-from context_proxy.planning.encoding import decode_checkpoint
+from context_proxy.planning.checkpoint import Checkpoint, Form, Reason
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.recall.rendering import render_passages
 from context_proxy.summaries.rendering import render_summary
@@ -34,8 +35,6 @@ _WHAT_STAYED = {
     Form.WORDS: " The tool results in it were left out.",
     Form.TEXTS: " Only the part with the rules stayed.",
 }
-_LONGEST_TEXT = 20_000
-_LEAD = 1000  # characters shown before a match that lies deep in a longer text
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,13 +51,22 @@ class Selection:
 
 
 class Explanation:
-    def __init__(self, conversation: Conversation, request: RequestRecord, count: CountTokens) -> None:
+    def __init__(
+        self,
+        conversation: Conversation,
+        request: RequestRecord,
+        checkpoint: Checkpoint,
+        exchanges: Mapping[str, bytes],
+        count: CountTokens,
+    ) -> None:
+        """`checkpoint` is the request's own, and `exchanges` are those that it replays."""
         self._adapter = ADAPTERS[request.protocol]
         self._reader = MessageReader(self._adapter.name, self._adapter.read, count)
         with_reply = conversation.path_to(request.reply)
         self._path = with_reply[: request.length]
         self._reply = with_reply[request.length :]
-        self._checkpoint = decode_checkpoint(request.checkpoint)
+        self._checkpoint = checkpoint
+        self._lookups = RequestLookups(request, checkpoint, exchanges)
         self._summaries = SummaryTree(conversation.summaries).find_all(self._path, self._checkpoint.spans)
         # For each recalled message, the question that it was put in front of.
         self._recalled_for = {
@@ -77,7 +85,7 @@ class Explanation:
         start = max(0, len(chosen) + selection.start) if selection.start < 0 else selection.start
         fates = Counter(self._fate(message.index) for message in self._path)
         return {
-            "system": [_shown(self._adapter.read(item).text()) for item in system_messages],
+            "system": [excerpt(self._adapter.read(item).text()) for item in system_messages],
             "folded": checkpoint.cut,
             "superseded": checkpoint.start,
             "pinned": list(checkpoint.pins),
@@ -91,7 +99,8 @@ class Explanation:
             "total": len(chosen),
             "start": start,
             "data": [self._row(message, selection.search) for message in chosen[start : start + selection.limit]],
-            "reply": _shown("\n".join(filter(None, map(self._reader.text, self._reply)))),
+            "reply": excerpt("\n".join(filter(None, map(self._reader.text, self._reply)))),
+            **self._lookups.describe(),
         }
 
     def _is_forwarded(self, index: int) -> bool:
@@ -111,6 +120,8 @@ class Explanation:
             return "recalled"
         if not self._checkpoint.is_hidden(index):
             return "kept"
+        if self._lookups.brought_back(index):
+            return "recalled"
         return "shortened" if self._is_forwarded(index) else "summarised"
 
     def _row(self, message: Message, search: str) -> Object:
@@ -132,9 +143,9 @@ class Explanation:
             "tokens": message.tokens,
             "fate": self._fate(index),
             "pinned": pin.reason.name.lower() if pin else None,
-            "reason": self._reason(index),
-            "text": _shown(text, search),
-            "forwarded_text": None if forwarded_text is None else _shown(forwarded_text, search),
+            "reason": " ".join([self._reason(index), *self._lookups.reasons(index)]),
+            "text": excerpt(text, search),
+            "forwarded_text": None if forwarded_text is None else excerpt(forwarded_text, search),
             "recalled_text": recalled_text,
         }
 
@@ -155,6 +166,10 @@ class Explanation:
         if index in checkpoint.pins:
             pin = checkpoint.pins[index]
             return f"It is pinned, since {_WHY_PINNED[pin.reason]}.{_WHAT_STAYED[pin.form]}"
+        if index in checkpoint.orphans:
+            return "It is reasoning that led only to a look-up. That look-up is not replayed, so it was left out too."
+        if index < checkpoint.start and self._lookups.brought_back(index):
+            return "The client replaced it with a summary of its own."
         if index < checkpoint.start:
             return "The client replaced it with a summary of its own. It can still be recalled, and was not."
         if index in checkpoint.carried:
@@ -171,21 +186,6 @@ class Explanation:
         for summary in self._summaries:
             if summary.start <= index < summary.end:
                 covered = f"messages {summary.start + 1} to {summary.end}"
-                return f"It was folded into the summary of {covered}, and not recalled."
+                ending = "" if self._lookups.brought_back(index) else ", and not recalled"
+                return f"It was folded into the summary of {covered}{ending}."
         return "It was folded before its summary was ready, so a short extract stood in for that part."
-
-
-def _shown(text: str, search: str = "") -> str:
-    """A very long text's opening, or the part that matches. The note differs from a shortened message's on purpose."""
-    if len(text) <= _LONGEST_TEXT:
-        return text
-    match = re.search(re.escape(search), text, re.IGNORECASE)
-    start = max(0, match.start() - _LEAD) if match and match.end() > _LONGEST_TEXT else 0
-    end = start + _LONGEST_TEXT
-    note = "[{:,} more characters are not shown here. The export has the whole text.]"
-    lines = [text[start:end]]
-    if start:
-        lines.insert(0, note.format(start))
-    if end < len(text):
-        lines.append(note.format(len(text) - end))
-    return "\n".join(lines)

@@ -19,6 +19,7 @@ from context_proxy.settings.schema import Settings
 from context_proxy.web.app import create_app
 from testbed.process import ProxyProcess
 from testbed.provider import Provider
+from testbed.replies import Say
 
 DOCUMENT = json.loads(files("context_proxy.web").joinpath("openapi.json").read_text())
 LIST = "/context/conversations"
@@ -150,6 +151,24 @@ def test_a_compressed_conversation(api: Api, name: str) -> None:
     assert explanation["recalled_into"] == [40]
     assert explanation["data"][2]["fate"] == "recalled"
     assert "paint the gate" in json.dumps(api.checked("get", f"{ONE}/export", 200, id=name)["messages"])
+
+
+def test_look_ups_and_their_replay(tmp_path: Path) -> None:
+    with Provider() as provider:
+        replies = iter([Say("", [("own", "context_recall", {"ref": "m3"})]), Say("Found it."), Say("Done.")])
+        provider.answer = lambda _: next(replies)
+        route = {"name": "priced", "model": "openai/gpt-4o", "context_window": 1500, "recall": {"tool": "always"}}
+        upstream = {"api_base": provider.url, "api_key": "unused", "transport": "direct"}
+        with ProxyProcess(tmp_path, {"routes": [route | upstream]}) as proxy:
+            api = Api(proxy.url)
+            api.converse("talk")
+            body = body_for("chat")
+            body["messages"] += [{"role": "assistant", "content": "Found it."}, {"role": "user", "content": "Good."}]
+            api.send("post", "/v1/chat/completions", "web-key", body, **{"x-conversation-id": "talk"})
+            assert [row["lookups"] for row in api.checked("get", f"{ONE}/requests", 200, id="talk")["data"]] == [1, 0]
+            first, second = (api.checked("get", REQUEST, 200, id="talk", number=number) for number in (1, 2))
+    assert first["rounds"][0]["lookups"][0]["messages"] == [2]
+    assert second["replays"][0]["rounds"] == first["rounds"]
 
 
 def test_a_model_with_no_known_price_or_window(api: Api) -> None:
