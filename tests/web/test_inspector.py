@@ -67,6 +67,12 @@ def serve(folder: Path, provider: Provider, **settings: Any) -> ProxyProcess:
         {"name": "brittle", "model": "openai/home-made", "summary": {"route": "down"}},
         {"name": "down", "model": "openai/down"},
         {"name": "roomy", "model": "openai/gpt-4o", "context_window": 32000},
+        {
+            "name": "tool",
+            "model": "openai/gpt-4o",
+            "context_window": 32000,
+            "recall": {"tool": "always", "max_tokens": 0},
+        },
     ]
     return ProxyProcess(folder, {"defaults": defaults, "routes": routes, **settings})
 
@@ -309,6 +315,50 @@ def test_an_agents_turn_shows_its_recalled_text_and_its_shortened_result(page: P
     expect(got(page).locator(".badge.shortened")).to_be_visible()
     sent(page).get_by_role("searchbox").fill("line 1200:")
     expect(sent(page).locator("mark")).to_have_text("line 1200:")
+
+
+def test_look_ups_are_shown_in_order_as_text_and_lead_to_their_messages(
+    page: Page, site: Site, model: Provider, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    calls = [("own1", "context_recall", {"ref": "m1"}), ("own2", "context_recall", {"ref": MARKUP})]
+    replies = iter([Say("Ready."), Say("Let me check.", calls), Say("Found it."), Say("Welcome."), Say("Bye.")])
+    monkeypatch.setattr(model, "answer", lambda _: next(replies))
+    site.send(
+        "fetching", *alternating([f"{FACT} {MARKUP}", *(filler(number) * 20 for number in range(30))]), model="tool"
+    )
+    for text in (QUESTION, "Thanks.", "That is all."):
+        site.send("fetching", user(text), model="tool")
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto(site.link("fetching"))
+    blocks = got(page).locator(".message:visible")
+    order = [
+        "recent messages",
+        "Let me check.",
+        "replayed with message 34",
+        "Error",
+        "Found it.",
+        "2 recent",
+        "That is all.",
+    ]
+    expect(blocks).to_contain_text(order)
+    expect(page.locator(".chart .lookup")).to_have_attribute("d", re.compile("^M[^M]+$"))
+    expect(figure(page, "Look-ups")).to_have_count(0)
+
+    page.get_by_role("slider").press("PageUp")
+    expect(page.get_by_role("slider")).to_have_attribute("aria-valuetext", re.compile("^Request 2: .*2 look-ups"))
+    expect(figure(page, "Look-ups")).to_have_text("2")
+    first_round = site.ledger("fetching")[1]["rounds"][0]
+    expect(figure(page, "1 earlier round")).to_contain_text(f"{first_round['input_tokens']:,} in")
+    expect(blocks).to_contain_text([QUESTION, "Let me check.", f"{FACT} {MARKUP}", "Error", "Found it."])
+    expect(page.locator("main :is(img, script, style)")).to_have_count(0)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+    sent(page).get_by_role("button", name="Kept").click()
+    tab_to(page, button(got(page), "Show message 1"))
+    page.keyboard.press("Enter")
+    expect(sent(page).get_by_role("article")).to_have_text([re.compile(f"Recalled.*{FACT}.*with a look-up")])
+    expect(sent(page).get_by_role("heading")).to_be_focused()
+    expect(sent(page).get_by_role("article")).to_be_in_viewport()
 
 
 def test_a_pinned_message_is_shown_as_such_with_its_reason(page: Page, site: Site) -> None:

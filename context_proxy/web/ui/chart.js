@@ -83,6 +83,7 @@ export function chart(choose, hover) {
     const size = rows.length > 150 ? 3.5 : 5.5;
     const diamond = (row) =>
       `M${x(row.number)},${y(row.forwarded_tokens) - size}l${size},${size}l${-size},${size}l${-size},${-size}z`;
+    const triangle = (row) => `M${x(row.number)},${FLOOR - 1.6 * size}l${size},${1.6 * size}h${-2 * size}z`;
     const band = (row) => {
       const reach = Math.min(Math.max(half, 1.5), 12);
       return `M${x(row.number) - reach},${TOP}h${2 * reach}V${FLOOR}h${-2 * reach}z`;
@@ -101,6 +102,7 @@ export function chart(choose, hover) {
       guide,
       cursor,
       path("compression", rows.filter((row) => row.compression).map(diamond)),
+      path("lookup", rows.filter((row) => row.lookups > 0).map(triangle)),
     );
     mark(rows.includes(marked) ? marked : undefined);
   }

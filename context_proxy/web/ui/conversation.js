@@ -18,9 +18,9 @@ function totals(overview) {
     ["Requests", number(overview.requests)],
     ["Compressions", number(overview.compressions)],
     ["Original tokens", number(original), "What all requests would have held with no proxy"],
-    ["Forwarded tokens", [number(forwarded), share], "What all requests held as they reached the model"],
+    ["Forwarded tokens", [number(forwarded), share], "What reached the model, in every round of every request"],
     ["Summariser tokens", number(summariser), "Read and written to make the summaries"],
-    ["Net saving", saving(overview), "Net of the summariser and, where the price is known, of the prompt cache"],
+    ["Net saving", saving(overview), "Net of look-ups, the summariser and, where the price is known, of the prompt cache"],
   ]);
 }
 

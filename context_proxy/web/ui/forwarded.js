@@ -1,10 +1,11 @@
-// What the model got, in order: the system prompt, the summary message, the kept messages, and then its reply.
+// What the model got, in order: the system prompt, the summary message, the kept messages, its look-ups and its reply.
 
 import { fill, h } from "./dom.js";
 import { capital, count, range } from "./format.js";
 import { loader } from "./loading.js";
 import { block, passage, sentMessage, systemPrompt } from "./message.js";
 import { pager } from "./pager.js";
+import { ownRounds, replayedRounds } from "./rounds.js";
 
 const PAGE = 20;
 const MOST_PINS = 500; // the largest page that the server gives
@@ -64,18 +65,29 @@ function forwardedMessage({ index, role, fate, pinned, text, forwarded_text: for
   );
 }
 
-/** The pinned messages, the latest one, and the one that carries the recalled text are shown. The rest open on demand. */
-function keptMessages(explain, { prompt, pins, carrier }) {
-  const [latest] = prompt.data;
+/**
+ * The pinned messages, the replayed replies, the latest message and the one that carries the recalled text are shown.
+ * The rest open on demand.
+ */
+function keptMessages(explain, { prompt, pins, carrier }, showMessage) {
   const stretch = (from, to) => {
     const fetchPage = (start, signal) => explain({ forwarded: true, from, to, start, limit: PAGE }, signal);
     const row = drawer(count(to - from, "recent message"), "", fetchPage, forwardedMessage);
     return to > from && h("div", { class: "message kept" }, row);
   };
-  const recent = carrier
-    ? [stretch(prompt.folded, carrier.index), forwardedMessage(carrier), stretch(carrier.index + 1, latest.index)]
-    : stretch(prompt.folded, latest.index);
-  return [pins.map(forwardedMessage), recent, forwardedMessage(latest)];
+  const isReplayed = ({ index }) => prompt.replays.some(({ start, end }) => start <= index && index < end);
+  // The latest message may be one of the pins.
+  const messages = new Map([...pins, carrier, ...prompt.data].filter(Boolean).map((one) => [one.index, one]));
+  const shown = [
+    ...[...messages.values()]
+      .filter((message) => !isReplayed(message))
+      .map((message) => ({ start: message.index, end: message.index + 1, blocks: forwardedMessage(message) })),
+    ...prompt.replays.map((replay) => ({ ...replay, blocks: replayedRounds(replay, showMessage) })),
+  ].sort((one, other) => one.start - other.start);
+  return shown.map(({ start, blocks }, place) => [
+    stretch(Math.max(prompt.folded, shown[place - 1]?.end ?? 0), start),
+    blocks,
+  ]);
 }
 
 async function fetchPrompt(explain, signal) {
@@ -86,8 +98,8 @@ async function fetchPrompt(explain, signal) {
   return { prompt, pins, carrier: (await explain({ from: index, to: index + 1 }, signal)).data[0] };
 }
 
-/** `announce` gets the request's ledger row, or null if it could not be loaded. */
-export function forwardedPane(api, announce) {
+/** `showMessage` follows a look-up's link. `announce` gets the request's ledger row, or null if it could not be loaded. */
+export function forwardedPane(api, showMessage, announce) {
   const size = h("span", { class: "muted" });
   const list = h("div");
   const load = loader(list);
@@ -95,12 +107,15 @@ export function forwardedPane(api, announce) {
   function render(explain, answer) {
     const { prompt } = answer;
     announce(prompt.request);
-    fill(size, `${prompt.summary_message ? "a summary and " : ""}${count(prompt.total, "message")}`);
+    const contents = `${prompt.summary_message ? "a summary and " : ""}${count(prompt.total, "message")}`;
+    fill(size, contents, prompt.offers_tool && ", with the recall tool");
     return [
       prompt.system.map(systemPrompt),
       prompt.summary_message && summaryMessage(explain, prompt),
-      prompt.total > 0 && keptMessages(explain, answer),
-      block({ kind: "reply", title: "The model replied" }, passage(prompt.reply)),
+      prompt.total > 0 && keptMessages(explain, answer, showMessage),
+      prompt.rounds.length > 0
+        ? ownRounds(prompt.rounds, showMessage)
+        : block({ kind: "reply", title: "The model replied" }, passage(prompt.reply)),
     ];
   }
 

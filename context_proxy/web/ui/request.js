@@ -1,7 +1,7 @@
 // One request: its ledger, and what the client sent beside what the model got.
 
 import { button, enable, figures, fill, h } from "./dom.js";
-import { number, saving, time } from "./format.js";
+import { count, number, saving, time } from "./format.js";
 import { forwardedPane } from "./forwarded.js";
 import { sentPane } from "./sent.js";
 
@@ -12,15 +12,25 @@ function verdict(row) {
   return ["summarised", "Compressed", "It keeps the layout of an earlier compression."];
 }
 
+function lookups(row) {
+  const total = (field) => number(row.rounds.slice(0, -1).reduce((sum, round) => sum + round[field], 0));
+  const earlier = `${total("input_tokens")} in (${total("cached_tokens")} cached), ${total("output_tokens")} out`;
+  return [
+    row.lookups > 0 && ["Look-ups", number(row.lookups), "Calls of the recall tool, which the proxy answered"],
+    row.rounds.length > 1 && [count(row.rounds.length - 1, "earlier round"), earlier, "Tokens that the look-ups added"],
+  ];
+}
+
 function ledger(row) {
   const { summariser_input_tokens: read, summariser_output_tokens: written } = row;
   return figures("ledger", [
     ["Original", number(row.original_tokens), "Tokens that it would have held with no proxy"],
-    ["Forwarded", number(row.forwarded_tokens), "Tokens that reached the model"],
+    ["Forwarded", number(row.forwarded_tokens), "Tokens that reached the model, in the last round if there were several"],
     ["Limit", row.budget === null ? "Unknown" : number(row.budget), "The most tokens that could be forwarded"],
     ["Cached", number(row.cached_tokens), "Read from the prompt cache: the provider's count, or else an estimate"],
+    ...lookups(row),
     ["Summariser", `${number(read)} in, ${number(written)} out`, "Tokens spent on summaries since the request before"],
-    ["Net saving", saving(row), "Net of the summariser and, where the price is known, of the prompt cache"],
+    ["Net saving", saving(row), "Net of look-ups, the summariser and, where the price is known, of the prompt cache"],
     ["Request ID", h("code", {}, row.id), "Its X-Request-Id, which the log has too"],
   ]);
 }
@@ -35,7 +45,7 @@ export function requestView(api, total, parameters, choose) {
   const account = h("div");
 
   const sent = sentPane(api, parameters);
-  const forwarded = forwardedPane(api, (row) => {
+  const forwarded = forwardedPane(api, sent.showMessage, (row) => {
     if (!row) return [status, account].forEach((element) => fill(element));
     const [kind, label, meaning] = verdict(row);
     const when = h("span", { class: "muted" }, time(row.time));

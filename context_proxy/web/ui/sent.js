@@ -68,10 +68,17 @@ export function sentPane(api, { q = "", fate = "" }) {
 
   const search = searchBox("Find a message by its text or #number", q, (text) => narrow({ q: text }));
   const fates = h("div", { class: "chips", role: "group", "aria-label": "Fate" }, chips.map((chip) => chip.element));
-  const header = h("header", {}, h("h3", {}, "The client sent"), size, pages.element);
+  const title = h("h3", { tabindex: -1 }, "The client sent");
+  const header = h("header", {}, title, size, pages.element);
   const tools = h("div", { class: "filters" }, search, fates);
   return {
     element: h("section", { class: "pane", "aria-label": "The client sent" }, header, tools, list),
+    /** The focus comes along, which on a narrow screen also scrolls back to this pane. */
+    showMessage(index) {
+      search.value = `#${index + 1}`;
+      narrow({ q: search.value, fate: "" });
+      title.focus();
+    },
     /** The page and the filter stay, so that one message can be followed from request to request. */
     show(wanted) {
       request = wanted;

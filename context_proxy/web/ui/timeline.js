@@ -2,7 +2,7 @@
 
 import { chart } from "./chart.js";
 import { button, enable, fill, h } from "./dom.js";
-import { number, range } from "./format.js";
+import { count, number, range } from "./format.js";
 import { loader } from "./loading.js";
 
 const STRETCH = 500;
@@ -17,14 +17,19 @@ function legend(rows, showsLimit) {
     key("forwarded", "Forwarded"),
     limit !== null && key("limit", `Limit ${number(limit)}${showsLimit ? "" : " (far above)"}`),
     key("compression", "Compression"),
+    rows.some((row) => row.lookups > 0) && key("lookup", "Look-up"),
     rows.some((row) => row.action === "degraded") && key("degraded", "Degraded"),
   ];
 }
 
+function events(row) {
+  const lookups = row.lookups > 0 && count(row.lookups, "look-up");
+  return [row.compression && "a compression", lookups, row.action === "degraded" && "degraded"].filter(Boolean);
+}
+
 function describe(row) {
-  const events = [row.compression && "a compression", row.action === "degraded" && "degraded"];
   const sizes = `${number(row.original_tokens)} original, ${number(row.forwarded_tokens)} forwarded`;
-  return [`Request ${number(row.number)}: ${sizes}`, ...events].filter(Boolean).join(", ");
+  return [`Request ${number(row.number)}: ${sizes}`, ...events(row)].join(", ");
 }
 
 export function timeline(api, total, choose) {
@@ -47,7 +52,7 @@ export function timeline(api, total, choose) {
 
   function onkeydown(event) {
     if (event.target !== slider || event.altKey || event.ctrlKey || event.metaKey) return;
-    const marked = rows.filter((row) => row.compression || row.action === "degraded").map((row) => row.number);
+    const marked = rows.filter((row) => events(row).length > 0).map((row) => row.number);
     const target = {
       ArrowLeft: selected - 1,
       ArrowDown: selected - 1,
