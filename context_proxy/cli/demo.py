@@ -18,6 +18,7 @@ from context_proxy.errors import UsageError
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.records import RequestRecord
 from context_proxy.providers.upstream import ANONYMOUS
+from context_proxy.recall import tool
 from context_proxy.settings.schema import Settings
 from context_proxy.telemetry import logs
 from context_proxy.web.app import create_app
@@ -25,6 +26,18 @@ from context_proxy.web.app import create_app
 WINDOW = 1500
 _USUAL_PORT = 8000
 _KEY = ConversationKey(ANONYMOUS, "demo")
+# In the middle of the sample's last run, an invoice names a supplier whose quote was folded long before.
+_LOOKUP = {
+    "role": "assistant",
+    "content": None,
+    "tool_calls": [
+        {
+            "id": "call_recall",
+            "type": "function",
+            "function": {"name": tool.NAME, "arguments": '{"query": "Northside Event Hire"}'},
+        }
+    ],
+}
 _REQUEST = """\
   curl {address}/v1/chat/completions -H 'X-Conversation-Id: demo' -H 'X-Context-History: append' \\
     -d '{{"model": "demo", "messages": [{{"role": "user", "content": "Who is allergic to what?"}}]}}'"""
@@ -37,12 +50,13 @@ def run(options: Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the folder is removed
     logs.configure("text")
     with tempfile.TemporaryDirectory(prefix="context-proxy-demo-") as folder:
-        settings = offline_settings(Path(folder), route="demo", model="gpt-4o", window=WINDOW)
+        settings = offline_settings(Path(folder), route="demo", model="gpt-4o", window=WINDOW, tool="always")
         (sample,) = saved.read(Path(__file__).with_name("demo.jsonl"))
         compressions = sum(request.compression for request in asyncio.run(_play(settings, sample)))
         messages = len(sample.request.items)
         print(f"A sample conversation of {messages} messages went through a window of {WINDOW:,} tokens,")
         print(f"with {compressions} compressions. The model is a built-in stand-in that only quotes.")
+        print("In the last request, it fetches a folded price with the recall tool.")
         print(f"\nInspector: {inspector}\n\nAsk about something that was folded:\n{_REQUEST.format(address=address)}")
         print("\nCtrl-C stops the demo, and nothing is kept.", flush=True)
         if not options.no_browser and sys.stdout.isatty():
@@ -62,7 +76,7 @@ def _listen(port: int | None) -> socket.socket:
 
 async def _play(settings: Settings, sample: saved.Saved) -> list[RequestRecord]:
     async with Player(settings).running() as player:
-        async for refusal in player.play(sample, _KEY):
+        async for refusal in player.play(sample, _KEY, lookups={len(sample.request.items) - 1: _LOOKUP}):
             if refusal:
                 raise refusal
         return await player.requests(_KEY)

@@ -1,6 +1,6 @@
 """Plays a saved conversation through the engine, turn by turn, with its saved replies in place of a model's."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -21,11 +21,13 @@ from context_proxy.settings.schema import Settings
 from context_proxy.store.opening import make_store
 from context_proxy.telemetry.logs import LogObserver
 from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
 
 
-def offline_settings(folder: Path, *, route: str, model: str, window: int) -> Settings:
+def offline_settings(folder: Path, *, route: str, model: str, window: int, tool: str = "auto") -> Settings:
     """One route with the default settings. The model gives it prices, and is never called."""
     only_route = {"name": route, "model": model, "context_window": window, "cache_breakpoints": False}
+    only_route["recall"] = {"tool": tool}
     return Settings.model_validate({"store": f"sqlite:///{folder / 'store.db'}", "routes": [only_route]})
 
 
@@ -43,8 +45,14 @@ class Player:
         async with self._engine.running():
             yield self
 
-    async def play(self, saved: Saved, key: ConversationKey) -> AsyncIterator[ContextLengthError | None]:
-        """Takes one turn for each saved reply. It yields None, or the refusal of a request that cannot fit."""
+    async def play(
+        self, saved: Saved, key: ConversationKey, lookups: Mapping[int, Object] | None = None
+    ) -> AsyncIterator[ContextLengthError | None]:
+        """Takes one turn for each saved reply. It yields None, or the refusal of a request that cannot fit.
+
+        A saved conversation holds no look-ups. `lookups` has, by a reply's index, a call of the recall tool that the
+        model makes before that reply if the tool is offered.
+        """
         items = saved.request.items
         stored = 0
         for reply in replies(saved):
@@ -60,6 +68,9 @@ class Player:
             try:
                 async with self._engine.turn(asked) as turn:
                     plan = await turn.prepare(self._target)
+                    if lookups and reply.start in lookups and plan.checkpoint.offers_tool:
+                        await turn.look_up(plan, Reply([lookups[reply.start]], Usage()))
+                        plan = await turn.prepare(self._target)
                     await turn.commit(plan, Reply(items[reply.start : reply.end], Usage()))
             except ContextLengthError as refusal:
                 yield refusal

@@ -138,11 +138,14 @@ def test_the_demo_answers_its_own_example_from_what_was_folded(tmp_path):
             said = "".join(takewhile(lambda line: "Ctrl-C" not in line, demo.stdout))
             port = int(re.search(r":(\d+)/ui/", said)[1])
             eventually(lambda: answers(port, "/readyz"))
+            http, path = http_client(f"http://127.0.0.1:{port}"), "/context/conversations/demo"
+            latest = http.get(f"{path}/requests/{http.get(path).json()['requests']}").json()
             body = json.loads(re.search(r"-d '(.*)'", said)[1])
-            reply = Client(http_client(f"http://127.0.0.1:{port}"), "demo", history="append", model="demo").send(
-                body["messages"]
-            )
+            reply = Client(http, "demo", history="append", model="demo").send(body["messages"])
         finally:
             demo.terminate()
     assert all(word in reply.text for word in ("Stand-in", "sesame"))
+    (lookup,) = latest["rounds"][0]["lookups"]
+    assert "40 for delivery" in lookup["result"]
+    assert not any("40 for delivery" in f"{row['forwarded_text']}{row['recalled_text']}" for row in latest["data"])
     assert list(tmp_path.iterdir()) == []
