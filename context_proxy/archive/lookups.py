@@ -59,7 +59,7 @@ class RequestLookups:
             reasons.append("The model fetched all or part of it with a look-up in this request.")
         if index in self._fetched_for:
             reply = self._fetched_for[index] + 1
-            reasons.append(f"The model still has what it fetched of it for message {reply}: that look-up was replayed.")
+            reasons.append(f"The model still has all or part of it, in the replayed look-up for message {reply}.")
         if index in self._awaited:
             reasons.append("The reply asked for it with a look-up, whose result waits for the next request.")
         if index in self._replayed:

@@ -70,7 +70,7 @@ def test_a_fetched_message_says_so_for_as_long_as_the_model_has_it(rig, provider
     (replay,) = replaying["replays"]
     assert (replay["request_id"], replay["rounds"]) == (fetching["request"]["id"], fetching["rounds"])
     assert (replay["start"], replay["end"]) == (fetching["request"]["messages"], len(replaying["data"]) - 1)
-    assert f"fetched of it for message {replay['start'] + 1}" in the_log(replaying)["reason"]
+    assert f"replayed look-up for message {replay['start'] + 1}" in the_log(replaying)["reason"]
     assert "forwarded with the look-ups" in replaying["data"][replay["start"]]["reason"]
 
     assert [the_log(found)["fate"] == "recalled" for found in (fetching, replaying, compressing)] == [True, True, False]

@@ -320,11 +320,12 @@ def test_an_agents_turn_shows_its_recalled_text_and_its_shortened_result(page: P
 def test_look_ups_are_shown_in_order_as_text_and_lead_to_their_messages(
     page: Page, site: Site, model: Provider, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    calls = [("own1", "context_recall", {"ref": "m1"}), ("own2", "context_recall", {"ref": MARKUP})]
+    markup = MARKUP.replace("planted", "fetched")  # another test searches the list for that word
+    calls = [("own1", "context_recall", {"ref": "m1"}), ("own2", "context_recall", {"ref": markup})]
     replies = iter([Say("Ready."), Say("Let me check.", calls), Say("Found it."), Say("Welcome."), Say("Bye.")])
     monkeypatch.setattr(model, "answer", lambda _: next(replies))
     site.send(
-        "fetching", *alternating([f"{FACT} {MARKUP}", *(filler(number) * 20 for number in range(30))]), model="tool"
+        "fetching", *alternating([f"{FACT} {markup}", *(filler(number) * 20 for number in range(30))]), model="tool"
     )
     for text in (QUESTION, "Thanks.", "That is all."):
         site.send("fetching", user(text), model="tool")
@@ -349,7 +350,7 @@ def test_look_ups_are_shown_in_order_as_text_and_lead_to_their_messages(
     expect(figure(page, "Look-ups")).to_have_text("2")
     first_round = site.ledger("fetching")[1]["rounds"][0]
     expect(figure(page, "1 earlier round")).to_contain_text(f"{first_round['input_tokens']:,} in")
-    expect(blocks).to_contain_text([QUESTION, "Let me check.", f"{FACT} {MARKUP}", "Error", "Found it."])
+    expect(blocks).to_contain_text([QUESTION, "Let me check.", f"{FACT} {markup}", "Error", "Found it."])
     expect(page.locator("main :is(img, script, style)")).to_have_count(0)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
