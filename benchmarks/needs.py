@@ -4,11 +4,14 @@ These are read from a saved run in the Chat Completions format, with none of the
 """
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from testbed.prompts import Object, lines_of
 
+RECALL_TOOL = "context_recall"
+_REPEATED_QUERY = re.compile(rf"^More matches: {RECALL_TOOL}\(.*", re.MULTILINE)
 _OLD_TEXT_ARGUMENTS = ("oldText", "old_text", "oldString", "old_string", "old_str")
 
 
@@ -41,6 +44,11 @@ class Needs:
                 self.edits.add(_holds(prompt, old_text))
 
 
+def missing_texts(prompt: list[Object], reply: Object) -> list[str]:
+    """The old texts of the reply's edits that the prompt does not hold."""
+    return [text for text in _old_texts(reply) if not _holds(prompt, text)]
+
+
 def task_of(history: list[Object]) -> str | None:
     """The user message that opened the current run of tool steps. Only a reply that calls no tool ends a run."""
     task, in_run = None, False
@@ -59,9 +67,12 @@ def _old_texts(reply: Object) -> Iterator[str]:
 
 
 def _holds(messages: list[Object], text: str) -> bool:
-    """Calls count as well as results, since an agent often edits what it has just written."""
+    """Calls count as well as results, since an agent often edits what it has just written.
+
+    The query of a look-up does not count, in its call or in its result: asking for a text is not having seen it.
+    """
     return any(
-        text in _text(message) or any(text in value for _, value in _string_arguments(message))
+        text in _REPEATED_QUERY.sub("", _text(message)) or any(text in value for _, value in _string_arguments(message))
         for message in reversed(messages)
     )
 
@@ -73,6 +84,8 @@ def _text(message: Object) -> str:
 
 def _string_arguments(message: Object) -> Iterator[tuple[str, str]]:
     for call in message.get("tool_calls") or []:
+        if call["function"]["name"] == RECALL_TOOL:
+            continue
         try:
             arguments = json.loads(call["function"]["arguments"])
         except ValueError:
