@@ -34,6 +34,7 @@ class Agent:
             "HTTPS_PROXY": fence,
         }
         self.resumes = False
+        self.printed = ""  # on either stream, in all its runs
         self.set_up()
 
     def ask(self, text, *flags):
@@ -51,6 +52,7 @@ class Agent:
         assert done.returncode == 0, done.stdout[-1000:] + done.stderr[-2000:]
         assert "Net saving" in done.stderr, done.stderr[-2000:]
         self.resumes = True
+        self.printed += done.stdout + done.stderr
         return done.stdout
 
 
