@@ -7,7 +7,7 @@ import pytest
 if sys.platform != "linux":
     pytest.skip("the benchmark reads /proc", allow_module_level=True)
 
-from benchmarks.overhead import report
+from benchmarks.overhead import recall_tool, report
 from benchmarks.overhead.__main__ import compare
 from benchmarks.overhead.workloads import FRESH, Schedule, Workload
 
@@ -27,3 +27,12 @@ def test_the_floor_and_the_proxy_get_the_same_requests_and_only_the_proxy_compre
     assert proxy["compressions"] >= 1
     assert proxy["summariser_calls"] >= 1
     assert "| 600 | 40 | 40 | 40 |" in report.render(results, schedule)
+
+
+def test_the_recall_tool_is_measured_on_compressed_streams_in_every_protocol() -> None:
+    """The benchmark raises if a prompt is whole, a reply is lost, or the tool is offered under the wrong setting."""
+    cases = [recall_tool.Case(name, reply, 5, 0) for name in recall_tool.PATHS for reply in ("text", "tool call")]
+
+    results = dict(recall_tool.compare(cases, turns=1))
+
+    assert {case: tuple(costs) for case, costs in results.items()} == dict.fromkeys(cases, ("never", "auto"))
