@@ -15,7 +15,9 @@ from contextlib import asynccontextmanager
 
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.threads import run_heavy
+from context_proxy.engine.foresight import Foresight
 from context_proxy.engine.intake import Intake
+from context_proxy.engine.layout import Fitter
 from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.preparing import Preparer
 from context_proxy.engine.replaying import Replayer
@@ -74,7 +76,8 @@ class EngineCore:
         scheduler = SummaryScheduler(summary_client, leases, background, observer)
         semantic_search = SemanticSearch(Embedder(providers, observer), store, background, observer)
         retriever = Retriever(LexicalSearch(), semantic_search, providers)
-        self._preparer = Preparer(scheduler, retriever, Replayer(store, observer), background, observer)
+        self._preparer = Preparer(Fitter(scheduler, retriever, observer), scheduler, Replayer(store, observer))
+        self._foresight = Foresight(scheduler, retriever, background)
         self._answerer = Answerer(retriever, store)
         self._intake = Intake(store, self.cache, leases, observer, bundled.count)
 
@@ -98,6 +101,7 @@ class EngineCore:
             yield OpenTurn(
                 admitted,
                 preparer=self._preparer,
+                foresight=self._foresight,
                 answerer=self._answerer,
                 learned_limits=self.learned_limits,
                 background=self._background,

@@ -1,12 +1,16 @@
 """What the planner and the summariser are given, for one turn on one model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
+from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine import sizing
 from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.history.messages import Path
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.planning.compression import BULKY_TOKENS
 from context_proxy.planning.focus import Focus
 from context_proxy.planning.planner import Planner
 from context_proxy.planning.sizes import Measure
@@ -16,6 +20,7 @@ from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.job import SummaryJob
 from context_proxy.summaries.rendering import MARKER_TOKENS
 
+T = TypeVar("T")
 _SMALLEST_JOB_LIMIT = 64  # tokens; summaries are stored, so they are worth writing even where there is no room for them
 
 
@@ -62,3 +67,15 @@ class Fitting:
             profile=self.profile,
             caller=self.turn.asked.caller,
         )
+
+
+def to_read(path: Path, previous: Checkpoint) -> Path:
+    """The messages that a compression looks at."""
+    first = previous.cut if previous.knows_standing else previous.start
+    return [*(path[index] for index in {*previous.standing, *previous.pins}), *path[first:]]
+
+
+async def run_planner(plan: Callable[[], T], messages: Path) -> T:
+    """The planner reads these messages, and may shorten and count the bulky ones."""
+    bulky_bytes = sum(len(message.payload) for message in messages if message.tokens > BULKY_TOKENS)
+    return await run_sized(plan, messages_read=len(messages) // 4, text_bytes=bulky_bytes)  # it hashes none of them

@@ -8,6 +8,7 @@ from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine import ledger
 from context_proxy.engine.committing import Addition, reply_anchors, response_refs
+from context_proxy.engine.foresight import Foresight
 from context_proxy.engine.intake import Admitted
 from context_proxy.engine.lookups import Lookups
 from context_proxy.engine.preparing import Preparer
@@ -47,6 +48,7 @@ class OpenTurn:
         admitted: Admitted,
         *,
         preparer: Preparer,
+        foresight: Foresight,
         answerer: Answerer,
         learned_limits: LearnedLimits,
         background: Background,
@@ -60,6 +62,7 @@ class OpenTurn:
         self._lookups = Lookups(admitted.turn, admitted.conversation, answerer)
         self._lease = admitted.lease
         self._preparer = preparer
+        self._foresight = foresight
         self._learned_limits = learned_limits
         self._background = background
         self._observer = observer
@@ -161,7 +164,7 @@ class OpenTurn:
         written = await self._conversation.commit(addition.update_for)
         if written and self._lease:
             self._lease.let_go()
-        self._preparer.work_ahead(turn, self._conversation, plan, path)
+        self._foresight.work_ahead(turn, self._conversation, plan, path)
 
     async def _reply_anchors(self, reply: Path, reply_bytes: int) -> list[bytes]:
         turn = self.resolved

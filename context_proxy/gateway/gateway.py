@@ -1,4 +1,4 @@
-"""One exchange, from a client's request to the last byte of its reply.
+"""One request, from the client's body to the last byte of its reply.
 
 The turn is committed before that last byte is sent, so a client that has a whole reply can count on its being stored.
 """

@@ -1,0 +1,144 @@
+"""One request's checkpoint, from the one before.
+
+The planner says what to fold, the scheduler supplies the summaries, and the retriever fills the room that is left with
+recalled passages.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from context_proxy.engine import sizing
+from context_proxy.engine.fitting import Fitting, run_planner, to_read
+from context_proxy.planning.checkpoint import Checkpoint, Reason
+from context_proxy.planning.focus import for_compaction
+from context_proxy.planning.planner import measured_again, stale_measurements
+from context_proxy.providers.upstream import Target
+from context_proxy.recall.query import RecallQuery
+from context_proxy.recall.retriever import Retriever
+from context_proxy.summaries.scheduler import SummaryScheduler
+from context_proxy.telemetry.observer import DegradedMode, Observer
+
+_SMALLEST_RECALL = 48
+
+
+class Layout(NamedTuple):
+    fitting: Fitting
+    checkpoint: Checkpoint
+    waited_seconds: float = 0.0
+
+
+class Fitter:
+    def __init__(self, scheduler: SummaryScheduler, retriever: Retriever, observer: Observer) -> None:
+        self._scheduler = scheduler
+        self._retriever = retriever
+        self._observer = observer
+
+    async def fit(self, fitting: Fitting, start: Checkpoint, wait_seconds: float) -> Layout:
+        """Raises CannotFitError, before any summariser call."""
+        start = await _as_offered(fitting, start)
+        started = time.monotonic()
+        checkpoint = await self._lay_out(fitting, start, wait_seconds)
+        waited_seconds = time.monotonic() - started
+        checkpoint = await self._with_recall(fitting, start, _as_requested(checkpoint, fitting))
+        return Layout(fitting, checkpoint, waited_seconds)
+
+    async def _lay_out(self, fitting: Fitting, previous: Checkpoint, wait_seconds: float) -> Checkpoint:
+        """The checkpoint for this request, with its summaries but not yet its recalled passages."""
+        held = fitting.planner().hold(previous)
+        if held and not held.is_compressed:
+            return held
+        limits = for_compaction(fitting.limits, fitting.path, fitting.focus, fitting.turn.reader)
+        if limits and len(fitting.path) > previous.length:
+            fresh = Checkpoint(start=previous.start, cut=previous.start, scale=previous.scale)
+            return await self._compress(replace(fitting, limits=limits), fresh, wait_seconds)
+        if held is None:
+            return await self._compress(fitting, previous, wait_seconds)
+        return await self._scheduler.heal(fitting.summary_job(held), may_start=not fitting.turn.asked.dry_run)
+
+    async def _compress(self, fitting: Fitting, previous: Checkpoint, wait_seconds: float) -> Checkpoint:
+        is_real = not fitting.turn.asked.dry_run
+        async with self._scheduler.choosing_cut(fitting.conversation):
+            path = fitting.unpruned_path()
+            await self._scheduler.read_ahead(fitting.conversation, path)
+            prepared_cuts: set[int] = set()
+            if fitting.limits.stubs_results:  # otherwise the most text matters more than a ready summary
+                prepared_cuts = self._scheduler.prepared_cuts(fitting.conversation, path, previous.cut)
+            plan = partial(fitting.planner().compress, previous, prepared_cuts)
+            checkpoint, unpinned = await run_planner(plan, to_read(fitting.path, previous))
+            job = fitting.summary_job(checkpoint)
+            task = self._scheduler.start(job) if is_real else None
+        if unpinned and is_real:
+            self._report_unpinned(fitting.target, unpinned)
+        return await self._scheduler.wait(job, task, wait_seconds)
+
+    def _report_unpinned(self, target: Target, unpinned: Mapping[int, Reason]) -> None:
+        counts = ", ".join(f"{reason.name.lower()}: {count}" for reason, count in Counter(unpinned.values()).items())
+        problem = f"there is no room to keep some messages word for word ({counts})."
+        advice = "Raise pin.max_tokens or the route's limits."
+        self._observer.degraded(DegradedMode.PIN, target.route.name, f"{problem} {advice}")
+
+    async def _with_recall(self, fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
+        turn, limits, question = fitting.turn, fitting.limits, fitting.focus.question
+        if question is None or not checkpoint.can_recall or question in checkpoint.recalled:
+            return checkpoint
+        if question < checkpoint.cut and question not in checkpoint.pins:
+            return checkpoint
+        # The model has seen an old question already. Adding passages to it would change the cached prefix for nothing.
+        is_old_question = question < previous.length and previous.version == checkpoint.version
+        if is_old_question and checkpoint.folds_as(previous):
+            return checkpoint
+        tokens = min(limits.recall_tokens, limits.tokens - checkpoint.occupied_tokens(turn.path))
+        if tokens <= _SMALLEST_RECALL:
+            return checkpoint
+
+        query = RecallQuery(
+            conversation=fitting.conversation,
+            path=fitting.unpruned_path(),
+            reader=turn.reader,
+            checkpoint=checkpoint,
+            question_index=question,
+            task_index=fitting.focus.task,
+        )
+        recalled = await self._retriever.recall(
+            query, fitting.target.route.recall, turn.asked.caller, tokens=tokens, may_call_models=not turn.asked.dry_run
+        )
+        if recalled is None:
+            return checkpoint
+        return replace(checkpoint, recalled={**checkpoint.recalled, question: recalled})
+
+
+def _as_requested(checkpoint: Checkpoint, fitting: Fitting) -> Checkpoint:
+    """The checkpoint with what this request has said of itself."""
+    turn, offers_tool = fitting.turn, fitting.offers_tool
+    pruned = frozenset(index for index in turn.history.pruned if index >= checkpoint.cut or index in checkpoint.pins)
+    # The word may have stood only in a message that is now folded or shortened.
+    asks_for_json = turn.request.json_mode and checkpoint.is_compressed
+    if (pruned, asks_for_json, offers_tool) == (checkpoint.pruned, checkpoint.asks_for_json, checkpoint.offers_tool):
+        return checkpoint
+    return replace(checkpoint, pruned=pruned, asks_for_json=asks_for_json, offers_tool=offers_tool)
+
+
+async def _as_offered(fitting: Fitting, start: Checkpoint) -> Checkpoint:
+    """Stubs name the tool only while it is offered, so their sizes change with it. Without it, nothing is replayed."""
+    if start.replays and not fitting.offers_tool:
+        start = start.keeping_replays(())
+    if start.offers_tool == fitting.offers_tool:
+        return start
+    start = replace(start, offers_tool=fitting.offers_tool)
+    return await _measured_again(fitting, start, [*start.shortened, *start.pins])
+
+
+async def measured_as_sent(fitting: Fitting, previous: Checkpoint) -> Checkpoint:
+    return await _measured_again(fitting, previous, stale_measurements(fitting.path, previous))
+
+
+async def _measured_again(fitting: Fitting, checkpoint: Checkpoint, indexes: list[int]) -> Checkpoint:
+    if not indexes:
+        return checkpoint
+    measure = sizing.measure_for(fitting.turn, fitting.path, offers_tool=checkpoint.offers_tool)
+    messages = [fitting.path[index] for index in indexes]
+    return await run_planner(partial(measured_again, checkpoint, indexes, measure), messages)
