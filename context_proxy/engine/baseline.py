@@ -18,14 +18,16 @@ class Baseline(NamedTuple):
 def find_baseline(turn: ResolvedTurn, route: str, focus: Focus) -> Baseline:
     start = turn.history.superseded
     ancestor = turn.snapshot.previous_request(turn.path, route)
+    checkpoint = decode_checkpoint(ancestor.checkpoint) if ancestor else Checkpoint()
+    wants_tool = checkpoint.offers_tool and bool(turn.request.tools)
     for request, shared in turn.snapshot.diverging_requests(
         turn.path, route, beyond=ancestor.length if ancestor else 0
     ):
         rewound = rewind(turn.path, decode_checkpoint(request.checkpoint), shared, focus)
-        if rewound and rewound.start == start:
+        # A side request without tools has ended the replays, which this request's own line still has.
+        if rewound and rewound.start == start and (rewound.offers_tool or not wants_tool):
             return Baseline(request, rewound)
 
-    checkpoint = decode_checkpoint(ancestor.checkpoint) if ancestor else Checkpoint()
     if checkpoint.start != start:
         # The client has compacted its history, so nothing of the last prompt is sent again. Only its scale holds.
         return Baseline(None, Checkpoint(length=start, start=start, cut=start, scale=checkpoint.scale))

@@ -53,7 +53,8 @@ class Fitter:
             return held
         limits = for_compaction(fitting.limits, fitting.path, fitting.focus, fitting.turn.reader)
         if limits and len(fitting.path) > previous.length:
-            fresh = Checkpoint(start=previous.start, cut=previous.start, scale=previous.scale)
+            orphans = previous.keeping_replays(()).orphans
+            fresh = Checkpoint(start=previous.start, cut=previous.start, orphans=orphans, scale=previous.scale)
             return await self._compress(replace(fitting, limits=limits), fresh, wait_seconds)
         if held is None:
             return await self._compress(fitting, previous, wait_seconds)

@@ -10,6 +10,7 @@ from context_proxy.engine.turn import Answered, Pending, Plan, ResolvedTurn
 from context_proxy.history.content import Kind, Part
 from context_proxy.history.exchange import Exchange, Lookup, Round, reply_key
 from context_proxy.planning.budget import SMALLEST_TOOL_RESULT, tool_result_share
+from context_proxy.planning.rounds import messages_for_rounds, tokens_for_rounds
 from context_proxy.protocols.adapter import Reply
 from context_proxy.recall.answers import Answer, Answerer, Outcome, Scope
 from context_proxy.recall.tool import NAME
@@ -46,18 +47,26 @@ class Lookups:
 
     async def add_round(self, plan: Plan, reply: Reply) -> None:
         own, _ = await self._calls_in(reply)
-        rounds = self._rounds()
-        rounds_left = plan.target.route.recall.tool_rounds - len(rounds)
+        rounds_left = plan.target.route.recall.tool_rounds - len(self.answered)
         tokens = self._room(plan) - await self._tokens_of(reply.items)
+        refused = [Lookup(call.id, call.text, NONE_LEFT, Outcome.ERROR.value) for call in own]
+        least = await self._round(plan, reply, refused)
+        if not self._has_room_for(least, plan):
+            # The prompt is sent again as it was, so that this round does not push out what the earlier ones fetched.
+            self._keep(plan, reply, least._replace(items=[], lookups=(), tokens=0), must_answer=True)
+            return
         if rounds_left <= 0 or tokens < SMALLEST_TOOL_RESULT + _RESULT_OVERHEAD:
-            lookups = [Lookup(call.id, call.text, NONE_LEFT, Outcome.ERROR.value) for call in own]
+            lookups = refused
             must_answer = True
         else:
             lookups = await self._look_up(own, plan, tokens)
             if rounds_left == 1:
                 lookups[-1] = lookups[-1]._replace(result=f"{lookups[-1].result.rstrip()}\n\n{NONE_LEFT}")
             must_answer = False
-        rounds.append(await self._round(plan, reply, lookups))
+        self._keep(plan, reply, await self._round(plan, reply, lookups), must_answer=must_answer)
+
+    def _keep(self, plan: Plan, reply: Reply, latest: Round, *, must_answer: bool) -> None:
+        rounds = [*self._rounds(), latest]
         items = [[*one.items, *result_items(one, self._tool)] for one in rounds]
         self.answered.append(Answered(plan, reply))
         self.pending = Pending(after=plan, rounds=tuple(rounds), items=items, must_answer=must_answer)
@@ -94,13 +103,14 @@ class Lookups:
         return [call for call in calls if call.name == NAME], [call for call in calls if call.name != NAME]
 
     def _room(self, plan: Plan) -> int:
-        """The tokens that further rounds may take: what the prompt leaves, or what a compression could free."""
-        checkpoint, path, room = plan.checkpoint, self._turn.path, plan.limits.tokens
-        needed = {*checkpoint.pins, *(index for index in plan.focus.essentials() if index >= checkpoint.cut)}
-        fixed = plan.limits.summary_tokens + sum(checkpoint.tokens_of(path[index]) for index in needed)
-        could_be_freed = min(room * 2 // 3, room * 7 // 8 - fixed)  # an eighth stays for the last step
+        """The tokens that further rounds may take."""
         taken = self.pending.tokens if self.pending else 0
-        return max(room - checkpoint.occupied_tokens(path), could_be_freed) - taken
+        return tokens_for_rounds(self._turn.path, plan.checkpoint, plan.limits, plan.focus) - taken
+
+    def _has_room_for(self, one: Round, plan: Plan) -> bool:
+        added = len(one.items) + len(result_items(one, self._tool)) + (self.pending.messages if self.pending else 0)
+        spare = messages_for_rounds(self._turn.path, plan.checkpoint, plan.limits, plan.focus)
+        return one.tokens <= self._room(plan) and added <= spare
 
     async def _look_up(self, calls: Sequence[Part], plan: Plan, tokens: int) -> list[Lookup]:
         """The calls share so many tokens, and what one leaves goes to the later ones."""

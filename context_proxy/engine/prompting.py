@@ -33,7 +33,7 @@ def build_body(
     """`max_tokens` replaces the request's own, if it is given. `ending` is this turn's rounds with the recall tool."""
     items = turn.incoming.items
     indexes: list[int] = []
-    if checkpoint.changes_prompt or checkpoint.offers_tool or turn.history.restored:
+    if checkpoint.changes_prompt or checkpoint.offers_tool or checkpoint.orphans or turn.history.restored:
         placed = [(index, _forwarded_item(turn, checkpoint, index)) for index in checkpoint.kept(len(turn.path))]
         placed = _with_joins(placed, checkpoint.joins(turn.path), turn)
         placed = _with_replays(placed, checkpoint, exchanges, turn)

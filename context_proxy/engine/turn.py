@@ -106,7 +106,11 @@ class Plan:
     @property
     def is_compression(self) -> bool:
         """Whether the prompt's start differs from the previous request's."""
-        return self.checkpoint.is_compressed and not self.checkpoint.folds_as(self.previous)
+        before, replayed = self.previous_request, set(self.previous.replays)
+        if before and before.exchange and before.length < self.checkpoint.length:
+            replayed.add(before.length)
+        ends_replays = not replayed <= self.checkpoint.replays.keys()
+        return self.checkpoint.is_compressed and (ends_replays or not self.checkpoint.folds_as(self.previous))
 
 
 class Answered(NamedTuple):

@@ -177,7 +177,7 @@ class Checkpoint:
         return replace(
             self,
             replays={index: replay for index, replay in self.replays.items() if index in kept},
-            orphans=frozenset(index for index in orphans if index >= self.cut),
+            orphans=orphans,  # folded ones too: they may be pinned, or be unfolded again
         )
 
     def joins(self, history: Path) -> dict[int, Join]:

@@ -42,7 +42,7 @@ def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
             [index, replay.request, replay.length, replay.tokens, replay.messages, replay.is_rebound, *replay.orphans]
             for index, replay in checkpoint.replays.items()
         ],
-        "orphans": sorted(checkpoint.orphans),
+        "orphans": _steps(sorted(checkpoint.orphans)),
         "scale": checkpoint.scale,
     }
     present = {name: value for name, value in fields.items() if value not in (None, [])}
@@ -84,7 +84,7 @@ def decode_checkpoint(data: bytes) -> Checkpoint:
             index: Replay(request, length, tokens, messages, is_rebound, tuple(orphans))
             for index, request, length, tokens, messages, is_rebound, *orphans in fields.get("replays", ())
         },
-        orphans=frozenset(fields.get("orphans", ())),
+        orphans=frozenset(accumulate(fields.get("orphans", ()))),
         scale=fields.get("scale"),
     )
 

@@ -46,6 +46,7 @@ class Planner:
                 original_tokens=current.original_tokens,
                 start=current.start,
                 cut=current.start,
+                orphans=current.keeping_replays(()).orphans,
                 scale=current.scale,
             )
             left = self._headroom(whole)

@@ -2,15 +2,16 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
 from context_proxy import Engine, UsageError
 from testbed import replies
 from testbed.replies import Say
-from tests.support.clients import PATHS, assistant, body_for, events, turns, user
+from tests.support.clients import PATHS, assistant, body_for, call, events, prose, result, turns, user
 from tests.support.rig import settings_for
-from tests.support.sdks import TOOLS
+from tests.support.sdks import TOOLS, SdkAgent
 
 NAME = "context_recall"
 LONG = [user("The locker code is 90417."), assistant("Noted."), *turns(30), user("Open it.")]
@@ -72,3 +73,20 @@ def test_a_joined_response_is_stored_and_followed_under_the_id_that_the_client_s
 def test_it_is_not_offered_where_several_replies_are_asked_for(start, provider):
     start().client().send(LONG, tools=TOOLS["chat"], n=2)
     assert provider.last.body["tools"] == TOOLS["chat"]
+
+
+@pytest.mark.parametrize("event", ["pinned", "pruned", "compacted"])
+def test_reasoning_that_led_to_a_look_up_is_never_sent_without_its_call(start, provider, event):
+    client = SdkAgent(start(recall={"max_tokens": 0}), "responses", stream=False)
+    script = [Say("", LOOK_UP.calls, thinking="one"), Say("Shall I?", thinking="two")]
+    provider.answer = lambda _: script.pop(0) if script else Say("Done.")
+    steps = [message for n in range(24) for message in (call(f"c{n}"), result(f"c{n}", prose(n, 150)))]
+    client.send(user("Audit the parts."), *steps[:24])
+    if event == "pinned":
+        client.send(user("Yes."), *steps[24:])
+    elif event == "pruned":
+        client.history = [item | {"output": "[cleared]"} if "output" in item else item for item in client.history]
+        client.send(user("Go on."))
+    else:
+        client.send(user("Write a summary of this conversation."))
+    assert re.findall(r"signed:\w+|own1", json.dumps(provider.last.body)) == ["signed:two"]

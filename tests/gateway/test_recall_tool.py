@@ -418,3 +418,47 @@ def test_look_ups_count_toward_max_messages(agent, provider):
     client.send(user("Thanks."))
     assert MARKER in provider.last.text
     assert max(len(items(seen)) for seen in provider.chats) <= 12
+
+
+@pytest.mark.parametrize("limit", ["tokens", "messages"])
+def test_a_round_with_no_room_does_not_push_out_what_was_fetched(agent, provider, limit):
+    def insatiable(seen):
+        if "none" in str(seen.body.get("tool_choice")):
+            return Say("Done.")
+        query = prose(9, 7500) if limit == "tokens" and results(seen) else "vault code"
+        return Say("", [lookup(f"own{len(provider.seen)}", query=query)])
+
+    provider.answer = insatiable
+    client = agent(recall={"tool_tokens": 300}, compression={"max_messages": 10 if limit == "messages" else None})
+    assert client.send(*RUN).text == "Done."
+    assert SECRET in results(provider.last)
+
+
+def test_look_ups_do_not_clip_the_result_that_has_just_come(agent, provider):
+    client, fresh = agent(), prose(5, 4000)
+    client.send(*RUN)
+    script(provider, Say("", [lookup(ref="m3")]), Say("", [lookup("own2", ref="m3", offset=5000)]), Say("Done."))
+    client.send(user("Go on."), call("big"), result("big", fresh))
+    assert (fresh in provider.last.text, bool(results(provider.last))) == (True, True)
+
+
+def test_a_side_request_without_tools_does_not_end_a_replay(agent, provider):
+    client = agent()
+    script(provider, Say("", [lookup()]), Say("Ok."))
+    client.send(*RUN)
+    before, history = provider.last, client.history
+    client.send(user("Give this talk a title."), tools=[])
+    assert not results(provider.last)
+    client.history = history
+    client.send(user("Next."))
+    assert items(provider.last)[: len(items(before))] == items(before)
+
+
+def test_ending_the_replays_alone_counts_as_a_compression(agent, provider):
+    client = agent()
+    client.send(user(prose(1, 4000)), assistant("Kept."), user(prose(2, 4000)), assistant("Kept."), user("Hi."))
+    script(provider, *(Say("", [lookup(f"own{n}", ref="m1", offset=n * 5000)]) for n in range(4)), Say("Ok."))
+    client.send(user("Quote it."))
+    while results(provider.last):
+        client.send(user(prose(len(provider.seen), 100)))
+    assert client.rig.ledger()[-1]["compression"]
