@@ -7,7 +7,6 @@ from context_proxy.concurrency.background import Background
 from context_proxy.engine.fitting import Fitting, run_planner, to_read
 from context_proxy.engine.turn import Plan, ResolvedTurn
 from context_proxy.history.messages import Path, total_tokens
-from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import find_focus
 from context_proxy.recall.retriever import Retriever
 from context_proxy.store.cache import CachedConversation
@@ -32,23 +31,30 @@ class Foresight:
 
         can_fold = turn.history.becomes_head and len(path) - plan.checkpoint.start > 2
         if is_near and can_fold and not self._scheduler.is_busy(conversation):
-            self._background.start(self._summarise_ahead(fitting, plan.checkpoint, last_turn_tokens))
+            self._background.start(self._summarise_ahead(fitting, plan, last_turn_tokens))
         if plan.limits.recall_tokens and (is_near or plan.checkpoint.can_recall):
             settings, caller = plan.target.route.recall, turn.asked.caller
             self._retriever.index_ahead(conversation, fitting.unpruned_path(), turn.reader, settings, caller)
 
-    async def _summarise_ahead(self, fitting: Fitting, current: Checkpoint, last_turn_tokens: int) -> None:
+    async def _summarise_ahead(self, fitting: Fitting, plan: Plan, last_turn_tokens: int) -> None:
+        current = plan.checkpoint
         fitting = replace(fitting, focus=find_focus(fitting.path, fitting.turn.reader, current.start))
         async with self._scheduler.choosing_cut(fitting.conversation):
             prepared_cuts = self._scheduler.prepared_cuts(fitting.conversation, fitting.unpruned_path(), current.cut)
-            plan = partial(fitting.planner().foresee, current, prepared_cuts, last_turn_tokens)
-            foreseen = await run_planner(plan, to_read(fitting.path, current))
-            if foreseen.cut > current.cut and not _adds_little(fitting, prepared_cuts, foreseen.cut):
+            foresee = partial(fitting.planner().foresee, current, prepared_cuts, last_turn_tokens)
+            foreseen = await run_planner(foresee, to_read(fitting.path, current))
+            # Such a client stays near the limit for many turns. A summary of each would cost more than it condenses.
+            can_wait = _drops_its_ending(plan) and _adds_little(fitting, prepared_cuts, foreseen.cut)
+            if foreseen.cut > current.cut and not can_wait:
                 self._scheduler.start(fitting.summary_job(foreseen))
 
 
+def _drops_its_ending(plan: Plan) -> bool:
+    """Whether the client did not resend the end of its last request, such as retrieved documents."""
+    return plan.previous_request is not None and plan.previous_request.length > plan.previous.length
+
+
 def _adds_little(fitting: Fitting, prepared_cuts: set[int], cut: int) -> bool:
-    """A compression may be near for many turns. A summary of each by itself would cost more than it condenses."""
     prepared = max((other for other in prepared_cuts if other < cut), default=None)
     if prepared is None or cut in prepared_cuts or fitting.limits.compress_to >= 1:
         return False
@@ -59,7 +65,6 @@ def _growth_of_last_turn(plan: Plan, path: Path) -> int:
     before = plan.previous_request
     turn_start = plan.previous.length if before else len(path) - 2
     tokens = total_tokens(path[max(turn_start, len(path) - _LONGEST_TURN, 0) :])
-    if before and before.length > plan.previous.length:
-        # The client did not resend the end of that request, such as retrieved documents. It will drop this one's too.
+    if before and _drops_its_ending(plan):
         return max(0, min(tokens, plan.original_tokens - before.original_tokens))
     return tokens
