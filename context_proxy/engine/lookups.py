@@ -48,22 +48,21 @@ class Lookups:
     async def add_round(self, plan: Plan, reply: Reply) -> None:
         own, _ = await self._calls_in(reply)
         rounds_left = plan.target.route.recall.tool_rounds - len(self.answered)
-        tokens = self._room(plan) - await self._tokens_of(reply.items)
-        refused = [Lookup(call.id, call.text, NONE_LEFT, Outcome.ERROR.value) for call in own]
-        least = await self._round(plan, reply, refused)
-        if not self._has_room_for(least, plan):
+        room = self._room(plan)
+        unanswered = await self._round(plan, reply)
+        refusals = [Lookup(call.id, call.text, NONE_LEFT, Outcome.ERROR.value) for call in own]
+        refused = await self._with_results(unanswered, refusals)
+        tokens = room - unanswered.tokens
+        if refused.tokens > room or not self._has_messages_for(refused, plan):
             # The prompt is sent again as it was, so that this round does not push out what the earlier ones fetched.
-            self._keep(plan, reply, least._replace(items=[], lookups=(), tokens=0), must_answer=True)
-            return
-        if rounds_left <= 0 or tokens < SMALLEST_TOOL_RESULT + _RESULT_OVERHEAD:
-            lookups = refused
-            must_answer = True
+            self._keep(plan, reply, unanswered._replace(items=[], tokens=0), must_answer=True)
+        elif rounds_left <= 0 or tokens < SMALLEST_TOOL_RESULT + _RESULT_OVERHEAD:
+            self._keep(plan, reply, refused, must_answer=True)
         else:
             lookups = await self._look_up(own, plan, tokens)
             if rounds_left == 1:
                 lookups[-1] = lookups[-1]._replace(result=f"{lookups[-1].result.rstrip()}\n\n{NONE_LEFT}")
-            must_answer = False
-        self._keep(plan, reply, await self._round(plan, reply, lookups), must_answer=must_answer)
+            self._keep(plan, reply, await self._with_results(unanswered, lookups), must_answer=False)
 
     def _keep(self, plan: Plan, reply: Reply, latest: Round, *, must_answer: bool) -> None:
         rounds = [*self._rounds(), latest]
@@ -86,7 +85,7 @@ class Lookups:
             lookups = await self._look_up(own, plan, self._room(plan) // 2)
         elif own:
             reply = reply._replace(items=self._tool.joined_reply([reply]).items)  # a call with no result is refused
-        rounds = (*self._rounds(), await self._round(plan, reply, lookups))
+        rounds = (*self._rounds(), await self._with_results(await self._round(plan, reply), lookups))
         key = reply_key(map(self._turn.adapter.read, joined.items))
         return joined, Exchange(rounds, key, is_rebound=plan.bare_rounds > 0)
 
@@ -107,10 +106,9 @@ class Lookups:
         taken = self.pending.tokens if self.pending else 0
         return tokens_for_rounds(self._turn.path, plan.checkpoint, plan.limits, plan.focus) - taken
 
-    def _has_room_for(self, one: Round, plan: Plan) -> bool:
+    def _has_messages_for(self, one: Round, plan: Plan) -> bool:
         added = len(one.items) + len(result_items(one, self._tool)) + (self.pending.messages if self.pending else 0)
-        spare = messages_for_rounds(self._turn.path, plan.checkpoint, plan.limits, plan.focus)
-        return one.tokens <= self._room(plan) and added <= spare
+        return added <= messages_for_rounds(self._turn.path, plan.checkpoint, plan.limits, plan.focus)
 
     async def _look_up(self, calls: Sequence[Part], plan: Plan, tokens: int) -> list[Lookup]:
         """The calls share so many tokens, and what one leaves goes to the later ones."""
@@ -135,18 +133,22 @@ class Lookups:
             lookups.append(Lookup(call.id, call.text, answer.text, answer.outcome.value, answer.messages))
         return lookups
 
-    async def _round(self, plan: Plan, reply: Reply, lookups: list[Lookup]) -> Round:
+    async def _round(self, plan: Plan, reply: Reply) -> Round:
+        """With no results yet."""
         reply_tokens = await self._tokens_of(reply.items)
         plan_before = self.pending.after if self.pending else None
-        one = Round(
+        return Round(
             items=reply.items,
-            lookups=tuple(lookups),
+            lookups=(),
             tokens=reply_tokens,
             input_tokens=plan.forwarded_tokens,
             cached_tokens=ledger.cached_in_round(self._turn, plan, reply.usage, plan_before),
             output_tokens=reply.usage.completion or reply_tokens,
         )
-        return one._replace(tokens=reply_tokens + await self._tokens_of(result_items(one, self._tool)))
+
+    async def _with_results(self, unanswered: Round, lookups: list[Lookup]) -> Round:
+        one = unanswered._replace(lookups=tuple(lookups))
+        return one._replace(tokens=one.tokens + await self._tokens_of(result_items(one, self._tool)))
 
     async def _tokens_of(self, items: list[Object]) -> int:
         turn = self._turn
