@@ -11,7 +11,7 @@ from itertools import islice
 from operator import attrgetter
 
 from context_proxy.history.anchors import brought_anchor, is_distinctive, outline_anchor, relayed_anchor
-from context_proxy.history.content import RESULT_ROLES, Kind, Role
+from context_proxy.history.content import RESULT_ROLES, Role
 from context_proxy.history.conversation import ClientStyle, Conversation, SystemPrompt, anchor_id
 from context_proxy.history.messages import Message, MessageReader, Path, contains, message_id, starts_with, unknown_tail
 from context_proxy.history.records import RequestRecord
@@ -119,7 +119,7 @@ class Addition:
             return [path[-1].id]
         bare_end = reply[0].parent
         for content in map(self.reader.content, reply):
-            if any(part.kind is not Kind.THINKING for part in content.parts):
+            if not content.is_reasoning:
                 bare_end = message_id(bare_end, content)
         return [path[-1].id, bare_end]
 

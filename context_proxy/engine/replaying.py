@@ -15,7 +15,7 @@ from context_proxy.engine.offering import recall_tool
 from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.errors import StoreError
 from context_proxy.history.content import RESULT_ROLES, Role
-from context_proxy.history.exchange import Exchange, Round, decode_exchange, is_reasoning, reply_key
+from context_proxy.history.exchange import Exchange, Round, decode_exchange, reply_key
 from context_proxy.history.messages import Path, starts_with
 from context_proxy.history.records import RequestRecord
 from context_proxy.planning.checkpoint import Checkpoint, Replay
@@ -135,7 +135,7 @@ def _replay_of(request: RequestRecord, exchange: Exchange, turn: ResolvedTurn) -
     contents = [turn.reader.content(message) for message in reply]
     if not reply or reply_key(contents) != exchange.reply or not exchange.rounds[-1].items:
         return None
-    reasons = [*map(is_reasoning, contents), True]
+    reasons = [*(content.is_reasoning for content in contents), True]
     orphans = tuple(message.index for place, message in enumerate(reply) if reasons[place] and reasons[place + 1])
     items, results = replayed_items(exchange, recall_tool(turn.adapter.name))
     return Replay(request.id, len(reply), exchange.tokens, len(items) + len(results), exchange.is_rebound, orphans)

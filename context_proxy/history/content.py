@@ -86,6 +86,11 @@ class Content(NamedTuple):
     name: str = ""
     continues: bool = False  # one of several items that make up a single reply
 
+    @property
+    def is_reasoning(self) -> bool:
+        """Whether it holds nothing but thinking. A client may leave such an item out when it resends a reply."""
+        return all(part.kind is Kind.THINKING for part in self.parts)
+
     def significant_parts(self) -> list[Part]:
         return [part for part in self.parts if part.is_significant]
 

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from context_proxy.history.content import Content, Kind
+from context_proxy.history.content import Content
 from context_proxy.history.messages import digest
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -54,11 +54,7 @@ class Exchange(NamedTuple):
 
 def reply_key(contents: Iterable[Content]) -> str:
     """Equal for a reply and for a client's resending of it, with or without its reasoning items."""
-    return digest(b"".join(content.normal_form() for content in contents if not is_reasoning(content))).hex()
-
-
-def is_reasoning(content: Content) -> bool:
-    return all(part.kind is Kind.THINKING for part in content.parts)
+    return digest(b"".join(content.normal_form() for content in contents if not content.is_reasoning)).hex()
 
 
 def encode_exchange(exchange: Exchange) -> bytes:

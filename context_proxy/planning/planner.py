@@ -83,9 +83,7 @@ class Planner:
 
     def fits(self, checkpoint: Checkpoint) -> bool:
         """Whether it is inside the limits as it stands, with no room set aside for later."""
-        limits = self.limits
-        messages = limits.message_count(checkpoint.message_count(self.history), folds=checkpoint.has_folded)
-        return checkpoint.occupied_tokens(self.history) <= limits.tokens and messages <= limits.messages
+        return min(self._unused(checkpoint)) >= 0
 
     def is_near(self, current: Checkpoint, last_turn_tokens: int) -> bool:
         """Whether the next compression is close enough to prepare."""
@@ -133,16 +131,20 @@ class Planner:
             version=LAYOUT_VERSION,
         )
 
+    def _unused(self, checkpoint: Checkpoint) -> Growth:
+        limits = self.limits
+        messages = limits.message_count(checkpoint.message_count(self.history), folds=checkpoint.has_folded)
+        return Growth(limits.tokens - checkpoint.occupied_tokens(self.history), limits.messages - messages)
+
     def _headroom(self, checkpoint: Checkpoint) -> Growth:
         """How much the history can grow before the next compression. Recall's reserve counts as taken."""
         limits, question = self.limits, self.focus.question
-        tokens = limits.tokens - checkpoint.occupied_tokens(self.history)
+        tokens, messages = self._unused(checkpoint)
         if checkpoint.is_compressed and question is not None:
             recalled = checkpoint.recalled[question].tokens if question in checkpoint.recalled else 0
             question_tokens = checkpoint.tokens_of(self.history[question]) - recalled
             tokens -= max(0, limits.recall_reserve(question_tokens) - recalled)
-        messages = limits.message_count(checkpoint.message_count(self.history), folds=checkpoint.has_folded)
-        return Growth(tokens, limits.messages - messages)
+        return Growth(tokens, messages)
 
     def _expected_growth(self, current: Checkpoint, last_turn_tokens: int) -> Growth:
         """What the history will have gained when it passes a limit; zero for a limit that is still far off."""
