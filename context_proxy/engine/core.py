@@ -74,8 +74,8 @@ class EngineCore:
             concurrency=settings.server.summary_concurrency,
         )
         scheduler = SummaryScheduler(summary_client, leases, background, observer)
-        semantic_search = SemanticSearch(Embedder(providers, observer), store, background, observer)
-        retriever = Retriever(LexicalSearch(), semantic_search, providers)
+        semantic_search = SemanticSearch(Embedder(providers, observer), providers, store, background, observer)
+        retriever = Retriever([LexicalSearch(), semantic_search])
         self._preparer = Preparer(Fitter(scheduler, retriever, observer), scheduler, Replayer(store, observer))
         self._foresight = Foresight(scheduler, retriever, background)
         self._answerer = Answerer(retriever, store)

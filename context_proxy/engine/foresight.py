@@ -8,6 +8,7 @@ from context_proxy.engine.fitting import Fitting, run_planner, to_read
 from context_proxy.engine.turn import Plan, ResolvedTurn
 from context_proxy.history.messages import Path, total_tokens
 from context_proxy.planning.focus import find_focus
+from context_proxy.recall.query import Scope
 from context_proxy.recall.retriever import Retriever
 from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.scheduler import SummaryScheduler
@@ -33,8 +34,15 @@ class Foresight:
         if is_near and can_fold and not self._scheduler.is_busy(conversation):
             self._background.start(self._summarise_ahead(fitting, plan, last_turn_tokens))
         if plan.limits.recall_tokens and (is_near or plan.checkpoint.can_recall):
-            settings, caller = plan.target.route.recall, turn.asked.caller
-            self._retriever.index_ahead(conversation, fitting.unpruned_path(), turn.reader, settings, caller)
+            scope = Scope(
+                conversation=conversation,
+                path=fitting.unpruned_path(),
+                reader=turn.reader,
+                checkpoint=plan.checkpoint,
+                settings=plan.target.route.recall,
+                caller=turn.asked.caller,
+            )
+            self._retriever.index_ahead(scope)
 
     async def _summarise_ahead(self, fitting: Fitting, plan: Plan, last_turn_tokens: int) -> None:
         current = plan.checkpoint

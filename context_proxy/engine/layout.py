@@ -101,12 +101,13 @@ class Fitter:
             path=fitting.unpruned_path(),
             reader=turn.reader,
             checkpoint=checkpoint,
+            settings=fitting.target.route.recall,
+            caller=turn.asked.caller,
             question_index=question,
             task_index=fitting.focus.task,
+            may_call_models=not turn.asked.dry_run,
         )
-        recalled = await self._retriever.recall(
-            query, fitting.target.route.recall, turn.asked.caller, tokens=tokens, may_call_models=not turn.asked.dry_run
-        )
+        recalled = await self._retriever.recall(query, tokens)
         if recalled is None:
             return checkpoint
         return replace(checkpoint, recalled={**checkpoint.recalled, question: recalled})

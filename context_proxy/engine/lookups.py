@@ -12,7 +12,8 @@ from context_proxy.history.exchange import Exchange, Lookup, Round, reply_key
 from context_proxy.planning.budget import SMALLEST_TOOL_RESULT, tool_result_share
 from context_proxy.planning.rounds import messages_for_rounds, tokens_for_rounds
 from context_proxy.protocols.adapter import Reply
-from context_proxy.recall.answers import Answer, Answerer, Outcome, Scope
+from context_proxy.recall.answers import Answer, Answerer, Outcome
+from context_proxy.recall.query import Scope
 from context_proxy.recall.tool import NAME
 from context_proxy.store.cache import CachedConversation
 from context_proxy.text import jsonio

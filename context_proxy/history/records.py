@@ -1,7 +1,10 @@
 """What a conversation's log holds besides its messages: summaries, and a record of each answered request."""
 
+import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from context_proxy.text import jsonio
 
 
 class Span(NamedTuple):
@@ -23,6 +26,18 @@ class Summary(NamedTuple):
     @property
     def span(self) -> Span:
         return Span(self.start, self.end)
+
+
+class Note(NamedTuple):
+    """A fact, as a model worded it for search. It is never shown to the conversation's own model."""
+
+    text: str
+    messages: tuple[int, ...]  # the indexes of those that it cites
+
+    @property
+    def key(self) -> str:
+        """Tells it from the other notes on the same message. Checkpoints store this."""
+        return f"{zlib.crc32(jsonio.encode_text(self.text)) & 0xFFFF:x}"
 
 
 class Spend(NamedTuple):

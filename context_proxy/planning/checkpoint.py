@@ -67,9 +67,18 @@ class Passage(NamedTuple):
         return self.end == 0
 
 
+class Clue(NamedTuple):
+    """Why a message was recalled, where the question's own words do not explain it."""
+
+    message: int
+    source: str
+    key: str = ""  # what matched, such as a query word or the key of a note
+
+
 class Recalled(NamedTuple):
     passages: tuple[Passage, ...]
     tokens: int
+    clues: tuple[Clue, ...] = ()
 
 
 class Replay(NamedTuple):

@@ -7,26 +7,21 @@ the request's own path and from nowhere else, and paging.py fits it to the room 
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from itertools import islice
 from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.errors import StoreError
-from context_proxy.history.messages import MessageReader, Path
-from context_proxy.planning.checkpoint import Checkpoint, Passage
-from context_proxy.providers.upstream import Caller
+from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall.arguments import Arguments, BadArgumentsError, Ref, read_arguments
 from context_proxy.recall.branch import Branch
 from context_proxy.recall.dates import Dates
 from context_proxy.recall.hits import Hit, Search
 from context_proxy.recall.paging import MOST_HITS, Page, Pager
-from context_proxy.recall.query import RecallQuery
+from context_proxy.recall.query import Scope
 from context_proxy.recall.retriever import Retriever
 from context_proxy.recall.wording import MISS, NO_MORE_HITS, Wording, no_text
-from context_proxy.settings.schema import Recall
-from context_proxy.store.cache import CachedConversation
 from context_proxy.store.request_times import RequestTime, request_times
 from context_proxy.store.sql import SqlStore
 
@@ -43,18 +38,6 @@ class Answer(NamedTuple):
     text: str
     outcome: Outcome
     messages: tuple[int, ...] = ()  # the indexes of those that it quotes
-
-
-@dataclass(frozen=True, slots=True)
-class Scope:
-    """What a call may read, and what the model has of it."""
-
-    conversation: CachedConversation
-    path: Path  # with the real text of what the client has pruned
-    reader: MessageReader
-    checkpoint: Checkpoint
-    settings: Recall
-    caller: Caller
 
 
 class Answerer:
@@ -90,15 +73,7 @@ class Answerer:
             return hits
         passages: list[Passage] = []
         if asked.ref is None:
-            query = RecallQuery(
-                scope.conversation,
-                scope.path,
-                scope.reader,
-                scope.checkpoint,
-                question_index=len(scope.path),
-                text=asked.query,
-            )
-            passages = await self._retriever.look_up(query, scope.settings, scope.caller)
+            passages = await self._retriever.look_up(scope.asking(asked.query))
         return hits + await _first(search.word_hits(passages), wanted - len(hits))
 
     async def _dates(self, scope: Scope) -> Dates:

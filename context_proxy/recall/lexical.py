@@ -12,6 +12,8 @@ from context_proxy.recall.fts import FtsIndex
 from context_proxy.recall.index import PassageIndex, Scores
 from context_proxy.recall.passages import read_passages
 from context_proxy.recall.query import RecallQuery
+from context_proxy.recall.ranking import Ranking
+from context_proxy.recall.source import Source
 from context_proxy.store.cache import PerConversation
 
 _CONNECTION_BYTES = 9000  # the Python objects around the database
@@ -35,11 +37,21 @@ class _Words:
         self.passages = PassageIndex()
 
 
-class LexicalSearch:
+class LexicalSearch(Source):
     def __init__(self) -> None:
         self._indexes = PerConversation(_Words)
 
-    async def search(self, query: RecallQuery) -> Scores:
+    def applies(self, query: RecallQuery) -> bool:
+        return True
+
+    async def search(self, query: RecallQuery) -> list[Ranking]:
+        hits = await self._hits(query)
+        if query.text is not None:
+            for passage, score in (await self._hits_after_escapes(query)).items():
+                hits[passage] = hits.get(passage, 0) + score
+        return [Ranking("words", hits)]
+
+    async def _hits(self, query: RecallQuery) -> Scores:
         words = self._indexes[query.conversation]
         async with words.lock:
             missing = words.passages.unknown_tail(query.path, query.checkpoint.hidden_end)
@@ -53,12 +65,12 @@ class LexicalSearch:
             rows = words.engine.search(query.question(), query.turn_before)
             return words.passages.hidden_hits(rows, query.path, query.checkpoint)
 
-    async def search_after_escapes(self, query: RecallQuery) -> Scores:
+    async def _hits_after_escapes(self, query: RecallQuery) -> Scores:
         r"""A call's arguments are indexed as JSON, where "\nretry" at the start of a line gives the term "nretry"."""
         words = terms.subject_terms(query.question())[:_MOST_ESCAPED_WORDS]
         if not words:
             return {}
-        hits = await self.search(replace(query, text=" ".join(f"n{word} t{word}" for word in words)))
+        hits = await self._hits(replace(query, text=" ".join(f"n{word} t{word}" for word in words)))
 
         # "rain" has found "train" as well, so the escape has to be there. The word's ending may differ.
         starts = b"|".join(re.escape(word[:_STEM_LETTERS].encode()) for word in words)

@@ -1,11 +1,13 @@
 """What a search is asked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from context_proxy.history import voices
 from context_proxy.history.content import Role
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.providers.upstream import Caller
+from context_proxy.settings.schema import Recall
 from context_proxy.store.cache import CachedConversation
 from context_proxy.text.clipping import clip
 
@@ -15,16 +17,30 @@ _CONTEXT_MESSAGES = 200  # how far back the turn before is looked for
 
 
 @dataclass(frozen=True, slots=True)
-class RecallQuery:
-    """A search of the messages that a checkpoint hides, for the user message at `question_index`."""
+class Scope:
+    """What may be searched, what the model has of it, and under whose settings."""
 
     conversation: CachedConversation
-    path: Path
+    path: Path  # with the real text of what the client has pruned
     reader: MessageReader
     checkpoint: Checkpoint
+    settings: Recall
+    caller: Caller
+
+    def asking(self, text: str) -> "RecallQuery":
+        """A search for what the model has asked the recall tool."""
+        scope = {one.name: getattr(self, one.name) for one in fields(Scope)}
+        return RecallQuery(**scope, question_index=len(self.path), text=text)
+
+
+@dataclass(frozen=True, slots=True)
+class RecallQuery(Scope):
+    """A search of the messages that a checkpoint hides, for the user message at `question_index`."""
+
     question_index: int
     task_index: int | None = None  # a message inside a run of tool steps is read together with the task
     text: str | None = None  # what the model asked the recall tool for, in place of any message
+    may_call_models: bool = True  # a preview may not
 
     def question(self) -> str:
         if self.text is not None:

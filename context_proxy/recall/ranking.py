@@ -3,7 +3,8 @@
 The weights here were chosen by evidence retention on the benchmarks' files: see docs/benchmarks.md.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from context_proxy.history.content import Role
 from context_proxy.history.messages import MessageReader, Path
@@ -21,19 +22,30 @@ _WEAKEST_SHARE = 0.08  # of the best score
 _SMALLEST_QUOTE_TOKENS = 12
 
 
-def fuse(rankings: Iterable[Mapping[Passage, float]]) -> Scores:
-    """Each ranking's best passage scores one, and the scores add up."""
+@dataclass(frozen=True, slots=True)
+class Ranking:
+    """One source's hits. The scale of the scores does not matter: the best of them counts as `weight`."""
+
+    source: str  # stored with a request, and shown by the inspector
+    scores: Scores
+    weight: float = 1.0
+    keys: Mapping[int, str] = field(default_factory=dict)  # by message: what matched, if the question does not show it
+    notable: Container[int] = ()  # messages that are likelier to be asked about, whichever source finds them
+
+
+def fuse(rankings: Iterable[Ranking]) -> Scores:
+    """Each ranking's best passage scores its weight, and the scores add up."""
     fused: Scores = {}
-    for scores in rankings:
-        best = max(scores.values(), default=1)
-        for passage, score in scores.items():
-            fused[passage] = fused.get(passage, 0) + score / best
+    for ranking in rankings:
+        scale = ranking.weight / max(ranking.scores.values(), default=1)
+        for passage, score in ranking.scores.items():
+            fused[passage] = fused.get(passage, 0) + score * scale
     return fused
 
 
-def rank(hits: Scores, path: Path, checkpoint: Checkpoint, tokens: int) -> list[Passage]:
+def rank(rankings: Sequence[Ranking], path: Path, checkpoint: Checkpoint, tokens: int) -> list[Passage]:
     """The passages and neighbours that are worth showing, best first."""
-    scores = _weigh(hits, path, tokens)
+    scores = _weigh(fuse(rankings), path, tokens)
     _lift_neighbours(scores, path, checkpoint)
     ranked = sorted(scores, key=scores.__getitem__, reverse=True)[:_MOST_CANDIDATES]
     if not ranked:
@@ -42,9 +54,11 @@ def rank(hits: Scores, path: Path, checkpoint: Checkpoint, tokens: int) -> list[
     return [passage for passage in ranked if scores[passage] >= weakest]
 
 
-def select(hits: Scores, path: Path, checkpoint: Checkpoint, reader: MessageReader, tokens: int) -> Recalled | None:
+def select(
+    rankings: Sequence[Ranking], path: Path, checkpoint: Checkpoint, reader: MessageReader, tokens: int
+) -> Recalled | None:
     """The best passages and their neighbours that fit in so many tokens, in the order in which they were said."""
-    ranked = rank(hits, path, checkpoint, tokens)
+    ranked = rank(rankings, path, checkpoint, tokens)
     recalled = _fill(ranked, path, reader, tokens, long_fence=False)
     if recalled and rendering.may_need_long_fence(path[passage.message] for passage in recalled.passages):
         recalled = _fill(ranked, path, reader, tokens, long_fence=True)

@@ -14,11 +14,14 @@ from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.messages import Message, MessageReader, Path, total_tokens
+from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.recall.embedder import EMBEDDING_FAILURES, Embedder
 from context_proxy.recall.index import PassageIndex, Scores
 from context_proxy.recall.passages import PassageText, read_passages
-from context_proxy.recall.query import RecallQuery
+from context_proxy.recall.query import RecallQuery, Scope
+from context_proxy.recall.ranking import Ranking
+from context_proxy.recall.source import Source
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.rows import Vector
 from context_proxy.store.sql import SqlStore
@@ -76,8 +79,11 @@ class EmbeddingRoute:
     caller: Caller
 
 
-class SemanticSearch:
-    def __init__(self, embedder: Embedder, store: SqlStore, background: Background, observer: Observer) -> None:
+class SemanticSearch(Source):
+    def __init__(
+        self, embedder: Embedder, providers: Providers, store: SqlStore, background: Background, observer: Observer
+    ) -> None:
+        self._providers = providers
         self._embedder = embedder
         self._store = store
         self._background = background
@@ -85,7 +91,18 @@ class SemanticSearch:
         self._indexes = PerConversation(_ByModel)
         self._slots = asyncio.Semaphore(_BATCHES_AT_ONCE)
 
-    async def search(self, query: RecallQuery, route: EmbeddingRoute) -> Scores:
+    def applies(self, query: RecallQuery) -> bool:
+        return query.may_call_models and query.settings.embedding_route is not None
+
+    async def search(self, query: RecallQuery) -> list[Ranking]:
+        route = self._route_of(query)
+        return [Ranking("meaning", await self._hits(query, route))] if route else []
+
+    def _route_of(self, scope: Scope) -> EmbeddingRoute | None:
+        name = scope.settings.embedding_route
+        return EmbeddingRoute(self._providers.resolve(name), scope.caller) if name else None
+
+    async def _hits(self, query: RecallQuery, route: EmbeddingRoute) -> Scores:
         """Searches whatever is embedded so far, and finds nothing while the route is down."""
         question = query.question()
         if not question.strip() or self._embedder.is_resting(route.target, route.caller):
@@ -105,14 +122,15 @@ class SemanticSearch:
             return {}
         return vectors.passages.hidden_hits(rows, query.path, query.checkpoint)
 
-    def index_ahead(
-        self, conversation: CachedConversation, path: Path, reader: MessageReader, route: EmbeddingRoute
-    ) -> None:
+    def index_ahead(self, scope: Scope) -> None:
         """Start embedding the messages of a path that have no vectors yet."""
-        vectors = self._indexes[conversation][route.target.model]
+        route = self._route_of(scope)
+        if route is None:
+            return
+        vectors = self._indexes[scope.conversation][route.target.model]
         if not vectors.is_embedding and not self._embedder.is_resting(route.target, route.caller):
             vectors.is_embedding = True
-            self._background.start(self._catch_up(conversation, path, reader, route))
+            self._background.start(self._catch_up(scope.conversation, scope.path, scope.reader, route))
 
     async def _catch_up(
         self, conversation: CachedConversation, path: Path, reader: MessageReader, route: EmbeddingRoute

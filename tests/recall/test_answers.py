@@ -13,9 +13,10 @@ from context_proxy.planning.checkpoint import Checkpoint, Form, Passage, Pin, Re
 from context_proxy.providers.bundled import count
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import ANONYMOUS, Caller
-from context_proxy.recall.answers import Answerer, Outcome, Scope
+from context_proxy.recall.answers import Answerer, Outcome
 from context_proxy.recall.embedder import Embedder
 from context_proxy.recall.lexical import LexicalSearch
+from context_proxy.recall.query import Scope
 from context_proxy.recall.retriever import Retriever
 from context_proxy.recall.semantic import SemanticSearch
 from context_proxy.telemetry.logs import LogObserver
@@ -59,8 +60,10 @@ class Model:
 
     def __init__(self, rig):
         self.rig, self.providers = rig, Providers(rig.settings.routes, {})
-        semantic = SemanticSearch(Embedder(self.providers, LogObserver()), rig.store, Background(), LogObserver())
-        self.answerer = Answerer(Retriever(LexicalSearch(), semantic, self.providers), rig.store)
+        semantic = SemanticSearch(
+            Embedder(self.providers, LogObserver()), self.providers, rig.store, Background(), LogObserver()
+        )
+        self.answerer = Answerer(Retriever([LexicalSearch(), semantic]), rig.store)
 
     def has(self, messages, protocol="chat", **layout):
         """Everything is folded, unless `layout` says otherwise."""

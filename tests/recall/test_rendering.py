@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from context_proxy.planning.checkpoint import Checkpoint, Passage
 from context_proxy.providers.bundled import count
-from context_proxy.recall.ranking import select
+from context_proxy.recall.ranking import Ranking, select
 from context_proxy.recall.rendering import render_passages
 from tests.support.clients import assistant, call, result, system, user
 from tests.support.paths import path_of, reader_for
@@ -21,7 +21,7 @@ messages = st.one_of(
 def test_each_quote_is_whole_under_its_own_speaker_and_costs_no_more_than_was_counted(items):
     path, reader = path_of(items), reader_for()
     hits = {Passage(message.index): 1.0 for message in path}
-    recalled = select(hits, path, Checkpoint(cut=len(path)), reader, tokens=10**6)
+    recalled = select([Ranking("words", hits)], path, Checkpoint(cut=len(path)), reader, tokens=10**6)
     text = render_passages(recalled.passages, path, reader)
     fence = text.partition("Only ")[2].partition(" ")[0]
     _, *quotes, _ = (quote.partition("\n") for quote in text.split(f"\n{fence} "))
