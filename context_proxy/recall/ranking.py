@@ -7,9 +7,8 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from context_proxy.history.content import Role
-from context_proxy.history.messages import MessageReader, Path
-from context_proxy.planning.checkpoint import Checkpoint, Passage, Recalled
-from context_proxy.recall import rendering
+from context_proxy.history.messages import Path
+from context_proxy.planning.checkpoint import Checkpoint, Passage
 from context_proxy.recall.index import Scores
 
 _LONG_TOKENS = 150
@@ -19,7 +18,6 @@ _NEIGHBOUR_SHARES = {1: 0.55, -1: 0.3, 2: 0.3, -2: 0.25, 3: 0.12}
 _MOST_CENTRES = 32  # hits whose neighbours count
 _MOST_CANDIDATES = 160
 _WEAKEST_SHARE = 0.08  # of the best score
-_SMALLEST_QUOTE_TOKENS = 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,35 +50,6 @@ def rank(rankings: Sequence[Ranking], path: Path, checkpoint: Checkpoint, tokens
         return []
     weakest = scores[ranked[0]] * _WEAKEST_SHARE
     return [passage for passage in ranked if scores[passage] >= weakest]
-
-
-def select(
-    rankings: Sequence[Ranking], path: Path, checkpoint: Checkpoint, reader: MessageReader, tokens: int
-) -> Recalled | None:
-    """The best passages and their neighbours that fit in so many tokens, in the order in which they were said."""
-    ranked = rank(rankings, path, checkpoint, tokens)
-    recalled = _fill(ranked, path, reader, tokens, long_fence=False)
-    if recalled and rendering.may_need_long_fence(path[passage.message] for passage in recalled.passages):
-        recalled = _fill(ranked, path, reader, tokens, long_fence=True)
-    return recalled
-
-
-def _fill(
-    ranked: list[Passage], path: Path, reader: MessageReader, tokens: int, *, long_fence: bool
-) -> Recalled | None:
-    chosen = []
-    left = tokens - rendering.frame_tokens(long_fence)
-    for passage in ranked:
-        if left < _SMALLEST_QUOTE_TOKENS:
-            break
-        message = path[passage.message]
-        if passage.end and message.tokens * (passage.end - passage.start) / len(message.payload) > left:
-            continue  # plainly too long, so it need not be read and counted
-        cost = rendering.quote_tokens(passage, message, reader, long_fence)
-        if cost <= left:
-            chosen.append(passage)
-            left -= cost
-    return Recalled(tuple(sorted(chosen)), tokens - left) if chosen else None
 
 
 def _weigh(hits: Scores, path: Path, tokens: int) -> Scores:

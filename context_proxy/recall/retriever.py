@@ -7,6 +7,7 @@ from context_proxy.planning.checkpoint import Passage, Recalled
 from context_proxy.recall import ranking
 from context_proxy.recall.query import RecallQuery, Scope
 from context_proxy.recall.ranking import Ranking
+from context_proxy.recall.selection import select
 from context_proxy.recall.source import Source
 
 # The tool's hits are ranked as for this much room, whatever a result has, so that its pages follow one order.
@@ -18,7 +19,7 @@ class Retriever:
         self._sources = sources
 
     async def recall(self, query: RecallQuery, tokens: int) -> Recalled | None:
-        return ranking.select(await self._search(query), query.path, query.checkpoint, query.reader, tokens)
+        return select(await self._search(query), query.path, query.checkpoint, query.reader, tokens)
 
     async def look_up(self, query: RecallQuery) -> list[Passage]:
         """The passages for a call of the recall tool, best first."""

@@ -3,8 +3,9 @@ from hypothesis import strategies as st
 
 from context_proxy.planning.checkpoint import Checkpoint, Passage
 from context_proxy.providers.bundled import count
-from context_proxy.recall.ranking import Ranking, select
+from context_proxy.recall.ranking import Ranking
 from context_proxy.recall.rendering import render_passages
+from context_proxy.recall.selection import select
 from tests.support.clients import assistant, call, result, system, user
 from tests.support.paths import path_of, reader_for
 
