@@ -83,3 +83,9 @@ def subject_terms(text: str) -> list[str]:
 def asks(text: str) -> bool:
     """Whether the text asks for something, as "And why?" does and "Thanks!" does not."""
     return bool(_ASKS.search(text))
+
+
+def matching_words(question: str, text: str) -> list[str]:
+    """The question's words that the text has too, in the question's order."""
+    known = set(subject_terms(text))
+    return [word for word in subject_terms(question) if word in known]
