@@ -6,7 +6,7 @@ from collections import Counter
 from context_proxy.providers.bundled import count
 from context_proxy.providers.completions import Completion
 from context_proxy.providers.upstream import Caller, Target
-from context_proxy.recall.terms import subject_terms
+from context_proxy.recall.keywords import plain_terms
 from context_proxy.text.clipping import trim
 
 _LABEL = "Stand-in summary (keywords, no model):"
@@ -23,7 +23,7 @@ class KeywordSummariser:
         tokens = max_tokens * 5 // 7  # the rest of the limit is room to finish a sentence
         transcript = prompt.rpartition("</transcript")[0].partition("\n<transcript")[2].replace(_LABEL, "")
         uses = Counter(_LONG_WORD.findall(_LABELS_AND_JSON_RESULTS.sub("", transcript)))
-        ranked = sorted(filter(subject_terms, uses), key=lambda word: -uses[word] * len(word))
+        ranked = sorted(filter(plain_terms, uses), key=lambda word: -uses[word] * len(word))
         text = trim(f"{_LABEL} {', '.join(ranked[:tokens]) or 'none'}.", tokens, count)
         if text.endswith("…"):
             text = (text.rpartition(",")[0] or text) + "."

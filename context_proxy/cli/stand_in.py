@@ -10,8 +10,8 @@ from context_proxy.protocols import sse
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
+from context_proxy.recall.keywords import plain_terms
 from context_proxy.recall.rendering import CLOSING, OPENING
-from context_proxy.recall.terms import subject_terms
 from context_proxy.text import jsonio
 from context_proxy.text.fences import SHORT_FENCE
 from context_proxy.text.jsonio import Object
@@ -41,7 +41,7 @@ def _answer(messages: list[Object]) -> str:
     quotes = re.split(rf"\n{SHORT_FENCE}\w* ", record)[1:]
     if not latest.startswith(OPENING) or not quotes:
         return f"{opening} Nothing was recalled for the last one."
-    stems = [term[:_STEM_CHARACTERS] for term in subject_terms(question)]
+    stems = [term[:_STEM_CHARACTERS] for term in plain_terms(question)]
     closest = max(quotes, key=lambda quote: sum(stem in quote.lower() for stem in stems))
     speaker, _, text = closest.partition("\n")
     return f"{opening} The recalled quote closest to the question is: {speaker}: {text}"

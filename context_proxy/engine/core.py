@@ -29,6 +29,7 @@ from context_proxy.providers.completions import ProviderTextModel, TextModel
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.routes import Providers
 from context_proxy.recall.answers import Answerer
+from context_proxy.recall.definitions import DefinitionSearch
 from context_proxy.recall.embedder import Embedder
 from context_proxy.recall.lexical import LexicalSearch
 from context_proxy.recall.retriever import Retriever
@@ -75,7 +76,8 @@ class EngineCore:
         )
         scheduler = SummaryScheduler(summary_client, leases, background, observer)
         semantic_search = SemanticSearch(Embedder(providers, observer), providers, store, background, observer)
-        retriever = Retriever([LexicalSearch(), semantic_search])
+        lexical_search = LexicalSearch()
+        retriever = Retriever([lexical_search, DefinitionSearch(lexical_search), semantic_search])
         self._preparer = Preparer(Fitter(scheduler, retriever, observer), scheduler, Replayer(store, observer))
         self._foresight = Foresight(scheduler, retriever, background)
         self._answerer = Answerer(retriever, store)

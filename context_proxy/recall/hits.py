@@ -10,12 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from context_proxy.planning.checkpoint import Passage
-from context_proxy.recall import terms
 from context_proxy.recall.arguments import Ref
 from context_proxy.recall.branch import Branch
 from context_proxy.recall.exact import Matcher, Needle
+from context_proxy.recall.keywords import plain_terms
 from context_proxy.recall.passages import text_of
 from context_proxy.recall.sections import Section
+from context_proxy.recall.terms import fold
 from context_proxy.text.clipping import split
 
 # Characters on each side of an exact match, where they fit: about a function for the first, and a block for the rest.
@@ -49,7 +50,7 @@ class Search:
         self._branch = branch
         self._within = within
         self._needle = Needle(query)
-        self._stems = [term[:_STEM_LETTERS] for term in terms.subject_terms(query)]
+        self._stems = [term[:_STEM_LETTERS] for term in plain_terms(query)]
         self._taken: dict[Section, bytearray] = {}  # a one for each character that a hit shows
         self._seen_texts: set[str] = set()
         self.in_view: dict[Section, None] = {}  # those with an exact match that the model has, in order
@@ -154,7 +155,7 @@ class Search:
         return sorted(filter(self._words_in, _chunks(sections)), key=self._words_in, reverse=True)
 
     def _words_in(self, hit: Hit) -> int:
-        text = _text(hit.section, hit.match).lower()
+        text = fold(_text(hit.section, hit.match))
         return sum(stem in text for stem in self._stems)
 
 

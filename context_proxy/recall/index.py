@@ -35,6 +35,9 @@ class PassageIndex:
     def memory_bytes(self) -> int:
         return _ROW_BYTES * len(self._messages) + _PARTIAL_ROW_BYTES * len(self._partial)
 
+    def message_at(self, row: int) -> Message:
+        return self._messages[row]
+
     def has(self, message: Message) -> bool:
         return message.id in self._message_ids
 

@@ -2,97 +2,109 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.messages import Message, MessageReader, total_tokens
-from context_proxy.recall import terms
-from context_proxy.recall.fts import FtsIndex
-from context_proxy.recall.index import PassageIndex, Scores
-from context_proxy.recall.passages import read_passages
-from context_proxy.recall.query import RecallQuery
+from context_proxy.planning.checkpoint import Passage
+from context_proxy.recall.index import PassageIndex
+from context_proxy.recall.keywords import Keywords
+from context_proxy.recall.passages import PassageText, read_passages
+from context_proxy.recall.query import RecallQuery, Scope
 from context_proxy.recall.ranking import Ranking
 from context_proxy.recall.source import Source
+from context_proxy.recall.speakers import Speakers
+from context_proxy.recall.word_index import WordIndex
 from context_proxy.store.cache import PerConversation
 
 _CONNECTION_BYTES = 9000  # the Python objects around the database
-_MOST_ESCAPED_WORDS = 12
-_STEM_LETTERS = 4
+_SPEAKER_WEIGHT = 2.0  # of the messages of somebody whom the question names
+# A call's arguments are JSON, where "\nretry" at the start of a line would give the term "nretry".
+_ESCAPE = re.compile(r"\\[\\nrt]")
 
 
-class _Words:
-    """One conversation's index. Hold the lock to use it, since a thread may be adding to it."""
+class MessageWords:
+    """One conversation's index."""
 
     def __init__(self) -> None:
-        self.lock = asyncio.Lock()
+        self.lock = asyncio.Lock()  # held to use it, since a thread may be adding to it
         self.clear()
 
     @property
     def memory_bytes(self) -> int:
-        return _CONNECTION_BYTES + self.engine.size + self.passages.memory_bytes
+        return _CONNECTION_BYTES + self.words.memory_bytes + self.passages.memory_bytes + self.speakers.memory_bytes
 
     def clear(self) -> None:
-        self.engine = FtsIndex()
+        self.words = WordIndex()
         self.passages = PassageIndex()
+        self.speakers = Speakers()
+
+    def hidden_with(self, term: str, scope: Scope, most: int) -> list[Passage]:
+        """The newest passages that have a term, and that the model lacks."""
+        rows = dict.fromkeys(self.words.rows_with(term, most), 1.0)
+        return list(self.passages.hidden_hits(rows, scope.path, scope.checkpoint))
 
 
 class LexicalSearch(Source):
     def __init__(self) -> None:
-        self._indexes = PerConversation(_Words)
+        self._indexes = PerConversation(MessageWords)
 
     def applies(self, query: RecallQuery) -> bool:
-        return True
+        return bool(query.keywords.words)
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
-        hits = await self._hits(query)
-        if query.text is not None:
-            for passage, score in (await self._hits_after_escapes(query)).items():
-                hits[passage] = hits.get(passage, 0) + score
-        return [Ranking("words", hits)]
+        async with self.index_of(query) as index:
+            hits = index.passages.hidden_hits(index.words.search(query.keywords).scores, query.path, query.checkpoint)
+            named = index.speakers.named_by((keyword.term for keyword in query.keywords.words), query.path)
+        return [Ranking("words", hits, favoured=named or (), favour=_SPEAKER_WEIGHT)]
 
-    async def _hits(self, query: RecallQuery) -> Scores:
-        words = self._indexes[query.conversation]
-        async with words.lock:
-            missing = words.passages.unknown_tail(query.path, query.checkpoint.hidden_end)
-            if words.passages.message_count > 2 * len(missing) > query.checkpoint.hidden_end:
+    async def search_for(self, keywords: Keywords, scope: Scope, source: str) -> Ranking:
+        """For words that are not the question's own, so that the ranking says which one matched."""
+        async with self.index_of(scope) as index:
+            found = index.words.search(keywords)
+            hits = index.passages.hidden_hits(found.scores, scope.path, scope.checkpoint)
+            worst_first = sorted(found.scores, key=found.scores.__getitem__)
+            keys = {index.passages.message_at(row).index: found.keywords[row] for row in worst_first}
+        return Ranking(source, hits, keys=keys)
+
+    @asynccontextmanager
+    async def index_of(self, scope: Scope) -> AsyncIterator[MessageWords]:
+        """The index, with every message that the checkpoint hides."""
+        index = self._indexes[scope.conversation]
+        hidden_end = scope.checkpoint.hidden_end
+        async with index.lock:
+            missing = index.passages.unknown_tail(scope.path, hidden_end)
+            if index.passages.message_count > 2 * len(missing) > hidden_end:
                 # Most of this path is new and most of the index is of other branches, as after early edits.
-                words.clear()
-                missing = list(query.path[: query.checkpoint.hidden_end])
+                index.clear()
+                missing = list(scope.path[:hidden_end])
             if missing:
-                await _add(words, missing, query.reader)
-                self._indexes.measure(query.conversation)
-            rows = words.engine.search(query.question(), query.turn_before)
-            return words.passages.hidden_hits(rows, query.path, query.checkpoint)
-
-    async def _hits_after_escapes(self, query: RecallQuery) -> Scores:
-        r"""A call's arguments are indexed as JSON, where "\nretry" at the start of a line gives the term "nretry"."""
-        words = terms.subject_terms(query.question())[:_MOST_ESCAPED_WORDS]
-        if not words:
-            return {}
-        hits = await self._hits(replace(query, text=" ".join(f"n{word} t{word}" for word in words)))
-
-        # "rain" has found "train" as well, so the escape has to be there. The word's ending may differ.
-        starts = b"|".join(re.escape(word[:_STEM_LETTERS].encode()) for word in words)
-        escaped = re.compile(rb"\\[nt](?:%b)" % starts, re.IGNORECASE)
-        payloads = {passage.message: query.path[passage.message].payload for passage in hits}
-        confirmed = await run_sized(
-            lambda: {index for index, payload in payloads.items() if escaped.search(payload)},
-            text_bytes=sum(map(len, payloads.values())),
-        )
-        return {passage: score for passage, score in hits.items() if passage.message in confirmed}
+                await _add(index, missing, scope.reader)
+                self._indexes.measure(scope.conversation)
+            yield index
 
 
-async def _add(words: _Words, messages: Sequence[Message], reader: MessageReader) -> None:
-    engine, passages = words.engine, words.passages
+async def _add(index: MessageWords, messages: Sequence[Message], reader: MessageReader) -> None:
+    words, passages, speakers = index.words, index.passages, index.speakers
 
-    def index() -> None:
+    def add() -> None:
         found = read_passages(messages, reader)
-        engine.add([passage.text for passage in found])
+        words.add([_searched_text(passage) for passage in found])
         passages.add(messages, found)
+        for passage in found:
+            if passage.passage.start == 0:
+                speakers.add(passage.message, passage.name, passage.text)
 
     try:
-        await run_sized(index, indexed_tokens=total_tokens(messages))
+        await run_sized(add, indexed_tokens=total_tokens(messages))
     except BaseException:
-        words.clear()  # the client left, and the thread may still be writing to the old index
+        index.clear()  # the client left, and the thread may still be writing to the old index
         raise
+
+
+def _searched_text(passage: PassageText) -> str:
+    text = passage.text
+    if passage.has_calls:
+        text = _ESCAPE.sub(" ", text)
+    return f"{passage.name} {text}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from context_proxy.history.content import Role
+from context_proxy.history.content import Kind, Role
 from context_proxy.history.messages import Message, MessageReader
 from context_proxy.planning.checkpoint import Passage
 from context_proxy.text.clipping import split
@@ -16,6 +16,8 @@ class PassageText(NamedTuple):
     message: Message
     passage: Passage
     text: str
+    name: str  # of the speaker, if the message gives one
+    has_calls: bool
 
 
 def text_of(passage: Passage, message_text: str) -> str:
@@ -25,12 +27,18 @@ def text_of(passage: Passage, message_text: str) -> str:
 def read_passages(messages: Iterable[Message], reader: MessageReader) -> list[PassageText]:
     found = []
     for message in messages:
-        text = reader.text(message)
-        found += [PassageText(message, passage, text_of(passage, text)) for passage in _split(message, text)]
+        text, name, has_calls = reader.simple_text(message), "", False
+        if text is None:
+            content = reader.content(message)
+            text, name, has_calls = content.text(), content.name, bool(content.ids(Kind.CALL))
+        found += [
+            PassageText(message, passage, text_of(passage, text), name, has_calls)
+            for passage in split_passages(message, text)
+        ]
     return found
 
 
-def _split(message: Message, text: str) -> list[Passage]:
+def split_passages(message: Message, text: str) -> list[Passage]:
     # Where a character takes several bytes it also takes more tokens, so passages hold fewer of them.
     size_in_bytes = max(len(text.encode("utf-8", "replace")), 1)
     characters = _PASSAGE_BYTES[message.role] * len(text) // size_in_bytes

@@ -1,12 +1,14 @@
 """What a search is asked."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 from context_proxy.history import voices
 from context_proxy.history.content import Role
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.providers.upstream import Caller
+from context_proxy.recall.keywords import Keywords, asks, keywords_of
 from context_proxy.settings.schema import Recall
 from context_proxy.store.cache import CachedConversation
 from context_proxy.text.clipping import clip
@@ -33,7 +35,7 @@ class Scope:
         return RecallQuery(**scope, question_index=len(self.path), text=text)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class RecallQuery(Scope):
     """A search of the messages that a checkpoint hides, for the user message at `question_index`."""
 
@@ -42,12 +44,21 @@ class RecallQuery(Scope):
     text: str | None = None  # what the model asked the recall tool for, in place of any message
     may_call_models: bool = True  # a preview may not
 
+    @cached_property
     def question(self) -> str:
         if self.text is not None:
             return clip(self.text, _QUESTION_CHARACTERS)
         indexes = {self.question_index} if self.task_index is None else {self.task_index, self.question_index}
         texts = ("\n".join(self._own_words(index)) for index in sorted(indexes))
         return clip("\n".join(texts), _QUESTION_CHARACTERS)
+
+    @cached_property
+    def keywords(self) -> Keywords:
+        """A question with no subject of its own, such as "And why?", is about the turn before."""
+        keywords = keywords_of(self.question)
+        if not keywords.words and asks(self.question):
+            return keywords_of(self.turn_before())
+        return keywords
 
     def _own_words(self, index: int) -> list[str]:
         """What the person wrote, without the tool results and the client's notes that share its message."""
@@ -59,7 +70,7 @@ class RecallQuery(Scope):
         return voices.spoken_texts(content) or [content.text()]
 
     def turn_before(self) -> str:
-        """The question before this one and the reply that came last, for a question with no subject of its own."""
+        """The question before this one and the reply that came last."""
         if self.text is not None:
             return ""
         earlier = self.path[max(0, self.question_index - _CONTEXT_MESSAGES) : self.question_index]

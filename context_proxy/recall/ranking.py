@@ -3,8 +3,11 @@
 The weights here were chosen by evidence retention on the benchmarks' files: see docs/benchmarks.md.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from context_proxy.history.content import Role
 from context_proxy.history.messages import Path
@@ -13,11 +16,19 @@ from context_proxy.recall.index import Scores
 
 _LONG_TOKENS = 150
 _LONG_REPLY_WEIGHT = 0.35
+# A long message comes back whole, and not in passages, if it takes no more than this share of the room.
+_WHOLE_SHARES = {Role.USER: 1 / 3, Role.ASSISTANT: 1 / 6}
 # The share of a hit's score that goes to a neighbour, by distance. An answer follows its cue, so later ones get more.
 _NEIGHBOUR_SHARES = {1: 0.55, -1: 0.3, 2: 0.3, -2: 0.25, 3: 0.12}
 _MOST_CENTRES = 32  # hits whose neighbours count
+# A topic lasts a while, so the very best hits also lift many messages on either side, less the further they are.
+_TOPIC_MESSAGES = 20
+_TOPIC_SHARES = {
+    distance: 0.2 * math.exp(-abs(distance) / 8) for distance in range(-_TOPIC_MESSAGES, _TOPIC_MESSAGES + 1)
+}
+_MOST_TOPICS = 8
 _MOST_CANDIDATES = 160
-_WEAKEST_SHARE = 0.08  # of the best score
+_WEAKEST_SHARE = 0.03  # of the best score
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +39,8 @@ class Ranking:
     scores: Scores
     weight: float = 1.0
     keys: Mapping[int, str] = field(default_factory=dict)  # by message: what matched, if the question does not show it
-    notable: Container[int] = ()  # messages that are likelier to be asked about, whichever source finds them
+    favoured: Container[int] = ()  # messages that are likelier to be meant, whichever source finds them
+    favour: float = 1.0  # what their scores are multiplied by
 
 
 def fuse(rankings: Iterable[Ranking]) -> Scores:
@@ -41,10 +53,15 @@ def fuse(rankings: Iterable[Ranking]) -> Scores:
     return fused
 
 
-def rank(rankings: Sequence[Ranking], path: Path, checkpoint: Checkpoint, tokens: int) -> list[Passage]:
+def rank(
+    rankings: Sequence[Ranking], path: Path, checkpoint: Checkpoint, tokens: int, *, with_topics: bool = True
+) -> list[Passage]:
     """The passages and neighbours that are worth showing, best first."""
     scores = _weigh(fuse(rankings), path, tokens)
-    _lift_neighbours(scores, path, checkpoint)
+    _lift_neighbours(scores, path, checkpoint, with_topics)
+    for ranking in rankings:
+        if ranking.favoured:
+            scores.update({p: score * ranking.favour for p, score in scores.items() if p.message in ranking.favoured})
     ranked = sorted(scores, key=scores.__getitem__, reverse=True)[:_MOST_CANDIDATES]
     if not ranked:
         return []
@@ -53,37 +70,51 @@ def rank(rankings: Sequence[Ranking], path: Path, checkpoint: Checkpoint, tokens
 
 
 def _weigh(hits: Scores, path: Path, tokens: int) -> Scores:
-    """What people wrote is asked about more than a long reply is, and comes back whole where there is room."""
+    """What people wrote is asked about more than a long reply is, and a long passage takes the room of several."""
     scores: Scores = {}
     for passage, score in hits.items():
         message = path[passage.message]
         if message.tokens <= _LONG_TOKENS:
             scores[passage] = score
-        elif message.role is not Role.USER:
-            scores[passage] = score * _LONG_REPLY_WEIGHT
-        elif message.tokens <= tokens // 3:
-            whole = Passage(message.index)
-            scores[whole] = max(score, scores.get(whole, 0))
-        else:
-            scores[passage] = score
+            continue
+        size: float = message.tokens
+        if message.tokens <= tokens * _WHOLE_SHARES.get(message.role, 0):
+            passage = Passage(message.index)
+        elif not passage.is_whole:
+            size *= (passage.end - passage.start) / len(message.payload)
+        if message.role is not Role.USER:
+            score *= _LONG_REPLY_WEIGHT
+        score *= math.sqrt(_LONG_TOKENS / max(size, _LONG_TOKENS))
+        scores[passage] = max(score, scores.get(passage, 0))
     return scores
 
 
-def _lift_neighbours(scores: Scores, path: Path, checkpoint: Checkpoint) -> None:
-    """An answer often shares no word with the question, but stands next to a message that does."""
+def _lift_neighbours(scores: Scores, path: Path, checkpoint: Checkpoint, with_topics: bool) -> None:
+    """An answer often shares no word with the question, but stands near a message that does."""
     by_message: dict[int, float] = {}
     for passage, score in scores.items():
-        by_message[passage.message] = max(score, by_message.get(passage.message, 0))
+        if score > by_message.get(passage.message, 0):
+            by_message[passage.message] = score
+    best = sorted(by_message, key=by_message.__getitem__, reverse=True)
 
-    gains: dict[int, float] = {}
-    for centre in sorted(by_message, key=by_message.__getitem__, reverse=True)[:_MOST_CENTRES]:
+    gains: defaultdict[int, float] = defaultdict(float)
+    for centre in best[:_MOST_CENTRES]:
         for distance, share in _NEIGHBOUR_SHARES.items():
-            gains[centre + distance] = gains.get(centre + distance, 0) + by_message[centre] * share
+            gains[centre + distance] += by_message[centre] * share
+    for centre in best[:_MOST_TOPICS] if with_topics else ():
+        for distance, share in _topic_around(centre, path):
+            gains[centre + distance] += by_message[centre] * share
 
     for index, gain in gains.items():
-        whole = Passage(index)
-        is_new = index >= 0 and index not in by_message
-        if whole in scores:
-            scores[whole] += gain
-        elif is_new and checkpoint.is_hidden(index) and path[index].tokens <= _LONG_TOKENS:
-            scores[whole] = gain
+        if index in by_message:
+            whole = Passage(index)
+            if whole in scores:
+                scores[whole] += gain
+        elif index >= 0 and checkpoint.is_hidden(index) and path[index].tokens <= _LONG_TOKENS:
+            scores[Passage(index)] = gain
+
+
+def _topic_around(centre: int, path: Path) -> Iterable[tuple[int, float]]:
+    """Among tool steps, nearness says little: one step reads a file, and the next another."""
+    nearby = path[max(centre - _TOPIC_MESSAGES, 0) : centre + _TOPIC_MESSAGES + 2]
+    return () if Role.TOOL in map(attrgetter("role"), nearby) else _TOPIC_SHARES.items()

@@ -22,8 +22,8 @@ class Retriever:
         return select(await self._search(query), query.path, query.checkpoint, query.reader, tokens)
 
     async def look_up(self, query: RecallQuery) -> list[Passage]:
-        """The passages for a call of the recall tool, best first."""
-        return ranking.rank(await self._search(query), query.path, query.checkpoint, _RANKING_TOKENS)
+        """The passages for a call of the recall tool, best first. The model can read on around a hit by its ref."""
+        return ranking.rank(await self._search(query), query.path, query.checkpoint, _RANKING_TOKENS, with_topics=False)
 
     def index_ahead(self, scope: Scope) -> None:
         for source in self._sources:

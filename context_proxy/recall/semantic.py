@@ -104,7 +104,7 @@ class SemanticSearch(Source):
 
     async def _hits(self, query: RecallQuery, route: EmbeddingRoute) -> Scores:
         """Searches whatever is embedded so far, and finds nothing while the route is down."""
-        question = query.question()
+        question = query.question
         if not question.strip() or self._embedder.is_resting(route.target, route.caller):
             return {}
         vectors = self._indexes[query.conversation][route.target.model]

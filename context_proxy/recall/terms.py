@@ -1,11 +1,15 @@
-"""Turns text into terms for a search engine that splits at spaces and punctuation.
+"""Turns text into the terms of a word search. Passages and questions are treated alike.
 
-Such an engine would take a whole Chinese or Thai sentence for one word. So text in those scripts is rewritten as
-overlapping pairs of characters, which find a word without a dictionary: "护照号码" gives "护照", "照号" and
-"号码". Passages and questions are rewritten alike. A question also loses the words that nearly any passage has.
+- A term is in lower case and has no accents: "Straße" gives "strasse", and "Málaga" gives "malaga".
+- An identifier gives its parts, and their join: `maxUploadSize` and `max_upload_size` both give "maxuploadsize",
+  "max", "upload" and "size".
+- Text in a script with no spaces gives overlapping pairs of characters, which find a word without a dictionary:
+  "护照号码" gives "护照", "照号" and "号码".
 """
 
 import re
+import unicodedata
+from collections.abc import Iterable
 
 # Scripts that are written without spaces, or with endings joined on to their words.
 _UNSPACED_RUN = re.compile(
@@ -19,41 +23,70 @@ _UNSPACED_RUN = re.compile(
     "]+"
 )
 
-# Letters and digits. Python does not count combining marks among those, so the scripts that rely on them are added.
+# Marks that people write or leave out as they please.
+_OPTIONAL_MARKS = (
+    "\u0300-\u036f"  # accents
+    "\u0591-\u05bd\u05bf\u05c1\u05c2\u05c4\u05c5\u05c7"  # Hebrew vowel points
+    "\u0640\u064b-\u065f\u0670"  # Arabic vowel signs and hamza, and the stroke that stretches a word
+)
+_OPTIONAL_MARK = re.compile(f"[{_OPTIONAL_MARKS}]")
+
+# Python does not count combining marks as letters, so the scripts that rely on them are added.
 _WORD = re.compile(
-    r"(?:[^\W_]|["
-    "\u0300-\u036f"  # combining accents
+    rf"[\w{_OPTIONAL_MARKS}"
     "\u0900-\u0963\u0966-\u0eff"  # Devanagari to Lao, without the two dandas that end a sentence
     "\u1000-\u109f"  # Myanmar
     "\u1780-\u17d3"  # Khmer, without its punctuation
-    "])+"
+    "]+"
 )
+# Underscores, the U in maxUpload, and the S in HTTPServer. "URLs" stays whole.
+_PART_BOUNDARY = re.compile(r"_+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")  # NULs and lone surrogates, which SQLite's text cannot safely hold
-_HIRAGANA = re.compile("[\u3040-\u309f]+")  # on its own, it mostly spells particles and endings
-_ASKS = re.compile(r"[?？吗呢]|\b(?:why|when|where|who|which|what|how|explain|elaborate|more)\b", re.IGNORECASE)
+# Letters that Unicode does not relate to their plain form: Turkish, Polish and Nordic ones, the Hebrew letters that
+# change at the end of a word, and the Persian and Arabic spellings of the same two letters.
+_PLAIN_LETTERS = str.maketrans("ıłøđךםןףץیىک", "ilodכמנפצييك")
 
-_WORD_LENGTH_LIMIT = 80  # a round figure: anything so long is taken for encoded data
-
-_COMMON_WORDS = """
-    a about after again all also am an and any are as at be because been before being both but by can could d did didn
-    do does doesn doing don during each earlier else for from had has have having he her here hers him his how i if in
-    into is isn it its just ll m may me might more most much my no nor not now of off ok okay on once only or other our
-    out over own please re really remember remind s said same say she should so some such sure t tell than thank thanks
-    that the their them then there these they this those through to told too up us ve very was wasn we were what when
-    where which while who whom whose why will with would yeah yes you your explain elaborate hello hi continue go great
-    good cool nice
-    什么 怎么 为什 我们 你们 他们 这个 那个 一个 是什 我的 你的 的是 谢谢 多少 哪里 可以 好的
-"""
-_COMMON = frozenset(_COMMON_WORDS.split())
+_KOREAN_PARTICLES = "은는이가을를에의도와과로"
 _COMMON_HAN = frozenset("的了是我你他她它们在有和就不也都这那吗呢吧啊什么个一为怎哪谢好何私")
+_LONGEST_WORD = 80  # a round figure: anything longer is taken for encoded data
 
 
-def indexable(text: str) -> str:
-    """The text as the engine should see it."""
+def words_of(text: str) -> list[str]:
+    """As they are written."""
+    if not text.isascii():
+        text = _UNSPACED_RUN.sub(_as_pairs, unicodedata.normalize("NFKC", text))
+    return _WORD.findall(text)
+
+
+def parts_of(word: str) -> list[str]:
+    """The words that an identifier is made of, as they are written. Any other word is its own only part."""
+    if len(word) > _LONGEST_WORD:
+        return []
+    if "_" not in word and word[1:].islower():
+        return [word]
+    return [part for part in _PART_BOUNDARY.split(word) if part]
+
+
+def fold(text: str) -> str:
+    """Without case or accents."""
     if text.isascii():
-        return text.replace("\0", " ")
-    return _UNSPACED_RUN.sub(_as_pairs, _UNSTORABLE.sub(" ", text))
+        return text.lower()
+    bare = _OPTIONAL_MARK.sub("", unicodedata.normalize("NFD", text.casefold()))
+    return unicodedata.normalize("NFC", bare).translate(_PLAIN_LETTERS)
+
+
+def terms_of(word: str) -> list[str]:
+    """The whole word comes first."""
+    parts = [term for term in map(fold, parts_of(word)) if term]
+    return parts if len(parts) < 2 else ["".join(parts), *parts]
+
+
+def analyse(texts: Iterable[str]) -> tuple[list[str], set[str]]:
+    """Each text as its terms with spaces between them, and the terms of them all."""
+    words = [words_of(text) for text in texts]
+    spelt = {word: " ".join(terms_of(word)) for word in set().union(*words)}  # each word is worked on only once
+    analysed = [" ".join(map(spelt.__getitem__, of_text)) for of_text in words]
+    return analysed, set(" ".join(spelt.values()).split())
 
 
 def _as_pairs(match: re.Match[str]) -> str:
@@ -61,31 +94,12 @@ def _as_pairs(match: re.Match[str]) -> str:
     if len(run) == 1:
         return f" {run} "
     pairs = [run[index : index + 2] for index in range(len(run) - 1)]
-    # Many Chinese and Japanese words are a single character, so those are terms as well.
+    # Many Chinese, Japanese and Korean words are a single character, so those are terms as well.
     singles = [character for character in run if _is_uncommon_han(character)]
+    if len(run) <= 3 and run[1] in _KOREAN_PARTICLES:
+        singles.append(run[0])
     return f" {' '.join(pairs + singles)} "
 
 
 def _is_uncommon_han(character: str) -> bool:
     return "\u3400" <= character <= "\u9fff" and character not in _COMMON_HAN
-
-
-def subject_terms(text: str) -> list[str]:
-    """The words that could tell one passage from another, each once and in their order."""
-    words = dict.fromkeys(_WORD.findall(indexable(text).lower()))
-    return [
-        word
-        for word in words
-        if word not in _COMMON and len(word) < _WORD_LENGTH_LIMIT and not _HIRAGANA.fullmatch(word)
-    ]
-
-
-def asks(text: str) -> bool:
-    """Whether the text asks for something, as "And why?" does and "Thanks!" does not."""
-    return bool(_ASKS.search(text))
-
-
-def matching_words(question: str, text: str) -> list[str]:
-    """The question's words that the text has too, in the question's order."""
-    known = set(subject_terms(text))
-    return [word for word in subject_terms(question) if word in known]

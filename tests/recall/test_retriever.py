@@ -34,6 +34,27 @@ def test_a_folded_fact_comes_back_with_its_speaker_and_its_neighbour(start, prov
     assert f"<<< USER\n{fact}\n<<< ASSISTANT\nDuly filed." in recalled(provider)
 
 
+def test_a_question_by_name_finds_what_that_person_said(start, provider):
+    start().client().send([*around(user("Mine is the blue one.") | {"name": "Ines_Roth"}), user("What did Ines say?")])
+    assert "<<< USER (Ines_Roth)\nMine is the blue one." in recalled(provider)
+
+
+@pytest.mark.parametrize(
+    "said", [lambda name, text: user(text) | {"name": name}, lambda name, text: user(f"[10:32] {name}: {text}")]
+)
+def test_a_named_speakers_own_words_come_before_the_same_words_said_to_them(start, provider, said):
+    own, other = said("Ines", "My cello, a big old brown thing, is upstairs."), said("Paul", "Ines, my cello is here.")
+    history = [*turns(5), own, *turns(25, first=5), other, *turns(30, first=30)]
+    start(recall={"max_tokens": 60}).client().send([*history, user("Where does Ines keep her cello?")])
+    assert "upstairs" in recalled(provider)
+
+
+def test_an_answer_some_messages_after_its_topic_was_named_comes_back(start, provider):
+    talk = [user("On to the orchard."), assistant("Yes?"), *turns(3, first=90, words=3), user("Eleven of them.")]
+    start().client().send([*around(*talk), user("How many trees has the orchard?")])
+    assert "Eleven of them." in recalled(provider)
+
+
 @pytest.mark.parametrize("question", ["Thanks, that is great!", "Explain photosynthesis."])
 def test_nothing_is_spent_when_nothing_is_relevant(start, provider, question):
     start().client().send([*around(), user(question)])

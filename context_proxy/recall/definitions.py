@@ -1,0 +1,113 @@
+"""Finds where a function, class or constant that the question names is defined.
+
+To a word search, a definition is one more passage with the name in it, and seldom the one that has it most often. So
+the few passages that have the name are read, and one that defines it comes before every other hit.
+"""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from operator import attrgetter
+
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.history.content import RESULT_ROLES
+from context_proxy.history.messages import Message
+from context_proxy.planning.checkpoint import Passage
+from context_proxy.recall.index import Scores
+from context_proxy.recall.keywords import Keyword
+from context_proxy.recall.lexical import LexicalSearch
+from context_proxy.recall.passages import split_passages, text_of
+from context_proxy.recall.query import RecallQuery
+from context_proxy.recall.ranking import Ranking
+from context_proxy.recall.source import Source
+
+_WEIGHT = 12.0  # enough to outweigh a short message that every other source puts first
+_ELSEWHERE_SHARE = 0.5  # for a definition outside the files that the question names
+_PLAIN_WORD_SHARE = 0.5  # for a name that may be meant as an ordinary word
+_BODY_SHARE = 0.8  # for the passage after a definition's first line
+_BODY_CHARACTERS = 600  # with fewer left in its own passage, the body is taken to go on in the next
+
+_MOST_NAMES = 6
+_MOST_PASSAGES = 60  # read for one name
+_RECENT_MESSAGES = 40  # with a tool result among these, any word of a question may be a name in code
+
+_FILE_NAME = re.compile(r"(?<![\w.-])[\w-]+(?:\.[\w-]+)*\.[A-Za-z]\w{0,5}\b")
+_CODE_MARK = re.compile(r"`|\w\(|\w[/\\.]\w|\b(?:function|method|class)\b")
+
+# The ways of defining a name in the widely used languages. In a call's arguments, line breaks are escaped.
+_KEYWORDS = "def|class|function\\*?|func|fn|fun|sub|struct|enum|interface|trait|type|module|const|let|var|val|define"
+_DEFINITION = rf"""
+    (?:\b|\\[nt])(?:{_KEYWORDS})\ +(?:\([^()\n]*\)\ *|self\.)?NAME\b      # def name, func (r T) name
+    | \bNAME\ *(?:<[^<>\n]*>)?\([^()]{{0,400}}\)[^\n;(){{}}=]{{0,80}}\s*\{{   # int name(char c) {{
+    | \bNAME\ *[:=]\ *(?:async\ +)?(?:function\b|\([^()]{{0,400}}\)[^\n=]{{0,80}}=>)   # name = (a) =>
+    | (?:^|\\n)[\ \t\d→]{{0,8}}(?=[A-Z_][A-Z_\d]+\b)NAME\ *(?::[^\n=]{{1,80}})?=[^=]   # NAME = 3, after any line number
+"""
+
+
+class DefinitionSearch(Source):
+    def __init__(self, lexical: LexicalSearch) -> None:
+        self._lexical = lexical
+
+    def applies(self, query: RecallQuery) -> bool:
+        return bool(_names_in(query))
+
+    async def search(self, query: RecallQuery) -> list[Ranking]:
+        async with self._lexical.index_of(query) as index:
+            places = {name: index.hidden_with(name.term, query, _MOST_PASSAGES) for name in _names_in(query)}
+        messages = {query.path[passage.message] for passages in places.values() for passage in passages}
+        if not messages:
+            return []
+        ranking = await run_sized(
+            lambda: _ranking(places, query),
+            json_bytes=sum(len(message.payload) for message in messages),
+            messages_read=sum(map(len, places.values())),
+        )
+        return [ranking]
+
+
+def _names_in(query: RecallQuery) -> list[Keyword]:
+    identifiers = [keyword for keyword in query.keywords.words if keyword.is_identifier]
+    if identifiers:
+        return identifiers[:_MOST_NAMES]
+    uses_tools = any(message.role in RESULT_ROLES for message in query.path[-_RECENT_MESSAGES:])
+    if not uses_tools and not _CODE_MARK.search(query.question):
+        return []
+    words = [keyword for keyword in query.keywords.words if keyword.weight == 1]
+    return words if len(words) <= _MOST_NAMES else []  # in a longer message, they are prose
+
+
+def _ranking(places: dict[Keyword, list[Passage]], query: RecallQuery) -> Ranking:
+    files = [name.encode() for name in _FILE_NAME.findall(query.question)]
+    scores: Scores = {}
+    keys = {}
+    for name, passages in places.items():
+        for index, of_message in groupby(passages, attrgetter("message")):
+            message = query.path[index]
+            share = 1 if name.is_identifier else _PLAIN_WORD_SHARE
+            if not _is_from(files, message, query):
+                share *= _ELSEWHERE_SHARE
+            for passage, score in _definitions(name.spelling, list(of_message), message, query):
+                scores[passage] = max(scores.get(passage, 0), score * share)
+                keys[index] = name.spelling
+    return Ranking("definition", scores, weight=_WEIGHT * max(scores.values(), default=0), keys=keys)
+
+
+def _is_from(files: list[bytes], message: Message, query: RecallQuery) -> bool:
+    """Whether the call that a result answers names one of the files. With no file named, any message is."""
+    origin = query.path[message.index - message.depends_on]
+    return not files or any(name in origin.payload for name in files)
+
+
+def _definitions(
+    name: str, passages: list[Passage], message: Message, query: RecallQuery
+) -> Iterator[tuple[Passage, float]]:
+    definition = re.compile(_DEFINITION.replace("NAME", re.escape(name)), re.VERBOSE | re.MULTILINE)
+    text = query.reader.text(message)
+    for passage in passages:
+        own_text = text_of(passage, text)
+        match = definition.search(own_text)
+        if not match:
+            continue
+        yield passage, 1.0
+        if not passage.is_whole and len(own_text) - match.end() < _BODY_CHARACTERS:
+            yield from ((after, _BODY_SHARE) for after in split_passages(message, text) if after.start == passage.end)

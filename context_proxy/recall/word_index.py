@@ -1,0 +1,112 @@
+"""Scores texts by the keywords that they have.
+
+Each keyword is looked up by itself, so that it can have its own weight and its other forms. BM25 says how well a text
+matches it, and the number of texts that have it says how much that is worth.
+
+A search's cost grows with the postings that it reads, a posting being one text that holds one term. To keep that from
+growing with the conversation, it takes the rarest keywords first and stops at a fixed number of postings.
+"""
+
+import math
+from collections.abc import Sequence
+from heapq import nlargest
+from typing import NamedTuple
+
+from context_proxy.recall.forms import Vocabulary
+from context_proxy.recall.fts import FtsIndex
+from context_proxy.recall.keywords import Keyword, Keywords
+from context_proxy.recall.terms import analyse
+
+# Bounds on the work of one search. They are round figures that trade recall for time.
+_MOST_KEYWORDS = 24
+_MOST_POSTINGS = 1200
+_MOST_HITS = 150
+_MOST_CACHED_COUNTS = 500
+_MOST_KEYWORDS_WITH_FORMS = 16  # a longer question has enough words that match as they are
+_MOST_FORM_POSTINGS = 100  # for one keyword
+_COMMON_POSTINGS = 64  # a keyword with more, that is also in half of all texts, is not worth reading
+
+_FORM_WEIGHT = 0.6  # of another form of a keyword
+_JOIN_WEIGHT = 1.5  # of adjacent keywords that a text has as one word
+
+
+class WordHits(NamedTuple):
+    scores: dict[int, float]  # by row
+    keywords: dict[int, str]  # by row: the rarest keyword that it has
+
+
+class WordIndex:
+    def __init__(self) -> None:
+        self._engine = FtsIndex()
+        self._vocabulary = Vocabulary()
+        self._counts: dict[str, int] = {}
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._engine.memory_bytes + self._vocabulary.memory_bytes
+
+    def add(self, texts: Sequence[str]) -> None:
+        """Index these as the next rows, which count from zero."""
+        analysed, terms = analyse(texts)
+        self._engine.add(analysed)
+        self._vocabulary.add(terms)
+        self._counts.clear()
+
+    def rows_with(self, term: str, most: int) -> list[int]:
+        """The newest first."""
+        return [row for row, _ in self._engine.matches([term], most)] if term in self._vocabulary else []
+
+    def search(self, keywords: Keywords) -> WordHits:
+        joins = [
+            Keyword(join, join, _JOIN_WEIGHT, is_identifier=True) for join in keywords.joins if join in self._vocabulary
+        ]
+        wants_forms = len(keywords.words) <= _MOST_KEYWORDS_WITH_FORMS
+        counted = [(self._count(keyword.term), keyword) for keyword in (*keywords.words, *joins)]
+        counted = sorted((count, keyword) for count, keyword in counted if count or wants_forms)
+
+        scores: dict[int, float] = {}
+        matched: dict[int, str] = {}
+        postings = 0
+        for count, keyword in counted[:_MOST_KEYWORDS]:
+            postings += count
+            is_common = count > max(_COMMON_POSTINGS, self._engine.rows // 2)
+            if scores and (is_common or postings > _MOST_POSTINGS):
+                break
+            forms = []
+            if wants_forms and not keyword.is_identifier:
+                forms = self._vocabulary.other_forms(keyword.spelling, is_english=keywords.is_english)
+            for row, score in self._scores(keyword, count, forms).items():
+                if row in scores:
+                    scores[row] += score
+                else:
+                    scores[row] = score
+                    matched[row] = keyword.spelling
+        if len(scores) > _MOST_HITS:
+            scores = {row: scores[row] for row in nlargest(_MOST_HITS, scores, key=scores.__getitem__)}
+        return WordHits(scores, matched)
+
+    def _scores(self, keyword: Keyword, count: int, forms: list[str]) -> dict[int, float]:
+        exact = self._engine.matches([keyword.term], _MOST_POSTINGS) if count else []
+        scores = _scaled(exact, keyword.weight * self._rarity(len(exact)))
+        if not forms:
+            return scores
+        others = [match for match in self._engine.matches(forms, _MOST_FORM_POSTINGS) if match[0] not in scores]
+        return scores | _scaled(others, keyword.weight * _FORM_WEIGHT * self._rarity(len(exact) + len(others)))
+
+    def _rarity(self, count: int) -> float:
+        """The inverse document frequency, in the form that is never negative."""
+        return math.log(1 + (self._engine.rows - count + 0.5) / (count + 0.5))
+
+    def _count(self, term: str) -> int:
+        if term not in self._counts:
+            if len(self._counts) > _MOST_CACHED_COUNTS:
+                self._counts.clear()
+            self._counts[term] = self._engine.count(term, _MOST_POSTINGS)
+        return self._counts[term]
+
+
+def _scaled(matches: list[tuple[int, float]], mean: float) -> dict[int, float]:
+    if not matches:
+        return {}
+    scale = mean * len(matches) / sum([score for _, score in matches])
+    return {row: score * scale for row, score in matches}

@@ -1,0 +1,60 @@
+import pytest
+
+from tests.recall.test_retriever import recalled
+from tests.support.clients import PATHS, assistant, call, prose, result, turns, user
+
+DEFINITIONS = {
+    "cart.py": ("merge_lines", "def merge_lines(first, second):"),
+    "cart.go": ("MergeLines", "func (c *Cart) MergeLines(other Cart) error {"),
+    "cart.ts": ("mergeLines", "export const mergeLines = async (a: Line): Promise<Line> => {"),
+    "Cart.java": ("mergeLines", "    static List<Line> mergeLines(Line a,\n        Line b) throws Full {"),
+    "cart.rs": ("merge_lines", "pub fn merge_lines<T>(a: T) -> T {"),
+    "limits.py": ("MERGE_LINES", "    12\tMERGE_LINES = 40"),
+    "plain.py": ("coalesce", "def coalesce(first):"),
+}
+
+
+def source(seed, *lines):
+    """A file with each of the lines in a passage of its own."""
+    return "\n".join(f"# {prose(seed + place, 150)}\n{line}" for place, line in enumerate([*lines, ""]))
+
+
+def reading(files):
+    history = [user("Read the code.")]
+    for number, (name, text) in enumerate(files.items()):
+        path = f"/opt/shop/src/{name}"
+        history += [call(f"c{number}", arguments={"path": path}, name="read"), result(f"c{number}", text)]
+    return [*history, assistant("Done."), *turns(30)]
+
+
+@pytest.mark.parametrize("file", DEFINITIONS)
+def test_a_definition_comes_before_its_uses_and_before_the_words_of_its_path(start, provider, file):
+    name, definition = DEFINITIONS[file]
+    uses = [f"print({name}(1), {name}(2), {name}(3));"] * 4
+    others = {f"other{number}.py": source(number, "pass") for number in range(6)}
+    history = reading({file: source(0, *uses[:2], definition, *uses[2:]), **others})
+    start(recall={"max_tokens": 300}).client().send([*history, user(f"What does {name} in /opt/shop/src/{file} do?")])
+    assert definition in recalled(provider)
+
+
+@pytest.mark.parametrize("protocol", PATHS)
+@pytest.mark.parametrize("file", ["first.py", "second.py"])
+def test_of_two_definitions_the_one_in_the_named_file_comes_back(start, provider, protocol, file):
+    history = reading({name: source(0, f"def load_all():  # of {name[:3]}") for name in ("first.py", "second.py")})
+    client = start(recall={"max_tokens": 300}).client(protocol=protocol)
+    client.send([*history, user(f"Explain load_all in src/{file}")])
+    assert f"# of {file[:3]}" in recalled(provider)
+
+
+def test_a_body_that_goes_on_in_the_next_passage_comes_with_its_first_line(start, provider):
+    body = "\n".join(f"    step{number}()" for number in range(70))
+    history = reading({"cart.py": f"# {prose(0, 100)}\ndef pay_out():\n{body}\n{source(1, 'pass', 'pass')}"})
+    start(recall={"max_tokens": 800}).client().send([*history, user("What does pay_out do?")])
+    assert f"def pay_out():\n{body}" in recalled(provider)
+
+
+def test_a_definition_that_the_model_wrote_in_a_call_is_found(start, provider):
+    text = source(0, "pay_out(pay_out(1))", "\ndef pay_out():", "pay_out(pay_out(2))").replace("#", "#" + " word" * 100)
+    history = [user("Write it."), call("c", arguments={"text": text}), result("c", "Saved."), assistant("Done.")]
+    start(recall={"max_tokens": 500}).client().send([*history, *turns(30), user("What does pay_out do?")])
+    assert "def pay_out():" in recalled(provider)
