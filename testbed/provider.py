@@ -48,8 +48,28 @@ class Seen:
         return next(filter(None, limits), 0)
 
     @property
+    def is_notes(self) -> bool:
+        return bool(self.lines) and self.lines[0].text.startswith("Write index notes")
+
+    @property
+    def is_query(self) -> bool:
+        return bool(self.lines) and self.lines[0].text.startswith("Write search words")
+
+    @property
     def is_summary(self) -> bool:
+        if self.is_notes or self.is_query:
+            return False
         return self.body.get("model") == "summariser" or (len(self.lines) == 1 and "<transcript" in self.text)
+
+    @property
+    def is_chat(self) -> bool:
+        return not (self.is_summary or self.is_notes or self.is_query)
+
+    @property
+    def entries(self) -> dict[int, str]:
+        """Each message of a notes prompt by its number, as `speaker: text`."""
+        found = re.findall(r"^#(\d+) (.*(?:\n> .*)*)", self.lines[-1].text, re.MULTILINE)
+        return {int(number): text.replace("\n> ", "\n") for number, text in found}
 
 
 Behaviour = Callable[[Seen], Say | Raw]
@@ -72,6 +92,8 @@ class Provider:
         self.checks_pairs = True
         self.answer: Behaviour = lambda _: Say("Understood.")
         self.summarise: Behaviour = note_tags
+        self.write_notes: Behaviour = lambda _: Say("none")
+        self.write_query_words: Behaviour = lambda _: Say("none")
         self.embed: Callable[[list[str]], list[list[float]]] | None = None
         self.models: list[Object] = []
         self.seen: list[Seen] = []
@@ -85,15 +107,23 @@ class Provider:
 
     @property
     def chats(self) -> list[Seen]:
-        return [seen for seen in self.seen if not seen.is_summary]
+        return [seen for seen in self.seen if seen.is_chat]
 
     @property
     def summaries(self) -> list[Seen]:
         return [seen for seen in self.seen if seen.is_summary]
 
     @property
+    def notes(self) -> list[Seen]:
+        return [seen for seen in self.seen if seen.is_notes]
+
+    @property
+    def queries(self) -> list[Seen]:
+        return [seen for seen in self.seen if seen.is_query]
+
+    @property
     def last(self) -> Seen:
-        return next(seen for seen in reversed(self.seen) if not seen.is_summary)
+        return next(seen for seen in reversed(self.seen) if seen.is_chat)
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -121,7 +151,7 @@ class Provider:
         lines = lines_of(_PROTOCOLS[path], body)
         headers = {name.lower(): value for name, value in request.headers.items()}
         seen = Seen(_PROTOCOLS[path], body, headers, lines, tokens_of(lines, body, self.count))
-        reply = self._refusal(seen) or (self.summarise if seen.is_summary else self.answer)(seen)
+        reply = self._refusal(seen) or self._behaviour(seen)(seen)
         seen.refused = isinstance(reply, Raw) and reply.status >= 400
         self.seen.append(seen)
         try:
@@ -130,6 +160,13 @@ class Provider:
         except (asyncio.CancelledError, ConnectionError):
             seen.abandoned = True
             raise asyncio.CancelledError from None
+
+    def _behaviour(self, seen: Seen) -> Behaviour:
+        if seen.is_notes:
+            return self.write_notes
+        if seen.is_query:
+            return self.write_query_words
+        return self.summarise if seen.is_summary else self.answer
 
     def _refusal(self, seen: Seen) -> Raw | None:
         if self.window and seen.tokens + seen.max_tokens > self.window:

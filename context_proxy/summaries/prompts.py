@@ -11,6 +11,7 @@ from context_proxy.summaries.rendering import without_marker
 from context_proxy.text import jsonio
 from context_proxy.text.clipping import trim, whole_sentences
 from context_proxy.text.fences import fence_for
+from context_proxy.text.replies import is_refusal, without_reasoning
 
 _KEEP = (
     "Keep goals, standing instructions, decisions, open work, and exact names, numbers, dates and file paths. "
@@ -45,13 +46,7 @@ class CutOffError(BadSummaryError):
     """The model used up its tokens before it had written one sentence."""
 
 
-_REASONING = re.compile(r"\A.*</think(?:ing)?>|<think(?:ing)?>.*\Z", re.DOTALL | re.IGNORECASE)
 _SPEAKER_LINE = re.compile(r"^[ \t]*(?:USER|ASSISTANT|TOOL|SYSTEM)(?: \([^)\n]*\))?:", re.MULTILINE)
-_REFUSAL = re.compile(
-    r"(?:(?:i['’]m|i am) (?:so |very )?(?:sorry|afraid)|i apologi[sz]e|sorry|unfortunately|as an ai[\w ]*)?"
-    r"[,. ]*(?:but )?(?:i|i['’]m|i am) (?:can['’]?t|cannot|can not|won['’]t|will not|unable|not able|must decline)",
-    re.IGNORECASE,
-)
 _ONE_SENTENCE_TOKENS = 64  # one sentence may be longer than a very short turn
 
 # A reply is a copy if most of its pieces stand in the transcript as they are.
@@ -92,14 +87,14 @@ def prompt(task: Task, text: str, tokens: int, template: str | None) -> str:
 
 def accept(reply: str, source: Source, *, cut_off: bool, limit: int, count: CountTokens) -> str:
     """The reply as it may be stored, within `limit` tokens. Raises BadSummaryError."""
-    text = without_marker(_REASONING.sub("", reply)).strip()
+    text = without_marker(without_reasoning(reply)).strip()
     if cut_off:
         text = whole_sentences(text)
         if not text:
             raise CutOffError("it was cut off before a sentence ended")
     if not text:
         raise BadSummaryError("it was empty")
-    if _REFUSAL.match(text):
+    if is_refusal(text):
         raise BadSummaryError("it was a refusal")
     if _SPEAKER_LINE.search(text) or "<transcript" in text or _is_copy(text, source):
         raise BadSummaryError("it echoed or continued the transcript")
