@@ -1,8 +1,8 @@
 """A snapshot of one conversation.
 
-In the store, a conversation is three append-only logs (messages, summaries and requests) and one row of state that
-says how long each log is. A `Conversation` is an immutable copy of that at one moment. A turn takes one snapshot and
-reads nothing else, so it may hand its work to a thread while other turns commit.
+In the store, a conversation is four append-only logs (messages, summaries, notes and requests) and one row of state
+that says how long each log is. A `Conversation` is an immutable copy of that at one moment. A turn takes one snapshot
+and reads nothing else, so it may hand its work to a thread while other turns commit.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from context_proxy.history.messages import Message, Path, contains, digest, starts_with
-from context_proxy.history.records import RequestRecord, Summary
+from context_proxy.history.records import Note, NotedSpan, RequestRecord, Summary
 from context_proxy.history.seams import Seam, seams_among
 from context_proxy.history.tree import Entry, MessageTree
 from context_proxy.text import jsonio
@@ -24,6 +24,7 @@ _LONGEST_DIVERGENCE = 500  # messages; a history that parts from a request befor
 # Memory, besides the text itself.
 _BASE_BYTES = 4000 + RECENT_REQUESTS * 700
 _SUMMARY_BYTES = 300
+_NOTE_BYTES = 250
 
 
 class ConversationKey(NamedTuple):
@@ -51,6 +52,7 @@ class ConversationState(NamedTuple):
     messages: int = 0  # the length of each log
     requests: int = 0
     summaries: int = 0
+    noted_spans: int = 0
     protocol: str = ""  # of the newest branch
     head: bytes = b""  # the ID of that branch's last message
     system_id: bytes = b""  # the hash of that branch's system messages
@@ -82,6 +84,7 @@ class Changes:
     state: ConversationState
     messages: Sequence[Entry] = ()
     summaries: Sequence[Summary] = ()
+    noted_spans: Sequence[NotedSpan] = ()
     requests: Sequence[RequestRecord] = ()
     system_prompt: SystemPrompt | None = None  # None if it is as it was
 
@@ -97,14 +100,21 @@ class Conversation:
     branch_as_sent: tuple[Message, ...] = ()
     seams: tuple[Seam, ...] = ()  # of the client's own compactions, on every branch
     summaries: tuple[Summary, ...] = ()
+    noted_spans: tuple[NotedSpan, ...] = ()  # of every branch
     recent_requests: tuple[RequestRecord, ...] = ()
     head_request: RequestRecord | None = None  # the one that ends the newest branch, however many side requests follow
     _summary_bytes: int = 0
+    _note_bytes: int = 0
 
     @property
     def memory_bytes(self) -> int:
         texts = len(self.system_prompt.payload) + sum(len(request.exchange) for request in self.recent_requests)
-        return _BASE_BYTES + self.messages.memory_bytes + texts + self._summary_bytes
+        return _BASE_BYTES + self.messages.memory_bytes + texts + self._summary_bytes + self._note_bytes
+
+    @property
+    def notes(self) -> list[Note]:
+        """Those of every branch."""
+        return [note for span in self.noted_spans for note in span.notes]
 
     def updated(self, changes: Changes, branch_as_sent: Path | None = None) -> "Conversation":
         """The snapshot with the new rows in it. A turn that made the new head passes its own path."""
@@ -121,9 +131,11 @@ class Conversation:
             branch_as_sent=tuple(branch_as_sent),
             seams=self.seams + seams_among(changes.messages),
             summaries=self.summaries + tuple(changes.summaries),
+            noted_spans=self.noted_spans + tuple(changes.noted_spans),
             recent_requests=(*self.recent_requests, *changes.requests)[-RECENT_REQUESTS:],
             head_request=head_requests[-1] if head_requests else self.head_request,
             _summary_bytes=self._summary_bytes + sum(_SUMMARY_BYTES + len(new.text) for new in changes.summaries),
+            _note_bytes=self._note_bytes + sum(map(noted_bytes, changes.noted_spans)),
         )
 
     def path_to(self, message_id: bytes) -> tuple[Message, ...]:
@@ -166,6 +178,11 @@ class Conversation:
                     yield request, message.index + 1
                     break
                 message = self.messages.get(message.parent)
+
+
+def noted_bytes(span: NotedSpan) -> int:
+    """The memory that it takes."""
+    return _NOTE_BYTES + len(span.digests) + sum(_NOTE_BYTES + len(note.text) for note in span.notes)
 
 
 def anchor_id(message_id: bytes, user: str | None) -> bytes:

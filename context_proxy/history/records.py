@@ -1,4 +1,4 @@
-"""What a conversation's log holds besides its messages: summaries, and a record of each answered request."""
+"""What a conversation's log holds besides its messages: summaries, notes, and a record of each answered request."""
 
 import zlib
 from dataclasses import dataclass
@@ -40,8 +40,19 @@ class Note(NamedTuple):
         return f"{zlib.crc32(jsonio.encode_text(self.text)) & 0xFFFF:x}"
 
 
+class NotedSpan(NamedTuple):
+    """A span that a model was asked for notes on. It may have found nothing to note."""
+
+    start: int
+    end: int
+    last_message: bytes
+    digests: bytes  # of each message's normal form, end to end: the notes hold on any branch with the same ones
+    notes: tuple[Note, ...]
+    failed_on: str = ""  # the model, if it refused or talked nonsense; these are counted, so that its attempts end
+
+
 class Spend(NamedTuple):
-    """What calls to the summariser have cost."""
+    """What the proxy's own calls have cost: those for summaries, index notes and query words."""
 
     input_tokens: int = 0
     output_tokens: int = 0

@@ -10,7 +10,7 @@ That state is dropped when the conversation leaves the cache or is deleted, and 
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise, takewhile
@@ -23,7 +23,7 @@ from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import Changes, Conversation, ConversationKey
 from context_proxy.history.messages import Message, Path
-from context_proxy.history.records import Spend, Summary
+from context_proxy.history.records import NotedSpan, Spend, Summary
 from context_proxy.history.tree import MessageTree, Readers, has_runs
 from context_proxy.store.rows import Commit
 from context_proxy.store.sql import SqlStore
@@ -96,6 +96,17 @@ class CachedConversation:
         if uid is None or self.deleted:
             return
         exists = await self._store.add_summary(uid, summary, spend, anchor)
+        if not exists and not self.deleted:
+            self._cache.forget(self.key)
+
+    async def add_notes(self, spans: Sequence[NotedSpan], spend: Spend) -> None:
+        """Store notes, if there are any, and the cost of search keys. The snapshot gets them at the next refresh."""
+        if self._snapshot.state.uid is None:
+            await self.reserve()
+        uid = self._snapshot.state.uid
+        if uid is None or self.deleted:
+            return
+        exists = await self._store.add_notes(uid, spans, spend)
         if not exists and not self.deleted:
             self._cache.forget(self.key)
 

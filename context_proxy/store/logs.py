@@ -1,4 +1,4 @@
-"""A conversation's three append-only logs, and how each entry maps to the columns of its table."""
+"""A conversation's four append-only logs, and how each entry maps to the columns of its table."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ from typing import Any, Generic, TypeVar
 
 from context_proxy.history.content import Role
 from context_proxy.history.messages import ID_BYTES, Message
-from context_proxy.history.records import RequestRecord, Summary
+from context_proxy.history.records import Note, NotedSpan, RequestRecord, Summary
 from context_proxy.history.runs import Run
 from context_proxy.history.tree import Entry
 from context_proxy.store.scripts import Query, Script, marks
+from context_proxy.text import jsonio
 from context_proxy.text.jsonio import decode_text, encode_text
 
 T = TypeVar("T")
@@ -121,6 +122,27 @@ SUMMARIES: Log[Summary] = Log(
         tokens=row["tokens"],
         text=decode_text(row["text"]),
         content_key=row["content_key"] or b"",
+    ),
+)
+
+NOTED_SPANS: Log[NotedSpan] = Log(
+    table="cp_notes",
+    columns=("span_start", "span_end", "node", "digests", "notes", "failed_on"),
+    to_row=lambda span: {
+        "span_start": span.start,
+        "span_end": span.end,
+        "node": span.last_message,
+        "digests": span.digests,
+        "notes": jsonio.dumps([[note.text, note.messages] for note in span.notes]),
+        "failed_on": span.failed_on,
+    },
+    from_row=lambda row: NotedSpan(
+        start=row["span_start"],
+        end=row["span_end"],
+        last_message=row["node"],
+        digests=row["digests"],
+        notes=tuple(Note(text, tuple(messages)) for text, messages in jsonio.loads(row["notes"])),
+        failed_on=row["failed_on"],
     ),
 )
 

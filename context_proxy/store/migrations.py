@@ -60,14 +60,27 @@ MIGRATIONS = [
         PRIMARY KEY (subject, name))
     """,
     # From version 2 on, checkpoints name their layout's version, which earlier releases cannot read.
-    """
+    f"""
     CREATE INDEX cp_conversations_empty ON cp_conversations (updated) WHERE messages = 0;
     ALTER TABLE cp_messages ADD COLUMN run $BYTES;
     ALTER TABLE cp_summaries ADD COLUMN content_key $BYTES;
-    ALTER TABLE cp_requests ADD COLUMN exchange $BYTES
+    ALTER TABLE cp_requests ADD COLUMN exchange $BYTES;
+    ALTER TABLE cp_conversations ADD COLUMN noted_spans INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE cp_notes (
+        {_OWNED}, seq INTEGER NOT NULL, span_start INTEGER NOT NULL, span_end INTEGER NOT NULL, node $BYTES NOT NULL,
+        digests $BYTES NOT NULL, notes $BYTES NOT NULL, failed_on TEXT NOT NULL, PRIMARY KEY (conversation, seq))
     """,
 ]
-OWNED_TABLES = ("cp_messages", "cp_preambles", "cp_summaries", "cp_requests", "cp_anchors", "cp_handles", "cp_vectors")
+OWNED_TABLES = (
+    "cp_messages",
+    "cp_preambles",
+    "cp_summaries",
+    "cp_requests",
+    "cp_anchors",
+    "cp_handles",
+    "cp_vectors",
+    "cp_notes",
+)
 
 
 def statements(version: int) -> list[str]:

@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from context_proxy.history.conversation import Changes, ConversationKey, ConversationState, SystemPrompt
-from context_proxy.history.records import RequestRecord, Spend, Summary
+from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
 from context_proxy.history.tree import stored_bytes
 from context_proxy.store import turns
-from context_proxy.store.logs import REQUESTS, SUMMARIES
+from context_proxy.store.logs import NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.rows import Commit, FoundResponse, LeaseId, Overview, Position, ResponseRef, Vector
 from context_proxy.store.scripts import Access, Driver, Query, Script, marks, operation
 
@@ -84,25 +84,21 @@ class SqlStore(Driver):
     def add_summary(self, uid: int, summary: Summary | None, spend: Spend, anchor: bytes | None) -> Script[bool]:
         """Charge summariser calls, and keep their result if they had one. False if the conversation was deleted."""
         added = [summary] if summary else []
-        increments = {
-            "summaries": len(added),
-            "summariser_input": spend.input_tokens,
-            "summariser_output": spend.output_tokens,
-            "saved": -spend.dollars,
-            "owed_input": spend.input_tokens,
-            "owed_output": spend.output_tokens,
-            "owed_cost": spend.dollars,
-        }
-        assignments = ", ".join(f"{column} = {column} + ?" for column in increments)
-        rows = yield Query(
-            f"UPDATE cp_conversations SET {assignments} WHERE uid = ? RETURNING summaries", (*increments.values(), uid)
-        )
-        if not rows:
+        summaries = yield from _charge(uid, spend, log="summaries", added=len(added))
+        if summaries is None:
             return False
-        (summaries,) = rows[0]
         yield from SUMMARIES.append(uid, summaries - len(added), added)
         if anchor:
             yield from turns.add_anchor(uid, anchor)
+        return True
+
+    @operation(Access.WRITE, light=True)
+    def add_notes(self, uid: int, spans: Sequence[NotedSpan], spend: Spend) -> Script[bool]:
+        """Charge calls for search keys, and keep any notes that they gave. False if the conversation was deleted."""
+        length = yield from _charge(uid, spend, log="noted_spans", added=len(spans))
+        if length is None:
+            return False
+        yield from NOTED_SPANS.append(uid, length - len(spans), spans)
         return True
 
     async def find(self, tenant: str, anchors: Sequence[bytes]) -> str | None:
@@ -267,6 +263,27 @@ class SqlStore(Driver):
             ON CONFLICT (subject, name) DO UPDATE SET value = excluded.value, expires = excluded.expires""",
             (subject, name, value, seconds),
         )
+
+
+def _charge(uid: int, spend: Spend, *, log: str, added: int) -> Script[int | None]:
+    """Charge the proxy's own calls, and lengthen a log. Returns its new length, or None if the conversation is gone."""
+    increments = {
+        log: added,
+        "summariser_input": spend.input_tokens,
+        "summariser_output": spend.output_tokens,
+        "saved": -spend.dollars,
+        "owed_input": spend.input_tokens,
+        "owed_output": spend.output_tokens,
+        "owed_cost": spend.dollars,
+    }
+    assignments = ", ".join(f"{column} = {column} + ?" for column in increments)
+    rows = yield Query(
+        f"UPDATE cp_conversations SET {assignments} WHERE uid = ? RETURNING {log}", (*increments.values(), uid)
+    )
+    if not rows:
+        return None
+    (length,) = rows[0]
+    return int(length)
 
 
 def _find(tenant: str, anchors: Sequence[bytes]) -> Script[str | None]:

@@ -15,7 +15,7 @@ from context_proxy.history.conversation import (
     SystemPrompt,
 )
 from context_proxy.history.records import RequestRecord, Spend
-from context_proxy.store.logs import MESSAGES, REQUESTS, SUMMARIES
+from context_proxy.store.logs import MESSAGES, NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.rows import Commit, LeaseId
 from context_proxy.store.scripts import Query, Script
 
@@ -25,18 +25,19 @@ _ADD_ANCHOR = "INSERT INTO cp_anchors (conversation, node) VALUES (?, ?) ON CONF
 
 def read_state(key: ConversationKey) -> Script[ConversationState]:
     rows = yield Query(
-        """SELECT uid, messages, requests, summaries, protocol, head, preamble, habit
+        """SELECT uid, messages, requests, summaries, noted_spans, protocol, head, preamble, habit
         FROM cp_conversations WHERE tenant = ? AND name = ?""",
         (key.tenant, key.name),
     )
     if not rows:
         return ConversationState()
-    uid, messages, requests, summaries, protocol, head, system_id, client_style = rows[0]
+    uid, messages, requests, summaries, noted_spans, protocol, head, system_id, client_style = rows[0]
     return ConversationState(
         uid=uid,
         messages=messages,
         requests=requests,
         summaries=summaries,
+        noted_spans=noted_spans,
         protocol=protocol,
         head=head or b"",
         system_id=system_id or b"",
@@ -48,11 +49,12 @@ def read_changes(known: ConversationState, state: ConversationState) -> Script[C
     """The rows between two states. A result with no `uid` means that the snapshot is void."""
     if state.uid is None or known.uid not in (None, state.uid):
         return _GONE  # deleted, and perhaps begun again under the same name
-    if state.messages < known.messages or state.requests < known.requests or state.summaries < known.summaries:
+    if any(getattr(state, log) < getattr(known, log) for log in ("messages", "requests", "summaries", "noted_spans")):
         return _GONE  # logs only grow, so a backup has been restored
 
     messages = yield from MESSAGES.read(state.uid, known.messages, state.messages)
     summaries = yield from SUMMARIES.read(state.uid, known.summaries, state.summaries)
+    noted_spans = yield from NOTED_SPANS.read(state.uid, known.noted_spans, state.noted_spans)
     first_request = max(known.requests, state.requests - RECENT_REQUESTS)
     requests = yield from REQUESTS.read(state.uid, first_request, state.requests)
     system_prompt = None
@@ -60,7 +62,14 @@ def read_changes(known: ConversationState, state: ConversationState) -> Script[C
         system_prompt = yield from read_system_prompt(state.uid, state.system_id)
     if len(messages) < state.messages - known.messages:
         return _GONE  # deleted between two of these reads
-    return Changes(state, messages=messages, summaries=summaries, requests=requests, system_prompt=system_prompt)
+    return Changes(
+        state,
+        messages=messages,
+        summaries=summaries,
+        noted_spans=noted_spans,
+        requests=requests,
+        system_prompt=system_prompt,
+    )
 
 
 def read_system_prompt(uid: int, system_id: bytes) -> Script[SystemPrompt]:
