@@ -120,6 +120,10 @@ def _compression_lines(route: Route, window: Window | None) -> Iterator[_Line]:
     summariser = route.summary.route or "this route"
     yield "summariser", f"{summariser}; up to {summary_tokens} tokens, placed as {route.summary.placement}"
     yield "recall", _describe_recall(route, room)
+    if route.recall.notes_route:
+        yield "index notes", f"written by {route.recall.notes_route}"
+    if route.recall.query_route:
+        yield "query words", f"written by {route.recall.query_route}"
     yield "history", route.history
     if route.fallbacks:
         yield "fallbacks", ", ".join(route.fallbacks)

@@ -6,7 +6,7 @@
         await turn.commit(plan, reply)         # committing.py: stored, all or nothing
 
 If a reply calls only the recall tool, it goes to `look_up` (lookups.py), and the turn is prepared and sent again.
-The engine calls summarisers and embedding models, but never the conversation's own model.
+The engine calls models for summaries, embeddings and search keys, but never for the conversation's own reply.
 """
 
 import asyncio
@@ -31,6 +31,10 @@ from context_proxy.providers.routes import Providers
 from context_proxy.recall.answers import Answerer
 from context_proxy.recall.definitions import DefinitionSearch
 from context_proxy.recall.embedder import Embedder
+from context_proxy.recall.keys.client import KeyClient
+from context_proxy.recall.keys.note_client import NoteClient
+from context_proxy.recall.keys.notebook import Notebook
+from context_proxy.recall.keys.query_writer import QueryWriter
 from context_proxy.recall.lexical import LexicalSearch
 from context_proxy.recall.retriever import Retriever
 from context_proxy.recall.semantic import SemanticSearch, load_numpy
@@ -66,8 +70,9 @@ class EngineCore:
         self.retention = Retention(store, self.cache, observer, days=settings.retention_days)
 
         leases = Leases(store, background, observer)
+        text_model = ProviderTextModel(providers)
         summary_client = SummaryClient(
-            model=summary_model or ProviderTextModel(providers),
+            model=summary_model or text_model,
             providers=providers,
             learned_limits=self.learned_limits,
             observer=observer,
@@ -76,9 +81,15 @@ class EngineCore:
         )
         scheduler = SummaryScheduler(summary_client, leases, background, observer)
         semantic_search = SemanticSearch(Embedder(providers, observer), providers, store, background, observer)
-        lexical_search = LexicalSearch()
-        retriever = Retriever([lexical_search, DefinitionSearch(lexical_search), semantic_search])
-        self._preparer = Preparer(Fitter(scheduler, retriever, observer), scheduler, Replayer(store, observer))
+        key_client = KeyClient(text_model, providers, observer, bundled.count)
+        note_client = NoteClient(
+            key_client, self.learned_limits, scheduler.give_way, concurrency=settings.server.summary_concurrency
+        )
+        self.notebook = Notebook(note_client, leases, background, observer)
+        query_writer = QueryWriter(key_client, background, observer)
+        retriever = Retriever([LexicalSearch(), semantic_search])
+        fitter = Fitter(scheduler, retriever, query_writer, observer)
+        self._preparer = Preparer(fitter, scheduler, Replayer(store, observer))
         self._foresight = Foresight(scheduler, retriever, background)
         self._answerer = Answerer(retriever, store)
         self._intake = Intake(store, self.cache, leases, observer, bundled.count)
@@ -111,7 +122,7 @@ class EngineCore:
             )
 
     async def idle(self) -> None:
-        """Wait until every summary and embedding that has been started is finished."""
+        """Wait until every summary, note and embedding that has been started is finished."""
         await self._background.idle()
 
     def _load_tables(self) -> None:

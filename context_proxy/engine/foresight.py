@@ -7,6 +7,7 @@ from context_proxy.concurrency.background import Background
 from context_proxy.engine.fitting import Fitting, run_planner, to_read
 from context_proxy.engine.turn import Plan, ResolvedTurn
 from context_proxy.history.messages import Path, total_tokens
+from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import find_focus
 from context_proxy.recall.query import Scope
 from context_proxy.recall.retriever import Retriever
@@ -33,14 +34,18 @@ class Foresight:
         can_fold = turn.history.becomes_head and len(path) - plan.checkpoint.start > 2
         if is_near and can_fold and not self._scheduler.is_busy(conversation):
             self._background.start(self._summarise_ahead(fitting, plan, last_turn_tokens))
-        if plan.limits.recall_tokens and (is_near or plan.checkpoint.can_recall):
+        if is_near or plan.checkpoint.can_recall:
+            self._index_ahead(fitting, plan.checkpoint)
+
+    def _index_ahead(self, fitting: Fitting, checkpoint: Checkpoint) -> None:
+        if fitting.limits.recall_tokens or fitting.offers_tool:
             scope = Scope(
-                conversation=conversation,
+                conversation=fitting.conversation,
                 path=fitting.unpruned_path(),
-                reader=turn.reader,
-                checkpoint=plan.checkpoint,
-                settings=plan.target.route.recall,
-                caller=turn.asked.caller,
+                reader=fitting.turn.reader,
+                checkpoint=checkpoint,
+                settings=fitting.target.route.recall,
+                caller=fitting.turn.asked.caller,
             )
             self._retriever.index_ahead(scope)
 
@@ -55,6 +60,7 @@ class Foresight:
             can_wait = _drops_its_ending(plan) and _adds_little(fitting, prepared_cuts, foreseen.cut)
             if foreseen.cut > current.cut and not can_wait:
                 self._scheduler.start(fitting.summary_job(foreseen))
+                self._index_ahead(fitting, foreseen)
 
 
 def _drops_its_ending(plan: Plan) -> bool:

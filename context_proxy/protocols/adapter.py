@@ -187,9 +187,9 @@ class ProtocolAdapter(ABC):
     def assemble(self, request: Request, prompt: Prompt) -> Object:
         """The body for the provider: the client's own, with the prompt in place of its messages."""
 
-    def question(self, text: str, max_tokens: int) -> Object:
-        """The body of a request with one user message. The caller adds the model."""
-        return {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens}
+    def question(self, messages: list[Object], max_tokens: int) -> Object:
+        """The body of a request whose messages each have a role and a string. The caller adds the model."""
+        return {"messages": messages, "max_tokens": max_tokens}
 
     @abstractmethod
     def reply(self, body: Object, request: Request | None) -> Reply:

@@ -62,8 +62,15 @@ class ProviderTextModel:
     async def complete(
         self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, seconds: float
     ) -> Completion:
+        messages = [{"role": "user", "content": prompt}]
+        return await self.complete_chat(target, caller, messages, max_tokens=max_tokens, seconds=seconds)
+
+    async def complete_chat(
+        self, target: Target, caller: Caller, messages: list[Object], *, max_tokens: int, seconds: float
+    ) -> Completion:
+        """Each message has a role and a string. Raises CompletionError."""
         adapter = _adapter_for(target)
-        body = adapter.question(prompt, max_tokens)
+        body = adapter.question(messages, max_tokens)
         if target.subject in self._limit_fields:
             body[self._limit_fields[target.subject]] = body.pop("max_tokens")
         response = await self._send(target, caller, adapter.name, body, seconds)
@@ -74,9 +81,9 @@ class ProviderTextModel:
         refusal = read_refusal(response.status, response.body, jsonio.dumps(body))
         if isinstance(refusal, Overflow):
             raise PromptTooLongError(problem, refusal)
-        if adapter.name == "chat" and "max_tokens" in body and _asks_for_the_other_limit_field(response, prompt):
+        if adapter.name == "chat" and "max_tokens" in body and _asks_for_the_other_limit_field(response, messages):
             self._limit_fields[target.subject] = "max_completion_tokens"
-            return await self.complete(target, caller, prompt, max_tokens=max_tokens, seconds=seconds)
+            return await self.complete_chat(target, caller, messages, max_tokens=max_tokens, seconds=seconds)
         if response.status in _TEXT_REFUSED:
             raise CompletionError(problem)
         raise ModelDownError(problem, retry_after=_retry_after(response))
@@ -116,8 +123,9 @@ def _read_completion(adapter: ProtocolAdapter, body: bytes) -> Completion:
     return Completion(text, reply.usage, cut_off=reply.cut_off, refused=reply.refused)
 
 
-def _asks_for_the_other_limit_field(response: UpstreamResponse, prompt: str) -> bool:
+def _asks_for_the_other_limit_field(response: UpstreamResponse, messages: list[Object]) -> bool:
     """OpenAI's reasoning models take only `max_completion_tokens`. An error that quotes the prompt shows nothing."""
+    prompt = "".join(message["content"] for message in messages)
     field = "max_completion_tokens"
     mentions = response.body.count(field.encode())
     could_quote_prompt = len(response.body) > len(prompt)

@@ -40,8 +40,9 @@ def _references(route: Route) -> Iterator[tuple[Place, str]]:
         yield ("fallbacks",), name
     if route.summary.route:
         yield ("summary", "route"), route.summary.route
-    if route.recall.embedding_route:
-        yield ("recall", "embedding_route"), route.recall.embedding_route
+    for setting in ("embedding_route", "notes_route", "query_route"):
+        if getattr(route.recall, setting):
+            yield ("recall", setting), getattr(route.recall, setting)
 
 
 def _is_served(routes: Sequence[Route], name: str) -> bool:

@@ -136,6 +136,8 @@ class Summary(Section):
 class Recall(Section):
     max_tokens: Amount | None = Field(default=None, ge=0)
     embedding_route: Name | None = None
+    notes_route: Name | None = None
+    query_route: Name | None = None
     tool: Annotated[Literal["auto", "always", "never"], Lower] = "auto"
     tool_rounds: Amount = Field(default=4, ge=1)
     tool_tokens: Amount | None = Field(default=None, ge=100)

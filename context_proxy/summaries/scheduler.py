@@ -28,6 +28,7 @@ from context_proxy.telemetry.observer import DegradedMode, Observer
 _MOST_STALLED_JOBS = 4
 _HEALING_SECONDS = 1.0  # a degraded prompt is better than a slow one, so a request waits only this long to be healed
 _MOST_UNMERGED = 10
+_GIVING_WAY_SECONDS = 20
 
 
 class SummaryMessage(NamedTuple):
@@ -67,6 +68,7 @@ class SummaryScheduler:
         self._background = background
         self._observer = observer
         self._states = PerConversation(_State)
+        self._awaited: list[asyncio.Task[None]] = []  # a job for each request that is waiting
 
     def choosing_cut(self, conversation: CachedConversation) -> asyncio.Lock:
         """Hold it from `prepared_cuts` to `start`, so that turns which arrive together choose the same cut."""
@@ -74,6 +76,11 @@ class SummaryScheduler:
 
     def is_busy(self, conversation: CachedConversation) -> bool:
         return bool(self._state(conversation).jobs)
+
+    async def give_way(self) -> None:
+        """Wait for the jobs that requests are waiting for. Less urgent calls may share a server with the summariser."""
+        if self._awaited:
+            await asyncio.wait(set(self._awaited), timeout=_GIVING_WAY_SECONDS)
 
     async def read_ahead(self, conversation: CachedConversation, path: Path) -> None:
         """Read the messages that other branches' summaries may hold for, so that the event loop does not have to."""
@@ -173,7 +180,11 @@ class SummaryScheduler:
         """Once one request has waited in vain, the next ones go straight out until a job ends."""
         state = self._state(conversation)
         if task and seconds > 0 and not state.stalled:
-            await asyncio.wait([task], timeout=seconds)
+            self._awaited.append(task)
+            try:
+                await asyncio.wait([task], timeout=seconds)
+            finally:
+                self._awaited.remove(task)
             state.stalled = not task.done()
 
     async def _run(self, job: SummaryJob, key: _JobKey) -> None:

@@ -10,6 +10,8 @@ class DegradedMode(Enum):
 
     SUMMARISER = "summariser_failure"
     EMBEDDING = "embedding_failure"
+    NOTES = "notes_failure"
+    QUERY_WORDS = "query_words_failure"
     STORE = "store_failure"
     OVERFLOW = "overflow"
     QUIRK = "quirk"

@@ -155,9 +155,9 @@ class Responses(ProtocolAdapter):
             body["max_output_tokens"] = prompt.max_tokens
         return body
 
-    def question(self, text: str, max_tokens: int) -> Object:
+    def question(self, messages: list[Object], max_tokens: int) -> Object:
         return {
-            "input": [{"role": "user", "content": text}],
+            "input": messages,
             "max_output_tokens": max(max_tokens, _MIN_OUTPUT_TOKENS),
             "store": False,
         }

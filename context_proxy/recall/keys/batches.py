@@ -1,0 +1,91 @@
+"""What the notes model reads of each message, and how much of that goes into one call."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from context_proxy.history import voices
+from context_proxy.history.content import USER_ROLES, CountTokens, Role
+from context_proxy.history.messages import Message, MessageReader, Path
+from context_proxy.history.records import Span
+from context_proxy.recall.keys.coverage import Gap
+from context_proxy.text.clipping import clip, split
+
+_MOST_PIECES = 30  # in one call; a small model loses track of more
+_LONGEST_TEXT = 48_000  # characters of one message; past this, its middle gets no notes
+_LONGEST_NAME = 64
+_ENTRY_TOKENS = 6  # for the number and the speaker
+
+
+class Piece(NamedTuple):
+    """What was said in one message, or a part of that."""
+
+    message: int  # its index
+    speaker: str
+    text: str
+    tokens: int
+
+
+class Batch(NamedTuple):
+    span: Span
+    pieces: Sequence[Piece]  # none, if the span holds only tool traffic
+
+
+def read_batches(gap: Gap, path: Path, reader: MessageReader, *, cut: int, room: int) -> Iterator[Batch]:
+    """Batches of `room` tokens for the gap, as far as the one that reaches the cut. A longer message has its own."""
+    # Each failure halves the batches, so that a message which the model will not take costs few others their notes.
+    most_pieces = _MOST_PIECES >> gap.failures
+    start = gap.span.start
+    pieces: list[Piece] = []
+    for message in path[start : gap.span.end]:
+        piece = _piece_of(message, reader)
+        if piece is None:
+            continue
+        if pieces and (len(pieces) == most_pieces or size_of(pieces) + piece.tokens > room):
+            yield Batch(Span(start, message.index), pieces)
+            start, pieces = message.index, []
+            if start >= cut:
+                return
+        pieces.append(piece)
+    yield Batch(Span(start, gap.span.end), pieces)
+
+
+def size_of(pieces: Sequence[Piece]) -> int:
+    return sum(piece.tokens for piece in pieces)
+
+
+def next_call(waiting: deque[Piece], room: int, count: CountTokens) -> list[Piece]:
+    """The first pieces that fit in the room. They stay in `waiting`, where one that is too long has been split."""
+    while waiting[0].tokens > room and len(waiting[0].text) > 1:
+        long = waiting.popleft()
+        characters = max(len(long.text) * room * 9 // 10 // long.tokens, 1)
+        _, end = split(long.text, characters)[0]
+        head_tokens = _tokens_of(long.text[:end], count)
+        rest_tokens = max(long.tokens - head_tokens, 0) + _ENTRY_TOKENS
+        waiting.appendleft(long._replace(text=long.text[end:], tokens=rest_tokens))
+        waiting.appendleft(long._replace(text=long.text[:end], tokens=head_tokens))
+    taken: list[Piece] = []
+    for piece in waiting:
+        if taken and size_of(taken) + piece.tokens > room:
+            break
+        taken.append(piece)
+    return taken
+
+
+def _piece_of(message: Message, reader: MessageReader) -> Piece | None:
+    """Tool calls, their results, thinking and the client's own notes are left out."""
+    if message.role not in (*USER_ROLES, Role.ASSISTANT):
+        return None
+    content = reader.content(message)
+    if message.role is Role.ASSISTANT:
+        speaker, texts = "assistant", list(voices.own_texts(content).values())
+    else:
+        speaker, texts = "user", voices.spoken_texts(content)
+    text = clip("\n".join(texts).strip(), _LONGEST_TEXT)
+    if not text:
+        return None
+    return Piece(message.index, content.name[:_LONGEST_NAME] or speaker, text, _tokens_of(text, reader.count))
+
+
+def _tokens_of(text: str, count: CountTokens) -> int:
+    return count(text) + text.count("\n") + _ENTRY_TOKENS  # the prompt puts a mark before each line

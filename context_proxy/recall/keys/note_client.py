@@ -1,0 +1,211 @@
+"""Gets index notes from a model, and copes with its failures.
+
+`NoteClient` lives as long as the process, and bounds the calls in flight. For each job it opens a `NoteSession`, which
+knows how much the model can read at once. A batch is usually one call. It becomes several when a message is long, the
+provider refuses the size, or the reply is cut off.
+"""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+from context_proxy.history.records import Note, Span, Spend
+from context_proxy.providers.completions import Completion, CompletionError, ModelDownError, PromptTooLongError
+from context_proxy.providers.learned import LearnedLimits
+from context_proxy.providers.profile import ModelProfile
+from context_proxy.recall.keys.batches import Batch, Piece, next_call, size_of
+from context_proxy.recall.keys.client import KeyClient, KeyRoute
+from context_proxy.recall.keys.prompts import Entry, notes_prompt
+from context_proxy.recall.keys.replies import read_notes
+from context_proxy.recall.query import Scope
+from context_proxy.telemetry.observer import DegradedMode
+
+# Sizes, in tokens.
+_LARGEST_BATCH = 2400
+_SMALLEST_BATCH = 64
+_LARGEST_REPLY = 1200
+_REASONING_ROOM = 4096
+
+_SECONDS = 60
+_MOST_PATIENCE = 8
+_MOST_REJECTIONS = 4  # in a row; past that, it is the model that is at fault and not the text
+_MOST_CUT_OFFS = 4  # in one batch; a model that repeats itself is cut off however little is left
+
+
+class Outcome(NamedTuple):
+    """What came of a batch. Messages after `noted` were not done."""
+
+    noted: Span
+    notes: tuple[Note, ...]
+    spend: Spend
+    rejected: bool  # it was the text or the reply that failed, and not the provider
+
+
+class _UnavailableError(Exception):
+    """The model is resting, or the conversation is gone."""
+
+
+class NoteClient:
+    def __init__(
+        self,
+        client: KeyClient,
+        learned_limits: LearnedLimits,
+        give_way: Callable[[], Awaitable[None]],
+        *,
+        concurrency: int,
+    ) -> None:
+        """`give_way` is awaited before each call, and `concurrency` is the summariser's."""
+        self._client = client
+        self._learned_limits = learned_limits
+        self._give_way = give_way
+        slots = max(concurrency // 2, 1)
+        self._slots: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(slots))
+
+    def route(self, scope: Scope) -> KeyRoute | None:
+        """None while the model is being left alone after a failure."""
+        name = scope.settings.notes_route
+        return self._client.route(name, scope.caller, DegradedMode.NOTES) if name else None
+
+    async def open(self, scope: Scope, route: KeyRoute) -> "NoteSession":
+        profile = await self._learned_limits.profile(route.target)
+        slots = self._slots[route.target.route.name]
+        return NoteSession(scope, route, profile, client=self._client, slots=slots, give_way=self._give_way)
+
+
+class NoteSession:
+    def __init__(
+        self,
+        scope: Scope,
+        route: KeyRoute,
+        profile: ModelProfile,
+        *,
+        client: KeyClient,
+        slots: asyncio.Semaphore,
+        give_way: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._scope = scope
+        self._route = route
+        self._profile = profile
+        self._client = client
+        self._slots = slots
+        self._give_way = give_way
+        self._instruction_tokens = client.tokens_of(notes_prompt([]))
+        self._largest_batch = _LARGEST_BATCH
+
+    @property
+    def model(self) -> str:
+        return self._route.target.subject
+
+    def room(self) -> int:
+        """The most tokens of messages for one call."""
+        fitting = self._profile.room(self._max_tokens(), None).budget - self._instruction_tokens
+        return max(min(fitting, self._largest_batch), _SMALLEST_BATCH)
+
+    async def write(self, batch: Batch) -> Outcome:
+        """A failure is reported here, and ends the batch."""
+        waiting = deque(batch.pieces)
+        notes: list[Note] = []
+        spend = Spend()
+        cut_offs = 0
+        rejected = False
+        try:
+            while waiting:
+                had_room_to_think = self._route.health.reasons
+                pieces = next_call(waiting, self.room(), self._scope.reader.count)
+                entries = [Entry(number, piece.speaker, piece.text) for number, piece in enumerate(pieces, 1)]
+                max_tokens = self._max_tokens()
+                try:
+                    completion, cost = await self._ask(entries, max_tokens)
+                except PromptTooLongError as error:
+                    self._shrink_after(error, size_of(pieces), max_tokens)
+                    continue
+                spend = spend.plus(cost)
+                found, done = _read(completion, entries, pieces)
+                notes += found
+                for _ in range(done):
+                    waiting.popleft()
+                if not done:  # it was cut off before its first note, so it has most likely been thinking
+                    if had_room_to_think:
+                        raise CompletionError("its reply was cut off before any note")
+                    self._route.health.reasons = True
+                if done < len(pieces):
+                    cut_offs += 1
+                if cut_offs > _MOST_CUT_OFFS:
+                    raise CompletionError("its replies keep being cut off")
+        except _UnavailableError:
+            pass
+        except CompletionError as error:
+            rejected = not isinstance(error, ModelDownError)
+            self._client.report(self._route, str(error))
+        if rejected or (batch.pieces and not waiting):
+            self._judge_model(rejected=rejected)
+
+        noted = Span(batch.span.start, waiting[0].message) if waiting else batch.span
+        return Outcome(noted, _within(noted, notes), spend, rejected)
+
+    async def _ask(self, entries: Sequence[Entry], max_tokens: int) -> tuple[Completion, Spend]:
+        health = self._route.health
+        async with self._slots:
+            await self._give_way()
+            if health.backoff.waiting or self._scope.conversation.deleted:
+                raise _UnavailableError
+            try:
+                return await self._client.ask(
+                    self._route, notes_prompt(entries), max_tokens=max_tokens, seconds=_SECONDS * health.patience
+                )
+            except ModelDownError as error:
+                if error.timed_out and not health.backoff.waiting:
+                    health.patience = min(health.patience * 2, _MOST_PATIENCE)
+                health.backoff.fail(error.retry_after)
+                raise
+
+    def _shrink_after(self, error: PromptTooLongError, tokens: int, max_tokens: int) -> None:
+        def is_smaller() -> bool:
+            return self.room() < tokens or self._max_tokens() < max_tokens
+
+        if is_smaller():
+            return  # a call that ran beside this one was refused first
+        forwarded = tokens + self._instruction_tokens
+        self._profile = self._profile.after_overflow(error.overflow, forwarded=forwarded, max_tokens=max_tokens)
+        self._largest_batch = min(self._largest_batch, tokens * 4 // 5)
+        if not is_smaller():
+            raise error
+
+    def _judge_model(self, *, rejected: bool) -> None:
+        health = self._route.health
+        health.rejections = health.rejections + 1 if rejected else 0
+        if health.rejections >= _MOST_REJECTIONS:
+            health.backoff.fail()
+        elif not rejected:
+            health.backoff.succeed()
+
+    def _max_tokens(self) -> int:
+        tokens, window_share = _LARGEST_REPLY, 4
+        if self._route.health.reasons:
+            tokens, window_share = _LARGEST_REPLY + _REASONING_ROOM, 2
+        window = self._profile.window
+        return min(tokens, window.tokens // window_share) if window else tokens
+
+
+def _read(completion: Completion, entries: Sequence[Entry], pieces: Sequence[Piece]) -> tuple[list[Note], int]:
+    """The reply's notes, and how many of the pieces it has dealt with. Raises CompletionError."""
+    if completion.refused:
+        raise CompletionError("its reply was a refusal")
+    if completion.cut_off:
+        whole_lines, _, _ = completion.text.rpartition("\n")
+        found = read_notes(whole_lines, entries) or []
+        # Notes come in the order of their messages, so the last one shows how far the model had read.
+        done = max(found[-1][1]) if found else 0
+    else:
+        read = read_notes(completion.text, entries)
+        if read is None:
+            raise CompletionError("its reply was not a list of notes")
+        found, done = read, len(pieces)
+    return [Note(text, tuple(sorted({pieces[number - 1].message for number in cited}))) for text, cited in found], done
+
+
+def _within(span: Span, notes: Sequence[Note]) -> tuple[Note, ...]:
+    """A note may cite only its own span, since that is all that is compared on another branch."""
+    narrowed = (Note(note.text, tuple(index for index in note.messages if index < span.end)) for note in notes)
+    return tuple(dict.fromkeys(note for note in narrowed if note.messages))
