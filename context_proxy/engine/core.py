@@ -35,6 +35,7 @@ from context_proxy.recall.keys.client import KeyClient
 from context_proxy.recall.keys.note_client import NoteClient
 from context_proxy.recall.keys.notebook import Notebook
 from context_proxy.recall.keys.query_writer import QueryWriter
+from context_proxy.recall.keys.word_overlap import KeySearch
 from context_proxy.recall.lexical import LexicalSearch
 from context_proxy.recall.retriever import Retriever
 from context_proxy.recall.semantic import SemanticSearch, load_numpy
@@ -85,9 +86,9 @@ class EngineCore:
         note_client = NoteClient(
             key_client, self.learned_limits, scheduler.give_way, concurrency=settings.server.summary_concurrency
         )
-        self.notebook = Notebook(note_client, leases, background, observer)
+        notebook = Notebook(note_client, leases, background, observer)
         query_writer = QueryWriter(key_client, background, observer)
-        retriever = Retriever([LexicalSearch(), semantic_search])
+        retriever = Retriever([LexicalSearch(), semantic_search, KeySearch(notebook, query_writer)])
         fitter = Fitter(scheduler, retriever, query_writer, observer)
         self._preparer = Preparer(fitter, scheduler, Replayer(store, observer))
         self._foresight = Foresight(scheduler, retriever, background)
