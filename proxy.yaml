@@ -8,6 +8,10 @@ routes:
     model: openai/gpt-4o-mini
     compression:
       max_tokens: 32000 # fold well before the window is full, to save money
+    recall:
+      # The model writes search notes on what is folded, so that recall finds more. The folded text is read once more,
+      # and about a fifth as much is written. Remove this to spend nothing on it.
+      notes_route: chat
 
   # Past 50 messages, the oldest turn is condensed into one sentence, one turn at a time.
   - name: rolling

@@ -64,7 +64,8 @@ def test_a_preview_is_what_would_be_forwarded_and_has_no_effect(start, provider,
 @pytest.mark.parametrize("way", ["delete", "retention"])
 def test_removal_takes_everything_that_was_derived(start, provider, way):
     provider.embed = lambda texts: [[1.0, len(text)] for text in texts]
-    rig = start({"retention_days": 1}, routes=[{"name": "embedder"}], recall={"embedding_route": "embedder"})
+    recall = {"embedding_route": "embedder", "notes_route": "chat"}
+    rig = start({"retention_days": 1}, routes=[{"name": "embedder"}], recall=recall)
     name = rig.client(None, "responses").send(HISTORY).headers["x-conversation-id"]
     rig.settle()
     database = sqlite3.connect(rig.path, isolation_level=None)
@@ -78,7 +79,7 @@ def test_removal_takes_everything_that_was_derived(start, provider, way):
         database.execute("UPDATE cp_conversations SET updated = ?", (time.time() - 86_500,))
         rig.restart()
         eventually(lambda: not rig.conversations())
-    assert [database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables] == [0] * 7
+    assert [database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables] == [0] * 8
     database.close()
     rig.client(name).send([user("Who am I?")])
     assert len(provider.last.lines) == 1

@@ -37,11 +37,13 @@ def test_version_and_check(run, capsys, tmp_path, provider):
     assert "built-in defaults" in run("check")
     provider.models = [{"id": "m", "meta": {"n_ctx": 2048}}]
     routes = [{"name": "local", "api_base": provider.url, "api_key": "hidden-key", "summary": {"route": "mini"}}]
+    routes[0]["recall"] = {"notes_route": "mini", "query_route": "local"}
     (tmp_path / "proxy.yaml").write_text(json.dumps({"routes": [*routes, {"name": "mini", "model": "gpt-4o-mini"}]}))
     report = run("check")
     assert all(
         text in report for text in ("2048 tokens (/v1/models)", "128000 tokens (LiteLLM's table)", "summariser  mini")
     )
+    assert "index notes written by mini\n  query words written by local" in report
     assert "hidden-key" not in report
     with pytest.raises(SystemExit, match=r"Cannot read the settings file other\.yaml"):
         run("check", "--config", "other.yaml")
