@@ -35,7 +35,7 @@ from context_proxy.recall.keys.client import KeyClient
 from context_proxy.recall.keys.note_client import NoteClient
 from context_proxy.recall.keys.notebook import Notebook
 from context_proxy.recall.keys.query_writer import QueryWriter
-from context_proxy.recall.keys.word_overlap import KeySearch
+from context_proxy.recall.keys.search import NoteSearch, QueryWordSearch
 from context_proxy.recall.lexical import LexicalSearch
 from context_proxy.recall.retriever import Retriever
 from context_proxy.recall.semantic import SemanticSearch, load_numpy
@@ -88,7 +88,11 @@ class EngineCore:
         )
         notebook = Notebook(note_client, leases, background, observer)
         query_writer = QueryWriter(key_client, background, observer)
-        retriever = Retriever([LexicalSearch(), semantic_search, KeySearch(notebook, query_writer)])
+        lexical_search, note_search = LexicalSearch(), NoteSearch(notebook)
+        query_word_search = QueryWordSearch(query_writer, lexical_search, note_search)
+        retriever = Retriever(
+            [lexical_search, DefinitionSearch(lexical_search), note_search, query_word_search, semantic_search]
+        )
         fitter = Fitter(scheduler, retriever, query_writer, observer)
         self._preparer = Preparer(fitter, scheduler, Replayer(store, observer))
         self._foresight = Foresight(scheduler, retriever, background)

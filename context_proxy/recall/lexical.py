@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.messages import Message, MessageReader, total_tokens
 from context_proxy.planning.checkpoint import Passage
-from context_proxy.recall.index import PassageIndex
+from context_proxy.recall.index import PassageIndex, Scores
 from context_proxy.recall.keywords import Keywords
 from context_proxy.recall.passages import PassageText, read_passages
 from context_proxy.recall.query import RecallQuery, Scope
@@ -59,14 +59,14 @@ class LexicalSearch(Source):
             named = index.speakers.named_by((keyword.term for keyword in query.keywords.words), query.path)
         return [Ranking("words", hits, favoured=named or (), favour=_SPEAKER_WEIGHT)]
 
-    async def search_for(self, keywords: Keywords, scope: Scope, source: str) -> Ranking:
-        """For words that are not the question's own, so that the ranking says which one matched."""
+    async def hits(self, keywords: Keywords, scope: Scope) -> tuple[Scores, dict[int, str]]:
+        """For words that are not the question's own. Also gives the one that each message matched."""
         async with self.index_of(scope) as index:
             found = index.words.search(keywords)
             hits = index.passages.hidden_hits(found.scores, scope.path, scope.checkpoint)
             worst_first = sorted(found.scores, key=found.scores.__getitem__)
             keys = {index.passages.message_at(row).index: found.keywords[row] for row in worst_first}
-        return Ranking(source, hits, keys=keys)
+        return hits, keys
 
     @asynccontextmanager
     async def index_of(self, scope: Scope) -> AsyncIterator[MessageWords]:

@@ -6,10 +6,13 @@ from typing import NamedTuple
 from context_proxy.history.content import Kind, Role
 from context_proxy.history.messages import Message, MessageReader
 from context_proxy.planning.checkpoint import Passage
+from context_proxy.recall.keywords import plain_terms
+from context_proxy.recall.terms import fold
 from context_proxy.text.clipping import split
 
 # Stored vectors are keyed by a passage's start, so these sizes are part of the store's format.
 _PASSAGE_BYTES = {Role.USER: 3000, Role.SYSTEM: 3000, Role.ASSISTANT: 1600, Role.TOOL: 900, Role.MIXED: 900}
+_MATCHED_LETTERS = 5
 
 
 class PassageText(NamedTuple):
@@ -36,6 +39,21 @@ def read_passages(messages: Iterable[Message], reader: MessageReader) -> list[Pa
             for passage in split_passages(message, text)
         ]
     return found
+
+
+def may_be_split(message: Message) -> bool:
+    return len(message.payload) > _PASSAGE_BYTES[message.role]
+
+
+def closest_passage(message: Message, text: str, words: str) -> Passage:
+    """The passage that has the most of these words, whatever their endings."""
+    starts = [term[:_MATCHED_LETTERS] for term in plain_terms(words)]
+
+    def matches(passage: Passage) -> int:
+        folded = fold(text_of(passage, text))
+        return sum(start in folded for start in starts)
+
+    return max(split_passages(message, text), key=matches, default=Passage(message.index))
 
 
 def split_passages(message: Message, text: str) -> list[Passage]:

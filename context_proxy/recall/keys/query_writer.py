@@ -56,10 +56,10 @@ class QueryWriter:
         # A model that calls the recall tool chooses its own words.
         if name is None or query.text is not None or not query.checkpoint.cut:
             return None
-        question, turn_before = query.question(), query.turn_before()
+        question, turn_before = query.question, query.turn_before()
         calls = self._recent[query.conversation].calls
         key = hash((name, question, turn_before))
-        if key not in calls and query.may_call_models and question.strip():
+        if key not in calls and query.may_call_models and query.keywords.words:
             route = self._client.route(name, query.caller, DegradedMode.QUERY_WORDS)
             if route:
                 prompt = query_prompt(question, turn_before)
