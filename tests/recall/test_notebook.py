@@ -240,6 +240,17 @@ def test_a_model_that_fails_at_everything_is_rested_and_later_catches_up(noting,
     assert stored_notes(rig) == [(NOTE, (4,))]
 
 
+def test_a_batch_that_crashes_the_provider_does_not_hold_up_the_others(noting, provider, monkeypatch):
+    monkeypatch.setattr(backoff, "FIRST_SECONDS", 0.05)
+    provider.write_notes = lambda seen: error(500, "Crashed.") if "#u0-" in seen.text else note_the_pet(seen)
+    rig = noting({"server": {"summary_concurrency": 1}})
+    client = chat(rig, [*turns(15), *FACT, *turns(20, first=15)])
+    assert not stored_notes(rig)
+    time.sleep(0.06)
+    chat(rig, client.messages)
+    assert stored_notes(rig) == [(NOTE, (30,))]
+
+
 def test_every_reply_is_charged_even_if_it_is_rejected(noting, provider):
     provider.write_notes = lambda _: Say("Lovely weather we are having!", prompt_tokens=1_000_000)
     rig = noting(keys={"model": "openai/gpt-4o-mini"}, model="openai/gpt-4o-mini")

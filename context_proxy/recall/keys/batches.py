@@ -29,6 +29,7 @@ class Piece(NamedTuple):
 class Batch(NamedTuple):
     span: Span
     pieces: Sequence[Piece]  # none, if the span holds only tool traffic
+    failures: int  # of earlier attempts at its messages
 
 
 def read_batches(gap: Gap, path: Path, reader: MessageReader, *, cut: int, room: int) -> Iterator[Batch]:
@@ -42,12 +43,12 @@ def read_batches(gap: Gap, path: Path, reader: MessageReader, *, cut: int, room:
         if piece is None:
             continue
         if pieces and (len(pieces) == most_pieces or size_of(pieces) + piece.tokens > room):
-            yield Batch(Span(start, message.index), pieces)
+            yield Batch(Span(start, message.index), pieces, gap.failures)
             start, pieces = message.index, []
             if start >= cut:
                 return
         pieces.append(piece)
-    yield Batch(Span(start, gap.span.end), pieces)
+    yield Batch(Span(start, gap.span.end), pieces, gap.failures)
 
 
 def size_of(pieces: Sequence[Piece]) -> int:

@@ -5,6 +5,7 @@ derived from the history: it notes whatever is folded and has no notes, which al
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -31,6 +32,7 @@ class _State:
     digests: Digests = field(default_factory=Digests)
     unstored: list[NotedSpan] = field(default_factory=list)  # written while the store was down
     backoff: Backoff = field(default_factory=Backoff)  # before rejected batches are tried again
+    jobs_begun: int = 0
     # The latest answer of `notes`, and the spans that it came from.
     holding: list[NotedSpan] = field(default_factory=list)
     notes: tuple[Note, ...] = ()
@@ -95,8 +97,16 @@ class Notebook:
             batches = await run_heavy(
                 lambda: [one for gap in gaps for one in read_batches(gap, scope.path, scope.reader, cut=cut, room=room)]
             )
-            queue = iter(batches)
+            queue = self._in_order(scope, batches)
             await asyncio.gather(*(self._write(scope, session, queue) for _ in range(_BATCHES_AT_ONCE)))
+
+    def _in_order(self, scope: Scope, batches: Sequence[Batch]) -> Iterator[Batch]:
+        """Rejected ones come last. Each job starts at another batch, in case one of them brings the provider down."""
+        state = self._states[scope.conversation]
+        rotated = deque(batches)
+        rotated.rotate(-state.jobs_begun)
+        state.jobs_begun += 1
+        return iter(sorted(rotated, key=lambda batch: batch.failures))
 
     async def _write(self, scope: Scope, session: NoteSession, queue: Iterator[Batch]) -> None:
         for batch in queue:
@@ -130,12 +140,12 @@ class Notebook:
         return NotedSpan(span.start, span.end, messages[-1].id, digests, notes)
 
     async def _gaps(self, scope: Scope, model: str) -> list[Gap]:
-        """Those that have failed before come last, or not at all while the conversation rests."""
+        """Those that were rejected are left out while the conversation rests."""
         coverage = await self._coverage(scope)
         gaps = await run_sized(lambda: coverage.gaps(scope.checkpoint.cut, model), messages_walked=len(scope.path))
         if self._states[scope.conversation].backoff.waiting:
             return [gap for gap in gaps if not gap.failures]
-        return sorted(gaps, key=lambda gap: gap.failures)
+        return gaps
 
     async def _coverage(self, scope: Scope) -> Coverage:
         state = self._states[scope.conversation]
