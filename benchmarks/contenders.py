@@ -49,7 +49,12 @@ def running(routes: list[Object], store: str | None = None) -> Iterator[str]:
 def proxy(provider: Provider, route: Object, store: str | None = None) -> Iterator[Send]:
     upstream = {"api_base": provider.url, "api_key": ""}
     run = os.urandom(4).hex()
-    with running([{"name": "chat", **upstream, **route}, {"name": "embedder", **upstream}], store) as url:
+    routes = [
+        {"name": "chat", **upstream, **route},
+        {"name": "embedder", **upstream},
+        {"name": "key-writer", **upstream, "context_window": provider.window},
+    ]
+    with running(routes, store) as url:
         yield lambda name, messages: post(
             url, {"model": "chat", "messages": messages}, {"X-Conversation-Id": name + run}
         )

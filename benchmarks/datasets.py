@@ -11,15 +11,18 @@ KINDS = (
     *("information_extraction", "knowledge_update", "temporal_reasoning"),
     *("contradiction_resolution", "multi_session_reasoning"),
 )
+_LOCOMO_KINDS = {1: "multi-hop", 2: "temporal", 3: "open-domain", 4: "single-hop"}  # category 5 has no answer
 
 
 class Question(NamedTuple):
     text: str
     evidence: list[int]  # message indexes
+    kind: str
     answer: str = ""
 
 
 class Chat(NamedTuple):
+    name: str  # LoCoMo's `sample_id`, or the chat's place in a JSON Lines file, from "0"
     messages: list[Object]
     questions: list[Question]
 
@@ -27,13 +30,15 @@ class Chat(NamedTuple):
 def load(path: Path) -> list[Chat]:
     """LoCoMo's JSON, or JSON Lines of {"messages": [...], "questions": [{"kind", "question", "evidence"}]}."""
     if path.suffix == ".jsonl":
-        return [_long(json.loads(line)) for line in path.read_text().split("\n") if line.strip()]
+        samples = [json.loads(line) for line in path.read_text().split("\n") if line.strip()]
+        return [_long(str(number), sample) for number, sample in enumerate(samples)]
     return [_locomo(sample) for sample in json.loads(path.read_text())]
 
 
-def _long(sample: Object) -> Chat:
+def _long(name: str, sample: Object) -> Chat:
     asked = [question for question in sample["questions"] if question["kind"] in KINDS and question["evidence"]]
-    return Chat(sample["messages"], [Question(question["question"], question["evidence"]) for question in asked])
+    questions = [Question(question["question"], question["evidence"], question["kind"]) for question in asked]
+    return Chat(name, sample["messages"], questions)
 
 
 def _locomo(sample: Object) -> Chat:
@@ -48,8 +53,10 @@ def _locomo(sample: Object) -> Chat:
             places[turn["dia_id"]] = len(messages)
             messages.append({"role": role, "content": f"{date}{turn['speaker']}: {turn['text']}{photo}"})
     questions = [
-        Question(qa["question"], [places[name] for name in qa["evidence"]], str(qa["answer"]))
+        Question(
+            qa["question"], [places[name] for name in qa["evidence"]], _LOCOMO_KINDS[qa["category"]], str(qa["answer"])
+        )
         for qa in sample["qa"]
-        if qa["category"] != 5 and qa["evidence"] and all(name in places for name in qa["evidence"])
+        if qa["category"] in _LOCOMO_KINDS and qa["evidence"] and all(name in places for name in qa["evidence"])
     ]
-    return Chat(messages, questions)
+    return Chat(sample.get("sample_id", ""), messages, questions)

@@ -14,7 +14,7 @@ class Figures:
 
     def add(self, name: str, share: float, detail: str = "") -> None:
         self.shares[name] = share
-        print(f"  {name:<36}{share:7.1%}  {detail}".rstrip(), flush=True)
+        print(f"  {name:<42}{share:7.1%}  {detail}".rstrip(), flush=True)
 
     def save(self, path: Path | None, *beside: "Figures") -> None:
         """The panels `beside` this one are drawn in its row, and have the same contenders."""
