@@ -4,19 +4,20 @@ No prompt is stored. It is built again from the request's checkpoint, by the cod
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from context_proxy.archive.excerpts import excerpt
 from context_proxy.archive.lookups import RequestLookups
+from context_proxy.archive.matches import Matches
 from context_proxy.engine.shaping import shaped
 from context_proxy.history.content import USER_ROLES, CountTokens
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import Message, MessageReader
-from context_proxy.history.records import RequestRecord, Span
+from context_proxy.history.records import Note, RequestRecord, Span
 from context_proxy.planning.checkpoint import Checkpoint, Form, Reason
 from context_proxy.protocols.registry import ADAPTERS
-from context_proxy.recall.rendering import render_passages
+from context_proxy.recall.rendering import render_recalled
 from context_proxy.summaries.rendering import render_summary
 from context_proxy.summaries.tree import SummaryTree
 from context_proxy.text.jsonio import Object
@@ -58,8 +59,9 @@ class Explanation:
         checkpoint: Checkpoint,
         exchanges: Mapping[str, bytes],
         count: CountTokens,
+        notes: Sequence[Note] = (),
     ) -> None:
-        """`checkpoint` is the request's own, and `exchanges` are those that it replays."""
+        """`checkpoint` is the request's own, and `exchanges` are those that it replays. `notes` are its branch's."""
         self._adapter = ADAPTERS[request.protocol]
         self._reader = MessageReader(self._adapter.name, self._adapter.read, count)
         with_reply = conversation.path_to(request.reply)
@@ -73,6 +75,9 @@ class Explanation:
             passage.message: question
             for question, recalled in self._checkpoint.recalled.items()
             for passage in recalled.passages
+        }
+        self._matches = {
+            question: Matches(question, checkpoint, self._path, self._reader, notes) for question in checkpoint.recalled
         }
 
     def describe(self, system_messages: list[Object], selection: Selection) -> Object:
@@ -135,8 +140,7 @@ class Explanation:
         pin = checkpoint.pins.get(index)
         recalled_text = None
         if index in checkpoint.recalled:
-            passages = checkpoint.recalled[index].passages
-            recalled_text = render_passages(passages, self._path, self._reader, checkpoint.version)
+            recalled_text = render_recalled(checkpoint.recalled[index], self._path, self._reader, checkpoint.version)
         return {
             "index": index,
             "role": "user" if message.role in USER_ROLES else message.role.name.lower(),
@@ -155,7 +159,8 @@ class Explanation:
             question = self._recalled_for[index]
             is_whole = any(p.message == index and p.is_whole for p in checkpoint.recalled[question].passages)
             what = "It was" if is_whole else "Passages of it were"
-            return f"{what} put back word for word, for the question in message {question + 1}."
+            fate = f"{what} put back word for word, for the question in message {question + 1}."
+            return " ".join([fate, *self._matches[question].reasons(index)])
         if index in checkpoint.pruned:
             return "The client replaced it with a placeholder. Its stored text can still be recalled."
         if index in checkpoint.shortened:

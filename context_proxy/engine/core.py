@@ -29,6 +29,8 @@ from context_proxy.providers.completions import ProviderTextModel, TextModel
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.routes import Providers
 from context_proxy.recall.answers import Answerer
+from context_proxy.recall.arrivals import Arrivals
+from context_proxy.recall.by_day import DaySearch
 from context_proxy.recall.definitions import DefinitionSearch
 from context_proxy.recall.embedder import Embedder
 from context_proxy.recall.keys.client import KeyClient
@@ -88,15 +90,20 @@ class EngineCore:
         )
         notebook = Notebook(note_client, leases, background, observer)
         query_writer = QueryWriter(key_client, background, observer)
-        lexical_search, note_search = LexicalSearch(), NoteSearch(notebook)
-        query_word_search = QueryWordSearch(query_writer, lexical_search, note_search)
-        retriever = Retriever(
-            [lexical_search, DefinitionSearch(lexical_search), note_search, query_word_search, semantic_search]
-        )
+        arrivals, lexical_search, note_search = Arrivals(store, observer), LexicalSearch(), NoteSearch(notebook)
+        sources = [
+            lexical_search,
+            DefinitionSearch(lexical_search),
+            DaySearch(arrivals),
+            note_search,
+            QueryWordSearch(query_writer, lexical_search, note_search),
+            semantic_search,
+        ]
+        retriever = Retriever(sources, arrivals)
         fitter = Fitter(scheduler, retriever, query_writer, observer)
         self._preparer = Preparer(fitter, scheduler, Replayer(store, observer))
         self._foresight = Foresight(scheduler, retriever, background)
-        self._answerer = Answerer(retriever, store)
+        self._answerer = Answerer(retriever, arrivals)
         self._intake = Intake(store, self.cache, leases, observer, bundled.count)
 
     @asynccontextmanager

@@ -11,7 +11,7 @@ from context_proxy.protocols.own_tool import OwnTool
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.upstream import Target
-from context_proxy.recall.rendering import render_passages
+from context_proxy.recall.rendering import render_recalled
 from context_proxy.summaries.rendering import JSON_NOTE
 from context_proxy.text.jsonio import Object
 
@@ -82,8 +82,8 @@ def _with_tool(body: Object, tool: OwnTool, must_answer: bool) -> Object:
 def _forwarded_item(turn: ResolvedTurn, checkpoint: Checkpoint, index: int) -> Object:
     item = shaped(turn.item(index), turn.path[index], checkpoint, turn.adapter)
     if index in checkpoint.recalled:
-        passages = checkpoint.recalled[index].passages
-        item = turn.adapter.prepend(item, render_passages(passages, turn.history.unpruned_path, turn.reader))
+        record = render_recalled(checkpoint.recalled[index], turn.history.unpruned_path, turn.reader)
+        item = turn.adapter.prepend(item, record)
     return item
 
 

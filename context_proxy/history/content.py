@@ -78,6 +78,7 @@ class Speech(NamedTuple):
     speaker: str
     start: int
     end: int
+    call_id: str | None = None  # of the result that it is, where results are told apart
 
 
 class Content(NamedTuple):
@@ -128,22 +129,24 @@ class Content(NamedTuple):
         """The plain text that the summariser, recall and people read. Stored passages are offsets into it."""
         return "\n".join(filter(None, map(Part.plain_text, self.parts)))
 
-    def speeches(self) -> list[Speech]:
+    def speeches(self, *, by_result: bool = False) -> list[Speech]:
         """Who said which stretch of `text()`. A failed result has a speech of its own, even if it is empty."""
         speeches: list[Speech] = []
         start = 0
         failed = False
+        result_id = None
         for part in self.parts:
             if part.kind is Kind.RESULT:
-                failed = part.failed
+                failed, result_id = part.failed, part.id
             length = len(part.plain_text())
             if not length and not part.failed:
                 continue
             speaker = self._speaker_of(part, failed)
-            if speeches and speeches[-1].speaker == speaker:
+            call_id = result_id if by_result and speaker.startswith(Role.TOOL.name) else None
+            if speeches and speeches[-1].speaker == speaker and speeches[-1].call_id == call_id:
                 speeches[-1] = speeches[-1]._replace(end=start + length)
             else:
-                speeches.append(Speech(speaker, start, start + length))
+                speeches.append(Speech(speaker, start, start + length, call_id))
             if length:
                 start += length + 1  # the line break between two parts
         return speeches

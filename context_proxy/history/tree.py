@@ -59,6 +59,12 @@ class MessageTree:
         self._entered_run.update(messages)
         return messages[message_id]
 
+    def ancestry_up_to_a_run(self, message_id: bytes) -> Iterator[Message]:
+        """The message, its parent, and so on, as far as none has to be read and hashed."""
+        while isinstance(entry := self._entry(message_id), Message):
+            yield entry
+            message_id = entry.parent
+
     def with_messages(self, entries: Sequence[Entry]) -> "MessageTree":
         """With a run among the entries, this tree's log is left alone, so the call may be made in a thread."""
         log, positions = self._log, self._positions

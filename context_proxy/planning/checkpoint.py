@@ -18,7 +18,7 @@ from context_proxy.planning.joins import Join, added_messages, find_joins, gap_t
 
 # The wording that a checkpoint is rendered in. Old ones keep theirs, so that the inspector shows what was really sent.
 # 1: recalled passages are `USER: ...` lines inside an <earlier> tag, and one message at most is pinned.
-# 2: each recalled passage stands under a fence line.
+# 2: each recalled passage stands under a fence line, and so does each date.
 LAYOUT_VERSION = 2
 
 CARRIED_OVERHEAD = 12  # the tokens of the line that introduces a carried system message
@@ -75,10 +75,19 @@ class Clue(NamedTuple):
     key: str = ""  # what matched, such as a query word or the key of a note
 
 
+class DateLine(NamedTuple):
+    """The day of a recalled message, and of those after it up to the next such line."""
+
+    message: int
+    days_ago: int | None  # before the question's day; None if it is not known
+
+
 class Recalled(NamedTuple):
     passages: tuple[Passage, ...]
     tokens: int
     clues: tuple[Clue, ...] = ()
+    dates: tuple[DateLine, ...] = ()
+    today: int = 0  # the question's day, counted from 1970-01-01, if there are dates
 
 
 class Replay(NamedTuple):

@@ -6,11 +6,24 @@ array of ten fields. Later versions are objects that name their version.
 
 import zlib
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
+from operator import attrgetter
 
 from context_proxy.history.records import Span
-from context_proxy.planning.checkpoint import Checkpoint, Form, Passage, Pin, Reason, Recalled, Replay, Shortened
+from context_proxy.planning.checkpoint import (
+    Checkpoint,
+    Clue,
+    DateLine,
+    Form,
+    Passage,
+    Pin,
+    Reason,
+    Recalled,
+    Replay,
+    Shortened,
+)
 from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
 
 _WINDOW_BITS = -10  # a raw stream with a small window: zlib's default would allocate 256 kB for a hundred bytes
 _VERSION_1_FIELDS = (
@@ -36,7 +49,7 @@ def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
         "carried": list(checkpoint.carried),
         "spans": [list(span) for span in checkpoint.spans],
         "summary_limit": checkpoint.summary_limit or None,
-        "recalled": [[index, found.tokens, *_pack(found.passages)] for index, found in checkpoint.recalled.items()],
+        "recalled": [[index, *_pack_recalled(found)] for index, found in checkpoint.recalled.items()],
         "tool": checkpoint.offers_tool or None,
         "replays": [
             [index, replay.request, replay.length, replay.tokens, replay.messages, replay.is_rebound, *replay.orphans]
@@ -75,10 +88,7 @@ def decode_checkpoint(data: bytes) -> Checkpoint:
         carried=tuple(fields.get("carried", ())),
         spans=tuple(Span(start, end) for start, end in fields.get("spans", ())),
         summary_limit=fields.get("summary_limit", 0),
-        recalled={
-            index: Recalled(_unpack(steps, offsets), tokens)
-            for index, tokens, steps, offsets in fields.get("recalled", ())
-        },
+        recalled={index: _unpack_recalled(*packed) for index, *packed in fields.get("recalled", ())},
         offers_tool=fields.get("tool", False),
         replays={
             index: Replay(request, length, tokens, messages, is_rebound, tuple(orphans))
@@ -92,6 +102,31 @@ def decode_checkpoint(data: bytes) -> Checkpoint:
 def _steps(indexes: Sequence[int]) -> list[int]:
     """Each index as its distance from the one before, which deflates well."""
     return [after - before for before, after in pairwise([0, *indexes])]
+
+
+def _pack_recalled(recalled: Recalled) -> list[object]:
+    """Dates and clues are in a last field, which most have no need of."""
+    extras: Object = {}
+    if recalled.dates:
+        steps = _steps([line.message for line in recalled.dates])
+        extras["dates"] = [recalled.today, steps, [line.days_ago for line in recalled.dates]]
+    for source, group in groupby(recalled.clues, attrgetter("source")):
+        clues = list(group)
+        packed = [source, _steps([clue.message for clue in clues]), [clue.key for clue in clues]]
+        extras.setdefault("clues", []).append(packed)
+    return [recalled.tokens, *_pack(recalled.passages), *([extras] if extras else [])]
+
+
+def _unpack_recalled(tokens: int, steps: list[int], offsets: list[list[int]], extras: Object | None = None) -> Recalled:
+    extras = extras or {}
+    today, date_steps, days_ago = extras.get("dates", (0, (), ()))
+    clues = tuple(
+        Clue(message, source, key)
+        for source, clue_steps, keys in extras.get("clues", ())
+        for message, key in zip(accumulate(clue_steps), keys, strict=True)
+    )
+    dates = tuple(map(DateLine, accumulate(date_steps), days_ago))
+    return Recalled(_unpack(steps, offsets), tokens, clues, dates, today)
 
 
 def _pack(passages: Sequence[Passage]) -> tuple[list[int], list[list[int]]]:

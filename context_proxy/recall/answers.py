@@ -4,28 +4,21 @@ A call with a query is a search (hits.py), and one with only a ref reads that me
 the request's own path and from nowhere else, and paging.py fits it to the room that the result has.
 """
 
-import logging
-import time
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from itertools import islice
 from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_heavy, run_sized
-from context_proxy.errors import StoreError
 from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall.arguments import Arguments, BadArgumentsError, Ref, read_arguments
+from context_proxy.recall.arrivals import Arrivals
 from context_proxy.recall.branch import Branch
-from context_proxy.recall.dates import Dates
 from context_proxy.recall.hits import Hit, Search
 from context_proxy.recall.paging import MOST_HITS, Page, Pager
 from context_proxy.recall.query import Scope
 from context_proxy.recall.retriever import Retriever
 from context_proxy.recall.wording import MISS, NO_MORE_HITS, Wording, no_text
-from context_proxy.store.request_times import RequestTime, request_times
-from context_proxy.store.sql import SqlStore
-
-_log = logging.getLogger("context_proxy")
 
 
 class Outcome(Enum):
@@ -41,17 +34,17 @@ class Answer(NamedTuple):
 
 
 class Answerer:
-    def __init__(self, retriever: Retriever, store: SqlStore) -> None:
+    def __init__(self, retriever: Retriever, arrivals: Arrivals) -> None:
         self._retriever = retriever
-        self._store = store
+        self._arrivals = arrivals
 
     async def answer(self, arguments: str, scope: Scope, tokens: int) -> Answer:
         """`arguments` is the call's JSON as the model wrote it. The answer fits in `tokens`, which is 100 or more."""
         try:
             asked = read_arguments(arguments, len(scope.path))
             branch = Branch(scope.path, scope.reader, scope.checkpoint)
-            dates = await self._dates(scope)
-            wording = Wording(branch, dates.time_of, tokens)
+            times = await self._arrivals.times(scope)
+            wording = Wording(branch, lambda index: times.get(scope.path[index].id), tokens)
             pager = Pager(wording, scope.reader.count, tokens)
             ref = asked.ref
             if ref:
@@ -75,19 +68,6 @@ class Answerer:
         if asked.ref is None:
             passages = await self._retriever.look_up(scope.asking(asked.query))
         return hits + await _first(search.word_hits(passages), wanted - len(hits))
-
-    async def _dates(self, scope: Scope) -> Dates:
-        snapshot = scope.conversation.snapshot
-        requests: list[RequestTime] = []
-        if snapshot.state.uid is not None:
-            try:
-                requests = await request_times(self._store, snapshot.state.uid)
-            except StoreError as error:
-                _log.warning("%s Recalled messages are shown without their dates.", error.message)
-        return await run_sized(
-            lambda: Dates(requests, scope.path, snapshot.messages, now=time.time()),
-            messages_walked=len(scope.path) + len(requests),
-        )
 
 
 async def _first(hits: Iterator[Hit], count: int) -> list[Hit]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from context_proxy.planning.checkpoint import Passage, Recalled
 from context_proxy.recall import ranking
+from context_proxy.recall.arrivals import Arrivals
 from context_proxy.recall.query import RecallQuery, Scope
 from context_proxy.recall.ranking import Ranking
 from context_proxy.recall.selection import select
@@ -15,11 +16,14 @@ _RANKING_TOKENS = 2000
 
 
 class Retriever:
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[Source], arrivals: Arrivals) -> None:
         self._sources = sources
+        self._arrivals = arrivals
 
     async def recall(self, query: RecallQuery, tokens: int) -> Recalled | None:
-        return select(await self._search(query), query.path, query.checkpoint, query.reader, tokens)
+        rankings = await self._search(query)
+        dating = await self._arrivals.dating(query)
+        return select(rankings, query.path, query.checkpoint, query.reader, tokens, dating)
 
     async def look_up(self, query: RecallQuery) -> list[Passage]:
         """The passages for a call of the recall tool, best first. The model can read on around a hit by its ref."""

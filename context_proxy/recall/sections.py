@@ -19,6 +19,7 @@ from typing import Any
 from context_proxy.history.content import Content, Kind, Part, Role
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.recall.arguments import Ref
+from context_proxy.recall.calls import Calls, arguments_of
 from context_proxy.text import jsonio
 
 
@@ -56,14 +57,8 @@ def tool_name(section: Section, path: Path, reader: MessageReader) -> str:
     """The tool whose result this is; empty if it is none, or if its call is not on the path."""
     if section.result is None:
         return ""
-    message = path[section.ref.message]
-    call_id = jsonio.encode_text(section.result.id)
-    for earlier in path[message.index - message.depends_on : message.index]:
-        if earlier.role is Role.ASSISTANT and call_id in earlier.payload:
-            for part in reader.content(earlier).parts:
-                if part.kind is Kind.CALL and part.id == section.result.id:
-                    return part.name
-    return ""
+    call = Calls(path, reader).answered_by(path[section.ref.message], section.result.id)
+    return call.part.name if call else ""
 
 
 def _grouped(content: Content) -> list[tuple[Part | None, list[str]]]:
@@ -84,12 +79,7 @@ def _grouped(content: Content) -> list[tuple[Part | None, list[str]]]:
 
 
 def _call_text(call: Part) -> str:
-    try:
-        arguments = jsonio.loads(jsonio.encode_text(call.text))
-        jsonio.check_depth(arguments)
-    except ValueError:
-        arguments = call.text  # a tool that takes free text, or a call that was cut off
-    return "\n".join([f"[calls {call.name}]", *_named_values(arguments, name="")])
+    return "\n".join([f"[calls {call.name}]", *_named_values(arguments_of(call), name="")])
 
 
 def _named_values(value: Any, name: str) -> Iterator[str]:

@@ -1,39 +1,123 @@
-"""Which of the ranked passages fit in the room that there is."""
+"""Which of the ranked passages fit in the room that there is, with their dates and what found them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+from context_proxy.history.content import Role
 from context_proxy.history.messages import MessageReader, Path
-from context_proxy.planning.checkpoint import Checkpoint, Passage, Recalled
+from context_proxy.planning.checkpoint import Checkpoint, Clue, DateLine, Passage, Recalled
 from context_proxy.recall import rendering
+from context_proxy.recall.dates import Dating
 from context_proxy.recall.ranking import Ranking, rank
 
 _SMALLEST_QUOTE_TOKENS = 12
+_SHORT_RESULT_TOKENS = 200  # a result of this size comes with its call
+
+_OWN_WORDS = "words"  # the source that needs no clue: the inspector can match the question again
+_SECOND_CLUE_SHARE = 0.33  # of what the first source gave
+_LONGEST_KEY = 80
 
 
 def select(
-    rankings: Sequence[Ranking], path: Path, checkpoint: Checkpoint, reader: MessageReader, tokens: int
+    rankings: Sequence[Ranking],
+    path: Path,
+    checkpoint: Checkpoint,
+    reader: MessageReader,
+    tokens: int,
+    dating: Dating | None = None,
 ) -> Recalled | None:
     """The best passages and their neighbours that fit in so many tokens, in the order in which they were said."""
     ranked = rank(rankings, path, checkpoint, tokens)
-    recalled = _fill(ranked, path, reader, tokens, long_fence=False)
+    room = _Room(path, checkpoint, rendering.Quoter(path, reader), tokens, dating, long_fence=False)
+    recalled = _fill(ranked, room)
     if recalled and rendering.may_need_long_fence(path[passage.message] for passage in recalled.passages):
-        recalled = _fill(ranked, path, reader, tokens, long_fence=True)
-    return recalled
+        recalled = _fill(ranked, room._replace(long_fence=True))
+    return recalled._replace(clues=_clues(rankings, recalled.passages)) if recalled else None
 
 
-def _fill(
-    ranked: list[Passage], path: Path, reader: MessageReader, tokens: int, *, long_fence: bool
-) -> Recalled | None:
-    chosen = []
+class _Room(NamedTuple):
+    path: Path
+    checkpoint: Checkpoint
+    quoter: rendering.Quoter
+    tokens: int
+    dating: Dating | None
+    long_fence: bool
+
+
+def _fill(ranked: list[Passage], room: _Room) -> Recalled | None:
+    path, checkpoint, quoter, tokens, dating, long_fence = room
+    costs: dict[Passage, int] = {}  # best first
+    is_whole: dict[int, bool] = {}  # by chosen message
+    days: set[int | None] = set()
     left = tokens - rendering.frame_tokens(long_fence)
-    for passage in ranked:
-        if left < _SMALLEST_QUOTE_TOKENS:
-            break
-        message = path[passage.message]
+    waiting = ranked[::-1]
+    while waiting and left >= _SMALLEST_QUOTE_TOKENS:
+        passage = waiting.pop()
+        index = passage.message
+        message = path[index]
+        if index in is_whole and (is_whole[index] or not passage.end):
+            continue  # it overlaps one that is chosen
         if passage.end and message.tokens * (passage.end - passage.start) / len(message.payload) > left:
             continue  # plainly too long, so it need not be read and counted
-        cost = rendering.quote_tokens(passage, message, reader, long_fence)
-        if cost <= left:
-            chosen.append(passage)
-            left -= cost
-    return Recalled(tuple(sorted(chosen)), tokens - left) if chosen else None
+        cost = quoter.tokens(passage, long_fence, most=left)
+        line_cost = 0
+        if dating:
+            days_ago = dating.days_ago(message)
+            line_cost = 0 if days_ago in days else rendering.date_line_tokens(days_ago, long_fence)
+        if cost + line_cost > left:
+            continue
+
+        costs[passage] = cost
+        is_whole[index] = not passage.end
+        left -= cost + line_cost
+        if line_cost:
+            days.add(days_ago)
+        if message.role is Role.ASSISTANT and index + 1 < len(path) and path[index + 1].depends_on:
+            results = quoter.calls.results_of(index, _SHORT_RESULT_TOKENS)
+            waiting += [Passage(result.index) for result in results if checkpoint.is_hidden(result.index)][::-1]
+    return _dated(costs, room)
+
+
+def _dated(costs: dict[Passage, int], room: _Room) -> Recalled | None:
+    """One line for each day has been allowed for. A day needs another after an undated message, so a passage may go."""
+    while costs:
+        passages = tuple(sorted(costs))
+        lines = _date_lines(passages, room.path, room.dating) if room.dating else ()
+        tokens = rendering.frame_tokens(room.long_fence) + sum(costs.values())
+        tokens += sum(rendering.date_line_tokens(line.days_ago, room.long_fence) for line in lines)
+        if tokens <= room.tokens:
+            return Recalled(passages, tokens, dates=lines, today=room.dating.today if room.dating and lines else 0)
+        costs.popitem()
+    return None
+
+
+def _date_lines(passages: Iterable[Passage], path: Path, dating: Dating) -> tuple[DateLine, ...]:
+    """They begin at the first passage of an earlier day. From there on each change is marked, to end the day before."""
+    lines: list[DateLine] = []
+    for passage in passages:
+        days_ago = dating.days_ago(path[passage.message])
+        is_change = days_ago != lines[-1].days_ago if lines else bool(days_ago)
+        if is_change:
+            lines.append(DateLine(passage.message, days_ago))
+    return tuple(lines)
+
+
+def _clues(rankings: Sequence[Ranking], passages: Iterable[Passage]) -> tuple[Clue, ...]:
+    """For each message, the one or two sources that gave it most."""
+    if all(ranking.source == _OWN_WORDS for ranking in rankings):
+        return ()
+    shares: dict[int, dict[Clue, float]] = {passage.message: {} for passage in passages}
+    for ranking in rankings:
+        scale = ranking.weight / (max(ranking.scores.values(), default=0) or 1)
+        for passage, score in ranking.scores.items():
+            found = shares.get(passage.message)
+            if found is not None and score > 0:
+                clue = Clue(passage.message, ranking.source, ranking.keys.get(passage.message, "")[:_LONGEST_KEY])
+                found[clue] = max(score * scale, found.get(clue, 0))
+
+    clues = []
+    for found in shares.values():
+        best = sorted(found, key=found.__getitem__, reverse=True)[:2]
+        strong = [clue for clue in best if found[clue] >= found[best[0]] * _SECOND_CLUE_SHARE]
+        clues += [clue for clue in strong if clue.source != _OWN_WORDS]
+    return tuple(sorted(clues, key=lambda clue: (clue.source, clue.message)))

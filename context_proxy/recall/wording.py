@@ -9,13 +9,13 @@
 The rules of quoting are those of rendering.py. The frame is shorter, since the smallest result has 100 tokens.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from context_proxy.recall.arguments import Arguments, Ref
 from context_proxy.recall.branch import Branch
+from context_proxy.recall.calls import safe_name
 from context_proxy.recall.rendering import CLOSING
 from context_proxy.recall.sections import Section, tool_name
 from context_proxy.recall.tool import NAME
@@ -26,9 +26,7 @@ MISS = "Nothing that was left out of this conversation matches. Do not retry thi
 NO_MORE_HITS = "There are no more matches. Do not retry this search."
 
 _ROOMY_TOKENS = 400  # a smaller result leaves out names, and does not repeat the query
-_LONGEST_NAME = 40
 _LONGEST_REPEATED_QUERY_BYTES = 160
-_NOT_IN_A_NAME = re.compile(r"[^\w.-]+")
 _MOST_PLACES = 3
 
 
@@ -86,7 +84,7 @@ class Wording:
             notes = []
             if self._is_roomy:
                 name = tool_name(section, self._branch.path, self._branch.reader) or section.name
-                notes.append(_NOT_IN_A_NAME.sub(" ", name[:_LONGEST_NAME]).strip())
+                notes.append(safe_name(name))
             if section.result and section.result.failed:
                 notes.append("failed")
             note = ", ".join(filter(None, notes))

@@ -8,15 +8,18 @@ from context_proxy.store.scripts import Access, Driver, Query, Script
 
 class RequestTime(NamedTuple):
     time: float
-    last_message: bytes  # of its history
+    length: int  # of its history, in messages
     reply: bytes  # the ID of the last message of its reply
 
 
-async def request_times(store: Driver, uid: int) -> list[RequestTime]:
-    """Oldest first."""
-    return await store.run(partial(_read, uid), Access.READ)
+async def request_times(store: Driver, uid: int, *, start: int, end: int) -> list[RequestTime]:
+    """Oldest first. Requests are numbered from zero."""
+    return await store.run(partial(_read, uid, start, end), Access.READ)
 
 
-def _read(uid: int) -> Script[list[RequestTime]]:
-    rows = yield Query("SELECT time, node, reply FROM cp_requests WHERE conversation = ? ORDER BY seq", (uid,))
-    return [RequestTime(time, bytes(last_message), bytes(reply)) for time, last_message, reply in rows]
+def _read(uid: int, start: int, end: int) -> Script[list[RequestTime]]:
+    rows = yield Query(
+        "SELECT time, length, reply FROM cp_requests WHERE conversation = ? AND seq >= ? AND seq < ? ORDER BY seq",
+        (uid, start, end),
+    )
+    return [RequestTime(time, length, bytes(reply)) for time, length, reply in rows]

@@ -1,7 +1,17 @@
 import pytest
 
 from context_proxy.history.records import Span
-from context_proxy.planning.checkpoint import Checkpoint, Form, Passage, Pin, Reason, Recalled, Shortened
+from context_proxy.planning.checkpoint import (
+    Checkpoint,
+    Clue,
+    DateLine,
+    Form,
+    Passage,
+    Pin,
+    Reason,
+    Recalled,
+    Shortened,
+)
 from context_proxy.planning.encoding import decode_checkpoint, encode_checkpoint
 
 FULL = Checkpoint(
@@ -19,7 +29,16 @@ FULL = Checkpoint(
     carried=(3,),
     spans=(Span(0, 4), Span(4, 8)),
     summary_limit=200,
-    recalled={9: Recalled((Passage(1), Passage(2, 0, 40), Passage(2, 80, 120)), 77)},
+    recalled={
+        9: Recalled((Passage(1), Passage(2, 0, 40), Passage(2, 80, 120)), 77),
+        11: Recalled(
+            (Passage(1), Passage(4)),
+            60,
+            clues=(Clue(4, "meaning"), Clue(1, "notes", "3fa"), Clue(4, "notes", "b0")),
+            dates=(DateLine(1, 3), DateLine(4, None)),
+            today=20_581,
+        ),
+    },
     scale=1.25,
 )
 

@@ -14,6 +14,7 @@ from context_proxy.providers.bundled import count
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import ANONYMOUS, Caller
 from context_proxy.recall.answers import Answerer, Outcome
+from context_proxy.recall.arrivals import Arrivals
 from context_proxy.recall.embedder import Embedder
 from context_proxy.recall.lexical import LexicalSearch
 from context_proxy.recall.query import Scope
@@ -63,7 +64,8 @@ class Model:
         semantic = SemanticSearch(
             Embedder(self.providers, LogObserver()), self.providers, rig.store, Background(), LogObserver()
         )
-        self.answerer = Answerer(Retriever([LexicalSearch(), semantic]), rig.store)
+        arrivals = Arrivals(rig.store, LogObserver())
+        self.answerer = Answerer(Retriever([LexicalSearch(), semantic], arrivals), arrivals)
 
     def has(self, messages, protocol="chat", **layout):
         """Everything is folded, unless `layout` says otherwise."""
@@ -295,13 +297,15 @@ def test_no_text_name_or_query_can_forge_a_speaker(model):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_a_message_is_dated_by_the_first_request_on_its_branch(start, store_url, protocol, caplog):
+def test_a_message_is_dated_by_the_first_request_on_its_branch(start, store_url, protocol):
     model = Model(start({"store": store_url}))
     client = model.rig.client(protocol=protocol)
     client.say("One.")
     client.send([*client.messages, user("Another branch.")])
     client.say("Two.")
     run_script(store_url, "UPDATE cp_requests SET time = 86400 * seq")
+    model.rig.restart()
+    model = Model(model.rig)
     model.has([*client.messages, user("Three.")], protocol)
 
     def dates():
@@ -312,10 +316,13 @@ def test_a_message_is_dated_by_the_first_request_on_its_branch(start, store_url,
     age = datetime.now(UTC) - datetime.strptime(unstored, "%Y-%m-%d %H:%M UTC").replace(tzinfo=UTC)
     assert age.days == 0
 
-    model.rig.settle()
-    model.rig.run(model.rig.store.close())
-    assert dates()[:4] == ["date unknown"] * 4
-    assert "without their dates" in caplog.text
+
+def test_a_history_that_came_in_bulk_has_no_dates(model):
+    history = [*turns(2), user("Go on.")]
+    model.rig.client().send(history)
+    model.has([*history, assistant("Understood."), user("More.")])
+    is_unknown = ["date unknown" in quotes(model.asks(ref=number))[0].label for number in range(1, 8)]
+    assert is_unknown == [True] * 4 + [False] * 3
 
 
 def test_a_long_history_is_searched_off_the_event_loop(model):

@@ -160,7 +160,7 @@ def test_a_tools_text_cannot_pose_as_the_users(start, provider):
     start(recall={"max_tokens": 400}).client().send([*history, user("What about the zeppelin refund?")])
     fence = re.search(r"Only (\S+) lines", recalled(provider))[1]
     assert fence not in page
-    assert f"\n{fence} TOOL\n{page}\n{fence} " in recalled(provider)
+    assert f'\n{fence} TOOL (look "it")\n{page}\n{fence} ' in recalled(provider)
 
 
 def test_one_lost_vector_hides_no_other_and_only_it_is_made_again(start, provider):

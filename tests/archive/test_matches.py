@@ -1,0 +1,41 @@
+import pytest
+
+from context_proxy.archive.matches import Matches
+from context_proxy.history.records import Note
+from context_proxy.planning.checkpoint import Checkpoint, Clue, Passage, Recalled
+from tests.support.clients import assistant, call, result, user
+from tests.support.paths import path_of, reader_for
+
+NOTE = Note("Her hobby is pottery.", (0,))
+NOTES = [Note("She works late.", (0,)), NOTE]
+HISTORY = [
+    user("I threw two bowls."),
+    assistant("Lovely."),
+    user("The kiln is in the shed."),
+    assistant("Noted."),
+    call("c", arguments={"place": "shed"}),
+    result("c", "Locked."),
+    user("Is the kiln in the shed?"),
+]
+
+
+@pytest.mark.parametrize(
+    ("index", "clues", "reason"),
+    [
+        (2, [], "It has the question's words “kiln”, “shed”."),
+        (3, [], "It stands next to message 3, which matched."),
+        (5, [], "It is the result of the call in message 5, which matched."),
+        (0, [Clue(0, "notes", NOTE.key)], "The question matches a note on it: “Her hobby is pottery.”"),
+        (1, [Clue(1, "notes", NOTE.key)], "The question matches a note on it."),
+        (1, [Clue(0, "meaning")], "It stands next to message 1, which matched."),
+        (0, [Clue(0, "meaning")], "It is close to the question in meaning."),
+        (
+            0,
+            [Clue(0, "query words", "bowl")],
+            "It matches “bowl”, which a model suggested as a search for the question.",
+        ),
+    ],
+)
+def test_the_reason_names_what_found_the_message(index, clues, reason):
+    checkpoint = Checkpoint(cut=6, recalled={6: Recalled(tuple(map(Passage, range(6))), 0, tuple(clues))})
+    assert Matches(6, checkpoint, path_of(HISTORY), reader_for(), NOTES).reasons(index) == [reason]

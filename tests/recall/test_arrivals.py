@@ -1,0 +1,110 @@
+"""Dates in recalled passages, and the search by day, through a proxy whose clock the tests set."""
+
+import time
+from datetime import UTC, datetime
+
+import pytest
+
+from context_proxy.history.conversation import RECENT_REQUESTS
+from context_proxy.recall import arrivals
+from tests.recall.test_retriever import recalled
+from tests.support.clients import call, prose, result, turns, user
+from tests.support.database import run_script
+
+FACT = "The side gate opens with 4817."
+DATED_FACT = f"<<< Tuesday 2026-05-05, 3 days ago\n<<< USER\n{FACT}"
+
+
+@pytest.fixture
+def set_day(monkeypatch):
+    """Sets the clock to noon on a day of May 2026."""
+    real, began = time.time, time.time()
+
+    def set_day(day):
+        noon = datetime(2026, 5, day, 12, tzinfo=UTC).timestamp()
+        monkeypatch.setattr(time, "time", lambda: noon + real() - began)
+
+    return set_day
+
+
+def talk_until_friday(rig, set_day, **options):
+    client = rig.client(**options)
+    set_day(4)
+    client.say("The ferry leaves at dawn.")
+    set_day(5)
+    client.say(FACT)
+    set_day(8)
+    for number in range(RECENT_REQUESTS + 1):
+        client.say(prose(number, 150))
+    return client
+
+
+def test_a_date_stays_the_same_past_midnight_after_a_restart_and_in_the_inspector(start, provider, store_url, set_day):
+    rig = start({"store": store_url})
+    history = [*talk_until_friday(rig, set_day).messages, user("What opens the side gate?")]
+    rig.restart()
+    rig.client().send(history)
+    text = recalled(provider)
+    assert DATED_FACT in text
+    assert "2026-05-08" not in text
+
+    set_day(9)
+    rig.restart()
+    rig.client().send([*history, call("c"), result("c", "Open.")])
+    assert recalled(provider) == text
+    rows = rig.http.get(f"/context/conversations/talk/requests/{len(rig.ledger())}?limit=100").json()["data"]
+    assert rows[len(history) - 1]["recalled_text"].startswith(text)
+
+
+@pytest.mark.parametrize("protocol", ["responses", "messages"])
+def test_a_warm_turn_dates_passages_with_no_query(start, provider, set_day, protocol, monkeypatch):
+    client = talk_until_friday(start(), set_day, protocol=protocol)
+    monkeypatch.delattr(arrivals, "request_times")
+    client.say("What opens the side gate?")
+    assert DATED_FACT in recalled(provider)
+
+
+def test_a_question_that_names_a_day_finds_it_with_no_word_in_common(start, provider, set_day):
+    rig = start(recall={"max_tokens": 70})
+    talk_until_friday(rig, set_day).say("What did I tell you last Tuesday?")
+    assert DATED_FACT in recalled(provider)
+    rows = rig.http.get(f"/context/conversations/talk/requests/{len(rig.ledger())}").json()["data"]
+    assert "arrived on a day that the question names" in rows[2]["reason"]
+
+
+def test_a_history_that_came_in_bulk_is_not_dated_or_found_by_day(start, provider, set_day):
+    client = start().client()
+    client.messages = [user(FACT), *turns(30)[1:]]
+    set_day(5)
+    client.say("Hello.")
+    set_day(8)
+    client.say("What did I tell you last Tuesday?")
+    assert recalled(provider) == ""
+    client.say("What opens the side gate?")
+    assert FACT in recalled(provider)
+    assert "2026" not in recalled(provider)
+
+
+def test_recall_goes_on_without_dates_when_they_cannot_be_read(start, provider, set_day, caplog, monkeypatch):
+    rig = start()
+    client = talk_until_friday(rig, set_day)
+    rig.restart()
+    read = arrivals.request_times
+
+    async def without_the_table(*arguments, **keywords):
+        run_script(rig.settings.store, "ALTER TABLE cp_requests RENAME TO away")
+        try:
+            return await read(*arguments, **keywords)
+        finally:
+            run_script(rig.settings.store, "ALTER TABLE away RENAME TO cp_requests")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(arrivals, "request_times", without_the_table)
+        client.say("What opens the side gate?")
+    assert FACT in recalled(provider)
+    assert "2026" not in recalled(provider)
+    assert "without their dates" in caplog.text
+    assert rig.metric("troubles_total") == 1
+
+    client.say("What opens the side gate?")
+    assert DATED_FACT in recalled(provider)

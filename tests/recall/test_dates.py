@@ -1,0 +1,32 @@
+import pytest
+
+from context_proxy.recall.dates import note_request
+from tests.support.clients import assistant, call, result, user
+from tests.support.paths import path_of
+
+ASK, REPLY = user("Well?"), assistant("Yes.")
+
+
+@pytest.mark.parametrize(
+    ("histories", "expected"),
+    [
+        pytest.param([[ASK], [ASK, REPLY, ASK]], [1, 1, 2, 2], id="turn by turn"),
+        pytest.param([[ASK, REPLY, ASK]], [None, None, 1, 1], id="a history sent whole"),
+        pytest.param([[ASK, ASK, ASK]], [None, None, 1, 1], id="a first request with no reply in it"),
+        pytest.param([[ASK], [ASK, REPLY] * 2 + [ASK]], [1, 1, None, None, 2, 2], id="a turn made elsewhere"),
+        pytest.param([[ASK], [ASK, REPLY, ASK, ASK]], [1, 1, 2, 2, 2], id="a question with a note"),
+        pytest.param([[ASK], [ASK, REPLY, *[ASK] * 5]], [1, 1, *[None] * 4, 2, 2], id="a backlog"),
+        pytest.param([[ASK], [ASK, assistant("Y."), ASK]], [1, 1, 2, 2], id="a reply in other words"),
+        pytest.param([[ASK], [user("Edited."), REPLY, ASK]], [None, None, 2, 2], id="an edit"),
+        pytest.param([[ASK, assistant("No."), ASK], [ASK]], [None, 2], id="an old question asked again"),
+        pytest.param(
+            [[ASK], [ASK, call("a", "b"), result("a", "A"), result("b", "B")]], [1, 1, 2, 2, 2], id="parallel results"
+        ),
+    ],
+)
+def test_only_messages_that_were_seen_to_arrive_have_a_time(histories, expected):
+    times = {}
+    for time, history in enumerate(histories, 1):
+        path = path_of([*history, REPLY])
+        note_request(times, reversed(path), len(history), time)
+    assert [times[message.id] for message in path] == expected
