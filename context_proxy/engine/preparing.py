@@ -22,6 +22,7 @@ from context_proxy.planning.compression import CannotFitError
 from context_proxy.planning.focus import find_focus
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
+from context_proxy.recall.render_cache import RenderCache
 from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.scheduler import SummaryScheduler
 
@@ -32,6 +33,7 @@ class Preparer:
         self._scheduler = scheduler
         self._replayer = replayer
         self._fixed_tokens = sizing.FixedTokens()
+        self._render_cache = RenderCache()
 
     async def prepare(
         self,
@@ -87,6 +89,7 @@ class Preparer:
             target=target,
             profile=profile,
             summary=summary.text if summary else None,
+            recalled=self._render_cache.texts(conversation, turn.history.unpruned_path, checkpoint, turn.reader),
             max_tokens=max_tokens,
             exchanges=exchanges,
             ending=pending_items(pending, bare_rounds, turn) if pending else [],

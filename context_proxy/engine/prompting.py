@@ -1,5 +1,7 @@
 """Turns a checkpoint into the body that the provider gets."""
 
+from collections.abc import Mapping
+
 from context_proxy.engine.offering import recall_tool
 from context_proxy.engine.replaying import Exchanges, replayed_items
 from context_proxy.engine.shaping import shaped
@@ -11,7 +13,6 @@ from context_proxy.protocols.own_tool import OwnTool
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.upstream import Target
-from context_proxy.recall.rendering import render_recalled
 from context_proxy.summaries.rendering import JSON_NOTE
 from context_proxy.text.jsonio import Object
 
@@ -25,6 +26,7 @@ def build_body(
     target: Target,
     profile: ModelProfile,
     summary: str | None,
+    recalled: Mapping[int, str],
     max_tokens: int | None,
     exchanges: Exchanges,
     ending: list[Object],
@@ -34,7 +36,9 @@ def build_body(
     items = turn.incoming.items
     indexes: list[int] = []
     if checkpoint.changes_prompt or checkpoint.offers_tool or checkpoint.orphans or turn.history.restored:
-        placed = [(index, _forwarded_item(turn, checkpoint, index)) for index in checkpoint.kept(len(turn.path))]
+        placed = [
+            (index, _forwarded_item(turn, checkpoint, index, recalled)) for index in checkpoint.kept(len(turn.path))
+        ]
         placed = _with_joins(placed, checkpoint.joins(turn.path), turn)
         placed = _with_replays(placed, checkpoint, exchanges, turn)
         if checkpoint.changes_prompt and binds_thinking(target, profile):
@@ -79,12 +83,9 @@ def _with_tool(body: Object, tool: OwnTool, must_answer: bool) -> Object:
     return tool.forbidding_calls(body) if must_answer else body
 
 
-def _forwarded_item(turn: ResolvedTurn, checkpoint: Checkpoint, index: int) -> Object:
+def _forwarded_item(turn: ResolvedTurn, checkpoint: Checkpoint, index: int, recalled: Mapping[int, str]) -> Object:
     item = shaped(turn.item(index), turn.path[index], checkpoint, turn.adapter)
-    if index in checkpoint.recalled:
-        record = render_recalled(checkpoint.recalled[index], turn.history.unpruned_path, turn.reader)
-        item = turn.adapter.prepend(item, record)
-    return item
+    return turn.adapter.prepend(item, recalled[index]) if index in recalled else item
 
 
 def _with_joins(placed: _Placed, joins: dict[int, Join], turn: ResolvedTurn) -> _Placed:

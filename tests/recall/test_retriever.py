@@ -177,3 +177,10 @@ def test_one_lost_vector_hides_no_other_and_only_it_is_made_again(start, provide
     assert "Biscuit" in recalled(provider)
     rig.settle()
     assert [text[:4] for text in provider.embedded if text.startswith("#")] == ["#a0-"]
+
+
+def test_the_same_passages_of_another_branch_are_quoted_in_its_own_words(start, provider):
+    client = start(recall={"max_tokens": 60}).client()
+    for port in (5433, 6544):
+        client.send([*around(user(f"The port is {port}."), assistant("Noted.")), user("Which port?")])
+        assert f"The port is {port}." in recalled(provider)

@@ -1,0 +1,47 @@
+"""Keeps the text of recalled passages, which each step of an agent's run would otherwise read and word again."""
+
+import sys
+from typing import NamedTuple
+
+from context_proxy.history.messages import MessageReader, Path
+from context_proxy.planning.checkpoint import Checkpoint, Recalled
+from context_proxy.recall.rendering import render_recalled
+from context_proxy.store.cache import CachedConversation, PerConversation
+
+_PASSAGE_BYTES = 120
+
+
+class _Key(NamedTuple):
+    recalled: Recalled
+    last_quoted: bytes  # this ID fixes every message that is quoted, and their calls
+
+
+class _Latest:
+    """Those of a conversation's latest request."""
+
+    def __init__(self) -> None:
+        self.texts: dict[_Key, str] = {}
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(
+            sys.getsizeof(text) + _PASSAGE_BYTES * len(key.recalled.passages) for key, text in self.texts.items()
+        )
+
+
+class RenderCache:
+    def __init__(self) -> None:
+        self._latest = PerConversation(_Latest)
+
+    def texts(
+        self, conversation: CachedConversation, path: Path, checkpoint: Checkpoint, reader: MessageReader
+    ) -> dict[int, str]:
+        """The text to put in front of each user message that has any."""
+        if not checkpoint.recalled:
+            return {}
+        latest = self._latest[conversation]
+        keys = {index: _Key(one, path[one.passages[-1].message].id) for index, one in checkpoint.recalled.items()}
+        texts = {key: latest.texts.get(key) or render_recalled(key.recalled, path, reader) for key in keys.values()}
+        latest.texts = texts
+        self._latest.measure(conversation)
+        return {index: texts[key] for index, key in keys.items()}
