@@ -4,7 +4,7 @@ No prompt is stored. It is built again from the request's checkpoint, by the cod
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from context_proxy.archive.excerpts import excerpt
@@ -14,7 +14,7 @@ from context_proxy.engine.shaping import shaped
 from context_proxy.history.content import USER_ROLES, CountTokens
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import Message, MessageReader
-from context_proxy.history.records import Note, RequestRecord, Span
+from context_proxy.history.records import RequestRecord, Span
 from context_proxy.planning.checkpoint import Checkpoint, Form, Reason
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.recall.rendering import render_recalled
@@ -59,9 +59,8 @@ class Explanation:
         checkpoint: Checkpoint,
         exchanges: Mapping[str, bytes],
         count: CountTokens,
-        notes: Sequence[Note] = (),
     ) -> None:
-        """`checkpoint` is the request's own, and `exchanges` are those that it replays. `notes` are its branch's."""
+        """`checkpoint` is the request's own, and `exchanges` are those that it replays."""
         self._adapter = ADAPTERS[request.protocol]
         self._reader = MessageReader(self._adapter.name, self._adapter.read, count)
         with_reply = conversation.path_to(request.reply)
@@ -76,6 +75,7 @@ class Explanation:
             for question, recalled in self._checkpoint.recalled.items()
             for passage in recalled.passages
         }
+        notes = conversation.notes
         self._matches = {
             question: Matches(question, checkpoint, self._path, self._reader, notes) for question in checkpoint.recalled
         }

@@ -1,9 +1,15 @@
+from dataclasses import replace
+
 import pytest
 
 from context_proxy.archive.matches import Matches
-from context_proxy.history.records import Note
+from context_proxy.history.conversation import ConversationKey
+from context_proxy.history.records import Note, NotedSpan, Spend
 from context_proxy.planning.checkpoint import Checkpoint, Clue, Passage, Recalled
-from tests.support.clients import assistant, call, result, user
+from context_proxy.planning.encoding import decode_checkpoint, encode_checkpoint
+from context_proxy.providers.upstream import ANONYMOUS
+from tests.support.clients import assistant, call, result, turns, user
+from tests.support.database import run_script
 from tests.support.paths import path_of, reader_for
 
 NOTE = Note("Her hobby is pottery.", (0,))
@@ -39,3 +45,19 @@ HISTORY = [
 def test_the_reason_names_what_found_the_message(index, clues, reason):
     checkpoint = Checkpoint(cut=6, recalled={6: Recalled(tuple(map(Passage, range(6))), 0, tuple(clues))})
     assert Matches(6, checkpoint, path_of(HISTORY), reader_for(), NOTES).reasons(index) == [reason]
+
+
+def test_a_stored_clue_is_explained_with_the_stored_note(start):
+    rig = start()
+    history = [*HISTORY[:4], *turns(30), user("Her hobbies?")]
+    rig.client().send(history)
+    rig.settle()
+    conversation = rig.run(rig.engine.cache.open(ConversationKey(ANONYMOUS, "talk")))
+    rig.run(conversation.add_notes([NotedSpan(0, 2, conversation.snapshot.branch[1].id, b"", tuple(NOTES))], Spend()))
+    checkpoint = decode_checkpoint(conversation.snapshot.head_request.checkpoint)
+    recalled = {len(history) - 1: Recalled((Passage(0),), 40, (Clue(0, "notes", NOTE.key),))}
+    stored = encode_checkpoint(replace(checkpoint, recalled=recalled))
+    run_script(rig.settings.store, f"UPDATE cp_requests SET checkpoint = x'{stored.hex()}'")
+
+    (row,) = rig.http.get("/context/conversations/talk/requests/1?fate=recalled").json()["data"]
+    assert row["reason"].endswith(f"a note on it: “{NOTE.text}”")
