@@ -11,13 +11,15 @@ from context_proxy.history.messages import MessageReader, Path
 from context_proxy.history.records import Note
 from context_proxy.planning.checkpoint import Checkpoint, Clue, Passage
 from context_proxy.recall.calls import Calls
+from context_proxy.recall.keywords import matching_words
 from context_proxy.recall.passages import text_of
-from context_proxy.recall.terms import matching_words
+from context_proxy.recall.ranking import TOPIC_MESSAGES
 from context_proxy.text.clipping import clip
 
 _QUESTION_CHARACTERS = 4000
 _MOST_WORDS = 8
-_NEIGHBOURS = (-1, 1, -2, 2, -3)  # where a message may stand whose match lifts this one, likeliest first
+# Where a message may stand whose match lifts this one, the likeliest first.
+_NEIGHBOURS = [sign * distance for distance in range(1, TOPIC_MESSAGES + 1) for sign in (-1, 1)]
 _PLAIN_CLUES = {
     "meaning": "It is close to the question in meaning.",
     "day": "It arrived on a day that the question names.",
@@ -35,6 +37,7 @@ class Matches:
         self._path = path
         self._reader = reader
         self._notes = notes
+        self._matched: dict[int, bool] = {}
         content = reader.content(path[question])
         self._question = clip("\n".join(voices.spoken_texts(content)) or content.text(), _QUESTION_CHARACTERS)
 
@@ -64,6 +67,8 @@ class Matches:
             return f"The question matches a note on it: “{note.text}”" if note else "The question matches a note on it."
         if clue.source == "query words":
             return f"It matches “{clue.key}”, which a model suggested as a search for the question."
+        if clue.source == "definition":
+            return f"It defines “{clue.key}”."
         return _PLAIN_CLUES.get(clue.source, f"The search by {clue.source} found it.")
 
     def _indirect_reason(self, index: int) -> str:
@@ -79,6 +84,7 @@ class Matches:
         return "It has none of the question's words. It or a neighbour matches the task, or the turn before."
 
     def _has_matched(self, index: int) -> bool:
-        if not 0 <= index < len(self._path) or not self._checkpoint.is_hidden(index):
-            return False
-        return bool(self._clues(index) or self._shared_words(index))
+        if index not in self._matched:
+            is_hidden = 0 <= index < len(self._path) and self._checkpoint.is_hidden(index)
+            self._matched[index] = is_hidden and bool(self._clues(index) or self._shared_words(index))
+        return self._matched[index]

@@ -5,9 +5,9 @@ from collections.abc import Container
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.content import Role
 from context_proxy.history.messages import Message
-from context_proxy.recall import terms
 from context_proxy.recall.arrivals import Arrivals
 from context_proxy.recall.dates import Dating, as_date
+from context_proxy.recall.keywords import plain_terms
 from context_proxy.recall.named_days import days_named, names_a_day, without_days
 from context_proxy.recall.passages import read_passages
 from context_proxy.recall.query import RecallQuery
@@ -44,12 +44,12 @@ class DaySearch(Source):
             text_bytes=sum(len(message.payload) for message in messages),
         )
         scores = {found.passage: _SCORES[found.message.role] for found in openings}
-        has_subject = len(terms.subject_terms(without_days(question))) > 1
+        has_subject = len(plain_terms(without_days(question))) > 1
         return [Ranking("day", scores, _WEIGHT_BESIDE_A_SUBJECT if has_subject else _WEIGHT_ALONE)] if scores else []
 
 
 def _question(query: RecallQuery) -> str:
-    return clip(query.question(), _QUESTION_CHARACTERS)
+    return clip(query.question, _QUESTION_CHARACTERS)
 
 
 def _arrived(days: Container[int], dating: Dating, query: RecallQuery) -> list[Message]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from context_proxy.history.content import RESULT_ROLES, Kind, Part, Role
+from context_proxy.history.content import RESULT_ROLES, Content, Kind, Part, Role
 from context_proxy.history.messages import Message, MessageReader, Path
 from context_proxy.text import jsonio
 
@@ -35,6 +35,13 @@ class Calls:
             part = self._made_in(index).get(call_id)
             if part:
                 return Call(index, part)
+        return None
+
+    def answered_at(self, message: Message, content: Content, offset: int) -> Call | None:
+        """The call whose result holds this place in the message's plain text."""
+        for speech in content.speeches(by_result=True):
+            if speech.call_id is not None and speech.start <= offset < speech.end:
+                return self.answered_by(message, speech.call_id)
         return None
 
     def results_of(self, index: int, most_tokens: int) -> Iterator[Message]:

@@ -5,7 +5,7 @@ the few passages that have the name are read, and one that defines it comes befo
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
 
@@ -13,6 +13,7 @@ from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.content import RESULT_ROLES
 from context_proxy.history.messages import Message
 from context_proxy.planning.checkpoint import Passage
+from context_proxy.recall.calls import Calls
 from context_proxy.recall.index import Scores
 from context_proxy.recall.keywords import Keyword
 from context_proxy.recall.lexical import LexicalSearch
@@ -77,37 +78,41 @@ def _names_in(query: RecallQuery) -> list[Keyword]:
 
 
 def _ranking(places: dict[Keyword, list[Passage]], query: RecallQuery) -> Ranking:
-    files = [name.encode() for name in _FILE_NAME.findall(query.question)]
+    reading = _Reading(query)
     scores: Scores = {}
     keys = {}
     for name, passages in places.items():
+        definition = re.compile(_DEFINITION.replace("NAME", re.escape(name.spelling)), re.VERBOSE | re.MULTILINE)
+        share = 1 if name.is_identifier else _PLAIN_WORD_SHARE
         for index, of_message in groupby(passages, attrgetter("message")):
-            message = query.path[index]
-            share = 1 if name.is_identifier else _PLAIN_WORD_SHARE
-            if not _is_from(files, message, query):
-                share *= _ELSEWHERE_SHARE
-            for passage, score in _definitions(name.spelling, list(of_message), message, query):
+            for passage, score in reading.matches(definition, query.path[index], of_message):
                 scores[passage] = max(scores.get(passage, 0), score * share)
                 keys[index] = name.spelling
     return Ranking("definition", scores, weight=_WEIGHT * max(scores.values(), default=0), keys=keys)
 
 
-def _is_from(files: list[bytes], message: Message, query: RecallQuery) -> bool:
-    """Whether the call that a result answers names one of the files. With no file named, any message is."""
-    origin = query.path[message.index - message.depends_on]
-    return not files or any(name in origin.payload for name in files)
+class _Reading:
+    def __init__(self, query: RecallQuery) -> None:
+        self._reader = query.reader
+        self._calls = Calls(query.path, query.reader)
+        self._files = _FILE_NAME.findall(query.question)
 
-
-def _definitions(
-    name: str, passages: list[Passage], message: Message, query: RecallQuery
-) -> Iterator[tuple[Passage, float]]:
-    definition = re.compile(_DEFINITION.replace("NAME", re.escape(name)), re.VERBOSE | re.MULTILINE)
-    text = query.reader.text(message)
-    for passage in passages:
-        own_text = text_of(passage, text)
-        match = definition.search(own_text)
-        if not match:
-            continue
-        yield passage, 1.0
-        if not passage.is_whole and len(own_text) - match.end() < _BODY_CHARACTERS:
-            yield from ((after, _BODY_SHARE) for after in split_passages(message, text) if after.start == passage.end)
+    def matches(
+        self, definition: re.Pattern[str], message: Message, passages: Iterable[Passage]
+    ) -> Iterator[tuple[Passage, float]]:
+        """The passages that hold the definition, and those in which its body goes on, with their scores."""
+        content = self._reader.content(message)
+        text = content.text()
+        for passage in passages:
+            own_text = text_of(passage, text)
+            match = definition.search(own_text)
+            if not match:
+                continue
+            call = self._calls.answered_at(message, content, passage.start + match.start())
+            origin = call.part.text if call else text
+            is_elsewhere = self._files and not any(name in origin for name in self._files)
+            score = _ELSEWHERE_SHARE if is_elsewhere else 1.0
+            yield passage, score
+            if not passage.is_whole and len(own_text) - match.end() < _BODY_CHARACTERS:
+                following = (after for after in split_passages(message, text) if after.start == passage.end)
+                yield from ((after, score * _BODY_SHARE) for after in following)

@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from context_proxy.concurrency.threads import run_sized
-from context_proxy.history.messages import Message, MessageReader, total_tokens
+from context_proxy.history.messages import Message, total_tokens
 from context_proxy.planning.checkpoint import Passage
+from context_proxy.recall.calls import Calls, in_brief
 from context_proxy.recall.index import PassageIndex, Scores
 from context_proxy.recall.keywords import Keywords
 from context_proxy.recall.passages import PassageText, read_passages
@@ -80,17 +81,18 @@ class LexicalSearch(Source):
                 index.clear()
                 missing = list(scope.path[:hidden_end])
             if missing:
-                await _add(index, missing, scope.reader)
+                await _add(index, missing, scope)
                 self._indexes.measure(scope.conversation)
             yield index
 
 
-async def _add(index: MessageWords, messages: Sequence[Message], reader: MessageReader) -> None:
+async def _add(index: MessageWords, messages: Sequence[Message], scope: Scope) -> None:
     words, passages, speakers = index.words, index.passages, index.speakers
 
     def add() -> None:
-        found = read_passages(messages, reader)
-        words.add([_searched_text(passage) for passage in found])
+        found = read_passages(messages, scope.reader)
+        calls = Calls(scope.path, scope.reader)
+        words.add([_searched_text(passage, calls) for passage in found])
         passages.add(messages, found)
         for passage in found:
             if passage.passage.start == 0:
@@ -103,8 +105,8 @@ async def _add(index: MessageWords, messages: Sequence[Message], reader: Message
         raise
 
 
-def _searched_text(passage: PassageText) -> str:
-    text = passage.text
-    if passage.has_calls:
-        text = _ESCAPE.sub(" ", text)
-    return f"{passage.name} {text}"
+def _searched_text(passage: PassageText, calls: Calls) -> str:
+    """With the speaker's name. The start of a result is also found by its call, as a file is by its path."""
+    text = _ESCAPE.sub(" ", passage.text) if passage.has_calls else passage.text
+    answered = (calls.answered_by(passage.message, call_id) for call_id in passage.answers)
+    return " ".join([passage.name, *(in_brief(call.part) for call in answered if call), text])

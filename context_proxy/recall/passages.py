@@ -1,9 +1,10 @@
 """Splitting messages into the passages that are searched and recalled."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from context_proxy.history.content import Kind, Role
+from context_proxy.history.content import Content, Kind, Role
 from context_proxy.history.messages import Message, MessageReader
 from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall.keywords import plain_terms
@@ -19,8 +20,9 @@ class PassageText(NamedTuple):
     message: Message
     passage: Passage
     text: str
-    name: str  # of the speaker, if the message gives one
-    has_calls: bool
+    name: str = ""  # of the speaker, if the message gives one
+    has_calls: bool = False
+    answers: tuple[str, ...] = ()  # the IDs of the calls whose results start in it
 
 
 def text_of(passage: Passage, message_text: str) -> str:
@@ -28,17 +30,26 @@ def text_of(passage: Passage, message_text: str) -> str:
 
 
 def read_passages(messages: Iterable[Message], reader: MessageReader) -> list[PassageText]:
-    found = []
+    found: list[PassageText] = []
     for message in messages:
-        text, name, has_calls = reader.simple_text(message), "", False
+        text = reader.simple_text(message)
         if text is None:
-            content = reader.content(message)
-            text, name, has_calls = content.text(), content.name, bool(content.ids(Kind.CALL))
-        found += [
-            PassageText(message, passage, text_of(passage, text), name, has_calls)
-            for passage in split_passages(message, text)
-        ]
+            found += _with_parts(message, reader.content(message))
+        else:
+            found += [PassageText(message, one, text_of(one, text)) for one in split_passages(message, text)]
     return found
+
+
+def _with_parts(message: Message, content: Content) -> Iterator[PassageText]:
+    text, has_calls = content.text(), bool(content.ids(Kind.CALL))
+    speeches = deque(content.speeches(by_result=True))
+    for passage in split_passages(message, text):
+        answers = []
+        while speeches and (passage.is_whole or speeches[0].start < passage.end):
+            answers.append(speeches.popleft().call_id)
+        yield PassageText(
+            message, passage, text_of(passage, text), content.name, has_calls, tuple(filter(None, answers))
+        )
 
 
 def may_be_split(message: Message) -> bool:

@@ -22,9 +22,9 @@ _WHOLE_SHARES = {Role.USER: 1 / 3, Role.ASSISTANT: 1 / 6}
 _NEIGHBOUR_SHARES = {1: 0.55, -1: 0.3, 2: 0.3, -2: 0.25, 3: 0.12}
 _MOST_CENTRES = 32  # hits whose neighbours count
 # A topic lasts a while, so the very best hits also lift many messages on either side, less the further they are.
-_TOPIC_MESSAGES = 20
+TOPIC_MESSAGES = 20
 _TOPIC_SHARES = {
-    distance: 0.2 * math.exp(-abs(distance) / 8) for distance in range(-_TOPIC_MESSAGES, _TOPIC_MESSAGES + 1)
+    distance: 0.2 * math.exp(-abs(distance) / 8) for distance in range(-TOPIC_MESSAGES, TOPIC_MESSAGES + 1)
 }
 _MOST_TOPICS = 8
 _MOST_CANDIDATES = 160
@@ -116,5 +116,5 @@ def _lift_neighbours(scores: Scores, path: Path, checkpoint: Checkpoint, with_to
 
 def _topic_around(centre: int, path: Path) -> Iterable[tuple[int, float]]:
     """Among tool steps, nearness says little: one step reads a file, and the next another."""
-    nearby = path[max(centre - _TOPIC_MESSAGES, 0) : centre + _TOPIC_MESSAGES + 2]
+    nearby = path[max(centre - TOPIC_MESSAGES, 0) : centre + TOPIC_MESSAGES + 2]
     return () if Role.TOOL in map(attrgetter("role"), nearby) else _TOPIC_SHARES.items()

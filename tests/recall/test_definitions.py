@@ -40,10 +40,19 @@ def test_a_definition_comes_before_its_uses_and_before_the_words_of_its_path(sta
 @pytest.mark.parametrize("protocol", PATHS)
 @pytest.mark.parametrize("file", ["first.py", "second.py"])
 def test_of_two_definitions_the_one_in_the_named_file_comes_back(start, provider, protocol, file):
-    history = reading({name: source(0, f"def load_all():  # of {name[:3]}") for name in ("first.py", "second.py")})
+    names = ("first.py", "second.py")
+    calls = [call(name, arguments={"path": name})["tool_calls"][0] for name in names]
+    results = [result(name, source(0, f"def load_all():  # of {name[:3]}")) for name in names]
+    history = [user("Read both."), call() | {"tool_calls": calls}, *results, assistant("Done."), *turns(30)]
     client = start(recall={"max_tokens": 300}).client(protocol=protocol)
     client.send([*history, user(f"Explain load_all in src/{file}")])
     assert f"# of {file[:3]}" in recalled(provider)
+
+
+def test_a_file_that_is_asked_for_by_its_path_comes_back_with_its_start(start, provider):
+    history = reading({f"part{n}.py": f"# opening {n * 1111}\n{source(n, 'pass', 'pass')}" for n in range(6)})
+    start(recall={"max_tokens": 400}).client().send([*history, user("What was in /opt/shop/src/part3.py?")])
+    assert 'TOOL (read "/opt/shop/src/part3.py"), excerpt\n# opening 3333' in recalled(provider)
 
 
 def test_a_body_that_goes_on_in_the_next_passage_comes_with_its_first_line(start, provider):
