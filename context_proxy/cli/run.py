@@ -139,7 +139,7 @@ def _saving(records: list[RequestRecord]) -> str:
     prices = [record.saved_dollars for record in records if record.saved_dollars is not None]
     requests = "1 request" if len(records) == 1 else f"{len(records):,} requests"
     return (
-        f"{requests}, {original:,} tokens sent as {forwarded:,}, and {summariser:,} spent on summaries. "
+        f"{requests}, {original:,} tokens sent as {forwarded:,}, and {summariser:,} spent on summaries and search. "
         f"Net saving: {original - forwarded - summariser:,} tokens, {tables.dollars(sum(prices) if prices else None)}."
     )
 

@@ -88,9 +88,10 @@ class EngineCore:
         note_client = NoteClient(
             key_client, self.learned_limits, scheduler.give_way, concurrency=settings.server.summary_concurrency
         )
-        notebook = Notebook(note_client, leases, background, observer)
+        arrivals = Arrivals(store, observer)
+        notebook = Notebook(note_client, arrivals, leases, background, observer)
         query_writer = QueryWriter(key_client, background, observer)
-        arrivals, lexical_search, note_search = Arrivals(store, observer), LexicalSearch(), NoteSearch(notebook)
+        lexical_search, note_search = LexicalSearch(), NoteSearch(notebook)
         sources = [
             lexical_search,
             DefinitionSearch(lexical_search),

@@ -9,13 +9,14 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from context_proxy.history.content import Role
-from context_proxy.history.messages import Path
+from context_proxy.history.content import RESULT_ROLES, Role
+from context_proxy.history.messages import Message, Path
 from context_proxy.planning.checkpoint import Checkpoint, Passage
 from context_proxy.recall.index import Scores
 
 _LONG_TOKENS = 150
 _LONG_REPLY_WEIGHT = 0.35
+_CALL_WEIGHT = 0.3  # a short call matches a path far better than the result does, which is what is wanted
 # A long message comes back whole, and not in passages, if it takes no more than this share of the room.
 _WHOLE_SHARES = {Role.USER: 1 / 3, Role.ASSISTANT: 1 / 6}
 # The share of a hit's score that goes to a neighbour, by distance. An answer follows its cue, so later ones get more.
@@ -75,7 +76,7 @@ def _weigh(hits: Scores, path: Path, tokens: int) -> Scores:
     for passage, score in hits.items():
         message = path[passage.message]
         if message.tokens <= _LONG_TOKENS:
-            scores[passage] = score
+            scores[passage] = score * _CALL_WEIGHT if _is_call(message, path) else score
             continue
         size: float = message.tokens
         if message.tokens <= tokens * _WHOLE_SHARES.get(message.role, 0):
@@ -89,29 +90,34 @@ def _weigh(hits: Scores, path: Path, tokens: int) -> Scores:
     return scores
 
 
+def _is_call(message: Message, path: Path) -> bool:
+    after = message.index + 1
+    return after < len(path) and path[after].role in RESULT_ROLES and message.role is Role.ASSISTANT
+
+
 def _lift_neighbours(scores: Scores, path: Path, checkpoint: Checkpoint, with_topics: bool) -> None:
     """An answer often shares no word with the question, but stands near a message that does."""
-    by_message: dict[int, float] = {}
-    for passage, score in scores.items():
-        if score > by_message.get(passage.message, 0):
-            by_message[passage.message] = score
-    best = sorted(by_message, key=by_message.__getitem__, reverse=True)
+    best_first = sorted(scores, key=scores.__getitem__, reverse=True)
+    best_of = {passage.message: passage for passage in reversed(best_first)}
+    centres = [(passage.message, scores[passage]) for passage in best_first if best_of[passage.message] is passage]
 
     gains: defaultdict[int, float] = defaultdict(float)
-    for centre in best[:_MOST_CENTRES]:
+    for centre, score in centres[:_MOST_CENTRES]:
         for distance, share in _NEIGHBOUR_SHARES.items():
-            gains[centre + distance] += by_message[centre] * share
-    for centre in best[:_MOST_TOPICS] if with_topics else ():
+            gains[centre + distance] += score * share
+    for centre, score in centres[:_MOST_TOPICS] if with_topics else ():
         for distance, share in _topic_around(centre, path):
-            gains[centre + distance] += by_message[centre] * share
+            gains[centre + distance] += score * share
 
     for index, gain in gains.items():
-        if index in by_message:
-            whole = Passage(index)
-            if whole in scores:
-                scores[whole] += gain
-        elif index >= 0 and checkpoint.is_hidden(index) and path[index].tokens <= _LONG_TOKENS:
-            scores[Passage(index)] = gain
+        if not 0 <= index < len(path) or _is_call(path[index], path):
+            continue  # a call is worth showing only for its own words
+        passage = best_of.get(index)
+        if passage is None:
+            if path[index].tokens <= _LONG_TOKENS and checkpoint.is_hidden(index):
+                scores[Passage(index)] = gain
+        elif passage.is_whole or path[index].role in RESULT_ROLES:
+            scores[passage] += gain
 
 
 def _topic_around(centre: int, path: Path) -> Iterable[tuple[int, float]]:

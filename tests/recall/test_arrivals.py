@@ -108,3 +108,12 @@ def test_recall_goes_on_without_dates_when_they_cannot_be_read(start, provider, 
 
     client.say("What opens the side gate?")
     assert DATED_FACT in recalled(provider)
+
+
+def test_the_notes_model_is_told_each_days_date(start, provider, set_day):
+    rig = start(recall={"notes_route": "chat"})
+    talk_until_friday(rig, set_day)
+    rig.settle()
+    (asked,) = (seen.lines[-1].text for seen in provider.notes if FACT in seen.text)
+    assert asked.startswith("Write notes on these messages of 5 May 2026:")
+    assert "ferry" not in asked

@@ -22,7 +22,7 @@ def test_words_find_a_message_are_asked_for_once_and_never_reach_the_model(start
     rig = start(routes=KEYS, recall={"query_route": "keys", "notes_route": "chat"}, fallbacks=["chat"])
     rig.client("short").say("Nothing is folded yet.")
     assert not provider.queries
-    client = chat(rig, around(*FACT))
+    client = chat(rig, around(*FACT), "Any weather news?")
     rig.http.post("/context/preview", **previewing(client, "Who else?")).raise_for_status()
     history = [*client.messages, user("What got damaged?")]
     answer, provider.answer = provider.answer, lambda _: error(503, "Busy.")
@@ -37,6 +37,11 @@ def test_words_find_a_message_are_asked_for_once_and_never_reach_the_model(start
     assert sum(row["summariser_input_tokens"] for row in rig.ledger()) // 1_000_000 == 2
 
 
+def test_a_message_with_no_subject_costs_no_call(start, provider):
+    chat(start(routes=KEYS, recall={"query_route": "keys"}), around(*FACT), "Thanks!")
+    assert not provider.queries
+
+
 def test_the_recall_tools_queries_get_no_words(start, provider):
     replies = iter([Say(calls=[("c", tool.NAME, {"query": "slipper"})]), Say("Biscuit did.")])
     provider.answer = lambda _: next(replies)
@@ -45,7 +50,7 @@ def test_the_recall_tools_queries_get_no_words(start, provider):
 
 
 def test_words_are_asked_for_while_the_request_waits_for_its_summary(start, provider):
-    chat(start(routes=KEYS, recall={"query_route": "keys"}), around(*FACT))
+    chat(start(routes=KEYS, recall={"query_route": "keys"}), around(*FACT), "What got damaged?")
     order = [seen.is_query for seen in provider.seen if not seen.is_chat]
     assert order.count(True) == 1
     assert not order[-1]

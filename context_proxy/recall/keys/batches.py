@@ -8,6 +8,7 @@ from context_proxy.history import voices
 from context_proxy.history.content import USER_ROLES, CountTokens, Role
 from context_proxy.history.messages import Message, MessageReader, Path
 from context_proxy.history.records import Span
+from context_proxy.recall.dates import Times, as_date, day_of
 from context_proxy.recall.keys.coverage import Gap
 from context_proxy.text.clipping import clip, split
 
@@ -24,6 +25,7 @@ class Piece(NamedTuple):
     speaker: str
     text: str
     tokens: int
+    date: str  # on which it arrived, in words; empty if that is not known
 
 
 class Batch(NamedTuple):
@@ -32,17 +34,21 @@ class Batch(NamedTuple):
     failures: int  # of earlier attempts at its messages
 
 
-def read_batches(gap: Gap, path: Path, reader: MessageReader, *, cut: int, room: int) -> Iterator[Batch]:
-    """Batches of `room` tokens for the gap, as far as the one that reaches the cut. A longer message has its own."""
+def read_batches(gap: Gap, path: Path, reader: MessageReader, times: Times, *, cut: int, room: int) -> Iterator[Batch]:
+    """Batches of `room` tokens for the gap, as far as the one that reaches the cut. A longer message has its own.
+
+    A batch is of one day, so that a note can say what "yesterday" was.
+    """
     # Each failure halves the batches, so that a message which the model will not take costs few others their notes.
     most_pieces = _MOST_PIECES >> gap.failures
     start = gap.span.start
     pieces: list[Piece] = []
     for message in path[start : gap.span.end]:
-        piece = _piece_of(message, reader)
+        piece = _piece_of(message, reader, times.get(message.id))
         if piece is None:
             continue
-        if pieces and (len(pieces) == most_pieces or size_of(pieces) + piece.tokens > room):
+        is_full = len(pieces) == most_pieces or size_of(pieces) + piece.tokens > room
+        if pieces and (is_full or piece.date not in ("", pieces[0].date)):
             yield Batch(Span(start, message.index), pieces, gap.failures)
             start, pieces = message.index, []
             if start >= cut:
@@ -73,7 +79,7 @@ def next_call(waiting: deque[Piece], room: int, count: CountTokens) -> list[Piec
     return taken
 
 
-def _piece_of(message: Message, reader: MessageReader) -> Piece | None:
+def _piece_of(message: Message, reader: MessageReader, time: float | None) -> Piece | None:
     """Tool calls, their results, thinking and the client's own notes are left out."""
     if message.role not in (*USER_ROLES, Role.ASSISTANT):
         return None
@@ -85,7 +91,8 @@ def _piece_of(message: Message, reader: MessageReader) -> Piece | None:
     text = clip("\n".join(texts).strip(), _LONGEST_TEXT)
     if not text:
         return None
-    return Piece(message.index, content.name[:_LONGEST_NAME] or speaker, text, _tokens_of(text, reader.count))
+    date = "" if time is None else f"{as_date(day_of(time)):%d %B %Y}".lstrip("0")
+    return Piece(message.index, content.name[:_LONGEST_NAME] or speaker, text, _tokens_of(text, reader.count), date)
 
 
 def _tokens_of(text: str, count: CountTokens) -> int:

@@ -20,6 +20,7 @@ from context_proxy.recall.keys.prompts import Entry, notes_prompt
 from context_proxy.recall.keys.replies import read_notes
 from context_proxy.recall.query import Scope
 from context_proxy.telemetry.observer import DegradedMode
+from context_proxy.text.jsonio import Object
 
 # Sizes, in tokens.
 _LARGEST_BATCH = 2400
@@ -90,7 +91,7 @@ class NoteSession:
         self._client = client
         self._slots = slots
         self._give_way = give_way
-        self._instruction_tokens = client.tokens_of(notes_prompt([]))
+        self._instruction_tokens = client.tokens_of(notes_prompt([], date="30 September 2000"))
         self._largest_batch = _LARGEST_BATCH
 
     @property
@@ -116,7 +117,7 @@ class NoteSession:
                 entries = [Entry(number, piece.speaker, piece.text) for number, piece in enumerate(pieces, 1)]
                 max_tokens = self._max_tokens()
                 try:
-                    completion, cost = await self._ask(entries, max_tokens)
+                    completion, cost = await self._ask(notes_prompt(entries, date=pieces[0].date), max_tokens)
                 except PromptTooLongError as error:
                     self._shrink_after(error, size_of(pieces), max_tokens)
                     continue
@@ -144,7 +145,7 @@ class NoteSession:
         noted = Span(batch.span.start, waiting[0].message) if waiting else batch.span
         return Outcome(noted, _within(noted, notes), spend, rejected)
 
-    async def _ask(self, entries: Sequence[Entry], max_tokens: int) -> tuple[Completion, Spend]:
+    async def _ask(self, prompt: list[Object], max_tokens: int) -> tuple[Completion, Spend]:
         health = self._route.health
         async with self._slots:
             await self._give_way()
@@ -152,7 +153,7 @@ class NoteSession:
                 raise _UnavailableError
             try:
                 return await self._client.ask(
-                    self._route, notes_prompt(entries), max_tokens=max_tokens, seconds=_SECONDS * health.patience
+                    self._route, prompt, max_tokens=max_tokens, seconds=_SECONDS * health.patience
                 )
             except ModelDownError as error:
                 if error.timed_out and not health.backoff.waiting:

@@ -8,6 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.backoff import Backoff
@@ -16,6 +17,7 @@ from context_proxy.errors import StoreError
 from context_proxy.history.conversation import noted_bytes
 from context_proxy.history.messages import Path, starts_with
 from context_proxy.history.records import Note, NotedSpan, Span
+from context_proxy.recall.arrivals import Arrivals
 from context_proxy.recall.keys.batches import Batch, read_batches
 from context_proxy.recall.keys.coverage import Coverage, Digests, Gap, find_coverage, to_compare
 from context_proxy.recall.keys.note_client import NoteClient, NoteSession, Outcome
@@ -43,8 +45,11 @@ class _State:
 
 
 class Notebook:
-    def __init__(self, client: NoteClient, leases: Leases, background: Background, observer: Observer) -> None:
+    def __init__(
+        self, client: NoteClient, arrivals: Arrivals, leases: Leases, background: Background, observer: Observer
+    ) -> None:
         self._client = client
+        self._arrivals = arrivals
         self._leases = leases
         self._background = background
         self._observer = observer
@@ -93,10 +98,16 @@ class Notebook:
             except StoreError as error:
                 self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Stored notes cannot be read.")
             gaps = await self._gaps(scope, session.model)
-            cut, room = scope.checkpoint.cut, session.room()
-            batches = await run_heavy(
-                lambda: [one for gap in gaps for one in read_batches(gap, scope.path, scope.reader, cut=cut, room=room)]
+            times = await self._arrivals.times(scope)
+            read = partial(
+                read_batches,
+                path=scope.path,
+                reader=scope.reader,
+                times=times,
+                cut=scope.checkpoint.cut,
+                room=session.room(),
             )
+            batches = await run_heavy(lambda: [batch for gap in gaps for batch in read(gap)])
             queue = self._in_order(scope, batches)
             await asyncio.gather(*(self._write(scope, session, queue) for _ in range(_BATCHES_AT_ONCE)))
 

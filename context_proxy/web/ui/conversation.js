@@ -19,7 +19,7 @@ function totals(overview) {
     ["Compressions", number(overview.compressions)],
     ["Original tokens", number(original), "What all requests would have held with no proxy"],
     ["Forwarded tokens", [number(forwarded), share], "What reached the model, in every round of every request"],
-    ["Summariser tokens", number(summariser), "Read and written to make the summaries"],
+    ["Summariser tokens", number(summariser), "Read and written for summaries, index notes and query words"],
     ["Net saving", saving(overview), "Net of look-ups, the summariser and, where the price is known, of the prompt cache"],
   ]);
 }

@@ -29,7 +29,7 @@ function ledger(row) {
     ["Limit", row.budget === null ? "Unknown" : number(row.budget), "The most tokens that could be forwarded"],
     ["Cached", number(row.cached_tokens), "Read from the prompt cache: the provider's count, or else an estimate"],
     ...lookups(row),
-    ["Summariser", `${number(read)} in, ${number(written)} out`, "Tokens spent on summaries since the request before"],
+    ["Summariser", `${number(read)} in, ${number(written)} out`, "Tokens spent on summaries, index notes and query words since the request before"],
     ["Net saving", saving(row), "Net of look-ups, the summariser and, where the price is known, of the prompt cache"],
     ["Request ID", h("code", {}, row.id), "Its X-Request-Id, which the log has too"],
   ]);
