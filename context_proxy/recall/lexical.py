@@ -57,8 +57,8 @@ class LexicalSearch(Source):
     async def search(self, query: RecallQuery) -> list[Ranking]:
         async with self.index_of(query) as index:
             hits = index.passages.hidden_hits(index.words.search(query.keywords).scores, query.path, query.checkpoint)
-            named = index.speakers.named_by((keyword.term for keyword in query.keywords.words), query.path)
-        return [Ranking("words", hits, favoured=named or (), favour=_SPEAKER_WEIGHT)]
+            named = index.speakers.named_by(keyword.term for keyword in query.keywords.words)
+        return [Ranking("words", hits, favoured=named, favour=_SPEAKER_WEIGHT)]
 
     async def hits(self, keywords: Keywords, scope: Scope) -> tuple[Scores, dict[int, str]]:
         """For words that are not the question's own. Also gives the one that each message matched."""

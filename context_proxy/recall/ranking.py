@@ -5,8 +5,9 @@ The weights here were chosen by evidence retention on the benchmarks' files: see
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 
 from context_proxy.history.content import RESULT_ROLES, Role
@@ -25,10 +26,11 @@ _MOST_CENTRES = 32  # hits whose neighbours count
 # A topic lasts a while, so the very best hits also lift many messages on either side, less the further they are.
 TOPIC_MESSAGES = 20
 _TOPIC_SHARES = {
-    distance: 0.2 * math.exp(-abs(distance) / 8) for distance in range(-TOPIC_MESSAGES, TOPIC_MESSAGES + 1)
+    distance: _NEIGHBOUR_SHARES.get(distance, 0) + 0.2 * math.exp(-abs(distance) / 8)
+    for distance in range(-TOPIC_MESSAGES, TOPIC_MESSAGES + 1)
 }
 _MOST_TOPICS = 8
-_MOST_CANDIDATES = 160
+_MOST_CANDIDATES = 180
 _WEAKEST_SHARE = 0.03  # of the best score
 
 
@@ -40,7 +42,7 @@ class Ranking:
     scores: Scores
     weight: float = 1.0
     keys: Mapping[int, str] = field(default_factory=dict)  # by message: what matched, if the question does not show it
-    favoured: Container[int] = ()  # messages that are likelier to be meant, whichever source finds them
+    favoured: Set[int] = frozenset()  # messages that are likelier to be meant, whichever source finds them
     favour: float = 1.0  # what their scores are multiplied by
 
 
@@ -58,16 +60,21 @@ def rank(
     rankings: Sequence[Ranking], path: Path, checkpoint: Checkpoint, tokens: int, *, with_topics: bool = True
 ) -> list[Passage]:
     """The passages and neighbours that are worth showing, best first."""
-    scores = _weigh(fuse(rankings), path, tokens)
-    _lift_neighbours(scores, path, checkpoint, with_topics)
+    hits = _weigh(fuse(rankings), path, tokens)
+    gains = _lift_neighbours(hits, path, with_topics)
     for ranking in rankings:
         if ranking.favoured:
-            scores.update({p: score * ranking.favour for p, score in scores.items() if p.message in ranking.favoured})
-    ranked = sorted(scores, key=scores.__getitem__, reverse=True)[:_MOST_CANDIDATES]
-    if not ranked:
-        return []
-    weakest = scores[ranked[0]] * _WEAKEST_SHARE
-    return [passage for passage in ranked if scores[passage] >= weakest]
+            hits.update({hit: hits[hit] * ranking.favour for hit in hits if hit.message in ranking.favoured})
+            gains.update({index: gains[index] * ranking.favour for index in ranking.favoured & gains.keys()})
+
+    # Most neighbours fall short, so they are looked at only once they are known to rank high enough.
+    scores = sorted([*hits.values(), *gains.values()], reverse=True)[:_MOST_CANDIDATES]
+    weakest = max(scores[0] * _WEAKEST_SHARE, scores[-1]) if scores else 0
+    ranked = {hit: score for hit, score in hits.items() if score >= weakest}
+    for index, gain in gains.items():
+        if gain >= weakest and _may_be_neighbour(index, path, checkpoint):
+            ranked[Passage(index)] = gain
+    return sorted(ranked, key=ranked.__getitem__, reverse=True)
 
 
 def _weigh(hits: Scores, path: Path, tokens: int) -> Scores:
@@ -95,32 +102,37 @@ def _is_call(message: Message, path: Path) -> bool:
     return after < len(path) and path[after].role in RESULT_ROLES and message.role is Role.ASSISTANT
 
 
-def _lift_neighbours(scores: Scores, path: Path, checkpoint: Checkpoint, with_topics: bool) -> None:
-    """An answer often shares no word with the question, but stands near a message that does."""
-    best_first = sorted(scores, key=scores.__getitem__, reverse=True)
-    best_of = {passage.message: passage for passage in reversed(best_first)}
-    centres = [(passage.message, scores[passage]) for passage in best_first if best_of[passage.message] is passage]
+def _lift_neighbours(hits: Scores, path: Path, with_topics: bool) -> dict[int, float]:
+    """An answer often shares no word with the question, but stands near a message that does.
+
+    Raises the scores of hits that are near others, and returns the scores of the neighbours that are not hits.
+    """
+    best_of: dict[int, Passage] = {}  # by message, the best first
+    for passage in sorted(hits, key=hits.__getitem__, reverse=True):
+        best_of.setdefault(passage.message, passage)
 
     gains: defaultdict[int, float] = defaultdict(float)
-    for centre, score in centres[:_MOST_CENTRES]:
-        for distance, share in _NEIGHBOUR_SHARES.items():
+    for place, (centre, passage) in enumerate(islice(best_of.items(), _MOST_CENTRES)):
+        score = hits[passage]
+        is_topic = with_topics and place < _MOST_TOPICS and not _is_among_steps(centre, path)
+        for distance, share in (_TOPIC_SHARES if is_topic else _NEIGHBOUR_SHARES).items():
             gains[centre + distance] += score * share
-    for centre, score in centres[:_MOST_TOPICS] if with_topics else ():
-        for distance, share in _topic_around(centre, path):
-            gains[centre + distance] += score * share
 
-    for index, gain in gains.items():
-        if not 0 <= index < len(path) or _is_call(path[index], path):
-            continue  # a call is worth showing only for its own words
-        passage = best_of.get(index)
-        if passage is None:
-            if path[index].tokens <= _LONG_TOKENS and checkpoint.is_hidden(index):
-                scores[Passage(index)] = gain
-        elif passage.is_whole or path[index].role in RESULT_ROLES:
-            scores[passage] += gain
+    for index in gains.keys() & best_of.keys():
+        gain, passage, message = gains.pop(index), best_of[index], path[index]
+        if message.role in RESULT_ROLES or (passage.is_whole and not _is_call(message, path)):
+            hits[passage] += gain
+    return gains
 
 
-def _topic_around(centre: int, path: Path) -> Iterable[tuple[int, float]]:
-    """Among tool steps, nearness says little: one step reads a file, and the next another."""
-    nearby = path[max(centre - TOPIC_MESSAGES, 0) : centre + TOPIC_MESSAGES + 2]
-    return () if Role.TOOL in map(attrgetter("role"), nearby) else _TOPIC_SHARES.items()
+def _is_among_steps(index: int, path: Path) -> bool:
+    """There, nearness says little: one step reads a file, and the next another."""
+    nearby = path[max(index - TOPIC_MESSAGES, 0) : index + TOPIC_MESSAGES + 1]
+    return Role.TOOL in map(attrgetter("role"), nearby)
+
+
+def _may_be_neighbour(index: int, path: Path, checkpoint: Checkpoint) -> bool:
+    """A call is worth showing only for its own words."""
+    if index < 0 or not checkpoint.is_hidden(index):
+        return False
+    return path[index].tokens <= _LONG_TOKENS and not _is_call(path[index], path)
