@@ -58,6 +58,7 @@ NONSENSE = [
         (f'```json\n{{"notes": [{{"messages": [1, 3], "note": "{NOTE}"}}]}}\n```', (1, 3)),
         (f"1: {NOTE}\n2: none\n3: {NOTE}\n4: No facts.\n5: {NOTE}\n6:", (1, 3)),
         (f"#1 user: My ferret saw the vet.\n1: {NOTE}", (1,)),
+        (f"3: {NOTE}\nA trip is planned for Sunday (event)", (3,)),
         (f"1: {NOTE}\0\ud83d", (1,)),
     ],
 )
@@ -140,6 +141,18 @@ def test_untidy_words_are_read(reply):
 )
 def test_identifiers_and_other_scripts_stay_whole(words):
     assert read_query_words("、".join(words) + "。") == words
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        ("liebe, " * 16, ("liebe",)),
+        ("tenis, esquí, deportista deportista, deportista deportista", ("tenis", "esquí", "deportista")),
+        ("move, move-in, location-change, move,", ("move", "move-in", "location-change")),
+    ],
+)
+def test_a_small_model_that_loops_gives_each_word_once(reply, words):
+    assert read_query_words(reply) == words
 
 
 def test_the_examples_words_are_an_echo():
