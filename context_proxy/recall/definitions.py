@@ -36,9 +36,12 @@ _FILE_NAME = re.compile(r"(?<![\w.-])[\w-]+(?:\.[\w-]+)*\.[A-Za-z]\w{0,5}\b")
 _CODE_MARK = re.compile(r"`|\w\(|\w[/\\.]\w|\b(?:function|method|class)\b")
 
 # The ways of defining a name in the widely used languages. In a call's arguments, line breaks are escaped.
-_KEYWORDS = "def|class|function\\*?|func|fn|fun|sub|struct|enum|interface|trait|type|module|const|let|var|val|define"
+_KEYWORDS = (
+    *("def", "class", "function", "func", "fn", "fun", "sub", "struct", "enum", "interface", "trait", "type"),
+    *("module", "const", "let", "var", "val", "define"),
+)
 _DEFINITION = rf"""
-    (?:\b|\\[nt])(?:{_KEYWORDS})\ +(?:\([^()\n]*\)\ *|self\.)?NAME\b      # def name, func (r T) name
+    (?:\b|\\[nt])(?:{"|".join(_KEYWORDS)})\*?\ +(?:\([^()\n]*\)\ *|self\.)?NAME\b      # def name, func (r T) name
     | \bNAME\ *(?:<[^<>\n]*>)?\([^()]{{0,400}}\)[^\n;(){{}}=]{{0,80}}\s*\{{   # int name(char c) {{
     | \bNAME\ *[:=]\ *(?:async\ +)?(?:function\b|\([^()]{{0,400}}\)[^\n=]{{0,80}}=>)   # name = (a) =>
     | (?:^|\\n)[\ \t\d→]{{0,8}}(?=[A-Z_][A-Z_\d]+\b)NAME\ *(?::[^\n=]{{1,80}})?=[^=]   # NAME = 3, after any line number
@@ -54,7 +57,7 @@ class DefinitionSearch(Source):
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
         async with self._lexical.index_of(query) as index:
-            places = {name: index.hidden_with(name.term, query, _MOST_PASSAGES) for name in _names_in(query)}
+            places = {name: index.hidden_with(name.term, query, _MOST_PASSAGES, _KEYWORDS) for name in _names_in(query)}
         messages = {query.path[passage.message] for passages in places.values() for passage in passages}
         if not messages:
             return []

@@ -12,7 +12,7 @@ _CONNECTION_BYTES = 150_000  # an allowance for the memory that SQLite takes apa
 _PAGE_BYTES = 4096  # SQLite's default
 
 # The texts are terms already, so the tokenizer has only to split at spaces, and to stem English.
-_CREATE = "CREATE VIRTUAL TABLE texts USING fts5(text, content='', tokenize='porter ascii')"
+_CREATE = """CREATE VIRTUAL TABLE texts USING fts5(text, content='', tokenize="porter ascii tokenchars '_'")"""
 _INSERT = "INSERT INTO texts (rowid, text) VALUES (?, ?)"
 # Every insert adds a segment, and a term has to be looked up in each. This joins them, writing about 64 pages at most.
 _MERGE_SEGMENTS = "INSERT INTO texts (texts, rank) VALUES ('merge', -64)"

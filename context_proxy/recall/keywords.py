@@ -99,10 +99,10 @@ def asks(text: str) -> bool:
 
 
 def _keywords_in(word: str) -> list[Keyword]:
-    parts = parts_of(word)
-    if len(parts) < 2:
+    terms, parts = terms_of(word), parts_of(word)
+    if len(terms) < 2:
         return [Keyword(fold(part), part) for part in parts]
-    whole = Keyword(fold("".join(parts)), word, _IDENTIFIER_WEIGHT, is_identifier=True)
+    whole = Keyword(terms[0], word, _IDENTIFIER_WEIGHT, is_identifier=True)
     return [whole, *(Keyword(fold(part), part, _PART_WEIGHT) for part in parts)]
 
 

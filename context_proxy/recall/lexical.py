@@ -41,9 +41,9 @@ class MessageWords:
         self.passages = PassageIndex()
         self.speakers = Speakers()
 
-    def hidden_with(self, term: str, scope: Scope, most: int) -> list[Passage]:
+    def hidden_with(self, term: str, scope: Scope, most: int, after: Sequence[str]) -> list[Passage]:
         """The newest passages that have a term, and that the model lacks."""
-        rows = dict.fromkeys(self.words.rows_with(term, most), 1.0)
+        rows = dict.fromkeys(self.words.rows_with(term, most, after), 1.0)
         return list(self.passages.hidden_hits(rows, scope.path, scope.checkpoint))
 
 

@@ -2,7 +2,7 @@
 
 - A term is in lower case and has no accents: "Straße" gives "strasse", and "Málaga" gives "malaga".
 - An identifier gives its parts, and their join: `maxUploadSize` and `max_upload_size` both give "maxuploadsize",
-  "max", "upload" and "size".
+  "max", "upload" and "size". `_format` gives "_format" and "format".
 - Text in a script with no spaces gives overlapping pairs of characters, which find a word without a dictionary:
   "护照号码" gives "护照", "照号" and "号码".
 """
@@ -78,7 +78,11 @@ def fold(text: str) -> str:
 def terms_of(word: str) -> list[str]:
     """The whole word comes first."""
     parts = [term for term in map(fold, parts_of(word)) if term]
-    return parts if len(parts) < 2 else ["".join(parts), *parts]
+    if len(parts) > 1:
+        return ["".join(parts), *parts]
+    # `_format` and `__iter__` are names in code, but _this_ is emphasis.
+    is_private = word.startswith("__") or (word.startswith("_") and not word.endswith("_"))
+    return [f"_{parts[0]}", *parts] if parts and is_private else parts
 
 
 def analyse(texts: Iterable[str]) -> tuple[list[str], set[str]]:

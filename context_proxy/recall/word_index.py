@@ -52,9 +52,14 @@ class WordIndex:
         self._vocabulary.add(terms)
         self._counts.clear()
 
-    def rows_with(self, term: str, most: int) -> list[int]:
-        """The newest first."""
-        return [row for row, _ in self._engine.matches([term], most)] if term in self._vocabulary else []
+    def rows_with(self, term: str, most: int, after: Sequence[str]) -> list[int]:
+        """The newest rows that have a term. If there are too many, those where it follows a word of `after` as well."""
+        if term not in self._vocabulary:
+            return []
+        matches = self._engine.matches([term], most)
+        if len(matches) == most:
+            matches += self._engine.matches([f"{word} {term}" for word in after], most)
+        return sorted({row for row, _ in matches}, reverse=True)
 
     def search(self, keywords: Keywords) -> WordHits:
         joins = [

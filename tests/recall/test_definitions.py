@@ -10,6 +10,7 @@ DEFINITIONS = {
     "Cart.java": ("mergeLines", "    static List<Line> mergeLines(Line a,\n        Line b) throws Full {"),
     "cart.rs": ("merge_lines", "pub fn merge_lines<T>(a: T) -> T {"),
     "limits.py": ("MERGE_LINES", "    12\tMERGE_LINES = 40"),
+    "private.py": ("_river", "def _river(first):"),
     "plain.py": ("coalesce", "def coalesce(first):"),
 }
 
@@ -67,3 +68,9 @@ def test_a_definition_that_the_model_wrote_in_a_call_is_found(start, provider):
     history = [user("Write it."), call("c", arguments={"text": text}), result("c", "Saved."), assistant("Done.")]
     start(recall={"max_tokens": 500}).client().send([*history, *turns(30), user("What does pay_out do?")])
     assert "def pay_out():" in recalled(provider)
+
+
+def test_a_name_that_is_also_a_common_word_is_found_among_its_many_uses(start, provider):
+    history = reading({"old.py": source(0, "def river():"), "new.py": source(1, *["pass"] * 80)})
+    start(recall={"max_tokens": 500}).client().send([*history, user("What does river() do?")])
+    assert "def river():" in recalled(provider)
