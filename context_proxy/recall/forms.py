@@ -15,7 +15,7 @@ English by itself, and an English word gets only the last rule, in a stricter fo
 import re
 import threading
 import unicodedata
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator
 
 import Stemmer
 
@@ -76,9 +76,10 @@ class Vocabulary:
     def memory_bytes(self) -> int:
         return _TERM_BYTES * len(self._terms)
 
-    def add(self, terms: Set[str]) -> None:
-        new = terms - self._terms
-        self._terms |= new
+    def add(self, terms: Iterable[str]) -> None:
+        """Their order is kept, since it decides which are seen of a fragment that very many terms hold."""
+        new = [term for term in dict.fromkeys(terms) if term not in self._terms]
+        self._terms.update(new)
         self._lines += "".join([f"{term}\n" for term in new])
 
     def has_any_form(self, word: str, *, is_english: bool) -> bool:

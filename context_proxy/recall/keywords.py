@@ -85,7 +85,7 @@ def matching_words(question: str, text: str) -> list[str]:
     """The question's words that the text has too, in any form."""
     keywords = keywords_of(question)
     vocabulary = forms.Vocabulary()
-    vocabulary.add({term for word in words_of(text) for term in terms_of(word)})
+    vocabulary.add(term for word in words_of(text) for term in terms_of(word))
     return [
         keyword.spelling
         for keyword in keywords.words

@@ -10,6 +10,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from itertools import chain
 
 # Scripts that are written without spaces, or with endings joined on to their words.
 _UNSPACED_RUN = re.compile(
@@ -85,12 +86,13 @@ def terms_of(word: str) -> list[str]:
     return [f"_{parts[0]}", *parts] if parts and is_private else parts
 
 
-def analyse(texts: Iterable[str]) -> tuple[list[str], set[str]]:
-    """Each text as its terms with spaces between them, and the terms of them all."""
+def analyse(texts: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Each text as its terms with spaces between them, and the terms of them all in order of appearance."""
     words = [words_of(text) for text in texts]
-    spelt = {word: " ".join(terms_of(word)) for word in set().union(*words)}  # each word is worked on only once
+    distinct = dict.fromkeys(chain.from_iterable(words))  # each word is worked on only once
+    spelt = {word: " ".join(terms_of(word)) for word in distinct}
     analysed = [" ".join(map(spelt.__getitem__, of_text)) for of_text in words]
-    return analysed, set(" ".join(spelt.values()).split())
+    return analysed, " ".join(spelt.values()).split()
 
 
 def _as_pairs(match: re.Match[str]) -> str:

@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -111,3 +113,13 @@ def test_may_is_a_month_within_a_sentence():
 @given(st.text(st.characters() | st.sampled_from('"*_/\\. \0\ud800aB')))
 def test_any_text_can_be_indexed_and_finds_itself(text):
     assert found([text], text) == ([text] if keywords_of(text).words else [])
+
+
+def test_an_index_built_at_once_finds_the_same_forms_as_one_that_grew():
+    texts = ["versich" + "".join(ending) for ending in product("bcdfgklmnp", repeat=3)][::-1]
+    grown = WordIndex()
+    for start in range(0, len(texts), 50):
+        grown.add(texts[start : start + 50])
+    rows = grown.search(keywords_of("versich")).scores
+    assert rows
+    assert {texts[row] for row in rows} == set(found(texts, "versich"))
