@@ -71,13 +71,15 @@ class DefinitionSearch(Source):
 
 def _names_in(query: RecallQuery) -> list[Keyword]:
     identifiers = [keyword for keyword in query.keywords.words if keyword.is_identifier]
-    if identifiers:
+    file_stems = {name.partition(".")[0] for name in _FILE_NAME.findall(query.question)}
+    if any(keyword.spelling not in file_stems for keyword in identifiers):
         return identifiers[:_MOST_NAMES]
     uses_tools = any(message.role in RESULT_ROLES for message in query.path[-_RECENT_MESSAGES:])
     if not uses_tools and not _CODE_MARK.search(query.question):
         return []
     words = [keyword for keyword in query.keywords.words if keyword.weight == 1]
-    return words if len(words) <= _MOST_NAMES else []  # in a longer message, they are prose
+    names = identifiers + words if len(words) <= _MOST_NAMES else identifiers  # in a longer message, words are prose
+    return names[:_MOST_NAMES]
 
 
 def _ranking(places: dict[Keyword, list[Passage]], query: RecallQuery) -> Ranking:

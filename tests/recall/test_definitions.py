@@ -12,6 +12,8 @@ DEFINITIONS = {
     "limits.py": ("MERGE_LINES", "    12\tMERGE_LINES = 40"),
     "private.py": ("_river", "def _river(first):"),
     "plain.py": ("coalesce", "def coalesce(first):"),
+    "cart_utils.py": ("coalesce", "def coalesce(first):"),
+    "special.py": ("__call__", "def __call__(self):"),
 }
 
 
