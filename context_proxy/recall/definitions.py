@@ -24,6 +24,7 @@ from context_proxy.recall.source import Source
 
 _WEIGHT = 12.0  # enough to outweigh a short message that every other source puts first
 _ELSEWHERE_SHARE = 0.5  # for a definition outside the files that the question names
+_OTHER_FOLDER_SHARE = 0.7  # for one in a file of the same name, but not in the folder that the question names
 _PLAIN_WORD_SHARE = 0.5  # for a name that may be meant as an ordinary word
 _BODY_SHARE = 0.8  # for the passage after a definition's first line
 _BODY_CHARACTERS = 600  # with fewer left in its own passage, the body is taken to go on in the next
@@ -33,6 +34,7 @@ _MOST_PASSAGES = 60  # read for one name
 _RECENT_MESSAGES = 40  # with a tool result among these, any word of a question may be a name in code
 
 _FILE_NAME = re.compile(r"(?<![\w.-])[\w-]+(?:\.[\w-]+)*\.[A-Za-z]\w{0,5}\b")
+_FOLDER_AND_FILE = re.compile(rf"(?:(?<![\w.-])([\w-][\w.-]*)[/\\]+)?({_FILE_NAME.pattern})")
 _CODE_MARK = re.compile(r"`|\w\(|\w[/\\.]\w|\b(?:function|method|class)\b")
 
 # The ways of defining a name in the widely used languages. In a call's arguments, line breaks are escaped.
@@ -100,7 +102,8 @@ class _Reading:
     def __init__(self, query: RecallQuery) -> None:
         self._reader = query.reader
         self._calls = Calls(query.path, query.reader)
-        self._files = _FILE_NAME.findall(query.question)
+        self._files = _FOLDER_AND_FILE.findall(query.question)
+        self._shares: dict[str, float] = {}  # by origin, which may be long
 
     def matches(
         self, definition: re.Pattern[str], message: Message, passages: Iterable[Passage]
@@ -114,10 +117,22 @@ class _Reading:
             if not match:
                 continue
             call = self._calls.answered_at(message, content, passage.start + match.start())
-            origin = call.part.text if call else text
-            is_elsewhere = self._files and not any(name in origin for name in self._files)
-            score = _ELSEWHERE_SHARE if is_elsewhere else 1.0
+            score = self._share_of(call.part.text if call else text)
             yield passage, score
             if not passage.is_whole and len(own_text) - match.end() < _BODY_CHARACTERS:
                 following = (after for after in split_passages(message, text) if after.start == passage.end)
                 yield from ((after, score * _BODY_SHARE) for after in following)
+
+    def _share_of(self, origin: str) -> float:
+        """How well the files that a call or a message names agree with those of the question."""
+        if not self._files:
+            return 1.0
+        if origin not in self._shares:
+            shares = (
+                _OTHER_FOLDER_SHARE if folder and asked_folder and folder != asked_folder else 1.0
+                for folder, name in set(_FOLDER_AND_FILE.findall(origin))
+                for asked_folder, asked_name in self._files
+                if name == asked_name
+            )
+            self._shares[origin] = max(shares, default=_ELSEWHERE_SHARE)
+        return self._shares[origin]

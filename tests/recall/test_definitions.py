@@ -76,3 +76,12 @@ def test_a_name_that_is_also_a_common_word_is_found_among_its_many_uses(start, p
     history = reading({"old.py": source(0, "def river():"), "new.py": source(1, *["pass"] * 80)})
     start(recall={"max_tokens": 500}).client().send([*history, user("What does river() do?")])
     assert "def river():" in recalled(provider)
+
+
+@pytest.mark.parametrize("other", ["users/test_views.py", "orders/views.py"])
+def test_a_file_with_a_similar_path_is_not_taken_for_the_named_one(start, provider, other):
+    wanted = source(0, "pass", "def load_all():  # wanted", "pass", "pass")
+    similar = source(0, "pass", "def load_all():  # load_all, as load_all in views.py", "pass", "pass")
+    history = reading({"users/views.py": wanted, other: similar})
+    start(recall={"max_tokens": 300}).client().send([*history, user("Explain load_all in users/views.py")])
+    assert "# wanted" in recalled(provider)
