@@ -42,10 +42,15 @@ _KEYWORDS = (
     *("def", "class", "function", "func", "fn", "fun", "sub", "struct", "enum", "interface", "trait", "type"),
     *("module", "const", "let", "var", "val", "define"),
 )
+_PARAMETERS = r"\((?:[^()]|\([^()]{0,100}\)){0,400}\)"  # may hold brackets: a default, an annotation, a callback
+_LINE_NUMBER = r"(?:\d+[→\t:|]\s*)?"
+# Go, Rust and Swift have no brackets around a condition, so a call at its end looks like the start of a function.
+_CONDITION = re.compile(r"\b(?:if|for|while|switch|match|guard)\b")
+_STATEMENT_END = re.compile(r"[\n{}]|\\[nt]|\*/")
 _DEFINITION = rf"""
     (?:\b|\\[nt])(?:{"|".join(_KEYWORDS)})\*?\ +(?:\([^()\n]*\)\ *|self\.)?NAME\b      # def name, func (r T) name
-    | \bNAME\ *(?:<[^<>\n]*>)?\([^()]{{0,400}}\)[^\n;(){{}}=]{{0,80}}\s*\{{   # int name(char c) {{
-    | \bNAME\ *[:=]\ *(?:async\ +)?(?:function\b|\([^()]{{0,400}}\)[^\n=]{{0,80}}=>)   # name = (a) =>
+    | (?P<bare>\bNAME)\ *(?:<[^<>\n]*>)?{_PARAMETERS}[^\n;(){{}}=]{{0,80}}+\s*+{_LINE_NUMBER}\{{   # int name(char c) {{
+    | \bNAME\ *[:=]\ *(?:async\ +)?(?:function\b|{_PARAMETERS}[^\n=]{{0,80}}=>)   # name = (a) =>
     | (?:^|\\n)[\ \t\d→]{{0,8}}(?=[A-Z_][A-Z_\d]+\b)NAME\ *(?::[^\n=]{{1,80}})?=[^=]   # NAME = 3, after any line number
 """
 
@@ -84,6 +89,20 @@ def _names_in(query: RecallQuery) -> list[Keyword]:
     return names[:_MOST_NAMES]
 
 
+def _definition_of(name: Keyword) -> re.Pattern[str]:
+    spelling = re.escape(name.spelling)
+    if not name.is_identifier:
+        spelling = f"_*{spelling}_*"  # people leave out the underscores of `_parse`
+    return re.compile(_DEFINITION.replace("NAME", spelling), re.VERBOSE | re.MULTILINE)
+
+
+def _is_condition(match: re.Match[str]) -> bool:
+    if not match["bare"]:
+        return False
+    statement = _STATEMENT_END.split(match.string[: match.start()])[-1]
+    return bool(_CONDITION.search(statement))
+
+
 def _ranking(places: dict[Keyword, list[Passage]], query: RecallQuery) -> Ranking:
     reading = _Reading(query)
     scores: Scores = {}
@@ -113,7 +132,7 @@ class _Reading:
         text = content.text()
         for passage in passages:
             own_text = text_of(passage, text)
-            match = definition.search(own_text)
+            match = next((one for one in definition.finditer(own_text) if not _is_condition(one)), None)
             if not match:
                 continue
             call = self._calls.answered_at(message, content, passage.start + match.start())

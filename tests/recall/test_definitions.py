@@ -8,6 +8,9 @@ DEFINITIONS = {
     "cart.go": ("MergeLines", "func (c *Cart) MergeLines(other Cart) error {"),
     "cart.ts": ("mergeLines", "export const mergeLines = async (a: Line): Promise<Line> => {"),
     "Cart.java": ("mergeLines", "    static List<Line> mergeLines(Line a,\n        Line b) throws Full {"),
+    "cart.c": ("merge_lines", "    11→int merge_lines(int count)\n    12→{"),
+    "hook.c": ("merge_lines", "void merge_lines(void (*done)(int)) {"),
+    "Api.java": ("mergeLines", '    Cart mergeLines(@Named("id") int id) {'),
     "cart.rs": ("merge_lines", "pub fn merge_lines<T>(a: T) -> T {"),
     "limits.py": ("MERGE_LINES", "    12\tMERGE_LINES = 40"),
     "private.py": ("_river", "def _river(first):"),
@@ -85,3 +88,10 @@ def test_a_file_with_a_similar_path_is_not_taken_for_the_named_one(start, provid
     history = reading({"users/views.py": wanted, other: similar})
     start(recall={"max_tokens": 300}).client().send([*history, user("Explain load_all in users/views.py")])
     assert "# wanted" in recalled(provider)
+
+
+def test_a_call_in_a_condition_is_not_taken_for_a_definition(start, provider):
+    uses = ["if isPaid(a) || isPaid(b) {", "for _, line := range isPaid(isPaid) {"]
+    history = reading({"cart.go": source(0, *uses, "func isPaid(cart Cart) bool {", *uses)})
+    start(recall={"max_tokens": 300}).client().send([*history, user("What does isPaid do?")])
+    assert "func isPaid" in recalled(provider)
