@@ -29,10 +29,16 @@ class Speakers:
             label = _LABEL.match(text)
             name = label[1] if label else ""
         if name not in self._terms:
-            self._terms[name] = plain_terms(name)
+            self._terms[name] = _terms_of_name(name)
         for term in self._terms[name]:
             self._indexes.setdefault(term, set()).add(message.index)
 
     def named_by(self, terms: Iterable[str]) -> Set[int]:
         """The indexes of the messages of whoever these terms name. It only weighs hits, so branches need not differ."""
         return frozenset().union(*(self._indexes[term] for term in terms if term in self._indexes))
+
+
+def _terms_of_name(name: str) -> list[str]:
+    """One character of a longer name is no name: the 明 of 王小明 is also in 明天, "tomorrow"."""
+    terms = plain_terms(f"from {name}")  # "Will" and "May" are keywords only within a sentence
+    return [term for term in terms if len(term) > 1] or terms
