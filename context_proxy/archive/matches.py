@@ -42,6 +42,8 @@ class Matches:
         self._question = clip("\n".join(voices.spoken_texts(content)) or content.text(), _QUESTION_CHARACTERS)
 
     def reasons(self, index: int) -> list[str]:
+        if self._checkpoint.version == 1:
+            return []  # its passages were found by another search, which this one cannot explain
         reasons = [self._worded(clue) for clue in self._clues(index)]
         words = self._shared_words(index)[:_MOST_WORDS]
         if words:

@@ -31,7 +31,7 @@ _TOPIC_SHARES = {
 }
 _MOST_TOPICS = 8
 _MOST_CANDIDATES = 180
-_WEAKEST_SHARE = 0.03  # of the best score
+_WEAKEST_SHARE = 0.08  # of the best score
 
 
 @dataclass(frozen=True, slots=True)

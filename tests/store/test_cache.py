@@ -39,7 +39,7 @@ def test_conversations_stay_in_memory_up_to_cache_mb(start, provider, cache_mb, 
 def test_a_folded_conversation_whose_first_message_keeps_changing_takes_memory_in_step_with_its_text(start):
     rig, sizes = start(), []
     for length in range(40, 80):
-        rig.client(history="full").send([user(f"Turn {length}."), *turns(length)[1:], user("Go on.")])
+        rig.client(history="full").send([user(f"Turn {length}."), *turns(length)[1:], user("Which river?")])
         rig.settle()
         sizes.append(rig.engine.cache.peek(ConversationKey(rig.conversations()[0]["tenant"], "talk")).memory_bytes)
     assert max(sizes[-5:]) < 2.5 * max(sizes[:5])

@@ -209,7 +209,7 @@ def test_a_newcomer_finds_why_a_message_did_or_did_not_reach_the_model(page: Pag
     expect(messages).to_have_text([re.compile(f"Recalled.*{FACT}.*for the question in message {2 * TURNS - 1}")])
     expect(messages.locator(".reason")).to_contain_text("the question's words “code”, “opens”, “gate”")
     expect(messages.locator("mark")).to_have_text("side gate")
-    search.fill("Item 5 is")
+    search.fill("Item 12 is")
     expect(messages).to_have_text([re.compile("Summarised.*folded into the summary of messages 1 to")])
     sent(page).get_by_role("button", name="Kept").click()
     expect(sent(page)).to_contain_text("Only the kept messages were searched.")
