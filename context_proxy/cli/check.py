@@ -10,7 +10,6 @@ from context_proxy.planning import budget
 from context_proxy.planning.budget import Window
 from context_proxy.providers.configuration import load_settings
 from context_proxy.providers.routes import Providers
-from context_proxy.providers.targets import DIRECT
 from context_proxy.providers.upstream import Target
 from context_proxy.settings import loader
 from context_proxy.settings.schema import Route, Settings
@@ -52,7 +51,7 @@ async def _describe_routes(settings: Settings) -> dict[str, list[_Line]]:
 async def _describe_route(route: Route, providers: Providers) -> list[_Line]:
     if route.has_one_model:
         target = providers.resolve(route.name)
-        window = await providers.window(target)
+        route, window = target.route, await providers.window(target)
         lines = [*_target_lines(target), ("window", _describe_window(target, window))]
     else:
         window = Window(route.context_window) if route.context_window else None
@@ -88,20 +87,20 @@ def _describe_key(target: Target) -> str:
         return "the caller's own"
     if target.api_key:
         return "set"
-    if target.provider in DIRECT:
-        return f"none ({DIRECT[target.provider].key_variable} is not set)"
+    if target.traits.is_direct:
+        return f"none ({target.traits.key_variable} is not set)"
     return "the provider's usual variables"
 
 
 def _describe_window(target: Target, window: Window | None) -> str:
     if window is None:
         return "unknown: set context_window, or it is learned from the provider's first refusal"
-    if target.route.context_window:
+    if target.has_own_window:
         source = "configured"
-    elif target.window:
+    elif window is target.window:
         source = "LiteLLM's table"
     else:
-        source = "/v1/models"
+        source = "the server's own figure"
     unit = "tokens of input" if window.input_only else "tokens"
     return f"{window.tokens} {unit} ({source})"
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from context_proxy.errors import UsageError
-from context_proxy.providers.targets import OPENAI_BASE
+from context_proxy.providers.catalog import OPENAI_BASE
 from context_proxy.text.jsonio import Object, as_object
 
 _ANTHROPIC_BASE = "https://api.anthropic.com"

@@ -54,7 +54,7 @@ def build_body(
         items = _with_json_note(items, turn)
     marks_cache = target.route.cache_breakpoints
     if marks_cache is None:
-        marks_cache = checkpoint.changes_prompt and target.needs_breakpoints
+        marks_cache = checkpoint.changes_prompt and target.family.needs_cache_marks
     prompt = Prompt(
         system_messages=turn.system_messages,
         items=items,

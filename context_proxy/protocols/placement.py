@@ -3,7 +3,7 @@
 Models differ in what they accept, so there are three placements:
 
 - "system": a system message of its own, after the client's.
-- "merged": the end of the first system message, for chat templates that allow only one.
+- "merged": the end of the last system message, for models that allow only one or obey only the last.
 - "user": the start of the first user message.
 """
 
@@ -23,8 +23,8 @@ def with_summary(prompt: Prompt, *, text_type: str = "text") -> tuple[list[Objec
     if prompt.placement == "user":
         return system_messages, summary_as_user(prompt.summary, prompt.items, text_type=text_type)
     if prompt.placement == "merged" and system_messages:
-        merged = with_suffix(system_messages[0], prompt.summary, text_type=text_type)
-        return [merged, *system_messages[1:]], prompt.items
+        merged = with_suffix(system_messages[-1], prompt.summary, text_type=text_type)
+        return [*system_messages[:-1], merged], prompt.items
     return [*system_messages, {"role": "system", "content": prompt.summary}], prompt.items
 
 

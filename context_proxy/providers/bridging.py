@@ -12,7 +12,6 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from context_proxy.errors import ProxyError
-from context_proxy.providers.targets import DIRECT
 from context_proxy.providers.upstream import Target
 from context_proxy.text.jsonio import Object, as_objects, as_text
 
@@ -49,7 +48,6 @@ _CLIENT_TOOL_TYPES = _names("function custom namespace") | {""}
 _BRIDGED_ITEM_TYPES = _names("""
     message reasoning function_call function_call_output custom_tool_call custom_tool_call_output web_search_call
 """) | {""}
-_PROVIDERS_WITH_SEARCH = ("anthropic", "gemini", "vertex_ai")
 _MAX_QUOTED = 60  # characters of a client's own text in an error
 
 
@@ -60,7 +58,7 @@ class Arguments(NamedTuple):
 
 def arguments(target: Target, protocol: str, body: Object, reserved: Collection[str]) -> Arguments:
     """`reserved` are the names that LiteLLM takes for its own."""
-    native = protocol in target.protocols or (protocol == "messages" and "claude" in target.model)
+    native = protocol in target.protocols or (protocol == "messages" and target.family.speaks_messages)
     _check_tools(target, protocol, body, native=native)
     if protocol == "responses" and not native:
         _check_items(target, body)
@@ -78,7 +76,7 @@ def arguments(target: Target, protocol: str, body: Object, reserved: Collection[
         else:
             others[name] = value
 
-    if protocol == "chat" and native and (target.provider in DIRECT or target.provider == "azure"):
+    if protocol == "chat" and native and target.traits.takes_any_field:
         # These providers take the body as it is, so unknown fields can reach them without LiteLLM reading them.
         extra = {name: value for name, value in others.items() if name not in reserved and name not in _STEERING}
         if extra:
@@ -97,7 +95,7 @@ def _check_tools(target: Target, protocol: str, body: Object, *, native: bool) -
     bridged = not native and protocol != "chat"
     for index, tool in enumerate(as_objects(body.get("tools"))):
         kind = as_text(tool.get("type"))
-        translatable_search = kind.startswith("web_search") and target.provider in _PROVIDERS_WITH_SEARCH
+        translatable_search = kind.startswith("web_search") and target.traits.has_web_search
         hosted = kind not in _CLIENT_TOOL_TYPES and not translatable_search
         # LiteLLM would call this one itself, from inside the proxy's process.
         runs_in_litellm = kind == "mcp" and as_text(tool.get("server_url")).startswith("litellm_proxy")

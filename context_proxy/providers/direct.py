@@ -9,7 +9,7 @@ import asyncio
 import io
 import os
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping
 from functools import cache, partial
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -18,31 +18,23 @@ import aiohttp
 
 from context_proxy import __version__
 from context_proxy.errors import UpstreamError
-from context_proxy.planning.budget import Window
 from context_proxy.providers import wire
-from context_proxy.providers.targets import OPENAI_BASE
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.text import jsonio
-from context_proxy.text.jsonio import Object, as_count, as_object, as_objects
+from context_proxy.text.jsonio import Object
 
-_PATHS = {"chat": "chat/completions", "responses": "responses", "messages": "messages", "embeddings": "embeddings"}
-# What servers call the window in /v1/models. The size that a model was loaded with comes before the largest it allows.
-_WINDOW_FIELDS = (
-    "n_ctx",
-    "max_model_len",
-    "loaded_context_length",
-    "context_length",
-    "context_window",
-    "max_context_length",
-    "max_input_tokens",
-)
+_PATHS = {
+    "chat": "chat/completions",
+    "responses": "responses",
+    "compact": "responses/compact",
+    "messages": "messages",
+    "embeddings": "embeddings",
+}
 # An idle connection is dropped before the server would drop it: local servers do so after five seconds.
 _IDLE_SECONDS = {"http": 4, "https": 50}
 _CONNECT_SECONDS = 10
-_LISTING_TIMEOUT_SECONDS = 3
 _LARGE_BODY_BYTES = 2**20  # past this, aiohttp warns of a body that is not a file
-_ANTHROPIC_VERSION = "2023-06-01"
-_NETWORK_ERRORS = (TimeoutError, aiohttp.ClientError, OSError)
+NETWORK_ERRORS = (TimeoutError, aiohttp.ClientError, OSError)
 
 
 class DirectTransport:
@@ -58,13 +50,13 @@ class DirectTransport:
         body = {**body, "model": target.model}
         try:
             async with asyncio.timeout(target.route.timeout):
-                response = await self._request("POST", target, _PATHS[protocol], caller, data=jsonio.dumps(body))
+                response = await self.request("POST", target, _PATHS[protocol], caller, data=jsonio.dumps(body))
                 headers = wire.response_headers(response.headers.items())
                 if response.status == 200 and _is_stream(response, body):
                     chunks = _chunks(target, response, key)
                     return UpstreamResponse(200, headers, chunks=chunks, close=partial(_close, response, chunks))
                 content = await response.read()
-        except _NETWORK_ERRORS as error:
+        except NETWORK_ERRORS as error:
             raise _failure(target, error) from None
         if 300 <= response.status < 400:
             raise wire.unreachable(target, f"it redirects with {response.status}, and a key is never sent elsewhere")
@@ -72,32 +64,31 @@ class DirectTransport:
             content = wire.redact(content, key)
         return UpstreamResponse(response.status, headers, body=content)
 
-    async def listed_window(self, target: Target) -> Window | None:
-        """The window that the upstream gives in /v1/models, if it answers and gives one."""
-        try:
-            async with asyncio.timeout(_LISTING_TIMEOUT_SECONDS):
-                response = await self._request("GET", target, "models", Caller(tenant=""))
-                listing = as_object(jsonio.loads(await response.read()))
-        except (*_NETWORK_ERRORS, ValueError):
-            return None
-        model = _listed_model(as_objects(listing.get("data")), target.model)
-        fields = {**model, **as_object(model.get("meta"))}
-        for name in _WINDOW_FIELDS:
-            tokens = as_count(fields.get(name))
-            if tokens:
-                return Window(tokens)
-        return None
-
-    async def _request(
-        self, method: str, target: Target, path: str, caller: Caller, data: bytes | None = None
+    async def request(
+        self,
+        method: str,
+        target: Target,
+        path: str,
+        caller: Caller,
+        *,
+        data: bytes | AsyncIterable[bytes] | aiohttp.Payload | None = None,
+        headers: Mapping[str, str] | None = None,
+        query: str = "",
     ) -> aiohttp.ClientResponse:
-        headers = _request_headers(target, path, caller)
-        payload: bytes | aiohttp.Payload | None = data
-        if data and len(data) > _LARGE_BODY_BYTES:
-            payload = aiohttp.BytesIOPayload(io.BytesIO(data), disposition=None)
-        scheme, proxy = _scheme_and_proxy(target.api_base or OPENAI_BASE)
+        """`path` is relative to the API's base, or with a leading slash to the server's root. Raises NETWORK_ERRORS."""
+        address = target.address
+        assert address, "only LiteLLM knows where this provider is"
+        url = address.origin + path if path.startswith("/") else address.url(path, model=target.model, query=query)
+        all_headers = {
+            "content-type": "application/json",
+            **(headers or {}),
+            **wire.direct_headers(target, path, caller),
+        }
+        if isinstance(data, bytes) and len(data) > _LARGE_BODY_BYTES:
+            data = aiohttp.BytesIOPayload(io.BytesIO(data), disposition=None)
+        scheme, proxy = _scheme_and_proxy(address.base)
         return await self._session(scheme).request(
-            method, f"{target.api_base}/{path}", data=payload, headers=headers, proxy=proxy, allow_redirects=False
+            method, url, data=data, headers=all_headers, proxy=proxy, allow_redirects=False
         )
 
     def _session(self, scheme: str) -> aiohttp.ClientSession:
@@ -112,22 +103,6 @@ class DirectTransport:
         return self._sessions[scheme]
 
 
-def _request_headers(target: Target, path: str, caller: Caller) -> dict[str, str]:
-    headers = {"content-type": "application/json", **wire.request_headers(target, caller)}
-    key = caller.provider_key if target.route.forward_key else target.api_key
-    # Anthropic reads the key from x-api-key. Another server that speaks Messages may read either header, so gets both.
-    if path == "messages" or target.provider == "anthropic":
-        headers.setdefault("anthropic-version", _ANTHROPIC_VERSION)
-        if key:
-            headers["x-api-key"] = key
-    if key and target.provider != "anthropic":
-        headers["authorization"] = f"Bearer {key}"
-    if target.route.forward_key and target.provider == "anthropic" and (as_sent := wire.own_key_headers(caller)):
-        headers.pop("x-api-key", None)
-        headers.update(as_sent)
-    return headers
-
-
 @cache
 def _scheme_and_proxy(api_base: str) -> tuple[str, str | None]:
     """The HTTP proxy is the one that the environment names. aiohttp would look it up in a thread on every call."""
@@ -135,15 +110,6 @@ def _scheme_and_proxy(api_base: str) -> tuple[str, str | None]:
     if url.hostname in ("localhost", "127.0.0.1", "::1") or proxy_bypass(url.netloc):
         return url.scheme, None
     return url.scheme, getproxies().get(url.scheme)
-
-
-def _listed_model(models: list[Object], name: str) -> Object:
-    if len(models) == 1:  # a server with one model answers to any name
-        return models[0]
-    for model in models:
-        if model.get("id") == name:
-            return model
-    return {}
 
 
 def _is_stream(response: aiohttp.ClientResponse, body: Object) -> bool:
@@ -190,7 +156,7 @@ async def _chunks(target: Target, response: aiohttp.ClientResponse, key: str | N
             if not chunk:
                 return
             yield wire.redact(chunk, key) if b'"error"' in chunk else chunk
-    except _NETWORK_ERRORS as error:
+    except NETWORK_ERRORS as error:
         raise _failure(target, error) from None
     finally:
         watchdog.cancel()

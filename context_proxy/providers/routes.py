@@ -1,8 +1,8 @@
 """The routes of the settings, each sent over the transport that suits it.
 
 `Providers` resolves a model name to a `Target`, and sends a request to it: directly if the upstream speaks the
-request's protocol, and otherwise through LiteLLM. It also finds a target's window. Where neither the settings nor the
-model table has one, it asks the upstream's /v1/models, and asks again in the background when that answer is old.
+request's protocol, and otherwise through LiteLLM. It also finds a target's window. Where the settings have none, it
+asks the upstream, and asks again in the background when that answer is old.
 """
 
 import asyncio
@@ -13,10 +13,11 @@ from cachetools import LRUCache, TTLCache
 
 from context_proxy.errors import ProxyError
 from context_proxy.planning.budget import Window
-from context_proxy.providers import targets
+from context_proxy.providers import targets, windows
 from context_proxy.providers.direct import DirectTransport
 from context_proxy.providers.through_litellm import LiteLLMTransport
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
+from context_proxy.providers.windows import Listed
 from context_proxy.settings import routing
 from context_proxy.settings.schema import Route
 from context_proxy.text.jsonio import Object
@@ -32,12 +33,12 @@ class Providers:
     def __init__(self, routes: Sequence[Route], environment: Mapping[str, str], *, owns_process: bool = True) -> None:
         self._routes = routes
         self._environment = environment
-        self._direct = DirectTransport()
+        self.direct = DirectTransport()
         self._litellm = LiteLLMTransport(owns_process=owns_process)
         self._litellm_import: asyncio.Future[object] | None = None
         self._cached_resolve = lru_cache(maxsize=_MAX_CACHED_TARGETS)(self._resolve)
         # Both are keyed by `Target.subject`. When a lookup expires, its window stays in use until the next one ends.
-        self._listed_windows: LRUCache[str, Window | None] = LRUCache(maxsize=_MAX_CACHED_TARGETS)
+        self._listed: LRUCache[str, Listed] = LRUCache(maxsize=_MAX_CACHED_TARGETS)
         self._lookups: TTLCache[str, asyncio.Future[None]] = TTLCache(maxsize=_MAX_CACHED_TARGETS, ttl=_LISTING_SECONDS)
 
     def start(self) -> None:
@@ -47,7 +48,7 @@ class Providers:
             self._litellm_import = self._litellm.load()
 
     async def close(self) -> None:
-        await self._direct.close()
+        await self.direct.close()
 
     @property
     def ready(self) -> bool:
@@ -58,31 +59,37 @@ class Providers:
         return self._cached_resolve(name)
 
     async def window(self, target: Target, ask: bool = True) -> Window | None:
-        """The configured window, or the model table's, or the upstream's own. `ask` allows a request for that."""
-        if target.window or not target.api_base or target.api_base == targets.OPENAI_BASE:  # OpenAI lists no windows
+        """The configured window, or the upstream's own, or the model table's. `ask` allows a request for it."""
+        if not windows.may_list(target):
             return target.window
         subject = target.subject
         if ask:
             if subject not in self._lookups:
                 self._lookups[subject] = asyncio.ensure_future(self._look_up(target))
-            if subject not in self._listed_windows:  # a request waits only if there is no earlier answer
-                await asyncio.shield(self._lookups[subject])
-        return self._listed_windows.get(subject)
+            lookup, known = self._lookups[subject], self._listed.get(subject)
+            if known is None or known.is_unloaded:  # a request waits only if there is no firm answer
+                await asyncio.shield(lookup)
+        return self._listed.get(subject, Listed()).window or target.window
 
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
         """Returns any HTTP reply, even a refusal. If none comes, this call or its chunks raise UpstreamError."""
-        transport = self._direct if target.relays(protocol) else self._litellm
+        transport = self.direct if target.relays(protocol) else self._litellm
         try:
             return await transport.send(target, protocol, body, caller)
         except ProxyError:
             # The server is down, and may come back with another window.
             self._lookups.pop(target.subject, None)
-            self._listed_windows.pop(target.subject, None)
+            self._listed.pop(target.subject, None)
             raise
 
     async def _look_up(self, target: Target) -> None:
-        window = await self._direct.listed_window(target)
-        self._listed_windows[target.subject] = window or self._listed_windows.get(target.subject)
+        listed = await windows.listed_window(self.direct, target)
+        before = self._listed.get(target.subject, Listed())
+        if before.window and not before.is_unloaded and (listed.is_unloaded or not listed.window):
+            return  # a server unloads an idle model, and most likely loads it again as it was
+        self._listed[target.subject] = listed
+        if listed.is_unloaded:
+            self._lookups.pop(target.subject, None)  # so that the next request asks again
 
     def _resolve(self, name: str) -> Target:
         route = routing.match(self._routes, name)

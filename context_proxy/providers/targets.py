@@ -1,87 +1,61 @@
 """From a route and a model name to a provider, its address and its key, without importing LiteLLM.
 
 The route gives a LiteLLM model string, such as `groq/llama3`. Its prefix names the provider. With no prefix, the
-provider is inferred from the route's api_base, the model table or the model's family. For the providers in `DIRECT`,
-this module finds the address and the key from the same variables as LiteLLM, so requests can bypass it. For the others,
-LiteLLM finds whatever the route leaves out.
+provider is inferred from the route's api_base, the model table or the model's name. For the providers whose variables
+are in the catalog, this module finds the address and the key as LiteLLM would, so requests can bypass it. For the
+others, LiteLLM finds whatever the route leaves out.
 """
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from context_proxy.errors import ProxyError
 from context_proxy.planning.budget import Window
-from context_proxy.providers import bundled
+from context_proxy.providers import bundled, catalog
+from context_proxy.providers.addresses import Address, read_address
+from context_proxy.providers.catalog import Api, Family, Traits
 from context_proxy.providers.upstream import Target
 from context_proxy.settings import routing
 from context_proxy.settings.schema import Route
+from context_proxy.text.jsonio import as_count, as_text
 
-
-class Provider(NamedTuple):
-    """A provider that can be reached directly: its usual address, and the variables that LiteLLM reads for it."""
-
-    api_base: str | None
-    key_variable: str
-    base_variables: tuple[str, ...] = ()
-
-
-OPENAI_BASE = "https://api.openai.com/v1"
-DIRECT = {
-    "openai": Provider(OPENAI_BASE, "OPENAI_API_KEY", ("OPENAI_BASE_URL", "OPENAI_API_BASE")),
-    "anthropic": Provider(
-        "https://api.anthropic.com", "ANTHROPIC_API_KEY", ("ANTHROPIC_API_BASE", "ANTHROPIC_BASE_URL")
-    ),
-    "cerebras": Provider("https://api.cerebras.ai/v1", "CEREBRAS_API_KEY", ("CEREBRAS_API_BASE",)),
-    "deepseek": Provider("https://api.deepseek.com/v1", "DEEPSEEK_API_KEY", ("DEEPSEEK_API_BASE",)),
-    "groq": Provider("https://api.groq.com/openai/v1", "GROQ_API_KEY", ("GROQ_API_BASE",)),
-    "openrouter": Provider("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY", ("OPENROUTER_API_BASE",)),
-    "xai": Provider("https://api.x.ai/v1", "XAI_API_KEY", ("XAI_API_BASE",)),
-    "hosted_vllm": Provider(None, "HOSTED_VLLM_API_KEY", ("HOSTED_VLLM_API_BASE",)),
-    "litellm_proxy": Provider(None, "LITELLM_PROXY_API_KEY", ("LITELLM_PROXY_API_BASE",)),
-    "llamafile": Provider("http://127.0.0.1:8080/v1", "LLAMAFILE_API_KEY", ("LLAMAFILE_API_BASE",)),
-    "lm_studio": Provider(None, "LM_STUDIO_API_KEY", ("LM_STUDIO_API_BASE",)),
-    "openai_like": Provider(None, "OPENAI_LIKE_API_KEY", ("OPENAI_LIKE_API_BASE",)),
-}
-# The providers of models that are too new for the model table, by how the name starts.
-_FAMILIES = {r"claude-": "anthropic", r"gpt-|chatgpt-|ft:gpt|o\d\b|text-embedding-": "openai"}
-# Models whose window in the table limits the prompt alone. The others share theirs with the reply.
-_INPUT_ONLY = re.compile(r"gemini|gpt-[5-9](?!.*chat)")
-_CLAUDE_VERSION = re.compile(r"claude-(?P<family>[a-z]+)-(?:(?P<major>\d+)(?:[-.](?P<minor>\d)(?!\d))?|latest)")
 _CREDENTIAL_VARIABLE = re.compile(
     r".*_API_(KEY|TOKEN)|AWS_(ACCESS_KEY_ID|PROFILE|BEARER.*)|GOOGLE_APPLICATION_CREDENTIALS|HF_TOKEN"
 )
 _CREDENTIAL_PARAMETER = re.compile("key|token|secret|credential")
-# These also find credentials in files and on the machine itself.
-_CLOUD_PROVIDERS = ("bedrock", "sagemaker", "vertex_ai")
 
 
 def resolve(route: Route, name: str, environment: Mapping[str, str]) -> Target:
     litellm_model = routing.model_for(route, name)
     provider, model = _provider_and_model(litellm_model, route)
-    api_base = _api_base(route, provider, environment)
-    if route.transport == "direct" and not api_base:
+    traits, family = catalog.traits_of(provider), catalog.family_of(provider, model)
+    address = _address(route, traits, environment)
+    if route.transport == "direct" and not address:
         raise ProxyError(400, "bad_route", f"The route '{route.name}' has transport: direct, so it needs an api_base.")
+    api_key = _api_key(route, traits, environment)
 
     facts = bundled.facts(f"{provider}/{model}") or bundled.facts(model)
     implied_max_tokens = None
-    if facts and "claude" in model and provider != "openai":
+    if facts and family.demands_max_tokens and traits.assumes_max_tokens:
         implied_max_tokens = facts.longest_reply
+    own_window = route.context_window or as_count(route.litellm_params.get(traits.window_parameter))
 
     return Target(
         name=name,
-        route=route,
+        route=_with_placement(route, family),
         litellm_model=litellm_model,
         provider=provider,
         model=model,
-        api_base=api_base,
-        api_key=_api_key(route, provider, environment),
-        protocols=route.protocols or _usual_protocols(provider, api_base),
-        direct=bool(api_base) and _prefers_direct(route, provider),
-        window=_window(route, model, facts),
+        traits=traits,
+        family=family,
+        address=address,
+        api_key=api_key,
+        protocols=route.protocols or _usual_protocols(traits, address),
+        direct=address is not None and _prefers_direct(route, traits, address, api_key),
+        window=Window(own_window) if own_window else _table_window(model, family, facts),
+        has_own_window=bool(own_window),
         prices=facts.prices if facts else None,
-        needs_breakpoints=provider == "anthropic" or "claude" in model,
-        binds_thinking=_binds_thinking(model),
+        binds_thinking=catalog.binds_thinking(model),
         implied_max_tokens=implied_max_tokens,
     )
 
@@ -108,9 +82,10 @@ def holds_keys(route: Route, environment: Mapping[str, str]) -> bool:
     client_picks_provider = route.is_glob and any(sign in prefix for sign in "*?[")
     if not client_picks_provider:
         provider, _ = _provider_and_model(model, route)
-        if provider in DIRECT:
-            return bool(environment.get(DIRECT[provider].key_variable))
-        if provider in _CLOUD_PROVIDERS:
+        traits = catalog.traits_of(provider)
+        if traits.is_direct:
+            return bool(environment.get(traits.key_variable))
+        if traits.api is Api.CLOUD:
             return True
     # There is no telling which variable LiteLLM would read, so any credential counts.
     return any(value and _CREDENTIAL_VARIABLE.fullmatch(name) for name, value in environment.items())
@@ -121,12 +96,12 @@ def _provider_and_model(litellm_model: str, route: Route) -> tuple[str, str]:
     if rest and _is_provider(prefix):
         return prefix, rest
 
-    family = _provider_of_family(litellm_model)
-    if route.api_base and family != "anthropic":
+    maker = catalog.maker_of(litellm_model)
+    if route.api_base and catalog.traits_of(maker or "").api is Api.OPENAI:
         return "openai", litellm_model  # a server of one's own is taken to be OpenAI-compatible
 
     facts = bundled.facts(litellm_model)
-    provider = facts.provider if facts else family
+    provider = facts.provider if facts else maker
     provider = provider or route.litellm_params.get("custom_llm_provider")
     if not provider:
         message = (
@@ -138,77 +113,54 @@ def _provider_and_model(litellm_model: str, route: Route) -> tuple[str, str]:
 
 
 def _is_provider(prefix: str) -> bool:
-    # LiteLLM takes ollama_chat, but lists it in neither of its files.
-    return prefix in DIRECT or prefix in bundled.providers() or prefix == "ollama_chat"
+    return prefix in catalog.PROVIDERS or prefix in bundled.providers()
 
 
-def _provider_of_family(model: str) -> str | None:
-    for pattern, provider in _FAMILIES.items():
-        if re.match(pattern, model):
-            return provider
-    return None
+def _with_placement(route: Route, family: Family) -> Route:
+    """Where the summary goes depends on the model, unless the settings say."""
+    if "placement" in route.summary.model_fields_set or route.summary.placement == family.summary_placement:
+        return route
+    summary = route.summary.model_copy(update={"placement": family.summary_placement})
+    return route.model_copy(update={"summary": summary})
 
 
-def _api_base(route: Route, provider: str, environment: Mapping[str, str]) -> str | None:
-    if provider not in DIRECT:
-        return route.api_base
-    known = DIRECT[provider]
-    from_environment = [environment.get(variable) for variable in known.base_variables]
-    for candidate in (route.api_base, *from_environment, known.api_base):
-        if candidate:
-            return _without_endpoint(candidate, provider)
-    return None
+def _address(route: Route, traits: Traits, environment: Mapping[str, str]) -> Address | None:
+    from_environment = [environment.get(variable) for variable in traits.base_variables]
+    url = next(filter(None, (route.api_base, *from_environment, traits.api_base)), None)
+    if url is None:
+        return None
+    api_version = as_text(route.litellm_params.get("api_version")) or environment.get("AZURE_API_VERSION")
+    has_own_key = route.api_key is not None or route.forward_key
+    return read_address(url, traits.api, has_own_key=has_own_key, api_version=api_version)
 
 
-def _without_endpoint(url: str, provider: str) -> str:
-    """People often give an endpoint's whole URL, and Anthropic's base is written both with and without /v1."""
-    url = url.rstrip("/").removesuffix("/chat/completions")
-    if provider == "anthropic":
-        return url.removesuffix("/messages").removesuffix("/v1") + "/v1"
-    return url
-
-
-def _api_key(route: Route, provider: str, environment: Mapping[str, str]) -> str | None:
+def _api_key(route: Route, traits: Traits, environment: Mapping[str, str]) -> str | None:
     if route.forward_key:
         return None
     key = route.api_key  # "" means that no key is sent, even if the provider's variable is set
-    if key is None and provider in DIRECT:
-        key = environment.get(DIRECT[provider].key_variable, "").strip()
+    if key is None and traits.key_variable:
+        key = environment.get(traits.key_variable, "").strip()
     return key or None
 
 
-def _usual_protocols(provider: str, api_base: str | None) -> tuple[str, ...]:
-    if provider == "anthropic":
-        return ("messages",)
-    if api_base == OPENAI_BASE:
-        return ("chat", "responses")
-    return ("chat",)
+def _usual_protocols(traits: Traits, address: Address | None) -> tuple[str, ...]:
+    if traits.hosted_protocols and address and address.base == traits.api_base:
+        return traits.hosted_protocols
+    return traits.protocols
 
 
-def _prefers_direct(route: Route, provider: str) -> bool:
+def _prefers_direct(route: Route, traits: Traits, address: Address, api_key: str | None) -> bool:
     if route.transport != "auto":
         return route.transport == "direct"
-    if route.litellm_params:
+    if route.litellm_params or address.api is Api.CLOUD:
         return False
-    return provider in DIRECT or bool(route.protocols)
+    if address.api is Api.AZURE and not api_key and not route.forward_key:
+        return False  # LiteLLM can sign in with Entra ID
+    return traits.is_direct or bool(route.protocols and (route.api_base or not traits.api_base))
 
 
-def _window(route: Route, model: str, facts: bundled.ModelFacts | None) -> Window | None:
-    if route.context_window:
-        return Window(route.context_window)
-    if facts and facts.window:
-        return Window(facts.window, input_only=bool(_INPUT_ONLY.search(model)))
-    return None
-
-
-def _binds_thinking(model: str) -> bool:
-    """From Fable 5.1 and the 5.5 models on, Claude refuses thinking that follows turns which have since changed."""
-    match = _CLAUDE_VERSION.search(model)
-    if not match:
-        return False
-    if match["major"] is None:  # "latest"
-        return True
-    version = (int(match["major"][:3]), int(match["minor"] or 0))  # a client may send any number of digits
-    if match["family"] in ("fable", "mythos"):
-        return version >= (5, 1)
-    return version >= (5, 5)
+def _table_window(model: str, family: Family, facts: bundled.ModelFacts | None) -> Window | None:
+    if facts is None or not facts.window:
+        return None
+    input_only = bool(family.input_only_window and re.search(family.input_only_window, model))
+    return Window(facts.window, input_only=input_only)

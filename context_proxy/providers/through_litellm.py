@@ -19,7 +19,7 @@ from context_proxy.concurrency.threads import run_heavy
 from context_proxy.errors import UpstreamError
 from context_proxy.protocols import sse
 from context_proxy.providers import bridging, litellm_errors, wire
-from context_proxy.providers.targets import DIRECT
+from context_proxy.providers.litellm_routing import route_options
 from context_proxy.providers.upstream import Caller, Headers, Target, UpstreamResponse
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_objects
@@ -73,9 +73,7 @@ class LiteLLMTransport:
         key = wire.key_for(target, caller)
         litellm = await asyncio.shield(self.load())  # a client that leaves must not cancel the import for the others
         passed, ignored = bridging.arguments(target, protocol, body, reserved=litellm.all_litellm_params)
-        options = _route_options(target, protocol, key, caller)
-        if protocol == "messages" and not litellm.use_chat_completions_url_for_anthropic_messages:
-            options["model"] = _through_chat_completions(target, options["model"])
+        options = route_options(litellm, target, protocol, caller)
         if "extra_body" in passed:
             options["extra_body"] = {**passed["extra_body"], **options.get("extra_body", {})}
 
@@ -102,55 +100,6 @@ class LiteLLMTransport:
         if hasattr(result, "model_dump"):
             result = result.model_dump(mode="json", exclude_none=False, warnings=False)
         return UpstreamResponse(200, [("content-type", "application/json"), *headers], body=jsonio.dumps(result))
-
-
-def _route_options(target: Target, protocol: str, key: str | None, caller: Caller) -> Object:
-    """The arguments that say where the request goes. None of them is taken from the client's body."""
-    # A server that the settings say speaks OpenAI's protocols, whatever LiteLLM takes its provider to speak.
-    speaks_openai = target.direct and target.provider not in DIRECT
-
-    # The model's prefix picks the protocol that LiteLLM speaks to the upstream.
-    api_base = target.api_base
-    if protocol != "embeddings" and target.protocols == ("messages",):
-        prefix = "anthropic"
-        if api_base:
-            api_base += "/messages"
-    elif protocol in ("chat", "messages") and protocol not in target.protocols and "chat" not in target.protocols:
-        prefix = "openai/responses"
-    elif speaks_openai:
-        prefix = "openai"
-    else:
-        prefix = target.provider
-
-    options: Object = {
-        "model": f"{prefix}/{target.model}",
-        "timeout": target.route.timeout,
-        "max_retries": 0,
-        "num_retries": 0,
-    }
-    if api_base:
-        options["api_base"] = api_base
-    if key:
-        options["api_key"] = key
-    elif target.provider in DIRECT or speaks_openai:
-        options["api_key"] = "none"  # with no key at all, LiteLLM refuses or picks another provider's variable
-    if protocol == "responses" and protocol not in target.protocols:
-        options["use_chat_completions_api"] = True
-    beta = caller.headers.get("anthropic-beta")
-    if beta and "claude" in target.model:
-        options["extra_headers"] = {"anthropic-beta": beta}
-    return {**options, **target.route.litellm_params}
-
-
-def _through_chat_completions(target: Target, model: str) -> str:
-    """Unless a global setting says otherwise, LiteLLM bridges Messages to /responses for every `openai/` model.
-
-    A library may not change that setting. So for a server with no /responses, it uses LiteLLM's other name for an
-    OpenAI-compatible provider, which is always bridged to Chat Completions.
-    """
-    if model.startswith("openai/") and "responses" not in target.protocols:
-        return f"custom_{model}"
-    return model
 
 
 async def _chunks(target: Target, protocol: str, stream: Any, key: str | None) -> AsyncIterator[bytes]:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from context_proxy.errors import ProxyError
 from context_proxy.planning.budget import Window
+from context_proxy.providers.addresses import Address
+from context_proxy.providers.catalog import Api, Family, Traits
 from context_proxy.providers.prices import Prices
 from context_proxy.settings.schema import Route
 
@@ -25,15 +27,28 @@ class Target:
     litellm_model: str  # the route's LiteLLM model string for this name, with any `*` filled in
     provider: str
     model: str  # without the provider's prefix
-    api_base: str | None
+    traits: Traits
+    family: Family
+    address: Address | None  # None where only LiteLLM knows it
     api_key: str | None = field(repr=False)
     protocols: tuple[str, ...]  # those that the upstream speaks
     direct: bool  # whether its own protocols are relayed without LiteLLM
     window: Window | None
+    has_own_window: bool  # the settings give it, and not the model table
     prices: Prices | None
-    needs_breakpoints: bool  # its prompt cache works only where the request marks it
     binds_thinking: bool  # it refuses thinking blocks once the turns before them have changed
     implied_max_tokens: int | None  # what LiteLLM asks for, where the provider demands a limit and the client gave none
+
+    @property
+    def api_base(self) -> str | None:
+        return self.address.base if self.address else None
+
+    @property
+    def takes_http(self) -> bool:
+        """Whether the proxy can address and sign a request to it without LiteLLM."""
+        if self.address is None or self.address.api is Api.CLOUD:
+            return False
+        return self.direct or self.traits.is_direct or self.traits.api is Api.AZURE
 
     @property
     def subject(self) -> str:
@@ -46,6 +61,8 @@ class Target:
 
     def relays(self, protocol: str) -> bool:
         """Whether a request in this protocol goes straight to the upstream, without LiteLLM."""
+        if protocol == "compact":
+            return self.relays("responses")
         return self.direct and (protocol in self.protocols or protocol == "embeddings")
 
 

@@ -1,15 +1,22 @@
 """What both transports share: which key is sent, which headers cross the proxy, and how a failure is worded."""
 
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 
 from context_proxy.errors import ProxyError, UpstreamError
+from context_proxy.providers.catalog import Api
 from context_proxy.providers.upstream import Caller, Headers, Target
+from context_proxy.settings.schema import NEVER_FORWARDED
 
 # Prefixes of the client's headers that go to the provider.
 _PASSED_ON = ("anthropic-", "openai-beta", "http-referer", "x-title", "traceparent", "tracestate")
 # These name an account, so they go only with the caller's own key.
 _ACCOUNT_HEADERS = ("openai-organization", "openai-project", "chatgpt-account-id")
 _ANTHROPIC_KEY_PREFIX = "sk-ant-api"
+_ANTHROPIC_TOKEN_PREFIX = "sk-ant-oat"  # OAuth
+_JWT_START = "eyJ"
+_ANTHROPIC_VERSION = "2023-06-01"
+_LARGER_WINDOW_BETA = "context-1m"
 _KEY_HEADERS = ("authorization", "x-api-key")
 _NOT_PASSED_BACK = {
     # They describe the connection to the provider, or how the body was framed on it.
@@ -52,7 +59,39 @@ def key_for(target: Target, caller: Caller) -> str | None:
     return caller.provider_key
 
 
-def request_headers(target: Target, caller: Caller) -> dict[str, str]:
+def direct_headers(target: Target, path: str, caller: Caller) -> dict[str, str]:
+    """`path` is the endpoint's, as in "messages"."""
+    headers = _passed_on(target, caller) | {"via": _via(target, caller)}
+    api = target.address.api if target.address else Api.OPENAI
+    is_messages = api is Api.ANTHROPIC or path.startswith("messages")
+    if is_messages:
+        headers.setdefault("anthropic-version", _ANTHROPIC_VERSION)
+    if is_messages and target.route.forward_key and (as_sent := _own_key_headers(caller)):
+        return headers | as_sent
+
+    key = caller.provider_key if target.route.forward_key else target.api_key
+    if not key:
+        return headers
+    if api is Api.AZURE and not key.startswith(_JWT_START):  # an Entra ID token is a bearer token there too
+        return headers | {"api-key": key}
+    if api is Api.ANTHROPIC and not key.startswith(_ANTHROPIC_TOKEN_PREFIX):
+        return headers | {"x-api-key": key}
+    # Another server that speaks Messages may read either header, so gets both.
+    both = {"x-api-key": key} if is_messages and api is not Api.ANTHROPIC else {}
+    return headers | both | {"authorization": f"Bearer {key}"}
+
+
+def headers_for_litellm(target: Target, caller: Caller) -> dict[str, str]:
+    """LiteLLM sets the key and the protocol's version itself."""
+    headers = {
+        name: value
+        for name, value in _passed_on(target, caller).items()
+        if name != "anthropic-version" and (target.family.speaks_messages or not name.startswith("anthropic-"))
+    }
+    return headers | {"via": _via(target, caller)} if target.traits.is_direct else headers
+
+
+def _via(target: Target, caller: Caller) -> str:
     hops = caller.headers.get("via", "").count(_HOP)
     if hops >= _MAX_HOPS:
         message = (
@@ -60,16 +99,26 @@ def request_headers(target: Target, caller: Caller) -> dict[str, str]:
             "Check its api_base, and whether a variable such as OPENAI_BASE_URL is set where the proxy runs."
         )
         raise ProxyError(508, "loop_detected", message)
+    return ", ".join([_HOP] * (hops + 1))
 
+
+def _passed_on(target: Target, caller: Caller) -> dict[str, str]:
     prefixes: tuple[str, ...] = _PASSED_ON
     if target.route.forward_key:
         prefixes += _ACCOUNT_HEADERS
-    headers = {name: value for name, value in caller.headers.items() if name.startswith(prefixes) and value.isascii()}
-    headers["via"] = ", ".join([_HOP] * (hops + 1))
-    return headers
+    return {
+        name: value
+        for name, value in caller.headers.items()
+        if (name.startswith(prefixes) or _is_listed(name, target)) and value.isascii()
+    }
 
 
-def own_key_headers(caller: Caller) -> dict[str, str]:
+def _is_listed(name: str, target: Target) -> bool:
+    patterns = target.route.forward_headers
+    return any(fnmatchcase(name, pattern) for pattern in patterns) and name not in NEVER_FORWARDED
+
+
+def _own_key_headers(caller: Caller) -> dict[str, str]:
     """The headers that the caller's provider key came in, unless that was X-Provider-Key.
 
     Anthropic takes an OAuth token only as a bearer token, and a gateway may want both headers, with different values.
@@ -85,15 +134,14 @@ def own_key_headers(caller: Caller) -> dict[str, str]:
 def for_own_call(caller: Caller) -> Caller:
     """The caller of a call that the proxy makes for itself.
 
-    The client's headers were meant for its own request. What stays is `via`, which is how a loop is noticed, and
-    whatever its key needs in order to be accepted.
+    A key may be accepted only with the headers that it came with, so they stay. The exception is the beta for a larger
+    window, which the smaller model that writes the summaries may refuse.
     """
-    kept = ("via", "anthropic-version", "x-provider-key", *_KEY_HEADERS, *_ACCOUNT_HEADERS)
-    headers = {name: value for name, value in caller.headers.items() if name in kept}
-    betas = [beta.strip() for beta in caller.headers.get("anthropic-beta", "").split(",")]
-    oauth_betas = [beta for beta in betas if beta.startswith("oauth-")]
-    if oauth_betas:
-        headers["anthropic-beta"] = ",".join(oauth_betas)
+    headers = dict(caller.headers)
+    betas = [beta.strip() for beta in headers.pop("anthropic-beta", "").split(",")]
+    kept = [beta for beta in betas if beta and not beta.startswith(_LARGER_WINDOW_BETA)]
+    if kept:
+        headers["anthropic-beta"] = ",".join(kept)
     return caller._replace(headers=headers)
 
 

@@ -25,6 +25,15 @@ def amount(value: Any) -> Any:
     raise ValueError(f"'{value}' is not a positive whole number. Write it like 8192, 8k or 128,000")
 
 
+NEVER_FORWARDED = frozenset(
+    (
+        *("authorization", "x-api-key", "api-key", "x-provider-key", "proxy-authorization", "cookie"),
+        *("host", "connection", "keep-alive", "te", "upgrade", "expect", "via", "accept-encoding"),
+        *("content-length", "content-type", "content-encoding", "transfer-encoding"),
+    )
+)
+
+
 def _listed(value: Any) -> Any:
     """A list of one name may be written as just that name."""
     return [value] if isinstance(value, str) else value
@@ -55,6 +64,15 @@ def _key(value: str) -> str:
     if not (value.isascii() and value.isprintable()):
         raise ValueError("it holds a line break or a character that an HTTP header cannot carry")
     return value
+
+
+def _header(value: str) -> str:
+    name = value.strip().lower()
+    if not re.fullmatch(r"[a-z0-9_.*-]+", name):
+        raise ValueError("it must be the name of a header, like x-team, or a glob, like helicone-*")
+    if name in NEVER_FORWARDED:
+        raise ValueError(f"{name} describes the connection, or may hold a key to the proxy, so it is never passed on")
+    return name
 
 
 def _pattern(value: str) -> str:
@@ -148,6 +166,7 @@ class RouteDefaults(Section):
     api_base: Annotated[str, AfterValidator(_url)] | None = None
     api_key: Secret | None = Field(default=None, repr=False)
     forward_key: bool = False
+    forward_headers: Annotated[tuple[Annotated[str, AfterValidator(_header)], ...], BeforeValidator(_listed)] = ()
     transport: Annotated[Literal["auto", "direct", "litellm"], Lower] = "auto"
     protocols: Annotated[tuple[ProtocolName, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
     context_window: Amount | None = Field(default=None, ge=64)

@@ -63,7 +63,7 @@ def test_gemini(start, hosts, stream):
     rig.client().send(LONG, tools=TOOLS, stream=stream)
     body = next(json.loads(made.request.content) for made in route.calls if b'"tools"' in made.request.content)
     instruction = body.get("system_instruction") or body["systemInstruction"]
-    assert instruction["parts"][1]["text"].startswith(f"{MARKER}From Gemini.")
+    assert f"Be brief.\n\n{MARKER}From Gemini." in instruction["parts"][-1]["text"]
     assert [content["role"] for content in body["contents"]][:2] == ["user", "model"]
     assert rig.export()[-1]["content"] == "From Gemini."
 

@@ -1,0 +1,164 @@
+"""What differs between providers, and between families of models. No other module tells them apart by name.
+
+A provider is whoever serves the API, and is known by its prefix in a LiteLLM model string. A family is known by the
+model's name, whoever serves it: Claude needs cache marks at Anthropic, on Bedrock and through OpenRouter alike.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from enum import Enum
+
+
+class Api(Enum):
+    """How a provider's endpoints are addressed, and how they take a key."""
+
+    OPENAI = "openai"  # paths below one base, and a bearer token
+    ANTHROPIC = "anthropic"  # paths below /v1, and x-api-key
+    AZURE = "azure"  # paths by deployment with an api-version, and api-key
+    CLOUD = "cloud"  # signed requests, with credentials that may come from files or from the machine itself
+
+
+class Listing(Enum):
+    """Where a server gives the window that it has loaded a model with."""
+
+    OPENAI = "openai"
+    LM_STUDIO = "lm_studio"
+    OLLAMA = "ollama"
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """One provider. The variables are those that LiteLLM reads for it."""
+
+    api_base: str | None = None
+    key_variable: str = ""
+    base_variables: tuple[str, ...] = ()
+    api: Api = Api.OPENAI
+    is_direct: bool = False  # its own protocols are relayed without LiteLLM, unless the route says otherwise
+    protocols: tuple[str, ...] = ("chat",)
+    hosted_protocols: tuple[str, ...] = ()  # those at its usual address, if they are more than compatible servers have
+    listings: tuple[Listing, ...] = (Listing.OPENAI,)
+    lists_hosted_windows: bool = True  # at its usual address too
+    is_self_hosted: bool = False  # its usual address is the user's own server, so the model table may be wrong
+    window_parameter: str = ""  # the one of `litellm_params` that sets the window
+    takes_any_field: bool = False  # LiteLLM hands it a chat request's `extra_body`
+    has_web_search: bool = False  # LiteLLM translates a hosted search tool into its own
+    assumes_max_tokens: bool = True  # LiteLLM fills in a limit on the reply, for a family that demands one
+    family: str = ""  # of all its models, whatever their names
+
+
+def _compatible(api_base: str | None, variable_prefix: str) -> Traits:
+    """A provider that speaks Chat Completions as OpenAI does."""
+    return Traits(
+        api_base,
+        f"{variable_prefix}_API_KEY",
+        (f"{variable_prefix}_API_BASE",),
+        is_direct=True,
+        takes_any_field=True,
+    )
+
+
+OPENAI_BASE = "https://api.openai.com/v1"
+_OLLAMA = Traits(
+    "http://localhost:11434",
+    base_variables=("OLLAMA_API_BASE",),
+    listings=(Listing.OLLAMA,),
+    is_self_hosted=True,
+    window_parameter="num_ctx",
+)
+_CLOUD = Traits(api=Api.CLOUD, listings=())
+
+PROVIDERS = {
+    "openai": Traits(
+        OPENAI_BASE,
+        "OPENAI_API_KEY",
+        ("OPENAI_BASE_URL", "OPENAI_API_BASE"),
+        is_direct=True,
+        hosted_protocols=("chat", "responses"),
+        listings=(Listing.OPENAI, Listing.LM_STUDIO, Listing.OLLAMA),  # any server of one's own may stand behind it
+        lists_hosted_windows=False,
+        takes_any_field=True,
+        assumes_max_tokens=False,
+    ),
+    "anthropic": Traits(
+        "https://api.anthropic.com/v1",
+        "ANTHROPIC_API_KEY",
+        ("ANTHROPIC_API_BASE", "ANTHROPIC_BASE_URL"),
+        api=Api.ANTHROPIC,
+        is_direct=True,
+        protocols=("messages",),
+        takes_any_field=True,
+        has_web_search=True,
+        family="claude",
+    ),
+    "azure": Traits(None, "AZURE_API_KEY", ("AZURE_API_BASE",), api=Api.AZURE, listings=(), takes_any_field=True),
+    "bedrock": _CLOUD,
+    "sagemaker": _CLOUD,
+    "sagemaker_chat": _CLOUD,
+    "vertex_ai": replace(_CLOUD, has_web_search=True),
+    "vertex_ai_beta": replace(_CLOUD, has_web_search=True),
+    "gemini": Traits(listings=(), has_web_search=True),
+    "cerebras": _compatible("https://api.cerebras.ai/v1", "CEREBRAS"),
+    "deepseek": _compatible("https://api.deepseek.com/v1", "DEEPSEEK"),
+    "groq": _compatible("https://api.groq.com/openai/v1", "GROQ"),
+    "openrouter": _compatible("https://openrouter.ai/api/v1", "OPENROUTER"),
+    "xai": _compatible("https://api.x.ai/v1", "XAI"),
+    "hosted_vllm": _compatible(None, "HOSTED_VLLM"),
+    "litellm_proxy": _compatible(None, "LITELLM_PROXY"),
+    "llamafile": replace(_compatible("http://127.0.0.1:8080/v1", "LLAMAFILE"), is_self_hosted=True),
+    "lm_studio": replace(_compatible(None, "LM_STUDIO"), listings=(Listing.LM_STUDIO, Listing.OPENAI)),
+    "openai_like": _compatible(None, "OPENAI_LIKE"),
+    "ollama": _OLLAMA,
+    "ollama_chat": _OLLAMA,
+}
+_ANY_OTHER_PROVIDER = Traits()  # LiteLLM knows its address and its key
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    pattern: str = ""  # found anywhere in the names of its models
+    input_only_window: str = ""  # the same, for those whose window in the model table does not include the reply
+    needs_cache_marks: bool = False
+    demands_max_tokens: bool = False
+    speaks_messages: bool = False  # LiteLLM passes Messages on as it is, whichever provider serves the model
+    summary_placement: str = "system"
+
+
+FAMILIES = {
+    "claude": Family("claude", needs_cache_marks=True, demands_max_tokens=True, speaks_messages=True),
+    # Behind an OpenAI-compatible endpoint it obeys only the last system message, and says nothing of the others.
+    "gemini": Family("gemini", input_only_window="gemini", summary_placement="merged"),
+    "gpt": Family("gpt-", input_only_window=r"gpt-[5-9](?!.*chat)"),
+}
+_ANY_OTHER_FAMILY = Family()
+
+# The providers of models that are too new for the model table, by how the name starts.
+_MAKERS = {r"claude-": "anthropic", r"gpt-|chatgpt-|ft:gpt|o\d\b|text-embedding-": "openai"}
+_CLAUDE_VERSION = re.compile(r"claude-(?P<line>[a-z]+)-(?:(?P<major>\d+)(?:[-.](?P<minor>\d)(?!\d))?|latest)")
+# The first version that refuses thinking which follows turns that have since changed.
+_BINDS_THINKING_SINCE = {"fable": (5, 1), "mythos": (5, 1)}
+_OTHERS_BIND_THINKING_SINCE = (5, 5)
+
+
+def traits_of(provider: str) -> Traits:
+    return PROVIDERS.get(provider, _ANY_OTHER_PROVIDER)
+
+
+def family_of(provider: str, model: str) -> Family:
+    if traits_of(provider).family:
+        return FAMILIES[traits_of(provider).family]
+    return next((family for family in FAMILIES.values() if re.search(family.pattern, model.lower())), _ANY_OTHER_FAMILY)
+
+
+def maker_of(model: str) -> str | None:
+    return next((provider for pattern, provider in _MAKERS.items() if re.match(pattern, model)), None)
+
+
+def binds_thinking(model: str) -> bool:
+    match = _CLAUDE_VERSION.search(model)
+    if not match:
+        return False
+    if match["major"] is None:  # "latest"
+        return True
+    version = (int(match["major"][:3]), int(match["minor"] or 0))  # a client may send any number of digits
+    return version >= _BINDS_THINKING_SINCE.get(match["line"], _OTHERS_BIND_THINKING_SINCE)

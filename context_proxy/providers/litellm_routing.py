@@ -1,0 +1,87 @@
+"""The arguments that tell LiteLLM where a request goes. None of them is taken from the client's body.
+
+The prefix of LiteLLM's model string picks two things at once: the protocol that it speaks, and the vendor whose address
+and key it falls back on. So a route's prefix is replaced, to get another protocol, only when the call has an address
+and a key of its own. Otherwise an Azure route's prompt and key could end up at OpenAI.
+"""
+
+from typing import Any
+
+from context_proxy.errors import ProxyError
+from context_proxy.providers import wire
+from context_proxy.providers.addresses import Address
+from context_proxy.providers.catalog import Api
+from context_proxy.providers.upstream import Caller, Target
+from context_proxy.text.jsonio import Object
+
+_NO_KEY = "none"  # with no key at all, LiteLLM refuses, or takes another vendor's variable
+
+
+def route_options(litellm: Any, target: Target, protocol: str, caller: Caller) -> Object:
+    """Raises ProxyError if the route does not say where its provider is."""
+    options: Object = {
+        "model": f"{target.provider}/{target.model}",
+        "timeout": target.route.timeout,
+        "max_retries": 0,
+        "num_retries": 0,
+    }
+    key = wire.key_for(target, caller)
+    if key:
+        options["api_key"] = key
+    if target.address:
+        options |= _at(target.address, target, protocol, key)
+    elif target.traits.is_direct and "api_base" not in target.route.litellm_params:
+        raise _no_address(target)
+    if target.traits.api is Api.AZURE and options["model"].startswith("azure/") and _to_responses(target, protocol):
+        options["model"] = options["model"].replace("/", "/responses/", 1)
+
+    if protocol == "responses" and protocol not in target.protocols:
+        options["use_chat_completions_api"] = True
+    if protocol == "messages" and not litellm.use_chat_completions_url_for_anthropic_messages:
+        options["model"] = _through_chat_completions(target, options["model"])
+    options |= target.route.litellm_params
+    headers = wire.headers_for_litellm(target, caller) | options.get("extra_headers", {})
+    return options | {"extra_headers": headers} if headers else options
+
+
+def _at(address: Address, target: Target, protocol: str, key: str | None) -> Object:
+    if address.api is Api.AZURE:
+        options = {"api_base": address.base, "model": f"{target.provider}/{address.deployment or target.model}"}
+        return options | ({"api_version": address.api_version} if address.api_version else {})
+    if address.api is Api.CLOUD:
+        return {"api_base": address.base}
+
+    if protocol != "embeddings" and target.protocols == ("messages",):
+        prefix, api_base = "anthropic", address.url("messages", model=target.model)
+    elif _to_responses(target, protocol):
+        prefix, api_base = "openai/responses", address.base
+    elif target.direct and not target.traits.is_direct:
+        # The settings say that it speaks OpenAI's protocols, whatever LiteLLM takes its provider to speak.
+        prefix, api_base = "openai", address.base
+    elif target.traits.is_direct:
+        prefix, api_base = target.provider, address.base
+    else:
+        return {"api_base": address.base}  # LiteLLM knows the provider's own variable for its key
+    return {"model": f"{prefix}/{target.model}", "api_base": api_base, "api_key": key or _NO_KEY}
+
+
+def _to_responses(target: Target, protocol: str) -> bool:
+    """Whether the request has to be bridged to Responses, since the upstream speaks nothing else that would do."""
+    is_foreign = protocol in ("chat", "messages") and protocol not in target.protocols
+    return is_foreign and "responses" in target.protocols and "chat" not in target.protocols
+
+
+def _through_chat_completions(target: Target, model: str) -> str:
+    """Unless a global setting says otherwise, LiteLLM bridges Messages to /responses for every `openai/` model.
+
+    A library may not change that setting. So for a server with no /responses, it uses LiteLLM's other name for an
+    OpenAI-compatible provider, which is always bridged to Chat Completions.
+    """
+    if model.startswith("openai/") and "responses" not in target.protocols:
+        return f"custom_{model}"
+    return model
+
+
+def _no_address(target: Target) -> ProxyError:
+    problem = f"The route '{target.route.name}' does not say where its {target.provider} server is."
+    return ProxyError(400, "bad_route", f"{problem} Give it an api_base.")
