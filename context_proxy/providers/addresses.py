@@ -15,6 +15,7 @@ _AZURE_DEPLOYMENT_PATHS = ("chat/", "completions", "embeddings", "audio/", "imag
 
 
 class Address(NamedTuple):
+    given: str
     base: str  # with no query, endpoint or final slash
     query: str = ""  # goes with every request
     api: Api = Api.OPENAI
@@ -48,16 +49,18 @@ def read_address(url: str, api: Api, *, has_own_key: bool, api_version: str | No
     address, _, query = url.partition("#")[0].partition("?")
     base = _ENDPOINT.sub("", address.rstrip("/"))
     if api is Api.ANTHROPIC:
-        return Address(base.removesuffix("/v1") + "/v1", query, api)  # its SDK adds the /v1, and LiteLLM's docs do not
+        return Address(
+            url, base.removesuffix("/v1") + "/v1", query, api
+        )  # its SDK adds the /v1, and LiteLLM's docs do not
     if api is Api.CLOUD:
         # The clouds also have compatible endpoints that take a plain key.
-        return Address(base, query, Api.OPENAI if has_own_key and _VERSIONED.search(base) else api)
+        return Address(url, base, query, Api.OPENAI if has_own_key and _VERSIONED.search(base) else api)
     if api is not Api.AZURE or base.endswith("/v1"):
-        return Address(base, query)
+        return Address(url, base, query)
 
     if api_version and "api-version=" not in query:
         query = "&".join(filter(None, (query, f"api-version={quote(api_version)}")))
     suffix = _AZURE_SUFFIX.search(base)
     if suffix:
-        return Address(base[: suffix.start()], query, api, suffix["deployment"] or "")
-    return Address(base, query, api)
+        return Address(url, base[: suffix.start()], query, api, suffix["deployment"] or "")
+    return Address(url, base, query, api)

@@ -35,12 +35,14 @@ class Traits:
     base_variables: tuple[str, ...] = ()
     api: Api = Api.OPENAI
     is_direct: bool = False  # its own protocols are relayed without LiteLLM, unless the route says otherwise
+    needs_address: bool = False  # with none, LiteLLM would call OpenAI
     protocols: tuple[str, ...] = ("chat",)
     hosted_protocols: tuple[str, ...] = ()  # those at its usual address, if they are more than compatible servers have
     listings: tuple[Listing, ...] = (Listing.OPENAI,)
     lists_hosted_windows: bool = True  # at its usual address too
     is_self_hosted: bool = False  # its usual address is the user's own server, so the model table may be wrong
     window_parameter: str = ""  # the one of `litellm_params` that sets the window
+    uses_openai_sdk: bool = False  # in LiteLLM, although it is not on LiteLLM's own list of those that do
     takes_any_field: bool = False  # LiteLLM hands it a chat request's `extra_body`
     has_web_search: bool = False  # LiteLLM translates a hosted search tool into its own
     assumes_max_tokens: bool = True  # LiteLLM fills in a limit on the reply, for a family that demands one
@@ -54,6 +56,7 @@ def _compatible(api_base: str | None, variable_prefix: str) -> Traits:
         f"{variable_prefix}_API_KEY",
         (f"{variable_prefix}_API_BASE",),
         is_direct=True,
+        needs_address=True,
         takes_any_field=True,
     )
 
@@ -92,6 +95,7 @@ PROVIDERS = {
         family="claude",
     ),
     "azure": Traits(None, "AZURE_API_KEY", ("AZURE_API_BASE",), api=Api.AZURE, listings=(), takes_any_field=True),
+    "azure_ai": Traits(None, "AZURE_AI_API_KEY", ("AZURE_AI_API_BASE",), needs_address=True, listings=()),
     "bedrock": _CLOUD,
     "sagemaker": _CLOUD,
     "sagemaker_chat": _CLOUD,
@@ -108,6 +112,10 @@ PROVIDERS = {
     "llamafile": replace(_compatible("http://127.0.0.1:8080/v1", "LLAMAFILE"), is_self_hosted=True),
     "lm_studio": replace(_compatible(None, "LM_STUDIO"), listings=(Listing.LM_STUDIO, Listing.OPENAI)),
     "openai_like": _compatible(None, "OPENAI_LIKE"),
+    "mistral": Traits(uses_openai_sdk=True),
+    "text-completion-inception": Traits(uses_openai_sdk=True),
+    "ai21": Traits("https://api.ai21.com/studio/v1", "AI21_API_KEY", ("AI21_API_BASE",), listings=()),
+    "xinference": Traits("http://127.0.0.1:9997/v1", "XINFERENCE_API_KEY", ("XINFERENCE_API_BASE",)),
     "ollama": _OLLAMA,
     "ollama_chat": _OLLAMA,
 }

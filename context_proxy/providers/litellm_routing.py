@@ -5,6 +5,7 @@ and key it falls back on. So a route's prefix is replaced, to get another protoc
 and a key of its own. Otherwise an Azure route's prompt and key could end up at OpenAI.
 """
 
+import os
 from typing import Any
 
 from context_proxy.errors import ProxyError
@@ -30,7 +31,7 @@ def route_options(litellm: Any, target: Target, protocol: str, caller: Caller) -
         options["api_key"] = key
     if target.address:
         options |= _at(target.address, target, protocol, key)
-    elif target.traits.is_direct and "api_base" not in target.route.litellm_params:
+    elif target.traits.needs_address and "api_base" not in target.route.litellm_params:
         raise _no_address(target)
     if target.traits.api is Api.AZURE and options["model"].startswith("azure/") and _to_responses(target, protocol):
         options["model"] = options["model"].replace("/", "/responses/", 1)
@@ -40,6 +41,8 @@ def route_options(litellm: Any, target: Target, protocol: str, caller: Caller) -
     if protocol == "messages" and not litellm.use_chat_completions_url_for_anthropic_messages:
         options["model"] = _through_chat_completions(target, options["model"])
     options |= target.route.litellm_params
+    if "api_key" not in options and _falls_back_on_openais_key(litellm, target):
+        options["api_key"] = _own_key(litellm, options, target) or _NO_KEY
     headers = wire.headers_for_litellm(target, caller) | options.get("extra_headers", {})
     return options | {"extra_headers": headers} if headers else options
 
@@ -48,8 +51,8 @@ def _at(address: Address, target: Target, protocol: str, key: str | None) -> Obj
     if address.api is Api.AZURE:
         options = {"api_base": address.base, "model": f"{target.provider}/{address.deployment or target.model}"}
         return options | ({"api_version": address.api_version} if address.api_version else {})
-    if address.api is Api.CLOUD:
-        return {"api_base": address.base}
+    if address.api is Api.CLOUD or not (target.route.api_base or target.traits.key_variable):
+        return {"api_base": address.given}
 
     if protocol != "embeddings" and target.protocols == ("messages",):
         prefix, api_base = "anthropic", address.url("messages", model=target.model)
@@ -61,8 +64,18 @@ def _at(address: Address, target: Target, protocol: str, key: str | None) -> Obj
     elif target.traits.is_direct:
         prefix, api_base = target.provider, address.base
     else:
-        return {"api_base": address.base}  # LiteLLM knows the provider's own variable for its key
+        return {"api_base": address.given}  # LiteLLM knows this provider's URLs, and the variable for its key
     return {"model": f"{prefix}/{target.model}", "api_base": api_base, "api_key": key or _NO_KEY}
+
+
+def _falls_back_on_openais_key(litellm: Any, target: Target) -> bool:
+    """LiteLLM calls these through OpenAI's SDK, which takes OPENAI_API_KEY if the provider's own variable is unset."""
+    return target.provider in litellm.openai_compatible_providers or target.traits.uses_openai_sdk
+
+
+def _own_key(litellm: Any, options: Object, target: Target) -> str | None:
+    _, _, key, _ = litellm.get_llm_provider(options["model"], api_base=options.get("api_base"))
+    return key or os.environ.get(f"{target.provider.upper()}_API_KEY")
 
 
 def _to_responses(target: Target, protocol: str) -> bool:

@@ -156,7 +156,7 @@ def _prefers_direct(route: Route, traits: Traits, address: Address, api_key: str
         return False
     if address.api is Api.AZURE and not api_key and not route.forward_key:
         return False  # LiteLLM can sign in with Entra ID
-    return traits.is_direct or bool(route.protocols and (route.api_base or not traits.api_base))
+    return traits.is_direct or bool(route.protocols and (route.api_base or traits.key_variable))
 
 
 def _table_window(model: str, family: Family, facts: bundled.ModelFacts | None) -> Window | None:
