@@ -5,12 +5,14 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator
 
+from context_proxy.cli.live.command import check_live
 from context_proxy.cli.serve import check_exposure
 from context_proxy.planning import budget
 from context_proxy.planning.budget import Window
 from context_proxy.providers.configuration import load_settings
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Target
+from context_proxy.providers.windows import describe_window
 from context_proxy.settings import loader
 from context_proxy.settings.schema import Route, Settings
 
@@ -20,6 +22,9 @@ _Line = tuple[str, str]  # a label and its text
 def run(options: Namespace) -> None:
     settings = load_settings(options.config)
     check_exposure(settings)
+    if options.live is not None:
+        asyncio.run(check_live(settings, options.live or None))
+        return
     routes = asyncio.run(_describe_routes(settings))
 
     if options.config or loader.DEFAULT_FILE.exists():
@@ -52,7 +57,7 @@ async def _describe_route(route: Route, providers: Providers) -> list[_Line]:
     if route.has_one_model:
         target = providers.resolve(route.name)
         route, window = target.route, await providers.window(target)
-        lines = [*_target_lines(target), ("window", _describe_window(target, window))]
+        lines = [*_target_lines(target), ("window", describe_window(target, window))]
     else:
         window = Window(route.context_window) if route.context_window else None
         lines = list(_glob_lines(route))
@@ -90,19 +95,6 @@ def _describe_key(target: Target) -> str:
     if target.traits.is_direct:
         return f"none ({target.traits.key_variable} is not set)"
     return "the provider's usual variables"
-
-
-def _describe_window(target: Target, window: Window | None) -> str:
-    if window is None:
-        return "unknown: set context_window, or it is learned from the provider's first refusal"
-    if target.has_own_window:
-        source = "configured"
-    elif window is target.window:
-        source = "LiteLLM's table"
-    else:
-        source = "the server's own figure"
-    unit = "tokens of input" if window.input_only else "tokens"
-    return f"{window.tokens} {unit} ({source})"
 
 
 def _compression_lines(route: Route, window: Window | None) -> Iterator[_Line]:

@@ -44,12 +44,23 @@ def _parser() -> argparse.ArgumentParser:
     command = parser.add_subparsers(dest="command", required=True, metavar="COMMAND").add_parser
     _add_serve(command("serve", help="run the proxy"))
     _add_run(command("run", help="run one program, such as claude, codex or opencode, behind a proxy of its own"))
-    _add_config(command("check", help="validate the settings and show each route as resolved"))
+    _add_check(command("check", help="validate the settings and show each route as resolved"))
     _add_replay(command("replay", help="show what the proxy would do to a saved conversation, offline"))
     _add_demo(command("demo", help="show a compressed conversation in the inspector, with no key or provider"))
     _add_conversations(command("conversations", help="work on the store"))
     _add_copy_store(command("copy-store", help="copy a store into another, such as SQLite into PostgreSQL"))
     return parser
+
+
+def _add_check(parser: argparse.ArgumentParser) -> None:
+    _add_config(parser)
+    parser.add_argument(
+        "--live",
+        nargs="?",
+        const="",
+        metavar="ROUTE",
+        help="send a few small requests to each route's provider, or only to this one's, and say what works",
+    )
 
 
 def _add_config(parser: argparse.ArgumentParser) -> None:

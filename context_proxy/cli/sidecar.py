@@ -97,7 +97,7 @@ def _leading_to(upstream: Upstream, route: Route) -> Route:
         "forward_key": True,
     }
     try:
-        return Route.model_validate({**route.model_dump(), **filled})
+        return Route.model_validate({**route.model_dump(exclude_unset=True), **filled})
     except ValueError:
         # The address is not quoted, since a password in it is one of the reasons to be here.
         raise UsageError(

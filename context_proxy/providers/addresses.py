@@ -6,6 +6,13 @@ from urllib.parse import parse_qs, quote, urlsplit
 
 from context_proxy.providers.catalog import Api
 
+PATHS = {
+    "chat": "chat/completions",
+    "responses": "responses",
+    "compact": "responses/compact",
+    "messages": "messages",
+    "embeddings": "embeddings",
+}
 _ENDPOINT = re.compile(r"/(?:chat/completions|responses|messages|embeddings)\Z")
 _VERSIONED = re.compile(r"/(?:v1|openai|openapi)\Z")
 _AZURE_SUFFIX = re.compile(r"/openai(?:/deployments/(?P<deployment>[^/]+))?\Z")

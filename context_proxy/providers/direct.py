@@ -19,17 +19,11 @@ import aiohttp
 from context_proxy import __version__
 from context_proxy.errors import UpstreamError
 from context_proxy.providers import wire
+from context_proxy.providers.addresses import PATHS
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
-_PATHS = {
-    "chat": "chat/completions",
-    "responses": "responses",
-    "compact": "responses/compact",
-    "messages": "messages",
-    "embeddings": "embeddings",
-}
 # An idle connection is dropped before the server would drop it: local servers do so after five seconds.
 _IDLE_SECONDS = {"http": 4, "https": 50}
 _CONNECT_SECONDS = 10
@@ -50,7 +44,7 @@ class DirectTransport:
         body = {**body, "model": target.model}
         try:
             async with asyncio.timeout(target.route.timeout):
-                response = await self.request("POST", target, _PATHS[protocol], caller, data=jsonio.dumps(body))
+                response = await self.request("POST", target, PATHS[protocol], caller, data=jsonio.dumps(body))
                 headers = wire.response_headers(response.headers.items())
                 if response.status == 200 and _is_stream(response, body):
                     chunks = _chunks(target, response, key)

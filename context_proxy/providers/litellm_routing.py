@@ -10,12 +10,13 @@ from typing import Any
 
 from context_proxy.errors import ProxyError
 from context_proxy.providers import wire
-from context_proxy.providers.addresses import Address
+from context_proxy.providers.addresses import PATHS, Address
 from context_proxy.providers.catalog import Api
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.text.jsonio import Object
 
 _NO_KEY = "none"  # with no key at all, LiteLLM refuses, or takes another vendor's variable
+_PLAIN_HTTP_PREFIX = "hosted_vllm"  # OpenAI-compatible, and not called through OpenAI's SDK, which garbles a query
 
 
 def route_options(litellm: Any, target: Target, protocol: str, caller: Caller) -> Object:
@@ -55,16 +56,22 @@ def _at(address: Address, target: Target, protocol: str, key: str | None) -> Obj
         return {"api_base": address.given}
 
     if protocol != "embeddings" and target.protocols == ("messages",):
-        prefix, api_base = "anthropic", address.url("messages", model=target.model)
+        prefix, spoken = "anthropic", "messages"
     elif _to_responses(target, protocol):
-        prefix, api_base = "openai/responses", address.base
-    elif target.direct and not target.traits.is_direct:
-        # The settings say that it speaks OpenAI's protocols, whatever LiteLLM takes its provider to speak.
-        prefix, api_base = "openai", address.base
-    elif target.traits.is_direct:
-        prefix, api_base = target.provider, address.base
+        prefix, spoken = "openai/responses", "responses"
+    elif target.direct or target.traits.is_direct:
+        # With `protocols`, the settings say that it speaks OpenAI's, whatever LiteLLM takes its provider to speak.
+        prefix = target.provider if target.traits.is_direct else "openai"
+        spoken = protocol if protocol in ("embeddings", *target.protocols) else "chat"
     else:
         return {"api_base": address.given}  # LiteLLM knows this provider's URLs, and the variable for its key
+
+    api_base = address.base
+    if address.query or prefix == "anthropic":
+        # LiteLLM would add its own path after this whole URL. After a #, that path is never sent.
+        api_base = address.url(PATHS[spoken], model=target.model) + "#"
+        if spoken in ("chat", "embeddings"):
+            prefix = _PLAIN_HTTP_PREFIX
     return {"model": f"{prefix}/{target.model}", "api_base": api_base, "api_key": key or _NO_KEY}
 
 

@@ -54,6 +54,19 @@ async def listed_window(transport: DirectTransport, target: Target) -> Listed:
     return Listed()
 
 
+def describe_window(target: Target, window: Window | None) -> str:
+    if window is None:
+        return "unknown: set context_window, or it is learned from the provider's first refusal"
+    if target.has_own_window:
+        source = "configured"
+    elif window is target.window:
+        source = "LiteLLM's table"
+    else:
+        source = "the server's own figure"
+    unit = "tokens of input" if window.input_only else "tokens"
+    return f"{window.tokens} {unit} ({source})"
+
+
 class _Server:
     def __init__(self, transport: DirectTransport, target: Target) -> None:
         self._transport = transport

@@ -53,7 +53,7 @@ def _url(value: str) -> str:
 
 
 def _store(value: str) -> str:
-    if not re.fullmatch(r"sqlite:///[^?]+(\?synchronous=(normal|full))?|postgres(ql)?://.*", value):
+    if not re.fullmatch(r"sqlite:///[^?]+(\?synchronous=(normal|full))?|postgres(ql)?(\+\w+)?://.*", value):
         raise ValueError("it must be sqlite:///relative/path, sqlite:////absolute/path or postgresql://...")
     if value.startswith("sqlite:///:memory:"):
         raise ValueError("a store in memory would lose every conversation. Name a file")

@@ -12,12 +12,12 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import count
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl, urlencode
 
 import asyncpg
 
 from context_proxy.errors import StoreError, UsageError
 from context_proxy.store import migrations
+from context_proxy.store.postgres_url import read_url
 from context_proxy.store.scripts import Access, Query, Script
 from context_proxy.store.sql import SqlStore
 
@@ -29,8 +29,7 @@ _WORDS = {
     "$NOW": "date_part('epoch', clock_timestamp())",
 }
 _MIGRATION_LOCK = 0x63747870  # "ctxp": an advisory lock, so that replicas that start together migrate in turn
-_DEFAULT_POOL_SIZE = "10"
-_CONNECT_SECONDS = 3
+_CLOSE_SECONDS = 3
 _QUERY_SECONDS = 10
 _EXTRA_SECONDS_PER_ROW = 0.001  # for a statement that is run for many rows
 _FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
@@ -44,22 +43,18 @@ _CONNECTION_LOST = (
 
 class PostgresStore(SqlStore):
     def __init__(self, url: str) -> None:
-        address, _, query = url.partition("?")
-        options = dict(parse_qsl(query))
-        self._pool_size = options.pop("pool_size", _DEFAULT_POOL_SIZE)  # the proxy's own option, not PostgreSQL's
-        self._url = f"{address}?{urlencode(options)}" if options else address
+        self._url = url
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
 
     async def open(self) -> None:
-        if not self._pool_size.isdecimal() or int(self._pool_size) < 1:
-            raise UsageError("The store's pool_size must be a positive whole number.")
+        address = read_url(self._url)
         try:
             self._pool = await asyncpg.create_pool(
-                self._url,
+                address.dsn,
                 min_size=0,
-                max_size=int(self._pool_size),
+                max_size=address.pool_size,
                 statement_cache_size=0,
-                timeout=_CONNECT_SECONDS,
+                timeout=address.connect_seconds,
                 reset=_skip_reset,
             )
             async with self._pool.acquire() as connection, connection.transaction():
@@ -76,7 +71,7 @@ class PostgresStore(SqlStore):
             return
         self._pool = None
         try:
-            await asyncio.wait_for(pool.close(), _CONNECT_SECONDS)
+            await asyncio.wait_for(pool.close(), _CLOSE_SECONDS)
         except _FAILURES:
             pool.terminate()
 

@@ -1,0 +1,1 @@
+"""`context-proxy check --live`: a few small requests to each route's real provider."""
