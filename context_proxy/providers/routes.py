@@ -48,6 +48,8 @@ class Providers:
             self._litellm_import = self._litellm.load()
 
     async def close(self) -> None:
+        for lookup in self._lookups.values():
+            lookup.cancel()
         await self.direct.close()
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from enum import Enum
 from typing import NamedTuple
 
-from context_proxy.cli.live import requests
+from context_proxy.cli.live import samples
 from context_proxy.cli.live.session import Answer, RefusedError, Session
 from context_proxy.providers.upstream import Target
 from context_proxy.telemetry.observer import DegradedMode
@@ -74,37 +74,38 @@ class RouteChecks:
             verdict, text = await check()
         except RefusedError as error:
             return Line(label, Verdict.FAILS, f"{error} {_ADVICE.get(error.status, '')}".rstrip())
-        return Line(label, verdict, f"{text} ({time.monotonic() - started:.1f} s)")
+        seconds = time.monotonic() - started
+        return Line(label, verdict, f"{text} ({seconds:.0f} s)" if seconds >= 1 else text)
 
     async def _plain(self) -> tuple[Verdict, str]:
         try:
-            answer = await self._ask(requests.GREETING, "plain")
+            answer = await self._ask(samples.GREETING, "plain")
         except RefusedError as error:
             if "max_completion_tokens" not in str(error):
                 raise
             self._limit = {"max_completion_tokens": self._limit["max_tokens"]}
             self._learned["Its clients must send max_completion_tokens, and not max_tokens."] = None
-            answer = await self._ask(requests.GREETING, "plain")
+            answer = await self._ask(samples.GREETING, "plain")
         return _said_something(answer, "It answers.")
 
     async def _stream(self) -> tuple[Verdict, str]:
-        answer = await self._ask(requests.GREETING, "stream", stream=True)
+        answer = await self._ask(samples.GREETING, "stream", stream=True)
         return _said_something(answer, "The stream is whole.")
 
     async def _tool_call(self) -> tuple[Verdict, str]:
         try:
-            answer = await self._ask(requests.TOOL_QUESTION, "tool", tools=requests.TOOLS)
+            answer = await self._ask(samples.TOOL_QUESTION, "tool", tools=samples.TOOLS)
         except RefusedError as error:
             return Verdict.FAILS, f"{error} If the model has no tools, leave recall.tool at auto, or set it to never."
         calls = [call for item in answer.reply.items for call in as_objects(item.get("tool_calls"))]
         if not calls:
             return Verdict.DOUBTFUL, "It takes tools but called none, so it may not use the recall tool either."
-        results = [{"role": "tool", "tool_call_id": call.get("id"), "content": requests.TOOL_RESULT} for call in calls]
-        await self._ask([*requests.TOOL_QUESTION, *answer.reply.items, *results], "tool", tools=requests.TOOLS)
+        results = [{"role": "tool", "tool_call_id": call.get("id"), "content": samples.TOOL_RESULT} for call in calls]
+        await self._ask([*samples.TOOL_QUESTION, *answer.reply.items, *results], "tool", tools=samples.TOOLS)
         return Verdict.WORKS, "It calls a tool and takes the result."
 
     async def _summary(self) -> tuple[Verdict, str]:
-        self._long_answer = answer = await self._ask(requests.long_chat(), "long")
+        self._long_answer = answer = await self._ask(samples.long_chat(), "long")
         original, forwarded = (int(answer.headers[f"x-context-{side}-tokens"]) for side in ("original", "forwarded"))
         self._note_usage(answer, forwarded)
         if answer.headers["x-context-action"] == "compressed":
@@ -115,12 +116,12 @@ class RouteChecks:
     async def _recall(self) -> tuple[Verdict, str]:
         assert self._long_answer
         said = self._long_answer.text
-        if requests.CODE not in said:
-            prompt = await self._session.forwarded(self._body(requests.long_chat()), "long")
-            if requests.CODE.encode() not in jsonio.dumps(prompt):
+        if samples.CODE not in said:
+            prompt = await self._session.forwarded(self._body(samples.long_chat()), "long")
+            if samples.CODE.encode() not in jsonio.dumps(prompt):
                 return Verdict.DOUBTFUL, "A folded fact was not put back. Raise recall.max_tokens."
             return Verdict.DOUBTFUL, "A folded fact was in the prompt, but the model did not give it."
-        if requests.TOWN.lower() not in said.lower() and self._target.route.summary.placement == "system":
+        if samples.TOWN.lower() not in said.lower() and self._target.route.summary.placement == "system":
             advice = "If it obeys only one system message, set summary.placement: merged."
             return Verdict.DOUBTFUL, f"It gave a folded fact, but not one from the system prompt. {advice}"
         return Verdict.WORKS, "It answered with a fact that had been folded."

@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator, Iterator
 
 from context_proxy.cli import tables
-from context_proxy.cli.live import requests
+from context_proxy.cli.live import samples
 from context_proxy.cli.live.checks import Line, RouteChecks, Verdict, reply_limit
 from context_proxy.cli.live.session import open_session
 from context_proxy.errors import UsageError
@@ -105,7 +105,7 @@ async def _check(settings: Settings, target: Target) -> AsyncIterator[Line]:
 
 def _as_checked(route: Route) -> Route:
     """A short chat must be enough to fold, and a fallback must not answer in the route's place."""
-    compression = route.compression.model_copy(update={"max_tokens": requests.FOLD_TOKENS, "compress_to": 0.5})
+    compression = route.compression.model_copy(update={"max_tokens": samples.FOLD_TOKENS, "compress_to": 0.5})
     return route.model_copy(update={"compression": compression, "fallbacks": ()})
 
 
