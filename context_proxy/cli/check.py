@@ -38,6 +38,8 @@ def run(options: Namespace) -> None:
     store = settings.store if settings.store.startswith("sqlite:") else "PostgreSQL"  # its URL may hold a password
     kept = f"{settings.retention_days:g} days" if settings.retention_days else "until deleted"
     print(f"Store: {store}, kept {kept}.")
+    if settings.passthrough:
+        print(f"Files, uploads, batches and vector stores pass to '{settings.passthrough}'. Tenants share its account.")
 
     for name, lines in routes.items():
         print(f"\n{name}")

@@ -33,6 +33,7 @@ _ALLOWED = {
     "messages": _COMMON
     | _names("messages system max_tokens stop_sequences top_k thinking output_config output_format"),
     "embeddings": _names("input dimensions encoding_format user input_type"),
+    "rerank": _names("query documents top_n rank_fields return_documents max_chunks_per_doc max_tokens_per_doc"),
 }
 _ALLOWED_IF_NATIVE = {
     "responses": _names("include store truncation service_tier prompt_cache_key safety_identifier prompt"),

@@ -47,13 +47,13 @@ class DirectTransport:
                 response = await self.request("POST", target, PATHS[protocol], caller, data=jsonio.dumps(body))
                 headers = wire.response_headers(response.headers.items())
                 if response.status == 200 and _is_stream(response, body):
-                    chunks = _chunks(target, response, key)
-                    return UpstreamResponse(200, headers, chunks=chunks, close=partial(_close, response, chunks))
+                    chunks = read_chunks(target, response, key)
+                    return UpstreamResponse(200, headers, chunks=chunks, close=partial(close_reply, response, chunks))
                 content = await response.read()
         except NETWORK_ERRORS as error:
-            raise _failure(target, error) from None
+            raise failure(target, error) from None
         if 300 <= response.status < 400:
-            raise wire.unreachable(target, f"it redirects with {response.status}, and a key is never sent elsewhere")
+            raise wire.redirected(target, response.status)
         if response.status != 200:
             content = wire.redact(content, key)
         return UpstreamResponse(response.status, headers, body=content)
@@ -140,7 +140,7 @@ class _Watchdog:
             self._timer = asyncio.get_running_loop().call_later(remaining, self._check)
 
 
-async def _chunks(target: Target, response: aiohttp.ClientResponse, key: str | None) -> AsyncGenerator[bytes, None]:
+async def read_chunks(target: Target, response: aiohttp.ClientResponse, key: str | None) -> AsyncGenerator[bytes, None]:
     watchdog = _Watchdog(response.content, target.route.timeout)
     try:
         while True:
@@ -151,17 +151,17 @@ async def _chunks(target: Target, response: aiohttp.ClientResponse, key: str | N
                 return
             yield wire.redact(chunk, key) if b'"error"' in chunk else chunk
     except NETWORK_ERRORS as error:
-        raise _failure(target, error) from None
+        raise failure(target, error) from None
     finally:
         watchdog.cancel()
 
 
-async def _close(response: aiohttp.ClientResponse, chunks: AsyncGenerator[bytes, None]) -> None:
+async def close_reply(response: aiohttp.ClientResponse, chunks: AsyncGenerator[bytes, None]) -> None:
     response.release()  # this closes a connection whose reply is unfinished
     await chunks.aclose()
 
 
-def _failure(target: Target, error: Exception) -> UpstreamError:
+def failure(target: Target, error: Exception) -> UpstreamError:
     """The exception's own text is not used, because it gives the upstream's address away."""
     if isinstance(error, aiohttp.ConnectionTimeoutError):
         return wire.unreachable(target, f"no connection in {_CONNECT_SECONDS} seconds")

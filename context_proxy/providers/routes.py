@@ -13,7 +13,7 @@ from cachetools import LRUCache, TTLCache
 
 from context_proxy.errors import ProxyError
 from context_proxy.planning.budget import Window
-from context_proxy.providers import targets, windows
+from context_proxy.providers import passthrough, targets, windows
 from context_proxy.providers.direct import DirectTransport
 from context_proxy.providers.through_litellm import LiteLLMTransport
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
@@ -83,6 +83,14 @@ class Providers:
             self._lookups.pop(target.subject, None)
             self._listed.pop(target.subject, None)
             raise
+
+    async def pass_through(self, target: Target, request: passthrough.RawRequest, caller: Caller) -> UpstreamResponse:
+        """For what is not a conversation. Most rerankers have an API of their own, which LiteLLM translates."""
+        if target.takes_http:
+            return await passthrough.send(self.direct, target, request, caller)
+        if request.path == "rerank" and isinstance(request.body, dict):
+            return await self._litellm.send(target, "rerank", request.body, caller)
+        raise ProxyError(400, "cannot_bridge", passthrough.why_unreachable(target, f"/v1/{request.path}"))
 
     async def _look_up(self, target: Target) -> None:
         listed = await windows.listed_window(self.direct, target)

@@ -29,6 +29,7 @@ _FUNCTIONS = {
     "responses": "aresponses",
     "messages": "anthropic_messages",
     "embeddings": "aembedding",
+    "rerank": "arerank",
 }
 # LiteLLM reads these while it is imported.
 _ENVIRONMENT = {

@@ -183,3 +183,7 @@ def timed_out(target: Target) -> UpstreamError:
 def unreachable(target: Target, cause: str) -> UpstreamError:
     problem = f"The connection to the provider of the route '{target.route.name}' failed ({cause})."
     return UpstreamError(502, "upstream_unreachable", f"{problem} Check that it is up, and the route's api_base.")
+
+
+def redirected(target: Target, status: int) -> UpstreamError:
+    return unreachable(target, f"it redirects with {status}, and a key is never sent elsewhere")

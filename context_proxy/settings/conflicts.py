@@ -15,6 +15,8 @@ def find_conflicts(settings: Settings) -> Iterator[Problem]:
     for index in range(len(settings.routes)):
         for place, text in _route_conflicts(settings.routes, index):
             yield ("routes", index, *place), text
+    if settings.passthrough and not _is_served(settings.routes, settings.passthrough):
+        yield ("passthrough",), _no_such_route(settings.routes, settings.passthrough)
     yield from _repeated_keys(settings.auth)
 
 
@@ -29,9 +31,14 @@ def _route_conflicts(routes: Sequence[Route], index: int) -> Iterator[Problem]:
         yield ("forward_key",), "the caller's key would replace api_key. Remove one of the two."
     for place, name in _references(route):
         if not _is_served(routes, name):
-            close = get_close_matches(name, names, n=1)
-            fix = f"Did you mean '{close[0]}'?" if close else f"The routes are: {', '.join(names)}."
-            yield place, f"no route is named '{name}'. {fix}"
+            yield place, _no_such_route(routes, name)
+
+
+def _no_such_route(routes: Sequence[Route], name: str) -> str:
+    names = [route.name for route in routes]
+    close = get_close_matches(name, names, n=1)
+    fix = f"Did you mean '{close[0]}'?" if close else f"The routes are: {', '.join(names)}."
+    return f"no route is named '{name}'. {fix}"
 
 
 def _references(route: Route) -> Iterator[tuple[Place, str]]:

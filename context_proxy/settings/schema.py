@@ -201,6 +201,7 @@ class Settings(Section):
     store: Annotated[str, AfterValidator(_store)] = Field(default="sqlite:///context-proxy.db", repr=False)
     retention_days: float | None = Field(default=None, gt=0)
     auth: Auth = Auth()
+    passthrough: Name | None = None
     defaults: RouteDefaults = RouteDefaults()
     routes: tuple[Route, ...] = Field(default=(Route(name="*"),), min_length=1)
 

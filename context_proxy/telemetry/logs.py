@@ -75,6 +75,9 @@ def request(trace: RequestTrace) -> None:
     words = [trace.protocol, str(trace.status)]
     if trace.error:
         words.append(trace.error)
+    if trace.call:
+        fields["call"] = trace.call
+        words.append(trace.call)
     if trace.model:
         words.append(f"model={trace.model}")
     if trace.conversation:

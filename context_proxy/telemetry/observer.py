@@ -30,6 +30,7 @@ class RequestTrace:
     status: int = 499  # nginx's status for a client that left, which stands unless a reply is sent
     error: str = ""
     route: str = ""  # as named in the settings, so that a client cannot invent metric labels
+    call: str = ""  # the method and the quoted path, where `protocol` does not imply them
     model: str = ""
     conversation: str = ""
     action: str = ""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -10,12 +11,14 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ExceptionHandler
 
 from context_proxy.archive.archive import Archive
 from context_proxy.engine.core import EngineCore
+from context_proxy.engine.turn import new_request_id
 from context_proxy.errors import ProxyError
 from context_proxy.gateway.gateway import Gateway
-from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.gateway.passthrough import Passthrough
 from context_proxy.providers import bundled
 from context_proxy.providers.completions import TextModel
 from context_proxy.providers.routes import Providers
@@ -23,13 +26,16 @@ from context_proxy.settings.schema import Settings
 from context_proxy.store.opening import make_store
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.metrics import Telemetry
+from context_proxy.telemetry.observer import Observer, RequestTrace
 from context_proxy.web.access import Access
 from context_proxy.web.context_endpoints import ContextEndpoints
 from context_proxy.web.inspector import inspector_endpoints
 from context_proxy.web.lookup_endpoints import LookupEndpoints
 from context_proxy.web.model_endpoints import Shortcut, model_endpoints
-from context_proxy.web.replies import json_response
+from context_proxy.web.passthrough_endpoints import passthrough_endpoints
+from context_proxy.web.replies import adapter_for, describe_call, json_response
 from context_proxy.web.status_endpoints import StatusEndpoints
+from context_proxy.web.unserved import unserved
 
 # A web page can read only the response headers that are named to it.
 _EXPOSED_HEADERS = [
@@ -62,6 +68,7 @@ def create_app(
         *models,
         *LookupEndpoints(access, upstreams, archive, settings.routes).endpoints(),
         *ContextEndpoints(access, gateway, archive, max_body_mb).endpoints(),
+        *passthrough_endpoints(Passthrough(upstreams, settings), access, telemetry, max_body_mb),
         *StatusEndpoints(access, upstreams, store, telemetry).endpoints(),
         *inspector_endpoints(),
     ]
@@ -82,20 +89,24 @@ def create_app(
             upstreams.start()
             yield
 
-    handlers = {ProxyError: _error_response, HTTPException: _error_response}
+    handlers: dict[type[Exception], ExceptionHandler] = {
+        ProxyError: _error_response,
+        HTTPException: partial(_unserved_response, telemetry),
+    }
     app = Starlette(routes=endpoints, middleware=middleware, exception_handlers=handlers, lifespan=lifespan)
     app.state.engine = engine
     return app
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    """An error in the shape of the protocol that the path belongs to."""
-    path = request.scope["path"]
-    if not isinstance(error, ProxyError):
-        status = getattr(error, "status_code", 404)
-        problem = f"There is no route {request.method} {path[:200]}."
-        if status == 404:
-            problem += " An OpenAI client's base URL ends in /v1, and an Anthropic client's does not."
-        error = ProxyError(status, "unknown_route", problem)
-    protocol = "messages" if "/messages" in path and path.startswith("/v1/") else "chat"
-    return json_response(ADAPTERS[protocol].error(error), error.status)
+    assert isinstance(error, ProxyError)
+    return json_response(adapter_for(request.scope).error(error), error.status)
+
+
+async def _unserved_response(observer: Observer, request: Request, refusal: Exception) -> Response:
+    assert isinstance(refusal, HTTPException)
+    error = unserved(request.scope, refusal.status_code)
+    trace = RequestTrace(new_request_id(), "unserved", error.status, error.code, call=describe_call(request.scope))
+    observer.request(trace)
+    headers = {**(refusal.headers or {}), "x-request-id": trace.id}
+    return json_response(adapter_for(request.scope).error(error), error.status, headers)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.routing import Route as Endpoint
@@ -14,11 +15,11 @@ from context_proxy.gateway.client import ClientRequest, ResponseWriter
 from context_proxy.gateway.gateway import Gateway
 from context_proxy.protocols.adapter import ProtocolAdapter
 from context_proxy.protocols.registry import ADAPTERS
-from context_proxy.providers.upstream import Headers
+from context_proxy.providers.upstream import Caller, Headers
 from context_proxy.telemetry.observer import Observer, RequestTrace
 from context_proxy.text import jsonio
 from context_proxy.web.access import Access
-from context_proxy.web.replies import read_body
+from context_proxy.web.replies import adapter_for, read_body
 
 Handler = Callable[[ClientRequest, ResponseWriter], Awaitable[None]]
 
@@ -50,7 +51,7 @@ class Shortcut:
         await app(scope, receive, send)
 
 
-class _AsgiWriter:
+class AsgiWriter:
     """The ResponseWriter of one request."""
 
     def __init__(self, send: Send, trace: RequestTrace) -> None:
@@ -59,6 +60,10 @@ class _AsgiWriter:
         self.arrived = time.perf_counter()
         self.started = False
         self.finished = False
+
+    def restart_clock(self) -> None:
+        """Once the body is read: a slow upload is not the proxy's latency."""
+        self.arrived = time.perf_counter()
 
     async def start(self, status: int, headers: Headers, length: int | None) -> None:
         self.started = True
@@ -78,7 +83,50 @@ class _AsgiWriter:
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
-class _ModelEndpoint:
+class TracedEndpoint(ABC):
+    """Admits the caller, answers any failure with an error, and reports each request to the log and the metrics."""
+
+    def __init__(self, name: str, *, access: Access, observer: Observer) -> None:
+        self._name = name
+        self._access = access
+        self._observer = observer
+
+    @abstractmethod
+    async def serve(
+        self, scope: Scope, receive: Receive, caller: Caller, trace: RequestTrace, writer: AsgiWriter
+    ) -> None: ...
+
+    def error_adapter(self, scope: Scope) -> ProtocolAdapter:
+        return adapter_for(scope)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        trace = RequestTrace(new_request_id(), self._name)
+        writer = AsgiWriter(send, trace)
+        try:
+            await self.serve(scope, receive, self._access.admit(scope).caller, trace, writer)
+        except ProxyError as error:
+            await self._refuse(scope, writer, trace, error)
+        except Exception:
+            logging.getLogger("context_proxy").exception("Request %s failed.", trace.id)
+            problem = f"The proxy failed. Its log has the cause, under {trace.id}."
+            await self._refuse(scope, writer, trace, ProxyError(500, "internal_error", problem))
+        finally:
+            trace.seconds = time.perf_counter() - writer.arrived
+            self._observer.request(trace)
+
+    async def _refuse(self, scope: Scope, writer: AsgiWriter, trace: RequestTrace, error: ProxyError) -> None:
+        trace.error = error.code
+        if writer.started:
+            return  # the server breaks the connection, which no client takes for a proper end
+        body = jsonio.dumps(self.error_adapter(scope).error(error))
+        headers = [("content-type", "application/json")]
+        if error.status == 503:
+            headers.append(("retry-after", "1"))
+        await writer.start(error.status, headers, len(body))
+        await writer.write(body, last=True)
+
+
+class _ModelEndpoint(TracedEndpoint):
     def __init__(
         self,
         name: str,
@@ -89,67 +137,46 @@ class _ModelEndpoint:
         observer: Observer,
         max_body_mb: float,
     ) -> None:
-        self._name = name
+        super().__init__(name, access=access, observer=observer)
         self._adapter = adapter
         self._handler = handler
-        self._access = access
-        self._observer = observer
         self._max_body_mb = max_body_mb
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        trace = RequestTrace(new_request_id(), self._name)
-        writer = _AsgiWriter(send, trace)
-        try:
-            caller = self._access.admit(scope).caller
-            body = await read_body(caller.headers, receive, self._max_body_mb)
-            writer.arrived = time.perf_counter()  # a slow upload is not the proxy's latency
-            await self._handle_until_the_client_leaves(
-                ClientRequest(caller, self._adapter, body, trace), writer, receive
-            )
-        except ProxyError as error:
-            await self._refuse(writer, trace, error)
-        except Exception:
-            logging.getLogger("context_proxy").exception("Request %s failed.", trace.id)
-            problem = f"The proxy failed. Its log has the cause, under {trace.id}."
-            await self._refuse(writer, trace, ProxyError(500, "internal_error", problem))
-        finally:
-            trace.seconds = time.perf_counter() - writer.arrived
-            self._observer.request(trace)
+    def error_adapter(self, scope: Scope) -> ProtocolAdapter:
+        return self._adapter
 
-    async def _handle_until_the_client_leaves(
-        self, client: ClientRequest, writer: _AsgiWriter, receive: Receive
+    async def serve(
+        self, scope: Scope, receive: Receive, caller: Caller, trace: RequestTrace, writer: AsgiWriter
     ) -> None:
-        """A client that leaves cancels the handler, which closes the provider's call and frees the conversation."""
-        task = asyncio.current_task()
-        assert task
-        client_left = False
+        body = await read_body(caller.headers, receive, self._max_body_mb)
+        writer.restart_clock()
+        work = self._handler(ClientRequest(caller, self._adapter, body, trace), writer)
+        await until_the_client_leaves(work, trace, writer, receive)
 
-        async def watch() -> None:
-            nonlocal client_left
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            if not writer.finished:
-                client_left = True
-                task.cancel()
 
-        watcher = asyncio.create_task(watch())
-        try:
-            await self._handler(client, writer)
-        except asyncio.CancelledError:
-            if not client_left or task.uncancel():
-                raise  # the server is shutting down
-            client.trace.status = 499
-            client.trace.error = "client_left"
-        finally:
-            watcher.cancel()
+async def until_the_client_leaves(
+    work: Awaitable[None], trace: RequestTrace, writer: AsgiWriter, receive: Receive
+) -> None:
+    """A client that leaves cancels the work, which closes the provider's call and frees the conversation."""
+    task = asyncio.current_task()
+    assert task
+    client_left = False
 
-    async def _refuse(self, writer: _AsgiWriter, trace: RequestTrace, error: ProxyError) -> None:
-        trace.error = error.code
-        if writer.started:
-            return  # the server breaks the connection, which no client takes for a proper end
-        body = jsonio.dumps(self._adapter.error(error))
-        headers = [("content-type", "application/json")]
-        if error.status == 503:
-            headers.append(("retry-after", "1"))
-        await writer.start(error.status, headers, len(body))
-        await writer.write(body, last=True)
+    async def watch() -> None:
+        nonlocal client_left
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        if not writer.finished:
+            client_left = True
+            task.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        await work
+    except asyncio.CancelledError:
+        if not client_left or task.uncancel():
+            raise  # the server is shutting down
+        trace.status = 499
+        trace.error = "client_left"
+    finally:
+        watcher.cancel()

@@ -1,16 +1,20 @@
-"""Reading a body and writing JSON."""
+"""Reading a request, and writing JSON."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
+from urllib.parse import quote
 
 from starlette.responses import Response
-from starlette.types import Receive
+from starlette.types import Receive, Scope
 
 from context_proxy.errors import ProxyError
+from context_proxy.protocols.adapter import ProtocolAdapter
+from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text import jsonio
 
 _JSON_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 _BYTES_PER_MB = 2**20
+_MAX_PATH_CHARACTERS = 200
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -18,30 +22,47 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
     return Response(jsonio.dumps(value), status_code=status, headers=all_headers, media_type="application/json")
 
 
+def adapter_for(scope: Scope) -> ProtocolAdapter:
+    """The protocol whose errors the caller can read. Some paths, such as /v1/files, belong to both providers."""
+    is_anthropic = any(name == b"anthropic-version" for name, _ in scope["headers"])
+    return ADAPTERS["messages" if is_anthropic or scope["path"].startswith("/v1/messages") else "chat"]
+
+
+def describe_call(scope: Scope) -> str:
+    """The method and path, quoted so that they cannot break a line of the log. A query may hold a key."""
+    return f"{scope['method']} {quote(scope['path'], errors='replace')}"[:_MAX_PATH_CHARACTERS]
+
+
 async def read_body(headers: Mapping[str, str], receive: Receive, most_mb: float) -> bytes:
+    return b"".join([chunk async for chunk in body_chunks(headers, receive, most_mb)])
+
+
+def body_chunks(headers: Mapping[str, str], receive: Receive, most_mb: float) -> AsyncGenerator[bytes, None]:
+    """What the headers show to be wrong is raised at once, before any of the body is asked for."""
     encoding = headers.get("content-encoding", "identity")
     if encoding != "identity":
         raise ProxyError(415, "unsupported_encoding", f"The Content-Encoding {encoding[:20]!r} is not supported.")
 
-    limit = most_mb * _BYTES_PER_MB
     declared = headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > limit:
+    if declared.isdecimal() and int(declared) > most_mb * _BYTES_PER_MB:
         raise _too_large(most_mb)
+    return _counted_chunks(receive, most_mb)
 
-    # A chunked body declares no length, so the bytes are counted as well.
-    chunks = []
+
+async def _counted_chunks(receive: Receive, most_mb: float) -> AsyncGenerator[bytes, None]:
+    """A chunked body declares no length, so the bytes are counted as well."""
     size = 0
     while True:
         message = await receive()
         if message["type"] != "http.request":
             raise ProxyError(499, "client_left", "The client closed the connection.")
         chunk = message.get("body", b"")
-        chunks.append(chunk)
         size += len(chunk)
-        if size > limit:
+        if size > most_mb * _BYTES_PER_MB:
             raise _too_large(most_mb)
+        yield chunk
         if not message.get("more_body"):
-            return b"".join(chunks)
+            return
 
 
 def _too_large(most_mb: float) -> ProxyError:

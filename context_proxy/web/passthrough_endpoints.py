@@ -1,0 +1,108 @@
+"""The provider's endpoints that are not conversations, so that one base URL serves a whole application.
+
+Only the paths listed here pass. The route's key may be able to administer its account, and no caller may borrow that.
+"""
+
+import math
+import re
+from contextlib import AsyncExitStack
+
+from starlette.routing import Route as Endpoint
+from starlette.types import Receive, Scope
+
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.parsing import parse_body
+from context_proxy.errors import ProxyError
+from context_proxy.gateway.client import ClientRequest
+from context_proxy.gateway.passthrough import MESSAGE_BATCHES, Passthrough
+from context_proxy.providers.passthrough import Form, RawRequest
+from context_proxy.providers.upstream import Caller
+from context_proxy.telemetry.observer import Observer, RequestTrace
+from context_proxy.text.jsonio import Object
+from context_proxy.web.access import Access
+from context_proxy.web.model_endpoints import AsgiWriter, TracedEndpoint, until_the_client_leaves
+from context_proxy.web.replies import adapter_for, body_chunks, describe_call, read_body
+from context_proxy.web.uploads import SharedReceive, read_form
+
+# These name a model, and leave nothing behind at the provider.
+_MODEL_PATHS = (
+    *("completions", "moderations", "decisions", "rerank"),
+    *("audio/speech", "audio/transcriptions", "audio/translations"),
+    *("images/generations", "images/edits", "images/variations"),
+)
+# These, and all below them, belong to the provider's account.
+_ACCOUNT_PATHS = ("files", "uploads", "batches", "vector_stores", MESSAGE_BATCHES, "content_provenance_checks")
+_ACCOUNT_METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]  # not TRACE, which would echo the key
+# No dot segment, and nothing that a server on the way could decode or trim into one.
+_PLAIN_PATH = re.compile(r"(/[A-Za-z0-9_-][A-Za-z0-9_.:=-]*)+")
+_PASSED_HEADERS = ("accept", "content-type", "content-length", "idempotency-key")
+
+
+def passthrough_endpoints(
+    passthrough: Passthrough, access: Access, observer: Observer, max_body_mb: float
+) -> list[Endpoint]:
+    endpoints = []
+    for path in _MODEL_PATHS:
+        to_model = _ToModel(path, passthrough, access=access, observer=observer, max_body_mb=max_body_mb)
+        endpoints.append(Endpoint(f"/v1/{path}", to_model, methods=["POST"]))
+    for path in _ACCOUNT_PATHS:
+        to_account = _ToAccount(path, passthrough, access=access, observer=observer)
+        endpoints.append(Endpoint(f"/v1/{path}", to_account, methods=_ACCOUNT_METHODS))
+        endpoints.append(Endpoint(f"/v1/{path}/{{rest:path}}", to_account, methods=_ACCOUNT_METHODS))
+    return endpoints
+
+
+class _ToModel(TracedEndpoint):
+    def __init__(
+        self, path: str, passthrough: Passthrough, *, access: Access, observer: Observer, max_body_mb: float
+    ) -> None:
+        super().__init__(path, access=access, observer=observer)
+        self._path = path
+        self._passthrough = passthrough
+        self._max_body_mb = max_body_mb
+
+    async def serve(
+        self, scope: Scope, receive: Receive, caller: Caller, trace: RequestTrace, writer: AsgiWriter
+    ) -> None:
+        body: Object | Form
+        async with AsyncExitStack() as files:
+            if caller.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+                body = await files.enter_async_context(read_form(caller.headers, receive, self._max_body_mb))
+            else:
+                data = await read_body(caller.headers, receive, self._max_body_mb)
+                body = await run_sized(lambda: parse_body(data, messages_field=""), json_bytes=len(data))
+            writer.restart_clock()
+            client = ClientRequest(caller, adapter_for(scope), b"", trace)
+            work = self._passthrough.to_model(client, self._path, body, writer)
+            await until_the_client_leaves(work, trace, writer, receive)
+
+
+class _ToAccount(TracedEndpoint):
+    def __init__(self, path: str, passthrough: Passthrough, *, access: Access, observer: Observer) -> None:
+        super().__init__(path, access=access, observer=observer)
+        self._passthrough = passthrough
+
+    async def serve(
+        self, scope: Scope, receive: Receive, caller: Caller, trace: RequestTrace, writer: AsgiWriter
+    ) -> None:
+        trace.call = describe_call(scope)
+        if not _PLAIN_PATH.fullmatch(scope["path"]):
+            problem = "each of its segments must be a plain name or ID"
+            raise ProxyError(404, "unknown_route", f"{trace.call} is not passed on: {problem}.")
+
+        body = None
+        if caller.headers.get("content-length", "0") != "0" or "transfer-encoding" in caller.headers:
+            shared = SharedReceive(receive)
+            body = body_chunks(caller.headers, shared.body, most_mb=math.inf)  # it is not held, so needs no limit
+            receive = shared.after_body
+        request = RawRequest(
+            method=scope["method"],
+            path=scope["path"].removeprefix("/v1/"),
+            body=body,
+            headers={
+                name: value for name, value in caller.headers.items() if name in _PASSED_HEADERS and value.isascii()
+            },
+            query=scope["query_string"].decode("latin-1"),
+        )
+        client = ClientRequest(caller, adapter_for(scope), b"", trace)
+        await until_the_client_leaves(self._passthrough.to_account(client, request, writer), trace, writer, receive)
