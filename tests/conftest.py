@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from testbed.provider import Provider
 from tests.support import loop_guard
 from tests.support.database import Cluster
+from tests.support.recorder import Recorder
 from tests.support.rig import Rig
 
 settings.register_profile(
@@ -18,7 +19,16 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if re.search(r"_API_(KEY|BASE|TOKEN)$|_BASE_URL$|^AWS_|^HF_TOKEN$", name)]:
     del os.environ[name]
 os.environ["DISABLE_AIOHTTP_TRANSPORT"] = "True"  # respx sees LiteLLM's calls only over httpx
-os.environ["no_proxy"] = "*"
+
+# LiteLLM sends Messages from native code, which neither respx nor an audit hook sees. It does honour an HTTP proxy, so
+# every address but loopback leads to one that lets nothing through.
+_DEAD_END = Recorder().__enter__()
+for name, value in {
+    "http_proxy": _DEAD_END.url,
+    "https_proxy": _DEAD_END.url,
+    "no_proxy": "127.0.0.1,localhost,::1",
+}.items():
+    os.environ[name] = os.environ[name.upper()] = value
 
 
 def _loopback_only(event, arguments):
@@ -28,6 +38,13 @@ def _loopback_only(event, arguments):
 
 
 sys.addaudithook(_loopback_only)
+
+
+@pytest.fixture
+def dead_end():
+    """The requests that this test has sent past respx, toward any host but loopback."""
+    _DEAD_END.received.clear()
+    return _DEAD_END.received
 
 
 @pytest.fixture

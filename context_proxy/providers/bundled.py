@@ -33,6 +33,7 @@ _SLICE_CHARACTERS = 2048
 
 class ModelFacts(NamedTuple):
     provider: str
+    embeds: bool
     window: int | None
     prices: Prices | None
     longest_reply: int | None
@@ -103,6 +104,7 @@ def _reduce_entry(entry: dict[str, Any]) -> Any:
         provider = re.sub(r"-.*|_converse$", "", provider)
     return ModelFacts(
         provider=provider,
+        embeds=entry.get("mode") == "embedding",
         window=as_count(entry.get("max_input_tokens")) or None,
         prices=_prices(entry),
         longest_reply=as_count(entry.get("max_output_tokens")) or None,

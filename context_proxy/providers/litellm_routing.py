@@ -6,6 +6,7 @@ and a key of its own. Otherwise an Azure route's prompt and key could end up at 
 """
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from context_proxy.errors import ProxyError
@@ -81,7 +82,9 @@ def _falls_back_on_openais_key(litellm: Any, target: Target) -> bool:
 
 
 def _own_key(litellm: Any, options: Object, target: Target) -> str | None:
-    _, _, key, _ = litellm.get_llm_provider(options["model"], api_base=options.get("api_base"))
+    key: str | None = None
+    with suppress(Exception):  # LiteLLM raises plain Exception too. The call will meet the same fault, and report it
+        _, _, key, _ = litellm.get_llm_provider(options["model"], api_base=options.get("api_base"))
     return key or os.environ.get(f"{target.provider.upper()}_API_KEY")
 
 

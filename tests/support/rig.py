@@ -21,6 +21,10 @@ loop_guard.watch(_LOOP)
 threading.Thread(target=_LOOP.run_forever, daemon=True).start()
 
 
+def run_on_loop(work):
+    return asyncio.run_coroutine_threadsafe(work, _LOOP).result(60)
+
+
 def http_client(url):
     return httpx.Client(base_url=url, timeout=60, verify=_NO_TLS, trust_env=False)
 
@@ -62,7 +66,7 @@ class Rig:
         self._start()
 
     def run(self, work):
-        return asyncio.run_coroutine_threadsafe(work, _LOOP).result(60)
+        return run_on_loop(work)
 
     def settle(self):
         """Wait for the background jobs."""

@@ -52,7 +52,10 @@ def _chosen(settings: Settings, providers: Providers, name: str | None) -> list[
 
 
 def _embeds(target: Target, settings: Settings) -> bool:
-    return "embed" in target.model or any(route.recall.embedding_route == target.name for route in settings.routes)
+    facts = bundled.facts(target.litellm_model) or bundled.facts(target.model)
+    return bool(facts and facts.embeds) or any(
+        route.recall.embedding_route == target.name for route in settings.routes
+    )
 
 
 def _cost(target: Target, settings: Settings, providers: Providers) -> str:

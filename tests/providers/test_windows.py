@@ -1,0 +1,57 @@
+import pytest
+
+from context_proxy.providers.routes import Providers
+from context_proxy.settings.schema import Route
+from tests.support.recorder import Recorder
+from tests.support.rig import run_on_loop
+
+NAMES_ONLY = {"/v1/models": {"data": [{"id": "llama3.1"}, {"id": "other"}]}}
+LOADED_IN_OLLAMA = {"/api/ps": {"models": [{"name": "llama3.1:latest", "context_length": 4096}]}}
+IDLE_OLLAMA = {"/api/ps": {"models": []}}
+
+
+def in_lm_studio(*sizes):
+    instances = [{"id": "llama3.1", "config": {"context_length": size}} for size in sizes]
+    models = [{"key": "other", "max_context_length": 512}, {"key": "llama3.1", "max_context_length": 131072}]
+    return {"/api/v1/models": {"models": [models[0], models[1] | {"loaded_instances": instances}]}, **NAMES_ONLY}
+
+
+def windows(*states, path="/v1", **route):
+    """The window that is found in each state of the server, one after the other."""
+
+    async def find(server):
+        providers = Providers([Route(name="chat", api_base=server.url + path, **route)], {})
+        found = []
+        for server.pages in states:
+            found.append(await providers.window(providers.resolve("chat")))
+        await providers.close()
+        return [window and window.tokens for window in found]
+
+    with Recorder() as server:
+        return run_on_loop(find(server))
+
+
+@pytest.mark.parametrize("model", ["lm_studio/llama3.1", "llama3.1"])
+def test_lm_studio_gives_the_size_that_it_loaded(model):
+    assert windows(in_lm_studio(), in_lm_studio(8192), model=model) == [131072, 8192]
+
+
+@pytest.mark.parametrize(
+    ("model", "path"), [("ollama_chat/llama3.1", ""), ("ollama/llama3.1", ""), ("llama3.1", "/v1")]
+)
+def test_ollama_is_asked_again_until_it_has_loaded_the_model(model, path):
+    before, after = windows(IDLE_OLLAMA | NAMES_ONLY, LOADED_IN_OLLAMA | NAMES_ONLY, model=model, path=path)
+    assert before != after == 4096
+
+
+def test_an_idle_ollama_gives_the_size_in_the_models_file():
+    shown = {"/api/show": {"parameters": 'stop    "<end>"\nnum_ctx    16384'}}
+    assert windows(IDLE_OLLAMA | shown, model="ollama_chat/llama3.1", path="") == [16384]
+
+
+def test_the_servers_figure_wins_over_the_table_and_the_settings_win_over_both():
+    listing = {"/v1/models": {"data": [{"id": "gpt-4o", "max_model_len": 9000}]}}
+    assert windows({}, model="openai/gpt-4o") == [128000]
+    assert windows(listing, model="openai/gpt-4o") == [9000]
+    assert windows(listing, model="openai/gpt-4o", context_window=5000) == [5000]
+    assert windows(LOADED_IN_OLLAMA, model="ollama_chat/llama3.1", litellm_params={"num_ctx": 32768}) == [32768]

@@ -1,0 +1,61 @@
+"""A server on loopback that answers any path as a test says, and keeps what it was sent."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+
+from testbed import replies
+from testbed.replies import Say
+
+_PROTOCOLS = {"completions": "chat", "responses": "responses", "messages": "messages"}
+
+
+class Received(NamedTuple):
+    method: str
+    path: str  # with its query
+    headers: dict
+    body: dict
+
+
+class Recorder(ThreadingHTTPServer):
+    """`pages` are JSON replies by path. Any other POST to a model's endpoint is answered in its protocol."""
+
+    def __init__(self, pages=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.pages, self.received = pages or {}, []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    @property
+    def posts(self):
+        return [one for one in self.received if one.method == "POST"]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        self.server.received.append(Received(self.command, self.path, headers, body))
+        path = self.path.partition("?")[0]
+        page, protocol = self.server.pages.get(path), _PROTOCOLS.get(path.rpartition("/")[2])
+        if page is None and protocol:
+            page = replies.whole(protocol, Say("They spoke of rivers."), 0)
+        data = json.dumps(page or {"error": "Not found."}).encode()
+        self.send_response(200 if page else 404)
+        self.send_header("content-type", "application/json")
+        self.send_header("content-length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_POST = do_CONNECT = do_GET
+
+    def log_message(self, *_):
+        pass
