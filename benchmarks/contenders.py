@@ -15,8 +15,9 @@ import orjson
 
 from testbed.process import ProxyProcess
 from testbed.prompts import Object, lines_of
-from testbed.provider import Provider, Seen
+from testbed.provider import Provider
 from testbed.replies import Say
+from testbed.seen import Seen
 
 Send = Callable[[str, list[Object]], None]
 """Sends a conversation's history so far."""

@@ -13,8 +13,9 @@ from benchmarks import contenders, results
 from benchmarks.contenders import Send
 from benchmarks.needs import RECALL_TOOL, Needs, Tally, missing_texts
 from testbed.prompts import Line, Object, count, lines_of
-from testbed.provider import Provider, Raw, Seen
+from testbed.provider import Provider, Raw
 from testbed.replies import Say
+from testbed.seen import Seen
 
 CACHE_READ, CACHE_WRITE, SUMMARISER_INPUT, OUTPUT = 0.1, 1.25, 1.0, 5.0
 

@@ -13,8 +13,9 @@ from typing import Protocol
 from benchmarks.datasets import Chat
 from context_proxy.recall.keys.prompts import query_prompt
 from testbed.prompts import Object
-from testbed.provider import Provider, Seen
+from testbed.provider import Provider
 from testbed.replies import Say
+from testbed.seen import Seen
 
 _OPENING_CHARACTERS = 200  # a prompt may hold only the start and the end of a long message
 _QUERY_TOKENS = 64

@@ -1,4 +1,7 @@
-"""A provider on loopback that speaks all three protocols and refuses what a real one would."""
+"""A provider on loopback that speaks all three protocols and refuses what a real one would.
+
+With a profile, it is one real provider instead: that provider's paths, key, formats, rules and way of counting.
+"""
 
 import asyncio
 import json
@@ -6,14 +9,19 @@ import re
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Self
 
 from aiohttp import web
 
 from testbed import replies
-from testbed.prompts import Line, Object, broken_pairs, count, lines_of, tokens_of
+from testbed.profiles import formats
+from testbed.profiles.profile import Profile
+from testbed.profiles.rules import Refusal
+from testbed.prompts import Object, broken_pairs, count, lines_of, tokens_of
 from testbed.replies import Say
+from testbed.seen import Seen
 
 _PROTOCOLS = {"chat/completions": "chat", "responses": "responses", "messages": "messages"}
 
@@ -26,50 +34,6 @@ class Raw:
     body: Object | list[bytes] | str
     headers: dict[str, str] = field(default_factory=dict)
     delay: float = 0
-
-
-@dataclass
-class Seen:
-    protocol: str
-    body: Object
-    headers: dict[str, str]
-    lines: list[Line]
-    tokens: int
-    refused: bool = False
-    abandoned: bool = False  # the caller left before the reply ended
-
-    @property
-    def text(self) -> str:
-        return "\n".join(line.text + line.arguments for line in self.lines)
-
-    @property
-    def max_tokens(self) -> int:
-        limits = (self.body.get(name) for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"))
-        return next(filter(None, limits), 0)
-
-    @property
-    def is_notes(self) -> bool:
-        return bool(self.lines) and self.lines[0].text.startswith("Write index notes")
-
-    @property
-    def is_query(self) -> bool:
-        return bool(self.lines) and self.lines[0].text.startswith("Write search words")
-
-    @property
-    def is_summary(self) -> bool:
-        if self.is_notes or self.is_query:
-            return False
-        return self.body.get("model") == "summariser" or (len(self.lines) == 1 and "<transcript" in self.text)
-
-    @property
-    def is_chat(self) -> bool:
-        return not (self.is_summary or self.is_notes or self.is_query)
-
-    @property
-    def entries(self) -> dict[int, str]:
-        """Each message of a notes prompt by its number, as `speaker: text`."""
-        found = re.findall(r"^#(\d+) (.*(?:\n> .*)*)", self.lines[-1].text, re.MULTILINE)
-        return {int(number): text.replace("\n> ", "\n") for number, text in found}
 
 
 Behaviour = Callable[[Seen], Say | Raw]
@@ -86,8 +50,10 @@ def note_tags(seen: Seen) -> Say | Raw:
 
 
 class Provider:
-    def __init__(self, window: int | None = None) -> None:
+    def __init__(self, window: int | None = None, profile: Profile | None = None) -> None:
         self.window = window
+        self.profile = profile
+        self.turned_away: list[tuple[int, str]] = []  # the status and path of each request with a wrong path or key
         self.count: Callable[[str], int] = count  # its tokenizer, which is the proxy's until a test sets another
         self.checks_pairs = True
         self.answer: Behaviour = lambda _: Say("Understood.")
@@ -99,10 +65,14 @@ class Provider:
         self.seen: list[Seen] = []
         self.embedded: list[str] = []
         self.url = ""
+        self.port = 0
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         application = web.Application(client_max_size=2**28)
-        application.router.add_route("*", "/v1/{path:.*}", self._handle)
+        if profile:
+            application.router.add_route("*", "/{path:.*}", partial(self._handle_as, profile))
+        else:
+            application.router.add_route("*", "/v1/{path:.*}", self._handle)
         self._runner = web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.05, access_log=None)
 
     @property
@@ -125,6 +95,12 @@ class Provider:
     def last(self) -> Seen:
         return next(seen for seen in reversed(self.seen) if seen.is_chat)
 
+    def route(self, **changes: object) -> Object:
+        """The settings that a user of this profile's provider would write."""
+        assert self.profile
+        window = {"context_window": self.window} if self.window else {}
+        return {"name": "chat", "api_base": self.url, **self.profile.settings(), **window, **changes}
+
     def __enter__(self) -> Self:
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._listen(), self._loop).result()
@@ -139,7 +115,8 @@ class Provider:
     async def _listen(self) -> None:
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=2048).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
+        self.port = self._runner.addresses[0][1]
+        self.url = f"http://127.0.0.1:{self.port}{self.profile.base_path if self.profile else '/v1'}"
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         path = request.match_info["path"]
@@ -151,7 +128,26 @@ class Provider:
         lines = lines_of(_PROTOCOLS[path], body)
         headers = {name.lower(): value for name, value in request.headers.items()}
         seen = Seen(_PROTOCOLS[path], body, headers, lines, tokens_of(lines, body, self.count))
-        reply = self._refusal(seen) or self._behaviour(seen)(seen)
+        return await self._reply(request, seen, self._refusal(seen) or self._behaviour(seen)(seen))
+
+    async def _handle_as(self, profile: Profile, request: web.Request) -> web.StreamResponse:
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        body = json.loads(await request.read() or "{}")
+        endpoint = profile.endpoint(request.method, request.path_qs)
+        if refusal := profile.turn_away(endpoint, headers, body):
+            self.turned_away.append((refusal.status, request.path_qs))
+            return web.json_response(profile.error_body(refusal), status=refusal.status)
+        assert endpoint
+        if endpoint == "embeddings":
+            return await self._embeddings([body["input"]] if isinstance(body["input"], str) else body["input"])
+        if endpoint in formats.LISTINGS:
+            return web.json_response(profile.listing(endpoint, self.window))
+
+        seen = profile.read(endpoint, request.path_qs, headers, body, self.window)
+        refusal = profile.refusal(seen, self.window)
+        return await self._reply(request, seen, _raw(profile, refusal) if refusal else self._behaviour(seen)(seen))
+
+    async def _reply(self, request: web.Request, seen: Seen, reply: Say | Raw) -> web.StreamResponse:
         seen.refused = isinstance(reply, Raw) and reply.status >= 400
         self.seen.append(seen)
         try:
@@ -182,6 +178,12 @@ class Provider:
                 return await _stream(request, reply.body, Say(pace=0.002))
             text = reply.body if isinstance(reply.body, str) else json.dumps(reply.body)
             return web.json_response(text=text, status=reply.status, headers=reply.headers)
+        if self.profile:
+            body = self.profile.reply(seen, reply, earlier=[other for other in self.seen if other is not seen])
+            if not seen.is_stream:
+                return web.json_response(body)
+            content_type, pieces = self.profile.stream(seen, body)
+            return await _stream(request, islice(pieces, reply.stop_after), reply, content_type)
         body = replies.whole(seen.protocol, reply, reply.prompt_tokens or seen.tokens)
         if seen.body.get("stream"):
             return await _stream(request, islice(replies.events(seen.protocol, body), reply.stop_after), reply)
@@ -197,8 +199,14 @@ class Provider:
         return web.json_response({"object": "list", "model": "mock", "data": data, "usage": usage})
 
 
-async def _stream(request: web.Request, pieces: Iterable[bytes], manner: Say) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+def _raw(profile: Profile, refusal: Refusal) -> Raw:
+    return Raw(refusal.status, profile.error_body(refusal), dict(profile.error_headers))
+
+
+async def _stream(
+    request: web.Request, pieces: Iterable[bytes], manner: Say, content_type: str = formats.SSE
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"content-type": content_type})
     await response.prepare(request)
     for piece in pieces:
         await response.write(piece)

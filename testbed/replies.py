@@ -61,10 +61,10 @@ def whole(protocol: str, say: Say, prompt: int) -> Object:
 
 def events(protocol: str, reply: Object) -> Iterator[bytes]:
     if protocol == "chat":
-        yield from (f"data: {json.dumps(chunk)}\n\n".encode() for chunk in _chat(reply))
+        yield from (f"data: {json.dumps(chunk)}\n\n".encode() for chunk in chat_chunks(reply))
         yield b"data: [DONE]\n\n"
         return
-    for number, event in enumerate(_messages(reply) if protocol == "messages" else _responses(reply)):
+    for number, event in enumerate(message_events(reply) if protocol == "messages" else _responses(reply)):
         event = {**event, "sequence_number": number} if protocol == "responses" else event
         yield f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode()
 
@@ -77,19 +77,19 @@ def _signed(thinking: str) -> Object:
     return {"type": "thinking", "thinking": thinking, "signature": f"signed:{thinking}"}
 
 
-def _pieces(text: str) -> list[str]:
+def pieces_of(text: str) -> list[str]:
     return re.findall(r"\s*\S+|\s+", text)
 
 
-def _chat(reply: Object) -> Iterator[Object]:
+def chat_chunks(reply: Object) -> Iterator[Object]:
     head = {"id": reply["id"], "object": "chat.completion.chunk", "created": 1, "model": "mock"}
     (choice,) = reply["choices"]
     deltas: list[Object] = [{"role": "assistant", "content": ""}]
     deltas += [{"reasoning_details": [block]} for block in choice["message"].get("reasoning_details", [])]
-    deltas += [{"content": piece} for piece in _pieces(choice["message"]["content"] or "")]
+    deltas += [{"content": piece} for piece in pieces_of(choice["message"]["content"] or "")]
     for index, call in enumerate(choice["message"].get("tool_calls", [])):
         deltas.append({"tool_calls": [{**call, "index": index, "function": {**call["function"], "arguments": ""}}]})
-        pieces = _pieces(call["function"]["arguments"])
+        pieces = pieces_of(call["function"]["arguments"])
         deltas += [{"tool_calls": [{"index": index, "function": {"arguments": piece}}]} for piece in pieces]
     yield from ({**head, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas)
     yield {
@@ -99,18 +99,18 @@ def _chat(reply: Object) -> Iterator[Object]:
     }
 
 
-def _messages(reply: Object) -> Iterator[Object]:
+def message_events(reply: Object) -> Iterator[Object]:
     yield {"type": "message_start", "message": {**reply, "content": [], "stop_reason": None}}
     for index, block in enumerate(reply["content"]):
         if block["type"] == "text":
-            empty, deltas = {"text": ""}, [{"type": "text_delta", "text": piece} for piece in _pieces(block["text"])]
+            empty, deltas = {"text": ""}, [{"type": "text_delta", "text": piece} for piece in pieces_of(block["text"])]
             yield {"type": "content_block_start", "index": index, "content_block": {**block, **empty}}
         elif block["type"] == "thinking":
             fields = ("thinking", "signature")
             deltas = [{"type": f"{name}_delta", name: block[name]} for name in fields]
             yield {"type": "content_block_start", "index": index, "content_block": block | dict.fromkeys(fields, "")}
         else:
-            deltas = [{"type": "input_json_delta", "partial_json": p} for p in _pieces(json.dumps(block["input"]))]
+            deltas = [{"type": "input_json_delta", "partial_json": p} for p in pieces_of(json.dumps(block["input"]))]
             yield {"type": "content_block_start", "index": index, "content_block": {**block, "input": {}}}
         yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
         yield {"type": "content_block_stop", "index": index}
@@ -127,9 +127,9 @@ def _responses(reply: Object) -> Iterator[Object]:
         yield {"type": "response.output_item.added", "output_index": index, "item": {**item, **empty}}
         for part in item.get("content", []):
             yield {"type": "response.content_part.added", **at, "content_index": 0, "part": {**part, "text": ""}}
-            for piece in _pieces(part["text"]):
+            for piece in pieces_of(part["text"]):
                 yield {"type": "response.output_text.delta", **at, "content_index": 0, "delta": piece, "logprobs": []}
-        for piece in _pieces(item.get("arguments", "")):
+        for piece in pieces_of(item.get("arguments", "")):
             yield {"type": "response.function_call_arguments.delta", **at, "delta": piece}
         yield {"type": "response.output_item.done", "output_index": index, "item": item}
     yield {"type": f"response.{reply['status']}", "response": reply}

@@ -3,7 +3,7 @@ import pytest
 from benchmarks import contenders, cost
 from benchmarks.needs import RECALL_TOOL, Needs, missing_texts, task_of
 from testbed.prompts import lines_of
-from testbed.provider import Seen
+from testbed.seen import Seen
 from tests.support.clients import assistant, call, prose, result, system, user
 
 

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import pytest
 from PIL import Image
 
-from testbed.provider import Provider, Seen
+from testbed.provider import Provider
 from testbed.replies import Say
+from testbed.seen import Seen
 from tests.opt_in.agents import KEY, LIMIT, ClaudeCode, Codex, OpenCode
 from tests.support.clients import MARKER, prose
 
