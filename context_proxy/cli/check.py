@@ -12,7 +12,6 @@ from context_proxy.planning.budget import Window
 from context_proxy.providers.configuration import load_settings
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Target
-from context_proxy.providers.windows import describe_window
 from context_proxy.settings import loader
 from context_proxy.settings.schema import Route, Settings
 
@@ -59,7 +58,7 @@ async def _describe_route(route: Route, providers: Providers) -> list[_Line]:
     if route.has_one_model:
         target = providers.resolve(route.name)
         route, window = target.route, await providers.window(target)
-        lines = [*_target_lines(target), ("window", describe_window(target, window))]
+        lines = [*_target_lines(target), ("window", await providers.describe_window(target))]
     else:
         window = Window(route.context_window) if route.context_window else None
         lines = list(_glob_lines(route))

@@ -21,9 +21,9 @@ class Api(Enum):
 class Listing(Enum):
     """Where a server gives the window that it has loaded a model with."""
 
-    OPENAI = "openai"
-    LM_STUDIO = "lm_studio"
-    OLLAMA = "ollama"
+    OPENAI = "/v1/models"
+    LM_STUDIO = "/api/v1/models"
+    OLLAMA = "/api/ps"
 
 
 @dataclass(frozen=True, slots=True)

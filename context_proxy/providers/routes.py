@@ -73,6 +73,19 @@ class Providers:
                 await asyncio.shield(lookup)
         return self._listed.get(subject, Listed()).window or target.window
 
+    async def describe_window(self, target: Target) -> str:
+        """The window and where it comes from, for people."""
+        window = await self.window(target)
+        if window is None:
+            return "unknown: set context_window, or it is learned from the provider's first refusal"
+        listed = self._listed.get(target.subject, Listed())
+        if listed.window and listed.listing:
+            source = listed.listing.value
+        else:
+            source = "configured" if target.has_own_window else "LiteLLM's table"
+        unit = "tokens of input" if window.input_only else "tokens"
+        return f"{window.tokens} {unit} ({source})"
+
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
         """Returns any HTTP reply, even a refusal. If none comes, this call or its chunks raise UpstreamError."""
         transport = self.direct if target.relays(protocol) else self._litellm

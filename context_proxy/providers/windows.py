@@ -29,6 +29,7 @@ _NUM_CTX = re.compile(r"^num_ctx\s+(\d{1,9})$", re.MULTILINE)
 class Listed(NamedTuple):
     window: Window | None = None
     is_unloaded: bool = False  # the server will know once a request has made it load the model
+    listing: Listing | None = None
 
 
 def may_list(target: Target) -> bool:
@@ -48,23 +49,10 @@ async def listed_window(transport: DirectTransport, target: Target) -> Listed:
             for listing in target.traits.listings:
                 listed = await _READERS[listing](server)
                 if listed != Listed():
-                    return listed
+                    return listed._replace(listing=listing)
     except NETWORK_ERRORS:
         pass  # the request that follows will meet the same failure, and report it
     return Listed()
-
-
-def describe_window(target: Target, window: Window | None) -> str:
-    if window is None:
-        return "unknown: set context_window, or it is learned from the provider's first refusal"
-    if target.has_own_window:
-        source = "configured"
-    elif window is target.window:
-        source = "LiteLLM's table"
-    else:
-        source = "the server's own figure"
-    unit = "tokens of input" if window.input_only else "tokens"
-    return f"{window.tokens} {unit} ({source})"
 
 
 class _Server:

@@ -1,11 +1,14 @@
 """A real model. Put llama-server on PATH, and set LLAMA_MODEL to a small GGUF file."""
 
+import json
 import os
 import subprocess
+from contextlib import suppress
 
 import openai
 import pytest
 
+from context_proxy.cli.main import main
 from testbed.process import answers, capped, eventually
 from tests.support.clients import turns, user
 from tests.support.programs import free_port, require
@@ -43,3 +46,13 @@ def test_a_client_talks_past_a_window_that_the_server_enforces(start, llama):
     assert first.parse().usage.prompt_tokens < 2048 < int(second.headers["x-context-original-tokens"])
     assert [(row["messages"], row["requests"]) for row in rig.conversations()] == [(52, 2)]
     assert rig.metric('troubles_total{kind="overflow"') == 0
+
+
+def test_check_live_finds_the_window_and_says_what_a_tiny_model_can_do(llama, tmp_path, capsys):
+    settings = tmp_path / "proxy.yaml"
+    settings.write_text(json.dumps({"routes": [{"name": "local", "api_base": llama, "api_key": ""}]}))
+    with suppress(SystemExit):  # whether it can summarise in time depends on the model
+        main(["check", "--config", str(settings), "--live"])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert all(line in printed for line in ("plain ok", "stream ok", "It counts", "2048 tokens (/v1/models)"))
+    assert "A folded fact was not put back" not in printed

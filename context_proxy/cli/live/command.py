@@ -11,7 +11,6 @@ from context_proxy.errors import UsageError
 from context_proxy.providers import bundled
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import ANONYMOUS, Caller, Target
-from context_proxy.providers.windows import describe_window
 from context_proxy.settings.schema import Route, Settings
 
 # Round figures above what the checks send, for the cost that is stated beforehand.
@@ -53,9 +52,7 @@ def _chosen(settings: Settings, providers: Providers, name: str | None) -> list[
 
 def _embeds(target: Target, settings: Settings) -> bool:
     facts = bundled.facts(target.litellm_model) or bundled.facts(target.model)
-    return bool(facts and facts.embeds) or any(
-        route.recall.embedding_route == target.name for route in settings.routes
-    )
+    return bool(facts and facts.embeds) or any(route.recall.embedding_route == target.name for route in settings.routes)
 
 
 def _cost(target: Target, settings: Settings, providers: Providers) -> str:
@@ -103,18 +100,11 @@ async def _check(settings: Settings, target: Target) -> AsyncIterator[Line]:
             return
         async for line in checks.of_chat():
             yield line
-        yield await _window_line(providers, target)
+        # A local server knows its window only once it has loaded the model.
+        yield Line("window", Verdict.NOTE, await providers.describe_window(target))
 
 
 def _as_checked(route: Route) -> Route:
     """A short chat must be enough to fold, and a fallback must not answer in the route's place."""
     compression = route.compression.model_copy(update={"max_tokens": samples.FOLD_TOKENS, "compress_to": 0.5})
     return route.model_copy(update={"compression": compression, "fallbacks": ()})
-
-
-async def _window_line(providers: Providers, target: Target) -> Line:
-    """Ask after the requests, since a local server knows its window only once it has loaded the model."""
-    window = await providers.window(target)
-    if window is None:
-        return Line("window", Verdict.DOUBTFUL, "It is not known until a prompt is refused. Set context_window.")
-    return Line("window", Verdict.NOTE, describe_window(target, window))
