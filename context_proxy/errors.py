@@ -20,6 +20,11 @@ def invalid(param: str, problem: str) -> ProxyError:
     return ProxyError(400, "invalid_request", f"'{param}' {problem}.", param)
 
 
+def no_such_conversation(name: str, param: str | None = None) -> ProxyError:
+    problem = f"There is no conversation {name!r}. It was deleted, made with another key, or not made"
+    return ProxyError(404, "conversation_not_found", f"{problem} by POST /v1/conversations here.", param)
+
+
 class ContextLengthError(ProxyError):
     """What must be forwarded word for word does not fit the route's limits."""
 

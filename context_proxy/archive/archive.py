@@ -4,6 +4,7 @@ import time
 
 from context_proxy.archive.describing import describe_conversation, describe_request
 from context_proxy.archive.explanation import Explanation, Selection
+from context_proxy.archive.input_items import no_such_response
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.engine.committing import Addition
 from context_proxy.errors import ProxyError, invalid
@@ -121,7 +122,7 @@ class Archive:
         found = await self._store.responses(tenant, [response_id]) if is_name(response_id) else {}
         body = found[response_id].ref.body if found else None
         if body is None:
-            raise ProxyError(404, "response_not_found", f"No stored response has the ID {response_id[:MAX_NAME]!r}.")
+            raise no_such_response(response_id)
         return body
 
     async def delete_response(self, tenant: str, response_id: str) -> None:

@@ -5,11 +5,13 @@ latest snapshot, and again whenever another replica comes first. Message IDs mak
 left out.
 """
 
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
 
+from context_proxy.errors import StoreError
 from context_proxy.history.anchors import brought_anchor, is_distinctive, outline_anchor, relayed_anchor
 from context_proxy.history.content import RESULT_ROLES, Role
 from context_proxy.history.conversation import ClientStyle, Conversation, SystemPrompt, anchor_id
@@ -17,8 +19,9 @@ from context_proxy.history.messages import Message, MessageReader, Path, contain
 from context_proxy.history.records import RequestRecord
 from context_proxy.limits import is_name
 from context_proxy.protocols.adapter import Reply
+from context_proxy.protocols.responses.items import given_id, made_id
 from context_proxy.store.cache import Update
-from context_proxy.store.rows import Commit, LeaseId, ResponseRef
+from context_proxy.store.rows import Commit, ItemPlace, LeaseId, NewItem, ResponseRef
 from context_proxy.text import jsonio
 
 _TITLE_CHARACTERS = 120
@@ -29,7 +32,7 @@ _MOST_BROUGHT = 256  # replies of a first request that are anchored; an app's ex
 
 @dataclass(frozen=True, slots=True)
 class Addition:
-    """An answered turn, or an imported history."""
+    """An answered turn, or messages with no reply: an import, added items, or a history that has been compacted."""
 
     reader: MessageReader
     path: Path  # the reply included
@@ -50,12 +53,15 @@ class Addition:
         """None if it is stored already, as when the store's answer to a commit was lost."""
         if self.request and any(stored.id == self.request.id for stored in conversation.recent_requests):
             return None
-        path, new_messages = self._placed_in(conversation)
         before = conversation.state
+        has_only_messages = not self.request and not self.response_refs
+        if has_only_messages and self.path and self.path[-1].id == before.head:
+            return None
+        path, new_messages = self._placed_in(conversation)
         after = before._replace(
             messages=before.messages + len(new_messages), requests=before.requests + (1 if self.request else 0)
         )
-        new_branch = path if path and (self.becomes_head or not conversation.branch) else None
+        new_branch = path if path and self._moves_head(conversation, path) else None
         if new_branch:
             after = after._replace(
                 protocol=self.reader.protocol,
@@ -78,14 +84,25 @@ class Addition:
             response_refs=self.response_refs,
             ended_lease=self.ended_lease,
             lookup_tokens=self.lookup_tokens,
+            new_items=list(map(_new_item, branch[len(conversation.branch) :])) if before.is_managed else (),
         )
         return Update(commit, new_branch)
+
+    def _moves_head(self, conversation: Conversation, path: Path) -> bool:
+        """A managed conversation loses an item only when its client deletes it, so its branch can only grow here."""
+        state, branch = conversation.state, conversation.branch
+        if not state.is_managed:
+            return self.becomes_head or not branch
+        extends = not branch or contains(path, branch[-1])
+        return self.becomes_head and extends and state.protocol == self.reader.protocol
 
     def _placed_in(self, conversation: Conversation) -> tuple[Path, list[Message]]:
         """Its path in that conversation, and the messages that are not stored yet."""
         new_messages = unknown_tail(self.path, conversation.messages)
         state, start = conversation.state, self.appended_at
-        if start is None or state.protocol != self.reader.protocol or starts_with(self.path, start, state.head):
+        if start is None or state.protocol != self.reader.protocol:
+            return self.path, new_messages
+        if starts_with(self.path, start, state.head) or not (start or state.head):
             return self.path, new_messages
 
         # The lease was lost, with the database perhaps, and another turn came first. This one goes after it. The path
@@ -124,6 +141,38 @@ class Addition:
         return [path[-1].id, bare_end]
 
 
+@dataclass(frozen=True, slots=True)
+class Removal:
+    """An item that is deleted from a managed conversation."""
+
+    reader: MessageReader
+    item: ItemPlace
+    old_head: bytes
+    path: Path  # the newest branch without it
+    time: float
+
+    def update_for(self, conversation: Conversation) -> Update | None:
+        """None if it is gone already, as when the store's answer to a commit was lost."""
+        before, head = conversation.state, self.path[-1].id if self.path else b""
+        if before.head == head:
+            return None
+        if before.head != self.old_head:
+            raise StoreError("a lease was lost, and another replica has changed this conversation")
+        messages = unknown_tail(self.path, conversation.messages)
+        commit = Commit(
+            before=before,
+            after=before._replace(messages=before.messages + len(messages), head=head),
+            time=self.time,
+            title=_title(self.path, self.reader),
+            length=len(self.path),
+            messages=messages,
+            system_prompt=conversation.system_prompt,
+            request=None,
+            removed_item=self.item,
+        )
+        return Update(commit, self.path)
+
+
 def response_refs(reply: Reply, messages: Path, request: RequestRecord) -> list[ResponseRef]:
     """The provider's IDs for a reply and its items. `messages` are those items."""
     refs = [
@@ -148,6 +197,11 @@ def reply_anchors(reader: MessageReader, reply: Path, *, brought: Path, user: st
         *(relayed_anchor(form, user) for form in distinctive(reply)),
         *(brought_anchor(form, user) for form in distinctive(brought)),
     ]
+
+
+def _new_item(message: Message) -> NewItem:
+    item = message.item()
+    return NewItem(message.index, message.id, given_id(item), made_id(item, secrets.token_bytes(12)))
 
 
 def _title(branch: Path, reader: MessageReader) -> str:

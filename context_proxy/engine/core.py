@@ -18,8 +18,10 @@ from context_proxy.concurrency.threads import run_heavy
 from context_proxy.engine.foresight import Foresight
 from context_proxy.engine.intake import Intake
 from context_proxy.engine.layout import Fitter
+from context_proxy.engine.managed import ManagedConversations
 from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.preparing import Preparer
+from context_proxy.engine.references import References
 from context_proxy.engine.replaying import Replayer
 from context_proxy.engine.retention import Retention
 from context_proxy.engine.turn import TurnRequest
@@ -105,7 +107,9 @@ class EngineCore:
         self._preparer = Preparer(fitter, scheduler, Replayer(store, observer))
         self._foresight = Foresight(scheduler, retriever, background)
         self._answerer = Answerer(retriever, arrivals)
-        self._intake = Intake(store, self.cache, leases, observer, bundled.count)
+        references = References(store, self.cache, observer)
+        self.managed = ManagedConversations(store, self.cache, leases, references, bundled.count)
+        self._intake = Intake(store, self.cache, leases, references, observer, bundled.count)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

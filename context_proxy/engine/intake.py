@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.identity import ConversationFinder, new_name
+from context_proxy.engine.references import References
 from context_proxy.engine.turn import ResolvedTurn, TurnRequest
-from context_proxy.errors import ProxyError, StoreError, invalid
+from context_proxy.errors import ProxyError, StoreError, no_such_conversation
 from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import ClientStyle, ConversationKey
 from context_proxy.history.incoming import IncomingMessages
@@ -33,11 +34,18 @@ class Admitted(NamedTuple):
 
 class Intake:
     def __init__(
-        self, store: SqlStore, cache: ConversationCache, leases: Leases, observer: Observer, count: CountTokens
+        self,
+        store: SqlStore,
+        cache: ConversationCache,
+        leases: Leases,
+        references: References,
+        observer: Observer,
+        count: CountTokens,
     ) -> None:
         self._store = store
         self._cache = cache
         self._leases = leases
+        self._references = references
         self._observer = observer
         self._count = count
         self._finder = ConversationFinder(store, cache)
@@ -46,7 +54,12 @@ class Intake:
     async def admit(self, asked: TurnRequest) -> AsyncIterator[Admitted]:
         """A turn that may append holds its conversation's lease until it commits, so the next one sees its reply."""
         if asked.request.references:
-            asked = await self._with_references_filled(asked)
+            filled = await self._references.filled(asked.request, asked.caller.tenant, asked.adapter.field)
+            asked = replace(asked, request=filled)
+        if asked.request.conversation:
+            asked = replace(asked, conversation=asked.request.conversation, mode=HistoryMode.APPEND)
+        elif asked.mode is not HistoryMode.APPEND:
+            asked = await self._references.joined(asked)
         adapter, request = asked.adapter, asked.request
         reader = MessageReader(adapter.name, adapter.read, self._count)
         incoming = await run_sized(
@@ -100,9 +113,11 @@ class Intake:
             conversation, failure = self._cache.peek(key), error
 
         snapshot = conversation.snapshot
+        if asked.request.conversation and not snapshot.state.is_managed:
+            raise no_such_conversation(key.name, param="conversation")
         identical = 0 if asked.mode is HistoryMode.APPEND else identical_prefix(snapshot, incoming)
         history = await run_sized(
-            lambda: resolve_history(snapshot, incoming, asked.mode, identical),
+            lambda: resolve_history(snapshot, incoming, asked.mode, identical, asked.replaced),
             messages_read=len(incoming) - identical,
             text_bytes=_new_bytes(asked, incoming, identical),
         )
@@ -120,7 +135,7 @@ class Intake:
     async def _open(self, key: ConversationKey, *, dry_run: bool) -> CachedConversation:
         conversation = await self._cache.open(key)
         state = conversation.snapshot.state
-        if state.uid is not None and not state.messages and not dry_run:
+        if state.uid is not None and not (state.messages or state.is_managed or dry_run):
             # A first request failed and left its summaries. They must not expire under this retry.
             await conversation.reserve()
         return conversation
@@ -145,22 +160,6 @@ class Intake:
             text_bytes=_new_bytes(asked, incoming, 0),
         )
         return Admitted(ResolvedTurn(asked, snapshot, incoming, history, system_messages), conversation)
-
-    async def _with_references_filled(self, asked: TurnRequest) -> TurnRequest:
-        """Put the stored item in the place of each one that only names it."""
-        request, tenant = asked.request, asked.caller.tenant
-        found = await self._store.responses(tenant, list(set(request.references.values())))
-        names = {response.conversation for response in found.values()}
-        snapshots = {name: (await self._cache.open(ConversationKey(tenant, name))).snapshot for name in names}
-        items = list(request.items)
-        for index, item_id in request.references.items():
-            response = found.get(item_id)
-            message = snapshots[response.conversation].messages.get(response.ref.message) if response else None
-            if message is None:
-                place = f"{asked.adapter.field}[{index + request.offset}]"
-                raise invalid(place, "names an item that is not stored here")
-            items[index] = message.item()
-        return replace(asked, request=replace(request, items=items))
 
 
 def _new_bytes(asked: TurnRequest, incoming: IncomingMessages, identical: int) -> int:

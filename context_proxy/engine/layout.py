@@ -52,6 +52,8 @@ class Fitter:
 
     async def _lay_out(self, fitting: Fitting, previous: Checkpoint, wait_seconds: float) -> Checkpoint:
         """The checkpoint for this request, with its summaries but not yet its recalled passages."""
+        if fitting.folds_all:
+            return await self._compress(fitting, previous, wait_seconds)
         held = fitting.planner().hold(previous)
         if held and not held.is_compressed:
             return held
@@ -90,6 +92,8 @@ class Fitter:
         self._observer.degraded(DegradedMode.PIN, target.route.name, f"{problem} {advice}")
 
     async def _with_recall(self, fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
+        if fitting.turn.asked.compacts:
+            return replace(checkpoint, recalled={})
         query = _recall_query(fitting, previous, checkpoint)
         if query is None:
             return checkpoint
@@ -102,7 +106,7 @@ class Fitter:
 def _recall_query(fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> RecallQuery | None:
     """None if nothing is to be recalled for this request."""
     turn, question = fitting.turn, fitting.focus.question
-    if question is None or not checkpoint.can_recall or question in checkpoint.recalled:
+    if turn.asked.compacts or question is None or not checkpoint.can_recall or question in checkpoint.recalled:
         return None
     if question < checkpoint.cut and question not in checkpoint.pins:
         return None

@@ -1,7 +1,7 @@
 """A turn in progress: it can be prepared any number of times, and committed once."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from context_proxy.concurrency.background import Background
@@ -15,7 +15,7 @@ from context_proxy.engine.preparing import Preparer
 from context_proxy.engine.turn import Answered, Plan
 from context_proxy.errors import StoreError
 from context_proxy.history.exchange import Exchange
-from context_proxy.history.messages import Path, last_id
+from context_proxy.history.messages import Path, contains, last_id
 from context_proxy.history.records import RequestRecord
 from context_proxy.history.resolving import Case
 from context_proxy.protocols.adapter import Reply
@@ -23,6 +23,7 @@ from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
 from context_proxy.recall.answers import Answerer
+from context_proxy.store.rows import ResponseRef
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text import jsonio
 
@@ -74,7 +75,7 @@ class OpenTurn:
     def conversation_name(self) -> str:
         return self._conversation.key.name
 
-    async def prepare(self, target: Target, profile: ModelProfile | None = None) -> Plan:
+    async def prepare(self, target: Target, profile: ModelProfile | None = None, *, folds_all: bool = False) -> Plan:
         """A prompt that fits the target, as it is known or as `profile` describes it. Raises ContextLengthError."""
         if profile is None:
             profile = await self._learned_limits.profile(target, ask_upstream=not self.resolved.asked.dry_run)
@@ -86,6 +87,7 @@ class OpenTurn:
             profile=profile,
             wait_seconds=wait_seconds,
             pending=self._lookups.pending,
+            folds_all=folds_all,
         )
         self._waited_seconds += plan.waited_seconds
         return plan
@@ -115,6 +117,28 @@ class OpenTurn:
         Raises StoreError only if the client could not send this history again, and InvalidReplyError.
         """
         return await self._background.finish(self._commit(plan, reply))
+
+    async def commit_compacted(self, keys: Sequence[str]) -> None:
+        """Store the history with no reply, as what the compaction items with these keys stand for."""
+        turn = self.resolved
+        if not turn.path or not keys:
+            return
+        is_new = not contains(turn.snapshot.branch, turn.path[-1])
+        addition = Addition(
+            reader=turn.reader,
+            path=turn.path,
+            system_prompt=turn.system_prompt(),
+            time=time.time(),
+            found_by_content=self._conversation.key.found_by_content,
+            user=turn.asked.caller.user,
+            client_style=turn.history.client_style,
+            becomes_head=is_new and turn.history.becomes_head and not turn.snapshot.state.is_managed,
+            response_refs=[ResponseRef(key, turn.path[-1].id) for key in keys],
+        )
+        try:
+            await self._background.finish(self._conversation.commit(addition.update_for))
+        except StoreError as error:
+            self._go_on_without_the_store(error)
 
     async def _commit(self, plan: Plan, last: Reply) -> Reply:
         turn = self.resolved
@@ -153,7 +177,7 @@ class OpenTurn:
             found_by_content=self._conversation.key.found_by_content,
             user=turn.asked.caller.user,
             client_style=turn.history.client_style,
-            becomes_head=turn.history.becomes_head,
+            becomes_head=turn.history.becomes_head and not self._leaves_the_items(),
             appended_at=turn.history.restored if turn.history.case is Case.APPENDED else None,
             request=record,
             response_refs=response_refs(reply, path[len(turn.path) :], record) if turn.request.retrievable else (),
@@ -165,6 +189,11 @@ class OpenTurn:
         if written and self._lease:
             self._lease.let_go()
         self._foresight.work_ahead(turn, self._conversation, plan, path)
+
+    def _leaves_the_items(self) -> bool:
+        """A turn that goes on from a managed conversation's response, or its compaction, adds no item to it."""
+        turn = self.resolved
+        return turn.snapshot.state.is_managed and turn.history.case in (Case.FOLLOWS_RESPONSE, Case.COMPACTED)
 
     async def _reply_anchors(self, reply: Path, reply_bytes: int) -> list[bytes]:
         turn = self.resolved

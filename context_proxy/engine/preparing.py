@@ -16,7 +16,8 @@ from context_proxy.engine.offering import definition_tokens, may_offer
 from context_proxy.engine.prompting import binds_thinking, build_body, pending_items
 from context_proxy.engine.replaying import Replayer, with_rebound_replays
 from context_proxy.engine.turn import Pending, Plan, ResolvedTurn
-from context_proxy.planning.budget import lowered_max_tokens
+from context_proxy.history.messages import total_tokens
+from context_proxy.planning.budget import Limits, lowered_max_tokens
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.compression import CannotFitError
 from context_proxy.planning.focus import find_focus
@@ -24,7 +25,10 @@ from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
 from context_proxy.recall.render_cache import RenderCache
 from context_proxy.store.cache import CachedConversation
+from context_proxy.summaries.rendering import MARKER
 from context_proxy.summaries.scheduler import SummaryScheduler
+
+_OPENING_MESSAGES = 8  # a client may put a few notes of its own before an earlier summary
 
 
 class Preparer:
@@ -44,15 +48,21 @@ class Preparer:
         profile: ModelProfile,
         wait_seconds: float,
         pending: Pending | None,
+        folds_all: bool = False,
     ) -> Plan:
-        """Raises ContextLengthError, before any summariser call, for a request that cannot fit."""
+        """Raises ContextLengthError, before any summariser call, for a request that cannot fit.
+
+        With `folds_all`, the body holds as little as can be kept, and the summary is not put into it.
+        """
         focus = find_focus(turn.path, turn.reader, turn.history.superseded)
         previous_request, previous = find_baseline(turn, target.name, focus)
         if previous.scale and not profile.scale:
             profile = replace(profile, scale=previous.scale)
         fixed_tokens = await self._fixed_tokens.of(turn)
         limits = sizing.limits_for(turn, target.route, profile, fixed_tokens)
-        fitting = Fitting(turn, conversation, target, profile, limits, focus, turn.path)
+        if folds_all:
+            limits = _folding_all(limits, turn)
+        fitting = Fitting(turn, conversation, target, profile, limits, focus, turn.path, folds_all=folds_all)
         previous = await measured_as_sent(fitting, previous)
         start = pending.after.checkpoint if pending and pending.after.target.name == target.name else previous
         start, exchanges = await self._replayer.carry_on(turn, conversation, start)
@@ -88,7 +98,7 @@ class Preparer:
             checkpoint,
             target=target,
             profile=profile,
-            summary=summary.text if summary else None,
+            summary=summary.text if summary and not folds_all else None,
             recalled=self._render_cache.texts(conversation, turn.history.unpruned_path, checkpoint, turn.reader),
             max_tokens=max_tokens,
             exchanges=exchanges,
@@ -110,6 +120,7 @@ class Preparer:
             max_tokens=max_tokens or turn.request.max_tokens,
             waited_seconds=layout.waited_seconds,
             bare_rounds=bare_rounds,
+            summary=summary.text if summary else None,
         )
 
     async def _fit_with_tool(
@@ -134,6 +145,12 @@ class Preparer:
             return None
         # A history that fits whole again lacks nothing.
         return layout._replace(fitting=fitting) if pending or layout.checkpoint.can_recall else None
+
+
+def _folding_all(limits: Limits, turn: ResolvedTurn) -> Limits:
+    history = turn.path[turn.history.superseded :]
+    summaries = (message for message in history[:_OPENING_MESSAGES] if MARKER.encode() in message.payload)
+    return limits.folding_all(history_tokens=total_tokens(history), summarised_tokens=total_tokens(summaries))
 
 
 def _bare_rounds(pending: Pending, layout: Layout) -> int:

@@ -9,7 +9,7 @@ from context_proxy.history.exchange import Round
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.messages import Message, MessageReader
 from context_proxy.history.records import RequestRecord
-from context_proxy.history.resolving import HistoryMode, ResolvedHistory
+from context_proxy.history.resolving import HistoryMode, Replaced, ResolvedHistory
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import Focus
@@ -36,6 +36,9 @@ class TurnRequest:
     id: str = field(default_factory=new_request_id)
     dry_run: bool = False  # call no model and store nothing
     answers_tool: bool = True  # whoever calls the model will have the engine answer the recall tool
+    compacts: bool = False  # the prompt becomes the client's new history, so nothing is recalled into it
+    target: Target | None = None  # the route that it names
+    replaced: Replaced | None = None  # what its compaction item stands for, once that has been looked up
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +95,7 @@ class Plan:
     max_tokens: int | None  # as it stands in the body
     waited_seconds: float  # for summaries
     bare_rounds: int = 0  # how many of the pending rounds are sent without their thinking
+    summary: str | None = None
 
     @property
     def original_tokens(self) -> int:

@@ -162,7 +162,8 @@ class Forwarding:
         asked = self._turn.resolved.asked
         started = time.perf_counter()
         try:
-            response = await self._providers.send(plan.target, asked.adapter.name, plan.body, asked.caller)
+            endpoint = "compact" if asked.compacts else asked.adapter.name
+            response = await self._providers.send(plan.target, endpoint, plan.body, asked.caller)
             if response.chunks is None:
                 return Attempt(plan, response, refusal=await self._read_refusal(plan, response.status, response.body))
             return await self._open_stream(plan, response, Relay(response.chunks, self._assembler_for(plan)))

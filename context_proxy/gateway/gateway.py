@@ -4,6 +4,7 @@ The turn is committed before that last byte is sent, so a client that has a whol
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,10 +16,12 @@ from context_proxy.engine.parsing import parse_body, parse_request
 from context_proxy.engine.turn import Plan, TurnRequest
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.gateway.client import ClientRequest, ResponseWriter, context_headers, send_whole
+from context_proxy.gateway.compacting import compact, for_relaying
 from context_proxy.gateway.delivery import Delivery
 from context_proxy.gateway.forwarding import Forwarding
 from context_proxy.history.resolving import HistoryMode
 from context_proxy.limits import check_name
+from context_proxy.protocols.adapter import StreamAssembler
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Headers, Target
 from context_proxy.telemetry.observer import Observer, RequestTrace
@@ -58,6 +61,17 @@ class Gateway:
             plan = await turn.prepare(target)
             return Preview(plan, context_headers(plan, turn.warnings))
 
+    async def compact(self, client: ClientRequest, writer: ResponseWriter) -> None:
+        asked, target = await self._read(client)
+        if asked.request.stream:
+            raise invalid("stream", "is not supported: a compaction is answered whole")
+        async with self._engine.turn(replace(asked, compacts=True, answers_tool=False)) as turn:
+            client.trace.conversation = turn.conversation_name
+            forwarding = self._forwarding(
+                turn, for_relaying(target), client.trace, writer, lambda _: client.adapter.assembler(asked.request)
+            )
+            await compact(turn, target, forwarding, writer, client.trace)
+
     async def embed(self, client: ClientRequest, writer: ResponseWriter) -> None:
         body = await run_sized(lambda: parse_body(client.body, messages_field=""), json_bytes=len(client.body))
         target = self._resolve(check_name("model", body.get("model")), client.trace)
@@ -79,7 +93,7 @@ class Gateway:
         if given:
             check_name("X-Conversation-Id", given)
         name, mode = name_and_mode(given, mode, headers, request.body)
-        if name and not request.follows:
+        if name and not (request.follows or request.conversation):
             client.trace.conversation = name  # so that an error names it too
         asked = TurnRequest(
             id=client.trace.id,
@@ -89,6 +103,7 @@ class Gateway:
             caller=client.caller,
             conversation=name,
             mode=mode,
+            target=target,
         )
         return asked, target
 
@@ -98,20 +113,30 @@ class Gateway:
         trace.route = target.route.name
         return target
 
-    async def _answer(
-        self, turn: OpenTurn, target: Target, trace: RequestTrace, writer: ResponseWriter, delivery: Delivery
-    ) -> None:
-        """One round, or several if the model uses the recall tool."""
-        forwarding = Forwarding(
+    def _forwarding(
+        self,
+        turn: OpenTurn,
+        target: Target,
+        trace: RequestTrace,
+        writer: ResponseWriter,
+        assembler_for: Callable[[Plan], StreamAssembler],
+    ) -> Forwarding:
+        return Forwarding(
             turn,
             target,
             writer,
             trace,
-            assembler_for=delivery.assembler_for,
+            assembler_for=assembler_for,
             providers=self._providers,
             learned_limits=self._engine.learned_limits,
             observer=self._observer,
         )
+
+    async def _answer(
+        self, turn: OpenTurn, target: Target, trace: RequestTrace, writer: ResponseWriter, delivery: Delivery
+    ) -> None:
+        """One round, or several if the model uses the recall tool."""
+        forwarding = self._forwarding(turn, target, trace, writer, delivery.assembler_for)
         while not delivery.is_over:
             attempt = await forwarding.forward()
             try:

@@ -57,6 +57,7 @@ class ConversationState(NamedTuple):
     head: bytes = b""  # the ID of that branch's last message
     system_id: bytes = b""  # the hash of that branch's system messages
     client_style: ClientStyle = ClientStyle.UNKNOWN
+    is_managed: bool = False  # it was made by `/v1/conversations`, where the newest branch is its list of items
 
 
 class SystemPrompt(NamedTuple):

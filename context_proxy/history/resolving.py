@@ -14,6 +14,7 @@ docs/conversations.md gives the same rules for users.
 
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import NamedTuple
 
 from context_proxy.errors import ProxyError
 from context_proxy.history.compaction import find_compaction, replaced_branch
@@ -23,7 +24,7 @@ from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.matching import Window, find_reopened_seam, find_window, follow, follow_seam
 from context_proxy.history.messages import Message, Path, contains, starts_with
 from context_proxy.history.pruning import pruned_indexes
-from context_proxy.history.seams import summary_id, superseded_in
+from context_proxy.history.seams import LARGEST_OFFSET, summary_id, superseded_in
 
 # More lone messages than this were turns of a client that appends, and not takes of the first message.
 _MOST_EDITS = 4
@@ -48,6 +49,13 @@ class Case(Enum):
     WINDOW = "a history without its oldest messages, which are restored"
     COMPACTED = "a history that starts from the client's own summary of a stored branch"
     OWN_BRANCH = "a whole history that starts differently from the newest branch"
+
+
+class Replaced(NamedTuple):
+    """A compaction that is known, and need not be recognised by a quote: the proxy itself answered for it."""
+
+    offset: int  # the index in the request of the message that stands for the old history
+    last_message: bytes  # of that history
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,12 +85,16 @@ class ResolvedHistory:
 
 
 def resolve_history(
-    conversation: Conversation, incoming: IncomingMessages, mode: HistoryMode, identical: int
+    conversation: Conversation,
+    incoming: IncomingMessages,
+    mode: HistoryMode,
+    identical: int,
+    replaced: Replaced | None = None,
 ) -> ResolvedHistory:
     """`identical` is `identical_prefix(conversation, incoming)`, which the caller has at hand."""
     if mode is HistoryMode.APPEND:
         return _append(conversation, incoming, conversation.state.client_style)
-    history = _Resolver(conversation, incoming, mode, identical).resolve()
+    history = _Resolver(conversation, incoming, mode, identical).resolve(replaced)
     pruned = pruned_indexes(history.path)
     return replace(history, pruned=pruned) if pruned else history
 
@@ -134,8 +146,11 @@ class _Resolver:
         self._has_stored_reply = _has_reply(self._stored)
         self._has_same_start = bool(self._stored) and contains(self._newest, self._stored[0])
 
-    def resolve(self) -> ResolvedHistory:
-        return self._after_a_compaction() or (self._with_a_reply() if self._holds_a_reply() else self._with_no_reply())
+    def resolve(self, replaced: Replaced | None) -> ResolvedHistory:
+        compacted = self._after_a_compaction()
+        if replaced:
+            compacted = self._in_the_place_of(replaced, compacted)
+        return compacted or (self._with_a_reply() if self._holds_a_reply() else self._with_no_reply())
 
     def _with_no_reply(self) -> ResolvedHistory:
         return self._opening() or self._appended_on_a_guess() or self._compacted() or self._side_request()
@@ -168,6 +183,15 @@ class _Resolver:
         chat_has_waited = starts_with(stored, seam.start, self._conversation.state.head)
         becomes_head = contains(self._newest, seam.summary) or (goes_on and (chat_has_waited or self._person_is_last()))
         return self._superseding(stored, seam.start, becomes_head=becomes_head)
+
+    def _in_the_place_of(self, replaced: Replaced, found: ResolvedHistory | None) -> ResolvedHistory | None:
+        """`found` is a stored compaction that the request opens with. Two of them may have the same summary."""
+        if self._mode is HistoryMode.FULL or replaced.offset > LARGEST_OFFSET:
+            return found
+        old = self._conversation.path_to(replaced.last_message)
+        if not old or (found and found.superseded >= len(old) and contains(found.path, old[-1])):
+            return found
+        return self._with_a_new_seam(old, replaced.offset, becomes_head=True)
 
     def _with_other_notes(self) -> ResolvedHistory | None:
         """Only the client's notes differ from a stored compaction's opening. It gets a seam at the same place."""

@@ -14,6 +14,7 @@ from context_proxy.history.tree import Entry
 
 _TAG = b"\xffcmp"
 _OFFSET_BYTES = 2
+LARGEST_OFFSET = 256**_OFFSET_BYTES - 1
 _SUFFIX_BYTES = len(_TAG) + _OFFSET_BYTES
 
 

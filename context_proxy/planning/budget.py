@@ -73,6 +73,14 @@ class Limits:
             self, tokens=self.tokens - tokens, ceiling=self.ceiling - tokens, messages=self.messages - messages
         )
 
+    def folding_all(self, *, history_tokens: int, summarised_tokens: int) -> "Limits":
+        """Limits under which a compression keeps only the pins and the last step, even of a short history.
+
+        The summary gets a third of the history. The part of that which is a summary already need not shrink again.
+        """
+        summary_tokens = min(self.summary_tokens, summarised_tokens + (history_tokens - summarised_tokens) // 3)
+        return replace(self, compress_to=0, recall_tokens=0, summary_tokens=summary_tokens)
+
     def recall_reserve(self, question_tokens: int) -> int:
         """The room that is set aside for recall. A long question leaves less."""
         beside_question = self.tokens - self.summary_tokens - question_tokens

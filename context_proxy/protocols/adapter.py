@@ -31,6 +31,14 @@ from context_proxy.protocols.sse import Event
 from context_proxy.text.jsonio import Object
 
 
+class CompactionItem(NamedTuple):
+    """An item that stands for a history which was compacted."""
+
+    place: int  # among the request's items. The proxy's own is unpacked, so this is where its summary stands
+    key: str
+    is_own: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """A client's request, checked and taken apart."""
@@ -44,6 +52,9 @@ class Request:
     max_tokens: int | None
     stream: bool
     follows: str | None = None  # the ID of a stored reply that the items come after
+    conversation: str | None = None  # or that of a managed conversation which they are added to
+    compaction: CompactionItem | None = None  # the last one, in a request that holds its whole history
+    echo: Object = field(default_factory=dict)  # fields that the provider never sees, and that the reply repeats
     references: dict[int, str] = field(default_factory=dict)  # for each item that only names a stored one, its ID
     retrievable: bool = False  # whether its reply can later be fetched and followed by ID
     json_mode: bool = False  # the provider then refuses a prompt that does not hold the word "JSON"

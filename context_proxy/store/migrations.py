@@ -68,7 +68,11 @@ MIGRATIONS = [
     ALTER TABLE cp_conversations ADD COLUMN noted_spans INTEGER NOT NULL DEFAULT 0;
     CREATE TABLE cp_notes (
         {_OWNED}, seq INTEGER NOT NULL, span_start INTEGER NOT NULL, span_end INTEGER NOT NULL, node $BYTES NOT NULL,
-        digests $BYTES NOT NULL, notes $BYTES NOT NULL, failed_on TEXT NOT NULL, PRIMARY KEY (conversation, seq))
+        digests $BYTES NOT NULL, notes $BYTES NOT NULL, failed_on TEXT NOT NULL, PRIMARY KEY (conversation, seq));
+    ALTER TABLE cp_conversations ADD COLUMN metadata $BYTES;
+    CREATE TABLE cp_items (
+        {_OWNED}, seq INTEGER NOT NULL, id TEXT NOT NULL, depth INTEGER,
+        PRIMARY KEY (conversation, seq), UNIQUE (conversation, id))
     """,
 ]
 OWNED_TABLES = (
@@ -80,6 +84,7 @@ OWNED_TABLES = (
     "cp_handles",
     "cp_vectors",
     "cp_notes",
+    "cp_items",
 )
 
 

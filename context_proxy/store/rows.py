@@ -31,6 +31,20 @@ class Vector(NamedTuple):
     data: bytes
 
 
+class NewItem(NamedTuple):
+    """A message that a managed conversation gains."""
+
+    place: int  # its index on the newest branch
+    message: bytes
+    given_id: str | None
+    made_id: str  # in case it has none, or that one is taken
+
+
+class ItemPlace(NamedTuple):
+    id: str
+    place: int
+
+
 class LeaseId(NamedTuple):
     name: str
     holder: str
@@ -53,6 +67,8 @@ class Commit:
     response_refs: Sequence[ResponseRef] = ()
     lookup_tokens: int = 0  # the input of the request's rounds before its last, which count as forwarded too
     ended_lease: LeaseId | None = None  # given back in the same transaction, which saves one
+    new_items: Sequence[NewItem] = ()
+    removed_item: ItemPlace | None = None
 
 
 class Overview(NamedTuple):

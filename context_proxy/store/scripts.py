@@ -12,7 +12,7 @@ The decorator makes that a coroutine method, `await store.count()`, which hands 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Generator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from enum import Enum
 from functools import partial
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -20,6 +20,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 T = TypeVar("T")
 P = ParamSpec("P")
 D = TypeVar("D", bound="Driver")
+_BATCH = 500  # values in one IN (...)
 
 
 class Query(NamedTuple):
@@ -65,6 +66,11 @@ def operation(
 def marks(count: int) -> str:
     """Placeholders for `count` arguments, like `?, ?, ?`."""
     return ", ".join("?" * count)
+
+
+def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
+    for start in range(0, len(values), _BATCH):
+        yield values[start : start + _BATCH]
 
 
 def insert(table: str, rows: Sequence[Sequence[Any]]) -> Script[None]:

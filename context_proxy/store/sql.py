@@ -5,20 +5,18 @@ older names than the code does: migrations.py lists them.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from context_proxy.history.conversation import Changes, ConversationKey, ConversationState, SystemPrompt
 from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
 from context_proxy.history.tree import stored_bytes
 from context_proxy.store import turns
+from context_proxy.store.items import ItemStore
 from context_proxy.store.logs import NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.rows import Commit, FoundResponse, LeaseId, Overview, Position, ResponseRef, Vector
-from context_proxy.store.scripts import Access, Driver, Query, Script, marks, operation
-
-T = TypeVar("T")
-_BATCH = 500  # values in one IN (...)
+from context_proxy.store.scripts import Access, Query, Script, batches, marks, operation
 
 # An operation that is no larger than this is "light": SQLite runs it without the hop to a thread.
 _LIGHT_ROWS = 16
@@ -34,11 +32,13 @@ _OVERVIEW_COLUMNS = {
     "summariser_output_tokens": "summariser_output",
     "saved_dollars": "CASE WHEN priced = 1 THEN saved END",
 }
+# What a first request leaves if it fails. A conversation that a client has created is in use even while it is empty.
+_UNUSED = "messages = 0 AND metadata IS NULL"
 # SQLite keeps the order of a CROSS JOIN. Left to itself, it may walk all of a tenant's conversations first.
 _OF_TENANT = "CROSS JOIN cp_conversations c WHERE c.uid = conversation AND c.tenant = ?"
 
 
-class SqlStore(Driver):
+class SqlStore(ItemStore):
     @abstractmethod
     async def open(self) -> None:
         """Connect, and bring the format up to date. Raises UsageError for a store that cannot be used."""
@@ -68,7 +68,8 @@ class SqlStore(Driver):
             sizes.append(len(commit.request.exchange))
         if commit.system_prompt.id != commit.before.system_id:
             sizes.append(len(commit.system_prompt.payload))
-        light = len(sizes) <= _LIGHT_ROWS and sum(sizes) <= _LIGHT_BYTES
+        rows = len(sizes) + len(commit.new_items)
+        light = not commit.removed_item and rows <= _LIGHT_ROWS and sum(sizes) <= _LIGHT_BYTES
         return await self.run(partial(turns.write_commit, key, commit), Access.WRITE, light=light)
 
     @operation(Access.SINGLE, light=True)
@@ -125,7 +126,7 @@ class SqlStore(Driver):
         with_empty: bool = False,
     ) -> Script[list[Overview]]:
         """Latest first. With no tenant, those of every tenant."""
-        conditions: dict[str, Sequence[Any]] = {"TRUE" if with_empty else "messages > 0": ()}
+        conditions: dict[str, Sequence[Any]] = {"TRUE" if with_empty else f"NOT ({_UNUSED})": ()}
         if tenant is not None:
             conditions["tenant = ?"] = (tenant,)
         if name is not None:
@@ -149,7 +150,7 @@ class SqlStore(Driver):
     @operation(Access.READ)
     def exchanges(self, uid: int, request_ids: Sequence[str]) -> Script[dict[str, bytes]]:
         found = {}
-        for batch in _batches(request_ids):
+        for batch in batches(request_ids):
             rows = yield Query(
                 f"SELECT id, exchange FROM cp_requests WHERE conversation = ? AND id IN ({marks(len(batch))})",
                 (uid, *batch),
@@ -173,7 +174,7 @@ class SqlStore(Driver):
         yield Query("DELETE FROM cp_leases WHERE expires < $NOW")
         yield Query("DELETE FROM cp_lessons WHERE expires < $NOW")
         deleted = []
-        for condition, time in (("updated < ?", used_before), ("messages = 0 AND updated < ?", empty_before)):
+        for condition, time in (("updated < ?", used_before), (f"{_UNUSED} AND updated < ?", empty_before)):
             # The condition stands twice, so that PostgreSQL checks it again on a row that a turn has just updated.
             rows = yield Query(
                 f"""DELETE FROM cp_conversations WHERE {condition}
@@ -189,7 +190,7 @@ class SqlStore(Driver):
     def responses(self, tenant: str, ids: Sequence[str]) -> Script[dict[str, FoundResponse]]:
         """By ID. Where a provider has used one ID twice, the conversation that was used last has it."""
         found = {}
-        for batch in _batches(ids):
+        for batch in batches(ids):
             rows = yield Query(
                 f"""SELECT c.name, id, node, h.preamble, body FROM cp_handles h {_OF_TENANT}
                 AND id IN ({marks(len(batch))}) ORDER BY c.updated""",
@@ -213,7 +214,7 @@ class SqlStore(Driver):
     @operation(Access.READ)
     def vectors(self, uid: int, model: str, message_ids: Sequence[bytes]) -> Script[list[Vector]]:
         found = []
-        for batch in _batches(message_ids):
+        for batch in batches(message_ids):
             rows = yield Query(
                 f"""SELECT node, start, data FROM cp_vectors
                 WHERE conversation = ? AND model = ? AND node IN ({marks(len(batch))})""",
@@ -287,7 +288,7 @@ def _charge(uid: int, spend: Spend, *, log: str, added: int) -> Script[int | Non
 
 
 def _find(tenant: str, anchors: Sequence[bytes]) -> Script[str | None]:
-    for batch in _batches(anchors):
+    for batch in batches(anchors):
         rows = yield Query(
             f"SELECT node, c.name, c.uid FROM cp_anchors {_OF_TENANT} AND node IN ({marks(len(batch))})",
             (tenant, *batch),
@@ -296,8 +297,3 @@ def _find(tenant: str, anchors: Sequence[bytes]) -> Script[str | None]:
             _, _, name = min((batch.index(anchor), uid, name) for anchor, name, uid in rows)
             return str(name)
     return None
-
-
-def _batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
-    for start in range(0, len(values), _BATCH):
-        yield values[start : start + _BATCH]

@@ -20,7 +20,7 @@ COLUMNS = {
     "cp_conversations": (
         "tenant, name, created, updated, messages, requests, summaries, protocol, head, preamble, habit, title, route, "
         "length, compressions, original, forwarded, summariser_input, summariser_output, saved, priced, owed_input, "
-        "owed_output, owed_cost, noted_spans"
+        "owed_output, owed_cost, noted_spans, metadata"
     ),
     "cp_messages": "seq, id, parent, depth, role, tokens, estimated, reach, payload, run",
     "cp_preambles": "id, payload",
@@ -33,6 +33,7 @@ COLUMNS = {
     "cp_handles": "id, node, preamble, body",
     "cp_vectors": "model, node, start, data",
     "cp_notes": "seq, span_start, span_end, node, digests, notes, failed_on",
+    "cp_items": "seq, id, depth",
 }
 _PAGE_SIZE = 200
 
@@ -87,18 +88,20 @@ def _select(table: str, condition: str, *arguments: Any) -> Script[list[_Row]]:
 def _restore(dump: _Dump) -> Script[Outcome]:
     source = dump.conversation
     present = yield Query(
-        """SELECT uid, created, messages, requests, summaries, noted_spans
+        """SELECT uid, created, updated, messages, requests, summaries, noted_spans
         FROM cp_conversations WHERE tenant = ? AND name = ?""",
         (source["tenant"], source["name"]),
     )
     if present:
-        uid, created, messages, requests, summaries, noted_spans = present[0]
+        uid, created, updated, messages, requests, summaries, noted_spans = present[0]
         target_requests = yield Query("SELECT seq, id FROM cp_requests WHERE conversation = ?", (uid,))
         if created != source["created"] or _have_diverged(dump.owned["cp_requests"], target_requests):
             return Outcome.CONFLICT
         ahead = requests > source["requests"]
         logs = {"messages": messages, "summaries": summaries, "noted_spans": noted_spans}
         level = requests == source["requests"] and all(length >= source[log] for log, length in logs.items())
+        if source["metadata"] is not None:  # its metadata may change, and its last item go, with no row added to a log
+            level = level and updated >= source["updated"]
         if ahead or level:
             return Outcome.PRESENT
         yield Query("DELETE FROM cp_conversations WHERE uid = ?", (uid,))

@@ -15,6 +15,7 @@ from context_proxy.history.conversation import (
     SystemPrompt,
 )
 from context_proxy.history.records import RequestRecord, Spend
+from context_proxy.store.items import add_items, remove_item
 from context_proxy.store.logs import MESSAGES, NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.rows import Commit, LeaseId
 from context_proxy.store.scripts import Query, Script
@@ -25,13 +26,13 @@ _ADD_ANCHOR = "INSERT INTO cp_anchors (conversation, node) VALUES (?, ?) ON CONF
 
 def read_state(key: ConversationKey) -> Script[ConversationState]:
     rows = yield Query(
-        """SELECT uid, messages, requests, summaries, noted_spans, protocol, head, preamble, habit
+        """SELECT uid, messages, requests, summaries, noted_spans, protocol, head, preamble, habit, metadata IS NOT NULL
         FROM cp_conversations WHERE tenant = ? AND name = ?""",
         (key.tenant, key.name),
     )
     if not rows:
         return ConversationState()
-    uid, messages, requests, summaries, noted_spans, protocol, head, system_id, client_style = rows[0]
+    uid, messages, requests, summaries, noted_spans, protocol, head, system_id, client_style, is_managed = rows[0]
     return ConversationState(
         uid=uid,
         messages=messages,
@@ -42,6 +43,7 @@ def read_state(key: ConversationKey) -> Script[ConversationState]:
         head=head or b"",
         system_id=system_id or b"",
         client_style=ClientStyle(client_style),
+        is_managed=bool(is_managed),
     )
 
 
@@ -114,6 +116,10 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
             [(uid, ref.id, ref.message, ref.system_id, ref.body) for ref in commit.response_refs],
             many=True,
         )
+    if commit.new_items:
+        yield from add_items(uid, commit.new_items)
+    if commit.removed_item:
+        yield from remove_item(uid, commit.removed_item)
     if commit.ended_lease:
         yield from release_lease(commit.ended_lease)
     return uid
@@ -162,10 +168,13 @@ def _advance(uid: int, commit: Commit) -> Script[Spend | None]:
             "saved = saved + ?": request.saved_dollars or 0.0,
             "priced = priced | ?": int(request.saved_dollars is not None),
         }
+    before = commit.before
+    # The head is compared too, since deleting the last item moves it and adds no row.
     rows = yield Query(
         f"""UPDATE cp_conversations SET {", ".join(assignments)}
-        WHERE uid = ? AND messages = ? AND requests = ? RETURNING owed_input, owed_output, owed_cost""",
-        (*assignments.values(), uid, commit.before.messages, commit.before.requests),
+        WHERE uid = ? AND messages = ? AND requests = ? AND COALESCE(head, ?) = ?
+        RETURNING owed_input, owed_output, owed_cost""",
+        (*assignments.values(), uid, before.messages, before.requests, b"", before.head),
     )
     if not rows:
         return None

@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.types import ExceptionHandler
 
 from context_proxy.archive.archive import Archive
+from context_proxy.archive.input_items import InputItems
 from context_proxy.engine.core import EngineCore
 from context_proxy.engine.turn import new_request_id
 from context_proxy.errors import ProxyError
@@ -29,6 +30,7 @@ from context_proxy.telemetry.metrics import Telemetry
 from context_proxy.telemetry.observer import Observer, RequestTrace
 from context_proxy.web.access import Access
 from context_proxy.web.context_endpoints import ContextEndpoints
+from context_proxy.web.conversation_endpoints import ConversationEndpoints
 from context_proxy.web.inspector import inspector_endpoints
 from context_proxy.web.lookup_endpoints import LookupEndpoints
 from context_proxy.web.model_endpoints import Shortcut, model_endpoints
@@ -62,12 +64,14 @@ def create_app(
     archive = Archive(store, engine.cache, bundled.count)
     access = Access(settings)
     max_body_mb = settings.server.max_body_mb
+    first_model = next((route.name for route in settings.routes if not route.is_glob), None)
 
     models = model_endpoints(gateway, access, telemetry, max_body_mb)
     endpoints = [
         *models,
+        *ConversationEndpoints(access, engine.managed, InputItems(store, engine.cache), max_body_mb).endpoints(),
         *LookupEndpoints(access, upstreams, archive, settings.routes).endpoints(),
-        *ContextEndpoints(access, gateway, archive, max_body_mb).endpoints(),
+        *ContextEndpoints(access, gateway, archive, max_body_mb, first_model).endpoints(),
         *passthrough_endpoints(Passthrough(upstreams, settings), access, telemetry, max_body_mb),
         *StatusEndpoints(access, upstreams, store, telemetry).endpoints(),
         *inspector_endpoints(),

@@ -1,4 +1,4 @@
-"""The /context endpoints, which openapi.json describes, and Anthropic's `count_tokens`, which is a preview too."""
+"""The /context endpoints, which openapi.json describes, and the two that count tokens, which are previews too."""
 
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from starlette.types import Scope
 from context_proxy.archive.archive import Archive
 from context_proxy.archive.describing import describe_conversation
 from context_proxy.archive.explanation import FATES, Selection
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.parsing import parse_body
 from context_proxy.engine.turn import new_request_id
 from context_proxy.errors import ContextLengthError, invalid
 from context_proxy.gateway.client import ClientRequest
@@ -20,10 +22,10 @@ from context_proxy.limits import check_name
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.store.rows import Overview
 from context_proxy.telemetry.observer import RequestTrace
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
-from context_proxy.web.replies import json_response, read_body
-
-_LARGEST = 10**9
+from context_proxy.web.replies import LARGEST_NUMBER, json_response, query_number, read_body
 
 
 class _BelowConversation(Endpoint):
@@ -41,17 +43,22 @@ class _BelowConversation(Endpoint):
 
 
 class ContextEndpoints:
-    def __init__(self, access: Access, gateway: Gateway, archive: Archive, max_body_mb: float) -> None:
+    def __init__(
+        self, access: Access, gateway: Gateway, archive: Archive, max_body_mb: float, first_model: str | None
+    ) -> None:
+        """`first_model` is the route that counts a request which names none."""
         self._access = access
         self._gateway = gateway
         self._archive = archive
         self._max_body_mb = max_body_mb
+        self._first_model = first_model
 
     def endpoints(self) -> list[Endpoint]:
         conversation = "/context/conversations/{id:path}"
         return [
             Endpoint("/context/preview", self._preview, methods=["POST"]),
             Endpoint("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
+            Endpoint("/v1/responses/input_tokens", self._input_tokens, methods=["POST"]),
             Endpoint("/context/conversations", self._list),
             _BelowConversation(f"{conversation}/export", self._export),
             _BelowConversation(f"{conversation}/requests", self._ledger),
@@ -67,7 +74,7 @@ class ContextEndpoints:
             self._tenant(request),
             search=query.get("q", ""),
             after=query.get("after", ""),
-            limit=_number(request, "limit", default=50, lowest=1, highest=1000),
+            limit=query_number(request, "limit", default=50, lowest=1, highest=1000),
         )
         return json_response({**page, "sees_all": self._access.admit(request.scope).sees_all})
 
@@ -84,8 +91,8 @@ class ContextEndpoints:
 
     async def _ledger(self, request: Request) -> Response:
         overview = await self._find(request)
-        start = _number(request, "start", default=0)
-        limit = _number(request, "limit", default=100, lowest=1, highest=2000)
+        start = query_number(request, "start", default=0)
+        limit = query_number(request, "limit", default=100, lowest=1, highest=2000)
         return json_response(await self._archive.ledger(overview, start=start, limit=limit))
 
     async def _explain(self, request: Request) -> Response:
@@ -95,9 +102,9 @@ class ContextEndpoints:
         if fate and fate not in FATES:
             raise invalid("fate", f"must be one of {', '.join(FATES)}")
         selection = Selection(
-            start=_number(request, "start", default=0, lowest=-_LARGEST),
-            limit=_number(request, "limit", default=100, lowest=1, highest=500),
-            span=Span(_number(request, "from", default=0), _number(request, "to", default=_LARGEST)),
+            start=query_number(request, "start", default=0, lowest=-LARGEST_NUMBER),
+            limit=query_number(request, "limit", default=100, lowest=1, highest=500),
+            span=Span(query_number(request, "from", default=0), query_number(request, "to", default=LARGEST_NUMBER)),
             fate=fate,
             search=query.get("q", ""),
             pinned=query.get("pinned") == "true",
@@ -109,24 +116,35 @@ class ContextEndpoints:
         protocol = request.query_params.get("protocol", "chat")
         if protocol not in ADAPTERS:
             raise invalid("protocol", f"must be one of {', '.join(ADAPTERS)}")
-        plan, headers = await self._dry_run(request, protocol)
+        plan, headers = await self._dry_run(request, protocol, await self._read(request))
         return json_response({**plan.body, "model": plan.target.model}, headers=dict(headers))
 
     async def _count_tokens(self, request: Request) -> Response:
+        return await self._count(request, "messages", await self._read(request), {})
+
+    async def _input_tokens(self, request: Request) -> Response:
+        data = await self._read(request)
+        data = await run_sized(lambda: _with_defaults(data, self._first_model), json_bytes=2 * len(data))
+        return await self._count(request, "responses", data, {"object": "response.input_tokens"})
+
+    async def _count(self, request: Request, protocol: str, body: bytes, fields: Object) -> Response:
         """What would be forwarded, so that an agent does not compact a history which the proxy keeps in bounds."""
         try:
-            plan, headers = await self._dry_run(request, "messages")
+            plan, headers = await self._dry_run(request, protocol, body)
         except ContextLengthError as error:
-            return json_response({"input_tokens": error.original_tokens})
+            return json_response({**fields, "input_tokens": error.original_tokens})
         tokens = round(plan.forwarded_tokens * (plan.profile.scale or 1))
-        return json_response({"input_tokens": tokens}, headers=dict(headers))
+        return json_response({**fields, "input_tokens": tokens}, headers=dict(headers))
 
     async def _description(self, _: Request) -> Response:
         return FileResponse(Path(__file__).with_name("openapi.json"))
 
-    async def _dry_run(self, request: Request, protocol: str) -> Preview:
+    async def _read(self, request: Request) -> bytes:
         caller = self._access.admit(request.scope).caller
-        body = await read_body(caller.headers, request.receive, self._max_body_mb)
+        return await read_body(caller.headers, request.receive, self._max_body_mb)
+
+    async def _dry_run(self, request: Request, protocol: str, body: bytes) -> Preview:
+        caller = self._access.admit(request.scope).caller
         trace = RequestTrace(new_request_id(), protocol)
         return await self._gateway.preview(ClientRequest(caller, ADAPTERS[protocol], body, trace))
 
@@ -143,9 +161,11 @@ class ContextEndpoints:
         return await self._archive.find(self._tenant(request), name, preferred=self._access.operator_tenant)
 
 
-def _number(request: Request, name: str, *, default: int, lowest: int = 0, highest: int = _LARGEST) -> int:
-    text = request.query_params.get(name, str(default))
-    is_number = text.removeprefix("-").isdecimal() and len(text) < 12
-    if not is_number or not lowest <= int(text) <= highest:
-        raise invalid(name, f"must be a whole number from {lowest} to {highest}")
-    return int(text)
+def _with_defaults(data: bytes, model: str | None) -> bytes:
+    """A count needs neither a model nor any input, where a response needs both."""
+    body = parse_body(data, messages_field="input")
+    if body.get("model") is None:
+        body["model"] = model
+    if not any(map(body.get, ("input", "conversation", "previous_response_id"))):
+        body["input"] = ""
+    return jsonio.dumps(body)

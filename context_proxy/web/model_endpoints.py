@@ -32,6 +32,7 @@ def model_endpoints(gateway: Gateway, access: Access, observer: Observer, max_bo
     return [
         endpoint("/v1/chat/completions", "chat", ADAPTERS["chat"], gateway.converse),
         endpoint("/v1/responses", "responses", ADAPTERS["responses"], gateway.converse),
+        endpoint("/v1/responses/compact", "compact", ADAPTERS["responses"], gateway.compact),
         endpoint("/v1/messages", "messages", ADAPTERS["messages"], gateway.converse),
         endpoint("/v1/embeddings", "embeddings", ADAPTERS["chat"], gateway.embed),
     ]

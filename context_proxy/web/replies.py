@@ -4,10 +4,11 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 from urllib.parse import quote
 
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope
 
-from context_proxy.errors import ProxyError
+from context_proxy.errors import ProxyError, invalid
 from context_proxy.protocols.adapter import ProtocolAdapter
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text import jsonio
@@ -15,6 +16,7 @@ from context_proxy.text import jsonio
 _JSON_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 _BYTES_PER_MB = 2**20
 _MAX_PATH_CHARACTERS = 200
+LARGEST_NUMBER = 10**9
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -63,6 +65,14 @@ async def _counted_chunks(receive: Receive, most_mb: float) -> AsyncGenerator[by
         yield chunk
         if not message.get("more_body"):
             return
+
+
+def query_number(request: Request, name: str, *, default: int, lowest: int = 0, highest: int = LARGEST_NUMBER) -> int:
+    text = request.query_params.get(name, str(default))
+    is_number = text.removeprefix("-").isdecimal() and len(text) < 12
+    if not is_number or not lowest <= int(text) <= highest:
+        raise invalid(name, f"must be a whole number from {lowest} to {highest}")
+    return int(text)
 
 
 def _too_large(most_mb: float) -> ProxyError:

@@ -7,8 +7,9 @@ recognised by their shape and not from a list.
 The system prompt has two sources: the `instructions` field, and the system messages at the start of the input. The
 rest of the proxy sees one list, in which the instructions come first as a system message of a made-up type.
 
-A request may name earlier history in place of sending it, by `previous_response_id` or by item references. `parse`
-only reports those IDs. The proxy fills the history in from its own store, so the provider never sees them.
+A request may name earlier history in place of sending it, by `previous_response_id`, `conversation` or item
+references. `parse` only reports those IDs. The proxy fills the history in from its own store, so the provider never
+sees them.
 """
 
 from typing import Any
@@ -22,6 +23,8 @@ from context_proxy.protocols.adapter import Prompt, ProtocolAdapter, Reply, Requ
 from context_proxy.protocols.editing import merge_messages, with_prefix
 from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, read_call, read_content, read_opaque
 from context_proxy.protocols.placement import with_summary
+from context_proxy.protocols.responses.compacted import unpack
+from context_proxy.protocols.responses.items import is_reference, without_made_ids
 from context_proxy.protocols.responses.reply import read_reply
 from context_proxy.protocols.responses.stream import ResponsesAssembler
 from context_proxy.protocols.shortening import Clip, clip_strings, shorten_arguments, shorten_content
@@ -38,11 +41,6 @@ _BULKY_FIELDS = ("input", "output", "action", "operation", "results", "code")  #
 
 _MIN_OUTPUT_TOKENS = 16  # the smallest `max_output_tokens` that the API accepts
 
-_UNSUPPORTED = {
-    "background": "is not supported: the proxy has to see the reply in order to store it",
-    "conversation": "is not supported: the provider would hold the history. Use previous_response_id",
-}
-
 
 class Responses(ProtocolAdapter):
     name = "responses"
@@ -50,26 +48,36 @@ class Responses(ProtocolAdapter):
     summary_is_message = True
 
     def parse(self, body: Object) -> Request:
-        for field, problem in _UNSUPPORTED.items():
-            if body.get(field):
-                raise invalid(field, problem)
+        if body.get("background"):
+            raise invalid("background", "is not supported: the proxy has to see the reply in order to store it")
 
-        follows = None
+        follows, conversation = None, _conversation_of(body)
+        echo: Object = {"conversation": {"id": conversation}} if conversation else {}
         if body.get("previous_response_id"):
             follows = check_name("previous_response_id", body["previous_response_id"])
+            echo = {"previous_response_id": follows}
+        if follows and conversation:
+            raise invalid("conversation", "cannot be used together with 'previous_response_id'")
+        is_appended = bool(follows or conversation)
         # An earlier response, or a prompt template kept by the provider, gives the model something to answer.
-        all_items = _input_of(body, may_be_empty=bool(follows or body.get("prompt")))
+        all_items = _input_of(body, may_be_empty=is_appended or bool(body.get("prompt")))
+        all_items, compaction = unpack(without_made_ids(all_items))
         instructions = _instructions_of(body)
 
         # After a stored reply, even a leading system message is in the middle of the conversation.
-        offset = 0 if follows else envelope.count_system_messages(all_items)
+        offset = 0 if is_appended else envelope.count_system_messages(all_items)
         items = all_items[offset:]
+        if compaction:
+            compaction = compaction._replace(place=compaction.place - offset)
         return Request(
             body=body,
             system_messages=instructions + all_items[:offset],
             items=items,
             offset=offset,
             follows=follows,
+            conversation=conversation,
+            compaction=None if is_appended else compaction,
+            echo=echo,
             references=_references_in(items, offset=offset),
             retrievable=body.get("store") is not False,
             tools=envelope.tools_of(body, "tools", "text"),
@@ -104,13 +112,13 @@ class Responses(ProtocolAdapter):
         return Content(Role.ASSISTANT, [part], continues=True)
 
     def count_messages(self, system_messages: list[Object]) -> int:
-        return len(_without_instructions(system_messages))
+        return len(without_instructions(system_messages))
 
     def inherit(self, system_messages: list[Object], stored: list[Object]) -> list[Object]:
         """As at OpenAI, system messages carry over from earlier requests and `instructions` does not."""
-        if _without_instructions(system_messages):
+        if without_instructions(system_messages):
             return system_messages
-        return system_messages + _without_instructions(stored)
+        return system_messages + without_instructions(stored)
 
     def shorten(self, item: Object, clip: Clip) -> Object:
         short = dict(item)
@@ -138,15 +146,15 @@ class Responses(ProtocolAdapter):
 
     def assemble(self, request: Request, prompt: Prompt) -> Object:
         body = dict(request.body)
-        if body.get("previous_response_id"):
-            del body["previous_response_id"]  # the prompt holds that history
+        for field in request.echo:
+            del body[field]  # the prompt holds that history
 
         system_messages, items = with_summary(prompt, text_type="input_text")
         if system_messages and system_messages[0].get("type") == _INSTRUCTIONS:
             body["instructions"] = system_messages[0]["content"]
 
         # An input that was a plain string, or absent, stays that way unless something has been added to it.
-        items = _without_instructions(system_messages) + items
+        items = without_instructions(system_messages) + items
         is_the_original_string = items == [{"role": "user", "content": body.get("input")}]
         if items and not is_the_original_string:
             body["input"] = items
@@ -163,14 +171,14 @@ class Responses(ProtocolAdapter):
         }
 
     def reply(self, body: Object, request: Request | None) -> Reply:
-        return read_reply(body, follows=request.follows if request else None)
+        return read_reply(body, echo=request.echo if request else {})
 
     def assembler(self, request: Request) -> StreamAssembler:
-        return ResponsesAssembler(follows=request.follows)
+        return ResponsesAssembler(request.echo)
 
     def export(self, system_messages: list[Object], items: list[Object]) -> Object:
         document: Object = {"protocol": self.name}
-        messages = _without_instructions(system_messages)
+        messages = without_instructions(system_messages)
         if len(messages) < len(system_messages):
             document["instructions"] = system_messages[0]["content"]
         document["messages"] = messages + items
@@ -184,6 +192,13 @@ class Responses(ProtocolAdapter):
             "tools": document.get("tools"),
         }
         return self.parse(body)
+
+
+def _conversation_of(body: Object) -> str | None:
+    given = body.get("conversation")
+    if given is None:
+        return None
+    return check_name("conversation", given.get("id") if isinstance(given, dict) else given)
 
 
 def _input_of(body: Object, *, may_be_empty: bool) -> list[Object]:
@@ -205,7 +220,7 @@ def _instructions_of(body: Object) -> list[Object]:
     return [{"type": _INSTRUCTIONS, "role": "system", "content": instructions}]
 
 
-def _without_instructions(system_messages: list[Object]) -> list[Object]:
+def without_instructions(system_messages: list[Object]) -> list[Object]:
     return [item for item in system_messages if item.get("type") != _INSTRUCTIONS]
 
 
@@ -213,11 +228,7 @@ def _references_in(items: list[Object], *, offset: int) -> dict[int, str]:
     """The ID in each item that only names a stored one, by the item's index."""
     references = {}
     for index, item in enumerate(items):
-        if "role" in item:
-            continue
-        # The API lets a reference leave its type out.
-        is_reference = item["type"] == "item_reference" if "type" in item else "id" in item
-        if is_reference:
+        if "role" not in item and is_reference(item):
             references[index] = check_name(f"input[{offset + index}].id", item.get("id"))
     return references
 

@@ -78,10 +78,10 @@ def _with_free_id(holder: Object, field: str, taken: Container[str]) -> Object:
 class ResponsesRound(Round):
     plain: ResponsesAssembler
 
-    def __init__(self, name: str, follows: str | None, previous: "ResponsesRound | None") -> None:
-        super().__init__(ResponsesAssembler(follows), is_first=previous is None)
+    def __init__(self, name: str, echo: Object, previous: "ResponsesRound | None") -> None:
+        super().__init__(ResponsesAssembler(echo), is_first=previous is None)
         self._name = name
-        self._follows = follows
+        self._echo = echo
         self._hidden_ids: set[str] = set()
         self._unnamed_calls: set[int | None] = set()  # by index
         self._queue: list[tuple[Object, bytes]] = []
@@ -173,8 +173,7 @@ class ResponsesRound(Round):
         response = _without_tool(given, self._name)
         if response is given:
             return self._release() + raw
-        if self._follows:
-            response["previous_response_id"] = self._follows
+        response |= self._echo
         return self._release() + sse.encode({**payload, "response": response}, name=as_text(payload.get("type")))
 
     def _encode(self, payload: Object) -> bytes:

@@ -40,14 +40,14 @@ class ResponsesTool(OwnTool):
         return [{"type": "function_call_output", "call_id": each.call_id, "output": each.text} for each in results]
 
     def joined_reply(self, rounds: Sequence[Reply]) -> Reply:
-        # Each round's `whole` has the client's `previous_response_id` already.
-        return read_reply(self.joined_body([reply.whole or {} for reply in rounds]), follows=None)
+        # Each round's `whole` has the request's echo already.
+        return read_reply(self.joined_body([reply.whole or {} for reply in rounds]), echo={})
 
     def joined_body(self, rounds: Sequence[Object]) -> Object:
         return joined_response(rounds, self.tool.name)
 
     def joiner(self, request: Request) -> StreamJoiner:
-        return Joiner(partial(ResponsesRound, self.tool.name, request.follows))
+        return Joiner(partial(ResponsesRound, self.tool.name, request.echo))
 
 
 def _tools_in_input(body: Object) -> list[Object]:

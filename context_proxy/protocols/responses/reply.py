@@ -4,10 +4,10 @@ from context_proxy.protocols.adapter import Reply, Usage
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, without_nulls
 
 
-def read_reply(response: Object, *, follows: str | None) -> Reply:
-    """`follows` is the request's `previous_response_id`. The provider never saw it, but the client expects it back."""
-    if follows:
-        response = {**response, "previous_response_id": follows}
+def read_reply(response: Object, *, echo: Object) -> Reply:
+    """`echo` is the request's fields that the provider never saw, but that the client expects back."""
+    if echo:
+        response = {**response, **echo}
 
     status = response.get("status")
     items = []

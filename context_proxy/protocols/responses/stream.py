@@ -26,12 +26,12 @@ _EVENT_KINDS = {
 
 
 class ResponsesAssembler:
-    """A `StreamAssembler`. `follows` is the request's `previous_response_id`."""
+    """A `StreamAssembler`. `echo` is the request's fields that the provider never saw, but the client expects back."""
 
     signs: tuple[bytes, ...] = (b'"response"', b"error")
 
-    def __init__(self, follows: str | None) -> None:
-        self._follows = follows
+    def __init__(self, echo: Object) -> None:
+        self._echo = echo
         self._response: Object = {}  # from the latest event that had one
         self._items: list[Object] = []
         self.sequence_number = -1  # of the latest event, so that an error of the proxy's own can take the next
@@ -65,15 +65,14 @@ class ResponsesAssembler:
         response = as_object(payload.get("response"))
         if response:
             self._response = response
-            if self._follows:
-                # The provider never saw this field, but the client expects it back.
-                payload["response"] = {**response, "previous_response_id": self._follows}
+            if self._echo:
+                payload["response"] = {**response, **self._echo}
                 return kind, sse.encode(payload, name=event_type)
         return kind, event.raw
 
     def reply(self) -> Reply:
         output = self._response.get("output") or self._items
-        return read_reply({**self._response, "output": output}, follows=self._follows)
+        return read_reply({**self._response, "output": output}, echo=self._echo)
 
     def failure(self, error: ProxyError) -> bytes:
         return failure_event(error, self.sequence_number + 1)

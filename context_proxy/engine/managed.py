@@ -1,0 +1,166 @@
+"""Conversations whose client adds and deletes single items, through `/v1/conversations`.
+
+The items are the newest branch of an ordinary conversation. Deleting one makes a new branch without it, as an edit
+does, so no summary or recalled passage of it reaches a later prompt. Every change takes the lease that an appended turn
+takes, and so waits for a reply that is under way.
+"""
+
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.committing import Addition, Removal
+from context_proxy.engine.references import References
+from context_proxy.errors import ProxyError, no_such_conversation
+from context_proxy.history.content import CountTokens
+from context_proxy.history.conversation import ConversationKey
+from context_proxy.history.incoming import IncomingMessages
+from context_proxy.history.messages import MessageReader, Path
+from context_proxy.limits import MAX_NAME, is_name
+from context_proxy.protocols import envelope
+from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols.responses.items import in_full, item_list
+from context_proxy.store.cache import CachedConversation, ConversationCache
+from context_proxy.store.items import Items, Managed
+from context_proxy.store.leases import Leases
+from context_proxy.store.sql import SqlStore
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
+
+_ADAPTER = ADAPTERS["responses"]
+
+
+class ManagedConversations:
+    """Its answers are in the API's own shapes. Any other conversation is not found here."""
+
+    def __init__(
+        self, store: SqlStore, cache: ConversationCache, leases: Leases, references: References, count: CountTokens
+    ) -> None:
+        self._store = store
+        self._cache = cache
+        self._leases = leases
+        self._references = references
+        self._reader = MessageReader(_ADAPTER.name, _ADAPTER.read, count)
+
+    async def create(self, tenant: str, metadata: Object, items: list[Object], body_bytes: int) -> Object:
+        key = ConversationKey(tenant, f"conv_{secrets.token_hex(16)}")
+        path = await self._extended((), key, items, body_bytes)  # a bad item must leave no conversation behind
+        await self._store.create_managed(key, _ADAPTER.name, jsonio.dumps(metadata), time.time())
+        if path:
+            await self._append(await self._cache.open(key), path, start=0)
+        return await self.describe(key)
+
+    async def describe(self, key: ConversationKey) -> Object:
+        found = await self._find(key)
+        metadata = jsonio.loads(found.metadata)
+        return {"id": key.name, "object": "conversation", "created_at": int(found.created), "metadata": metadata}
+
+    async def update(self, key: ConversationKey, metadata: Object) -> Object:
+        await self._find(key)
+        await self._store.set_metadata(key, jsonio.dumps(metadata), time.time())
+        return await self.describe(key)
+
+    async def delete(self, key: ConversationKey) -> Object:
+        await self._find(key)
+        await self._store.delete(key)
+        self._cache.forget(key)
+        return {"id": key.name, "object": "conversation.deleted", "deleted": True}
+
+    async def add_items(self, key: ConversationKey, items: list[Object], body_bytes: int) -> Object:
+        async with self._changing(key) as (uid, conversation):
+            branch = conversation.snapshot.branch
+            path = await self._extended(branch, key, items, body_bytes)
+            await self._append(conversation, path, start=len(branch))
+            added = await self._store.items_from(uid, len(conversation.snapshot.branch) - len(path) + len(branch))
+        return item_list(await self._in_full(key, added), has_more=False)
+
+    async def page(self, key: ConversationKey, *, after: str | None, descending: bool, limit: int) -> Object:
+        uid = (await self._find(key)).uid
+        found = await self._store.item_page(uid, after=after, descending=descending, limit=limit + 1)
+        if found is None:
+            raise no_such_item(after or "", param="after")
+        shown = await self._in_full(key, found._replace(places=found.places[:limit]))
+        return item_list(shown, has_more=len(found.places) > limit)
+
+    async def item(self, key: ConversationKey, item_id: str) -> Object:
+        found = await self._find_item((await self._find(key)).uid, item_id)
+        (item,) = await self._in_full(key, found)
+        return item
+
+    async def delete_item(self, key: ConversationKey, item_id: str) -> Object:
+        async with self._changing(key) as (uid, conversation):
+            found = await self._find_item(uid, item_id)
+            (item,) = found.places
+            branch = conversation.snapshot.branch
+            later = branch[item.place + 1 :]
+            path = await run_sized(
+                lambda: self._reader.extended(branch[: item.place], (message.item() for message in later)),
+                messages_read=len(later),
+                text_bytes=sum(len(message.payload) for message in later),
+            )
+            removal = Removal(self._reader, item, old_head=found.head, path=path, time=time.time())
+            await conversation.commit(removal.update_for)
+        return await self.describe(key)
+
+    @asynccontextmanager
+    async def _changing(self, key: ConversationKey) -> AsyncIterator[tuple[int, CachedConversation]]:
+        uid = (await self._find(key)).uid
+        async with self._leases.hold("turn", key):
+            yield uid, await self._open(key)
+
+    async def _find(self, key: ConversationKey) -> Managed:
+        found = await self._store.managed(key) if is_name(key.name) else None
+        if found is None:
+            raise no_such_conversation(key.name[:MAX_NAME])
+        return found
+
+    async def _open(self, key: ConversationKey) -> CachedConversation:
+        conversation = await self._cache.open(key)
+        if not conversation.snapshot.state.is_managed:  # it has just been deleted
+            raise no_such_conversation(key.name)
+        return conversation
+
+    async def _find_item(self, uid: int, item_id: str) -> Items:
+        found = await self._store.item(uid, item_id) if is_name(item_id) else None
+        if found is None or not found.places:
+            raise no_such_item(item_id)
+        return found
+
+    async def _extended(self, branch: Path, key: ConversationKey, items: list[Object], body_bytes: int) -> Path:
+        """They are read as the input of a turn in that conversation would be."""
+        body = {"model": envelope.EXPORT_MODEL, "conversation": key.name, "input": items}
+        parsed = await run_sized(lambda: _ADAPTER.parse(body), json_bytes=body_bytes, messages_walked=len(items))
+        request = await self._references.filled(parsed, key.tenant, "items")
+        return await run_sized(
+            lambda: IncomingMessages(request.items, self._reader, field="items").complete(branch, len(branch)),
+            messages_read=len(request.items),
+            text_bytes=body_bytes,
+        )
+
+    async def _append(self, conversation: CachedConversation, path: Path, *, start: int) -> None:
+        addition = Addition(
+            reader=self._reader,
+            path=path,
+            system_prompt=conversation.snapshot.system_prompt,
+            time=time.time(),
+            found_by_content=False,
+            appended_at=start,
+        )
+        await conversation.commit(addition.update_for)
+
+    async def _in_full(self, key: ConversationKey, items: Items) -> list[Object]:
+        snapshot = (await self._open(key)).snapshot
+        if not items.places:
+            return []
+        branch = snapshot.path_to(items.head)
+        return await run_sized(
+            lambda: [in_full(branch[item.place].item(), item.id) for item in items.places],
+            json_bytes=sum(len(branch[item.place].payload) for item in items.places),
+            messages_walked=len(items.places),
+        )
+
+
+def no_such_item(item_id: str, param: str | None = None) -> ProxyError:
+    return ProxyError(404, "item_not_found", f"No item here has the ID {item_id[:MAX_NAME]!r}.", param)

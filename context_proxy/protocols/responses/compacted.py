@@ -1,0 +1,76 @@
+"""The `compaction` item with which the proxy answers `/responses/compact`, and reading one that comes back.
+
+Clients keep such an item as it is, where they would drop or rewrite other kinds. So the whole compacted history goes
+inside it: the system messages, the summary, the pins and the last step. It is encoded, not encrypted, and holds nothing
+that the client could not have sent as plain input. No provider can read it, so it is unpacked as a request is parsed,
+which needs no store.
+"""
+
+import base64
+from typing import NamedTuple
+
+from context_proxy.errors import invalid
+from context_proxy.history.messages import digest
+from context_proxy.protocols import envelope
+from context_proxy.protocols.adapter import CompactionItem
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object, as_object, as_text
+
+_PREFIX = "context-proxy.1."
+
+
+class Unpacked(NamedTuple):
+    items: list[Object]
+    last: CompactionItem | None  # its index is among those items
+
+
+def pack(item_id: str, system_messages: list[Object], items: list[Object]) -> Object:
+    # The ID is inside as well, since clients drop it, and two compactions with equal text must still differ.
+    data = jsonio.dumps({"id": item_id, "system": system_messages, "items": items})
+    return {"type": "compaction", "id": item_id, "encrypted_content": _PREFIX + base64.b64encode(data).decode()}
+
+
+def is_compaction(item: Object) -> bool:
+    return item.get("type") == "compaction"
+
+
+def key_of(item: Object) -> str:
+    """The name under which the store knows what a compaction item replaced."""
+    return "compaction " + digest(jsonio.encode_text(as_text(item.get("encrypted_content")))).hex()
+
+
+def unpack(items: list[Object]) -> Unpacked:
+    """The items, with its contents in the place of each compaction item that the proxy made."""
+    if not any("encrypted_content" in item and is_compaction(item) for item in items):
+        return Unpacked(items, None)
+    system_messages: list[Object] = []
+    unpacked: list[Object] = []
+    for index, item in enumerate(items):
+        if not is_compaction(item):
+            unpacked.append(item)
+            continue
+        content = as_text(item.get("encrypted_content"))
+        last = CompactionItem(len(unpacked), key_of(item), is_own=content.startswith(_PREFIX))
+        if last.is_own:
+            system_messages, contents = _contents_of(content, f"input[{index}]")
+            unpacked += contents
+        else:
+            unpacked.append(item)
+    if envelope.count_system_messages(items):
+        system_messages = []  # an agent sends its own afresh
+    return Unpacked(system_messages + unpacked, last._replace(place=len(system_messages) + last.place))
+
+
+def _contents_of(content: str, place: str) -> tuple[list[Object], list[Object]]:
+    try:
+        packed = as_object(jsonio.loads(base64.b64decode(content.removeprefix(_PREFIX), validate=True)))
+    except ValueError:
+        packed = {}
+    system_messages, items = jsonio.as_objects(packed.get("system")), jsonio.as_objects(packed.get("items"))
+    if not (system_messages or items) or any(map(_is_own, [*system_messages, *items])):
+        raise invalid(place, "is a compaction item that has been damaged. Send it back as it was given")
+    return system_messages, items
+
+
+def _is_own(item: Object) -> bool:
+    return is_compaction(item) and as_text(item.get("encrypted_content")).startswith(_PREFIX)

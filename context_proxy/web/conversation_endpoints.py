@@ -1,0 +1,127 @@
+"""OpenAI's Conversations API and a response's `input_items`, which the proxy serves from its own store."""
+
+from typing import Any, TypedDict
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route as Endpoint
+
+from context_proxy.archive.input_items import InputItems
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.managed import ManagedConversations
+from context_proxy.engine.parsing import parse_body
+from context_proxy.errors import invalid
+from context_proxy.history.conversation import ConversationKey
+from context_proxy.limits import check_name
+from context_proxy.protocols import envelope
+from context_proxy.text.jsonio import Object
+from context_proxy.web.access import Access
+from context_proxy.web.replies import json_response, query_number, read_body
+
+# The API's own limits on metadata.
+_MOST_PAIRS = 16
+_LONGEST_KEY = 64
+_LONGEST_VALUE = 512
+
+
+class _Paging(TypedDict):
+    after: str | None
+    descending: bool
+    limit: int
+
+
+class ConversationEndpoints:
+    def __init__(
+        self, access: Access, conversations: ManagedConversations, input_items: InputItems, max_body_mb: float
+    ) -> None:
+        self._access = access
+        self._conversations = conversations
+        self._input_items = input_items
+        self._max_body_mb = max_body_mb
+
+    def endpoints(self) -> list[Endpoint]:
+        conversation = "/v1/conversations/{id}"
+        item = f"{conversation}/items/{{item:path}}"
+        return [
+            Endpoint("/v1/conversations", self._create, methods=["POST"]),
+            Endpoint(conversation, self._show),
+            Endpoint(conversation, self._update, methods=["POST"]),
+            Endpoint(conversation, self._delete, methods=["DELETE"]),
+            Endpoint(f"{conversation}/items", self._list_items),
+            Endpoint(f"{conversation}/items", self._add_items, methods=["POST"]),
+            Endpoint(item, self._show_item),
+            Endpoint(item, self._delete_item, methods=["DELETE"]),
+            Endpoint("/v1/responses/{id:path}/input_items", self._list_input),
+        ]
+
+    async def _create(self, request: Request) -> Response:
+        tenant = self._tenant(request)
+        body, size = await self._read(request)
+        items = [] if body.get("items") is None else envelope.items_of(body, "items", may_be_empty=True)
+        return json_response(await self._conversations.create(tenant, _metadata(body.get("metadata")), items, size))
+
+    async def _show(self, request: Request) -> Response:
+        return json_response(await self._conversations.describe(self._key(request)))
+
+    async def _update(self, request: Request) -> Response:
+        key = self._key(request)
+        body, _ = await self._read(request)
+        if "metadata" not in body:
+            raise invalid("metadata", "is required")
+        return json_response(await self._conversations.update(key, _metadata(body["metadata"])))
+
+    async def _delete(self, request: Request) -> Response:
+        return json_response(await self._conversations.delete(self._key(request)))
+
+    async def _list_items(self, request: Request) -> Response:
+        return json_response(await self._conversations.page(self._key(request), **_paging(request)))
+
+    async def _add_items(self, request: Request) -> Response:
+        key = self._key(request)
+        body, size = await self._read(request)
+        return json_response(await self._conversations.add_items(key, envelope.items_of(body, "items"), size))
+
+    async def _show_item(self, request: Request) -> Response:
+        return json_response(await self._conversations.item(self._key(request), request.path_params["item"]))
+
+    async def _delete_item(self, request: Request) -> Response:
+        return json_response(await self._conversations.delete_item(self._key(request), request.path_params["item"]))
+
+    async def _list_input(self, request: Request) -> Response:
+        page = await self._input_items.page(self._tenant(request), request.path_params["id"], **_paging(request))
+        return json_response(page)
+
+    def _tenant(self, request: Request) -> str:
+        return self._access.admit(request.scope).caller.tenant
+
+    def _key(self, request: Request) -> ConversationKey:
+        return ConversationKey(self._tenant(request), request.path_params["id"])
+
+    async def _read(self, request: Request) -> tuple[Object, int]:
+        """The body and its size. A conversation may be created with no body at all."""
+        data = await read_body(request.headers, request.receive, self._max_body_mb) or b"{}"
+        return await run_sized(lambda: parse_body(data, messages_field="items"), json_bytes=len(data)), len(data)
+
+
+def _paging(request: Request) -> _Paging:
+    query = request.query_params
+    order = query.get("order", "desc")
+    if order not in ("asc", "desc"):
+        raise invalid("order", "must be asc or desc")
+    return _Paging(
+        after=check_name("after", query["after"]) if query.get("after") else None,
+        descending=order == "desc",
+        limit=query_number(request, "limit", default=20, lowest=1, highest=100),
+    )
+
+
+def _metadata(given: Any) -> Object:
+    if given is None:
+        return {}
+    if not isinstance(given, dict) or len(given) > _MOST_PAIRS:
+        raise invalid("metadata", f"must be an object of at most {_MOST_PAIRS} pairs")
+    for key, value in given.items():
+        if len(key) > _LONGEST_KEY or not isinstance(value, str) or len(value) > _LONGEST_VALUE:
+            limits = f"keys of at most {_LONGEST_KEY} characters, and strings of at most {_LONGEST_VALUE} as values"
+            raise invalid("metadata", f"must have {limits}")
+    return given
