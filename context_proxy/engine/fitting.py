@@ -36,7 +36,6 @@ class Fitting:
     focus: Focus
     path: Path  # the turn's history; or that and its reply, when the next turn is being foreseen
     offers_tool: bool = False
-    folds_all: bool = False  # it is compressed even if it fits
 
     def planner(self) -> Planner:
         return Planner(

@@ -52,7 +52,7 @@ class Fitter:
 
     async def _lay_out(self, fitting: Fitting, previous: Checkpoint, wait_seconds: float) -> Checkpoint:
         """The checkpoint for this request, with its summaries but not yet its recalled passages."""
-        if fitting.folds_all:
+        if fitting.limits.folds_all:
             return await self._compress(fitting, previous, wait_seconds)
         held = fitting.planner().hold(previous)
         if held and not held.is_compressed:

@@ -16,19 +16,16 @@ from context_proxy.engine.offering import definition_tokens, may_offer
 from context_proxy.engine.prompting import binds_thinking, build_body, pending_items
 from context_proxy.engine.replaying import Replayer, with_rebound_replays
 from context_proxy.engine.turn import Pending, Plan, ResolvedTurn
-from context_proxy.history.messages import total_tokens
-from context_proxy.planning.budget import Limits, lowered_max_tokens
+from context_proxy.planning.budget import lowered_max_tokens
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.compression import CannotFitError
-from context_proxy.planning.focus import find_focus
+from context_proxy.planning.focus import Focus, find_focus
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
 from context_proxy.recall.render_cache import RenderCache
 from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.rendering import MARKER
 from context_proxy.summaries.scheduler import SummaryScheduler
-
-_OPENING_MESSAGES = 8  # a client may put a few notes of its own before an earlier summary
 
 
 class Preparer:
@@ -61,8 +58,8 @@ class Preparer:
         fixed_tokens = await self._fixed_tokens.of(turn)
         limits = sizing.limits_for(turn, target.route, profile, fixed_tokens)
         if folds_all:
-            limits = _folding_all(limits, turn)
-        fitting = Fitting(turn, conversation, target, profile, limits, focus, turn.path, folds_all=folds_all)
+            limits, focus = replace(limits, folds_all=True, compress_to=0), _without_a_summary(focus, turn)
+        fitting = Fitting(turn, conversation, target, profile, limits, focus, turn.path)
         previous = await measured_as_sent(fitting, previous)
         start = pending.after.checkpoint if pending and pending.after.target.name == target.name else previous
         start, exchanges = await self._replayer.carry_on(turn, conversation, start)
@@ -147,10 +144,11 @@ class Preparer:
         return layout._replace(fitting=fitting) if pending or layout.checkpoint.can_recall else None
 
 
-def _folding_all(limits: Limits, turn: ResolvedTurn) -> Limits:
-    history = turn.path[turn.history.superseded :]
-    summaries = (message for message in history[:_OPENING_MESSAGES] if MARKER.encode() in message.payload)
-    return limits.folding_all(history_tokens=total_tokens(history), summarised_tokens=total_tokens(summaries))
+def _without_a_summary(focus: Focus, turn: ResolvedTurn) -> Focus:
+    """An earlier compaction's summary looks like the exchange before the task, but has to be folded into the next."""
+    if focus.answered is None or not turn.reader.text(turn.path[focus.answered]).startswith(MARKER):
+        return focus
+    return replace(focus, last_reply=(), answered=None, beside_answered=())
 
 
 def _bare_rounds(pending: Pending, layout: Layout) -> int:

@@ -3,6 +3,9 @@
 An upstream that speaks Responses is asked first, with the history made to fit its window. Where there is none, or it
 has no such endpoint, the proxy folds all that it can, and answers with the result. Either way the old history is
 stored, so that it can be recalled later: see engine/references.py.
+
+A request to `/responses` that ends in a `compaction_trigger` asks for the same. It comes here only if its upstream does
+not speak Responses.
 """
 
 import secrets
@@ -18,7 +21,14 @@ from context_proxy.gateway.forwarding import Forwarding
 from context_proxy.planning.joins import GAP_TEXT
 from context_proxy.protocols import envelope
 from context_proxy.protocols.responses.adapter import without_instructions
-from context_proxy.protocols.responses.compacted import is_compaction, key_of, pack
+from context_proxy.protocols.responses.compacted import (
+    as_response,
+    as_stream,
+    compacted_response,
+    is_compaction,
+    key_of,
+    pack,
+)
 from context_proxy.providers.upstream import Target, UpstreamResponse
 from context_proxy.telemetry.observer import RequestTrace
 from context_proxy.text import jsonio
@@ -72,14 +82,17 @@ async def _by_the_proxy(turn: OpenTurn, target: Target) -> tuple[Plan, UpstreamR
 
     item = await run_sized(packed, messages_read=0 if summary else len(resolved.path), json_bytes=plan.original_tokens)
     await turn.commit_compacted([key_of(item)] if summary else [])
-    output_tokens = plan.forwarded_tokens if summary else plan.original_tokens
-    body = {
-        "id": f"resp_{unique}",
-        "object": "response.compaction",
-        "created_at": int(time.time()),
-        "output": [item],
-        "usage": _usage(plan.original_tokens, output_tokens),
-    }
+    body = compacted_response(
+        item,
+        response_id=f"resp_{unique}",
+        time=int(time.time()),
+        input_tokens=plan.original_tokens,
+        output_tokens=plan.forwarded_tokens if summary else plan.original_tokens,
+    )
+    if resolved.request.asks_to_compact:
+        body = as_response(body, resolved.request)
+    if resolved.request.stream:
+        return plan, UpstreamResponse(200, [("content-type", "text/event-stream")], as_stream(body))
     return plan, UpstreamResponse(200, [("content-type", "application/json")], jsonio.dumps(body))
 
 
@@ -104,13 +117,3 @@ def _output_of(body: bytes) -> list[Object]:
         return as_objects(as_object(jsonio.loads(body)).get("output"))
     except ValueError:
         return []
-
-
-def _usage(input_tokens: int, output_tokens: int) -> Object:
-    return {
-        "input_tokens": input_tokens,
-        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-        "output_tokens": output_tokens,
-        "output_tokens_details": {"reasoning_tokens": 0},
-        "total_tokens": input_tokens + output_tokens,
-    }

@@ -43,6 +43,14 @@ class Gateway:
     async def converse(self, client: ClientRequest, writer: ResponseWriter) -> None:
         """Raises ProxyError only while nothing has been sent. After that, a failure is an error event."""
         asked, target = await self._read(client)
+        request = asked.request
+        if request.asks_to_compact and "responses" not in target.protocols:
+            if len(request.items) == 1 or request.echo:
+                problem = "ends in a compaction_trigger, which on this route needs the whole history before it"
+                raise invalid("input", f"{problem}. Send that, or use /v1/responses/compact")
+            without_trigger = replace(asked, request=replace(request, items=request.items[:-1]))
+            await self._compact(without_trigger, target, client.trace, writer)
+            return
         async with self._engine.turn(asked) as turn:
             client.trace.conversation = turn.conversation_name
             delivery = Delivery(turn, writer, client.trace, self._observer)
@@ -65,12 +73,9 @@ class Gateway:
         asked, target = await self._read(client)
         if asked.request.stream:
             raise invalid("stream", "is not supported: a compaction is answered whole")
-        async with self._engine.turn(replace(asked, compacts=True, answers_tool=False)) as turn:
-            client.trace.conversation = turn.conversation_name
-            forwarding = self._forwarding(
-                turn, for_relaying(target), client.trace, writer, lambda _: client.adapter.assembler(asked.request)
-            )
-            await compact(turn, target, forwarding, writer, client.trace)
+        if asked.request.asks_to_compact:
+            raise invalid("input", "ends in a compaction_trigger, which is for /v1/responses")
+        await self._compact(asked, target, client.trace, writer)
 
     async def embed(self, client: ClientRequest, writer: ResponseWriter) -> None:
         body = await run_sized(lambda: parse_body(client.body, messages_field=""), json_bytes=len(client.body))
@@ -112,6 +117,14 @@ class Gateway:
         target = self._providers.resolve(model)
         trace.route = target.route.name
         return target
+
+    async def _compact(self, asked: TurnRequest, target: Target, trace: RequestTrace, writer: ResponseWriter) -> None:
+        async with self._engine.turn(replace(asked, compacts=True, answers_tool=False)) as turn:
+            trace.conversation = turn.conversation_name
+            forwarding = self._forwarding(
+                turn, for_relaying(target), trace, writer, lambda _: asked.adapter.assembler(asked.request)
+            )
+            await compact(turn, target, forwarding, writer, trace)
 
     def _forwarding(
         self,

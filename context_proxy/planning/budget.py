@@ -61,6 +61,7 @@ class Limits:
     pin_tokens: int = 0  # for rules, state and the user messages inside a run
     stubs_results: bool = True
     clips_latest: bool = False  # rather than refuse a request whose latest user message cannot fit
+    folds_all: bool = False  # compress even what fits, and keep only the pins and the last step
 
     def message_count(self, kept: int, *, folds: bool) -> int:
         """How many messages are forwarded when so many of the history are kept."""
@@ -72,14 +73,6 @@ class Limits:
         return replace(
             self, tokens=self.tokens - tokens, ceiling=self.ceiling - tokens, messages=self.messages - messages
         )
-
-    def folding_all(self, *, history_tokens: int, summarised_tokens: int) -> "Limits":
-        """Limits under which a compression keeps only the pins and the last step, even of a short history.
-
-        The summary gets a third of the history. The part of that which is a summary already need not shrink again.
-        """
-        summary_tokens = min(self.summary_tokens, summarised_tokens + (history_tokens - summarised_tokens) // 3)
-        return replace(self, compress_to=0, recall_tokens=0, summary_tokens=summary_tokens)
 
     def recall_reserve(self, question_tokens: int) -> int:
         """The room that is set aside for recall. A long question leaves less."""

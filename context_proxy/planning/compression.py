@@ -148,6 +148,8 @@ class Compression:
 
     def _choose_cut(self, prepared_cuts: Collection[int]) -> _Cut:
         cuts = self._candidate_cuts()  # from the one that keeps least
+        if self._limits.folds_all:
+            return min(cuts, key=lambda cut: (cut.tokens - self._summary_cost(cut.at), cut.at))
         on_target = [cut for cut in cuts if self._meets_target(cut)] or [self._smallest(cuts)]
         best = on_target[-1]
         if best.at == self._previous.cut and self._meets_target(best):

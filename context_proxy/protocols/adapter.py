@@ -54,6 +54,7 @@ class Request:
     follows: str | None = None  # the ID of a stored reply that the items come after
     conversation: str | None = None  # or that of a managed conversation which they are added to
     compaction: CompactionItem | None = None  # the last one, in a request that holds its whole history
+    asks_to_compact: bool = False  # its last item asks for a compaction in the place of a reply
     echo: Object = field(default_factory=dict)  # fields that the provider never sees, and that the reply repeats
     references: dict[int, str] = field(default_factory=dict)  # for each item that only names a stored one, its ID
     retrievable: bool = False  # whether its reply can later be fetched and followed by ID

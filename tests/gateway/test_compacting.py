@@ -2,8 +2,9 @@
 
 import json
 
+import openai
 import pytest
-from openai.types.responses import CompactedResponse
+from openai.types.responses import CompactedResponse, Response
 
 from testbed.provider import Raw, error
 from tests.support.clients import MARKER, assistant, body_for, call, prose, result, system, turns, user
@@ -81,14 +82,26 @@ def as_items(message):
     return body_for("responses", [message])["input"]
 
 
-def test_a_summary_does_not_wither_when_little_is_added_between_compactions(start, provider):
-    rig, provider.compact_reply = start(context_window=20_000), LACKING
-    provider.window = 20_000
-    output = compacted(rig, turns(20))
-    for number in range(20, 23):
-        output = post(rig, "/compact", input=[*output, *turns(3, first=number * 3, words=10)])["output"]
-    post(rig, "", input=[*output, user("Go on.")])
-    assert all(f"#u{number}-" in provider.last.lines[0].text for number in [*range(20), *range(60, 66)])
+def test_a_history_that_is_small_beside_the_window_is_summarised_too(start, provider):
+    rig, provider.compact_reply = start(context_window=200_000), LACKING
+    post(rig, "", input=[*compacted(rig, turns(3, words=100)), user("Go on.")])
+    assert [line.text[:4] for line in provider.last.lines] == ["[SUM", "[Mes", "#u2-", "#a2-", "Go o"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_trigger_is_answered_by_the_proxy_where_the_upstream_speaks_no_responses(start, provider, stream):
+    rig = start(routes=[{"name": "bridged", "model": "openai/mock", "protocols": ["chat"], "context_window": 2000}])
+    sdk = openai.OpenAI(base_url=f"{rig.url}/v1", api_key="any", max_retries=0)
+    options = {"model": "bridged", "input": [*CHAT, {"type": "compaction_trigger"}]}
+    if stream:
+        with sdk.responses.stream(**options) as events:
+            (item,) = [event.item for event in events if event.type == "response.output_item.done"]
+    else:
+        (item,) = Response.model_validate(sdk.responses.create(**options).to_dict()).output
+    assert provider.chats == []
+    sdk.responses.create(model="chat", input=[item.to_dict(), QUESTION])
+    assert provider.last.text.startswith(f"{MARKER}Notes on #u0-")
+    assert FACT in provider.last.text
 
 
 def test_with_no_summary_the_client_loses_nothing(start, provider):

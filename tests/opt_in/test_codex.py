@@ -30,8 +30,7 @@ wire_api = "responses"
 """
 
 
-@pytest.mark.parametrize("protocols", [["responses"], ["chat"]], ids=["native", "bridged"])
-def test_codex_finishes_a_task_that_overflows_the_window(start, provider, tmp_path, protocols):
+def run_task(rig, provider, tmp_path, settings):
     home, work, steps = tmp_path / "home", tmp_path / "work", itertools.count()
     for folder in (home, work):
         folder.mkdir()
@@ -44,8 +43,7 @@ def test_codex_finishes_a_task_that_overflows_the_window(start, provider, tmp_pa
         return Say("", [(f"call_{step}", "exec_command", {"cmd": f"cat part{step}.txt; echo {step} >> done.txt"})])
 
     provider.window, provider.answer = WINDOW, script
-    rig = start(context_window=WINDOW, protocols=protocols)
-    (home / "config.toml").write_text(SETTINGS.format(url=rig.url))
+    (home / "config.toml").write_text(settings.format(url=rig.url))
     # Whatever else it might call goes to the proxy too, which serves no such route.
     fenced = {"HTTPS_PROXY": rig.url, "HTTP_PROXY": rig.url, "NO_PROXY": "127.0.0.1"}
     environment = {"PATH": os.environ["PATH"], "HOME": str(home), "CODEX_HOME": str(home), **fenced}
@@ -64,7 +62,25 @@ def test_codex_finishes_a_task_that_overflows_the_window(start, provider, tmp_pa
     assert (work / "done.txt").read_text().split() == [str(step) for step in range(STEPS)]
     assert not any(seen.refused for seen in provider.seen)
     assert "Read every part." in provider.last.text
+
+
+@pytest.mark.parametrize("protocols", [["responses"], ["chat"]], ids=["native", "bridged"])
+def test_codex_finishes_a_task_that_overflows_the_window(start, provider, tmp_path, protocols):
+    rig = start(context_window=WINDOW, protocols=protocols)
+    run_task(rig, provider, tmp_path, SETTINGS)
     assert MARKER in provider.last.text or "characters left out" in provider.last.text
     (conversation,) = rig.conversations()
     assert conversation["requests"] == STEPS + 1
     assert rig.ledger(conversation["id"])[-1]["original_tokens"] > WINDOW
+
+
+def test_codex_goes_on_from_the_proxys_compactions(start, provider, tmp_path):
+    """It asks the server to compact only if it takes that for OpenAI."""
+    rig = start(context_window=WINDOW, protocols=["chat"])
+    settings = "model_auto_compact_token_limit = 14000" + SETTINGS.replace("context-proxy", "OpenAI")
+    run_task(rig, provider, tmp_path, settings)
+    assert [line.role for line in provider.last.lines if line.text.startswith(MARKER)] == ["user"]
+    (conversation,) = rig.conversations()
+    stored = rig.export(conversation["id"])
+    assert sum(str(item.get("content")).startswith(MARKER) for item in stored) > 1
+    assert {item["call_id"] for item in stored if "output" in item} == {f"call_{step}" for step in range(STEPS)}

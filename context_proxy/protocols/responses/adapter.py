@@ -77,6 +77,7 @@ class Responses(ProtocolAdapter):
             follows=follows,
             conversation=conversation,
             compaction=None if is_appended else compaction,
+            asks_to_compact=bool(items) and items[-1].get("type") == "compaction_trigger",
             echo=echo,
             references=_references_in(items, offset=offset),
             retrievable=body.get("store") is not False,

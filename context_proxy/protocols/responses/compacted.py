@@ -1,4 +1,4 @@
-"""The `compaction` item with which the proxy answers `/responses/compact`, and reading one that comes back.
+"""The `compaction` item that the proxy makes, the answers that carry it, and reading one that comes back.
 
 Clients keep such an item as it is, where they would drop or rewrite other kinds. So the whole compacted history goes
 inside it: the system messages, the summary, the pins and the last step. It is encoded, not encrypted, and holds nothing
@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from context_proxy.errors import invalid
 from context_proxy.history.messages import digest
-from context_proxy.protocols import envelope
-from context_proxy.protocols.adapter import CompactionItem
+from context_proxy.protocols import envelope, sse
+from context_proxy.protocols.adapter import CompactionItem, Request
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_text
 
@@ -28,6 +28,36 @@ def pack(item_id: str, system_messages: list[Object], items: list[Object]) -> Ob
     # The ID is inside as well, since clients drop it, and two compactions with equal text must still differ.
     data = jsonio.dumps({"id": item_id, "system": system_messages, "items": items})
     return {"type": "compaction", "id": item_id, "encrypted_content": _PREFIX + base64.b64encode(data).decode()}
+
+
+def compacted_response(item: Object, *, response_id: str, time: int, input_tokens: int, output_tokens: int) -> Object:
+    """The answer of `/responses/compact`."""
+    usage = {
+        "input_tokens": input_tokens,
+        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "output_tokens": output_tokens,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": input_tokens + output_tokens,
+    }
+    return {"id": response_id, "object": "response.compaction", "created_at": time, "output": [item], "usage": usage}
+
+
+def as_response(compacted: Object, request: Request) -> Object:
+    """The same answer, for a request to `/responses` that ended in a `compaction_trigger`."""
+    options = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+    return {**compacted, "object": "response", "status": "completed", "model": request.model, **options}
+
+
+def as_stream(response: Object) -> bytes:
+    (item,) = response["output"]
+    events: list[Object] = [
+        {"type": "response.created", "response": {**response, "status": "in_progress", "output": [], "usage": None}},
+        {"type": "response.output_item.added", "output_index": 0, "item": item},
+        {"type": "response.output_item.done", "output_index": 0, "item": item},
+        {"type": "response.completed", "response": response},
+    ]
+    numbered = ({**event, "sequence_number": number} for number, event in enumerate(events))
+    return b"".join(sse.encode(event, name=event["type"]) for event in numbered)
 
 
 def is_compaction(item: Object) -> bool:
