@@ -54,8 +54,7 @@ class Addition:
         if self.request and any(stored.id == self.request.id for stored in conversation.recent_requests):
             return None
         before = conversation.state
-        has_only_messages = not self.request and not self.response_refs
-        if has_only_messages and self.path and self.path[-1].id == before.head:
+        if not self.request and self.appended_at is not None and self.path[-1].id == before.head:
             return None
         path, new_messages = self._placed_in(conversation)
         after = before._replace(

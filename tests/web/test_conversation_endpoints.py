@@ -225,6 +225,16 @@ def test_a_second_copy_of_the_store_brings_a_deletion_along(start, tmp_path):
     assert listed(sdk_for(new), name) == [kept]
 
 
+def test_a_long_conversation_is_changed_and_listed_without_blocking_other_requests(start):
+    rig = start()
+    one = "/v1/conversations/" + rig.http.post("/v1/conversations", json={"items": turns(1500)}).json()["id"]
+    first, second = rig.http.get(f"{one}/items?order=asc&limit=2").json()["data"]
+    rig.http.delete(f"{one}/items/{first['id']}").raise_for_status()
+    added = rig.http.post(f"{one}/items", json={"items": turns(500)}).json()["data"]
+    assert rig.http.get(f"{one}/items?order=asc&limit=1").json()["data"] == [second]
+    assert rig.http.get(f"{one}/items?limit=100").json()["data"] == added[:-101:-1]
+
+
 def test_input_items_are_the_whole_history_as_it_was_sent(start, provider):
     sdk = sdk_for(start())
     history = [system("Be brief."), *turns(30), user("One.")]
