@@ -67,19 +67,20 @@ def test_removal_takes_everything_that_was_derived(start, provider, way):
     recall = {"embedding_route": "embedder", "notes_route": "chat"}
     rig = start({"retention_days": 1}, routes=[{"name": "embedder"}], recall=recall)
     name = rig.client(None, "responses").send(HISTORY).headers["x-conversation-id"]
+    managed = rig.http.post("/v1/conversations", json={"items": [user("It is 90417.")]}).json()["id"]
     rig.settle()
     database = sqlite3.connect(rig.path, isolation_level=None)
     tables = [row[0] for row in database.execute("SELECT name FROM sqlite_master WHERE sql LIKE '%CASCADE%'")]
     assert all(database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables)
     if way == "delete":
-        assert rig.http.delete(f"/context/conversations/{name}").json()["deleted"]
+        assert all(rig.http.delete(f"/context/conversations/{one}").json()["deleted"] for one in (name, managed))
     else:
         rig.run(rig.engine.retention.sweep())
-        assert len(rig.conversations()) == 1
+        assert len(rig.conversations()) == 2
         database.execute("UPDATE cp_conversations SET updated = ?", (time.time() - 86_500,))
         rig.restart()
         eventually(lambda: not rig.conversations())
-    assert [database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables] == [0] * 8
+    assert [database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables] == [0] * 9
     database.close()
     rig.client(name).send([user("Who am I?")])
     assert len(provider.last.lines) == 1
