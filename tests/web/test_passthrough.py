@@ -7,7 +7,6 @@ import random
 import socket
 import threading
 import tracemalloc
-from argparse import Namespace
 from email import policy
 from email.parser import BytesParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,7 +17,7 @@ import httpx
 import openai
 import pytest
 
-from context_proxy.cli import check
+from context_proxy.cli.main import main
 from context_proxy.errors import UsageError
 from context_proxy.providers.configuration import load_settings
 from testbed.process import eventually
@@ -470,5 +469,5 @@ def test_the_setting_must_name_a_route_that_can_be_reached(name, problem):
 
 def test_check_shows_the_setting(tmp_path, capsys):
     (tmp_path / "proxy.yaml").write_text("passthrough: openai/any")
-    check.run(Namespace(config=tmp_path / "proxy.yaml", live=False))
+    main(["check", "--config", str(tmp_path / "proxy.yaml")])
     assert "vector stores pass to 'openai/any'" in capsys.readouterr().out
