@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+from context_proxy.planning.budget import Window
 from context_proxy.providers.bundled import count
 from context_proxy.providers.completions import Completion
 from context_proxy.providers.upstream import Caller, Target
@@ -17,8 +18,11 @@ _LONG_WORD = re.compile(r"\b[^\W_]{4,}\b")
 class KeywordSummariser:
     """Lists a transcript's most telling words, up to about the length that a model would write."""
 
+    def reply_limit(self, target: Target, max_tokens: int, window: Window | None) -> int:
+        return max_tokens
+
     async def complete(
-        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, seconds: float
+        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, seconds: float, window: Window | None
     ) -> Completion:
         tokens = max_tokens * 5 // 7  # the rest of the limit is room to finish a sentence
         transcript = prompt.rpartition("</transcript")[0].partition("\n<transcript")[2].replace(_LABEL, "")

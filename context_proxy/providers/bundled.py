@@ -31,12 +31,24 @@ _WORD_PATTERN = (
 _SLICE_CHARACTERS = 2048
 
 
+LOW_EFFORTS = ("none", "minimal", "low")
+_EFFORTS = (*LOW_EFFORTS, "medium", "high")
+
+
+class Reasoning(NamedTuple):
+    efforts: tuple[str, ...]  # the low ones that the table does not rule out, the least first
+    lists_efforts: bool  # it vouches for one of them
+    is_default: bool  # it says that the model reasons unasked, which it leaves unsaid of many that do
+
+
 class ModelFacts(NamedTuple):
     provider: str
     embeds: bool
     window: int | None
     prices: Prices | None
     longest_reply: int | None
+    reasoning: Reasoning | None
+    only_responses: bool
 
 
 def count(text: str) -> int:
@@ -108,7 +120,24 @@ def _reduce_entry(entry: dict[str, Any]) -> Any:
         window=as_count(entry.get("max_input_tokens")) or None,
         prices=_prices(entry),
         longest_reply=as_count(entry.get("max_output_tokens")) or None,
+        reasoning=_reasoning(entry),
+        only_responses=entry.get("mode") == "responses",
     )
+
+
+def _reasoning(entry: dict[str, Any]) -> Reasoning | None:
+    if not entry.get("supports_reasoning") or entry.get("default_reasoning_effort") == "none":
+        return None
+    levels = entry.get("reasoning_effort_levels")
+    if isinstance(levels, list):
+        allowed = {effort: True for effort in _EFFORTS if effort in levels}
+    else:
+        said = {effort: entry.get(f"supports_{effort}_reasoning_effort") for effort in LOW_EFFORTS}
+        allowed = {effort: bool(flag) for effort, flag in said.items() if flag is not False}
+    if entry.get("thinking_always_on"):
+        allowed.pop("none", None)
+    is_default = bool(entry.get("thinking_always_on") or entry.get("thinking_on_by_default"))
+    return Reasoning(tuple(allowed)[: len(LOW_EFFORTS)], any(allowed.values()), is_default)
 
 
 def _prices(entry: dict[str, Any]) -> Prices | None:

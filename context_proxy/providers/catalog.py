@@ -46,6 +46,7 @@ class Traits:
     takes_any_field: bool = False  # LiteLLM hands it a chat request's `extra_body`
     has_web_search: bool = False  # LiteLLM translates a hosted search tool into its own
     assumes_max_tokens: bool = True  # LiteLLM fills in a limit on the reply, for a family that demands one
+    serves_responses: bool = False  # at /responses, for the models that speak nothing else
     family: str = ""  # of all its models, whatever their names
 
 
@@ -82,6 +83,7 @@ PROVIDERS = {
         lists_hosted_windows=False,
         takes_any_field=True,
         assumes_max_tokens=False,
+        serves_responses=True,
     ),
     "anthropic": Traits(
         "https://api.anthropic.com/v1",
@@ -94,7 +96,15 @@ PROVIDERS = {
         has_web_search=True,
         family="claude",
     ),
-    "azure": Traits(None, "AZURE_API_KEY", ("AZURE_API_BASE",), api=Api.AZURE, listings=(), takes_any_field=True),
+    "azure": Traits(
+        None,
+        "AZURE_API_KEY",
+        ("AZURE_API_BASE",),
+        api=Api.AZURE,
+        listings=(),
+        serves_responses=True,
+        takes_any_field=True,
+    ),
     "azure_ai": Traits(None, "AZURE_AI_API_KEY", ("AZURE_AI_API_BASE",), needs_address=True, listings=()),
     "bedrock": _CLOUD,
     "sagemaker": _CLOUD,
@@ -106,7 +116,7 @@ PROVIDERS = {
     "deepseek": _compatible("https://api.deepseek.com/v1", "DEEPSEEK"),
     "groq": _compatible("https://api.groq.com/openai/v1", "GROQ"),
     "openrouter": _compatible("https://openrouter.ai/api/v1", "OPENROUTER"),
-    "xai": _compatible("https://api.x.ai/v1", "XAI"),
+    "xai": replace(_compatible("https://api.x.ai/v1", "XAI"), serves_responses=True),
     "hosted_vllm": _compatible(None, "HOSTED_VLLM"),
     "litellm_proxy": _compatible(None, "LITELLM_PROXY"),
     "llamafile": replace(_compatible("http://127.0.0.1:8080/v1", "LLAMAFILE"), is_self_hosted=True),
@@ -129,11 +139,14 @@ class Family:
     needs_cache_marks: bool = False
     demands_max_tokens: bool = False
     speaks_messages: bool = False  # LiteLLM passes Messages on as it is, whichever provider serves the model
+    reasons_on_request: bool = False  # and not otherwise, unless the model table says so
     summary_placement: str = "system"
 
 
 FAMILIES = {
-    "claude": Family("claude", needs_cache_marks=True, demands_max_tokens=True, speaks_messages=True),
+    "claude": Family(
+        "claude", needs_cache_marks=True, demands_max_tokens=True, speaks_messages=True, reasons_on_request=True
+    ),
     # Behind an OpenAI-compatible endpoint it obeys only the last system message, and says nothing of the others.
     "gemini": Family("gemini", input_only_window="gemini", summary_placement="merged"),
     "gpt": Family("gpt-", input_only_window=r"gpt-[5-9](?!.*chat)"),

@@ -1,29 +1,49 @@
-"""One prompt in and one text out: the calls that the proxy makes to a model on its own account."""
+"""One prompt in and one text out: the calls that the proxy makes to a model on its own account.
+
+A caller says how long the text may be. This client adds what the model needs besides, such as room to reason or a
+stream, and asks again when a refusal or a reply shows that it needs more. The text comes back without any reasoning.
+"""
 
 import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from cachetools import LRUCache
+from cachetools import TTLCache
 
 from context_proxy.errors import ProxyError
-from context_proxy.protocols.adapter import ProtocolAdapter, Usage
+from context_proxy.history.content import Kind
+from context_proxy.planning.budget import Window
+from context_proxy.protocols import sse
+from context_proxy.protocols.adapter import EventKind, ProtocolAdapter, Reply, StreamAssembler, Usage
 from context_proxy.protocols.registry import ADAPTERS
-from context_proxy.providers import wire
-from context_proxy.providers.refusals import Overflow, read_refusal
+from context_proxy.providers import bundled, wire
+from context_proxy.providers.call_style import CallStyle
+from context_proxy.providers.learned import REMEMBERED_SECONDS
+from context_proxy.providers.refusals import Overflow, may_be_refusal, read_refusal
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object
+from context_proxy.text.replies import without_reasoning
 
 _LITELLM_LOADING_SECONDS = 30
 _TEXT_REFUSED = (400, 413, 422)
+_MOST_CALLS = 9  # for one text: enough for a model that has every need that a `CallStyle` can meet
+_LONGEST_ERROR = 8000  # bytes that are looked at
+_MOST_CHARACTERS_PER_TOKEN = 16
+# No tokenizer counts this many times what ours does. So where the figures differ by more, the rest was reasoning.
+_TOKENIZER_SPREAD = 3
+_FRAMING_TOKENS = 64
 
 
 class Completion(NamedTuple):
     text: str
-    usage: Usage = Usage()
+    usage: Usage = Usage()  # the last prompt's size, and the output of every attempt
     cut_off: bool = False
     refused: bool = False
+    starved: bool = False  # it was cut off with little written, since the limit went on reasoning
+    calls: int = 1  # that were answered, and so paid for
 
 
 class CompletionError(Exception):
@@ -46,8 +66,11 @@ class PromptTooLongError(CompletionError):
 
 
 class TextModel(Protocol):
+    def reply_limit(self, target: Target, max_tokens: int, window: Window | None) -> int:
+        """How much of the window to leave for a text of `max_tokens`."""
+
     async def complete(
-        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, seconds: float
+        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, seconds: float, window: Window | None
     ) -> Completion:
         """Raises CompletionError."""
 
@@ -57,53 +80,88 @@ class ProviderTextModel:
 
     def __init__(self, providers: Providers) -> None:
         self._providers = providers
-        self._limit_fields: LRUCache[str, str] = LRUCache(1024)  # by model, where it is not `max_tokens`
+        self._styles: TTLCache[str, CallStyle] = TTLCache(1024, REMEMBERED_SECONDS)  # by model
+
+    def reply_limit(self, target: Target, max_tokens: int, window: Window | None) -> int:
+        return self._style_of(target).reply_limit(max_tokens, window)
 
     async def complete(
-        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, seconds: float
+        self,
+        target: Target,
+        caller: Caller,
+        prompt: str,
+        *,
+        max_tokens: int,
+        seconds: float,
+        window: Window | None = None,
     ) -> Completion:
         messages = [{"role": "user", "content": prompt}]
-        return await self.complete_chat(target, caller, messages, max_tokens=max_tokens, seconds=seconds)
+        return await self.complete_chat(target, caller, messages, max_tokens=max_tokens, seconds=seconds, window=window)
 
     async def complete_chat(
-        self, target: Target, caller: Caller, messages: list[Object], *, max_tokens: int, seconds: float
+        self,
+        target: Target,
+        caller: Caller,
+        messages: list[Object],
+        *,
+        max_tokens: int,
+        seconds: float,
+        window: Window | None = None,
     ) -> Completion:
-        """Each message has a role and a string. Raises CompletionError."""
-        adapter = _adapter_for(target)
-        body = adapter.question(messages, max_tokens)
-        if target.subject in self._limit_fields:
-            body[self._limit_fields[target.subject]] = body.pop("max_tokens")
-        response = await self._send(target, caller, adapter.name, body, seconds)
-        if response.status == 200:
-            return _read_completion(adapter, response.body)
+        """Each message has a role and a string. `seconds` is for each call. Raises CompletionError."""
+        style, window = self._style_of(target), window or target.window
+        completion: Completion | None = None
+        for _ in range(_MOST_CALLS):
+            addressed = replace(target, protocols=("responses",)) if style.needs_responses else target
+            adapter = _adapter_for(addressed)
+            limit = style.reply_limit(max_tokens, window)
+            body = style.applied_to(adapter.question(messages, limit), adapter.name)
+            outcome = await self._send(addressed, caller, adapter, body, seconds)
+            if isinstance(outcome, UpstreamResponse):
+                style = _style_after(outcome, style, body, messages, limit)
+                continue
 
-        problem = f"it answered {response.status}"
-        refusal = read_refusal(response.status, response.body, jsonio.dumps(body))
-        if isinstance(refusal, Overflow):
-            raise PromptTooLongError(problem, refusal)
-        if adapter.name == "chat" and "max_tokens" in body and _asks_for_the_other_limit_field(response, messages):
-            self._limit_fields[target.subject] = "max_completion_tokens"
-            return await self.complete_chat(target, caller, messages, max_tokens=max_tokens, seconds=seconds)
-        if response.status in _TEXT_REFUSED:
-            raise CompletionError(problem)
-        raise ModelDownError(problem, retry_after=_retry_after(response))
+            latest, has_reasoned = _read_completion(adapter, outcome, max_tokens)
+            completion = _with_cost_of(completion, latest) if completion else latest
+            lacked_room = latest.starved or (latest.cut_off and has_reasoned and not style.room_step)
+            learned = style.with_more_room() if lacked_room else style.seen_reasoning() if has_reasoned else style
+            # What a refusal suggested is kept only here, once a call that followed it has been answered.
+            if learned != self._style_of(target):
+                self._styles[target.subject] = learned
+            is_same_call = (learned.effort, learned.reply_limit(max_tokens, window)) == (style.effort, limit)
+            if not lacked_room or is_same_call:
+                return completion
+            style = learned
+        raise CompletionError("it refused every way of asking")
+
+    def _style_of(self, target: Target) -> CallStyle:
+        return self._styles.get(target.subject) or CallStyle.expected_of(target)
 
     async def _send(
-        self, target: Target, caller: Caller, protocol: str, body: Object, seconds: float
-    ) -> UpstreamResponse:
-        if not target.relays(protocol):
+        self, target: Target, caller: Caller, adapter: ProtocolAdapter, body: Object, seconds: float
+    ) -> Reply | UpstreamResponse:
+        """The reply, or else the provider's error."""
+        if not target.relays(adapter.name):
             seconds += _LITELLM_LOADING_SECONDS
-        caller = wire.for_own_call(caller)
+        response = None
         try:
             async with asyncio.timeout(seconds):
-                response = await self._providers.send(target, protocol, body, caller)
+                response = await self._providers.send(target, adapter.name, body, wire.for_own_call(caller))
+                if response.chunks is not None:
+                    assembler = adapter.assembler(adapter.parse({**body, "model": target.model}))
+                    return await _read_stream(response.chunks, assembler)
+            if response.status != 200:
+                return response
+            return adapter.reply(as_object(jsonio.loads(response.body)), None)
         except TimeoutError:
             raise ModelDownError(f"no reply in {seconds:g} seconds", timed_out=True) from None
         except ProxyError as error:
             raise ModelDownError(error.message.rstrip(".")) from None
-        if response.close:
-            await response.close()
-        return response
+        except ValueError:
+            raise ModelDownError("its reply was not JSON") from None
+        finally:
+            if response and response.close:
+                await response.close()
 
 
 def _adapter_for(target: Target) -> ProtocolAdapter:
@@ -111,25 +169,63 @@ def _adapter_for(target: Target) -> ProtocolAdapter:
     return ADAPTERS[direct[0] if direct else "chat"]
 
 
-def _read_completion(adapter: ProtocolAdapter, body: bytes) -> Completion:
+async def _read_stream(chunks: AsyncIterator[bytes], assembler: StreamAssembler) -> Reply | UpstreamResponse:
+    splitter = sse.Splitter()
+    async for chunk in chunks:
+        for event in splitter.feed(chunk):
+            kind, _ = assembler.feed(event)
+            if kind is EventKind.ERROR:
+                return UpstreamResponse(500, [], body=event.data or b"")
+            if kind is EventKind.END:
+                return assembler.reply()
+    rest = splitter.finish()
+    if rest:
+        assembler.feed(rest)
+    if not assembler.finished:
+        raise ModelDownError("its stream ended before the model had finished")
+    return assembler.reply()
+
+
+def _style_after(
+    response: UpstreamResponse, style: CallStyle, body: Object, messages: list[Object], limit: int
+) -> CallStyle:
+    """Raises CompletionError unless asking in another way may help."""
+    problem = f"it answered {response.status}"
+    refusal = read_refusal(response.status, response.body, jsonio.dumps(body))
+    if isinstance(refusal, Overflow):
+        raise PromptTooLongError(problem, refusal)
+    if may_be_refusal(response.status):
+        error = response.body[:_LONGEST_ERROR].decode("utf-8", "replace")
+        prompt = "".join(message["content"] for message in messages)
+        changed = style.after_refusal(response.status, error, prompt=prompt, limit=limit)
+        if changed != style:
+            return changed
+    if response.status in _TEXT_REFUSED:
+        raise CompletionError(problem)
+    raise ModelDownError(problem, retry_after=_retry_after(response))
+
+
+def _read_completion(adapter: ProtocolAdapter, reply: Reply, max_tokens: int) -> tuple[Completion, bool]:
+    """Also whether the model reasoned."""
     try:
-        reply = adapter.reply(as_object(jsonio.loads(body)), None)
-    except ValueError:
-        raise ModelDownError("its reply was not JSON") from None
-    try:
-        text = "\n".join(adapter.read(item).text() for item in reply.items)
+        contents = [adapter.read(item) for item in reply.items]
     except ValueError as error:
         raise CompletionError(f"its reply was not a message: {error}") from None
-    return Completion(text, reply.usage, cut_off=reply.cut_off, refused=reply.refused)
+    whole = "\n".join(filter(None, (content.text() for content in contents)))
+    text = without_reasoning(whole)
+    written = bundled.count(text[: max_tokens * _MOST_CHARACTERS_PER_TOKEN])
+    has_reasoned = (
+        text != whole
+        or any(part.kind is Kind.THINKING for content in contents for part in content.parts)
+        or (reply.usage.completion or 0) > written * _TOKENIZER_SPREAD + _FRAMING_TOKENS
+    )
+    starved = reply.cut_off and not reply.refused and written * _TOKENIZER_SPREAD < max_tokens
+    return Completion(text, reply.usage, cut_off=reply.cut_off, refused=reply.refused, starved=starved), has_reasoned
 
 
-def _asks_for_the_other_limit_field(response: UpstreamResponse, messages: list[Object]) -> bool:
-    """OpenAI's reasoning models take only `max_completion_tokens`. An error that quotes the prompt shows nothing."""
-    prompt = "".join(message["content"] for message in messages)
-    field = "max_completion_tokens"
-    mentions = response.body.count(field.encode())
-    could_quote_prompt = len(response.body) > len(prompt)
-    return mentions > (prompt.count(field) if could_quote_prompt else 0)
+def _with_cost_of(earlier: Completion, latest: Completion) -> Completion:
+    written = (earlier.usage.completion or 0) + (latest.usage.completion or 0)
+    return latest._replace(usage=latest.usage._replace(completion=written), calls=earlier.calls + 1)
 
 
 def _retry_after(response: UpstreamResponse) -> float:

@@ -50,13 +50,14 @@ def resolve(route: Route, name: str, environment: Mapping[str, str]) -> Target:
         family=family,
         address=address,
         api_key=api_key,
-        protocols=route.protocols or _usual_protocols(traits, address),
+        protocols=route.protocols or _usual_protocols(traits, address, facts),
         direct=address is not None and _prefers_direct(route, traits, address, api_key),
         window=Window(own_window) if own_window else _table_window(model, family, facts),
         has_own_window=bool(own_window),
         prices=facts.prices if facts else None,
         binds_thinking=catalog.binds_thinking(model),
         implied_max_tokens=implied_max_tokens,
+        facts=facts,
     )
 
 
@@ -143,7 +144,9 @@ def _api_key(route: Route, traits: Traits, environment: Mapping[str, str]) -> st
     return key or None
 
 
-def _usual_protocols(traits: Traits, address: Address | None) -> tuple[str, ...]:
+def _usual_protocols(traits: Traits, address: Address | None, facts: bundled.ModelFacts | None) -> tuple[str, ...]:
+    if facts and facts.only_responses and traits.serves_responses:
+        return ("responses",)
     if traits.hosted_protocols and address and address.base == traits.api_base:
         return traits.hosted_protocols
     return traits.protocols

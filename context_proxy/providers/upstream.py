@@ -7,6 +7,7 @@ from typing import NamedTuple
 from context_proxy.errors import ProxyError
 from context_proxy.planning.budget import Window
 from context_proxy.providers.addresses import Address
+from context_proxy.providers.bundled import ModelFacts
 from context_proxy.providers.catalog import Api, Family, Traits
 from context_proxy.providers.prices import Prices
 from context_proxy.settings.schema import Route
@@ -38,6 +39,7 @@ class Target:
     prices: Prices | None
     binds_thinking: bool  # it refuses thinking blocks once the turns before them have changed
     implied_max_tokens: int | None  # what LiteLLM asks for, where the provider demands a limit and the client gave none
+    facts: ModelFacts | None = None  # from the model table
 
     @property
     def api_base(self) -> str | None:

@@ -32,7 +32,7 @@ from context_proxy.providers.refusals import Overflow
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.summaries import prompts
-from context_proxy.summaries.prompts import BadSummaryError, CutOffError, Source, Task
+from context_proxy.summaries.prompts import BadSummaryError, Source, Task
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text.clipping import split
 
@@ -44,7 +44,6 @@ _SMALLEST_TRANSCRIPT = 48
 _SMALLEST_SUMMARY = 16
 _SMALLEST_SPAN_SUMMARY = 32
 _ONE_SENTENCE = 70
-_REASONING_ROOM = 4096
 _TEMPLATE_TOKENS = 24
 
 _CALLS_PER_CONVERSATION = 4  # so that one cold conversation does not take every slot
@@ -62,7 +61,6 @@ class _Health:
 
     backoff: Backoff = field(default_factory=Backoff)
     patience: float = 1.0  # doubles with each timeout, so that a slow model finishes and a hung call is given up
-    reasons: bool = False  # it spends tokens on thinking before it writes
     scale: float | None = None  # its count over ours, as its last refusal or `usage` showed
 
 
@@ -81,6 +79,10 @@ async def gather_all(work: Iterable[Awaitable[T]]) -> list[T]:
             raise result
         results.append(result)
     return results
+
+
+def _text_limit(size: int) -> int:
+    return size * 7 // 5 + 8  # room to finish the sentence
 
 
 class SummaryClient:
@@ -214,6 +216,8 @@ class SummarySession:
             if completion.refused:
                 problem = "it was a refusal"
                 continue
+            if completion.starved:
+                raise self._report("it spent its limit on reasoning, even with room for that")
             try:
                 # Models overshoot the length that they are asked for, and a little over is better than cut short.
                 limit = self._size * 3 // 2
@@ -221,8 +225,6 @@ class SummarySession:
                     completion.text, source, cut_off=completion.cut_off, limit=limit, count=self._count
                 )
             except BadSummaryError as error:
-                if isinstance(error, CutOffError):
-                    self._health.reasons = True
                 problem = str(error)
         raise self._report(f"its reply was rejected: {problem}")
 
@@ -234,7 +236,7 @@ class SummarySession:
         profile = self._profile
         try:
             completion = await self._model.complete(
-                self._target, self._caller, prompt, max_tokens=self._max_tokens(size), seconds=seconds
+                self._target, self._caller, prompt, max_tokens=_text_limit(size), seconds=seconds, window=profile.window
             )
         except PromptTooLongError:
             raise
@@ -248,7 +250,7 @@ class SummarySession:
         health.backoff.succeed()
         counted = source_tokens + self._instruction_tokens
         health.scale = calibrate(health.scale, counted=counted, reported=completion.usage.prompt or 0)
-        self._charge(completion.usage.prompt or source_tokens, completion.usage.completion or size)
+        self._charge((completion.usage.prompt or source_tokens) * completion.calls, completion.usage.completion or size)
         if profile is self._profile and profile is not self._confirmed_profile:
             refused, self._confirmed_profile = self._confirmed_profile, profile
             await self._learned_limits.confirm(self._target, refused=refused, answered=profile, keep_guess=False)
@@ -275,11 +277,7 @@ class SummarySession:
             self.limit_size(max(window.tokens // 10, _SMALLEST_SUMMARY))
 
     def _max_tokens(self, size: int) -> int:
-        tokens = size * 7 // 5 + 8  # room to finish the sentence
-        if self._health.reasons:
-            window = self._profile.window
-            tokens += min(_REASONING_ROOM, window.tokens // 4) if window else _REASONING_ROOM
-        return tokens
+        return self._model.reply_limit(self._target, _text_limit(size), self._profile.window)
 
     def _report(self, problem: str) -> NoSummaryError:
         self._observer.degraded(DegradedMode.SUMMARISER, self._chat_route.name, f"'{self._target.name}': {problem}.")

@@ -42,10 +42,6 @@ class BadSummaryError(Exception):
     """The message is the reason."""
 
 
-class CutOffError(BadSummaryError):
-    """The model used up its tokens before it had written one sentence."""
-
-
 _SPEAKER_LINE = re.compile(r"^[ \t]*(?:USER|ASSISTANT|TOOL|SYSTEM)(?: \([^)\n]*\))?:", re.MULTILINE)
 _ONE_SENTENCE_TOKENS = 64  # one sentence may be longer than a very short turn
 
@@ -91,7 +87,7 @@ def accept(reply: str, source: Source, *, cut_off: bool, limit: int, count: Coun
     if cut_off:
         text = whole_sentences(text)
         if not text:
-            raise CutOffError("it was cut off before a sentence ended")
+            raise BadSummaryError("it was cut off before a sentence ended")
     if not text:
         raise BadSummaryError("it was empty")
     if is_refusal(text):

@@ -9,6 +9,7 @@ from context_proxy.concurrency.backoff import Backoff
 from context_proxy.errors import ProxyError
 from context_proxy.history.content import MESSAGE_OVERHEAD, CountTokens
 from context_proxy.history.records import Spend
+from context_proxy.planning.budget import Window
 from context_proxy.providers.completions import Completion, ProviderTextModel
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
@@ -23,7 +24,6 @@ class Health:
     backoff: Backoff = field(default_factory=Backoff)
     patience: int = 1  # doubles with each timeout, where the caller can afford to wait
     rejections: int = 0  # in a row
-    reasons: bool = False  # it spends tokens on thinking before it writes
 
 
 class KeyRoute(NamedTuple):
@@ -52,15 +52,18 @@ class KeyClient:
         health = self._health.setdefault((failure, *target.account(caller)), Health())
         return None if health.backoff.waiting else KeyRoute(failure, target, caller, health)
 
+    def reply_limit(self, route: KeyRoute, max_tokens: int, window: Window | None) -> int:
+        return self._model.reply_limit(route.target, max_tokens, window)
+
     async def ask(
-        self, route: KeyRoute, prompt: list[Object], *, max_tokens: int, seconds: float
+        self, route: KeyRoute, prompt: list[Object], *, max_tokens: int, seconds: float, window: Window | None = None
     ) -> tuple[Completion, Spend]:
         """The reply and its cost, which is counted here if the provider gives no usage. Raises CompletionError."""
         target = route.target
         completion = await self._model.complete_chat(
-            target, route.caller, prompt, max_tokens=max_tokens, seconds=seconds
+            target, route.caller, prompt, max_tokens=max_tokens, seconds=seconds, window=window
         )
-        read = completion.usage.prompt or self.tokens_of(prompt)
+        read = (completion.usage.prompt or self.tokens_of(prompt)) * completion.calls
         written = completion.usage.completion or self._count(completion.text)
         self._observer.summarised(target.route.name, read, written)
         dollars = read * target.prices.input + written * target.prices.output if target.prices else 0.0

@@ -26,7 +26,6 @@ from context_proxy.text.jsonio import Object
 _LARGEST_BATCH = 2400
 _SMALLEST_BATCH = 64
 _LARGEST_REPLY = 1200
-_REASONING_ROOM = 4096
 
 _SECONDS = 60
 _MOST_PATIENCE = 8
@@ -112,12 +111,11 @@ class NoteSession:
         rejected = False
         try:
             while waiting:
-                had_room_to_think = self._route.health.reasons
                 pieces = next_call(waiting, self.room(), self._scope.reader.count)
                 entries = [Entry(number, piece.speaker, piece.text) for number, piece in enumerate(pieces, 1)]
                 max_tokens = self._max_tokens()
                 try:
-                    completion, cost = await self._ask(notes_prompt(entries, date=pieces[0].date), max_tokens)
+                    completion, cost = await self._ask(notes_prompt(entries, date=pieces[0].date))
                 except PromptTooLongError as error:
                     self._shrink_after(error, size_of(pieces), max_tokens)
                     continue
@@ -126,10 +124,8 @@ class NoteSession:
                 notes += found
                 for _ in range(done):
                     waiting.popleft()
-                if not done:  # it was cut off before its first note, so it has most likely been thinking
-                    if had_room_to_think:
-                        raise CompletionError("its reply was cut off before any note")
-                    self._route.health.reasons = True
+                if not done:
+                    raise CompletionError("its reply was cut off before any note")
                 if done < len(pieces):
                     cut_offs += 1
                 if cut_offs > _MOST_CUT_OFFS:
@@ -145,7 +141,7 @@ class NoteSession:
         noted = Span(batch.span.start, waiting[0].message) if waiting else batch.span
         return Outcome(noted, _within(noted, notes), spend, rejected)
 
-    async def _ask(self, prompt: list[Object], max_tokens: int) -> tuple[Completion, Spend]:
+    async def _ask(self, prompt: list[Object]) -> tuple[Completion, Spend]:
         health = self._route.health
         async with self._slots:
             await self._give_way()
@@ -153,7 +149,11 @@ class NoteSession:
                 raise _UnavailableError
             try:
                 return await self._client.ask(
-                    self._route, prompt, max_tokens=max_tokens, seconds=_SECONDS * health.patience
+                    self._route,
+                    prompt,
+                    max_tokens=self._text_limit(),
+                    seconds=_SECONDS * health.patience,
+                    window=self._profile.window,
                 )
             except ModelDownError as error:
                 if error.timed_out and not health.backoff.waiting:
@@ -182,11 +182,11 @@ class NoteSession:
             health.backoff.succeed()
 
     def _max_tokens(self) -> int:
-        tokens, window_share = _LARGEST_REPLY, 4
-        if self._route.health.reasons:
-            tokens, window_share = _LARGEST_REPLY + _REASONING_ROOM, 2
+        return self._client.reply_limit(self._route, self._text_limit(), self._profile.window)
+
+    def _text_limit(self) -> int:
         window = self._profile.window
-        return min(tokens, window.tokens // window_share) if window else tokens
+        return min(_LARGEST_REPLY, window.tokens // 4) if window else _LARGEST_REPLY
 
 
 def _read(completion: Completion, entries: Sequence[Entry], pieces: Sequence[Piece]) -> tuple[list[Note], int]:

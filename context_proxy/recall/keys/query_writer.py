@@ -82,7 +82,7 @@ class QueryWriter:
         self._background.start(self._charge(conversation, spend))
         words = None if completion.refused else read_query_words(completion.text)
         if completion.cut_off and not words:
-            return self._fail(route, "its reply was cut off before any word, as a reasoning model's is")
+            return self._fail(route, "its reply was cut off before any word")
         if words is None:
             return self._fail(route, "its reply was not a list of words")
         route.health.backoff.succeed()
