@@ -124,7 +124,7 @@ class Explanation:
         if index in self._recalled_for:
             return "recalled"
         if not self._checkpoint.is_hidden(index):
-            return "kept"
+            return "shortened" if index in self._checkpoint.media_left_out else "kept"
         if self._lookups.brought_back(index):
             return "recalled"
         return "shortened" if self._is_forwarded(index) else "summarised"
@@ -163,6 +163,8 @@ class Explanation:
             return " ".join([fate, *self._matches[question].reasons(index)])
         if index in checkpoint.pruned:
             return "The client replaced it with a placeholder. Its stored text can still be recalled."
+        if index in checkpoint.media_left_out:
+            return "The provider caps a request's images or bytes, so a note stood in for media in it."
         if index in checkpoint.shortened:
             sizes = f"from {self._path[index].tokens} to {checkpoint.shortened[index].tokens} tokens"
             return f"It was too bulky to keep whole, so its middle was left out: {sizes}."

@@ -12,6 +12,7 @@ from context_proxy.engine import sizing
 from context_proxy.engine.baseline import Baseline, find_baseline
 from context_proxy.engine.fitting import Fitting
 from context_proxy.engine.layout import Fitter, Layout, measured_as_sent
+from context_proxy.engine.lightening import lighten
 from context_proxy.engine.offering import definition_tokens, may_offer
 from context_proxy.engine.prompting import binds_thinking, build_body, pending_items
 from context_proxy.engine.replaying import Replayer, with_rebound_replays
@@ -20,6 +21,7 @@ from context_proxy.planning.budget import lowered_max_tokens
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.compression import CannotFitError
 from context_proxy.planning.focus import Focus, find_focus
+from context_proxy.planning.media_caps import Caps
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
 from context_proxy.recall.render_cache import RenderCache
@@ -69,6 +71,10 @@ class Preparer:
             layout = layout or await self._fitter.fit(fitting, start, wait_seconds)
         except CannotFitError as error:
             raise sizing.too_large(error, turn, target.route, profile, fixed_tokens) from None
+        media_tokens = 0
+        if start.media_left_out or profile.caps != Caps():
+            lightened, media_tokens = await lighten(layout.fitting, layout.checkpoint, start, fixed_tokens)
+            layout = layout._replace(checkpoint=lightened)
         if target.binds_thinking:
             rebound = with_rebound_replays(layout.checkpoint, Baseline(previous_request, previous), turn)
             layout = layout._replace(checkpoint=rebound)
@@ -78,6 +84,7 @@ class Preparer:
 
         summary = self._scheduler.message(conversation, fitting.unpruned_path(), checkpoint, turn.reader)
         forwarded_tokens = fixed_tokens + checkpoint.kept_tokens(turn.path) + (summary.tokens if summary else 0)
+        forwarded_tokens -= media_tokens
         if checkpoint.offers_tool:
             forwarded_tokens += definition_tokens(turn.adapter.name, turn.reader.count)
             forwarded_tokens += pending.tokens if pending else 0

@@ -7,6 +7,7 @@ from context_proxy.history.messages import Message, Path
 from context_proxy.planning.checkpoint import Checkpoint, Form, Pin
 from context_proxy.planning.sizes import STUB_CHARACTERS
 from context_proxy.protocols.adapter import ProtocolAdapter
+from context_proxy.protocols.media import without_media
 from context_proxy.protocols.shortening import Clip, WayBack
 from context_proxy.recall import tool
 from context_proxy.text.jsonio import Object
@@ -14,6 +15,12 @@ from context_proxy.text.jsonio import Object
 
 def shaped(item: Object, message: Message, checkpoint: Checkpoint, adapter: ProtocolAdapter) -> Object:
     """`item` is a sending of the message. The result is without any recalled passages."""
+    item = _shortened(item, message, checkpoint, adapter)
+    places = checkpoint.media_left_out.get(message.index)
+    return without_media(item, places, adapter.name) if places else item
+
+
+def _shortened(item: Object, message: Message, checkpoint: Checkpoint, adapter: ProtocolAdapter) -> Object:
     index = message.index
     if index not in checkpoint.shortened and index not in checkpoint.pins:
         return item

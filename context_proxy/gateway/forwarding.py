@@ -19,9 +19,19 @@ from context_proxy.errors import ContextLengthError, ProxyError
 from context_proxy.gateway.client import ResponseWriter, context_headers, start_stream
 from context_proxy.gateway.relay import Relay
 from context_proxy.protocols.adapter import StreamAssembler
+from context_proxy.protocols.media import count_images
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.profile import ModelProfile
-from context_proxy.providers.refusals import BrokenRule, Overflow, Quirk, Refusal, may_be_refusal, read_refusal
+from context_proxy.providers.refusals import (
+    BrokenRule,
+    Overflow,
+    Quirk,
+    Refusal,
+    TooManyBytes,
+    TooManyImages,
+    may_be_refusal,
+    read_refusal,
+)
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Target, UpstreamResponse
 from context_proxy.telemetry.observer import DegradedMode, Observer, RequestTrace
@@ -50,7 +60,11 @@ class Attempt:
         status = self.response.status
         if status == 200:
             return "its stream opened with an error" if self.failed else None
-        if status >= 500 or status in _WORTH_A_FALLBACK or isinstance(self.refusal, Overflow):
+        if (
+            status >= 500
+            or status in _WORTH_A_FALLBACK
+            or isinstance(self.refusal, Overflow | TooManyImages | TooManyBytes)
+        ):
             return f"it answered {status}"
         return None
 
@@ -136,6 +150,8 @@ class Forwarding:
         plan, refusal = attempt.plan, attempt.refusal
         if isinstance(refusal, Overflow):
             again = await self._plan_smaller(plan, refusal)
+        elif isinstance(refusal, TooManyImages | TooManyBytes):
+            again = await self._plan_lighter(plan, refusal)
         elif refusal and (plan.checkpoint.is_compressed or plan.checkpoint.offers_tool):  # or the client broke the rule
             again = await self._plan_by_the_rule(plan, refusal)
         else:
@@ -150,6 +166,16 @@ class Forwarding:
             if overflow.echoed:
                 return plan  # the client gets the provider's own error, which may be about something else
             raise
+
+    async def _plan_lighter(self, plan: Plan, refusal: TooManyImages | TooManyBytes) -> Plan:
+        asked = self._turn.resolved.asked
+        if isinstance(refusal, TooManyImages):
+            images = count_images(plan.body.get(asked.adapter.field))
+            profile = plan.profile.after_too_many_images(refusal, sent=images)
+        else:
+            size = await run_sized(lambda: len(jsonio.dumps(plan.body)), json_bytes=asked.body_bytes)
+            profile = plan.profile.after_too_many_bytes(refusal, sent=size)
+        return await self._turn.prepare(plan.target, profile)
 
     async def _plan_by_the_rule(self, plan: Plan, refusal: BrokenRule) -> Plan:
         again = await self._turn.prepare(plan.target, plan.profile.after_broken_rule(refusal))
@@ -189,7 +215,8 @@ class Forwarding:
         asked = self._turn.resolved.asked
 
         def read() -> Refusal | None:
-            return read_refusal(status, error, jsonio.dumps([plan.body, dict(asked.caller.headers)]))
+            request = jsonio.dumps([plan.body, dict(asked.caller.headers)])
+            return read_refusal(status, error, request, tokens=plan.forwarded_tokens + (plan.max_tokens or 0))
 
         return await run_sized(read, json_bytes=asked.body_bytes) or self._blame_the_tool(plan, status, error)
 

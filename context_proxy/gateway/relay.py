@@ -16,6 +16,7 @@ from context_proxy.errors import UpstreamError
 from context_proxy.protocols import sse
 from context_proxy.protocols.adapter import EventKind, StreamAssembler
 from context_proxy.protocols.joining import Round
+from context_proxy.text.jsonio import as_object, as_objects
 
 # Passing a keep-alive on fixes the response's headers, which a retry would change. Most refusals come sooner than this.
 KEEP_ALIVE_HOLD_SECONDS = 2.0
@@ -113,7 +114,7 @@ class Relay:
                 self.ending = raw
                 self.error = event.data if kind is EventKind.ERROR else None
                 return
-            if kind is EventKind.DATA:
+            if kind is EventKind.DATA and not self._has_begun and not _only_announces(event):
                 self._has_begun = True
             if raw:
                 self._held.append((kind, raw))
@@ -130,6 +131,17 @@ class Relay:
             raw += self._round.close()
         self.ending = raw
         self.error = rest.data if rest and kind is EventKind.ERROR else None
+
+
+def _only_announces(event: sse.Event) -> bool:
+    """Anthropic's `message_start`, or a chat chunk with just a role. Gateways send these before they call the model."""
+    payload = sse.payload_of(event) or {}
+    if payload.get("type") == "message_start":
+        return True
+    choices = as_objects(payload.get("choices"))
+    if len(choices) != 1 or choices[0].get("finish_reason"):
+        return False
+    return {name for name, value in as_object(choices[0].get("delta")).items() if value} == {"role"}
 
 
 def _broken(cause: str) -> UpstreamError:

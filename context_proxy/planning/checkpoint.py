@@ -111,6 +111,7 @@ class Checkpoint:
     standing: tuple[int, ...] = ()  # folded messages with rules or state in force, whether or not they found room
     knows_standing: bool = False  # otherwise the folded messages have not been searched for those
     shortened: Mapping[int, Shortened] = field(default_factory=dict)
+    media_left_out: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # places among a message's media
     pruned: frozenset[int] = frozenset()  # kept tool results that the client itself has replaced with a placeholder
     carried: tuple[int, ...] = ()  # folded system messages, repeated inside the summary message
     spans: tuple[Span, ...] = ()  # the summaries in use; an extract stands in for any gap before the cut
@@ -134,7 +135,7 @@ class Checkpoint:
 
     @property
     def is_compressed(self) -> bool:
-        return self.has_folded or bool(self.shortened)
+        return self.has_folded or bool(self.shortened or self.media_left_out)
 
     @property
     def changes_prompt(self) -> bool:
@@ -161,7 +162,8 @@ class Checkpoint:
 
     def folds_as(self, other: "Checkpoint") -> bool:
         """Whether both fold, pin and shorten the same messages, and use the same summaries."""
-        return all(getattr(self, name) == getattr(other, name) for name in ("cut", "pins", "shortened", "spans"))
+        names = ("cut", "pins", "shortened", "media_left_out", "spans")
+        return all(getattr(self, name) == getattr(other, name) for name in names)
 
     def first_change(self, before: "Checkpoint") -> int | None:
         """The first message that is forwarded otherwise than it was, or else the first new one.
@@ -172,7 +174,7 @@ class Checkpoint:
         if any(getattr(self, name) != getattr(before, name) for name in opening):
             return None
         changed = {before.length, *(before.pruned ^ self.pruned)}
-        for name in ("pins", "shortened", "recalled", "replays"):
+        for name in ("pins", "shortened", "media_left_out", "recalled", "replays"):
             changed.update(index for index, _ in getattr(before, name).items() ^ getattr(self, name).items())
         return min(changed)
 

@@ -20,7 +20,7 @@ from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers import bundled, wire
 from context_proxy.providers.call_style import CallStyle
 from context_proxy.providers.learned import REMEMBERED_SECONDS
-from context_proxy.providers.refusals import Overflow, may_be_refusal, read_refusal
+from context_proxy.providers.refusals import Overflow, TooManyBytes, may_be_refusal, read_refusal
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.text import jsonio
@@ -194,6 +194,8 @@ def _style_after(
     refusal = read_refusal(response.status, response.body, jsonio.dumps(body))
     if isinstance(refusal, Overflow):
         raise PromptTooLongError(problem, refusal)
+    if isinstance(refusal, TooManyBytes):  # the prompt is all text, so it has to be split just the same
+        raise PromptTooLongError(problem, Overflow(window=None, input_only=False, prompt=None, echoed=refusal.echoed))
     if may_be_refusal(response.status):
         error = response.body[:_LONGEST_ERROR].decode("utf-8", "replace")
         prompt = "".join(message["content"] for message in messages)

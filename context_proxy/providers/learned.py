@@ -1,4 +1,4 @@
-"""What refusals have shown of a model: its window and its quirks, shared by all replicas for an hour.
+"""What refusals have shown of a model: its window, caps and quirks, shared by all replicas for an hour.
 
 A refusal alone proves little, and what is learned here applies to every tenant. So it is kept only once a request that
 acted on it has been answered.
@@ -8,6 +8,7 @@ from cachetools import TTLCache
 
 from context_proxy.errors import StoreError
 from context_proxy.planning.budget import Window
+from context_proxy.planning.media_caps import Caps
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.routes import Providers
@@ -20,6 +21,8 @@ REMEMBERED_SECONDS = 3600
 # The stored names, besides those of the quirks.
 _WINDOW = "window"  # a negative number where it caps the input alone
 _GUESS = "guess"
+_IMAGES = "images"
+_BYTES = "bytes"
 
 
 class LearnedLimits:
@@ -41,7 +44,8 @@ class LearnedLimits:
             learned_window = Window(abs(learned[_WINDOW]), input_only=learned[_WINDOW] < 0)
             window = min(window or learned_window, learned_window)
         quirks = frozenset(quirk for quirk in Quirk if quirk.value in learned)
-        return ModelProfile(named_window=window, guessed_window=learned.get(_GUESS), quirks=quirks)
+        caps = Caps(images=learned.get(_IMAGES), size=learned.get(_BYTES))
+        return ModelProfile(named_window=window, guessed_window=learned.get(_GUESS), quirks=quirks, caps=caps)
 
     async def confirm(self, target: Target, *, refused: ModelProfile, answered: ModelProfile, keep_guess: bool) -> None:
         """Keep what differs between the profile of a refused request and that of its answered retry."""
@@ -58,6 +62,10 @@ class LearnedLimits:
             problem = f"its refusal had no numbers, so prompts are folded for a window of {guess}."
             self._observer.degraded(DegradedMode.OVERFLOW, route, f"{problem} Set the route's context_window.")
             await self._remember(target, _GUESS, guess)
+        for name, cap, before in zip((_IMAGES, _BYTES), answered.caps, refused.caps, strict=True):
+            if cap is not None and cap != before:
+                self._observer.degraded(DegradedMode.OVERFLOW, route, f"requests are kept to {cap} {name}.")
+                await self._remember(target, name, cap)
         for quirk in answered.quirks - refused.quirks:
             self._observer.degraded(DegradedMode.QUIRK, route, f"requests now follow the rule '{quirk.value}'.")
             await self._remember(target, quirk.value, 1)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from context_proxy.planning.budget import PromptRoom, Window, prompt_room
 from context_proxy.planning.calibration import LARGEST_SCALE
-from context_proxy.providers.refusals import BrokenRule, Overflow, Quirk
+from context_proxy.planning.media_caps import TEXT_BYTES_PER_TOKEN, Caps
+from context_proxy.providers.refusals import BrokenRule, Overflow, Quirk, TooManyBytes, TooManyImages
 
 SMALLEST_WINDOW = 64
 
@@ -16,6 +17,8 @@ SMALLEST_WINDOW = 64
 _FIRST_GUESS_SHARE = 0.8
 _LATER_GUESS_SHARE = 0.55
 _SCALE_STEP = 1.3
+# The real cap is below what was refused, so a guess at this share of that gives away a quarter of it at most.
+_CAP_GUESS_SHARE = 0.75
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +26,7 @@ class ModelProfile:
     named_window: Window | None = None
     guessed_window: int | None = None  # a smaller one, from refusals that had no numbers
     quirks: frozenset[Quirk] = frozenset()
+    caps: Caps = Caps()  # noqa: RUF009 - it is a tuple
     scale: float | None = None  # the provider's count over ours
     scale_is_measured: bool = False  # it comes from the provider's count of this request
     from_echo: bool = False  # some of this rests on words that the request itself held, so it must not be kept
@@ -44,7 +48,9 @@ class ModelProfile:
         scale_is_a_belief = not self.scale_is_measured and (self.scale or 1) > 1
         if self.guessed_window or scale_is_a_belief:
             firm = prompt_room(self.named_window, max_tokens, cap, self.measured_scale)
-            return PromptRoom(budget=room.budget, ceiling=firm.ceiling)
+            room = PromptRoom(budget=room.budget, ceiling=firm.ceiling)
+        if self.caps.size:  # text alone can pass a cap on bytes, and only folding makes that smaller
+            room = room._replace(budget=min(room.budget, self.caps.size // TEXT_BYTES_PER_TOKEN))
         return room
 
     def placement(self, configured: str) -> str:
@@ -60,6 +66,18 @@ class ModelProfile:
         if quirk is Quirk.ONE_SYSTEM and quirk in self.quirks:
             quirk = Quirk.NO_SYSTEM  # it refused the merged message too
         return replace(self, quirks=self.quirks | {quirk}, from_echo=self.from_echo or refusal.echoed)
+
+    def after_too_many_images(self, refusal: TooManyImages, *, sent: int) -> "ModelProfile":
+        most, is_doubtful = refusal.most, refusal.echoed
+        if most is None or most >= sent:
+            # A stated cap that was not reached counts something else too, such as the pages of documents.
+            is_doubtful = is_doubtful or most is not None
+            most = int(sent * _CAP_GUESS_SHARE)
+        return replace(self, caps=self.caps._replace(images=most), from_echo=self.from_echo or is_doubtful)
+
+    def after_too_many_bytes(self, refusal: TooManyBytes, *, sent: int) -> "ModelProfile":
+        most = int(min(sent, self.caps.size or sent) * _CAP_GUESS_SHARE)
+        return replace(self, caps=self.caps._replace(size=most), from_echo=self.from_echo or refusal.echoed)
 
     def after_overflow(self, overflow: Overflow, *, forwarded: int, max_tokens: int | None) -> "ModelProfile":
         """Take the provider's numbers. Where they are missing, or explain nothing, aim well below what was refused."""

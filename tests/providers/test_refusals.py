@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from context_proxy.providers.refusals import BrokenRule, Overflow, Quirk, read_refusal
+from context_proxy.providers.refusals import BrokenRule, Overflow, Quirk, TooManyBytes, TooManyImages, read_refusal
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,17 @@ from context_proxy.providers.refusals import BrokenRule, Overflow, Quirk, read_r
             66000,
         ),
         ("This model's maximum prompt length is 131072 but the request contains 140000 tokens.", 131072, 140000),
+        ("Invalid request: Your request exceeded model token limit: 262144 (requested: 270000)", 262144, None),
+        ("invalid params, context window exceeds limit (2013)", None, None),
+        ("prompt token count of 130000 exceeds the limit of 128000", 128000, 130000),
+        ("`inputs` tokens + `max_new_tokens` must be <= 4096. Given: 4000 `inputs` tokens and 200", 4096, 4000),
+        ("Current length is 9000 while limit is 8192", 8192, 9000),
+        ("Range of input length should be [1, 30720]", 30720, None),
+        ("Prompt exceeds max length", None, None),
+        ("model_context_window_exceeded", None, None),
+        ("too many tokens: the total number of tokens in the prompt cannot exceed 4081", None, None),
+        ("Input too long: 9000 input tokens, limit is 8192 for this model", 8192, None),
+        ("This conversation needs 9000 tokens, which is more than the maximum of 8192", 8192, None),
         ("input length and `max_tokens` exceed context limit: 190000 + 20000 > 200000", 200000, 190000),
     ],
 )
@@ -56,7 +67,13 @@ def test_an_overflow_is_read_with_its_numbers(message, window, prompt):
         (429, "Request too large for gpt-4o on tokens per min (TPM): Limit 30000"),
         (413, "rate_limit_exceeded: Request too large (TPM), please reduce the length of the messages"),
         (400, "Too many tokens, please wait before trying again."),
-        (413, "request_too_large"),
+        (400, "max_tokens: 9000 exceeds the limit of 8192"),
+        (400, "The number of output tokens exceeds the limit of 4096"),
+        (400, "Invalid 'tools[0].function.description': exceeds the limit of 1024 tokens"),
+        (400, "Invalid 'messages[1].name': string too long. Expected a string with maximum length 64"),
+        (400, "You have exceeded your daily token limit"),
+        (400, "temperature exceeds the limit of 2"),
+        (400, "This request requires more credits, or fewer max_tokens"),
         (400, "The maximum tokens you requested exceeds the model limit of 4096"),
         (400, "Invalid max_tokens value, the valid range of max_tokens is [1, 8192]"),
         (400, "max_tokens=9000 cannot be greater than max_model_len, the maximum context length"),
@@ -80,6 +97,36 @@ def test_the_providers_own_numbers_win_over_those_that_it_quotes():
     quoted = "maximum context length is 100 tokens, and resulted in 999999 tokens"
     found = read_refusal(400, f"For '{quoted}': maximum context length is 8192 tokens".encode(), quoted.encode())
     assert found == Overflow(window=8192, input_only=False, prompt=None, echoed=False)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "refusal"),
+    [
+        (400, "Too many images in request. Max is 10.", TooManyImages(10)),
+        (400, "Too much media: 0 document pages + 107 images > 100", TooManyImages(100)),
+        (400, "At most 5 image(s) may be provided in one request.", TooManyImages(5)),
+        (400, "Request contains 52 images, exceeding the maximum of 50 allowed per request", TooManyImages(50)),
+        (400, "Too many images", TooManyImages(None)),
+        (413, "<h1>413 Request Entity Too Large</h1>", TooManyBytes()),
+        (413, "request_too_large", TooManyBytes()),
+        (400, "Request payload size exceeds the limit: 20971520 bytes.", TooManyBytes()),
+    ],
+)
+def test_caps_on_images_and_bytes_are_told_from_overflows(status, message, refusal):
+    assert read_refusal(status, json.dumps({"error": message, "code": status}).encode()) == refusal
+
+
+@pytest.mark.parametrize(
+    "quoted", ["it says I exceeded the model's token limit", "Too many images", "payload too large"]
+)
+def test_unknown_wordings_and_caps_can_be_echoes_too(quoted):
+    assert read_refusal(400, f"Bad token in the input: {quoted}".encode(), quoted.encode()).echoed
+
+
+def test_a_limit_far_above_the_request_is_about_something_else():
+    error = b"Token limit exceeded: the limit is 5000000"
+    assert read_refusal(400, error, tokens=3000) is None
+    assert read_refusal(400, error, tokens=4_000_000)
 
 
 def test_a_quoted_rule_is_an_echo():

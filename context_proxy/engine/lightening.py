@@ -1,0 +1,69 @@
+"""Keeps a prompt within a provider's caps on images and bytes, once it has been fitted to the window."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.fitting import Fitting
+from context_proxy.engine.shaping import shaped
+from context_proxy.history.content import Role
+from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.planning.media_caps import TEXT_BYTES_PER_TOKEN, Piece, to_leave_out
+from context_proxy.protocols.media import media_in
+from context_proxy.text.jsonio import Object
+
+
+async def lighten(
+    fitting: Fitting, checkpoint: Checkpoint, previous: Checkpoint, fixed_tokens: int
+) -> tuple[Checkpoint, int]:
+    """The checkpoint with the media that it leaves out, and the tokens that this saves."""
+    whole = replace(checkpoint, media_left_out={})
+    path = fitting.turn.path
+    indexes = [index for index in whole.kept(len(path)) if path[index].estimated_tokens]
+    return await run_sized(
+        lambda: _lighten(fitting, whole, previous, indexes, fixed_tokens),
+        json_bytes=sum(len(path[index].payload) for index in indexes),
+    )
+
+
+def _lighten(
+    fitting: Fitting, whole: Checkpoint, previous: Checkpoint, indexes: list[int], fixed_tokens: int
+) -> tuple[Checkpoint, int]:
+    turn, focus, path = fitting.turn, fitting.focus, fitting.turn.path
+
+    def item(index: int, checkpoint: Checkpoint) -> Object:
+        return shaped(turn.item(index), path[index], checkpoint, turn.adapter)
+
+    def tokens(index: int, checkpoint: Checkpoint) -> int:
+        return turn.adapter.read(item(index, checkpoint)).tokens(turn.reader.count)
+
+    last_reply = next((message.index for message in reversed(path) if message.role is Role.ASSISTANT), -1)
+    fixed, spare, gone = [], [], []
+    for index in indexes:
+        for place, media in enumerate(media_in(item(index, whole))):
+            piece = Piece(index, place, media.name == "image", media.size, is_new=index > last_reply)
+            is_the_users_own = index in (focus.latest, focus.question) and not media.is_result
+            if is_the_users_own or path[index].role is Role.ASSISTANT:
+                fixed.append(piece)
+            elif place in previous.media_left_out.get(index, ()):
+                gone.append(piece)
+            else:
+                spare.append(piece)
+
+    estimates = sum(min(path[index].estimated_tokens, whole.tokens_of(path[index])) for index in indexes)
+    text_bytes = (fixed_tokens + whole.occupied_tokens(path) - estimates) * TEXT_BYTES_PER_TOKEN
+    gone += to_leave_out(
+        spare,
+        fitting.profile.caps,
+        images=sum(piece.is_image for piece in fixed + spare),
+        size=text_bytes + sum(piece.size for piece in fixed + spare),
+    )
+    lightened = replace(whole, media_left_out=_by_message(gone))
+    return lightened, sum(tokens(index, whole) - tokens(index, lightened) for index in lightened.media_left_out)
+
+
+def _by_message(pieces: Iterable[Piece]) -> dict[int, tuple[int, ...]]:
+    places: dict[int, tuple[int, ...]] = {}
+    for piece in sorted(pieces):
+        places[piece.message] = (*places.get(piece.message, ()), piece.place)
+    return places
