@@ -1,4 +1,8 @@
-"""Calls to an embedding route."""
+"""Calls to an embedding route.
+
+A server refuses a whole batch for one input, and seldom says which. So a refused batch is halved until that input is
+alone. It is then tried shorter, and at last given up.
+"""
 
 import asyncio
 from typing import Any
@@ -15,9 +19,16 @@ from context_proxy.text import jsonio
 from context_proxy.text.jsonio import as_count, as_object, as_objects
 
 _LONGEST_TEXT = 1600  # characters; small embedding servers refuse more than 512 tokens
+_SHORTEST_TEXT = 200  # characters; if this much is refused, it is not for its length
+_REFUSALS = (400, 413, 422, 500)  # llama.cpp and Ollama answer 500 to an input that is too long
+_HARMLESS_TEXT = "hello"
 
 # What a call, or the use of its result, may raise.
 EMBEDDING_FAILURES = (ProxyError, TimeoutError, ValueError)
+
+
+class _RefusedError(ValueError):
+    """It may be one of the texts that is at fault."""
 
 
 class Embedder:
@@ -30,17 +41,46 @@ class Embedder:
         return self._backoff(target, caller).waiting
 
     async def embed(self, target: Target, caller: Caller, texts: list[str], seconds: float) -> list[Any]:
-        """One embedding for each text, in order."""
+        """One embedding for each text, in order, or None for a text that is refused. `seconds` is for each call."""
+        texts = [text[:_LONGEST_TEXT] for text in texts]
+        try:
+            return await self._call(target, caller, texts, seconds)
+        except _RefusedError:
+            await self._call(target, caller, [_HARMLESS_TEXT], seconds)  # if this fails too, the route is at fault
+        return await self._in_parts(target, caller, texts, seconds)
+
+    async def _in_parts(self, target: Target, caller: Caller, refused: list[str], seconds: float) -> list[Any]:
+        if len(refused) > 1:
+            parts = [refused[: len(refused) // 2], refused[len(refused) // 2 :]]
+        elif len(refused[0]) > _SHORTEST_TEXT:
+            parts = [[refused[0][: len(refused[0]) // 2]]]
+        else:
+            await self._call(target, caller, [_HARMLESS_TEXT], seconds)  # it may have gone down meanwhile
+            problem = "it refused a text, which recall will find by its words alone."
+            self._observer.degraded(DegradedMode.EMBEDDING, target.route.name, problem)
+            return [None]
+        embeddings = []
+        for part in parts:
+            try:
+                embeddings += await self._call(target, caller, part, seconds)
+            except _RefusedError:
+                embeddings += await self._in_parts(target, caller, part, seconds)
+        return embeddings
+
+    async def _call(self, target: Target, caller: Caller, texts: list[str], seconds: float) -> list[Any]:
         # Servers refuse an empty input, and one with a lone surrogate.
-        inputs = [text[:_LONGEST_TEXT].encode("utf-8", "replace").decode().strip() or "-" for text in texts]
+        inputs = [text.encode("utf-8", "replace").decode().strip() or "-" for text in texts]
         async with asyncio.timeout(seconds):
             response = await self._providers.send(target, "embeddings", {"input": inputs}, caller)
         if response.status != 200:
-            raise ValueError(f"it answered {response.status}")
+            failure = _RefusedError if response.status in _REFUSALS else ValueError
+            raise failure(f"it answered {response.status}")
         body = await run_sized(lambda: jsonio.loads(response.body), json_bytes=len(response.body))
         rows = as_objects(as_object(body).get("data"))
         if len(rows) != len(texts) or not all(isinstance(row.get("embedding"), list) for row in rows):
             raise ValueError("its reply does not hold one embedding for each text")
+        if not all(any(row["embedding"]) for row in rows):  # as a model gives for a text with no word that it knows
+            raise _RefusedError("an embedding is empty or zero")
         self._backoff(target, caller).succeed()
         rows.sort(key=lambda row: as_count(row.get("index")) or 0)
         return [row["embedding"] for row in rows]

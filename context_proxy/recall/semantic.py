@@ -31,6 +31,7 @@ _BATCH = 32
 _BATCHES_AT_ONCE = 4  # in the whole process
 _QUESTION_SECONDS = 2
 _BATCH_SECONDS = 60
+_REFUSED = b""  # stored in the place of a vector, so that the passage is not sent again
 
 _Packed = Mapping[tuple[bytes, int], bytes]  # by a passage's message and start
 
@@ -58,7 +59,7 @@ class _Vectors:
     def add(self, messages: Path, passages: Sequence[PassageText], packed: _Packed) -> None:
         """Add the messages that have a vector for each of their passages, but none twice."""
         ready = set(self.missing(messages)) - {found.message for found in passages if _key_of(found) not in packed}
-        rows = [found for found in passages if found.message in ready]
+        rows = [found for found in passages if found.message in ready and packed[_key_of(found)] != _REFUSED]
         self.engine.add([packed[_key_of(found)] for found in rows])
         self.passages.add(ready, rows)
 
@@ -114,7 +115,10 @@ class SemanticSearch(Source):
                 await self._background.finish(self._load(query.conversation, query.path, query.reader, route))
             if not vectors.passages:
                 return {}
-            (embedding,) = await self._embedder.embed(route.target, route.caller, [question], _QUESTION_SECONDS)
+            async with asyncio.timeout(_QUESTION_SECONDS):
+                (embedding,) = await self._embedder.embed(route.target, route.caller, [question], _QUESTION_SECONDS)
+            if embedding is None:
+                return {}
             async with vectors.lock:
                 rows = vectors.engine.search(vectors.engine.pack(embedding))
         except EMBEDDING_FAILURES as error:
@@ -182,7 +186,7 @@ class SemanticSearch(Source):
                 texts = [found.text for found in batch]
                 embeddings = await self._embedder.embed(route.target, route.caller, texts, _BATCH_SECONDS)
             made += [
-                Vector(found.message.id, found.passage.start, vectors.engine.pack(embedding))
+                Vector(found.message.id, found.passage.start, vectors.engine.pack(embedding) if embedding else _REFUSED)
                 for found, embedding in zip(batch, embeddings, strict=True)
             ]
         await self._save(conversation, route.target.model, made)

@@ -1,0 +1,69 @@
+"""One text that an embedding route refuses costs only itself."""
+
+import pytest
+from aiohttp import web
+
+from tests.recall.test_retriever import around, by_meaning, recalled
+from tests.support.clients import assistant, user
+
+FACT = [user("Our puppy is Biscuit."), assistant("Sweet.")]
+
+
+def chat(start, provider, embed, history):
+    provider.embed = embed
+    rig = start(routes=[{"name": "embedder"}], recall={"embedding_route": "embedder"})
+    client = rig.client()
+    client.messages = history
+    client.say("Thanks.")
+    rig.settle()
+    return rig, client
+
+
+def refusing(is_bad, refusal=web.HTTPBadRequest):
+    def embed(texts):
+        if any(map(is_bad, texts)):
+            raise refusal
+        return by_meaning(texts)
+
+    return embed
+
+
+def with_zeros(texts):
+    return [[0, 0, 0] if "poison" in text else by_meaning([text])[0] for text in texts]
+
+
+@pytest.mark.parametrize(
+    "embed",
+    [
+        refusing(lambda text: "poison" in text),
+        refusing(lambda text: "poison" in text, web.HTTPInternalServerError),
+        with_zeros,
+    ],
+)
+def test_a_refused_text_blocks_no_other_and_is_not_sent_again(start, provider, embed):
+    rig, client = chat(start, provider, embed, around(user("A poison pill."), assistant("Oh."), *FACT))
+    rig.restart()
+    provider.embedded.clear()
+    client.say("Name of my dog?")
+    assert "Biscuit" in recalled(provider)
+    rig.settle()
+    assert "A poison pill." not in provider.embedded
+
+
+def test_a_text_over_the_models_limit_is_embedded_by_its_start(start, provider):
+    long = user("Our puppy is Biscuit, " + "and so on " * 40)
+    embed = refusing(lambda text: "puppy" in text and len(text) > 250)
+    _, client = chat(start, provider, embed, around(long, assistant("Sweet.")))
+    client.say("Name of my dog?")
+    assert "Biscuit" in recalled(provider)
+
+
+def test_a_route_that_refuses_everything_is_down_and_no_text_is_given_up(start, provider):
+    rig, client = chat(start, provider, refusing(bool), around(*FACT))
+    assert provider.embedded.count("Our puppy is Biscuit.") == 1
+    provider.embed = by_meaning
+    rig.restart()
+    client.say("Thanks again.")
+    rig.settle()
+    client.say("Name of my dog?")
+    assert "Biscuit" in recalled(provider)
