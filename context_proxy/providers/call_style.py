@@ -32,6 +32,7 @@ class CallStyle:
     names_effort: bool = False  # not before it is known to reason: an effort makes some models start to
     room_step: int = 0
     longest_reply: int | None = None
+    window: Window | None = None  # from a refusal of the room, where the caller took it to be larger
     limit_field: str = "max_tokens"  # in Chat Completions
     streams: bool = False
     needs_responses: bool = False
@@ -53,6 +54,7 @@ class CallStyle:
     def reply_limit(self, text_tokens: int, window: Window | None) -> int:
         room, share = _ROOMS[self.room_step]
         limit = text_tokens + room
+        window = min(filter(None, (window, self.window)), default=None)
         if window:
             limit = min(limit, text_tokens + int(window.tokens * share), window.tokens // 2)
         return max(text_tokens, min(limit, self.longest_reply or limit))

@@ -193,6 +193,9 @@ def _style_after(
     problem = f"it answered {response.status}"
     refusal = read_refusal(response.status, response.body, jsonio.dumps(body))
     if isinstance(refusal, Overflow):
+        room_is_too_large = style.room_step and refusal.window and limit > refusal.window // 2
+        if room_is_too_large and refusal.window and not refusal.echoed and style.window is None:
+            return replace(style, window=Window(refusal.window, refusal.input_only))
         raise PromptTooLongError(problem, refusal)
     if isinstance(refusal, TooManyBytes):  # the prompt is all text, so it has to be split just the same
         raise PromptTooLongError(problem, Overflow(window=None, input_only=False, prompt=None, echoed=refusal.echoed))

@@ -209,4 +209,4 @@ def test_a_stream_may_outlast_the_timeout_but_not_fall_silent_for_it(start, prov
     assert client.send([user("Go.")], stream=True).text.endswith("[DONE]\n\n")
     assert client.http.get("/context/conversations/talk/export").json()["messages"][1] == assistant("word " * 300)
     provider.answer = lambda _: Say("word", pace=30)
-    assert "upstream_timeout" in client.send([user("Go.")], stream=True).text
+    assert "upstream_timeout" in client.post([user("Go.")], stream=True).text

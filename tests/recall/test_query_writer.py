@@ -56,18 +56,26 @@ def test_words_are_asked_for_while_the_request_waits_for_its_summary(start, prov
     assert not order[-1]
 
 
+def test_a_model_that_reasons_gets_room_within_a_window_that_nobody_configured(start, provider):
+    provider.write_query_words = lambda seen: Say("slipper") if seen.max_tokens > 400 else Say(cut_off=True)
+    chat(start(routes=KEYS, recall={"query_route": "keys"}), around(*FACT), "What got damaged?")
+    assert "my slipper" in provider.last.text
+
+
 @pytest.mark.parametrize(
     "reply",
     [error(503, "Down."), Say("slipper", delay=30), Say("I'm sorry, but I can't help with that."), Say(cut_off=True)],
     ids=["down", "slow", "refusing", "reasoning"],
 )
 def test_a_model_that_fails_is_rested_and_recall_goes_on(start, provider, monkeypatch, reply):
-    monkeypatch.setattr(query_writer, "SECONDS", 0.3)
+    if reply.delay:
+        monkeypatch.setattr(query_writer, "SECONDS", 0.3)
     monkeypatch.setattr(backoff, "FIRST_SECONDS", 30)
     provider.write_query_words = lambda _: reply
     rig = start(routes=KEYS, recall={"query_route": "keys"})
     chat(rig, around(*FACT), "Who is Biscuit?", "What did Biscuit chew?")
     assert all("my slipper" in seen.text for seen in provider.chats)
-    assert len(provider.queries) == rig.metric('troubles_total{kind="query_words_failure"') == 1
+    assert rig.metric('troubles_total{kind="query_words_failure"') == 1
+    assert len({seen.text for seen in provider.queries}) == 1
     was_answered = isinstance(reply, Say) and not reply.delay
     assert bool(rig.metric('tokens_total{kind="summariser_input",route="keys"')) == was_answered
