@@ -53,6 +53,8 @@ class Intake:
     @asynccontextmanager
     async def admit(self, asked: TurnRequest) -> AsyncIterator[Admitted]:
         """A turn that may append holds its conversation's lease until it commits, so the next one sees its reply."""
+        if asked.request.continues_thread:
+            asked = replace(asked, mode=HistoryMode.FULL)  # whatever was restored, the model would read twice
         if asked.request.references:
             filled = await self._references.filled(asked.request, asked.caller.tenant, asked.adapter.field)
             asked = replace(asked, request=filled)

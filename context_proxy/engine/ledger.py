@@ -27,7 +27,7 @@ _SAMPLE_BYTES = 2000
 
 def is_truncated(turn: ResolvedTurn, plan: Plan, usage: Usage) -> bool:
     """Whether the provider counted so few tokens that it must have dropped part of the prompt."""
-    counted, reported = plan.forwarded_tokens, usage.prompt or 0
+    counted, reported = plan.forwarded_tokens, _prompt_size(turn, usage) or 0
     if not looks_truncated(counted=counted, reported=reported, latin_script=True):
         return False  # not even by the stricter test
     sample = b"".join(message.payload[:_SAMPLE_BYTES] for message in turn.path[-_SAMPLE_MESSAGES:])
@@ -50,13 +50,15 @@ def request_record(
     """Most requests have one round. The record shows the last one's prompt, and its saving counts them all."""
     first, (plan, reply) = rounds[0], rounds[-1]
     scale = plan.profile.scale
-    if first.reply.usage.prompt and first.plan.target is plan.target and _is_text_only(turn, first.plan):
-        scale = calibrate(scale, counted=first.plan.forwarded_tokens, reported=first.reply.usage.prompt)
+    reported = _prompt_size(turn, first.reply.usage)
+    if reported and first.plan.target is plan.target and _is_text_only(turn, first.plan):
+        scale = calibrate(scale, counted=first.plan.forwarded_tokens, reported=reported)
 
     cached, cached_without_proxy = _expected_cache(turn, first.plan, system_id, now)
     saved = None
     if plan.target.prices:
-        usage = Usage() if truncated else first.reply.usage
+        is_of_the_prompt = not truncated and reported == first.reply.usage.prompt
+        usage = first.reply.usage if is_of_the_prompt else Usage()
         saved = _saving(plan.target.prices, first.plan, usage, cached, cached_without_proxy)
         saved -= _cost_of_lookups(plan.target.prices, rounds, exchange) if exchange else 0
     if exchange:
@@ -111,6 +113,13 @@ def _cost_of_lookups(prices: Prices, rounds: Sequence[Answered], exchange: Excha
         for (_, reply), one in zip(rounds[1:], exchange.rounds[1:], strict=True)
     )
     return prompts + prices.output * sum(one.output_tokens for one in exchange.rounds[:-1])
+
+
+def _prompt_size(turn: ResolvedTurn, usage: Usage) -> int | None:
+    """The provider's count of what was forwarded. None if it has counted text of its own with it."""
+    if turn.request.continues_thread or "web_search_options" in turn.request.body:
+        return None
+    return usage.prompt_size
 
 
 def _is_text_only(turn: ResolvedTurn, plan: Plan) -> bool:

@@ -59,6 +59,7 @@ class Request:
     references: dict[int, str] = field(default_factory=dict)  # for each item that only names a stored one, its ID
     retrievable: bool = False  # whether its reply can later be fetched and followed by ID
     json_mode: bool = False  # the provider then refuses a prompt that does not hold the word "JSON"
+    continues_thread: bool = False  # the provider holds the earlier history, and puts it in front of the items
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +80,13 @@ class Usage(NamedTuple):
     prompt: int | None = None
     completion: int | None = None
     cached: int | None = None
+    has_inner_calls: bool = False  # the provider ran tools itself, so `prompt` takes in their results and later calls
+    first_prompt: int | None = None  # of the first of those calls, where the provider lists them
+
+    @property
+    def prompt_size(self) -> int | None:
+        """The provider's count of the prompt as it was sent, if the usage shows it."""
+        return self.first_prompt if self.has_inner_calls else self.prompt
 
 
 class Reply(NamedTuple):

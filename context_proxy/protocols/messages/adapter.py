@@ -49,6 +49,7 @@ class Messages(ProtocolAdapter):
             max_tokens=envelope.max_tokens_of(body, "max_tokens"),
             stream=envelope.stream_of(body),
             model=envelope.model_of(body),
+            continues_thread=as_object(body.get("thread")).get("type") == "continue",
         )
 
     def read(self, item: Object) -> Content:

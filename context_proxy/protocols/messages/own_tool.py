@@ -20,7 +20,8 @@ class MessagesTool(OwnTool):
         return any(tool_type.startswith(_CLIENT_TYPE_PREFIXES) for tool_type in types)
 
     def can_offer(self, body: Object) -> bool:
-        return has_room_for(self.tool.name, body.get("tools"))
+        # A thread would keep the hidden calls, and the client would continue it from the wrong round's ID.
+        return not body.get("thread") and has_room_for(self.tool.name, body.get("tools"))
 
     def definition(self) -> Object:
         return {"name": self.tool.name, "description": self.tool.description, "input_schema": self.tool.parameters}

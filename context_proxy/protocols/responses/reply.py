@@ -1,7 +1,7 @@
 """Reads a response object, whether it came whole or at the end of a stream."""
 
 from context_proxy.protocols.adapter import Reply, Usage
-from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, without_nulls
+from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text, without_nulls
 
 
 def read_reply(response: Object, *, echo: Object) -> Reply:
@@ -15,7 +15,7 @@ def read_reply(response: Object, *, echo: Object) -> Reply:
         items = [without_nulls(item) for item in as_objects(response.get("output"))]
     return Reply(
         items=items,
-        usage=_read_usage(as_object(response.get("usage"))),
+        usage=_read_usage(as_object(response.get("usage")))._replace(has_inner_calls=any(map(_is_hosted, items))),
         cut_off=status == "incomplete",
         refused=any(map(_is_refusal, items)),
         whole=response,
@@ -24,6 +24,14 @@ def read_reply(response: Object, *, echo: Object) -> Reply:
 
 def _is_refusal(item: Object) -> bool:
     return any(part.get("type") == "refusal" for part in as_objects(item.get("content")))
+
+
+def _is_hosted(item: Object) -> bool:
+    """Whether the provider did this itself. A call that the client is to answer has a `call_id`."""
+    item_type = as_text(item.get("type"))
+    if item_type.endswith("_call"):
+        return not item.get("call_id")
+    return item_type.endswith("_output") or item_type in ("mcp_list_tools", "compaction")
 
 
 def _read_usage(usage: Object) -> Usage:
