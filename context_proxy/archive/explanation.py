@@ -29,12 +29,14 @@ _WHY_PINNED = {
     Reason.EXCHANGE: "it is part of the exchange that the latest message follows",
     Reason.RULES: "it holds standing rules",
     Reason.STATE: "its step holds the latest to-do list or a loaded skill",
+    Reason.EFFECT: "it changes the tools or a setting, or holds the provider's own compaction",
 }
 _WHAT_STAYED = {
     Form.WHOLE: "",
     Form.STUBS: " The results of other calls in it were shortened.",
     Form.WORDS: " The tool results in it were left out.",
     Form.TEXTS: " Only the part with the rules stayed.",
+    Form.SEALED: " Only that part stayed.",
 }
 
 

@@ -34,7 +34,7 @@ class Fitting:
     profile: ModelProfile
     limits: Limits
     focus: Focus
-    path: Path  # the turn's history; or that and its reply, when the next turn is being foreseen
+    path: Path  # the turn's history as this model counts it; and its reply, when the next turn is being foreseen
     offers_tool: bool = False
 
     def planner(self) -> Planner:
@@ -48,12 +48,12 @@ class Fitting:
         )
 
     def measure(self) -> Measure:
-        return sizing.measure_for(self.turn, self.path, offers_tool=self.offers_tool)
+        return sizing.measure_for(self.turn, self.target, self.path, offers_tool=self.offers_tool)
 
     def unpruned_path(self) -> Path:
-        """Summaries and recall read the real text of what the client has pruned."""
+        """Summaries and recall read the real text of what the client has pruned. They get the stored counts too."""
         history = self.turn.history
-        return (*history.unpruned_path, *self.path[len(history.path) :]) if history.pruned else self.path
+        return history.unpruned_path + tuple(self.path[len(history.path) :])
 
     def summary_job(self, checkpoint: Checkpoint) -> SummaryJob:
         limit = self.limits.summary_tokens - self.limits.trail_tokens - MARKER_TOKENS

@@ -25,6 +25,8 @@ class Foresight:
 
     def work_ahead(self, turn: ResolvedTurn, conversation: CachedConversation, plan: Plan, path: Path) -> None:
         """`path` ends with this turn's reply."""
+        if plan.path is not turn.path:
+            path = (*plan.path, *path[len(plan.path) :])
         fitting = Fitting(
             turn, conversation, plan.target, plan.profile, plan.limits, plan.focus, path, plan.checkpoint.offers_tool
         )

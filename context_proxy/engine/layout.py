@@ -162,6 +162,6 @@ async def measured_as_sent(fitting: Fitting, previous: Checkpoint) -> Checkpoint
 async def _measured_again(fitting: Fitting, checkpoint: Checkpoint, indexes: list[int]) -> Checkpoint:
     if not indexes:
         return checkpoint
-    measure = sizing.measure_for(fitting.turn, fitting.path, offers_tool=checkpoint.offers_tool)
+    measure = sizing.measure_for(fitting.turn, fitting.target, fitting.path, offers_tool=checkpoint.offers_tool)
     messages = [fitting.path[index] for index in indexes]
     return await run_planner(partial(measured_again, checkpoint, indexes, measure), messages)

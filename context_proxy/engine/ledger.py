@@ -139,7 +139,7 @@ def _unchanged_prefix(turn: ResolvedTurn, plan: Plan) -> int:
         return plan.fixed_tokens if after.offers_tool == plan.previous.offers_tool else 0  # tools come first of all
     later = [index for index in after.pins if index >= first_change]
     later += range(max(first_change, after.cut), len(turn.path))
-    return plan.forwarded_tokens - sum(after.tokens_of(turn.path[index]) for index in later)
+    return plan.forwarded_tokens - sum(after.tokens_of(plan.path[index]) for index in later)
 
 
 def _saving(prices: Prices, plan: Plan, usage: Usage, cached: int, cached_without_proxy: int) -> float:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.fitting import Fitting
+from context_proxy.engine.recounting import meter_for
 from context_proxy.engine.shaping import shaped
 from context_proxy.history.content import Role
 from context_proxy.planning.checkpoint import Checkpoint
@@ -18,7 +19,7 @@ async def lighten(
 ) -> tuple[Checkpoint, int]:
     """The checkpoint with the media that it leaves out, and the tokens that this saves."""
     whole = replace(checkpoint, media_left_out={})
-    path = fitting.turn.path
+    path = fitting.path
     indexes = [index for index in whole.kept(len(path)) if path[index].estimated_tokens]
     return await run_sized(
         lambda: _lighten(fitting, whole, previous, indexes, fixed_tokens),
@@ -29,13 +30,14 @@ async def lighten(
 def _lighten(
     fitting: Fitting, whole: Checkpoint, previous: Checkpoint, indexes: list[int], fixed_tokens: int
 ) -> tuple[Checkpoint, int]:
-    turn, focus, path = fitting.turn, fitting.focus, fitting.turn.path
+    turn, focus, path = fitting.turn, fitting.focus, fitting.path
+    meter = meter_for(turn, fitting.target)
 
     def item(index: int, checkpoint: Checkpoint) -> Object:
         return shaped(turn.item(index), path[index], checkpoint, turn.adapter)
 
     def tokens(index: int, checkpoint: Checkpoint) -> int:
-        return turn.adapter.read(item(index, checkpoint)).tokens(turn.reader.count)
+        return meter.measured(turn.adapter.read(item(index, checkpoint))).tokens(meter.count)
 
     last_reply = next((message.index for message in reversed(path) if message.role is Role.ASSISTANT), -1)
     fixed, spare, gone = [], [], []

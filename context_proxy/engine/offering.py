@@ -2,9 +2,8 @@
 
 from functools import cache
 
-from context_proxy.engine.sizing import tool_tokens
 from context_proxy.engine.turn import ResolvedTurn
-from context_proxy.history.content import CountTokens
+from context_proxy.history.content import CountTokens, tool_tokens
 from context_proxy.protocols.own_tool import OwnTool, Tool
 from context_proxy.protocols.registry import OWN_TOOLS
 from context_proxy.providers.profile import ModelProfile

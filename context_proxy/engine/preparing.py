@@ -15,6 +15,7 @@ from context_proxy.engine.layout import Fitter, Layout, measured_as_sent
 from context_proxy.engine.lightening import lighten
 from context_proxy.engine.offering import definition_tokens, may_offer
 from context_proxy.engine.prompting import binds_thinking, build_body, pending_items
+from context_proxy.engine.recounting import Recounter, meter_for
 from context_proxy.engine.replaying import Replayer, with_rebound_replays
 from context_proxy.engine.turn import Pending, Plan, ResolvedTurn
 from context_proxy.planning.budget import lowered_max_tokens
@@ -36,6 +37,7 @@ class Preparer:
         self._scheduler = scheduler
         self._replayer = replayer
         self._fixed_tokens = sizing.FixedTokens()
+        self._recounter = Recounter()
         self._render_cache = RenderCache()
 
     async def prepare(
@@ -57,11 +59,13 @@ class Preparer:
         previous_request, previous = find_baseline(turn, target.name, focus)
         if previous.scale and not profile.scale:
             profile = replace(profile, scale=previous.scale)
-        fixed_tokens = await self._fixed_tokens.of(turn)
+        meter = meter_for(turn, target)
+        fixed_tokens = await self._fixed_tokens.of(turn, meter)
+        path = await self._recounter.path(turn, meter, previous)
         limits = sizing.limits_for(turn, target.route, profile, fixed_tokens)
         if folds_all:
             limits, focus = replace(limits, folds_all=True, compress_to=0), _without_a_summary(focus, turn)
-        fitting = Fitting(turn, conversation, target, profile, limits, focus, turn.path)
+        fitting = Fitting(turn, conversation, target, profile, limits, focus, path)
         previous = await measured_as_sent(fitting, previous)
         start = pending.after.checkpoint if pending and pending.after.target.name == target.name else previous
         start, exchanges = await self._replayer.carry_on(turn, conversation, start)
@@ -83,7 +87,7 @@ class Preparer:
             pending = None
 
         summary = self._scheduler.message(conversation, fitting.unpruned_path(), checkpoint, turn.reader)
-        forwarded_tokens = fixed_tokens + checkpoint.kept_tokens(turn.path) + (summary.tokens if summary else 0)
+        forwarded_tokens = fixed_tokens + checkpoint.kept_tokens(path) + (summary.tokens if summary else 0)
         forwarded_tokens -= media_tokens
         if checkpoint.offers_tool:
             forwarded_tokens += definition_tokens(turn.adapter.name, turn.reader.count)
@@ -113,6 +117,7 @@ class Preparer:
             target=target,
             profile=profile,
             limits=layout.fitting.limits,
+            path=path,
             focus=focus,
             previous_request=previous_request,
             previous=previous,

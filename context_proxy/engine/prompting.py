@@ -49,6 +49,8 @@ def build_body(
             placed = [(index, item) for index, item in bare if item]
         indexes = [index for index, _ in placed]
         items = [item for _, item in placed] + ending
+        if checkpoint.is_compressed:
+            items = turn.adapter.relinked(items)
 
     if summary is None and checkpoint.asks_for_json and items:
         items = _with_json_note(items, turn)
@@ -97,7 +99,7 @@ def _with_joins(placed: _Placed, joins: dict[int, Join], turn: ResolvedTurn) -> 
         if join is Join.MERGE:
             item = turn.adapter.merged(joined.pop()[1], item)
         elif join:
-            joined.append((index - 1, {"role": join.value, "content": GAP_TEXT}))
+            joined += [(index - 1, {"role": role, "content": GAP_TEXT}) for role in join.value]
         joined.append((index, item))
     return joined
 

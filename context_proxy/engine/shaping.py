@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from context_proxy.history.content import RESULT_ROLES, CountTokens
+from context_proxy.history.content import RESULT_ROLES
 from context_proxy.history.messages import Message, Path
 from context_proxy.planning.checkpoint import Checkpoint, Form, Pin
 from context_proxy.planning.sizes import STUB_CHARACTERS
 from context_proxy.protocols.adapter import ProtocolAdapter
 from context_proxy.protocols.media import without_media
+from context_proxy.protocols.metering import Meter
 from context_proxy.protocols.shortening import Clip, WayBack
 from context_proxy.recall import tool
 from context_proxy.text.jsonio import Object
@@ -41,6 +42,8 @@ def _in_form(item: Object, pin: Pin, way_back: WayBack | None, adapter: Protocol
         return item
     if pin.form is Form.WORDS:
         return adapter.without_results(item)
+    if pin.form is Form.SEALED:
+        return adapter.only_sealed(item)
     # Places count only the parts that say something, since a client may add or drop empty ones when it resends.
     parts = adapter.read(item).significant_parts()
     chosen = [parts[place] for place in pin.parts]
@@ -57,7 +60,7 @@ class ItemMeasure:
         path: Path,
         item_at: Callable[[int], Object],
         adapter: ProtocolAdapter,
-        count: CountTokens,
+        meter: Meter,
         *,
         offers_tool: bool,
     ) -> None:
@@ -65,7 +68,7 @@ class ItemMeasure:
         self._item_at = item_at
         self._last_item: tuple[int, Object] | None = None  # one message is measured many times in a row
         self._adapter = adapter
-        self._count = count
+        self._meter = meter
         self._offers_tool = offers_tool
 
     def shortened(self, index: int, keep: int) -> int:
@@ -83,4 +86,4 @@ class ItemMeasure:
         return self._last_item[1]
 
     def _tokens(self, item: Object) -> int:
-        return self._adapter.read(item).tokens(self._count)
+        return self._meter.tokens(self._adapter.read(item))

@@ -3,24 +3,26 @@
 from cachetools import LRUCache
 
 from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.recounting import meter_for
 from context_proxy.engine.shaping import ItemMeasure
 from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.errors import ContextLengthError, invalid
 from context_proxy.history import wordings
-from context_proxy.history.content import RESULT_ROLES, CountTokens
+from context_proxy.history.content import RESULT_ROLES, tool_tokens
 from context_proxy.history.messages import Path, total_tokens
 from context_proxy.planning import budget
 from context_proxy.planning.budget import UNLIMITED, Limits
 from context_proxy.planning.compression import CannotFitError
 from context_proxy.planning.pins import PinSettings
+from context_proxy.protocols.metering import Meter
 from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.upstream import Target
 from context_proxy.settings.schema import Route
 from context_proxy.summaries.rendering import JSON_NOTE_TOKENS
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
 _REPLY_PRIMER = 3  # the tokens with which a template opens the reply
-_TOOLS_OVERHEAD = 16
 _RECENT_MESSAGES = 64  # a tool result among these makes it an agent's conversation
 
 
@@ -30,28 +32,22 @@ class FixedTokens:
     def __init__(self) -> None:
         self._counts: LRUCache[tuple[str, int], int] = LRUCache(4096)
 
-    async def of(self, turn: ResolvedTurn) -> int:
+    async def of(self, turn: ResolvedTurn, meter: Meter) -> int:
         try:
-            spelt = jsonio.dumps([turn.adapter.name, turn.system_messages, turn.request.tools])
+            spelt = jsonio.dumps([turn.adapter.name, meter.defers_tools, turn.system_messages, turn.request.tools])
             key = turn.asked.caller.tenant, hash(spelt)
             tokens = self._counts.get(key)
             if tokens is None:
-                tokens = self._counts[key] = await run_sized(lambda: _count_fixed(turn), text_bytes=len(spelt))
+                tokens = self._counts[key] = await run_sized(lambda: _count_fixed(turn, meter), text_bytes=len(spelt))
         except ValueError as error:
             raise invalid(turn.adapter.field, f"has a system message or tool that is not valid: {error}") from None
         return tokens
 
 
-def _count_fixed(turn: ResolvedTurn) -> int:
+def _count_fixed(turn: ResolvedTurn, meter: Meter) -> int:
     jsonio.check_depth([turn.system_messages, turn.request.tools])
-    count = turn.reader.count
-    system = sum(turn.adapter.read(item).tokens(count) for item in turn.system_messages)
-    return _REPLY_PRIMER + system + sum(tool_tokens(part, count) for part in turn.request.tools)
-
-
-def tool_tokens(definitions: object, count: CountTokens) -> int:
-    """Providers spell tools out at more length than compact JSON takes."""
-    return count(jsonio.dumps(definitions).decode()) * 6 // 5 + _TOOLS_OVERHEAD
+    system = sum(meter.tokens(turn.adapter.read(item)) for item in turn.system_messages)
+    return _REPLY_PRIMER + system + sum(tool_tokens(meter.shown(part), meter.count) for part in turn.request.tools)
 
 
 def reserved_for_reply(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> int | None:
@@ -97,13 +93,13 @@ def pin_settings(route: Route) -> PinSettings:
     )
 
 
-def measure_for(turn: ResolvedTurn, path: Path, *, offers_tool: bool) -> ItemMeasure:
+def measure_for(turn: ResolvedTurn, target: Target, path: Path, *, offers_tool: bool) -> ItemMeasure:
     """`path` is the turn's history, or that and its reply."""
 
     def item_at(index: int) -> Object:
         return turn.item(index) if index < len(turn.path) else path[index].item()
 
-    return ItemMeasure(path, item_at, turn.adapter, turn.reader.count, offers_tool=offers_tool)
+    return ItemMeasure(path, item_at, turn.adapter, meter_for(turn, target), offers_tool=offers_tool)
 
 
 def too_large(

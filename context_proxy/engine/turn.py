@@ -7,7 +7,7 @@ from typing import NamedTuple
 from context_proxy.history.conversation import Conversation, SystemPrompt
 from context_proxy.history.exchange import Round
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.messages import Message, MessageReader
+from context_proxy.history.messages import Message, MessageReader, Path
 from context_proxy.history.records import RequestRecord
 from context_proxy.history.resolving import HistoryMode, Replaced, ResolvedHistory
 from context_proxy.planning.budget import Limits
@@ -84,6 +84,7 @@ class Plan:
     target: Target
     profile: ModelProfile
     limits: Limits
+    path: Path  # the turn's history as this model counts it
     focus: Focus
     previous_request: RequestRecord | None
     previous: Checkpoint

@@ -9,6 +9,7 @@ from enum import Enum, IntEnum
 from typing import NamedTuple
 
 from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
 
 CountTokens = Callable[[str], int]
 
@@ -16,6 +17,7 @@ CountTokens = Callable[[str], int]
 MESSAGE_OVERHEAD = 4
 _CALL_OVERHEAD = 16
 _RESULT_OVERHEAD = 4
+_TOOLS_OVERHEAD = 16
 
 _LONGEST_NAME = 64
 
@@ -44,6 +46,11 @@ class Kind(Enum):
     THINKING = "thinking"
 
 
+def tool_tokens(definitions: object, count: CountTokens) -> int:
+    """Providers spell tools out at more length than compact JSON takes."""
+    return count(jsonio.dumps(definitions).decode()) * 6 // 5 + _TOOLS_OVERHEAD
+
+
 class Part(NamedTuple):
     kind: Kind
     text: str = ""
@@ -52,6 +59,8 @@ class Part(NamedTuple):
     estimate: int = 0  # tokens that cannot be counted as text
     in_result: bool = False  # it is nested in a tool result, in a message that may also hold a person's words
     failed: bool = False  # of a result
+    sealed: bool = False  # it is for the provider, as it stands: it is never edited, summarised or recalled
+    source: Object | None = None  # of an opaque part, its JSON, from which a model's own count is worked out
 
     @property
     def is_significant(self) -> bool:
@@ -63,6 +72,8 @@ class Part(NamedTuple):
 
     def plain_text(self) -> str:
         """No thinking and no signatures, and a placeholder for media."""
+        if self.sealed:
+            return f"[{self.name}]"
         if self.kind is Kind.TEXT:
             return self.text
         if self.kind is Kind.CALL:
@@ -81,11 +92,25 @@ class Speech(NamedTuple):
     call_id: str | None = None  # of the result that it is, where results are told apart
 
 
+class Effect(NamedTuple):
+    """A setting that a message changes for the rest of the conversation, until a later one changes it again."""
+
+    key: str
+    needs: str = ""  # the key of an earlier effect that it refers to, or the start of several up to a slash
+    resets: bool = False  # it also ends every effect whose key starts with its own
+
+
 class Content(NamedTuple):
     role: Role
     parts: list[Part]
     name: str = ""
     continues: bool = False  # one of several items that make up a single reply
+    # The rest is no part of the normal form.
+    tools: tuple[Object, ...] = ()  # definitions that it adds beside its parts
+    effects: tuple[Effect, ...] = ()
+    is_passing: bool = False  # the model is shown it only until the next user message
+    opens: frozenset[str] = frozenset()  # the IDs of the provider's own calls that it leaves unanswered
+    resumes: frozenset[str] = frozenset()  # those of earlier messages that it answers, or acts for
 
     @property
     def is_reasoning(self) -> bool:
@@ -107,6 +132,8 @@ class Content(NamedTuple):
         total = MESSAGE_OVERHEAD
         if self.name:
             total += count(self.name) + 1
+        if self.tools:
+            total += tool_tokens(self.tools, count)
         for part in self.parts:
             total += part.estimate
             if part.kind is Kind.CALL:
@@ -127,6 +154,8 @@ class Content(NamedTuple):
 
     def text(self) -> str:
         """The plain text that the summariser, recall and people read. Stored passages are offsets into it."""
+        if self.is_passing:
+            return ""
         return "\n".join(filter(None, map(Part.plain_text, self.parts)))
 
     def speeches(self, *, by_result: bool = False) -> list[Speech]:
@@ -135,7 +164,7 @@ class Content(NamedTuple):
         start = 0
         failed = False
         result_id = None
-        for part in self.parts:
+        for part in () if self.is_passing else self.parts:
             if part.kind is Kind.RESULT:
                 failed, result_id = part.failed, part.id
             length = len(part.plain_text())

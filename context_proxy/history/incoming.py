@@ -88,13 +88,14 @@ class IncomingMessages:
         counted_from_payload = known.fingerprint == hash(known.payload)
         if counted_from_payload and content == stored:
             return replace(known, fingerprint=fingerprint)  # only its spelling differs, so the count holds
+        says_the_same = content.text() == stored.text() and content.effects == stored.effects
         return replace(
             known,
             fingerprint=fingerprint,
             tokens=content.tokens(self.reader.count),
             estimated_tokens=content.estimated_tokens(),
             # Quotes are taken from the payload and charged by `tokens`, so the two must have the same text.
-            payload=known.payload if content.text() == stored.text() else jsonio.compact(self.items[index]),
+            payload=known.payload if says_the_same else jsonio.compact(self.items[index]),
         )
 
     def complete(self, path: Path, restored: int = 0, *, before_edit: Path = ()) -> tuple[Message, ...]:

@@ -128,7 +128,7 @@ class MessageReader:
             role=content.role,
             tokens=content.tokens(self.count),
             estimated_tokens=content.estimated_tokens(),
-            depends_on=self._depends_on(path, content),
+            depends_on=max(self._depends_on(path, content), self._distance_to_server_call(path, content)),
             payload=payload,
             fingerprint=hash(payload),
         )
@@ -144,6 +144,21 @@ class MessageReader:
             return False
         text = content.text()
         return voices.may_be_text_result(text, path[-1].payload) and voices.is_text_result(text, self.text(path[-1]))
+
+    def _distance_to_server_call(self, path: Path, content: Content) -> int:
+        """A tool that the provider runs may answer some messages after its call.
+
+        If the message with the call resumes an earlier one in its turn, a whole run could hang together and never be
+        cut. Such a link is left to break, and the adapter then leaves out the result as well.
+        """
+        if not content.resumes:
+            return 0
+        for message in reversed(path[-_CALL_SEARCH_MESSAGES:]):
+            if message.role is Role.ASSISTANT:
+                earlier = self.content(message)
+                if earlier.opens & content.resumes:
+                    return 0 if earlier.resumes else len(path) - message.index
+        return 0
 
     def _depends_on(self, path: Path, content: Content) -> int:
         """A result depends on all that lies between it and its call, and an item of a reply on the item before."""

@@ -104,7 +104,7 @@ class Admission:
     def keeps_whole(self, index: int) -> bool:
         """Whether a message must not be shortened while it is among the recent ones."""
         pin = self.pins.get(index)
-        if pin is None or (pin.form is Form.STUBS and not pin.parts):
+        if pin is None or pin.form is Form.SEALED or (pin.form is Form.STUBS and not pin.parts):
             return False
         # Shortening a mixed message cuts only its tool results, and leaves the person's words.
         return self._history[index].role is not Role.MIXED or pin.form in (Form.WHOLE, Form.STUBS)

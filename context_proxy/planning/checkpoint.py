@@ -37,6 +37,7 @@ class Reason(IntEnum):
     EXCHANGE = 2
     RULES = 3
     STATE = 4
+    EFFECT = 5
 
 
 class Form(IntEnum):
@@ -46,6 +47,7 @@ class Form(IntEnum):
     STUBS = 1  # its tool results are stubbed, but for those at `parts`
     WORDS = 2  # what the person wrote, without the tool results
     TEXTS = 3  # only the texts at `parts`
+    SEALED = 4  # only the sealed parts
 
 
 class Pin(NamedTuple):
@@ -183,7 +185,7 @@ class Checkpoint:
         if index in self.shortened or index in self.pruned:
             return True
         if index in self.pins:
-            return self.pins[index].form in (Form.STUBS, Form.TEXTS)
+            return self.pins[index].form in (Form.STUBS, Form.TEXTS, Form.SEALED)
         return index < self.cut and index not in self.carried
 
     def kept(self, length: int) -> list[int]:

@@ -19,8 +19,9 @@ from context_proxy.planning.admission import SMALLEST_SUMMARY, Admission
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Checkpoint, Form, Pin, Reason, carried_tokens
 from context_proxy.planning.cuts import safe_cuts
+from context_proxy.planning.effects import in_force
 from context_proxy.planning.joins import added_messages, find_joins, gap_tokens
-from context_proxy.planning.pins import Wishes
+from context_proxy.planning.pins import Claim, Wanted, Wishes
 from context_proxy.planning.sizes import Measure, Sizes
 
 BULKY_TOKENS = 200  # a smaller tool result is not worth a stub
@@ -81,13 +82,15 @@ class Compression:
         self._admission = Admission(
             history, limits, self._sizes, measure, start=previous.start, last_step=self._last_step
         )
-        self._admission.admit(wishes.wanted)
+        self._effect_pins = {index: self._effect_pin(index, measure) for index in wishes.carriers}
+        effects = {index: self._effect_pins[index] for index in in_force(wishes.carriers, self._last_step)}
+        self._admission.admit([Wanted(Claim.ALWAYS, effects), *wishes.wanted])
         self._pins = dict(sorted(self._admission.pins.items()))
 
         question_tokens = self._pin_tokens(question) if question in self._pins else 0
         self._room = limits.tokens - limits.recall_reserve(question_tokens)
         # Rules and state stay through every compression, so it is the rest of the room that is brought down.
-        standing_tokens = min(self._admission.allowance_used, max(self._room, 0))
+        standing_tokens = min(self._admission.allowance_used + sum(map(self._pin_tokens, effects)), max(self._room, 0))
         self._target = standing_tokens + int((self._room - standing_tokens) * limits.compress_to) - self._growth.tokens
         self._message_target = int(limits.messages * limits.compress_to) - self._growth.messages
         carried = self._choose_carried(self._last_step, limits.tokens // 4)
@@ -202,18 +205,26 @@ class Compression:
         return self._folding_cost if cut > self._previous.start else 0
 
     def _pins_before(self, cut: int) -> dict[int, Pin]:
-        return {index: pin for index, pin in self._pins.items() if index < cut}
+        pins = {index: pin for index, pin in self._pins.items() if index < cut}
+        effects = {index: self._effect_pins[index] for index in in_force(self._wishes.carriers, cut)}
+        return dict(sorted((effects | pins).items())) if effects else pins
+
+    def _effect_pin(self, index: int, measure: Measure) -> Pin:
+        pin = Pin(Reason.EFFECT, self._wishes.carriers[index].form)
+        return pin if pin.form is Form.WHOLE else pin._replace(tokens=measure.pinned(index, pin))
 
     def _pin_tokens(self, index: int) -> int:
-        return self._pins[index].tokens or self._sizes.of(index)
+        pin = self._pins.get(index) or self._effect_pins[index]
+        return pin.tokens or self._sizes.of(index)
 
     def _choose_carried(self, cut: int, allowance: int) -> tuple[int, ...]:
         """The folded system messages that are repeated word for word: each text once, the newest first."""
         by_payload: dict[bytes, int] = {}
+        pins = self._pins_before(cut)
         for index in self._wishes.system_messages:
             payload = self._history[index].payload
             cost = carried_tokens(self._history, (index,))
-            if index < cut and payload not in by_payload and cost <= allowance:
+            if index < cut and index not in pins and payload not in by_payload and cost <= allowance:
                 by_payload[payload] = index
                 allowance -= cost
         return tuple(sorted(by_payload.values()))

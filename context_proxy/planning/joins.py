@@ -2,6 +2,7 @@
 
 Providers and chat templates refuse a prompt that does not start with a user message, that has one role twice in a row,
 or that has a user message straight after a tool's result. Pinned messages would break those rules wherever they meet.
+Anthropic also wants a system message to stand between a user's message and the reply.
 """
 
 from collections.abc import Iterable
@@ -15,9 +16,12 @@ GAP_TOKENS = 14  # of a message with that text
 
 
 class Join(Enum):
-    MERGE = "merge"  # the two user messages become one
-    USER_GAP = "user"  # a fixed message in this role goes between them
-    ASSISTANT_GAP = "assistant"
+    """The roles of the fixed messages that go between the two."""
+
+    MERGE = ()  # none: the two user messages become one
+    USER_GAP = ("user",)
+    ASSISTANT_GAP = ("assistant",)
+    TURN_GAP = ("assistant", "user")
 
 
 def find_joins(history: Path, indexes: Iterable[int], start: int = 0) -> dict[int, Join]:
@@ -33,18 +37,20 @@ def find_joins(history: Path, indexes: Iterable[int], start: int = 0) -> dict[in
 
         if role is Role.USER and role_before is Role.USER:
             joins[index] = Join.MERGE
-        elif role is Role.USER and role_before in RESULT_ROLES and not is_neighbour:
+        elif role is Role.USER and role_before in (*RESULT_ROLES, Role.SYSTEM) and not is_neighbour:
             joins[index] = Join.ASSISTANT_GAP
-        elif role is Role.ASSISTANT and role_before in (None, Role.ASSISTANT) and not is_neighbour:
+        elif role in (Role.ASSISTANT, Role.SYSTEM) and role_before in (None, Role.ASSISTANT) and not is_neighbour:
             joins[index] = Join.USER_GAP
+        elif role is Role.SYSTEM and role_before is Role.SYSTEM and not is_neighbour:
+            joins[index] = Join.TURN_GAP
         before, role_before = index, role
     return joins
 
 
 def gap_tokens(joins: dict[int, Join]) -> int:
-    return GAP_TOKENS * sum(join is not Join.MERGE for join in joins.values())
+    return GAP_TOKENS * sum(len(join.value) for join in joins.values())
 
 
 def added_messages(joins: dict[int, Join]) -> int:
-    """One for each gap that is filled, less one for each merge."""
-    return sum(-1 if join is Join.MERGE else 1 for join in joins.values())
+    """Those that fill the gaps, less one for each merge."""
+    return sum(-1 if join is Join.MERGE else len(join.value) for join in joins.values())

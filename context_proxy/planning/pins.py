@@ -16,9 +16,10 @@ from itertools import islice
 from typing import NamedTuple
 
 from context_proxy.history import voices, wordings
-from context_proxy.history.content import RESULT_ROLES, USER_ROLES, Kind, Part, Role
+from context_proxy.history.content import RESULT_ROLES, USER_ROLES, Content, Kind, Part, Role
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint, Form, Pin, Reason
+from context_proxy.planning.effects import Carrier, find_carriers
 from context_proxy.planning.focus import Focus, earlier_task, step_around
 
 _MOST_OF_A_KIND = 64  # rules, calls or asides. More would not fit, and each costs a reading at every compression
@@ -46,6 +47,7 @@ class Wishes(NamedTuple):
     wanted: Sequence[Wanted]
     standing: tuple[int, ...]  # the messages that hold the rules and state in force
     system_messages: Sequence[int]  # those that should keep their force once folded, the latest first
+    carriers: Mapping[int, Carrier]  # the messages with lasting effects. Which are pinned depends on the cut
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,8 +63,10 @@ def find_wishes(
     reason = Reason.ASIDE if focus.latest in focus.asides else Reason.TASK
     wanted = list(_words(history, [focus.latest], Claim.ALWAYS, reason))
     system_messages = _lasting_system_messages(history, previous, reader)
+    unread_from = previous.cut if previous.knows_standing else previous.start
+    carriers = find_carriers(history, {*previous.pins, *range(unread_from, len(history))}, reader)
     if not settings.enabled:
-        return Wishes(wanted, standing=(), system_messages=system_messages)
+        return Wishes(wanted, standing=(), system_messages=system_messages, carriers=carriers)
 
     wanted += _words(history, [focus.task], Claim.BUDGET, Reason.TASK)
     wanted += _words(history, [focus.question], Claim.BUDGET, Reason.ASIDE)
@@ -70,7 +74,6 @@ def find_wishes(
     if focus.awaits_reply:
         wanted += _exchange(history, focus, Claim.BUDGET)
 
-    unread_from = previous.cut if previous.knows_standing else previous.start
     latest_first = sorted({*previous.standing, *range(unread_from, len(history))}, reverse=True)
     rules = list(_rules(history, latest_first, settings, reader))[:_MOST_OF_A_KIND]
     calls = _state_calls(history, latest_first, settings, reader)
@@ -91,14 +94,20 @@ def find_wishes(
     wanted += _words(history, notes, Claim.LEFTOVER, Reason.ASIDE)
 
     standing = with_rules | {call.index for call in calls}
-    return Wishes(wanted, standing=tuple(sorted(standing)), system_messages=system_messages)
+    return Wishes(wanted, standing=tuple(sorted(standing)), system_messages=system_messages, carriers=carriers)
 
 
 def _lasting_system_messages(history: Path, previous: Checkpoint, reader: MessageReader) -> list[int]:
     """A client's passing note is not meant to last, whichever role it comes in."""
     new = [message.index for message in history[previous.cut :] if message.role is Role.SYSTEM]
-    latest_first = reversed([*previous.carried, *new])
-    return [index for index in latest_first if not voices.is_known_note(reader.content(history[index]))]
+    pinned = [index for index in previous.pins if history[index].role is Role.SYSTEM]
+    latest_first = sorted({*previous.carried, *pinned, *new}, reverse=True)
+    return [index for index in latest_first if _has_lasting_words(reader.content(history[index]))]
+
+
+def _has_lasting_words(content: Content) -> bool:
+    has_words = any(not part.sealed for part in content.significant_parts())
+    return has_words and not content.is_passing and not voices.is_known_note(content)
 
 
 def _words(history: Path, indexes: Iterable[int | None], claim: Claim, reason: Reason) -> Iterator[Wanted]:

@@ -189,6 +189,14 @@ class ProtocolAdapter(ABC):
         """
         return item
 
+    def only_sealed(self, item: Object) -> Object:
+        """The sealed parts of a reply, without the rest. In most protocols each is an item of its own."""
+        return item
+
+    def relinked(self, items: list[Object]) -> list[Object]:
+        """The items of a compressed prompt, without the parts that point at something which it lacks."""
+        return items
+
     def unmarked(self, item: Object) -> Object:
         """The item without its cache breakpoints."""
         return without_cache_marks(item)

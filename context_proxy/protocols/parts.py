@@ -1,7 +1,7 @@
 """Reads a message's content parts, which the three protocols spell in much the same way.
 
 Text and thinking are recognised by their type. Every other part is opaque: media, or a type that did not exist when
-this was written. An opaque part is never fetched or decoded. Its strings are collected instead, and each is one of:
+this was written. An opaque part is not fetched or decoded here. Its strings are collected, and each is one of:
 
 - prose, such as the text of a search result, which is counted, summarised and clipped like any other text;
 - a blob, such as base64 data, whose length is only a hint of what the provider will charge;
@@ -21,9 +21,10 @@ from context_proxy.text.jsonio import Object, as_object, as_text
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 THINKING_TYPES = ("thinking", "redacted_thinking")
+SEALED_TYPES = ("compaction", "configuration_update", "tool_addition", "tool_removal")
 
-# Token estimates for what cannot be counted as text. They are round figures, since the true cost depends on the
-# model, and on pixels, seconds and pages that only decoding would reveal.
+# Token estimates for what cannot be counted as text. They are round figures that hold for any model, and are the ones
+# stored. `metering.py` replaces them where the model's own rule is known.
 _IMAGE_TOKENS = 800
 _LOW_DETAIL_IMAGE_TOKENS = 100
 _AUDIO_BASE_TOKENS = 100
@@ -100,7 +101,9 @@ def read_opaque(part: Object) -> Part:
 
     # The strings are sorted so that the order of the part's keys makes no difference.
     identity = digest(jsonio.dumps(sorted(strings))).hex()
-    return Part(Kind.MEDIA, prose, id=identity, name=name, estimate=estimate)
+    return Part(
+        Kind.MEDIA, prose, id=identity, name=name, estimate=estimate, sealed=part_type in SEALED_TYPES, source=part
+    )
 
 
 def _is_low_detail(image: Object) -> bool:

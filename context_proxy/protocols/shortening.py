@@ -69,7 +69,7 @@ def shorten_content(content: Any, clip: Clip, *, text_type: str = "text") -> Any
     for part, reading in zip(content, readings, strict=True):
         if reading.kind is Kind.TEXT:
             shortened.append(_shorten_text(part, reading, clip=share, text_type=text_type))
-        elif reading.kind is Kind.MEDIA:
+        elif reading.kind is Kind.MEDIA and not reading.sealed:
             shortened.append(_shorten_opaque(part, reading, clip=clip, text_type=text_type))
         else:
             shortened.append(part)

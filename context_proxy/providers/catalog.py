@@ -7,6 +7,9 @@ model's name, whoever serves it: Claude needs cache marks at Anthropic, on Bedro
 import re
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import lru_cache
+
+from context_proxy.planning.vision import Grid, Vision
 
 
 class Api(Enum):
@@ -153,6 +156,26 @@ FAMILIES = {
 }
 _ANY_OTHER_FAMILY = Family()
 
+_TILES = Grid(512, cell_tokens=170, base_tokens=85, long_edge=2048, short_edge=768)
+_PATCHES = Grid(32, cell_tokens=1.2, long_edge=2048, most_cells=2500)
+_ALL_PATCHES = Grid(32, cell_tokens=1.2, most_cells=30_000)
+_MOST_PATCHES = Grid(32, cell_tokens=1.2, long_edge=6000, most_cells=10_000)
+_FEW_PATCHES = replace(_PATCHES, long_edge=512)
+# By a pattern in the model's name. The first that is found holds.
+_VISION = {
+    r"claude-(?:[23]|[a-z]+-4(?![-.][7-9](?!\d)))": Vision(Grid(28, long_edge=1568, most_cells=1568), page_tokens=2300),
+    r"claude": Vision(Grid(28, long_edge=2576, most_cells=4784), page_tokens=3000),
+    r"gpt-(?:5\.[6-9]|[6-9])": Vision(_ALL_PATCHES, page_tokens=1500, low=_FEW_PATCHES, high=_PATCHES),
+    r"gpt-5\.5": Vision(_MOST_PATCHES, page_tokens=1500, low=_FEW_PATCHES, high=_PATCHES),
+    r"gpt-5\.4": Vision(_PATCHES, page_tokens=1500, original=_MOST_PATCHES),
+    r"gpt-5\.[23]|gpt-5-(?:mini|nano)": Vision(replace(_PATCHES, most_cells=6144), page_tokens=1500),
+    r"gpt-4\.1-(?:mini|nano)|\bo4-mini": Vision(replace(_PATCHES, cell_tokens=1.62, most_cells=6144), page_tokens=1500),
+    r"gpt-[45]|\bo[13]\b": Vision(_TILES, page_tokens=1500, low=replace(_TILES, most_cells=0)),
+    r"gemini-[12]": Vision(Grid(768, cell_tokens=258, long_edge=3072), page_tokens=258),
+    r"gemini": Vision(Grid(1, base_tokens=1120, most_cells=0), page_tokens=560),
+    r"qwen.*vl": Vision(Grid(28, most_cells=16_384), page_tokens=1500),
+}
+
 # The providers of models that are too new for the model table, by how the name starts.
 _MAKERS = {r"claude-": "anthropic", r"gpt-|chatgpt-|ft:gpt|o\d\b|text-embedding-": "openai"}
 _CLAUDE_VERSION = re.compile(r"claude-(?P<line>[a-z]+)-(?:(?P<major>\d+)(?:[-.](?P<minor>\d)(?!\d))?|latest)")
@@ -169,6 +192,11 @@ def family_of(provider: str, model: str) -> Family:
     if traits_of(provider).family:
         return FAMILIES[traits_of(provider).family]
     return next((family for family in FAMILIES.values() if re.search(family.pattern, model.lower())), _ANY_OTHER_FAMILY)
+
+
+@lru_cache(256)
+def vision_of(model: str) -> Vision | None:
+    return next((vision for pattern, vision in _VISION.items() if re.search(pattern, model.lower())), None)
 
 
 def maker_of(model: str) -> str | None:

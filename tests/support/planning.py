@@ -8,6 +8,7 @@ from context_proxy.planning.focus import find_focus
 from context_proxy.planning.joins import GAP_TEXT, Join
 from context_proxy.planning.pins import PinSettings
 from context_proxy.planning.planner import Planner
+from context_proxy.protocols.metering import Meter
 from context_proxy.protocols.registry import ADAPTERS
 from tests.support.paths import path_of, reader_for
 
@@ -20,7 +21,7 @@ def count(text):
 
 def planner_for(messages, limits, history=None):
     history, reader = history or path_of(messages, count=count), reader_for(count=count)
-    measure = ItemMeasure(history, messages.__getitem__, CHAT, count, offers_tool=False)
+    measure = ItemMeasure(history, messages.__getitem__, CHAT, Meter(count), offers_tool=False)
     return Planner(history, find_focus(history, reader), limits, PinSettings(), reader, measure)
 
 
@@ -42,6 +43,6 @@ def forwarded(messages, planner, checkpoint):
         if joins.get(index) is Join.MERGE:
             item = CHAT.merged(sent.pop(), item)
         elif index in joins:
-            sent.append({"role": joins[index].value, "content": GAP_TEXT})
+            sent += [{"role": role, "content": GAP_TEXT} for role in joins[index].value]
         sent.append(item)
     return sent

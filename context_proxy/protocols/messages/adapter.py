@@ -15,16 +15,20 @@ from context_proxy.protocols import envelope
 from context_proxy.protocols.adapter import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler
 from context_proxy.protocols.cache_marks import with_cache_marks
 from context_proxy.protocols.editing import as_parts, with_prefix, with_suffix
+from context_proxy.protocols.effects import effects_of_message
 from context_proxy.protocols.errors import anthropic_error
+from context_proxy.protocols.messages import links
 from context_proxy.protocols.messages.reply import read_reply
 from context_proxy.protocols.messages.stream import MessagesAssembler
-from context_proxy.protocols.parts import THINKING_TYPES, read_call, read_content, read_part
+from context_proxy.protocols.parts import SEALED_TYPES, THINKING_TYPES, read_call, read_content, read_part
 from context_proxy.protocols.placement import summary_as_user
 from context_proxy.protocols.shortening import TOOL_BLOCK_TYPES, Clip, shorten_content, shorten_parsed_arguments
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
 # Any other role is read as the user's.
 _ROLES = {"system": Role.SYSTEM, "assistant": Role.ASSISTANT}
+
+_LEADING_TYPES = ("tool_result", "compaction")  # the API wants these first in their message
 
 _MIN_THINKING_BUDGET = 1024  # the smallest `budget_tokens` that the API accepts
 
@@ -58,21 +62,26 @@ class Messages(ProtocolAdapter):
             raise ValueError("it has no 'role'")
         role = _ROLES.get(role_name, Role.USER)
         content = item.get("content")
+        effects = effects_of_message(item)
+        is_passing = role is Role.SYSTEM and item.get("clear_at") == "next_user_message"
         if not isinstance(content, list):
-            return Content(role, read_content(content))
+            return Content(role, read_content(content), effects=effects, is_passing=is_passing)
 
         parts = []
         for block in content:
             parts += _read_block(block)
         if role_name == "user" and any(part.kind is Kind.RESULT for part in parts):
             role = Role.MIXED if any(map(_is_speech, content)) else Role.TOOL
-        return Content(role, parts)
+        opens, resumes = links.open_ends(as_objects(content) if role is Role.ASSISTANT else [])
+        return Content(role, parts, effects=effects, is_passing=is_passing, opens=opens, resumes=resumes)
 
     def count_messages(self, system_messages: list[Object]) -> int:
         return 0
 
     def shorten(self, item: Object, clip: Clip) -> Object:
         content = item.get("content")
+        if not content:
+            return item
         shortened = shorten_content(content, clip)
         if not isinstance(content, list):
             return {**item, "content": shortened}
@@ -107,13 +116,18 @@ class Messages(ProtocolAdapter):
             return item
         return {**item, "content": [block for block in content if _type_of(block) != "tool_result"]}
 
+    def only_sealed(self, item: Object) -> Object:
+        return {**item, "content": [block for block in item["content"] if _type_of(block) in SEALED_TYPES]}
+
+    def relinked(self, items: list[Object]) -> list[Object]:
+        return links.relinked(items)
+
     def prepend(self, item: Object, text: str) -> Object:
-        results = [block for block in as_objects(item.get("content")) if _type_of(block) == "tool_result"]
-        if not results:
+        leading = [block for block in as_objects(item.get("content")) if _type_of(block) in _LEADING_TYPES]
+        if not leading:
             return with_prefix(item, text)
-        # The API wants tool results first, so the text goes between them and the rest.
-        rest = with_prefix(self.without_results(item), text)
-        return {**item, "content": results + rest["content"]}
+        rest = [block for block in item["content"] if _type_of(block) not in _LEADING_TYPES]
+        return {**item, "content": [*leading, {"type": "text", "text": text}, *rest]}
 
     def without_thinking(self, item: Object) -> Object | None:
         content = item.get("content")
@@ -131,7 +145,8 @@ class Messages(ProtocolAdapter):
             body["system"] = prompt.system_messages[0]["content"]
 
         if prompt.summary:
-            if prompt.placement == "user":
+            # The model reads no message that comes before a compaction block.
+            if prompt.placement == "user" and not any(map(_has_compaction, items)):
                 items = summary_as_user(prompt.summary, items)
             elif prompt.placement == "merged" and prompt.system_messages:
                 body["system"] = with_suffix(prompt.system_messages[0], prompt.summary)["content"]
@@ -176,6 +191,10 @@ class Messages(ProtocolAdapter):
 
 def _type_of(block: Any) -> str:
     return as_text(as_object(block).get("type"))
+
+
+def _has_compaction(item: Object) -> bool:
+    return any(_type_of(block) == "compaction" for block in as_objects(item.get("content")))
 
 
 def _is_speech(block: Any) -> bool:

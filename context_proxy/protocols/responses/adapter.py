@@ -21,6 +21,7 @@ from context_proxy.limits import check_name
 from context_proxy.protocols import envelope
 from context_proxy.protocols.adapter import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler
 from context_proxy.protocols.editing import merge_messages, with_prefix
+from context_proxy.protocols.effects import effects_of_item
 from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, read_call, read_content, read_opaque
 from context_proxy.protocols.placement import with_summary
 from context_proxy.protocols.responses.compacted import unpack
@@ -38,6 +39,7 @@ _INSTRUCTIONS = "instructions"  # the type of the system message that stands for
 _RESULT_SUFFIXES = ("_output", "_response")  # as in "function_call_output" and "mcp_approval_response"
 _ARGUMENT_FIELDS = ("arguments", "input", "action", "operation")  # each type of call uses one of these
 _BULKY_FIELDS = ("input", "output", "action", "operation", "results", "code")  # of custom and built-in tools' items
+_UNEDITED_TYPES = ("reasoning", "program", "additional_tools")  # these have to go back exactly as they came
 
 _MIN_OUTPUT_TOKENS = 16  # the smallest `max_output_tokens` that the API accepts
 
@@ -92,6 +94,9 @@ class Responses(ProtocolAdapter):
         role_name = as_text(item.get("role"))
         if role_name:
             role = _ROLES.get(role_name, Role.USER)
+            if item.get("type") == "additional_tools":
+                tools = tuple(as_objects(item.get("tools")))
+                return Content(role, read_content(item.get("content")), tools=tools, effects=effects_of_item(item))
             return Content(role, read_content(item.get("content")), continues=role is Role.ASSISTANT)
 
         item_type = as_text(item.get("type"))
@@ -100,7 +105,7 @@ class Responses(ProtocolAdapter):
         call_id = as_text(item.get("call_id"))
         if item_type.endswith(_RESULT_SUFFIXES):
             result = Part(Kind.RESULT, id=call_id, failed=item.get("status") == "failed")
-            return Content(Role.TOOL, [result, *_read_output(item)])
+            return Content(Role.TOOL, [result, *_read_output(item)], resumes=_resumed_by(item))
 
         if item_type == "reasoning":
             part = _read_reasoning(item)
@@ -110,7 +115,14 @@ class Responses(ProtocolAdapter):
         else:
             # Something that the provider did itself, such as a web search. A client may send it back without its ID.
             part = read_opaque({**item, "id": None})
-        return Content(Role.ASSISTANT, [part], continues=True)
+        return Content(
+            Role.ASSISTANT,
+            [part],
+            continues=True,
+            effects=effects_of_item(item),
+            opens=_opened_by(item),
+            resumes=_resumed_by(item),
+        )
 
     def count_messages(self, system_messages: list[Object]) -> int:
         return len(without_instructions(system_messages))
@@ -122,6 +134,8 @@ class Responses(ProtocolAdapter):
         return system_messages + without_instructions(stored)
 
     def shorten(self, item: Object, clip: Clip) -> Object:
+        if item.get("type") in _UNEDITED_TYPES:
+            return item
         short = dict(item)
         if "role" in item:
             text_type = "output_text" if item["role"] == "assistant" else "input_text"
@@ -130,7 +144,7 @@ class Responses(ProtocolAdapter):
             short["output"] = shorten_content(item["output"], clip, text_type="input_text")
         elif "arguments" in item:
             short["arguments"] = shorten_arguments(item["arguments"], clip)
-        elif item.get("type") != "reasoning":  # reasoning has to go back exactly as it came
+        else:
             for field in _BULKY_FIELDS:
                 if field in item:
                     short[field] = clip_strings(item[field], clip)
@@ -232,6 +246,17 @@ def _references_in(items: list[Object], *, offset: int) -> dict[int, str]:
         if "role" not in item and is_reference(item):
             references[index] = check_name(f"input[{offset + index}].id", item.get("id"))
     return references
+
+
+def _opened_by(item: Object) -> frozenset[str]:
+    """A program calls the client's tools over several steps, and an MCP call waits for the client's approval."""
+    field = {"program": "call_id", "mcp_approval_request": "id"}.get(as_text(item.get("type")))
+    return frozenset([as_text(item.get(field))] if field else ())
+
+
+def _resumed_by(item: Object) -> frozenset[str]:
+    ids = item.get("approval_request_id"), as_object(item.get("caller")).get("caller_id")
+    return frozenset(filter(None, map(as_text, ids)))
 
 
 def _read_output(result: Object) -> list[Part]:

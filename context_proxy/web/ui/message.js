@@ -7,7 +7,14 @@ const PREVIEW_CHARACTERS = 420;
 const LINE_CHARACTERS = 60; // what a line break counts for in a preview
 const LEAD = 80; // characters shown before a match
 const MOST_MARKS = 200;
-const PINNED_AS = { task: "task", aside: "in the run", exchange: "last exchange", rules: "rules", state: "to-do or skill" };
+const PINNED_AS = {
+  task: "task",
+  aside: "in the run",
+  exchange: "last exchange",
+  rules: "rules",
+  state: "to-do or skill",
+  effect: "lasting effect",
+};
 
 const pattern = (search) => new RegExp(`(${search.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")})`, "iu");
 
