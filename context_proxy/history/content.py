@@ -117,6 +117,12 @@ class Content(NamedTuple):
         """Whether it holds nothing but thinking. A client may leave such an item out when it resends a reply."""
         return all(part.kind is Kind.THINKING for part in self.parts)
 
+    @property
+    def is_reply(self) -> bool:
+        """A `configuration_update` is the client's, but has the assistant's role in stored IDs."""
+        is_update = bool(self.parts) and self.parts[0].sealed and self.parts[0].name == "configuration_update"
+        return self.role is Role.ASSISTANT and not is_update
+
     def significant_parts(self) -> list[Part]:
         return [part for part in self.parts if part.is_significant]
 

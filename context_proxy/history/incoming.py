@@ -48,7 +48,7 @@ class IncomingMessages:
         return self._normal_forms[index]
 
     def has_reply(self) -> bool:
-        return any(self.content(index).role is Role.ASSISTANT for index in range(len(self)))
+        return any(self.content(index).is_reply for index in range(len(self)))
 
     def ids(self) -> list[bytes]:
         """The ID of each message, if these are a whole history."""

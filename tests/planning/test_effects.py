@@ -178,3 +178,10 @@ def test_a_citation_follows_its_source_or_goes_with_it(provider, tmp_path):
     [turn] = prepared(provider, tmp_path, "messages", {"messages": history})
     expected = [{**text("Both."), "citations": [cite("Snow is white.", 0)]}, text("Online.")]
     assert turn.request["messages"][-2]["content"] == expected
+
+
+def test_a_configuration_update_is_appended_like_the_message_beside_it(provider, tmp_path):
+    new = [{"type": "configuration_update", "reasoning": {"effort": "high"}}, user("Two.")]
+    first = {"input": [user("One.")]}, {"output": [assistant("Yes.")]}
+    _, turn = prepared(provider, tmp_path, "responses", first, {"input": new})
+    assert turn.request["input"] == [user("One."), assistant("Yes."), *new]
