@@ -10,13 +10,14 @@ from functools import partial
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine import sizing
 from context_proxy.engine.baseline import Baseline, find_baseline
+from context_proxy.engine.bound_thinking import with_stale_thinking
 from context_proxy.engine.fitting import Fitting
 from context_proxy.engine.layout import Fitter, Layout, measured_as_sent
 from context_proxy.engine.lightening import lighten
 from context_proxy.engine.offering import definition_tokens, may_offer
 from context_proxy.engine.prompting import binds_thinking, build_body, pending_items
 from context_proxy.engine.recounting import Recounter, meter_for
-from context_proxy.engine.replaying import Replayer, with_rebound_replays
+from context_proxy.engine.replaying import Replayer
 from context_proxy.engine.turn import Pending, Plan, ResolvedTurn
 from context_proxy.planning.budget import lowered_max_tokens
 from context_proxy.planning.checkpoint import Checkpoint
@@ -79,14 +80,15 @@ class Preparer:
         if start.media_left_out or profile.caps != Caps():
             lightened, media_tokens = await lighten(layout.fitting, layout.checkpoint, start, fixed_tokens)
             layout = layout._replace(checkpoint=lightened)
-        if target.binds_thinking:
-            rebound = with_rebound_replays(layout.checkpoint, Baseline(previous_request, previous), turn)
-            layout = layout._replace(checkpoint=rebound)
         checkpoint = layout.checkpoint
         if not checkpoint.offers_tool:
             pending = None
 
         summary = self._scheduler.message(conversation, fitting.unpruned_path(), checkpoint, turn.reader)
+        if target.binds_thinking:
+            baseline = Baseline(previous_request, previous)
+            checkpoint = with_stale_thinking(checkpoint, baseline, turn, summary.text if summary else None)
+            layout = layout._replace(checkpoint=checkpoint)
         forwarded_tokens = fixed_tokens + checkpoint.kept_tokens(path) + (summary.tokens if summary else 0)
         forwarded_tokens -= media_tokens
         if checkpoint.offers_tool:

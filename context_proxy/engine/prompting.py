@@ -35,18 +35,15 @@ def build_body(
     """`max_tokens` replaces the request's own, if it is given. `ending` is this turn's rounds with the recall tool."""
     items = turn.incoming.items
     indexes: list[int] = []
-    if checkpoint.changes_prompt or checkpoint.offers_tool or checkpoint.orphans or turn.history.restored:
+    is_edited = checkpoint.changes_prompt or checkpoint.offers_tool or checkpoint.orphans or checkpoint.stale_thinking
+    if is_edited or turn.history.restored:
         placed = [
             (index, _forwarded_item(turn, checkpoint, index, recalled)) for index in checkpoint.kept(len(turn.path))
         ]
         placed = _with_joins(placed, checkpoint.joins(turn.path), turn)
         placed = _with_replays(placed, checkpoint, exchanges, turn)
-        if checkpoint.changes_prompt and binds_thinking(target, profile):
-            # A replay's thinking was made after this very prompt. Once a provider has refused any, none is trusted.
-            trusted = {} if Quirk.BOUND_THINKING in profile.quirks else checkpoint.replays
-            bound = {index for index, replay in trusted.items() if not replay.is_rebound}
-            bare = ((index, item if index in bound else turn.adapter.without_thinking(item)) for index, item in placed)
-            placed = [(index, item) for index, item in bare if item]
+        if binds_thinking(target, profile):
+            placed = _without_stale_thinking(placed, checkpoint, profile, turn)
         indexes = [index for index, _ in placed]
         items = [item for _, item in placed] + ending
         if checkpoint.is_compressed:
@@ -54,9 +51,7 @@ def build_body(
 
     if summary is None and checkpoint.asks_for_json and items:
         items = _with_json_note(items, turn)
-    marks_cache = target.route.cache_breakpoints
-    if marks_cache is None:
-        marks_cache = checkpoint.changes_prompt and target.family.needs_cache_marks
+    marks_cache = _marks_cache(turn, checkpoint, target)
     prompt = Prompt(
         system_messages=turn.system_messages,
         items=items,
@@ -76,6 +71,18 @@ def binds_thinking(target: Target, profile: ModelProfile) -> bool:
 def pending_items(pending: Pending, bare_rounds: int, turn: ResolvedTurn) -> list[Object]:
     bare = (turn.adapter.without_thinking(item) for items in pending.items[:bare_rounds] for item in items)
     return [*filter(None, bare), *(item for items in pending.items[bare_rounds:] for item in items)]
+
+
+def _without_stale_thinking(
+    placed: _Placed, checkpoint: Checkpoint, profile: ModelProfile, turn: ResolvedTurn
+) -> _Placed:
+    # Once a provider has refused any thinking, none is trusted in a prompt that the proxy has had a hand in.
+    trusts_none = Quirk.BOUND_THINKING in profile.quirks and (checkpoint.changes_prompt or checkpoint.stale_thinking)
+    bare = (
+        (index, turn.adapter.without_thinking(item) if trusts_none or checkpoint.has_stale_thinking(index) else item)
+        for index, item in placed
+    )
+    return [(index, item) for index, item in bare if item]
 
 
 def _with_tool(body: Object, tool: OwnTool, must_answer: bool) -> Object:
@@ -129,6 +136,14 @@ def _with_json_note(items: list[Object], turn: ResolvedTurn) -> list[Object]:
     if place is None:
         return items
     return [*items[:place], turn.adapter.prepend(items[place], JSON_NOTE + "\n\n"), *items[place + 1 :]]
+
+
+def _marks_cache(turn: ResolvedTurn, checkpoint: Checkpoint, target: Target) -> bool:
+    if turn.adapter.name == "responses" and "responses" in target.protocols:
+        return False  # the protocol has no such marks. Only a bridge reads them
+    if target.route.cache_breakpoints is None:
+        return checkpoint.changes_prompt and target.family.needs_cache_marks
+    return target.route.cache_breakpoints
 
 
 def _cache_places(length: int, indexes: list[int], checkpoint: Checkpoint) -> list[int]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from context_proxy.concurrency.threads import run_sized
-from context_proxy.engine.baseline import Baseline
 from context_proxy.engine.offering import recall_tool
 from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.errors import StoreError
@@ -88,19 +87,6 @@ class Replayer:
         in_use.exchanges = known
         self._in_use.measure(conversation)
         return known
-
-
-def with_rebound_replays(checkpoint: Checkpoint, baseline: Baseline, turn: ResolvedTurn) -> Checkpoint:
-    """The checkpoint with a mark on each replay that follows a change of the prompt."""
-    if not checkpoint.replays:
-        return checkpoint
-    has_same_system = baseline.request is not None and baseline.request.system_id == turn.system_prompt().id
-    changed = checkpoint.first_change(baseline.checkpoint) if has_same_system else None
-    replays = {
-        index: replay._replace(is_rebound=True) if changed is None or changed < index else replay
-        for index, replay in checkpoint.replays.items()
-    }
-    return replace(checkpoint, replays=replays)
 
 
 def result_items(one: Round, tool: OwnTool) -> list[Object]:

@@ -66,3 +66,8 @@ COMPACTION_REQUEST = re.compile(
 SUMMARY_WORD = re.compile(r"summar|recap|condense|compact|hand-?(?:over|off)", re.IGNORECASE)
 # The opening of such a request that holds the whole conversation in one message, which may then be of any size.
 COMPACTION_TRANSCRIPT = re.compile(r"Here is the conversation so far:\s*<conversation>")  # OpenCode
+
+
+def is_billing_line(text: str) -> bool:
+    """Claude Code opens its system prompt with a block that is meant for Anthropic's servers, and that changes."""
+    return text.startswith("x-anthropic-billing-header:") and "\n" not in text.strip()

@@ -99,7 +99,7 @@ class Replay(NamedTuple):
     length: int  # the reply's messages
     tokens: int  # of the exchange
     messages: int  # of the exchange
-    is_rebound: bool = False  # the prompt before it has changed, so thinking that was bound to that no longer holds
+    is_rebound: bool = False  # the prompt changed between its rounds, so thinking that was bound to it is stale
     orphans: tuple[int, ...] = ()  # reasoning items of the reply that led only to a look-up
 
 
@@ -124,6 +124,9 @@ class Checkpoint:
     replays: Mapping[int, Replay] = field(default_factory=dict)  # by the reply's first message
     orphans: frozenset[int] = frozenset()  # of replays that have ended. Without their calls, providers refuse them
     asks_for_json: bool = False  # the summary message must hold that word
+    # These two are kept only for a model that binds thinking to the prompt before it.
+    stale_thinking: tuple[Span, ...] = ()  # messages that are forwarded without their thinking
+    opening: str = ""  # a digest of the tools, the system prompt and the summary
     scale: float | None = None  # the provider's count over ours, once it is known
     version: int = LAYOUT_VERSION
 
@@ -187,6 +190,11 @@ class Checkpoint:
         if index in self.pins:
             return self.pins[index].form in (Form.STUBS, Form.TEXTS, Form.SEALED)
         return index < self.cut and index not in self.carried
+
+    def has_stale_thinking(self, index: int) -> bool:
+        if index in self.replays and self.replays[index].is_rebound:
+            return True
+        return any(span.start <= index < span.end for span in self.stale_thinking)
 
     def kept(self, length: int) -> list[int]:
         """The indexes of the messages that are forwarded, of a history of this length."""

@@ -57,6 +57,8 @@ def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
             for index, replay in checkpoint.replays.items()
         ],
         "orphans": _steps(sorted(checkpoint.orphans)),
+        "stale": [list(span) for span in checkpoint.stale_thinking],
+        "opening": checkpoint.opening or None,
         "scale": checkpoint.scale,
     }
     present = {name: value for name, value in fields.items() if value not in (None, [])}
@@ -97,6 +99,8 @@ def decode_checkpoint(data: bytes) -> Checkpoint:
             for index, request, length, tokens, messages, is_rebound, *orphans in fields.get("replays", ())
         },
         orphans=frozenset(accumulate(fields.get("orphans", ()))),
+        stale_thinking=tuple(Span(start, end) for start, end in fields.get("stale", ())),
+        opening=fields.get("opening", ""),
         scale=fields.get("scale"),
     )
 
