@@ -1,9 +1,10 @@
 """Adds and removes Anthropic's prompt-cache breakpoints.
 
 A `cache_control` field on a content part asks the provider to cache the prompt up to and including that part. Gateways
-accept the same field in Chat Completions, so this module serves both protocols.
+accept the same field in Chat Completions, and LiteLLM takes it on an item of Responses that it bridges.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from context_proxy.protocols.editing import as_parts
@@ -32,6 +33,17 @@ def with_cache_marks(items: list[Object], indexes: list[int], *, rest_of_prompt:
 
     `rest_of_prompt` holds the system prompt and the tools, where the client's marks count towards the limit.
     """
+    return _marked(items, indexes, rest_of_prompt, _with_mark)
+
+
+def with_item_marks(items: list[Object], indexes: list[int], *, rest_of_prompt: Any) -> list[Object]:
+    """The same for Responses, where a call or its output has no parts."""
+    return _marked(items, indexes, rest_of_prompt, lambda item: {**item, "cache_control": {"type": "ephemeral"}})
+
+
+def _marked(
+    items: list[Object], indexes: list[int], rest_of_prompt: Any, with_mark: Callable[[Object], Object]
+) -> list[Object]:
     if not indexes:
         return items
     spare = _MAX_MARKS - jsonio.dumps(rest_of_prompt).count(_MARK)
@@ -41,7 +53,7 @@ def with_cache_marks(items: list[Object], indexes: list[int], *, rest_of_prompt:
 
     marked = list(items)
     for index in indexes[-spare:]:
-        marked[index] = _with_mark(marked[index])
+        marked[index] = with_mark(marked[index])
     return marked
 
 

@@ -5,13 +5,14 @@ forge a reply. So only the fields on an allowlist are passed. Any other field is
 takes the body as it is, is refused if the answer would be different without it, and is otherwise left out and named in
 a response header.
 
-A request is "native" when the upstream speaks its protocol. Otherwise LiteLLM bridges it to another, and less survives.
+A request is "native" when the upstream speaks its protocol. Otherwise LiteLLM bridges it to another, and less survives:
+`bridged_prompt` readies its tools and messages, and `model_fields` takes out what the model cannot take.
 """
 
 from collections.abc import Collection
 from typing import NamedTuple
 
-from context_proxy.errors import ProxyError
+from context_proxy.providers import bridged_prompt, model_fields
 from context_proxy.providers.upstream import Target
 from context_proxy.text.jsonio import Object, as_objects, as_text
 
@@ -44,26 +45,52 @@ _ESSENTIAL = ("prompt", "mcp_servers", "container", "max_tool_calls", "top_logpr
 # These tell LiteLLM where to send a request or what to answer, so they may not even go in `extra_body`.
 _STEERING = _names("api_base base_url api_key fallbacks mock_response extra_headers extra_body")
 
-# In both of these, "" stands for an entry with no type.
-_CLIENT_TOOL_TYPES = _names("function custom namespace") | {""}
-_BRIDGED_ITEM_TYPES = _names("""
-    message reasoning function_call function_call_output custom_tool_call custom_tool_call_output web_search_call
-""") | {""}
-_MAX_QUOTED = 60  # characters of a client's own text in an error
-
 
 class Arguments(NamedTuple):
     passed: Object
     ignored: list[str]
 
 
-def arguments(target: Target, protocol: str, body: Object, reserved: Collection[str]) -> Arguments:
-    """`reserved` are the names that LiteLLM takes for its own."""
-    native = protocol in target.protocols or (protocol == "messages" and target.family.speaks_messages)
-    _check_tools(target, protocol, body, native=native)
-    if protocol == "responses" and not native:
-        _check_items(target, body)
+def arguments(
+    target: Target, protocol: str, body: Object, *, reserved: Collection[str], takes: model_fields.Takes
+) -> Arguments:
+    """`reserved` are the names that LiteLLM takes for its own. The objects inside `body` may be changed."""
+    native = _is_native(target, protocol)
+    _check_for_litellms_own_tools(target, protocol, body)
+    passed, ignored = _allowed_fields(target, protocol, body, reserved, native=native)
+    if protocol == "embeddings" or (native and protocol != "chat"):
+        return Arguments(passed, sorted(ignored))
 
+    # LiteLLM takes Chat Completions for any provider, so even a native request may be translated.
+    if not native:
+        bridged_prompt.lower_reply_limit(target, passed)
+    if protocol != "chat":
+        ignored += bridged_prompt.leave_out_hosted_tools(target, protocol, passed)
+    if protocol == "responses":
+        ignored += bridged_prompt.leave_out_setting_items(target, passed)
+        if target.route.summary.placement != "system":
+            bridged_prompt.merge_instructions(passed)
+    if protocol == "messages":
+        bridged_prompt.drop_billing_line(passed)
+        bridged_prompt.spell_out_tool_references(passed)
+    else:
+        bridged_prompt.mark_for_cache(target, protocol, passed)
+    ignored += model_fields.leave_out_unsupported(target, protocol, passed, takes)
+    # Some fields are refused only together, such as a temperature beside reasoning. LiteLLM settles those.
+    return Arguments(passed | {"drop_params": True}, sorted(set(ignored)))
+
+
+def _is_native(target: Target, protocol: str) -> bool:
+    """An OpenAI-compatible gateway gets Chat Completions even for a model whose own protocol is Messages."""
+    is_compatible = target.direct or target.traits.is_direct
+    return protocol in target.protocols or (
+        protocol == "messages" and target.family.speaks_messages and not is_compatible
+    )
+
+
+def _allowed_fields(
+    target: Target, protocol: str, body: Object, reserved: Collection[str], *, native: bool
+) -> Arguments:
     allowed = _ALLOWED[protocol]
     if native and protocol in _ALLOWED_IF_NATIVE:
         allowed |= _ALLOWED_IF_NATIVE[protocol]
@@ -86,35 +113,14 @@ def arguments(target: Target, protocol: str, body: Object, reserved: Collection[
 
     for name in _ESSENTIAL:
         if others.get(name):
-            raise _cannot_bridge(target, protocol, param=name, what=f"The field '{name}'")
+            raise bridged_prompt.cannot_bridge(target, protocol, param=name, what=f"The field '{name}'")
     # The proxy honours `store` itself, so it is not reported as ignored.
     return Arguments(passed, ignored=sorted(others.keys() - {"store"}))
 
 
-def _check_tools(target: Target, protocol: str, body: Object, *, native: bool) -> None:
-    """A hosted tool runs at the provider, so it cannot follow a request into another protocol."""
-    bridged = not native and protocol != "chat"
-    for index, tool in enumerate(as_objects(body.get("tools"))):
-        kind = as_text(tool.get("type"))
-        translatable_search = kind.startswith("web_search") and target.traits.has_web_search
-        hosted = kind not in _CLIENT_TOOL_TYPES and not translatable_search
-        # LiteLLM would call this one itself, from inside the proxy's process.
-        runs_in_litellm = kind == "mcp" and as_text(tool.get("server_url")).startswith("litellm_proxy")
-        if runs_in_litellm or (hosted and bridged):
-            what = f"The hosted tool '{kind[:_MAX_QUOTED]}'"
-            raise _cannot_bridge(target, protocol, param=f"tools[{index}]", what=what)
-
-
-def _check_items(target: Target, body: Object) -> None:
-    for item in as_objects(body.get("input")):
-        kind = as_text(item.get("type"))
-        if kind not in _BRIDGED_ITEM_TYPES:
-            raise _cannot_bridge(target, "responses", param="input", what=f"An item of type '{kind[:_MAX_QUOTED]}'")
-
-
-def _cannot_bridge(target: Target, protocol: str, *, param: str, what: str) -> ProxyError:
-    message = (
-        f"{what} cannot be bridged to the route '{target.route.name}', which speaks {', '.join(target.protocols)}. "
-        f"Leave it out, or add '{protocol}' to the route's protocols if its upstream speaks that."
-    )
-    return ProxyError(400, "cannot_bridge", message, param=param)
+def _check_for_litellms_own_tools(target: Target, protocol: str, body: Object) -> None:
+    """LiteLLM would call such a tool itself, from inside the proxy's process."""
+    for path, holder in bridged_prompt.tool_holders(body).items():
+        for index, tool in enumerate(as_objects(holder["tools"])):
+            if tool.get("type") == "mcp" and as_text(tool.get("server_url")).startswith("litellm_proxy"):
+                raise bridged_prompt.hosted_tool_error(target, protocol, tool, f"{path}[{index}]")

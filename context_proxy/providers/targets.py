@@ -56,6 +56,7 @@ def resolve(route: Route, name: str, environment: Mapping[str, str]) -> Target:
         has_own_window=bool(own_window),
         prices=facts.prices if facts else None,
         binds_thinking=catalog.binds_thinking(model),
+        longest_reply=facts.longest_reply if facts and not traits.is_self_hosted else None,
         implied_max_tokens=implied_max_tokens,
         facts=facts,
     )

@@ -16,9 +16,9 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from context_proxy.concurrency.threads import run_heavy
-from context_proxy.errors import UpstreamError
+from context_proxy.errors import ProxyError, UpstreamError
 from context_proxy.protocols import sse
-from context_proxy.providers import bridging, litellm_errors, wire
+from context_proxy.providers import bridging, litellm_errors, model_fields, wire
 from context_proxy.providers.litellm_routing import route_options
 from context_proxy.providers.upstream import Caller, Headers, Target, UpstreamResponse
 from context_proxy.text import jsonio
@@ -41,6 +41,7 @@ _ENVIRONMENT = {
 # Attributes of LiteLLM's stream. One is set once the provider has sent a finish reason.
 _FINISH_ATTRIBUTES = ("received_finish_reason", "intermittent_finish_reason", "received_any_finish_reason")
 _LIMIT_HEADER = re.compile(r"retry-after.*|.*ratelimit.*|(x-)?request-id")
+_FIELD_PATH = re.compile(r"[\w.]+", re.ASCII)
 _MAX_IGNORED_HEADER_LENGTH = 1000
 
 
@@ -73,22 +74,22 @@ class LiteLLMTransport:
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
         key = wire.key_for(target, caller)
         litellm = await asyncio.shield(self.load())  # a client that leaves must not cancel the import for the others
-        passed, ignored = bridging.arguments(target, protocol, body, reserved=litellm.all_litellm_params)
         options = route_options(litellm, target, protocol, caller)
+        try:
+            passed, ignored = await asyncio.to_thread(_arguments, litellm, target, protocol, body, options)
+        except model_fields.UnsupportedFieldError as error:
+            return _refusal(error, headers=[])  # like a provider's own, so that the proxy can learn from it
         if "extra_body" in passed:
             options["extra_body"] = {**passed["extra_body"], **options.get("extra_body", {})}
 
         try:
-            # LiteLLM changes messages in place, and the originals are still to be stored. So it gets a deep copy.
-            arguments = {**jsonio.loads(jsonio.dumps(passed)), **options}
             async with asyncio.timeout(target.route.timeout):
-                result = await getattr(litellm, _FUNCTIONS[protocol])(**arguments)
+                result = await getattr(litellm, _FUNCTIONS[protocol])(**passed | options)
         except Exception as error:  # noqa: BLE001 - LiteLLM raises plain Exception and ValueError too
             failure = litellm_errors.translate(target, error, key)
             if isinstance(failure, UpstreamError):
                 raise failure from None
-            message = jsonio.encode_text(failure.message)
-            return UpstreamResponse(failure.status, _error_headers(error), body=message, error=failure)
+            return _refusal(failure, _error_headers(error))
 
         headers = _ignored_header(ignored) + _result_headers(result)
         if hasattr(result, "__aiter__"):
@@ -101,6 +102,17 @@ class LiteLLMTransport:
         if hasattr(result, "model_dump"):
             result = result.model_dump(mode="json", exclude_none=False, warnings=False)
         return UpstreamResponse(200, [("content-type", "application/json"), *headers], body=jsonio.dumps(result))
+
+
+def _arguments(litellm: Any, target: Target, protocol: str, body: Object, options: Object) -> bridging.Arguments:
+    # The bridge and LiteLLM change messages in place, and the originals are still to be stored.
+    copy = jsonio.loads(jsonio.dumps(body))
+    takes = model_fields.ask_litellm(litellm, options)
+    return bridging.arguments(target, protocol, copy, reserved=litellm.all_litellm_params, takes=takes)
+
+
+def _refusal(error: ProxyError, headers: Headers) -> UpstreamResponse:
+    return UpstreamResponse(error.status, headers, body=jsonio.encode_text(error.message), error=error)
 
 
 async def _chunks(target: Target, protocol: str, stream: Any, key: str | None) -> AsyncIterator[bytes]:
@@ -141,7 +153,7 @@ def _is_invented_ending(stream: Any, chunk: Object) -> bool:
 def _ignored_header(ignored: list[str]) -> Headers:
     if not ignored:
         return []
-    names = ", ".join(name for name in ignored if name.isidentifier())  # the client chose them, so they may be anything
+    names = ", ".join(filter(_FIELD_PATH.fullmatch, ignored))  # the client chose them, so they may be anything
     return [("x-context-ignored", names[:_MAX_IGNORED_HEADER_LENGTH])]
 
 

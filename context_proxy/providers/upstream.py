@@ -38,6 +38,7 @@ class Target:
     has_own_window: bool  # the settings give it, and not the model table
     prices: Prices | None
     binds_thinking: bool  # it refuses thinking blocks once the turns before them have changed
+    longest_reply: int | None  # by the model table
     implied_max_tokens: int | None  # what LiteLLM asks for, where the provider demands a limit and the client gave none
     facts: ModelFacts | None = None  # from the model table
 

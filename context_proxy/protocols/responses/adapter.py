@@ -20,6 +20,7 @@ from context_proxy.history.messages import digest
 from context_proxy.limits import check_name
 from context_proxy.protocols import envelope
 from context_proxy.protocols.adapter import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler
+from context_proxy.protocols.cache_marks import with_item_marks
 from context_proxy.protocols.editing import merge_messages, with_prefix
 from context_proxy.protocols.effects import effects_of_item
 from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, read_call, read_content, read_opaque
@@ -165,6 +166,8 @@ class Responses(ProtocolAdapter):
             del body[field]  # the prompt holds that history
 
         system_messages, items = with_summary(prompt, text_type="input_text")
+        if len(items) == len(prompt.items):  # otherwise the summary is an item, and the indexes are off by one
+            items = with_item_marks(items, prompt.cache_after, rest_of_prompt=[system_messages, request.tools])
         if system_messages and system_messages[0].get("type") == _INSTRUCTIONS:
             body["instructions"] = system_messages[0]["content"]
 
