@@ -118,7 +118,7 @@ def spell_out_tool_references(body: Object) -> None:
 
 
 def lower_reply_limit(target: Target, body: Object) -> None:
-    """A client sets its limit for the models of its own protocol, and a provider refuses one that is too high."""
+    """A client sets its limit for the model that it has in mind, and a provider refuses one that is too high."""
     for name in _LIMIT_FIELDS:
         if target.longest_reply and isinstance(body.get(name), int):
             body[name] = min(body[name], target.longest_reply)

@@ -58,12 +58,12 @@ def arguments(
     native = _is_native(target, protocol)
     _check_for_litellms_own_tools(target, protocol, body)
     passed, ignored = _allowed_fields(target, protocol, body, reserved, native=native)
+    if not native or target.name != target.model:
+        bridged_prompt.lower_reply_limit(target, passed)
     if protocol == "embeddings" or (native and protocol != "chat"):
         return Arguments(passed, sorted(ignored))
 
     # LiteLLM takes Chat Completions for any provider, so even a native request may be translated.
-    if not native:
-        bridged_prompt.lower_reply_limit(target, passed)
     if protocol != "chat":
         ignored += bridged_prompt.leave_out_hosted_tools(target, protocol, passed)
     if protocol == "responses":
