@@ -84,7 +84,10 @@ def leave_out_setting_items(target: Target, body: Object) -> list[str]:
 
 
 def merge_instructions(body: Object) -> None:
-    """Makes one text of the system messages that open a Responses request, for a model that heeds only one."""
+    """Makes one text of the developer messages that open a Responses request.
+
+    Codex sends several. Each would become a system message, and many models refuse a second one, or heed only the last.
+    """
     items = as_objects(body.get("input"))
     texts = [as_text(body.get("instructions"))]
     kept = []
@@ -92,7 +95,7 @@ def merge_instructions(body: Object) -> None:
         parts = as_objects(as_parts(item.get("content")))
         if item.get("type") == "additional_tools":
             kept.append(item)
-        elif item.get("role") in ("system", "developer") and all("text" in part for part in parts):
+        elif item.get("role") == "developer" and all("text" in part for part in parts):
             texts += [as_text(part["text"]) for part in parts]
         else:
             if len(texts) > 1:

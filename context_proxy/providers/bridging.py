@@ -68,7 +68,7 @@ def arguments(
         ignored += bridged_prompt.leave_out_hosted_tools(target, protocol, passed)
     if protocol == "responses":
         ignored += bridged_prompt.leave_out_setting_items(target, passed)
-        if target.route.summary.placement != "system":
+        if not target.family.needs_cache_marks:  # merging would lose the client's marks
             bridged_prompt.merge_instructions(passed)
     if protocol == "messages":
         bridged_prompt.drop_billing_line(passed)

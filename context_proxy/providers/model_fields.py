@@ -39,6 +39,7 @@ _ORDINARY = frozenset(
 _ANY_TOOLS = [{"type": "function", "function": {"name": "any", "parameters": {"type": "object", "properties": {}}}}]
 _ANY_SCHEMA = {"type": "json_schema", "json_schema": {"name": "any", "schema": {"type": "object", "properties": {}}}}
 _ANY_EFFORT = "high"  # the one level that every reasoning model has
+_OPTIONS_THAT_MATTER = ("allowed_openai_params", "base_model", "api_version")
 
 
 class UnsupportedFieldError(ProxyError):
@@ -54,7 +55,7 @@ class _Field(NamedTuple):
 def ask_litellm(litellm: Any, options: Object) -> Takes:
     """`options` are those of the call. The function may block, as LiteLLM asks some servers about their models."""
     provider, _, model = options["model"].partition("/")
-    about = {name: options[name] for name in ("allowed_openai_params", "base_model", "api_version") if name in options}
+    about = {name: value for name, value in options.items() if name in _OPTIONS_THAT_MATTER}
     about |= {"model": model.removeprefix("responses/"), "custom_llm_provider": provider, "drop_params": False}
 
     def takes(name: str, value: Any) -> bool:

@@ -9,8 +9,8 @@ import os
 import subprocess
 
 import pytest
-from testbed.profiles import PROFILES
 
+from testbed.profiles import PROFILES
 from testbed.provider import Provider
 from testbed.replies import Say
 from tests.opt_in.agents import KEY

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from testbed.provider import error
+from testbed.replies import Say
 from tests.support.clients import MARKER, assistant, call, result, system, turns, user
 
 MINI = {"model": "openai/gpt-4o-mini", "protocols": ["chat"]}
@@ -112,6 +114,20 @@ def test_claude_codes_request_reaches_a_chat_upstream(start, provider, model):
     assert f"tools.{search['type']}" in ignored(response)
 
 
+def test_an_unknown_models_refusals_are_learned(start, provider):
+    def answer(seen):
+        if seen.max_tokens > 500:
+            return error(400, "max_tokens is too large: 900. This model supports at most 500 completion tokens.")
+        return error(400, '"mock" does not support thinking') if "reasoning_effort" in seen.body else Say("Hello.")
+
+    provider.answer = answer
+    client = start(protocols=["chat"]).client(protocol="responses")
+    for _ in range(2):
+        assert ignored(client.send(HELLO, max_tokens=900, reasoning={"effort": "low"})) == ["reasoning"]
+    assert [seen.refused for seen in provider.seen] == [True, True, False, False]
+    assert provider.last.max_tokens == 500
+
+
 def codex_request(rig, **extra):
     namespace = {"type": "namespace", "name": "clock", "description": "Time.", "tools": [{**LOOK, "name": "sleep"}]}
     tools = [namespace, {"type": "custom", "name": "patch"}, {"type": "web_search"}]
@@ -140,8 +156,8 @@ def test_a_search_that_the_request_is_for_is_refused(start, provider):
     assert provider.seen == []
 
 
-def test_a_model_that_heeds_one_system_message_gets_one(start, provider):
-    codex_request(start(**{**MINI, "model": "openai/gemini-2.5-flash"}), instructions="Zero.").raise_for_status()
+def test_codexs_developer_messages_become_one_system_message(start, provider):
+    codex_request(start(**MINI), instructions="Zero.").raise_for_status()
     assert [line.text for line in provider.last.lines] == ["Zero.\n\nOne.\n\nTwo.", "Hello."]
     assert "patch" in tool_names(provider.last)
 
