@@ -45,6 +45,8 @@ class Traits:
     lists_hosted_windows: bool = True  # at its usual address too
     is_self_hosted: bool = False  # its usual address is the user's own server, so the model table may be wrong
     window_parameter: str = ""  # the one of `litellm_params` that sets the window
+    address_parameter: str = ""  # LiteLLM lets a variable override api_base, unless it is given under this name too
+    is_looked_up: bool = False  # LiteLLM asks a server about each model that is not in its table
     uses_openai_sdk: bool = False  # in LiteLLM, although it is not on LiteLLM's own list of those that do
     takes_any_field: bool = False  # LiteLLM hands it a chat request's `extra_body`
     has_web_search: bool = False  # LiteLLM translates a hosted search tool into its own
@@ -72,6 +74,7 @@ _OLLAMA = Traits(
     listings=(Listing.OLLAMA,),
     is_self_hosted=True,
     window_parameter="num_ctx",
+    is_looked_up=True,
 )
 _CLOUD = Traits(api=Api.CLOUD, listings=())
 
@@ -109,7 +112,7 @@ PROVIDERS = {
         takes_any_field=True,
     ),
     "azure_ai": Traits(None, "AZURE_AI_API_KEY", ("AZURE_AI_API_BASE",), needs_address=True, listings=()),
-    "bedrock": _CLOUD,
+    "bedrock": replace(_CLOUD, address_parameter="aws_bedrock_runtime_endpoint"),
     "sagemaker": _CLOUD,
     "sagemaker_chat": _CLOUD,
     "vertex_ai": replace(_CLOUD, has_web_search=True),
@@ -152,6 +155,8 @@ FAMILIES = {
     ),
     # Behind an OpenAI-compatible endpoint it obeys only the last system message, and says nothing of the others.
     "gemini": Family("gemini", input_only_window="gemini", summary_placement="merged"),
+    # Its chat template refuses a second system message.
+    "qwen": Family(r"qwen-?3\.[5-9]", summary_placement="merged"),
     "gpt": Family("gpt-", input_only_window=r"gpt-[5-9](?!.*chat)"),
 }
 _ANY_OTHER_FAMILY = Family()

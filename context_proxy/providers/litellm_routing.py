@@ -6,6 +6,7 @@ and a key of its own. Otherwise an Azure route's prompt and key could end up at 
 """
 
 import os
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +19,7 @@ from context_proxy.text.jsonio import Object
 
 _NO_KEY = "none"  # with no key at all, LiteLLM refuses, or takes another vendor's variable
 _PLAIN_HTTP_PREFIX = "hosted_vllm"  # OpenAI-compatible, and not called through OpenAI's SDK, which garbles a query
+_MOST_ENTERED_MODELS = 1024  # on a glob route, clients choose the names
 
 
 def route_options(litellm: Any, target: Target, protocol: str, caller: Caller) -> Object:
@@ -49,12 +51,31 @@ def route_options(litellm: Any, target: Target, protocol: str, caller: Caller) -
     return options | {"extra_headers": headers} if headers else options
 
 
+class KnownModels:
+    """Enters models in LiteLLM's table, so that it does not ask a server about them.
+
+    It would ask on the event loop, and at the provider's usual address instead of the route's.
+    """
+
+    def __init__(self) -> None:
+        self._entered: deque[str] = deque()
+
+    def enter(self, litellm: Any, target: Target) -> None:
+        name = f"{target.provider}/{target.model}"
+        if not target.traits.is_looked_up or name in litellm.model_cost:
+            return
+        if len(self._entered) == _MOST_ENTERED_MODELS:
+            litellm.model_cost.pop(self._entered.popleft(), None)
+        self._entered.append(name)
+        litellm.model_cost[name] = {"litellm_provider": target.provider, "mode": "chat"}
+
+
 def _at(address: Address, target: Target, protocol: str, key: str | None) -> Object:
     if address.api is Api.AZURE:
         options = {"api_base": address.base, "model": f"{target.provider}/{address.deployment or target.model}"}
         return options | ({"api_version": address.api_version} if address.api_version else {})
     if address.api is Api.CLOUD or not (target.route.api_base or target.traits.key_variable):
-        return {"api_base": address.given}
+        return dict.fromkeys(filter(None, ("api_base", target.traits.address_parameter)), address.given)
 
     if protocol != "embeddings" and target.protocols == ("messages",):
         prefix, spoken = "anthropic", "messages"

@@ -23,7 +23,7 @@ from context_proxy.errors import ProxyError, UpstreamError
 from context_proxy.protocols import sse
 from context_proxy.providers import bridging, litellm_errors, model_fields, wire
 from context_proxy.providers.field_refusals import RefusedFields
-from context_proxy.providers.litellm_routing import route_options
+from context_proxy.providers.litellm_routing import KnownModels, route_options
 from context_proxy.providers.upstream import Caller, Headers, Target, UpstreamResponse
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_objects
@@ -50,7 +50,9 @@ _MAX_IGNORED_HEADER_LENGTH = 1000
 
 
 def _import() -> Any:
-    return importlib.import_module("litellm")
+    litellm = importlib.import_module("litellm")
+    litellm.utils.get_bundled_model_cost_map()  # or the first call to Claude parses these megabytes on the event loop
+    return litellm
 
 
 def _import_and_configure() -> Any:
@@ -70,6 +72,7 @@ class LiteLLMTransport:
         self._importer = _import_and_configure if owns_process else _import
         self._module: asyncio.Future[Any] | None = None
         self._refused: LRUCache[str, RefusedFields] = LRUCache(1024)  # by the target's subject
+        self._known_models = KnownModels()
 
     def load(self) -> asyncio.Future[Any]:
         if self._module is None:
@@ -97,6 +100,7 @@ class LiteLLMTransport:
     ) -> UpstreamResponse:
         key = wire.key_for(target, caller)
         litellm = await asyncio.shield(self.load())  # a client that leaves must not cancel the import for the others
+        self._known_models.enter(litellm, target)
         options = route_options(litellm, target, protocol, caller)
         takes = refused.narrow(model_fields.ask_litellm(litellm, options))
         target = replace(target, longest_reply=refused.longest_reply or target.longest_reply)
@@ -110,6 +114,7 @@ class LiteLLMTransport:
         try:
             async with asyncio.timeout(target.route.timeout):
                 result = await getattr(litellm, _FUNCTIONS[protocol])(**passed | options)
+                opened = await _open(result) if hasattr(result, "__aiter__") else None
         except Exception as error:  # noqa: BLE001 - LiteLLM raises plain Exception and ValueError too
             failure = litellm_errors.translate(target, error, key)
             if isinstance(failure, UpstreamError):
@@ -117,11 +122,11 @@ class LiteLLMTransport:
             return _refusal(failure, _error_headers(error))
 
         headers = _ignored_header(ignored) + _result_headers(result)
-        if hasattr(result, "__aiter__"):
+        if opened:
             return UpstreamResponse(
                 status=200,
                 headers=[("content-type", "text/event-stream"), *headers],
-                chunks=_chunks(target, protocol, result, key),
+                chunks=_chunks(target, protocol, result, opened, key),
                 close=getattr(result, "aclose", None),
             )
         if hasattr(result, "model_dump"):
@@ -141,9 +146,41 @@ def _refusal(error: ProxyError, headers: Headers) -> UpstreamResponse:
     return UpstreamResponse(error.status, headers, body=jsonio.encode_text(error.message), error=error)
 
 
-async def _chunks(target: Target, protocol: str, stream: Any, key: str | None) -> AsyncIterator[bytes]:
+async def _open(stream: Any) -> AsyncIterator[Any]:
+    """All of a stream's chunks, once the provider has begun to answer.
+
+    LiteLLM calls some providers, such as Gemini, only when the stream is first read. A refusal has to show before
+    anything is passed on, or the request could not be sent again.
+    """
+    rest = aiter(stream)
+    try:
+        opening = [await anext(rest, None)]
+        if _is_event(opening[0], "message_start"):  # a bridge makes this one up before it calls the provider
+            second = await anext(rest, None)
+            opening = [second] if _is_event(second, "error") else [*opening, second]
+    except BaseException:
+        if hasattr(stream, "aclose"):
+            await stream.aclose()
+        raise
+
+    async def chunks() -> AsyncIterator[Any]:
+        for chunk in opening:
+            yield chunk
+        async for chunk in rest:
+            yield chunk
+
+    return chunks()
+
+
+def _is_event(chunk: Any, name: str) -> bool:
+    """Whether a chunk is that one event, and no more."""
+    return isinstance(chunk, bytes) and chunk.startswith(f"event: {name}\n".encode()) and chunk.count(b"\n\n") == 1
+
+
+async def _chunks(
+    target: Target, protocol: str, stream: Any, iterator: AsyncIterator[Any], key: str | None
+) -> AsyncIterator[bytes]:
     """LiteLLM yields ready-made events on some paths, and dicts or pydantic models on others."""
-    iterator = aiter(stream)
     try:
         while True:
             chunk = await asyncio.wait_for(anext(iterator, None), target.route.timeout)
