@@ -53,6 +53,7 @@ class Provider:
     def __init__(self, window: int | None = None, profile: Profile | None = None) -> None:
         self.window = window
         self.profile = profile
+        self.heard: list[str] = []  # with a profile: the path and headers of every request, whatever came of it
         self.turned_away: list[tuple[int, str]] = []  # the status and path of each request with a wrong path or key
         self.count: Callable[[str], int] = count  # its tokenizer, which is the proxy's until a test sets another
         self.checks_pairs = True
@@ -132,6 +133,7 @@ class Provider:
 
     async def _handle_as(self, profile: Profile, request: web.Request) -> web.StreamResponse:
         headers = {name.lower(): value for name, value in request.headers.items()}
+        self.heard.append(f"{request.method} {request.path_qs} {headers}")
         body = json.loads(await request.read() or "{}")
         endpoint = profile.endpoint(request.method, request.path_qs)
         if refusal := profile.turn_away(endpoint, headers, body):

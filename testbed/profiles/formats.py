@@ -23,8 +23,8 @@ def lines_of(protocol: str, body: Object) -> list[Line]:
         turns = [*([{**system, "role": "system"}] if system else []), *body["contents"]]
         return [_gemini_line(turn) for turn in turns]
     if protocol == "converse":
-        system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
-        return [_converse_line(message) for message in (*system, *body["messages"])]
+        opening = [{"role": "system", "content": body["system"]}] if body.get("system") else []
+        return [_converse_line(message) for message in (*opening, *body["messages"])]
     if protocol == "ollama":
         return [_ollama_line(message) for message in body["messages"]]
     return prompts.lines_of(protocol, body)

@@ -1,11 +1,11 @@
 """What makes up a provider's profile, and how the mock reads and answers a request by one. No I/O happens here."""
 
-import hashlib
 import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from itertools import takewhile
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -17,7 +17,7 @@ from testbed.prompts import Line, Object
 from testbed.replies import Say
 from testbed.seen import Seen
 
-_USUAL_THINKING = "Let me see."
+USUAL_THINKING = "Let me see."
 
 
 @dataclass(frozen=True)
@@ -143,8 +143,8 @@ class Profile:
     def reply(self, seen: Seen, say: Say, earlier: Sequence[Seen]) -> Object:
         """Each call gets an ID of this provider's form, made from the one in `say`."""
         prefix, length = self.call_id
-        calls = [(prefix + hashlib.sha256(id_.encode()).hexdigest()[:length], *rest) for id_, *rest in say.calls]
-        thinking = say.thinking or (_USUAL_THINKING if self.always_thinks else "")
+        calls = [(prefix + sha256(id_.encode()).hexdigest()[:length], name, given) for id_, name, given in say.calls]
+        thinking = say.thinking or (USUAL_THINKING if self.always_thinks else "")
         body = formats.whole(seen.protocol, replace(say, calls=calls, thinking=thinking), self.model)
         if seen.protocol == "chat" and self.reasoning_field != "reasoning_details":
             message = body["choices"][0]["message"]

@@ -245,7 +245,9 @@ def forged_thinking(seen: Seen) -> Iterator[str]:
 def call_without_reasoning(seen: Seen) -> Iterator[int]:
     if "disabled" not in at(seen.body, "thinking.type"):
         for index, message in enumerate(seen.body["messages"]):
-            if message.get("tool_calls") and message.get("reasoning_content") is None:
+            blocks = set(at(message, "content.type"))
+            has_reasoning = message.get("reasoning_content") is not None or "thinking" in blocks
+            if (message.get("tool_calls") or "tool_use" in blocks) and not has_reasoning:
                 yield index
 
 

@@ -81,6 +81,11 @@ def deepseek_usage(used: Used) -> Object:
     return plain_usage(used, prompt_tokens_details={"cached_tokens": used.cached}, **split)
 
 
+def deepseek_messages_usage(used: Used) -> Object:
+    cache = {"cache_read_input_tokens": used.cached, "cache_creation_input_tokens": 0}
+    return {"usage": {"input_tokens": used.prompt - used.cached, "output_tokens": used.reply, **cache}}
+
+
 def vllm_usage(used: Used) -> Object:
     return plain_usage(used, prompt_tokens_details=None)
 

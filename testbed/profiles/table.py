@@ -355,7 +355,7 @@ GEMINI = Profile(
 _MISTRAL_FIELDS = """
     model messages temperature top_p max_tokens stream stop random_seed metadata response_format tools tool_choice
     presence_penalty frequency_penalty n prediction parallel_tool_calls prompt_mode reasoning_effort safe_prompt
-    guardrails prompt_cache_key stream_options
+    guardrails prompt_cache_key
 """
 
 MISTRAL = Profile(
@@ -412,7 +412,12 @@ DEEPSEEK = Profile(
     prefix="deepseek",
     model="deepseek-reasoner",
     base_path="/v1",
-    endpoints={"POST (/v1|/beta)?/chat/completions": "chat", "GET (/v1)?/models": "models"},
+    endpoints={
+        "POST (/v1|/beta)?/chat/completions": "chat",
+        "POST /anthropic/v1/messages": "messages",
+        "GET (/v1)?/models": "models",
+    },
+    key_headers={"authorization": "Bearer KEY", "x-api-key": "KEY"},
     error_body=shapes.openai_error,
     bad_key=Refusal("Authentication Fails, Your api key is invalid", "invalid_request_error", 401),
     unknown_model=Refusal("Model Not Exist", "invalid_request_error"),
@@ -427,6 +432,7 @@ DEEPSEEK = Profile(
             Rule(
                 value_at("messages.content.type", lambda kind: kind != "text"),
                 "Failed to deserialize the JSON body into the target type: unknown variant `{}`, expected `text`",
+                protocol="chat",
             ),
             Rule(
                 rules.reply_limit_above(65536), "Invalid max_tokens value, the valid range of max_tokens is [1, 65536]"
@@ -439,11 +445,17 @@ DEEPSEEK = Profile(
             Rule(
                 rules.call_without_reasoning,
                 "The `reasoning_content` in the thinking mode must be passed back to the API.",
+                protocol="chat",
+            ),
+            Rule(
+                rules.call_without_reasoning,
+                "The `content[].thinking` in the thinking mode must be passed back to the API.",
+                protocol="messages",
             ),
         )
     ),
     counting=Counting(scale=1.06, per_message=2, tool_preamble=200),
-    usage={"chat": shapes.deepseek_usage},
+    usage={"chat": shapes.deepseek_usage, "messages": shapes.deepseek_messages_usage},
     call_id=("call_00_", 24),
     least_cached=64,
     reasoning_field="reasoning_content",

@@ -15,7 +15,7 @@ from testbed.process import eventually
 from tests.support import loop_guard
 from tests.support.clients import Client
 
-_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx would load every certificate for each client
+NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx would load every certificate for each client
 _LOOP = asyncio.new_event_loop()  # one for every test, since LiteLLM keeps its connections in globals
 loop_guard.watch(_LOOP)
 threading.Thread(target=_LOOP.run_forever, daemon=True).start()
@@ -26,7 +26,7 @@ def run_on_loop(work):
 
 
 def http_client(url):
-    return httpx.Client(base_url=url, timeout=60, verify=_NO_TLS, trust_env=False)
+    return httpx.Client(base_url=url, timeout=60, verify=NO_TLS, trust_env=False)
 
 
 def settings_for(provider, store, settings=None, routes=(), **route):

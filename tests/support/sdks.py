@@ -7,7 +7,9 @@ import openai
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.clients import body_for
+from tests.support.rig import NO_TLS
 
+CLIENT_KEY = "key-of-the-client"
 _SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
 TOOLS = {
     "chat": [{"type": "function", "function": {"name": "look", "parameters": _SCHEMA}}],
@@ -33,17 +35,20 @@ class SdkAgent:
 
     def __init__(self, rig, protocol, stream, name="talk"):
         self.protocol, self.stream, self.history = protocol, stream, []
-        options = {"api_key": "any", "max_retries": 0, "default_headers": {"x-conversation-id": name}}
+        self._system = {}  # in Messages it is no part of the history
+        options = {"api_key": CLIENT_KEY, "max_retries": 0, "default_headers": {"x-conversation-id": name}}
         if protocol == "messages":
-            self.sdk = anthropic.Anthropic(base_url=rig.url, **options)
+            self.sdk = anthropic.Anthropic(base_url=rig.url, http_client=_http_client(anthropic), **options)
         else:
-            self.sdk = openai.OpenAI(base_url=f"{rig.url}/v1", **options)
+            self.sdk = openai.OpenAI(base_url=f"{rig.url}/v1", http_client=_http_client(openai), **options)
 
     def send(self, *messages, **extra):
         """`messages` are in the form of Chat Completions."""
         body = body_for(self.protocol, list(messages))
         history = [*self.history, *body.get("messages", []), *body.get("input", [])]
-        options = {"model": "chat", "tools": TOOLS[self.protocol], **extra}
+        if "system" in body:
+            self._system = {"system": body["system"]}
+        options = {"model": "chat", "tools": TOOLS[self.protocol], **self._system, **extra}
         got, items = getattr(self, f"_{self.protocol}")(history, options)
         self.history = [*history, *items]
         return got
@@ -86,6 +91,10 @@ class SdkAgent:
         usage, whole = reply.usage, _plain(reply)
         got = Got(text, calls, reply.stop_reason, usage.input_tokens, usage.output_tokens, whole)
         return got, [{"role": "assistant", "content": whole["content"]}]
+
+
+def _http_client(sdk):
+    return sdk.DefaultHttpxClient(verify=NO_TLS, trust_env=False)
 
 
 def _plain(value):
