@@ -22,8 +22,7 @@ _RECENT_MESSAGES = 2048
 def meter_for(turn: ResolvedTurn, target: Target) -> Meter:
     """Chat Completions has no deferred tools, and a bridge to another protocol sends them in full."""
     protocol = turn.adapter.name
-    is_native = protocol in target.protocols or (protocol == "messages" and target.family.speaks_messages)
-    defers = is_native and protocol != "chat"
+    defers = target.speaks(protocol) and protocol != "chat"
     deferred = deferred_tools(turn.request.body.get("tools")) if defers else {}
     return Meter(turn.reader.count, vision_of(target.model), defers, deferred)
 

@@ -18,6 +18,7 @@ _BRIDGED_ITEM_TYPES = {
 }
 _SETTING_ITEM_TYPE = "configuration_update"  # changes the reasoning effort from there on
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_PAUSE = "[The user adds:]"  # stands between a tool's result and the user's words, where a provider demands a reply
 _MAX_QUOTED = 60  # characters of a client's own text in an error
 
 
@@ -118,6 +119,21 @@ def spell_out_tool_references(body: Object) -> None:
                 if part.get("type") == "tool_reference":
                     name = as_text(part.pop("tool_name", None))
                     part.update(type="text", text=f"The tool {name} can be called.")
+
+
+def part_words_from_results(body: Object) -> None:
+    """Messages allows a user's words beside tool results. Bridged, they would follow the results directly."""
+    messages = []
+    for message in as_objects(body.get("messages")):
+        blocks = as_objects(message.get("content"))
+        results = [block for block in blocks if block.get("type") == "tool_result"]
+        others = [block for block in blocks if block.get("type") != "tool_result"]
+        if results and others:
+            pause = {"role": "assistant", "content": _PAUSE}
+            messages += [message | {"content": results}, pause, message | {"content": others}]
+        else:
+            messages.append(message)
+    body["messages"] = messages
 
 
 def lower_reply_limit(target: Target, body: Object) -> None:

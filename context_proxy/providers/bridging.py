@@ -55,7 +55,7 @@ def arguments(
     target: Target, protocol: str, body: Object, *, reserved: Collection[str], takes: model_fields.Takes
 ) -> Arguments:
     """`reserved` are the names that LiteLLM takes for its own. The objects inside `body` may be changed."""
-    native = _is_native(target, protocol)
+    native = target.speaks(protocol)
     _check_for_litellms_own_tools(target, protocol, body)
     passed, ignored = _allowed_fields(target, protocol, body, reserved, native=native)
     if not native or target.name != target.model:
@@ -73,19 +73,13 @@ def arguments(
     if protocol == "messages":
         bridged_prompt.drop_billing_line(passed)
         bridged_prompt.spell_out_tool_references(passed)
+        if target.traits.refuses_user_after_tool:
+            bridged_prompt.part_words_from_results(passed)
     else:
         bridged_prompt.mark_for_cache(target, protocol, passed)
     ignored += model_fields.leave_out_unsupported(target, protocol, passed, takes)
     # Some fields are refused only together, such as a temperature beside reasoning. LiteLLM settles those.
     return Arguments(passed | {"drop_params": True}, sorted(set(ignored)))
-
-
-def _is_native(target: Target, protocol: str) -> bool:
-    """An OpenAI-compatible gateway gets Chat Completions even for a model whose own protocol is Messages."""
-    is_compatible = target.direct or target.traits.is_direct
-    return protocol in target.protocols or (
-        protocol == "messages" and target.family.speaks_messages and not is_compatible
-    )
 
 
 def _allowed_fields(

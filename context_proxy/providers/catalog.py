@@ -48,6 +48,7 @@ class Traits:
     address_parameter: str = ""  # LiteLLM lets a variable override api_base, unless it is given under this name too
     is_looked_up: bool = False  # LiteLLM asks a server about each model that is not in its table
     uses_openai_sdk: bool = False  # in LiteLLM, although it is not on LiteLLM's own list of those that do
+    refuses_user_after_tool: bool = False
     takes_any_field: bool = False  # LiteLLM hands it a chat request's `extra_body`
     has_web_search: bool = False  # LiteLLM translates a hosted search tool into its own
     assumes_max_tokens: bool = True  # LiteLLM fills in a limit on the reply, for a family that demands one
@@ -128,7 +129,7 @@ PROVIDERS = {
     "llamafile": replace(_compatible("http://127.0.0.1:8080/v1", "LLAMAFILE"), is_self_hosted=True),
     "lm_studio": replace(_compatible(None, "LM_STUDIO"), listings=(Listing.LM_STUDIO, Listing.OPENAI)),
     "openai_like": _compatible(None, "OPENAI_LIKE"),
-    "mistral": Traits(uses_openai_sdk=True),
+    "mistral": Traits(uses_openai_sdk=True, refuses_user_after_tool=True),
     "text-completion-inception": Traits(uses_openai_sdk=True),
     "ai21": Traits("https://api.ai21.com/studio/v1", "AI21_API_KEY", ("AI21_API_BASE",), listings=()),
     "xinference": Traits("http://127.0.0.1:9997/v1", "XINFERENCE_API_KEY", ("XINFERENCE_API_BASE",)),

@@ -38,11 +38,12 @@ def resolve(route: Route, name: str, environment: Mapping[str, str]) -> Target:
     implied_max_tokens = None
     if facts and family.demands_max_tokens and traits.assumes_max_tokens:
         implied_max_tokens = facts.longest_reply
+    longest_reply = facts.longest_reply if facts and not traits.is_self_hosted else None
     own_window = route.context_window or as_count(route.litellm_params.get(traits.window_parameter))
 
     return Target(
         name=name,
-        route=_with_placement(route, family),
+        route=_with_models_defaults(route, family, longest_reply),
         litellm_model=litellm_model,
         provider=provider,
         model=model,
@@ -56,7 +57,7 @@ def resolve(route: Route, name: str, environment: Mapping[str, str]) -> Target:
         has_own_window=bool(own_window),
         prices=facts.prices if facts else None,
         binds_thinking=catalog.binds_thinking(model),
-        longest_reply=facts.longest_reply if facts and not traits.is_self_hosted else None,
+        longest_reply=longest_reply,
         implied_max_tokens=implied_max_tokens,
         facts=facts,
     )
@@ -118,12 +119,14 @@ def _is_provider(prefix: str) -> bool:
     return prefix in catalog.PROVIDERS or prefix in bundled.providers()
 
 
-def _with_placement(route: Route, family: Family) -> Route:
-    """Where the summary goes depends on the model, unless the settings say."""
-    if "placement" in route.summary.model_fields_set or route.summary.placement == family.summary_placement:
-        return route
-    summary = route.summary.model_copy(update={"placement": family.summary_placement})
-    return route.model_copy(update={"summary": summary})
+def _with_models_defaults(route: Route, family: Family, longest_reply: int | None) -> Route:
+    """Two defaults depend on the model: where the summary goes, and the most that is reserved for a reply."""
+    summary, compression = route.summary, route.compression
+    if "placement" not in summary.model_fields_set:
+        summary = summary.model_copy(update={"placement": family.summary_placement})
+    if compression.reply_tokens is None:
+        compression = compression.model_copy(update={"reply_tokens": longest_reply})
+    return route.model_copy(update={"summary": summary, "compression": compression})
 
 
 def _address(route: Route, traits: Traits, environment: Mapping[str, str]) -> Address | None:

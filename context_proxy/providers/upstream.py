@@ -62,6 +62,13 @@ class Target:
         """The key under which failures are counted. One caller's bad key must not stop the calls of others."""
         return self.subject, caller.tenant if self.route.forward_key else ""
 
+    def speaks(self, protocol: str) -> bool:
+        """Whether a request needs no bridge. A compatible gateway gets Chat Completions even for Claude."""
+        is_compatible = self.direct or self.traits.is_direct
+        return protocol in self.protocols or (
+            protocol == "messages" and self.family.speaks_messages and not is_compatible
+        )
+
     def relays(self, protocol: str) -> bool:
         """Whether a request in this protocol goes straight to the upstream, without LiteLLM."""
         if protocol == "compact":

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 import context_proxy
-from tests.support.clients import MARKER, system, turns, user
+from testbed.profiles import PROFILES
+from testbed.provider import Provider
+from tests.support.clients import MARKER, body_for, call, result, system, turns, user
 
 
 @pytest.mark.parametrize("model", ["openai/gemini-2.5-pro", "openrouter/google/gemini-3-flash"])
@@ -26,3 +28,20 @@ def test_no_other_module_tells_providers_or_models_apart_by_name():
     comparison = re.compile(r"""\.provider (?:[!=]=|(?:not )?in [("'])|\w["'] (?:not )?in (?:\w+\.)?model\b""")
     sources = Path(context_proxy.__file__).parent.rglob("*.py")
     assert [path.name for path in sources if comparison.search(path.read_text())] == []
+
+
+def test_mistral_takes_a_users_words_that_came_beside_a_tools_result(start):
+    messages = body_for("messages", [user("Look."), call("abcDEF123"), result("abcDEF123", "Found.")])["messages"]
+    messages[-1]["content"].append({"type": "text", "text": "Now stop."})
+    with Provider(2000, PROFILES["mistral"]) as mistral:
+        rig = start(**mistral.route(protocols=None))
+        rig.http.post("/v1/messages", json={"model": "chat", "max_tokens": 50, "messages": messages}).raise_for_status()
+    assert [line.role for line in mistral.last.lines] == ["user", "assistant", "tool", "assistant", "user"]
+    assert mistral.last.lines[-1].text == "Now stop."
+
+
+def test_no_more_is_reserved_for_a_reply_than_the_model_can_write(start):
+    rig = start(model="openai/gpt-4o-mini", context_window=None, protocols=None)
+    rig.provider.window = None
+    rig.client().send([user("Hi.")], max_tokens=128_000)
+    assert 64_000 < rig.ledger()[0]["budget"] <= 128_000 - 16_384
