@@ -183,7 +183,9 @@ async def _chunks(
     """LiteLLM yields ready-made events on some paths, and dicts or pydantic models on others."""
     try:
         while True:
-            chunk = await asyncio.wait_for(anext(iterator, None), target.route.timeout)
+            # Not `wait_for`: before Python 3.12 it loses a cancellation that comes together with a chunk.
+            async with asyncio.timeout(target.route.timeout):
+                chunk = await anext(iterator, None)
             if chunk is None:
                 break
             if isinstance(chunk, str):

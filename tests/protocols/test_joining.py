@@ -267,7 +267,7 @@ def test_chat_reasoning_and_usage_in_a_chunk_of_its_own_are_joined():
 
 def test_a_chat_chunk_that_ends_in_an_error_shows_no_hidden_call():
     failing = chunk("error", tool_calls=[piece(0, "hidden_1", OWN, "{")])
-    relayed = relay_rounds("chat", [chunk(role="assistant"), failing])
+    relayed = relay_rounds("chat", [chunk(role="assistant", content="So."), failing])
     assert payloads(relayed.ending)[0]["choices"] == [{"index": 0, "delta": {}, "finish_reason": "error"}]
 
 

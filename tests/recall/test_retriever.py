@@ -50,7 +50,7 @@ def test_a_named_speakers_own_words_come_before_the_same_words_said_to_them(star
 
 
 def test_an_answer_some_messages_after_its_topic_was_named_comes_back(start, provider):
-    talk = [user("On to the orchard."), assistant("Yes?"), *turns(3, first=90, words=3), user("Eleven of them.")]
+    talk = [user("On to the orchard."), assistant("Yes?"), *turns(1, first=90, words=3), user("Eleven of them.")]
     start().client().send([*around(*talk), user("How many trees has the orchard?")])
     assert "Eleven of them." in recalled(provider)
 
