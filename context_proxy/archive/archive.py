@@ -91,7 +91,9 @@ class Archive:
         adapter = ADAPTERS[conversation.state.protocol or overview.protocol]
         return adapter.export(conversation.system_prompt.messages(), items)
 
-    async def add(self, key: ConversationKey, adapter: ProtocolAdapter, request: Request) -> None:
+    async def add(
+        self, key: ConversationKey, adapter: ProtocolAdapter, request: Request, *, user: str | None = None
+    ) -> None:
         """Import a history as a new conversation."""
         check_name("id", key.name)
         check_name("tenant", key.tenant)
@@ -108,6 +110,7 @@ class Archive:
             system_prompt=SystemPrompt.of(request.system_messages),
             time=time.time(),
             found_by_content=key.found_by_content,
+            user=user,
         )
         await conversation.commit(addition.update_for)
 

@@ -57,7 +57,7 @@ class Addition:
         if not self.request and self.appended_at is not None and self.path[-1].id == before.head:
             return None
         path, new_messages = self._placed_in(conversation)
-        after = before._replace(
+        after = before.written_by(self.user)._replace(
             messages=before.messages + len(new_messages), requests=before.requests + (1 if self.request else 0)
         )
         new_branch = path if path and self._moves_head(conversation, path) else None
@@ -83,6 +83,7 @@ class Addition:
             response_refs=self.response_refs,
             ended_lease=self.ended_lease,
             lookup_tokens=self.lookup_tokens,
+            user=self.user,
             new_items=list(map(_new_item, branch[len(conversation.branch) :])) if before.is_managed else (),
         )
         return Update(commit, new_branch)

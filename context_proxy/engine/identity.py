@@ -26,7 +26,7 @@ from context_proxy.limits import is_name
 from context_proxy.providers.upstream import Caller
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.sql import SqlStore
-from context_proxy.text.jsonio import Object
+from context_proxy.text.jsonio import Object, as_object
 
 # In order of precedence. `prompt_cache_key` and `user` are left out, since they may span conversations.
 _ID_HEADERS = (
@@ -34,6 +34,8 @@ _ID_HEADERS = (
     *("x-session-affinity", "x-session-id", "x-litellm-session-id", "x-litellm-trace-id", "helicone-session-id"),
 )
 _ID_FIELDS = ("session_id", "litellm_session_id")
+_USER_HEADERS = ("x-user-id", "x-openwebui-user-id")
+_USER_FIELDS = ("safety_identifier", "user")
 _SUBAGENT_HEADER = "x-claude-code-agent-id"
 
 _MOST_HINTS = 20_000
@@ -49,6 +51,12 @@ def name_and_mode(
     if given:
         return given, mode
     return _implied_name(headers, body), HistoryMode.IMPLIED if mode is HistoryMode.AUTO else mode
+
+
+def user_of(headers: Mapping[str, str], body: Object) -> str | None:
+    """The end user on whose behalf the application calls."""
+    in_body = [*map(body.get, _USER_FIELDS), as_object(body.get("metadata")).get("user_id")]
+    return next(filter(is_name, [*map(headers.get, _USER_HEADERS), *in_body]), None)
 
 
 def new_name() -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.core import EngineCore
-from context_proxy.engine.identity import name_and_mode
+from context_proxy.engine.identity import name_and_mode, user_of
 from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.parsing import parse_body, parse_request
 from context_proxy.engine.turn import Plan, TurnRequest
@@ -105,7 +105,7 @@ class Gateway:
             adapter=client.adapter,
             request=request,
             body_bytes=len(client.body),
-            caller=client.caller,
+            caller=client.caller._replace(user=user_of(headers, request.body)),
             conversation=name,
             mode=mode,
             target=target,

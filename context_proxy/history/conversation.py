@@ -58,6 +58,13 @@ class ConversationState(NamedTuple):
     system_id: bytes = b""  # the hash of that branch's system messages
     client_style: ClientStyle = ClientStyle.UNKNOWN
     is_managed: bool = False  # it was made by `/v1/conversations`, where the newest branch is its list of items
+    user: str | None = None  # the first end user who wrote in it
+    is_shared: bool = False  # another one has written in it too
+
+    def written_by(self, user: str | None) -> "ConversationState":
+        if user is None or user == self.user:
+            return self
+        return self._replace(user=user) if self.user is None else self._replace(is_shared=True)
 
 
 class SystemPrompt(NamedTuple):

@@ -72,7 +72,12 @@ MIGRATIONS = [
     ALTER TABLE cp_conversations ADD COLUMN metadata $BYTES;
     CREATE TABLE cp_items (
         {_OWNED}, seq INTEGER NOT NULL, id TEXT NOT NULL, depth INTEGER,
-        PRIMARY KEY (conversation, seq), UNIQUE (conversation, id))
+        PRIMARY KEY (conversation, seq), UNIQUE (conversation, id));
+    ALTER TABLE cp_conversations ADD COLUMN end_user TEXT;
+    ALTER TABLE cp_conversations ADD COLUMN shared SMALLINT NOT NULL DEFAULT 0;
+    CREATE INDEX cp_conversations_by_user ON cp_conversations (tenant, end_user, updated) WHERE end_user IS NOT NULL;
+    CREATE TABLE cp_writers ({_OWNED}, end_user TEXT NOT NULL, PRIMARY KEY (conversation, end_user));
+    CREATE INDEX cp_writers_by_user ON cp_writers (end_user)
     """,
 ]
 OWNED_TABLES = (
@@ -85,6 +90,7 @@ OWNED_TABLES = (
     "cp_vectors",
     "cp_notes",
     "cp_items",
+    "cp_writers",
 )
 
 

@@ -69,6 +69,7 @@ class Commit:
     ended_lease: LeaseId | None = None  # given back in the same transaction, which saves one
     new_items: Sequence[NewItem] = ()
     removed_item: ItemPlace | None = None
+    user: str | None = None  # the end user who wrote it
 
 
 class Overview(NamedTuple):

@@ -26,13 +26,15 @@ _ADD_ANCHOR = "INSERT INTO cp_anchors (conversation, node) VALUES (?, ?) ON CONF
 
 def read_state(key: ConversationKey) -> Script[ConversationState]:
     rows = yield Query(
-        """SELECT uid, messages, requests, summaries, noted_spans, protocol, head, preamble, habit, metadata IS NOT NULL
+        """SELECT uid, messages, requests, summaries, noted_spans, protocol, head, preamble, habit,
+            metadata IS NOT NULL, end_user, shared
         FROM cp_conversations WHERE tenant = ? AND name = ?""",
         (key.tenant, key.name),
     )
     if not rows:
         return ConversationState()
-    uid, messages, requests, summaries, noted_spans, protocol, head, system_id, client_style, is_managed = rows[0]
+    uid, messages, requests, summaries, noted_spans, protocol, head, system_id, client_style = rows[0][:9]
+    is_managed, user, is_shared = rows[0][9:]
     return ConversationState(
         uid=uid,
         messages=messages,
@@ -44,6 +46,8 @@ def read_state(key: ConversationKey) -> Script[ConversationState]:
         system_id=system_id or b"",
         client_style=ClientStyle(client_style),
         is_managed=bool(is_managed),
+        user=user,
+        is_shared=bool(is_shared),
     )
 
 
@@ -116,6 +120,10 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
             [(uid, ref.id, ref.message, ref.system_id, ref.body) for ref in commit.response_refs],
             many=True,
         )
+    if commit.user not in (None, commit.before.user):
+        yield Query(
+            "INSERT INTO cp_writers (conversation, end_user) VALUES (?, ?) ON CONFLICT DO NOTHING", (uid, commit.user)
+        )
     if commit.new_items:
         yield from add_items(uid, commit.new_items)
     if commit.removed_item:
@@ -155,6 +163,8 @@ def _advance(uid: int, commit: Commit) -> Script[Spend | None]:
         "head = ?": after.head,
         "preamble = ?": after.system_id,
         "habit = ?": int(after.client_style),
+        "end_user = ?": after.user,
+        "shared = ?": int(after.is_shared),
         "updated = ?": commit.time,
         "title = ?": commit.title,
         "length = ?": commit.length,
