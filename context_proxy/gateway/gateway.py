@@ -15,6 +15,7 @@ from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.parsing import parse_body, parse_request
 from context_proxy.engine.turn import Plan, TurnRequest
 from context_proxy.errors import ProxyError, invalid
+from context_proxy.gateway import bypass
 from context_proxy.gateway.client import ClientRequest, ResponseWriter, context_headers, send_whole
 from context_proxy.gateway.compacting import compact, for_relaying
 from context_proxy.gateway.delivery import Delivery
@@ -42,6 +43,9 @@ class Gateway:
 
     async def converse(self, client: ClientRequest, writer: ResponseWriter) -> None:
         """Raises ProxyError only while nothing has been sent. After that, a failure is an error event."""
+        if bypass.is_asked_for(client.caller.headers):
+            await self._bypass(client.adapter.name, client, writer)
+            return
         asked, target = await self._read(client)
         request = asked.request
         if request.asks_to_compact and "responses" not in target.protocols:
@@ -70,6 +74,9 @@ class Gateway:
             return Preview(plan, context_headers(plan, turn.warnings))
 
     async def compact(self, client: ClientRequest, writer: ResponseWriter) -> None:
+        if bypass.is_asked_for(client.caller.headers):
+            await self._bypass("compact", client, writer)
+            return
         asked, target = await self._read(client)
         if asked.request.stream:
             raise invalid("stream", "is not supported: a compaction is answered whole")
@@ -86,6 +93,11 @@ class Gateway:
         if response.close:
             await response.close()
         await send_whole(writer, client.adapter, response, [])
+
+    async def _bypass(self, endpoint: str, client: ClientRequest, writer: ResponseWriter) -> None:
+        body = await run_sized(lambda: parse_body(client.body, client.adapter.field), json_bytes=len(client.body))
+        target = self._resolve(check_name("model", body.get("model")), client.trace)
+        await bypass.relay(self._providers, target, endpoint, body, client, writer)
 
     async def _read(self, client: ClientRequest) -> tuple[TurnRequest, Target]:
         request = await parse_request(client.body, client.adapter)
