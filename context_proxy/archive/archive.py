@@ -7,6 +7,7 @@ from context_proxy.archive.explanation import Explanation, Selection
 from context_proxy.archive.input_items import no_such_response
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.engine.committing import Addition
+from context_proxy.engine.identity import user_id
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import Conversation, ConversationKey, SystemPrompt
@@ -32,10 +33,16 @@ class Archive:
         self._cache = cache
         self._count = count
 
-    async def page(self, tenant: str | None, *, search: str, after: str, limit: int) -> Object:
+    async def page(self, tenant: str | None, *, search: str, after: str, limit: int, user: str = "") -> Object:
         """`after` is the `next` of the page before, or empty."""
         printable = "".join(filter(str.isprintable, search))
-        found = await self._store.overviews(tenant=tenant, search=printable, before=_position(after), limit=limit + 1)
+        found = await self._store.overviews(
+            tenant=tenant,
+            user=user_id(user) if user else None,
+            search=printable,
+            before=_position(after),
+            limit=limit + 1,
+        )
         shown = found[:limit]
         has_more = len(found) > limit
         return {
@@ -110,7 +117,7 @@ class Archive:
             system_prompt=SystemPrompt.of(request.system_messages),
             time=time.time(),
             found_by_content=key.found_by_content,
-            user=user,
+            user=user_id(user) if user else None,
         )
         await conversation.commit(addition.update_for)
 
@@ -120,6 +127,17 @@ class Archive:
         key = ConversationKey(overview.tenant, overview.name)
         await self._store.delete(key)
         self._cache.forget(key)
+
+    async def erase_user(self, tenant: str | None, user: str) -> int:
+        """Returns how many conversations went. Erasing somebody of whom nothing is stored is no error."""
+        user = user_id(user)
+        tenants = [tenant] if tenant else await self._store.tenants_of(user)
+        if len(tenants) > 1:
+            raise ProxyError(409, "ambiguous_user", "Several tenants have a user with this ID. Name the tenant.")
+        erased = await self._store.erase_user(tenants[0], user) if tenants else []
+        for key in erased:
+            self._cache.forget(key)
+        return len(erased)
 
     async def response(self, tenant: str, response_id: str) -> bytes:
         found = await self._store.responses(tenant, [response_id]) if is_name(response_id) else {}

@@ -10,6 +10,8 @@ def describe_conversation(overview: Overview) -> Object:
     return {
         "id": overview.name,
         "tenant": overview.tenant,
+        "user": overview.user,
+        "shared": bool(overview.is_shared),
         "title": overview.title,
         "route": overview.route,
         "protocol": overview.protocol,

@@ -37,7 +37,14 @@ async def _run(settings: Settings, options: Namespace) -> None:
     if options.action == "import" and not options.tenant:
         options.tenant = Access(settings).operator_tenant
     archive = Archive(store, ConversationCache(store, int(settings.server.cache_mb * 2**20), READERS), bundled.count)
-    actions = {"list": _list, "show": _show, "export": _export, "import": _import, "delete": _delete}
+    actions = {
+        "list": _list,
+        "show": _show,
+        "export": _export,
+        "import": _import,
+        "delete": _delete,
+        "erase-user": _erase_user,
+    }
     await store.open()
     try:
         await actions[options.action](archive, options)
@@ -49,7 +56,7 @@ async def _list(archive: Archive, options: Namespace) -> None:
     rows: list[Object] = []
     after: str | None = ""
     while after is not None:
-        page = await archive.page(options.tenant, search=options.search, after=after, limit=_PAGE)
+        page = await archive.page(options.tenant, user=options.user, search=options.search, after=after, limit=_PAGE)
         rows += page["data"]
         after = page["next"]
     if options.json:
@@ -91,7 +98,7 @@ async def _import(archive: Archive, options: Namespace) -> None:
         name = options.id or options.file.stem
         if len(conversations) > 1:
             name += f"-{number}"
-        await archive.add(ConversationKey(options.tenant, name), adapter, request)
+        await archive.add(ConversationKey(options.tenant, name), adapter, request, user=options.user)
         count = len(request.system_messages) + len(request.items)
         print(f"Imported {count:,} messages as {name}, of the tenant {options.tenant}.")
 
@@ -99,6 +106,11 @@ async def _import(archive: Archive, options: Namespace) -> None:
 async def _delete(archive: Archive, options: Namespace) -> None:
     await archive.delete(options.tenant, options.id)
     print(f"Deleted {options.id}.")
+
+
+async def _erase_user(archive: Archive, options: Namespace) -> None:
+    erased = await archive.erase_user(options.tenant, options.user)
+    print(f"Conversations erased: {erased:,}.")
 
 
 def _when(moment: float) -> str:

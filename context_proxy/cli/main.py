@@ -131,6 +131,7 @@ def _add_conversations(parser: argparse.ArgumentParser) -> None:
     listing = add_action("list", "list conversations, latest first")
     _add_json(listing)
     listing.add_argument("--search", default="", help="only those with this in their ID, route or first message")
+    listing.add_argument("--user", default="", help="only those in which this end user has written")
 
     show = add_action("show", "show a conversation's totals and its latest requests")
     show.add_argument("id")
@@ -142,9 +143,13 @@ def _add_conversations(parser: argparse.ArgumentParser) -> None:
     importing = add_action("import", "store the conversations of a file")
     importing.add_argument("file", type=Path, help="an export, or any file that replay reads")
     importing.add_argument("--id", help="the conversation's ID (default: the file's name)")
+    importing.add_argument("--user", help="the end user whose conversations they are")
 
     delete = add_action("delete", "delete a conversation and all that was derived from it")
     delete.add_argument("id")
+
+    erase = add_action("erase-user", "delete every conversation in which an end user has written")
+    erase.add_argument("user")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -18,7 +18,7 @@ from context_proxy.history.content import Role
 from context_proxy.history.conversation import GENERATED_PREFIX, ConversationKey, anchor_id
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.matching import follow, identical_prefix
-from context_proxy.history.messages import message_id, root_id
+from context_proxy.history.messages import digest, message_id, root_id
 from context_proxy.history.pruning import has_placeholder
 from context_proxy.history.resolving import HistoryMode
 from context_proxy.history.seams import superseded_in
@@ -26,7 +26,7 @@ from context_proxy.limits import is_name
 from context_proxy.providers.upstream import Caller
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.sql import SqlStore
-from context_proxy.text.jsonio import Object, as_object
+from context_proxy.text.jsonio import Object, as_object, encode_text
 
 # In order of precedence. `prompt_cache_key` and `user` are left out, since they may span conversations.
 _ID_HEADERS = (
@@ -56,7 +56,14 @@ def name_and_mode(
 def user_of(headers: Mapping[str, str], body: Object) -> str | None:
     """The end user on whose behalf the application calls."""
     in_body = [*map(body.get, _USER_FIELDS), as_object(body.get("metadata")).get("user_id")]
-    return next(filter(is_name, [*map(headers.get, _USER_HEADERS), *in_body]), None)
+    given = (value for value in (*map(headers.get, _USER_HEADERS), *in_body) if type(value) in (str, int))
+    user = next(filter(None, map(str, given)), None)
+    return user and user_id(user)
+
+
+def user_id(given: str) -> str:
+    """Providers take any text as a user's ID. One that cannot be stored as it is goes by its hash."""
+    return given if is_name(given) else f"hash-{digest(encode_text(given)).hex()}"
 
 
 def new_name() -> str:

@@ -108,7 +108,7 @@ class Intake:
     ) -> Admitted:
         failure = lease.failure if lease else None
         try:
-            conversation = await self._open(key, dry_run=asked.dry_run)
+            conversation = await self._open(key, asked)
         except StoreError as error:
             if may_append:
                 raise
@@ -134,12 +134,14 @@ class Intake:
         turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
         return Admitted(turn, conversation, lease=lease, store_failure=failure)
 
-    async def _open(self, key: ConversationKey, *, dry_run: bool) -> CachedConversation:
+    async def _open(self, key: ConversationKey, asked: TurnRequest) -> CachedConversation:
         conversation = await self._cache.open(key)
         state = conversation.snapshot.state
-        if state.uid is not None and not (state.messages or state.is_managed or dry_run):
+        if state.uid is not None and not (state.messages or state.is_managed or asked.dry_run):
             # A first request failed and left its summaries. They must not expire under this retry.
             await conversation.reserve()
+        if asked.caller.user is not None and not asked.dry_run:
+            await conversation.add_writer(asked.caller.user)
         return conversation
 
     async def _after_response(self, asked: TurnRequest, incoming: IncomingMessages, response_id: str) -> Admitted:
@@ -147,7 +149,7 @@ class Intake:
         found = (await self._store.responses(tenant, [response_id])).get(response_id)
         if found is None or found.ref.body is None:
             raise _no_such_response(response_id)
-        conversation = await self._cache.open(ConversationKey(tenant, found.conversation))
+        conversation = await self._open(ConversationKey(tenant, found.conversation), asked)
         snapshot = conversation.snapshot
         if snapshot.state.uid is None:
             raise _no_such_response(response_id)

@@ -5,6 +5,7 @@ that says how long each log is. A `Conversation` is an immutable copy of that at
 and reads nothing else, so it may hand its work to a thread while other turns commit.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -19,6 +20,7 @@ from context_proxy.text.jsonio import Object
 
 RECENT_REQUESTS = 16  # how many a snapshot holds; older ones stay in the store
 GENERATED_PREFIX = "auto-"
+_GENERATED_NAME = re.compile(GENERATED_PREFIX + "[0-9a-f]{20}")  # a client may choose an ID such as auto-repair-7
 _LONGEST_DIVERGENCE = 500  # messages; a history that parts from a request before that is planned afresh
 
 # Memory, besides the text itself.
@@ -34,7 +36,7 @@ class ConversationKey(NamedTuple):
     @property
     def found_by_content(self) -> bool:
         """Whether the proxy made the name up, so that the client's next request will not carry it."""
-        return self.name.startswith(GENERATED_PREFIX)
+        return bool(_GENERATED_NAME.fullmatch(self.name))
 
 
 class ClientStyle(IntEnum):

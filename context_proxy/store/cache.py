@@ -72,6 +72,13 @@ class CachedConversation:
                 await self._store.reserve(self.key, time.time())
             await self._catch_up()
 
+    async def add_writer(self, user: str) -> None:
+        """Call it before any work for a user. Erasing them then deletes the row, so that work can store nothing."""
+        if user != self._snapshot.state.user:
+            async with self._lock:
+                await self._store.add_writer(self.key, user, time.time())
+                await self._catch_up()
+
     async def commit(self, make_update: Callable[[Conversation], Update | None]) -> bool:
         """Write what `make_update` makes of the latest snapshot, and say whether there was anything to write.
 
@@ -90,12 +97,12 @@ class CachedConversation:
                 await self._catch_up()
         raise StoreError("other replicas keep writing to this conversation")
 
-    async def add_summary(self, summary: Summary | None, spend: Spend, anchor: bytes | None) -> None:
+    async def add_summary(self, summary: Summary | None, spend: Spend) -> None:
         """Store a summary and its cost. The snapshot gets it at the next refresh."""
         uid = self._snapshot.state.uid
         if uid is None or self.deleted:
             return
-        exists = await self._store.add_summary(uid, summary, spend, anchor)
+        exists = await self._store.add_summary(uid, summary, spend)
         if not exists and not self.deleted:
             self._cache.forget(self.key)
 

@@ -59,7 +59,8 @@ MIGRATIONS = [
         subject TEXT NOT NULL, name TEXT NOT NULL, value BIGINT NOT NULL, expires $FLOAT NOT NULL,
         PRIMARY KEY (subject, name))
     """,
-    # From version 2 on, checkpoints name their layout's version, which earlier releases cannot read.
+    # From version 2 on, checkpoints name their layout's version, which earlier releases cannot read. Version 1 also
+    # anchored the ends of summaries, and chosen IDs that start with auto-. Either could join two people's chats.
     f"""
     CREATE INDEX cp_conversations_empty ON cp_conversations (updated) WHERE messages = 0;
     ALTER TABLE cp_messages ADD COLUMN run $BYTES;
@@ -77,7 +78,10 @@ MIGRATIONS = [
     ALTER TABLE cp_conversations ADD COLUMN shared SMALLINT NOT NULL DEFAULT 0;
     CREATE INDEX cp_conversations_by_user ON cp_conversations (tenant, end_user, updated) WHERE end_user IS NOT NULL;
     CREATE TABLE cp_writers ({_OWNED}, end_user TEXT NOT NULL, PRIMARY KEY (conversation, end_user));
-    CREATE INDEX cp_writers_by_user ON cp_writers (end_user)
+    CREATE INDEX cp_writers_by_user ON cp_writers (end_user);
+    DELETE FROM cp_anchors WHERE EXISTS (
+        SELECT 1 FROM cp_summaries s WHERE s.conversation = cp_anchors.conversation AND s.node = cp_anchors.node);
+    DELETE FROM cp_anchors WHERE conversation IN (SELECT uid FROM cp_conversations WHERE length(name) <> 25)
     """,
 ]
 OWNED_TABLES = (

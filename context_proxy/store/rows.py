@@ -86,6 +86,8 @@ class Overview(NamedTuple):
     length: int
     requests: int
     compressions: int
+    user: str | None
+    is_shared: bool
     original_tokens: int
     forwarded_tokens: int
     summariser_input_tokens: int

@@ -26,6 +26,8 @@ _LIGHT_BYTES = 32_000
 _OVERVIEW_COLUMNS = {
     **{name: name for name in ("uid", "tenant", "name", "title", "route", "protocol", "created", "updated")},
     **{name: name for name in ("length", "requests", "compressions")},
+    "user": "end_user",
+    "is_shared": "shared",
     "original_tokens": "original",
     "forwarded_tokens": "forwarded",
     "summariser_input_tokens": "summariser_input",
@@ -34,6 +36,7 @@ _OVERVIEW_COLUMNS = {
 }
 # What a first request leaves if it fails. A conversation that a client has created is in use even while it is empty.
 _UNUSED = "messages = 0 AND metadata IS NULL"
+_WRITTEN_BY = "uid IN (SELECT conversation FROM cp_writers WHERE end_user = ?)"
 # SQLite keeps the order of a CROSS JOIN. Left to itself, it may walk all of a tenant's conversations first.
 _OF_TENANT = "CROSS JOIN cp_conversations c WHERE c.uid = conversation AND c.tenant = ?"
 
@@ -82,15 +85,23 @@ class SqlStore(ItemStore):
         )
 
     @operation(Access.WRITE, light=True)
-    def add_summary(self, uid: int, summary: Summary | None, spend: Spend, anchor: bytes | None) -> Script[bool]:
+    def add_writer(self, key: ConversationKey, user: str, time: float) -> Script[None]:
+        """Note that a user is about to write in a conversation, which is made empty if there is none."""
+        rows = yield Query(
+            """INSERT INTO cp_conversations (tenant, name, created, updated) VALUES (?, ?, ?, ?)
+            ON CONFLICT (tenant, name) DO UPDATE SET created = cp_conversations.created RETURNING uid""",
+            (key.tenant, key.name, time, time),
+        )
+        yield from turns.add_writer(rows[0][0], user)
+
+    @operation(Access.WRITE, light=True)
+    def add_summary(self, uid: int, summary: Summary | None, spend: Spend) -> Script[bool]:
         """Charge summariser calls, and keep their result if they had one. False if the conversation was deleted."""
         added = [summary] if summary else []
         summaries = yield from _charge(uid, spend, log="summaries", added=len(added))
         if summaries is None:
             return False
         yield from SUMMARIES.append(uid, summaries - len(added), added)
-        if anchor:
-            yield from turns.add_anchor(uid, anchor)
         return True
 
     @operation(Access.WRITE, light=True)
@@ -121,6 +132,7 @@ class SqlStore(ItemStore):
         tenant: str | None,
         limit: int,
         name: str | None = None,
+        user: str | None = None,
         search: str = "",
         before: Position | None = None,
         with_empty: bool = False,
@@ -131,6 +143,8 @@ class SqlStore(ItemStore):
             conditions["tenant = ?"] = (tenant,)
         if name is not None:
             conditions["name = ?"] = (name,)
+        if user is not None:
+            conditions[_WRITTEN_BY] = (user,)
         if search:
             escaped = search.replace("!", "!!").replace("%", "!%").replace("_", "!_")
             conditions["lower(name || ' ' || route || ' ' || title) LIKE lower(?) ESCAPE '!'"] = (f"%{escaped}%",)
@@ -167,6 +181,17 @@ class SqlStore(ItemStore):
         """The rows of every other table go with it, by their foreign keys."""
         sql = "DELETE FROM cp_conversations WHERE tenant = ? AND name = ? RETURNING uid"
         return bool((yield Query(sql, (key.tenant, key.name))))
+
+    @operation(Access.ERASE)
+    def erase_user(self, tenant: str, user: str) -> Script[list[ConversationKey]]:
+        """Delete every conversation in which the user has written, or has begun to."""
+        sql = f"DELETE FROM cp_conversations WHERE tenant = ? AND {_WRITTEN_BY} RETURNING name"
+        return [ConversationKey(tenant, name) for (name,) in (yield Query(sql, (tenant, user)))]
+
+    @operation(Access.READ)
+    def tenants_of(self, user: str) -> Script[list[str]]:
+        rows = yield Query(f"SELECT DISTINCT tenant FROM cp_conversations WHERE {_WRITTEN_BY}", (user,))
+        return [str(tenant) for (tenant,) in rows]
 
     @operation(Access.ERASE)
     def expire(self, *, used_before: float, empty_before: float, limit: int) -> Script[list[ConversationKey]]:

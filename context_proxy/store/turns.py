@@ -120,10 +120,8 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
             [(uid, ref.id, ref.message, ref.system_id, ref.body) for ref in commit.response_refs],
             many=True,
         )
-    if commit.user not in (None, commit.before.user):
-        yield Query(
-            "INSERT INTO cp_writers (conversation, end_user) VALUES (?, ?) ON CONFLICT DO NOTHING", (uid, commit.user)
-        )
+    if commit.user is not None and commit.user != commit.before.user:
+        yield from add_writer(uid, commit.user)
     if commit.new_items:
         yield from add_items(uid, commit.new_items)
     if commit.removed_item:
@@ -133,8 +131,8 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
     return uid
 
 
-def add_anchor(uid: int, anchor: bytes) -> Script[None]:
-    yield Query(_ADD_ANCHOR, (uid, anchor))
+def add_writer(uid: int, user: str) -> Script[None]:
+    yield Query("INSERT INTO cp_writers (conversation, end_user) VALUES (?, ?) ON CONFLICT DO NOTHING", (uid, user))
 
 
 def release_lease(lease: LeaseId) -> Script[None]:

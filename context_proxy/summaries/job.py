@@ -7,7 +7,7 @@ from itertools import islice
 
 from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.errors import StoreError
-from context_proxy.history.conversation import Conversation, anchor_id
+from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import MessageReader, Path, contains
 from context_proxy.history.records import Span, Spend, Summary
 from context_proxy.planning.checkpoint import Checkpoint
@@ -141,12 +141,8 @@ class JobRun:
         spend = self._session.take_spend()
         if summary is None and spend == Spend():
             return
-        anchor = None
-        if summary and conversation.key.found_by_content:
-            # A history that shares this summarised start can then be found, and need not be summarised again.
-            anchor = anchor_id(summary.last_message, self._job.caller.user)
         try:
-            await conversation.add_summary(summary, spend, anchor)
+            await conversation.add_summary(summary, spend)
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} A summary is kept in memory alone.")
 

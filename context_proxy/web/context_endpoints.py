@@ -65,6 +65,7 @@ class ContextEndpoints:
             _BelowConversation(f"{conversation}/requests/{{number:int}}", self._explain),
             Endpoint(conversation, self._show),
             Endpoint(conversation, self._delete, methods=["DELETE"]),
+            Endpoint("/context/users/{id:path}", self._erase_user, methods=["DELETE"]),
             Endpoint("/context/openapi.json", self._description),
         ]
 
@@ -72,6 +73,7 @@ class ContextEndpoints:
         query = request.query_params
         page = await self._archive.page(
             self._tenant(request),
+            user=query.get("user", ""),
             search=query.get("q", ""),
             after=query.get("after", ""),
             limit=query_number(request, "limit", default=50, lowest=1, highest=1000),
@@ -88,6 +90,11 @@ class ContextEndpoints:
         name = request.path_params["id"]
         await self._archive.delete(self._tenant(request), name, preferred=self._access.operator_tenant)
         return json_response({"id": name, "deleted": True})
+
+    async def _erase_user(self, request: Request) -> Response:
+        user = request.path_params["id"]
+        erased = await self._archive.erase_user(self._tenant(request), user)
+        return json_response({"user": user, "deleted": True, "conversations": erased})
 
     async def _ledger(self, request: Request) -> Response:
         overview = await self._find(request)

@@ -66,7 +66,7 @@ def test_removal_takes_everything_that_was_derived(start, provider, way):
     provider.embed = lambda texts: [[1.0, len(text)] for text in texts]
     recall = {"embedding_route": "embedder", "notes_route": "chat"}
     rig = start({"retention_days": 1}, routes=[{"name": "embedder"}], recall=recall)
-    name = rig.client(None, "responses").send(HISTORY).headers["x-conversation-id"]
+    name = rig.client(None, "responses", user="ann").send(HISTORY).headers["x-conversation-id"]
     managed = rig.http.post("/v1/conversations", json={"items": [user("It is 90417.")]}).json()["id"]
     rig.settle()
     database = sqlite3.connect(rig.path, isolation_level=None)

@@ -83,3 +83,32 @@ def test_a_pruned_history_joins_only_the_conversation_that_it_extends(start, pro
     ending = [assistant("Understood."), user("More.")]
     assert name_of(rig, provider, [*history("Bob's files.", "[cleared]"), *ending]) != ann
     assert name_of(rig, provider, [*history("Ann's files.", "[cleared]"), *ending]) == ann
+
+
+def test_people_who_share_a_long_opening_each_get_their_own_conversation(start, provider):
+    rig = start()
+    for who in ("first", "second", "third"):
+        client = rig.client(None)
+        client.messages = turns(30)
+        for number in range(2):
+            reply = f"Answer {number} for the {who}."
+            provider.answer = lambda _, reply=reply: Say(reply)
+            name = client.say(f"Question {number} of the {who}.", reply).headers["x-conversation-id"]
+            rig.settle()
+        assert rig.export(name) == client.messages
+    assert [row["requests"] for row in rig.conversations()] == [2, 2, 2]
+
+
+def test_a_chosen_id_that_starts_like_a_generated_one_is_not_found_by_content(start):
+    rig = start()
+    rig.client("auto-repair-7").say("Hi.")
+    other = rig.client(None).send([user("Hi."), assistant("Understood."), user("I am somebody else.")])
+    assert other.headers["x-conversation-id"] != "auto-repair-7"
+
+
+def test_the_same_words_of_two_users_are_two_conversations(start):
+    rig = start()
+    first = rig.client(None, user="ann").say("Hi.").headers["x-conversation-id"]
+    history = [user("Hi."), assistant("Understood."), user("Go on.")]
+    assert rig.client(None, user="bob").send(history).headers["x-conversation-id"] != first
+    assert rig.client(None, user="ann").send(history).headers["x-conversation-id"] == first

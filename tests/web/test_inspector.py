@@ -126,7 +126,7 @@ def page(browser: Browser) -> Iterator[Page]:
     """Every test also fails on a script error, a policy violation, an alert, or a request for anything foreign."""
     page = browser.new_page(color_scheme="light")
     faults: list[str] = []
-    own = re.compile(r"http://127\.0\.0\.1:\d+(/prefix)?/(ui/(\w+\.(js|css|svg))?$|context/conversations)")
+    own = re.compile(r"http://127\.0\.0\.1:\d+(/prefix)?/(ui/(\w+\.(js|css|svg))?$|context/(conversations|users))")
     page.on("pageerror", lambda problem: faults.append(str(problem)))
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
     page.on("request", lambda request: None if own.match(request.url) else faults.append(request.url))
@@ -558,3 +558,17 @@ def test_nothing_overflows_a_narrow_screen(page: Page, site: Site) -> None:
         page.goto(address)
         expect(page.locator(ready)).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_user_is_listed_and_erased(page: Page, site: Site) -> None:
+    person = "a/b <i>ü</i>"
+    for name, who in (("of-one-1", person), ("of-one-2", person), ("of-another", "other")):
+        body = {"model": "priced", "messages": [user(f"Said in {name}.")], "user": who}
+        site.call("/v1/chat/completions", body, **{"x-conversation-id": name})
+    page.goto(site.link(query="?q=of-one-1"))
+    page.get_by_role("link", name=person).click()
+    expect(rows(page)).to_have_count(2)
+    page.get_by_role("button", name="Erase user").click()
+    page.get_by_role("dialog").get_by_role("button", name="Erase").click()
+    expect(page.get_by_text("Nothing is stored for this user")).to_be_visible()
+    assert [row["id"] for row in site.call("/context/conversations?q=of-")["data"]] == ["of-another"]

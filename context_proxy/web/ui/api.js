@@ -15,7 +15,7 @@ async function call(path, parameters, options) {
   const headers = storedKey() ? { authorization: `Bearer ${storedKey()}` } : {};
   let response;
   try {
-    response = await fetch(`../context/conversations${path}${queryString(parameters)}`, { headers, ...options });
+    response = await fetch(`../context${path}${queryString(parameters)}`, { headers, ...options });
   } catch {
     throw new ApiError(0, "unreachable", "Check that it is still running.");
   }
@@ -26,10 +26,10 @@ async function call(path, parameters, options) {
 
 const read = async (path, parameters, signal) => (await call(path, parameters, { signal })).json();
 
-export const listConversations = (parameters, signal) => read("", parameters, signal);
+export const listConversations = (parameters, signal) => read("/conversations", parameters, signal);
 
 export function conversationApi(id, tenant) {
-  const path = `/${encodeURIComponent(id)}`;
+  const path = `/conversations/${encodeURIComponent(id)}`;
   return {
     overview: (signal) => read(path, { tenant }, signal),
     ledger: (page, signal) => read(`${path}/requests`, { tenant, ...page }, signal),
@@ -38,3 +38,5 @@ export function conversationApi(id, tenant) {
     delete: () => call(path, { tenant }, { method: "DELETE" }),
   };
 }
+
+export const eraseUser = (user, tenant) => call(`/users/${encodeURIComponent(user)}`, { tenant }, { method: "DELETE" });

@@ -8,6 +8,7 @@ import { loader, notice } from "./loading.js";
 import { requestView } from "./request.js";
 import { link, remember } from "./route.js";
 import { timeline } from "./timeline.js";
+import { userLink } from "./user.js";
 
 function totals(overview) {
   const { original_tokens: original, forwarded_tokens: forwarded } = overview;
@@ -110,7 +111,8 @@ export function conversationView(id, parameters) {
       if (namesakes) return choice(namesakes, parameters);
       const api = conversationApi(id, overview.tenant);
       const route = overview.route && `route ${overview.route}`;
-      fill(about, [`Tenant ${overview.tenant}`, route, `began ${time(overview.created)}`].filter(Boolean).join(" · "));
+      const facts = [`Tenant ${overview.tenant}`, route, `began ${time(overview.created)}`].filter(Boolean).join(" · ");
+      fill(about, facts, overview.user && [" · user ", userLink(overview), overview.shared && " and others"]);
       fill(tools, actions(api, overview));
       return [totals(overview), requests(api, overview, parameters)];
     },

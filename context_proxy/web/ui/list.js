@@ -6,6 +6,7 @@ import { number, range, saving, time } from "./format.js";
 import { storedKey } from "./key.js";
 import { loader, notice } from "./loading.js";
 import { link, remember } from "./route.js";
+import { userActions, userLink } from "./user.js";
 
 const PAGE = 25;
 
@@ -18,6 +19,7 @@ const tenantLink = (row) => h("a", { class: "quiet", href: link("", { tenant: ro
 const COLUMNS = [
   ["Conversation", "name", name],
   ["Tenant", "wide", tenantLink],
+  ["User", "wide", (row) => row.user && [userLink(row), row.shared && " and others"]],
   ["Route", "wide", (row) => row.route],
   ["Messages", "amount wide", (row) => number(row.messages)],
   ["Requests", "amount", (row) => number(row.requests)],
@@ -27,13 +29,15 @@ const COLUMNS = [
 ];
 
 function table(page) {
-  const columns = COLUMNS.filter(([label]) => label !== "Tenant" || page.sees_all);
+  const isShown = { Tenant: page.sees_all, User: page.data.some((row) => row.user) };
+  const columns = COLUMNS.filter(([label]) => isShown[label] ?? true);
   const head = columns.map(([label, kind]) => h("th", { scope: "col", class: kind }, label));
   const line = (row) => h("tr", {}, columns.map(([, kind, cell]) => h("td", { class: kind }, cell(row))));
   return h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, page.data.map(line)));
 }
 
 function nothing(page, filter) {
+  if (filter.user && !filter.q) return notice("Nothing is stored for this user");
   if (filter.q || (filter.tenant && page.sees_all)) {
     return notice("No conversation matches", h("p", {}, "The search looks at IDs, routes and the opening words."));
   }
@@ -48,8 +52,8 @@ function nothing(page, filter) {
   );
 }
 
-export function listView({ q = "", tenant = "" }) {
-  const filter = { q, tenant };
+export function listView({ q = "", tenant = "", user = "" }) {
+  const filter = { q, tenant, user };
   let cursors = [""]; // of every page up to the one shown
   let next = null;
 
@@ -62,6 +66,7 @@ export function listView({ q = "", tenant = "" }) {
   const search = searchBox("Search conversations", q, (text) => narrow({ q: text }));
   const tenantBox = searchBox("Tenant (exact name)", tenant, (text) => narrow({ tenant: text }));
   tenantBox.hidden = true;
+  const userBox = searchBox("User (exact ID)", user, (text) => narrow({ user: text }));
 
   function narrow(changes) {
     remember(Object.assign(filter, changes));
@@ -79,12 +84,14 @@ export function listView({ q = "", tenant = "" }) {
         enable(older, page.has_more);
         pager.hidden = !before && !page.has_more;
         tenantBox.hidden = !page.sees_all;
-        return page.data.length ? table(page) : nothing(page, filter);
+        if (!page.data.length) return nothing(page, filter);
+        return [filter.user && userActions(filter.user, page.data, () => show([""])), table(page)];
       },
     );
   }
 
   show(cursors);
-  const heading = h("div", { class: "heading" }, h("h1", { tabindex: -1 }, "Conversations"), search, tenantBox);
+  const title = h("h1", { tabindex: -1 }, "Conversations");
+  const heading = h("div", { class: "heading" }, title, search, userBox, tenantBox);
   return h("div", { class: "stack" }, heading, h("div", { class: "card" }, results, pager));
 }
