@@ -1,7 +1,9 @@
 """What the /context endpoints and the `conversations` command do with the store."""
 
 import time
+from collections.abc import Sequence
 
+from context_proxy.archive.branches import describe_branches, read_branches
 from context_proxy.archive.describing import describe_conversation, describe_request
 from context_proxy.archive.explanation import Explanation, Selection
 from context_proxy.archive.input_items import no_such_response
@@ -11,8 +13,6 @@ from context_proxy.engine.identity import user_id
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import Conversation, ConversationKey, SystemPrompt
-from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.messages import MessageReader
 from context_proxy.limits import MAX_NAME, check_name, is_name
 from context_proxy.planning.encoding import decode_checkpoint
 from context_proxy.protocols.adapter import ProtocolAdapter, Request
@@ -92,16 +92,48 @@ class Archive:
 
         return await run_heavy(explain)
 
-    async def export(self, overview: Overview) -> Object:
+    async def export(self, overview: Overview, *, all_branches: bool = False) -> Object:
         conversation = await self._snapshot(overview)
         items = await run_heavy(lambda: [message.item() for message in conversation.branch])
         adapter = ADAPTERS[conversation.state.protocol or overview.protocol]
-        return adapter.export(conversation.system_prompt.messages(), items)
+        document = adapter.export(conversation.system_prompt.messages(), items)
+        if not all_branches:
+            return document
+        writers = await self._store.writers(overview.uid) if overview.is_shared else []
+        return {
+            "id": overview.name,
+            "tenant": overview.tenant,
+            "user": overview.user,
+            "other_users": [user for user in writers if user != overview.user],
+            **document,
+            "branches": await run_heavy(lambda: describe_branches(conversation)),
+            "summaries": [summary.text for summary in conversation.summaries],
+            "notes": [note.text for note in conversation.notes],
+        }
+
+    async def export_user(self, tenant: str | None, user: str) -> Object:
+        """A conversation in which somebody else has written is only named."""
+        stored_as = user_id(user)
+        tenant = await self._tenant_of(tenant, stored_as)
+        found = await self._store.overviews(tenant=tenant, user=stored_as, limit=_LARGEST_UID) if tenant else []
+        own = [overview for overview in found if overview.user == stored_as and not overview.is_shared]
+        return {
+            "user": user,
+            "tenant": tenant,
+            "conversations": [await self.export(overview, all_branches=True) for overview in own],
+            "shared": [overview.name for overview in found if overview.user != stored_as or overview.is_shared],
+        }
 
     async def add(
-        self, key: ConversationKey, adapter: ProtocolAdapter, request: Request, *, user: str | None = None
-    ) -> None:
-        """Import a history as a new conversation."""
+        self,
+        key: ConversationKey,
+        adapter: ProtocolAdapter,
+        request: Request,
+        *,
+        users: Sequence[str] = (),
+        branches: object = None,
+    ) -> int:
+        """Import a history as a new conversation, with any other `branches` of a whole export. Returns their number."""
         check_name("id", key.name)
         check_name("tenant", key.tenant)
         conversation = await self._cache.open(key)
@@ -109,17 +141,22 @@ class Archive:
             raise ProxyError(409, "conversation_exists", f"There is already a conversation {key.name!r}.")
         if not request.items:
             raise invalid("messages", "holds only system messages")
-        reader = MessageReader(adapter.name, adapter.read, self._count)
-        incoming = IncomingMessages(request.items, reader, field="messages", offset=request.offset)
-        addition = Addition(
-            reader=reader,
-            path=await run_heavy(lambda: incoming.complete(())),
-            system_prompt=SystemPrompt.of(request.system_messages),
-            time=time.time(),
-            found_by_content=key.found_by_content,
-            user=user_id(user) if user else None,
-        )
-        await conversation.commit(addition.update_for)
+        described = [{"protocol": adapter.name}] if branches is None else branches
+        newest, *others = await run_heavy(lambda: read_branches(described, request.items, self._count))
+        writers: list[str | None] = [user_id(user) for user in users]
+        writes = [*((newest, user) for user in writers or [None]), *((other, None) for other in others)]
+        for branch, user in writes:
+            addition = Addition(
+                reader=branch.reader,
+                path=branch.path,
+                system_prompt=SystemPrompt.of(request.system_messages),
+                time=time.time(),
+                found_by_content=key.found_by_content and branch is newest,
+                user=user,
+                becomes_head=branch is newest,
+            )
+            await conversation.commit(addition.update_for)
+        return len(others)
 
     async def delete(self, tenant: str | None, name: str, *, preferred: str = "") -> None:
         """A conversation whose first request failed is not listed, but it may have summaries, so it can be deleted."""
@@ -131,10 +168,8 @@ class Archive:
     async def erase_user(self, tenant: str | None, user: str) -> int:
         """Returns how many conversations went. Erasing somebody of whom nothing is stored is no error."""
         user = user_id(user)
-        tenants = [tenant] if tenant else await self._store.tenants_of(user)
-        if len(tenants) > 1:
-            raise ProxyError(409, "ambiguous_user", "Several tenants have a user with this ID. Name the tenant.")
-        erased = await self._store.erase_user(tenants[0], user) if tenants else []
+        tenant = await self._tenant_of(tenant, user)
+        erased = await self._store.erase_user(tenant, user) if tenant else []
         for key in erased:
             self._cache.forget(key)
         return len(erased)
@@ -149,6 +184,13 @@ class Archive:
     async def delete_response(self, tenant: str, response_id: str) -> None:
         await self.response(tenant, response_id)
         await self._store.delete_response(tenant, response_id)
+
+    async def _tenant_of(self, chosen: str | None, user: str) -> str | None:
+        """None if none is chosen, and none has such a user."""
+        tenants = [chosen] if chosen else await self._store.tenants_of(user)
+        if len(tenants) > 1:
+            raise ProxyError(409, "ambiguous_user", "Several tenants have a user with this ID. Name the tenant.")
+        return tenants[0] if tenants else None
 
     async def _snapshot(self, overview: Overview) -> Conversation:
         snapshot = (await self._cache.open(ConversationKey(overview.tenant, overview.name))).snapshot

@@ -34,8 +34,7 @@ async def _run(settings: Settings, options: Namespace) -> None:
     store = make_store(settings.store)
     if isinstance(store, SqliteStore) and not store.path.exists() and options.action not in ("import", "list"):
         raise UsageError(f"There is no store at {store.path}. Run this where the proxy runs, or pass --config.")
-    if options.action == "import" and not options.tenant:
-        options.tenant = Access(settings).operator_tenant
+    options.default_tenant = Access(settings).operator_tenant
     archive = Archive(store, ConversationCache(store, int(settings.server.cache_mb * 2**20), READERS), bundled.count)
     actions = {
         "list": _list,
@@ -43,6 +42,7 @@ async def _run(settings: Settings, options: Namespace) -> None:
         "export": _export,
         "import": _import,
         "delete": _delete,
+        "export-user": _export_user,
         "erase-user": _erase_user,
     }
     await store.open()
@@ -88,19 +88,39 @@ async def _show(archive: Archive, options: Namespace) -> None:
 
 
 async def _export(archive: Archive, options: Namespace) -> None:
-    document = await archive.export(await archive.find(options.tenant, options.id))
+    overview = await archive.find(options.tenant, options.id)
+    _print_json(await archive.export(overview, all_branches=options.branches == "all"))
+
+
+async def _export_user(archive: Archive, options: Namespace) -> None:
+    _print_json(await archive.export_user(options.tenant, options.user))
+
+
+def _print_json(document: Object) -> None:
     sys.stdout.buffer.write(jsonio.dumps(document) + b"\n")
 
 
 async def _import(archive: Archive, options: Namespace) -> None:
+    """A flag wins over what a whole export says of itself."""
     conversations = saved.read(options.file)
-    for number, (adapter, request) in enumerate(conversations, 1):
-        name = options.id or options.file.stem
-        if len(conversations) > 1:
-            name += f"-{number}"
-        await archive.add(ConversationKey(options.tenant, name), adapter, request, user=options.user)
+    for number, (adapter, request, document) in enumerate(conversations, 1):
+        whole = document if "branches" in document else {}
+        name = (options.id or options.file.stem) + (f"-{number}" if len(conversations) > 1 else "")
+        if not options.id:
+            name = whole.get("id", name)
+        tenant = options.tenant or whole.get("tenant", options.default_tenant)
+        users = [options.user] if options.user else _users_of(whole)
+        key = ConversationKey(tenant, name)
+        others = await archive.add(key, adapter, request, users=users, branches=whole.get("branches"))
         count = len(request.system_messages) + len(request.items)
-        print(f"Imported {count:,} messages as {name}, of the tenant {options.tenant}.")
+        more = f" Other branches: {others:,}." if others else ""
+        print(f"Imported {count:,} messages as {name}, of the tenant {tenant}.{more}")
+
+
+def _users_of(document: Object) -> list[str]:
+    others = document.get("other_users")
+    users = [document.get("user"), *(others if isinstance(others, list) else ())]
+    return [user for user in users if user and isinstance(user, str)]
 
 
 async def _delete(archive: Archive, options: Namespace) -> None:

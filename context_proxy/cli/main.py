@@ -137,16 +137,20 @@ def _add_conversations(parser: argparse.ArgumentParser) -> None:
     show.add_argument("id")
     _add_json(show)
 
-    export = add_action("export", "print a conversation's newest branch as JSON")
+    export = add_action("export", "print a conversation as JSON")
+    export.add_argument("--branches", choices=("newest", "all"), default="newest", help="all: with its ID and user too")
     export.add_argument("id")
 
     importing = add_action("import", "store the conversations of a file")
     importing.add_argument("file", type=Path, help="an export, or any file that replay reads")
-    importing.add_argument("--id", help="the conversation's ID (default: the file's name)")
+    importing.add_argument("--id", help="the conversation's ID (default: a whole export's own, or the file's name)")
     importing.add_argument("--user", help="the end user whose conversations they are")
 
     delete = add_action("delete", "delete a conversation and all that was derived from it")
     delete.add_argument("id")
+
+    export_user = add_action("export-user", "print all that is stored of an end user as JSON")
+    export_user.add_argument("user")
 
     erase = add_action("erase-user", "delete every conversation in which an end user has written")
     erase.add_argument("user")

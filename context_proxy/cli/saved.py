@@ -15,7 +15,7 @@ from context_proxy.errors import ProxyError, UsageError
 from context_proxy.protocols.adapter import ProtocolAdapter, Request
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text import jsonio
-from context_proxy.text.jsonio import Object, as_objects
+from context_proxy.text.jsonio import Object, as_object, as_objects
 
 # Between two values there may be white space, and a byte order mark where files were joined with `cat`.
 _VALUE_START = re.compile(r"[^\s\ufeff]")
@@ -27,6 +27,7 @@ _FOREIGN_FIELDS = {"text", "parts", "message"}
 class Saved(NamedTuple):
     adapter: ProtocolAdapter
     request: Request
+    document: Object  # as the file has it, with any fields of a whole export
 
 
 class _Value(NamedTuple):
@@ -74,6 +75,8 @@ def _as_conversations(values: list[_Value]) -> list[_Value]:
     first = values[0]
     if all(_is_message(value.data) for value in values):
         return [_Value(first.line, [value.data for value in values])]
+    if len(values) == 1 and isinstance(as_object(first.data).get("conversations"), list) and "user" in first.data:
+        return [_Value(first.line, conversation) for conversation in first.data["conversations"]]  # a user's export
     if len(values) == 1 and _is_list_of_conversations(first.data):
         return [_Value(first.line, conversation) for conversation in first.data]
     return values
@@ -107,7 +110,7 @@ def _conversation(value: Any, where: str) -> Saved:
             _check_message(adapter, item)
         except ValueError as error:
             raise UsageError(f"{where}: message {number} is not valid: {error}.") from None
-    return Saved(adapter, request)
+    return Saved(adapter, request, document)
 
 
 def _check_message(adapter: ProtocolAdapter, item: Object) -> None:

@@ -59,6 +59,13 @@ class MessageTree:
         self._entered_run.update(messages)
         return messages[message_id]
 
+    def ends(self) -> list[bytes]:
+        """The ID of each branch's last message, oldest first."""
+        entries = self._log[: self._length]
+        parents = {entry.parent for entry in entries}
+        last_ids = dict.fromkeys(entry.id if isinstance(entry, Message) else entry.last for entry in entries)
+        return [last for last in last_ids if last not in parents]
+
     def ancestry_up_to_a_run(self, message_id: bytes) -> Iterator[Message]:
         """The message, its parent, and so on, as far as none has to be read and hashed."""
         while isinstance(entry := self._entry(message_id), Message):

@@ -189,6 +189,11 @@ class SqlStore(ItemStore):
         return [ConversationKey(tenant, name) for (name,) in (yield Query(sql, (tenant, user)))]
 
     @operation(Access.READ)
+    def writers(self, uid: int) -> Script[list[str]]:
+        rows = yield Query("SELECT end_user FROM cp_writers WHERE conversation = ? ORDER BY end_user", (uid,))
+        return [str(user) for (user,) in rows]
+
+    @operation(Access.READ)
     def tenants_of(self, user: str) -> Script[list[str]]:
         rows = yield Query(f"SELECT DISTINCT tenant FROM cp_conversations WHERE {_WRITTEN_BY}", (user,))
         return [str(tenant) for (tenant,) in rows]

@@ -28,8 +28,8 @@ from context_proxy.web.access import Access
 from context_proxy.web.replies import LARGEST_NUMBER, json_response, query_number, read_body
 
 
-class _BelowConversation(Endpoint):
-    """A path below a conversation's. An escaped slash belongs to the ID: `a%2Fexport` is not the export of `a`."""
+class _BelowId(Endpoint):
+    """A path below an ID's own. An escaped slash belongs to the ID: `a%2Fexport` is not the export of `a`."""
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         match, found = super().matches(scope)
@@ -60,11 +60,12 @@ class ContextEndpoints:
             Endpoint("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
             Endpoint("/v1/responses/input_tokens", self._input_tokens, methods=["POST"]),
             Endpoint("/context/conversations", self._list),
-            _BelowConversation(f"{conversation}/export", self._export),
-            _BelowConversation(f"{conversation}/requests", self._ledger),
-            _BelowConversation(f"{conversation}/requests/{{number:int}}", self._explain),
+            _BelowId(f"{conversation}/export", self._export),
+            _BelowId(f"{conversation}/requests", self._ledger),
+            _BelowId(f"{conversation}/requests/{{number:int}}", self._explain),
             Endpoint(conversation, self._show),
             Endpoint(conversation, self._delete, methods=["DELETE"]),
+            _BelowId("/context/users/{id:path}/export", self._export_user),
             Endpoint("/context/users/{id:path}", self._erase_user, methods=["DELETE"]),
             Endpoint("/context/openapi.json", self._description),
         ]
@@ -84,7 +85,13 @@ class ContextEndpoints:
         return json_response(describe_conversation(await self._find(request)))
 
     async def _export(self, request: Request) -> Response:
-        return json_response(await self._archive.export(await self._find(request)))
+        branches = request.query_params.get("branches", "newest")
+        if branches not in ("newest", "all"):
+            raise invalid("branches", "must be newest or all")
+        return json_response(await self._archive.export(await self._find(request), all_branches=branches == "all"))
+
+    async def _export_user(self, request: Request) -> Response:
+        return json_response(await self._archive.export_user(self._tenant(request), request.path_params["id"]))
 
     async def _delete(self, request: Request) -> Response:
         name = request.path_params["id"]

@@ -80,7 +80,7 @@ def test_removal_takes_everything_that_was_derived(start, provider, way):
         database.execute("UPDATE cp_conversations SET updated = ?", (time.time() - 86_500,))
         rig.restart()
         eventually(lambda: not rig.conversations())
-    assert [database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables] == [0] * 9
+    assert [database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables] == [0] * len(tables)
     database.close()
     rig.client(name).send([user("Who am I?")])
     assert len(provider.last.lines) == 1

@@ -560,7 +560,7 @@ def test_nothing_overflows_a_narrow_screen(page: Page, site: Site) -> None:
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-def test_a_user_is_listed_and_erased(page: Page, site: Site) -> None:
+def test_a_user_is_listed_exported_and_erased(page: Page, site: Site) -> None:
     person = "a/b <i>ü</i>"
     for name, who in (("of-one-1", person), ("of-one-2", person), ("of-another", "other")):
         body = {"model": "priced", "messages": [user(f"Said in {name}.")], "user": who}
@@ -568,6 +568,10 @@ def test_a_user_is_listed_and_erased(page: Page, site: Site) -> None:
     page.goto(site.link(query="?q=of-one-1"))
     page.get_by_role("link", name=person).click()
     expect(rows(page)).to_have_count(2)
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Export user").click()
+    exported = Path(download.value.path()).read_text()
+    assert ("of-one-2" in exported, "of-another" in exported) == (True, False)
     page.get_by_role("button", name="Erase user").click()
     page.get_by_role("dialog").get_by_role("button", name="Erase").click()
     expect(page.get_by_text("Nothing is stored for this user")).to_be_visible()

@@ -39,4 +39,10 @@ export function conversationApi(id, tenant) {
   };
 }
 
-export const eraseUser = (user, tenant) => call(`/users/${encodeURIComponent(user)}`, { tenant }, { method: "DELETE" });
+export function userApi(user, tenant) {
+  const path = `/users/${encodeURIComponent(user)}`;
+  return {
+    export: async () => (await call(`${path}/export`, { tenant })).blob(),
+    erase: () => call(path, { tenant }, { method: "DELETE" }),
+  };
+}

@@ -3,6 +3,7 @@
 import { conversationApi, listConversations } from "./api.js";
 import { openDialog } from "./dialog.js";
 import { button, figures, fill, h } from "./dom.js";
+import { exportButton } from "./download.js";
 import { count, number, saving, time } from "./format.js";
 import { loader, notice } from "./loading.js";
 import { requestView } from "./request.js";
@@ -26,17 +27,6 @@ function totals(overview) {
 }
 
 function actions(api, overview) {
-  const problem = h("span", { class: "loss", role: "alert" });
-  async function download() {
-    try {
-      const href = URL.createObjectURL(await api.export());
-      h("a", { href, download: `${overview.id.replace(/[^\p{L}\p{N}._-]+/gu, "_")}.json` }).click();
-      setTimeout(() => URL.revokeObjectURL(href), 60_000);
-      fill(problem);
-    } catch (error) {
-      fill(problem, `The export failed. ${error.message}`);
-    }
-  }
   const loss = `${count(overview.messages, "message")}, with every summary and the ledger. This cannot be undone.`;
   const confirmDeletion = () =>
     openDialog({
@@ -49,7 +39,7 @@ function actions(api, overview) {
         location.replace(link(""));
       },
     });
-  return [problem, button("Export", download), button("Delete", confirmDeletion)];
+  return [exportButton("Export", overview.id, api.export), button("Delete", confirmDeletion)];
 }
 
 function requests(api, overview, parameters) {

@@ -1,8 +1,9 @@
 // What can be done with all the conversations of one end user.
 
-import { eraseUser } from "./api.js";
+import { userApi } from "./api.js";
 import { openDialog } from "./dialog.js";
 import { button, h } from "./dom.js";
+import { exportButton } from "./download.js";
 import { link } from "./route.js";
 
 export const userLink = ({ user, tenant }) => h("a", { class: "quiet", href: link("", { user, tenant }) }, user);
@@ -11,10 +12,11 @@ export const userLink = ({ user, tenant }) => h("a", { class: "quiet", href: lin
 export function userActions(user, rows, afterErasing) {
   const tenants = new Set(rows.map((row) => row.tenant));
   if (tenants.size > 1) {
-    const advice = "Several tenants have a user with this ID. Choose a tenant to erase theirs.";
+    const advice = "Several tenants have a user with this ID. Choose a tenant to export or erase theirs.";
     return h("div", { class: "actions user muted" }, advice);
   }
   const [tenant] = tenants;
+  const api = userApi(user, tenant);
   const loss = ` of the tenant ${tenant} will be removed, including those shared with others. This cannot be undone.`;
   const confirmErasure = () =>
     openDialog({
@@ -23,9 +25,10 @@ export function userActions(user, rows, afterErasing) {
       confirm: "Erase",
       danger: true,
       submit: async () => {
-        await eraseUser(user, tenant);
+        await api.erase();
         afterErasing();
       },
     });
-  return h("div", { class: "actions user" }, button("Erase user", confirmErasure));
+  const buttons = [exportButton("Export user", user, api.export), button("Erase user", confirmErasure)];
+  return h("div", { class: "actions user" }, buttons);
 }
