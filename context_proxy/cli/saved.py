@@ -7,7 +7,7 @@ list of messages, or an object with `messages`. Its protocol is the one it names
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,11 @@ _VALUE_START = re.compile(r"[^\s\ufeff]")
 _SHAPES = 'It must be {"messages": [...]}, a list of messages, or JSON Lines of either or of single messages.'
 # Formats that keep a message's text under these names would be read as a conversation of empty messages.
 _FOREIGN_FIELDS = {"text", "parts", "message"}
+# Their rows have a `type`, so each would be taken for a message.
+_AGENT_LOGS: dict[str, Callable[[Object], bool]] = {
+    "Claude Code": lambda row: "parentUuid" in row,
+    "Codex": lambda row: "payload" in row and "type" in row,
+}
 
 
 class Saved(NamedTuple):
@@ -39,6 +44,9 @@ def read(path: Path) -> list[Saved]:
     values = list(_json_values(_read_text(path), path))
     if not values:
         raise UsageError(f"{path} is empty. {_SHAPES}")
+    for agent, is_row in _AGENT_LOGS.items():
+        if any(is_row(as_object(value.data)) for value in values):
+            raise UsageError(f"{path} is a log of {agent}, which cannot be read. {_SHAPES}")
     return [_conversation(value.data, where=f"{path}:{value.line}") for value in _as_conversations(values)]
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.engine.core import EngineCore
-from context_proxy.engine.identity import name_and_mode
+from context_proxy.engine.identity import name_and_mode, user_id
 from context_proxy.engine.open_turn import InvalidReplyError, OpenTurn
 from context_proxy.engine.parsing import parse_request
 from context_proxy.engine.turn import Plan, TurnRequest
@@ -174,7 +174,7 @@ class Engine:
             adapter=ADAPTERS[protocol],
             request=request,
             body_bytes=len(data),
-            caller=Caller(tenant or ANONYMOUS, user=user),
+            caller=Caller(tenant or ANONYMOUS, user=user_id(user) if user else None),
             conversation=name,
             mode=mode,
             answers_tool=recall_tool,

@@ -10,8 +10,8 @@ from context_proxy.telemetry.observer import DegradedMode, Observer
 
 SWEEP_SECONDS = 60
 _DAY = 86_400
-# A first request that fails leaves its summaries, so that a retry need not pay for them again. That conversation has no
-# messages and is not listed, so it goes after this long, whatever `retention_days` is.
+# A first request that fails leaves its summaries, so that a retry with its ID need not pay again. That conversation has
+# no messages and is not listed, so it goes after this long, whatever `retention_days` is.
 _EMPTY_SECONDS = _DAY
 _BATCH = 100
 

@@ -80,6 +80,7 @@ def test_a_respelt_history_is_the_same_conversation_and_is_forwarded_as_respelt(
     rig.client(None).send([system("It is 10:00."), *history])
     rig.settle()
     calls = len(provider.summaries)
+    history += [assistant("Understood."), user("More.")]  # with no ID, only a relayed reply shows whose chat it is
     mark = {"cache_control": {"type": "ephemeral"}}
     respelt = [{**m, "name": None, "content": [{"type": "text", "text": m["content"] + "\n", **mark}]} for m in history]
     rig.client(None).send([system("It is 10:01."), *respelt])

@@ -97,3 +97,15 @@ def test_the_command_line_imports_lists_and_erases_by_user(tmp_path, monkeypatch
     assert [row["id"] for row in json.loads(run("list", "--user", "ann", "--json"))] == ["chat"]
     assert "erased: 1" in run("erase-user", "ann")
     assert [(row["id"], row["user"]) for row in json.loads(run("list", "--json"))] == [("nobodys", None)]
+
+
+def test_no_file_of_a_sqlite_store_holds_an_erased_users_text(start, tmp_path):
+    def is_on_disk():
+        return any(b"zeppelin" in path.read_bytes() for path in tmp_path.glob("store.db*"))
+
+    rig = start()
+    rig.client(key="app", user="ann").send([user("My zeppelin is red."), *LONG[1:]])
+    rig.settle()
+    assert is_on_disk()
+    erase(rig, "ann")
+    assert not is_on_disk()
