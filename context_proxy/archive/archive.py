@@ -116,13 +116,13 @@ class Archive:
         stored_as = user_id(user)
         tenant = await self._tenant_of(tenant, stored_as)
         found = await self._store.overviews(tenant=tenant, user=stored_as, limit=_LARGEST_UID) if tenant else []
-        own = [overview for overview in found if overview.user == stored_as and not overview.is_shared]
-        return {
-            "user": user,
-            "tenant": tenant,
-            "conversations": [await self.export(overview, all_branches=True) for overview in own],
-            "shared": [overview.name for overview in found if overview.user != stored_as or overview.is_shared],
-        }
+        own, shared = [], []
+        for overview in found:
+            if overview.user == stored_as and not overview.is_shared:
+                own.append(await self.export(overview, all_branches=True))
+            else:
+                shared.append(overview.name)
+        return {"user": user, "tenant": tenant, "conversations": own, "shared": shared}
 
     async def add(
         self,

@@ -33,7 +33,7 @@ class Providers:
     def __init__(self, routes: Sequence[Route], environment: Mapping[str, str], *, owns_process: bool = True) -> None:
         self._routes = routes
         self._environment = environment
-        self.direct = DirectTransport()
+        self._direct = DirectTransport()
         self._litellm = LiteLLMTransport(owns_process=owns_process)
         self._litellm_import: asyncio.Future[object] | None = None
         self._cached_resolve = lru_cache(maxsize=_MAX_CACHED_TARGETS)(self._resolve)
@@ -50,7 +50,7 @@ class Providers:
     async def close(self) -> None:
         for lookup in self._lookups.values():
             lookup.cancel()
-        await self.direct.close()
+        await self._direct.close()
 
     @property
     def ready(self) -> bool:
@@ -88,7 +88,7 @@ class Providers:
 
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
         """Returns any HTTP reply, even a refusal. If none comes, this call or its chunks raise UpstreamError."""
-        transport = self.direct if target.relays(protocol) else self._litellm
+        transport = self._direct if target.relays(protocol) else self._litellm
         try:
             return await transport.send(target, protocol, body, caller)
         except ProxyError:
@@ -100,13 +100,13 @@ class Providers:
     async def pass_through(self, target: Target, request: passthrough.RawRequest, caller: Caller) -> UpstreamResponse:
         """For what is not a conversation. Most rerankers have an API of their own, which LiteLLM translates."""
         if target.takes_http:
-            return await passthrough.send(self.direct, target, request, caller)
+            return await passthrough.send(self._direct, target, request, caller)
         if request.path == "rerank" and isinstance(request.body, dict):
             return await self._litellm.send(target, "rerank", request.body, caller)
         raise ProxyError(400, "cannot_bridge", passthrough.why_unreachable(target, f"/v1/{request.path}"))
 
     async def _look_up(self, target: Target) -> None:
-        listed = await windows.listed_window(self.direct, target)
+        listed = await windows.listed_window(self._direct, target)
         before = self._listed.get(target.subject, Listed())
         if before.window and not before.is_unloaded and (listed.is_unloaded or not listed.window):
             return  # a server unloads an idle model, and most likely loads it again as it was

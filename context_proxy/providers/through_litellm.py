@@ -105,7 +105,7 @@ class LiteLLMTransport:
         takes = refused.narrow(model_fields.ask_litellm(litellm, options))
         target = replace(target, longest_reply=refused.longest_reply or target.longest_reply)
         try:
-            passed, ignored = await asyncio.to_thread(_arguments, litellm, target, protocol, body, takes)
+            passed, ignored = await run_heavy(lambda: _arguments(litellm, target, protocol, body, takes))
         except model_fields.UnsupportedFieldError as error:
             return _refusal(error, headers=[])  # like a provider's own, so that the proxy can learn from it
         if "extra_body" in passed:
