@@ -48,6 +48,7 @@ def running(routes: list[Object], store: str | None = None) -> Iterator[str]:
 
 @contextmanager
 def proxy(provider: Provider, route: Object, store: str | None = None) -> Iterator[Send]:
+    """Under `recall.scope: user`, conversations whose names agree up to a slash are one user's."""
     upstream = {"api_base": provider.url, "api_key": ""}
     run = os.urandom(4).hex()
     routes = [
@@ -56,9 +57,13 @@ def proxy(provider: Provider, route: Object, store: str | None = None) -> Iterat
         {"name": "key-writer", **upstream, "context_window": provider.window},
     ]
     with running(routes, store) as url:
-        yield lambda name, messages: post(
-            url, {"model": "chat", "messages": messages}, {"X-Conversation-Id": name + run}
-        )
+
+        def send(name: str, messages: list[Object]) -> None:
+            user, slash, _ = name.partition("/")
+            headers = {"X-Conversation-Id": name + run} | ({"X-User-Id": user + run} if slash else {})
+            post(url, {"model": "chat", "messages": messages}, headers)
+
+        yield send
 
 
 def peers(provider: Provider, budget: int, keep: int) -> dict[str, Send]:

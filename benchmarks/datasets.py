@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ class Chat(NamedTuple):
     name: str  # LoCoMo's `sample_id`, or the chat's place in a JSON Lines file, from "0"
     messages: list[Object]
     questions: list[Question]
+    days: Sequence[int] = ()  # where each day's messages start, if the file says
 
 
 def load(path: Path) -> list[Chat]:
@@ -44,8 +46,9 @@ def _long(name: str, sample: Object) -> Chat:
 def _locomo(sample: Object) -> Chat:
     conversation = sample["conversation"]
     messages: list[Object] = []
-    places = {}
+    places, days = {}, []
     for day in sorted(int(key[8:]) for key in conversation if re.fullmatch(r"session_\d+", key)):
+        days.append(len(messages))
         for number, turn in enumerate(conversation[f"session_{day}"]):
             date = f"[{conversation[f'session_{day}_date_time']}] " if number == 0 else ""
             photo = f" [photo: {turn['blip_caption']}]" if turn.get("blip_caption") else ""
@@ -59,4 +62,4 @@ def _locomo(sample: Object) -> Chat:
         for qa in sample["qa"]
         if qa["category"] in _LOCOMO_KINDS and qa["evidence"] and all(name in places for name in qa["evidence"])
     ]
-    return Chat(sample.get("sample_id", ""), messages, questions)
+    return Chat(sample.get("sample_id", ""), messages, questions, days)

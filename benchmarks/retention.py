@@ -5,11 +5,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import count, pairwise
 from pathlib import Path
 
 from benchmarks import contenders, datasets, keys, results
 from benchmarks.contenders import Send
 from benchmarks.datasets import Chat
+from testbed.prompts import Object
 from testbed.provider import Provider
 
 Outcomes = dict[str, list[bool]]
@@ -23,6 +25,7 @@ KEY_ROWS = {
     "notes and query words": {"notes_route": "key-writer", "query_route": "key-writer"},
 }
 _QUIET_SECONDS = 1.5
+_BY_DAY = "a conversation for each day"
 
 
 def measure(chats: list[Chat], provider: Provider, send: Send, prepare: Prepare | None = None) -> Outcomes:
@@ -38,6 +41,19 @@ def measure(chats: list[Chat], provider: Provider, send: Send, prepare: Prepare 
             outcomes[question.kind].append(retained)
             provider.seen.clear()
     return dict(outcomes)
+
+
+def by_day(chats: list[Chat], send: Send) -> Send:
+    """For `measure`. Each day of a chat becomes a conversation of one user, and each question opens another."""
+    days = {f"chat-{number}": list(pairwise([*chat.days, len(chat.messages)])) for number, chat in enumerate(chats)}
+    numbers = count()
+
+    def ask(name: str, messages: list[Object]) -> None:
+        for start, end in days.pop(name, ()):
+            send(f"{name}/{next(numbers)}", messages[start:end])
+        send(f"{name}/{next(numbers)}", messages[-1:])
+
+    return ask
 
 
 def _ask(send: Send, name: str, chat: Chat, text: str) -> None:
@@ -115,6 +131,10 @@ def main() -> None:
         provider.summarise = contenders.filler
         with contenders.proxy(provider, route) as send:
             _add_row(figures, "context-proxy", measure(chats, provider, send))
+        has_days = all(chat.days for chat in chats)
+        if has_days:
+            with contenders.proxy(provider, {**route, "recall": {"scope": "user"}}) as send:
+                _add_row(figures, f"context-proxy, {_BY_DAY}", measure(chats, provider, by_day(chats, send)))
         if options.postgres:
             with contenders.proxy(provider, route, options.postgres) as send:
                 _add_row(figures, "context-proxy on PostgreSQL", measure(chats, provider, send))

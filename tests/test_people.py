@@ -43,7 +43,7 @@ def tags(value):
 
 def test_nobody_gets_another_persons_text_or_erased_text(start, provider, store_url):
     provider.window = None
-    route = {"context_window": 1500, "recall": {"tool": "always"}}
+    route = {"context_window": 1500, "recall": {"scope": "user", "tool": "always"}}
     replicas = [start({"store": store_url}, **route) for _ in range(2)]
     numbers, seen = itertools.count(), Counter()
 
@@ -62,13 +62,18 @@ def test_nobody_gets_another_persons_text_or_erased_text(start, provider, store_
             headers = {"authorization": f"Bearer {person.tenant}"}
             return replicas[next(numbers) % 2].http.request(method, path, headers=headers, **options).raise_for_status()
 
+        def memory_of(self, person):
+            own = (chat for chat in self.chats if chat.person == person and chat.writers == {person.user})
+            return tags([chat.history for chat in own]) if person.user else set()
+
         def ask(self, chat, writer=None, looks_up=False):
             writer = writer or chat.person
             reply = f"#said{next(numbers)}- The orchard, yes. {prose(next(numbers), 25)}"
             calls = [Say(calls=[("c", tool.NAME, {"query": "orchard"})])] * looks_up
             provider.answer = lambda prompt: calls.pop() if calls and prompt.body.get("tools") else Say(reply)
-            chat.history.append(user(f"#said{next(numbers)}- What of the orchard?"))
+            chat.history.append(user(f"#said{next(numbers)}- What of my orchard?"))
             chat.writers.add(writer.user)
+            allowed = tags(chat.history) | (self.memory_of(writer) if len(chat.writers) == 1 else set())
 
             provider.seen.clear()
             replica = replicas[next(numbers) % 2]
@@ -76,9 +81,10 @@ def test_nobody_gets_another_persons_text_or_erased_text(start, provider, store_
             client.headers |= {"x-user-id": writer.user} if writer.user else {}
             chat.name = client.send(chat.history).headers["x-conversation-id"]
             replica.settle()
-            assert tags([prompt.body for prompt in provider.chats]) <= tags(chat.history)
+            assert tags([prompt.body for prompt in provider.chats]) <= allowed
             assert tags([prompt.body for prompt in provider.summaries]) <= tags(chat.history) | tags(reply)
-            seen["looked up"] += any(line.results for line in provider.last.lines)
+            for line in provider.last.lines:
+                seen["looked up" if line.results else "remembered"] += bool(tags(line.text) - tags(chat.history))
 
             chat.history.append(assistant(reply))
             chat.said |= tags(chat.history)
@@ -96,7 +102,7 @@ def test_nobody_gets_another_persons_text_or_erased_text(start, provider, store_
         def open_a_chat(self, person, has_id, has_examples):
             given_id = f"chat-{next(numbers)}" if has_id else None
             self.chats.append(Chat(self.pick(person, self.people), given_id, list(EXAMPLES) * has_examples))
-            self.ask(self.chats[-1])
+            self.ask(self.chats[-1], looks_up=not has_examples)
 
         @precondition(lambda self: self.chats)
         @rule(chat=picks, looks_up=st.booleans())
@@ -154,4 +160,4 @@ def test_nobody_gets_another_persons_text_or_erased_text(start, provider, store_
     run_state_machine_as_test(
         Application, settings=settings(max_examples=4, stateful_step_count=25, phases=[Phase.generate])
     )
-    assert seen["looked up"]
+    assert seen["looked up"] and seen["remembered"]

@@ -23,9 +23,11 @@ def _past(name: str, messages: int) -> bytes:
 class Chat:
     """Its name is its seed. It starts with a past of so many messages, which its first request brings along."""
 
-    def __init__(self, name: str, messages: int = 0, named: bool = True) -> None:
+    def __init__(self, name: str, messages: int = 0, named: bool = True, user: str = "") -> None:
         self.messages = messages // 2 * 2
         self.headers = {"x-conversation-id": name} if named else {}
+        if user:
+            self.headers["x-user-id"] = user
         self._chance = random.Random(name)
         self._history = _past(name, messages)
         self._appends = False
@@ -39,9 +41,12 @@ class Chat:
         self._appends = True
         self.headers["x-context-history"] = "append"
 
+    def question(self) -> str:
+        return text.question(self._chance)
+
     def ask(self, streamed: bool, pause_ms: int) -> tuple[str, bytes]:
         """A new question, and the request that carries it."""
-        question = text.question(self._chance)
+        question = self.question()
         fields = {"model": MODEL, **({"stream": True} if streamed else {}), **({"seed": pause_ms} if pause_ms else {})}
         history = b"" if self._appends else self._history
         return question, b'%b,"messages":[%b%b]}' % (orjson.dumps(fields)[:-1], history, _message("user", question))

@@ -19,6 +19,7 @@ from testbed.process import ProxyProcess, answers, capped, eventually
 
 WINDOW = 8192
 STORE_FILE = "context-proxy.db"
+DEFAULT_STORE = f"sqlite:///{STORE_FILE}"
 # LiteLLM's proxy needs a master key. To this proxy a new key is a new tenant, so an earlier run's rows are not found.
 KEY = f"sk-{secrets.token_hex(24)}"
 _ROOT = Path(__file__).parents[2]
@@ -49,9 +50,9 @@ def sdk_relay(folder: Path, upstream: Server) -> AbstractContextManager[Server]:
 
 
 @contextmanager
-def proxy(folder: Path, upstream: Server, store: str = f"sqlite:///{STORE_FILE}") -> Iterator[Server]:
+def proxy(folder: Path, upstream: Server, store: str = DEFAULT_STORE, scope: str = "conversation") -> Iterator[Server]:
     routes = [
-        {"name": MODEL, "model": f"openai/{MODEL}", "summary": {"route": SUMMARISER}},
+        {"name": MODEL, "model": f"openai/{MODEL}", "summary": {"route": SUMMARISER}, "recall": {"scope": scope}},
         {"name": SUMMARISER, "model": f"openai/{SUMMARISER}"},
     ]
     defaults = {"api_base": f"{upstream.url}/v1", "api_key": "unused", "context_window": WINDOW}

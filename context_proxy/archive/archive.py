@@ -7,6 +7,7 @@ from context_proxy.archive.branches import describe_branches, read_branches
 from context_proxy.archive.describing import describe_conversation, describe_request
 from context_proxy.archive.explanation import Explanation, Selection
 from context_proxy.archive.input_items import no_such_response
+from context_proxy.archive.remembered import read_sources, sources_of
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.engine.committing import Addition
 from context_proxy.engine.identity import user_id
@@ -84,9 +85,11 @@ class Archive:
         checkpoint = await run_heavy(lambda: decode_checkpoint(request.checkpoint))
         replayed = [replay.request for replay in checkpoint.replays.values()]
         exchanges = await self._store.exchanges(overview.uid, replayed) if replayed else {}
+        sources = [] if overview.is_shared else await run_heavy(lambda: sources_of(request, checkpoint, exchanges))
+        pasts = await read_sources(self._store, self._cache, overview.tenant, sources, self._count)
 
         def explain() -> Object:
-            explanation = Explanation(conversation, request, checkpoint, exchanges, self._count)
+            explanation = Explanation(conversation, request, checkpoint, exchanges, pasts, self._count)
             described = explanation.describe(system_prompt.messages(), selection)
             return {"request": describe_request(number, request), **described}
 

@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from context_proxy.archive.excerpts import excerpt
 from context_proxy.archive.lookups import RequestLookups
 from context_proxy.archive.matches import Matches
+from context_proxy.archive.remembered import describe_sources, remembered_text
 from context_proxy.engine.shaping import shaped
 from context_proxy.history.content import USER_ROLES, CountTokens
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import Message, MessageReader
 from context_proxy.history.records import RequestRecord, Span
-from context_proxy.planning.checkpoint import Checkpoint, Form, Reason
+from context_proxy.planning.checkpoint import Checkpoint, Form, Reason, Recalled
 from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.recall.memory.path import JoinedPath, Pasts
 from context_proxy.recall.rendering import render_recalled
 from context_proxy.summaries.rendering import render_summary
 from context_proxy.summaries.tree import SummaryTree
@@ -60,16 +62,18 @@ class Explanation:
         request: RequestRecord,
         checkpoint: Checkpoint,
         exchanges: Mapping[str, bytes],
+        pasts: Pasts,
         count: CountTokens,
     ) -> None:
-        """`checkpoint` is the request's own, and `exchanges` are those that it replays."""
+        """`checkpoint` is the request's own, `exchanges` are those that it replays, and `pasts` those it quotes."""
         self._adapter = ADAPTERS[request.protocol]
         self._reader = MessageReader(self._adapter.name, self._adapter.read, count)
         with_reply = conversation.path_to(request.reply)
         self._path = with_reply[: request.length]
         self._reply = with_reply[request.length :]
         self._checkpoint = checkpoint
-        self._lookups = RequestLookups(request, checkpoint, exchanges)
+        self._memory = JoinedPath(self._path, self._reader, pasts)
+        self._lookups = RequestLookups(request, checkpoint, exchanges, self._memory)
         self._summaries = SummaryTree(conversation.summaries).find_all(self._path, self._checkpoint.spans)
         # For each recalled message, the question that it was put in front of.
         self._recalled_for = {
@@ -140,9 +144,8 @@ class Explanation:
         elif self._is_forwarded(index):
             forwarded_text = self._adapter.read(shaped(message.item(), message, checkpoint, self._adapter)).text()
         pin = checkpoint.pins.get(index)
-        recalled_text = None
-        if index in checkpoint.recalled:
-            recalled_text = render_recalled(checkpoint.recalled[index], self._path, self._reader, checkpoint.version)
+        recalled = checkpoint.recalled.get(index)
+        remembered = recalled.remembered if recalled else None
         return {
             "index": index,
             "role": "user" if message.role in USER_ROLES else message.role.name.lower(),
@@ -152,8 +155,15 @@ class Explanation:
             "reason": " ".join([self._reason(index), *self._lookups.reasons(index)]),
             "text": excerpt(text, search),
             "forwarded_text": None if forwarded_text is None else excerpt(forwarded_text, search),
-            "recalled_text": recalled_text,
+            "recalled_text": self._recalled_text(recalled) if recalled else None,
+            "remembered_from": describe_sources(remembered, self._memory) if remembered else [],
         }
+
+    def _recalled_text(self, recalled: Recalled) -> str:
+        text = remembered_text(recalled.remembered, self._memory) if recalled.remembered else ""
+        if recalled.passages:
+            text += render_recalled(recalled, self._path, self._reader, self._checkpoint.version)
+        return text
 
     def _reason(self, index: int) -> str:
         checkpoint = self._checkpoint

@@ -8,20 +8,24 @@ from context_proxy.history.exchange import Lookup, Round, decode_exchange
 from context_proxy.history.records import RequestRecord
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.recall.memory.path import JoinedPath
+from context_proxy.recall.memory.quotations import with_quotations
 from context_proxy.text.jsonio import Object
 
 
 class RequestLookups:
-    def __init__(self, request: RequestRecord, checkpoint: Checkpoint, exchanges: Mapping[str, bytes]) -> None:
+    def __init__(
+        self, request: RequestRecord, checkpoint: Checkpoint, exchanges: Mapping[str, bytes], memory: JoinedPath
+    ) -> None:
         """`exchanges` are those that the checkpoint replays, by request ID."""
         self._adapter = ADAPTERS[request.protocol]
         self._checkpoint = checkpoint
-        self._rounds = decode_exchange(request.exchange).rounds if request.exchange else ()
+        self._rounds = with_quotations(decode_exchange(request.exchange), memory).rounds if request.exchange else ()
         # The last round's results wait for the next request. If the tool had to be withdrawn, the last prompt held no
         # results, so those of the round before it never went out either.
         self._rounds_forwarded = max(0, len(self._rounds) - (1 if checkpoint.offers_tool else 2))
         self._replayed = {
-            index: decode_exchange(exchanges[replay.request]).rounds
+            index: with_quotations(decode_exchange(exchanges[replay.request]), memory).rounds
             for index, replay in sorted(checkpoint.replays.items())
             if replay.request in exchanges
         }

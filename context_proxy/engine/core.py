@@ -21,6 +21,7 @@ from context_proxy.engine.layout import Fitter
 from context_proxy.engine.managed import ManagedConversations
 from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.preparing import Preparer
+from context_proxy.engine.recalling import Recaller
 from context_proxy.engine.references import References
 from context_proxy.engine.replaying import Replayer
 from context_proxy.engine.retention import Retention
@@ -39,8 +40,10 @@ from context_proxy.recall.keys.client import KeyClient
 from context_proxy.recall.keys.note_client import NoteClient
 from context_proxy.recall.keys.notebook import Notebook
 from context_proxy.recall.keys.query_writer import QueryWriter
-from context_proxy.recall.keys.search import NoteSearch, QueryWordSearch
-from context_proxy.recall.lexical import LexicalSearch
+from context_proxy.recall.keys.search import ConversationNotes, NoteSearch, QueryWordSearch
+from context_proxy.recall.lexical import ConversationWords, LexicalSearch
+from context_proxy.recall.memory.loading import Memories
+from context_proxy.recall.memory.search import MemoryRecall
 from context_proxy.recall.retriever import Retriever
 from context_proxy.recall.semantic import SemanticSearch, load_numpy
 from context_proxy.settings.schema import Settings
@@ -93,7 +96,7 @@ class EngineCore:
         arrivals = Arrivals(store, observer)
         notebook = Notebook(note_client, arrivals, leases, background, observer)
         query_writer = QueryWriter(key_client, background, observer)
-        lexical_search, note_search = LexicalSearch(), NoteSearch(notebook)
+        lexical_search, note_search = LexicalSearch(ConversationWords().open), NoteSearch(ConversationNotes(notebook))
         sources = [
             lexical_search,
             DefinitionSearch(lexical_search),
@@ -102,9 +105,19 @@ class EngineCore:
             QueryWordSearch(query_writer, lexical_search, note_search),
             semantic_search,
         ]
-        retriever = Retriever(sources, arrivals)
-        fitter = Fitter(scheduler, retriever, query_writer, observer)
-        self._preparer = Preparer(fitter, scheduler, Replayer(store, observer))
+        retriever = Retriever(sources)
+        memory_bytes = int(settings.server.user_memory_mb * 2**20)
+        self.memories = Memories(store, self.cache, arrivals, background, count=bundled.count, most_bytes=memory_bytes)
+        memory = MemoryRecall(
+            self.memories,
+            notebook=notebook,
+            query_writer=query_writer,
+            semantic=semantic_search,
+            background=background,
+            observer=observer,
+        )
+        fitter = Fitter(scheduler, Recaller(retriever, arrivals, query_writer), observer)
+        self._preparer = Preparer(fitter, scheduler, Replayer(store, observer), memory)
         self._foresight = Foresight(scheduler, retriever, background)
         self._answerer = Answerer(retriever, arrivals)
         references = References(store, self.cache, observer)

@@ -16,6 +16,7 @@ from context_proxy.planning.planner import Planner
 from context_proxy.planning.sizes import Measure
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
+from context_proxy.recall.memory.search import Memory
 from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.job import SummaryJob
 from context_proxy.summaries.rendering import MARKER_TOKENS
@@ -36,6 +37,8 @@ class Fitting:
     focus: Focus
     path: Path  # the turn's history as this model counts it; and its reply, when the next turn is being foreseen
     offers_tool: bool = False
+    memory: Memory | None = None  # the user's other conversations, where those may be recalled
+    lost_passages: bool = False  # the question had some from there, and their source is gone
 
     def planner(self) -> Planner:
         return Planner(

@@ -6,6 +6,7 @@ from functools import partial
 from context_proxy.concurrency.background import Background
 from context_proxy.engine.fitting import Fitting, run_planner, to_read
 from context_proxy.engine.turn import Plan, ResolvedTurn
+from context_proxy.history.content import Kind
 from context_proxy.history.messages import Path, total_tokens
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import find_focus
@@ -36,7 +37,10 @@ class Foresight:
         can_fold = turn.history.becomes_head and len(path) - plan.checkpoint.start > 2
         if is_near and can_fold and not self._scheduler.is_busy(conversation):
             self._background.start(self._summarise_ahead(fitting, plan, last_turn_tokens))
-        if is_near or plan.checkpoint.can_recall:
+        if plan.memory and turn.history.becomes_head and _ends_in_an_answer(fitting):
+            # It may be this user's last turn here, and another conversation will search all of it.
+            self._index_ahead(fitting, replace(plan.checkpoint, cut=len(path)))
+        elif is_near or plan.checkpoint.can_recall:
             self._index_ahead(fitting, plan.checkpoint)
 
     def _index_ahead(self, fitting: Fitting, checkpoint: Checkpoint) -> None:
@@ -63,6 +67,11 @@ class Foresight:
             if foreseen.cut > current.cut and not can_wait:
                 self._scheduler.start(fitting.summary_job(foreseen))
                 self._index_ahead(fitting, foreseen)
+
+
+def _ends_in_an_answer(fitting: Fitting) -> bool:
+    reply = fitting.path[len(fitting.turn.path) :]
+    return not any(fitting.turn.reader.content(message).ids(Kind.CALL) for message in reply)
 
 
 def _drops_its_ending(plan: Plan) -> bool:

@@ -1,6 +1,6 @@
 """One request's checkpoint, from the one before.
 
-The planner says what to fold, the scheduler supplies the summaries, and the retriever fills the room that is left with
+The planner says what to fold, the scheduler supplies the summaries, and recalling.py fills the room that is left with
 recalled passages.
 """
 
@@ -13,17 +13,13 @@ from typing import NamedTuple
 
 from context_proxy.engine import sizing
 from context_proxy.engine.fitting import Fitting, run_planner, to_read
+from context_proxy.engine.recalling import Recaller
 from context_proxy.planning.checkpoint import Checkpoint, Reason
 from context_proxy.planning.focus import for_compaction
 from context_proxy.planning.planner import measured_again, stale_measurements
 from context_proxy.providers.upstream import Target
-from context_proxy.recall.keys.query_writer import QueryWriter
-from context_proxy.recall.query import RecallQuery
-from context_proxy.recall.retriever import Retriever
 from context_proxy.summaries.scheduler import SummaryScheduler
 from context_proxy.telemetry.observer import DegradedMode, Observer
-
-_SMALLEST_RECALL = 48
 
 
 class Layout(NamedTuple):
@@ -33,12 +29,9 @@ class Layout(NamedTuple):
 
 
 class Fitter:
-    def __init__(
-        self, scheduler: SummaryScheduler, retriever: Retriever, query_writer: QueryWriter, observer: Observer
-    ) -> None:
+    def __init__(self, scheduler: SummaryScheduler, recaller: Recaller, observer: Observer) -> None:
         self._scheduler = scheduler
-        self._retriever = retriever
-        self._query_writer = query_writer
+        self._recaller = recaller
         self._observer = observer
 
     async def fit(self, fitting: Fitting, start: Checkpoint, wait_seconds: float) -> Layout:
@@ -47,7 +40,7 @@ class Fitter:
         started = time.monotonic()
         checkpoint = await self._lay_out(fitting, start, wait_seconds)
         waited_seconds = time.monotonic() - started
-        checkpoint = await self._with_recall(fitting, start, _as_requested(checkpoint, fitting))
+        checkpoint = await self._recaller.with_passages(fitting, start, _as_requested(checkpoint, fitting))
         return Layout(fitting, checkpoint, waited_seconds)
 
     async def _lay_out(self, fitting: Fitting, previous: Checkpoint, wait_seconds: float) -> Checkpoint:
@@ -80,9 +73,8 @@ class Fitter:
             task = self._scheduler.start(job) if is_real else None
         if unpinned and is_real:
             self._report_unpinned(fitting.target, unpinned)
-        query = _recall_query(fitting, previous, checkpoint) if task else None
-        if query:
-            self._query_writer.start(query)  # so that the request waits for its words and its summary at once
+        if task:
+            self._recaller.ask_for_query_words(fitting, previous, checkpoint)
         return await self._scheduler.wait(job, task, wait_seconds)
 
     def _report_unpinned(self, target: Target, unpinned: Mapping[int, Reason]) -> None:
@@ -90,48 +82,6 @@ class Fitter:
         problem = f"there is no room to keep some messages word for word ({counts})."
         advice = "Raise pin.max_tokens or the route's limits."
         self._observer.degraded(DegradedMode.PIN, target.route.name, f"{problem} {advice}")
-
-    async def _with_recall(self, fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
-        if fitting.turn.asked.compacts:
-            return replace(checkpoint, recalled={})
-        query = _recall_query(fitting, previous, checkpoint)
-        if query is None:
-            return checkpoint
-        recalled = await self._retriever.recall(query, _recall_room(fitting, checkpoint))
-        if recalled is None:
-            return checkpoint
-        return replace(checkpoint, recalled={**checkpoint.recalled, query.question_index: recalled})
-
-
-def _recall_query(fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> RecallQuery | None:
-    """None if nothing is to be recalled for this request."""
-    turn, question = fitting.turn, fitting.focus.question
-    if turn.asked.compacts or question is None or not checkpoint.can_recall or question in checkpoint.recalled:
-        return None
-    if question < checkpoint.cut and question not in checkpoint.pins:
-        return None
-    # The model has seen an old question already. Adding passages to it would change the cached prefix for nothing.
-    is_old_question = question < previous.length and previous.version == checkpoint.version
-    if is_old_question and checkpoint.folds_as(previous):
-        return None
-    if _recall_room(fitting, checkpoint) <= _SMALLEST_RECALL:
-        return None
-    return RecallQuery(
-        conversation=fitting.conversation,
-        path=fitting.unpruned_path(),
-        reader=turn.reader,
-        checkpoint=checkpoint,
-        settings=fitting.target.route.recall,
-        caller=turn.asked.caller,
-        question_index=question,
-        task_index=fitting.focus.task,
-        may_call_models=not turn.asked.dry_run,
-    )
-
-
-def _recall_room(fitting: Fitting, checkpoint: Checkpoint) -> int:
-    limits = fitting.limits
-    return min(limits.recall_tokens, limits.tokens - checkpoint.occupied_tokens(fitting.turn.path))
 
 
 def _as_requested(checkpoint: Checkpoint, fitting: Fitting) -> Checkpoint:

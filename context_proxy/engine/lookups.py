@@ -129,9 +129,11 @@ class Lookups:
             share = min(most, max(tokens // (len(calls) - place), SMALLEST_TOOL_RESULT))
             answer = Answer(_NO_ROOM, Outcome.ERROR)
             if share <= tokens:
-                answer = await self._answerer.answer(call.text, scope, share)
+                answer = await self._answerer.answer(call.text, scope, share, plan.memory)
                 tokens -= turn.reader.count(answer.text)
-            lookups.append(Lookup(call.id, call.text, answer.text, answer.outcome.value, answer.messages))
+            lookups.append(
+                Lookup(call.id, call.text, answer.text, answer.outcome.value, answer.messages, answer.quotations)
+            )
         return lookups
 
     async def _round(self, plan: Plan, reply: Reply) -> Round:

@@ -8,22 +8,23 @@ from context_proxy.protocols.own_tool import OwnTool, Tool
 from context_proxy.protocols.registry import OWN_TOOLS
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
-from context_proxy.recall.tool import DESCRIPTION, NAME, PARAMETERS
+from context_proxy.recall.tool import DESCRIPTION, DESCRIPTION_WITH_MEMORY, NAME, PARAMETERS
 from context_proxy.settings.schema import Route
 
 
 @cache
-def recall_tool(protocol: str) -> OwnTool:
-    return OWN_TOOLS[protocol](Tool(NAME, DESCRIPTION, PARAMETERS))
+def recall_tool(protocol: str, with_memory: bool = False) -> OwnTool:
+    """Only its definition depends on `with_memory`."""
+    return OWN_TOOLS[protocol](Tool(NAME, DESCRIPTION_WITH_MEMORY if with_memory else DESCRIPTION, PARAMETERS))
 
 
 @cache
-def definition_tokens(protocol: str, count: CountTokens) -> int:
-    return tool_tokens(recall_tool(protocol).definition(), count)
+def definition_tokens(protocol: str, count: CountTokens, with_memory: bool) -> int:
+    return tool_tokens(recall_tool(protocol, with_memory).definition(), count)
 
 
 def may_offer(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> bool:
-    """It is then offered once the prompt lacks something."""
+    """It is then offered once the prompt lacks something, or at once to a turn that has a memory."""
     if not turn.asked.answers_tool or route.recall.tool == "never" or Quirk.NO_TOOLS in profile.quirks:
         return False
     tool, body = recall_tool(turn.adapter.name), turn.request.body

@@ -14,10 +14,10 @@ from context_proxy.engine.bound_thinking import with_stale_thinking
 from context_proxy.engine.fitting import Fitting
 from context_proxy.engine.layout import Fitter, Layout, measured_as_sent
 from context_proxy.engine.lightening import lighten
-from context_proxy.engine.offering import definition_tokens, may_offer
+from context_proxy.engine.offering import definition_tokens, may_offer, recall_tool
 from context_proxy.engine.prompting import binds_thinking, build_body, pending_items
 from context_proxy.engine.recounting import Recounter, meter_for
-from context_proxy.engine.replaying import Replayer
+from context_proxy.engine.replaying import Replayer, as_it_stands
 from context_proxy.engine.turn import Pending, Plan, ResolvedTurn
 from context_proxy.planning.budget import lowered_max_tokens
 from context_proxy.planning.checkpoint import Checkpoint
@@ -26,6 +26,8 @@ from context_proxy.planning.focus import Focus, find_focus
 from context_proxy.planning.media_caps import Caps
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
+from context_proxy.recall.memory.quotations import without_lost_passages
+from context_proxy.recall.memory.search import Memory, MemoryRecall
 from context_proxy.recall.render_cache import RenderCache
 from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.rendering import MARKER
@@ -33,10 +35,11 @@ from context_proxy.summaries.scheduler import SummaryScheduler
 
 
 class Preparer:
-    def __init__(self, fitter: Fitter, scheduler: SummaryScheduler, replayer: Replayer) -> None:
+    def __init__(self, fitter: Fitter, scheduler: SummaryScheduler, replayer: Replayer, memory: MemoryRecall) -> None:
         self._fitter = fitter
         self._scheduler = scheduler
         self._replayer = replayer
+        self._memory = memory
         self._fixed_tokens = sizing.FixedTokens()
         self._recounter = Recounter()
         self._render_cache = RenderCache()
@@ -66,10 +69,17 @@ class Preparer:
         limits = sizing.limits_for(turn, target.route, profile, fixed_tokens)
         if folds_all:
             limits, focus = replace(limits, folds_all=True, compress_to=0), _without_a_summary(focus, turn)
-        fitting = Fitting(turn, conversation, target, profile, limits, focus, path)
+        memory = await self._memory_for(turn, target)
+        joined_path = memory.path if memory else None
+        if pending:
+            pending = as_it_stands(pending, joined_path, recall_tool(turn.adapter.name))
+        fitting = Fitting(turn, conversation, target, profile, limits, focus, path, memory=memory)
         previous = await measured_as_sent(fitting, previous)
-        start = pending.after.checkpoint if pending and pending.after.target.name == target.name else previous
-        start, exchanges = await self._replayer.carry_on(turn, conversation, start)
+        carried = pending.after.checkpoint if pending and pending.after.target.name == target.name else previous
+        start = without_lost_passages(carried, joined_path, focus.question)
+        if focus.question in carried.recalled and focus.question not in start.recalled:
+            fitting = replace(fitting, lost_passages=True)
+        start, exchanges = await self._replayer.carry_on(turn, conversation, start, joined_path)
 
         layout = await self._fit_with_tool(fitting, start, pending, fixed_tokens, wait_seconds)
         try:
@@ -92,7 +102,7 @@ class Preparer:
         forwarded_tokens = fixed_tokens + checkpoint.kept_tokens(path) + (summary.tokens if summary else 0)
         forwarded_tokens -= media_tokens
         if checkpoint.offers_tool:
-            forwarded_tokens += definition_tokens(turn.adapter.name, turn.reader.count)
+            forwarded_tokens += definition_tokens(turn.adapter.name, turn.reader.count, bool(memory))
             forwarded_tokens += pending.tokens if pending else 0
         max_tokens = lowered_max_tokens(
             profile.window,
@@ -109,11 +119,14 @@ class Preparer:
             target=target,
             profile=profile,
             summary=summary.text if summary and not folds_all else None,
-            recalled=self._render_cache.texts(conversation, turn.history.unpruned_path, checkpoint, turn.reader),
+            recalled=self._render_cache.texts(
+                conversation, turn.history.unpruned_path, checkpoint, turn.reader, joined_path
+            ),
             max_tokens=max_tokens,
             exchanges=exchanges,
             ending=pending_items(pending, bare_rounds, turn) if pending else [],
             must_answer=bool(pending and pending.must_answer),
+            has_memory=bool(memory),
         )
         return Plan(
             target=target,
@@ -132,7 +145,13 @@ class Preparer:
             waited_seconds=layout.waited_seconds,
             bare_rounds=bare_rounds,
             summary=summary.text if summary else None,
+            memory=memory,
         )
+
+    async def _memory_for(self, turn: ResolvedTurn, target: Target) -> Memory | None:
+        if target.route.recall.scope != "user" or turn.asked.compacts:
+            return None
+        return await self._memory.open(turn.asked.caller, turn.snapshot.state, turn.history.unpruned_path, turn.reader)
 
     async def _fit_with_tool(
         self, fitting: Fitting, start: Checkpoint, pending: Pending | None, fixed_tokens: int, wait_seconds: float
@@ -141,9 +160,10 @@ class Preparer:
         turn, route = fitting.turn, fitting.target.route
         if not may_offer(turn, route, fitting.profile):
             return None
-        if not pending and not start.can_recall and fitting.planner().hold(start):
+        is_needed = pending or fitting.memory
+        if not is_needed and not start.can_recall and fitting.planner().hold(start):
             return None
-        fixed_tokens += definition_tokens(turn.adapter.name, turn.reader.count)
+        fixed_tokens += definition_tokens(turn.adapter.name, turn.reader.count, bool(fitting.memory))
         limits = sizing.limits_for(turn, route, fitting.profile, fixed_tokens)
         fitting = narrowed = replace(fitting, limits=limits, offers_tool=True)
         if pending:
@@ -155,7 +175,7 @@ class Preparer:
         except CannotFitError:
             return None
         # A history that fits whole again lacks nothing.
-        return layout._replace(fitting=fitting) if pending or layout.checkpoint.can_recall else None
+        return layout._replace(fitting=fitting) if is_needed or layout.checkpoint.can_recall else None
 
 
 def _without_a_summary(focus: Focus, turn: ResolvedTurn) -> Focus:

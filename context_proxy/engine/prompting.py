@@ -31,6 +31,7 @@ def build_body(
     exchanges: Exchanges,
     ending: list[Object],
     must_answer: bool,
+    has_memory: bool,
 ) -> Object:
     """`max_tokens` replaces the request's own, if it is given. `ending` is this turn's rounds with the recall tool."""
     items = turn.incoming.items
@@ -61,7 +62,7 @@ def build_body(
         cache_after=_cache_places(len(items), indexes, checkpoint) if marks_cache else [],
     )
     body = turn.adapter.assemble(turn.request, prompt)
-    return _with_tool(body, recall_tool(turn.adapter.name), must_answer) if checkpoint.offers_tool else body
+    return _with_tool(body, recall_tool(turn.adapter.name, has_memory), must_answer) if checkpoint.offers_tool else body
 
 
 def binds_thinking(target: Target, profile: ModelProfile) -> bool:

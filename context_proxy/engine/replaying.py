@@ -3,15 +3,17 @@
 The client resends a reply without the look-ups that led to it. Forwarded like that, the prompt would part from the one
 that the provider has cached, and the model would lose what it fetched. So the stored exchange goes in the reply's
 place, until the next compression. An exchange that does not match the history, or cannot be read, is left out.
+So is one that quotes another conversation which has since been deleted or edited.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import takewhile
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.offering import recall_tool
-from context_proxy.engine.turn import ResolvedTurn
+from context_proxy.engine.turn import Pending, ResolvedTurn
 from context_proxy.errors import StoreError
 from context_proxy.history.content import RESULT_ROLES, Role
 from context_proxy.history.exchange import Exchange, Round, decode_exchange, reply_key
@@ -19,6 +21,8 @@ from context_proxy.history.messages import Path, starts_with
 from context_proxy.history.records import RequestRecord
 from context_proxy.planning.checkpoint import Checkpoint, Replay
 from context_proxy.protocols.own_tool import OwnTool, Result
+from context_proxy.recall.memory.path import JoinedPath
+from context_proxy.recall.memory.quotations import with_quotations, without_lost_results
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.observer import DegradedMode, Observer
@@ -46,18 +50,18 @@ class Replayer:
         self._in_use = PerConversation(_InUse)
 
     async def carry_on(
-        self, turn: ResolvedTurn, conversation: CachedConversation, previous: Checkpoint
+        self, turn: ResolvedTurn, conversation: CachedConversation, previous: Checkpoint, memory: JoinedPath | None
     ) -> tuple[Checkpoint, Exchanges]:
         """The previous checkpoint with the replays that hold for this history, that of its own reply included."""
         candidates = _answered_with_lookups(turn, previous)
         if not candidates and not previous.replays:
             return previous, {}
         wanted = [*(replay.request for replay in previous.replays.values()), *(request.id for request in candidates)]
-        exchanges = await self._load(turn, conversation, wanted)
+        exchanges = await _whole(await self._load(turn, conversation, wanted), memory)
 
         replays = dict(previous.replays)
         for request in candidates:
-            replay = _replay_of(request, exchanges[request.id], turn)
+            replay = _replay_of(request, exchanges[request.id], turn) if request.id in exchanges else None
             if replay:
                 replays[request.length] = replay
         holding = {
@@ -89,8 +93,23 @@ class Replayer:
         return known
 
 
+async def _whole(stored: Exchanges, memory: JoinedPath | None) -> Exchanges:
+    whole = {request_id: exchange for request_id, exchange in stored.items() if not exchange.sources}
+    for request_id, exchange in stored.items():
+        if exchange.sources and memory and memory.holds(exchange.sources):
+            quoted_bytes = sum(len(memory[source.address].payload) for source in exchange.sources)
+            whole[request_id] = await run_sized(partial(with_quotations, exchange, memory), json_bytes=quoted_bytes)
+    return whole
+
+
 def result_items(one: Round, tool: OwnTool) -> list[Object]:
     return tool.result_items([Result(lookup.call_id, lookup.result) for lookup in one.lookups]) if one.lookups else []
+
+
+def as_it_stands(pending: Pending, memory: JoinedPath | None, tool: OwnTool) -> Pending:
+    """Without the results that quote what has been deleted since."""
+    rounds = tuple(without_lost_results(one, memory) for one in pending.rounds)
+    return replace(pending, rounds=rounds, items=[[*one.items, *result_items(one, tool)] for one in rounds])
 
 
 def replayed_items(exchange: Exchange, tool: OwnTool) -> tuple[list[Object], list[Object]]:

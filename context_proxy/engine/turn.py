@@ -16,6 +16,7 @@ from context_proxy.planning.focus import Focus
 from context_proxy.protocols.adapter import ProtocolAdapter, Reply, Request
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
+from context_proxy.recall.memory.search import Memory
 from context_proxy.text.jsonio import Object
 
 
@@ -97,6 +98,7 @@ class Plan:
     waited_seconds: float  # for summaries
     bare_rounds: int = 0  # how many of the pending rounds are sent without their thinking
     summary: str | None = None
+    memory: Memory | None = None
 
     @property
     def original_tokens(self) -> int:

@@ -1,17 +1,29 @@
 """What passed between the model and the recall tool during one request. The client never sees it.
 
 It is stored with the request, outside the chain of message IDs, so exports and summaries do not hold it. Its stored
-form, deflated JSON, is part of the store's format.
+form, deflated JSON, is part of the store's format. Text that a result quotes from another conversation is cut out of
+that form, and has to be put back from its source: see recall/memory/quotations.py.
 """
 
 import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from context_proxy.history.addresses import QuotedUpTo
 from context_proxy.history.content import Content
 from context_proxy.history.messages import digest
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
+
+
+class Quotation(NamedTuple):
+    """A stretch of a result that is text of another conversation."""
+
+    position: int  # in the whole result
+    message: QuotedUpTo
+    section: int  # its place among the message's sections
+    start: int  # in that section
+    end: int
 
 
 class Lookup(NamedTuple):
@@ -21,7 +33,8 @@ class Lookup(NamedTuple):
     arguments: str
     result: str
     outcome: str  # "found", "miss" or "error"
-    messages: tuple[int, ...] = ()  # the indexes of those that the result quotes
+    messages: tuple[int, ...] = ()  # the indexes of this conversation's messages that the result quotes
+    quotations: tuple[Quotation, ...] = ()  # in order
 
 
 class Round(NamedTuple):
@@ -47,6 +60,11 @@ class Exchange(NamedTuple):
         return sum(one.tokens for one in self.rounds)
 
     @property
+    def sources(self) -> list[QuotedUpTo]:
+        """The messages of other conversations that it quotes."""
+        return [quoted.message for one in self.rounds for lookup in one.lookups for quoted in lookup.quotations]
+
+    @property
     def lookup_input_tokens(self) -> int:
         """What was forwarded besides the last round's prompt."""
         return sum(one.input_tokens for one in self.rounds[:-1])
@@ -58,7 +76,7 @@ def reply_key(contents: Iterable[Content]) -> str:
 
 
 def encode_exchange(exchange: Exchange) -> bytes:
-    rounds = [{**one._asdict(), "lookups": [lookup._asdict() for lookup in one.lookups]} for one in exchange.rounds]
+    rounds = [{**one._asdict(), "lookups": list(map(_stored_lookup, one.lookups))} for one in exchange.rounds]
     return zlib.compress(jsonio.dumps({**exchange._asdict(), "rounds": rounds}))
 
 
@@ -68,5 +86,20 @@ def decode_exchange(data: bytes) -> Exchange:
     return Exchange(tuple(rounds), fields["reply"], fields["is_rebound"])
 
 
+def _stored_lookup(lookup: Lookup) -> Object:
+    result = lookup.result
+    for quoted in reversed(lookup.quotations):
+        result = result[: quoted.position] + result[quoted.position + quoted.end - quoted.start :]
+    quotations = [
+        [quoted.position, quoted.message.address, quoted.message.id.hex(), quoted.section, quoted.start, quoted.end]
+        for quoted in lookup.quotations
+    ]
+    return {**lookup._asdict(), "result": result, "quotations": quotations}
+
+
 def _lookup(fields: Object) -> Lookup:
-    return Lookup(**fields)._replace(messages=tuple(fields["messages"]))
+    quotations = tuple(
+        Quotation(position, QuotedUpTo(address, bytes.fromhex(message_id)), *stretch)
+        for position, address, message_id, *stretch in fields["quotations"]
+    )
+    return Lookup(**fields)._replace(messages=tuple(fields["messages"]), quotations=quotations)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
+from context_proxy.history.addresses import QuotedUpTo
 from context_proxy.history.messages import Message, Path, total_tokens
 from context_proxy.history.records import Span
 from context_proxy.planning.joins import Join, added_messages, find_joins, gap_tokens
@@ -86,10 +87,18 @@ class DateLine(NamedTuple):
 
 class Recalled(NamedTuple):
     passages: tuple[Passage, ...]
-    tokens: int
+    tokens: int  # those of `remembered` included
     clues: tuple[Clue, ...] = ()
     dates: tuple[DateLine, ...] = ()
     today: int = 0  # the question's day, counted from 1970-01-01, if there are dates
+    remembered: "Remembered | None" = None
+
+
+class Remembered(NamedTuple):
+    """Passages of the user's other conversations. Their text is read from there for every prompt."""
+
+    quoted: Recalled  # with addresses in the place of indexes
+    sources: tuple[QuotedUpTo, ...]
 
 
 class Replay(NamedTuple):

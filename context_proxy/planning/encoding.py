@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import accumulate, groupby, pairwise
 from operator import attrgetter
 
+from context_proxy.history.addresses import QuotedUpTo
 from context_proxy.history.records import Span
 from context_proxy.planning.checkpoint import (
     Checkpoint,
@@ -19,6 +20,7 @@ from context_proxy.planning.checkpoint import (
     Pin,
     Reason,
     Recalled,
+    Remembered,
     Replay,
     Shortened,
 )
@@ -111,7 +113,7 @@ def _steps(indexes: Sequence[int]) -> list[int]:
 
 
 def _pack_recalled(recalled: Recalled) -> list[object]:
-    """Dates and clues are in a last field, which most have no need of."""
+    """Dates, clues and passages of other conversations are in a last field, which most have no need of."""
     extras: Object = {}
     if recalled.dates:
         steps = _steps([line.message for line in recalled.dates])
@@ -120,6 +122,9 @@ def _pack_recalled(recalled: Recalled) -> list[object]:
         clues = list(group)
         packed = [source, _steps([clue.message for clue in clues]), [clue.key for clue in clues]]
         extras.setdefault("clues", []).append(packed)
+    if recalled.remembered:
+        quoted, sources = recalled.remembered
+        extras["remembered"] = [_pack_recalled(quoted), [[source.address, source.id.hex()] for source in sources]]
     return [recalled.tokens, *_pack(recalled.passages), *([extras] if extras else [])]
 
 
@@ -132,7 +137,12 @@ def _unpack_recalled(tokens: int, steps: list[int], offsets: list[list[int]], ex
         for message, key in zip(accumulate(clue_steps), keys, strict=True)
     )
     dates = tuple(map(DateLine, accumulate(date_steps), days_ago))
-    return Recalled(_unpack(steps, offsets), tokens, clues, dates, today)
+    remembered = None
+    if "remembered" in extras:
+        quoted, sources = extras["remembered"]
+        ends = tuple(QuotedUpTo(address, bytes.fromhex(message_id)) for address, message_id in sources)
+        remembered = Remembered(_unpack_recalled(*quoted), ends)
+    return Recalled(_unpack(steps, offsets), tokens, clues, dates, today, remembered)
 
 
 def _pack(passages: Sequence[Passage]) -> tuple[list[int], list[list[int]]]:

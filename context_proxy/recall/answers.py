@@ -1,24 +1,28 @@
 """The answer to one call of the recall tool.
 
 A call with a query is a search (hits.py), and one with only a ref reads that message. Either way the text comes from
-the request's own path and from nowhere else, and paging.py fits it to the room that the result has.
+the request's own path, or its user's memory if it has one, and paging.py fits it to the room that the result has.
 """
 
 from collections.abc import Iterator, Sequence
 from enum import Enum
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_heavy, run_sized
+from context_proxy.history.addresses import conversation_of
+from context_proxy.history.exchange import Quotation
 from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall.arguments import Arguments, BadArgumentsError, Ref, read_arguments
 from context_proxy.recall.arrivals import Arrivals
 from context_proxy.recall.branch import Branch
 from context_proxy.recall.hits import Hit, Search
+from context_proxy.recall.memory.path import JoinedPath
+from context_proxy.recall.memory.search import Memory
 from context_proxy.recall.paging import MOST_HITS, Page, Pager
 from context_proxy.recall.query import Scope
 from context_proxy.recall.retriever import Retriever
-from context_proxy.recall.wording import MISS, NO_MORE_HITS, Wording, no_text
+from context_proxy.recall.wording import MISS, MISS_WITH_MEMORY, NO_MORE_HITS, Wording, no_text
 
 
 class Outcome(Enum):
@@ -30,7 +34,8 @@ class Outcome(Enum):
 class Answer(NamedTuple):
     text: str
     outcome: Outcome
-    messages: tuple[int, ...] = ()  # the indexes of those that it quotes
+    messages: tuple[int, ...] = ()  # the indexes of this conversation's messages that it quotes
+    quotations: tuple[Quotation, ...] = ()
 
 
 class Answerer:
@@ -38,27 +43,29 @@ class Answerer:
         self._retriever = retriever
         self._arrivals = arrivals
 
-    async def answer(self, arguments: str, scope: Scope, tokens: int) -> Answer:
+    async def answer(self, arguments: str, scope: Scope, tokens: int, memory: Memory | None = None) -> Answer:
         """`arguments` is the call's JSON as the model wrote it. The answer fits in `tokens`, which is 100 or more."""
         try:
             asked = read_arguments(arguments, len(scope.path))
-            branch = Branch(scope.path, scope.reader, scope.checkpoint)
+            path = memory.path if memory else JoinedPath(scope.path, scope.reader, {})
+            branch = Branch(path, scope.checkpoint)
             times = await self._arrivals.times(scope)
-            wording = Wording(branch, lambda index: times.get(scope.path[index].id), tokens)
+            wording = Wording(branch, lambda index: path.time_of(index) or times.get(path[index].id), tokens)
             pager = Pager(wording, scope.reader.count, tokens)
             ref = asked.ref
             if ref:
-                await run_sized(lambda: _check(ref, branch), text_bytes=len(scope.path[ref.message].payload))
+                await run_sized(lambda: _check(ref, branch), text_bytes=len(path[ref.message].payload))
             if ref and not asked.query:
-                return await run_heavy(lambda: _read(ref, asked.offset, branch, pager))
+                return await run_heavy(lambda: _read(ref, asked.offset, branch, wording, pager))
 
             search = Search(asked.query, branch, within=ref)
-            hits = await self._hits(search, asked, scope)
-            return await run_heavy(lambda: _show(hits[asked.offset :], search, asked, wording, pager))
+            hits = await self._hits(search, asked, scope, memory)
+            answer = await run_heavy(lambda: _show(hits[asked.offset :], search, asked, wording, pager))
+            return answer._replace(text=MISS_WITH_MEMORY) if memory and answer.text == MISS else answer
         except BadArgumentsError as error:
             return Answer(str(error), Outcome.ERROR)
 
-    async def _hits(self, search: Search, asked: Arguments, scope: Scope) -> list[Hit]:
+    async def _hits(self, search: Search, asked: Arguments, scope: Scope, memory: Memory | None) -> list[Hit]:
         """Those before this page, enough to fill it, and one more to show that there is another."""
         wanted = asked.offset + MOST_HITS + 1
         hits = await _first(search.exact_hits(), wanted)
@@ -66,7 +73,11 @@ class Answerer:
             return hits
         passages: list[Passage] = []
         if asked.ref is None:
-            passages = await self._retriever.look_up(scope.asking(asked.query))
+            query = scope.asking(asked.query)
+            own = await self._retriever.look_up(query) if scope.checkpoint.hidden_end else []
+            remembered = await memory.look_up(query) if memory else []
+            # Their scores come from different indexes, so the two take turns.
+            passages = list(filter(None, chain.from_iterable(zip_longest(own, remembered))))
         return hits + await _first(search.word_hits(passages), wanted - len(hits))
 
 
@@ -75,18 +86,20 @@ async def _first(hits: Iterator[Hit], count: int) -> list[Hit]:
 
 
 def _check(ref: Ref, branch: Branch) -> None:
+    if branch.path[ref.message].index != ref.message:
+        raise BadArgumentsError("There is no such message in this user's other conversations. Give a query.")
     if ref.result is not None and not branch.sections_at(ref):
         raise BadArgumentsError(f'That message has no such tool result. Read all of it with ref="{Ref(ref.message)}".')
 
 
-def _read(ref: Ref, offset: int, branch: Branch, pager: Pager) -> Answer:
+def _read(ref: Ref, offset: int, branch: Branch, wording: Wording, pager: Pager) -> Answer:
     sections = branch.sections_at(ref)
     length = sum(len(section.text) for section in sections)
     if not length:
         return Answer(no_text(ref), Outcome.MISS)
     if offset >= length:
         raise BadArgumentsError(f"{ref} has only {length} characters. Give a smaller offset, or none.")
-    return _found(pager.of_message(sections, ref, offset))
+    return _found(pager.of_message(sections, ref, offset), wording)
 
 
 def _show(hits: Sequence[Hit], search: Search, asked: Arguments, wording: Wording, pager: Pager) -> Answer:
@@ -98,11 +111,12 @@ def _show(hits: Sequence[Hit], search: Search, asked: Arguments, wording: Wordin
         return Answer(f"{note} Do not retry this search.", Outcome.FOUND)
     if not hits:
         return Answer(NO_MORE_HITS if asked.offset else MISS, Outcome.MISS)
-    return _found(page)
+    return _found(page, wording)
 
 
-def _found(page: Page | None) -> Answer:
+def _found(page: Page | None, wording: Wording) -> Answer:
     if page is None:
         return Answer("There is no room for the result. Do not retry.", Outcome.ERROR)
     quoted = dict.fromkeys(excerpt.section.ref.message for excerpt in page.excerpts)
-    return Answer(page.text, Outcome.FOUND, tuple(quoted))
+    own = tuple(index for index in quoted if not conversation_of(index))
+    return Answer(page.text, Outcome.FOUND, own, tuple(wording.quotations(page.text, page.excerpts)))

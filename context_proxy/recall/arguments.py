@@ -3,6 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
+from context_proxy.history.addresses import address, index_of
 from context_proxy.recall.tool import NAME, ref_of
 from context_proxy.text import jsonio
 
@@ -10,7 +11,7 @@ from context_proxy.text import jsonio
 _LONGEST_QUERY = 20_000
 _LONGEST_ARGUMENTS = 150_000
 
-_REF = re.compile(r"#?m?([0-9]{1,9})(?:\.([0-9]{1,4}))?", re.IGNORECASE)
+_REF = re.compile(r"#?(?:c([1-9][0-9]{0,10})m|m?)([0-9]{1,9})(?:\.([0-9]{1,4}))?", re.IGNORECASE)
 _OFFSET = re.compile(r"[0-9]{1,12}")
 _USAGE = f'Call {NAME} with a JSON object, such as {{"query": "some words"}} or {{"ref": "m12"}}.'
 
@@ -20,7 +21,7 @@ class BadArgumentsError(ValueError):
 
 
 class Ref(NamedTuple):
-    message: int  # an index into the path
+    message: int  # an index into the path, or an address in another conversation
     result: int | None = None  # counted from one
 
     def __str__(self) -> str:
@@ -71,8 +72,10 @@ def _read_ref(value: Any, path_length: int) -> Ref | None:
     match = _REF.fullmatch(str(value).strip()) if type(value) in (str, int) else None
     if match is None:
         raise BadArgumentsError('A ref looks like "m12" or "m12.3". Copy one from a stub or a result, or give a query.')
-    message, result = match.groups()
-    if not 1 <= int(message) <= path_length:
+    uid, message, result = match.groups()
+    if uid and index_of(int(message) - 1) == int(message) - 1:  # whether there is such a message is seen later
+        return Ref(address(int(uid), int(message) - 1), int(result) if result else None)
+    if uid or not 1 <= int(message) <= path_length:
         raise BadArgumentsError(f"There is no such message. Give a ref from m1 to m{path_length}, or a query.")
     return Ref(int(message) - 1, int(result) if result else None)
 

@@ -57,7 +57,12 @@ class Arrivals:
         if query.question_index < len(query.path) - 1:  # an agent may have worked on it past midnight
             asked = log.times.get(query.path[query.question_index].id)
         today = day_of(time.time() if asked is None else asked)
-        return Dating(today, log.times) if log.requests and day_of(log.earliest) < today else None
+        if not log.requests or day_of(log.earliest) >= today:
+            return None
+        return Dating(today, lambda message: log.times.get(message.id))
+
+    async def stored_times(self, conversation: CachedConversation) -> Times:
+        return (await self._caught_up(conversation)).times
 
     async def times(self, scope: Scope) -> Times:
         """With the messages of the request in hand, which is not stored yet."""

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from itertools import takewhile
 from operator import eq
 
+from context_proxy.history.addresses import conversation_of
 from context_proxy.history.content import Role
-from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint, Form
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.protocols.shortening import Clip
 from context_proxy.recall.arguments import Ref
+from context_proxy.recall.memory.path import JoinedPath
 from context_proxy.recall.sections import Section, sections_of
 
 _NOTHING = range(0)
@@ -18,9 +19,9 @@ _NOTHING = range(0)
 class Branch:
     """A path as one look-up reads it. No message is decoded twice."""
 
-    def __init__(self, path: Path, reader: MessageReader, checkpoint: Checkpoint) -> None:
+    def __init__(self, path: JoinedPath, checkpoint: Checkpoint) -> None:
         self.path = path
-        self.reader = reader
+        self.reader = path.reader
         self._checkpoint = checkpoint
         self._sections: dict[int, list[Section]] = {}
         self._hidden: dict[Section, range] = {}
@@ -55,6 +56,8 @@ class Branch:
         checkpoint, sections = self._checkpoint, self.sections(index)
         whole = {section: range(len(section.text)) for section in sections}
         pin = checkpoint.pins.get(index)
+        if conversation_of(index):
+            return whole
         if index in self._recalled:
             return dict.fromkeys(sections, _NOTHING)
         if not checkpoint.is_hidden(index):

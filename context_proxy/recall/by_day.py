@@ -1,6 +1,6 @@
 """Search by date: a question that names a day finds what arrived on it, whatever the words."""
 
-from collections.abc import Container
+from collections.abc import Sequence
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.content import Role
@@ -23,6 +23,7 @@ _SCORES = {Role.USER: 1.0, Role.MIXED: 0.6, Role.ASSISTANT: 0.6, Role.SYSTEM: 0.
 # there a day's messages, which all lift each other as neighbours, must stay below the best match of the words.
 _WEIGHT_ALONE = 1.0
 _WEIGHT_BESIDE_A_SUBJECT = 0.3
+_MATCH = 0.3  # a day says little by itself: "Is it going to rain today?" names one too
 
 
 class DaySearch(Source):
@@ -30,34 +31,42 @@ class DaySearch(Source):
         self._arrivals = arrivals
 
     def applies(self, query: RecallQuery) -> bool:
-        return not self._arrivals.began_today(query.conversation) and names_a_day(_question(query))
+        return not self._arrivals.began_today(query.conversation) and asks_by_day(query)
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
         dating = await self._arrivals.dating(query)
         if dating is None:
             return []
-        question = _question(query)
-        days = days_named(question, as_date(dating.today))
-        messages = await run_sized(lambda: _arrived(days, dating, query), messages_walked=len(query.path))
-        openings = await run_sized(
-            lambda: [found for message in messages for found in read_passages([message], query.reader)[:1]],
-            text_bytes=sum(len(message.payload) for message in messages),
-        )
-        scores = {found.passage: _SCORES[found.message.role] for found in openings}
-        has_subject = len(plain_terms(without_days(question))) > 1
-        return [Ranking("day", scores, _WEIGHT_BESIDE_A_SUBJECT if has_subject else _WEIGHT_ALONE)] if scores else []
+        return await rank_by_day(query, dating, query.path[: query.checkpoint.hidden_end])
+
+
+def asks_by_day(query: RecallQuery) -> bool:
+    return names_a_day(_question(query))
+
+
+def days_asked_for(query: RecallQuery, dating: Dating) -> set[int]:
+    """Counted back from the question's day."""
+    return days_named(_question(query), as_date(dating.today))
+
+
+async def rank_by_day(query: RecallQuery, dating: Dating, candidates: Sequence[Message]) -> list[Ranking]:
+    messages = await run_sized(lambda: _arrived(candidates, dating, query), messages_walked=len(candidates))
+    openings = await run_sized(
+        lambda: [found for message in messages for found in read_passages([message], query.reader)[:1]],
+        text_bytes=sum(len(message.payload) for message in messages),
+    )
+    scores = {found.passage: _SCORES[found.message.role] for found in openings}
+    has_subject = len(plain_terms(without_days(_question(query)))) > 1
+    weight = _WEIGHT_BESIDE_A_SUBJECT if has_subject else _WEIGHT_ALONE
+    return [Ranking("day", scores, weight, match=_MATCH * weight)] if scores else []
 
 
 def _question(query: RecallQuery) -> str:
     return clip(query.question, _QUESTION_CHARACTERS)
 
 
-def _arrived(days: Container[int], dating: Dating, query: RecallQuery) -> list[Message]:
-    """The hidden messages of those days. Of too many, what people wrote is taken first."""
-    checkpoint = query.checkpoint
-    messages = [
-        message
-        for message in query.path[: checkpoint.hidden_end]
-        if dating.days_ago(message) in days and checkpoint.is_hidden(message.index)
-    ]
+def _arrived(candidates: Sequence[Message], dating: Dating, query: RecallQuery) -> list[Message]:
+    """The hidden messages of the days that are asked for. Of too many, what people wrote is taken first."""
+    days, is_hidden = days_asked_for(query, dating), query.checkpoint.is_hidden
+    messages = [message for message in candidates if dating.days_ago(message) in days and is_hidden(message.index)]
     return sorted(messages, key=lambda message: -_SCORES[message.role])[:_MOST_MESSAGES]

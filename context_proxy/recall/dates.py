@@ -7,7 +7,7 @@ only the last message and the reply are dated.
 Days are those of UTC, counted from 1970-01-01.
 """
 
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from datetime import date, timedelta
 from itertools import takewhile
 from typing import NamedTuple
@@ -27,10 +27,10 @@ class Dating(NamedTuple):
     """The days of messages, as seen from one question."""
 
     today: int  # the question's day
-    times: Times
+    time_of: Callable[[Message], float | None]
 
     def days_ago(self, message: Message) -> int | None:
-        time = self.times.get(message.id)
+        time = self.time_of(message)
         return None if time is None else max(self.today - day_of(time), 0)
 
 

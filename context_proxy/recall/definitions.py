@@ -114,7 +114,8 @@ def _ranking(places: dict[Keyword, list[Passage]], query: RecallQuery) -> Rankin
             for passage, score in reading.matches(definition, query.path[index], of_message):
                 scores[passage] = max(scores.get(passage, 0), score * share)
                 keys[index] = name.spelling
-    return Ranking("definition", scores, weight=_WEIGHT * max(scores.values(), default=0), keys=keys)
+    best = max(scores.values(), default=0)
+    return Ranking("definition", scores, weight=_WEIGHT * best, keys=keys, match=best)
 
 
 class _Reading:

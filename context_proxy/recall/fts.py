@@ -14,8 +14,10 @@ _PAGE_BYTES = 4096  # SQLite's default
 # The texts are terms already, so the tokenizer has only to split at spaces, and to stem English.
 _CREATE = """CREATE VIRTUAL TABLE texts USING fts5(text, content='', tokenize="porter ascii tokenchars '_'")"""
 _INSERT = "INSERT INTO texts (rowid, text) VALUES (?, ?)"
-# Every insert adds a segment, and a term has to be looked up in each. This joins them, writing about 64 pages at most.
-_MERGE_SEGMENTS = "INSERT INTO texts (texts, rank) VALUES ('merge', -64)"
+# Every insert adds a segment, and a term has to be looked up in each. A negative number joins them all, and a positive
+# one only those of a like size. Either way about so many pages are written at most.
+_MERGE_SEGMENTS = "INSERT INTO texts (texts, rank) VALUES ('merge', ?)"
+_MERGED_PAGES = 64
 _COUNT = "SELECT count(*) FROM (SELECT 1 FROM texts WHERE texts MATCH ? LIMIT ?)"
 # FTS5 gives a better match a lower score, hence the minus sign.
 _MATCHES = "SELECT rowid, -bm25(texts) FROM texts WHERE texts MATCH ? ORDER BY rowid DESC LIMIT ?"
@@ -35,7 +37,8 @@ class FtsIndex:
         """Index these as the next rows. Each is terms with spaces between them."""
         with self._database:
             self._database.executemany(_INSERT, enumerate(texts, start=self.rows))
-            self._database.execute(_MERGE_SEGMENTS)
+            is_small = self.memory_bytes - _CONNECTION_BYTES <= _MERGED_PAGES * _PAGE_BYTES
+            self._database.execute(_MERGE_SEGMENTS, (-_MERGED_PAGES if is_small else _MERGED_PAGES,))
         self.rows += len(texts)
         (pages,) = self._database.execute("PRAGMA page_count").fetchone()
         self.memory_bytes = _CONNECTION_BYTES + pages * _PAGE_BYTES

@@ -2,14 +2,14 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from context_proxy.concurrency.threads import run_sized
-from context_proxy.history.messages import Message, total_tokens
+from context_proxy.history.messages import Message, MessageReader, Path, total_tokens
 from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall.calls import Calls, in_brief
-from context_proxy.recall.index import PassageIndex, Scores
+from context_proxy.recall.index import PassageIndex
 from context_proxy.recall.keywords import Keywords
 from context_proxy.recall.passages import PassageText, read_passages
 from context_proxy.recall.query import RecallQuery, Scope
@@ -26,10 +26,11 @@ _ESCAPE = re.compile(r"\\[\\nrt]")
 
 
 class MessageWords:
-    """One conversation's index."""
+    """The index of one conversation, or of one user's."""
 
-    def __init__(self) -> None:
+    def __init__(self, assumed_rows: int = 0) -> None:
         self.lock = asyncio.Lock()  # held to use it, since a thread may be adding to it
+        self._assumed_rows = assumed_rows
         self.clear()
 
     @property
@@ -37,9 +38,27 @@ class MessageWords:
         return _CONNECTION_BYTES + self.words.memory_bytes + self.passages.memory_bytes + self.speakers.memory_bytes
 
     def clear(self) -> None:
-        self.words = WordIndex()
+        self.words = WordIndex(self._assumed_rows)
         self.passages = PassageIndex()
         self.speakers = Speakers()
+
+    async def add(self, messages: Sequence[Message], path: Path, reader: MessageReader) -> None:
+        words, passages, speakers = self.words, self.passages, self.speakers
+
+        def add() -> None:
+            found = read_passages(messages, reader)
+            calls = Calls(path, reader)
+            words.add([_searched_text(passage, calls) for passage in found])
+            passages.add(messages, found)
+            for passage in found:
+                if passage.passage.start == 0:
+                    speakers.add(passage.message, passage.name, passage.text)
+
+        try:
+            await run_sized(add, indexed_tokens=total_tokens(messages))
+        except BaseException:
+            self.clear()  # the client left, and the thread may still be writing to the old index
+            raise
 
     def hidden_with(self, term: str, scope: Scope, most: int, after: Sequence[str]) -> list[Passage]:
         """The newest passages that have a term, and that the model lacks."""
@@ -47,31 +66,16 @@ class MessageWords:
         return list(self.passages.hidden_hits(rows, scope.path, scope.checkpoint))
 
 
-class LexicalSearch(Source):
+OpenWords = Callable[[Scope], AbstractAsyncContextManager[MessageWords]]
+"""Gives the index, locked, with every message that the scope hides."""
+
+
+class ConversationWords:
     def __init__(self) -> None:
         self._indexes = PerConversation(MessageWords)
 
-    def applies(self, query: RecallQuery) -> bool:
-        return bool(query.keywords.words)
-
-    async def search(self, query: RecallQuery) -> list[Ranking]:
-        async with self.index_of(query) as index:
-            hits = index.passages.hidden_hits(index.words.search(query.keywords).scores, query.path, query.checkpoint)
-            named = index.speakers.named_by(keyword.term for keyword in query.keywords.words)
-        return [Ranking("words", hits, favoured=named, favour=_SPEAKER_WEIGHT)]
-
-    async def hits(self, keywords: Keywords, scope: Scope) -> tuple[Scores, dict[int, str]]:
-        """For words that are not the question's own. Also gives the one that each message matched."""
-        async with self.index_of(scope) as index:
-            found = index.words.search(keywords)
-            hits = index.passages.hidden_hits(found.scores, scope.path, scope.checkpoint)
-            worst_first = sorted(found.scores, key=found.scores.__getitem__)
-            keys = {index.passages.message_at(row).index: found.keywords[row] for row in worst_first}
-        return hits, keys
-
     @asynccontextmanager
-    async def index_of(self, scope: Scope) -> AsyncIterator[MessageWords]:
-        """The index, with every message that the checkpoint hides."""
+    async def open(self, scope: Scope) -> AsyncIterator[MessageWords]:
         index = self._indexes[scope.conversation]
         hidden_end = scope.checkpoint.hidden_end
         async with index.lock:
@@ -81,28 +85,34 @@ class LexicalSearch(Source):
                 index.clear()
                 missing = list(scope.path[:hidden_end])
             if missing:
-                await _add(index, missing, scope)
+                await index.add(missing, scope.path, scope.reader)
                 self._indexes.measure(scope.conversation)
             yield index
 
 
-async def _add(index: MessageWords, messages: Sequence[Message], scope: Scope) -> None:
-    words, passages, speakers = index.words, index.passages, index.speakers
+class LexicalSearch(Source):
+    def __init__(self, index_of: OpenWords) -> None:
+        self.index_of = index_of
 
-    def add() -> None:
-        found = read_passages(messages, scope.reader)
-        calls = Calls(scope.path, scope.reader)
-        words.add([_searched_text(passage, calls) for passage in found])
-        passages.add(messages, found)
-        for passage in found:
-            if passage.passage.start == 0:
-                speakers.add(passage.message, passage.name, passage.text)
+    def applies(self, query: RecallQuery) -> bool:
+        return bool(query.keywords.words)
 
-    try:
-        await run_sized(add, indexed_tokens=total_tokens(messages))
-    except BaseException:
-        index.clear()  # the client left, and the thread may still be writing to the old index
-        raise
+    async def search(self, query: RecallQuery) -> list[Ranking]:
+        async with self.index_of(query) as index:
+            found = index.words.search(query.keywords)
+            hits = index.passages.hidden_hits(found.scores, query.path, query.checkpoint)
+            named = index.speakers.named_by(keyword.term for keyword in query.keywords.words)
+        match = found.match(max(hits.values(), default=0))
+        return [Ranking("words", hits, favoured=named, favour=_SPEAKER_WEIGHT, match=match)]
+
+    async def ranking(self, source: str, keywords: Keywords, scope: Scope) -> Ranking:
+        """For words that are not the question's own. Its keys are the ones that each message matched."""
+        async with self.index_of(scope) as index:
+            found = index.words.search(keywords)
+            hits = index.passages.hidden_hits(found.scores, scope.path, scope.checkpoint)
+            worst_first = sorted(found.scores, key=found.scores.__getitem__)
+            keys = {index.passages.message_at(row).index: found.keywords[row] for row in worst_first}
+        return Ranking(source, hits, keys=keys, match=found.match(max(hits.values(), default=0)))
 
 
 def _searched_text(passage: PassageText, calls: Calls) -> str:

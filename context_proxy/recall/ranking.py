@@ -44,6 +44,7 @@ class Ranking:
     keys: Mapping[int, str] = field(default_factory=dict)  # by message: what matched, if the question does not show it
     favoured: Set[int] = frozenset()  # messages that are likelier to be meant, whichever source finds them
     favour: float = 1.0  # what their scores are multiplied by
+    match: float = 0.0  # how much of the question the best hit accounts for, from 0 to 1; 0 if the source cannot tell
 
 
 def fuse(rankings: Iterable[Ranking]) -> Scores:
@@ -65,7 +66,7 @@ def rank(
     for ranking in rankings:
         if ranking.favoured:
             hits.update({hit: hits[hit] * ranking.favour for hit in hits if hit.message in ranking.favoured})
-            gains.update({index: gains[index] * ranking.favour for index in ranking.favoured & gains.keys()})
+            gains.update({index: gains[index] * ranking.favour for index in gains if index in ranking.favoured})
 
     # Most neighbours fall short, so they are looked at only once they are known to rank high enough.
     scores = sorted([*hits.values(), *gains.values()], reverse=True)[:_MOST_CANDIDATES]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint, Recalled
+from context_proxy.recall.memory.path import JoinedPath
 from context_proxy.recall.rendering import render_recalled
 from context_proxy.store.cache import CachedConversation, PerConversation
 
@@ -34,14 +35,28 @@ class RenderCache:
         self._latest = PerConversation(_Latest)
 
     def texts(
-        self, conversation: CachedConversation, path: Path, checkpoint: Checkpoint, reader: MessageReader
+        self,
+        conversation: CachedConversation,
+        path: Path,
+        checkpoint: Checkpoint,
+        reader: MessageReader,
+        memory: JoinedPath | None,
     ) -> dict[int, str]:
-        """The text to put in front of each user message that has any."""
+        """The text to put in front of each user message that has any.
+
+        That of other conversations is not kept here, where deleting them would not reach it.
+        """
         if not checkpoint.recalled:
             return {}
         latest = self._latest[conversation]
-        keys = {index: _Key(one, path[one.passages[-1].message].id) for index, one in checkpoint.recalled.items()}
-        texts = {key: latest.texts.get(key) or render_recalled(key.recalled, path, reader) for key in keys.values()}
-        latest.texts = texts
+        own = {index: one for index, one in checkpoint.recalled.items() if one.passages}
+        keys = {index: _Key(one, path[one.passages[-1].message].id) for index, one in own.items()}
+        latest.texts = {
+            key: latest.texts.get(key) or render_recalled(key.recalled, path, reader) for key in keys.values()
+        }
         self._latest.measure(conversation)
-        return {index: texts[key] for index, key in keys.items()}
+        texts = {index: latest.texts[key] for index, key in keys.items()}
+        for index, one in checkpoint.recalled.items():
+            if one.remembered and memory:
+                texts[index] = render_recalled(one.remembered.quoted, memory, memory.reader) + texts.get(index, "")
+        return texts

@@ -3,12 +3,10 @@
 import asyncio
 from collections.abc import Sequence
 
-from context_proxy.planning.checkpoint import Passage, Recalled
+from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall import ranking
-from context_proxy.recall.arrivals import Arrivals
 from context_proxy.recall.query import RecallQuery, Scope
 from context_proxy.recall.ranking import Ranking
-from context_proxy.recall.selection import select
 from context_proxy.recall.source import Source
 
 # The tool's hits are ranked as for this much room, whatever a result has, so that its pages follow one order.
@@ -16,26 +14,20 @@ _RANKING_TOKENS = 2000
 
 
 class Retriever:
-    def __init__(self, sources: Sequence[Source], arrivals: Arrivals) -> None:
+    def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        self._arrivals = arrivals
 
-    async def recall(self, query: RecallQuery, tokens: int) -> Recalled | None:
-        rankings = await self._search(query)
-        dating = await self._arrivals.dating(query)
-        return select(rankings, query.path, query.checkpoint, query.reader, tokens, dating)
-
-    async def look_up(self, query: RecallQuery) -> list[Passage]:
-        """The passages for a call of the recall tool, best first. The model can read on around a hit by its ref."""
-        return ranking.rank(await self._search(query), query.path, query.checkpoint, _RANKING_TOKENS, with_topics=False)
-
-    def index_ahead(self, scope: Scope) -> None:
-        for source in self._sources:
-            source.index_ahead(scope)
-
-    async def _search(self, query: RecallQuery) -> list[Ranking]:
+    async def search(self, query: RecallQuery) -> list[Ranking]:
         sources = [source for source in self._sources if source.applies(query)]
         if len(sources) == 1:
             return await sources[0].search(query)  # the usual case, which needs no task
         found = await asyncio.gather(*(source.search(query) for source in sources))
         return [one for rankings in found for one in rankings]
+
+    async def look_up(self, query: RecallQuery) -> list[Passage]:
+        """The passages for a call of the recall tool, best first. The model can read on around a hit by its ref."""
+        return ranking.rank(await self.search(query), query.path, query.checkpoint, _RANKING_TOKENS, with_topics=False)
+
+    def index_ahead(self, scope: Scope) -> None:
+        for source in self._sources:
+            source.index_ahead(scope)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from context_proxy.history.addresses import conversation_of
 from context_proxy.history.content import Role
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint, Clue, DateLine, Passage, Recalled
@@ -28,7 +29,10 @@ def select(
 ) -> Recalled | None:
     """The best passages and their neighbours that fit in so many tokens, in the order in which they were said."""
     ranked = rank(rankings, path, checkpoint, tokens)
-    room = _Room(path, checkpoint, rendering.Quoter(path, reader), tokens, dating, long_fence=False)
+    is_memory = bool(ranked) and conversation_of(ranked[0].message) != 0
+    if is_memory:
+        ranked = _without_copies(ranked, path)
+    room = _Room(path, checkpoint, rendering.Quoter(path, reader), tokens, dating, is_memory, long_fence=False)
     recalled = _fill(ranked, room)
     if recalled and rendering.may_need_long_fence(path[passage.message] for passage in recalled.passages):
         recalled = _fill(ranked, room._replace(long_fence=True))
@@ -41,15 +45,23 @@ class _Room(NamedTuple):
     quoter: rendering.Quoter
     tokens: int
     dating: Dating | None
+    is_memory: bool  # the passages are of the user's other conversations
     long_fence: bool
 
 
+def _without_copies(ranked: list[Passage], path: Path) -> list[Passage]:
+    """Conversations that open in the same way have messages with the same IDs."""
+    first: dict[bytes, int] = {}
+    return [one for one in ranked if first.setdefault(path[one.message].id, one.message) == one.message]
+
+
 def _fill(ranked: list[Passage], room: _Room) -> Recalled | None:
-    path, checkpoint, quoter, tokens, dating, long_fence = room
+    path, checkpoint, quoter, tokens, dating, is_memory, long_fence = room
     costs: dict[Passage, int] = {}  # best first
     is_whole: dict[int, bool] = {}  # by chosen message
     days: set[int | None] = set()
-    left = tokens - rendering.frame_tokens(long_fence)
+    conversations: set[int] = set()
+    left = tokens - rendering.frame_tokens(long_fence, is_memory)
     waiting = ranked[::-1]
     while waiting and left >= _SMALLEST_QUOTE_TOKENS:
         passage = waiting.pop()
@@ -63,15 +75,19 @@ def _fill(ranked: list[Passage], room: _Room) -> Recalled | None:
         line_cost = 0
         if dating:
             days_ago = dating.days_ago(message)
-            line_cost = 0 if days_ago in days else rendering.date_line_tokens(days_ago, long_fence)
+            line_cost = 0 if days_ago in days else rendering.date_line_tokens(days_ago, long_fence, is_memory)
+        if is_memory and conversations and conversation_of(index) not in conversations:
+            line_cost += rendering.conversation_line_tokens(long_fence)
         if cost + line_cost > left:
             continue
 
         costs[passage] = cost
         is_whole[index] = not passage.end
         left -= cost + line_cost
-        if line_cost:
+        if dating:
             days.add(days_ago)
+        if is_memory:
+            conversations.add(conversation_of(index))
         if message.role is Role.ASSISTANT and index + 1 < len(path) and path[index + 1].depends_on:
             results = quoter.calls.results_of(index, _SHORT_RESULT_TOKENS)
             waiting += [Passage(result.index) for result in results if checkpoint.is_hidden(result.index)][::-1]
@@ -82,21 +98,27 @@ def _dated(costs: dict[Passage, int], room: _Room) -> Recalled | None:
     """One line for each day has been allowed for. A day needs another after an undated message, so a passage may go."""
     while costs:
         passages = tuple(sorted(costs))
-        lines = _date_lines(passages, room.path, room.dating) if room.dating else ()
-        tokens = rendering.frame_tokens(room.long_fence) + sum(costs.values())
-        tokens += sum(rendering.date_line_tokens(line.days_ago, room.long_fence) for line in lines)
+        lines = _date_lines(passages, room, room.dating) if room.dating else ()
+        tokens = rendering.frame_tokens(room.long_fence, room.is_memory) + sum(costs.values())
+        tokens += sum(rendering.date_line_tokens(line.days_ago, room.long_fence, room.is_memory) for line in lines)
+        if room.is_memory:
+            further = len({conversation_of(passage.message) for passage in passages}) - 1
+            tokens += further * rendering.conversation_line_tokens(room.long_fence)
         if tokens <= room.tokens:
             return Recalled(passages, tokens, dates=lines, today=room.dating.today if room.dating and lines else 0)
         costs.popitem()
     return None
 
 
-def _date_lines(passages: Iterable[Passage], path: Path, dating: Dating) -> tuple[DateLine, ...]:
-    """They begin at the first passage of an earlier day. From there on each change is marked, to end the day before."""
+def _date_lines(passages: Iterable[Passage], room: _Room, dating: Dating) -> tuple[DateLine, ...]:
+    """They begin at the first passage of an earlier day. From there on each change is marked, to end the day before.
+
+    Passages of other conversations are dated from the first, even if that is of today.
+    """
     lines: list[DateLine] = []
     for passage in passages:
-        days_ago = dating.days_ago(path[passage.message])
-        is_change = days_ago != lines[-1].days_ago if lines else bool(days_ago)
+        days_ago = dating.days_ago(room.path[passage.message])
+        is_change = days_ago != lines[-1].days_ago if lines else bool(days_ago) or room.is_memory
         if is_change:
             lines.append(DateLine(passage.message, days_ago))
     return tuple(lines)

@@ -17,7 +17,7 @@ from context_proxy.history.messages import Message, MessageReader, Path, total_t
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.recall.embedder import EMBEDDING_FAILURES, Embedder
-from context_proxy.recall.index import PassageIndex, Scores
+from context_proxy.recall.index import PassageIndex
 from context_proxy.recall.passages import PassageText, read_passages
 from context_proxy.recall.query import RecallQuery, Scope
 from context_proxy.recall.ranking import Ranking
@@ -41,8 +41,8 @@ def load_numpy() -> None:
     import_module("context_proxy.recall.vectors")
 
 
-class _Vectors:
-    """One conversation's embeddings by one model."""
+class PassageVectors:
+    """The embeddings of one conversation, or of one user's, by one model."""
 
     def __init__(self) -> None:
         from context_proxy.recall.vectors import CosineIndex
@@ -51,6 +51,11 @@ class _Vectors:
         self.passages = PassageIndex()
         self.lock = asyncio.Lock()  # held to use the two above, and never during a call to the provider
         self.is_embedding = False
+        self.question: tuple[str, bytes] | None = None  # the latest, since a user's memory is searched for it too
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.engine.size + self.passages.memory_bytes
 
     def missing(self, messages: Path) -> list[Message]:
         """A vector that could not be stored leaves a gap, so these need not be the last ones."""
@@ -64,14 +69,14 @@ class _Vectors:
         self.passages.add(ready, rows)
 
 
-class _ByModel(dict[str, _Vectors]):
-    def __missing__(self, model: str) -> _Vectors:
-        self[model] = _Vectors()
+class _ByModel(dict[str, PassageVectors]):
+    def __missing__(self, model: str) -> PassageVectors:
+        self[model] = PassageVectors()
         return self[model]
 
     @property
     def memory_bytes(self) -> int:
-        return sum(vectors.engine.size + vectors.passages.memory_bytes for vectors in self.values())
+        return sum(vectors.memory_bytes for vectors in self.values())
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,43 +101,61 @@ class SemanticSearch(Source):
         return query.may_call_models and query.settings.embedding_route is not None
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
-        route = self._route_of(query)
-        return [Ranking("meaning", await self._hits(query, route))] if route else []
-
-    def _route_of(self, scope: Scope) -> EmbeddingRoute | None:
-        name = scope.settings.embedding_route
-        return EmbeddingRoute(self._providers.resolve(name), scope.caller) if name else None
-
-    async def _hits(self, query: RecallQuery, route: EmbeddingRoute) -> Scores:
-        """Searches whatever is embedded so far, and finds nothing while the route is down."""
-        question = query.question
-        if not question.strip() or self._embedder.is_resting(route.target, route.caller):
-            return {}
+        route = self.route_of(query)
+        if route is None:
+            return []
         vectors = self._indexes[query.conversation][route.target.model]
-        try:
-            if vectors.missing(query.path[: query.checkpoint.hidden_end]):
+        if vectors.missing(query.path[: query.checkpoint.hidden_end]):
+            try:
                 # Run to its end even if the client leaves, since a thread may be writing to the index.
                 await self._background.finish(self._load(query.conversation, query.path, query.reader, route))
-            if not vectors.passages:
-                return {}
-            async with asyncio.timeout(_QUESTION_SECONDS):
-                (embedding,) = await self._embedder.embed(route.target, route.caller, [question], _QUESTION_SECONDS)
-            if embedding is None:
-                return {}
+            except ValueError as error:
+                self._embedder.report_failure(route.target, route.caller, error)
+                return []
+        return await self.rank(query, vectors, route)
+
+    def route_of(self, scope: Scope) -> EmbeddingRoute | None:
+        """None if there is none, or while it rests after a failure."""
+        name = scope.settings.embedding_route
+        target = self._providers.resolve(name) if name else None
+        if target is None or self._embedder.is_resting(target, scope.caller):
+            return None
+        return EmbeddingRoute(target, scope.caller)
+
+    async def rank(self, query: RecallQuery, vectors: PassageVectors, route: EmbeddingRoute) -> list[Ranking]:
+        """Searches whatever is embedded so far."""
+        if not vectors.passages or not query.question.strip():
+            return []
+        try:
+            question = await self._embedded_question(query, route)
+            if question is None:
+                return []
             async with vectors.lock:
-                rows = vectors.engine.search(vectors.engine.pack(embedding))
+                rows = await run_sized(lambda: vectors.engine.search(question), json_bytes=vectors.engine.size // 8)
         except EMBEDDING_FAILURES as error:
             self._embedder.report_failure(route.target, route.caller, error)
-            return {}
-        return vectors.passages.hidden_hits(rows, query.path, query.checkpoint)
+            return []
+        hits = vectors.passages.hidden_hits(rows, query.path, query.checkpoint)
+        return [Ranking("meaning", hits, match=vectors.engine.match(max(hits.values(), default=0)))]
+
+    async def _embedded_question(self, query: RecallQuery, route: EmbeddingRoute) -> bytes | None:
+        own = self._indexes[query.conversation][route.target.model]
+        if own.question and own.question[0] == query.question:
+            return own.question[1]
+        async with asyncio.timeout(_QUESTION_SECONDS):
+            (embedding,) = await self._embedder.embed(route.target, route.caller, [query.question], _QUESTION_SECONDS)
+        if embedding is None:
+            return None
+        own.question = query.question, own.engine.pack(embedding)
+        return own.question[1]
 
     def index_ahead(self, scope: Scope) -> None:
         """Start embedding the messages of a path that have no vectors yet."""
-        route = self._route_of(scope)
+        route = self.route_of(scope)
         if route is None:
             return
         vectors = self._indexes[scope.conversation][route.target.model]
-        if not vectors.is_embedding and not self._embedder.is_resting(route.target, route.caller):
+        if not vectors.is_embedding:
             vectors.is_embedding = True
             self._background.start(self._catch_up(scope.conversation, scope.path, scope.reader, route))
 
@@ -154,25 +177,27 @@ class SemanticSearch(Source):
     async def _load(
         self, conversation: CachedConversation, path: Path, reader: MessageReader, route: EmbeddingRoute
     ) -> None:
-        """Read the stored vectors of the messages that are not in memory."""
-        model = route.target.model
-        vectors = self._indexes[conversation][model]
-        uid = conversation.snapshot.state.uid
+        model, uid = route.target.model, conversation.snapshot.state.uid
+        if uid is not None and await self.load(self._indexes[conversation][model], uid, path, reader, model):
+            self._indexes.measure(conversation)
+
+    async def load(self, vectors: PassageVectors, uid: int, path: Path, reader: MessageReader, model: str) -> bool:
+        """Read the stored vectors of the messages that are not in memory, and say whether there were any."""
         async with vectors.lock:
             missing = vectors.missing(path)
-            if uid is None or not missing:
-                return
+            if not missing:
+                return False
             try:
                 stored = await self._store.vectors(uid, model, [message.id for message in missing])
             except StoreError as error:
                 self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Stored embeddings cannot be read.")
-                return
+                return False
             if stored:
                 await run_sized(
                     lambda: vectors.add(missing, read_passages(missing, reader), _packed(stored)),
                     indexed_tokens=total_tokens(missing),
                 )
-                self._indexes.measure(conversation)
+            return bool(stored)
 
     async def _embed(
         self, conversation: CachedConversation, messages: Path, reader: MessageReader, route: EmbeddingRoute

@@ -35,7 +35,8 @@ class Speakers:
 
     def named_by(self, terms: Iterable[str]) -> Set[int]:
         """The indexes of the messages of whoever these terms name. It only weighs hits, so branches need not differ."""
-        return frozenset().union(*(self._indexes[term] for term in terms if term in self._indexes))
+        named = [self._indexes[term] for term in terms if term in self._indexes]
+        return named[0] if len(named) == 1 else frozenset().union(*named)  # one set may be too large to copy
 
 
 def _terms_of_name(name: str) -> list[str]:

@@ -78,6 +78,8 @@ def fold(text: str) -> str:
 
 def terms_of(word: str) -> list[str]:
     """The whole word comes first."""
+    if word.isascii() and word.isalpha() and word.islower() and len(word) <= _LONGEST_WORD:
+        return [word]  # most words, and the rules below would find the same
     parts = [term for term in map(fold, parts_of(word)) if term]
     if len(parts) > 1:
         return ["".join(parts), *parts]

@@ -7,6 +7,7 @@ Embedding models differ in what similarity counts as close, so no fixed threshol
 stand out from the conversation's other passages instead: its score is in standard deviations above their mean.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +19,7 @@ _RELEVANT_DEVIATIONS = 2.0  # unless the best passage stands out this far, the s
 _HIT_DEVIATIONS = 1.0  # if it does, every passage above this is a hit
 _MIN_PASSAGES = 8  # with fewer, a mean and a deviation say too little
 _MAX_HITS = 100
+_CERTAIN_DEVIATIONS = 2.0  # above what the best of so many passages reaches by chance
 
 # New vectors join the last block until it has this many rows, so that adding a few does not copy them all.
 _BLOCK_ROWS = 512
@@ -64,3 +66,8 @@ class CosineIndex:
             return {}
         best = np.argsort(-scores)[:_MAX_HITS]
         return {int(row): float(scores[row]) - _HIT_DEVIATIONS for row in best if scores[row] > _HIT_DEVIATIONS}
+
+    def match(self, score: float) -> float:
+        """How sure a hit with this score is, from 0 to 1. The more passages there are, the more stand out by chance."""
+        by_chance = math.sqrt(2 * math.log(max(sum(map(len, self._blocks)), 1)))
+        return min(max((score + _HIT_DEVIATIONS - by_chance) / _CERTAIN_DEVIATIONS, 0), 1)

@@ -26,6 +26,8 @@ _MOST_KEYWORDS_WITH_FORMS = 16  # a longer question has enough words that match 
 _MOST_FORM_POSTINGS = 100  # for one keyword
 _COMMON_POSTINGS = 64  # a keyword with more, that is also in half of all texts, is not worth reading
 
+_TELLING_KEYWORDS = 6  # a text that has so many of a long question's rarest is a full match
+
 _FORM_WEIGHT = 0.6  # of another form of a keyword
 _JOIN_WEIGHT = 1.5  # of adjacent keywords that a text has as one word
 
@@ -33,10 +35,17 @@ _JOIN_WEIGHT = 1.5  # of adjacent keywords that a text has as one word
 class WordHits(NamedTuple):
     scores: dict[int, float]  # by row
     keywords: dict[int, str]  # by row: the rarest keyword that it has
+    full_score: float  # about what a text with all the keywords would get
+
+    def match(self, best: float) -> float:
+        """A score as a share of the whole question."""
+        return min(best / self.full_score, 1)
 
 
 class WordIndex:
-    def __init__(self) -> None:
+    def __init__(self, assumed_rows: int = 0) -> None:
+        """Among a few texts every word seems common. With `assumed_rows`, rarity counts so many more that lack it."""
+        self._assumed_rows = assumed_rows
         self._engine = FtsIndex()
         self._vocabulary = Vocabulary()
         self._counts: dict[str, int] = {}
@@ -67,6 +76,7 @@ class WordIndex:
         ]
         wants_forms = len(keywords.words) <= _MOST_KEYWORDS_WITH_FORMS
         counted = [(self._count(keyword.term), keyword) for keyword in (*keywords.words, *joins)]
+        weights = [keyword.weight * self._rarity(count) for count, keyword in counted[: len(keywords.words)]]
         counted = sorted((count, keyword) for count, keyword in counted if count or wants_forms)
 
         scores: dict[int, float] = {}
@@ -88,7 +98,9 @@ class WordIndex:
                     matched[row] = keyword.spelling
         if len(scores) > _MOST_HITS:
             scores = {row: scores[row] for row in nlargest(_MOST_HITS, scores, key=scores.__getitem__)}
-        return WordHits(scores, matched)
+        # Common words alone, as in "That helps.", are no full match for anything.
+        full_score = max(sum(nlargest(_TELLING_KEYWORDS, weights)), self._rarity(0))
+        return WordHits(scores, matched, full_score)
 
     def _scores(self, keyword: Keyword, count: int, forms: list[str]) -> dict[int, float]:
         exact = self._engine.matches([keyword.term], _MOST_POSTINGS) if count else []
@@ -100,7 +112,7 @@ class WordIndex:
 
     def _rarity(self, count: int) -> float:
         """The inverse document frequency, in the form that is never negative."""
-        return math.log(1 + (self._engine.rows - count + 0.5) / (count + 0.5))
+        return math.log(1 + (self._engine.rows + self._assumed_rows - count + 0.5) / (count + 0.5))
 
     def _count(self, term: str) -> int:
         if term not in self._counts:

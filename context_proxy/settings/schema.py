@@ -111,6 +111,7 @@ class Server(Section):
     allowed_hosts: Names = ()
     allow_unauthenticated: bool = False
     cache_mb: float = Field(default=64, gt=0)
+    user_memory_mb: float = Field(default=256, gt=0)
     summary_concurrency: Amount = Field(default=8, ge=1)
     drain_seconds: float = Field(default=60, ge=0)
     log_format: Annotated[Literal["text", "json"], Lower] = "text"
@@ -152,6 +153,7 @@ class Summary(Section):
 
 
 class Recall(Section):
+    scope: Annotated[Literal["conversation", "user"], Lower] = "conversation"
     max_tokens: Amount | None = Field(default=None, ge=0)
     embedding_route: Name | None = None
     notes_route: Name | None = None

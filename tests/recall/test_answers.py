@@ -16,7 +16,7 @@ from context_proxy.providers.upstream import ANONYMOUS, Caller
 from context_proxy.recall.answers import Answerer, Outcome
 from context_proxy.recall.arrivals import Arrivals
 from context_proxy.recall.embedder import Embedder
-from context_proxy.recall.lexical import LexicalSearch
+from context_proxy.recall.lexical import ConversationWords, LexicalSearch
 from context_proxy.recall.query import Scope
 from context_proxy.recall.retriever import Retriever
 from context_proxy.recall.semantic import SemanticSearch
@@ -65,7 +65,7 @@ class Model:
             Embedder(self.providers, LogObserver()), self.providers, rig.store, Background(), LogObserver()
         )
         arrivals = Arrivals(rig.store, LogObserver())
-        self.answerer = Answerer(Retriever([LexicalSearch(), semantic], arrivals), arrivals)
+        self.answerer = Answerer(Retriever([LexicalSearch(ConversationWords().open), semantic]), arrivals)
 
     def has(self, messages, protocol="chat", **layout):
         """Everything is folded, unless `layout` says otherwise."""

@@ -52,7 +52,7 @@ def labels(text):
 
 def dating(path, ages):
     known = {message.id: (TODAY - age) * 86400.0 for message, age in zip(path, ages, strict=False) if age is not None}
-    return Dating(TODAY, known)
+    return Dating(TODAY, lambda message: known.get(message.id))
 
 
 def recall(path, passages, protocol="chat", tokens=10**6, ages=None):

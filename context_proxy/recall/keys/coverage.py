@@ -58,6 +58,8 @@ class Coverage(NamedTuple):
     def gaps(self, cut: int, model: str) -> list[Gap]:
         """Those that start before the cut. The last runs on past it, so that a batch can be filled.
 
+        A cut at the very end asks for notes on everything, however little that is.
+
         Only this model's failures count, so another one gets attempts of its own.
         """
         end = max(cut, len(self.path) - _UNSETTLED)
@@ -80,7 +82,7 @@ class Coverage(NamedTuple):
             indexes = [index for _, index in pairs]
             span = Span(indexes[0], indexes[-1] + 1)
             keeps_changing = rewrites[span] >= _REWRITES and span.end in noted
-            will_grow = span.end == end and not failed and self._is_tiny(span)
+            will_grow = span.end == end and cut < len(self.path) and not failed and self._is_tiny(span)
             if span.start < cut and not keeps_changing and not will_grow:
                 gaps.append(Gap(span, failed))
         return gaps

@@ -1,7 +1,10 @@
 """The two sources that search with what a model wrote: a conversation's index notes, and a question's query words."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
+from typing import Protocol
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.records import Note
@@ -26,11 +29,12 @@ _NOTE_TOKENS = 25
 _NOTE_BYTES = 50  # memory, apart from the index and the note itself
 
 
-class _NoteIndex:
-    """The notes that hold on a conversation's latest path. Hold the lock to use it."""
+class NoteIndex:
+    """The notes that hold on a conversation's latest path, or in a user's conversations. Hold the lock to use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, assumed_rows: int = 0) -> None:
         self.lock = asyncio.Lock()
+        self._assumed_rows = assumed_rows
         self.clear()
 
     @property
@@ -38,58 +42,85 @@ class _NoteIndex:
         return self.words.memory_bytes + _NOTE_BYTES * len(self.rows)
 
     def clear(self) -> None:
-        self.words = WordIndex()
+        self.words = WordIndex(self._assumed_rows)
         self.rows: list[Note] = []
-        self.cited: frozenset[int] = frozenset()
+        self.cited: set[int] = set()
         self.made_from: Sequence[Note] = ()
 
     async def update(self, notes: Sequence[Note]) -> None:
         if not set(notes).issuperset(self.rows):
             self.clear()  # an edit has ended some, and an FTS5 table with no content cannot delete
-        indexed, words = set(self.rows), self.words
-        new = [note for note in notes if note not in indexed]
+        indexed = set(self.rows)
+        await self.add([note for note in notes if note not in indexed])
+        self.made_from = notes
+
+    async def add(self, notes: Sequence[Note]) -> None:
+        words = self.words
         try:
-            await run_sized(lambda: words.add([note.text for note in new]), indexed_tokens=_NOTE_TOKENS * len(new))
+            await run_sized(lambda: words.add([note.text for note in notes]), indexed_tokens=_NOTE_TOKENS * len(notes))
         except BaseException:
             self.clear()  # the client left, and the thread may still be writing to the old index
             raise
-        self.rows += new
-        self.cited = self.cited.union(*(note.messages for note in new))
-        self.made_from = notes
+        self.rows += notes
+        self.cited.update(*(note.messages for note in notes))
 
 
-class NoteSearch(Source):
+class Notes(Protocol):
+    """Where a search gets its notes."""
+
+    def open(self, scope: Scope) -> AbstractAsyncContextManager[NoteIndex]:
+        """The index, locked and up to date."""
+
+    def write_ahead(self, scope: Scope) -> None: ...
+
+
+class ConversationNotes:
     def __init__(self, notebook: Notebook) -> None:
         self._notebook = notebook
-        self._indexes = PerConversation(_NoteIndex)
+        self._indexes = PerConversation(NoteIndex)
 
-    def applies(self, query: RecallQuery) -> bool:
-        return query.settings.notes_route is not None and bool(query.keywords.words)
-
-    async def search(self, query: RecallQuery) -> list[Ranking]:
-        scores, keys = await self.hits(query.keywords, query)
-        if not scores:
-            return []  # notes that match nothing may be nonsense, so what they cite is not favoured either
-        cited = self._indexes[query.conversation].cited
-        return [Ranking("notes", scores, keys=keys, favoured=cited, favour=_CITED_FAVOUR)]
-
-    def index_ahead(self, scope: Scope) -> None:
-        self._notebook.write_ahead(scope)
-
-    async def hits(self, keywords: Keywords, scope: Scope) -> tuple[Scores, dict[int, str]]:
-        """For each hidden message that a matching note cites: the score of its best note, and that note's key."""
+    @asynccontextmanager
+    async def open(self, scope: Scope) -> AsyncIterator[NoteIndex]:
         index = self._indexes[scope.conversation]
         async with index.lock:
             notes = await self._notebook.notes(scope)
             if notes is not index.made_from:
                 await index.update(notes)
                 self._indexes.measure(scope.conversation)
-            by_row = index.words.search(keywords).scores
+            yield index
+
+    def write_ahead(self, scope: Scope) -> None:
+        self._notebook.write_ahead(scope)
+
+
+class NoteSearch(Source):
+    def __init__(self, notes: Notes) -> None:
+        self._notes = notes
+
+    def applies(self, query: RecallQuery) -> bool:
+        return query.settings.notes_route is not None and bool(query.keywords.words)
+
+    async def search(self, query: RecallQuery) -> list[Ranking]:
+        ranking = await self.ranking(query.keywords, query)
+        # Notes that match nothing may be nonsense, so what they cite is not favoured either.
+        return [ranking] if ranking.scores else []
+
+    def index_ahead(self, scope: Scope) -> None:
+        self._notes.write_ahead(scope)
+
+    async def ranking(self, keywords: Keywords, scope: Scope) -> Ranking:
+        """Each hidden message that a matching note cites has the score of its best note, and that note's key."""
+        async with self._notes.open(scope) as index:
+            found = index.words.search(keywords)
             best: dict[int, tuple[Note, float]] = {}
-            for row in sorted(by_row, key=by_row.__getitem__, reverse=True):
+            for row in sorted(found.scores, key=found.scores.__getitem__, reverse=True):
                 for cited in filter(scope.checkpoint.is_hidden, index.rows[row].messages):
-                    best.setdefault(cited, (index.rows[row], by_row[row]))
-        return await _by_passage(best, scope), {cited: note.key for cited, (note, _) in best.items()}
+                    best.setdefault(cited, (index.rows[row], found.scores[row]))
+            favoured = index.cited
+        scores = await _by_passage(best, scope)
+        keys = {cited: note.key for cited, (note, _) in best.items()}
+        match = found.match(max(scores.values(), default=0))
+        return Ranking("notes", scores, keys=keys, favoured=favoured, favour=_CITED_FAVOUR, match=match)
 
 
 class QueryWordSearch(Source):
@@ -108,12 +139,10 @@ class QueryWordSearch(Source):
         if not words:
             return []
         keywords = Keywords(words, joins=[], is_english=query.keywords.is_english)
-        scores, keys = await self._lexical.hits(keywords, query)
-        rankings = [Ranking("query words", scores, weight=_QUERY_WORDS_WEIGHT, keys=keys)]
+        rankings = [await self._lexical.ranking("query words", keywords, query)]
         if query.settings.notes_route:
-            scores, keys = await self._notes.hits(keywords, query)
-            rankings.append(Ranking("notes", scores, weight=_QUERY_WORDS_WEIGHT, keys=keys))
-        return rankings
+            rankings.append(await self._notes.ranking(keywords, query))
+        return [replace(ranking, weight=_QUERY_WORDS_WEIGHT, favoured=frozenset()) for ranking in rankings]
 
 
 async def _by_passage(best: dict[int, tuple[Note, float]], scope: Scope) -> Scores:

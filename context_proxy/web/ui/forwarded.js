@@ -6,6 +6,7 @@ import { loader } from "./loading.js";
 import { block, passage, sentMessage, systemPrompt } from "./message.js";
 import { pager } from "./pager.js";
 import { ownRounds, replayedRounds } from "./rounds.js";
+import { currentRoute, link } from "./route.js";
 
 const PAGE = 20;
 const MOST_PINS = 500; // the largest page that the server gives
@@ -55,12 +56,28 @@ function summaryMessage(explain, prompt) {
   return block({ kind: "summarised", title: "Summary message", note }, body);
 }
 
-function forwardedMessage({ index, role, fate, pinned, text, forwarded_text: forwarded, recalled_text: recalled }) {
+/** The user's other conversations that passages came from. */
+function rememberedFrom(sources) {
+  const { tenant } = currentRoute().parameters;
+  const linkTo = ({ conversation }) => h("a", { href: link(conversation, { tenant }) }, conversation);
+  const links = sources.filter(({ conversation }) => conversation !== null).map(linkTo);
+  const gone = sources.length - links.length;
+  return h(
+    "p",
+    { class: "muted" },
+    links.length > 0 && ["From this user's other conversations: ", links.map((one, place) => [place > 0 && ", ", one]), ". "],
+    gone > 0 && `The model also got passages of ${count(gone, "conversation")}, since deleted or shared. They cannot be shown.`,
+  );
+}
+
+function forwardedMessage(message) {
+  const { index, role, fate, pinned, text, forwarded_text: forwarded, recalled_text: recalled } = message;
   const label = h("p", { class: "label" }, "Recalled, and put in front of this message");
   const kind = fate === "shortened" || forwarded !== text ? "shortened" : "kept";
   return block(
     { kind, title: capital(role), index, badge: true, pinned },
     recalled && h("div", { class: "quote recalled" }, label, passage(recalled.trimEnd(), { size: 840 })),
+    message.remembered_from.length > 0 && rememberedFrom(message.remembered_from),
     passage(forwarded),
   );
 }
