@@ -1,7 +1,8 @@
 """What the /context endpoints and the `conversations` command do with the store."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
 
 from context_proxy.archive.branches import describe_branches, read_branches
 from context_proxy.archive.describing import describe_conversation, describe_request
@@ -10,7 +11,7 @@ from context_proxy.archive.input_items import no_such_response
 from context_proxy.archive.remembered import read_sources, sources_of
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.engine.committing import Addition
-from context_proxy.engine.identity import user_id
+from context_proxy.engine.identity import user_named
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import Conversation, ConversationKey, SystemPrompt
@@ -21,6 +22,7 @@ from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.rows import Overview, Position
 from context_proxy.store.sql import SqlStore
+from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
 _LARGEST_UID = 2**62
@@ -39,7 +41,7 @@ class Archive:
         printable = "".join(filter(str.isprintable, search))
         found = await self._store.overviews(
             tenant=tenant,
-            user=user_id(user) if user else None,
+            user=user_named(user).id if user else None,
             search=printable,
             before=_position(after),
             limit=limit + 1,
@@ -96,7 +98,9 @@ class Archive:
         return await run_heavy(explain)
 
     async def export(self, overview: Overview, *, all_branches: bool = False) -> Object:
-        conversation = await self._snapshot(overview)
+        return await self._export(overview, await self._snapshot(overview), all_branches=all_branches)
+
+    async def _export(self, overview: Overview, conversation: Conversation, *, all_branches: bool) -> Object:
         items = await run_heavy(lambda: [message.item() for message in conversation.branch])
         adapter = ADAPTERS[conversation.state.protocol or overview.protocol]
         document = adapter.export(conversation.system_prompt.messages(), items)
@@ -114,18 +118,29 @@ class Archive:
             "notes": [note.text for note in conversation.notes],
         }
 
-    async def export_user(self, tenant: str | None, user: str) -> Object:
-        """A conversation in which somebody else has written is only named."""
-        stored_as = user_id(user)
+    async def export_user(self, tenant: str | None, user: str) -> AsyncIterator[bytes]:
+        """One JSON document, a conversation at a time. One in which somebody else has written is only named."""
+        stored_as = user_named(user).id
         tenant = await self._tenant_of(tenant, stored_as)
         found = await self._store.overviews(tenant=tenant, user=stored_as, limit=_LARGEST_UID) if tenant else []
-        own, shared = [], []
-        for overview in found:
-            if overview.user == stored_as and not overview.is_shared:
-                own.append(await self.export(overview, all_branches=True))
-            else:
-                shared.append(overview.name)
-        return {"user": user, "tenant": tenant, "conversations": own, "shared": shared}
+
+        async def chunks() -> AsyncIterator[bytes]:
+            yield b'{"user":%b,"tenant":%b,"conversations":[' % (jsonio.dumps(user), jsonio.dumps(tenant))
+            shared, comma = [], b""
+            for overview in found:
+                # A slow reader leaves time for a delete, or for a second user, so the snapshot decides.
+                conversation = (await self._cache.open(ConversationKey(overview.tenant, overview.name))).snapshot
+                if conversation.state.uid != overview.uid:
+                    continue
+                if conversation.state.is_shared:
+                    shared.append(overview.name)
+                    continue
+                document = await self._export(overview, conversation, all_branches=True)
+                yield comma + await run_heavy(partial(jsonio.dumps, document))
+                comma = b","
+            yield b'],"shared":%b}' % jsonio.dumps(shared)
+
+        return chunks()
 
     async def add(
         self,
@@ -140,25 +155,25 @@ class Archive:
         check_name("id", key.name)
         check_name("tenant", key.tenant)
         conversation = await self._cache.open(key)
-        if conversation.snapshot.state.messages:
-            raise ProxyError(409, "conversation_exists", f"There is already a conversation {key.name!r}.")
         if not request.items:
             raise invalid("messages", "holds only system messages")
         described = [{"protocol": adapter.name}] if branches is None else branches
-        newest, *others = await run_heavy(lambda: read_branches(described, request.items, self._count))
-        writers: list[str | None] = [user_id(user) for user in users]
-        writes = [*((newest, user) for user in writers or [None]), *((other, None) for other in others)]
-        for branch, user in writes:
+        newest, *others = await run_heavy(lambda: read_branches(described, request, adapter.field, self._count))
+        writers = [user_named(user) for user in users]
+        updates = []
+        for branch in (newest, *others):
             addition = Addition(
                 reader=branch.reader,
                 path=branch.path,
                 system_prompt=SystemPrompt.of(request.system_messages),
                 time=time.time(),
-                found_by_content=key.found_by_content and branch is newest,
-                user=user,
+                found_by_content=key.looks_generated and branch is newest,
+                user=writers[0].id if writers else None,
                 becomes_head=branch is newest,
             )
-            await conversation.commit(addition.update_for)
+            updates.append(addition.update_for)
+        if not await conversation.commit_first(updates, writers):
+            raise ProxyError(409, "conversation_exists", f"There is already a conversation {key.name!r}.")
         return len(others)
 
     async def delete(self, tenant: str | None, name: str, *, preferred: str = "") -> None:
@@ -170,9 +185,9 @@ class Archive:
 
     async def erase_user(self, tenant: str | None, user: str) -> int:
         """Returns how many conversations went. Erasing somebody of whom nothing is stored is no error."""
-        user = user_id(user)
-        tenant = await self._tenant_of(tenant, user)
-        erased = await self._store.erase_user(tenant, user) if tenant else []
+        user = user_named(user).id
+        # Even if no tenant has them yet, their first request may be on its way in.
+        erased = await self._store.erase_user(await self._tenant_of(tenant, user), user)
         for key in erased:
             self._cache.forget(key)
         return len(erased)

@@ -14,6 +14,7 @@ from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import Message, MessageReader, Path, contains, root_id
 from context_proxy.history.seams import LARGEST_OFFSET, summary_id
+from context_proxy.protocols.adapter import Request
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_count, as_objects, as_text
@@ -24,6 +25,14 @@ _PROTOCOL_BY_ROOT = {root_id(protocol): protocol for protocol in ADAPTERS}
 class Branch(NamedTuple):
     reader: MessageReader
     path: Path
+
+
+class _Own(NamedTuple):
+    """A branch's own messages, and where they stand in the document."""
+
+    items: object
+    field: str
+    offset: int
 
 
 def describe_branches(conversation: Conversation) -> list[Object]:
@@ -47,32 +56,39 @@ def describe_branches(conversation: Conversation) -> list[Object]:
     return described
 
 
-def read_branches(described: object, newest: list[Object], count: CountTokens) -> list[Branch]:
-    """The newest comes first. Raises ProxyError, naming the branch at fault."""
+def read_branches(described: object, newest: Request, field: str, count: CountTokens) -> list[Branch]:
+    """The newest comes first, and has its messages in `field`. Raises ProxyError, naming what is at fault."""
     entries = as_objects(described)
     if not entries or entries != described:
         raise invalid("branches", "must be a list of objects")
     branches: list[Branch] = []
     for number, entry in enumerate(entries):
+        own = _Own(entry.get("messages"), f"branches[{number}].messages", offset=0)
+        if number == 0:
+            own = _Own(newest.items, field, newest.offset)
         try:
-            branches.append(_read_branch(entry, entry.get("messages") if number else newest, branches, count))
+            branches.append(_read_branch(entry, own, branches, count))
         except ValueError as error:
             raise invalid(f"branches[{number}]", f"is not valid: {error}") from None
     return branches
 
 
-def _read_branch(entry: Object, items: object, earlier: list[Branch], count: CountTokens) -> Branch:
+def _read_branch(entry: Object, own: _Own, earlier: list[Branch], count: CountTokens) -> Branch:
     adapter = ADAPTERS.get(as_text(entry.get("protocol")))
     if adapter is None:
         raise ValueError(f"its protocol must be one of {', '.join(ADAPTERS)}")
-    if as_objects(items) != items:
+    if as_objects(own.items) != own.items:
         raise ValueError("its messages must be a list of objects")
     reader = MessageReader(adapter.name, adapter.read, count)
     path = _shared_start(entry, reader, earlier)
     starts = {as_count(one.get("summary")): as_count(one.get("start")) for one in as_objects(entry.get("compactions"))}
-    for item in as_objects(items):
-        jsonio.check_depth(item)
-        path.append(_at_any_seam(reader.new_message(path, item, reader.read(item)), starts))
+    for place, item in enumerate(as_objects(own.items), own.offset):
+        try:
+            jsonio.check_depth(item)
+            message = reader.new_message(path, item, reader.read(item))
+        except ValueError as error:
+            raise invalid(f"{own.field}[{place}]", f"is not a valid message: {error}") from None
+        path.append(_at_any_seam(message, starts))
     return Branch(reader, tuple(path))
 
 

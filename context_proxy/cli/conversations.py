@@ -93,7 +93,9 @@ async def _export(archive: Archive, options: Namespace) -> None:
 
 
 async def _export_user(archive: Archive, options: Namespace) -> None:
-    _print_json(await archive.export_user(options.tenant, options.user))
+    async for chunk in await archive.export_user(options.tenant, options.user):
+        sys.stdout.buffer.write(chunk)
+    sys.stdout.buffer.write(b"\n")
 
 
 def _print_json(document: Object) -> None:

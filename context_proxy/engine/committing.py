@@ -39,7 +39,7 @@ class Addition:
     system_prompt: SystemPrompt
     time: float
     found_by_content: bool
-    user: str | None = None
+    user: str | None = None  # whose anchors these are
     client_style: ClientStyle = ClientStyle.UNKNOWN
     becomes_head: bool = True
     appended_at: int | None = None  # where its own messages start, if they belong at the end of the newest branch
@@ -57,8 +57,10 @@ class Addition:
         if not self.request and self.appended_at is not None and self.path[-1].id == before.head:
             return None
         path, new_messages = self._placed_in(conversation)
-        after = before.written_by(self.user)._replace(
-            messages=before.messages + len(new_messages), requests=before.requests + (1 if self.request else 0)
+        after = before._replace(
+            messages=before.messages + len(new_messages),
+            requests=before.requests + (1 if self.request else 0),
+            found_by_content=before.found_by_content or self.found_by_content,
         )
         new_branch = path if path and self._moves_head(conversation, path) else None
         if new_branch:
@@ -83,7 +85,6 @@ class Addition:
             response_refs=self.response_refs,
             ended_lease=self.ended_lease,
             lookup_tokens=self.lookup_tokens,
-            user=self.user,
             new_items=list(map(_new_item, branch[len(conversation.branch) :])) if before.is_managed else (),
         )
         return Update(commit, new_branch)

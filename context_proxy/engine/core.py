@@ -130,10 +130,12 @@ class EngineCore:
         await run_heavy(self._load_tables)
         await self._store.open()
         sweeper = asyncio.create_task(self.retention.sweep_forever())
+        watcher = asyncio.create_task(self.retention.watch_forever())
         try:
             yield
         finally:
             sweeper.cancel()
+            watcher.cancel()
             await self._background.close(_JOB_GRACE_SECONDS)
             await self._providers.close()
             await self._store.close()

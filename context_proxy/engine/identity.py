@@ -5,6 +5,7 @@ in the store. A request continues a conversation if it extends one of its branch
 relayed there, is long enough to be distinctive, and is in no other conversation.
 """
 
+import re
 import secrets
 from collections.abc import Mapping
 from functools import partial
@@ -26,6 +27,8 @@ from context_proxy.limits import is_name
 from context_proxy.providers.upstream import Caller
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.sql import SqlStore
+from context_proxy.store.writers import User
+from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, encode_text
 
 # In order of precedence. `prompt_cache_key` and `user` are left out, since they may span conversations.
@@ -37,6 +40,8 @@ _ID_FIELDS = ("session_id", "litellm_session_id")
 _USER_HEADERS = ("x-user-id", "x-openwebui-user-id")
 _USER_FIELDS = ("safety_identifier", "user")
 _SUBAGENT_HEADER = "x-claude-code-agent-id"
+_HASHED_USER = re.compile("hash-[0-9a-f]{24}")
+_LONGEST_SHOWN_USER = 4096  # characters; a longer ID would not fit in a URL either
 
 _MOST_HINTS = 20_000
 _MOST_NEW_MESSAGES = 64  # in a request that is found by a hint
@@ -53,17 +58,42 @@ def name_and_mode(
     return _implied_name(headers, body), HistoryMode.IMPLIED if mode is HistoryMode.AUTO else mode
 
 
-def user_of(headers: Mapping[str, str], body: Object) -> str | None:
+def user_of(headers: Mapping[str, str], body: Object) -> User | None:
     """The end user on whose behalf the application calls."""
+    in_headers = (_header_text(headers[name]) for name in _USER_HEADERS if name in headers)
     in_body = [*map(body.get, _USER_FIELDS), as_object(body.get("metadata")).get("user_id")]
-    given = (value for value in (*map(headers.get, _USER_HEADERS), *in_body) if type(value) in (str, int))
-    user = next(filter(None, map(str, given)), None)
-    return user and user_id(user)
+    given = next(filter(None, [*in_headers, *map(_id_text, in_body)]), None)
+    return user_named(given) if given else None
 
 
-def user_id(given: str) -> str:
-    """Providers take any text as a user's ID. One that cannot be stored as it is goes by its hash."""
-    return given if is_name(given) else f"hash-{digest(encode_text(given)).hex()}"
+def user_named(given: str) -> User:
+    """Providers take any text as a user's ID. One that cannot be a key goes by its hash, as does one that looks so."""
+    if is_name(given) and not _HASHED_USER.fullmatch(given):
+        return User(given)
+    hashed = f"hash-{digest(encode_text(given)).hex()}"
+    return User(hashed, as_sent=given if len(given) <= _LONGEST_SHOWN_USER else None)
+
+
+def _header_text(value: str) -> str:
+    """Browsers and many HTTP libraries send a header in Latin-1, and the same ID in a URL as UTF-8."""
+    data = value.encode("utf-8", "surrogateescape")
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("latin-1")
+
+
+def _id_text(value: object) -> str:
+    """Whatever may tell one person from another is an ID, since a request with no user cannot be erased with them."""
+    if isinstance(value, dict) and "id" in value:
+        value = value["id"]  # an account's other fields may change
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool) or value in (None, [], {}):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return jsonio.dumps(value, sort=True).decode()
 
 
 def new_name() -> str:
@@ -124,7 +154,7 @@ class ConversationFinder:
         """Whether the request holds all of that conversation's newest branch."""
         snapshot = self._cache.peek(key).snapshot
         branch = snapshot.branch_as_sent[superseded_in(snapshot.branch, snapshot.seams) :]
-        if not hinted_length <= len(branch) <= len(incoming):
+        if not snapshot.state.found_by_content or not hinted_length <= len(branch) <= len(incoming):
             return False
         respelt = range(identical_prefix(snapshot, incoming), len(branch))
         matches = (incoming.match(index, branch[index], allow_pruned=mode is not HistoryMode.FULL) for index in respelt)

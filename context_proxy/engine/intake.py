@@ -8,13 +8,14 @@ from typing import NamedTuple
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.identity import ConversationFinder, new_name
 from context_proxy.engine.references import References
+from context_proxy.engine.retries import copy_summaries
 from context_proxy.engine.turn import ResolvedTurn, TurnRequest
 from context_proxy.errors import ProxyError, StoreError, no_such_conversation
 from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import ClientStyle, ConversationKey
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.matching import identical_prefix
-from context_proxy.history.messages import MessageReader
+from context_proxy.history.messages import MessageReader, Path
 from context_proxy.history.resolving import HistoryMode, resolve_after, resolve_history
 from context_proxy.store.cache import CachedConversation, ConversationCache
 from context_proxy.store.leases import Lease, Leases
@@ -28,6 +29,7 @@ _MOST_MESSAGES_TO_MEASURE = 64  # with more new messages than this, the whole bo
 class Admitted(NamedTuple):
     turn: ResolvedTurn
     conversation: CachedConversation
+    found_by_content: bool
     lease: Lease | None = None
     store_failure: StoreError | None = None  # the store is down, but the request holds its whole history
 
@@ -115,8 +117,6 @@ class Intake:
             conversation, failure = self._cache.peek(key), error
 
         snapshot = conversation.snapshot
-        if asked.request.conversation and not snapshot.state.is_managed:
-            raise no_such_conversation(key.name, param="conversation")
         identical = 0 if asked.mode is HistoryMode.APPEND else identical_prefix(snapshot, incoming)
         history = await run_sized(
             lambda: resolve_history(snapshot, incoming, asked.mode, identical, asked.replaced),
@@ -125,24 +125,33 @@ class Intake:
         )
         if failure and history.needs_store:
             raise failure
-        if key.found_by_content and not asked.dry_run:
+        found_by_content = snapshot.state.found_by_content or not asked.conversation
+        if found_by_content and not asked.dry_run:
             self._finder.remember(asked.caller, incoming, key.name)
+        if not (asked.conversation or snapshot.state.messages or asked.dry_run or failure) and len(history.path) > 1:
+            await self._resume(asked, conversation, history.path)
 
         system_messages = asked.request.system_messages
         if history.restored > history.superseded:  # a client that has only compacted sends all that it means to
             system_messages = asked.adapter.inherit(system_messages, snapshot.system_prompt.messages())
         turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
-        return Admitted(turn, conversation, lease=lease, store_failure=failure)
+        return Admitted(turn, conversation, found_by_content, lease=lease, store_failure=failure)
 
     async def _open(self, key: ConversationKey, asked: TurnRequest) -> CachedConversation:
         conversation = await self._cache.open(key)
         state = conversation.snapshot.state
+        if asked.request.conversation and not state.is_managed:
+            raise no_such_conversation(key.name, param="conversation")
         if state.uid is not None and not (state.messages or state.is_managed or asked.dry_run):
             # A first request failed and left its summaries. They must not expire under this retry.
             await conversation.reserve()
-        if asked.caller.user is not None and not asked.dry_run:
-            await conversation.add_writer(asked.caller.user)
-        return conversation
+        return conversation if asked.dry_run else await conversation.for_writer(asked.writer)
+
+    async def _resume(self, asked: TurnRequest, conversation: CachedConversation, path: Path) -> None:
+        try:
+            await copy_summaries(self._store, self._cache, conversation, path, asked.caller.user)
+        except StoreError as error:
+            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Request {asked.id} is summarised afresh.")
 
     async def _after_response(self, asked: TurnRequest, incoming: IncomingMessages, response_id: str) -> Admitted:
         tenant = asked.caller.tenant
@@ -163,7 +172,8 @@ class Intake:
             messages_read=len(incoming),
             text_bytes=_new_bytes(asked, incoming, 0),
         )
-        return Admitted(ResolvedTurn(asked, snapshot, incoming, history, system_messages), conversation)
+        turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
+        return Admitted(turn, conversation, snapshot.state.found_by_content)
 
 
 def _new_bytes(asked: TurnRequest, incoming: IncomingMessages, identical: int) -> int:

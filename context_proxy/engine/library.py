@@ -1,6 +1,7 @@
 """`Engine`, for programs that call the model themselves. docs/library.md is its manual."""
 
 import os
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, Literal, Protocol
 
 from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.engine.core import EngineCore
-from context_proxy.engine.identity import name_and_mode, user_id
+from context_proxy.engine.identity import name_and_mode, user_named
 from context_proxy.engine.open_turn import InvalidReplyError, OpenTurn
 from context_proxy.engine.parsing import parse_request
 from context_proxy.engine.turn import Plan, TurnRequest
@@ -22,6 +23,7 @@ from context_proxy.providers.configuration import load_settings
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import ANONYMOUS, Caller
 from context_proxy.store.opening import make_store
+from context_proxy.store.writers import Writer
 from context_proxy.telemetry.logs import LogObserver
 from context_proxy.text import jsonio
 
@@ -164,6 +166,7 @@ class Engine:
         for field, name in {"conversation": conversation, "user": user, "tenant": tenant}.items():
             if name is not None:
                 check_name(field, name)
+        writer = Writer(user_named(user), time.monotonic()) if user else None
 
         # Both bodies pass through JSON, so the caller and its SDK may change theirs while the engine holds its own.
         data = _to_json(body, "body")
@@ -174,7 +177,8 @@ class Engine:
             adapter=ADAPTERS[protocol],
             request=request,
             body_bytes=len(data),
-            caller=Caller(tenant or ANONYMOUS, user=user_id(user) if user else None),
+            caller=Caller(tenant or ANONYMOUS, user=writer.user.id if writer else None),
+            writer=writer,
             conversation=name,
             mode=mode,
             answers_tool=recall_tool,

@@ -26,6 +26,7 @@ from context_proxy.store.cache import CachedConversation, ConversationCache
 from context_proxy.store.items import Items, Managed
 from context_proxy.store.leases import Leases
 from context_proxy.store.sql import SqlStore
+from context_proxy.store.writers import Writer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -44,12 +45,15 @@ class ManagedConversations:
         self._references = references
         self._reader = MessageReader(_ADAPTER.name, _ADAPTER.read, count)
 
-    async def create(self, tenant: str, metadata: Object, items: list[Object], body_bytes: int) -> Object:
+    async def create(
+        self, tenant: str, metadata: Object, items: list[Object], body_bytes: int, writer: Writer | None
+    ) -> Object:
         key = ConversationKey(tenant, f"conv_{secrets.token_hex(16)}")
         path = await self._extended((), key, items, body_bytes)  # a bad item must leave no conversation behind
-        await self._store.create_managed(key, _ADAPTER.name, jsonio.dumps(metadata), time.time())
+        if not await self._store.create_managed(key, _ADAPTER.name, jsonio.dumps(metadata), time.time(), writer):
+            raise _erased()
         if path:
-            await self._append(await self._cache.open(key), path, start=0)
+            await self._append(await self._open(key), path, start=0)
         return await self.describe(key)
 
     async def describe(self, key: ConversationKey) -> Object:
@@ -57,9 +61,11 @@ class ManagedConversations:
         metadata = jsonio.loads(found.metadata)
         return {"id": key.name, "object": "conversation", "created_at": int(found.created), "metadata": metadata}
 
-    async def update(self, key: ConversationKey, metadata: Object) -> Object:
-        await self._find(key)
-        await self._store.set_metadata(key, jsonio.dumps(metadata), time.time())
+    async def update(self, key: ConversationKey, metadata: Object, writer: Writer | None) -> Object:
+        uid = (await self._find(key)).uid
+        if writer:
+            await _enter(await self._open(key), writer)
+        await self._store.set_metadata(uid, jsonio.dumps(metadata), time.time())
         return await self.describe(key)
 
     async def delete(self, key: ConversationKey) -> Object:
@@ -68,10 +74,13 @@ class ManagedConversations:
         self._cache.forget(key)
         return {"id": key.name, "object": "conversation.deleted", "deleted": True}
 
-    async def add_items(self, key: ConversationKey, items: list[Object], body_bytes: int) -> Object:
+    async def add_items(
+        self, key: ConversationKey, items: list[Object], body_bytes: int, writer: Writer | None
+    ) -> Object:
         async with self._changing(key) as (uid, conversation):
             branch = conversation.snapshot.branch
             path = await self._extended(branch, key, items, body_bytes)
+            await _enter(conversation, writer)
             await self._append(conversation, path, start=len(branch))
             added = await self._store.items_from(uid, len(conversation.snapshot.branch) - len(path) + len(branch))
         return item_list(await self._in_full(key, added), has_more=False)
@@ -160,6 +169,15 @@ class ManagedConversations:
             json_bytes=sum(len(branch[item.place].payload) for item in items.places),
             messages_walked=len(items.places),
         )
+
+
+async def _enter(conversation: CachedConversation, writer: Writer | None) -> None:
+    if await conversation.for_writer(writer) is not conversation:
+        raise no_such_conversation(conversation.key.name) if conversation.deleted else _erased()
+
+
+def _erased() -> ProxyError:
+    return ProxyError(409, "user_erased", "This request's user was erased while it waited, so it was not stored.")
 
 
 def no_such_item(item_id: str, param: str | None = None) -> ProxyError:

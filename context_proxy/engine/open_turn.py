@@ -60,6 +60,7 @@ class OpenTurn:
         self.record: RequestRecord | None = None  # once it has been answered
         self.exchange: Exchange | None = None  # likewise, if the model used the recall tool
         self._conversation = admitted.conversation
+        self._found_by_content = admitted.found_by_content
         self._lookups = Lookups(admitted.turn, admitted.conversation, answerer)
         self._lease = admitted.lease
         self._preparer = preparer
@@ -129,14 +130,14 @@ class OpenTurn:
             path=turn.path,
             system_prompt=turn.system_prompt(),
             time=time.time(),
-            found_by_content=self._conversation.key.found_by_content,
+            found_by_content=self._found_by_content,
             user=turn.asked.caller.user,
             client_style=turn.history.client_style,
             becomes_head=is_new and turn.history.becomes_head and not turn.snapshot.state.is_managed,
             response_refs=[ResponseRef(key, turn.path[-1].id) for key in keys],
         )
         try:
-            await self._background.finish(self._conversation.commit(addition.update_for))
+            await self._background.finish(self._write(addition))
         except StoreError as error:
             self._go_on_without_the_store(error)
 
@@ -174,7 +175,7 @@ class OpenTurn:
             path=path,
             system_prompt=system_prompt,
             time=record.time,
-            found_by_content=self._conversation.key.found_by_content,
+            found_by_content=self._found_by_content,
             user=turn.asked.caller.user,
             client_style=turn.history.client_style,
             becomes_head=turn.history.becomes_head and not self._leaves_the_items(),
@@ -185,10 +186,15 @@ class OpenTurn:
             reply_anchors=await self._reply_anchors(path[len(turn.path) :], reply_bytes),
             lookup_tokens=self.exchange.lookup_input_tokens if self.exchange else 0,
         )
-        written = await self._conversation.commit(addition.update_for)
+        written = await self._write(addition)
         if written and self._lease:
             self._lease.let_go()
         self._foresight.work_ahead(turn, self._conversation, plan, path)
+
+    async def _write(self, addition: Addition) -> bool:
+        # The writer has been entered already, and this costs nothing, unless the store was down when the turn began.
+        self._conversation = await self._conversation.for_writer(self.resolved.asked.writer)
+        return await self._conversation.commit(addition.update_for)
 
     def _leaves_the_items(self) -> bool:
         """A turn that goes on from a managed conversation's response, or its compaction, adds no item to it."""
@@ -197,7 +203,7 @@ class OpenTurn:
 
     async def _reply_anchors(self, reply: Path, reply_bytes: int) -> list[bytes]:
         turn = self.resolved
-        if not self._conversation.key.found_by_content:
+        if not self._found_by_content:
             return []
         brought = () if turn.snapshot.branch else turn.path
         return await run_sized(

@@ -1,4 +1,4 @@
-"""Removing what has run out: old conversations from the store, and idle ones from memory."""
+"""Removing what has run out: old conversations from the store, and idle or deleted ones from memory."""
 
 import asyncio
 import time
@@ -9,6 +9,7 @@ from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.observer import DegradedMode, Observer
 
 SWEEP_SECONDS = 60
+WATCH_SECONDS = 2  # so long may a conversation that another process has deleted stay in memory
 _DAY = 86_400
 # A first request that fails leaves its summaries, so that a retry with its ID need not pay again. That conversation has
 # no messages and is not listed, so it goes after this long, whatever `retention_days` is.
@@ -44,3 +45,12 @@ class Retention:
         while True:
             await self.sweep()
             await asyncio.sleep(pause)
+
+    async def watch_forever(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            try:
+                await self._cache.drop_deleted()
+            except StoreError as error:
+                self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Deleted text leaves memory later.")
+                await asyncio.sleep(4 * WATCH_SECONDS)  # or an outage would fill the log

@@ -17,6 +17,7 @@ from context_proxy.protocols.adapter import ProtocolAdapter, Reply, Request
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.recall.memory.search import Memory
+from context_proxy.store.writers import Writer
 from context_proxy.text.jsonio import Object
 
 
@@ -35,6 +36,7 @@ class TurnRequest:
     conversation: str | None  # None: it is found by its content
     mode: HistoryMode
     id: str = field(default_factory=new_request_id)
+    writer: Writer | None = None  # the caller's user, if it has one
     dry_run: bool = False  # call no model and store nothing
     answers_tool: bool = True  # whoever calls the model will have the engine answer the recall tool
     compacts: bool = False  # the prompt becomes the client's new history, so nothing is recalled into it

@@ -25,6 +25,7 @@ from context_proxy.limits import check_name
 from context_proxy.protocols.adapter import StreamAssembler
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Headers, Target
+from context_proxy.store.writers import Writer
 from context_proxy.telemetry.observer import Observer, RequestTrace
 
 _HISTORY_MODES = {mode.value: mode for mode in (HistoryMode.AUTO, HistoryMode.FULL, HistoryMode.APPEND)}
@@ -112,12 +113,14 @@ class Gateway:
         name, mode = name_and_mode(given, mode, headers, request.body)
         if name and not (request.follows or request.conversation):
             client.trace.conversation = name  # so that an error names it too
+        user = user_of(headers, request.body)
         asked = TurnRequest(
             id=client.trace.id,
             adapter=client.adapter,
             request=request,
             body_bytes=len(client.body),
-            caller=client.caller._replace(user=user_of(headers, request.body)),
+            caller=client.caller._replace(user=user.id if user else None),
+            writer=Writer(user, client.trace.arrived) if user else None,
             conversation=name,
             mode=mode,
             target=target,

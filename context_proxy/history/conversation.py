@@ -20,7 +20,7 @@ from context_proxy.text.jsonio import Object
 
 RECENT_REQUESTS = 16  # how many a snapshot holds; older ones stay in the store
 GENERATED_PREFIX = "auto-"
-_GENERATED_NAME = re.compile(GENERATED_PREFIX + "[0-9a-f]{20}")  # a client may choose an ID such as auto-repair-7
+_GENERATED_NAME = re.compile(GENERATED_PREFIX + "[0-9a-f]{20}")
 _LONGEST_DIVERGENCE = 500  # messages; a history that parts from a request before that is planned afresh
 
 # Memory, besides the text itself.
@@ -34,8 +34,8 @@ class ConversationKey(NamedTuple):
     name: str
 
     @property
-    def found_by_content(self) -> bool:
-        """Whether the proxy made the name up, so that the client's next request will not carry it."""
+    def looks_generated(self) -> bool:
+        """Whether the name is like those that the proxy makes up. A client may choose such a name too."""
         return bool(_GENERATED_NAME.fullmatch(self.name))
 
 
@@ -60,8 +60,9 @@ class ConversationState(NamedTuple):
     system_id: bytes = b""  # the hash of that branch's system messages
     client_style: ClientStyle = ClientStyle.UNKNOWN
     is_managed: bool = False  # it was made by `/v1/conversations`, where the newest branch is its list of items
-    user: str | None = None  # the first end user who wrote in it
-    is_shared: bool = False  # another one has written in it too
+    user: str | None = None  # the first end user who sent a request to it
+    is_shared: bool = False  # another one has done so too
+    found_by_content: bool = False  # the proxy made its name up, so its client's next request may not carry it
 
     def written_by(self, user: str | None) -> "ConversationState":
         if user is None or user == self.user:

@@ -9,13 +9,14 @@ That state is dropped when the conversation leaves the cache or is deleted, and 
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise, takewhile
 from typing import Generic, NamedTuple, Protocol, TypeVar
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from cachetools import TTLCache
 
@@ -27,6 +28,7 @@ from context_proxy.history.records import NotedSpan, Spend, Summary
 from context_proxy.history.tree import MessageTree, Readers, has_runs
 from context_proxy.store.rows import Commit
 from context_proxy.store.sql import SqlStore
+from context_proxy.store.writers import User, Writer
 
 IDLE_SECONDS = 900
 _MOST_CONFLICTS = 50
@@ -48,6 +50,7 @@ class CachedConversation:
         self._snapshot = Conversation(messages=MessageTree(cache.readers))
         self._lock = asyncio.Lock()  # held while the snapshot is being replaced
         self._attached_bytes: dict[object, int] = {}
+        self._unerased_since: dict[str, float] = {}  # by user: when the earliest request that was let in had arrived
 
     @property
     def snapshot(self) -> Conversation:
@@ -69,15 +72,22 @@ class CachedConversation:
         """Refresh, and make sure of a row in the store, for summaries that are written before a first turn is."""
         async with self._lock:
             if not self._snapshot.state.messages and not self.deleted:
-                await self._store.reserve(self.key, time.time())
+                await self._store.reserve(self.key, time.time(), self._snapshot.state.uid)
             await self._catch_up()
 
-    async def add_writer(self, user: str) -> None:
-        """Call it before any work for a user. Erasing them then deletes the row, so that work can store nothing."""
-        if user != self._snapshot.state.user:
-            async with self._lock:
-                await self._store.add_writer(self.key, user, time.time())
-                await self._catch_up()
+    async def for_writer(self, writer: Writer | None) -> "CachedConversation":
+        """Call it before any work for a user. Erasing them then deletes the row, so that work can store nothing.
+
+        If they have been erased since their request arrived, it gets a copy that counts as deleted.
+        """
+        # A request that is older than all before it may have waited while this conversation was erased and begun again.
+        if writer is None or self._unerased_since.get(writer.user.id, math.inf) <= writer.arrived:
+            return self
+        async with self._lock:
+            if self.deleted or not await self._let_in(writer):
+                return self._copy()
+            self._unerased_since[writer.user.id] = writer.arrived
+        return self
 
     async def commit(self, make_update: Callable[[Conversation], Update | None]) -> bool:
         """Write what `make_update` makes of the latest snapshot, and say whether there was anything to write.
@@ -96,6 +106,21 @@ class CachedConversation:
                     return True
                 await self._catch_up()
         raise StoreError("other replicas keep writing to this conversation")
+
+    async def commit_first(
+        self, make_updates: Sequence[Callable[[Conversation], Update | None]], users: Sequence[User]
+    ) -> bool:
+        """Fill an empty conversation in one transaction. False if it is not empty."""
+        async with self._lock:
+            if self._snapshot.state.messages:
+                return False
+            draft, commits = self._copy(), []
+            for make_update in make_updates:
+                update = make_update(draft.snapshot)
+                if update:
+                    commits.append(await draft._with_runs(update.commit))
+                    await draft._take_in(draft.snapshot.state.uid, update._replace(commit=commits[-1]))
+            return await self._store.commit_all(self.key, commits, users)
 
     async def add_summary(self, summary: Summary | None, spend: Spend) -> None:
         """Store a summary and its cost. The snapshot gets it at the next refresh."""
@@ -122,6 +147,21 @@ class CachedConversation:
         if self._attached_bytes.get(owner) != memory_bytes:
             self._attached_bytes[owner] = memory_bytes
             self._cache.keep(self)
+
+    def _copy(self) -> "CachedConversation":
+        """The cache does not hold it, so it stores nothing."""
+        copy = CachedConversation(self.key, self._store, self._cache)
+        copy._snapshot = self._snapshot
+        return copy
+
+    async def _let_in(self, writer: Writer) -> bool:
+        if writer.user.id == self._snapshot.state.user:
+            return not await self._store.is_erased(self.key.tenant, writer)
+        uid = await self._store.add_writer(self.key, writer, time.time())
+        if uid is None:
+            return False
+        await self._catch_up()
+        return self._snapshot.state.uid == uid  # or else it has been deleted between those two calls
 
     async def _catch_up(self) -> None:
         known = self._snapshot.state
@@ -154,7 +194,7 @@ class CachedConversation:
         entries += messages[len(sent) :]
         return replace(commit, messages=entries, after=commit.after._replace(messages=before.messages + len(entries)))
 
-    async def _take_in(self, uid: int, update: Update) -> None:
+    async def _take_in(self, uid: int | None, update: Update) -> None:
         commit = update.commit
         changes = Changes(
             commit.after._replace(uid=uid),
@@ -165,9 +205,12 @@ class CachedConversation:
         await self._apply(changes, update.new_branch)
 
     async def _apply(self, changes: Changes, new_branch: Path | None) -> None:
+        is_first = self._snapshot.state.uid is None
         updated = partial(self._snapshot.updated, changes, new_branch)
         # One small row may stand for any number of messages, each of which is read and hashed.
         self._snapshot = await run_heavy(updated) if has_runs(changes.messages) else updated()
+        if is_first:
+            self._cache.note_loaded(self)
         self._cache.keep(self)
 
 
@@ -182,6 +225,8 @@ class ConversationCache:
         self._recent: TTLCache[ConversationKey, CachedConversation] = TTLCache(
             most_bytes, IDLE_SECONDS, getsizeof=lambda cached: min(cached.memory_bytes, most_bytes)
         )
+        self._deletions: int | None = None  # the store's count, when all of these were last known to exist
+        self._loaded: WeakSet[CachedConversation] = WeakSet()  # since then; one may have been deleted as it was read
 
     async def open(self, key: ConversationKey) -> CachedConversation:
         """The conversation with an up-to-date snapshot, which is empty if nothing is stored."""
@@ -206,6 +251,9 @@ class ConversationCache:
         if self.holds(cached):
             self._recent[cached.key] = cached
 
+    def note_loaded(self, cached: CachedConversation) -> None:
+        self._loaded.add(cached)
+
     def forget(self, key: ConversationKey) -> None:
         """Call it after deleting the conversation from the store."""
         self._in_use.pop(key, None)
@@ -213,6 +261,20 @@ class ConversationCache:
 
     def drop_idle(self) -> None:
         self._recent.expire()
+
+    async def drop_deleted(self) -> None:
+        """Forget what other processes have deleted. While nothing is deleted or loaded, that reads a single row."""
+        if not self._in_use:
+            return
+        deletions = await self._store.deletions()
+        suspects = self._loaded if deletions == self._deletions else self._in_use.values()
+        uids = {cached: uid for cached in suspects if (uid := cached.snapshot.state.uid) is not None}
+        existing = await self._store.existing(list(uids.values())) if uids else set()
+        for cached, uid in uids.items():
+            self._loaded.discard(cached)
+            if uid not in existing and self.holds(cached):
+                self.forget(cached.key)
+        self._deletions = deletions
 
 
 class Sized(Protocol):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from context_proxy.history.conversation import ConversationKey
+from context_proxy.store import writers
 from context_proxy.store.rows import ItemPlace, NewItem
 from context_proxy.store.scripts import Access, Driver, Query, Script, batches, marks, operation
 
@@ -30,13 +31,21 @@ class Items(NamedTuple):
 
 
 class ItemStore(Driver):
-    @operation(Access.SINGLE, light=True)
-    def create_managed(self, key: ConversationKey, protocol: str, metadata: bytes, time: float) -> Script[None]:
-        yield Query(
+    @operation(Access.WRITE, light=True)
+    def create_managed(
+        self, key: ConversationKey, protocol: str, metadata: bytes, time: float, writer: writers.Writer | None
+    ) -> Script[bool]:
+        """False if the writer has been erased since the request arrived."""
+        if writer and not (yield from writers.may_enter(key.tenant, writer)):
+            return False
+        rows = yield Query(
             """INSERT INTO cp_conversations (tenant, name, protocol, metadata, created, updated)
-            VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING""",
+            VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING uid""",
             (key.tenant, key.name, protocol, metadata, time, time),
         )
+        if writer and rows:
+            yield from writers.enter(rows[0][0], [writer.user])
+        return True
 
     @operation(Access.READ, light=True)
     def managed(self, key: ConversationKey) -> Script[Managed | None]:
@@ -44,8 +53,8 @@ class ItemStore(Driver):
         return Managed(*rows[0]) if rows else None
 
     @operation(Access.SINGLE, light=True)
-    def set_metadata(self, key: ConversationKey, metadata: bytes, time: float) -> Script[None]:
-        yield Query(f"UPDATE cp_conversations SET metadata = ?, updated = ? WHERE {_MANAGED}", (metadata, time, *key))
+    def set_metadata(self, uid: int, metadata: bytes, time: float) -> Script[None]:
+        yield Query("UPDATE cp_conversations SET metadata = ?, updated = ? WHERE uid = ?", (metadata, time, uid))
 
     @operation(Access.READ, light=True)
     def item(self, uid: int, item_id: str) -> Script[Items]:

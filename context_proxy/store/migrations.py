@@ -77,11 +77,17 @@ MIGRATIONS = [
     ALTER TABLE cp_conversations ADD COLUMN end_user TEXT;
     ALTER TABLE cp_conversations ADD COLUMN shared SMALLINT NOT NULL DEFAULT 0;
     CREATE INDEX cp_conversations_by_user ON cp_conversations (tenant, end_user, updated) WHERE end_user IS NOT NULL;
-    CREATE TABLE cp_writers ({_OWNED}, end_user TEXT NOT NULL, PRIMARY KEY (conversation, end_user));
+    CREATE TABLE cp_writers ({_OWNED}, end_user TEXT NOT NULL, as_sent $BYTES, PRIMARY KEY (conversation, end_user));
     CREATE INDEX cp_writers_by_user ON cp_writers (end_user);
+    CREATE TABLE cp_erasures (subject BIGINT PRIMARY KEY, erased $FLOAT NOT NULL);
+    CREATE TABLE cp_deletions (total BIGINT NOT NULL);
+    INSERT INTO cp_deletions VALUES (0);
+    ALTER TABLE cp_conversations ADD COLUMN by_content SMALLINT NOT NULL DEFAULT 0;
+    UPDATE cp_conversations SET by_content = 1
+        WHERE length(name) = 25 AND substr(name, 1, 5) = 'auto-' AND ltrim(substr(name, 6), '0123456789abcdef') = '';
     DELETE FROM cp_anchors WHERE EXISTS (
         SELECT 1 FROM cp_summaries s WHERE s.conversation = cp_anchors.conversation AND s.node = cp_anchors.node);
-    DELETE FROM cp_anchors WHERE conversation IN (SELECT uid FROM cp_conversations WHERE length(name) <> 25)
+    DELETE FROM cp_anchors WHERE conversation IN (SELECT uid FROM cp_conversations WHERE by_content = 0)
     """,
 ]
 OWNED_TABLES = (

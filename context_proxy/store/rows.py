@@ -69,7 +69,6 @@ class Commit:
     ended_lease: LeaseId | None = None  # given back in the same transaction, which saves one
     new_items: Sequence[NewItem] = ()
     removed_item: ItemPlace | None = None
-    user: str | None = None  # the end user who wrote it
 
 
 class Overview(NamedTuple):
@@ -86,7 +85,7 @@ class Overview(NamedTuple):
     length: int
     requests: int
     compressions: int
-    user: str | None
+    user: str | None  # as the application sent it
     is_shared: bool
     original_tokens: int
     forwarded_tokens: int

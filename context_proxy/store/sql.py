@@ -12,11 +12,13 @@ from typing import Any
 from context_proxy.history.conversation import Changes, ConversationKey, ConversationState, SystemPrompt
 from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
 from context_proxy.history.tree import stored_bytes
-from context_proxy.store import turns
+from context_proxy.store import turns, writers
 from context_proxy.store.items import ItemStore
 from context_proxy.store.logs import NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.rows import Commit, FoundResponse, LeaseId, Overview, Position, ResponseRef, Vector
 from context_proxy.store.scripts import Access, Query, Script, batches, marks, operation
+from context_proxy.store.writers import User, Writer
+from context_proxy.text.jsonio import decode_text
 
 # An operation that is no larger than this is "light": SQLite runs it without the hop to a thread.
 _LIGHT_ROWS = 16
@@ -34,11 +36,14 @@ _OVERVIEW_COLUMNS = {
     "summariser_output_tokens": "summariser_output",
     "saved_dollars": "CASE WHEN priced = 1 THEN saved END",
 }
+_USER_AS_SENT = "(SELECT as_sent FROM cp_writers w WHERE conversation = uid AND w.end_user = cp_conversations.end_user)"
 # What a first request leaves if it fails. A conversation that a client has created is in use even while it is empty.
 _UNUSED = "messages = 0 AND metadata IS NULL"
 _WRITTEN_BY = "uid IN (SELECT conversation FROM cp_writers WHERE end_user = ?)"
 # SQLite keeps the order of a CROSS JOIN. Left to itself, it may walk all of a tenant's conversations first.
 _OF_TENANT = "CROSS JOIN cp_conversations c WHERE c.uid = conversation AND c.tenant = ?"
+# It comes last in its transaction, since every other deletion waits for this row.
+_COUNT_DELETION = Query("UPDATE cp_deletions SET total = total + 1")
 
 
 class SqlStore(ItemStore):
@@ -75,9 +80,19 @@ class SqlStore(ItemStore):
         light = not commit.removed_item and rows <= _LIGHT_ROWS and sum(sizes) <= _LIGHT_BYTES
         return await self.run(partial(turns.write_commit, key, commit), Access.WRITE, light=light)
 
+    @operation(Access.WRITE)
+    def commit_all(self, key: ConversationKey, commits: Sequence[Commit], users: Sequence[User]) -> Script[bool]:
+        return (yield from turns.write_commits(key, commits, users))
+
     @operation(Access.SINGLE, light=True)
-    def reserve(self, key: ConversationKey, time: float) -> Script[None]:
-        """Make an empty conversation, or keep an empty one from expiring. It is not listed until it has a message."""
+    def reserve(self, key: ConversationKey, time: float, uid: int | None = None) -> Script[None]:
+        """Make an empty conversation, or keep an empty one from expiring. It is not listed until it has a message.
+
+        With a `uid` none is made, so a job cannot bring back the name of one that has been deleted.
+        """
+        if uid is not None:
+            yield Query("UPDATE cp_conversations SET updated = ? WHERE uid = ? AND messages = 0", (time, uid))
+            return
         yield Query(
             """INSERT INTO cp_conversations (tenant, name, created, updated) VALUES (?, ?, ?, ?)
             ON CONFLICT (tenant, name) DO UPDATE SET updated = excluded.updated WHERE cp_conversations.messages = 0""",
@@ -85,14 +100,24 @@ class SqlStore(ItemStore):
         )
 
     @operation(Access.WRITE, light=True)
-    def add_writer(self, key: ConversationKey, user: str, time: float) -> Script[None]:
-        """Note that a user is about to write in a conversation, which is made empty if there is none."""
-        rows = yield Query(
+    def add_writer(self, key: ConversationKey, writer: Writer, time: float) -> Script[int | None]:
+        """Note that a user is about to write in a conversation, which is made empty if there is none.
+
+        Returns its `uid`, or None if the user has been erased since the request arrived.
+        """
+        if not (yield from writers.may_enter(key.tenant, writer)):
+            return None
+        [(uid,)] = yield Query(
             """INSERT INTO cp_conversations (tenant, name, created, updated) VALUES (?, ?, ?, ?)
             ON CONFLICT (tenant, name) DO UPDATE SET created = cp_conversations.created RETURNING uid""",
             (key.tenant, key.name, time, time),
         )
-        yield from turns.add_writer(rows[0][0], user)
+        yield from writers.enter(uid, [writer.user])
+        return int(uid)
+
+    @operation(Access.READ, light=True)
+    def is_erased(self, tenant: str, writer: Writer) -> Script[bool]:
+        return (yield from writers.is_erased(tenant, writer))
 
     @operation(Access.WRITE, light=True)
     def add_summary(self, uid: int, summary: Summary | None, spend: Spend) -> Script[bool]:
@@ -123,6 +148,20 @@ class SqlStore(ItemStore):
         rows = yield Query(f"SELECT c.name FROM cp_anchors {_OF_TENANT} AND node = ? LIMIT ?", (tenant, anchor, limit))
         return [str(name) for (name,) in rows]
 
+    @operation(Access.READ)
+    def unanswered_summaries(
+        self, tenant: str, user: str | None, *, since: float, conversations: int
+    ) -> Script[list[tuple[str, int, bytes]]]:
+        """Each one's conversation, end and last message, in the latest conversations that have nothing else."""
+        rows = yield Query(
+            """SELECT name, span_end, node FROM (
+                SELECT uid, name FROM cp_conversations WHERE messages = 0 AND summaries > 0 AND shared = 0
+                AND tenant || '' = ? AND COALESCE(end_user, '') = ? AND updated > ? ORDER BY updated DESC LIMIT ?
+            ) c CROSS JOIN cp_summaries WHERE conversation = uid""",  # `|| ''` keeps it to the index of empty ones
+            (tenant, user or "", since, conversations),
+        )
+        return [(name, end, last_message) for name, end, last_message in rows]
+
     # Reading and removing conversations.
 
     @operation(Access.READ)
@@ -151,11 +190,12 @@ class SqlStore(ItemStore):
         if before:
             conditions["(updated, uid) < (?, ?)"] = (before.updated, before.uid)
         rows = yield Query(
-            f"""SELECT {", ".join(_OVERVIEW_COLUMNS.values())} FROM cp_conversations
+            f"""SELECT {", ".join(_OVERVIEW_COLUMNS.values())}, {_USER_AS_SENT} FROM cp_conversations
             WHERE {" AND ".join(conditions)} ORDER BY updated DESC, uid DESC LIMIT ?""",
             (*(value for values in conditions.values() for value in values), limit),
         )
-        return [Overview(**dict(zip(_OVERVIEW_COLUMNS, row, strict=True))) for row in rows]
+        found = [(Overview(**dict(zip(_OVERVIEW_COLUMNS, row, strict=True))), as_sent) for *row, as_sent in rows]
+        return [one._replace(user=decode_text(as_sent)) if as_sent else one for one, as_sent in found]
 
     @operation(Access.READ)
     def requests(self, uid: int, *, start: int, limit: int) -> Script[list[RequestRecord]]:
@@ -179,19 +219,33 @@ class SqlStore(ItemStore):
     @operation(Access.ERASE)
     def delete(self, key: ConversationKey) -> Script[bool]:
         """The rows of every other table go with it, by their foreign keys."""
-        sql = "DELETE FROM cp_conversations WHERE tenant = ? AND name = ? RETURNING uid"
-        return bool((yield Query(sql, (key.tenant, key.name))))
+        return bool((yield from _delete("tenant = ? AND name = ?", key)))
 
     @operation(Access.ERASE)
-    def erase_user(self, tenant: str, user: str) -> Script[list[ConversationKey]]:
-        """Delete every conversation in which the user has written, or has begun to."""
-        sql = f"DELETE FROM cp_conversations WHERE tenant = ? AND {_WRITTEN_BY} RETURNING name"
-        return [ConversationKey(tenant, name) for (name,) in (yield Query(sql, (tenant, user)))]
+    def erase_user(self, tenant: str | None, user: str) -> Script[list[ConversationKey]]:
+        """Delete every conversation in which the user has written, or has begun to. With no tenant, in every one."""
+        yield from writers.record_erasure(tenant, user)
+        return (yield from _delete(f"tenant = COALESCE(?, tenant) AND {_WRITTEN_BY}", (tenant, user)))
+
+    @operation(Access.READ, light=True)
+    def deletions(self) -> Script[int]:
+        """A number that changes whenever a conversation is deleted."""
+        [(total,)] = yield Query("SELECT total FROM cp_deletions")
+        return int(total)
+
+    @operation(Access.READ)
+    def existing(self, uids: Sequence[int]) -> Script[set[int]]:
+        found: set[int] = set()
+        for batch in batches(uids):
+            rows = yield Query(f"SELECT uid FROM cp_conversations WHERE uid IN ({marks(len(batch))})", batch)
+            found.update(uid for (uid,) in rows)
+        return found
 
     @operation(Access.READ)
     def writers(self, uid: int) -> Script[list[str]]:
-        rows = yield Query("SELECT end_user FROM cp_writers WHERE conversation = ? ORDER BY end_user", (uid,))
-        return [str(user) for (user,) in rows]
+        """Their IDs, as the application sent them."""
+        rows = yield Query("SELECT end_user, as_sent FROM cp_writers WHERE conversation = ? ORDER BY end_user", (uid,))
+        return [decode_text(as_sent) if as_sent else str(user) for user, as_sent in rows]
 
     @operation(Access.READ)
     def tenants_of(self, user: str) -> Script[list[str]]:
@@ -203,6 +257,7 @@ class SqlStore(ItemStore):
         """Delete some of the conversations that were last used before a time, and what else has run out."""
         yield Query("DELETE FROM cp_leases WHERE expires < $NOW")
         yield Query("DELETE FROM cp_lessons WHERE expires < $NOW")
+        yield from writers.expire_erasures()
         deleted = []
         for condition, time in (("updated < ?", used_before), (f"{_UNUSED} AND updated < ?", empty_before)):
             # The condition stands twice, so that PostgreSQL checks it again on a row that a turn has just updated.
@@ -212,6 +267,8 @@ class SqlStore(ItemStore):
                 (time, time, limit),
             )
             deleted += [ConversationKey(tenant, name) for tenant, name in rows]
+        if deleted:
+            yield _COUNT_DELETION
         return deleted
 
     # Stored responses.
@@ -294,6 +351,13 @@ class SqlStore(ItemStore):
             ON CONFLICT (subject, name) DO UPDATE SET value = excluded.value, expires = excluded.expires""",
             (subject, name, value, seconds),
         )
+
+
+def _delete(condition: str, arguments: Sequence[Any]) -> Script[list[ConversationKey]]:
+    rows = yield Query(f"DELETE FROM cp_conversations WHERE {condition} RETURNING tenant, name", arguments)
+    if rows:
+        yield _COUNT_DELETION
+    return [ConversationKey(tenant, name) for tenant, name in rows]
 
 
 def _charge(uid: int, spend: Spend, *, log: str, added: int) -> Script[int | None]:

@@ -20,7 +20,7 @@ COLUMNS = {
     "cp_conversations": (
         "tenant, name, created, updated, messages, requests, summaries, protocol, head, preamble, habit, title, route, "
         "length, compressions, original, forwarded, summariser_input, summariser_output, saved, priced, owed_input, "
-        "owed_output, owed_cost, noted_spans, metadata, end_user, shared"
+        "owed_output, owed_cost, noted_spans, metadata, end_user, shared, by_content"
     ),
     "cp_messages": "seq, id, parent, depth, role, tokens, estimated, reach, payload, run",
     "cp_preambles": "id, payload",
@@ -34,7 +34,7 @@ COLUMNS = {
     "cp_vectors": "model, node, start, data",
     "cp_notes": "seq, span_start, span_end, node, digests, notes, failed_on",
     "cp_items": "seq, id, depth",
-    "cp_writers": "end_user",
+    "cp_writers": "end_user, as_sent",
 }
 _PAGE_SIZE = 200
 

@@ -4,6 +4,7 @@ No row is locked while a model answers. A commit names the lengths of the logs t
 only if they are still those. Otherwise another replica came first, and the caller catches up and tries again.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from context_proxy.history.conversation import (
@@ -15,6 +16,7 @@ from context_proxy.history.conversation import (
     SystemPrompt,
 )
 from context_proxy.history.records import RequestRecord, Spend
+from context_proxy.store import writers
 from context_proxy.store.items import add_items, remove_item
 from context_proxy.store.logs import MESSAGES, NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.rows import Commit, LeaseId
@@ -27,14 +29,14 @@ _ADD_ANCHOR = "INSERT INTO cp_anchors (conversation, node) VALUES (?, ?) ON CONF
 def read_state(key: ConversationKey) -> Script[ConversationState]:
     rows = yield Query(
         """SELECT uid, messages, requests, summaries, noted_spans, protocol, head, preamble, habit,
-            metadata IS NOT NULL, end_user, shared
+            metadata IS NOT NULL, end_user, shared, by_content
         FROM cp_conversations WHERE tenant = ? AND name = ?""",
         (key.tenant, key.name),
     )
     if not rows:
         return ConversationState()
     uid, messages, requests, summaries, noted_spans, protocol, head, system_id, client_style = rows[0][:9]
-    is_managed, user, is_shared = rows[0][9:]
+    is_managed, user, is_shared, found_by_content = rows[0][9:]
     return ConversationState(
         uid=uid,
         messages=messages,
@@ -48,6 +50,7 @@ def read_state(key: ConversationKey) -> Script[ConversationState]:
         is_managed=bool(is_managed),
         user=user,
         is_shared=bool(is_shared),
+        found_by_content=bool(found_by_content),
     )
 
 
@@ -120,8 +123,6 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
             [(uid, ref.id, ref.message, ref.system_id, ref.body) for ref in commit.response_refs],
             many=True,
         )
-    if commit.user is not None and commit.user != commit.before.user:
-        yield from add_writer(uid, commit.user)
     if commit.new_items:
         yield from add_items(uid, commit.new_items)
     if commit.removed_item:
@@ -131,8 +132,16 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
     return uid
 
 
-def add_writer(uid: int, user: str) -> Script[None]:
-    yield Query("INSERT INTO cp_writers (conversation, end_user) VALUES (?, ?) ON CONFLICT DO NOTHING", (uid, user))
+def write_commits(key: ConversationKey, commits: Sequence[Commit], users: Sequence[writers.User]) -> Script[bool]:
+    """Each follows the one before. False if the conversation is no longer in the state that the first one expects."""
+    first, *later = commits
+    uid = yield from write_commit(key, first)
+    if uid is None:
+        return False
+    for commit in later:  # the first has locked the row, so these meet no conflict
+        yield from write_commit(key, replace(commit, before=commit.before._replace(uid=uid)))
+    yield from writers.enter(uid, users)
+    return True
 
 
 def release_lease(lease: LeaseId) -> Script[None]:
@@ -161,8 +170,7 @@ def _advance(uid: int, commit: Commit) -> Script[Spend | None]:
         "head = ?": after.head,
         "preamble = ?": after.system_id,
         "habit = ?": int(after.client_style),
-        "end_user = ?": after.user,
-        "shared = ?": int(after.is_shared),
+        "by_content = ?": int(after.found_by_content),
         "updated = ?": commit.time,
         "title = ?": commit.title,
         "length = ?": commit.length,

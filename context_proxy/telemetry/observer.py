@@ -1,5 +1,6 @@
 """What the proxy reports to its logs and metrics. Nothing that passes through here holds message text or a key."""
 
+import time
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Protocol
@@ -42,6 +43,7 @@ class RequestTrace:
     seconds: float = 0.0
     upstream_seconds: float = 0.0
     added_seconds: float = 0.0  # until the first byte of the reply, less the wait for the provider
+    arrived: float = field(default_factory=time.monotonic)  # before the body was read
 
 
 class Observer(Protocol):

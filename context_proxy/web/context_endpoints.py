@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Match
@@ -25,7 +26,14 @@ from context_proxy.telemetry.observer import RequestTrace
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
-from context_proxy.web.replies import LARGEST_NUMBER, json_response, query_number, read_body
+from context_proxy.web.replies import LARGEST_NUMBER, json_response, json_stream, query_number, read_body
+
+
+class _AnyText(PathConvertor):
+    regex = "(?s:.+)"  # line breaks too
+
+
+register_url_convertor("any_text", _AnyText())
 
 
 class _BelowId(Endpoint):
@@ -65,8 +73,8 @@ class ContextEndpoints:
             _BelowId(f"{conversation}/requests/{{number:int}}", self._explain),
             Endpoint(conversation, self._show),
             Endpoint(conversation, self._delete, methods=["DELETE"]),
-            _BelowId("/context/users/{id:path}/export", self._export_user),
-            Endpoint("/context/users/{id:path}", self._erase_user, methods=["DELETE"]),
+            _BelowId("/context/users/{id:any_text}/export", self._export_user),
+            Endpoint("/context/users/{id:any_text}", self._erase_user, methods=["DELETE"]),
             Endpoint("/context/openapi.json", self._description),
         ]
 
@@ -91,7 +99,7 @@ class ContextEndpoints:
         return json_response(await self._archive.export(await self._find(request), all_branches=branches == "all"))
 
     async def _export_user(self, request: Request) -> Response:
-        return json_response(await self._archive.export_user(self._tenant(request), request.path_params["id"]))
+        return json_stream(await self._archive.export_user(self._tenant(request), request.path_params["id"]))
 
     async def _delete(self, request: Request) -> Response:
         name = request.path_params["id"]

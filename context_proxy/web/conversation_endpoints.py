@@ -1,5 +1,6 @@
 """OpenAI's Conversations API and a response's `input_items`, which the proxy serves from its own store."""
 
+import time
 from typing import Any, TypedDict
 
 from starlette.requests import Request
@@ -8,14 +9,16 @@ from starlette.routing import Route as Endpoint
 
 from context_proxy.archive.input_items import InputItems
 from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.identity import user_of
 from context_proxy.engine.managed import ManagedConversations
 from context_proxy.engine.parsing import parse_body
 from context_proxy.errors import invalid
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.limits import check_name
 from context_proxy.protocols import envelope
+from context_proxy.store.writers import Writer
 from context_proxy.text.jsonio import Object
-from context_proxy.web.access import Access
+from context_proxy.web.access import Access, headers_of
 from context_proxy.web.replies import json_response, query_number, read_body
 
 # The API's own limits on metadata.
@@ -55,20 +58,21 @@ class ConversationEndpoints:
         ]
 
     async def _create(self, request: Request) -> Response:
-        tenant = self._tenant(request)
+        tenant, writer = self._tenant(request), _writer(request)
         body, size = await self._read(request)
         items = [] if body.get("items") is None else envelope.items_of(body, "items", may_be_empty=True)
-        return json_response(await self._conversations.create(tenant, _metadata(body.get("metadata")), items, size))
+        metadata = _metadata(body.get("metadata"))
+        return json_response(await self._conversations.create(tenant, metadata, items, size, writer))
 
     async def _show(self, request: Request) -> Response:
         return json_response(await self._conversations.describe(self._key(request)))
 
     async def _update(self, request: Request) -> Response:
-        key = self._key(request)
+        key, writer = self._key(request), _writer(request)
         body, _ = await self._read(request)
         if "metadata" not in body:
             raise invalid("metadata", "is required")
-        return json_response(await self._conversations.update(key, _metadata(body["metadata"])))
+        return json_response(await self._conversations.update(key, _metadata(body["metadata"]), writer))
 
     async def _delete(self, request: Request) -> Response:
         return json_response(await self._conversations.delete(self._key(request)))
@@ -77,9 +81,9 @@ class ConversationEndpoints:
         return json_response(await self._conversations.page(self._key(request), **_paging(request)))
 
     async def _add_items(self, request: Request) -> Response:
-        key = self._key(request)
+        key, writer = self._key(request), _writer(request)
         body, size = await self._read(request)
-        return json_response(await self._conversations.add_items(key, envelope.items_of(body, "items"), size))
+        return json_response(await self._conversations.add_items(key, envelope.items_of(body, "items"), size, writer))
 
     async def _show_item(self, request: Request) -> Response:
         return json_response(await self._conversations.item(self._key(request), request.path_params["item"]))
@@ -101,6 +105,12 @@ class ConversationEndpoints:
         """The body and its size. A conversation may be created with no body at all."""
         data = await read_body(request.headers, request.receive, self._max_body_mb) or b"{}"
         return await run_sized(lambda: parse_body(data, messages_field="items"), json_bytes=len(data)), len(data)
+
+
+def _writer(request: Request) -> Writer | None:
+    """Call it before the body is read. These bodies have no field for a user."""
+    user = user_of(headers_of(request.scope), {})
+    return Writer(user, time.monotonic()) if user else None
 
 
 def _paging(request: Request) -> _Paging:

@@ -1,11 +1,11 @@
 """Reading a request, and writing JSON."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope
 
 from context_proxy.errors import ProxyError, invalid
@@ -22,6 +22,11 @@ LARGEST_NUMBER = 10**9
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     all_headers = {**_JSON_HEADERS, **(headers or {})}
     return Response(jsonio.dumps(value), status_code=status, headers=all_headers, media_type="application/json")
+
+
+def json_stream(chunks: AsyncIterator[bytes]) -> Response:
+    """A failure on the way breaks the connection, which no client takes for a proper end."""
+    return StreamingResponse(chunks, headers=_JSON_HEADERS, media_type="application/json")
 
 
 def adapter_for(scope: Scope) -> ProtocolAdapter:

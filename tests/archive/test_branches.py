@@ -2,9 +2,15 @@ import json
 
 import pytest
 
+from context_proxy.archive.archive import Archive
 from context_proxy.cli.main import main
+from context_proxy.errors import ProxyError
+from context_proxy.history.conversation import ConversationKey
+from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.providers import bundled
 from testbed.replies import Say
-from tests.support.clients import assistant, prose, turns, user
+from tests.support.clients import assistant, prose, system, turns, user
+from tests.support.database import rows_of, run_script
 
 KEY = {"authorization": "Bearer app"}
 
@@ -75,3 +81,38 @@ def test_a_faulty_branch_is_named_and_nothing_is_stored(start, restore, branch, 
     with pytest.raises(SystemExit, match=rf"branches\[1\].*{cause}"):
         restore(rig, {"messages": turns(1), "branches": [{"protocol": "chat"}, branch]})
     assert rig.conversations() == []
+
+
+def test_a_faulty_message_of_a_plain_import_is_named(start):
+    rig, adapter = start(), ADAPTERS["chat"]
+    request = adapter.parse({"model": "chat", "messages": [system("Be brief."), user("Hi."), {"content": "No role."}]})
+    with pytest.raises(ProxyError, match=r"'messages\[2\]' is not a valid message"):
+        rig.run(Archive(rig.store, rig.engine.cache, bundled.count).add(ConversationKey("a", "b"), adapter, request))
+
+
+def test_an_import_that_the_store_refuses_halfway_leaves_nothing(start, restore, store_url):
+    rig = start({"store": store_url})
+    run_script(store_url, "ALTER TABLE cp_messages ADD COLUMN room INTEGER CHECK (seq < 2)")
+    edit = {"protocol": "chat", "parent": 0, "start": 1, "messages": [assistant("Otherwise.")]}
+    with pytest.raises(SystemExit, match="store is unavailable"):
+        restore(rig, {"messages": turns(1), "user": "ann", "branches": [{"protocol": "chat"}, edit]})
+    assert rows_of(store_url, "SELECT name FROM cp_conversations") == []
+
+
+def test_a_users_export_reads_each_conversation_only_when_its_turn_comes(start, store_url):
+    rig = start({"store": store_url})
+    for name in ("kept", "joined", "deleted", "latest"):
+        rig.client(name, user="ann").say("Hi.")
+
+    async def read(chunks, until):
+        data = b""
+        while until not in data:
+            data += await anext(chunks)
+        return data
+
+    chunks = rig.run(Archive(rig.store, rig.engine.cache, bundled.count).export_user(None, "ann"))
+    start_of_it = rig.run(read(chunks, b'"latest"'))
+    rig.http.delete("/context/conversations/deleted").raise_for_status()
+    rig.client("joined", user="bob").say("Me too.")
+    export = json.loads(start_of_it + rig.run(read(chunks, b'"shared"')))
+    assert ([one["id"] for one in export["conversations"]], export["shared"]) == (["latest", "kept"], ["joined"])

@@ -6,6 +6,7 @@ import pytest
 
 from context_proxy import Engine
 from testbed import replies
+from testbed.provider import error
 from testbed.replies import Say
 from tests.support.clients import PATHS, assistant, call, prose, result, turns, user
 from tests.support.rig import settings_for
@@ -112,3 +113,41 @@ def test_the_same_words_of_two_users_are_two_conversations(start):
     history = [user("Hi."), assistant("Understood."), user("Go on.")]
     assert rig.client(None, user="bob").send(history).headers["x-conversation-id"] != first
     assert rig.client(None, user="ann").send(history).headers["x-conversation-id"] == first
+
+
+def test_an_id_is_found_by_content_only_if_the_proxy_made_it(start, store_url):
+    rig, chosen = start({"store": store_url}), "auto-" + "0a" * 10
+    rig.client(chosen).say("Hi.")
+    other = rig.client(None).send([user("Hi."), assistant("Understood."), user("I am somebody else.")])
+    assert other.headers["x-conversation-id"] != chosen
+
+    client = rig.client(None)
+    made = client.headers["x-conversation-id"] = client.say("Hello.").headers["x-conversation-id"]
+    client.say("With the ID that I was given.")
+    del client.headers["x-conversation-id"]
+    assert client.say("And without it.").headers["x-conversation-id"] == made
+
+
+def test_the_retry_of_a_failed_first_request_gets_its_summaries_and_not_its_conversation(start, provider, store_url):
+    one, two = start({"store": store_url}), start({"store": store_url})
+    history = [*turns(30), user("Go on.")]
+    provider.answer = lambda _: error(500, "Down.")
+    failed = one.client(None, user="ann").post(history).headers["x-conversation-id"]
+    one.settle()
+    provider.answer = lambda _: Say("Understood.")
+
+    def is_summarised(messages, **caller):
+        provider.seen.clear()
+        response = two.client(None, **caller).send(messages)
+        assert (response.headers["x-context-action"], "#u0-" in provider.last.text) == ("compressed", True)
+        assert response.headers["x-conversation-id"] != failed
+        two.settle()
+        return any("#u0-" in seen.text for seen in provider.summaries)
+
+    assert not is_summarised(history, user="ann")
+    assert is_summarised(history, user="bob")
+    assert is_summarised(history, user="ann", key="another tenant")
+    # Of one that shares only the opening, no summary of the rest is copied.
+    is_summarised([*history[:30], *turns(15, first=100), user("Go on.")], user="ann")
+    export = two.http.get(f"/context/conversations/{two.conversations()[0]['id']}/export?branches=all")
+    assert "#u20-" not in export.text

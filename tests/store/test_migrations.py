@@ -6,9 +6,11 @@ import sqlite3
 import pytest
 
 from context_proxy.store import migrations
+from context_proxy.store.opening import make_store
 from tests.formats.record import FOLDER, ROUTE, prepare
 from tests.support.clients import assistant, body_for, turns, user
-from tests.support.database import run_script
+from tests.support.database import rows_of, run_script
+from tests.support.rig import run_on_loop
 
 RECORDED = sorted(path.name.removesuffix(".sqlite.sql") for path in FOLDER.glob("*.sqlite.sql"))
 
@@ -94,3 +96,17 @@ def test_each_recorded_conversation_goes_on_with_nothing_summarised_or_embedded_
         assert (after["messages"], after["requests"]) == (row["messages"] + len(added) + 1, row["requests"] + 1)
     rig.client("new").send([user("Hello.")])
     assert len(rig.conversations()) == len(listed) + 1
+
+
+@pytest.mark.parametrize("chosen", [None, "auto-repair", "auto-repair-shop-ticket-7"])
+def test_version_1_keeps_only_the_anchors_at_the_ends_of_conversations_that_it_named(store_url, chosen):
+    dialect = "sqlite" if store_url.startswith("sqlite:") else "postgres"
+    run_script(store_url, (FOLDER / f"1-rich.{dialect}.sql").read_text())
+    head = rows_of(store_url, "SELECT head FROM cp_conversations WHERE name LIKE 'auto-%'")
+    assert set(head) < set(rows_of(store_url, "SELECT node FROM cp_anchors"))  # the others end its summaries
+    if chosen:
+        run_script(store_url, f"UPDATE cp_conversations SET name = '{chosen}' WHERE name LIKE 'auto-%'")
+    store = make_store(store_url)
+    run_on_loop(store.open())
+    run_on_loop(store.close())
+    assert rows_of(store_url, "SELECT node FROM cp_anchors") == ([] if chosen else head)

@@ -3,15 +3,19 @@
 import asyncio
 from dataclasses import astuple, replace
 from functools import wraps
+from time import monotonic
 
 import pytest
 
 from context_proxy.errors import StoreError, UsageError
 from context_proxy.history.conversation import ClientStyle, ConversationKey, ConversationState, SystemPrompt
 from context_proxy.history.records import RequestRecord, Spend, Summary
+from context_proxy.protocols.registry import READERS
 from context_proxy.store import migrations
+from context_proxy.store.cache import ConversationCache
 from context_proxy.store.opening import make_store
 from context_proxy.store.rows import Commit, LeaseId, Position, ResponseRef, Vector
+from context_proxy.store.writers import User, Writer
 from tests.support.clients import assistant, user
 from tests.support.database import query
 from tests.support.paths import path_of
@@ -217,3 +221,29 @@ def test_a_wrong_database_url_never_shows_its_password(postgres):
         open_together(postgres.replace("test@", "test:hunter2@") + "_missing", 1)
     assert "hunter2" not in str(raised.value)
     assert query(postgres, "SELECT 1") == [(1,)]
+
+
+@with_store
+async def test_a_writer_who_races_their_erasure_is_erased_or_refused(store):
+    for number in range(30):
+        writer = Writer(User(f"user-{number}"), arrived=monotonic() - 1)
+        await asyncio.gather(store.add_writer(KEY, writer, 1.0), store.erase_user(KEY.tenant, writer.user.id))
+        assert await store.overviews(tenant=None, limit=1, with_empty=True) == []
+
+
+@with_store
+async def test_a_conversation_that_is_erased_as_it_is_entered_or_summarised_does_not_come_back(store):
+    cache = ConversationCache(store, 2**20, READERS)
+    writer = Writer(User("ann"), monotonic())
+    summarised = await (await cache.open(KEY)).for_writer(writer)
+
+    async def add_writer_and_erase(*arguments):
+        uid = await type(store).add_writer(store, *arguments)
+        await store.erase_user(KEY.tenant, "ann")
+        return uid
+
+    store.add_writer = add_writer_and_erase
+    entered = await (await cache.open(KEY._replace(name="other"))).for_writer(writer)
+    for conversation in (entered, summarised):
+        await conversation.reserve()
+    assert await store.overviews(tenant=None, limit=1, with_empty=True) == []

@@ -77,6 +77,14 @@ def query(url, sql):
     return asyncio.run(run())
 
 
+def rows_of(url, sql):
+    """On either kind of store."""
+    if not url.startswith("sqlite:"):
+        return query(url, sql)
+    with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as database:
+        return database.execute(sql).fetchall()
+
+
 def run_script(url, sql):
     """Several statements, on either kind of store."""
 

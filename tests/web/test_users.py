@@ -1,17 +1,22 @@
+import gc
 import json
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 from urllib.parse import quote
 
-import pytest
-
 from context_proxy.cli.main import main
+from context_proxy.engine.identity import user_named
+from context_proxy.errors import StoreError
+from context_proxy.history.conversation import ConversationKey
 from testbed.process import eventually
 from testbed.provider import error
 from testbed.replies import Say
-from tests.support.clients import turns, user
+from tests.support.clients import assistant, turns, user
+from tests.support.database import rows_of, run_script
 
 LONG = [*turns(30), user("Go on.")]
+KEY = {"authorization": "Bearer app"}
 
 
 def of_user(rig, name, key="app"):
@@ -42,12 +47,28 @@ def test_the_first_source_that_a_request_has_names_its_user(start):
     assert of_user(rig, "on") == of_user(rig, "ONE") == {}
 
 
-@pytest.mark.parametrize("name", ["a/b ü?", "tab\there", "x" * 300])
-def test_any_id_can_be_listed_and_erased(start, name):
+def test_any_id_is_listed_exported_and_erased_as_it_was_sent(start, store_url):
+    names = ["a/b ü?", "a/export", "two\nlines", "two\nlines\n", "nul\0", "x" * 300, user_named("x" * 300).id]
+    rig = start({"store": store_url})
+    for number, name in enumerate(names):
+        rig.client(f"talk-{number}", key="app", user=name).say("Hi.")
+    for number, name in enumerate(names):
+        assert of_user(rig, name) == {f"talk-{number}": (name, False)}
+        export = rig.http.get(f"/context/users/{quote(name, safe='')}/export", headers=KEY).json()
+        assert [(one["id"], one["user"]) for one in export["conversations"]] == [(f"talk-{number}", name)]
+        assert erase(rig, name) == 1
+
+
+def test_a_user_that_is_not_text_goes_by_its_id_or_its_json(start):
     rig = start()
-    rig.client("own", key="app", user=name).say("Hi.")
-    rig.client("other", key="app", user=name + "2").say("Hi.")
-    assert (list(of_user(rig, name)), erase(rig, name), stored(rig)) == (["own"], 1, ["other"])
+    given = [7.0, 1.5, {"id": "ann", "role": "admin"}, {"b": 1, "a": 2}, ["x"], 0, True, False, None, {}, ""]
+    for number, value in enumerate(given):
+        rig.client(f"{number:02}", user=value).say("Hi.")
+    latin = rig.client("latin")
+    latin.headers["x-user-id"] = "josé".encode("latin-1")
+    latin.say("Hi.")
+    users = [row["user"] for row in sorted(rig.conversations(), key=lambda row: row["id"])]
+    assert users == ["7", "1.5", "ann", '{"a":2,"b":1}', '["x"]', "0", *[None] * 5, "josé"]
 
 
 def test_erasing_takes_shared_and_failed_conversations_and_nobody_elses(start, provider, store_url):
@@ -109,3 +130,130 @@ def test_no_file_of_a_sqlite_store_holds_an_erased_users_text(start, tmp_path):
     assert is_on_disk()
     erase(rig, "ann")
     assert not is_on_disk()
+
+
+def uploading(rig, request, meanwhile):
+    """Send a request whose body is held back until `meanwhile` has run."""
+    content = request.pop("content").encode()
+
+    def body():
+        yield content[:5]
+        rig.http.get("/healthz")  # by its answer, the proxy has the request's headers
+        meanwhile()
+        yield content[5:]
+
+    return rig.http.request(**request, content=body())
+
+
+def test_a_request_that_was_being_read_during_the_erasure_is_answered_and_not_stored(start, store_url):
+    one, two = start({"store": store_url}), start({"store": store_url})
+
+    def post(name, meanwhile, key="app"):
+        request = one.client(name, key=key, user="ann", history="full").request(LONG)
+        uploading(one, request, meanwhile).raise_for_status()
+        one.settle()
+
+    post(None, lambda: erase(two, "ann"))
+    post("first", lambda: two.http.delete("/context/users/ann").raise_for_status())  # the admin names no tenant
+    assert stored(two) == []
+
+    def erase_and_begin_again():
+        erase(two, "ann")
+        one.client("again", key="app", user="ann").say("Afresh.")
+
+    post("again", erase_and_begin_again)
+    assert rows_of(store_url, "SELECT messages, summaries FROM cp_conversations") == [(2, 0)]
+    post("foreign", lambda: erase(two, "ann"), key="web")
+    assert stored(two) == ["foreign"]
+
+    run_script(store_url, "UPDATE cp_erasures SET erased = erased - 86500")
+    one.run(one.engine.retention.sweep())
+    assert rows_of(store_url, "SELECT * FROM cp_erasures") == []
+
+
+def test_a_turn_that_waited_for_an_earlier_one_is_not_stored_after_the_erasure(start, provider, store_url):
+    asked, refused, erased = Event(), Event(), Event()
+
+    def noting_refusals(store):
+        async def take_lease(*arguments):
+            return await type(store).take_lease(store, *arguments) or refused.set()
+
+        store.take_lease = take_lease
+        return store
+
+    one, two = start({"store": store_url}), start({"store": store_url}, wrap=noting_refusals)
+    provider.answer = lambda _: asked.set() or (erased.wait(20) and Say("Understood."))
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(one.client(key="app", user="ann", history="append").send, [user("One.")])
+        assert asked.wait(20)
+        second = pool.submit(two.client(key="app", user="ann", history="append").send, [user("Two.")])
+        assert refused.wait(20)
+        erase(one, "ann")
+        erased.set()
+        first.result(), second.result()
+    assert stored(one) == []
+
+
+def test_a_writer_is_entered_once_even_if_the_store_was_down_when_their_turn_began(start, store_url):
+    entered = []
+
+    def failing_once(store):
+        async def add_writer(key, writer, time):
+            entered.append(writer.user.id)
+            if len(entered) == 1:
+                raise StoreError("it is down")
+            return await type(store).add_writer(store, key, writer, time)
+
+        store.add_writer = add_writer
+        store.is_erased = None  # a warm turn asks nothing either
+        return store
+
+    rig = start({"store": store_url}, wrap=failing_once, history="full")
+    for who in ("ann", "ann", "bob", "bob", "ann"):
+        rig.client(key="app", user=who).say("Hi.")
+    assert entered == ["ann", "ann", "bob"]
+    assert of_user(rig, "bob") == {"talk": ("ann", True)}
+
+
+def test_an_idle_replica_lets_go_of_what_another_has_deleted(start, store_url, monkeypatch):
+    monkeypatch.setattr("context_proxy.engine.retention.WATCH_SECONDS", 0.02)
+    idle, busy = start({"store": store_url}, recall={"tool": "always"}), start({"store": store_url})
+    held = {}
+    gc.disable()  # an idle process collects no cycles
+    try:
+        for name in ("ann", "bob", "cy"):
+            idle.client(name, key="app", user=name).send([*LONG[:-1], user("Which river?")])
+            key = ConversationKey(idle.conversations()[0]["tenant"], name)
+            held[name] = weakref.ref(idle.engine.cache.peek(key))
+        idle.settle()
+        erase(busy, "ann")
+        eventually(lambda: held["ann"]() is None, 5)
+        busy.http.delete("/context/conversations/cy", headers=KEY).raise_for_status()
+        eventually(lambda: held["cy"]() is None, 5)
+    finally:
+        gc.enable()
+    assert held["bob"]().snapshot.branch
+
+
+def test_what_is_written_through_the_conversations_api_belongs_to_its_user(start, store_url):
+    rig = start({"store": store_url})
+
+    def request(path, who, **body):
+        headers = KEY | ({"x-openwebui-user-id": who} if who else {})
+        return {"method": "POST", "url": f"/v1/conversations{path}", "content": json.dumps(body), "headers": headers}
+
+    def post(path, who, **body):
+        return rig.http.request(**request(path, who, **body)).raise_for_status().json().get("id")
+
+    empty, filled = post("", "ann"), post("", "ann", items=[user("Mine.")])
+    added, labelled, bobs = post("", None), post("", "bob"), post("", "bob")
+    post(f"/{added}/items", "ann", items=[user("Mine too."), assistant("Yes.")])
+    post(f"/{labelled}", "ann", metadata={"topic": "mine"})
+    export = rig.http.get("/context/users/ann/export", headers=KEY).json()
+    assert {one["id"]: len(one["messages"]) for one in export["conversations"]} == {empty: 0, filled: 1, added: 2}
+    assert export["shared"] == [labelled]
+
+    for path in ("", f"/{bobs}/items"):
+        late = uploading(rig, request(path, "ann", items=[user("Late.")]), lambda: erase(rig, "ann"))
+        assert (late.status_code, late.json()["error"]["code"]) == (409, "user_erased")
+    assert rows_of(store_url, "SELECT name, messages FROM cp_conversations") == [(bobs, 0)]

@@ -1,0 +1,87 @@
+"""The end users who have written in each conversation, and those who were erased lately.
+
+A user is entered as a conversation's writer before any work is done for them. Erasing them deletes the conversation's
+row, so from then on that work can store nothing. A request that had arrived but was not yet entered would escape. So an
+erasure leaves its time behind, under a hash, and a request that is older than that is not entered.
+
+No two clocks are compared. The store says how old the erasure is, and the process how old its request is.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from context_proxy.history.messages import digest
+from context_proxy.store.scripts import Query, Script
+from context_proxy.text import jsonio
+
+_ERASURE_SECONDS = 86_400  # it has to outlast any upload, and any wait for an earlier turn
+_TICK_SECONDS = 0.001  # of SQLite's clock
+
+
+class User(NamedTuple):
+    id: str  # as it is stored and compared
+    as_sent: str | None = None  # where `id` is a hash of it
+
+
+class Writer(NamedTuple):
+    """The user of one request."""
+
+    user: User
+    arrived: float  # by `time.monotonic`, before the body was read
+
+
+def enter(uid: int, users: Sequence[User]) -> Script[None]:
+    """The first user of all becomes the conversation's own."""
+    for user in users:
+        as_sent = None if user.as_sent is None else jsonio.encode_text(user.as_sent)
+        is_new = yield Query(
+            """INSERT INTO cp_writers (conversation, end_user, as_sent) VALUES (?, ?, ?)
+            ON CONFLICT DO NOTHING RETURNING conversation""",
+            (uid, user.id, as_sent),
+        )
+        if is_new:
+            yield Query(
+                """UPDATE cp_conversations SET end_user = COALESCE(end_user, ?),
+                shared = CASE WHEN end_user IS NULL THEN 0 ELSE 1 END WHERE uid = ?""",
+                (user.id, uid),
+            )
+
+
+def may_enter(tenant: str, writer: Writer) -> Script[bool]:
+    """The answer holds until the transaction ends."""
+    yield from _lock(writer.user.id)
+    return not (yield from is_erased(tenant, writer))
+
+
+def is_erased(tenant: str, writer: Writer) -> Script[bool]:
+    """Whether the user was erased after the request arrived."""
+    age = time.monotonic() - writer.arrived - _TICK_SECONDS
+    rows = yield Query(
+        "SELECT 1 FROM cp_erasures WHERE subject IN (?, ?) AND erased > $NOW - ?",
+        (_subject(tenant, writer.user.id), _subject(None, writer.user.id), age),
+    )
+    return bool(rows)
+
+
+def record_erasure(tenant: str | None, user: str) -> Script[None]:
+    """A tenant of None stands for every tenant."""
+    yield from _lock(user)
+    yield Query(
+        """INSERT INTO cp_erasures (subject, erased) VALUES (?, $NOW)
+        ON CONFLICT (subject) DO UPDATE SET erased = excluded.erased""",
+        (_subject(tenant, user),),
+    )
+
+
+def expire_erasures() -> Script[None]:
+    yield Query("DELETE FROM cp_erasures WHERE erased < $NOW - ?", (_ERASURE_SECONDS,))
+
+
+def _lock(user: str) -> Script[None]:
+    """Entering a user and erasing them take turns. Otherwise each could miss the other's uncommitted row."""
+    yield Query("SELECT $LOCK(?)", (_subject(None, user),))
+
+
+def _subject(tenant: str | None, user: str) -> int:
+    return int.from_bytes(digest(jsonio.dumps([tenant, user]))[:8], signed=True)
