@@ -134,10 +134,10 @@ class Archive:
                     continue
                 if conversation.state.is_shared:
                     shared.append(overview.name)
-                    continue
-                document = await self._export(overview, conversation, all_branches=True)
-                yield comma + await run_heavy(partial(jsonio.dumps, document))
-                comma = b","
+                elif conversation.state.messages:  # an empty one has nothing to give, and could not be imported
+                    document = await self._export(overview, conversation, all_branches=True)
+                    yield comma + await run_heavy(partial(jsonio.dumps, document))
+                    comma = b","
             yield b'],"shared":%b}' % jsonio.dumps(shared)
 
         return chunks()
@@ -155,12 +155,14 @@ class Archive:
         check_name("id", key.name)
         check_name("tenant", key.tenant)
         conversation = await self._cache.open(key)
+        if conversation.snapshot.state.messages:
+            raise ProxyError(409, "conversation_exists", f"There is already a conversation {key.name!r}.")
         if not request.items:
             raise invalid("messages", "holds only system messages")
         described = [{"protocol": adapter.name}] if branches is None else branches
         newest, *others = await run_heavy(lambda: read_branches(described, request, adapter.field, self._count))
         writers = [user_named(user) for user in users]
-        updates = []
+        writes = []
         for branch in (newest, *others):
             addition = Addition(
                 reader=branch.reader,
@@ -171,9 +173,9 @@ class Archive:
                 user=writers[0].id if writers else None,
                 becomes_head=branch is newest,
             )
-            updates.append(addition.update_for)
-        if not await conversation.commit_first(updates, writers):
-            raise ProxyError(409, "conversation_exists", f"There is already a conversation {key.name!r}.")
+            writes.append(addition.update_for)
+        if not await conversation.commit_all(writes, writers):
+            raise ProxyError(409, "conversation_exists", f"The conversation {key.name!r} has just been written to.")
         return len(others)
 
     async def delete(self, tenant: str | None, name: str, *, preferred: str = "") -> None:

@@ -64,11 +64,6 @@ class ConversationState(NamedTuple):
     is_shared: bool = False  # another one has done so too
     found_by_content: bool = False  # the proxy made its name up, so its client's next request may not carry it
 
-    def written_by(self, user: str | None) -> "ConversationState":
-        if user is None or user == self.user:
-            return self
-        return self._replace(user=user) if self.user is None else self._replace(is_shared=True)
-
 
 class SystemPrompt(NamedTuple):
     """A request's leading system messages. They may change at every turn, so they are stored outside the tree."""

@@ -107,20 +107,18 @@ class CachedConversation:
                 await self._catch_up()
         raise StoreError("other replicas keep writing to this conversation")
 
-    async def commit_first(
+    async def commit_all(
         self, make_updates: Sequence[Callable[[Conversation], Update | None]], users: Sequence[User]
     ) -> bool:
-        """Fill an empty conversation in one transaction. False if it is not empty."""
+        """Write several updates and their users in one transaction. False if another replica came first."""
         async with self._lock:
-            if self._snapshot.state.messages:
-                return False
             draft, commits = self._copy(), []
             for make_update in make_updates:
                 update = make_update(draft.snapshot)
                 if update:
                     commits.append(await draft._with_runs(update.commit))
                     await draft._take_in(draft.snapshot.state.uid, update._replace(commit=commits[-1]))
-            return await self._store.commit_all(self.key, commits, users)
+            return not commits or await self._store.commit_all(self.key, commits, users)
 
     async def add_summary(self, summary: Summary | None, spend: Spend) -> None:
         """Store a summary and its cost. The snapshot gets it at the next refresh."""

@@ -1,6 +1,7 @@
 """Finding the conversation of a client that has no ID and changes what it sent."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -148,6 +149,6 @@ def test_the_retry_of_a_failed_first_request_gets_its_summaries_and_not_its_conv
     assert is_summarised(history, user="bob")
     assert is_summarised(history, user="ann", key="another tenant")
     # Of one that shares only the opening, no summary of the rest is copied.
-    is_summarised([*history[:30], *turns(15, first=100), user("Go on.")], user="ann")
+    assert not is_summarised([*history[:40], *turns(15, first=100), user("Go on.")], user="ann")
     export = two.http.get(f"/context/conversations/{two.conversations()[0]['id']}/export?branches=all")
-    assert "#u20-" not in export.text
+    assert not re.search(r"#[ua]2\d-", export.text)

@@ -211,6 +211,7 @@ def test_a_writer_is_entered_once_even_if_the_store_was_down_when_their_turn_beg
     rig = start({"store": store_url}, wrap=failing_once, history="full")
     for who in ("ann", "ann", "bob", "bob", "ann"):
         rig.client(key="app", user=who).say("Hi.")
+        assert list(of_user(rig, who)) == ["talk"]
     assert entered == ["ann", "ann", "bob"]
     assert of_user(rig, "bob") == {"talk": ("ann", True)}
 
@@ -250,8 +251,9 @@ def test_what_is_written_through_the_conversations_api_belongs_to_its_user(start
     post(f"/{added}/items", "ann", items=[user("Mine too."), assistant("Yes.")])
     post(f"/{labelled}", "ann", metadata={"topic": "mine"})
     export = rig.http.get("/context/users/ann/export", headers=KEY).json()
-    assert {one["id"]: len(one["messages"]) for one in export["conversations"]} == {empty: 0, filled: 1, added: 2}
+    assert {one["id"]: len(one["messages"]) for one in export["conversations"]} == {filled: 1, added: 2}
     assert export["shared"] == [labelled]
+    assert of_user(rig, "ann")[empty] == ("ann", False)
 
     for path in ("", f"/{bobs}/items"):
         late = uploading(rig, request(path, "ann", items=[user("Late.")]), lambda: erase(rig, "ann"))
