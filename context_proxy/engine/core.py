@@ -130,7 +130,7 @@ class EngineCore:
         await run_heavy(self._load_tables)
         await self._store.open()
         sweeper = asyncio.create_task(self.retention.sweep_forever())
-        watcher = asyncio.create_task(self.retention.watch_forever())
+        watcher = asyncio.create_task(self.retention.watch_forever(self.cache.drop_deleted, self.memories.drop_deleted))
         try:
             yield
         finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
 from context_proxy.errors import StoreError
 from context_proxy.store.cache import ConversationCache
@@ -46,11 +47,12 @@ class Retention:
             await self.sweep()
             await asyncio.sleep(pause)
 
-    async def watch_forever(self) -> None:
+    async def watch_forever(self, *drop_deleted: Callable[[], Awaitable[None]]) -> None:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
             try:
-                await self._cache.drop_deleted()
+                for drop in drop_deleted:
+                    await drop()
             except StoreError as error:
                 self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Deleted text leaves memory later.")
                 await asyncio.sleep(4 * WATCH_SECONDS)  # or an outage would fill the log

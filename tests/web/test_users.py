@@ -9,6 +9,8 @@ from context_proxy.cli.main import main
 from context_proxy.engine.identity import user_named
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import ConversationKey
+from context_proxy.recall.memory.loading import Owner
+from context_proxy.store.cache import CachedConversation
 from testbed.process import eventually
 from testbed.provider import error
 from testbed.replies import Say
@@ -234,6 +236,24 @@ def test_an_idle_replica_lets_go_of_what_another_has_deleted(start, store_url, m
     finally:
         gc.enable()
     assert held["bob"]().snapshot.branch
+
+
+def test_deleted_text_leaves_a_users_memory_though_they_never_come_back(start, store_url, monkeypatch):
+    monkeypatch.setattr("context_proxy.engine.retention.WATCH_SECONDS", 0.02)
+    idle, busy = start({"store": store_url}, recall={"scope": "user"}), start({"store": store_url})
+    names = {f"diary-{number}" for number in range(12)}  # enough to be read as a cold user's are
+    for name in names:
+        busy.client(name, key="app", user="ann").say("The zeppelin is red.")
+    gc.disable()
+    try:
+        memory = idle.run(idle.engine.memories.open(Owner(idle.conversations()[0]["tenant"], "ann"), but=0))
+        busy.http.delete("/context/conversations/diary-3", headers=KEY).raise_for_status()
+        eventually(lambda: {past.name for past in memory.pasts.values()} == names - {"diary-3"}, 5)
+        erase(busy, "ann")
+        eventually(lambda: not memory.pasts, 5)
+        assert not [one for one in gc.get_objects() if type(one) is CachedConversation and one.key.name in names]
+    finally:
+        gc.enable()
 
 
 def test_what_is_written_through_the_conversations_api_belongs_to_its_user(start, store_url):

@@ -80,6 +80,7 @@ class UserMemory:
         self.most_share = _GROWTH  # of the bound; more if one conversation took it far past that
         self.checked: tuple[int, Checksum] | None = None  # with the conversation that was left out
         self.sent_for_notes: dict[int, bytes] = {}  # by conversation: its last message at that time
+        self.found_at: int | None = None  # the store's count of deletions, when all of `pasts` were last found there
 
     @property
     def memory_bytes(self) -> int:
@@ -92,6 +93,8 @@ class UserMemory:
         for listed, past in read:
             if past.uid in pasts:
                 self.size = self.size.plus(pasts[past.uid], times=-1)
+            else:
+                self.found_at = None  # it may have been deleted as it was read
             self.size = self.size.plus(past)
             self.listed[past.uid], pasts[past.uid] = listed, past
         self.pasts = pasts
@@ -153,6 +156,22 @@ class Memories:
         if self._recent.get(memory.owner) is memory:
             self._recent[memory.owner] = memory
 
+    async def drop_deleted(self) -> None:
+        """Let go of deleted conversations, whose users may never come back. Raises StoreError."""
+        self._recent.expire()
+        if not self._recent:
+            return
+        deletions = await self._store.deletions()
+        suspects = {memory: memory.pasts for memory in list(self._recent.values()) if memory.found_at != deletions}
+        uids = [uid for pasts in suspects.values() for uid in pasts]
+        existing = await self._store.existing(uids) if uids else set()
+        for memory, pasts in suspects.items():
+            if memory.pasts is pasts:
+                memory.found_at = deletions
+            memory.remove(pasts.keys() - existing)
+            if pasts and not memory.pasts:
+                self._recent.pop(memory.owner, None)
+
     async def _catch_up(self, memory: UserMemory, but: int, checksum: Checksum) -> None:
         async with memory.lock:
             selected = Listing(*memory.owner, memory.since, but)
@@ -189,6 +208,8 @@ class Memories:
             if memory.listed.get(listed.uid) != listed:
                 async with self._cold_reads:
                     past = await self._read(memory, listed, scratch)
+                # The two refer to each other, so the text would stay until the next collection of cycles.
+                scratch.forget(ConversationKey(memory.owner.tenant, listed.name))
             if past is None:
                 continue
             kept.add(listed.uid)
