@@ -8,6 +8,7 @@ from context_proxy.archive.branches import describe_branches, read_branches
 from context_proxy.archive.describing import describe_conversation, describe_request
 from context_proxy.archive.explanation import Explanation, Selection
 from context_proxy.archive.input_items import no_such_response
+from context_proxy.archive.likeness import Likeness, likeness
 from context_proxy.archive.remembered import read_sources, sources_of
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.engine.committing import Addition
@@ -150,12 +151,18 @@ class Archive:
         *,
         users: Sequence[str] = (),
         branches: object = None,
+        title: str = "",
+        times: Sequence[float] = (),
+        updates: bool = False,
     ) -> int:
-        """Import a history as a new conversation, with any other `branches` of a whole export. Returns their number."""
+        """Import a history as a new conversation, with any other `branches` of a whole export. Returns their number.
+
+        `times` are those of its items. If it `updates` an earlier import, it becomes the newest branch of that.
+        """
         check_name("id", key.name)
         check_name("tenant", key.tenant)
         conversation = await self._cache.open(key)
-        if conversation.snapshot.state.messages:
+        if conversation.snapshot.state.messages and not updates:
             raise ProxyError(409, "conversation_exists", f"There is already a conversation {key.name!r}.")
         if not request.items:
             raise invalid("messages", "holds only system messages")
@@ -172,11 +179,23 @@ class Archive:
                 found_by_content=key.looks_generated and branch is newest,
                 user=writers[0].id if writers else None,
                 becomes_head=branch is newest,
+                title=title,
+                message_times={message.id: said for message, said in zip(newest.path, times, strict=False)},
             )
             writes.append(addition.update_for)
         if not await conversation.commit_all(writes, writers):
             raise ProxyError(409, "conversation_exists", f"The conversation {key.name!r} has just been written to.")
         return len(others)
+
+    async def compare(
+        self, key: ConversationKey, adapter: ProtocolAdapter, request: Request, users: Sequence[str]
+    ) -> Likeness:
+        """How a history that is about to be imported stands to what is stored under its ID."""
+        check_name("id", key.name)
+        check_name("tenant", key.tenant)
+        stored = (await self._cache.open(key)).snapshot
+        writers = [user_named(user).id for user in users]
+        return await run_heavy(lambda: likeness(stored, adapter, request.items, writers))
 
     async def delete(self, tenant: str | None, name: str, *, preferred: str = "") -> None:
         """A conversation whose first request failed is not listed, but it may have summaries, so it can be deleted."""

@@ -6,7 +6,7 @@ left out.
 """
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
@@ -48,6 +48,8 @@ class Addition:
     ended_lease: LeaseId | None = None
     reply_anchors: Sequence[bytes] = ()
     lookup_tokens: int = 0
+    title: str = ""  # an imported file's own
+    message_times: Mapping[bytes, float] | None = None
 
     def update_for(self, conversation: Conversation) -> Update | None:
         """None if it is stored already, as when the store's answer to a commit was lost."""
@@ -75,7 +77,7 @@ class Addition:
             before=before,
             after=after,
             time=self.time,
-            title=_title(branch, self.reader),
+            title=self.title or _title(branch, self.reader),
             length=len(branch),
             messages=new_messages,
             system_prompt=self.system_prompt,
@@ -85,6 +87,7 @@ class Addition:
             response_refs=self.response_refs,
             ended_lease=self.ended_lease,
             lookup_tokens=self.lookup_tokens,
+            message_times=self.message_times,
             new_items=list(map(_new_item, branch[len(conversation.branch) :])) if before.is_managed else (),
         )
         return Update(commit, new_branch)

@@ -1,6 +1,7 @@
 """Keeps the times of each conversation's messages, as dates.py works them out from its requests.
 
 The requests are read from the store once. After that the snapshot has the new ones, so a warm turn needs no query.
+Imported messages have no request. Their times are stored, and are read again only if another import adds to them.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from context_proxy.history.conversation import Conversation
 from context_proxy.recall.dates import Dating, Times, day_of, note_request
 from context_proxy.recall.query import RecallQuery, Scope
 from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.store.message_times import message_times
 from context_proxy.store.request_times import RequestTime, request_times
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.observer import DegradedMode, Observer
@@ -45,7 +47,8 @@ class Arrivals:
         """Whether it is known, with no work, that nothing arrived on an earlier day."""
         log = self._logs[conversation]
         if not log.requests:
-            return not conversation.snapshot.state.requests
+            state = conversation.snapshot.state
+            return not state.requests and not state.messages
         return day_of(log.earliest) >= day_of(time.time())
 
     async def dating(self, query: RecallQuery) -> Dating | None:
@@ -57,7 +60,7 @@ class Arrivals:
         if query.question_index < len(query.path) - 1:  # an agent may have worked on it past midnight
             asked = log.times.get(query.path[query.question_index].id)
         today = day_of(time.time() if asked is None else asked)
-        if not log.requests or day_of(log.earliest) >= today:
+        if not log.times or day_of(log.earliest) >= today:
             return None
         return Dating(today, lambda message: log.times.get(message.id))
 
@@ -76,7 +79,13 @@ class Arrivals:
         log = self._logs[conversation]
         async with log.lock:
             snapshot = conversation.snapshot
-            requests = await self._requests(snapshot, start=log.requests)
+            try:
+                await self._read_imported(log, conversation)
+                requests = await self._requests(snapshot, start=log.requests)
+            except StoreError as error:
+                problem = f"{error.message} Recalled messages are shown without their dates."
+                self._observer.degraded(DegradedMode.STORE, "", problem)
+                return log
             if requests:
                 new_rows = snapshot.state.messages - log.message_rows
                 added = await run_sized(lambda: _added(log.times, requests, snapshot), messages_walked=4 * new_rows)
@@ -86,18 +95,26 @@ class Arrivals:
                 self._logs.measure(conversation)
         return log
 
+    async def _read_imported(self, log: _Log, conversation: CachedConversation) -> None:
+        """Nothing is imported into a conversation that has had a request."""
+        state = conversation.snapshot.state
+        if state.uid is None or log.requests or log.message_rows == state.messages:
+            return
+        imported = await message_times(self._store, state.uid)
+        if imported:
+            log.times.update(imported)
+            log.earliest = min(imported.values())
+            self._logs.measure(conversation)
+        if not state.requests:
+            log.message_rows = state.messages
+
     async def _requests(self, snapshot: Conversation, start: int) -> list[RequestTime]:
         uid, end = snapshot.state.uid, snapshot.state.requests
         if uid is None or start >= end:
             return []
         if end - start <= len(snapshot.recent_requests):
             return [RequestTime(one.time, one.length, one.reply) for one in snapshot.recent_requests[start - end :]]
-        try:
-            return await request_times(self._store, uid, start=start, end=end)
-        except StoreError as error:
-            problem = f"{error.message} Recalled messages are shown without their dates."
-            self._observer.degraded(DegradedMode.STORE, "", problem)
-            return []
+        return await request_times(self._store, uid, start=start, end=end)
 
 
 def _added(known: Times, requests: Sequence[RequestTime], snapshot: Conversation) -> Times:

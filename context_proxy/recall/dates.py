@@ -1,8 +1,8 @@
 """When messages were said. They carry no time, so it is that of the request in which the proxy saw them arrive.
 
 That holds only for a conversation that is passing through. A history that comes in bulk was written at some earlier
-time, which nobody knows: the first request of an old chat, an import, or all that follows an edit. Of such a request,
-only the last message and the reply are dated.
+time, which nobody knows: the first request of an old chat, or all that follows an edit. Of such a request, only the
+last message and the reply are dated. An import has the times that its file gives, if any.
 
 Days are those of UTC, counted from 1970-01-01.
 """

@@ -85,6 +85,9 @@ MIGRATIONS = [
     ALTER TABLE cp_conversations ADD COLUMN by_content SMALLINT NOT NULL DEFAULT 0;
     UPDATE cp_conversations SET by_content = 1
         WHERE length(name) = 25 AND substr(name, 1, 5) = 'auto-' AND ltrim(substr(name, 6), '0123456789abcdef') = '';
+    ALTER TABLE cp_conversations ADD COLUMN imported $FLOAT NOT NULL DEFAULT 0;
+    CREATE TABLE cp_message_times (
+        {_OWNED}, node $BYTES NOT NULL, time $FLOAT NOT NULL, PRIMARY KEY (conversation, node));
     DELETE FROM cp_anchors WHERE EXISTS (
         SELECT 1 FROM cp_summaries s WHERE s.conversation = cp_anchors.conversation AND s.node = cp_anchors.node);
     DELETE FROM cp_anchors WHERE conversation IN (SELECT uid FROM cp_conversations WHERE by_content = 0)
@@ -100,6 +103,7 @@ OWNED_TABLES = (
     "cp_vectors",
     "cp_notes",
     "cp_items",
+    "cp_message_times",
     "cp_writers",
 )
 

@@ -1,6 +1,6 @@
 """What goes into the store and comes out of it, besides a conversation's own logs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -68,6 +68,7 @@ class Commit:
     lookup_tokens: int = 0  # the input of the request's rounds before its last, which count as forwarded too
     ended_lease: LeaseId | None = None  # given back in the same transaction, which saves one
     new_items: Sequence[NewItem] = ()
+    message_times: Mapping[bytes, float] | None = None  # by ID, where an imported file gives them
     removed_item: ItemPlace | None = None
 
 

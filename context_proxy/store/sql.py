@@ -259,12 +259,14 @@ class SqlStore(ItemStore):
         yield Query("DELETE FROM cp_lessons WHERE expires < $NOW")
         yield from writers.expire_erasures()
         deleted = []
-        for condition, time in (("updated < ?", used_before), (f"{_UNUSED} AND updated < ?", empty_before)):
+        # An import counts as a use, however old its messages are.
+        old = "updated < ? AND imported < ?"
+        for condition, time in ((old, used_before), (f"{_UNUSED} AND {old}", empty_before)):
             # The condition stands twice, so that PostgreSQL checks it again on a row that a turn has just updated.
             rows = yield Query(
                 f"""DELETE FROM cp_conversations WHERE {condition}
                 AND uid IN (SELECT uid FROM cp_conversations WHERE {condition} LIMIT ?) RETURNING tenant, name""",
-                (time, time, limit),
+                (time, time, time, time, limit),
             )
             deleted += [ConversationKey(tenant, name) for tenant, name in rows]
         if deleted:

@@ -20,7 +20,7 @@ COLUMNS = {
     "cp_conversations": (
         "tenant, name, created, updated, messages, requests, summaries, protocol, head, preamble, habit, title, route, "
         "length, compressions, original, forwarded, summariser_input, summariser_output, saved, priced, owed_input, "
-        "owed_output, owed_cost, noted_spans, metadata, end_user, shared, by_content"
+        "owed_output, owed_cost, noted_spans, metadata, end_user, shared, by_content, imported"
     ),
     "cp_messages": "seq, id, parent, depth, role, tokens, estimated, reach, payload, run",
     "cp_preambles": "id, payload",
@@ -35,6 +35,7 @@ COLUMNS = {
     "cp_notes": "seq, span_start, span_end, node, digests, notes, failed_on",
     "cp_items": "seq, id, depth",
     "cp_writers": "end_user, as_sent",
+    "cp_message_times": "node, time",
 }
 _PAGE_SIZE = 200
 

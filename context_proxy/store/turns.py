@@ -19,6 +19,7 @@ from context_proxy.history.records import RequestRecord, Spend
 from context_proxy.store import writers
 from context_proxy.store.items import add_items, remove_item
 from context_proxy.store.logs import MESSAGES, NOTED_SPANS, REQUESTS, SUMMARIES
+from context_proxy.store.message_times import add_message_times
 from context_proxy.store.rows import Commit, LeaseId
 from context_proxy.store.scripts import Query, Script
 
@@ -123,6 +124,8 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
             [(uid, ref.id, ref.message, ref.system_id, ref.body) for ref in commit.response_refs],
             many=True,
         )
+    if commit.message_times:
+        yield from add_message_times(uid, commit.message_times, imported=commit.time)
     if commit.new_items:
         yield from add_items(uid, commit.new_items)
     if commit.removed_item:
