@@ -5,12 +5,14 @@ import json
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from context_proxy.archive.archive import Archive
 from context_proxy.archive.describing import describe_conversation
-from context_proxy.cli import saved, tables
+from context_proxy.cli import tables
+from context_proxy.cli.importing import import_file
 from context_proxy.errors import UsageError
-from context_proxy.history.conversation import ConversationKey
 from context_proxy.protocols.registry import READERS
 from context_proxy.providers import bundled
 from context_proxy.providers.configuration import load_settings
@@ -36,11 +38,11 @@ async def _run(settings: Settings, options: Namespace) -> None:
         raise UsageError(f"There is no store at {store.path}. Run this where the proxy runs, or pass --config.")
     options.default_tenant = Access(settings).operator_tenant
     archive = Archive(store, ConversationCache(store, int(settings.server.cache_mb * 2**20), READERS), bundled.count)
-    actions = {
+    actions: dict[str, Callable[[Archive, Namespace], Awaitable[None]]] = {
         "list": _list,
         "show": _show,
         "export": _export,
-        "import": _import,
+        "import": partial(import_file, retention_days=settings.retention_days),
         "delete": _delete,
         "export-user": _export_user,
         "erase-user": _erase_user,
@@ -100,29 +102,6 @@ async def _export_user(archive: Archive, options: Namespace) -> None:
 
 def _print_json(document: Object) -> None:
     sys.stdout.buffer.write(jsonio.dumps(document) + b"\n")
-
-
-async def _import(archive: Archive, options: Namespace) -> None:
-    """A flag wins over what a whole export says of itself."""
-    conversations = saved.read(options.file)
-    for number, (adapter, request, document) in enumerate(conversations, 1):
-        whole = document if "branches" in document else {}
-        name = (options.id or options.file.stem) + (f"-{number}" if len(conversations) > 1 else "")
-        if not options.id:
-            name = whole.get("id", name)
-        tenant = options.tenant or whole.get("tenant", options.default_tenant)
-        users = [options.user] if options.user else _users_of(whole)
-        key = ConversationKey(tenant, name)
-        others = await archive.add(key, adapter, request, users=users, branches=whole.get("branches"))
-        count = len(request.system_messages) + len(request.items)
-        more = f" Other branches: {others:,}." if others else ""
-        print(f"Imported {count:,} messages as {name}, of the tenant {tenant}.{more}")
-
-
-def _users_of(document: Object) -> list[str]:
-    others = document.get("other_users")
-    users = [document.get("user"), *(others if isinstance(others, list) else ())]
-    return [user for user in users if user and isinstance(user, str)]
 
 
 async def _delete(archive: Archive, options: Namespace) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from context_proxy.cli import saved, serve
 from context_proxy.cli.keywords import KeywordSummariser
 from context_proxy.cli.player import Player, offline_settings
+from context_proxy.cli.saved.conversation import Saved
 from context_proxy.cli.stand_in import StandIn
 from context_proxy.errors import UsageError
 from context_proxy.history.conversation import ConversationKey
@@ -51,7 +52,7 @@ def run(options: Namespace) -> None:
     logs.configure("text")
     with tempfile.TemporaryDirectory(prefix="context-proxy-demo-") as folder:
         settings = offline_settings(Path(folder), route="demo", model="gpt-4o", window=WINDOW, tool="always")
-        (sample,) = saved.read(Path(__file__).with_name("demo.jsonl"))
+        (sample,) = saved.read(Path(__file__).with_name("demo.jsonl")).conversations
         compressions = sum(request.compression for request in asyncio.run(_play(settings, sample)))
         messages = len(sample.request.items)
         print(f"A sample conversation of {messages} messages went through a window of {WINDOW:,} tokens,")
@@ -74,7 +75,7 @@ def _listen(port: int | None) -> socket.socket:
         return serve.listen("127.0.0.1", 0)
 
 
-async def _play(settings: Settings, sample: saved.Saved) -> list[RequestRecord]:
+async def _play(settings: Settings, sample: Saved) -> list[RequestRecord]:
     async with Player(settings).running() as player:
         async for refusal in player.play(sample, _KEY, lookups={len(sample.request.items) - 1: _LOOKUP}):
             if refusal:

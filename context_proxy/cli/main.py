@@ -102,7 +102,8 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_replay(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="JSON or JSON Lines of messages")
+    parser.add_argument("file", type=Path, help="messages, a log of Claude Code or Codex, or a chat app's export")
+    parser.add_argument("--id", help="replay only this conversation of the file (default: each of them)")
     parser.add_argument("--window", type=_between(64, 10**9), required=True, metavar="N", help="the window, in tokens")
     parser.add_argument("--model", default="gpt-4o-mini", help="whose prices to use (default: gpt-4o-mini)")
     _add_json(parser)
@@ -143,7 +144,7 @@ def _add_conversations(parser: argparse.ArgumentParser) -> None:
 
     importing = add_action("import", "store the conversations of a file")
     importing.add_argument("file", type=Path, help="an export, or any file that replay reads")
-    importing.add_argument("--id", help="the conversation's ID (default: a whole export's own, or the file's name)")
+    importing.add_argument("--id", help="the conversation's ID (default: the one in the file, or the file's name)")
     importing.add_argument("--user", help="the end user whose conversations they are")
 
     delete = add_action("delete", "delete a conversation and all that was derived from it")

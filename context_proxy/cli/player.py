@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from context_proxy.cli.keywords import KeywordSummariser
-from context_proxy.cli.saved import Saved
+from context_proxy.cli.saved.conversation import Saved
 from context_proxy.engine.core import EngineCore
 from context_proxy.engine.turn import TurnRequest
 from context_proxy.errors import ContextLengthError

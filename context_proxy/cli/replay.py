@@ -11,6 +11,7 @@ from rich.progress import Progress
 
 from context_proxy.cli import saved, tables
 from context_proxy.cli.player import Player, offline_settings, replies
+from context_proxy.cli.saved.conversation import Saved
 from context_proxy.errors import UsageError
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.records import RequestRecord
@@ -20,10 +21,18 @@ from context_proxy.text.jsonio import Object
 
 _NOTE = "Summary sizes are estimated: no model was called. Costs are for input, and assume a warm prompt cache."
 _ROUTE = "replay"
+_LARGEST_SHOWN = 10
+_TITLE_CHARACTERS = 40
 
 
 def run(options: Namespace) -> None:
-    conversations = saved.read(options.file)
+    conversations, skipped = saved.read(options.file)
+    if options.id:
+        conversations = [conversation for conversation in conversations if conversation.id == options.id]
+        if not conversations:
+            raise UsageError(f"{options.file} has no conversation with the ID {options.id!r}.")
+    if not conversations:
+        raise UsageError(f"{options.file} holds no conversations.")
     facts = bundled.facts(options.model) or bundled.facts(options.model.partition("/")[2])
     if not facts or not facts.prices:
         raise UsageError(f"LiteLLM's table has no prices for '{options.model}'. Name another with --model.")
@@ -34,14 +43,19 @@ def run(options: Namespace) -> None:
     for name in results[0]:
         values = [result[name] for result in results]
         total[name] = max(values) if name.startswith("largest") else sum(values)
+    named = [{"id": one.id, "title": one.title, **result} for one, result in zip(conversations, results, strict=True)]
     if options.json:
         heading = {"window": options.window, "model": options.model, "note": _NOTE}
-        print(json.dumps({**heading, **total, "conversations": results}, indent=2))
-    else:
-        _print(total, len(results), options)
+        print(json.dumps({**heading, **total, "skipped": skipped, "conversations": named}, indent=2))
+        return
+    _print(total, len(results), options)
+    if len(named) > 1:
+        _print_largest(named)
+    if skipped:
+        print(f"\n{saved.describe_skipped(skipped)}")
 
 
-async def _replay(player: Player, conversations: list[saved.Saved], prices: Prices) -> list[Object]:
+async def _replay(player: Player, conversations: list[Saved], prices: Prices) -> list[Object]:
     results = []
     console = Console(stderr=True)
     async with player.running():
@@ -54,9 +68,8 @@ async def _replay(player: Player, conversations: list[saved.Saved], prices: Pric
                     if refusal:
                         refused += 1
                     progress.advance(bar)
-                messages = len(conversation.request.system_messages) + len(conversation.request.items)
                 figures = _figures(await player.requests(key), prices)
-                results.append({"messages": messages, "refused": refused, **figures})
+                results.append({"messages": conversation.length, "refused": refused, **figures})
     return results
 
 
@@ -95,4 +108,15 @@ def _print(total: Object, conversations: int, options: Namespace) -> None:
     print(f"\nNet {'saving' if total['saved_usd'] >= 0 else 'loss'}: {tables.dollars(abs(total['saved_usd']))}.")
     if total["refused"]:
         print(f"{total['refused']:,} more would be refused: the system prompt and latest message alone do not fit.")
+        print("The figures leave those out. A larger --window would take them.")
     print(_NOTE)
+
+
+def _print_largest(results: list[Object]) -> None:
+    print("\nEach conversation was replayed by itself. These are the largest, and --id replays one alone.\n")
+    largest = sorted(results, key=lambda result: result["largest_original_tokens"], reverse=True)[:_LARGEST_SHOWN]
+    rows = [
+        [one["id"], one["title"][:_TITLE_CHARACTERS], one["largest_original_tokens"], tables.dollars(one["saved_usd"])]
+        for one in largest
+    ]
+    tables.show(["ID", "Title", "Largest prompt", "Net saving"], rows, left=2)

@@ -151,16 +151,3 @@ def test_the_demo_answers_its_own_example_from_what_was_folded(tmp_path):
     assert "40 for delivery" in lookup["result"]
     assert not any("40 for delivery" in f"{row['forwarded_text']}{row['recalled_text']}" for row in latest["data"])
     assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.parametrize(
-    ("row", "agent"),
-    [
-        ({"type": "user", "parentUuid": None, "message": user("Hi.")}, "Claude Code"),
-        ({"type": "x", "payload": {}}, "Codex"),
-    ],
-)
-def test_an_agents_log_is_refused_by_name(run, tmp_path, row, agent):
-    (tmp_path / "log.jsonl").write_text(json.dumps(row))
-    with pytest.raises(SystemExit, match=f"is a log of {agent}"):
-        run("replay", "log.jsonl", "--window", 4096)
