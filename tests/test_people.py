@@ -57,6 +57,7 @@ def test_nobody_gets_another_persons_text_or_erased_text(start, provider, store_
             self.chats = []
             for number in range(len(self.people)):
                 self.open_a_chat(number, has_id=False, has_examples=number % 2 == 0 or number > 3)
+            self.open_a_chat(0, has_id=True, has_examples=False)  # so that every run has a memory to look into
 
         def http(self, method, path, person, **options):
             headers = {"authorization": f"Bearer {person.tenant}"}

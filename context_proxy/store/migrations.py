@@ -76,7 +76,8 @@ MIGRATIONS = [
         PRIMARY KEY (conversation, seq), UNIQUE (conversation, id));
     ALTER TABLE cp_conversations ADD COLUMN end_user TEXT;
     ALTER TABLE cp_conversations ADD COLUMN shared SMALLINT NOT NULL DEFAULT 0;
-    CREATE INDEX cp_conversations_by_user ON cp_conversations (tenant, end_user, updated) WHERE end_user IS NOT NULL;
+    CREATE INDEX cp_conversations_by_user ON cp_conversations
+        (tenant, end_user, updated, uid, shared, length, messages, requests, noted_spans) WHERE end_user IS NOT NULL;
     CREATE TABLE cp_writers ({_OWNED}, end_user TEXT NOT NULL, as_sent $BYTES, PRIMARY KEY (conversation, end_user));
     CREATE INDEX cp_writers_by_user ON cp_writers (end_user);
     CREATE TABLE cp_erasures (subject BIGINT PRIMARY KEY, erased $FLOAT NOT NULL);
