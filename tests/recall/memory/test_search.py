@@ -138,6 +138,8 @@ def test_a_shared_conversation_holds_no_passages(start, provider):
     for who in ("bob", "ann"):
         client(rig, "both", who=who).send(run)
         assert not re.search("Biscuit|Rex", provider.last.text)
+    client(rig, "both").send([*run, assistant("No idea."), user(QUESTION)])
+    assert "Biscuit" not in provider.last.text
     assert "Biscuit" not in rig.http.get("/context/conversations/both/requests/1").raise_for_status().text
 
 
