@@ -19,6 +19,8 @@ class Say:
     stop_after: int | None = None  # events, after which the stream ends early
     abort: bool = False  # it ends by dropping the connection
     prompt_tokens: int | None = None
+    cached_tokens: int | None = None  # of the prompt; None where the provider says nothing of a cache
+    written_tokens: int | None = None
     thinking: str = ""  # signed, in each protocol's way
 
 
@@ -34,10 +36,17 @@ def whole(protocol: str, say: Say, prompt: int) -> Object:
             message["reasoning_details"] = [{"type": "reasoning.text", **signed, "index": 0}]  # as OpenRouter has it
         finish = "length" if say.cut_off else "tool_calls" if say.calls else "stop"
         usage: Object = {"prompt_tokens": prompt, "completion_tokens": used, "total_tokens": prompt + used}
+        if say.cached_tokens is not None:
+            written = {} if say.written_tokens is None else {"cache_write_tokens": say.written_tokens}
+            usage["prompt_tokens_details"] = {"cached_tokens": say.cached_tokens, **written}
         choices = [{"index": 0, "message": message, "finish_reason": finish}]
         return {**_identity("chatcmpl"), "object": "chat.completion", "created": 1, "choices": choices, "usage": usage}
     usage = {"input_tokens": prompt, "output_tokens": used}
     if protocol == "messages":
+        if say.cached_tokens is not None:
+            usage["cache_read_input_tokens"] = say.cached_tokens
+            usage["cache_creation_input_tokens"] = say.written_tokens or 0
+            usage["input_tokens"] -= say.cached_tokens + (say.written_tokens or 0)
         blocks = [_signed(say.thinking)] if say.thinking else []
         blocks += [{"type": "text", "text": say.text}] if say.text else []
         blocks += [{"type": "tool_use", "id": id_, "name": name, "input": given} for id_, name, given in say.calls]
@@ -50,7 +59,8 @@ def whole(protocol: str, say: Say, prompt: int) -> Object:
     output += [{"type": "message", "role": "assistant", "content": [text]}] if say.text else []
     output += [{"type": "function_call", "call_id": i, "name": n, "arguments": json.dumps(a)} for i, n, a in say.calls]
     output = [{**item, "id": _identity("item")["id"], "status": "completed"} for item in output]
-    details = {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
+    cached = {"cached_tokens": say.cached_tokens or 0}
+    details = {"input_tokens_details": cached, "output_tokens_details": {"reasoning_tokens": 0}}
     ending = {
         "status": "incomplete" if say.cut_off else "completed",
         "usage": {**usage, **details, "total_tokens": prompt + used},

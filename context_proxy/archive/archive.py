@@ -10,6 +10,7 @@ from context_proxy.archive.explanation import Explanation, Selection
 from context_proxy.archive.input_items import no_such_response
 from context_proxy.archive.likeness import Likeness, likeness
 from context_proxy.archive.remembered import read_sources, sources_of
+from context_proxy.archive.usage import days_between, usage_report
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.engine.committing import Addition
 from context_proxy.engine.identity import user_named
@@ -23,6 +24,7 @@ from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.rows import Overview, Position
 from context_proxy.store.sql import SqlStore
+from context_proxy.store.usage import DAY_SECONDS
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -55,6 +57,15 @@ class Archive:
             "has_more": has_more,
             "next": f"{shown[-1].updated!r}_{shown[-1].uid}" if has_more else None,
         }
+
+    async def costliest(self, tenant: str | None, *, first: str, limit: int) -> Object:
+        """Of those that were used on the day `first` or later. Their totals are for all time."""
+        since = days_between(first, "").start * DAY_SECONDS
+        found = await self._store.overviews(tenant=tenant, costliest_since=since, limit=limit)
+        return {"object": "list", "data": [describe_conversation(overview) for overview in found]}
+
+    async def usage(self, tenant: str | None, *, by: str, first: str, last: str) -> Object:
+        return await usage_report(self._store, tenant, by=by, first=first, last=last)
 
     async def find(self, tenant: str | None, name: str, *, preferred: str = "", with_empty: bool = False) -> Overview:
         """Where several tenants use the name, the `preferred` one's is meant."""

@@ -2,6 +2,7 @@
 
 from context_proxy.history.exchange import Round, decode_exchange
 from context_proxy.history.records import RequestRecord
+from context_proxy.providers.prices import Prices
 from context_proxy.store.rows import Overview
 from context_proxy.text.jsonio import Object
 
@@ -20,6 +21,7 @@ def describe_conversation(overview: Overview) -> Object:
         "messages": overview.length,
         "requests": overview.requests,
         "compressions": overview.compressions,
+        "estimated_requests": overview.estimated_requests,
         **_figures(overview),
     }
 
@@ -28,6 +30,7 @@ def describe_request(number: int, request: RequestRecord) -> Object:
     """It decodes the request's exchange, which can be large."""
     exchange = decode_exchange(request.exchange) if request.exchange else None
     rounds = exchange.rounds if exchange else ()
+    bill = request.bill
     return {
         "number": number,
         "id": request.id,
@@ -38,7 +41,11 @@ def describe_request(number: int, request: RequestRecord) -> Object:
         "compression": request.compression,
         "messages": request.length,
         "budget": request.budget,
+        "model": bill.model if bill else None,
+        "prices": dict(zip(Prices._fields, bill.prices, strict=True)) if bill and bill.prices else None,
+        "estimated": request.is_estimate,
         "cached_tokens": request.cached_tokens,
+        "output_tokens": bill.output_tokens if bill else None,
         **_figures(request, lookup_tokens=exchange.lookup_input_tokens if exchange else 0),
         "lookups": sum(len(one.lookups) for one in rounds),
         "rounds": [_round_figures(one) for one in rounds],
@@ -63,5 +70,10 @@ def _figures(totals: Overview | RequestRecord, *, lookup_tokens: int = 0) -> Obj
         "summariser_input_tokens": totals.summariser_input_tokens,
         "summariser_output_tokens": totals.summariser_output_tokens,
         "saved_tokens": totals.original_tokens - totals.forwarded_tokens - lookup_tokens - summariser_tokens,
-        "saved_usd": totals.saved_dollars,
+        **describe_dollars(totals.cost_dollars, totals.saved_dollars),
     }
+
+
+def describe_dollars(cost: float | None, saved: float | None) -> Object:
+    without_proxy = None if cost is None or saved is None else cost + saved
+    return {"cost_usd": cost, "cost_without_proxy_usd": without_proxy, "saved_usd": saved}

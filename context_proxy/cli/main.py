@@ -48,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_replay(command("replay", help="show what the proxy would do to a saved conversation, offline"))
     _add_demo(command("demo", help="show a compressed conversation in the inspector, with no key or provider"))
     _add_conversations(command("conversations", help="work on the store"))
+    _add_usage(command("usage", help="show tokens, cost and saving by day, tenant, route or user"))
     _add_copy_store(command("copy-store", help="copy a store into another, such as SQLite into PostgreSQL"))
     return parser
 
@@ -112,6 +113,17 @@ def _add_replay(parser: argparse.ArgumentParser) -> None:
 def _add_demo(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=_port, help="the port (default: 8000, or a free one if it is taken)")
     parser.add_argument("--no-browser", action="store_true", help="only print the inspector's address")
+
+
+def _add_usage(parser: argparse.ArgumentParser) -> None:
+    _add_config(parser)
+    parser.add_argument("--by", choices=("day", "tenant", "route", "user"), default="day", help="default: day")
+    parser.add_argument("--from", dest="first", default="", metavar="DAY", help="like 2026-05-01 or 2026-05, in UTC")
+    parser.add_argument("--to", dest="last", default="", metavar="DAY", help="the last day or month that is included")
+    parser.add_argument("--tenant", help="only this tenant's (default: every tenant's)")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    formats.add_argument("--csv", action="store_true", help="print CSV, for a spreadsheet")
 
 
 def _add_copy_store(parser: argparse.ArgumentParser) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from context_proxy.cli.keywords import KeywordSummariser
 from context_proxy.cli.saved.conversation import Saved
 from context_proxy.engine.core import EngineCore
+from context_proxy.engine.ledger import cacheable_prefix
 from context_proxy.engine.turn import TurnRequest
 from context_proxy.errors import ContextLengthError
 from context_proxy.history.content import Role
@@ -68,10 +69,12 @@ class Player:
             try:
                 async with self._engine.turn(asked) as turn:
                     plan = await turn.prepare(self._target)
+                    usage = Usage(cached=cacheable_prefix(turn.resolved, plan))  # as a provider with a cache has it
                     if lookups and reply.start in lookups and plan.checkpoint.offers_tool:
-                        await turn.look_up(plan, Reply([lookups[reply.start]], Usage()))
+                        await turn.look_up(plan, Reply([lookups[reply.start]], usage))
+                        usage = Usage()  # so the ledger takes it that the cache goes on working
                         plan = await turn.prepare(self._target)
-                    await turn.commit(plan, Reply(items[reply.start : reply.end], Usage()))
+                    await turn.commit(plan, Reply(items[reply.start : reply.end], usage))
             except ContextLengthError as refusal:
                 yield refusal
             else:

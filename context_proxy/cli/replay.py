@@ -76,8 +76,9 @@ async def _replay(player: Player, conversations: list[Saved], prices: Prices) ->
 def _figures(requests: list[RequestRecord], prices: Prices) -> Object:
     summariser_input = sum(request.summariser_input_tokens for request in requests)
     summariser_output = sum(request.summariser_output_tokens for request in requests)
-    cost = sum(prices.prompt(request.forwarded_tokens, request.cached_tokens) for request in requests)
-    cost += summariser_input * prices.input + summariser_output * prices.output
+    # What the replies cost is the same either way, so it is left out.
+    output_tokens = sum(request.bill.output_tokens for request in requests if request.bill)
+    cost = sum(request.cost_dollars or 0 for request in requests) - output_tokens * prices.output
     saving = sum(request.saved_dollars or 0 for request in requests)
     return {
         "requests": len(requests),

@@ -48,6 +48,7 @@ class Addition:
     ended_lease: LeaseId | None = None
     reply_anchors: Sequence[bytes] = ()
     lookup_tokens: int = 0
+    lookup_cached_tokens: int = 0
     title: str = ""  # an imported file's own
     message_times: Mapping[bytes, float] | None = None
 
@@ -87,6 +88,8 @@ class Addition:
             response_refs=self.response_refs,
             ended_lease=self.ended_lease,
             lookup_tokens=self.lookup_tokens,
+            lookup_cached_tokens=self.lookup_cached_tokens,
+            user=self.user,
             message_times=self.message_times,
             new_items=list(map(_new_item, branch[len(conversation.branch) :])) if before.is_managed else (),
         )

@@ -52,6 +52,7 @@ class Foresight:
                 checkpoint=checkpoint,
                 settings=fitting.target.route.recall,
                 caller=fitting.turn.asked.caller,
+                route=fitting.target.name,
             )
             self._retriever.index_ahead(scope)
 
@@ -91,5 +92,5 @@ def _growth_of_last_turn(plan: Plan, path: Path) -> int:
     turn_start = plan.previous.length if before else len(path) - 2
     tokens = total_tokens(path[max(turn_start, len(path) - _LONGEST_TURN, 0) :])
     if before and _drops_its_ending(plan):
-        return max(0, min(tokens, plan.original_tokens - before.original_tokens))
+        return max(0, min(tokens, plan.original_tokens - before.counted_original))
     return tokens

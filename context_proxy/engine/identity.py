@@ -27,7 +27,7 @@ from context_proxy.limits import is_name
 from context_proxy.providers.upstream import Caller
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.sql import SqlStore
-from context_proxy.store.writers import User
+from context_proxy.store.writers import HASHED, User
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, encode_text
 
@@ -40,7 +40,7 @@ _ID_FIELDS = ("session_id", "litellm_session_id")
 _USER_HEADERS = ("x-user-id", "x-openwebui-user-id")
 _USER_FIELDS = ("safety_identifier", "user")
 _SUBAGENT_HEADER = "x-claude-code-agent-id"
-_HASHED_USER = re.compile("hash-[0-9a-f]{24}")
+_HASHED_USER = re.compile(HASHED + "[0-9a-f]{24}")
 _LONGEST_SHOWN_USER = 4096  # characters; a longer ID would not fit in a URL either
 
 _MOST_HINTS = 20_000
@@ -70,7 +70,7 @@ def user_named(given: str) -> User:
     """Providers take any text as a user's ID. One that cannot be a key goes by its hash, as does one that looks so."""
     if is_name(given) and not _HASHED_USER.fullmatch(given):
         return User(given)
-    hashed = f"hash-{digest(encode_text(given)).hex()}"
+    hashed = HASHED + digest(encode_text(given)).hex()
     return User(hashed, as_sent=given if len(given) <= _LONGEST_SHOWN_USER else None)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from context_proxy.concurrency.threads import run_sized
-from context_proxy.engine import ledger
 from context_proxy.engine.offering import recall_tool
 from context_proxy.engine.replaying import result_items
 from context_proxy.engine.turn import Answered, Pending, Plan, ResolvedTurn
@@ -50,7 +49,7 @@ class Lookups:
         own, _ = await self._calls_in(reply)
         rounds_left = plan.target.route.recall.tool_rounds - len(self.answered)
         room = self._room(plan)
-        unanswered = await self._round(plan, reply)
+        unanswered = await self._round(reply)
         refusals = [Lookup(call.id, call.text, NONE_LEFT, Outcome.ERROR.value) for call in own]
         refused = await self._with_results(unanswered, refusals)
         tokens = room - unanswered.tokens
@@ -86,7 +85,7 @@ class Lookups:
             lookups = await self._look_up(own, plan, self._room(plan) // 2)
         elif own:
             reply = reply._replace(items=self._tool.joined_reply([reply]).items)  # a call with no result is refused
-        rounds = (*self._rounds(), await self._with_results(await self._round(plan, reply), lookups))
+        rounds = (*self._rounds(), await self._with_results(await self._round(reply), lookups))
         key = reply_key(map(self._turn.adapter.read, joined.items))
         return joined, Exchange(rounds, key, is_rebound=plan.bare_rounds > 0)
 
@@ -121,6 +120,7 @@ class Lookups:
             checkpoint=plan.checkpoint,
             settings=settings,
             caller=turn.asked.caller,
+            route=plan.target.name,
         )
         most = settings.tool_tokens or tool_result_share(plan.budget)
         tokens -= _RESULT_OVERHEAD * len(calls)
@@ -136,17 +136,11 @@ class Lookups:
             )
         return lookups
 
-    async def _round(self, plan: Plan, reply: Reply) -> Round:
-        """With no results yet."""
-        reply_tokens = await self._tokens_of(reply.items)
-        plan_before = self.pending.after if self.pending else None
+    async def _round(self, reply: Reply) -> Round:
+        """With no results yet. The ledger fills in its figures."""
+        tokens = await self._tokens_of(reply.items)
         return Round(
-            items=reply.items,
-            lookups=(),
-            tokens=reply_tokens,
-            input_tokens=plan.forwarded_tokens,
-            cached_tokens=ledger.cached_in_round(self._turn, plan, reply.usage, plan_before),
-            output_tokens=reply.usage.completion or reply_tokens,
+            items=reply.items, lookups=(), tokens=tokens, input_tokens=0, cached_tokens=0, output_tokens=tokens
         )
 
     async def _with_results(self, unanswered: Round, lookups: list[Lookup]) -> Round:

@@ -15,7 +15,7 @@ from context_proxy.engine.preparing import Preparer
 from context_proxy.engine.turn import Answered, Plan
 from context_proxy.errors import StoreError
 from context_proxy.history.exchange import Exchange
-from context_proxy.history.messages import Path, contains, last_id
+from context_proxy.history.messages import Path, contains, last_id, total_tokens
 from context_proxy.history.records import RequestRecord
 from context_proxy.history.resolving import Case
 from context_proxy.protocols.adapter import Reply
@@ -157,19 +157,19 @@ class OpenTurn:
 
     async def _store(self, last: Answered, reply: Reply, path: Path, reply_bytes: int) -> None:
         turn, plan = self.resolved, last.plan
-        truncated = ledger.is_truncated(turn, plan, reply.usage)
-        if truncated:
+        if ledger.is_truncated(turn, plan, reply.usage):
             self._warn_of_truncation(plan, reply)
         system_prompt = turn.system_prompt()
-        self.record = record = ledger.request_record(
+        record, self.exchange = ledger.request_record(
             turn,
             [*self._lookups.answered, last],
             self.exchange,
             reply_id=last_id(path, turn.adapter.name),
+            reply_tokens=total_tokens(path[len(turn.path) :]),
             system_id=system_prompt.id,
             now=time.time(),
-            truncated=truncated,
         )
+        self.record = record
         addition = Addition(
             reader=turn.reader,
             path=path,
@@ -185,6 +185,7 @@ class OpenTurn:
             ended_lease=self._lease.id if self._lease and self._lease.held else None,
             reply_anchors=await self._reply_anchors(path[len(turn.path) :], reply_bytes),
             lookup_tokens=self.exchange.lookup_input_tokens if self.exchange else 0,
+            lookup_cached_tokens=self.exchange.lookup_cached_tokens if self.exchange else 0,
         )
         written = await self._write(addition)
         if written and self._lease:

@@ -24,6 +24,7 @@ from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.compression import CannotFitError
 from context_proxy.planning.focus import Focus, find_focus
 from context_proxy.planning.media_caps import Caps
+from context_proxy.protocols.chat.stream_usage import asking_for_usage, lacks_usage
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
 from context_proxy.recall.memory.quotations import without_lost_passages
@@ -128,6 +129,8 @@ class Preparer:
             must_answer=bool(pending and pending.must_answer),
             has_memory=bool(memory),
         )
+        body = await run_sized(build, messages_walked=max(0, turn.history.restored - checkpoint.cut))
+        hides_usage = target.route.stream_usage and turn.adapter.name == "chat" and lacks_usage(body)
         return Plan(
             target=target,
             profile=profile,
@@ -137,7 +140,7 @@ class Preparer:
             previous_request=previous_request,
             previous=previous,
             checkpoint=checkpoint,
-            body=await run_sized(build, messages_walked=max(0, turn.history.restored - checkpoint.cut)),
+            body=asking_for_usage(body) if hides_usage else body,
             fixed_tokens=fixed_tokens,
             budget=limits.tokens + fixed_tokens,
             forwarded_tokens=forwarded_tokens,
@@ -146,6 +149,7 @@ class Preparer:
             bare_rounds=bare_rounds,
             summary=summary.text if summary else None,
             memory=memory,
+            hides_usage=hides_usage,
         )
 
     async def _memory_for(self, turn: ResolvedTurn, target: Target) -> Memory | None:

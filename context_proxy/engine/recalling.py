@@ -81,6 +81,7 @@ def _query(fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> Re
         checkpoint=checkpoint,
         settings=fitting.target.route.recall,
         caller=turn.asked.caller,
+        route=fitting.target.name,
         question_index=question,
         task_index=fitting.focus.task,
         may_call_models=not turn.asked.dry_run,

@@ -33,5 +33,5 @@ async def copy_summaries(
     await conversation.reserve()
     for summary in failed.summaries:
         if starts_with(path, summary.end, summary.last_message):
-            await conversation.add_summary(summary, Spend())
+            await conversation.add_summary(summary, Spend(), route="")
     await conversation.refresh()

@@ -101,6 +101,7 @@ class Plan:
     bare_rounds: int = 0  # how many of the pending rounds are sent without their thinking
     summary: str | None = None
     memory: Memory | None = None
+    hides_usage: bool = False  # the body asks for a stream's usage, and the client did not
 
     @property
     def original_tokens(self) -> int:

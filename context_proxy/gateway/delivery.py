@@ -18,6 +18,7 @@ from context_proxy.gateway.client import ResponseWriter, context_headers, send_w
 from context_proxy.gateway.forwarding import Attempt
 from context_proxy.gateway.relay import Relay
 from context_proxy.protocols.adapter import Reply, StreamAssembler
+from context_proxy.protocols.chat.stream_usage import without_usage_chunk
 from context_proxy.protocols.own_tool import StreamJoiner
 from context_proxy.providers.upstream import UpstreamResponse
 from context_proxy.telemetry.observer import DegradedMode, Observer, RequestTrace
@@ -102,14 +103,14 @@ class Delivery:
                 self._observer.degraded(DegradedMode.BROKEN_STREAM, plan.target.route.name, error.code)
             ending = relay.assembled().failure(error)
         if self.is_over:
-            await self._writer.write(ending, last=True)
+            await self._writer.write(without_usage_chunk(ending) if plan.hides_usage else ending, last=True)
         elif self._joiner:
             self._joiner.next_round()
 
     async def _pass_events_on(self, plan: Plan, relay: Relay) -> None:
         try:
             while data := await relay.take():
-                await self._writer.write(data, last=False)
+                await self._writer.write(without_usage_chunk(data) if plan.hides_usage else data, last=False)
         except asyncio.CancelledError:
             # Some clients hang up as soon as they have seen the model finish.
             if relay.assembled().finished and not relay.error:

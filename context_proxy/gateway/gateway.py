@@ -180,8 +180,19 @@ class Gateway:
 
 
 def _trace_commit(turn: OpenTurn, trace: RequestTrace) -> None:
-    if turn.exchange:
-        trace.cached = sum(one.cached_tokens for one in turn.exchange.rounds)
-        trace.lookups = [lookup.outcome for one in turn.exchange.rounds for lookup in one.lookups]
-    elif turn.record:
-        trace.cached = turn.record.cached_tokens
+    """The ledger's figures, which are the provider's where it gave any, take the place of the proxy's own."""
+    record, exchange = turn.record, turn.exchange
+    if record is None:
+        return
+    trace.original, trace.forwarded, trace.cached = (
+        record.original_tokens,
+        record.forwarded_tokens,
+        record.cached_tokens,
+    )
+    if record.cost_dollars is not None and record.saved_dollars is not None:
+        trace.dollars = record.cost_dollars
+        trace.dollars_without_proxy = max(record.cost_dollars + record.saved_dollars, 0)
+    if exchange:
+        trace.forwarded += exchange.lookup_input_tokens
+        trace.cached += exchange.lookup_cached_tokens
+        trace.lookups = [lookup.outcome for one in exchange.rounds for lookup in one.lookups]

@@ -69,6 +69,10 @@ class Exchange(NamedTuple):
         """What was forwarded besides the last round's prompt."""
         return sum(one.input_tokens for one in self.rounds[:-1])
 
+    @property
+    def lookup_cached_tokens(self) -> int:
+        return sum(one.cached_tokens for one in self.rounds[:-1])
+
 
 def reply_key(contents: Iterable[Content]) -> str:
     """Equal for a reply and for a client's resending of it, with or without its reasoning items."""

@@ -1,6 +1,7 @@
 """What a conversation's log holds besides its messages: summaries, notes, and a record of each answered request."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -66,6 +67,19 @@ class Spend(NamedTuple):
         )
 
 
+class Bill(NamedTuple):
+    """What a request cost, and how that is known. It is stored as a list, in this order."""
+
+    model: str
+    prices: Sequence[float] | None  # for a million tokens: input, output, cache read and cache write
+    dollars: float | None  # every round's input and output, and the summariser's since the request before
+    output_tokens: int  # of every round
+    is_estimate: bool  # the provider reported no count of the prompt
+    caches_history: bool  # the provider was seen to, when that could last be seen
+    counted_original: int  # in the proxy's own tokens
+    counted_forwarded: int
+
+
 @dataclass(frozen=True, slots=True)
 class RequestRecord:
     """One answered request: a row of the ledger, and all that is needed to build its prompt again."""
@@ -81,7 +95,7 @@ class RequestRecord:
     reply: bytes  # the ID of the last message of its reply
     system_id: bytes  # the hash of its system messages
     budget: int | None
-    original_tokens: int
+    original_tokens: int  # these three are in the provider's tokens, as far as those are known
     forwarded_tokens: int
     cached_tokens: int
     saved_dollars: float | None  # None where the model has no known price
@@ -89,3 +103,20 @@ class RequestRecord:
     summariser_input_tokens: int = 0  # spent since the request before, and taken off the saving
     summariser_output_tokens: int = 0
     exchange: bytes = b""  # its rounds with the recall tool, if it had any: see exchange.py
+    bill: Bill | None = None  # version 1 stored none
+
+    @property
+    def cost_dollars(self) -> float | None:
+        return self.bill.dollars if self.bill else None
+
+    @property
+    def is_estimate(self) -> bool:
+        return self.bill is None or self.bill.is_estimate
+
+    @property
+    def counted_original(self) -> int:
+        return self.bill.counted_original if self.bill else self.original_tokens
+
+    @property
+    def counted_forwarded(self) -> int:
+        return self.bill.counted_forwarded if self.bill else self.forwarded_tokens

@@ -82,6 +82,7 @@ class Usage(NamedTuple):
     cached: int | None = None
     has_inner_calls: bool = False  # the provider ran tools itself, so `prompt` takes in their results and later calls
     first_prompt: int | None = None  # of the first of those calls, where the provider lists them
+    cache_written: int | None = None  # of `prompt`, where the provider charges for that and says so
 
     @property
     def prompt_size(self) -> int | None:

@@ -14,6 +14,7 @@ from context_proxy.planning.budget import Window
 from context_proxy.providers import bundled, catalog
 from context_proxy.providers.addresses import Address, read_address
 from context_proxy.providers.catalog import Api, Family, Traits
+from context_proxy.providers.prices import prices_for
 from context_proxy.providers.upstream import Target
 from context_proxy.settings import routing
 from context_proxy.settings.schema import Route
@@ -55,7 +56,7 @@ def resolve(route: Route, name: str, environment: Mapping[str, str]) -> Target:
         direct=address is not None and _prefers_direct(route, traits, address, api_key),
         window=Window(own_window) if own_window else _table_window(model, family, facts),
         has_own_window=bool(own_window),
-        prices=facts.prices if facts else None,
+        prices=prices_for(route, facts.prices if facts else None),
         binds_thinking=catalog.binds_thinking(model),
         longest_reply=longest_reply,
         implied_max_tokens=implied_max_tokens,

@@ -28,6 +28,7 @@ class Scope:
     checkpoint: Checkpoint
     settings: Recall
     caller: Caller
+    route: str  # the one that search keys are charged to
 
     def asking(self, text: str) -> "RecallQuery":
         """A search for what the model has asked the recall tool."""

@@ -163,6 +163,15 @@ class Recall(Section):
     tool_tokens: Amount | None = Field(default=None, ge=100)
 
 
+class RoutePrices(Section):
+    """In US dollars a million tokens."""
+
+    input: float | None = Field(default=None, ge=0)
+    output: float | None = Field(default=None, ge=0)
+    cache_read: float | None = Field(default=None, ge=0)
+    cache_write: float | None = Field(default=None, ge=0)
+
+
 class RouteDefaults(Section):
     model: Name | None = None
     api_base: Annotated[str, AfterValidator(_url)] | None = None
@@ -176,11 +185,13 @@ class RouteDefaults(Section):
     fallbacks: Names = ()
     timeout: float = Field(default=600, gt=0)
     cache_breakpoints: bool | None = None
+    stream_usage: bool = False
     litellm_params: dict[str, Any] = Field(default={}, repr=False)
     compression: Compression = Compression()
     pin: Pin = Pin()
     summary: Summary = Summary()
     recall: Recall = Recall()
+    prices: RoutePrices = RoutePrices()
 
 
 class Route(RouteDefaults):

@@ -11,7 +11,7 @@ That state is dropped when the conversation leaves the cache or is deleted, and 
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise, takewhile
@@ -120,23 +120,21 @@ class CachedConversation:
                     await draft._take_in(draft.snapshot.state.uid, update._replace(commit=commits[-1]))
             return not commits or await self._store.commit_all(self.key, commits, users)
 
-    async def add_summary(self, summary: Summary | None, spend: Spend) -> None:
-        """Store a summary and its cost. The snapshot gets it at the next refresh."""
-        uid = self._snapshot.state.uid
-        if uid is None or self.deleted:
-            return
-        exists = await self._store.add_summary(uid, summary, spend)
-        if not exists and not self.deleted:
-            self._cache.forget(self.key)
+    async def add_summary(self, summary: Summary | None, spend: Spend, route: str) -> None:
+        """Store a summary, and charge its cost to a route. The snapshot gets it at the next refresh."""
+        await self._add(lambda uid: self._store.add_summary(uid, summary, spend, route))
 
-    async def add_notes(self, spans: Sequence[NotedSpan], spend: Spend) -> None:
-        """Store notes, if there are any, and the cost of search keys. The snapshot gets them at the next refresh."""
+    async def add_notes(self, spans: Sequence[NotedSpan], spend: Spend, route: str) -> None:
+        """The same for notes, if there are any, and the cost of search keys."""
         if self._snapshot.state.uid is None:
             await self.reserve()
+        await self._add(lambda uid: self._store.add_notes(uid, spans, spend, route))
+
+    async def _add(self, write: Callable[[int], Awaitable[bool]]) -> None:
         uid = self._snapshot.state.uid
         if uid is None or self.deleted:
             return
-        exists = await self._store.add_notes(uid, spans, spend)
+        exists = await write(uid)
         if not exists and not self.deleted:
             self._cache.forget(self.key)
 

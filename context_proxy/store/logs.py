@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from context_proxy.history.content import Role
 from context_proxy.history.messages import ID_BYTES, Message
-from context_proxy.history.records import Note, NotedSpan, RequestRecord, Summary
+from context_proxy.history.records import Bill, Note, NotedSpan, RequestRecord, Summary
 from context_proxy.history.runs import Run
 from context_proxy.history.tree import Entry
 from context_proxy.store.scripts import Query, Script, marks
@@ -151,7 +151,7 @@ REQUESTS: Log[RequestRecord] = Log(
     columns=(
         *("id", "time", "route", "protocol", "action", "compression", "node", "length", "reply", "preamble", "budget"),
         *("original", "forwarded", "cached", "saved", "checkpoint", "summariser_input", "summariser_output"),
-        "exchange",
+        *("exchange", "bill"),
     ),
     to_row=lambda request: {
         "id": request.id,
@@ -173,6 +173,7 @@ REQUESTS: Log[RequestRecord] = Log(
         "summariser_input": request.summariser_input_tokens,
         "summariser_output": request.summariser_output_tokens,
         "exchange": request.exchange or None,
+        "bill": jsonio.dumps(list(request.bill)) if request.bill else None,
     },
     from_row=lambda row: RequestRecord(
         id=row["id"],
@@ -194,5 +195,6 @@ REQUESTS: Log[RequestRecord] = Log(
         summariser_input_tokens=row["summariser_input"],
         summariser_output_tokens=row["summariser_output"],
         exchange=row["exchange"] or b"",
+        bill=Bill(*jsonio.loads(row["bill"])) if row["bill"] else None,
     ),
 )

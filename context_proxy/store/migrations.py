@@ -14,6 +14,9 @@ from collections.abc import Mapping
 from context_proxy.errors import UsageError
 
 _OWNED = "conversation BIGINT NOT NULL REFERENCES cp_conversations ON DELETE CASCADE"
+_TOTALS = """requests BIGINT NOT NULL, estimated BIGINT NOT NULL, priced BIGINT NOT NULL, costed BIGINT NOT NULL,
+    original BIGINT NOT NULL, forwarded BIGINT NOT NULL, cached BIGINT NOT NULL, output BIGINT NOT NULL,
+    summariser_input BIGINT NOT NULL, summariser_output BIGINT NOT NULL, cost $FLOAT NOT NULL, saved $FLOAT NOT NULL"""
 
 MIGRATIONS = [
     f"""
@@ -89,6 +92,22 @@ MIGRATIONS = [
     ALTER TABLE cp_conversations ADD COLUMN imported $FLOAT NOT NULL DEFAULT 0;
     CREATE TABLE cp_message_times (
         {_OWNED}, node $BYTES NOT NULL, time $FLOAT NOT NULL, PRIMARY KEY (conversation, node));
+    ALTER TABLE cp_requests ADD COLUMN bill $BYTES;
+    ALTER TABLE cp_conversations ADD COLUMN cost $FLOAT NOT NULL DEFAULT 0;
+    ALTER TABLE cp_conversations ADD COLUMN estimated INTEGER NOT NULL DEFAULT 0;
+    UPDATE cp_conversations SET estimated = requests;
+    CREATE TABLE cp_usage (
+        id TEXT PRIMARY KEY, day INTEGER NOT NULL, tenant TEXT NOT NULL, route TEXT NOT NULL, {_TOTALS});
+    CREATE INDEX cp_usage_by_tenant ON cp_usage (tenant, day, route);
+    INSERT INTO cp_usage
+        SELECT min(r.id), CAST(r.time AS BIGINT) / 86400, c.tenant, r.route, count(*), count(*), count(r.saved), 0,
+            sum(r.original), sum(r.forwarded), sum(r.cached), 0, sum(r.summariser_input), sum(r.summariser_output),
+            0, COALESCE(sum(r.saved), 0)
+        FROM cp_requests r JOIN cp_conversations c ON c.uid = r.conversation GROUP BY 2, 3, 4;
+    CREATE TABLE cp_user_usage (
+        {_OWNED}, day INTEGER NOT NULL, tenant TEXT NOT NULL, end_user TEXT NOT NULL, {_TOTALS},
+        PRIMARY KEY (conversation, day, end_user));
+    CREATE INDEX cp_user_usage_by_tenant ON cp_user_usage (tenant, end_user);
     DELETE FROM cp_anchors WHERE EXISTS (
         SELECT 1 FROM cp_summaries s WHERE s.conversation = cp_anchors.conversation AND s.node = cp_anchors.node);
     DELETE FROM cp_anchors WHERE conversation IN (SELECT uid FROM cp_conversations WHERE by_content = 0)
@@ -106,6 +125,7 @@ OWNED_TABLES = (
     "cp_items",
     "cp_message_times",
     "cp_writers",
+    "cp_user_usage",
 )
 
 

@@ -27,6 +27,7 @@ _WORDS = {
     "$FLOAT": "DOUBLE PRECISION",
     "$BYTES": "BYTEA",
     "$NOW": "date_part('epoch', clock_timestamp())",
+    "$SKIP_LOCKED": "FOR UPDATE SKIP LOCKED",
     "$LOCK": "pg_advisory_xact_lock",
 }
 _MIGRATION_LOCK = 0x63747870  # "ctxp": an advisory lock, so that replicas that start together migrate in turn

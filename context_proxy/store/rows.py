@@ -66,6 +66,8 @@ class Commit:
     old_anchors: Sequence[bytes] = ()  # those that are no longer ends
     response_refs: Sequence[ResponseRef] = ()
     lookup_tokens: int = 0  # the input of the request's rounds before its last, which count as forwarded too
+    lookup_cached_tokens: int = 0
+    user: str | None = None  # whose request it is
     ended_lease: LeaseId | None = None  # given back in the same transaction, which saves one
     new_items: Sequence[NewItem] = ()
     message_times: Mapping[bytes, float] | None = None  # by ID, where an imported file gives them
@@ -93,6 +95,8 @@ class Overview(NamedTuple):
     summariser_input_tokens: int
     summariser_output_tokens: int
     saved_dollars: float | None
+    cost_dollars: float | None
+    estimated_requests: int
 
 
 class Position(NamedTuple):

@@ -7,16 +7,18 @@ older names than the code does: migrations.py lists them.
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
+from time import time as now
 from typing import Any
 
 from context_proxy.history.conversation import Changes, ConversationKey, ConversationState, SystemPrompt
 from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
 from context_proxy.history.tree import stored_bytes
-from context_proxy.store import turns, writers
+from context_proxy.store import turns, usage, writers
 from context_proxy.store.items import ItemStore
 from context_proxy.store.logs import NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.rows import Commit, FoundResponse, LeaseId, Overview, Position, ResponseRef, Vector
 from context_proxy.store.scripts import Access, Query, Script, batches, marks, operation
+from context_proxy.store.usage import Account
 from context_proxy.store.writers import User, Writer
 from context_proxy.text.jsonio import decode_text
 
@@ -34,7 +36,9 @@ _OVERVIEW_COLUMNS = {
     "forwarded_tokens": "forwarded",
     "summariser_input_tokens": "summariser_input",
     "summariser_output_tokens": "summariser_output",
-    "saved_dollars": "CASE WHEN priced = 1 THEN saved END",
+    "saved_dollars": "CASE WHEN priced > 0 THEN saved END",
+    "cost_dollars": "CASE WHEN priced > 1 THEN cost END",  # version 1 kept no cost
+    "estimated_requests": "estimated",
 }
 _USER_AS_SENT = "(SELECT as_sent FROM cp_writers w WHERE conversation = uid AND w.end_user = cp_conversations.end_user)"
 # What a first request leaves if it fails. A conversation that a client has created is in use even while it is empty.
@@ -120,19 +124,19 @@ class SqlStore(ItemStore):
         return (yield from writers.is_erased(tenant, writer))
 
     @operation(Access.WRITE, light=True)
-    def add_summary(self, uid: int, summary: Summary | None, spend: Spend) -> Script[bool]:
+    def add_summary(self, uid: int, summary: Summary | None, spend: Spend, route: str) -> Script[bool]:
         """Charge summariser calls, and keep their result if they had one. False if the conversation was deleted."""
         added = [summary] if summary else []
-        summaries = yield from _charge(uid, spend, log="summaries", added=len(added))
+        summaries = yield from _charge(uid, spend, route, log="summaries", added=len(added))
         if summaries is None:
             return False
         yield from SUMMARIES.append(uid, summaries - len(added), added)
         return True
 
     @operation(Access.WRITE, light=True)
-    def add_notes(self, uid: int, spans: Sequence[NotedSpan], spend: Spend) -> Script[bool]:
+    def add_notes(self, uid: int, spans: Sequence[NotedSpan], spend: Spend, route: str) -> Script[bool]:
         """Charge calls for search keys, and keep any notes that they gave. False if the conversation was deleted."""
-        length = yield from _charge(uid, spend, log="noted_spans", added=len(spans))
+        length = yield from _charge(uid, spend, route, log="noted_spans", added=len(spans))
         if length is None:
             return False
         yield from NOTED_SPANS.append(uid, length - len(spans), spans)
@@ -175,8 +179,13 @@ class SqlStore(ItemStore):
         search: str = "",
         before: Position | None = None,
         with_empty: bool = False,
+        costliest_since: float | None = None,
     ) -> Script[list[Overview]]:
-        """Latest first. With no tenant, those of every tenant."""
+        """Latest first. With no tenant, those of every tenant.
+
+        With `costliest_since`, those that were used since then, by their cost and then their tokens.
+        """
+        order = "updated DESC" if costliest_since is None else "cost DESC, forwarded DESC"
         conditions: dict[str, Sequence[Any]] = {"TRUE" if with_empty else f"NOT ({_UNUSED})": ()}
         if tenant is not None:
             conditions["tenant = ?"] = (tenant,)
@@ -187,11 +196,13 @@ class SqlStore(ItemStore):
         if search:
             escaped = search.replace("!", "!!").replace("%", "!%").replace("_", "!_")
             conditions["lower(name || ' ' || route || ' ' || title) LIKE lower(?) ESCAPE '!'"] = (f"%{escaped}%",)
+        if costliest_since is not None:
+            conditions["requests > 0 AND updated >= ?"] = (costliest_since,)
         if before:
             conditions["(updated, uid) < (?, ?)"] = (before.updated, before.uid)
         rows = yield Query(
             f"""SELECT {", ".join(_OVERVIEW_COLUMNS.values())}, {_USER_AS_SENT} FROM cp_conversations
-            WHERE {" AND ".join(conditions)} ORDER BY updated DESC, uid DESC LIMIT ?""",
+            WHERE {" AND ".join(conditions)} ORDER BY {order}, uid DESC LIMIT ?""",
             (*(value for values in conditions.values() for value in values), limit),
         )
         found = [(Overview(**dict(zip(_OVERVIEW_COLUMNS, row, strict=True))), as_sent) for *row, as_sent in rows]
@@ -362,12 +373,13 @@ def _delete(condition: str, arguments: Sequence[Any]) -> Script[list[Conversatio
     return [ConversationKey(tenant, name) for tenant, name in rows]
 
 
-def _charge(uid: int, spend: Spend, *, log: str, added: int) -> Script[int | None]:
+def _charge(uid: int, spend: Spend, route: str, *, log: str, added: int) -> Script[int | None]:
     """Charge the proxy's own calls, and lengthen a log. Returns its new length, or None if the conversation is gone."""
     increments = {
         log: added,
         "summariser_input": spend.input_tokens,
         "summariser_output": spend.output_tokens,
+        "cost": spend.dollars,
         "saved": -spend.dollars,
         "owed_input": spend.input_tokens,
         "owed_output": spend.output_tokens,
@@ -375,11 +387,14 @@ def _charge(uid: int, spend: Spend, *, log: str, added: int) -> Script[int | Non
     }
     assignments = ", ".join(f"{column} = {column} + ?" for column in increments)
     rows = yield Query(
-        f"UPDATE cp_conversations SET {assignments} WHERE uid = ? RETURNING {log}", (*increments.values(), uid)
+        f"UPDATE cp_conversations SET {assignments} WHERE uid = ? RETURNING {log}, tenant, end_user",
+        (*increments.values(), uid),
     )
     if not rows:
         return None
-    (length,) = rows[0]
+    length, tenant, user = rows[0]
+    if any(spend):
+        yield from usage.add(Account(uid, tenant, user, route), now(), usage.of_spend(spend))
     return int(length)
 
 

@@ -34,6 +34,7 @@ _WORDS = {
     "$FLOAT": "REAL",
     "$BYTES": "BLOB",
     "$NOW": "((julianday('now') - 2440587.5) * 86400.0)",
+    "$SKIP_LOCKED": "",
     "$LOCK": "",  # writes take turns anyway
 }
 _MIN_SQLITE_VERSION = (3, 35)  # for RETURNING

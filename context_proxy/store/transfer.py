@@ -3,6 +3,7 @@
 Each conversation is read in one transaction and written in another, so a copy that was interrupted can be run again.
 If the target already has a conversation of the same tenant and name, the two are compared by their requests. An earlier
 copy that has fallen behind is replaced, one that is level or ahead is left alone, and anything else is a conflict.
+The totals of usage are copied row by row, and of two rows with one ID the one that is further on is kept.
 """
 
 from collections.abc import AsyncIterator, Sequence
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from context_proxy.history.conversation import ConversationKey
+from context_proxy.store import usage
 from context_proxy.store.migrations import OWNED_TABLES
 from context_proxy.store.scripts import Access, Driver, Query, Script, insert, marks
 
@@ -20,14 +22,14 @@ COLUMNS = {
     "cp_conversations": (
         "tenant, name, created, updated, messages, requests, summaries, protocol, head, preamble, habit, title, route, "
         "length, compressions, original, forwarded, summariser_input, summariser_output, saved, priced, owed_input, "
-        "owed_output, owed_cost, noted_spans, metadata, end_user, shared, by_content, imported"
+        "owed_output, owed_cost, noted_spans, metadata, end_user, shared, by_content, imported, cost, estimated"
     ),
     "cp_messages": "seq, id, parent, depth, role, tokens, estimated, reach, payload, run",
     "cp_preambles": "id, payload",
     "cp_summaries": "seq, span_start, span_end, node, depth, tokens, text, content_key",
     "cp_requests": (
         "seq, id, time, route, protocol, action, compression, node, length, reply, preamble, budget, original, "
-        "forwarded, cached, saved, checkpoint, summariser_input, summariser_output, exchange"
+        "forwarded, cached, saved, checkpoint, summariser_input, summariser_output, exchange, bill"
     ),
     "cp_anchors": "node",
     "cp_handles": "id, node, preamble, body",
@@ -36,6 +38,7 @@ COLUMNS = {
     "cp_items": "seq, id, depth",
     "cp_writers": "end_user, as_sent",
     "cp_message_times": "node, time",
+    "cp_user_usage": f"day, tenant, end_user, {usage.COLUMNS}",
 }
 _PAGE_SIZE = 200
 
@@ -64,6 +67,25 @@ async def copy(source: Driver, target: Driver) -> AsyncIterator[tuple[Conversati
             outcome = await target.run(partial(_restore, dump), Access.WRITE)
             yield ConversationKey(dump.conversation["tenant"], dump.conversation["name"]), outcome
         last_uid = uids[-1]
+    last_id = ""
+    while rows := await source.run(partial(_usage_after, last_id), Access.READ):
+        await target.run(partial(_restore_usage, rows), Access.WRITE)
+        last_id = rows[-1][0]
+
+
+def _usage_after(last_id: str) -> Script[Sequence[Sequence[Any]]]:
+    sql = f"SELECT id, day, tenant, route, {usage.COLUMNS} FROM cp_usage WHERE id > ? ORDER BY id LIMIT ?"
+    return (yield Query(sql, (last_id, _PAGE_SIZE)))
+
+
+def _restore_usage(rows: Sequence[Sequence[Any]]) -> Script[None]:
+    yield Query(
+        f"""INSERT INTO cp_usage (id, day, tenant, route, {usage.COLUMNS}) VALUES ({marks(len(rows[0]))})
+        ON CONFLICT (id) DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in usage.Totals._fields)}
+        WHERE excluded.requests >= cp_usage.requests AND excluded.summariser_input >= cp_usage.summariser_input""",
+        rows,
+        many=True,
+    )
 
 
 def _uids_after(last_uid: int) -> Script[list[int]]:

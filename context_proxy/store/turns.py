@@ -16,7 +16,7 @@ from context_proxy.history.conversation import (
     SystemPrompt,
 )
 from context_proxy.history.records import RequestRecord, Spend
-from context_proxy.store import writers
+from context_proxy.store import usage, writers
 from context_proxy.store.items import add_items, remove_item
 from context_proxy.store.logs import MESSAGES, NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.message_times import add_message_times
@@ -132,6 +132,9 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
         yield from remove_item(uid, commit.removed_item)
     if commit.ended_lease:
         yield from release_lease(commit.ended_lease)
+    if commit.request:
+        account = usage.Account(uid, key.tenant, commit.user, commit.request.route)
+        yield from usage.add(account, commit.request.time, usage.of_commit(commit, commit.request))
     return uid
 
 
@@ -185,7 +188,9 @@ def _advance(uid: int, commit: Commit) -> Script[Spend | None]:
             "original = original + ?": request.original_tokens,
             "forwarded = forwarded + ?": request.forwarded_tokens + commit.lookup_tokens,
             "saved = saved + ?": request.saved_dollars or 0.0,
-            "priced = priced | ?": int(request.saved_dollars is not None),
+            "cost = cost + ?": request.cost_dollars or 0.0,
+            "priced = priced | ?": int(request.saved_dollars is not None) | int(request.cost_dollars is not None) << 1,
+            "estimated = estimated + ?": int(request.is_estimate),
         }
     before = commit.before
     # The head is compared too, since deleting the last item moves it and adds no row.
@@ -206,8 +211,12 @@ def _charge(uid: int, request: RequestRecord, owed: Spend) -> Script[RequestReco
     if owed == Spend():
         return request
     yield Query("UPDATE cp_conversations SET owed_input = 0, owed_output = 0, owed_cost = 0 WHERE uid = ?", (uid,))
+    bill = request.bill
+    if bill and bill.dollars is not None:
+        bill = bill._replace(dollars=bill.dollars + owed.dollars)
     return replace(
         request,
+        bill=bill,
         saved_dollars=None if request.saved_dollars is None else request.saved_dollars - owed.dollars,
         summariser_input_tokens=owed.input_tokens,
         summariser_output_tokens=owed.output_tokens,

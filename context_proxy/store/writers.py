@@ -15,6 +15,7 @@ from context_proxy.history.messages import digest
 from context_proxy.store.scripts import Query, Script
 from context_proxy.text import jsonio
 
+HASHED = "hash-"  # the start of a user's ID that is stored as its hash
 _ERASURE_SECONDS = 86_400  # it has to outlast any upload, and any wait for an earlier turn
 _TICK_SECONDS = 0.001  # of SQLite's clock
 

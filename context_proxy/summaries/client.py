@@ -19,6 +19,7 @@ from context_proxy.history.content import CountTokens
 from context_proxy.history.records import Spend
 from context_proxy.planning.budget import Window
 from context_proxy.planning.calibration import calibrate
+from context_proxy.protocols.adapter import Usage
 from context_proxy.providers.completions import (
     Completion,
     CompletionError,
@@ -250,17 +251,18 @@ class SummarySession:
         health.backoff.succeed()
         counted = source_tokens + self._instruction_tokens
         health.scale = calibrate(health.scale, counted=counted, reported=completion.usage.prompt or 0)
-        self._charge((completion.usage.prompt or source_tokens) * completion.calls, completion.usage.completion or size)
+        usage = completion.usage
+        self._charge((usage.prompt or source_tokens) * completion.calls, usage.completion or size, usage)
         if profile is self._profile and profile is not self._confirmed_profile:
             refused, self._confirmed_profile = self._confirmed_profile, profile
             await self._learned_limits.confirm(self._target, refused=refused, answered=profile, keep_guess=False)
         return completion
 
-    def _charge(self, input_tokens: int, output_tokens: int) -> None:
+    def _charge(self, input_tokens: int, output_tokens: int, usage: Usage) -> None:
         prices = self._target.prices
-        dollars = input_tokens * prices.input + output_tokens * prices.output if prices else 0.0
+        dollars = prices.call(input_tokens, output_tokens, usage) if prices else 0.0
         self._spend = self._spend.plus(Spend(input_tokens, output_tokens, dollars))
-        self._observer.summarised(self._chat_route.name, input_tokens, output_tokens)
+        self._observer.summarised(self._chat_route.name, input_tokens, output_tokens, dollars)
 
     def _shrink_after(self, overflow: Overflow, source_tokens: int) -> None:
         forwarded = source_tokens + self._instruction_tokens + 8

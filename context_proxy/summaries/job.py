@@ -142,7 +142,7 @@ class JobRun:
         if summary is None and spend == Spend():
             return
         try:
-            await conversation.add_summary(summary, spend)
+            await conversation.add_summary(summary, spend, self._job.target.name)
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} A summary is kept in memory alone.")
 

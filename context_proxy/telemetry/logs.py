@@ -17,7 +17,7 @@ class LogObserver:
     def request(self, trace: RequestTrace) -> None:
         request(trace)
 
-    def summarised(self, route: str, input_tokens: int, output_tokens: int) -> None:
+    def summarised(self, route: str, input_tokens: int, output_tokens: int, dollars: float) -> None:
         fields = {"route": route, "input_tokens": input_tokens, "output_tokens": output_tokens}
         logger.debug(
             "summarised on route '%s': tokens=%d->%d", route, input_tokens, output_tokens, extra={"fields": fields}
@@ -64,10 +64,12 @@ def request(trace: RequestTrace) -> None:
         "status": trace.status,
         "error": trace.error or None,
         "model": trace.model,
+        "tenant": trace.tenant,
         "conversation": trace.conversation,
         "action": trace.action,
         "original_tokens": trace.original,
         "forwarded_tokens": trace.forwarded,
+        "cost_usd": trace.dollars,
         "lookups": len(trace.lookups),
         "ms": round(trace.seconds * 1000, 1),
         "added_ms": round(trace.added_seconds * 1000, 1),
@@ -87,6 +89,8 @@ def request(trace: RequestTrace) -> None:
     if trace.lookups:
         words.append(f"lookups={len(trace.lookups)}")
     words.append(f"ms={fields['ms']} added_ms={fields['added_ms']} id={trace.id}")
+    if trace.tenant:
+        words.append(f"tenant={trace.tenant}")
 
     # `logger.info` would search the stack for its caller on every request, so the record is made here.
     record = logger.makeRecord(

@@ -1,6 +1,7 @@
 """Prometheus metrics. Every label takes its values from the settings or from a fixed list."""
 
 import os
+import time
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
 
@@ -15,9 +16,11 @@ class Telemetry:
     """The server's Observer: it logs each event, and counts it for /metrics."""
 
     def __init__(self) -> None:
+        self.last_degraded: dict[tuple[DegradedMode, str], float] = {}  # by mode and route
         self._registry = CollectorRegistry()
         self._requests = self._counter("requests", "Requests to the model endpoints.", "route", "protocol", "status")
         self._tokens = self._counter("tokens", "Tokens of answered requests and of summariser calls.", "route", "kind")
+        self._dollars = self._counter("cost_usd", "US dollars, where the model has prices.", "route", "kind")
         self._compressions = self._counter("compressions", "Requests at which the layout changed.", "route")
         self._degraded = self._counter("degraded_requests", "Requests with an extract in place of a summary.", "route")
         self._failures = self._counter("summariser_failures", "Summariser calls that failed or were rejected.", "route")
@@ -45,6 +48,9 @@ class Telemetry:
         self._tokens.labels(trace.route, "original").inc(trace.original)
         self._tokens.labels(trace.route, "forwarded").inc(trace.forwarded)
         self._tokens.labels(trace.route, "cached").inc(trace.cached)
+        if trace.dollars is not None and trace.dollars_without_proxy is not None:
+            self._dollars.labels(trace.route, "forwarded").inc(trace.dollars)
+            self._dollars.labels(trace.route, "original").inc(trace.dollars_without_proxy)
         for outcome in trace.lookups:
             self._lookups.labels(trace.route, outcome).inc()
         if trace.compression:
@@ -52,12 +58,15 @@ class Telemetry:
         if trace.action == "degraded":
             self._degraded.labels(trace.route).inc()
 
-    def summarised(self, route: str, input_tokens: int, output_tokens: int) -> None:
+    def summarised(self, route: str, input_tokens: int, output_tokens: int, dollars: float) -> None:
         self._tokens.labels(route, "summariser_input").inc(input_tokens)
         self._tokens.labels(route, "summariser_output").inc(output_tokens)
+        if dollars:
+            self._dollars.labels(route, "summariser").inc(dollars)
 
     def degraded(self, kind: DegradedMode, route: str, message: str) -> None:
         logs.degraded(kind, route, message)
+        self.last_degraded[kind, route] = time.time()
         self._troubles.labels(route, kind.value).inc()
         if kind is DegradedMode.SUMMARISER:
             self._failures.labels(route).inc()

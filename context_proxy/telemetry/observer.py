@@ -33,12 +33,15 @@ class RequestTrace:
     route: str = ""  # as named in the settings, so that a client cannot invent metric labels
     call: str = ""  # the method and the quoted path, where `protocol` does not imply them
     model: str = ""
+    tenant: str = ""
     conversation: str = ""
     action: str = ""
     compression: bool = False
     original: int = 0  # tokens of the whole history
     forwarded: int = 0  # tokens sent to the provider, in every round
     cached: int = 0  # tokens that the provider read from its cache
+    dollars: float | None = None  # without the summariser; None where the model has no known price
+    dollars_without_proxy: float | None = None
     lookups: list[str] = field(default_factory=list)  # the outcome of each call of the recall tool
     seconds: float = 0.0
     upstream_seconds: float = 0.0
@@ -49,6 +52,6 @@ class RequestTrace:
 class Observer(Protocol):
     def request(self, trace: RequestTrace) -> None: ...
 
-    def summarised(self, route: str, input_tokens: int, output_tokens: int) -> None: ...
+    def summarised(self, route: str, input_tokens: int, output_tokens: int, dollars: float) -> None: ...
 
     def degraded(self, kind: DegradedMode, route: str, message: str) -> None: ...

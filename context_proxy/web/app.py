@@ -1,5 +1,6 @@
 """The server, put together from its parts."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -37,6 +38,7 @@ from context_proxy.web.model_endpoints import Shortcut, model_endpoints
 from context_proxy.web.passthrough_endpoints import passthrough_endpoints
 from context_proxy.web.replies import adapter_for, describe_call, json_response
 from context_proxy.web.status_endpoints import StatusEndpoints
+from context_proxy.web.troubles import Troubles
 from context_proxy.web.unserved import unserved
 
 # A web page can read only the response headers that are named to it.
@@ -63,6 +65,7 @@ def create_app(
     gateway = Gateway(engine, upstreams, telemetry)
     archive = Archive(store, engine.cache, bundled.count)
     access = Access(settings)
+    troubles = Troubles(store, telemetry)
     max_body_mb = settings.server.max_body_mb
     first_model = next((route.name for route in settings.routes if not route.is_glob), None)
 
@@ -73,7 +76,7 @@ def create_app(
         *LookupEndpoints(access, upstreams, archive, settings.routes).endpoints(),
         *ContextEndpoints(access, gateway, archive, max_body_mb, first_model).endpoints(),
         *passthrough_endpoints(Passthrough(upstreams, settings), access, telemetry, max_body_mb),
-        *StatusEndpoints(access, upstreams, store, telemetry).endpoints(),
+        *StatusEndpoints(access, upstreams, store, telemetry, troubles).endpoints(),
         *inspector_endpoints(),
     ]
     middleware = [Middleware(Shortcut, models)]
@@ -91,7 +94,11 @@ def create_app(
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         async with engine.running():
             upstreams.start()
-            yield
+            sharing = asyncio.create_task(troubles.share_forever())
+            try:
+                yield
+            finally:
+                sharing.cancel()
 
     handlers: dict[type[Exception], ExceptionHandler] = {
         ProxyError: _error_response,

@@ -75,6 +75,8 @@ class ContextEndpoints:
             Endpoint(conversation, self._delete, methods=["DELETE"]),
             _BelowId("/context/users/{id:any_text}/export", self._export_user),
             Endpoint("/context/users/{id:any_text}", self._erase_user, methods=["DELETE"]),
+            Endpoint("/context/usage", self._usage),
+            Endpoint("/context/usage/conversations", self._costliest),
             Endpoint("/context/openapi.json", self._description),
         ]
 
@@ -88,6 +90,18 @@ class ContextEndpoints:
             limit=query_number(request, "limit", default=50, lowest=1, highest=1000),
         )
         return json_response({**page, "sees_all": self._access.admit(request.scope).sees_all})
+
+    async def _usage(self, request: Request) -> Response:
+        query = request.query_params
+        report = await self._archive.usage(
+            self._tenant(request), by=query.get("by") or "day", first=query.get("from", ""), last=query.get("to", "")
+        )
+        return json_response(report)
+
+    async def _costliest(self, request: Request) -> Response:
+        limit = query_number(request, "limit", default=10, lowest=1, highest=1000)
+        first = request.query_params.get("from", "")
+        return json_response(await self._archive.costliest(self._tenant(request), first=first, limit=limit))
 
     async def _show(self, request: Request) -> Response:
         return json_response(describe_conversation(await self._find(request)))

@@ -104,7 +104,9 @@ class TracedEndpoint(ABC):
         trace = RequestTrace(new_request_id(), self._name)
         writer = AsgiWriter(send, trace)
         try:
-            await self.serve(scope, receive, self._access.admit(scope).caller, trace, writer)
+            caller = self._access.admit(scope).caller
+            trace.tenant = caller.tenant
+            await self.serve(scope, receive, caller, trace, writer)
         except ProxyError as error:
             await self._refuse(scope, writer, trace, error)
         except Exception:

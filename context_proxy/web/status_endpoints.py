@@ -1,4 +1,4 @@
-"""/healthz, /readyz and /metrics."""
+"""/healthz, /readyz, /metrics and /context/status."""
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -11,20 +11,25 @@ from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.metrics import Telemetry
 from context_proxy.web.access import Access
 from context_proxy.web.replies import json_response
+from context_proxy.web.troubles import Troubles
 
 
 class StatusEndpoints:
-    def __init__(self, access: Access, providers: Providers, store: SqlStore, telemetry: Telemetry) -> None:
+    def __init__(
+        self, access: Access, providers: Providers, store: SqlStore, telemetry: Telemetry, troubles: Troubles
+    ) -> None:
         self._access = access
         self._providers = providers
         self._store = store
         self._telemetry = telemetry
+        self._troubles = troubles
 
     def endpoints(self) -> list[Endpoint]:
         return [
             Endpoint("/healthz", self._health),
             Endpoint("/readyz", self._readiness),
             Endpoint("/metrics", self._metrics),
+            Endpoint("/context/status", self._status),
         ]
 
     async def _health(self, _: Request) -> Response:
@@ -35,6 +40,11 @@ class StatusEndpoints:
             raise ProxyError(503, "starting", "LiteLLM is still loading.")
         await self._store.ping()
         return json_response({"status": "ready"})
+
+    async def _status(self, request: Request) -> Response:
+        visitor = self._access.admit(request.scope)
+        degraded = await self._troubles.in_force()
+        return json_response({"tenant": visitor.caller.tenant, "sees_all": visitor.sees_all, "degraded": degraded})
 
     async def _metrics(self, request: Request) -> Response:
         if not self._access.admit(request.scope).sees_all:

@@ -100,9 +100,9 @@ def test_the_ledger_is_net_of_the_summariser_and_shows_a_loss_as_a_loss(start, p
         == sum(seen.tokens for seen in takewhile(lambda seen: seen.is_summary, provider.seen))
         > 0
     )
-    prompt_saving = (first["original_tokens"] / first["forwarded_tokens"] - 1) * provider.last.tokens * 2.5e-6
+    prompt_saving = (first["original_tokens"] - provider.last.tokens) * 2.5e-6
     spent = first["summariser_input_tokens"] * 2.5e-6 + first["summariser_output_tokens"] * 1e-5
-    assert first["saved_usd"] == pytest.approx(prompt_saving - spent)
+    assert first["saved_usd"] == pytest.approx(prompt_saving - spent, abs=2.5e-6)
     assert first["saved_usd"] < 0
     client.messages += turns(1, first=40)
     for _ in range(12):
@@ -118,12 +118,10 @@ def test_a_model_with_no_known_price_has_no_saving_in_money(start):
 
 def test_metrics_count_by_route_and_never_by_what_a_client_chose(start, provider):
     rig = start(routes=[{"name": "any-*", "context_window": 2000}])
-    response = rig.client("private-id", model="any-thing").send(HISTORY)
+    rig.client("private-id", model="any-thing").send(HISTORY)
     rig.client(model="unknown-model").post([user("Hello.")])
     eventually(lambda: rig.metric("requests_total") == 2)
-    assert rig.metric('tokens_total{kind="forwarded",route="any-*"') == int(
-        response.headers["x-context-forwarded-tokens"]
-    )
+    assert rig.metric('tokens_total{kind="forwarded",route="any-*"') == provider.last.tokens
     assert rig.metric("compressions_total") == rig.metric("added_latency_seconds_count") == 1
     assert not any(word in rig.http.get("/metrics").text for word in ("private-id", "any-thing", "unknown-model"))
 

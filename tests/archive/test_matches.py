@@ -53,7 +53,11 @@ def test_a_stored_clue_is_explained_with_the_stored_note(start):
     rig.client().send(history)
     rig.settle()
     conversation = rig.run(rig.engine.cache.open(ConversationKey(ANONYMOUS, "talk")))
-    rig.run(conversation.add_notes([NotedSpan(0, 2, conversation.snapshot.branch[1].id, b"", tuple(NOTES))], Spend()))
+    rig.run(
+        conversation.add_notes(
+            [NotedSpan(0, 2, conversation.snapshot.branch[1].id, b"", tuple(NOTES))], Spend(), "chat"
+        )
+    )
     checkpoint = decode_checkpoint(conversation.snapshot.head_request.checkpoint)
     recalled = {len(history) - 1: Recalled((Passage(0),), 40, (Clue(0, "notes", NOTE.key),))}
     stored = encode_checkpoint(replace(checkpoint, recalled=recalled))

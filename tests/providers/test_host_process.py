@@ -61,7 +61,7 @@ handler = logging.handlers.BufferingHandler(capacity=10)
 logging.basicConfig(handlers=[handler], level=logging.DEBUG)
 observer = LogObserver()
 observer.request(RequestTrace(id="r1", protocol="chat", status=200, model="m"))
-observer.summarised("small", 900, 40)
+observer.summarised("small", 900, 40, 0.0)
 observer.degraded(DegradedMode.STORE, "small", "it is closed")
 lines = [f"{record.levelname} {record.getMessage()}" for record in handler.buffer]
 print(json.dumps({"lines": lines, "prometheus": "prometheus_client" in sys.modules}))

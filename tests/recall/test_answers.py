@@ -74,7 +74,7 @@ class Model:
         conversation = self.rig.run(self.rig.engine.cache.open(ConversationKey(ANONYMOUS, "talk")))
         checkpoint = Checkpoint(**{"length": len(path), "cut": len(path), **layout})
         recall = self.rig.settings.routes[0].recall
-        self.scope = Scope(conversation, path, reader_for(protocol), checkpoint, recall, Caller(ANONYMOUS))
+        self.scope = Scope(conversation, path, reader_for(protocol), checkpoint, recall, Caller(ANONYMOUS), "chat")
 
     def sends(self, arguments, tokens=4000):
         answer = self.rig.run(self.answerer.answer(arguments, self.scope, tokens))

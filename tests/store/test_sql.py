@@ -117,7 +117,7 @@ async def test_a_summarys_cost_is_charged_to_the_next_request_once(store):
     await store.reserve(KEY, 1.0)
     assert await store.overviews(tenant=None, limit=9) == []
     state, summary = (await store.changes(KEY, ConversationState())).state, Summary(0, 2, b"node", 1, 5, ODD)
-    assert await store.add_summary(state.uid, summary, Spend(30, 4, 2.0))
+    assert await store.add_summary(state.uid, summary, Spend(30, 4, 2.0), "chat")
     assert (await store.changes(KEY, state)).summaries == [summary]
     await store.commit(KEY, first := turn(state))
     await store.commit(KEY, turn(first.after, "More."))
@@ -134,7 +134,7 @@ async def test_after_a_delete_a_copy_is_void_and_late_writes_do_nothing(store):
     assert await store.commit(KEY, turn()) != state.uid
     assert (await store.changes(KEY, state)).state.uid is None
     assert await store.commit(KEY, turn(state)) is None
-    assert not await store.add_summary(state.uid, Summary(0, 1, b"n", 0, 1, "late"), Spend())
+    assert not await store.add_summary(state.uid, Summary(0, 1, b"n", 0, 1, "late"), Spend(), "chat")
     await store.add_vectors(state.uid, "model", [Vector(b"n", 0, b"v")])
     assert await store.vectors(state.uid, "model", [b"n"]) == []
 

@@ -153,6 +153,17 @@ def test_a_compressed_conversation(api: Api, name: str) -> None:
     assert "paint the gate" in json.dumps(api.checked("get", f"{ONE}/export", 200, id=name)["messages"])
 
 
+@pytest.mark.parametrize("by", ["day", "tenant", "route", "user"])
+def test_usage(api: Api, by: str) -> None:
+    api.send("post", "/v1/chat/completions", "app-key", {**body_for("chat"), "user": "ann"})
+    assert api.checked("get", "/context/usage", 200, key="admin-key", by=by)["data"]
+
+
+def test_the_overview(api: Api) -> None:
+    assert api.checked("get", "/context/status", 200)["tenant"] == "web"
+    assert api.checked("get", "/context/usage/conversations", 200)["data"][-1]["id"] == "unknown"
+
+
 def test_look_ups_and_their_replay(tmp_path: Path) -> None:
     with Provider() as provider:
         replies = iter([Say("", [("own", "context_recall", {"ref": "m3"})]), Say("Found it."), Say("Done.")])

@@ -51,7 +51,7 @@ class Findings:
     def request(self, trace: RequestTrace) -> None:
         pass
 
-    def summarised(self, route: str, input_tokens: int, output_tokens: int) -> None:
+    def summarised(self, route: str, input_tokens: int, output_tokens: int, dollars: float) -> None:
         pass
 
     def degraded(self, kind: DegradedMode, route: str, message: str) -> None:

@@ -41,5 +41,7 @@ def read_usage(reported: Any) -> Usage:
         prompt=as_count(usage.get("prompt_tokens")),
         completion=as_count(usage.get("completion_tokens")),
         cached=as_count(cached),
+        # OpenRouter's name, then LiteLLM's.
+        cache_written=as_count(details.get("cache_write_tokens", usage.get("cache_creation_input_tokens"))),
         has_inner_calls=any(map(counters.get, _SEARCH_COUNTERS)),
     )

@@ -27,6 +27,7 @@ def _read_usage(usage: Object, blocks: list[Object]) -> Usage:
         prompt=_prompt_tokens(usage),
         completion=as_count(usage.get("output_tokens")),
         cached=as_count(usage.get("cache_read_input_tokens")),
+        cache_written=as_count(usage.get("cache_creation_input_tokens")),
     )
     iterations = as_objects(usage.get("iterations"))
     # Code execution and MCP tools have no counter in `server_tool_use`, and show only by their results.

@@ -40,4 +40,5 @@ def _read_usage(usage: Object) -> Usage:
         prompt=as_count(usage.get("input_tokens")),
         completion=as_count(usage.get("output_tokens")),
         cached=as_count(details.get("cached_tokens")),
+        cache_written=as_count(details.get("cache_write_tokens")),
     )

@@ -65,8 +65,8 @@ class KeyClient:
         )
         read = (completion.usage.prompt or self.tokens_of(prompt)) * completion.calls
         written = completion.usage.completion or self._count(completion.text)
-        self._observer.summarised(target.route.name, read, written)
-        dollars = read * target.prices.input + written * target.prices.output if target.prices else 0.0
+        dollars = target.prices.call(read, written, completion.usage) if target.prices else 0.0
+        self._observer.summarised(target.route.name, read, written, dollars)
         return completion, Spend(read, written, dollars)
 
     def tokens_of(self, prompt: list[Object]) -> int:

@@ -137,7 +137,7 @@ class Notebook:
         if not spans and not any(outcome.spend):
             return
         try:
-            await conversation.add_notes(spans, outcome.spend)
+            await conversation.add_notes(spans, outcome.spend, scope.route)
             await conversation.refresh()
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Notes are kept in memory alone.")

@@ -16,7 +16,7 @@ from context_proxy.recall.keys.client import KeyClient, KeyRoute
 from context_proxy.recall.keys.prompts import query_prompt
 from context_proxy.recall.keys.replies import read_query_words
 from context_proxy.recall.query import RecallQuery
-from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.store.cache import PerConversation
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text.jsonio import Object
 
@@ -63,11 +63,11 @@ class QueryWriter:
             route = self._client.route(name, query.caller, DegradedMode.QUERY_WORDS)
             if route:
                 prompt = query_prompt(question, turn_before)
-                calls[key] = self._background.start(self._write(query.conversation, route, prompt))
+                calls[key] = self._background.start(self._write(query, route, prompt))
                 self._recent.measure(query.conversation)
         return calls.get(key)
 
-    async def _write(self, conversation: CachedConversation, route: KeyRoute, prompt: list[Object]) -> Words:
+    async def _write(self, query: RecallQuery, route: KeyRoute, prompt: list[Object]) -> Words:
         try:
             async with asyncio.timeout(SECONDS):  # the call's own limit would allow time for LiteLLM to load
                 completion, spend = await self._client.ask(route, prompt, max_tokens=_REPLY_TOKENS, seconds=SECONDS)
@@ -79,7 +79,7 @@ class QueryWriter:
             self._client.report(route, str(error))
             return ()
 
-        self._background.start(self._charge(conversation, spend))
+        self._background.start(self._charge(query, spend))
         words = None if completion.refused else read_query_words(completion.text)
         if completion.cut_off and not words:
             return self._fail(route, "its reply was cut off before any word")
@@ -93,8 +93,8 @@ class QueryWriter:
         self._client.report(route, problem)
         return ()
 
-    async def _charge(self, conversation: CachedConversation, spend: Spend) -> None:
+    async def _charge(self, query: RecallQuery, spend: Spend) -> None:
         try:
-            await conversation.add_notes((), spend)
+            await query.conversation.add_notes((), spend, query.route)
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} A call for query words is not charged.")

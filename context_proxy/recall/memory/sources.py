@@ -98,7 +98,7 @@ class Upkeep:
                 if cached and cached.snapshot.state.protocol == past.reader.protocol:
                     branch = cached.snapshot.branch
                     whole = Checkpoint(length=len(branch), cut=len(branch))
-                    work(Scope(cached, branch, past.reader, whole, asking.settings, asking.caller))
+                    work(Scope(cached, branch, past.reader, whole, asking.settings, asking.caller, asking.route))
 
         if pasts:
             self._background.start(start())
