@@ -5,6 +5,7 @@ The run is sent to each provider twice: directly, and through the proxy. The dif
 
 import argparse
 import json
+import time
 import urllib.request
 from dataclasses import replace
 from pathlib import Path
@@ -49,6 +50,7 @@ def _row(name: str, books: Books, messages: list[Object], provider: Provider, li
     route = {"name": "chat", "api_base": provider.url, "api_key": "", "context_window": 1_000_000}
     with contenders.running([{**route, "compression": {"max_tokens": limit}, "prices": books.prices}]) as url:
         _play(messages, provider, url, proxied)
+        time.sleep(1)  # for a summary that the last request has started
         with urllib.request.urlopen(url.removesuffix("/v1") + "/context/usage") as response:
             total = json.load(response)["total"]
     saved = direct.dollars - proxied.dollars

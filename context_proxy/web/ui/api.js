@@ -28,6 +28,10 @@ const read = async (path, parameters, signal) => (await call(path, parameters, {
 
 export const listConversations = (parameters, signal) => read("/conversations", parameters, signal);
 
+export const readStatus = (signal) => read("/status", {}, signal);
+export const readUsage = (parameters, signal) => read("/usage", parameters, signal);
+export const readCostliest = (parameters, signal) => read("/usage/conversations", parameters, signal);
+
 export function conversationApi(id, tenant) {
   const path = `/conversations/${encodeURIComponent(id)}`;
   return {

@@ -8,13 +8,13 @@ const [TOP, RIGHT, BOTTOM, LEFT] = [12, 18, 24, 52];
 const FLOOR = HEIGHT - BOTTOM;
 
 /** The smallest round step that covers `span` in so many steps. */
-function roundStep(span, steps) {
-  const rough = Math.max(1, span / steps);
+export function roundStep(span, steps, least = 1) {
+  const rough = Math.max(least, span / steps);
   const unit = 10 ** Math.floor(Math.log10(rough));
   return unit * [1, 2, 5, 10].find((factor) => unit * factor >= rough);
 }
 
-function multiples(step, from, to) {
+export function multiples(step, from, to) {
   const first = Math.ceil(from / step);
   return Array.from({ length: Math.floor(to / step) - first + 1 }, (_, place) => (first + place) * step);
 }

@@ -14,7 +14,7 @@ export const time = (seconds) => moment.format(seconds * 1000);
 export const capital = (word) => word[0].toUpperCase() + word.slice(1);
 export const range = (first, last) => (first === last ? number(first) : `${number(first)}–${number(last)}`);
 
-const dollars = (amount) => `$${amount >= 0.1 ? cents(amount) : fractions(amount)}`;
+export const dollars = (amount) => `$${amount >= 0.1 ? cents(amount) : fractions(amount)}`;
 
 function outcome(amount, words) {
   if (!amount) return h("span", { class: "muted" }, "None");

@@ -6,11 +6,12 @@ import { number, range, saving, time } from "./format.js";
 import { storedKey } from "./key.js";
 import { loader, notice } from "./loading.js";
 import { link, remember } from "./route.js";
+import { table } from "./table.js";
 import { userActions, userLink } from "./user.js";
 
 const PAGE = 25;
 
-const name = (row) => [
+export const name = (row) => [
   h("a", { href: link(row.id, { tenant: row.tenant }) }, row.id),
   h("div", { class: "muted excerpt", dir: "auto" }, row.title),
 ];
@@ -28,12 +29,9 @@ const COLUMNS = [
   ["Last active", "amount wide muted", (row) => time(row.updated)],
 ];
 
-function table(page) {
+function conversations(page) {
   const isShown = { Tenant: page.sees_all, User: page.data.some((row) => row.user) };
-  const columns = COLUMNS.filter(([label]) => isShown[label] ?? true);
-  const head = columns.map(([label, kind]) => h("th", { scope: "col", class: kind }, label));
-  const line = (row) => h("tr", {}, columns.map(([, kind, cell]) => h("td", { class: kind }, cell(row))));
-  return h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, page.data.map(line)));
+  return table(COLUMNS.filter(([label]) => isShown[label] ?? true), page.data);
 }
 
 function nothing(page, filter) {
@@ -41,20 +39,23 @@ function nothing(page, filter) {
   if (filter.q || (filter.tenant && page.sees_all)) {
     return notice("No conversation matches", h("p", {}, "The search looks at IDs, routes and the opening words."));
   }
-  const scope = storedKey()
-    ? "Only conversations that were sent with the key in use are shown."
-    : "If your client sends a key, enter the same one under Key.";
-  return notice(
-    "No conversations yet",
-    h("p", {}, "Set your client's base URL to this address, send a request, and refresh."),
-    h("p", {}, h("code", {}, new URL("../v1", location.href).href)),
-    !page.sees_all && h("p", {}, scope),
-  );
+  return notice("No conversations yet", setUpAdvice(page));
 }
 
-export function listView({ q = "", tenant = "", user = "" }) {
+export function setUpAdvice({ sees_all: seesAll }) {
+  const scope = storedKey()
+    ? "Only what was sent with the key in use is shown."
+    : "If your client sends a key, enter the same one under Key.";
+  return [
+    h("p", {}, "Set your client's base URL to this address, send a request, and refresh."),
+    h("p", {}, h("code", {}, new URL("../v1", location.href).href)),
+    !seesAll && h("p", {}, scope),
+  ];
+}
+
+export function listView({ q = "", tenant = "", user = "", pages = "" }) {
   const filter = { q, tenant, user };
-  let cursors = [""]; // of every page up to the one shown
+  let cursors = ["", ...pages.split(",").filter(Boolean)]; // of every page up to the one shown
   let next = null;
 
   const results = h("div");
@@ -69,11 +70,12 @@ export function listView({ q = "", tenant = "", user = "" }) {
   const userBox = searchBox("User (exact ID)", user, (text) => narrow({ user: text }));
 
   function narrow(changes) {
-    remember(Object.assign(filter, changes));
+    Object.assign(filter, changes);
     show([""]);
   }
 
   function show(wanted) {
+    remember({ ...filter, pages: wanted.slice(1).join(",") });
     load(
       (signal) => listConversations({ ...filter, after: wanted.at(-1), limit: PAGE }, signal),
       (page) => {
@@ -85,7 +87,7 @@ export function listView({ q = "", tenant = "", user = "" }) {
         pager.hidden = !before && !page.has_more;
         tenantBox.hidden = !page.sees_all;
         if (!page.data.length) return nothing(page, filter);
-        return [filter.user && userActions(filter.user, page.data, () => show([""])), table(page)];
+        return [filter.user && userActions(filter.user, page.data, () => show([""])), conversations(page)];
       },
     );
   }

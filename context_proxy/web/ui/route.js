@@ -1,11 +1,15 @@
-// The address bar holds the whole view: #/?q=… is the list, and #/c/<id>?request=… a conversation.
+// The address bar holds the whole view: #/ is the overview, #/conversations?q=… the list, and #/c/<id>?request=… one.
+
+const LIST_FILTERS = ["q", "tenant", "user"]; // after #/ too, these open the list
 
 export function queryString(parameters) {
   const given = Object.entries(parameters).filter(([, value]) => value != null && value !== "");
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }
 
-export const link = (id, parameters = {}) => `#/${id ? `c/${encodeURIComponent(id)}` : ""}${queryString(parameters)}`;
+/** To a conversation, or with no ID to the list. */
+export const link = (id, parameters = {}) =>
+  `#/${id ? `c/${encodeURIComponent(id)}` : "conversations"}${queryString(parameters)}`;
 
 function decoded(text) {
   try {
@@ -16,12 +20,21 @@ function decoded(text) {
 }
 
 export function currentRoute() {
-  const [, id = "", query = ""] = location.hash.match(/^#\/(?:c\/([^?]*))?(?:\?(.*))?$/) ?? [];
-  return { id: decoded(id), parameters: Object.fromEntries(new URLSearchParams(query)) };
+  const [, list, id = "", query = ""] = location.hash.match(/^#\/(?:(conversations)|c\/([^?]*))?(?:\?(.*))?$/) ?? [];
+  const parameters = Object.fromEntries(new URLSearchParams(query));
+  const isOverview = !list && !id && !LIST_FILTERS.some((name) => name in parameters);
+  return { id: decoded(id), parameters, isOverview };
 }
 
-/** Records a change that the view has already made, so that a refresh or a copied link shows the same. */
+/** Records a change that the view has already made, so that a refresh, a copied link or Back shows the same. */
 export function remember(changes) {
-  const { id, parameters } = currentRoute();
-  history.replaceState(null, "", link(id, { ...parameters, ...changes }));
+  const { id, parameters, isOverview } = currentRoute();
+  const changed = { ...parameters, ...changes };
+  history.replaceState(null, "", isOverview ? `#/${queryString(changed)}` : link(id, changed));
+  if (!id && !isOverview) latestList = location.hash;
 }
+
+let latestList = link("");
+
+/** The page of the list that was shown last. */
+export const listLink = () => latestList;

@@ -1,0 +1,149 @@
+// What the proxy cost and saved, what is not working, and where the money went.
+
+import { readCostliest, readStatus, readUsage } from "./api.js";
+import { dayChart } from "./day_chart.js";
+import { button, figures, h } from "./dom.js";
+import { compact, count, dollars, number, saving, time } from "./format.js";
+import { name, setUpAdvice } from "./list.js";
+import { loader, notice } from "./loading.js";
+import { link, remember } from "./route.js";
+import { table } from "./table.js";
+
+const DAY_MS = 86_400_000;
+const isoDay = (milliseconds) => new Date(milliseconds).toISOString().slice(0, 10);
+const monthStart = (now, back) => Date.UTC(now.getUTCFullYear(), now.getUTCMonth() - back);
+
+// Each gives its first and its last day, in UTC.
+const PERIODS = {
+  month: ["This month", (now) => [isoDay(monthStart(now, 0)), isoDay(now)]],
+  last: ["Last month", (now) => [isoDay(monthStart(now, 1)), isoDay(monthStart(now, 0) - DAY_MS)]],
+  quarter: ["90 days", (now) => [isoDay(now - 89 * DAY_MS), isoDay(now)]],
+};
+
+// What each degraded mode means for a request. The log has the cause.
+const TROUBLES = {
+  summariser_failure: ["The summariser is failing", "Extracts stand in for summaries."],
+  embedding_failure: ["Embeddings are failing", "Recall goes by words alone."],
+  notes_failure: ["Index notes are failing", "Recall goes on without them."],
+  query_words_failure: ["Query words are failing", "Recall goes on without them."],
+  store_failure: ["The store is failing", "Only requests that bring their whole history are served."],
+  overflow: ["The provider takes less than was thought", "Prompts are kept smaller. Set the route's context_window."],
+  quirk: ["The provider refused a prompt's form", "Prompts now follow its rule."],
+  fallback: ["The provider is failing", "Requests go to a fallback."],
+  silent_truncation: ["The provider cuts prompts short", "Set the route's context_window."],
+  pin_dropped: ["A task or a rule found no room", "It was summarised. Raise pin.max_tokens or the route's limits."],
+  broken_stream: ["A provider's stream broke", "Its client got an error."],
+};
+
+function troubles({ degraded }) {
+  if (!degraded.length) return h("p", { class: "calm muted" }, "No degraded mode is in force.");
+  const line = ({ kind, route, last_seen: seen }) => {
+    const [title, effect] = TROUBLES[kind] ?? [kind, ""];
+    const where = route && [" on the route ", h("code", {}, route)];
+    return h("li", {}, h("strong", {}, title), where, `. ${effect} `, h("span", { class: "muted" }, `Last seen ${time(seen)}.`));
+  };
+  const title = h("header", {}, h("h2", {}, "Degraded modes in force"), h("span", { class: "muted" }, "The log has the cause of each."));
+  return h("section", { class: "card troubles", "aria-label": "Degraded modes" }, title, h("ul", {}, degraded.map(line)));
+}
+
+const withTokensSaved = (row) => ({
+  ...row,
+  saved_tokens: row.original_tokens - row.forwarded_tokens - row.summariser_input_tokens - row.summariser_output_tokens,
+});
+
+function money(row, field) {
+  if (row[field] === null) return h("span", { class: "muted" }, "No price");
+  return `${row.estimated_requests ? "≈ " : ""}${dollars(row[field])}`;
+}
+
+function totals(total) {
+  const isPriced = total.cost_usd !== null;
+  return figures("totals", [
+    isPriced && ["Without the proxy", money(total, "cost_without_proxy_usd"), "The whole history, with the caching that was seen"],
+    isPriced && ["With the proxy", money(total, "cost_usd"), "Input and output, with summaries and look-ups"],
+    ["Net saving", saving(withTokensSaved(total))],
+    ["Requests", number(total.requests)],
+    ["Original tokens", compact(total.original_tokens)],
+    ["Forwarded tokens", compact(total.forwarded_tokens)],
+  ]);
+}
+
+function caveats({ requests, estimated_requests: estimated, unpriced_requests: unpriced }) {
+  const of = (some) => `${number(some)} of ${count(requests, "request")}`;
+  const texts = [
+    estimated > 0 && `The provider gave no count for ${of(estimated)}, so their figures are estimates.`,
+    unpriced > 0 && `No price is known for ${of(unpriced)}, which the bill leaves out. A route's prices setting gives one.`,
+  ].filter(Boolean);
+  return texts.length > 0 && h("p", { class: "muted" }, texts.join(" "));
+}
+
+const BILL_COLUMNS = [
+  ["Requests", "amount wide", (row) => number(row.requests)],
+  ["Without the proxy", "amount wide", (row) => money(row, "cost_without_proxy_usd")],
+  ["With the proxy", "amount", (row) => money(row, "cost_usd")],
+  ["Net saving", "amount", (row) => saving(withTokensSaved(row))],
+];
+
+function byDay(usage, [from, to]) {
+  const isPriced = usage.total.cost_usd !== null;
+  const fields = isPriced ? ["cost_without_proxy_usd", "cost_usd"] : ["original_tokens", "forwarded_tokens"];
+  const found = new Map(usage.data.map((row) => [row.key, row]));
+  const days = [];
+  for (let moment = Date.parse(from); moment <= Date.parse(to); moment += DAY_MS) {
+    const [without, withProxy] = fields.map((field) => found.get(isoDay(moment))?.[field] ?? 0);
+    days.push({ day: isoDay(moment), without, withProxy });
+  }
+  const key = (kind, label) => h("li", { class: "key" }, h("span", { class: `swatch ${kind}` }), label);
+  const legend = h("ul", { class: "legend" }, key("without", "Without the proxy"), key("with", "With the proxy"));
+  const rows = table([["Day (UTC)", "", (row) => row.key], ...BILL_COLUMNS], usage.data.toReversed());
+  return h(
+    "section",
+    { class: "card days", "aria-label": "By day" },
+    h("header", {}, h("h2", {}, isPriced ? "The bill by day" : "Tokens by day"), legend),
+    dayChart(days, isPriced ? dollars : compact),
+    h("details", {}, h("summary", {}, "As a table"), rows),
+  );
+}
+
+function costliest(rows, status) {
+  const tenant = status.sees_all ? [["Tenant", "wide", (row) => row.tenant]] : [];
+  const note = h("span", { class: "muted" }, "In use since the period began, with their totals for all time.");
+  const header = h("header", {}, h("h2", {}, "The costliest conversations"), note, h("a", { href: link("") }, "See all"));
+  const columns = [["Conversation", "name", name], ...tenant, ...BILL_COLUMNS];
+  return h("section", { class: "card costliest", "aria-label": "The costliest conversations" }, header, table(columns, rows));
+}
+
+export function overviewView({ period = "month" }) {
+  const state = h("div");
+  const bill = h("div", { class: "stack" });
+  const load = loader(bill);
+  const chips = Object.entries(PERIODS).map(([id, [label]]) => [id, button(label, () => show(id), { class: "chip" })]);
+
+  async function read([from, to], signal) {
+    const status = await readStatus(signal);
+    state.replaceChildren(troubles(status)); // first, since it needs no store
+    const [usage, top] = await Promise.all([readUsage({ from, to }, signal), readCostliest({ from }, signal)]);
+    return { status, usage, top: top.data };
+  }
+
+  function show(chosen) {
+    remember({ period: chosen === "month" ? "" : chosen });
+    for (const [id, chip] of chips) chip.setAttribute("aria-pressed", String(id === chosen));
+    const days = PERIODS[chosen][1](new Date());
+    load(
+      (signal) => read(days, signal),
+      ({ status, usage, top }) => {
+        if (usage.data.length) {
+          return [totals(usage.total), caveats(usage.total), byDay(usage, days), top.length > 0 && costliest(top, status)];
+        }
+        const others = h("p", {}, h("a", { href: link("") }, "See all conversations"));
+        return h("div", { class: "card" }, notice("No request in this period", setUpAdvice(status), others));
+      },
+    );
+  }
+
+  show(Object.hasOwn(PERIODS, period) ? period : "month");
+  const periods = h("div", { class: "actions", role: "group", "aria-label": "Period" }, chips.map(([, chip]) => chip));
+  const heading = h("div", { class: "heading" }, h("h1", { tabindex: -1 }, "Overview"), periods);
+  return h("div", { class: "stack overview" }, heading, state, bill);
+}

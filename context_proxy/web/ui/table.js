@@ -1,0 +1,9 @@
+// A table of rows, from [label, class, cell] columns.
+
+import { h } from "./dom.js";
+
+export function table(columns, rows) {
+  const head = columns.map(([label, kind]) => h("th", { scope: "col", class: kind }, label));
+  const line = (row) => h("tr", {}, columns.map(([, kind, cell]) => h("td", { class: kind }, cell(row))));
+  return h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, rows.map(line)));
+}
