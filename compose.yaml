@@ -1,12 +1,13 @@
 # Two replicas on ports 8001 and 8002, and their PostgreSQL. docs/deployment.md explains the variables.
 x-replica: &replica
   build: .
+  command: [serve, --config, /settings/proxy.yaml, --host, 0.0.0.0]
   restart: unless-stopped
   stop_grace_period: 70s # longer than server.drain_seconds
   depends_on:
     database: {condition: service_healthy}
   volumes:
-    - ./deploy/proxy.yaml:/data/proxy.yaml:ro
+    - ./deploy:/settings:ro # the folder, so that a reload sees a file that an editor has replaced
   environment:
     PGPASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD}
     WEB_KEY: ${WEB_KEY:?set WEB_KEY, the key that your clients will send}

@@ -10,7 +10,7 @@ import webbrowser
 from argparse import Namespace
 from pathlib import Path
 
-from context_proxy.cli import saved, serve
+from context_proxy.cli import hangups, saved, serve
 from context_proxy.cli.keywords import KeywordSummariser
 from context_proxy.cli.player import Player, offline_settings
 from context_proxy.cli.saved.conversation import Saved
@@ -22,7 +22,7 @@ from context_proxy.providers.upstream import ANONYMOUS
 from context_proxy.recall import tool
 from context_proxy.settings.schema import Settings
 from context_proxy.telemetry import logs
-from context_proxy.web.app import create_app
+from context_proxy.web.app import Application
 
 WINDOW = 1500
 _USUAL_PORT = 8000
@@ -49,6 +49,7 @@ def run(options: Namespace) -> None:
     address = f"http://127.0.0.1:{listener.getsockname()[1]}"
     inspector = f"{address}/ui/#/c/{_KEY.name}"
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the folder is removed
+    hangups.stop_on_hangup()
     logs.configure("text")
     with tempfile.TemporaryDirectory(prefix="context-proxy-demo-") as folder:
         settings = offline_settings(Path(folder), route="demo", model="gpt-4o", window=WINDOW, tool="always")
@@ -63,7 +64,7 @@ def run(options: Namespace) -> None:
         if not options.no_browser and sys.stdout.isatty():
             threading.Thread(target=webbrowser.open, args=(inspector,), daemon=True).start()
         stand_in = StandIn(settings.routes, environment={})
-        serve.serve(create_app(settings, providers=stand_in, summary_model=KeywordSummariser()), settings, listener)
+        serve.serve(Application(settings, providers=stand_in, summary_model=KeywordSummariser()), settings, listener)
 
 
 def _listen(port: int | None) -> socket.socket:

@@ -6,10 +6,11 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from context_proxy import __version__
+from context_proxy.cli import hangups
 from context_proxy.errors import ProxyError, UsageError
 
 _INTERRUPTED = 130  # the shell's exit status for Ctrl-C
@@ -174,8 +175,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
-        command = importlib.import_module(f"context_proxy.cli.{options.command.replace('-', '_')}")
-        command.run(options)
+        with hangups.held() if options.command == "serve" else nullcontext():  # through the slow imports too
+            command = importlib.import_module(f"context_proxy.cli.{options.command.replace('-', '_')}")
+            command.run(options)
         sys.stdout.flush()
     except (UsageError, ProxyError) as error:
         sys.exit(f"context-proxy: {error}")

@@ -9,55 +9,50 @@ import sys
 import tempfile
 from argparse import Namespace
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import uvicorn
-from starlette.applications import Starlette
 from uvicorn.supervisors import Multiprocess
 
+from context_proxy.cli import hangups
+from context_proxy.cli.broadcast import Broadcast, Subscription
+from context_proxy.cli.reloading import Reloader, Revision
+from context_proxy.cli.settings_file import SettingsFile
 from context_proxy.errors import UsageError
-from context_proxy.providers.configuration import load_settings
-from context_proxy.providers.targets import holds_keys
 from context_proxy.settings.schema import Settings
 from context_proxy.store.opening import make_store
 from context_proxy.telemetry import logs
 from context_proxy.telemetry.metrics import MULTIPROCESS_VARIABLE
-from context_proxy.web.access import is_loopback
-from context_proxy.web.app import create_app
+from context_proxy.web.app import Application
 
 
 def run(options: Namespace) -> None:
-    settings = load_settings(options.config)
     flags = {name: getattr(options, name) for name in ("host", "port", "allow_unauthenticated")}
-    server = settings.server.model_copy(update={name: value for name, value in flags.items() if value is not None})
-    settings = settings.model_copy(update={"server": server})
-    check_exposure(settings)
-    app = create_app(settings)
+    file = SettingsFile(options.config, flags={name: value for name, value in flags.items() if value is not None})
+    settings, server = file.settings, file.settings.server
+    app = Application(settings)
     asyncio.run(migrate(settings))
     listener = listen(server.host, server.port)
     logs.configure(server.log_format)
     address = f"http://{f'[{server.host}]' if ':' in server.host else server.host}:{listener.getsockname()[1]}"
     logging.getLogger("context_proxy").info("Listening on %s. The API is at /v1 and the inspector at /ui/.", address)
     if options.workers == 1:
+        hangups.watch(Reloader(file, partial(_apply, app)).reload)
         serve(app, settings, listener)
         return
     with tempfile.TemporaryDirectory(prefix="context-proxy-metrics-") as folder:
         os.environ[MULTIPROCESS_VARIABLE] = folder
+        broadcast = Broadcast(Revision(settings, reloads={}))
+        hangups.watch(Reloader(file, broadcast.publish).reload)
         config = server_config(
-            _Worker(settings), settings, factory=True, workers=options.workers, timeout_worker_healthcheck=60
+            partial(_start_worker, broadcast.subscription()),
+            settings,
+            factory=True,
+            workers=options.workers,
+            timeout_worker_healthcheck=60,
         )
         Multiprocess(config, sockets=[listener]).run()
-
-
-def check_exposure(settings: Settings) -> None:
-    server = settings.server
-    if is_loopback(server.host) or settings.auth.enabled or server.allow_unauthenticated:
-        return
-    if exposed := next((route for route in settings.routes if holds_keys(route, os.environ)), None):
-        raise UsageError(
-            f"Refusing to listen on {server.host} with no auth: anyone who reaches the port could spend the provider "
-            f"key of the route '{exposed.name}'. Set auth.keys, or accept that with --allow-unauthenticated."
-        )
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -73,22 +68,26 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(app: Starlette, settings: Settings, listener: socket.socket) -> None:
+def serve(app: Application, settings: Settings, listener: socket.socket) -> None:
     _tune_process()
     uvicorn.Server(server_config(app, settings)).run([listener])
 
 
-class _Worker:
+def _start_worker(subscription: Subscription[Revision]) -> Application:
     """Builds the application inside a worker process."""
+    first = subscription.latest()
+    logs.configure(first.settings.server.log_format)
+    app = Application(first.settings)
+    app.telemetry.reloads.counts = first.reloads
+    subscription.follow(partial(_apply, app))
+    _tune_process()
+    return app
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
 
-    def __call__(self) -> Starlette:
-        logs.configure(self._settings.server.log_format)
-        application = create_app(self._settings)
-        _tune_process()
-        return application
+def _apply(app: Application, revision: Revision) -> None:
+    app.reload(revision.settings)
+    logs.set_format(revision.settings.server.log_format)
+    app.telemetry.reloads.counts = revision.reloads
 
 
 def server_config(application: Any, settings: Settings, **options: Any) -> uvicorn.Config:

@@ -19,7 +19,7 @@ from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.settings.schema import Route, Settings
 from context_proxy.text.jsonio import Object
-from context_proxy.web.app import create_app
+from context_proxy.web.app import Application
 
 HOST = "127.0.0.1"
 _DRAIN_SECONDS = 2  # the program has ended, so only something that it left running can still be waiting
@@ -59,7 +59,7 @@ class Sidecar:
         if not settings.auth.enabled:  # with auth, the program's key is the proxy's own and must go no further
             routes = tuple(_leading_to(upstream, route) for route in settings.routes)
             settings = settings.model_copy(update={"routes": routes})
-        app = create_app(settings, providers=_KeyOptional(settings.routes, os.environ))
+        app = Application(settings, providers=_KeyOptional(settings.routes, os.environ))
         return uvicorn.Server(serve.server_config(_declining_websockets(self._noting_ids(app)), settings))
 
     def _noting_ids(self, app: ASGIApp) -> ASGIApp:

@@ -71,7 +71,7 @@ class EngineCore:
         self._store = store
         self._providers = providers
         self._observer = observer
-        self._uses_embeddings = any(route.recall.embedding_route for route in settings.routes)
+        self._first_settings = settings
         self._background = background = Background()
         self.cache = ConversationCache(store, most_bytes=int(settings.server.cache_mb * 2**20), readers=READERS)
         self.learned_limits = LearnedLimits(store, providers, observer)
@@ -127,7 +127,7 @@ class EngineCore:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Open the store and do the housekeeping. At the end, close the store and the providers' connections."""
-        await run_heavy(self._load_tables)
+        await run_heavy(lambda: load_tables(self._first_settings))
         await self._store.open()
         sweeper = asyncio.create_task(self.retention.sweep_forever())
         watcher = asyncio.create_task(self.retention.watch_forever(self.cache.drop_deleted, self.memories.drop_deleted))
@@ -153,13 +153,19 @@ class EngineCore:
                 observer=self._observer,
             )
 
+    def reload(self, settings: Settings) -> None:
+        """Take new routes and a new retention period. Call `load_tables` first, in a thread."""
+        self._providers.replace_routes(settings.routes)
+        self.retention.keep_for(settings.retention_days)
+
     async def idle(self) -> None:
         """Wait until every summary, note and embedding that has been started is finished."""
         await self._background.idle()
 
-    def _load_tables(self) -> None:
-        """Load what the first turn would otherwise wait for."""
-        bundled.count("")
-        bundled.facts("")
-        if self._uses_embeddings:
-            load_numpy()
+
+def load_tables(settings: Settings) -> None:
+    """Load what the first turn would otherwise wait for."""
+    bundled.count("")
+    bundled.facts("")
+    if any(route.recall.embedding_route for route in settings.routes):
+        load_numpy()

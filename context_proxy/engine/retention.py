@@ -23,6 +23,10 @@ class Retention:
         self._store = store
         self._cache = cache
         self._observer = observer
+        self.keep_for(days)
+
+    def keep_for(self, days: float | None) -> None:
+        """From the next sweep on."""
         self._seconds = days * _DAY if days else None
 
     async def sweep(self) -> None:
@@ -42,9 +46,9 @@ class Retention:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Old conversations are removed later.")
 
     async def sweep_forever(self) -> None:
-        pause = SWEEP_SECONDS if self._seconds is None else max(1.0, min(SWEEP_SECONDS, self._seconds / 2))
         while True:
             await self.sweep()
+            pause = SWEEP_SECONDS if self._seconds is None else max(1.0, min(SWEEP_SECONDS, self._seconds / 2))
             await asyncio.sleep(pause)
 
     async def watch_forever(self, *drop_deleted: Callable[[], Awaitable[None]]) -> None:

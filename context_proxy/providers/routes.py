@@ -3,10 +3,14 @@
 `Providers` resolves a model name to a `Target`, and sends a request to it: directly if the upstream speaks the
 request's protocol, and otherwise through LiteLLM. It also finds a target's window. Where the settings have none, it
 asks the upstream, and asks again in the background when that answer is old.
+
+The routes can be replaced while requests are open. A request pins the routes that it begins with, in a context
+variable. Each task that it starts inherits them, so its fallbacks and background jobs still find a removed route.
 """
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from functools import lru_cache
 
 from cachetools import LRUCache, TTLCache
@@ -26,26 +30,54 @@ _LISTING_SECONDS = 60  # a local server may be started again with another window
 _MAX_CACHED_TARGETS = 1024  # a glob route serves as many names as clients care to send
 
 
+class _RouteTable:
+    def __init__(self, routes: Sequence[Route], environment: Mapping[str, str]) -> None:
+        self._routes = routes
+        self._environment = environment
+        self.resolve = lru_cache(maxsize=_MAX_CACHED_TARGETS)(self._resolve)
+
+    def expects_litellm(self) -> bool:
+        return any(_expects_litellm(self.resolve(route.name)) for route in self._routes if not route.is_glob)
+
+    def _resolve(self, name: str) -> Target:
+        route = routing.match(self._routes, name)
+        if route is None:
+            names = ", ".join(known.name for known in self._routes)
+            message = f"No route serves the model '{name}'. There are: {names}."
+            raise ProxyError(404, "model_not_found", message, param="model")
+        return targets.resolve(route, name, self._environment)
+
+
 class Providers:
     """A library passes `owns_process=False`. LiteLLM is then used as the host has set it up, and no environment
     variable, LiteLLM setting or logger level is changed."""
 
     def __init__(self, routes: Sequence[Route], environment: Mapping[str, str], *, owns_process: bool = True) -> None:
-        self._routes = routes
+        self._table = _RouteTable(routes, environment)
+        self._pinned: ContextVar[_RouteTable] = ContextVar("routes")
         self._environment = environment
         self._direct = DirectTransport()
         self._litellm = LiteLLMTransport(owns_process=owns_process)
         self._litellm_import: asyncio.Future[object] | None = None
-        self._cached_resolve = lru_cache(maxsize=_MAX_CACHED_TARGETS)(self._resolve)
-        # Both are keyed by `Target.subject`. When a lookup expires, its window stays in use until the next one ends.
+        # Both are keyed by `_listing_key`. When a lookup expires, its window stays in use until the next one ends.
         self._listed: LRUCache[str, Listed] = LRUCache(maxsize=_MAX_CACHED_TARGETS)
         self._lookups: TTLCache[str, asyncio.Future[None]] = TTLCache(maxsize=_MAX_CACHED_TARGETS, ttl=_LISTING_SECONDS)
 
     def start(self) -> None:
         """Begin to import LiteLLM if a route is likely to need it, so that the first request does not wait."""
-        named = [self.resolve(route.name) for route in self._routes if not route.is_glob]
-        if any(_expects_litellm(target) for target in named):
+        if self._table.expects_litellm():
             self._litellm_import = self._litellm.load()
+
+    def replace_routes(self, routes: Sequence[Route]) -> None:
+        """The connections stay, and so does all that is known of each model."""
+        table = _RouteTable(routes, self._environment)
+        if table.expects_litellm():
+            self._litellm.load()  # `ready` stays true, or a reload would take every replica out of its load balancer
+        self._table = table
+
+    def pin_routes(self) -> None:
+        """This task, and those that it starts, keep the present routes even if they are replaced."""
+        self._pinned.set(self._table)
 
     async def close(self) -> None:
         for lookup in self._lookups.values():
@@ -58,27 +90,27 @@ class Providers:
 
     def resolve(self, name: str) -> Target:
         """Raises ProxyError for a model that no route serves."""
-        return self._cached_resolve(name)
+        return self._pinned.get(self._table).resolve(name)
 
     async def window(self, target: Target, ask: bool = True) -> Window | None:
         """The configured window, or the upstream's own, or the model table's. `ask` allows a request for it."""
         if not windows.may_list(target):
             return target.window
-        subject = target.subject
+        key = _listing_key(target)
         if ask:
-            if subject not in self._lookups:
-                self._lookups[subject] = asyncio.ensure_future(self._look_up(target))
-            lookup, known = self._lookups[subject], self._listed.get(subject)
+            if key not in self._lookups:
+                self._lookups[key] = asyncio.ensure_future(self._look_up(target))
+            lookup, known = self._lookups[key], self._listed.get(key)
             if known is None or known.is_unloaded:  # a request waits only if there is no firm answer
                 await asyncio.shield(lookup)
-        return self._listed.get(subject, Listed()).window or target.window
+        return self._listed.get(key, Listed()).window or target.window
 
     async def describe_window(self, target: Target) -> str:
         """The window and where it comes from, for people."""
         window = await self.window(target)
         if window is None:
             return "unknown: set context_window, or it is learned from the provider's first refusal"
-        listed = self._listed.get(target.subject, Listed())
+        listed = self._listed.get(_listing_key(target), Listed())
         if listed.window and listed.listing:
             source = listed.listing.value
         else:
@@ -93,8 +125,8 @@ class Providers:
             return await transport.send(target, protocol, body, caller)
         except ProxyError:
             # The server is down, and may come back with another window.
-            self._lookups.pop(target.subject, None)
-            self._listed.pop(target.subject, None)
+            self._lookups.pop(_listing_key(target), None)
+            self._listed.pop(_listing_key(target), None)
             raise
 
     async def pass_through(self, target: Target, request: passthrough.RawRequest, caller: Caller) -> UpstreamResponse:
@@ -107,20 +139,17 @@ class Providers:
 
     async def _look_up(self, target: Target) -> None:
         listed = await windows.listed_window(self._direct, target)
-        before = self._listed.get(target.subject, Listed())
+        before = self._listed.get(_listing_key(target), Listed())
         if before.window and not before.is_unloaded and (listed.is_unloaded or not listed.window):
             return  # a server unloads an idle model, and most likely loads it again as it was
-        self._listed[target.subject] = listed
+        self._listed[_listing_key(target)] = listed
         if listed.is_unloaded:
-            self._lookups.pop(target.subject, None)  # so that the next request asks again
+            self._lookups.pop(_listing_key(target), None)  # so that the next request asks again
 
-    def _resolve(self, name: str) -> Target:
-        route = routing.match(self._routes, name)
-        if route is None:
-            names = ", ".join(known.name for known in self._routes)
-            message = f"No route serves the model '{name}'. There are: {names}."
-            raise ProxyError(404, "model_not_found", message, param="model")
-        return targets.resolve(route, name, self._environment)
+
+def _listing_key(target: Target) -> str:
+    """With the address, since a reload may lead the same route to another server."""
+    return f"{target.subject} {target.api_base}"
 
 
 def _expects_litellm(target: Target) -> bool:

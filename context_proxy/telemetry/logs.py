@@ -43,16 +43,21 @@ class _JsonFormatter(logging.Formatter):
 
 def configure(log_format: str) -> None:
     """Take over the logging of the whole process. Commands call this, and a library must not."""
-    handler = logging.StreamHandler(sys.stderr)
-    if log_format == "json":
-        handler.setFormatter(_JsonFormatter())
-    else:
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S"))
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.basicConfig(stream=sys.stderr, level=logging.WARNING, force=True)
+    set_format(log_format)
     logging.captureWarnings(True)
     # Neither format shows these, and every record would look them up.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logger.setLevel(logging.INFO)
+
+
+def set_format(log_format: str) -> None:
+    """The handler stays in place, so no line that another thread logs meanwhile is lost."""
+    formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    if log_format == "json":
+        formatter = _JsonFormatter()
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(formatter)
 
 
 def request(trace: RequestTrace) -> None:

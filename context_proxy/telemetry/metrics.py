@@ -2,14 +2,37 @@
 
 import os
 import time
+from collections.abc import Iterator, Mapping
+from enum import Enum
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from context_proxy.telemetry import logs
 from context_proxy.telemetry.observer import DegradedMode, RequestTrace
 
 MULTIPROCESS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+
+
+class ReloadOutcome(Enum):
+    APPLIED = "applied"
+    NEEDS_RESTART = "needs_restart"  # the rest was applied
+    REFUSED = "refused"
+
+
+class ReloadCounts(Collector):
+    """The process that reads the file does the counting and tells each worker, so these are not added up."""
+
+    def __init__(self) -> None:
+        self.counts: Mapping[ReloadOutcome, int] = {}
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        family = CounterMetricFamily("context_proxy_reloads", "Reloads of the settings.", labels=["outcome"])
+        for outcome in ReloadOutcome:
+            family.add_metric([outcome.value], self.counts.get(outcome, 0))
+        yield family
 
 
 class Telemetry:
@@ -33,6 +56,8 @@ class Telemetry:
             registry=self._registry,
             buckets=_LATENCY_BUCKETS,
         )
+        self.reloads = ReloadCounts()
+        self._registry.register(self.reloads)
 
     def expect(self, route: str) -> None:
         """Start a route's counters at zero, so that an alert sees the first increase."""
@@ -78,6 +103,7 @@ class Telemetry:
         # Each worker keeps its counts in files in that folder, and this collector adds them up.
         registry = CollectorRegistry()
         multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        registry.register(self.reloads)
         return generate_latest(registry)
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:

@@ -1,8 +1,13 @@
-"""The server, put together from its parts."""
+"""The server, put together from its parts.
+
+The store, the providers, the engine and the metrics last as long as the process. The site, which is the endpoints and
+their middleware, holds nothing but settings, and a reload makes a new one. A request stays in the site that it entered.
+"""
 
 import asyncio
 import os
 from collections.abc import AsyncIterator
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -12,11 +17,11 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ExceptionHandler
+from starlette.types import ExceptionHandler, Receive, Scope, Send
 
 from context_proxy.archive.archive import Archive
 from context_proxy.archive.input_items import InputItems
-from context_proxy.engine.core import EngineCore
+from context_proxy.engine.core import EngineCore, load_tables
 from context_proxy.engine.turn import new_request_id
 from context_proxy.errors import ProxyError
 from context_proxy.gateway.gateway import Gateway
@@ -48,65 +53,89 @@ _EXPOSED_HEADERS = [
 ]
 
 
-def create_app(
-    settings: Settings,
-    *,
-    store: SqlStore | None = None,
-    providers: Providers | None = None,
-    summary_model: TextModel | None = None,
-) -> Starlette:
-    """The parts that are not given are made from the settings. The engine is at `app.state.engine`."""
-    store = store or make_store(settings.store)
-    upstreams = providers or Providers(settings.routes, os.environ)
-    telemetry = Telemetry()
-    for route in settings.routes:
-        telemetry.expect(route.name)
-    engine = EngineCore(settings, store=store, providers=upstreams, observer=telemetry, summary_model=summary_model)
-    gateway = Gateway(engine, upstreams, telemetry)
-    archive = Archive(store, engine.cache, bundled.count)
-    access = Access(settings)
-    troubles = Troubles(store, telemetry)
-    max_body_mb = settings.server.max_body_mb
-    first_model = next((route.name for route in settings.routes if not route.is_glob), None)
-
-    models = model_endpoints(gateway, access, telemetry, max_body_mb)
-    endpoints = [
-        *models,
-        *ConversationEndpoints(access, engine.managed, InputItems(store, engine.cache), max_body_mb).endpoints(),
-        *LookupEndpoints(access, upstreams, archive, settings.routes).endpoints(),
-        *ContextEndpoints(access, gateway, archive, max_body_mb, first_model).endpoints(),
-        *passthrough_endpoints(Passthrough(upstreams, settings), access, telemetry, max_body_mb),
-        *StatusEndpoints(access, upstreams, store, telemetry, troubles).endpoints(),
-        *inspector_endpoints(),
-    ]
-    middleware = [Middleware(Shortcut, models)]
-    if settings.server.cors_origins:
-        cors = Middleware(
-            CORSMiddleware,
-            allow_origins=settings.server.cors_origins,
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=_EXPOSED_HEADERS,
+class Application:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        store: SqlStore | None = None,
+        providers: Providers | None = None,
+        summary_model: TextModel | None = None,
+    ) -> None:
+        """The parts that are not given are made from the settings."""
+        self._store = store or make_store(settings.store)
+        self._providers = providers or Providers(settings.routes, os.environ)
+        self.telemetry = Telemetry()
+        self.engine = EngineCore(
+            settings, store=self._store, providers=self._providers, observer=self.telemetry, summary_model=summary_model
         )
-        middleware.insert(0, cors)
+        self._troubles = Troubles(self._store, self.telemetry)
+        self._loop: Future[asyncio.AbstractEventLoop] = Future()  # set once the server has started
+        self.site = self._site_for(settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._providers.pin_routes()
+        await self.site(scope, receive, send)
+
+    def reload(self, settings: Settings) -> None:
+        """Call this in another thread than the server's. Once it returns, new requests are served by these settings."""
+        load_tables(settings)
+
+        async def swap() -> None:  # in one step of the event loop, so that no request sees half of it
+            site = self._site_for(settings)
+            self.engine.reload(settings)
+            self.site = site
+
+        loop = self._loop.result()
+        asyncio.run_coroutine_threadsafe(swap(), loop).result()
 
     @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        async with engine.running():
-            upstreams.start()
-            sharing = asyncio.create_task(troubles.share_forever())
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        async with self.engine.running():
+            self._providers.start()
+            self._loop.set_result(asyncio.get_running_loop())
+            sharing = asyncio.create_task(self._troubles.share_forever())
             try:
                 yield
             finally:
                 sharing.cancel()
 
-    handlers: dict[type[Exception], ExceptionHandler] = {
-        ProxyError: _error_response,
-        HTTPException: partial(_unserved_response, telemetry),
-    }
-    app = Starlette(routes=endpoints, middleware=middleware, exception_handlers=handlers, lifespan=lifespan)
-    app.state.engine = engine
-    return app
+    def _site_for(self, settings: Settings) -> Starlette:
+        store, upstreams, telemetry, engine = self._store, self._providers, self.telemetry, self.engine
+        for route in settings.routes:
+            telemetry.expect(route.name)
+        gateway = Gateway(engine, upstreams, telemetry)
+        archive = Archive(store, engine.cache, bundled.count)
+        access = Access(settings)
+        max_body_mb = settings.server.max_body_mb
+        first_model = next((route.name for route in settings.routes if not route.is_glob), None)
+
+        models = model_endpoints(gateway, access, telemetry, max_body_mb)
+        endpoints = [
+            *models,
+            *ConversationEndpoints(access, engine.managed, InputItems(store, engine.cache), max_body_mb).endpoints(),
+            *LookupEndpoints(access, upstreams, archive, settings.routes).endpoints(),
+            *ContextEndpoints(access, gateway, archive, max_body_mb, first_model).endpoints(),
+            *passthrough_endpoints(Passthrough(upstreams, settings), access, telemetry, max_body_mb),
+            *StatusEndpoints(access, upstreams, store, telemetry, self._troubles).endpoints(),
+            *inspector_endpoints(),
+        ]
+        middleware = [Middleware(Shortcut, models)]
+        if settings.server.cors_origins:
+            cors = Middleware(
+                CORSMiddleware,
+                allow_origins=settings.server.cors_origins,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                expose_headers=_EXPOSED_HEADERS,
+            )
+            middleware.insert(0, cors)
+
+        handlers: dict[type[Exception], ExceptionHandler] = {
+            ProxyError: _error_response,
+            HTTPException: partial(_unserved_response, telemetry),
+        }
+        return Starlette(routes=endpoints, middleware=middleware, exception_handlers=handlers, lifespan=self._lifespan)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

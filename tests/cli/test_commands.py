@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import signal
 import socket
 import sqlite3
 import subprocess
@@ -135,7 +137,8 @@ def test_copy_store_leaves_no_column_out(run, tmp_path):
 
 def test_the_demo_answers_its_own_example_from_what_was_folded(tmp_path):
     command = [sys.executable, "-m", "context_proxy", "demo", "--port", "0"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as demo:
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True) as demo:
         try:
             said = "".join(takewhile(lambda line: "Ctrl-C" not in line, demo.stdout))
             port = int(re.search(r":(\d+)/ui/", said)[1])
@@ -145,7 +148,8 @@ def test_the_demo_answers_its_own_example_from_what_was_folded(tmp_path):
             body = json.loads(re.search(r"-d '(.*)'", said)[1])
             reply = Client(http, "demo", history="append", model="demo").send(body["messages"])
         finally:
-            demo.terminate()
+            demo.send_signal(signal.SIGHUP)  # as when its terminal closes
+    assert list(tmp_path.glob("context-proxy-demo-*")) == []
     assert all(word in reply.text for word in ("Stand-in", "sesame"))
     (lookup,) = latest["rounds"][0]["lookups"]
     assert "40 for delivery" in lookup["result"]

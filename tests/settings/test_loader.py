@@ -3,7 +3,7 @@ from types import MappingProxyType
 
 import pytest
 
-from context_proxy.cli.serve import check_exposure
+from context_proxy.cli.settings_file import check_exposure
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.planning.budget import Window
 from context_proxy.providers.configuration import load_settings

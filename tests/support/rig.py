@@ -10,7 +10,7 @@ import uvicorn
 from context_proxy.cli.serve import listen
 from context_proxy.settings.schema import Settings
 from context_proxy.store.opening import make_store
-from context_proxy.web.app import create_app
+from context_proxy.web.app import Application
 from testbed.process import eventually
 from tests.support import loop_guard
 from tests.support.clients import Client
@@ -46,8 +46,8 @@ class Rig:
 
     def _start(self):
         self.store = make_store(self.settings.store)
-        app = create_app(self.settings, store=self._wrap(self.store) if self._wrap else self.store)
-        self.engine = app.state.engine
+        self.app = app = Application(self.settings, store=self._wrap(self.store) if self._wrap else self.store)
+        self.engine = app.engine
         listener = listen("127.0.0.1", 0)
         self.url = self.http.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="on", proxy_headers=False)

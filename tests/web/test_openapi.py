@@ -16,7 +16,7 @@ from openapi_spec_validator import OpenAPIV31SpecValidator
 from starlette.routing import Route
 
 from context_proxy.settings.schema import Settings
-from context_proxy.web.app import create_app
+from context_proxy.web.app import Application
 from testbed.process import ProxyProcess
 from testbed.provider import Provider
 from testbed.replies import Say
@@ -120,8 +120,8 @@ def test_the_document_is_valid() -> None:
 
 
 def test_it_describes_exactly_the_routes_that_are_served(tmp_path: Path) -> None:
-    application = create_app(Settings(store=f"sqlite:///{tmp_path / 'store.db'}"))
-    routes = [route for route in application.routes if isinstance(route, Route) and route.path.startswith("/context")]
+    site = Application(Settings(store=f"sqlite:///{tmp_path / 'store.db'}")).site
+    routes = [route for route in site.routes if isinstance(route, Route) and route.path.startswith("/context")]
     served = {(method.lower(), route.path_format) for route in routes for method in route.methods - {"HEAD"}}
     described = {(method, path) for path, item in DOCUMENT["paths"].items() for method in item.keys() - {"parameters"}}
     assert described == served

@@ -7,8 +7,10 @@ derived from the history: it notes whatever is folded and has no notes, which al
 import asyncio
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.backoff import Backoff
@@ -44,6 +46,11 @@ class _State:
         return self.digests.memory_bytes + sum(map(noted_bytes, self.unstored))
 
 
+class _Queued(NamedTuple):
+    scope: Scope
+    context: Context  # that of its request, whose routes may be newer than those that the job began with
+
+
 class Notebook:
     def __init__(
         self, client: NoteClient, arrivals: Arrivals, leases: Leases, background: Background, observer: Observer
@@ -55,7 +62,7 @@ class Notebook:
         self._observer = observer
         self._states = PerConversation(_State)
         # For each conversation that has a job, what it is to do next.
-        self._next: dict[CachedConversation, Scope | None] = {}
+        self._next: dict[CachedConversation, _Queued | None] = {}
 
     async def notes(self, scope: Scope) -> Sequence[Note]:
         """Those that hold on the path, by the order of their spans. It is the same object until they change."""
@@ -76,14 +83,14 @@ class Notebook:
             self._background.start(self._work(scope.conversation))
         queued = self._next.get(scope.conversation)
         # A foreseen cut is not given up for the present one of a later turn.
-        if queued is None or not _reaches_further(queued, scope):
-            self._next[scope.conversation] = scope
+        if queued is None or not _reaches_further(queued.scope, scope):
+            self._next[scope.conversation] = _Queued(scope, copy_context())
 
     async def _work(self, conversation: CachedConversation) -> None:
         try:
             while latest := self._next[conversation]:
                 self._next[conversation] = None
-                await self._catch_up(latest)
+                await asyncio.create_task(self._catch_up(latest.scope), context=latest.context)
         finally:
             del self._next[conversation]
 
