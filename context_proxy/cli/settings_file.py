@@ -80,8 +80,6 @@ class SettingsFile:
         new, old = (YamlDocument(str(self.path), text, os.environ) for text in (raw, self._raw))
         if new.data is None:
             raise UsageError(f"{self.path} is empty.")
-        if self._raw.endswith(b"\n") and not raw.endswith(b"\n"):
-            raise UsageError(f"{self.path} stops in the middle of a line. If it is whole, end it with a line break.")
         if old.has(("routes", 0)) and not new.has(("routes", 0)):
             raise UsageError(f'{self.path} has no routes. To serve every model, give it a route named "*".')
 

@@ -40,7 +40,6 @@ def opened(path, text=ROUTES + AUTH, **flags):
         (ROUTES, "has no auth"),
         (AUTH, "has no routes"),
         (AUTH + "routes:\n", "has no routes"),
-        ((ROUTES + AUTH)[:-8], "middle of a line"),
         (ROUTES[:-10], "not valid YAML"),
         (ROUTES + AUTH + "retention_day: 3\n", r":5: .*Did you mean 'retention_days'"),
         (ROUTES + AUTH + "defaults: {context_window: provider-secret, admin-secret: }\n", "key removed"),

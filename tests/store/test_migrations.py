@@ -59,6 +59,16 @@ def test_a_recorded_store_is_answered_for_as_it_was(recorded):
         assert without_new_fields(rig.http.get(path).raise_for_status().json(), expected) == expected, path
 
 
+def test_recorded_requests_are_in_the_usage(recorded):
+    rig, _ = recorded
+    total = rig.http.get("/context/usage").json()["total"]
+    rows = [row for conversation in rig.conversations() for row in rig.ledger(conversation["id"])]
+    assert total["requests"] == total["estimated_requests"] == len(rows) > 0
+    for name in ("original_tokens", "forwarded_tokens", "summariser_input_tokens"):
+        assert total[name] == sum(row[name] for row in rows)
+    assert total["cost_usd"] is None
+
+
 def test_each_recorded_conversation_goes_on_with_nothing_summarised_or_embedded_again(recorded, provider):
     rig, answers = recorded
     listed = answers["/context/conversations"]["data"]
