@@ -3,7 +3,7 @@ FROM python:3.11-slim
 COPY pyproject.toml README.md LICENSE requirements.lock /src/
 COPY context_proxy /src/context_proxy
 RUN python -m venv /opt/context-proxy \
-    && /opt/context-proxy/bin/pip install --quiet --no-cache-dir -c /src/requirements.lock "/src[postgres]" \
+    && /opt/context-proxy/bin/pip install --quiet --no-cache-dir -c /src/requirements.lock "/src[otel,postgres]" \
     && install -d -o 10001 -g 10001 /data
 ENV PATH=/opt/context-proxy/bin:$PATH
 

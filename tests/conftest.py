@@ -16,7 +16,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-for name in [name for name in os.environ if re.search(r"_API_(KEY|BASE|TOKEN)$|_BASE_URL$|^AWS_|^HF_TOKEN$", name)]:
+for name in [
+    name for name in os.environ if re.search(r"_API_(KEY|BASE|TOKEN)$|_BASE_URL$|^(AWS|OTEL)_|^HF_TOKEN$", name)
+]:
     del os.environ[name]
 os.environ["DISABLE_AIOHTTP_TRANSPORT"] = "True"  # respx sees LiteLLM's calls only over httpx
 

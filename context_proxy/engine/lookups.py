@@ -15,6 +15,7 @@ from context_proxy.recall.answers import Answer, Answerer, Outcome
 from context_proxy.recall.query import Scope
 from context_proxy.recall.tool import NAME
 from context_proxy.store.cache import CachedConversation
+from context_proxy.telemetry import tracing
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -129,7 +130,10 @@ class Lookups:
             share = min(most, max(tokens // (len(calls) - place), SMALLEST_TOOL_RESULT))
             answer = Answer(_NO_ROOM, Outcome.ERROR)
             if share <= tokens:
-                answer = await self._answerer.answer(call.text, scope, share, plan.memory)
+                with tracing.span(f"execute_tool {NAME}") as span:
+                    span.set({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": NAME})
+                    answer = await self._answerer.answer(call.text, scope, share, plan.memory)
+                    span.set({"context_proxy.outcome": answer.outcome.value})
                 tokens -= turn.reader.count(answer.text)
             lookups.append(
                 Lookup(call.id, call.text, answer.text, answer.outcome.value, answer.messages, answer.quotations)

@@ -11,6 +11,7 @@ from context_proxy.recall.query import RecallQuery
 from context_proxy.recall.ranking import Ranking
 from context_proxy.recall.retriever import Retriever
 from context_proxy.recall.selection import select
+from context_proxy.telemetry import tracing
 
 _SMALLEST_RECALL = 48
 
@@ -33,7 +34,15 @@ class Recaller:
         query = _query(fitting, previous, checkpoint)
         if query is None:
             return checkpoint
-        recalled = await self._recall(fitting, query, _room(fitting, checkpoint))
+        with tracing.span("retrieval history") as span:
+            recalled = await self._recall(fitting, query, _room(fitting, checkpoint))
+            span.set(
+                {
+                    "gen_ai.operation.name": "retrieval",
+                    "gen_ai.data_source.id": "history",
+                    "context_proxy.recalled_tokens": recalled.tokens if recalled else 0,
+                }
+            )
         if recalled is None:
             return checkpoint
         return replace(checkpoint, recalled={**checkpoint.recalled, query.question_index: recalled})

@@ -20,6 +20,7 @@ from context_proxy import __version__
 from context_proxy.errors import UpstreamError
 from context_proxy.providers import wire
 from context_proxy.providers.addresses import PATHS
+from context_proxy.providers.call_spans import traced
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -39,6 +40,7 @@ class DirectTransport:
         for session in self._sessions.values():
             await session.close()
 
+    @traced
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
         key = wire.key_for(target, caller)
         body = {**body, "model": target.model}

@@ -15,6 +15,7 @@ import aiohttp
 
 from context_proxy.errors import invalid
 from context_proxy.providers import direct, wire
+from context_proxy.providers.call_spans import traced_passthrough
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -43,6 +44,14 @@ async def send(
     transport: direct.DirectTransport, target: Target, request: RawRequest, caller: Caller
 ) -> UpstreamResponse:
     """A success has `chunks`, and an error has `body`. Raises UpstreamError if no reply comes."""
+    sending = partial(_send, transport, target, request)
+    names_model = isinstance(request.body, dict | list)  # an account's request is not parsed
+    return await traced_passthrough(sending, target, caller, path=request.path, names_model=names_model)
+
+
+async def _send(
+    transport: direct.DirectTransport, target: Target, request: RawRequest, caller: Caller
+) -> UpstreamResponse:
     key = wire.key_for(target, caller)
     try:
         async with asyncio.timeout(target.route.timeout) as deadline:

@@ -22,6 +22,7 @@ from context_proxy.concurrency.threads import run_heavy
 from context_proxy.errors import ProxyError, UpstreamError
 from context_proxy.protocols import sse
 from context_proxy.providers import bridging, litellm_errors, model_fields, wire
+from context_proxy.providers.call_spans import traced
 from context_proxy.providers.field_refusals import RefusedFields
 from context_proxy.providers.litellm_routing import KnownModels, route_options
 from context_proxy.providers.upstream import Caller, Headers, Target, UpstreamResponse
@@ -95,6 +96,7 @@ class LiteLLMTransport:
                 self._refused[target.subject] = refused
         return response
 
+    @traced
     async def _send(
         self, target: Target, protocol: str, body: Object, caller: Caller, refused: RefusedFields
     ) -> UpstreamResponse:

@@ -25,6 +25,7 @@ from context_proxy.recall.source import Source
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.rows import Vector
 from context_proxy.store.sql import SqlStore
+from context_proxy.telemetry import tracing
 from context_proxy.telemetry.observer import DegradedMode, Observer
 
 _BATCH = 32
@@ -168,7 +169,8 @@ class SemanticSearch(Source):
             missing = vectors.missing(path)
             for start in range(0, len(missing), _BATCH):
                 if not conversation.deleted:
-                    await self._embed(conversation, missing[start : start + _BATCH], reader, route)
+                    with tracing.span("embed_passages", conversation=conversation.key.name):
+                        await self._embed(conversation, missing[start : start + _BATCH], reader, route)
         except EMBEDDING_FAILURES as error:
             self._embedder.report_failure(route.target, route.caller, error)
         finally:

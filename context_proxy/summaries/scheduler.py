@@ -23,6 +23,7 @@ from context_proxy.summaries.client import SummaryClient
 from context_proxy.summaries.job import JobRun, SummaryJob
 from context_proxy.summaries.rendering import render_summary
 from context_proxy.summaries.tree import Cover, SummaryTree, next_size
+from context_proxy.telemetry import tracing
 from context_proxy.telemetry.observer import DegradedMode, Observer
 
 _MOST_STALLED_JOBS = 4
@@ -111,7 +112,7 @@ class SummaryScheduler:
             resting = state.backoff.waiting or self._client.is_resting(job.target, job.caller)
             if resting or (state.stalled and len(state.jobs) >= _MOST_STALLED_JOBS):
                 return None
-            state.jobs[key] = self._background.start(self._run(job, key))
+            state.jobs[key] = self._background.start(self._run_in_span(job, key))
         return state.jobs[key]
 
     async def wait(self, job: SummaryJob, task: asyncio.Task[None] | None, seconds: float) -> Checkpoint:
@@ -182,10 +183,15 @@ class SummaryScheduler:
         if task and seconds > 0 and not state.stalled:
             self._awaited.append(task)
             try:
-                await asyncio.wait([task], timeout=seconds)
+                with tracing.span("wait_for_summary"):
+                    await asyncio.wait([task], timeout=seconds)
             finally:
                 self._awaited.remove(task)
             state.stalled = not task.done()
+
+    async def _run_in_span(self, job: SummaryJob, key: _JobKey) -> None:
+        with tracing.span("summary", conversation=job.conversation.key.name):
+            await self._run(job, key)
 
     async def _run(self, job: SummaryJob, key: _JobKey) -> None:
         conversation = job.conversation
@@ -201,6 +207,7 @@ class SummaryScheduler:
                     state.backoff.succeed()
                 else:
                     state.backoff.fail()
+                    tracing.current().fail(DegradedMode.SUMMARISER.value)
         finally:
             del state.jobs[key]
             state.stalled = False

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from context_proxy.telemetry import logs
+from context_proxy.telemetry import logs, tracing
 from context_proxy.telemetry.observer import DegradedMode, RequestTrace
 
 MULTIPROCESS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
@@ -92,6 +92,7 @@ class Telemetry:
     def degraded(self, kind: DegradedMode, route: str, message: str) -> None:
         logs.degraded(kind, route, message)
         self.last_degraded[kind, route] = time.time()
+        tracing.current().add_event(f"context_proxy.{kind.value}", {"context_proxy.route": route})
         self._troubles.labels(route, kind.value).inc()
         if kind is DegradedMode.SUMMARISER:
             self._failures.labels(route).inc()

@@ -43,6 +43,7 @@ from context_proxy.web.model_endpoints import Shortcut, model_endpoints
 from context_proxy.web.passthrough_endpoints import passthrough_endpoints
 from context_proxy.web.replies import adapter_for, describe_call, json_response
 from context_proxy.web.status_endpoints import StatusEndpoints
+from context_proxy.web.tracing import Tracing, wants_tracing
 from context_proxy.web.troubles import Troubles
 from context_proxy.web.unserved import unserved
 
@@ -130,6 +131,8 @@ class Application:
                 expose_headers=_EXPOSED_HEADERS,
             )
             middleware.insert(0, cors)
+        if wants_tracing(os.environ):
+            middleware.insert(0, Middleware(Tracing, endpoints))
 
         handlers: dict[type[Exception], ExceptionHandler] = {
             ProxyError: _error_response,

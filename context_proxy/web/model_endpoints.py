@@ -16,6 +16,7 @@ from context_proxy.gateway.gateway import Gateway
 from context_proxy.protocols.adapter import ProtocolAdapter
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers.upstream import Caller, Headers
+from context_proxy.telemetry import tracing
 from context_proxy.telemetry.observer import Observer, RequestTrace
 from context_proxy.text import jsonio
 from context_proxy.web.access import Access
@@ -102,6 +103,7 @@ class TracedEndpoint(ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         trace = RequestTrace(new_request_id(), self._name)
+        tracing.current().follow(trace)
         writer = AsgiWriter(send, trace)
         try:
             caller = self._access.admit(scope).caller

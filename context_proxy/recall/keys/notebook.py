@@ -26,6 +26,7 @@ from context_proxy.recall.keys.note_client import NoteClient, NoteSession, Outco
 from context_proxy.recall.query import Scope
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.leases import Leases
+from context_proxy.telemetry import tracing
 from context_proxy.telemetry.observer import DegradedMode, Observer
 
 _BATCHES_AT_ONCE = 4  # so that one cold conversation does not fill the queue for the model
@@ -116,7 +117,8 @@ class Notebook:
             )
             batches = await run_heavy(lambda: [batch for gap in gaps for batch in read(gap)])
             queue = self._in_order(scope, batches)
-            await asyncio.gather(*(self._write(scope, session, queue) for _ in range(_BATCHES_AT_ONCE)))
+            with tracing.span("index_notes", conversation=scope.conversation.key.name):
+                await asyncio.gather(*(self._write(scope, session, queue) for _ in range(_BATCHES_AT_ONCE)))
 
     def _in_order(self, scope: Scope, batches: Sequence[Batch]) -> Iterator[Batch]:
         """Rejected ones come last. Each job starts at another batch, in case one of them brings the provider down."""

@@ -17,6 +17,7 @@ from context_proxy.recall.keys.prompts import query_prompt
 from context_proxy.recall.keys.replies import read_query_words
 from context_proxy.recall.query import RecallQuery
 from context_proxy.store.cache import PerConversation
+from context_proxy.telemetry import tracing
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text.jsonio import Object
 
@@ -70,7 +71,8 @@ class QueryWriter:
     async def _write(self, query: RecallQuery, route: KeyRoute, prompt: list[Object]) -> Words:
         try:
             async with asyncio.timeout(SECONDS):  # the call's own limit would allow time for LiteLLM to load
-                completion, spend = await self._client.ask(route, prompt, max_tokens=_REPLY_TOKENS, seconds=SECONDS)
+                with tracing.span("query_words"):
+                    completion, spend = await self._client.ask(route, prompt, max_tokens=_REPLY_TOKENS, seconds=SECONDS)
         except TimeoutError:
             return self._fail(route, f"no reply in {SECONDS:g} seconds")
         except ModelDownError as error:
