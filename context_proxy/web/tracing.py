@@ -68,7 +68,7 @@ class Tracing:
             "http.request.method": method,
             "http.route": route,
             "url.scheme": scope["scheme"],
-            "url.path": scope["path"],
+            "url.path": scope["path"] if route else None,  # any other path could hold anything
         }
         with tracer.request(f"{method} {route}" if route else method, headers_of(scope), attributes) as span:
 

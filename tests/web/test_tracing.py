@@ -190,7 +190,7 @@ def test_the_proxys_own_calls_are_spans_and_none_holds_anything_private(collecto
     assert client.post([user("A zebra.")]).status_code == 400
     provider.answer = lambda _: Raw(200, {**replies.whole("chat", Say("A zebra."), 9), "model": "You said: zebra"})
     client.send([user("A zebra.")])
-    for path in ("/context/users/zebra-user", "/v1/models?user=zebra-user"):
+    for path in ("/context/users/zebra-user", "/v1/users/zebra-user", "/v1/models?user=zebra-user"):
         rig.http.get(path, headers=client.headers)
     rig.stop()
 
