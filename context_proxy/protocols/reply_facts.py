@@ -36,10 +36,6 @@ class ReplyFacts:
             return responses.read_reply({"usage": self._usage}, echo={}).usage
         return chat.read_usage(self._usage)
 
-    @property
-    def cache_written(self) -> int | None:
-        return as_count(self._usage.get("cache_creation_input_tokens"))
-
     def feed(self, event: sse.Event) -> None:
         payload = sse.payload_of(event) or {}
         self.read(payload)

@@ -206,5 +206,5 @@ def _attributes(facts: ReplyFacts) -> Attributes:
         "gen_ai.usage.input_tokens": usage.prompt,
         "gen_ai.usage.output_tokens": usage.completion,
         "gen_ai.usage.cache_read.input_tokens": usage.cached,
-        "gen_ai.usage.cache_write.input_tokens": facts.cache_written,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_written,
     }

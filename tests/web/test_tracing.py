@@ -274,10 +274,9 @@ def test_bypassed_and_passed_through_requests_are_traced(collector, start, provi
 
 def test_litellm_adds_no_span_of_its_own(collector, start, provider):
     provider.answer = lambda _: Say("A zebra.")
-    rig = start(transport="litellm", protocols=["chat"])
+    rig = start(transport="litellm", protocols=["chat"], stream_usage=True)
     for protocol in PATHS:
-        options = {"stream_options": {"include_usage": True}} if protocol == "chat" else {}
-        rig.client(protocol, protocol).send([user("A zebra?")], stream=True, **options)
+        rig.client(protocol, protocol).send([user("A zebra?")], stream=True)
     rig.stop()
     assert [span.kind for span in collector.spans()] == ["SERVER", "CLIENT"] * 3
     assert errors(collector.spans()) == [None] * 6
