@@ -29,7 +29,7 @@ def wants_tracing(environment: Mapping[str, str]) -> bool:
 
 
 class Tracing:
-    """Middleware. Its tracer lasts as long as the application's lifespan, so each worker has its own.
+    """Middleware. Its tracer is in the lifespan's state, so each worker has one, whatever middleware is built later.
 
     Starlette's own middleware would export queries, and the paths under `/context` that name end users.
     """
@@ -37,21 +37,21 @@ class Tracing:
     def __init__(self, app: ASGIApp, endpoints: Sequence[Endpoint]) -> None:
         self._app = app
         self._endpoints = endpoints
-        self._tracer: Tracer | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._live(scope, receive, send)
             return
+        tracer = scope["state"]["tracer"]
         # A request's task may inherit the context of the one before it on the same connection.
         with tracing.under(tracing.NO_SPAN):
-            if self._tracer and scope["path"].startswith("/v1/"):
-                await self._serve(self._tracer, scope, receive, send)
+            if tracer and scope["path"].startswith("/v1/"):
+                await self._serve(tracer, scope, receive, send)
             else:
                 await self._app(scope, receive, send)
 
     async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._tracer = tracer = await run_heavy(_start_tracer)
+        scope["state"]["tracer"] = tracer = await run_heavy(_start_tracer)
 
         async def flush_before_the_end(message: Message) -> None:
             # Background jobs have ended by then. An exit handler would not run, since uvicorn dies of its signal.
