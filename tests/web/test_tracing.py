@@ -298,6 +298,8 @@ def test_a_collector_that_hangs_holds_up_no_request_and_no_shutdown(collector, s
     stopping.start()
     eventually(lambda: not stopping.is_alive())
     assert len(collector.bodies) == 1
+    collector.answering.set()
+    eventually(lambda: len(collector.spans()) == 4)  # or the exporter would go on retrying through later tests
 
 
 @pytest.mark.parametrize(
