@@ -7,8 +7,7 @@ span is one that does nothing and is its own child.
 No attribute may hold message text, a query, the text of an error, a key or an end user's ID.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from contextvars import ContextVar
 
 from context_proxy.telemetry.observer import RequestTrace
@@ -58,13 +57,3 @@ current = CURRENT.get
 
 def span(name: str, *, conversation: str = "") -> Span:
     return current().child(name, conversation=conversation)
-
-
-@contextmanager
-def under(parent: Span) -> Iterator[None]:
-    """For work that is not on behalf of the request whose task it runs in."""
-    token = CURRENT.set(parent)
-    try:
-        yield
-    finally:
-        CURRENT.reset(token)

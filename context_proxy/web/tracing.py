@@ -29,7 +29,7 @@ def wants_tracing(environment: Mapping[str, str]) -> bool:
 
 
 class Tracing:
-    """Middleware. Its tracer is in the lifespan's state, so each worker has one, whatever middleware is built later.
+    """Middleware. Its tracer is in the lifespan's state, so each worker has one, and keeps it through a reload.
 
     Starlette's own middleware would export queries, and the paths under `/context` that name end users.
     """
@@ -44,11 +44,11 @@ class Tracing:
             return
         tracer = scope["state"]["tracer"]
         # A request's task may inherit the context of the one before it on the same connection.
-        with tracing.under(tracing.NO_SPAN):
-            if tracer and scope["path"].startswith("/v1/"):
-                await self._serve(tracer, scope, receive, send)
-            else:
-                await self._app(scope, receive, send)
+        tracing.CURRENT.set(tracing.NO_SPAN)
+        if tracer and scope["path"].startswith("/v1/"):
+            await self._serve(tracer, scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
     async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["state"]["tracer"] = tracer = await run_heavy(_start_tracer)

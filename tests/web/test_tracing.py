@@ -113,6 +113,14 @@ def test_the_provider_gets_no_trace_header_that_the_caller_did_not_send(collecto
     assert (request.parent, call.parent) == ("", request.id)
 
 
+def test_tracing_goes_on_after_a_reload(collector, start):
+    rig = start()
+    rig.app.reload(rig.settings)
+    rig.client().send(HELLO)
+    rig.stop()
+    assert [span.kind for span in collector.spans()] == ["SERVER", "CLIENT"]
+
+
 def test_each_attempt_and_fallback_is_a_span(collector, start, provider):
     provider.answer = lambda seen: error(503, "Down.") if seen.body["model"] == "mock" else Say("Yes.")
     spare = {"name": "spare", "model": "groq/llama", "context_window": 100_000}  # which is more than it has
@@ -372,7 +380,7 @@ UNTRACED = """
 import asyncio, json, os, sys
 from context_proxy import Engine
 from context_proxy.settings.schema import Settings
-from context_proxy.web.app import create_app
+from context_proxy.web.app import Application
 from starlette.testclient import TestClient
 
 settings, body = map(json.loads, sys.argv[1:])
@@ -383,7 +391,7 @@ async def use_the_library():
 
 asyncio.run(use_the_library())
 del os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"]
-with TestClient(create_app(Settings.model_validate(settings)), base_url="http://127.0.0.1") as http:
+with TestClient(Application(Settings.model_validate(settings)), base_url="http://127.0.0.1") as http:
     http.post("/v1/chat/completions", json=body, headers={"traceparent": "as sent"}).raise_for_status()
 print([name for name in sys.modules if name.startswith("opentelemetry")])
 """
