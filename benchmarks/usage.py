@@ -1,6 +1,6 @@
 """How long `GET /context/usage` takes over a million requests.
 
-Taking a million turns would need an hour, so they are booked by the store's own code, one request at a time, with no
+Taking a million turns would need an hour, so they are booked by the store's own code, a conversation at a time, with no
 messages or ledger. A report reads neither.
 """
 
@@ -24,7 +24,9 @@ from context_proxy.store.usage import DAY_SECONDS, GROUPS, Account, Totals
 _DAYS, _TENANTS, _ROUTES, _USERS = 365, 20, 5, 10_000
 _REQUESTS_EACH = 10  # of a conversation
 _CONVERSATIONS_AT_ONCE = 100
-_REQUEST = Totals(requests=1, priced=1, costed=1, original=9000, forwarded=4000, output=200, cost=0.01, saved=0.02)
+_CONVERSATION = Totals(
+    requests=_REQUESTS_EACH, priced=_REQUESTS_EACH, costed=_REQUESTS_EACH, forwarded=40_000, cost=0.1
+)
 
 
 def _book(numbers: range, conversations: int, now: float) -> Script[None]:
@@ -38,8 +40,7 @@ def _book(numbers: range, conversations: int, now: float) -> Script[None]:
             (tenant, str(number), when, when, _REQUESTS_EACH, chance.random()),
         )
         account = Account(uid, tenant, f"user-{user}", f"route-{chance.randrange(_ROUTES)}")
-        for _ in range(_REQUESTS_EACH):
-            yield from usage.add(account, when, _REQUEST)
+        yield from usage.add(account, when, _CONVERSATION)
 
 
 async def _fill(url: str, requests: int) -> None:
