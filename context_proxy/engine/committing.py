@@ -17,6 +17,7 @@ from context_proxy.history.content import RESULT_ROLES, Role
 from context_proxy.history.conversation import ClientStyle, Conversation, SystemPrompt, anchor_id
 from context_proxy.history.messages import Message, MessageReader, Path, contains, message_id, starts_with, unknown_tail
 from context_proxy.history.records import RequestRecord
+from context_proxy.history.titles import title_of
 from context_proxy.limits import is_name
 from context_proxy.protocols.adapter import Reply
 from context_proxy.protocols.responses.items import given_id, made_id
@@ -24,9 +25,6 @@ from context_proxy.store.cache import Update
 from context_proxy.store.rows import Commit, ItemPlace, LeaseId, NewItem, ResponseRef
 from context_proxy.text import jsonio
 
-_TITLE_CHARACTERS = 120
-_TITLE_MESSAGES = 8  # the title is the first user message among these
-_LARGEST_TITLE_SOURCE = 32_000  # bytes; it is read at every turn
 _MOST_BROUGHT = 256  # replies of a first request that are anchored; an app's examples come first
 
 
@@ -78,7 +76,7 @@ class Addition:
             before=before,
             after=after,
             time=self.time,
-            title=self.title or _title(branch, self.reader),
+            title=self.title or title_of(branch),
             length=len(branch),
             messages=new_messages,
             system_prompt=self.system_prompt,
@@ -170,7 +168,7 @@ class Removal:
             before=before,
             after=before._replace(messages=before.messages + len(messages), head=head),
             time=self.time,
-            title=_title(self.path, self.reader),
+            title=title_of(self.path),
             length=len(self.path),
             messages=messages,
             system_prompt=conversation.system_prompt,
@@ -209,12 +207,3 @@ def reply_anchors(reader: MessageReader, reply: Path, *, brought: Path, user: st
 def _new_item(message: Message) -> NewItem:
     item = message.item()
     return NewItem(message.index, message.id, given_id(item), made_id(item, secrets.token_bytes(12)))
-
-
-def _title(branch: Path, reader: MessageReader) -> str:
-    for message in branch[:_TITLE_MESSAGES]:
-        if message.role is Role.USER and len(message.payload) < _LARGEST_TITLE_SOURCE:
-            words = reader.text(message)[: 4 * _TITLE_CHARACTERS].split()
-            title = " ".join(words)[:_TITLE_CHARACTERS]
-            return title if title.isprintable() else "".join(filter(str.isprintable, title))
-    return ""

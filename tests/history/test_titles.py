@@ -1,0 +1,33 @@
+import pytest
+
+from context_proxy.history.messages import MessageReader
+from context_proxy.history.titles import title_of
+from context_proxy.protocols.registry import READERS
+from tests.support.clients import user
+
+TASK = "Fix the <b> tag."
+REMINDER = f"<system-reminder>\n{'Rules from CLAUDE.md. ' * 2000}</system-reminder>"
+
+
+def parts(*texts):
+    return user([{"type": "text", "text": text} for text in texts])
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [user("Fix the\n<b> tag.")],
+        [parts(REMINDER, REMINDER, TASK)],
+        [user(f"{REMINDER}\n{TASK}\n{REMINDER}")],
+        [
+            user("# AGENTS.md instructions\n\nUse tabs."),
+            user("<environment_context>/app</environment_context>"),
+            user(TASK),
+        ],
+        [parts(f"<task>\n{TASK}\n</task>", "<environment_details>Open tabs</environment_details>")],
+        [user("<command-name>/clear</command-name>"), user("/model"), user(TASK)],
+    ],
+    ids=["plain", "reminders as parts", "reminders in the text", "Codex", "Cline", "a local command"],
+)
+def test_the_title_is_the_task(messages):
+    assert title_of(MessageReader("chat", READERS["chat"], len).extended((), messages)) == TASK
