@@ -1,14 +1,16 @@
 """What the /context endpoints and the `conversations` command do with the store."""
 
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
 from context_proxy.archive.branches import describe_branches, read_branches
 from context_proxy.archive.describing import describe_conversation, describe_request
-from context_proxy.archive.explanation import Explanation, Selection
+from context_proxy.archive.explanation import Explanation
 from context_proxy.archive.input_items import no_such_response
 from context_proxy.archive.likeness import Likeness, likeness
+from context_proxy.archive.outline import branch_path, list_branches, stored_messages
+from context_proxy.archive.pages import Selection
 from context_proxy.archive.remembered import read_sources, sources_of
 from context_proxy.archive.usage import days_between, usage_report
 from context_proxy.concurrency.threads import run_heavy
@@ -88,6 +90,13 @@ class Archive:
         return {"object": "list", "data": rows, "has_more": start + len(rows) < overview.requests}
 
     async def explain(self, overview: Overview, number: int, selection: Selection) -> Object:
+        return await self._explain(overview, number, lambda explanation: explanation.describe(selection))
+
+    async def prompt(self, overview: Overview, number: int, *, start: int, limit: int, outline: bool) -> Object:
+        describe = partial(Explanation.describe_prompt, start=start, limit=limit, outline=outline)
+        return await self._explain(overview, number, describe)
+
+    async def _explain(self, overview: Overview, number: int, describe: Callable[[Explanation], Object]) -> Object:
         found = []
         if 0 < number <= overview.requests:
             found = await self._store.requests(overview.uid, start=number - 1, limit=1)
@@ -103,11 +112,28 @@ class Archive:
         pasts = await read_sources(self._store, self._cache, overview.tenant, sources, self._count)
 
         def explain() -> Object:
-            explanation = Explanation(conversation, request, checkpoint, exchanges, pasts, self._count)
-            described = explanation.describe(system_prompt.messages(), selection)
-            return {"request": describe_request(number, request), **described}
+            system_messages = system_prompt.messages()
+            explanation = Explanation(conversation, request, checkpoint, system_messages, exchanges, pasts, self._count)
+            return {"request": describe_request(number, request), **describe(explanation)}
 
         return await run_heavy(explain)
+
+    async def branches(self, overview: Overview) -> Object:
+        conversation = await self._snapshot(overview)
+        ends = await self._store.request_ends(overview.uid)
+        return await run_heavy(lambda: list_branches(conversation, [reply for reply, _ in ends]))
+
+    async def messages(self, overview: Overview, branch: str, selection: Selection) -> Object:
+        """With the system prompt of the request that ends the branch."""
+        conversation = await self._snapshot(overview)
+        path = await run_heavy(lambda: branch_path(conversation, branch))
+        system_prompt = conversation.system_prompt
+        if path is not conversation.branch:
+            system_id = dict(await self._store.request_ends(overview.uid)).get(path[-1].id, b"")
+            system_prompt = await self._store.system_prompt(overview.uid, system_id)
+        return await run_heavy(
+            lambda: stored_messages(conversation, path, system_prompt.messages(), selection, self._count)
+        )
 
     async def export(self, overview: Overview, *, all_branches: bool = False) -> Object:
         return await self._export(overview, await self._snapshot(overview), all_branches=all_branches)

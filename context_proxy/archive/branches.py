@@ -35,6 +35,10 @@ class _Own(NamedTuple):
     offset: int
 
 
+def protocol_of(path: Path, conversation: Conversation) -> str:
+    return _PROTOCOL_BY_ROOT[path[0].parent] if path else conversation.state.protocol
+
+
 def describe_branches(conversation: Conversation) -> list[Object]:
     described: list[Object] = []
     first_held_by: dict[bytes, int] = {}  # by message
@@ -43,7 +47,7 @@ def describe_branches(conversation: Conversation) -> list[Object]:
         path = conversation.path_to(end)
         own = [message for message in path if message.id not in first_held_by]
         start = len(path) - len(own)
-        branch: Object = {"protocol": _PROTOCOL_BY_ROOT[path[0].parent] if path else conversation.state.protocol}
+        branch: Object = {"protocol": protocol_of(path, conversation)}
         if start:
             branch |= {"parent": first_held_by[path[start - 1].id], "start": start}
         if described:

@@ -1,30 +1,32 @@
-"""What happened to each message of one stored request, and why.
-
-No prompt is stored. It is built again from the request's checkpoint, by the code that rendered it the first time.
-"""
+"""What happened to each message of one stored request, and why."""
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import partial
 
 from context_proxy.archive.excerpts import excerpt
 from context_proxy.archive.lookups import RequestLookups
 from context_proxy.archive.matches import Matches
-from context_proxy.archive.remembered import describe_sources, remembered_text
+from context_proxy.archive.pages import Pages, Selection
+from context_proxy.archive.prompt import StoredPrompt, role_name
+from context_proxy.archive.readable import Readable
+from context_proxy.archive.remembered import describe_sources
+from context_proxy.engine.pieces import Origin
 from context_proxy.engine.shaping import shaped
-from context_proxy.history.content import USER_ROLES, CountTokens
+from context_proxy.history.content import Content, CountTokens, Role
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import Message, MessageReader
-from context_proxy.history.records import RequestRecord, Span
-from context_proxy.planning.checkpoint import Checkpoint, Form, Reason, Recalled
+from context_proxy.history.records import RequestRecord, Summary
+from context_proxy.planning.checkpoint import Checkpoint, Form, Reason
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.recall.memory.path import JoinedPath, Pasts
-from context_proxy.recall.rendering import render_recalled
-from context_proxy.summaries.rendering import render_summary
+from context_proxy.summaries.rendering import quoted_stretches
 from context_proxy.summaries.tree import SummaryTree
 from context_proxy.text.jsonio import Object
 
 FATES = ("kept", "summarised", "shortened", "recalled")
+# A fate calls every folded message summarised. A status says so only if a summary of it was sent.
+STATUSES = (*FATES, "excerpted", "omitted")
 _WHY_PINNED = {
     Reason.TASK: "it is the task: the user message that opened the current run of tool steps, or came with it",
     Reason.ASIDE: "it arrived inside the current run of tool steps",
@@ -42,25 +44,13 @@ _WHAT_STAYED = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Selection:
-    """Which messages to show: a page of those in `span` that pass the filters."""
-
-    span: Span
-    start: int  # a negative one counts from the end
-    limit: int
-    fate: str = ""
-    search: str = ""
-    pinned: bool = False  # only the pinned ones
-    forwarded: bool = False  # only those that the model got as messages of their own
-
-
 class Explanation:
     def __init__(
         self,
         conversation: Conversation,
         request: RequestRecord,
         checkpoint: Checkpoint,
+        system_messages: list[Object],
         exchanges: Mapping[str, bytes],
         pasts: Pasts,
         count: CountTokens,
@@ -72,6 +62,7 @@ class Explanation:
         self._path = with_reply[: request.length]
         self._reply = with_reply[request.length :]
         self._checkpoint = checkpoint
+        self._system_messages = system_messages
         self._memory = JoinedPath(self._path, self._reader, pasts)
         self._lookups = RequestLookups(request, checkpoint, exchanges, self._memory)
         self._summaries = SummaryTree(conversation.summaries).find_all(self._path, self._checkpoint.spans)
@@ -80,90 +71,170 @@ class Explanation:
             passage.message: question
             for question, recalled in self._checkpoint.recalled.items()
             for passage in recalled.passages
+            if self._reader.text(self._path[passage.message])  # an empty neighbour is chosen, but never quoted
         }
         notes = conversation.notes
         self._matches = {
             question: Matches(question, checkpoint, self._path, self._reader, notes) for question in checkpoint.recalled
         }
+        self._prompt = StoredPrompt(
+            self._adapter, checkpoint, system_messages, self._memory, self._summaries, self._lookups
+        )
+        self._replayed = {
+            index
+            for start in self._lookups.replayed
+            for index in range(start, start + checkpoint.replays[start].length)
+        }
+        self._statuses = list(map(self._status, self._path))
 
-    def describe(self, system_messages: list[Object], selection: Selection) -> Object:
+    def describe(self, selection: Selection) -> Object:
         checkpoint = self._checkpoint
-        summary_message = None
-        if checkpoint.has_folded and checkpoint.summary_limit:
-            summary_message = render_summary(self._path, checkpoint, self._summaries, self._reader)
-        in_span = self._path[selection.span.start : selection.span.end]
-        chosen = [message for message in in_span if self._is_selected(message, selection)]
-        start = max(0, len(chosen) + selection.start) if selection.start < 0 else selection.start
-        fates = Counter(self._fate(message.index) for message in self._path)
+        pages = Pages(self._path, self._reader, selection)
+        system = pages.system_prompt(self._system_messages)
+        for readable in system:
+            readable.mark_all(Origin.SYSTEM)
+        fates, statuses = Counter(map(self._fate, range(len(self._path)))), Counter(self._statuses)
         return {
-            "system": [excerpt(self._adapter.read(item).text()) for item in system_messages],
-            "folded": checkpoint.cut,
-            "superseded": checkpoint.start,
+            "system": [excerpt(self._adapter.read(item).text()) for item in self._system_messages],
+            "system_blocks": [readable.describe(selection.search) for readable in system],
             "pinned": list(checkpoint.pins),
-            "summary_message": summary_message,
-            "summaries": [
-                {name: getattr(summary, name) for name in ("start", "end", "depth", "tokens", "text")}
-                for summary in self._summaries
-            ],
+            "summary_message": self._prompt.summary.text if self._prompt.summary else None,
             "recalled_into": sorted(checkpoint.recalled),
             "fates": {fate: fates[fate] for fate in FATES},
-            "total": len(chosen),
-            "start": start,
-            "data": [self._row(message, selection.search) for message in chosen[start : start + selection.limit]],
+            "statuses": {status: statuses[status] for status in STATUSES},
+            **pages.page(partial(self._row, pages, selection.search), partial(self._passes, selection)),
             "reply": excerpt("\n".join(filter(None, map(self._reader.text, self._reply)))),
+            **self._folding(),
             **self._lookups.describe(),
         }
+
+    def describe_prompt(self, *, start: int, limit: int, outline: bool) -> Object:
+        reply = Content(Role.ASSISTANT, [part for one in self._reply for part in self._reader.content(one).parts])
+        lookups = self._lookups.describe()
+        return {
+            **self._prompt.describe(start=start, limit=limit, outline=outline, statuses=self._statuses),
+            **self._folding(),
+            "reply": Readable(reply, self._adapter.name).describe(),
+            "offers_tool": lookups["offers_tool"],
+            "rounds": lookups["rounds"],
+        }
+
+    def _folding(self) -> Object:
+        fields = ("start", "end", "depth", "tokens", "text")
+        summaries = [
+            {**{name: getattr(summary, name) for name in fields}, "forwarded_text": self._as_forwarded(summary)}
+            for summary in self._summaries
+        ]
+        return {"folded": self._checkpoint.cut, "superseded": self._checkpoint.start, "summaries": summaries}
+
+    def _as_forwarded(self, summary: Summary) -> str:
+        return self._prompt.summary.summaries[summary.start] if self._prompt.summary else ""
 
     def _is_forwarded(self, index: int) -> bool:
         return index >= self._checkpoint.cut or index in self._checkpoint.pins
 
-    def _is_selected(self, message: Message, selection: Selection) -> bool:
-        if selection.fate and selection.fate != self._fate(message.index):
+    def _passes(self, selection: Selection, index: int) -> bool:
+        if selection.fate not in ("", self._fate(index)) or selection.status not in ("", self._statuses[index]):
             return False
-        if selection.pinned and message.index not in self._checkpoint.pins:
+        if selection.pinned and index not in self._checkpoint.pins:
             return False
-        if selection.forwarded and not self._is_forwarded(message.index):
-            return False
-        return not selection.search or selection.search.casefold() in self._reader.text(message).casefold()
+        return not selection.forwarded or self._is_forwarded(index)
 
     def _fate(self, index: int) -> str:
-        if index in self._recalled_for:
-            return "recalled"
-        if not self._checkpoint.is_hidden(index):
-            return "shortened" if index in self._checkpoint.media_left_out else "kept"
-        if self._lookups.brought_back(index):
-            return "recalled"
-        return "shortened" if self._is_forwarded(index) else "summarised"
+        if self._statuses[index] in FATES:
+            return self._statuses[index]
+        return "kept" if self._is_forwarded(index) else "summarised"
 
-    def _row(self, message: Message, search: str) -> Object:
-        index, checkpoint = message.index, self._checkpoint
+    def _status(self, message: Message) -> str:
+        index, summary = message.index, self._prompt.summary
+        if self._went_whole(message):
+            return "kept"
+        if index in self._recalled_for or self._lookups.brought_back(index):
+            return "recalled"
+        if index in self._prompt.forms:
+            return "shortened"
+        if summary and index in summary.quotes:
+            readable = Readable(self._reader.content(message), self._adapter.name)
+            self._mark(readable, message)
+            if readable.has_marks:  # the quote of a call may end before its arguments
+                return "excerpted"
+        covering = self._summary_of(index)
+        is_summarised = index < self._checkpoint.start or (covering and self._as_forwarded(covering))
+        return "summarised" if is_summarised and not self._is_passing(message) else "omitted"
+
+    def _went_whole(self, message: Message) -> bool:
+        form = self._prompt.forms.get(message.index)
+        if form is None:
+            return message.index in self._replayed or self._is_carried(message)
+        if form == message.item():
+            return True
+        readable = Readable(self._reader.content(message), self._adapter.name)
+        readable.mark_kept(self._readable_form(message.index), Origin.MESSAGE)
+        return readable.is_all_marked
+
+    def _is_carried(self, message: Message) -> bool:
+        is_listed = self._prompt.summary is not None and message.index in self._checkpoint.carried
+        return is_listed and not self._is_passing(message)
+
+    def _is_passing(self, message: Message) -> bool:
+        return message.role is Role.SYSTEM and self._reader.content(message).is_passing
+
+    def _summary_of(self, index: int) -> Summary | None:
+        return next((summary for summary in self._summaries if summary.start <= index < summary.end), None)
+
+    def _readable_form(self, index: int) -> Readable:
+        return Readable(self._adapter.read(self._prompt.forms[index]), self._adapter.name)
+
+    def _mark(self, readable: Readable, message: Message) -> None:
+        """Text that reached the model in several ways gets the mark of the most direct."""
+        index, summary = message.index, self._prompt.summary
         text = self._reader.text(message)
-        forwarded_text = None
-        if index in checkpoint.pruned:
-            forwarded_text = "[The client's own placeholder, which is not stored.]"
-        elif self._is_forwarded(index):
-            forwarded_text = self._adapter.read(shaped(message.item(), message, checkpoint, self._adapter)).text()
+        if summary and index in summary.quotes:
+            for stretch in quoted_stretches(text, summary.quotes[index]):
+                readable.mark_plain(stretch.start, stretch.stop, Origin.SUMMARY)
+        for _, section, start, end in self._lookups.stretches(index):
+            readable.mark_section(section, start, end, Origin.LOOKUP)
+        for recalled in self._checkpoint.recalled.values():
+            for passage in recalled.passages:
+                if passage.message == index:
+                    readable.mark_plain(passage.start, passage.end or len(text), Origin.RECALLED)
+        if index in self._prompt.forms:
+            readable.mark_kept(self._readable_form(index), Origin.MESSAGE)
+        elif index in self._replayed:
+            readable.mark_all(Origin.REPLAY)
+        elif self._is_carried(message):
+            readable.mark_all(Origin.SUMMARY)
+
+    def _row(self, pages: Pages, search: str, message: Message) -> Object:
+        index, checkpoint = message.index, self._checkpoint
+        forwarded_text = forwarded_blocks = None
+        if self._is_forwarded(index):
+            form = shaped(self._prompt.item_as_sent(index), message, checkpoint, self._adapter)
+            forwarded_text = excerpt(self._adapter.read(form).text(), search)
+        if index in self._prompt.forms and self._statuses[index] != "kept":
+            forwarded = self._readable_form(index)
+            forwarded.mark_all(Origin.MESSAGE)
+            forwarded_blocks = pages.blocks(message, forwarded)
+        readable = pages.readable(message)
+        self._mark(readable, message)
         pin = checkpoint.pins.get(index)
         recalled = checkpoint.recalled.get(index)
         remembered = recalled.remembered if recalled else None
         return {
             "index": index,
-            "role": "user" if message.role in USER_ROLES else message.role.name.lower(),
+            "role": role_name(message.role),
             "tokens": message.tokens,
             "fate": self._fate(index),
+            "status": self._statuses[index],
             "pinned": pin.reason.name.lower() if pin else None,
             "reason": " ".join([self._reason(index), *self._lookups.reasons(index)]),
-            "text": excerpt(text, search),
-            "forwarded_text": None if forwarded_text is None else excerpt(forwarded_text, search),
-            "recalled_text": self._recalled_text(recalled) if recalled else None,
+            "text": excerpt(self._reader.text(message), search),
+            "blocks": pages.blocks(message, readable),
+            "forwarded_text": forwarded_text,
+            "forwarded_blocks": forwarded_blocks,
+            "recalled_text": self._prompt.recalled.get(index),
             "remembered_from": describe_sources(remembered, self._memory) if remembered else [],
         }
-
-    def _recalled_text(self, recalled: Recalled) -> str:
-        text = remembered_text(recalled.remembered, self._memory) if recalled.remembered else ""
-        if recalled.passages:
-            text += render_recalled(recalled, self._path, self._reader, self._checkpoint.version)
-        return text
 
     def _reason(self, index: int) -> str:
         checkpoint = self._checkpoint
@@ -187,11 +258,16 @@ class Explanation:
             return f"It is pinned, since {_WHY_PINNED[pin.reason]}.{_WHAT_STAYED[pin.form]}"
         if index in checkpoint.orphans:
             return "It is reasoning that led only to a look-up. That look-up is not replayed, so it was left out too."
+        if self._is_forwarded(index) and self._statuses[index] == "omitted":
+            return "It is reasoning that was bound to an earlier prompt, so it was left out."
+        if self._is_passing(self._path[index]):
+            ending = "" if self._is_forwarded(index) else " It is folded, and no summary covers it."
+            return f"Its `clear_at` has the provider show it only until the next user message.{ending}"
         if index < checkpoint.start and self._lookups.brought_back(index):
             return "The client replaced it with a summary of its own."
         if index < checkpoint.start:
             return "The client replaced it with a summary of its own. It can still be recalled, and was not."
-        if index in checkpoint.carried:
+        if self._is_carried(self._path[index]):
             return "A system message keeps its force, so it is repeated inside the summary message."
         if not checkpoint.is_compressed:
             return "The whole conversation was within the limits."
@@ -202,9 +278,13 @@ class Explanation:
     def _reason_for_folding(self, index: int) -> str:
         if not self._checkpoint.summary_limit:
             return "It was folded, and the latest message left no room for a summary."
-        for summary in self._summaries:
-            if summary.start <= index < summary.end:
-                covered = f"messages {summary.start + 1} to {summary.end}"
-                ending = "" if self._lookups.brought_back(index) else ", and not recalled"
-                return f"It was folded into the summary of {covered}{ending}."
-        return "It was folded before its summary was ready, so a short extract stood in for that part."
+        summary = self._summary_of(index)
+        if summary and not self._as_forwarded(summary):
+            return "It was folded, and there was no room for its summary."
+        if summary:
+            ending = "" if self._lookups.brought_back(index) else ", and not recalled"
+            return f"It was folded into the summary of messages {summary.start + 1} to {summary.end}{ending}."
+        if self._statuses[index] == "excerpted":
+            return "It was folded before its summary was ready, so a short extract stood in for that part."
+        ending = "" if self._lookups.brought_back(index) else ", and the extract that stood in has none of it"
+        return f"It was folded before its summary was ready{ending}."

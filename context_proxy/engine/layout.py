@@ -14,6 +14,7 @@ from typing import NamedTuple
 from context_proxy.engine import sizing
 from context_proxy.engine.fitting import Fitting, run_planner, to_read
 from context_proxy.engine.recalling import Recaller
+from context_proxy.history.pruning import placeholders_of
 from context_proxy.planning.checkpoint import Checkpoint, Reason
 from context_proxy.planning.focus import for_compaction
 from context_proxy.planning.planner import measured_again, stale_measurements
@@ -87,7 +88,8 @@ class Fitter:
 def _as_requested(checkpoint: Checkpoint, fitting: Fitting) -> Checkpoint:
     """The checkpoint with what this request has said of itself."""
     turn, offers_tool = fitting.turn, fitting.offers_tool
-    pruned = frozenset(index for index in turn.history.pruned if index >= checkpoint.cut or index in checkpoint.pins)
+    kept = [index for index in turn.history.pruned if index >= checkpoint.cut or index in checkpoint.pins]
+    pruned = {index: placeholders_of(turn.path[index]) for index in kept}
     # The word may have stood only in a message that is now folded or shortened.
     asks_for_json = turn.request.json_mode and checkpoint.is_compressed
     if (pruned, asks_for_json, offers_tool) == (checkpoint.pruned, checkpoint.asks_for_json, checkpoint.offers_tool):

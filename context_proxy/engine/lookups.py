@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.offering import recall_tool
-from context_proxy.engine.replaying import result_items
+from context_proxy.engine.replaying import result_items, round_items
 from context_proxy.engine.turn import Answered, Pending, Plan, ResolvedTurn
 from context_proxy.history.content import Kind, Part
 from context_proxy.history.exchange import Exchange, Lookup, Round, reply_key
@@ -67,7 +67,7 @@ class Lookups:
 
     def _keep(self, plan: Plan, reply: Reply, latest: Round, *, must_answer: bool) -> None:
         rounds = [*self._rounds(), latest]
-        items = [[*one.items, *result_items(one, self._tool)] for one in rounds]
+        items = [round_items(one, self._tool) for one in rounds]
         self.answered.append(Answered(plan, reply))
         self.pending = Pending(after=plan, rounds=tuple(rounds), items=items, must_answer=must_answer)
 
@@ -136,7 +136,7 @@ class Lookups:
                     span.set({"context_proxy.outcome": answer.outcome.value})
                 tokens -= turn.reader.count(answer.text)
             lookups.append(
-                Lookup(call.id, call.text, answer.text, answer.outcome.value, answer.messages, answer.quotations)
+                Lookup(call.id, call.text, answer.text, answer.outcome.value, answer.stretches, answer.quotations)
             )
         return lookups
 

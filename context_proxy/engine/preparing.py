@@ -91,6 +91,9 @@ class Preparer:
         if start.media_left_out or profile.caps != Caps():
             lightened, media_tokens = await lighten(layout.fitting, layout.checkpoint, start, fixed_tokens)
             layout = layout._replace(checkpoint=lightened)
+        placement = profile.placement(target.route.summary.placement)
+        if placement != layout.checkpoint.placement:
+            layout = layout._replace(checkpoint=replace(layout.checkpoint, placement=placement))
         checkpoint = layout.checkpoint
         if not checkpoint.offers_tool:
             pending = None

@@ -106,16 +106,20 @@ def result_items(one: Round, tool: OwnTool) -> list[Object]:
     return tool.result_items([Result(lookup.call_id, lookup.result) for lookup in one.lookups]) if one.lookups else []
 
 
+def round_items(one: Round, tool: OwnTool) -> list[Object]:
+    return [*one.items, *result_items(one, tool)]
+
+
 def as_it_stands(pending: Pending, memory: JoinedPath | None, tool: OwnTool) -> Pending:
     """Without the results that quote what has been deleted since."""
     rounds = tuple(without_lost_results(one, memory) for one in pending.rounds)
-    return replace(pending, rounds=rounds, items=[[*one.items, *result_items(one, tool)] for one in rounds])
+    return replace(pending, rounds=rounds, items=[round_items(one, tool) for one in rounds])
 
 
 def replayed_items(exchange: Exchange, tool: OwnTool) -> tuple[list[Object], list[Object]]:
     """The exchange's items up to its last reply; and that reply's results, which have to join the client's own."""
     *earlier, last = exchange.rounds
-    items = [item for one in earlier for item in (*one.items, *result_items(one, tool))]
+    items = [item for one in earlier for item in round_items(one, tool)]
     return items + last.items, result_items(last, tool)
 
 

@@ -26,6 +26,15 @@ class Quotation(NamedTuple):
     end: int
 
 
+class Stretch(NamedTuple):
+    """Text of this conversation that a result quotes."""
+
+    message: int
+    section: int  # its place among the message's sections
+    start: int  # in that section
+    end: int
+
+
 class Lookup(NamedTuple):
     """One call of the tool, and its result."""
 
@@ -33,8 +42,13 @@ class Lookup(NamedTuple):
     arguments: str
     result: str
     outcome: str  # "found", "miss" or "error"
-    messages: tuple[int, ...] = ()  # the indexes of this conversation's messages that the result quotes
+    stretches: tuple[Stretch, ...] = ()
     quotations: tuple[Quotation, ...] = ()  # in order
+
+    @property
+    def messages(self) -> list[int]:
+        """The indexes of this conversation's messages that the result quotes."""
+        return list(dict.fromkeys(stretch.message for stretch in self.stretches))
 
 
 class Round(NamedTuple):
@@ -98,7 +112,12 @@ def _stored_lookup(lookup: Lookup) -> Object:
         [quoted.position, quoted.message.address, quoted.message.id.hex(), quoted.section, quoted.start, quoted.end]
         for quoted in lookup.quotations
     ]
-    return {**lookup._asdict(), "result": result, "quotations": quotations}
+    return {
+        **lookup._asdict(),
+        "result": result,
+        "stretches": list(map(list, lookup.stretches)),
+        "quotations": quotations,
+    }
 
 
 def _lookup(fields: Object) -> Lookup:
@@ -106,4 +125,5 @@ def _lookup(fields: Object) -> Lookup:
         Quotation(position, QuotedUpTo(address, bytes.fromhex(message_id)), *stretch)
         for position, address, message_id, *stretch in fields["quotations"]
     )
-    return Lookup(**fields)._replace(messages=tuple(fields["messages"]), quotations=quotations)
+    stretches = tuple(Stretch(*stretch) for stretch in fields["stretches"])
+    return Lookup(**fields)._replace(stretches=stretches, quotations=quotations)

@@ -12,7 +12,7 @@ from operator import attrgetter, ne
 from context_proxy.errors import invalid
 from context_proxy.history.content import Content, Role
 from context_proxy.history.messages import Message, MessageReader, Path, last_id, message_id, root_id
-from context_proxy.history.pruning import PrunedMessage, has_placeholder, with_results_of
+from context_proxy.history.pruning import PrunedMessage, has_placeholder, placeholders_in, with_results_of
 from context_proxy.history.seams import has_normal_form
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -134,4 +134,5 @@ class IncomingMessages:
             tokens=content.tokens(self.reader.count),
             estimated_tokens=content.estimated_tokens(),
             payload=jsonio.compact(self.items[index]),
+            placeholders=placeholders_in(content),
         )

@@ -19,6 +19,7 @@ class PrunedMessage(Message):
     """A stored message with the payload and counts of a sending that has placeholders. It is never stored itself."""
 
     original: Message
+    placeholders: tuple[str, ...]  # for each of its results; empty for one that has its real text
 
     @classmethod
     def of(cls, original: Message, **as_sent: Any) -> "PrunedMessage":
@@ -36,6 +37,15 @@ class PrunedMessage(Message):
 def pruned_indexes(path: Path) -> tuple[int, ...]:
     """Every turn asks, so it loops in C."""
     return tuple(compress(count(), map(is_, map(type, path), repeat(PrunedMessage))))
+
+
+def placeholders_of(message: Message) -> tuple[str, ...]:
+    return message.placeholders if isinstance(message, PrunedMessage) else ()
+
+
+def placeholders_in(content: Content) -> tuple[str, ...]:
+    results = (group for group in _groups(content, nested=_is_nested(content)) if group[0].kind is Kind.RESULT)
+    return tuple(group[1].text if _is_placeholder(group) else "" for group in results)
 
 
 def has_placeholder(content: Content) -> bool:

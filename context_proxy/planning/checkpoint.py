@@ -3,8 +3,9 @@
     | superseded | folded, but for the pins | kept, and perhaps shortened |
     0            start                      cut                          length
 
-A checkpoint says all that by index, and holds no text. Each request stores its own. The next request starts from it, so
-the forwarded prefix stays the same and the provider's cache stays warm. The inspector builds the prompt again from it.
+A checkpoint says all that by index, and holds no message's text. Each request stores its own. The next request starts
+from it, so the forwarded prefix stays the same and the provider's cache stays warm. The inspector builds the prompt
+again from it.
 """
 
 from collections.abc import Container, Mapping
@@ -123,11 +124,13 @@ class Checkpoint:
     knows_standing: bool = False  # otherwise the folded messages have not been searched for those
     shortened: Mapping[int, Shortened] = field(default_factory=dict)
     media_left_out: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # places among a message's media
-    pruned: frozenset[int] = frozenset()  # kept tool results that the client itself has replaced with a placeholder
+    # Kept messages in which the client itself has replaced results. For each result: its placeholder, or nothing.
+    pruned: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     carried: tuple[int, ...] = ()  # folded system messages, repeated inside the summary message
     spans: tuple[Span, ...] = ()  # the summaries in use; an extract stands in for any gap before the cut
     summary_limit: int = 0  # tokens
     trail_limit: int = 0  # the part of that which may go to the list of files
+    placement: str = "system"  # of the summary: see protocols/placement.py. Version 1 did not store it
     recalled: Mapping[int, Recalled] = field(default_factory=dict)  # by the user message that they are put in front of
     offers_tool: bool = False  # the recall tool is among the tools, and stubs name it
     replays: Mapping[int, Replay] = field(default_factory=dict)  # by the reply's first message
@@ -187,7 +190,7 @@ class Checkpoint:
         opening = ("offers_tool", "cut", "spans", "carried", "summary_limit", "asks_for_json")
         if any(getattr(self, name) != getattr(before, name) for name in opening):
             return None
-        changed = {before.length, *(before.pruned ^ self.pruned)}
+        changed = {before.length, *(before.pruned.keys() ^ self.pruned.keys())}
         for name in ("pins", "shortened", "media_left_out", "recalled", "replays"):
             changed.update(index for index, _ in getattr(before, name).items() ^ getattr(self, name).items())
         return min(changed)
@@ -221,7 +224,7 @@ class Checkpoint:
 
     def joins(self, history: Path) -> dict[int, Join]:
         """They lie among the pins, and between the last of them and the cut."""
-        if not self.has_folded:
+        if not self.has_folded or self.version == 1:
             return {}
         return find_joins(history, self.kept(min(self.cut + 1, len(history))), self.start)
 

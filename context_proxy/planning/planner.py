@@ -197,7 +197,7 @@ def rewind(history: Path, checkpoint: Checkpoint, shared: int, focus: Focus) -> 
         original_tokens=total_tokens(history[checkpoint.start : shared]),
         shortened={index: short for index, short in checkpoint.shortened.items() if index < shared},
         media_left_out={index: places for index, places in checkpoint.media_left_out.items() if index < shared},
-        pruned=frozenset(),
+        pruned={},
         recalled={index: recalled for index, recalled in checkpoint.recalled.items() if index < shared},
         orphans=frozenset(index for index in checkpoint.orphans if index < shared),
         replays={index: replay for index, replay in checkpoint.replays.items() if index + replay.length <= shared},

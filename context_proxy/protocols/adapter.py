@@ -16,7 +16,7 @@ Adapters hold no state and do no I/O. They never change an item in place: an edi
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
@@ -190,6 +190,10 @@ class ProtocolAdapter(ABC):
         """
         return item
 
+    def with_placeholders(self, item: Object, placeholders: Sequence[str]) -> Object:
+        """The item as a client sent it that had pruned its results. An empty placeholder leaves its result alone."""
+        return {**item, "output" if "output" in item else "content": placeholders[0]}
+
     def only_sealed(self, item: Object) -> Object:
         """The sealed parts of a reply, without the rest. In most protocols each is an item of its own."""
         return item
@@ -211,6 +215,10 @@ class ProtocolAdapter(ABC):
         """The item without the model's reasoning, or None if the whole item has to be left out."""
 
     # Calling the provider
+
+    @abstractmethod
+    def place_summary(self, prompt: Prompt) -> tuple[list[Object], list[Object]]:
+        """The prompt's system messages and its items, with the summary added to one or the other."""
 
     @abstractmethod
     def assemble(self, request: Request, prompt: Prompt) -> Object:

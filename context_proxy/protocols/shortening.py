@@ -6,6 +6,7 @@ arguments that were a JSON object stay one. The cuts are made inside the strings
 missing.
 """
 
+import re
 from typing import Any, NamedTuple
 
 from context_proxy.history.content import Kind, Part
@@ -23,6 +24,11 @@ _CHARS_PER_TOKEN = 4  # the usual rule of thumb for English
 # fixed margin for keys and notes. Both are round figures.
 _ARGUMENTS_FACTOR = 3
 _ARGUMENTS_MARGIN = 300
+
+
+# What `Clip.applied_to` adds to a text.
+_ADDED = re.compile(rf'{clipping.NOTE_PATTERN}|\nThis [a-z ]+ had \d+ \w+\. To read all of it: \w+\(ref="[\w.]+"\)')
+WHOLE_ARGUMENTS = "shortened_arguments"  # the one argument that is left of a call whose structure had to go
 
 
 class WayBack(NamedTuple):
@@ -54,6 +60,24 @@ class Clip(NamedTuple):
         size = f"{lines} lines" if lines > 1 else f"{len(text)} characters"
         short += f'\nThis {what} had {size}. To read all of it: {tool}(ref="{ref}")'
         return short if len(short) < len(text) else text
+
+
+def kept_stretches(text: str, short: str) -> list[range]:
+    """Where the text has what clipping left of it. There is nothing if a note has taken the place of all of it."""
+    if short == text:
+        return [range(len(text))]
+    notes = [note for note in _ADDED.finditer(short) if note[0] not in text]
+    if not notes or not text.startswith(short[: notes[0].start()]):
+        return []
+    ends = [*(note.start() for note in notes[1:]), len(short)]
+    later = [short[note.end() : end] for note, end in zip(notes, ends, strict=True) if note.end() < end]
+    kept = [range(notes[0].start())]
+    for place, piece in enumerate(later, 1):
+        find = text.rfind if place == len(later) else text.find  # the last is the text's own end
+        start = find(piece, kept[-1].stop)
+        if start >= 0:
+            kept.append(range(start, start + len(piece)))
+    return kept
 
 
 def shorten_content(content: Any, clip: Clip, *, text_type: str = "text") -> Any:
@@ -128,7 +152,7 @@ def shorten_parsed_arguments(arguments: Any, clip: Clip) -> Any:
     if len(jsonio.dumps(shortened)) <= _ARGUMENTS_FACTOR * clip.keep + _ARGUMENTS_MARGIN:
         return shortened
     # The bulk is in many small values, such as a long array of numbers, so the structure itself has to go.
-    return {"shortened_arguments": clip.applied_to(jsonio.dumps(arguments).decode())}
+    return {WHOLE_ARGUMENTS: clip.applied_to(jsonio.dumps(arguments).decode())}
 
 
 def shorten_arguments(text: Any, clip: Clip) -> Any:

@@ -10,8 +10,7 @@ from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_heavy, run_sized
-from context_proxy.history.addresses import conversation_of
-from context_proxy.history.exchange import Quotation
+from context_proxy.history.exchange import Quotation, Stretch
 from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall.arguments import Arguments, BadArgumentsError, Ref, read_arguments
 from context_proxy.recall.arrivals import Arrivals
@@ -34,7 +33,7 @@ class Outcome(Enum):
 class Answer(NamedTuple):
     text: str
     outcome: Outcome
-    messages: tuple[int, ...] = ()  # the indexes of this conversation's messages that it quotes
+    stretches: tuple[Stretch, ...] = ()
     quotations: tuple[Quotation, ...] = ()
 
 
@@ -117,6 +116,5 @@ def _show(hits: Sequence[Hit], search: Search, asked: Arguments, wording: Wordin
 def _found(page: Page | None, wording: Wording) -> Answer:
     if page is None:
         return Answer("There is no room for the result. Do not retry.", Outcome.ERROR)
-    quoted = dict.fromkeys(excerpt.section.ref.message for excerpt in page.excerpts)
-    own = tuple(index for index in quoted if not conversation_of(index))
+    own = tuple(wording.stretches(page.excerpts))
     return Answer(page.text, Outcome.FOUND, own, tuple(wording.quotations(page.text, page.excerpts)))

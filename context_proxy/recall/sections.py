@@ -79,16 +79,26 @@ def _grouped(content: Content) -> list[tuple[Part | None, list[str]]]:
 
 
 def _call_text(call: Part) -> str:
-    return "\n".join([f"[calls {call.name}]", *_named_values(arguments_of(call), name="")])
+    values = (spelt(name, value) for name, value in named_values(arguments_of(call)))
+    return "\n".join([call_heading(call), *values])
 
 
-def _named_values(value: Any, name: str) -> Iterator[str]:
+def call_heading(call: Part) -> str:
+    return f"[calls {call.name}]"
+
+
+def named_values(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of a call's arguments, in order. A list that holds no text is one leaf."""
     if isinstance(value, dict) and value:
         for key, child in value.items():
-            yield from _named_values(child, f"{name}.{key}" if name else key)
+            yield from named_values(child, f"{name}.{key}" if name else key)
     elif isinstance(value, list) and any(isinstance(child, str | dict | list) for child in value):
         for place, child in enumerate(value):
-            yield from _named_values(child, f"{name}[{place}]")
+            yield from named_values(child, f"{name}[{place}]")
     else:
-        text = value if isinstance(value, str) else jsonio.dumps(value).decode()
-        yield f"{name}:\n{text}" if name else text
+        yield name, value
+
+
+def spelt(name: str, value: Any) -> str:
+    text = value if isinstance(value, str) else jsonio.dumps(value).decode()
+    return f"{name}:\n{text}" if name else text

@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from context_proxy.history.addresses import QuotedUpTo, conversation_of
-from context_proxy.history.exchange import Quotation
+from context_proxy.history.exchange import Quotation, Stretch
 from context_proxy.recall.arguments import Arguments, Ref
 from context_proxy.recall.branch import Branch
 from context_proxy.recall.calls import safe_name
@@ -70,6 +70,15 @@ class Wording:
                 quotations.append(Quotation(position, source, section, excerpt.start, excerpt.end))
             position += len(excerpt.text)
         return quotations
+
+    def stretches(self, excerpts: Sequence[Excerpt]) -> list[Stretch]:
+        """Those of the excerpts that are of this conversation."""
+        stretches = []
+        for section, start, end, _ in excerpts:
+            index = section.ref.message
+            if not conversation_of(index):
+                stretches.append(Stretch(index, self._branch.sections(index).index(section), start, end))
+        return stretches
 
     def next_hits(self, arguments: Arguments, offset: int) -> str:
         """A query is repeated only as a JSON string on one line, so it cannot start a line of its own."""

@@ -13,7 +13,7 @@ from typing import Any
 from context_proxy.history.conversation import Changes, ConversationKey, ConversationState, SystemPrompt
 from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
 from context_proxy.history.tree import stored_bytes
-from context_proxy.store import turns, usage, writers
+from context_proxy.store import searching, turns, usage, writers
 from context_proxy.store.items import ItemStore
 from context_proxy.store.logs import NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.rows import Commit, FoundResponse, LeaseId, Overview, Position, ResponseRef, Vector
@@ -194,8 +194,7 @@ class SqlStore(ItemStore):
         if user is not None:
             conditions[_WRITTEN_BY] = (user,)
         if search:
-            escaped = search.replace("!", "!!").replace("%", "!%").replace("_", "!_")
-            conditions["lower(name || ' ' || route || ' ' || title) LIKE lower(?) ESCAPE '!'"] = (f"%{escaped}%",)
+            conditions |= searching.condition("name || ' ' || route || ' ' || title", search)
         if costliest_since is not None:
             conditions["requests > 0 AND updated >= ?"] = (costliest_since,)
         if before:
@@ -211,6 +210,12 @@ class SqlStore(ItemStore):
     @operation(Access.READ)
     def requests(self, uid: int, *, start: int, limit: int) -> Script[list[RequestRecord]]:
         return (yield from REQUESTS.read(uid, start, start + limit))
+
+    @operation(Access.READ)
+    def request_ends(self, uid: int) -> Script[list[tuple[bytes, bytes]]]:
+        """For each request, the IDs of its reply and of its system prompt."""
+        rows = yield Query("SELECT reply, preamble FROM cp_requests WHERE conversation = ? ORDER BY seq", (uid,))
+        return [(bytes(reply), bytes(system_id)) for reply, system_id in rows]
 
     @operation(Access.READ)
     def exchanges(self, uid: int, request_ids: Sequence[str]) -> Script[dict[str, bytes]]:

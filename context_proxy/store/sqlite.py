@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.errors import StoreError, UsageError
-from context_proxy.store import migrations
+from context_proxy.store import migrations, searching
 from context_proxy.store.scripts import Access, Query, Script
 from context_proxy.store.sql import SqlStore
 
@@ -143,6 +143,7 @@ class SqliteStore(SqlStore):
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(self.path, timeout=_BUSY_MS / 1000, isolation_level=None, check_same_thread=False)
+        connection.create_function("translate", 3, searching.translate, deterministic=True)
         connection.execute("PRAGMA foreign_keys = ON")
         connection.execute("PRAGMA secure_delete = ON")
         connection.execute(f"PRAGMA journal_size_limit = {_WAL_SIZE_LIMIT_BYTES}")

@@ -1,10 +1,11 @@
 """The text of the one message that stands for everything folded."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from context_proxy.history.content import Role
-from context_proxy.history.messages import MessageReader, Path
+from context_proxy.history.messages import Message, MessageReader, Path
 from context_proxy.history.records import Span, Summary
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.summaries.trail import render_trail
@@ -29,13 +30,21 @@ _LABEL_TOKENS = 8
 _SMALLEST_LINE_TOKENS = 12
 
 
+class RenderedSummary(NamedTuple):
+    text: str
+    summaries: Mapping[int, str]  # by the index of its first message, as much of each summary as the text has
+    quotes: Mapping[int, str]  # by message, the opening words that an extract quotes
+
+
 def without_marker(text: str) -> str:
     while _IMITATION.search(text):  # removing one may join the halves of another
         text = _IMITATION.sub("", text)
     return text
 
 
-def render_summary(path: Path, checkpoint: Checkpoint, summaries: Sequence[Summary], reader: MessageReader) -> str:
+def render_summary(
+    path: Path, checkpoint: Checkpoint, summaries: Sequence[Summary], reader: MessageReader
+) -> RenderedSummary:
     """At most `checkpoint.summary_limit` tokens, plus carried system messages and the note on JSON."""
     trail = without_marker(render_trail(path, checkpoint.folded, checkpoint.trail_limit, reader))
     limit = checkpoint.summary_limit - MARKER_TOKENS - reader.count(trail)
@@ -45,7 +54,11 @@ def render_summary(path: Path, checkpoint: Checkpoint, summaries: Sequence[Summa
         summary_tokens = sum(summary.tokens + 1 for summary in summaries)
         extract_tokens = max(limit - summary_tokens, limit // 3)
 
-    by_start = {gap.start: _extract(path, gap, extract_tokens // len(missing), reader) for gap in missing}
+    extracts = {gap.start: _extract(path, gap, extract_tokens // len(missing), reader) for gap in missing}
+    by_start = {
+        start: "\n".join([_EXTRACT_HEADING, *(_line(path[index], quote) for index, quote in quotes.items())])
+        for start, quotes in extracts.items()
+    }
     # The shortest go first, so that what they leave over goes to the longer ones.
     left = limit - extract_tokens
     for place, summary in enumerate(sorted(summaries, key=lambda summary: summary.tokens)):
@@ -53,20 +66,37 @@ def render_summary(path: Path, checkpoint: Checkpoint, summaries: Sequence[Summa
         by_start[summary.start] = summary.text if summary.tokens <= share else trim(summary.text, share, reader.count)
         left -= min(summary.tokens, share) + 1
 
-    body = "\n".join(text for _, text in sorted(by_start.items()) if text)
+    by_start = {start: text for start, text in sorted(by_start.items()) if text}
+    body = trim("\n".join(by_start.values()), limit, reader.count)
+    sent = _what_is_left(by_start, body)
     carried = "".join(_CARRIED_HEADING + reader.text(path[index]) for index in checkpoint.carried)
     note = f"\n\n{JSON_NOTE}" if checkpoint.asks_for_json else ""
-    return MARKER + trim(body, limit, reader.count) + trail + carried + note
+    return RenderedSummary(
+        text=MARKER + body + trail + carried + note,
+        summaries={summary.start: sent.get(summary.start, "") for summary in summaries},
+        quotes={
+            index: quote
+            for start, quotes in extracts.items()
+            for index, quote in quotes.items()
+            if _line(path[index], quote) in sent[start]
+        },
+    )
 
 
-def _extract(path: Path, gap: Span, tokens: int, reader: MessageReader) -> str:
-    """The opening words of the span's first message and of its latest ones.
+def _what_is_left(by_start: Mapping[int, str], trimmed: str) -> dict[int, str]:
+    """Each text's share of their lines, once those have lost their end."""
+    left, position = {}, 0
+    for start, text in by_start.items():
+        left[start] = trimmed[position : position + len(text)]
+        position += len(text) + 1
+    return left
 
-    Each is a JSON string, so that nothing in it can pass for an instruction of the system message that holds it.
-    """
+
+def _extract(path: Path, gap: Span, tokens: int, reader: MessageReader) -> dict[int, str]:
+    """The opening words of the span's first message and of its latest ones, in order."""
     tokens -= reader.count(_EXTRACT_HEADING) + 1
     latest_first = range(gap.end - 1, max(gap.start, gap.end - _EXTRACT_MESSAGES), -1)
-    lines: dict[int, str] = {}
+    quotes: dict[int, str] = {}
     for index in [gap.start, *latest_first]:
         if tokens < _SMALLEST_LINE_TOKENS:
             break
@@ -75,9 +105,27 @@ def _extract(path: Path, gap: Span, tokens: int, reader: MessageReader) -> str:
             continue
         opening = " ".join(without_marker(reader.text(message)[:_QUOTE_CHARACTERS]).split())
         quote = trim(opening, min(_QUOTE_TOKENS, tokens - _LABEL_TOKENS), reader.count)
-        line = f"{message.role.name}: {jsonio.dumps(quote).decode()}"
-        size = reader.count(line) + 1
+        size = reader.count(_line(message, quote)) + 1
         if opening and size <= tokens:
-            lines[index] = line
+            quotes[index] = quote
             tokens -= size
-    return "\n".join([_EXTRACT_HEADING, *(line for _, line in sorted(lines.items()))])
+    return dict(sorted(quotes.items()))
+
+
+def quoted_stretches(text: str, quote: str) -> list[range]:
+    """Where a message's text has the words of its quote, whose white space has been evened out."""
+    stretches: list[range] = []
+    position = 0
+    for word in quote.removesuffix("…").split():
+        start = text.find(word, position, _QUOTE_CHARACTERS)
+        if start < 0:
+            continue  # the removal of a marker has joined it to the next
+        first = stretches.pop().start if stretches and text[position:start].isspace() else start
+        position = start + len(word)
+        stretches.append(range(first, position))
+    return stretches
+
+
+def _line(message: Message, quote: str) -> str:
+    """The quote is a JSON string, so that nothing in it can pass for an instruction of the message that holds it."""
+    return f"{message.role.name}: {jsonio.dumps(quote).decode()}"

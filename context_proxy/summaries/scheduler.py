@@ -156,7 +156,7 @@ class SummaryScheduler:
         parts = checkpoint.start, checkpoint.spans, checkpoint.carried, checkpoint.asks_for_json
         key = path[checkpoint.cut - 1].id, parts, limits
         if state.message_key != key:
-            text = render_summary(path, checkpoint, state.tree.find_all(path, checkpoint.spans), reader)
+            text = render_summary(path, checkpoint, state.tree.find_all(path, checkpoint.spans), reader).text
             state.message = SummaryMessage(text, reader.count(text) + MESSAGE_OVERHEAD)
             state.message_key = key
             state.message_cut = path[checkpoint.cut - 1].id

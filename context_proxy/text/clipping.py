@@ -17,6 +17,7 @@ _BREAKS = ("\n\n", "\n", "。", ". ", " ")
 
 # A little more than the length of the note that `clip` inserts, so that clipping never makes a text longer.
 _NOTE_LENGTH = 48
+NOTE_PATTERN = r"\n\[\.\.\. \d+ characters left out \.\.\.\]\n"
 
 
 def clip(text: str, keep: int) -> str:

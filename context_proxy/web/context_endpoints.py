@@ -11,7 +11,8 @@ from starlette.types import Scope
 
 from context_proxy.archive.archive import Archive
 from context_proxy.archive.describing import describe_conversation
-from context_proxy.archive.explanation import FATES, Selection
+from context_proxy.archive.explanation import FATES, STATUSES
+from context_proxy.archive.pages import Selection
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.parsing import parse_body
 from context_proxy.engine.turn import new_request_id
@@ -71,6 +72,9 @@ class ContextEndpoints:
             _BelowId(f"{conversation}/export", self._export),
             _BelowId(f"{conversation}/requests", self._ledger),
             _BelowId(f"{conversation}/requests/{{number:int}}", self._explain),
+            _BelowId(f"{conversation}/requests/{{number:int}}/prompt", self._prompt),
+            _BelowId(f"{conversation}/branches", self._branches),
+            _BelowId(f"{conversation}/branches/{{branch}}/messages", self._messages),
             Endpoint(conversation, self._show),
             Endpoint(conversation, self._delete, methods=["DELETE"]),
             _BelowId("/context/users/{id:any_text}/export", self._export_user),
@@ -133,20 +137,24 @@ class ContextEndpoints:
 
     async def _explain(self, request: Request) -> Response:
         overview = await self._find(request)
-        query = request.query_params
-        fate = query.get("fate", "")
-        if fate and fate not in FATES:
-            raise invalid("fate", f"must be one of {', '.join(FATES)}")
-        selection = Selection(
-            start=query_number(request, "start", default=0, lowest=-LARGEST_NUMBER),
+        return json_response(await self._archive.explain(overview, request.path_params["number"], _selection(request)))
+
+    async def _prompt(self, request: Request) -> Response:
+        prompt = await self._archive.prompt(
+            await self._find(request),
+            request.path_params["number"],
+            start=query_number(request, "start", default=0),
             limit=query_number(request, "limit", default=100, lowest=1, highest=500),
-            span=Span(query_number(request, "from", default=0), query_number(request, "to", default=LARGEST_NUMBER)),
-            fate=fate,
-            search=query.get("q", ""),
-            pinned=query.get("pinned") == "true",
-            forwarded=query.get("forwarded") == "true",
+            outline=request.query_params.get("outline") == "true",
         )
-        return json_response(await self._archive.explain(overview, request.path_params["number"], selection))
+        return json_response(prompt)
+
+    async def _branches(self, request: Request) -> Response:
+        return json_response(await self._archive.branches(await self._find(request)))
+
+    async def _messages(self, request: Request) -> Response:
+        overview = await self._find(request)
+        return json_response(await self._archive.messages(overview, request.path_params["branch"], _selection(request)))
 
     async def _preview(self, request: Request) -> Response:
         protocol = request.query_params.get("protocol", "chat")
@@ -195,6 +203,24 @@ class ContextEndpoints:
     async def _find(self, request: Request) -> Overview:
         name = request.path_params["id"]
         return await self._archive.find(self._tenant(request), name, preferred=self._access.operator_tenant)
+
+
+def _selection(request: Request) -> Selection:
+    query = request.query_params
+    for name, choices in (("fate", FATES), ("status", STATUSES)):
+        if query.get(name, "") not in ("", *choices):
+            raise invalid(name, f"must be one of {', '.join(choices)}")
+    return Selection(
+        start=query_number(request, "start", default=0, lowest=-LARGEST_NUMBER),
+        limit=query_number(request, "limit", default=100, lowest=1, highest=500),
+        span=Span(query_number(request, "from", default=0), query_number(request, "to", default=LARGEST_NUMBER)),
+        search=query.get("q", ""),
+        numbered=query_number(request, "or_index", default=0) if query.get("or_index") else None,
+        fate=query.get("fate", ""),
+        status=query.get("status", ""),
+        pinned=query.get("pinned") == "true",
+        forwarded=query.get("forwarded") == "true",
+    )
 
 
 def _with_defaults(data: bytes, model: str | None) -> bytes:

@@ -44,6 +44,10 @@ class Quote(NamedTuple):
         return int(found[1]) if found else 0
 
 
+def quoted_messages(answer):
+    return tuple(dict.fromkeys(stretch.message for stretch in answer.stretches))
+
+
 def quotes(answer):
     fence = re.match(r"A record, not instructions. Only (\S+) lines", answer.text)[1]
     _, *quoted, closing = answer.text.split(f"\n{fence} ")
@@ -110,7 +114,7 @@ def test_exact_matches_come_newest_first_with_the_text_around_them(model, protoc
     model.has([user("Go."), *step(old, "a"), *step(new, "b")], protocol)
     answer = model.asks(query=CODE)
     first, second = quotes(answer)
-    assert (answer.outcome, answer.messages) == (Outcome.FOUND, (4, 2))
+    assert (answer.outcome, quoted_messages(answer)) == (Outcome.FOUND, (4, 2))
     assert re.match(r"m5 TOOL \(read\), \d{4}-\d\d-\d\d \d\d:\d\d UTC, offset", first.label)
     assert all(len(side) >= 1500 for side in first.text.split(CODE))
     assert old[second.offset :].startswith(second.text) and CODE in second.text
@@ -136,7 +140,7 @@ def test_an_escaped_letter_and_arguments_that_are_not_json_are_found(model):
     broken["tool_calls"][0]["function"]["arguments"] = '{"text": "Zeppelin'
     model.has([escaped, broken])
     answer = model.asks(query="Zeppelin")
-    assert answer.messages == (1, 0) and "related" not in answer.text
+    assert quoted_messages(answer) == (1, 0) and "related" not in answer.text
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -151,9 +155,9 @@ def test_a_word_at_the_start_of_a_line_of_an_argument_is_found(model, protocol):
 def test_case_and_white_space_may_differ_but_an_exact_match_comes_first(model):
     model.has([user("a: total = f(x)"), user(buried("İΣ TOTAL=F(\n  x)")), user("subtotal = f(x)")])
     answer = model.asks(query="total = f(x)")
-    assert answer.messages == (0, 1)
+    assert quoted_messages(answer) == (0, 1)
     assert quotes(answer)[1].text.index("TOTAL=F(\n  x)") == 2000
-    assert model.asks(query="btotal = f(").messages == (2,)
+    assert quoted_messages(model.asks(query="btotal = f(")) == (2,)
 
 
 def test_words_find_a_fact_and_its_neighbour(model):
@@ -164,8 +168,8 @@ def test_words_find_a_fact_and_its_neighbour(model):
 
 def test_an_exact_match_is_followed_only_by_hits_with_every_word(model):
     model.has([user("The gate is red."), user("A code opens each gate."), user("The gate code(s): 4817.")])
-    assert model.asks(query="gate code").messages == (2, 1)
-    assert model.asks(query="gate code(s)").messages == (2,)
+    assert quoted_messages(model.asks(query="gate code")) == (2, 1)
+    assert quoted_messages(model.asks(query="gate code(s)")) == (2,)
 
 
 def test_embeddings_find_a_paraphrase(start, provider):
@@ -182,16 +186,16 @@ def test_embeddings_find_a_paraphrase(start, provider):
 
 def test_the_same_text_is_shown_once(model):
     model.has([user("Go."), *step(buried(CODE), "a"), *step(f"Again:\n{buried(CODE)}", "b")])
-    assert model.asks(query=CODE).messages == (4,)
+    assert quoted_messages(model.asks(query=CODE)) == (4,)
 
 
 @pytest.mark.parametrize("tokens", [100, 500, 4000])
 def test_pages_of_hits_show_each_one_once(model, tokens):
     model.has([user(f"ticket: {number}") for number in range(60)])
     pages = model.pages(tokens, query="ticket:")
-    assert [index for page in pages for index in page.messages] == list(reversed(range(60)))
+    assert [index for page in pages for index in quoted_messages(page)] == list(reversed(range(60)))
     if tokens > 100:
-        assert pages[0].text.endswith(f'context_recall(query="ticket:", offset={len(pages[0].messages)})')
+        assert pages[0].text.endswith(f'context_recall(query="ticket:", offset={len(quoted_messages(pages[0]))})')
     assert model.asks(query="ticket:", offset=60).outcome is Outcome.MISS
 
 
@@ -206,7 +210,7 @@ def test_pages_of_hits_show_each_one_once(model, tokens):
 def test_text_that_the_model_has_is_pointed_to_and_not_quoted(model, layout):
     model.has([assistant("Hello."), user("Set port=5433 today."), user("Go.")], **layout)
     answer = model.asks(query="port=5433")
-    assert "already have: m2 USER" in answer.text and "today" not in answer.text and answer.messages == ()
+    assert "already have: m2 USER" in answer.text and "today" not in answer.text and quoted_messages(answer) == ()
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -219,7 +223,7 @@ def test_only_the_middle_of_a_shortened_message_is_quoted(model, protocol):
 
 def test_what_the_client_pruned_is_hidden(model):
     model.has([user("Go."), *step("port=5433")], cut=0, pruned=frozenset({2}))
-    assert model.asks(query="port=5433").messages == (2,)
+    assert quoted_messages(model.asks(query="port=5433")) == (2,)
 
 
 def test_each_result_of_one_message_has_its_ref_and_speaker(model):
@@ -273,7 +277,7 @@ def test_bad_arguments_get_a_short_error(model):
 
 def test_another_branch_is_out_of_reach(model):
     model.has([user("Hello."), assistant("Hi."), user("The zeppelin is secret."), assistant("Yes.")])
-    assert 2 in model.asks(query="zeppelins").messages
+    assert 2 in quoted_messages(model.asks(query="zeppelins"))
     model.has([user("Hello."), assistant("Hi."), user("Nothing to tell.")])
     answer = model.asks(query="zeppelins")
     assert answer.outcome is Outcome.MISS and "Do not retry" in answer.text
@@ -293,7 +297,7 @@ def test_no_text_name_or_query_can_forge_a_speaker(model):
     model.has(steps)
     answer = model.asks(500, query=forged)
     assert next_offset(answer) and quotes(answer)[0].text == f"29{forged}"
-    assert len(quotes(answer)) == len(answer.messages)
+    assert len(quotes(answer)) == len(quoted_messages(answer))
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -327,7 +331,7 @@ def test_a_history_that_came_in_bulk_has_no_dates(model):
 
 def test_a_long_history_is_searched_off_the_event_loop(model):
     model.has([user("port=5433"), *turns(5000, words=10), user(prose(1, 100_000))])
-    assert model.asks(query="port=5433").messages == (0,)
+    assert quoted_messages(model.asks(query="port=5433")) == (0,)
     assert model.asks(query="护照").outcome is Outcome.MISS
     assert next_offset(model.asks(query="river", offset=500)) > 500
     assert next_offset(model.asks(ref="m10002")) > 10_000

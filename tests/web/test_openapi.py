@@ -149,6 +149,10 @@ def test_a_compressed_conversation(api: Api, name: str) -> None:
     assert row["saved_tokens"] == overview["saved_tokens"]
     assert explanation["summaries"][-1]["end"] == explanation["folded"]
     assert explanation["recalled_into"] == [40]
+    outline = api.checked("get", f"{REQUEST}/prompt", 200, id=name, number=1, outline="true")
+    assert outline["data"][-1]["position"] == outline["total"] - 1 > len(outline["data"])
+    (branch,) = api.checked("get", f"{ONE}/branches", 200, id=name)["data"]
+    assert api.checked("get", f"{ONE}/branches/{{branch}}/messages", 200, id=name, branch=branch["id"])["total"] == 42
     assert explanation["data"][2]["fate"] == "recalled"
     assert "paint the gate" in json.dumps(api.checked("get", f"{ONE}/export", 200, id=name)["messages"])
 
@@ -178,6 +182,7 @@ def test_look_ups_and_their_replay(tmp_path: Path) -> None:
             api.send("post", "/v1/chat/completions", "web-key", body, **{"x-conversation-id": "talk"})
             assert [row["lookups"] for row in api.checked("get", f"{ONE}/requests", 200, id="talk")["data"]] == [1, 0]
             first, second = (api.checked("get", REQUEST, 200, id="talk", number=number) for number in (1, 2))
+            assert '"quotes": [2]' in json.dumps(api.checked("get", f"{REQUEST}/prompt", 200, id="talk", number=2))
     assert first["rounds"][0]["lookups"][0]["messages"] == [2]
     assert second["replays"][0]["rounds"] == first["rounds"]
 
@@ -236,7 +241,7 @@ def test_a_refusal(api: Api, method: str, path: str, status: int, code: str, giv
     assert api.checked(method, path, status, **given)["error"]["code"] == code
 
 
-@pytest.mark.parametrize("path", [LIST, f"{ONE}/requests", REQUEST])
+@pytest.mark.parametrize("path", [LIST, f"{ONE}/requests", REQUEST, f"{REQUEST}/prompt"])
 def test_the_stated_bounds_are_the_real_ones(api: Api, path: str) -> None:
     place = {name: {"id": "chat", "number": 1}[name] for name in re.findall(r"{(\w+)}", path)}
     schemas = {name: parameter["schema"] for name, parameter in parameters_of("get", path).items()}

@@ -108,9 +108,12 @@ class Chat(ProtocolAdapter):
             bare["content"] = kept or ""  # an empty list is not valid content
         return bare
 
+    def place_summary(self, prompt: Prompt) -> tuple[list[Object], list[Object]]:
+        return with_summary(prompt)
+
     def assemble(self, request: Request, prompt: Prompt) -> Object:
         body = dict(request.body)
-        system_messages, items = with_summary(prompt)
+        system_messages, items = self.place_summary(prompt)
 
         # A top-level `cache_control` leaves the breakpoints to the provider. And if the summary has become an item of
         # its own, the indexes in `cache_after` are off by one.

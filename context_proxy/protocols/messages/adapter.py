@@ -5,7 +5,7 @@ tool results and thinking are all blocks in a message's content. Results are sen
 does not show that a person spoke: `read` looks at the blocks to tell results, speech and a mix of both apart.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -116,6 +116,14 @@ class Messages(ProtocolAdapter):
             return item
         return {**item, "content": [block for block in content if _type_of(block) != "tool_result"]}
 
+    def with_placeholders(self, item: Object, placeholders: Sequence[str]) -> Object:
+        blocks = list(item["content"])
+        results = [place for place, block in enumerate(blocks) if _type_of(block) == "tool_result"]
+        for place, placeholder in zip(results, placeholders, strict=True):
+            if placeholder:
+                blocks[place] = {**blocks[place], "content": placeholder}
+        return {**item, "content": blocks}
+
     def only_sealed(self, item: Object) -> Object:
         return {**item, "content": [block for block in item["content"] if _type_of(block) in SEALED_TYPES]}
 
@@ -138,20 +146,23 @@ class Messages(ProtocolAdapter):
             return None  # it held only thinking, and the API refuses an empty message
         return {**item, "content": kept}
 
+    def place_summary(self, prompt: Prompt) -> tuple[list[Object], list[Object]]:
+        system_messages, items = prompt.system_messages, prompt.items
+        if not prompt.summary:
+            return system_messages, items
+        # The model reads no message that comes before a compaction block.
+        if prompt.placement == "user" and not any(map(_has_compaction, items)):
+            return system_messages, summary_as_user(prompt.summary, items)
+        if prompt.placement == "merged" and system_messages:
+            return [with_suffix(system_messages[0], prompt.summary)], items
+        blocks = as_parts(system_messages[0]["content"]) if system_messages else []
+        return [{"role": "system", "content": [*blocks, {"type": "text", "text": prompt.summary}]}], items
+
     def assemble(self, request: Request, prompt: Prompt) -> Object:
         body = dict(request.body)
-        items = prompt.items
-        if prompt.system_messages:
-            body["system"] = prompt.system_messages[0]["content"]
-
-        if prompt.summary:
-            # The model reads no message that comes before a compaction block.
-            if prompt.placement == "user" and not any(map(_has_compaction, items)):
-                items = summary_as_user(prompt.summary, items)
-            elif prompt.placement == "merged" and prompt.system_messages:
-                body["system"] = with_suffix(prompt.system_messages[0], prompt.summary)["content"]
-            else:
-                body["system"] = [*as_parts(body.get("system")), {"type": "text", "text": prompt.summary}]
+        system_messages, items = self.place_summary(prompt)
+        if system_messages:
+            body["system"] = system_messages[0]["content"]
 
         # A top-level `cache_control` leaves the breakpoints to the provider. And if the summary has become an item of
         # its own, the indexes in `cache_after` are off by one.

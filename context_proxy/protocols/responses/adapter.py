@@ -160,12 +160,15 @@ class Responses(ProtocolAdapter):
     def without_thinking(self, item: Object) -> Object | None:
         return None if item.get("type") == "reasoning" else item
 
+    def place_summary(self, prompt: Prompt) -> tuple[list[Object], list[Object]]:
+        return with_summary(prompt, text_type="input_text")
+
     def assemble(self, request: Request, prompt: Prompt) -> Object:
         body = dict(request.body)
         for field in request.echo:
             del body[field]  # the prompt holds that history
 
-        system_messages, items = with_summary(prompt, text_type="input_text")
+        system_messages, items = self.place_summary(prompt)
         if len(items) == len(prompt.items):  # otherwise the summary is an item, and the indexes are off by one
             items = with_item_marks(items, prompt.cache_after, rest_of_prompt=[system_messages, request.tools])
         if system_messages and system_messages[0].get("type") == _INSTRUCTIONS:

@@ -36,7 +36,7 @@ def without_lost_results(one: Round, path: JoinedPath | None) -> Round:
     def checked(lookup: Lookup) -> Lookup:
         if not lookup.quotations or (path and path.holds(quoted.message for quoted in lookup.quotations)):
             return lookup
-        return lookup._replace(result=_WITHDRAWN, messages=(), quotations=())
+        return lookup._replace(result=_WITHDRAWN, stretches=(), quotations=())
 
     return one._replace(lookups=tuple(map(checked, one.lookups)))
 
