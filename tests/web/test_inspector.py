@@ -66,6 +66,7 @@ def serve(folder: Path, provider: Provider, **settings: Any) -> ProxyProcess:
         {"name": "unpriced", "model": "openai/home-made"},
         {"name": "brittle", "model": "openai/home-made", "summary": {"route": "down"}},
         {"name": "down", "model": "openai/down"},
+        {"name": "all", "model": "openai/gpt-4o", "protocols": ["messages"]},
         {"name": "roomy", "model": "openai/gpt-4o", "context_window": 32000},
         {
             "name": "tool",
@@ -233,11 +234,13 @@ def test_what_the_model_got_is_what_the_provider_saw(page: Page, site: Site, mod
 
 
 def test_a_summary_opens_onto_its_messages(page: Page, site: Site) -> None:
-    summary = site.call(f"/context/conversations/festival/requests/{TURNS}")["summaries"][-1]
+    summaries = site.call(f"/context/conversations/festival/requests/{TURNS}")["summaries"]
+    summary = summaries[-1]
     first, last = summary["start"] + 1, summary["end"]
     page.goto(site.link("festival"))
+    got(page).get_by_text(f"{len(summaries)} summaries of messages 1–{last}").click()
     got(page).get_by_text(f"Summary of messages {first}–{last}").click()
-    drawer = got(page).locator("details[open]")
+    drawer = got(page).locator("details[open]").last
     expect(drawer.locator(".quote")).to_have_text(summary["text"])
     expect(drawer.locator(".index")).to_have_text([str(number) for number in range(first, last + 1)][:20])
 
@@ -254,7 +257,12 @@ def test_a_click_on_the_chart_shows_that_request_and_its_ledger(page: Page, site
     assert box
     page.mouse.click(box["x"] + 5, box["y"] + 5)
     expect(figure(page, "Request ID")).to_have_text(row["id"])
-    for label in ("Original", "Forwarded", "Cached"):
+    expect(figure(page, "Original")).to_have_text(f"≈ {row['original_tokens']:,}")
+    expect(figure(page, "Model")).to_have_text("openai/gpt-4o")
+    expect(figure(page, "Prices per million tokens")).to_have_text("$2.50 in, $1.25 cached, $10.00 out")
+    expect(figure(page, "Cost")).to_have_text(f"${row['cost_usd']:.2g}")
+    expect(figure(page, "Without the proxy")).to_have_text(f"≈ ${row['cost_without_proxy_usd']:.2g}")
+    for label in ("Forwarded", "Cached"):
         expect(figure(page, label)).to_have_text(f"{row[label.lower() + '_tokens']:,}")
     spent = f"{row['summariser_input_tokens']:,} in, {row['summariser_output_tokens']:,} out"
     expect(figure(page, "Summariser")).to_have_text(spent)
@@ -280,8 +288,9 @@ def test_it_works_by_keyboard_alone(page: Page, site: Site) -> None:
     page.keyboard.type("/4817")
     expect(sent(page).get_by_role("article")).to_have_count(1)
     tab_to(page, got(page).locator("summary").first)
-    page.keyboard.press("Enter")
-    expect(got(page).locator("details[open]")).to_contain_text(FACT)
+    for key in ("Enter", "Tab", "Enter"):  # the row of all the summaries, and then the first
+        page.keyboard.press(key)
+    expect(got(page).locator("details[open]").last).to_contain_text(FACT)
 
 
 def test_a_degraded_request_says_so(page: Page, site: Site) -> None:
@@ -304,18 +313,20 @@ def test_an_agents_turn_shows_its_recalled_text_and_its_shortened_result(page: P
     expect(got(page).locator(".quote.recalled")).to_contain_text(FACT)
     expect(got(page).locator(".index")).to_have_text(["31", "33"])
     got(page).get_by_text("1 recent message", exact=True).click()
-    expect(got(page).locator("details[open]")).to_contain_text("calls read_log")
+    expect(got(page).locator("details[open]")).to_contain_text("Calls read_log")
 
     page.goto(site.link("cramped", "?fate=shortened"))
     expect(sent(page).get_by_role("article")).to_have_text([re.compile("Tool.*Shortened.*too bulky", re.DOTALL)])
     expect(sent(page).locator(".text").first).not_to_contain_text("line 500:")
+    expect(sent(page).locator(".sent.part")).to_contain_text(["line 0:", re.compile("line 14")])
     button(sent(page), "Show more").click()
-    expect(sent(page).locator(".text").first).to_contain_text(re.compile("line 500:.*not shown here", re.DOTALL))
+    expect(sent(page).locator(".text").first).to_contain_text(re.compile("line 200:.*not shown here", re.DOTALL))
     sent(page).get_by_text("As the model got it").click()
+    button(sent(page).locator("details"), "Show more").click()
     expect(sent(page).locator("details .text")).to_contain_text("characters left out")
     expect(got(page).locator(".badge.shortened")).to_be_visible()
     sent(page).get_by_role("searchbox").fill("line 1200:")
-    expect(sent(page).locator("mark")).to_have_text("line 1200:")
+    expect(sent(page).locator(".unsent mark")).to_have_text("line 1200:")
 
 
 def test_look_ups_are_shown_in_order_as_text_and_lead_to_their_messages(
@@ -332,6 +343,8 @@ def test_look_ups_are_shown_in_order_as_text_and_lead_to_their_messages(
         site.send("fetching", user(text), model="tool")
     page.set_viewport_size({"width": 360, "height": 700})
     page.goto(site.link("fetching"))
+    page.get_by_role("tab", name="The model got").click()
+    expect(sent(page)).to_be_hidden()
     blocks = got(page).locator(".message:visible")
     order = [
         "recent messages",
@@ -355,7 +368,9 @@ def test_look_ups_are_shown_in_order_as_text_and_lead_to_their_messages(
     expect(page.locator("main :is(img, script, style)")).to_have_count(0)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
+    page.get_by_role("tab", name="The model got").press("ArrowLeft")
     sent(page).get_by_role("button", name="Kept").click()
+    page.get_by_role("tab", name="The model got").click()
     tab_to(page, button(got(page), "Show message 1"))
     page.keyboard.press("Enter")
     expect(sent(page).get_by_role("article")).to_have_text([re.compile(f"Recalled.*{FACT}.*with a look-up")])
@@ -385,7 +400,7 @@ def test_markup_is_shown_as_text_everywhere(page: Page, site: Site) -> None:
     expect(page.get_by_role("heading", level=1)).to_have_text(name)
     expect(got(page).locator(".text:visible").filter(has_text='<img src="/planted"')).to_have_count(5)
     sent(page).get_by_role("searchbox").fill("<style>*{")
-    expect(sent(page).locator("mark")).to_have_text(["<style>*{"] * 2)
+    expect(sent(page).locator("mark")).to_have_text(["<style>*{"] * 3)
     expect(sent(page).locator(".text").first).to_have_text(MARKUP)
     button(page, "Delete").click()
     expect(page.get_by_role("dialog")).to_contain_text(name)
@@ -427,11 +442,58 @@ def test_export_and_delete(page: Page, site: Site) -> None:
     expect(page.get_by_text("There is no conversation 'brief/1'.")).to_be_visible()
 
 
+def test_a_chat_opens_on_its_own_branch_and_the_others_can_be_chosen(page: Page, site: Site) -> None:
+    opening = [SYSTEM, *alternating(["Where to?", "Understood."])]
+    for messages in ([*opening, user("Rome?")], [*opening, user("Oslo?")], [user("A title, please.")]):
+        site.call("/v1/chat/completions", {"model": "priced", "messages": messages}, **{"x-conversation-id": "trip"})
+    page.goto(site.link("trip"))
+    expect(got(page)).to_contain_text("Oslo?")
+    button(page, "Next request").click()
+    expect(page.locator(".verdict")).to_contain_text("Side request")
+    expect(page.locator("option:checked")).to_contain_text("A title, please.")
+    page.get_by_role("combobox").select_option(index=1)
+    expect(page.locator(".verdict")).to_contain_text("Other version of #3")
+    page.get_by_role("tab", name="Stored messages").click()
+    page.reload()
+    expect(page.locator(".text")).to_have_text([SYSTEM["content"], "Where to?", "Understood.", "Rome?", "Understood."])
+    button(page, "Delete").click()
+    expect(page.get_by_role("dialog")).to_contain_text("8 messages on 3 branches")
+
+
+def test_results_stand_with_their_calls_and_what_is_shown_can_be_found(page: Page, site: Site) -> None:
+    code = 'print("hi")\nexit()'
+    calls = [{"type": "tool_use", "id": name, "name": name, "input": {"code": code}} for name in ("run", "lint")]
+    results = [
+        {"type": "tool_result", "tool_use_id": "lint", "content": ""},
+        {"type": "tool_result", "tool_use_id": "run", "content": "No such file.", "is_error": True},
+    ]
+    messages = [
+        user("Über ticket #4521."),
+        {"role": "assistant", "content": calls},
+        {"role": "user", "content": results},
+    ]
+    body = {"model": "all", "system": "Be a pirate.", "messages": messages, "max_tokens": 50}
+    site.call("/v1/messages", body, **{"x-conversation-id": "tools"})
+    page.goto(site.link("tools"))
+    for pane in (sent(page), got(page)):
+        expect(pane.locator(".result")).to_have_text(
+            [re.compile("of lint.*Empty"), re.compile("of run.*Failed.*No such")]
+        )
+    for search, found in (("#4521", "#4521"), ("PIRATE", "pirate"), ('print("hi")', 'print("hi")'), ("über", "Über")):
+        sent(page).get_by_role("searchbox").fill(search)
+        expect(sent(page).locator("mark").first).to_have_text(found)
+    button(got(page), "Show message 2").first.click()
+    expect(sent(page).locator(".argument .text")).to_have_count(2)
+    assert sent(page).locator(".argument .text").first.text_content() == code
+
+
 def test_an_imported_conversation_has_no_requests_yet(page: Page, site: Site) -> None:
     (site.folder / "saved.json").write_text(json.dumps({"messages": alternating(["Hello.", "Good day."])}))
     command = [sys.executable, "-m", "context_proxy", "conversations", "import", "saved.json", "--id", "imported"]
     subprocess.run(command, cwd=site.folder, check=True, capture_output=True)
     page.goto(site.link("imported"))
+    expect(page.locator(".text")).to_have_text(["Hello.", "Good day."])
+    page.get_by_role("tab", name="Requests").click()
     expect(page.get_by_text("No requests yet")).to_be_visible()
     expect(button(page, "Export")).to_be_visible()
 
@@ -552,8 +614,8 @@ def test_nothing_overflows_a_narrow_screen(page: Page, site: Site) -> None:
     page.set_viewport_size({"width": 360, "height": 700})
     for address, ready in (
         (site.link(), "tbody"),
-        (site.link(name), ".reply"),
-        (site.link("festival"), ".recalled.quote"),
+        (site.link(name), ".kept .text >> nth=0"),
+        (site.link("festival"), ".message.recalled >> nth=0"),
     ):
         page.goto(address)
         expect(page.locator(ready)).to_be_visible()

@@ -38,6 +38,9 @@ export function conversationApi(id, tenant) {
     overview: (signal) => read(path, { tenant }, signal),
     ledger: (page, signal) => read(`${path}/requests`, { tenant, ...page }, signal),
     explain: (number, selection, signal) => read(`${path}/requests/${number}`, { tenant, ...selection }, signal),
+    prompt: (number, page, signal) => read(`${path}/requests/${number}/prompt`, { tenant, ...page }, signal),
+    branches: (signal) => read(`${path}/branches`, { tenant }, signal),
+    messages: (branch, selection, signal) => read(`${path}/branches/${branch}/messages`, { tenant, ...selection }, signal),
     export: async () => (await call(`${path}/export`, { tenant })).blob(),
     delete: () => call(path, { tenant }, { method: "DELETE" }),
   };

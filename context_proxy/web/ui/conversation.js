@@ -1,33 +1,44 @@
-// One conversation: its totals, its chart, and the request that is selected there.
+// One conversation: its totals, its branches, and either its requests or its stored messages.
 
 import { conversationApi, listConversations } from "./api.js";
+import { costs, roughly } from "./bill.js";
+import { branchChoice, storedView } from "./branches.js";
 import { openDialog } from "./dialog.js";
 import { button, figures, fill, h } from "./dom.js";
 import { exportButton } from "./download.js";
-import { count, number, saving, time } from "./format.js";
+import { count, number, time } from "./format.js";
 import { loader, notice } from "./loading.js";
 import { requestView } from "./request.js";
-import { link, remember } from "./route.js";
+import { currentRoute, link, remember } from "./route.js";
+import { tabs } from "./tabs.js";
 import { timeline } from "./timeline.js";
 import { userLink } from "./user.js";
+
+const TITLE_CHARACTERS = 120; // the server cuts a title here
+
+const task = ({ title }) => title && h("p", { class: "task", dir: "auto" }, title, title.length >= TITLE_CHARACTERS && "…");
 
 function totals(overview) {
   const { original_tokens: original, forwarded_tokens: forwarded } = overview;
   const share = original > 0 && h("small", {}, ` ${Math.round((100 * forwarded) / original)}%`);
   const summariser = overview.summariser_input_tokens + overview.summariser_output_tokens;
-  return figures("totals", [
+  const estimated = overview.estimated_requests;
+  const caveat = `≈ The provider reported no count for ${number(estimated)} of ${count(overview.requests, "request")}, so these hold estimates.`;
+  const all = figures("", [
     ["Messages", number(overview.messages)],
     ["Requests", number(overview.requests)],
     ["Compressions", number(overview.compressions)],
-    ["Original tokens", number(original), "What all requests would have held with no proxy"],
-    ["Forwarded tokens", [number(forwarded), share], "What reached the model, in every round of every request"],
+    ["Original tokens", roughly(number(original), estimated || original !== forwarded), "What all requests would have held with no proxy"],
+    ["Forwarded tokens", [roughly(number(forwarded), estimated), share], "What reached the model, in every round of every request"],
     ["Summariser tokens", number(summariser), "Read and written for summaries, index notes and query words"],
-    ["Net saving", saving(overview), "Net of look-ups, the summariser and, where the price is known, of the prompt cache"],
+    ...costs(overview, estimated),
   ]);
+  return h("div", { class: "totals" }, all, estimated > 0 && h("p", { class: "caveat" }, caveat));
 }
 
-function actions(api, overview) {
-  const loss = `${count(overview.messages, "message")}, with every summary and the ledger. This cannot be undone.`;
+function actions(api, overview, branches) {
+  const where = branches.data.length > 1 ? ` on ${number(branches.data.length)} branches` : "";
+  const loss = `${count(branches.messages, "message")}${where}, with every summary and the ledger. This cannot be undone.`;
   const confirmDeletion = () =>
     openDialog({
       title: "Delete this conversation?",
@@ -42,19 +53,17 @@ function actions(api, overview) {
   return [exportButton("Export", overview.id, api.export), button("Delete", confirmDeletion)];
 }
 
-function requests(api, overview, parameters) {
-  if (!overview.requests) {
-    const advice = "Its messages are stored, as after an import. Send the next one through the proxy, and refresh.";
-    return notice("No requests yet", h("p", {}, advice));
-  }
+/** `usual` is the request that the page opens on. `onSelect` is told of every one that is selected. */
+function requests(api, total, { first, usual, branchOf, onSelect }) {
   let selected, timer;
-  const request = requestView(api, overview.requests, parameters, select);
-  const chart = timeline(api, overview.requests, select);
+  const request = requestView(api, total, currentRoute().parameters, select, branchOf);
+  const chart = timeline(api, total, select, branchOf);
 
   function mark(wanted) {
-    selected = Math.min(Math.max(Math.round(wanted), 1), overview.requests);
+    selected = Math.min(Math.max(Math.round(wanted), 1), total);
     chart.select(selected);
     request.mark(selected);
+    onSelect(selected);
   }
 
   function select(wanted) {
@@ -65,20 +74,63 @@ function requests(api, overview, parameters) {
     clearTimeout(timer);
     timer = setTimeout(() => {
       if (!request.element.isConnected) return;
-      remember({ request: selected < overview.requests ? selected : null }); // the latest stays the latest
+      remember({ request: selected === usual ? null : selected }); // the latest stays the latest
       request.show(selected);
     }, 100);
   }
 
-  mark(Number(parameters.request) || overview.requests);
+  mark(first);
   request.show(selected);
   return [chart.element, request.element];
 }
 
-/** The overview or, where several tenants use the ID, theirs to choose from. */
+/** It opens on the newest branch's latest request, and so not on a side request that came later. */
+function contents(api, overview, branches, parameters) {
+  const byRequest = new Map(branches.flatMap((one) => one.requests.map((request) => [request, one])));
+  const branchOf = (request) => byRequest.get(request);
+  const usual = branches[0].requests.at(-1);
+  let branch = branches.find(({ id }) => id === parameters.branch) ?? branches[0];
+  let request = Number(parameters.request) || branch.requests.at(-1);
+  let view;
+
+  function onSelect(selected) {
+    request = selected;
+    branch = branchOf(selected) ?? branch;
+    picker.mark(branch);
+  }
+
+  function show(wanted) {
+    view = wanted;
+    views.mark(view);
+    picker.mark(branch);
+    if (view === "messages") return fill(body, storedView(api, branch, currentRoute().parameters));
+    if (overview.requests) return fill(body, requests(api, overview.requests, { first: request ?? overview.requests, usual, branchOf, onSelect }));
+    const advice = "Its messages are stored, as after an import. Send the next one through the proxy, and refresh.";
+    return fill(body, notice("No requests yet", h("p", {}, advice)));
+  }
+
+  function go(wanted) {
+    show(wanted);
+    if (view === "messages") remember({ view, branch: branch === branches[0] ? null : branch.id, request: null });
+    else remember({ view: null, branch: null, request: request === usual ? null : request });
+  }
+
+  const body = h("div", { class: "stack" });
+  const views = tabs("View", { requests: "Requests", messages: "Stored messages" }, go);
+  const picker = branchChoice(branches, (chosen) => {
+    branch = chosen;
+    request = chosen.requests.at(-1);
+    go(request ? view : "messages");
+  });
+  show(parameters.view === "messages" || !request ? "messages" : "requests");
+  return [h("div", { class: "views" }, views.element, picker.element), body];
+}
+
+/** The overview and the branches or, where several tenants use the ID, theirs to choose from. */
 async function find(id, tenant, signal) {
   try {
-    return { overview: await conversationApi(id, tenant).overview(signal) };
+    const overview = await conversationApi(id, tenant).overview(signal);
+    return { overview, branches: await conversationApi(id, overview.tenant).branches(signal) };
   } catch (error) {
     if (error.code !== "ambiguous_conversation") throw error;
     const { data } = await listConversations({ q: id, limit: 1000 }, signal);
@@ -97,14 +149,14 @@ export function conversationView(id, parameters) {
   const body = h("div", { class: "stack" });
   loader(body)(
     (signal) => find(id, parameters.tenant, signal),
-    ({ overview, namesakes }) => {
+    ({ overview, branches, namesakes }) => {
       if (namesakes) return choice(namesakes, parameters);
       const api = conversationApi(id, overview.tenant);
       const route = overview.route && `route ${overview.route}`;
       const facts = [`Tenant ${overview.tenant}`, route, `began ${time(overview.created)}`].filter(Boolean).join(" · ");
       fill(about, facts, overview.user && [" · user ", userLink(overview), overview.shared && " and others"]);
-      fill(tools, actions(api, overview));
-      return [totals(overview), requests(api, overview, parameters)];
+      fill(tools, actions(api, overview, branches));
+      return [task(overview), totals(overview), contents(api, overview, branches.data, parameters)];
     },
   );
   const back = h("a", { class: "back", href: link("") }, "Conversations");

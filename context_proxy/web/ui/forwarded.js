@@ -1,15 +1,18 @@
-// What the model got, in order: the system prompt, the summary message, the kept messages, its look-ups and its reply.
+// What the model got: the messages of the prompt in order, as the proxy lays them out, and then the reply.
 
 import { fill, h } from "./dom.js";
-import { capital, count, range } from "./format.js";
+import { capital, count, number, range } from "./format.js";
 import { loader } from "./loading.js";
-import { block, passage, sentMessage, systemPrompt } from "./message.js";
+import { badge, frame, pinBadge, sentMessage } from "./message.js";
 import { pager } from "./pager.js";
-import { ownRounds, replayedRounds } from "./rounds.js";
+import { afterThePrompt } from "./rounds.js";
 import { currentRoute, link } from "./route.js";
+import { VIEWS, content, passage } from "./text.js";
 
 const PAGE = 20;
-const MOST_PINS = 500; // the largest page that the server gives
+const MOST_SUMMARY_ROWS = 2;
+
+const opener = (label, note) => h("summary", {}, label, note && h("span", { class: "muted note" }, note));
 
 /** A row that opens onto pages of messages, which are loaded only then. */
 function drawer(label, note, fetchPage, renderMessage, preface) {
@@ -25,9 +28,8 @@ function drawer(label, note, fetchPage, renderMessage, preface) {
       },
     );
   }
-  const summary = h("summary", {}, label, h("span", { class: "muted note" }, note));
   const ontoggle = (event) => event.target.open && !list.firstChild && show(0);
-  return h("details", { ontoggle }, summary, h("div", { class: "drawer" }, preface, pages.element, list));
+  return h("details", { ontoggle }, opener(label, note), h("div", { class: "drawer" }, preface, pages.element, list));
 }
 
 /** The summaries, and between them the spans that had none yet. */
@@ -42,18 +44,23 @@ function foldedSpans({ summaries, superseded, folded }) {
   return spans;
 }
 
-function summaryMessage(explain, prompt) {
-  const behind = ({ start, end, text, tokens }) =>
-    drawer(
-      `${text === undefined ? "Extract" : "Summary"} of message${end - start > 1 ? "s" : ""} ${range(start + 1, end)}`,
-      text === undefined ? "no summary was ready" : count(tokens, "token"),
-      (page, signal) => explain({ from: start, to: end, start: page, limit: PAGE }, signal),
-      sentMessage,
-      text !== undefined && h("div", { class: "quote summarised" }, passage(text)),
-    );
-  const note = `stands for ${count(prompt.folded - prompt.superseded, "message")}`;
-  const body = [passage(prompt.summary_message, { size: 480 }), foldedSpans(prompt).map(behind)];
-  return block({ kind: "summarised", title: "Summary message", note }, body);
+/** Each summary opens onto the messages behind it. Many of them share one row. */
+function behindTheSummary({ explain, prompt, showMessage }) {
+  const messages = (start, end) => `message${end - start > 1 ? "s" : ""} ${range(start + 1, end)}`;
+  function row({ start, end, text, forwarded_text: forwarded, tokens }) {
+    const fetchPage = (page, signal) => explain({ from: start, to: end, start: page, limit: PAGE }, signal);
+    const render = (message) => sentMessage(message, { showMessage });
+    if (text === undefined) return drawer(`Extract of ${messages(start, end)}`, "no summary was ready", fetchPage, render);
+    const note = forwarded === text ? count(tokens, "token") : "cut to fit";
+    const quote = h("div", { class: "quote summarised" }, passage(forwarded));
+    return drawer(`Summary of ${messages(start, end)}`, note, fetchPage, render, quote);
+  }
+  const rows = foldedSpans(prompt).map(row);
+  if (rows.length <= MOST_SUMMARY_ROWS) return rows;
+  const extracts = rows.length - prompt.summaries.length;
+  const summaries = prompt.summaries.length === 1 ? "1 summary" : `${number(prompt.summaries.length)} summaries`;
+  const label = `${summaries}${extracts ? ` and ${count(extracts, "extract")}` : ""} of ${messages(prompt.superseded, prompt.folded)}`;
+  return h("details", {}, opener(label), h("div", { class: "nested" }, rows));
 }
 
 /** The user's other conversations that passages came from. */
@@ -70,83 +77,77 @@ function rememberedFrom(sources) {
   );
 }
 
-function forwardedMessage(message) {
-  const { index, role, fate, pinned, text, forwarded_text: forwarded, recalled_text: recalled } = message;
-  const label = h("p", { class: "label" }, "Recalled, and put in front of this message");
-  const kind = fate === "shortened" || forwarded !== text ? "shortened" : "kept";
-  return block(
-    { kind, title: capital(role), index, badge: true, pinned },
-    recalled && h("div", { class: "quote recalled" }, label, passage(recalled.trimEnd(), { size: 840 })),
-    message.remembered_from.length > 0 && rememberedFrom(message.remembered_from),
-    passage(forwarded),
+/** The last source is the message that any others were put into. */
+function headingOf({ role, sources, clears }, prompt) {
+  const { origin, index } = sources.at(-1);
+  const title = capital(role);
+  if (origin === "system") return { kind: "kept", title: "System prompt" };
+  if (origin === "summary") {
+    const note = `as ${role}, for ${count(prompt.folded - prompt.superseded, "message")}`;
+    return { kind: "summarised", title: "Summary message", note };
+  }
+  if (origin === "filler") return { kind: "said", title, note: "a filler, which keeps the roles in order" };
+  if (origin === "lookup") return { kind: "lookup", title, note: "a look-up in this request" };
+  if (origin === "replay") return { kind: "lookup", title, note: `replayed with message ${number(index + 1)}` };
+  const own = sources.filter((source) => source.origin === "message");
+  const kind = own.every((source) => source.whole) ? "kept" : "shortened";
+  const pins = [...new Set(own.map((source) => source.pinned))].map(pinBadge);
+  const note = (own.length > 1 && "merged into one message") || (clears && "shown until the next user message");
+  return { kind, title, indexes: own.map((source) => source.index), badges: [badge(kind), pins], note };
+}
+
+function promptMessage(entry, context) {
+  const origins = entry.sources.map((source) => source.origin);
+  const remembered = entry.sources.flatMap((source) => source.remembered_from ?? []);
+  const view = origins.length > 1 ? VIEWS.composed : VIEWS.plain;
+  return frame(
+    headingOf(entry, context.prompt),
+    content(entry.blocks, { view, showMessage: context.showMessage }),
+    remembered.length > 0 && rememberedFrom(remembered),
+    origins.includes("summary") && behindTheSummary(context),
   );
 }
 
-/**
- * The pinned messages, the replayed replies, the latest message and the one that carries the recalled text are shown.
- * The rest open on demand.
- */
-function keptMessages(explain, { prompt, pins, carrier }, showMessage) {
-  const stretch = (from, to) => {
-    const fetchPage = (start, signal) => explain({ forwarded: true, from, to, start, limit: PAGE }, signal);
-    const row = drawer(count(to - from, "recent message"), "", fetchPage, forwardedMessage);
-    return to > from && h("div", { class: "message kept" }, row);
-  };
-  const isReplayed = ({ index }) => prompt.replays.some(({ start, end }) => start <= index && index < end);
-  // The latest message may be one of the pins.
-  const messages = new Map([...pins, carrier, ...prompt.data].filter(Boolean).map((one) => [one.index, one]));
-  const shown = [
-    ...[...messages.values()]
-      .filter((message) => !isReplayed(message))
-      .map((message) => ({ start: message.index, end: message.index + 1, blocks: forwardedMessage(message) })),
-    ...prompt.replays.map((replay) => ({ ...replay, blocks: replayedRounds(replay, showMessage) })),
-  ].sort((one, other) => one.start - other.start);
-  return shown.map(({ start, blocks }, place) => [
-    stretch(Math.max(prompt.folded, shown[place - 1]?.end ?? 0), start),
-    blocks,
-  ]);
+/** The outline's messages are shown. Those between them open on demand. */
+function promptMessages(context) {
+  function between(from, to) {
+    async function fetchPage(start, signal) {
+      const { data } = await context.fetchPrompt({ start: from + start, limit: Math.min(PAGE, to - from - start) }, signal);
+      return { data, start, total: to - from };
+    }
+    const row = () => drawer(count(to - from, "recent message"), "", fetchPage, (entry) => promptMessage(entry, context));
+    return to > from && h("div", { class: "message kept" }, row());
+  }
+  const { data, total } = context.prompt;
+  const after = (place) => (data[place]?.position ?? -1) + 1;
+  return [
+    data.map((entry, place) => [between(after(place - 1), entry.position), promptMessage(entry, context)]),
+    between(after(data.length - 1), total),
+  ];
 }
 
-async function fetchPrompt(explain, signal) {
-  const prompt = await explain({ forwarded: true, start: -1 }, signal);
-  const pins = prompt.pinned.length ? (await explain({ pinned: true, limit: MOST_PINS }, signal)).data : [];
-  const index = prompt.recalled_into.at(-1);
-  if (index === undefined || index < prompt.folded || index === prompt.data[0].index) return { prompt, pins };
-  return { prompt, pins, carrier: (await explain({ from: index, to: index + 1 }, signal)).data[0] };
-}
-
-/** `showMessage` follows a look-up's link. `announce` gets the request's ledger row, or null if it could not be loaded. */
+/** `showMessage` follows a link to a message. `announce` gets the request's ledger row, or null if it could not be loaded. */
 export function forwardedPane(api, showMessage, announce) {
   const size = h("span", { class: "muted" });
   const list = h("div");
   const load = loader(list);
 
-  function render(explain, answer) {
-    const { prompt } = answer;
-    announce(prompt.request);
-    const contents = `${prompt.summary_message ? "a summary and " : ""}${count(prompt.total, "message")}`;
-    fill(size, contents, prompt.offers_tool && ", with the recall tool");
-    return [
-      prompt.system.map(systemPrompt),
-      prompt.summary_message && summaryMessage(explain, prompt),
-      prompt.total > 0 && keptMessages(explain, answer, showMessage),
-      prompt.rounds.length > 0
-        ? ownRounds(prompt.rounds, showMessage)
-        : block({ kind: "reply", title: "The model replied" }, passage(prompt.reply)),
-    ];
-  }
-
   function show(request) {
     const explain = (selection, signal) => api.explain(request, selection, signal);
+    const fetchPrompt = (page, signal) => api.prompt(request, page, signal);
     const attempt = (signal) =>
-      fetchPrompt(explain, signal).catch((error) => {
+      fetchPrompt({ outline: true }, signal).catch((error) => {
         if (!signal.aborted) {
           announce(null);
           fill(size);
         }
         throw error;
       });
-    load(attempt, (answer) => render(explain, answer));
+    load(attempt, (prompt) => {
+      announce(prompt.request);
+      fill(size, count(prompt.total, "message"), prompt.offers_tool && ", with the recall tool");
+      return [promptMessages({ prompt, explain, fetchPrompt, showMessage }), afterThePrompt(prompt, showMessage)];
+    });
   }
 
   const header = h("header", {}, h("h3", {}, "The model got"), size);

@@ -1,12 +1,9 @@
-// One message, or one block of a prompt.
+// One message's frame, and a message as the client sent it.
 
-import { button, fill, h } from "./dom.js";
+import { h } from "./dom.js";
 import { capital, count, number } from "./format.js";
+import { VIEWS, content } from "./text.js";
 
-const PREVIEW_CHARACTERS = 420;
-const LINE_CHARACTERS = 60; // what a line break counts for in a preview
-const LEAD = 80; // characters shown before a match
-const MOST_MARKS = 200;
 const PINNED_AS = {
   task: "task",
   aside: "in the run",
@@ -16,69 +13,40 @@ const PINNED_AS = {
   effect: "lasting effect",
 };
 
-const pattern = (search) => new RegExp(`(${search.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")})`, "iu");
+export const badge = (kind, label = capital(kind)) => h("span", { class: `badge ${kind}` }, label);
+export const pinBadge = (pinned) => pinned && badge("pinned", `Pinned: ${PINNED_AS[pinned]}`);
 
-function highlighted(text, search) {
-  if (!search) return text;
-  const pieces = text.split(pattern(search));
-  const marked = pieces.slice(0, 2 * MOST_MARKS).map((piece, place) => (place % 2 ? h("mark", {}, piece) : piece));
-  return [marked, pieces.slice(2 * MOST_MARKS).join("")];
-}
-
-const whole = (text, search) => h("div", { class: "text", dir: "auto" }, highlighted(text, search));
-
-/** The opening of a long text, or the part around the first match. */
-function preview(text, search, size) {
-  const lines = Math.ceil(size / LINE_CHARACTERS);
-  const from = (start) => text.slice(start, start + size).split("\n", lines).join("\n");
-  const match = search ? text.search(pattern(search)) : -1;
-  let start = 0;
-  if (match >= 0 && match + search.length > from(0).length) {
-    start = Math.max(match - LEAD, text.lastIndexOf("\n", match) + 1);
-  }
-  const piece = from(start);
-  if (text.length - piece.length < LEAD) return text; // too little to be worth a click
-  return `${start ? "…" : ""}${piece}${start + piece.length < text.length ? "…" : ""}`;
-}
-
-export function passage(text, { search = "", size = PREVIEW_CHARACTERS } = {}) {
-  if (!text) return h("p", { class: "muted" }, "No text.");
-  const short = preview(text, search, size);
-  const body = whole(short, search);
-  if (short === text) return body;
-  const toggle = button("Show more", flip, { class: "link", "aria-expanded": "false" });
-  function flip() {
-    const open = toggle.getAttribute("aria-expanded") === "false";
-    toggle.setAttribute("aria-expanded", String(open));
-    toggle.textContent = open ? "Show less" : "Show more";
-    fill(body, highlighted(open ? text : short, search));
-  }
-  return [body, toggle];
-}
-
-export function block({ kind, title, index, badge, pinned, note }, ...body) {
+/** `indexes` are those of the history's messages that it shows. */
+export function frame({ kind, title, indexes = [], badges, note }, ...body) {
   const header = h(
     "header",
     {},
-    index !== undefined && h("span", { class: "muted index" }, number(index + 1)),
+    indexes.map((index) => h("span", { class: "muted index" }, number(index + 1))),
     h("strong", {}, title),
-    badge && h("span", { class: `badge ${kind}` }, capital(kind)),
-    pinned && h("span", { class: "badge pinned" }, `Pinned: ${PINNED_AS[pinned]}`),
+    badges,
     note && h("span", { class: "muted note" }, note),
   );
   return h("article", { class: `message ${kind}` }, header, body);
 }
 
-export const systemPrompt = (text) => block({ kind: "kept", title: "System prompt", badge: true }, passage(text));
+export const systemPrompt = (blocks, options, isSent) =>
+  frame({ kind: isSent ? "kept" : "said", title: "System prompt", badges: isSent && badge("kept") }, content(blocks, options));
 
-/** A message as it was sent, with its fate and the reason for it. */
-export function sentMessage(message, search = "") {
-  const { index, fate, role, tokens, text, reason, pinned, forwarded_text: forwarded } = message;
-  const differs = forwarded !== null && forwarded !== text;
-  return block(
-    { kind: fate, title: capital(role), index, badge: true, pinned, note: count(tokens, "token") },
-    passage(text, { search }),
+export function storedMessage({ index, role, tokens, blocks }, options) {
+  const heading = { kind: "said", title: capital(role), indexes: [index], note: count(tokens, "token") };
+  return frame(heading, content(blocks, options));
+}
+
+/** With its status and the reason for it, and with a mark on the text that reached the model. */
+export function sentMessage(message, options) {
+  const { index, status, role, tokens, blocks, reason, pinned, forwarded_blocks: forwarded } = message;
+  const lacksSome = blocks.some(({ fields }) => fields.some(({ stretches }) => stretches.some(({ via }) => !via)));
+  const label = status === "recalled" && lacksSome ? "Recalled in part" : capital(status);
+  const badges = [badge(status, label), pinBadge(pinned)];
+  return frame(
+    { kind: status, title: capital(role), indexes: [index], badges, note: count(tokens, "token") },
+    content(blocks, { ...options, view: VIEWS.marked }),
     h("p", { class: "reason" }, reason),
-    differs && h("details", {}, h("summary", {}, "As the model got it"), whole(forwarded, search)),
+    forwarded && h("details", {}, h("summary", {}, "As the model got it"), content(forwarded, options)),
   );
 }

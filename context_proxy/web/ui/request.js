@@ -1,9 +1,12 @@
 // One request: its ledger, and what the client sent beside what the model got.
 
+import { costs, modelAndPrices, roughly } from "./bill.js";
 import { button, enable, figures, fill, h } from "./dom.js";
-import { count, number, saving, time } from "./format.js";
+import { count, number, time } from "./format.js";
 import { forwardedPane } from "./forwarded.js";
+import { badge } from "./message.js";
 import { sentPane } from "./sent.js";
+import { tabs } from "./tabs.js";
 
 function verdict(row) {
   if (row.action === "degraded") return ["degraded", "Degraded", "A summary was not ready, so an extract stood in for it."];
@@ -23,19 +26,22 @@ function lookups(row) {
 
 function ledger(row) {
   const { summariser_input_tokens: read, summariser_output_tokens: written } = row;
-  return figures("ledger", [
-    ["Original", number(row.original_tokens), "Tokens that it would have held with no proxy"],
-    ["Forwarded", number(row.forwarded_tokens), "Tokens that reached the model, in the last round if there were several"],
+  const tokens = (amount) => roughly(number(amount), row.estimated);
+  const sizes = figures("ledger", [
+    ["Original", roughly(number(row.original_tokens), row.estimated || row.action !== "none"), "Tokens that it would have held with no proxy"],
+    ["Forwarded", tokens(row.forwarded_tokens), "Tokens that reached the model, in the last round if there were several"],
     ["Limit", row.budget === null ? "Unknown" : number(row.budget), "The most tokens that could be forwarded"],
-    ["Cached", number(row.cached_tokens), "Read from the prompt cache: the provider's count, or else an estimate"],
+    ["Cached", tokens(row.cached_tokens), "Tokens read from the prompt cache"],
     ...lookups(row),
     ["Summariser", `${number(read)} in, ${number(written)} out`, "Tokens spent on summaries, index notes and query words since the request before"],
-    ["Net saving", saving(row), "Net of look-ups, the summariser and, where the price is known, of the prompt cache"],
     ["Request ID", h("code", {}, row.id), "Its X-Request-Id, which the log has too"],
   ]);
+  const caveat = h("p", { class: "caveat" }, "≈ The provider reported no count for this request, so its figures are estimates.");
+  return [sizes, figures("ledger", [...modelAndPrices(row), ...costs(row, row.estimated)]), row.estimated && caveat];
 }
 
-export function requestView(api, total, parameters, choose) {
+/** `branchOf` gives a request's branch, from its number. */
+export function requestView(api, total, parameters, choose, branchOf) {
   let selected;
   const onchange = () => choose(input.valueAsNumber || selected);
   const input = h("input", { type: "number", min: 1, max: total, "aria-label": "Request number", onchange });
@@ -44,20 +50,29 @@ export function requestView(api, total, parameters, choose) {
   const status = h("p", { class: "verdict" });
   const account = h("div");
 
-  const sent = sentPane(api, parameters);
+  const sent = sentPane(api, parameters, () => showPane("sent"));
   const forwarded = forwardedPane(api, sent.showMessage, (row) => {
     if (!row) return [status, account].forEach((element) => fill(element));
     const [kind, label, meaning] = verdict(row);
     const when = h("span", { class: "muted" }, time(row.time));
-    fill(status, h("span", { class: `badge ${kind}` }, label), h("span", {}, meaning), when);
+    const branch = branchOf(row.number);
+    const aside = branch && branch.kind !== "newest" && badge("aside", branch.name);
+    fill(status, aside, badge(kind, label), h("span", {}, meaning), when);
     fill(account, ledger(row));
   });
 
   const title = h("h2", {}, "Request ", input, h("span", { class: "muted" }, ` of ${number(total)}`));
   const header = h("header", {}, title, status, h("div", { class: "actions" }, previous, next));
   const panes = h("div", { class: "panes" }, sent.element, forwarded.element);
+  // Only a narrow screen shows these, and one pane at a time.
+  const paneTabs = tabs("Side of the request", { sent: "The client sent", got: "The model got" }, showPane);
+  function showPane(name) {
+    panes.dataset.shown = name;
+    paneTabs.mark(name);
+  }
+  showPane("sent");
   return {
-    element: h("section", { class: "card request" }, header, account, panes),
+    element: h("section", { class: "card request" }, header, account, paneTabs.element, panes),
     mark(wanted) {
       input.value = selected = wanted;
       enable(previous, selected > 1);

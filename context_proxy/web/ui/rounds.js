@@ -1,45 +1,29 @@
-// The rounds of a reply in which the model used the recall tool: what it said, what it asked for, and what it got.
+// What came after the prompt: the reply, and those of its look-ups whose results the prompt does not hold.
 
-import { button, h } from "./dom.js";
-import { number } from "./format.js";
-import { block, passage } from "./message.js";
+import { h } from "./dom.js";
+import { frame } from "./message.js";
+import { content, outcomeBadge, passage, quotes } from "./text.js";
 
-const OUTCOMES = { found: "Found", miss: "Nothing found", error: "Error" };
-
-function lookupBlock(lookup, note, showMessage) {
-  const link = (index) =>
-    button(`#${number(index + 1)}`, () => showMessage(index), {
-      class: "link",
-      "aria-label": `Show message ${number(index + 1)}`,
-    });
-  const result = h("p", { class: "label" }, OUTCOMES[lookup.outcome]);
-  return block(
-    { kind: "lookup", title: "Look-up", note },
+function lookupFrame(lookup, note, showMessage) {
+  return frame(
+    { kind: "lookup", title: "Look-up", badges: outcomeBadge(lookup.outcome), note },
     h("div", { class: "arguments" }, passage(lookup.arguments)),
-    h("div", { class: `quote ${lookup.outcome}` }, result, passage(lookup.result)),
-    lookup.messages.length > 0 && h("p", { class: "reason quoted" }, "Quotes", lookup.messages.map(link)),
+    h("div", { class: "quote" }, passage(lookup.result)),
+    quotes(lookup.messages, showMessage),
   );
 }
 
-/** This request's own rounds. The last of them is the reply. */
-export function ownRounds(rounds, showMessage) {
+export function afterThePrompt({ rounds, reply, offers_tool: offersTool }, showMessage) {
+  if (!rounds.length) return frame({ kind: "reply", title: "The model replied" }, content(reply));
   return rounds.map((round, place) => {
     const isLast = place === rounds.length - 1;
+    if (offersTool && !isLast) return null; // it is in the prompt, unless the tool was withdrawn
     const note = `round ${place + 1} of ${rounds.length}`;
-    const title = isLast ? "The model replied" : "The model said";
+    const heading = isLast ? { kind: "reply", title: "The model replied" } : { kind: "said", title: "The model said" };
     const unsent = isLast ? "the result waits for the next request" : "the result could not be forwarded";
     return [
-      (round.text || isLast) && block({ kind: isLast ? "reply" : "said", title, note }, passage(round.text)),
-      round.lookups.map((lookup) => lookupBlock(lookup, round.results_forwarded ? note : unsent, showMessage)),
+      (round.blocks.length > 0 || isLast) && frame({ ...heading, note }, content(round.blocks)),
+      round.lookups.map((lookup) => lookupFrame(lookup, round.results_forwarded ? note : unsent, showMessage)),
     ];
   });
-}
-
-/** An earlier reply, as it was forwarded in the place of the client's copy. */
-export function replayedRounds({ start, rounds }, showMessage) {
-  const said = { kind: "kept", title: "Assistant", index: start, badge: true };
-  return rounds.map((round) => [
-    round.text && block(said, passage(round.text)),
-    round.lookups.map((lookup) => lookupBlock(lookup, `replayed with message ${number(start + 1)}`, showMessage)),
-  ]);
 }

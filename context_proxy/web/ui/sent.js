@@ -1,88 +1,68 @@
-// What the client sent: every message of a request, to be searched and filtered by its fate.
+// What the client sent: every message of a request, to be filtered by what became of it.
 
-import { button, fill, h, searchBox } from "./dom.js";
-import { capital, count, number } from "./format.js";
-import { loader, notice } from "./loading.js";
+import { button, fill, h } from "./dom.js";
+import { capital, number } from "./format.js";
+import { notice } from "./loading.js";
 import { sentMessage, systemPrompt } from "./message.js";
-import { lastPage, pager } from "./pager.js";
-import { remember } from "./route.js";
+import { messageList } from "./messages.js";
 
-const PAGE = 20;
-const FATES = ["kept", "summarised", "shortened", "recalled"];
-
-/** "#12" asks for the twelfth message, and anything else for text. */
-function searchOf(q) {
-  const wanted = Number(q.replaceAll(",", "").match(/^#(\d{1,9})$/)?.[1]);
-  return wanted ? { from: wanted - 1, to: wanted } : { q };
-}
+const RARE = ["excerpted", "omitted"]; // these have a chip only where a message has them
+const STATUSES = ["kept", "summarised", "shortened", "recalled", ...RARE];
 
 function nothing({ q, fate }) {
-  if (!q) return notice(`No message of this request was ${fate}`);
+  if (!q) return notice(fate ? `No message of this request was ${fate}` : "This request has no messages");
   const advice = fate
     ? `Only the ${fate} messages were searched. Choose All to search the rest.`
-    : "It may have been sent in a later request, or edited or removed by the client before this one.";
+    : "It may be in a later request, or on another branch.";
   return notice("No message matches", h("p", {}, advice));
 }
 
-export function sentPane(api, { q = "", fate = "" }) {
-  const filter = { q, fate: FATES.includes(fate) ? fate : "" };
+/** `onShow` is called when a link leads here. */
+export function sentPane(api, { q = "", fate = "" }, onShow) {
+  const filter = { q, fate: STATUSES.includes(fate) ? fate : "" };
   let request;
-  let start = 0;
 
-  const size = h("span", { class: "muted" });
-  const list = h("div");
-  const load = loader(list);
-  const pages = pager("Pages of sent messages", PAGE, showPage);
-  const chips = ["", ...FATES].map((name) => {
+  const chips = ["", ...STATUSES].map((name) => {
     const tally = h("span", { class: "tally" });
-    const element = button([capital(name || "all"), " ", tally], () => narrow({ fate: name }), { class: `chip ${name}` });
+    const attributes = { class: `chip ${name}`, hidden: RARE.includes(name) };
+    const element = button([capital(name || "all"), " ", tally], () => list.narrow({ fate: name }), attributes);
     return { name, tally, element };
   });
 
-  function narrow(changes) {
-    remember(Object.assign(filter, changes));
-    showPage(0);
-  }
-
-  async function fetchPage(wanted, signal) {
-    const selection = { ...searchOf(filter.q), fate: filter.fate, start: wanted, limit: PAGE };
-    const page = await api.explain(request, selection, signal);
-    return page.data.length || !wanted ? page : fetchPage(lastPage(page.total, PAGE), signal);
-  }
-
-  function render(page) {
-    start = page.start;
-    pages.update(page);
-    const all = page.request.messages;
-    fill(size, filter.q || filter.fate ? `${number(page.total)} of ${count(all, "message")}` : count(all, "message"));
-    for (const { name, tally } of chips) fill(tally, number(name ? page.fates[name] : all));
-    if (!page.total) return nothing(filter);
-    const opening = !start && !filter.q && !filter.fate && page.system.map(systemPrompt);
-    return [opening, page.data.map((message) => sentMessage(message, searchOf(filter.q).q))];
-  }
-
-  function showPage(wanted) {
+  async function fetch(selection, signal) {
     for (const { name, element } of chips) element.setAttribute("aria-pressed", String(name === filter.fate));
-    load((signal) => fetchPage(wanted, signal), render);
+    const page = await api.explain(request, { ...selection, status: filter.fate }, signal);
+    for (const { name, tally, element } of chips) {
+      fill(tally, number(name ? page.statuses[name] : page.request.messages));
+      element.hidden = RARE.includes(name) && !page.statuses[name] && name !== filter.fate;
+    }
+    return page;
   }
 
-  const search = searchBox("Find a message by its text or #number", q, (text) => narrow({ q: text }));
-  const fates = h("div", { class: "chips", role: "group", "aria-label": "Fate" }, chips.map((chip) => chip.element));
-  const title = h("h3", { tabindex: -1 }, "The client sent");
-  const header = h("header", {}, title, size, pages.element);
-  const tools = h("div", { class: "filters" }, search, fates);
+  const source = {
+    fetch,
+    size: (page) => page.request.messages,
+    system: (blocks, options) => (!filter.fate || (filter.q && filter.fate === "kept")) && systemPrompt(blocks, options, true),
+    message: sentMessage,
+    nothing: () => nothing(filter),
+  };
+  const key = h(
+    "p",
+    { class: "marks-key" },
+    h("span", { class: "unsent" }, "Text like this"),
+    " did not reach the model. Beside it, ",
+    h("span", { class: "sent part" }, "text like this"),
+    " did.",
+  );
+  const tools = [h("div", { class: "chips", role: "group", "aria-label": "Fate" }, chips.map((chip) => chip.element)), key];
+  const list = messageList({ title: "The client sent", filter, source, tools, onShow });
   return {
-    element: h("section", { class: "pane", "aria-label": "The client sent" }, header, tools, list),
-    /** The focus comes along, which on a narrow screen also scrolls back to this pane. */
-    showMessage(index) {
-      search.value = `#${index + 1}`;
-      narrow({ q: search.value, fate: "" });
-      title.focus();
-    },
+    element: list.element,
+    showMessage: list.showMessage,
     /** The page and the filter stay, so that one message can be followed from request to request. */
     show(wanted) {
       request = wanted;
-      showPage(start);
+      list.refresh();
     },
   };
 }

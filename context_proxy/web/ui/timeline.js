@@ -10,8 +10,7 @@ const FLATTENING_RATIO = 20; // past this, a linear scale presses the forwarded 
 
 const key = (kind, label) => h("li", { class: `key ${kind}` }, label);
 
-function legend(rows, showsLimit) {
-  const limit = rows.at(-1).budget;
+function legend(rows, limit, showsLimit) {
   return [
     key("original", "Original"),
     key("forwarded", "Forwarded"),
@@ -27,12 +26,13 @@ function events(row) {
   return [row.compression && "a compression", lookups, row.action === "degraded" && "degraded"].filter(Boolean);
 }
 
-function describe(row) {
+function describe(row, branch) {
   const sizes = `${number(row.original_tokens)} original, ${number(row.forwarded_tokens)} forwarded`;
-  return [`Request ${number(row.number)}: ${sizes}`, ...events(row)].join(", ");
+  const aside = branch && branch.kind !== "newest" ? ` (${branch.name.toLowerCase()})` : "";
+  return [`Request ${number(row.number)}${aside}: ${sizes}`, ...events(row)].join(", ");
 }
 
-export function timeline(api, total, choose) {
+export function timeline(api, total, choose, branchOf) {
   let rows = [];
   let first = 0;
   let selected = total;
@@ -44,7 +44,7 @@ export function timeline(api, total, choose) {
   const place = h("span", { class: "muted" });
   const earlier = button("Earlier", () => choose(first - 1));
   const later = button("Later", () => choose(first + 2 * STRETCH - 1));
-  const plot = chart(choose, (row) => fill(readout, row && describe(row)));
+  const plot = chart(choose, (row) => fill(readout, row && describe(row, branchOf(row.number))));
   const frame = h("div");
   const load = loader(frame);
   const bounds = { "aria-valuemin": 1, "aria-valuemax": total };
@@ -75,14 +75,15 @@ export function timeline(api, total, choose) {
 
   function draw() {
     if (!rows.length) return;
-    fill(keys, legend(rows, plot.draw(rows, logarithmic.checked).showsLimit));
+    const latest = rows.findLast((row) => branchOf(row.number)?.kind === "newest") ?? rows.at(-1);
+    fill(keys, legend(rows, latest.budget, plot.draw(rows, logarithmic.checked).showsLimit));
     mark();
   }
 
   function mark() {
     const row = rows.find((candidate) => candidate.number === selected);
     slider.setAttribute("aria-valuenow", selected);
-    slider.setAttribute("aria-valuetext", row ? describe(row) : `Request ${number(selected)}`);
+    slider.setAttribute("aria-valuetext", row ? describe(row, branchOf(selected)) : `Request ${number(selected)}`);
     plot.mark(row);
   }
 
