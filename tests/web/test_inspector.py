@@ -56,7 +56,7 @@ class Site:
         return self.call(f"/context/conversations/{name}/requests")["data"]
 
     def link(self, name: str = "", query: str = "") -> str:
-        return f"{self.url}/ui/#/{name and 'c/'}{quote(name, safe='')}{query}"
+        return f"{self.url}/ui/#/{'c/' if name else 'conversations'}{quote(name, safe='')}{query}"
 
 
 def serve(folder: Path, provider: Provider, **settings: Any) -> ProxyProcess:
@@ -127,7 +127,9 @@ def page(browser: Browser) -> Iterator[Page]:
     """Every test also fails on a script error, a policy violation, an alert, or a request for anything foreign."""
     page = browser.new_page(color_scheme="light")
     faults: list[str] = []
-    own = re.compile(r"http://127\.0\.0\.1:\d+(/prefix)?/(ui/(\w+\.(js|css|svg))?$|context/(conversations|users))")
+    own = re.compile(
+        r"http://127\.0\.0\.1:\d+(/prefix)?/(ui/(\w+\.(js|css|svg))?$|context/(conversations|users|status|usage))"
+    )
     page.on("pageerror", lambda problem: faults.append(str(problem)))
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
     page.on("request", lambda request: None if own.match(request.url) else faults.append(request.url))
@@ -180,6 +182,11 @@ def test_the_list_is_paged_and_searchable(page: Page, site: Site) -> None:
     button(page, "Older").click()
     expect(rows(page)).to_contain_text([f"batch-0{number}" for number in (4, 3, 2, 1, 0)])
     expect(button(page, "Older")).to_be_disabled()
+    for go_back in (page.go_back, page.get_by_role("main").get_by_role("link", name="Conversations").click):
+        page.get_by_role("link", name="batch-03").click()
+        expect(sent(page)).to_be_visible()
+        go_back()
+        expect(rows(page)).to_have_count(5)
     button(page, "Newer").click()
     expect(rows(page)).to_have_count(25)
     page.get_by_label("Search conversations").fill("no such words")
@@ -498,6 +505,28 @@ def test_an_imported_conversation_has_no_requests_yet(page: Page, site: Site) ->
     expect(button(page, "Export")).to_be_visible()
 
 
+def test_it_opens_on_the_bill_and_on_what_is_not_working(page: Page, site: Site) -> None:
+    site.send("ailing", *alternating([*map(filler, range(40)), QUESTION]), model="brittle")
+    page.goto(f"{site.url}/ui/")
+    expect(page.get_by_role("region", name="Degraded modes")).to_contain_text(
+        "summariser is failing on the route brittle"
+    )
+    expect(page.get_by_role("banner")).to_contain_text("Every tenant")
+    total = site.call("/context/usage")["total"]
+    for label, field in (("Without the proxy", "cost_without_proxy_usd"), ("With the proxy", "cost_usd")):
+        shown = page.locator(".totals div").filter(has_text=label).locator("dd").inner_text()
+        assert float(shown.removeprefix("$")) == pytest.approx(total[field], rel=0.05)
+    expect(page.locator("main")).to_contain_text(f"No price is known for {total['unpriced_requests']} of")
+    assert float(page.locator(".days rect.with").last.get_attribute("height")) > 0
+    costliest = site.call("/context/usage/conversations")["data"][0]["id"]
+    expect(page.locator(".costliest tbody a").first).to_have_text(costliest)
+    button(page, "Last month").click()
+    page.reload()
+    expect(page.get_by_text("No request in this period")).to_be_visible()
+    page.goto(f"{site.url}/ui/#/?q=festival")  # a filter opens the list here too
+    expect(rows(page)).to_have_count(1)
+
+
 def test_a_key_is_asked_for_and_kept_for_the_tab_alone(page: Page, guarded: Site) -> None:
     page.goto(guarded.link())
     enter_key(page, "ключ")
@@ -510,6 +539,7 @@ def test_a_key_is_asked_for_and_kept_for_the_tab_alone(page: Page, guarded: Site
     page.reload()
     expect(rows(page)).to_have_text([re.compile("Hello from web")])
     expect(page.get_by_label("Tenant")).to_be_hidden()
+    expect(page.get_by_role("banner")).to_contain_text("Tenant: web")
     assert page.evaluate("[Object.values(sessionStorage), localStorage.length, document.cookie]") == [
         ["web-key"],
         0,
@@ -532,7 +562,7 @@ def test_the_admin_sees_every_tenant_and_chooses_between_namesakes(page: Page, g
     enter_key(page, "admin")
     page.get_by_role("link", name="app", exact=True).click()
     expect(sent(page)).to_contain_text("Hello from app.")
-    page.get_by_role("link", name="Conversations").click()
+    page.get_by_role("main").get_by_role("link", name="Conversations").click()
     expect(rows(page)).to_have_count(2)
     page.get_by_label("Tenant").fill("web")
     expect(rows(page)).to_have_text([re.compile("Hello from web")])
@@ -614,6 +644,7 @@ def test_nothing_overflows_a_narrow_screen(page: Page, site: Site) -> None:
     page.set_viewport_size({"width": 360, "height": 700})
     for address, ready in (
         (site.link(), "tbody"),
+        (f"{site.url}/ui/", ".costliest tbody"),
         (site.link(name), ".kept .text >> nth=0"),
         (site.link("festival"), ".message.recalled >> nth=0"),
     ):

@@ -9,7 +9,7 @@ import { exportButton } from "./download.js";
 import { count, number, time } from "./format.js";
 import { loader, notice } from "./loading.js";
 import { requestView } from "./request.js";
-import { currentRoute, link, remember } from "./route.js";
+import { currentRoute, link, listLink, remember } from "./route.js";
 import { tabs } from "./tabs.js";
 import { timeline } from "./timeline.js";
 import { userLink } from "./user.js";
@@ -47,7 +47,7 @@ function actions(api, overview, branches) {
       danger: true,
       submit: async () => {
         await api.delete();
-        location.replace(link(""));
+        location.replace(listLink());
       },
     });
   return [exportButton("Export", overview.id, api.export), button("Delete", confirmDeletion)];
@@ -159,7 +159,7 @@ export function conversationView(id, parameters) {
       return [task(overview), totals(overview), contents(api, overview, branches.data, parameters)];
     },
   );
-  const back = h("a", { class: "back", href: link("") }, "Conversations");
+  const back = h("a", { class: "back", href: listLink() }, "Conversations");
   const heading = h("div", { class: "heading" }, back, h("h1", { tabindex: -1 }, id), about, tools);
   return h("div", { class: "stack" }, heading, body);
 }

@@ -81,7 +81,7 @@ const BILL_COLUMNS = [
   ["Requests", "amount wide", (row) => number(row.requests)],
   ["Without the proxy", "amount wide", (row) => money(row, "cost_without_proxy_usd")],
   ["With the proxy", "amount", (row) => money(row, "cost_usd")],
-  ["Net saving", "amount", (row) => saving(withTokensSaved(row))],
+  ["Net saving", "amount wide", (row) => saving(withTokensSaved(row))],
 ];
 
 function byDay(usage, [from, to]) {
