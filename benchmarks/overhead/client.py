@@ -11,7 +11,6 @@ from typing import NamedTuple
 import aiohttp
 import orjson
 
-from benchmarks.overhead import text
 from benchmarks.overhead.chat import Chat
 from benchmarks.overhead.servers import KEY, Server
 from benchmarks.overhead.serving import CHAT_PATH
@@ -48,7 +47,7 @@ class Client:
             warning = response.headers.get("x-context-warning", "")
             raise BenchmarkError(f"{self._url} answered {response.status} {warning}: {b''.join(pieces)[:300]!r}")
         reply, first = _read_stream(pieces) if streamed else (_read_whole(pieces), 0)
-        if reply != text.reply(question.encode(), streamed):
+        if reply != chat.expected_reply(question, streamed):
             raise BenchmarkError(f"{self._url} did not return the provider's reply: {reply[:300]!r}")
         chat.note(question, reply)
         return Timing(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 from statistics import median
 
-from benchmarks.overhead.chat import Chat
+from benchmarks.overhead.chat import Chat, Habit
 from benchmarks.overhead.client import BenchmarkError, Client, Timing, connect
 from benchmarks.overhead.meters import cpu_seconds, rss_mb, settled_cpu_seconds
 from benchmarks.overhead.servers import Server
@@ -167,8 +167,9 @@ async def _rate(client: Client, crowd: Workload, seconds: float, compresses: boo
 def check(workload: Workload, timings: Sequence[Timing], seen: Counter[str], compresses: bool) -> None:
     requests, actions = len(timings), Counter(timing.action for timing in timings)
     rules = {"each request reaches the provider once": seen["chats"] == requests}
-    if compresses and workload.messages > FRESH:
-        due = workload.turns // _TURNS_PER_COMPRESSION * workload.lanes
+    if compresses and workload.overflows:
+        growing_turns = workload.turns // (2 if workload.habit in (Habit.REGENERATES, Habit.AGENT) else 1)
+        due = growing_turns // _TURNS_PER_COMPRESSION * workload.lanes
         rules["each request is compressed"] = actions["compressed"] == seen["compressed"] == requests
         rules["recall finds passages"] = seen["recalled"] >= _LEAST_RECALLED * requests
         rules["new summaries are made"] = min(seen["compressions"], seen["summariser_calls"]) >= due

@@ -16,8 +16,11 @@ from context_proxy.recall.rendering import OPENING
 from context_proxy.summaries.rendering import MARKER
 
 MODEL = "gpt-4o-mini"
+ROOMY_MODEL = "gpt-4o"
+RETAKE = "top_p"  # a request with this field gets another reply to the same question
 SUMMARISER = "gpt-4.1-nano"
 _EDGE = 400  # a body's other fields stand before or after its messages
+_OPENING_BYTES = 80_000  # the summary comes after any tools and instructions
 _STREAM = re.compile(rb'"stream": ?true')
 _PAUSE = re.compile(rb'"seed": ?(\d+)')
 _HEAD = {"id": "chatcmpl-benchmark", "created": 1_700_000_000, "model": MODEL}
@@ -54,10 +57,10 @@ class Provider:
             self._seen["summariser_calls"] += 1
             return _whole(body, text.summary(orjson.loads(body)["messages"][-1]["content"]))
         self._seen["chats"] += 1
-        if MARKER.encode() in edges:
+        if MARKER.encode() in body[:_OPENING_BYTES]:
             self._note_compressed(orjson.loads(body)["messages"])
         end, streamed = body.rindex(b'?"') + 1, bool(_STREAM.search(edges))
-        reply = text.reply(body[max(end - 100, 0) : end], streamed)
+        reply = text.reply(body[max(end - 100, 0) : end], streamed, is_retake=RETAKE.encode() in edges)
         if not streamed:
             return _whole(body, reply)
         usage = _event(choices=[], usage=_usage(body, reply)) if b"include_usage" in edges else b""
@@ -65,7 +68,7 @@ class Provider:
         return await self._stream(request, reply, usage, int(pause[1]) / 1000 if pause else 0)
 
     def _note_compressed(self, messages: list[dict[str, str]]) -> None:
-        summary = hash((self._sender, messages[0]["content"]))
+        summary = hash((self._sender, *(one["content"] for one in messages[:2] if one["role"] == "system")))
         self._seen["compressed"] += 1
         self._seen["compressions"] += summary not in self._summaries
         self._seen["recalled"] += messages[-1]["content"].startswith(OPENING)

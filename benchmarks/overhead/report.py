@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from benchmarks.overhead.markdown import figure, table, verdict
 from benchmarks.overhead.measuring import Result
 from benchmarks.overhead.servers import WINDOW
-from benchmarks.overhead.targets import LABELS, MEMORY, Target, ratios
+from benchmarks.overhead.targets import LABELS, MEMORY, THROUGHPUT, Target, ratios
 from benchmarks.overhead.workloads import CONNECTIONS, Schedule, Workload
 
 
@@ -69,8 +69,8 @@ def _work(result: Result) -> str:
 def _targets(measured: Iterable[tuple[Target, float | None]]) -> str:
     rows = [
         [
-            "Memory" if target.figure == MEMORY else f"CPU: {target.figure}",
-            LABELS[target.rival],
+            target.figure.capitalize() if target.figure in (MEMORY, THROUGHPUT) else f"CPU: {target.figure}",
+            f"Itself: {target.rivals_figure}" if target.rivals_figure else LABELS[target.rival],
             f"{'must' if target.required else 'aim'}: {target.most}",
             "" if ratio is None else f"{ratio:.2f}" if ratio > 0.9 else f"1/{1 / ratio:.1f}",
             "not run" if ratio is None else verdict(ratio <= target.most),

@@ -16,7 +16,7 @@ async def relay(request: web.Request) -> web.StreamResponse:
         api_base=f"{sys.argv[2]}/v1",
         api_key="unused",
         max_retries=0,
-        **{name: body[name] for name in ("messages", "stream", "seed") if name in body},
+        **{name: body[name] for name in ("messages", "stream", "seed", "tools", "top_p") if name in body},
     )
     if not body.get("stream"):
         return web.json_response(text=answer.model_dump_json())

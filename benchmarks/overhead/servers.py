@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import yaml
 
-from benchmarks.overhead.provider import MODEL, SUMMARISER
+from benchmarks.overhead.provider import MODEL, ROOMY_MODEL, SUMMARISER
 from benchmarks.overhead.serving import HEALTH_PATH
 from testbed.process import ProxyProcess, answers, capped, eventually
 
 WINDOW = 8192
+ROOMY_WINDOW = 24_000  # for an agent's tools and instructions, and for pictures
 STORE_FILE = "context-proxy.db"
 DEFAULT_STORE = f"sqlite:///{STORE_FILE}"
 # LiteLLM's proxy needs a master key. To this proxy a new key is a new tenant, so an earlier run's rows are not found.
@@ -53,6 +54,7 @@ def sdk_relay(folder: Path, upstream: Server) -> AbstractContextManager[Server]:
 def proxy(folder: Path, upstream: Server, store: str = DEFAULT_STORE, scope: str = "conversation") -> Iterator[Server]:
     routes = [
         {"name": MODEL, "model": f"openai/{MODEL}", "summary": {"route": SUMMARISER}, "recall": {"scope": scope}},
+        {"name": ROOMY_MODEL, "summary": {"route": SUMMARISER}, "context_window": ROOMY_WINDOW},
         {"name": SUMMARISER, "model": f"openai/{SUMMARISER}"},
     ]
     defaults = {"api_base": f"{upstream.url}/v1", "api_key": "unused", "context_window": WINDOW}
@@ -66,9 +68,12 @@ def proxy(folder: Path, upstream: Server, store: str = DEFAULT_STORE, scope: str
 
 
 def litellm_proxy(folder: Path, upstream: Server, binary: Path) -> AbstractContextManager[Server]:
-    route = {"model": f"openai/{MODEL}", "api_base": f"{upstream.url}/v1", "api_key": "unused"}
+    route = {"api_base": f"{upstream.url}/v1", "api_key": "unused"}
     settings = {
-        "model_list": [{"model_name": MODEL, "litellm_params": route}],
+        "model_list": [
+            {"model_name": name, "litellm_params": {"model": f"openai/{name}", **route}}
+            for name in (MODEL, ROOMY_MODEL)
+        ],
         "litellm_settings": {"telemetry": False},
         "general_settings": {"master_key": KEY},
     }

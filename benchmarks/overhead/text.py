@@ -42,9 +42,9 @@ def question(chance: random.Random) -> str:
     return sentence(chance, "?")
 
 
-def reply(asked: bytes, streamed: bool) -> str:
+def reply(asked: bytes, streamed: bool, is_retake: bool = False) -> str:
     """It follows from the end of the question alone, so a conversation is the same through every contender."""
-    return sentence(random.Random(asked[-40:]), ".", STREAM_CHUNKS if streamed else 0)
+    return sentence(random.Random(asked[-40:] + b"again" * is_retake), ".", STREAM_CHUNKS if streamed else 0)
 
 
 def summary(prompt: str) -> str:

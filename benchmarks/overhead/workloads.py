@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from benchmarks.overhead.chat import Chat
+from benchmarks.overhead.chat import Chat, Habit
 
 WARM_UP_TURNS = 5
 FRESH = 2  # a question and its reply, in a new conversation every time
@@ -16,11 +16,19 @@ class Workload:
     streamed: bool = False
     pause_ms: int = 0  # paced lanes run side by side; the others one request at a time
     named: bool = True
+    habit: Habit = Habit.PLAIN
+    images: int = 0  # of a megabyte each, at the start. They fit the window, so they are forwarded every time
 
     @property
     def name(self) -> str:
         manner = "paced stream" if self.pause_ms else "streamed" if self.streamed else ""
-        return ", ".join(filter(None, [f"{self.messages:,}", manner, "" if self.named else "no ID"]))
+        pictures = f"{self.images} of them with an image" if self.images else ""
+        words = [f"{self.messages:,}", manner, "" if self.named else "no ID", self.habit.value, pictures]
+        return ", ".join(filter(None, words))
+
+    @property
+    def overflows(self) -> bool:
+        return self.messages > FRESH and not self.images
 
     @property
     def warm_up(self) -> int:
@@ -31,7 +39,8 @@ class Workload:
         name, turns = f"{self.name}-{lane}".replace(",", "").replace(" ", "-"), self.warm_up + self.turns
         if self.messages == FRESH:
             return [Chat(f"{name}-{turn}", named=self.named) for turn in range(turns)]
-        return [Chat(name, self.messages - self.turns - 2 * self.warm_up, self.named)] * turns
+        past = self.messages - self.turns - 2 * (self.warm_up + self.images)
+        return [Chat(name, past, self.named, habit=self.habit, images=self.images)] * turns
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,13 @@ FULL = Schedule(
         Workload(FRESH, 300),
         Workload(600, 100, lanes=2),
         Workload(600, 100, named=False),
+        Workload(600, 100, habit=Habit.ALTERS),
+        Workload(600, 100, habit=Habit.REGENERATES),
+        Workload(600, 100, habit=Habit.AGENT),
         Workload(4000, 100),
+        Workload(6000, 100),
+        Workload(60, 25, images=1),
+        Workload(60, 25, images=10),
         Workload(FRESH, 30, streamed=True),
         Workload(600, 30, streamed=True),
         Workload(4000, 30, streamed=True),

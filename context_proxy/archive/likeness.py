@@ -17,7 +17,7 @@ class Likeness(Enum):
     OTHER = auto()
 
 
-def likeness(stored: Conversation, adapter: ProtocolAdapter, items: list[Object], users: Sequence[str]) -> Likeness:
+def likeness(stored: Conversation, adapter: ProtocolAdapter, items: Sequence[Object], users: Sequence[str]) -> Likeness:
     state = stored.state
     if not state.messages:
         return Likeness.NEW

@@ -54,7 +54,7 @@ class Player:
         A saved conversation holds no look-ups. `lookups` has, by a reply's index, a call of the recall tool that the
         model makes before that reply if the tool is offered.
         """
-        items = saved.request.items
+        items = list(saved.request.items)
         stored = 0
         for reply in replies(saved):
             new_items = items[stored : reply.start]

@@ -22,6 +22,7 @@ from context_proxy.engine.managed import ManagedConversations
 from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.preparing import Preparer
 from context_proxy.engine.recalling import Recaller
+from context_proxy.engine.recognising import Recogniser
 from context_proxy.engine.references import References
 from context_proxy.engine.replaying import Replayer
 from context_proxy.engine.retention import Retention
@@ -74,6 +75,7 @@ class EngineCore:
         self._first_settings = settings
         self._background = background = Background()
         self.cache = ConversationCache(store, most_bytes=int(settings.server.cache_mb * 2**20), readers=READERS)
+        self.recogniser = Recogniser()
         self.learned_limits = LearnedLimits(store, providers, observer)
         self.retention = Retention(store, self.cache, observer, days=settings.retention_days)
 

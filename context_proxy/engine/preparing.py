@@ -132,7 +132,8 @@ class Preparer:
             must_answer=bool(pending and pending.must_answer),
             has_memory=bool(memory),
         )
-        body = await run_sized(build, messages_walked=max(0, turn.history.restored - checkpoint.cut))
+        restored = max(0, turn.history.restored - checkpoint.cut)
+        body = await run_sized(build, messages_walked=restored, json_bytes=turn.asked.body_bytes // 2)
         hides_usage = target.route.stream_usage and turn.adapter.name == "chat" and lacks_usage(body)
         return Plan(
             target=target,

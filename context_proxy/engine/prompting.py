@@ -13,6 +13,7 @@ from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.upstream import Target
 from context_proxy.text.jsonio import Object
+from context_proxy.text.verbatim import ResentItems, Verbatim
 
 
 def build_body(
@@ -30,8 +31,9 @@ def build_body(
     has_memory: bool,
 ) -> Object:
     """`max_tokens` replaces the request's own, if it is given. `ending` is this turn's rounds with the recall tool."""
-    items = turn.incoming.items
+    sent, marks_cache = turn.incoming.items, _marks_cache(turn, checkpoint, target)
     pieces: list[Piece] = []
+    known: Verbatim | None = None
     is_edited = checkpoint.changes_prompt or checkpoint.offers_tool or checkpoint.orphans or checkpoint.stale_thinking
     if is_edited or turn.history.restored:
         materials = Materials(
@@ -46,8 +48,13 @@ def build_body(
         )
         pieces = lay_out(checkpoint, materials)
         items = [piece.item for piece in pieces]
+    elif (
+        isinstance(sent, ResentItems) and sent.known.data and sent.new and not marks_cache and _is_relayed(turn, target)
+    ):
+        known, items = sent.known, sent.new
+    else:
+        items = list(sent)
 
-    marks_cache = _marks_cache(turn, checkpoint, target)
     prompt = Prompt(
         system_messages=turn.system_messages,
         items=items,
@@ -57,6 +64,9 @@ def build_body(
         cache_after=_cache_places(len(items), pieces, checkpoint) if marks_cache else [],
     )
     body = turn.adapter.assemble(turn.request, prompt)
+    if known:
+        listed = body[turn.adapter.field]
+        body[turn.adapter.field] = [*listed[: -len(items)], known, *items]
     return _with_tool(body, recall_tool(turn.adapter.name, has_memory), must_answer) if checkpoint.offers_tool else body
 
 
@@ -67,6 +77,11 @@ def binds_thinking(target: Target, profile: ModelProfile) -> bool:
 def pending_items(pending: Pending, bare_rounds: int, turn: ResolvedTurn) -> list[Object]:
     bare = (turn.adapter.without_thinking(item) for items in pending.items[:bare_rounds] for item in items)
     return [*filter(None, bare), *(item for items in pending.items[bare_rounds:] for item in items)]
+
+
+def _is_relayed(turn: ResolvedTurn, target: Target) -> bool:
+    """Whether the body is only written out again, so that its resent messages need no parsing."""
+    return target.relays(turn.adapter.name) and not turn.asked.dry_run and not turn.asked.compacts
 
 
 def _stale_thinking(checkpoint: Checkpoint, target: Target, profile: ModelProfile) -> Callable[[int], bool] | None:

@@ -77,7 +77,7 @@ class References:
         restored = await run_sized(lambda: _uncompacted(history, snapshot), messages_read=len(history))
         return replace(
             asked,
-            request=replace(request, items=restored + request.items[item.place + 1 :]),
+            request=replace(request, items=[*restored, *request.items[item.place + 1 :]]),
             body_bytes=asked.body_bytes + sum(len(message.payload) for message in history),
             conversation=asked.conversation or name,
         )

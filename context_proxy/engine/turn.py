@@ -92,7 +92,7 @@ class Plan:
     previous_request: RequestRecord | None
     previous: Checkpoint
     checkpoint: Checkpoint
-    body: Object  # to be read, never changed: it shares its messages with the request
+    body: Object  # to be read, never changed: it shares its messages with the request, some perhaps as a `Verbatim`
     fixed_tokens: int  # of the client's system messages and tools
     budget: int  # the most tokens that may be forwarded
     forwarded_tokens: int

@@ -35,7 +35,7 @@ from context_proxy.providers.refusals import (
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Target, UpstreamResponse
 from context_proxy.telemetry.observer import DegradedMode, Observer, RequestTrace
-from context_proxy.text import jsonio
+from context_proxy.text import verbatim
 
 _MOST_ATTEMPTS = 7  # on one route
 _WORTH_A_FALLBACK = (401, 402, 403, 404, 408, 429)  # besides 5xx
@@ -170,10 +170,11 @@ class Forwarding:
     async def _plan_lighter(self, plan: Plan, refusal: TooManyImages | TooManyBytes) -> Plan:
         asked = self._turn.resolved.asked
         if isinstance(refusal, TooManyImages):
-            images = count_images(plan.body.get(asked.adapter.field))
+            listed = plan.body.get(asked.adapter.field)
+            images = await run_sized(lambda: count_images(verbatim.expanded(listed)), json_bytes=asked.body_bytes)
             profile = plan.profile.after_too_many_images(refusal, sent=images)
         else:
-            size = await run_sized(lambda: len(jsonio.dumps(plan.body)), json_bytes=asked.body_bytes)
+            size = await run_sized(lambda: len(verbatim.dumps(plan.body)), json_bytes=asked.body_bytes)
             profile = plan.profile.after_too_many_bytes(refusal, sent=size)
         return await self._turn.prepare(plan.target, profile)
 
@@ -215,7 +216,7 @@ class Forwarding:
         asked = self._turn.resolved.asked
 
         def read() -> Refusal | None:
-            request = jsonio.dumps([plan.body, dict(asked.caller.headers)])
+            request = verbatim.dumps([plan.body, dict(asked.caller.headers)])
             return read_refusal(status, error, request, tokens=plan.forwarded_tokens + (plan.max_tokens or 0))
 
         return await run_sized(read, json_bytes=asked.body_bytes) or self._blame_the_tool(plan, status, error)

@@ -12,7 +12,7 @@ from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.core import EngineCore
 from context_proxy.engine.identity import name_and_mode, user_of
 from context_proxy.engine.open_turn import OpenTurn
-from context_proxy.engine.parsing import parse_body, parse_request
+from context_proxy.engine.parsing import parse_body
 from context_proxy.engine.turn import Plan, TurnRequest
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.gateway import bypass
@@ -101,7 +101,7 @@ class Gateway:
         await bypass.relay(self._providers, target, endpoint, body, client, writer)
 
     async def _read(self, client: ClientRequest) -> tuple[TurnRequest, Target]:
-        request = await parse_request(client.body, client.adapter)
+        request = await self._engine.recogniser.parse(client.body, client.adapter, client.caller.tenant)
         target = self._resolve(request.model, client.trace)
         headers = client.caller.headers
         mode = _HISTORY_MODES.get(headers.get("x-context-history", "").lower() or target.route.history)

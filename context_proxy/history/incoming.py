@@ -5,6 +5,7 @@ cost grow with the conversation. So each message first gets a fingerprint of its
 message with an unknown fingerprint is read.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress, islice
 from operator import attrgetter, ne
@@ -16,15 +17,16 @@ from context_proxy.history.pruning import PrunedMessage, has_placeholder, placeh
 from context_proxy.history.seams import has_normal_form
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
+from context_proxy.text.verbatim import ResentItems
 
 
 class IncomingMessages:
     """The messages after the leading system ones. `field` and `offset` say where they stand, for error messages."""
 
-    def __init__(self, items: list[Object], reader: MessageReader, *, field: str, offset: int = 0) -> None:
+    def __init__(self, items: Sequence[Object], reader: MessageReader, *, field: str, offset: int = 0) -> None:
         self.items = items
         self.reader = reader
-        self.fingerprints = jsonio.fingerprints(items)
+        self.fingerprints = items.fingerprints if isinstance(items, ResentItems) else jsonio.fingerprints(items)
         self._field = field
         self._offset = offset
         self._contents: dict[int, Content] = {}

@@ -46,7 +46,7 @@ class Request:
     body: Object  # as the client sent it
     model: str
     system_messages: list[Object]  # the system prompt as messages, however the protocol carries it
-    items: list[Object]  # the messages after it
+    items: Sequence[Object]  # the messages after it
     offset: int  # where `items` starts in the body's list
     tools: list[Any]  # tool definitions, output schemas and whatever else takes room in the window
     max_tokens: int | None

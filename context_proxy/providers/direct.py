@@ -22,7 +22,7 @@ from context_proxy.providers import wire
 from context_proxy.providers.addresses import PATHS
 from context_proxy.providers.call_spans import traced
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
-from context_proxy.text import jsonio
+from context_proxy.text import verbatim
 from context_proxy.text.jsonio import Object
 
 # An idle connection is dropped before the server would drop it: local servers do so after five seconds.
@@ -46,7 +46,7 @@ class DirectTransport:
         body = {**body, "model": target.model}
         try:
             async with asyncio.timeout(target.route.timeout):
-                response = await self.request("POST", target, PATHS[protocol], caller, data=jsonio.dumps(body))
+                response = await self.request("POST", target, PATHS[protocol], caller, data=verbatim.dumps(body))
                 headers = wire.response_headers(response.headers.items())
                 if response.status == 200 and _is_stream(response, body):
                     chunks = read_chunks(target, response, key)

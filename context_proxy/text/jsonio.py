@@ -10,7 +10,7 @@ The `as_*` functions read a field that a peer may have got wrong. Each returns a
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import orjson
@@ -94,7 +94,7 @@ def compact(value: Any) -> bytes:
     return memoryview(dumps(value)).tobytes()
 
 
-def fingerprints(values: list[Any]) -> list[int]:
+def fingerprints(values: Sequence[Any]) -> list[int]:
     """A hash of each value's exact JSON. It is keyed per process, so it can be neither stored nor forged."""
     try:
         return list(map(hash, map(orjson.dumps, values)))
