@@ -21,6 +21,7 @@ from context_proxy.recall.passages import split_passages, text_of
 from context_proxy.recall.query import RecallQuery
 from context_proxy.recall.ranking import Ranking
 from context_proxy.recall.source import Source
+from context_proxy.recall.terms import DEFINING_WORDS
 
 _WEIGHT = 12.0  # enough to outweigh a short message that every other source puts first
 _ELSEWHERE_SHARE = 0.5  # for a definition outside the files that the question names
@@ -37,18 +38,14 @@ _FILE_NAME = re.compile(r"(?<![\w.-])[\w-]+(?:\.[\w-]+)*\.[A-Za-z]\w{0,5}\b")
 _FOLDER_AND_FILE = re.compile(rf"(?:(?<![\w.-])([\w-][\w.-]*)[/\\]+)?({_FILE_NAME.pattern})")
 _CODE_MARK = re.compile(r"`|\w\(|\w[/\\.]\w|\b(?:function|method|class)\b")
 
-# The ways of defining a name in the widely used languages. In a call's arguments, line breaks are escaped.
-_KEYWORDS = (
-    *("def", "class", "function", "func", "fn", "fun", "sub", "struct", "enum", "interface", "trait", "type"),
-    *("module", "const", "let", "var", "val", "define"),
-)
 _PARAMETERS = r"\((?:[^()]|\([^()]{0,100}\)){0,400}\)"  # may hold brackets: a default, an annotation, a callback
 _LINE_NUMBER = r"(?:\d+[→\t:|]\s*)?"
 # Go, Rust and Swift have no brackets around a condition, so a call at its end looks like the start of a function.
 _CONDITION = re.compile(r"\b(?:if|for|while|switch|match|guard)\b")
 _STATEMENT_END = re.compile(r"[\n{}]|\\[nt]|\*/")
+# In a call's arguments, line breaks are escaped.
 _DEFINITION = rf"""
-    (?:\b|\\[nt])(?:{"|".join(_KEYWORDS)})\*?\ +(?:\([^()\n]*\)\ *|self\.)?NAME\b      # def name, func (r T) name
+    (?:\b|\\[nt])(?:{"|".join(DEFINING_WORDS)})\*?\ +(?:\([^()\n]*\)\ *|self\.)?NAME\b      # def name, func (r T) name
     | (?P<bare>\bNAME)\ *(?:<[^<>\n]*>)?{_PARAMETERS}[^\n;(){{}}=]{{0,80}}+\s*+{_LINE_NUMBER}\{{   # int name(char c) {{
     | \bNAME\ *[:=]\ *(?:async\ +)?(?:function\b|{_PARAMETERS}[^\n=]{{0,80}}=>)   # name = (a) =>
     | (?:^|\\n)[\ \t\d→]{{0,8}}(?=[A-Z_][A-Z_\d]+\b)NAME\ *(?::[^\n=]{{1,80}})?=[^=]   # NAME = 3, after any line number
@@ -64,7 +61,7 @@ class DefinitionSearch(Source):
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
         async with self._lexical.index_of(query) as index:
-            places = {name: index.hidden_with(name.term, query, _MOST_PASSAGES, _KEYWORDS) for name in _names_in(query)}
+            places = {name: index.hidden_with(name.term, query, _MOST_PASSAGES) for name in _names_in(query)}
         messages = {query.path[passage.message] for passages in places.values() for passage in passages}
         if not messages:
             return []

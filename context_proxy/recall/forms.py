@@ -13,8 +13,10 @@ English by itself, and an English word gets only the last rule, in a stricter fo
 """
 
 import re
+import sys
 import threading
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import Stemmer
@@ -51,7 +53,7 @@ _LETTERS_TO_LOSE_ONE = 5  # a word this long is also tried without its last lett
 _MOST_CANDIDATES = 48  # compared with one word, the closest in length first
 _MOST_OCCURRENCES = 400  # of one fragment
 _MOST_FORMS = 12
-_TERM_BYTES = 100  # memory
+_SHELVES = 32
 
 
 class _Stemmers(threading.local):
@@ -59,28 +61,44 @@ class _Stemmers(threading.local):
 
     def __init__(self) -> None:
         self.by_language = {name: Stemmer.Stemmer(name, 0) for names in _LANGUAGES.values() for name in names}
+        self.porter = Stemmer.Stemmer("porter", 0)
 
 
 _stemmers = _Stemmers()
 
 
+def index_stems(terms: list[str]) -> list[str]:
+    """What the index files each term under. Porter's rules suit English, and leave most other words alone."""
+    stems: list[str] = _stemmers.porter.stemWords(terms)
+    return [stem if len(term) >= _SHORTEST_STEM else term for term, stem in zip(terms, stems, strict=True)]
+
+
 class Vocabulary:
+    """Terms are kept one on each line of a string, which is small, and the quickest thing to search within.
+
+    There are two sets of such strings, by a term's first letter and by its last, since most searches know one of those.
+    """
+
     def __init__(self) -> None:
-        self._terms: set[str] = set()
-        self._lines = "\n"  # the same terms, one on each line, since a string is the quickest thing to search within
+        self._by_start = ["\n"] * _SHELVES
+        self._by_end = ["\n"] * _SHELVES
 
     def __contains__(self, term: str) -> bool:
-        return term in self._terms
+        return f"\n{term}\n" in self._by_start[_shelf(term[:1])]
 
     @property
     def memory_bytes(self) -> int:
-        return _TERM_BYTES * len(self._terms)
+        return 2 * sum(map(sys.getsizeof, self._by_start))
 
     def add(self, terms: Iterable[str]) -> None:
         """Their order is kept, since it decides which are seen of a fragment that very many terms hold."""
-        new = [term for term in dict.fromkeys(terms) if term not in self._terms]
-        self._terms.update(new)
-        self._lines += "".join([f"{term}\n" for term in new])
+        new = [term for term in dict.fromkeys(terms) if term not in self]
+        for shelves, letter in ((self._by_start, 0), (self._by_end, -1)):
+            lines: defaultdict[int, list[str]] = defaultdict(list)
+            for term in new:
+                lines[_shelf(term[letter])].append(term)
+            for shelf, added in lines.items():
+                shelves[shelf] += "\n".join([*added, ""])
 
     def has_any_form(self, word: str, *, is_english: bool) -> bool:
         term = fold(word)
@@ -122,7 +140,12 @@ class Vocabulary:
 
     def _having(self, fragment: str) -> Iterator[str]:
         """The terms that hold a fragment. A line break in it stands for the start or the end of a term."""
-        lines = self._lines
+        if fragment[0] == "\n":
+            lines = self._by_start[_shelf(fragment[1:2])]
+        elif fragment[-1] == "\n":
+            lines = self._by_end[_shelf(fragment[-2])]
+        else:
+            lines = "".join([shelf for shelf in self._by_start if fragment in shelf])
         end = 0
         for _ in range(_MOST_OCCURRENCES):
             place = lines.find(fragment, end)
@@ -130,6 +153,10 @@ class Vocabulary:
                 return
             start, end = lines.rfind("\n", 0, place + 1) + 1, lines.find("\n", place + 1)
             yield lines[start:end]
+
+
+def _shelf(letter: str) -> int:
+    return ord(letter) % _SHELVES if letter else 0
 
 
 def _script_of(term: str) -> str:

@@ -19,7 +19,7 @@ from context_proxy.recall.speakers import Speakers
 from context_proxy.recall.word_index import WordIndex
 from context_proxy.store.cache import PerConversation
 
-_CONNECTION_BYTES = 9000  # the Python objects around the database
+_EMPTY_BYTES = 3000
 _SPEAKER_WEIGHT = 2.0  # of the messages of somebody whom the question names
 # A call's arguments are JSON, where "\nretry" at the start of a line would give the term "nretry".
 _ESCAPE = re.compile(r"\\[\\nrt]")
@@ -35,7 +35,7 @@ class MessageWords:
 
     @property
     def memory_bytes(self) -> int:
-        return _CONNECTION_BYTES + self.words.memory_bytes + self.passages.memory_bytes + self.speakers.memory_bytes
+        return _EMPTY_BYTES + self.words.memory_bytes + self.passages.memory_bytes + self.speakers.memory_bytes
 
     def clear(self) -> None:
         self.words = WordIndex(self._assumed_rows)
@@ -60,9 +60,9 @@ class MessageWords:
             self.clear()  # the client left, and the thread may still be writing to the old index
             raise
 
-    def hidden_with(self, term: str, scope: Scope, most: int, after: Sequence[str]) -> list[Passage]:
+    def hidden_with(self, term: str, scope: Scope, most: int) -> list[Passage]:
         """The newest passages that have a term, and that the model lacks."""
-        rows = dict.fromkeys(self.words.rows_with(term, most, after), 1.0)
+        rows = dict.fromkeys(self.words.rows_with(term, most), 1.0)
         return list(self.passages.hidden_hits(rows, scope.path, scope.checkpoint))
 
 

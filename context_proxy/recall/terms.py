@@ -47,6 +47,12 @@ _PART_BOUNDARY = re.compile(r"_+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{
 # change at the end of a word, and the Persian and Arabic spellings of the same two letters.
 _PLAIN_LETTERS = str.maketrans("ıłøđךםןףץیىک", "ilodכמנפצييك")
 
+# What stands before the name in a definition, in the widely used programming languages.
+DEFINING_WORDS = (
+    *("def", "class", "function", "func", "fn", "fun", "sub", "struct", "enum", "interface", "trait", "type"),
+    *("module", "const", "let", "var", "val", "define"),
+)
+
 _KOREAN_PARTICLES = "은는이가을를에의도와과로"
 _COMMON_HAN = frozenset("的了是我你他她它们在有和就不也都这那吗呢吧啊什么个一为怎哪谢好何私")
 _LONGEST_WORD = 80  # a round figure: anything longer is taken for encoded data
@@ -88,13 +94,13 @@ def terms_of(word: str) -> list[str]:
     return [f"_{parts[0]}", *parts] if parts and is_private else parts
 
 
-def analyse(texts: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Each text as its terms with spaces between them, and the terms of them all in order of appearance."""
+def analyse(texts: Iterable[str]) -> tuple[list[list[str]], list[str]]:
+    """Each text as its terms, and the terms of them all in order of appearance."""
     words = [words_of(text) for text in texts]
     distinct = dict.fromkeys(chain.from_iterable(words))  # each word is worked on only once
-    spelt = {word: " ".join(terms_of(word)) for word in distinct}
-    analysed = [" ".join(map(spelt.__getitem__, of_text)) for of_text in words]
-    return analysed, " ".join(spelt.values()).split()
+    spelt = {word: terms_of(word) for word in distinct}
+    analysed = [list(chain.from_iterable(map(spelt.__getitem__, of_text))) for of_text in words]
+    return analysed, list(dict.fromkeys(chain.from_iterable(spelt.values())))
 
 
 def _as_pairs(match: re.Match[str]) -> str:

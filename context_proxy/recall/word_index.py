@@ -10,18 +10,18 @@ growing with the conversation, it takes the rarest keywords first and stops at a
 import math
 from collections.abc import Sequence
 from heapq import nlargest
+from itertools import pairwise
 from typing import NamedTuple
 
-from context_proxy.recall.forms import Vocabulary
-from context_proxy.recall.fts import FtsIndex
+from context_proxy.recall.forms import Vocabulary, index_stems
 from context_proxy.recall.keywords import Keyword, Keywords
-from context_proxy.recall.terms import analyse
+from context_proxy.recall.postings import InvertedIndex
+from context_proxy.recall.terms import DEFINING_WORDS, analyse
 
 # Bounds on the work of one search. They are round figures that trade recall for time.
 _MOST_KEYWORDS = 24
 _MOST_POSTINGS = 1200
 _MOST_HITS = 150
-_MOST_CACHED_COUNTS = 500
 _MOST_KEYWORDS_WITH_FORMS = 16  # a longer question has enough words that match as they are
 _MOST_FORM_POSTINGS = 100  # for one keyword
 _COMMON_POSTINGS = 64  # a keyword with more, that is also in half of all texts, is not worth reading
@@ -30,6 +30,9 @@ _TELLING_KEYWORDS = 6  # a text that has so many of a long question's rarest is 
 
 _FORM_WEIGHT = 0.6  # of another form of a keyword
 _JOIN_WEIGHT = 1.5  # of adjacent keywords that a text has as one word
+
+_DEFINING = frozenset(DEFINING_WORDS)
+_DEFINED = "="  # in front of a term that follows one of those; no term has it
 
 
 class WordHits(NamedTuple):
@@ -46,9 +49,8 @@ class WordIndex:
     def __init__(self, assumed_rows: int = 0) -> None:
         """Among a few texts every word seems common. With `assumed_rows`, rarity counts so many more that lack it."""
         self._assumed_rows = assumed_rows
-        self._engine = FtsIndex()
+        self._engine = InvertedIndex()
         self._vocabulary = Vocabulary()
-        self._counts: dict[str, int] = {}
 
     @property
     def memory_bytes(self) -> int:
@@ -57,25 +59,28 @@ class WordIndex:
     def add(self, texts: Sequence[str]) -> None:
         """Index these as the next rows, which count from zero."""
         analysed, terms = analyse(texts)
-        self._engine.add(analysed)
+        stems = dict(zip(terms, index_stems(terms), strict=True))
+        self._engine.add([[*map(stems.__getitem__, of_text), *_defined_in(of_text)] for of_text in analysed])
         self._vocabulary.add(terms)
-        self._counts.clear()
 
-    def rows_with(self, term: str, most: int, after: Sequence[str]) -> list[int]:
-        """The newest rows that have a term. If there are too many, those where it follows a word of `after` as well."""
+    def rows_with(self, term: str, most: int) -> list[int]:
+        """The newest rows that have a term. If there are too many, those where it follows a word like `def` as well."""
         if term not in self._vocabulary:
             return []
-        matches = self._engine.matches([term], most)
-        if len(matches) == most:
-            matches += self._engine.matches([f"{word} {term}" for word in after], most)
-        return sorted({row for row, _ in matches}, reverse=True)
+        rows = self._engine.matches(index_stems([term]), most)
+        if len(rows) == most:
+            rows |= self._engine.matches([_DEFINED + term], most)
+        return sorted(rows, reverse=True)
 
     def search(self, keywords: Keywords) -> WordHits:
         joins = [
             Keyword(join, join, _JOIN_WEIGHT, is_identifier=True) for join in keywords.joins if join in self._vocabulary
         ]
         wants_forms = len(keywords.words) <= _MOST_KEYWORDS_WITH_FORMS
-        counted = [(self._count(keyword.term), keyword) for keyword in (*keywords.words, *joins)]
+        counted = [
+            (min(self._engine.count(*index_stems([keyword.term])), _MOST_POSTINGS), keyword)
+            for keyword in (*keywords.words, *joins)
+        ]
         weights = [keyword.weight * self._rarity(count) for count, keyword in counted[: len(keywords.words)]]
         counted = sorted((count, keyword) for count, keyword in counted if count or wants_forms)
 
@@ -103,27 +108,27 @@ class WordIndex:
         return WordHits(scores, matched, full_score)
 
     def _scores(self, keyword: Keyword, count: int, forms: list[str]) -> dict[int, float]:
-        exact = self._engine.matches([keyword.term], _MOST_POSTINGS) if count else []
+        exact = self._engine.matches(index_stems([keyword.term]), _MOST_POSTINGS) if count else {}
         scores = _scaled(exact, keyword.weight * self._rarity(len(exact)))
         if not forms:
             return scores
-        others = [match for match in self._engine.matches(forms, _MOST_FORM_POSTINGS) if match[0] not in scores]
+        found = self._engine.matches(index_stems(forms), _MOST_FORM_POSTINGS)
+        others = {row: score for row, score in found.items() if row not in scores}
         return scores | _scaled(others, keyword.weight * _FORM_WEIGHT * self._rarity(len(exact) + len(others)))
 
     def _rarity(self, count: int) -> float:
         """The inverse document frequency, in the form that is never negative."""
         return math.log(1 + (self._engine.rows + self._assumed_rows - count + 0.5) / (count + 0.5))
 
-    def _count(self, term: str) -> int:
-        if term not in self._counts:
-            if len(self._counts) > _MOST_CACHED_COUNTS:
-                self._counts.clear()
-            self._counts[term] = self._engine.count(term, _MOST_POSTINGS)
-        return self._counts[term]
+
+def _defined_in(terms: Sequence[str]) -> list[str]:
+    if _DEFINING.isdisjoint(terms):
+        return []
+    return [_DEFINED + term for before, term in pairwise(terms) if before in _DEFINING]
 
 
-def _scaled(matches: list[tuple[int, float]], mean: float) -> dict[int, float]:
+def _scaled(matches: dict[int, float], mean: float) -> dict[int, float]:
     if not matches:
         return {}
-    scale = mean * len(matches) / sum([score for _, score in matches])
-    return {row: score * scale for row, score in matches}
+    scale = mean * len(matches) / sum(matches.values())
+    return {row: score * scale for row, score in matches.items()}

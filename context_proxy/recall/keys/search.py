@@ -49,7 +49,7 @@ class NoteIndex:
 
     async def update(self, notes: Sequence[Note]) -> None:
         if not set(notes).issuperset(self.rows):
-            self.clear()  # an edit has ended some, and an FTS5 table with no content cannot delete
+            self.clear()  # an edit has ended some, and the index can only be added to
         indexed = set(self.rows)
         await self.add([note for note in notes if note not in indexed])
         self.made_from = notes

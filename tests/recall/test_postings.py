@@ -1,0 +1,26 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from context_proxy.recall.postings import InvertedIndex
+
+texts = st.lists(st.sampled_from("abcdef"), max_size=40)
+
+
+@given(st.lists(st.lists(texts, max_size=12), max_size=12), st.integers(1, 30))
+def test_it_finds_what_a_scan_does_however_the_texts_were_added(batches, most):
+    in_batches, at_once, every = InvertedIndex(), InvertedIndex(), [text for batch in batches for text in batch]
+    at_once.add(every)
+    for batch in batches:
+        in_batches.add(batch)
+    for term in "abz":
+        rows = [row for row in reversed(range(len(every))) if term in every[row]]
+        assert in_batches.count(term) == len(rows)
+        assert list(in_batches.matches([term], most)) == rows[:most]
+    assert in_batches.matches("abz", most) == at_once.matches("abz", most)
+
+
+def test_a_text_scores_more_for_repeating_a_term_and_for_being_short():
+    index = InvertedIndex()
+    index.add([list("aabc"), list("abcd"), list("abcdefgh"), ["a"] * 40 + ["b"]])
+    scores = index.matches("a", 9)
+    assert scores[3] > scores[0] > scores[1] > scores[2]
