@@ -48,6 +48,7 @@ class Fitting:
             pin_settings=sizing.pin_settings(self.target.route),
             reader=self.turn.reader,
             measure=self.measure(),
+            totals=self.turn.history.totals,
         )
 
     def measure(self) -> Measure:

@@ -11,6 +11,7 @@ neither a changing system prompt nor the order of the body's fields hides it.
 
 import re
 import secrets
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -29,10 +30,11 @@ from context_proxy.protocols.adapter import ProtocolAdapter, Request
 from context_proxy.text import jsonio
 from context_proxy.text.verbatim import Block, ResentItems
 
-BLOCK_BYTES = 4096  # a block ends with the message that reaches this. What follows the last one is parsed every time
+BLOCK_BYTES = 8192  # a block ends with the message that reaches this. What follows the last one is parsed every time
 _SAMPLE_BYTES = 64
-_MOST_FINGERPRINTS = 600_000  # at 40 bytes each, and most histories are counted twice
-_ENTRY_FINGERPRINTS = 16  # what an entry itself weighs
+# Memory. Most histories have two keys, and are counted twice.
+_MOST_BYTES = 24 * 2**20
+_ENTRY_BYTES, _BLOCK_ENTRY_BYTES = 500, 220
 _HASHED_FOR_EACH_PARSED = 32  # bytes, in the same time
 
 _ANCHOR = re.compile(rb'"role"\s*:\s*"user"')  # inside a string, its quotes would be escaped
@@ -44,7 +46,12 @@ _STAND_IN_JSON = jsonio.dumps(_STAND_IN)
 class _History(NamedTuple):
     lead: int  # bytes from the start of its first message to its anchor
     blocks: Sequence[Block]
-    fingerprints: list[int]  # of the blocks' messages
+    fingerprints: "array[int]"  # of the blocks' messages
+
+    def memory_bytes(self) -> int:
+        return (
+            _ENTRY_BYTES + _BLOCK_ENTRY_BYTES * len(self.blocks) + self.fingerprints.itemsize * len(self.fingerprints)
+        )
 
 
 class _Reading(NamedTuple):
@@ -54,9 +61,7 @@ class _Reading(NamedTuple):
 
 class Recogniser:
     def __init__(self) -> None:
-        self._histories: LRUCache[int, _History] = LRUCache(
-            _MOST_FINGERPRINTS, getsizeof=lambda history: _ENTRY_FINGERPRINTS + len(history.fingerprints)
-        )
+        self._histories: LRUCache[int, _History] = LRUCache(_MOST_BYTES, getsizeof=_History.memory_bytes)
 
     async def parse(self, data: bytes, adapter: ProtocolAdapter, tenant: str) -> Request:
         """Gives what `parse_request` would, but its `items` may be lazy and its `body` then lacks the known ones."""
@@ -71,7 +76,7 @@ class Recogniser:
         if reading is None:
             request = await parse_request(data, adapter)
             reading = await run_sized(lambda: _read_all(data, adapter, anchor, request), json_bytes=len(data))
-        if reading.history:
+        if reading.history and reading.history.memory_bytes() <= _MOST_BYTES:
             for key in _keys_of(known, owner, data, anchor) if known else ():
                 if self._histories.get(key) is known:
                     del self._histories[key]

@@ -42,8 +42,7 @@ class Recounter:
     async def path(self, turn: ResolvedTurn, meter: Meter, previous: Checkpoint) -> Path:
         path = turn.path
         first = max(previous.start, min(previous.cut, len(path) - _RECENT_MESSAGES))
-        in_reach = (*(path[index] for index in previous.pins if index < first), *path[first:])
-        messages = [message for message in in_reach if message.estimated_tokens or message.role is Role.SYSTEM]
+        messages = [path[index] for index in turn.history.totals.metered if index >= first or index in previous.pins]
         if not messages:
             return path
 

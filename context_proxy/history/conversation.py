@@ -14,6 +14,7 @@ from typing import NamedTuple
 from context_proxy.history.messages import Message, Path, contains, digest, starts_with
 from context_proxy.history.records import Note, NotedSpan, RequestRecord, Summary
 from context_proxy.history.seams import Seam, seams_among
+from context_proxy.history.totals import PathTotals
 from context_proxy.history.tree import Entry, MessageTree
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -104,6 +105,7 @@ class Conversation:
     # The same messages, with the fingerprints and counts of their latest sending. A client that spells a message in its
     # own way goes on doing so, and this spares the next turn from reading that message again.
     branch_as_sent: tuple[Message, ...] = ()
+    totals: PathTotals = field(default_factory=PathTotals)  # of that
     seams: tuple[Seam, ...] = ()  # of the client's own compactions, on every branch
     summaries: tuple[Summary, ...] = ()
     noted_spans: tuple[NotedSpan, ...] = ()  # of every branch
@@ -128,13 +130,15 @@ class Conversation:
         messages = self.messages.with_messages(changes.messages)
         if branch_as_sent is None:
             branch_as_sent = messages.path_to(head, along=self.branch_as_sent)
+        branch_as_sent = tuple(branch_as_sent)
         head_requests = [request for request in changes.requests if request.reply == head]
         return Conversation(
             state=changes.state,
             system_prompt=self.system_prompt if changes.system_prompt is None else changes.system_prompt,
             messages=messages,
             branch=messages.path_to(head, along=self.branch),
-            branch_as_sent=tuple(branch_as_sent),
+            branch_as_sent=branch_as_sent,
+            totals=self.totals.of(branch_as_sent),
             seams=self.seams + seams_among(changes.messages),
             summaries=self.summaries + tuple(changes.summaries),
             noted_spans=self.noted_spans + tuple(changes.noted_spans),

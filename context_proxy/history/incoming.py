@@ -7,14 +7,13 @@ message with an unknown fingerprint is read.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress, islice
-from operator import attrgetter, ne
 
 from context_proxy.errors import invalid
 from context_proxy.history.content import Content, Role
 from context_proxy.history.messages import Message, MessageReader, Path, last_id, message_id, root_id
 from context_proxy.history.pruning import PrunedMessage, has_placeholder, placeholders_in, with_results_of
 from context_proxy.history.seams import has_normal_form
+from context_proxy.history.totals import PathTotals
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 from context_proxy.text.verbatim import ResentItems
@@ -61,12 +60,11 @@ class IncomingMessages:
             ids.append(parent)
         return ids
 
-    def identical_prefix(self, path: Path, start: int = 0) -> int:
-        """How many messages are byte for byte the path's from `start`. A steady turn's main cost, so it loops in C."""
-        if not path or path[0].parent != root_id(self.reader.protocol):
+    def identical_prefix(self, totals: PathTotals, start: int = 0) -> int:
+        """How many messages are byte for byte those of a path, from `start` on."""
+        if not totals.path or totals.path[0].parent != root_id(self.reader.protocol):
             return 0
-        differs = map(ne, self.fingerprints, map(attrgetter("fingerprint"), islice(path, start, None)))
-        return next(compress(range(len(self)), differs), min(len(self), len(path) - start))
+        return totals.identical_to(self.fingerprints, start)
 
     def match(self, index: int, known: Message, *, allow_pruned: bool = True) -> Message | None:
         """The known message as this request sends it, or None if the request has another one there.

@@ -28,7 +28,7 @@ class Window(NamedTuple):
 def identical_prefix(conversation: Conversation, incoming: IncomingMessages) -> int:
     """How many of the request's messages are byte for byte what the client last had of the newest branch."""
     branch = conversation.branch_as_sent
-    return incoming.identical_prefix(branch, superseded_in(branch, conversation.seams))
+    return incoming.identical_prefix(conversation.totals, superseded_in(branch, conversation.seams))
 
 
 def follow(

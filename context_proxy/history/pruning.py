@@ -5,12 +5,10 @@ store keeps its real text.
 """
 
 from dataclasses import dataclass, fields, replace
-from itertools import compress, count, repeat
-from operator import is_
 from typing import Any
 
 from context_proxy.history.content import RESULT_ROLES, Content, Kind, Part
-from context_proxy.history.messages import Message, Path
+from context_proxy.history.messages import Message
 from context_proxy.history.wordings import PRUNED_RESULT
 
 
@@ -32,11 +30,6 @@ class PrunedMessage(Message):
     def moved(self, parent: bytes, new_id: bytes) -> "PrunedMessage":
         """The same message on another branch."""
         return replace(self, id=new_id, parent=parent, original=replace(self.original, id=new_id, parent=parent))
-
-
-def pruned_indexes(path: Path) -> tuple[int, ...]:
-    """Every turn asks, so it loops in C."""
-    return tuple(compress(count(), map(is_, map(type, path), repeat(PrunedMessage))))
 
 
 def placeholders_of(message: Message) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ the first that applies decides:
 docs/conversations.md gives the same rules for users.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -23,8 +23,8 @@ from context_proxy.history.conversation import ClientStyle, Conversation
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.matching import Window, find_reopened_seam, find_window, follow, follow_seam
 from context_proxy.history.messages import Message, Path, contains, starts_with
-from context_proxy.history.pruning import pruned_indexes
 from context_proxy.history.seams import LARGEST_OFFSET, summary_id, superseded_in
+from context_proxy.history.totals import PathTotals
 
 # More lone messages than this were turns of a client that appends, and not takes of the first message.
 _MOST_EDITS = 4
@@ -67,6 +67,7 @@ class ResolvedHistory:
     becomes_head: bool = True
     superseded: int = 0  # the first so many were replaced by the client's own summary: they can only be recalled
     pruned: tuple[int, ...] = ()  # the indexes of tool results that the client has replaced with a placeholder
+    totals: PathTotals = field(default_factory=PathTotals)  # of the path
 
     @property
     def unpruned_path(self) -> tuple[Message, ...]:
@@ -95,8 +96,8 @@ def resolve_history(
     if mode is HistoryMode.APPEND:
         return _append(conversation, incoming, conversation.state.client_style)
     history = _Resolver(conversation, incoming, mode, identical).resolve(replaced)
-    pruned = pruned_indexes(history.path)
-    return replace(history, pruned=pruned) if pruned else history
+    totals = conversation.totals.of(history.path)
+    return replace(history, pruned=totals.pruned, totals=totals)
 
 
 def resolve_after(conversation: Conversation, incoming: IncomingMessages, message_id: bytes) -> ResolvedHistory:
@@ -122,8 +123,8 @@ def _after(
     conversation: Conversation, incoming: IncomingMessages, stored: Path, case: Case, client_style: ClientStyle
 ) -> ResolvedHistory:
     path = incoming.complete(stored, restored=len(stored))
-    superseded = superseded_in(stored, conversation.seams)
-    return ResolvedHistory(case, path, client_style, restored=len(stored), superseded=superseded)
+    superseded, totals = superseded_in(stored, conversation.seams), conversation.totals.of(path)
+    return ResolvedHistory(case, path, client_style, restored=len(stored), superseded=superseded, totals=totals)
 
 
 def _has_reply(messages: Path) -> bool:
@@ -308,10 +309,12 @@ class _Resolver:
     def _follow_from_the_root(self) -> list[Message]:
         branch, identical = self._conversation.branch_as_sent, self._identical
         if superseded_in(branch, self._conversation.seams):
-            identical = self._incoming.identical_prefix(branch)  # the caller's count starts at the seam
+            identical = self._incoming.identical_prefix(
+                self._conversation.totals
+            )  # the caller's count starts at the seam
         allow_pruned = self._mode is not HistoryMode.FULL
         if not allow_pruned:
-            identical = min((identical, *pruned_indexes(branch)))
+            identical = min((identical, *self._conversation.totals.pruned))
         return follow(self._conversation, self._incoming, branch[:identical], allow_pruned=allow_pruned)
 
     def _holds_a_reply(self) -> bool:

@@ -8,10 +8,11 @@ It is a pure function of the history and the limits. It chooses indexes, and nev
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from context_proxy.history.content import RESULT_ROLES, Role
 from context_proxy.history.messages import MessageReader, Path, total_tokens
+from context_proxy.history.totals import PathTotals
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Form, Recalled, Shortened
 from context_proxy.planning.compression import CannotFitError, Compressed, Compression, Growth
@@ -35,6 +36,7 @@ class Planner:
     pin_settings: PinSettings
     reader: MessageReader
     measure: Measure
+    totals: PathTotals = field(default_factory=PathTotals)  # they spare a walk, if they are the history's
 
     def hold(self, previous: Checkpoint) -> Checkpoint | None:
         """The previous checkpoint carried on, or None when a limit is passed and it is time to compress."""
@@ -126,7 +128,7 @@ class Planner:
         return replace(
             previous,
             length=len(self.history),
-            original_tokens=total_tokens(self.history[previous.start :]),
+            original_tokens=self.totals.tokens_in(self.history, previous.start),
             recalled=self._passages_to_keep(previous),
             version=LAYOUT_VERSION,
         )

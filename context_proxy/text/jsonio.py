@@ -10,6 +10,7 @@ The `as_*` functions read a field that a peer may have got wrong. Each returns a
 
 import json
 import math
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -94,12 +95,12 @@ def compact(value: Any) -> bytes:
     return memoryview(dumps(value)).tobytes()
 
 
-def fingerprints(values: Sequence[Any]) -> list[int]:
+def fingerprints(values: Sequence[Any]) -> "array[int]":
     """A hash of each value's exact JSON. It is keyed per process, so it can be neither stored nor forged."""
     try:
-        return list(map(hash, map(orjson.dumps, values)))
+        return array("q", map(hash, map(orjson.dumps, values)))
     except TypeError:
-        return [hash(dumps(value)) for value in values]
+        return array("q", [hash(dumps(value)) for value in values])
 
 
 def check_depth(value: Any) -> None:

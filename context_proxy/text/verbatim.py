@@ -1,6 +1,7 @@
 """JSON that is passed on as its bytes, without being parsed and written again."""
 
 import secrets
+from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any, NamedTuple, overload
@@ -56,7 +57,9 @@ class Block(NamedTuple):
 class ResentItems(Sequence[Object]):
     """A request's messages. The first ones are known from an earlier request, and are parsed only if they are read."""
 
-    def __init__(self, data: memoryview, blocks: Sequence[Block], new: list[Object], fingerprints: list[int]) -> None:
+    def __init__(
+        self, data: memoryview, blocks: Sequence[Block], new: list[Object], fingerprints: "array[int]"
+    ) -> None:
         """`data` is the bytes of the blocks. `fingerprints` are those of all the messages."""
         self.known = Verbatim(data)
         self.new = new

@@ -1,0 +1,57 @@
+"""What every turn asks of its whole path, kept in arrays so that only new messages have to be looked at.
+
+Thousands of messages lie all over memory, and each walk over them costs a twentieth of a turn.
+"""
+
+from array import array
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from itertools import accumulate, compress, count
+from operator import is_not, ne
+
+from context_proxy.history.content import Role
+from context_proxy.history.messages import Path, total_tokens
+from context_proxy.history.pruning import PrunedMessage
+
+_CHANGING_END = 64  # messages; a client that changes anything mostly does so among its last few
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PathTotals:
+    path: Path = ()
+    fingerprints: "array[int]" = field(default_factory=lambda: array("q"))
+    tokens_before: "array[int]" = field(default_factory=lambda: array("q", [0]))  # each message, and the end
+    pruned: tuple[int, ...] = ()  # the indexes of results that the client has replaced with a placeholder
+    metered: tuple[int, ...] = ()  # of messages whose count depends on the model: system ones, and those with media
+
+    def of(self, path: Path) -> "PathTotals":
+        """Those of another path. As far as it has the very same messages, these are used."""
+        if path is self.path:
+            return self
+        same = next(compress(count(), map(is_not, path, self.path)), min(len(path), len(self.path)))
+        new = path[same:]
+        tokens = accumulate((message.tokens for message in new), initial=self.tokens_before[same])
+        pruned = (one.index for one in new if isinstance(one, PrunedMessage))
+        metered = (one.index for one in new if one.estimated_tokens or one.role is Role.SYSTEM)
+        return PathTotals(
+            path=path,
+            fingerprints=self.fingerprints[:same] + array("q", [message.fingerprint for message in new]),
+            tokens_before=self.tokens_before[:same] + array("q", tokens),
+            pruned=(*self.pruned[: bisect_left(self.pruned, same)], *pruned),
+            metered=(*self.metered[: bisect_left(self.metered, same)], *metered),
+        )
+
+    def tokens_in(self, path: Path, start: int) -> int:
+        """From `start` to the end. A path that has been counted again, or made longer, is added up."""
+        if path is not self.path:
+            return total_tokens(path[start:])
+        return self.tokens_before[-1] - self.tokens_before[min(start, len(path))]
+
+    def identical_to(self, fingerprints: "array[int]", start: int) -> int:
+        """How many of these fingerprints are those of the messages from `start` on."""
+        length = min(len(fingerprints), len(self.fingerprints) - start)
+        settled = max(length - _CHANGING_END, 0)
+        if fingerprints[:settled] != self.fingerprints[start : start + settled]:
+            settled = 0
+        differs = map(ne, fingerprints[settled:length], self.fingerprints[start + settled : start + length])
+        return next(compress(count(settled), differs), length)
