@@ -44,5 +44,9 @@ class StoreError(ProxyError):
         super().__init__(503, "store_unavailable", f"The proxy's store is unavailable: {cause}.")
 
 
+class StoreFullError(StoreError):
+    """A write found no room."""
+
+
 class UsageError(Exception):
     """A wrong setting, argument or input file."""

@@ -236,6 +236,9 @@ class Archive:
 
     async def delete(self, tenant: str | None, name: str, *, preferred: str = "") -> None:
         """A conversation whose first request failed is not listed, but it may have summaries, so it can be deleted."""
+        was_in_memory = self._cache.forget_unstored(tenant, name=name)
+        if was_in_memory and not await self._store.overviews(tenant=tenant, name=name, limit=1, with_empty=True):
+            return
         overview = await self.find(tenant, name, preferred=preferred, with_empty=True)
         key = ConversationKey(overview.tenant, overview.name)
         await self._store.delete(key)
@@ -246,6 +249,7 @@ class Archive:
         user = user_named(user).id
         # Even if no tenant has them yet, their first request may be on its way in.
         erased = await self._store.erase_user(await self._tenant_of(tenant, user), user)
+        self._cache.forget_unstored(tenant, user=user)
         for key in erased:
             self._cache.forget(key)
         return len(erased)

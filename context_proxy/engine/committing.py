@@ -81,7 +81,7 @@ class Addition:
             messages=new_messages,
             system_prompt=self.system_prompt,
             request=self.request,
-            new_anchors=[*self._end_anchors(path), *self.reply_anchors],
+            new_anchors=[*self.end_anchors(path), *self.reply_anchors],
             old_anchors=self._passed_anchors(conversation, path),
             response_refs=self.response_refs,
             ended_lease=self.ended_lease,
@@ -116,7 +116,7 @@ class Addition:
         by_id = {message.id: message for message in [*new_messages, *unknown_tail(moved, conversation.messages)]}
         return moved, list(by_id.values())
 
-    def _end_anchors(self, path: Path) -> list[bytes]:
+    def end_anchors(self, path: Path) -> list[bytes]:
         if not self.found_by_content or not path:
             return []
         return [*(anchor_id(end, self.user) for end in self._ends_of(path)), *self._outline(path)]

@@ -123,6 +123,9 @@ class ConversationFinder:
         if hinted or len(incoming) < 2:  # a lone message holds no reply, and nothing that could have been folded
             return hinted
 
+        if self._cache.unstored_ends and (name := await self._unstored(caller, incoming, body_bytes)):
+            return name
+
         last_reply = await run_sized(lambda: _replies(incoming, most=1), json_bytes=body_bytes)
         name = await self._by_reply(caller, incoming, last_reply, body_bytes)
         if name:
@@ -159,6 +162,15 @@ class ConversationFinder:
         respelt = range(identical_prefix(snapshot, incoming), len(branch))
         matches = (incoming.match(index, branch[index], allow_pruned=mode is not HistoryMode.FULL) for index in respelt)
         return len(respelt) <= _MOST_NEW_MESSAGES and all(matches)
+
+    async def _unstored(self, caller: Caller, incoming: IncomingMessages, body_bytes: int) -> str | None:
+        """The conversation whose latest turn the request extends, if the store could not take that turn."""
+        ids = await run_sized(incoming.ids, messages_read=len(incoming), text_bytes=body_bytes)
+        for end in reversed(ids[-_MOST_NEW_MESSAGES:]):
+            cached = self._cache.unstored_ends.get((caller.tenant, anchor_id(end, caller.user)))
+            if cached and not cached.deleted:
+                return cached.key.name
+        return None
 
     async def _by_reply(
         self, caller: Caller, incoming: IncomingMessages, replies: list[int], body_bytes: int

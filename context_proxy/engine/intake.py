@@ -134,6 +134,8 @@ class Intake:
         system_messages = asked.request.system_messages
         if history.restored > history.superseded:  # a client that has only compacted sends all that it means to
             system_messages = asked.adapter.inherit(system_messages, snapshot.system_prompt.messages())
+        if conversation.unstored.requests:
+            snapshot = replace(snapshot, recent_requests=snapshot.recent_requests + conversation.unstored.requests)
         turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
         return Admitted(turn, conversation, found_by_content, lease=lease, store_failure=failure)
 

@@ -187,9 +187,18 @@ class OpenTurn:
             lookup_tokens=self.exchange.lookup_input_tokens if self.exchange else 0,
             lookup_cached_tokens=self.exchange.lookup_cached_tokens if self.exchange else 0,
         )
-        written = await self._write(addition)
+        try:
+            written = await self._write(addition)
+        except StoreError:
+            if not turn.history.needs_store:
+                self._conversation.keep_unstored(record, addition.end_anchors(path), addition.user)
+            raise
         if written and self._lease:
             self._lease.let_go()
+        try:
+            await self._conversation.store_unstored(path)
+        except StoreError as error:
+            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Summaries stay in memory.")
         self._foresight.work_ahead(turn, self._conversation, plan, path)
 
     async def _write(self, addition: Addition) -> bool:

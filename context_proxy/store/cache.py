@@ -22,12 +22,13 @@ from cachetools import TTLCache
 
 from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.errors import StoreError
-from context_proxy.history.conversation import Changes, Conversation, ConversationKey
-from context_proxy.history.messages import Message, Path
-from context_proxy.history.records import NotedSpan, Spend, Summary
+from context_proxy.history.conversation import RECENT_REQUESTS, Changes, Conversation, ConversationKey
+from context_proxy.history.messages import Message, Path, starts_with
+from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
 from context_proxy.history.tree import MessageTree, Readers, has_runs
 from context_proxy.store.rows import Commit
 from context_proxy.store.sql import SqlStore
+from context_proxy.store.unstored import Unstored, UnstoredSummary
 from context_proxy.store.writers import User, Writer
 
 IDLE_SECONDS = 900
@@ -49,6 +50,7 @@ class CachedConversation:
         self._cache = cache
         self._snapshot = Conversation(messages=MessageTree(cache.readers))
         self._lock = asyncio.Lock()  # held while the snapshot is being replaced
+        self.unstored = Unstored()
         self._attached_bytes: dict[object, int] = {}
         self._unerased_since: dict[str, float] = {}  # by user: when the earliest request that was let in had arrived
 
@@ -122,7 +124,41 @@ class CachedConversation:
 
     async def add_summary(self, summary: Summary | None, spend: Spend, route: str) -> None:
         """Store a summary, and charge its cost to a route. The snapshot gets it at the next refresh."""
-        await self._add(lambda uid: self._store.add_summary(uid, summary, spend, route))
+        is_stored = False
+        try:
+            await self._add(lambda uid: self._store.add_summary(uid, summary, spend, route))
+            is_stored = self._snapshot.state.uid is not None
+        finally:
+            if not is_stored:
+                self.unstored.summaries.append(UnstoredSummary(summary, spend, route))
+
+    def keep_unstored(self, request: RequestRecord, anchors: Sequence[bytes], user: str | None) -> None:
+        """Remember a turn whose commit has failed, so that the next one can find it and start from its checkpoint."""
+        unstored = self.unstored
+        unstored.requests = (*unstored.requests, request)[-RECENT_REQUESTS:]
+        unstored.user = user
+        self._anchor_unstored(anchors)
+
+    async def store_unstored(self, path: Path) -> None:
+        """Call it once this path has been committed. Summaries of any other are charged for, and not kept."""
+        unstored = self.unstored
+        if not (unstored.requests or unstored.summaries):
+            return
+        unstored.requests = ()
+        self._anchor_unstored(())
+        while unstored.summaries:
+            summary, spend, route = unstored.summaries.pop(0)
+            is_on_path = summary and starts_with(path, summary.end, summary.last_message)
+            await self.add_summary(summary if is_on_path else None, spend, route)
+
+    def _anchor_unstored(self, anchors: Sequence[bytes]) -> None:
+        by_anchor, tenant = self._cache.unstored_ends, self.key.tenant
+        for passed in self.unstored.anchors:
+            if by_anchor.get((tenant, passed)) is self:
+                del by_anchor[tenant, passed]
+        by_anchor.update({(tenant, anchor): self for anchor in anchors})
+        self.unstored.anchors = anchors
+        self.account_for(Unstored, self.unstored.memory_bytes)
 
     async def add_notes(self, spans: Sequence[NotedSpan], spend: Spend, route: str) -> None:
         """The same for notes, if there are any, and the cost of search keys."""
@@ -221,6 +257,8 @@ class ConversationCache:
         self._recent: TTLCache[ConversationKey, CachedConversation] = TTLCache(
             most_bytes, IDLE_SECONDS, getsizeof=lambda cached: min(cached.memory_bytes, most_bytes)
         )
+        # By tenant and anchor. It stands in for the store's anchors, for turns that could not be committed.
+        self.unstored_ends: WeakValueDictionary[tuple[str, bytes], CachedConversation] = WeakValueDictionary()
         self._deletions: int | None = None  # the store's count, when all of these were last known to exist
         self._loaded: WeakSet[CachedConversation] = WeakSet()  # since then; one may have been deleted as it was read
 
@@ -254,6 +292,18 @@ class ConversationCache:
         """Call it after deleting the conversation from the store."""
         self._in_use.pop(key, None)
         self._recent.pop(key, None)
+
+    def forget_unstored(self, tenant: str | None, *, name: str | None = None, user: str | None = None) -> bool:
+        """Forget those of this name or user that have unstored turns, and say whether there were any."""
+        keys = [
+            key
+            for key, cached in self._in_use.items()
+            if cached.unstored.requests and tenant in (None, key.tenant)
+            if key.name == name or (user is not None and cached.unstored.user == user)
+        ]
+        for key in keys:
+            self.forget(key)
+        return bool(keys)
 
     def drop_idle(self) -> None:
         self._recent.expire()

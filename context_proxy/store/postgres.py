@@ -3,23 +3,25 @@
 Each script runs on one connection from a pool, inside a transaction unless it only reads or is a single statement. The
 driver keeps no state in a session, not even prepared statements, so it works behind a transaction pooler such as
 PgBouncer. Every query has a timeout, and a connection on which anything went wrong is dropped and not reused.
+A watchdog cuts those timeouts short when the whole server is silent.
 """
 
 import asyncio
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any, TypeVar
 
 import asyncpg
 
-from context_proxy.errors import StoreError, UsageError
+from context_proxy.errors import StoreError, StoreFullError, UsageError
 from context_proxy.store import migrations
 from context_proxy.store.postgres_url import read_url
 from context_proxy.store.scripts import Access, Query, Script
 from context_proxy.store.sql import SqlStore
+from context_proxy.store.watchdog import Watchdog
 
 T = TypeVar("T")
 _WORDS = {
@@ -47,6 +49,8 @@ class PostgresStore(SqlStore):
     def __init__(self, url: str) -> None:
         self._url = url
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
+        self._watchdog = Watchdog(self._answers)
+        self._watching: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         address = read_url(self._url)
@@ -66,18 +70,24 @@ class PostgresStore(SqlStore):
             raise UsageError(f"Cannot open the PostgreSQL store: {_cause(error).rstrip('.')}.") from None
         except ValueError:  # its text may quote the password
             raise UsageError("The store's URL is not valid. Percent-encode @, /, ? and # in the password.") from None
+        self._watching = asyncio.create_task(self._watchdog.watch_forever())
 
     async def close(self) -> None:
         pool = self._pool
         if pool is None:
             return
         self._pool = None
+        if self._watching:
+            self._watching.cancel()
         try:
             await asyncio.wait_for(pool.close(), _CLOSE_SECONDS)
         except _FAILURES:
             pool.terminate()
 
     async def run(self, script: Callable[[], Script[T]], access: Access, light: bool = False) -> T:
+        return await self._watchdog.guard(partial(self._run, script, access))
+
+    async def _run(self, script: Callable[[], Script[T]], access: Access) -> T:
         try:
             try:
                 return await self._attempt(script(), access)
@@ -86,8 +96,31 @@ class PostgresStore(SqlStore):
                 if self._pool:
                     await self._pool.expire_connections()
                 return await self._attempt(script(), access)
+        except asyncpg.DiskFullError as error:
+            self._has_lacked_room = True
+            raise StoreFullError(_cause(error)) from None
         except _FAILURES as error:
             raise StoreError(_cause(error)) from None
+
+    async def _answers(self) -> bool:
+        """It asks on a connection of its own, since the pool may be busy.
+
+        A pooler lets a client in at once but may queue its query, so the query has as long as any other.
+        """
+        address = read_url(self._url)
+        try:
+            connection = await asyncpg.connect(address.dsn, statement_cache_size=0, timeout=address.connect_seconds)
+            try:
+                await connection.execute("SELECT 1", timeout=_QUERY_SECONDS)
+            finally:
+                connection.terminate()
+        except asyncpg.PostgresError:
+            pass  # a refusal, as for too many connections, is an answer
+        except _FAILURES:
+            if self._pool:
+                await self._pool.expire_connections()  # the server that comes back may not know them
+            return False
+        return True
 
     async def _attempt(self, script: Script[T], access: Access) -> T:
         if self._pool is None:

@@ -4,12 +4,14 @@ Every operation raises StoreError while the store is full, locked, gone or unrea
 older names than the code does: migrations.py lists them.
 """
 
+import secrets
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from time import time as now
 from typing import Any
 
+from context_proxy.errors import StoreFullError
 from context_proxy.history.conversation import Changes, ConversationKey, ConversationState, SystemPrompt
 from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
 from context_proxy.history.tree import stored_bytes
@@ -25,6 +27,9 @@ from context_proxy.text.jsonio import decode_text
 # An operation that is no larger than this is "light": SQLite runs it without the hop to a thread.
 _LIGHT_ROWS = 16
 _LIGHT_BYTES = 32_000
+# A store that was full is ready again once it takes the commit that it last refused, up to a size, and this much more.
+_SPARE_BYTES = 64_000
+_LARGEST_TRIAL_BYTES = 1_000_000
 
 # By the field of `Overview` that each fills.
 _OVERVIEW_COLUMNS = {
@@ -51,6 +56,9 @@ _COUNT_DELETION = Query("UPDATE cp_deletions SET total = total + 1")
 
 
 class SqlStore(ItemStore):
+    _has_lacked_room = False  # a driver sets it when a write finds no room
+    _refused_bytes = 0
+
     @abstractmethod
     async def open(self) -> None:
         """Connect, and bring the format up to date. Raises UsageError for a store that cannot be used."""
@@ -58,9 +66,12 @@ class SqlStore(ItemStore):
     @abstractmethod
     async def close(self) -> None: ...
 
-    @operation(Access.READ)
-    def ping(self) -> Script[None]:
-        yield Query("SELECT uid FROM cp_conversations LIMIT 1")
+    async def ping(self) -> None:
+        """Raises StoreError unless it can be written to. Even a full store may take a small row."""
+        size = min(self._refused_bytes, _LARGEST_TRIAL_BYTES) + _SPARE_BYTES if self._has_lacked_room else 0
+        await self.run(partial(_trial_write, size), Access.WRITE)
+        if size:
+            self._has_lacked_room = False
 
     # Turns.
 
@@ -82,7 +93,11 @@ class SqlStore(ItemStore):
             sizes.append(len(commit.system_prompt.payload))
         rows = len(sizes) + len(commit.new_items)
         light = not commit.removed_item and rows <= _LIGHT_ROWS and sum(sizes) <= _LIGHT_BYTES
-        return await self.run(partial(turns.write_commit, key, commit), Access.WRITE, light=light)
+        try:
+            return await self.run(partial(turns.write_commit, key, commit), Access.WRITE, light=light)
+        except StoreFullError:
+            self._refused_bytes = sum(sizes)
+            raise
 
     @operation(Access.WRITE)
     def commit_all(self, key: ConversationKey, commits: Sequence[Commit], users: Sequence[User]) -> Script[bool]:
@@ -369,6 +384,12 @@ class SqlStore(ItemStore):
             ON CONFLICT (subject, name) DO UPDATE SET value = excluded.value, expires = excluded.expires""",
             (subject, name, value, seconds),
         )
+
+
+def _trial_write(size: int) -> Script[None]:
+    trial = LeaseId(name=secrets.token_hex(8), holder=secrets.token_hex(size // 2))  # random, or it would be compressed
+    yield Query("INSERT INTO cp_leases (name, holder, expires) VALUES (?, ?, 0)", trial)
+    yield from turns.release_lease(trial)
 
 
 def _delete(condition: str, arguments: Sequence[Any]) -> Script[list[ConversationKey]]:

@@ -8,6 +8,9 @@ A light script costs less than the hop to a thread and back. So while no write i
 writer's connection and runs it at once. The loop must never wait, so outside a batch that connection has no busy
 timeout and makes no checkpoints. If the script fails there for any reason, it goes to a thread after all. Every so
 often the loop asks the writer thread for the checkpoint that it has skipped.
+
+A delete that finds no room is made again in steps: first the conversation's own row, which takes it out of sight, and
+then the rows that this has orphaned, a few at a time. disk.py keeps room for one such step.
 """
 
 import asyncio
@@ -15,7 +18,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -23,9 +26,10 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from context_proxy.concurrency.threads import run_heavy
-from context_proxy.errors import StoreError, UsageError
+from context_proxy.errors import StoreError, StoreFullError, UsageError
 from context_proxy.store import migrations, searching
-from context_proxy.store.scripts import Access, Query, Script
+from context_proxy.store.disk import Disk, is_lack_of_room
+from context_proxy.store.scripts import Access, Query, Script, marks
 from context_proxy.store.sql import SqlStore
 
 T = TypeVar("T")
@@ -44,6 +48,8 @@ _MAX_BATCH_SIZE = 128
 _WAL_CHECKPOINT_PAGES = 250  # about 1 MB
 _WAL_SIZE_LIMIT_BYTES = 1_100_000  # a log that has grown past its usual size is cut back to this
 _LIGHT_WRITES_PER_CHECKPOINT = 32  # together they write about _WAL_CHECKPOINT_PAGES
+_ORPHANS_PER_STEP = 256
+_ORPHANS = "orphans"  # the subject of a row among the learned limits, which is there for as long as any may be left
 _WAL_SWITCH_ATTEMPTS = 50
 _WAL_SWITCH_PAUSE_SECONDS = 0.05
 
@@ -64,6 +70,7 @@ class SqliteStore(SqlStore):
         path, _, options = url.removeprefix("sqlite:///").partition("?")
         self.path = Path(path).expanduser().absolute()
         self._synchronous = "FULL" if options == "synchronous=full" else "NORMAL"
+        self._disk = Disk(self.path)
         self._reads: _Queue = SimpleQueue()
         self._writes: _Queue = SimpleQueue()
         self._threads: list[tuple[threading.Thread, _Queue]] = []
@@ -77,7 +84,7 @@ class SqliteStore(SqlStore):
         if sqlite3.sqlite_version_info < _MIN_SQLITE_VERSION:
             raise UsageError(f"SQLite 3.35 or later is needed, and this Python has {sqlite3.sqlite_version}.")
         try:
-            self._writer = await run_heavy(self._open_writer)
+            self._writer = await run_heavy(self._open_with_room)
             reader = self._connect()
         except (sqlite3.Error, OSError) as error:
             cause = getattr(error, "strerror", None) or error
@@ -150,6 +157,16 @@ class SqliteStore(SqlStore):
         connection.execute(f"PRAGMA synchronous = {self._synchronous}")
         return connection
 
+    def _open_with_room(self) -> sqlite3.Connection:
+        """Even opening it takes room, for the log's index."""
+        try:
+            return self._open_writer()
+        except sqlite3.Error as error:
+            if not is_lack_of_room(error):
+                raise
+        self._disk.release_reserve()
+        return self._open_writer()
+
     def _open_writer(self) -> sqlite3.Connection:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         if not self.path.exists():
@@ -179,7 +196,7 @@ class SqliteStore(SqlStore):
             except FileNotFoundError:
                 results = [StoreError("its file is gone") for _ in jobs]
             except (sqlite3.Error, OSError) as error:
-                results = [StoreError(str(error)) for _ in jobs]
+                results = [_store_error(error) for _ in jobs]
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._deliver, jobs, results)
             del jobs, results  # they may be large, and the next batch may be long in coming
@@ -190,16 +207,88 @@ class SqliteStore(SqlStore):
         try:
             if any(job.script is _restart_log for job in jobs):
                 _checkpoint(connection, "PASSIVE")
-            self._lock_timed_out = True  # and it stays so if the next line raises
-            connection.execute("BEGIN IMMEDIATE")
-            self._lock_timed_out = False
-            with connection:
-                results = _run_in_savepoints(connection, jobs)
+            self._disk.keep_room(connection)
+            results = self._transact(connection, jobs)
+            for place, job in enumerate(jobs):
+                if isinstance(results[place], StoreFullError):
+                    results[place] = self._try_alone(connection, job)
+            if any(job.access is Access.ERASE for job in jobs):
+                self._clear_orphans(connection)
             if any(job.access is Access.ERASE and result for job, result in zip(jobs, results, strict=True)):
                 _checkpoint(connection, "TRUNCATE")  # or the deleted text could still be read in the log
             return results
         finally:
             _forbid_waiting(connection)
+
+    def _transact(self, connection: sqlite3.Connection, jobs: list[_Job]) -> list[Any]:
+        try:
+            self._lock_timed_out = True  # and it stays so if the next line raises
+            connection.execute("BEGIN IMMEDIATE")
+            self._lock_timed_out = False
+            with connection:
+                return _run_in_savepoints(connection, jobs)
+        except sqlite3.Error as error:
+            return [_store_error(error) for _ in jobs]
+
+    def _try_alone(self, connection: sqlite3.Connection, job: _Job) -> Any:
+        """It may have been another job of its batch that found no room, or only the log that was full."""
+        if job.access is Access.ERASE:
+            return self._erase_leaving_orphans(connection, job)
+        _checkpoint(connection, "PASSIVE")
+        (result,) = self._transact(connection, [job])
+        if isinstance(result, StoreFullError):
+            self._has_lacked_room = True
+        return result
+
+    def _erase_leaving_orphans(self, connection: sqlite3.Connection, job: _Job) -> Any:
+        def script() -> Script[Any]:
+            # It never expires. After a crash, it has the next sweep for old conversations finish the work.
+            yield Query("INSERT OR REPLACE INTO cp_lessons VALUES (?, '', 0, 9e999)", (_ORPHANS,))
+            return (yield from job.script())
+
+        self._disk.release_reserve()
+        _checkpoint(connection, "RESTART")
+        connection.execute("PRAGMA foreign_keys = OFF")
+        try:
+            return self._transact(connection, [job._replace(script=script)])[0]
+        finally:
+            connection.execute("PRAGMA foreign_keys = ON")
+
+    def _clear_orphans(self, connection: sqlite3.Connection) -> None:
+        """What cannot be cleared is left for the next delete or sweep."""
+        with suppress(sqlite3.Error):
+            noted = connection.execute("SELECT rowid FROM cp_lessons WHERE subject = ?", (_ORPHANS,)).fetchone()
+            if not noted:
+                return
+            self._disk.release_reserve()
+            cleared = []
+            for table in migrations.OWNED_TABLES:
+                rows = [row for _, row, *_ in connection.execute(f"PRAGMA foreign_key_check({table})")]
+                for start in range(0, len(rows), _ORPHANS_PER_STEP):
+                    cleared.append(_delete_rows(connection, table, rows[start : start + _ORPHANS_PER_STEP]))
+            if all(cleared):
+                _delete_rows(connection, "cp_lessons", noted)
+            _checkpoint(connection, "TRUNCATE")
+            self._disk.keep_room(connection)
+
+
+def _delete_rows(connection: sqlite3.Connection, table: str, rows: Sequence[int]) -> bool:
+    """In as many transactions as it takes. False if there is a row for which the log has no room."""
+    _checkpoint(connection, "RESTART")
+    try:
+        connection.execute(f"DELETE FROM {table} WHERE rowid IN ({marks(len(rows))})", rows)
+        return True
+    except sqlite3.Error as error:
+        if not is_lack_of_room(error):
+            raise
+    half = len(rows) // 2
+    if not half:
+        return False
+    return _delete_rows(connection, table, rows[:half]) & _delete_rows(connection, table, rows[half:])
+
+
+def _store_error(error: Exception) -> StoreError:
+    return StoreFullError(str(error)) if is_lack_of_room(error) else StoreError(str(error))
 
 
 def _switch_to_wal(connection: sqlite3.Connection) -> None:
@@ -306,6 +395,6 @@ def _outcome(connection: sqlite3.Connection, job: _Job) -> Any:
     try:
         return _drive(connection, job.script())
     except sqlite3.Error as error:
-        return StoreError(str(error))
+        return _store_error(error)
     except Exception as error:  # noqa: BLE001 - raised again in the caller, and this thread must live on
         return error

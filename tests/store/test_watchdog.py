@@ -1,0 +1,57 @@
+"""PostgreSQL goes silent, or is only slow."""
+
+import asyncio
+
+import pytest
+
+from context_proxy.store.scripts import Access, Query
+from testbed.process import eventually
+from tests.support.clients import turns, user
+from tests.support.relay import Relay
+
+
+@pytest.fixture
+def relay(cluster):
+    with Relay(cluster.port) as relay:
+        yield relay
+
+
+@pytest.fixture
+def rig(relay, start, postgres, cluster, monkeypatch):
+    monkeypatch.setattr("context_proxy.store.watchdog.CHECK_SECONDS", 0.05)
+    url = postgres.replace(f":{cluster.port}/", f":{relay.port}/")
+    return start({"store": f"{url}?connect_timeout=1&pool_size=1"})
+
+
+def test_a_silent_database_is_not_waited_for_and_is_used_again_when_it_answers(rig, relay, monkeypatch):
+    monkeypatch.setattr("context_proxy.store.postgres._QUERY_SECONDS", 3600)  # a request that waits for it never ends
+    chat, appending = rig.client(), rig.client("appended", history="append")
+    chat.messages = turns(30)
+    appending.send([user("One.")])
+
+    relay.silent = True
+    for question in ("One.", "Two."):
+        assert chat.say(question).headers["x-context-warning"] == "store_unavailable"
+    refused = appending.post([user("Two.")])
+    assert (refused.status_code, "stopped answering" in refused.text) == (503, True)
+    assert rig.http.get("/readyz").status_code == 503
+    assert rig.metric('troubles_total{kind="store_failure"') > 0
+
+    relay.silent = False
+    eventually(lambda: rig.http.get("/readyz").status_code == 200)
+    assert "x-context-warning" not in chat.say("Three.").headers
+    appending.send([user("Three.")])
+    assert (rig.export(), len(rig.export("appended"))) == (chat.messages, 4)
+
+
+def test_a_slow_query_that_takes_the_whole_pool_is_not_silence(rig, relay):
+    def slow():
+        yield Query("SELECT pg_sleep(1.3)")  # longer than a probe may take
+
+    async def both():
+        await asyncio.gather(rig.store.run(slow, Access.READ), rig.store.ping())
+
+    before = relay.accepted
+    rig.run(both())
+    assert relay.accepted > before  # it was probed
+    assert "x-context-warning" not in rig.client().say("One.").headers
