@@ -25,6 +25,16 @@ def no_such_conversation(name: str, param: str | None = None) -> ProxyError:
     return ProxyError(404, "conversation_not_found", f"{problem} by POST /v1/conversations here.", param)
 
 
+def damaged(problem: str) -> ProxyError:
+    """The status is one that clients do not retry."""
+    return ProxyError(410, "conversation_damaged", f"This conversation is damaged in the proxy's store. {problem}")
+
+
+def lost_history() -> ProxyError:
+    advice = "Send the whole history, with X-Context-History: full, or begin another conversation."
+    return damaged(f"Part of the history that this request needs is lost. Its export has what is left. {advice}")
+
+
 class ContextLengthError(ProxyError):
     """What must be forwarded word for word does not fit the route's limits."""
 

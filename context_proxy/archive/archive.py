@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
 from context_proxy.archive.branches import describe_branches, read_branches
+from context_proxy.archive.damage import damaged_parts, describe_damage
 from context_proxy.archive.describing import describe_conversation, describe_request
 from context_proxy.archive.explanation import Explanation
 from context_proxy.archive.input_items import no_such_response
@@ -16,9 +17,11 @@ from context_proxy.archive.usage import days_between, usage_report
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.engine.committing import Addition
 from context_proxy.engine.identity import user_named
-from context_proxy.errors import ProxyError, invalid
+from context_proxy.errors import ProxyError, damaged, invalid
 from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import Conversation, ConversationKey, SystemPrompt
+from context_proxy.history.damage import UNDECODABLE, Remains, remains
+from context_proxy.history.exchange import decode_exchange
 from context_proxy.limits import MAX_NAME, check_name, is_name
 from context_proxy.planning.encoding import decode_checkpoint
 from context_proxy.protocols.adapter import ProtocolAdapter, Request
@@ -84,10 +87,11 @@ class Archive:
         return found[0]
 
     async def ledger(self, overview: Overview, *, start: int, limit: int) -> Object:
-        requests = await self._store.requests(overview.uid, start=start, limit=limit)
-        numbered = enumerate(requests, start + 1)
+        end = min(start + limit, overview.requests)
+        requests = await self._store.request_log(overview.uid, start=start, end=end)
+        numbered = [(number, request) for number, request in enumerate(requests, start + 1) if request]
         rows = await run_heavy(lambda: [describe_request(number, request) for number, request in numbered])
-        return {"object": "list", "data": rows, "has_more": start + len(rows) < overview.requests}
+        return {"object": "list", "data": rows, "has_more": end < overview.requests}
 
     async def explain(self, overview: Overview, number: int, selection: Selection) -> Object:
         return await self._explain(overview, number, lambda explanation: explanation.describe(selection))
@@ -97,17 +101,23 @@ class Archive:
         return await self._explain(overview, number, describe)
 
     async def _explain(self, overview: Overview, number: int, describe: Callable[[Explanation], Object]) -> Object:
-        found = []
-        if 0 < number <= overview.requests:
-            found = await self._store.requests(overview.uid, start=number - 1, limit=1)
-        if not found:
+        if not 0 < number <= overview.requests:
             raise ProxyError(404, "request_not_found", f"This conversation's requests are 1 to {overview.requests}.")
-        request = found[0]
+        (request,) = await self._store.request_log(overview.uid, start=number - 1, end=number)
         conversation = await self._snapshot(overview)
+        lost = [part for part in await run_heavy(lambda: damaged_parts(request)) if part != "bill"]
+        if request is None or lost:
+            raise damaged(f"This request's {' and '.join(lost)} cannot be read.")
+        if conversation.losses.messages and not await run_heavy(lambda: conversation.path_to(request.reply)):
+            raise damaged("A message of this request is lost.")
         system_prompt = await self._store.system_prompt(overview.uid, request.system_id)
         checkpoint = await run_heavy(lambda: decode_checkpoint(request.checkpoint))
         replayed = [replay.request for replay in checkpoint.replays.values()]
         exchanges = await self._store.exchanges(overview.uid, replayed) if replayed else {}
+        try:
+            await run_heavy(lambda: list(map(decode_exchange, exchanges.values())))
+        except UNDECODABLE:
+            raise damaged("The earlier look-ups that this request held cannot be read.") from None
         sources = [] if overview.is_shared else await run_heavy(lambda: sources_of(request, checkpoint, exchanges))
         pasts = await read_sources(self._store, self._cache, overview.tenant, sources, self._count)
 
@@ -121,13 +131,21 @@ class Archive:
     async def branches(self, overview: Overview) -> Object:
         conversation = await self._snapshot(overview)
         ends = await self._store.request_ends(overview.uid)
-        return await run_heavy(lambda: list_branches(conversation, [reply for reply, _ in ends]))
+        listed = await run_heavy(lambda: list_branches(conversation, [reply for reply, _ in ends]))
+        return listed | await self._damage(overview, conversation, await self._remains(overview, conversation))
+
+    async def damage(self, overview: Overview) -> Object:
+        """The field that names what is lost, if anything is."""
+        conversation = await self._snapshot(overview)
+        return await self._damage(overview, conversation, await self._remains(overview, conversation))
 
     async def messages(self, overview: Overview, branch: str, selection: Selection) -> Object:
         """With the system prompt of the request that ends the branch."""
         conversation = await self._snapshot(overview)
         path = await run_heavy(lambda: branch_path(conversation, branch))
         system_prompt = conversation.system_prompt
+        if path is conversation.branch and conversation.is_broken:
+            raise damaged("This branch has lost a message. The export has the others.")
         if path is not conversation.branch:
             system_id = dict(await self._store.request_ends(overview.uid)).get(path[-1].id, b"")
             system_prompt = await self._store.system_prompt(overview.uid, system_id)
@@ -139,9 +157,11 @@ class Archive:
         return await self._export(overview, await self._snapshot(overview), all_branches=all_branches)
 
     async def _export(self, overview: Overview, conversation: Conversation, *, all_branches: bool) -> Object:
-        items = await run_heavy(lambda: [message.item() for message in conversation.branch])
+        newest = await self._remains(overview, conversation)
+        items = await run_heavy(lambda: [message.item() for message in newest.messages])
         adapter = ADAPTERS[conversation.state.protocol or overview.protocol]
         document = adapter.export(conversation.system_prompt.messages(), items)
+        document |= await self._damage(overview, conversation, newest)
         if not all_branches:
             return document
         writers = await self._store.writers(overview.uid) if overview.is_shared else []
@@ -271,6 +291,20 @@ class Archive:
         if len(tenants) > 1:
             raise ProxyError(409, "ambiguous_user", "Several tenants have a user with this ID. Name the tenant.")
         return tenants[0] if tenants else None
+
+    async def _remains(self, overview: Overview, conversation: Conversation) -> Remains:
+        """Of the newest branch."""
+        if not conversation.is_broken:
+            return Remains(conversation.branch, missing=[])
+        log = await self._store.message_log(overview.uid, end=conversation.state.messages)
+        return await run_heavy(lambda: remains(log, conversation.state.head, overview.length))
+
+    async def _damage(self, overview: Overview, conversation: Conversation, newest: Remains) -> Object:
+        requests = await self._store.request_log(overview.uid, start=0, end=conversation.state.requests)
+        if None in requests and not await self._store.existing([overview.uid]):
+            return {}  # it has just been deleted
+        sentences = await run_heavy(lambda: describe_damage(conversation, requests, newest.missing))
+        return {"damage": sentences} if sentences else {}
 
     async def _snapshot(self, overview: Overview) -> Conversation:
         snapshot = (await self._cache.open(ConversationKey(overview.tenant, overview.name))).snapshot

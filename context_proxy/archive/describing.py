@@ -1,5 +1,6 @@
 """A conversation's totals and its ledger, as the API and the command line give them."""
 
+from context_proxy.history.damage import UNDECODABLE
 from context_proxy.history.exchange import Round, decode_exchange
 from context_proxy.history.records import RequestRecord
 from context_proxy.providers.prices import Prices
@@ -28,7 +29,10 @@ def describe_conversation(overview: Overview) -> Object:
 
 def describe_request(number: int, request: RequestRecord) -> Object:
     """It decodes the request's exchange, which can be large."""
-    exchange = decode_exchange(request.exchange) if request.exchange else None
+    try:
+        exchange = decode_exchange(request.exchange) if request.exchange else None
+    except UNDECODABLE:
+        exchange = None
     rounds = exchange.rounds if exchange else ()
     bill = request.bill
     return {

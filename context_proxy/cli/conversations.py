@@ -77,12 +77,14 @@ async def _show(archive: Archive, options: Namespace) -> None:
     overview = await archive.find(options.tenant, options.id)
     described = describe_conversation(overview)
     ledger = await archive.ledger(overview, start=max(0, overview.requests - _LATEST_REQUESTS), limit=_LATEST_REQUESTS)
-    latest = ledger["data"]
+    latest, damage = ledger["data"], await archive.damage(overview)
     if options.json:
-        print(json.dumps({**described, "latest_requests": latest}, indent=2))
+        print(json.dumps({**described, **damage, "latest_requests": latest}, indent=2))
         return
     print(f"{overview.name}, of the tenant {overview.tenant}: {overview.title}")
     print(f"{overview.length:,} messages, {overview.requests:,} requests, {overview.compressions:,} compressions.")
+    for loss in damage.get("damage", ()):
+        print(f"Damaged. {loss}")
     print(f"Net saving: {described['saved_tokens']:,} tokens, {tables.dollars(overview.saved_dollars)}.\n")
     figures = ("original_tokens", "forwarded_tokens", "cached_tokens")
     cells = [[row["number"], _when(row["time"]), row["action"], *(row[name] for name in figures)] for row in latest]
@@ -91,7 +93,10 @@ async def _show(archive: Archive, options: Namespace) -> None:
 
 async def _export(archive: Archive, options: Namespace) -> None:
     overview = await archive.find(options.tenant, options.id)
-    _print_json(await archive.export(overview, all_branches=options.branches == "all"))
+    document = await archive.export(overview, all_branches=options.branches == "all")
+    _print_json(document)
+    for loss in document.get("damage", ()):
+        print(f"Warning: the conversation is damaged. {loss}", file=sys.stderr)
 
 
 async def _export_user(archive: Archive, options: Namespace) -> None:

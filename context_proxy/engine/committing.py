@@ -71,6 +71,8 @@ class Addition:
                 system_id=self.system_prompt.id,
                 client_style=self.client_style,
             )
+        if conversation.has_lost_system_prompt:
+            before = before._replace(system_id=b"")  # so that it is written again
         branch = new_branch or conversation.branch
         commit = Commit(
             before=before,

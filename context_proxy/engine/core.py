@@ -74,7 +74,9 @@ class EngineCore:
         self._observer = observer
         self._first_settings = settings
         self._background = background = Background()
-        self.cache = ConversationCache(store, most_bytes=int(settings.server.cache_mb * 2**20), readers=READERS)
+        self.cache = ConversationCache(
+            store, most_bytes=int(settings.server.cache_mb * 2**20), readers=READERS, observer=observer
+        )
         self.recogniser = Recogniser()
         self.learned_limits = LearnedLimits(store, providers, observer)
         self.retention = Retention(store, self.cache, observer, days=settings.retention_days)

@@ -10,13 +10,13 @@ from context_proxy.engine.identity import ConversationFinder, new_name
 from context_proxy.engine.references import References
 from context_proxy.engine.retries import copy_summaries
 from context_proxy.engine.turn import ResolvedTurn, TurnRequest
-from context_proxy.errors import ProxyError, StoreError, no_such_conversation
+from context_proxy.errors import ProxyError, StoreError, lost_history, no_such_conversation
 from context_proxy.history.content import CountTokens
-from context_proxy.history.conversation import ClientStyle, ConversationKey
+from context_proxy.history.conversation import ClientStyle, Conversation, ConversationKey
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.matching import identical_prefix
 from context_proxy.history.messages import MessageReader, Path
-from context_proxy.history.resolving import HistoryMode, resolve_after, resolve_history
+from context_proxy.history.resolving import HistoryMode, ResolvedHistory, resolve_after, resolve_history
 from context_proxy.store.cache import CachedConversation, ConversationCache
 from context_proxy.store.leases import Lease, Leases
 from context_proxy.store.sql import SqlStore
@@ -125,6 +125,8 @@ class Intake:
         )
         if failure and history.needs_store:
             raise failure
+        if _needs_what_is_lost(asked, snapshot, history):
+            raise lost_history()
         found_by_content = snapshot.state.found_by_content or not asked.conversation
         if found_by_content and not asked.dry_run:
             self._finder.remember(asked.caller, incoming, key.name)
@@ -174,8 +176,19 @@ class Intake:
             messages_read=len(incoming),
             text_bytes=_new_bytes(asked, incoming, 0),
         )
+        if snapshot.losses.messages and not history.restored:
+            raise lost_history()
         turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
         return Admitted(turn, conversation, snapshot.state.found_by_content)
+
+
+def _needs_what_is_lost(asked: TurnRequest, snapshot: Conversation, history: ResolvedHistory) -> bool:
+    """A broken branch looks empty, so a turn that was meant to be appended would start the conversation over."""
+    if not snapshot.is_broken:
+        return history.needs_store and snapshot.has_lost_system_prompt and not asked.request.system_messages
+    if asked.mode is HistoryMode.AUTO:
+        return history.client_style is not ClientStyle.RESENDS
+    return asked.mode is HistoryMode.APPEND
 
 
 def _new_bytes(asked: TurnRequest, incoming: IncomingMessages, identical: int) -> int:

@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.committing import Addition, Removal
 from context_proxy.engine.references import References
-from context_proxy.errors import ProxyError, no_such_conversation
+from context_proxy.errors import ProxyError, lost_history, no_such_conversation
 from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.incoming import IncomingMessages
@@ -129,6 +129,8 @@ class ManagedConversations:
         conversation = await self._cache.open(key)
         if not conversation.snapshot.state.is_managed:  # it has just been deleted
             raise no_such_conversation(key.name)
+        if conversation.snapshot.is_broken:
+            raise lost_history()
         return conversation
 
     async def _find_item(self, uid: int, item_id: str) -> Items:

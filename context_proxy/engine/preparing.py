@@ -61,7 +61,7 @@ class Preparer:
         With `folds_all`, the body holds as little as can be kept, and the summary is not put into it.
         """
         focus = find_focus(turn.path, turn.reader, turn.history.superseded)
-        previous_request, previous = find_baseline(turn, target.name, focus)
+        previous_request, previous = find_baseline(turn, conversation, target.name, focus)
         if previous.scale and not profile.scale:
             profile = replace(profile, scale=previous.scale)
         meter = meter_for(turn, target)

@@ -7,6 +7,7 @@ So is one that quotes another conversation which has since been deleted or edite
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
@@ -16,6 +17,7 @@ from context_proxy.engine.offering import recall_tool
 from context_proxy.engine.turn import Pending, ResolvedTurn
 from context_proxy.errors import StoreError
 from context_proxy.history.content import RESULT_ROLES, Role
+from context_proxy.history.damage import UNDECODABLE
 from context_proxy.history.exchange import Exchange, Round, decode_exchange, reply_key
 from context_proxy.history.messages import Path, starts_with
 from context_proxy.history.records import RequestRecord
@@ -84,13 +86,20 @@ class Replayer:
                 stored |= await self._store.exchanges(uid, older)
             except StoreError as error:
                 self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Earlier look-ups are left out.")
-        known |= await run_sized(
-            lambda: {request_id: decode_exchange(data) for request_id, data in stored.items()},
-            json_bytes=_DEFLATED_TO * sum(map(len, stored.values())),
-        )
+        known |= await run_sized(lambda: _decoded(stored), json_bytes=_DEFLATED_TO * sum(map(len, stored.values())))
+        for request_id in stored.keys() - known.keys():
+            conversation.report_damage(f"The look-ups of request {request_id} cannot be read, and are left out.")
         in_use.exchanges = known
         self._in_use.measure(conversation)
         return known
+
+
+def _decoded(stored: dict[str, bytes]) -> dict[str, Exchange]:
+    exchanges = {}
+    for request_id, data in stored.items():
+        with suppress(*UNDECODABLE):
+            exchanges[request_id] = decode_exchange(data)
+    return exchanges
 
 
 async def _whole(stored: Exchanges, memory: JoinedPath | None) -> Exchanges:

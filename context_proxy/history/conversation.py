@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+from context_proxy.history.damage import Losses
 from context_proxy.history.messages import Message, Path, contains, digest, starts_with
 from context_proxy.history.records import Note, NotedSpan, RequestRecord, Summary
 from context_proxy.history.seams import Seam, seams_among
@@ -94,6 +95,7 @@ class Changes:
     noted_spans: Sequence[NotedSpan] = ()
     requests: Sequence[RequestRecord] = ()
     system_prompt: SystemPrompt | None = None  # None if it is as it was
+    losses: Losses | None = None  # among these rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +113,7 @@ class Conversation:
     noted_spans: tuple[NotedSpan, ...] = ()  # of every branch
     recent_requests: tuple[RequestRecord, ...] = ()
     head_request: RequestRecord | None = None  # the one that ends the newest branch, however many side requests follow
+    losses: Losses = field(default_factory=Losses)
     _summary_bytes: int = 0
     _note_bytes: int = 0
 
@@ -118,6 +121,15 @@ class Conversation:
     def memory_bytes(self) -> int:
         texts = len(self.system_prompt.payload) + sum(len(request.exchange) for request in self.recent_requests)
         return _BASE_BYTES + self.messages.memory_bytes + texts + self._summary_bytes + self._note_bytes
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether the newest branch has lost a message. `branch` is then empty."""
+        return bool(self.state.head) and not self.branch
+
+    @property
+    def has_lost_system_prompt(self) -> bool:
+        return bool(self.state.system_id) and not self.system_prompt.payload
 
     @property
     def notes(self) -> list[Note]:
@@ -144,6 +156,7 @@ class Conversation:
             noted_spans=self.noted_spans + tuple(changes.noted_spans),
             recent_requests=(*self.recent_requests, *changes.requests)[-RECENT_REQUESTS:],
             head_request=head_requests[-1] if head_requests else self.head_request,
+            losses=self.losses.plus(changes.losses) if changes.losses else self.losses,
             _summary_bytes=self._summary_bytes + sum(_SUMMARY_BYTES + len(new.text) for new in changes.summaries),
             _note_bytes=self._note_bytes + sum(map(noted_bytes, changes.noted_spans)),
         )

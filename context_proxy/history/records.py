@@ -104,6 +104,7 @@ class RequestRecord:
     summariser_output_tokens: int = 0
     exchange: bytes = b""  # its rounds with the recall tool, if it had any: see exchange.py
     bill: Bill | None = None  # version 1 stored none
+    has_lost_bill: bool = False  # one was stored, and cannot be read
 
     @property
     def cost_dollars(self) -> float | None:

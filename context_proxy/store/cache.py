@@ -30,6 +30,7 @@ from context_proxy.store.rows import Commit
 from context_proxy.store.sql import SqlStore
 from context_proxy.store.unstored import Unstored, UnstoredSummary
 from context_proxy.store.writers import User, Writer
+from context_proxy.telemetry.observer import DegradedMode, Observer
 
 IDLE_SECONDS = 900
 _MOST_CONFLICTS = 50
@@ -174,6 +175,11 @@ class CachedConversation:
         if not exists and not self.deleted:
             self._cache.forget(self.key)
 
+    def report_damage(self, problem: str) -> None:
+        if self._cache.observer:
+            conversation = f"The conversation {self.key.name!r} of the tenant {self.key.tenant!r}"
+            self._cache.observer.degraded(DegradedMode.DAMAGE, "", f"{conversation} is damaged. {problem}")
+
     def account_for(self, owner: object, memory_bytes: int) -> None:
         """Count memory that is held elsewhere on this conversation's behalf."""
         if self._attached_bytes.get(owner) != memory_bytes:
@@ -197,11 +203,13 @@ class CachedConversation:
 
     async def _catch_up(self) -> None:
         known = self._snapshot.state
-        changes = None if self.deleted else await self._store.changes(self.key, known)
+        changes = None if self.deleted else await self._store.changes(self.key, self._snapshot)
         if changes is None or self.deleted:
             return
         if changes.state.uid is not None:
             await self._apply(changes, None)
+            if changes.losses:
+                self.report_damage("Some of its rows are missing or cannot be read, and its export says which.")
         elif known.uid is not None:
             self._cache.forget(self.key)
 
@@ -217,6 +225,8 @@ class CachedConversation:
             return commit
         if any(message.parent != previous.id for previous, message in pairwise(messages)):
             return commit  # they fork, and a message inside a run cannot be a parent
+        if self._snapshot.is_broken:
+            return commit  # stored requests and responses name these messages, and could not find them inside a run
         entries = await run_sized(
             partial(self._snapshot.messages.as_entries, sent, request.protocol if request else commit.after.protocol),
             json_bytes=sum(len(message.payload) for message in sent),
@@ -247,8 +257,9 @@ class CachedConversation:
 
 
 class ConversationCache:
-    def __init__(self, store: SqlStore, most_bytes: int, readers: Readers) -> None:
+    def __init__(self, store: SqlStore, most_bytes: int, readers: Readers, observer: Observer | None = None) -> None:
         self.readers = readers
+        self.observer = observer
         self._store = store
         # A conversation that a request or a job is using is found here even after it was evicted, so that a process
         # never has two copies of it.

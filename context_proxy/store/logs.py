@@ -1,14 +1,16 @@
 """A conversation's four append-only logs, and how each entry maps to the columns of its table."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from context_proxy.history.content import Role
+from context_proxy.history.damage import UNDECODABLE
 from context_proxy.history.messages import ID_BYTES, Message
 from context_proxy.history.records import Bill, Note, NotedSpan, RequestRecord, Summary
-from context_proxy.history.runs import Run
+from context_proxy.history.runs import Run, unpack_positions
 from context_proxy.history.tree import Entry
 from context_proxy.store.scripts import Query, Script, marks
 from context_proxy.text import jsonio
@@ -38,13 +40,20 @@ class Log(Generic[T]):
         sql = f"INSERT INTO {self.table} ({names}) VALUES ({marks(len(self.columns) + 2)}) ON CONFLICT DO NOTHING"
         yield Query(sql, rows, many=True)
 
-    def read(self, uid: int, start: int, end: int) -> Script[list[T]]:
+    def read(self, uid: int, start: int, end: int) -> Script[list[T | None]]:
+        """None stands for each row that is missing or cannot be decoded."""
         if start >= end:
             return []
         names = ", ".join(self.columns)
-        sql = f"SELECT {names} FROM {self.table} WHERE conversation = ? AND seq >= ? AND seq < ? ORDER BY seq"
+        sql = f"SELECT seq, {names} FROM {self.table} WHERE conversation = ? AND seq >= ? AND seq < ? ORDER BY seq"
         rows = yield Query(sql, (uid, start, end))
-        return [self.from_row(dict(zip(self.columns, row, strict=True))) for row in rows]
+        entries: list[T | None] = [None] * (end - start)
+        for seq, *row in rows:
+            try:
+                entries[seq - start] = self.from_row(dict(zip(self.columns, row, strict=True)))
+            except UNDECODABLE:
+                continue
+        return entries
 
 
 def _entry_to_row(entry: Entry) -> Row:
@@ -72,6 +81,7 @@ def _entry_to_row(entry: Entry) -> Row:
 
 def _entry_from_row(row: Row) -> Entry:
     if row["run"]:
+        unpack_positions(row["payload"])  # it raises if they are damaged
         return Run(
             parent=row["parent"],
             start=row["depth"],
@@ -80,6 +90,8 @@ def _entry_from_row(row: Row) -> Entry:
             protocol=row["run"][ID_BYTES:].decode(),
             sources=row["payload"],
         )
+    if not (row["payload"].startswith(b"{") and row["payload"].endswith(b"}")):  # parsing each would cost too much
+        raise ValueError("a message is not a JSON object")
     return Message(
         id=row["id"],
         parent=row["parent"],
@@ -146,6 +158,14 @@ NOTED_SPANS: Log[NotedSpan] = Log(
     ),
 )
 
+
+def _bill_fields(data: bytes | None) -> Row:
+    """A request's checkpoint is of use even without its bill."""
+    with suppress(*UNDECODABLE):
+        return {"bill": Bill(*jsonio.loads(data)) if data else None}
+    return {"has_lost_bill": True}
+
+
 REQUESTS: Log[RequestRecord] = Log(
     table="cp_requests",
     columns=(
@@ -195,6 +215,6 @@ REQUESTS: Log[RequestRecord] = Log(
         summariser_input_tokens=row["summariser_input"],
         summariser_output_tokens=row["summariser_output"],
         exchange=row["exchange"] or b"",
-        bill=Bill(*jsonio.loads(row["bill"])) if row["bill"] else None,
+        **_bill_fields(row["bill"]),
     ),
 )

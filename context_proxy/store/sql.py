@@ -12,12 +12,12 @@ from time import time as now
 from typing import Any
 
 from context_proxy.errors import StoreFullError
-from context_proxy.history.conversation import Changes, ConversationKey, ConversationState, SystemPrompt
+from context_proxy.history.conversation import Changes, Conversation, ConversationKey, SystemPrompt
 from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
-from context_proxy.history.tree import stored_bytes
+from context_proxy.history.tree import Entry, stored_bytes
 from context_proxy.store import searching, turns, usage, writers
 from context_proxy.store.items import ItemStore
-from context_proxy.store.logs import NOTED_SPANS, REQUESTS, SUMMARIES
+from context_proxy.store.logs import MESSAGES, NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.rows import Commit, FoundResponse, LeaseId, Overview, Position, ResponseRef, Vector
 from context_proxy.store.scripts import Access, Query, Script, batches, marks, operation
 from context_proxy.store.usage import Account
@@ -75,13 +75,14 @@ class SqlStore(ItemStore):
 
     # Turns.
 
-    async def changes(self, key: ConversationKey, known: ConversationState) -> Changes | None:
-        """What a snapshot in this state lacks, if anything. A state with no `uid` means that the snapshot is void."""
+    async def changes(self, key: ConversationKey, snapshot: Conversation) -> Changes | None:
+        """What the snapshot lacks, if anything. A state with no `uid` means that the snapshot is void."""
+        known = snapshot.state
         state = await self.run(partial(turns.read_state, key), Access.READ, light=True)
         if state == known:
             return None
         no_new_messages = known.uid is not None and state.messages == known.messages
-        return await self.run(partial(turns.read_changes, known, state), Access.READ, light=no_new_messages)
+        return await self.run(partial(turns.read_changes, snapshot, state), Access.READ, light=no_new_messages)
 
     async def commit(self, key: ConversationKey, commit: Commit) -> int | None:
         """All or nothing. Returns the `uid`, or None if the conversation is no longer in the state `commit.before`."""
@@ -224,7 +225,17 @@ class SqlStore(ItemStore):
 
     @operation(Access.READ)
     def requests(self, uid: int, *, start: int, limit: int) -> Script[list[RequestRecord]]:
-        return (yield from REQUESTS.read(uid, start, start + limit))
+        return list(filter(None, (yield from REQUESTS.read(uid, start, start + limit))))
+
+    @operation(Access.READ)
+    def request_log(self, uid: int, *, start: int, end: int) -> Script[list[RequestRecord | None]]:
+        """With None for each that is lost."""
+        return (yield from REQUESTS.read(uid, start, end))
+
+    @operation(Access.READ)
+    def message_log(self, uid: int, *, end: int) -> Script[list[Entry | None]]:
+        """With None for each entry that is lost."""
+        return (yield from MESSAGES.read(uid, 0, end))
 
     @operation(Access.READ)
     def request_ends(self, uid: int) -> Script[list[tuple[bytes, bytes]]]:

@@ -11,10 +11,13 @@ from context_proxy.history.conversation import (
     RECENT_REQUESTS,
     Changes,
     ClientStyle,
+    Conversation,
     ConversationKey,
     ConversationState,
     SystemPrompt,
 )
+from context_proxy.history.damage import Losses, salvaged
+from context_proxy.history.messages import digest
 from context_proxy.history.records import RequestRecord, Spend
 from context_proxy.store import usage, writers
 from context_proxy.store.items import add_items, remove_item
@@ -55,8 +58,9 @@ def read_state(key: ConversationKey) -> Script[ConversationState]:
     )
 
 
-def read_changes(known: ConversationState, state: ConversationState) -> Script[Changes]:
-    """The rows between two states. A result with no `uid` means that the snapshot is void."""
+def read_changes(snapshot: Conversation, state: ConversationState) -> Script[Changes]:
+    """The rows that bring a snapshot to this state. A result with no `uid` means that the snapshot is void."""
+    known = snapshot.state
     if state.uid is None or known.uid not in (None, state.uid):
         return _GONE  # deleted, and perhaps begun again under the same name
     if any(getattr(state, log) < getattr(known, log) for log in ("messages", "requests", "summaries", "noted_spans")):
@@ -70,24 +74,33 @@ def read_changes(known: ConversationState, state: ConversationState) -> Script[C
     system_prompt = None
     if state.system_id != known.system_id:
         system_prompt = yield from read_system_prompt(state.uid, state.system_id)
-    if len(messages) < state.messages - known.messages:
+    losses = Losses(
+        messages=frozenset(position for position, entry in enumerate(messages, known.messages) if entry is None),
+        summaries=summaries.count(None),
+        noted_spans=noted_spans.count(None),
+        requests=sum(request is None or request.has_lost_bill for request in requests),
+    )
+    lacks_rows = any(losses) or bool(state.system_id and system_prompt == SystemPrompt())
+    if lacks_rows and not (yield Query("SELECT 1 FROM cp_conversations WHERE uid = ?", (state.uid,))):
         return _GONE  # deleted between two of these reads
+    lost = snapshot.losses.messages | losses.messages
     return Changes(
         state,
-        messages=messages,
-        summaries=summaries,
-        noted_spans=noted_spans,
-        requests=requests,
+        messages=salvaged(messages, snapshot.messages, lost) if lost else list(filter(None, messages)),
+        summaries=list(filter(None, summaries)),
+        noted_spans=list(filter(None, noted_spans)),
+        requests=list(filter(None, requests)),
         system_prompt=system_prompt,
+        losses=losses if lacks_rows else None,
     )
 
 
 def read_system_prompt(uid: int, system_id: bytes) -> Script[SystemPrompt]:
     rows = yield Query("SELECT payload FROM cp_preambles WHERE conversation = ? AND id = ?", (uid, system_id))
-    if not rows:
-        return SystemPrompt()
-    (payload,) = rows[0]
-    return SystemPrompt(bytes(payload))
+    for (payload,) in rows:
+        if isinstance(payload, bytes) and digest(payload) == system_id:
+            return SystemPrompt(payload)
+    return SystemPrompt()
 
 
 def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
@@ -108,7 +121,8 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
     system_id = commit.system_prompt.id
     if system_id and system_id != commit.before.system_id:
         yield Query(
-            "INSERT INTO cp_preambles (conversation, id, payload) VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+            """INSERT INTO cp_preambles (conversation, id, payload) VALUES (?, ?, ?) ON CONFLICT (conversation, id)
+            DO UPDATE SET payload = excluded.payload WHERE cp_preambles.payload <> excluded.payload""",
             (uid, system_id, commit.system_prompt.payload),
         )
     if commit.old_anchors:

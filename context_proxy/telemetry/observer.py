@@ -14,6 +14,7 @@ class DegradedMode(Enum):
     NOTES = "notes_failure"
     QUERY_WORDS = "query_words_failure"
     STORE = "store_failure"
+    DAMAGE = "store_damage"
     OVERFLOW = "overflow"
     QUIRK = "quirk"
     FALLBACK = "fallback"

@@ -8,7 +8,13 @@ from time import monotonic
 import pytest
 
 from context_proxy.errors import StoreError, UsageError
-from context_proxy.history.conversation import ClientStyle, ConversationKey, ConversationState, SystemPrompt
+from context_proxy.history.conversation import (
+    ClientStyle,
+    Conversation,
+    ConversationKey,
+    ConversationState,
+    SystemPrompt,
+)
 from context_proxy.history.records import RequestRecord, Spend, Summary
 from context_proxy.protocols.registry import READERS
 from context_proxy.store import migrations
@@ -79,23 +85,26 @@ def turn(before=ConversationState(), text=ODD, time=100.0, **more):  # noqa: B00
 
 @with_store
 async def test_a_commit_is_read_back_whole_and_only_what_is_new_is_read_again(store):
-    assert await store.changes(KEY, ConversationState()) is None
+    assert await store.changes(KEY, Conversation()) is None
     first = turn()
     state = first.after._replace(uid=await store.commit(KEY, first))
-    changes = await store.changes(KEY, ConversationState())
+    changes = await store.changes(KEY, Conversation())
     assert (changes.state, changes.requests, changes.system_prompt) == (state, [first.request], SYSTEM)
     assert list(map(astuple, changes.messages)) == list(map(astuple, first.messages))
     assert changes.messages[0].item() == user(ODD)
-    assert await store.changes(KEY, state) is None
+    assert await store.changes(KEY, Conversation(state)) is None
     await store.commit(KEY, turn(state, "More."))
-    assert [node.item()["content"] for node in (await store.changes(KEY, state)).messages] == ["More.", "Yes."]
+    assert [node.item()["content"] for node in (await store.changes(KEY, Conversation(state))).messages] == [
+        "More.",
+        "Yes.",
+    ]
 
 
 @with_store
 async def test_of_racing_commits_one_wins(store):
     uids = await asyncio.gather(*(store.commit(KEY, turn(text=str(number))) for number in range(6)))
     assert len(list(filter(None, uids))) == 1
-    state = (await store.changes(KEY, ConversationState())).state
+    state = (await store.changes(KEY, Conversation())).state
     assert (
         len(list(filter(None, await asyncio.gather(*(store.commit(KEY, turn(state, str(n))) for n in range(6)))))) == 1
     )
@@ -109,16 +118,16 @@ async def test_a_commit_that_fails_halfway_leaves_nothing_and_harms_no_other(sto
     )
     assert isinstance(results[0], StoreError)
     assert [overview.tenant for overview in await store.overviews(tenant=None, limit=9)] == ["bob"]
-    assert await store.changes(KEY, ConversationState()) is None
+    assert await store.changes(KEY, Conversation()) is None
 
 
 @with_store
 async def test_a_summarys_cost_is_charged_to_the_next_request_once(store):
     await store.reserve(KEY, 1.0)
     assert await store.overviews(tenant=None, limit=9) == []
-    state, summary = (await store.changes(KEY, ConversationState())).state, Summary(0, 2, b"node", 1, 5, ODD)
+    state, summary = (await store.changes(KEY, Conversation())).state, Summary(0, 2, b"node", 1, 5, ODD)
     assert await store.add_summary(state.uid, summary, Spend(30, 4, 2.0), "chat")
-    assert (await store.changes(KEY, state)).summaries == [summary]
+    assert (await store.changes(KEY, Conversation(state))).summaries == [summary]
     await store.commit(KEY, first := turn(state))
     await store.commit(KEY, turn(first.after, "More."))
     assert [
@@ -132,7 +141,7 @@ async def test_after_a_delete_a_copy_is_void_and_late_writes_do_nothing(store):
     state = turn().after._replace(uid=await store.commit(KEY, turn()))
     assert [await store.delete(KEY), await store.delete(KEY)] == [True, False]
     assert await store.commit(KEY, turn()) != state.uid
-    assert (await store.changes(KEY, state)).state.uid is None
+    assert (await store.changes(KEY, Conversation(state))).state.uid is None
     assert await store.commit(KEY, turn(state)) is None
     assert not await store.add_summary(state.uid, Summary(0, 1, b"n", 0, 1, "late"), Spend(), "chat")
     await store.add_vectors(state.uid, "model", [Vector(b"n", 0, b"v")])

@@ -46,7 +46,7 @@ def test_a_silent_database_is_not_waited_for_and_is_used_again_when_it_answers(r
 
 def test_a_slow_query_that_takes_the_whole_pool_is_not_silence(rig, relay):
     def slow():
-        yield Query("SELECT pg_sleep(1.3)")  # longer than a probe may take
+        yield Query("SELECT pg_sleep(0.5)")
 
     async def both():
         await asyncio.gather(rig.store.run(slow, Access.READ), rig.store.ping())

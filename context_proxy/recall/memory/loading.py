@@ -75,6 +75,7 @@ class UserMemory:
         self.pasts: Pasts = {}  # replaced at each change, so that a turn can keep the one that it got
         self.indexes = Indexes()
         self.listed: dict[int, Listed] = {}
+        self.broken: dict[int, Listed] = {}  # left out, and not read again until they change
         self.size = Size()
         self.since = _EVER
         self.most_share = _GROWTH  # of the bound; more if one conversation took it far past that
@@ -113,7 +114,7 @@ class UserMemory:
         self.checked = None
 
     def checksum(self, but: int, changed: Sequence[Listed] = ()) -> Checksum:
-        listed = self.listed | {one.uid: one for one in changed}
+        listed = self.broken | self.listed | {one.uid: one for one in changed}
         listed.pop(but, None)
         return Checksum.of(listed.values())
 
@@ -201,9 +202,13 @@ class Memories:
     async def _read_all(self, memory: UserMemory, selected: Listing) -> None:
         """The newest first, up to the bound."""
         # A cache of its own, so that a thousand old conversations do not push others' out of the real one.
-        scratch = ConversationCache(self._store, most_bytes=1, readers=self._cache.readers)
+        scratch = ConversationCache(
+            self._store, most_bytes=1, readers=self._cache.readers, observer=self._cache.observer
+        )
         kept, read, size = {selected.but}, [], Size()
-        for listed in await listing.newest(self._store, selected, BOUND.conversations):
+        newest = await listing.newest(self._store, selected, BOUND.conversations)
+        memory.broken = {listed.uid: listed for listed in newest if memory.broken.get(listed.uid) == listed}
+        for listed in newest:
             past = memory.pasts.get(listed.uid)
             if memory.listed.get(listed.uid) != listed:
                 async with self._cold_reads:
@@ -223,9 +228,13 @@ class Memories:
         memory.most_share = _GROWTH * max(memory.size.share_of(BOUND), 1)
 
     async def _read(self, memory: UserMemory, listed: Listed, cache: ConversationCache) -> PastConversation | None:
-        """None if it has been deleted, emptied or shared since it was listed."""
+        """None if it has been deleted, emptied or shared since it was listed, or has lost a message."""
+        if memory.broken.get(listed.uid) == listed:
+            return None
         cached = await cache.open(ConversationKey(memory.owner.tenant, listed.name))
         snapshot = cached.snapshot
+        if snapshot.is_broken:
+            memory.broken[listed.uid] = listed
         if snapshot.state.uid != listed.uid or snapshot.state.is_shared or not snapshot.branch:
             return None
         read = partial(

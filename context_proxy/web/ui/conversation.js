@@ -156,7 +156,8 @@ export function conversationView(id, parameters) {
       const facts = [`Tenant ${overview.tenant}`, route, `began ${time(overview.created)}`].filter(Boolean).join(" · ");
       fill(about, facts, overview.user && [" · user ", userLink(overview), overview.shared && " and others"]);
       fill(tools, actions(api, overview, branches));
-      return [task(overview), totals(overview), contents(api, overview, branches.data, parameters)];
+      const damage = branches.damage && notice("This conversation is damaged", branches.damage.map((loss) => h("p", {}, loss)));
+      return [task(overview), damage, totals(overview), contents(api, overview, branches.data, parameters)];
     },
   );
   const back = h("a", { class: "back", href: listLink() }, "Conversations");

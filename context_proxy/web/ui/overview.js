@@ -27,6 +27,7 @@ const TROUBLES = {
   notes_failure: ["Index notes are failing", "Recall goes on without them."],
   query_words_failure: ["Query words are failing", "Recall goes on without them."],
   store_failure: ["The store is failing", "Only requests that bring their whole history are served."],
+  store_damage: ["A stored conversation is damaged", "The log names it, and its page says what is lost."],
   overflow: ["The provider takes less than was thought", "Prompts are kept smaller. Set the route's context_window."],
   quirk: ["The provider refused a prompt's form", "Prompts now follow its rule."],
   fallback: ["The provider is failing", "Requests go to a fallback."],
