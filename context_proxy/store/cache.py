@@ -143,7 +143,7 @@ class CachedConversation:
     async def store_unstored(self, path: Path) -> None:
         """Call it once this path has been committed. Summaries of any other are charged for, and not kept."""
         unstored = self.unstored
-        if not (unstored.requests or unstored.summaries):
+        if not (unstored.requests or unstored.summaries) or self.deleted or self._snapshot.state.uid is None:
             return
         unstored.requests = ()
         self._anchor_unstored(())

@@ -105,3 +105,17 @@ def test_a_delete_takes_an_unstored_chat_out_of_memory(start, provider, path):
     rig, chat, name, _ = outage(start, provider, user="ann")
     assert rig.http.delete(path.format(name)).status_code == 200
     assert chat.say("Two.").headers["x-conversation-id"] != name
+
+
+def test_an_unstored_chat_that_is_deleted_during_a_turn_stores_nothing(start, provider):
+    rig, chat, name, mend = outage(start, provider)
+
+    def delete_and_answer(_):
+        mend()
+        rig.http.delete(f"/context/conversations/{name}").raise_for_status()
+        return Say("Understood.")
+
+    provider.answer = delete_and_answer
+    chat.say("Two.")
+    assert rows_of(rig.settings.store, "SELECT count(*) FROM cp_summaries") == [(0,)]
+    assert rig.conversations() == []

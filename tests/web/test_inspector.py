@@ -16,6 +16,7 @@ from playwright.sync_api import Browser, Locator, Page, Route, expect, sync_play
 from testbed.process import ProxyProcess
 from testbed.provider import Provider, error, note_tags
 from testbed.replies import Say
+from tests.support.database import run_script
 from tests.support.programs import require
 
 SYSTEM = {"role": "system", "content": "You plan festivals."}
@@ -669,3 +670,12 @@ def test_a_user_is_listed_exported_and_erased(page: Page, site: Site) -> None:
     page.get_by_role("dialog").get_by_role("button", name="Erase").click()
     expect(page.get_by_text("Nothing is stored for this user")).to_be_visible()
     assert [row["id"] for row in site.call("/context/conversations?q=of-")["data"]] == ["of-another"]
+
+
+def test_damage_is_named(page: Page, site: Site) -> None:
+    site.send("harmed", user("Hello."))
+    (store,) = site.folder.glob("*.db")
+    harmed = "conversation = (SELECT uid FROM cp_conversations WHERE name = 'harmed')"
+    run_script(f"sqlite:///{store}", f"UPDATE cp_requests SET bill = X'ff' WHERE {harmed}")
+    page.goto(site.link("harmed"))
+    expect(page.get_by_text("Requests whose bill cannot be read: #1.")).to_be_visible()
