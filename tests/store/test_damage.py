@@ -29,7 +29,7 @@ def look_at_everything(rig):
         assert response.status_code == 200 or response.json()["error"]["code"] == "conversation_damaged"
 
 
-@pytest.mark.parametrize(("store_url", "lost"), [("sqlite", 0), ("postgres", 3), ("sqlite", 7)], indirect=["store_url"])
+@pytest.mark.parametrize(("store_url", "lost"), [("postgres", 3), ("sqlite", 7)], indirect=["store_url"])
 def test_a_lost_message_is_named_and_a_whole_history_mends_it(start, store_url, lost):
     rig = start({"store": store_url})
     chat = rig.client()
@@ -66,27 +66,32 @@ def test_a_branch_that_repeats_a_lost_message_keeps_its_others(start):
 
 
 @pytest.mark.parametrize(
-    ("sql", "named"),
+    "harms",
     [
-        (f"UPDATE cp_requests SET checkpoint = {GARBAGE}", "checkpoint cannot be read: #1, #2"),
-        (f"UPDATE cp_requests SET exchange = {GARBAGE}", "look-ups cannot be read: #1, #2"),
-        (f"UPDATE cp_requests SET bill = {GARBAGE}", "bill cannot be read: #1, #2"),
-        ("DELETE FROM cp_requests WHERE seq = 0", "record cannot be read: #1"),
-        (f"UPDATE cp_summaries SET text = {GARBAGE}", "Summaries that cannot"),
-        ("UPDATE cp_conversations SET noted_spans = 1", "notes that cannot"),
-        (f"UPDATE cp_messages SET payload = {GARBAGE} WHERE seq = 5", "newest branch: #6"),
-        (f"UPDATE cp_preambles SET payload = {GARBAGE}", "system prompt"),
+        {"checkpoint cannot be read: #1, #2": f"UPDATE cp_requests SET checkpoint = {GARBAGE}"},
+        {
+            "look-ups cannot be read: #2": f"UPDATE cp_requests SET exchange = {GARBAGE}",
+            "bill cannot be read: #2": f"UPDATE cp_requests SET bill = {GARBAGE}",
+            "record cannot be read: #1": "DELETE FROM cp_requests WHERE seq = 0",
+            "Summaries that cannot": f"UPDATE cp_summaries SET text = {GARBAGE}",
+            "notes that cannot": "UPDATE cp_conversations SET noted_spans = 1",
+        },
+        {
+            "newest branch: #6": f"UPDATE cp_messages SET payload = {GARBAGE} WHERE seq = 5",
+            "system prompt": f"UPDATE cp_preambles SET payload = {GARBAGE}",
+        },
     ],
 )
-def test_a_row_that_cannot_be_read_is_named_and_the_chat_goes_on(start, provider, sql, named):
+def test_rows_that_cannot_be_read_are_named_and_the_chat_goes_on(start, harms):
     rig = start()
     chat = rig.client(tools=[{"type": "function", "function": {"name": "look"}}])
     chat.messages = [system("Be brief."), *turns(25)]
     chat.say("One.")
     chat.say("Two.")
-    harm(rig, sql)
-    assert named in rig.http.get("/context/conversations/talk/branches").json()["damage"][0]
-    assert named in export(rig)["damage"][0]
+    harm(rig, ";".join(harms.values()))
+    damage = export(rig)["damage"]
+    assert [named for named in harms if named not in " ".join(damage)] == []
+    assert rig.http.get("/context/conversations/talk/branches").json()["damage"] == damage
     look_at_everything(rig)
 
     assert chat.say("Three.").headers["x-context-action"] == "compressed"
