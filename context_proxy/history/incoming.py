@@ -95,7 +95,7 @@ class IncomingMessages:
             tokens=content.tokens(self.reader.count),
             estimated_tokens=content.estimated_tokens(),
             # Quotes are taken from the payload and charged by `tokens`, so the two must have the same text.
-            payload=known.payload if says_the_same else jsonio.compact(self.items[index]),
+            payload=known.payload if says_the_same else jsonio.dumps(self.items[index]),
         )
 
     def complete(self, path: Path, restored: int = 0, *, before_edit: Path = ()) -> tuple[Message, ...]:
@@ -133,6 +133,6 @@ class IncomingMessages:
             fingerprint=self.fingerprints[index],
             tokens=content.tokens(self.reader.count),
             estimated_tokens=content.estimated_tokens(),
-            payload=jsonio.compact(self.items[index]),
+            payload=jsonio.dumps(self.items[index]),
             placeholders=placeholders_in(content),
         )

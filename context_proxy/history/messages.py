@@ -117,7 +117,7 @@ class MessageReader:
     def new_message(self, path: Path, item: Object, content: Content) -> Message:
         """The message that follows the path."""
         parent = last_id(path, self.protocol)
-        payload = jsonio.compact(item)
+        payload = jsonio.dumps(item)
         own_id = message_id(parent, content)
         if self._is_text_result(path, content):
             content = content._replace(role=Role.TOOL)

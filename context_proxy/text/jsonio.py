@@ -12,6 +12,7 @@ import json
 import math
 from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import orjson
@@ -31,6 +32,9 @@ _SAMPLE_STRIDE = 6
 _LONG_NUMBER_IN_SAMPLE = b"000"
 _SAMPLE_ABOVE_BYTES = 4096
 
+# orjson reserves 12 times a document's size to read it, and crashes the process when an allocation fails.
+_LARGEST_FOR_ORJSON = 16 * 2**20
+
 _COUNT_LIMIT = 2**31  # a count has to fit a database's 32-bit integer
 
 
@@ -41,7 +45,7 @@ class TooDeepError(ValueError):
 
 def loads(data: bytes) -> Any:
     """Parse UTF-8 JSON, or raise ValueError. Lone surrogates and integers past 64 bits survive."""
-    if not _may_hold_a_long_number(data):
+    if len(data) <= _LARGEST_FOR_ORJSON and not _may_hold_a_long_number(data):
         try:
             return orjson.loads(data)
         except orjson.JSONDecodeError:
@@ -79,8 +83,11 @@ def loads_loosely(data: bytes) -> Any:
 
 def dumps(value: Any, *, sort: bool = False, default: Callable[[Any], Any] | None = None) -> bytes:
     """Compact UTF-8 JSON. With `sort`, the keys of each object are in order. `default` converts other types."""
+    write = partial(orjson.dumps, default=default, option=orjson.OPT_SORT_KEYS if sort else None)
     try:
-        return orjson.dumps(value, default=default, option=orjson.OPT_SORT_KEYS if sort else None)
+        # orjson's result keeps its working buffer, which is up to 16 times as large, so it is copied. Through `map`,
+        # that is one step in C, and no other thread can reserve such a buffer before this one is freed.
+        return next(map(bytes, map(memoryview, map(write, [value]))))  # type: ignore[arg-type]
     except TypeError:
         try:
             text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=sort, default=default)
@@ -88,11 +95,6 @@ def dumps(value: Any, *, sort: bool = False, default: Callable[[Any], Any] | Non
             raise TooDeepError from None
         # Only a lone surrogate cannot be encoded, and Python's escape for one is the same as JSON's.
         return text.encode("utf-8", "backslashreplace")
-
-
-def compact(value: Any) -> bytes:
-    """`dumps` for bytes that stay in memory. They are copied, since orjson's result keeps its whole working buffer."""
-    return memoryview(dumps(value)).tobytes()
 
 
 def fingerprints(values: Sequence[Any]) -> "array[int]":
