@@ -51,14 +51,16 @@ def sdk_relay(folder: Path, upstream: Server) -> AbstractContextManager[Server]:
 
 
 @contextmanager
-def proxy(folder: Path, upstream: Server, store: str = DEFAULT_STORE, scope: str = "conversation") -> Iterator[Server]:
+def proxy(
+    folder: Path, upstream: Server, store: str = DEFAULT_STORE, scope: str = "conversation", **server: float
+) -> Iterator[Server]:
     routes = [
         {"name": MODEL, "model": f"openai/{MODEL}", "summary": {"route": SUMMARISER}, "recall": {"scope": scope}},
         {"name": ROOMY_MODEL, "summary": {"route": SUMMARISER}, "context_window": ROOMY_WINDOW},
         {"name": SUMMARISER, "model": f"openai/{SUMMARISER}"},
     ]
     defaults = {"api_base": f"{upstream.url}/v1", "api_key": "unused", "context_window": WINDOW}
-    with ProxyProcess(folder, {"store": store, "defaults": defaults, "routes": routes}) as running:
+    with ProxyProcess(folder, {"store": store, "server": server, "defaults": defaults, "routes": routes}) as running:
         try:
             yield Server(running.url, running.process.pid)
         finally:

@@ -25,6 +25,7 @@ _STREAMED_SHARE, _HANG_UP_SHARE = 0.25, 0.05
 _PASTS = (0, 0, 100, 150, 400)  # messages that a visitor arrives with; compression begins at about 170
 _LONGEST = 2000
 _PAUSE_MS = 5
+_FLAT_SHARE = 0.03  # memory is flat if it stays within this over the second half
 
 
 class Load:
@@ -70,9 +71,12 @@ class Load:
         return timing.action
 
 
-async def soak(folder: Path, seconds: int) -> bool:
+async def soak(folder: Path, seconds: int, cache_mb: float) -> bool:
     """Whether it ran with no error."""
-    with servers.provider(folder / "provider") as provider, servers.proxy(folder / "proxy", provider) as server:
+    with (
+        servers.provider(folder / "provider") as provider,
+        servers.proxy(folder / "proxy", provider, cache_mb=cache_mb) as server,
+    ):
         async with connect(server, provider) as client, asyncio.TaskGroup() as turns:
             load, memory = Load(client), []
             due, cpu = time.monotonic(), cpu_seconds(server.pid)
@@ -91,6 +95,9 @@ async def soak(folder: Path, seconds: int) -> bool:
     half = memory[seconds // 2 - 1 :]
     slope, growth = 60 * linear_regression(range(len(half)), half).slope, half[-1] - half[0]
     print(f"\nSecond half: {growth:+.1f} MB ({growth / half[0]:+.1%}); the fitted trend is {slope:+.2f} MB a minute.")
+    spread = max(half) / min(half) - 1
+    verdict = "Flat" if spread <= _FLAT_SHARE else "Not flat"
+    print(f"{verdict}: RSS was {min(half):.1f} to {max(half):.1f} MB, {spread:.1%} against {_FLAT_SHARE:.0%} allowed.")
     print(f"Errors: {load.errors.total()}. Outcomes: {dict(load.outcomes)}. The proxy used {share:.0%} of a core.")
     print(f"The longest wait for a first token was {load.slowest:.2f} s.\n{hardware()}.")
     for error, times in load.errors.most_common(5):
@@ -100,12 +107,14 @@ async def soak(folder: Path, seconds: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead.soak", description=__doc__)
-    parser.add_argument("--minutes", type=float, default=10, help="default: 10")
-    minutes = parser.parse_args().minutes
+    parser.add_argument("--minutes", type=float, default=20, help="default: 20")
+    parser.add_argument("--cache-mb", type=float, default=64, help="a small cache fills in a short soak; default: 64")
+    options = parser.parse_args()
+    minutes = options.minutes
     if not 0.1 <= minutes <= 24 * 60:
         parser.error("--minutes must be between 0.1 and 1440")
     with tempfile.TemporaryDirectory(prefix="soak-") as place:
-        sys.exit(0 if uvloop.run(soak(Path(place), round(minutes * 60))) else 1)
+        sys.exit(0 if uvloop.run(soak(Path(place), round(minutes * 60), options.cache_mb)) else 1)
 
 
 if __name__ == "__main__":
