@@ -35,6 +35,10 @@ def lost_history() -> ProxyError:
     return damaged(f"Part of the history that this request needs is lost. Its export has what is left. {advice}")
 
 
+def shutting_down() -> ProxyError:
+    return ProxyError(503, "shutting_down", "The proxy was stopped before this request had finished. Send it again.")
+
+
 class ContextLengthError(ProxyError):
     """What must be forwarded word for word does not fit the route's limits."""
 

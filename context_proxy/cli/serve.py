@@ -3,10 +3,13 @@
 import asyncio
 import gc
 import logging
+import multiprocessing
 import os
+import signal
 import socket
 import sys
 import tempfile
+import threading
 from argparse import Namespace
 from contextlib import suppress
 from functools import partial
@@ -19,6 +22,7 @@ from context_proxy.cli import hangups
 from context_proxy.cli.broadcast import Broadcast, Subscription
 from context_proxy.cli.reloading import Reloader, Revision
 from context_proxy.cli.settings_file import SettingsFile
+from context_proxy.concurrency import allocator
 from context_proxy.errors import UsageError
 from context_proxy.settings.schema import Settings
 from context_proxy.store.opening import make_store
@@ -28,6 +32,7 @@ from context_proxy.web.app import Application
 
 
 def run(options: Namespace) -> None:
+    allocator.keep_level()
     flags = {name: getattr(options, name) for name in ("host", "port", "allow_unauthenticated")}
     file = SettingsFile(options.config, flags={name: value for name, value in flags.items() if value is not None})
     settings, server = file.settings, file.settings.server
@@ -75,6 +80,8 @@ def serve(app: Application, settings: Settings, listener: socket.socket) -> None
 
 def _start_worker(subscription: Subscription[Revision]) -> Application:
     """Builds the application inside a worker process."""
+    allocator.keep_level()
+    threading.Thread(target=_stop_with_parent, name="parent", daemon=True).start()
     first = subscription.latest()
     logs.configure(first.settings.server.log_format)
     app = Application(first.settings)
@@ -82,6 +89,14 @@ def _start_worker(subscription: Subscription[Revision]) -> Application:
     subscription.follow(partial(_apply, app))
     _tune_process()
     return app
+
+
+def _stop_with_parent() -> None:
+    """A parent that is killed cannot stop its workers, which would keep the port. They drain as for SIGTERM."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _apply(app: Application, revision: Revision) -> None:

@@ -1,9 +1,10 @@
 """`X-Context-Bypass: true`: the request goes to its route as it is, once, and the store is neither read nor written."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
 
-from context_proxy.errors import ProxyError, invalid
+from context_proxy.errors import ProxyError, invalid, shutting_down
 from context_proxy.gateway.client import ClientRequest, ResponseWriter, send_whole, start_stream
 from context_proxy.protocols import sse
 from context_proxy.providers.routes import Providers
@@ -56,8 +57,14 @@ async def _pass_on(chunks: AsyncIterator[bytes], client: ClientRequest, writer: 
             await writer.write(b"".join(event.raw for event in splitter.feed(chunk)), last=False)
     except ProxyError as error:
         client.trace.error = error.code
-        name = None if client.adapter.name == "chat" else "error"
-        await writer.write(sse.encode(client.adapter.error(error), name), last=True)
+        await writer.write(_error_event(client, error), last=True)
+    except asyncio.CancelledError:
+        await writer.write(_error_event(client, shutting_down()), last=True)  # for a client that is still there
+        raise
     else:
         rest = splitter.finish()
         await writer.write(rest.raw if rest else b"", last=True)
+
+
+def _error_event(client: ClientRequest, error: ProxyError) -> bytes:
+    return sse.encode(client.adapter.error(error), name=None if client.adapter.name == "chat" else "error")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from context_proxy import limits
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.offering import recall_tool
 from context_proxy.engine.open_turn import InvalidReplyError, OpenTurn
@@ -22,7 +23,7 @@ from context_proxy.protocols.chat.stream_usage import without_usage_chunk
 from context_proxy.protocols.own_tool import StreamJoiner
 from context_proxy.providers.upstream import UpstreamResponse
 from context_proxy.telemetry.observer import DegradedMode, Observer, RequestTrace
-from context_proxy.text import jsonio
+from context_proxy.text import json_size, jsonio
 from context_proxy.text.jsonio import Object, as_object
 
 _LONGEST_ERROR = 4000  # bytes of a provider's error that go into an error event
@@ -42,6 +43,7 @@ class Delivery:
         self._tool = recall_tool(self._adapter.name)
         self._bodies: list[Object] = []  # of the rounds so far, if they are not streamed
         self._joiner: StreamJoiner | None = None
+        self._relay: Relay | None = None  # while its events are passed on
 
     def assembler_for(self, plan: Plan) -> StreamAssembler:
         if not self._turn.may_hold_lookups(plan):
@@ -51,7 +53,9 @@ class Delivery:
         return self._joiner.assembler()
 
     def failure(self, error: ProxyError) -> bytes:
-        """The event that ends a stream for which no provider is answering."""
+        """The event that ends the stream in an error, and follows on from what the client has had."""
+        if self._relay:
+            return self._relay.assembled().failure(error)
         return (self._joiner or self._adapter.assembler(self._request)).failure(error)
 
     async def take(self, attempt: Attempt) -> None:
@@ -73,7 +77,7 @@ class Delivery:
     async def _finish_whole(self, plan: Plan, response: UpstreamResponse) -> UpstreamResponse:
         """Returns the response as the client should get it."""
         try:
-            body = as_object(await run_sized(lambda: jsonio.loads(response.body), json_bytes=len(response.body)))
+            body = as_object(await run_sized(lambda: _parse_reply(response.body), json_bytes=len(response.body)))
         except ValueError:
             problem = f"The provider of the route '{plan.target.route.name}' answered 200 with no JSON."
             raise UpstreamError(502, "upstream_invalid_reply", f"{problem} Check the route's api_base.") from None
@@ -90,6 +94,7 @@ class Delivery:
     async def _take_stream(self, attempt: Attempt, relay: Relay) -> None:
         plan = attempt.plan
         await start_stream(self._writer, attempt.response, context_headers(plan, self._turn.warnings))
+        self._relay = relay
         try:
             await self._pass_events_on(plan, relay)
             if relay.error:
@@ -101,7 +106,8 @@ class Delivery:
             self._trace.error = error.code
             if isinstance(error, UpstreamError):
                 self._observer.degraded(DegradedMode.BROKEN_STREAM, plan.target.route.name, error.code)
-            ending = relay.assembled().failure(error)
+            ending = self.failure(error)
+        self._relay = None
         if self.is_over:
             await self._writer.write(without_usage_chunk(ending) if plan.hides_usage else ending, last=True)
         elif self._joiner:
@@ -127,6 +133,13 @@ class Delivery:
             else:
                 await self._turn.look_up(plan, reply)
                 self.is_over = False
+
+
+def _parse_reply(data: bytes) -> object:
+    most = limits.MAX_REPLY_VALUES
+    if json_size.may_exceed(data, most) and json_size.count_values(data, most) > most:
+        raise UpstreamError(502, "upstream_invalid_reply", f"The provider's reply holds over {most:,} JSON values.")
+    return jsonio.loads(data)
 
 
 @contextmanager

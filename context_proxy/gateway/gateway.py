@@ -3,6 +3,7 @@
 The turn is committed before that last byte is sent, so a client that has a whole reply can count on its being stored.
 """
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +15,7 @@ from context_proxy.engine.identity import name_and_mode, user_of
 from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.parsing import parse_body
 from context_proxy.engine.turn import Plan, TurnRequest
-from context_proxy.errors import ProxyError, invalid
+from context_proxy.errors import ProxyError, invalid, shutting_down
 from context_proxy.gateway import bypass
 from context_proxy.gateway.client import ClientRequest, ResponseWriter, context_headers, send_whole
 from context_proxy.gateway.compacting import compact, for_relaying
@@ -66,6 +67,10 @@ class Gateway:
                     raise
                 client.trace.error = error.code
                 await writer.write(delivery.failure(error), last=True)
+            except asyncio.CancelledError:
+                if writer.started:  # a client that is still there has outlasted a shutdown
+                    await writer.write(delivery.failure(shutting_down()), last=True)
+                raise
 
     async def preview(self, client: ClientRequest) -> Preview:
         """What would be forwarded. It calls no provider and stores nothing."""

@@ -12,6 +12,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+from context_proxy import limits
 from context_proxy.errors import UpstreamError
 from context_proxy.protocols import sse
 from context_proxy.protocols.adapter import EventKind, StreamAssembler
@@ -33,6 +34,7 @@ class Relay:
         self._round = assembler if isinstance(assembler, Round) else None  # it may hold events back, or drop them
         self._splitter = sse.Splitter()
         self._has_begun = False
+        self._size = 0
         self._held: list[tuple[EventKind, bytes]] = []  # read, but not yet passed on
         self._unread: list[bytes] = []  # passed on, but not yet read: doing that in one go costs a fraction
 
@@ -71,7 +73,7 @@ class Relay:
         """The next events; empty once only `ending` is left. Raises UpstreamError if the stream breaks."""
         while not self._held and self.ending is None:
             try:
-                chunk = await anext(self._chunks, None)
+                chunk = self._counted(await anext(self._chunks, None))
             except UpstreamError:
                 self.assembled()  # the event that reports the failure has to follow on from all that was passed on
                 raise
@@ -83,7 +85,14 @@ class Relay:
         return b"".join(raw for _, raw in held)
 
     async def _next_chunk(self) -> bytes | None:
-        return await anext(self._chunks, None)
+        return self._counted(await anext(self._chunks, None))
+
+    def _counted(self, chunk: bytes | None) -> bytes | None:
+        """The reply is kept until it can be stored, so a stream that never ends would fill the memory."""
+        self._size += len(chunk or b"")
+        if self._size > limits.MAX_STREAM_BYTES:
+            raise _broken(f"it is over {limits.MAX_STREAM_BYTES / 2**20:g} MB")
+        return chunk
 
     def _release_keep_alives(self) -> bytes:
         keep_alives = b"".join(raw for kind, raw in self._held if kind is EventKind.KEEP_ALIVE)

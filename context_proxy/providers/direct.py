@@ -16,7 +16,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
-from context_proxy import __version__
+from context_proxy import __version__, limits
 from context_proxy.errors import UpstreamError
 from context_proxy.providers import wire
 from context_proxy.providers.addresses import PATHS
@@ -51,7 +51,7 @@ class DirectTransport:
                 if response.status == 200 and _is_stream(response, body):
                     chunks = read_chunks(target, response, key)
                     return UpstreamResponse(200, headers, chunks=chunks, close=partial(close_reply, response, chunks))
-                content = await response.read()
+                content = await _read_whole(target, response, protocol)
         except NETWORK_ERRORS as error:
             raise failure(target, error) from None
         if 300 <= response.status < 400:
@@ -114,6 +114,20 @@ def _is_stream(response: aiohttp.ClientResponse, body: Object) -> bool:
         return True
     # Some servers label a stream as plain text, or not at all.
     return bool(body.get("stream")) and "json" not in content_type and "html" not in content_type
+
+
+async def _read_whole(target: Target, response: aiohttp.ClientResponse, protocol: str) -> bytes:
+    most = limits.MAX_EMBEDDINGS_BYTES if protocol == "embeddings" else limits.MAX_REPLY_BYTES
+    chunks = []
+    size = 0
+    async with response:
+        while chunk := await response.content.readany():
+            size += len(chunk)
+            if size > most:
+                problem = f"The reply on the route '{target.route.name}' is over {most / 2**20:g} MB."
+                raise UpstreamError(502, "upstream_invalid_reply", problem)
+            chunks.append(chunk)
+    return b"".join(chunks)
 
 
 class _Watchdog:

@@ -107,6 +107,7 @@ class Server(Section):
     host: Name = "127.0.0.1"
     port: Amount = Field(default=8000, ge=0, le=65535)
     max_body_mb: float = Field(default=64, gt=0)
+    in_flight_mb: float = Field(default=256, gt=0)
     cors_origins: Names = ()
     allowed_hosts: Names = ()
     allow_unauthenticated: bool = False

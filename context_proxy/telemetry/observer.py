@@ -21,6 +21,8 @@ class DegradedMode(Enum):
     TRUNCATION = "silent_truncation"
     PIN = "pin_dropped"
     BROKEN_STREAM = "broken_stream"
+    OVERLOAD = "overload"
+    CUT_SHORT = "cut_short"
 
 
 @dataclass(slots=True)

@@ -35,13 +35,15 @@ from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.metrics import Telemetry
 from context_proxy.telemetry.observer import Observer, RequestTrace
 from context_proxy.web.access import Access
+from context_proxy.web.bodies import Bodies
 from context_proxy.web.context_endpoints import ContextEndpoints
 from context_proxy.web.conversation_endpoints import ConversationEndpoints
+from context_proxy.web.draining import RefuseCancelled, wait_for_cancelled
 from context_proxy.web.inspector import inspector_endpoints
 from context_proxy.web.lookup_endpoints import LookupEndpoints
 from context_proxy.web.model_endpoints import Shortcut, model_endpoints
 from context_proxy.web.passthrough_endpoints import passthrough_endpoints
-from context_proxy.web.replies import adapter_for, describe_call, json_response
+from context_proxy.web.replies import adapter_for, describe_call, error_response, json_response
 from context_proxy.web.status_endpoints import StatusEndpoints
 from context_proxy.web.tracing import Tracing, wants_tracing
 from context_proxy.web.troubles import Troubles
@@ -70,6 +72,7 @@ class Application:
         self.engine = EngineCore(
             settings, store=self._store, providers=self._providers, observer=self.telemetry, summary_model=summary_model
         )
+        self.bodies = Bodies(self.telemetry)
         self._troubles = Troubles(self._store, self.telemetry)
         self._loop: Future[asyncio.AbstractEventLoop] = Future()  # set once the server has started
         self.site = self._site_for(settings)
@@ -99,6 +102,7 @@ class Application:
             try:
                 yield
             finally:
+                await wait_for_cancelled()
                 sharing.cancel()
 
     def _site_for(self, settings: Settings) -> Starlette:
@@ -108,20 +112,21 @@ class Application:
         gateway = Gateway(engine, upstreams, telemetry)
         archive = Archive(store, engine.cache, bundled.count)
         access = Access(settings)
-        max_body_mb = settings.server.max_body_mb
+        bodies = self.bodies
+        bodies.configure(settings.server)
         first_model = next((route.name for route in settings.routes if not route.is_glob), None)
 
-        models = model_endpoints(gateway, access, telemetry, max_body_mb)
+        models = model_endpoints(gateway, access, telemetry, bodies)
         endpoints = [
             *models,
-            *ConversationEndpoints(access, engine.managed, InputItems(store, engine.cache), max_body_mb).endpoints(),
+            *ConversationEndpoints(access, engine.managed, InputItems(store, engine.cache), bodies).endpoints(),
             *LookupEndpoints(access, upstreams, archive, settings.routes).endpoints(),
-            *ContextEndpoints(access, gateway, archive, max_body_mb, first_model).endpoints(),
-            *passthrough_endpoints(Passthrough(upstreams, settings), access, telemetry, max_body_mb),
+            *ContextEndpoints(access, gateway, archive, bodies, first_model).endpoints(),
+            *passthrough_endpoints(Passthrough(upstreams, settings), access, telemetry, bodies),
             *StatusEndpoints(access, upstreams, store, telemetry, self._troubles).endpoints(),
             *inspector_endpoints(),
         ]
-        middleware = [Middleware(Shortcut, models)]
+        middleware = [Middleware(Shortcut, models), Middleware(RefuseCancelled, telemetry)]
         if settings.server.cors_origins:
             cors = Middleware(
                 CORSMiddleware,
@@ -143,7 +148,7 @@ class Application:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     assert isinstance(error, ProxyError)
-    return json_response(adapter_for(request.scope).error(error), error.status)
+    return error_response(request.scope, error)
 
 
 async def _unserved_response(observer: Observer, request: Request, refusal: Exception) -> Response:

@@ -1,5 +1,6 @@
 """The /context endpoints, which openapi.json describes, and the two that count tokens, which are previews too."""
 
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 from starlette.convertors import PathConvertor, register_url_convertor
@@ -27,7 +28,8 @@ from context_proxy.telemetry.observer import RequestTrace
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
-from context_proxy.web.replies import LARGEST_NUMBER, json_response, json_stream, query_number, read_body
+from context_proxy.web.bodies import Bodies
+from context_proxy.web.replies import LARGEST_NUMBER, json_response, json_stream, query_number
 
 
 class _AnyText(PathConvertor):
@@ -53,13 +55,13 @@ class _BelowId(Endpoint):
 
 class ContextEndpoints:
     def __init__(
-        self, access: Access, gateway: Gateway, archive: Archive, max_body_mb: float, first_model: str | None
+        self, access: Access, gateway: Gateway, archive: Archive, bodies: Bodies, first_model: str | None
     ) -> None:
         """`first_model` is the route that counts a request which names none."""
         self._access = access
         self._gateway = gateway
         self._archive = archive
-        self._max_body_mb = max_body_mb
+        self._bodies = bodies
         self._first_model = first_model
 
     def endpoints(self) -> list[Endpoint]:
@@ -160,16 +162,18 @@ class ContextEndpoints:
         protocol = request.query_params.get("protocol", "chat")
         if protocol not in ADAPTERS:
             raise invalid("protocol", f"must be one of {', '.join(ADAPTERS)}")
-        plan, headers = await self._dry_run(request, protocol, await self._read(request))
-        return json_response({**plan.body, "model": plan.target.model}, headers=dict(headers))
+        async with self._read(request) as data:
+            plan, headers = await self._dry_run(request, protocol, data)
+            return json_response({**plan.body, "model": plan.target.model}, headers=dict(headers))
 
     async def _count_tokens(self, request: Request) -> Response:
-        return await self._count(request, "messages", await self._read(request), {})
+        async with self._read(request) as data:
+            return await self._count(request, "messages", data, {})
 
     async def _input_tokens(self, request: Request) -> Response:
-        data = await self._read(request)
-        data = await run_sized(lambda: _with_defaults(data, self._first_model), json_bytes=2 * len(data))
-        return await self._count(request, "responses", data, {"object": "response.input_tokens"})
+        async with self._read(request) as data:
+            filled = await run_sized(lambda: _with_defaults(data, self._first_model), json_bytes=2 * len(data))
+            return await self._count(request, "responses", filled, {"object": "response.input_tokens"})
 
     async def _count(self, request: Request, protocol: str, body: bytes, fields: Object) -> Response:
         """What would be forwarded, so that an agent does not compact a history which the proxy keeps in bounds."""
@@ -183,9 +187,8 @@ class ContextEndpoints:
     async def _description(self, _: Request) -> Response:
         return FileResponse(Path(__file__).with_name("openapi.json"))
 
-    async def _read(self, request: Request) -> bytes:
-        caller = self._access.admit(request.scope).caller
-        return await read_body(caller.headers, request.receive, self._max_body_mb)
+    def _read(self, request: Request) -> AbstractAsyncContextManager[bytes]:
+        return self._bodies.read(self._access.admit(request.scope).caller, request.receive)
 
     async def _dry_run(self, request: Request, protocol: str, body: bytes) -> Preview:
         caller = self._access.admit(request.scope).caller

@@ -1,6 +1,8 @@
 """OpenAI's Conversations API and a response's `input_items`, which the proxy serves from its own store."""
 
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, TypedDict
 
 from starlette.requests import Request
@@ -19,7 +21,8 @@ from context_proxy.protocols import envelope
 from context_proxy.store.writers import Writer
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access, headers_of
-from context_proxy.web.replies import json_response, query_number, read_body
+from context_proxy.web.bodies import Bodies
+from context_proxy.web.replies import json_response, query_number
 
 # The API's own limits on metadata.
 _MOST_PAIRS = 16
@@ -35,12 +38,12 @@ class _Paging(TypedDict):
 
 class ConversationEndpoints:
     def __init__(
-        self, access: Access, conversations: ManagedConversations, input_items: InputItems, max_body_mb: float
+        self, access: Access, conversations: ManagedConversations, input_items: InputItems, bodies: Bodies
     ) -> None:
         self._access = access
         self._conversations = conversations
         self._input_items = input_items
-        self._max_body_mb = max_body_mb
+        self._bodies = bodies
 
     def endpoints(self) -> list[Endpoint]:
         conversation = "/v1/conversations/{id}"
@@ -59,20 +62,20 @@ class ConversationEndpoints:
 
     async def _create(self, request: Request) -> Response:
         tenant, writer = self._tenant(request), _writer(request)
-        body, size = await self._read(request)
-        items = [] if body.get("items") is None else envelope.items_of(body, "items", may_be_empty=True)
-        metadata = _metadata(body.get("metadata"))
-        return json_response(await self._conversations.create(tenant, metadata, items, size, writer))
+        async with self._read(request) as (body, size):
+            items = [] if body.get("items") is None else envelope.items_of(body, "items", may_be_empty=True)
+            metadata = _metadata(body.get("metadata"))
+            return json_response(await self._conversations.create(tenant, metadata, items, size, writer))
 
     async def _show(self, request: Request) -> Response:
         return json_response(await self._conversations.describe(self._key(request)))
 
     async def _update(self, request: Request) -> Response:
         key, writer = self._key(request), _writer(request)
-        body, _ = await self._read(request)
-        if "metadata" not in body:
-            raise invalid("metadata", "is required")
-        return json_response(await self._conversations.update(key, _metadata(body["metadata"]), writer))
+        async with self._read(request) as (body, _):
+            if "metadata" not in body:
+                raise invalid("metadata", "is required")
+            return json_response(await self._conversations.update(key, _metadata(body["metadata"]), writer))
 
     async def _delete(self, request: Request) -> Response:
         return json_response(await self._conversations.delete(self._key(request)))
@@ -82,8 +85,9 @@ class ConversationEndpoints:
 
     async def _add_items(self, request: Request) -> Response:
         key, writer = self._key(request), _writer(request)
-        body, size = await self._read(request)
-        return json_response(await self._conversations.add_items(key, envelope.items_of(body, "items"), size, writer))
+        async with self._read(request) as (body, size):
+            items = envelope.items_of(body, "items")
+            return json_response(await self._conversations.add_items(key, items, size, writer))
 
     async def _show_item(self, request: Request) -> Response:
         return json_response(await self._conversations.item(self._key(request), request.path_params["item"]))
@@ -101,10 +105,12 @@ class ConversationEndpoints:
     def _key(self, request: Request) -> ConversationKey:
         return ConversationKey(self._tenant(request), request.path_params["id"])
 
-    async def _read(self, request: Request) -> tuple[Object, int]:
+    @asynccontextmanager
+    async def _read(self, request: Request) -> AsyncIterator[tuple[Object, int]]:
         """The body and its size. A conversation may be created with no body at all."""
-        data = await read_body(request.headers, request.receive, self._max_body_mb) or b"{}"
-        return await run_sized(lambda: parse_body(data, messages_field="items"), json_bytes=len(data)), len(data)
+        async with self._bodies.read(self._access.admit(request.scope).caller, request.receive) as given:
+            data = given or b"{}"
+            yield await run_sized(lambda: parse_body(data, messages_field="items"), json_bytes=len(data)), len(data)
 
 
 def _writer(request: Request) -> Writer | None:

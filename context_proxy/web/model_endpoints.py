@@ -20,14 +20,16 @@ from context_proxy.telemetry import tracing
 from context_proxy.telemetry.observer import Observer, RequestTrace
 from context_proxy.text import jsonio
 from context_proxy.web.access import Access
-from context_proxy.web.replies import adapter_for, read_body
+from context_proxy.web.bodies import Bodies
+from context_proxy.web.draining import report_cut_short
+from context_proxy.web.replies import adapter_for
 
 Handler = Callable[[ClientRequest, ResponseWriter], Awaitable[None]]
 
 
-def model_endpoints(gateway: Gateway, access: Access, observer: Observer, max_body_mb: float) -> list[Endpoint]:
+def model_endpoints(gateway: Gateway, access: Access, observer: Observer, bodies: Bodies) -> list[Endpoint]:
     def endpoint(path: str, name: str, adapter: ProtocolAdapter, handler: Handler) -> Endpoint:
-        app = _ModelEndpoint(name, adapter, handler, access=access, observer=observer, max_body_mb=max_body_mb)
+        app = _ModelEndpoint(name, adapter, handler, access=access, observer=observer, bodies=bodies)
         return Endpoint(path, app, methods=["POST"])
 
     return [
@@ -81,6 +83,8 @@ class AsgiWriter:
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
 
     async def write(self, data: bytes, last: bool) -> None:
+        if self.finished:
+            return  # a shutdown may interrupt a request after its last byte
         self.finished = last
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
@@ -111,6 +115,8 @@ class TracedEndpoint(ABC):
             await self.serve(scope, receive, caller, trace, writer)
         except ProxyError as error:
             await self._refuse(scope, writer, trace, error)
+        except asyncio.CancelledError:
+            await self._refuse(scope, writer, trace, report_cut_short(self._observer, trace.route))
         except Exception:
             logging.getLogger("context_proxy").exception("Request %s failed.", trace.id)
             problem = f"The proxy failed. Its log has the cause, under {trace.id}."
@@ -140,12 +146,12 @@ class _ModelEndpoint(TracedEndpoint):
         *,
         access: Access,
         observer: Observer,
-        max_body_mb: float,
+        bodies: Bodies,
     ) -> None:
         super().__init__(name, access=access, observer=observer)
         self._adapter = adapter
         self._handler = handler
-        self._max_body_mb = max_body_mb
+        self._bodies = bodies
 
     def error_adapter(self, scope: Scope) -> ProtocolAdapter:
         return self._adapter
@@ -153,10 +159,10 @@ class _ModelEndpoint(TracedEndpoint):
     async def serve(
         self, scope: Scope, receive: Receive, caller: Caller, trace: RequestTrace, writer: AsgiWriter
     ) -> None:
-        body = await read_body(caller.headers, receive, self._max_body_mb)
-        writer.restart_clock()
-        work = self._handler(ClientRequest(caller, self._adapter, body, trace), writer)
-        await until_the_client_leaves(work, trace, writer, receive)
+        async with self._bodies.read(caller, receive) as body:
+            writer.restart_clock()
+            work = self._handler(ClientRequest(caller, self._adapter, body, trace), writer)
+            await until_the_client_leaves(work, trace, writer, receive)
 
 
 async def until_the_client_leaves(

@@ -20,8 +20,9 @@ from context_proxy.providers.upstream import Caller
 from context_proxy.telemetry.observer import Observer, RequestTrace
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
+from context_proxy.web.bodies import Bodies, body_chunks
 from context_proxy.web.model_endpoints import AsgiWriter, TracedEndpoint, until_the_client_leaves
-from context_proxy.web.replies import adapter_for, body_chunks, describe_call, read_body
+from context_proxy.web.replies import adapter_for, describe_call
 from context_proxy.web.uploads import SharedReceive, read_form
 
 # These name a model, and leave nothing behind at the provider.
@@ -39,11 +40,11 @@ _PASSED_HEADERS = ("accept", "content-type", "content-length", "idempotency-key"
 
 
 def passthrough_endpoints(
-    passthrough: Passthrough, access: Access, observer: Observer, max_body_mb: float
+    passthrough: Passthrough, access: Access, observer: Observer, bodies: Bodies
 ) -> list[Endpoint]:
     endpoints = []
     for path in _MODEL_PATHS:
-        to_model = _ToModel(path, passthrough, access=access, observer=observer, max_body_mb=max_body_mb)
+        to_model = _ToModel(path, passthrough, access=access, observer=observer, bodies=bodies)
         endpoints.append(Endpoint(f"/v1/{path}", to_model, methods=["POST"]))
     for path in _ACCOUNT_PATHS:
         to_account = _ToAccount(path, passthrough, access=access, observer=observer)
@@ -54,22 +55,22 @@ def passthrough_endpoints(
 
 class _ToModel(TracedEndpoint):
     def __init__(
-        self, path: str, passthrough: Passthrough, *, access: Access, observer: Observer, max_body_mb: float
+        self, path: str, passthrough: Passthrough, *, access: Access, observer: Observer, bodies: Bodies
     ) -> None:
         super().__init__(path, access=access, observer=observer)
         self._path = path
         self._passthrough = passthrough
-        self._max_body_mb = max_body_mb
+        self._bodies = bodies
 
     async def serve(
         self, scope: Scope, receive: Receive, caller: Caller, trace: RequestTrace, writer: AsgiWriter
     ) -> None:
         body: Object | Form
-        async with AsyncExitStack() as files:
+        async with AsyncExitStack() as held:
             if caller.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-                body = await files.enter_async_context(read_form(caller.headers, receive, self._max_body_mb))
+                body = await held.enter_async_context(read_form(caller, receive, self._bodies))
             else:
-                data = await read_body(caller.headers, receive, self._max_body_mb)
+                data = await held.enter_async_context(self._bodies.read(caller, receive))
                 body = await run_sized(lambda: parse_body(data, messages_field=""), json_bytes=len(data))
             writer.restart_clock()
             client = ClientRequest(caller, adapter_for(scope), b"", trace)
@@ -93,7 +94,7 @@ class _ToAccount(TracedEndpoint):
         body = None
         if caller.headers.get("content-length", "0") != "0" or "transfer-encoding" in caller.headers:
             shared = SharedReceive(receive)
-            body = body_chunks(caller.headers, shared.body, most_mb=math.inf)  # it is not held, so needs no limit
+            body = body_chunks(caller.headers, shared.body, most_mb=math.inf, is_held=False)
             receive = shared.after_body
         request = RawRequest(
             method=scope["method"],

@@ -34,6 +34,8 @@ const TROUBLES = {
   silent_truncation: ["The provider cuts prompts short", "Set the route's context_window."],
   pin_dropped: ["A task or a rule found no room", "It was summarised. Raise pin.max_tokens or the route's limits."],
   broken_stream: ["A provider's stream broke", "Its client got an error."],
+  overload: ["Too many large requests are open", "Some get 503. Raise server.in_flight_mb, or add a replica."],
+  cut_short: ["A request outlasted a shutdown", "Its client got an error. Raise server.drain_seconds."],
 };
 
 function troubles({ degraded }) {
