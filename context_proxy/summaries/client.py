@@ -7,13 +7,14 @@ up what was spent. A failure is reported here, and the job sees only `NoSummaryE
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from cachetools import LRUCache
 
 from context_proxy.concurrency.backoff import Backoff
+from context_proxy.concurrency.slots import Claim, FairSlots
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.content import CountTokens
 from context_proxy.history.records import Spend
@@ -69,7 +70,7 @@ class _Health:
 class _Summariser:
     target: Target
     health: _Health
-    slots: asyncio.Semaphore
+    slots: FairSlots
 
 
 async def gather_all(work: Iterable[Awaitable[T]]) -> list[T]:
@@ -103,13 +104,15 @@ class SummaryClient:
         self._observer = observer
         self._count = count
         self._health: LRUCache[tuple[str, str], _Health] = LRUCache(1024)
-        self._slots: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(concurrency))
+        self._slots: defaultdict[str, FairSlots] = defaultdict(lambda: FairSlots(concurrency))
 
     def is_resting(self, chat: Target, caller: Caller) -> bool:
         """Whether the summariser of this route is being left alone after a failure."""
         return self._summariser_of(chat, caller).health.backoff.waiting
 
-    async def open(self, chat: Target, chat_profile: ModelProfile, caller: Caller, size: int) -> "SummarySession":
+    async def open(
+        self, chat: Target, chat_profile: ModelProfile, caller: Caller, size: int, is_awaited: Callable[[], bool]
+    ) -> "SummarySession":
         """A session that writes summaries of up to `size` tokens for a conversation on the route `chat`."""
         summariser = self._summariser_of(chat, caller)
         profile = chat_profile
@@ -120,6 +123,7 @@ class SummaryClient:
             summariser,
             chat=chat,
             caller=caller,
+            claim=Claim(caller.tenant, is_awaited),
             profile=replace(profile, scale=max(scales, default=None)),
             size=size,
             model=self._model,
@@ -142,6 +146,7 @@ class SummarySession:
         *,
         chat: Target,
         caller: Caller,
+        claim: Claim,
         profile: ModelProfile,
         size: int,
         model: TextModel,
@@ -152,6 +157,7 @@ class SummarySession:
         self._target = summariser.target
         self._health = summariser.health
         self._route_slots = summariser.slots
+        self._claim = claim
         self._own_slots = asyncio.Semaphore(_CALLS_PER_CONVERSATION)
         self._chat_route = chat.route
         self._caller = caller
@@ -192,7 +198,7 @@ class SummarySession:
             tokens = await run_sized(lambda: self._count(text), text_bytes=len(text))
         if tokens <= self.room():
             try:
-                async with self._own_slots, self._route_slots:
+                async with self._own_slots, self._route_slots.hold(self._claim):
                     return await self._summarise(Source(task, text, tokens))
             except PromptTooLongError as error:
                 self._shrink_after(error.overflow, tokens)

@@ -50,6 +50,7 @@ class _State:
     tree: SummaryTree = field(default_factory=SummaryTree)  # the stored summaries, and any that could not be stored
     summaries_read: int = 0  # of the snapshot's
     jobs: dict[_JobKey, asyncio.Task[None]] = field(default_factory=dict)
+    waiting_requests: int = 0  # they make all of those jobs urgent, since each may hold the lease that another needs
     stalled: bool = False  # a request has already waited in vain for those jobs
     backoff: Backoff = field(default_factory=Backoff)
     choosing_cut: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -182,11 +183,13 @@ class SummaryScheduler:
         state = self._state(conversation)
         if task and seconds > 0 and not state.stalled:
             self._awaited.append(task)
+            state.waiting_requests += 1
             try:
                 with tracing.span("wait_for_summary"):
                     await asyncio.wait([task], timeout=seconds)
             finally:
                 self._awaited.remove(task)
+                state.waiting_requests -= 1
             state.stalled = not task.done()
 
     async def _run_in_span(self, job: SummaryJob, key: _JobKey) -> None:
@@ -202,7 +205,9 @@ class SummaryScheduler:
                     await conversation.reserve()  # this also reads what the lease's last holder wrote
                 except StoreError as error:
                     self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Summaries stay in memory.")
-                session = await self._client.open(job.target, job.profile, job.caller, next_size((), job.limit))
+                session = await self._client.open(
+                    job.target, job.profile, job.caller, next_size((), job.limit), lambda: state.waiting_requests > 0
+                )
                 if await JobRun(job, self._state(conversation).tree, session, self._observer).run():
                     state.backoff.succeed()
                 else:

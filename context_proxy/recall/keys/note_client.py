@@ -5,11 +5,11 @@ knows how much the model can read at once. A batch is usually one call. It becom
 provider refuses the size, or the reply is cut off.
 """
 
-import asyncio
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
+from context_proxy.concurrency.slots import Claim, FairSlots
 from context_proxy.history.records import Note, Span, Spend
 from context_proxy.providers.completions import Completion, CompletionError, ModelDownError, PromptTooLongError
 from context_proxy.providers.learned import LearnedLimits
@@ -60,7 +60,7 @@ class NoteClient:
         self._learned_limits = learned_limits
         self._give_way = give_way
         slots = max(concurrency // 2, 1)
-        self._slots: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(slots))
+        self._slots: defaultdict[str, FairSlots] = defaultdict(lambda: FairSlots(slots))
 
     def route(self, scope: Scope) -> KeyRoute | None:
         """None while the model is being left alone after a failure."""
@@ -81,7 +81,7 @@ class NoteSession:
         profile: ModelProfile,
         *,
         client: KeyClient,
-        slots: asyncio.Semaphore,
+        slots: FairSlots,
         give_way: Callable[[], Awaitable[None]],
     ) -> None:
         self._scope = scope
@@ -143,7 +143,7 @@ class NoteSession:
 
     async def _ask(self, prompt: list[Object]) -> tuple[Completion, Spend]:
         health = self._route.health
-        async with self._slots:
+        async with self._slots.hold(Claim(self._scope.caller.tenant)):
             await self._give_way()
             if health.backoff.waiting or self._scope.conversation.deleted:
                 raise _UnavailableError
