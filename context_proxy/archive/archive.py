@@ -26,6 +26,7 @@ from context_proxy.limits import MAX_NAME, check_name, is_name
 from context_proxy.planning.encoding import decode_checkpoint
 from context_proxy.protocols.adapter import ProtocolAdapter, Request
 from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.store import media
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.rows import Overview, Position
 from context_proxy.store.sql import SqlStore
@@ -163,9 +164,9 @@ class Archive:
         document = adapter.export(conversation.system_prompt.messages(), items)
         document |= await self._damage(overview, conversation, newest)
         if not all_branches:
-            return document
+            return await media.filled(self._store, conversation, document)
         writers = await self._store.writers(overview.uid) if overview.is_shared else []
-        return {
+        whole = {
             "id": overview.name,
             "tenant": overview.tenant,
             "user": overview.user,
@@ -175,6 +176,7 @@ class Archive:
             "summaries": [summary.text for summary in conversation.summaries],
             "notes": [note.text for note in conversation.notes],
         }
+        return await media.filled(self._store, conversation, whole)
 
     async def export_user(self, tenant: str | None, user: str) -> AsyncIterator[bytes]:
         """One JSON document, a conversation at a time. One in which somebody else has written is only named."""

@@ -42,7 +42,7 @@ class InputItems:
             raise no_such_item(after, param="after")
         start = 0 if after is None else ids.index(after) + 1
         shown = [in_full(by_id[item_id], item_id) for item_id in ids[start : start + limit]]
-        return item_list(shown, has_more=start + limit < len(ids))
+        return item_list(await conversation.filled(shown), has_more=start + limit < len(ids))
 
 
 def no_such_response(response_id: str) -> ProxyError:

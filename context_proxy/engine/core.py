@@ -12,6 +12,7 @@ The engine calls models for summaries, embeddings and search keys, but never for
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.threads import run_heavy
@@ -28,6 +29,7 @@ from context_proxy.engine.replaying import Replayer
 from context_proxy.engine.retention import Retention
 from context_proxy.engine.turn import TurnRequest
 from context_proxy.protocols.registry import READERS
+from context_proxy.protocols.stubbing import with_stubs
 from context_proxy.providers import bundled
 from context_proxy.providers.completions import ProviderTextModel, TextModel
 from context_proxy.providers.learned import LearnedLimits
@@ -53,7 +55,7 @@ from context_proxy.store.leases import Leases
 from context_proxy.store.sql import SqlStore
 from context_proxy.summaries.client import SummaryClient
 from context_proxy.summaries.scheduler import SummaryScheduler
-from context_proxy.telemetry.observer import Observer
+from context_proxy.telemetry.observer import DegradedMode, Observer
 
 _JOB_GRACE_SECONDS = 2  # at shutdown; a summary that is cut off is written again when it is next needed
 
@@ -75,7 +77,12 @@ class EngineCore:
         self._first_settings = settings
         self._background = background = Background()
         self.cache = ConversationCache(
-            store, most_bytes=int(settings.server.cache_mb * 2**20), readers=READERS, observer=observer
+            store,
+            most_bytes=int(settings.server.cache_mb * 2**20),
+            readers=READERS,
+            observer=observer,
+            stubber=with_stubs,
+            on_oversize=partial(_warn_of_size, observer, "A conversation", "cache_mb"),
         )
         self.recogniser = Recogniser()
         self.learned_limits = LearnedLimits(store, providers, observer)
@@ -111,7 +118,15 @@ class EngineCore:
         ]
         retriever = Retriever(sources)
         memory_bytes = int(settings.server.user_memory_mb * 2**20)
-        self.memories = Memories(store, self.cache, arrivals, background, count=bundled.count, most_bytes=memory_bytes)
+        self.memories = Memories(
+            store,
+            self.cache,
+            arrivals,
+            background,
+            count=bundled.count,
+            most_bytes=memory_bytes,
+            on_oversize=partial(_warn_of_size, observer, "A user's memory", "user_memory_mb"),
+        )
         memory = MemoryRecall(
             self.memories,
             notebook=notebook,
@@ -173,3 +188,8 @@ def load_tables(settings: Settings) -> None:
     bundled.facts("")
     if any(route.recall.embedding_route for route in settings.routes):
         load_numpy()
+
+
+def _warn_of_size(observer: Observer, what: str, setting: str, size: int) -> None:
+    problem = f"{what} takes {size / 2**20:.1f} MB, more than half of server.{setting}."
+    observer.degraded(DegradedMode.OVERSIZE, "", f"{problem} Only one such stays in memory, so raise that setting.")

@@ -162,15 +162,16 @@ class ManagedConversations:
         await conversation.commit(addition.update_for)
 
     async def _in_full(self, key: ConversationKey, items: Items) -> list[Object]:
-        snapshot = (await self._open(key)).snapshot
+        conversation = await self._open(key)
         if not items.places:
             return []
-        branch = snapshot.path_to(items.head)
-        return await run_sized(
+        branch = conversation.snapshot.path_to(items.head)
+        shown = await run_sized(
             lambda: [in_full(branch[item.place].item(), item.id) for item in items.places],
             json_bytes=sum(len(branch[item.place].payload) for item in items.places),
             messages_walked=len(items.places),
         )
+        return await conversation.filled(shown)
 
 
 async def _enter(conversation: CachedConversation, writer: Writer | None) -> None:

@@ -26,6 +26,7 @@ from context_proxy.recall.answers import Answerer
 from context_proxy.store.rows import ResponseRef
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
 
 STORE_UNAVAILABLE = "store_unavailable"
 SILENT_TRUNCATION = "silent_truncation"
@@ -92,6 +93,13 @@ class OpenTurn:
         )
         self._waited_seconds += plan.waited_seconds
         return plan
+
+    async def unfolded(self) -> list[Object]:
+        """The history since the client's last compaction, whole."""
+        turn = self.resolved
+        indexes = range(turn.history.superseded, len(turn.path))
+        items = await run_sized(lambda: list(map(turn.item, indexes)), messages_read=len(indexes))
+        return await self._conversation.filled(items)
 
     def may_hold_lookups(self, plan: Plan) -> bool:
         """Whether the reply to this plan must be joined to earlier ones, or have the recall tool's calls taken out."""

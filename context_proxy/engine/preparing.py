@@ -123,7 +123,7 @@ class Preparer:
             target=target,
             profile=profile,
             summary=summary.text if summary and not folds_all else None,
-            recalled=self._render_cache.texts(
+            recalled=await self._render_cache.texts(
                 conversation, turn.history.unpruned_path, checkpoint, turn.reader, joined_path
             ),
             max_tokens=max_tokens,
@@ -134,6 +134,8 @@ class Preparer:
         )
         restored = max(0, turn.history.restored - checkpoint.cut)
         body = await run_sized(build, messages_walked=restored, json_bytes=turn.asked.body_bytes // 2)
+        if turn.history.restored:
+            body = await conversation.filled(body)
         hides_usage = target.route.stream_usage and turn.adapter.name == "chat" and lacks_usage(body)
         return Plan(
             target=target,

@@ -7,7 +7,7 @@ that provider. A request for any other gets the stored history in its place, and
 
 from dataclasses import replace
 
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.engine.turn import TurnRequest
 from context_proxy.errors import StoreError, invalid
 from context_proxy.history.conversation import Conversation, ConversationKey
@@ -16,9 +16,11 @@ from context_proxy.history.resolving import Replaced
 from context_proxy.protocols.adapter import CompactionItem, Request
 from context_proxy.protocols.responses.compacted import is_compaction
 from context_proxy.providers.upstream import Target
+from context_proxy.store import media
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
 
@@ -44,9 +46,9 @@ class References:
         for index, item_id in request.references.items():
             response = found.get(item_id)
             message = snapshots[response.conversation].messages.get(response.ref.message) if response else None
-            if message is None:
+            if response is None or message is None:
                 raise invalid(f"{field}[{index + request.offset}]", "names an item that is not stored here")
-            items[index] = message.item()
+            items[index] = await media.filled(self._store, snapshots[response.conversation], message.item())
         return replace(request, items=items)
 
     async def joined(self, asked: TurnRequest) -> TurnRequest:
@@ -75,10 +77,11 @@ class References:
         if not history:
             return asked
         restored = await run_sized(lambda: _uncompacted(history, snapshot), messages_read=len(history))
+        restored = await media.filled(self._store, snapshot, restored)
         return replace(
             asked,
             request=replace(request, items=[*restored, *request.items[item.place + 1 :]]),
-            body_bytes=asked.body_bytes + sum(len(message.payload) for message in history),
+            body_bytes=asked.body_bytes + await run_heavy(lambda: len(jsonio.dumps(restored))),
             conversation=asked.conversation or name,
         )
 

@@ -15,7 +15,7 @@ from dataclasses import replace
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.references import key_at
-from context_proxy.engine.turn import Plan, ResolvedTurn
+from context_proxy.engine.turn import Plan
 from context_proxy.gateway.client import ResponseWriter, context_headers, send_whole
 from context_proxy.gateway.forwarding import Forwarding
 from context_proxy.planning.joins import GAP_TEXT
@@ -75,9 +75,9 @@ async def _by_the_proxy(turn: OpenTurn, target: Target) -> tuple[Plan, UpstreamR
     # The client keeps nothing but this answer. Without a whole summary it gets its history back, to be folded later.
     summary = None if plan.checkpoint.is_degraded else plan.summary
     unique = secrets.token_hex(16)
+    items = _folded(plan, summary) if summary else await turn.unfolded()
 
     def packed() -> Object:
-        items = _folded(plan, summary) if summary else _unfolded(resolved)
         return pack(f"cmp_{unique}", without_instructions(resolved.system_messages), items)
 
     item = await run_sized(packed, messages_read=0 if summary else len(resolved.path), json_bytes=plan.original_tokens)
@@ -106,10 +106,6 @@ def _folded(plan: Plan, summary: str) -> list[Object]:
         # Beside the task, the summary would be pinned with it through every later compaction.
         opening.append({"role": "assistant", "content": GAP_TEXT})
     return opening + kept
-
-
-def _unfolded(turn: ResolvedTurn) -> list[Object]:
-    return [turn.item(index) for index in range(turn.history.superseded, len(turn.path))]
 
 
 def _output_of(body: bytes) -> list[Object]:

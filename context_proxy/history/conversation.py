@@ -142,7 +142,7 @@ class Conversation:
         messages = self.messages.with_messages(changes.messages)
         if branch_as_sent is None:
             branch_as_sent = messages.path_to(head, along=self.branch_as_sent)
-        branch_as_sent = tuple(branch_as_sent)
+        branch_as_sent = tuple(messages.with_stubs(branch_as_sent))
         head_requests = [request for request in changes.requests if request.reply == head]
         return Conversation(
             state=changes.state,

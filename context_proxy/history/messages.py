@@ -33,7 +33,7 @@ class Message:
     tokens: int
     estimated_tokens: int  # the share of `tokens` that stands for media
     depends_on: int  # how many messages before it must be kept if it is
-    payload: bytes  # its JSON as it was first sent
+    payload: bytes  # its JSON as it was first sent; in a snapshot, with stubs for its media: see stubs.py
     fingerprint: int  # of the exact JSON that `tokens` was counted from
 
     def item(self) -> Object:

@@ -8,10 +8,12 @@ that is `in` the tree, so every entry's parent is known, and so is the end of ev
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from operator import attrgetter
 
 from context_proxy.history.content import Content
 from context_proxy.history.messages import Message, Path, contains, digest
 from context_proxy.history.runs import Run, pack_positions, unpack_positions
+from context_proxy.history.stubs import whole_hash
 from context_proxy.text.jsonio import Object
 
 Entry = Message | Run
@@ -32,6 +34,7 @@ class MessageTree:
     readers: Readers = field(default_factory=dict)
     _log: list[Entry] = field(default_factory=list)
     _positions: dict[bytes, int] = field(default_factory=dict)
+    _stubbed: dict[int, int] = field(default_factory=dict)  # positions, by the hash of the whole payload
     _length: int = 0
     _entry_bytes: int = 0
     _has_runs: bool = False
@@ -41,6 +44,25 @@ class MessageTree:
     @property
     def memory_bytes(self) -> int:
         return self._entry_bytes * (_COPIES_WITH_RUNS if self._has_runs else 1)
+
+    @property
+    def has_stubs(self) -> bool:
+        return bool(self._stubbed)
+
+    def position_of_whole(self, payload_hash: int) -> int:
+        """The row that has the payload which a stub names."""
+        return self._stubbed[payload_hash]
+
+    def with_stubs(self, path: Path) -> Path:
+        """The path with the log's own payload for each message that the log has with stubs."""
+        if not self._stubbed:
+            return path
+        lighter = list(path)
+        for message in filter(attrgetter("estimated_tokens"), path):
+            position = self._stubbed.get(hash(message.payload))
+            if position is not None and isinstance(logged := self._log[position], Message):
+                lighter[message.index] = replace(message, payload=logged.payload)
+        return lighter
 
     def __contains__(self, message_id: object) -> bool:
         """Whether a new entry may name this message as its parent."""
@@ -74,17 +96,18 @@ class MessageTree:
 
     def with_messages(self, entries: Sequence[Entry]) -> "MessageTree":
         """With a run among the entries, this tree's log is left alone, so the call may be made in a thread."""
-        log, positions = self._log, self._positions
+        log, positions, stubbed = self._log, self._positions, self._stubbed
         adds_runs = has_runs(entries)
         # If the log is longer than this tree, another has already grown from it, and the rest is that one's.
         if adds_runs or len(log) > self._length:
-            log, positions = [], {}
-            _append(log, positions, self._log[: self._length])
-        _append(log, positions, entries)
+            log, positions, stubbed = [], {}, {}
+            _append(log, positions, stubbed, self._log[: self._length])
+        _append(log, positions, stubbed, entries)
         return MessageTree(
             readers=self.readers,
             _log=log,
             _positions=positions,
+            _stubbed=stubbed,
             _length=len(log),
             _entry_bytes=self._entry_bytes + sum(_ENTRY_BYTES + stored_bytes(entry) for entry in entries),
             _has_runs=self._has_runs or adds_runs,
@@ -177,10 +200,13 @@ def stored_bytes(entry: Entry) -> int:
     return len(entry.payload if isinstance(entry, Message) else entry.sources)
 
 
-def _append(log: list[Entry], positions: dict[bytes, int], entries: Iterable[Entry]) -> None:
+def _append(log: list[Entry], positions: dict[bytes, int], stubbed: dict[int, int], entries: Iterable[Entry]) -> None:
     for entry in entries:
         if isinstance(entry, Message):
             positions.setdefault(entry.id, len(log))
+            payload_hash = whole_hash(entry.payload) if entry.estimated_tokens else None
+            if payload_hash is not None:
+                stubbed.setdefault(payload_hash, len(log))
         else:
             positions.setdefault(entry.first, len(log))
             positions.setdefault(entry.last, len(log))

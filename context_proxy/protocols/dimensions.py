@@ -11,6 +11,7 @@ from itertools import islice
 
 import imagesize
 
+from context_proxy.history.stubs import first_stub
 from context_proxy.protocols.parts import is_prose, strings_in
 from context_proxy.text.jsonio import Object
 
@@ -26,6 +27,9 @@ _LARGEST_OBJECT_STREAM = 128_000
 
 def picture_size(part: Object) -> tuple[int, int] | None:
     """The width and the height in pixels."""
+    stub = first_stub(strings_in(part))
+    if stub:
+        return (stub.width, stub.height) if stub.width else None
     header = _inline_data(part, _HEADER_CHARACTERS)
     if not header.startswith(_PICTURE_SIGNATURES):
         return None
@@ -38,6 +42,9 @@ def picture_size(part: Object) -> tuple[int, int] | None:
 
 def pdf_pages(part: Object) -> int:
     """Zero if they cannot be told, as in an encrypted file."""
+    stub = first_stub(strings_in(part))
+    if stub:
+        return stub.pages
     data = _inline_data(part)
     if not data.startswith(b"%PDF"):
         return 0

@@ -7,11 +7,11 @@ from collections.abc import Container, Iterator
 from itertools import count
 from typing import Any, NamedTuple
 
-from context_proxy.protocols.parts import strings_in
+from context_proxy.history.stubs import read_stub
+from context_proxy.protocols.parts import MEDIA_NAMES, strings_in
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
 _FIELDS_WITH_PARTS = ("content", "output")
-_NAMES = ("image", "audio", "video", "file")
 
 
 class Media(NamedTuple):
@@ -25,7 +25,7 @@ def media_in(item: Object, *, is_result: bool = False) -> Iterator[Media]:
         for part in as_objects(item.get(field)):
             name = _name_of(part)
             if name:
-                yield Media(name, sum(map(len, strings_in(part))), is_result)
+                yield Media(name, sum(map(_length, strings_in(part))), is_result)
             elif part.get("type") == "tool_result":
                 yield from media_in(part, is_result=True)
 
@@ -52,6 +52,11 @@ def without_media(item: Object, places: Container[int], protocol: str) -> Object
     return edit(item)
 
 
+def _length(text: str) -> int:
+    stub = read_stub(text)
+    return stub.length if stub else len(text)
+
+
 def _name_of(part: Object) -> str | None:
     part_type = as_text(part.get("type"))
     if part_type == "document":
@@ -59,4 +64,4 @@ def _name_of(part: Object) -> str | None:
         is_citable = as_object(part.get("citations")).get("enabled")
         return "file" if as_object(part.get("source")).get("type") == "base64" and not is_citable else None
     words = part_type.split("_")
-    return next((name for name in _NAMES if name in words), None)
+    return next((name for name in MEDIA_NAMES if name in words), None)

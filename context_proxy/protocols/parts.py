@@ -15,12 +15,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from context_proxy.history.content import Kind, Part
-from context_proxy.history.messages import digest
+from context_proxy.history.messages import ID_BYTES, digest
+from context_proxy.history.stubs import first_stub
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_text
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 THINKING_TYPES = ("thinking", "redacted_thinking")
+MEDIA_NAMES = ("image", "audio", "video", "file")
 SEALED_TYPES = ("compaction", "configuration_update", "tool_addition", "tool_removal")
 
 # Token estimates for what cannot be counted as text. They are round figures that hold for any model, and are the ones
@@ -81,7 +83,7 @@ def read_opaque(part: Object) -> Part:
     part_type = as_text(part.get("type"))
     strings = list(strings_in(part))
     prose = "\n".join(filter(is_prose, strings))
-    blob_length = sum(len(text) for text in strings if _is_blob(text))
+    blob_length = sum(len(text) for text in strings if is_blob(text))
 
     if "image" in part_type or part_type == "computer_screenshot":
         name = "image"
@@ -99,8 +101,12 @@ def read_opaque(part: Object) -> Part:
         blob_tokens = min(blob_length // BLOB_CHARS_PER_TOKEN, _IMAGE_TOKENS)
         estimate = _UNKNOWN_BASE_TOKENS + short_length // _SHORT_STRING_CHARS_PER_TOKEN + blob_tokens
 
-    # The strings are sorted so that the order of the part's keys makes no difference.
-    identity = digest(jsonio.dumps(sorted(strings))).hex()
+    stub = first_stub(strings)
+    if stub:
+        identity, estimate = stub.identity.to_bytes(ID_BYTES).hex(), stub.estimate
+    else:
+        # The strings are sorted so that the order of the part's keys makes no difference.
+        identity = digest(jsonio.dumps(sorted(strings))).hex()
     return Part(
         Kind.MEDIA, prose, id=identity, name=name, estimate=estimate, sealed=part_type in SEALED_TYPES, source=part
     )
@@ -132,7 +138,7 @@ def is_prose(text: str) -> bool:
     return has_words and not _WRAPPED_BASE64.match(start)
 
 
-def _is_blob(text: str) -> bool:
+def is_blob(text: str) -> bool:
     return len(text) > _BLOB_LENGTH and not is_prose(text)
 
 

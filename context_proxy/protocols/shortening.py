@@ -10,14 +10,13 @@ import re
 from typing import Any, NamedTuple
 
 from context_proxy.history.content import Kind, Part
-from context_proxy.protocols.parts import is_prose, read_part, strings_in
+from context_proxy.protocols.parts import MEDIA_NAMES, is_prose, read_part, strings_in
 from context_proxy.text import clipping, jsonio
 from context_proxy.text.jsonio import as_object
 
 # The Messages protocol has tool calls and results among its content parts, and its adapter shortens those itself.
 TOOL_BLOCK_TYPES = ("tool_use", "tool_result")
 
-_MEDIA_NAMES = ("image", "audio", "video", "file")
 _CHARS_PER_TOKEN = 4  # the usual rule of thumb for English
 
 # Each string in a call's arguments may keep all the characters, so the whole is allowed to be some times larger, with a
@@ -130,7 +129,7 @@ def _shorten_opaque(part: Any, reading: Part, *, clip: Clip, text_type: str) -> 
         prose = [text for text in strings_in(part) if is_prose(text)]
         return clip_strings(part, clip.shared_by(len(prose)))
     # Media cannot be clipped. It gives way to a note once it costs more than the text that may stay.
-    if reading.name in _MEDIA_NAMES and reading.estimate > clip.keep // _CHARS_PER_TOKEN:
+    if reading.name in MEDIA_NAMES and reading.estimate > clip.keep // _CHARS_PER_TOKEN:
         return {"type": text_type, "text": f"[{reading.name} left out]"}
     return part
 

@@ -9,7 +9,7 @@ from context_proxy.recall.passages import PassageText
 Scores = dict[Passage, float]
 
 # Memory.
-_ROW_BYTES = 70
+_ROW_BYTES = 80
 _PARTIAL_ROW_BYTES = 200
 
 
@@ -20,12 +20,14 @@ class PassageIndex:
     """
 
     def __init__(self) -> None:
-        self._messages: list[Message] = []  # by row
+        # By row. The messages themselves would keep their media in memory.
+        self._indexes: list[int] = []
+        self._ids: list[bytes] = []
         self._partial: dict[int, Passage] = {}  # by row, for those that are not a whole message
         self._message_ids: set[bytes] = set()
 
     def __len__(self) -> int:
-        return len(self._messages)
+        return len(self._ids)
 
     @property
     def message_count(self) -> int:
@@ -33,10 +35,10 @@ class PassageIndex:
 
     @property
     def memory_bytes(self) -> int:
-        return _ROW_BYTES * len(self._messages) + _PARTIAL_ROW_BYTES * len(self._partial)
+        return _ROW_BYTES * len(self._ids) + _PARTIAL_ROW_BYTES * len(self._partial)
 
-    def message_at(self, row: int) -> Message:
-        return self._messages[row]
+    def message_index(self, row: int) -> int:
+        return self._indexes[row]
 
     def has(self, message: Message) -> bool:
         return message.id in self._message_ids
@@ -49,15 +51,16 @@ class PassageIndex:
         """Call it after adding the same passages to the engine. A message with no text has none."""
         for found in passages:
             if not found.passage.is_whole:
-                self._partial[len(self._messages)] = found.passage
-            self._messages.append(found.message)
+                self._partial[len(self._ids)] = found.passage
+            self._indexes.append(found.message.index)
+            self._ids.append(found.message.id)
         self._message_ids.update(message.id for message in messages)
 
     def hidden_hits(self, rows: Mapping[int, float], path: Path, checkpoint: Checkpoint) -> Scores:
         """The hits that are on this path, and that the model does not already have."""
         hits = {}
         for row, score in rows.items():
-            message = self._messages[row]
-            if checkpoint.is_hidden(message.index) and path[message.index].id == message.id:
-                hits[self._partial.get(row) or Passage(message.index)] = score
+            index = self._indexes[row]
+            if checkpoint.is_hidden(index) and path[index].id == self._ids[row]:
+                hits[self._partial.get(row) or Passage(index)] = score
         return hits

@@ -3,6 +3,7 @@
 import sys
 from typing import NamedTuple
 
+from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint, Recalled
 from context_proxy.recall.memory.path import JoinedPath
@@ -34,7 +35,7 @@ class RenderCache:
     def __init__(self) -> None:
         self._latest = PerConversation(_Latest)
 
-    def texts(
+    async def texts(
         self,
         conversation: CachedConversation,
         path: Path,
@@ -51,9 +52,12 @@ class RenderCache:
         latest = self._latest[conversation]
         own = {index: one for index, one in checkpoint.recalled.items() if one.passages}
         keys = {index: _Key(one, path[one.passages[-1].message].id) for index, one in own.items()}
-        latest.texts = {
-            key: latest.texts.get(key) or render_recalled(key.recalled, path, reader) for key in keys.values()
-        }
+        known = latest.texts
+        unread = (passage for key in keys.values() if key not in known for passage in key.recalled.passages)
+        latest.texts = await run_sized(
+            lambda: {key: known.get(key) or render_recalled(key.recalled, path, reader) for key in keys.values()},
+            json_bytes=sum(len(path[passage.message].payload) for passage in unread),
+        )
         self._latest.measure(conversation)
         texts = {index: latest.texts[key] for index, key in keys.items()}
         for index, one in checkpoint.recalled.items():

@@ -15,24 +15,30 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise, takewhile
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
-
-from cachetools import TTLCache
 
 from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.errors import StoreError
-from context_proxy.history.conversation import RECENT_REQUESTS, Changes, Conversation, ConversationKey
+from context_proxy.history.conversation import (
+    RECENT_REQUESTS,
+    Changes,
+    Conversation,
+    ConversationKey,
+    ConversationState,
+)
 from context_proxy.history.messages import Message, Path, starts_with
 from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
 from context_proxy.history.tree import MessageTree, Readers, has_runs
+from context_proxy.store import media
+from context_proxy.store.recent import Recent, Sized
 from context_proxy.store.rows import Commit
 from context_proxy.store.sql import SqlStore
 from context_proxy.store.unstored import Unstored, UnstoredSummary
 from context_proxy.store.writers import User, Writer
 from context_proxy.telemetry.observer import DegradedMode, Observer
 
-IDLE_SECONDS = 900
+T = TypeVar("T")
 _MOST_CONFLICTS = 50
 _ENTRY_BYTES = 3000  # the locks, maps and other fixed costs of one cached conversation
 
@@ -71,6 +77,10 @@ class CachedConversation:
         async with self._lock:
             await self._catch_up()
 
+    async def filled(self, value: T) -> T:
+        """A JSON value that was made from its messages, with the data of their media. Raises StoreError."""
+        return await media.filled(self._store, self._snapshot, value)
+
     async def reserve(self) -> None:
         """Refresh, and make sure of a row in the store, for summaries that are written before a first turn is."""
         async with self._lock:
@@ -102,8 +112,8 @@ class CachedConversation:
                 update = None if self.deleted else make_update(self._snapshot)
                 if update is None:
                     return False
-                update = update._replace(commit=await self._with_runs(update.commit))
-                uid = await self._store.commit(self.key, update.commit)
+                update, stored = await self._held_and_stored(update)
+                uid = await self._store.commit(self.key, stored)
                 if uid is not None:
                     await self._take_in(uid, update)
                     return True
@@ -119,8 +129,9 @@ class CachedConversation:
             for make_update in make_updates:
                 update = make_update(draft.snapshot)
                 if update:
-                    commits.append(await draft._with_runs(update.commit))
-                    await draft._take_in(draft.snapshot.state.uid, update._replace(commit=commits[-1]))
+                    update, stored = await draft._held_and_stored(update)
+                    commits.append(stored)
+                    await draft._take_in(draft.snapshot.state.uid, update)
             return not commits or await self._store.commit_all(self.key, commits, users)
 
     async def add_summary(self, summary: Summary | None, spend: Spend, route: str) -> None:
@@ -204,6 +215,16 @@ class CachedConversation:
     async def _catch_up(self) -> None:
         known = self._snapshot.state
         changes = None if self.deleted else await self._store.changes(self.key, self._snapshot)
+        if changes and changes.messages and changes.state.uid is not None:
+            messages = await media.loaded(
+                self._store,
+                changes.state.uid,
+                changes.messages,
+                first_seq=known.messages,
+                stubber=self._cache.stubber,
+                protocol=changes.state.protocol,
+            )
+            changes = Changes(ConversationState()) if messages is None else replace(changes, messages=messages)
         if changes is None or self.deleted:
             return
         if changes.state.uid is not None:
@@ -212,6 +233,17 @@ class CachedConversation:
                 self.report_damage("Some of its rows are missing or cannot be read, and its export says which.")
         elif known.uid is not None:
             self._cache.forget(self.key)
+
+    async def _held_and_stored(self, update: Update) -> tuple[Update, Commit]:
+        """The update as the snapshot takes it, with stubs for media, and its commit as the store does."""
+        new = update.commit.messages
+        entries = await media.stubbed(new, self._cache.stubber, update.commit.after.protocol)
+        if entries is new and not self._snapshot.messages.has_stubs:
+            commit = await self._with_runs(update.commit)
+            return update._replace(commit=commit), commit
+        commit = await self._with_runs(replace(update.commit, messages=entries))
+        whole = await media.as_stored(self._store, self._snapshot, commit.messages, originals=new)
+        return update._replace(commit=commit), replace(commit, messages=whole)
 
     async def _with_runs(self, commit: Commit) -> Commit:
         """The commit with runs in place of the messages that a new branch repeats.
@@ -257,17 +289,24 @@ class CachedConversation:
 
 
 class ConversationCache:
-    def __init__(self, store: SqlStore, most_bytes: int, readers: Readers, observer: Observer | None = None) -> None:
+    def __init__(
+        self,
+        store: SqlStore,
+        most_bytes: int,
+        readers: Readers,
+        observer: Observer | None = None,
+        *,
+        stubber: media.Stubber = lambda message, _: message,
+        on_oversize: Callable[[int], None] = lambda _: None,
+    ) -> None:
         self.readers = readers
+        self.stubber = stubber
         self.observer = observer
         self._store = store
         # A conversation that a request or a job is using is found here even after it was evicted, so that a process
         # never has two copies of it.
         self._in_use: WeakValueDictionary[ConversationKey, CachedConversation] = WeakValueDictionary()
-        # One that is larger than the cache takes all of it, rather than being read again at every turn.
-        self._recent: TTLCache[ConversationKey, CachedConversation] = TTLCache(
-            most_bytes, IDLE_SECONDS, getsizeof=lambda cached: min(cached.memory_bytes, most_bytes)
-        )
+        self._recent: Recent[ConversationKey, CachedConversation] = Recent(most_bytes, on_oversize)
         # By tenant and anchor. It stands in for the store's anchors, for turns that could not be committed.
         self.unstored_ends: WeakValueDictionary[tuple[str, bytes], CachedConversation] = WeakValueDictionary()
         self._deletions: int | None = None  # the store's count, when all of these were last known to exist
@@ -294,7 +333,7 @@ class ConversationCache:
     def keep(self, cached: CachedConversation) -> None:
         """Note that it has been used, and measure it again."""
         if self.holds(cached):
-            self._recent[cached.key] = cached
+            self._recent.keep(cached.key, cached)
 
     def note_loaded(self, cached: CachedConversation) -> None:
         self._loaded.add(cached)
@@ -302,7 +341,7 @@ class ConversationCache:
     def forget(self, key: ConversationKey) -> None:
         """Call it after deleting the conversation from the store."""
         self._in_use.pop(key, None)
-        self._recent.pop(key, None)
+        self._recent.drop(key)
 
     def forget_unstored(self, tenant: str | None, *, name: str | None = None, user: str | None = None) -> bool:
         """Forget those of this name or user that have unstored turns, and say whether there were any."""
@@ -317,7 +356,7 @@ class ConversationCache:
         return bool(keys)
 
     def drop_idle(self) -> None:
-        self._recent.expire()
+        self._recent.drop_idle()
 
     async def drop_deleted(self) -> None:
         """Forget what other processes have deleted. While nothing is deleted or loaded, that reads a single row."""
@@ -332,11 +371,6 @@ class ConversationCache:
             if uid not in existing and self.holds(cached):
                 self.forget(cached.key)
         self._deletions = deletions
-
-
-class Sized(Protocol):
-    @property
-    def memory_bytes(self) -> int: ...
 
 
 State = TypeVar("State", bound=Sized)

@@ -1,8 +1,8 @@
 """A conversation's four append-only logs, and how each entry maps to the columns of its table."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +11,7 @@ from context_proxy.history.damage import UNDECODABLE
 from context_proxy.history.messages import ID_BYTES, Message
 from context_proxy.history.records import Bill, Note, NotedSpan, RequestRecord, Summary
 from context_proxy.history.runs import Run, unpack_positions
+from context_proxy.history.stubs import LARGE_PAYLOAD_BYTES
 from context_proxy.history.tree import Entry
 from context_proxy.store.scripts import Query, Script, marks
 from context_proxy.text import jsonio
@@ -29,6 +30,7 @@ class Log(Generic[T]):
     columns: tuple[str, ...]
     to_row: Callable[[T], Row]
     from_row: Callable[[Row], T]
+    read_as: Mapping[str, str] = field(default_factory=dict)  # SQL for the columns that are not read as they stand
 
     def append(self, uid: int, first_seq: int, entries: Sequence[T]) -> Script[None]:
         if not entries:
@@ -44,7 +46,7 @@ class Log(Generic[T]):
         """None stands for each row that is missing or cannot be decoded."""
         if start >= end:
             return []
-        names = ", ".join(self.columns)
+        names = ", ".join(self.read_as.get(column, column) for column in self.columns)
         sql = f"SELECT seq, {names} FROM {self.table} WHERE conversation = ? AND seq >= ? AND seq < ? ORDER BY seq"
         rows = yield Query(sql, (uid, start, end))
         entries: list[T | None] = [None] * (end - start)
@@ -111,6 +113,15 @@ MESSAGES: Log[Entry] = Log(
     columns=("id", "parent", "depth", "role", "tokens", "estimated", "reach", "payload", "run"),
     to_row=_entry_to_row,
     from_row=_entry_from_row,
+)
+# The same, but of a large message with media only the two ends are read, which show damage. media.py fetches the rest.
+UNREAD_PAYLOAD = b"{}"
+MESSAGES_BUT_MEDIA = replace(
+    MESSAGES,
+    read_as={
+        "payload": f"""CASE WHEN estimated = 0 OR length(payload) <= {LARGE_PAYLOAD_BYTES} THEN payload
+        ELSE CAST(substr(payload, 1, 1) || substr(payload, length(payload), 1) AS $BYTES) END"""
+    },
 )
 
 # The text is stored as bytes, since PostgreSQL's TEXT takes neither NUL nor a lone surrogate.

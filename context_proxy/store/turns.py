@@ -21,7 +21,7 @@ from context_proxy.history.messages import digest
 from context_proxy.history.records import RequestRecord, Spend
 from context_proxy.store import usage, writers
 from context_proxy.store.items import add_items, remove_item
-from context_proxy.store.logs import MESSAGES, NOTED_SPANS, REQUESTS, SUMMARIES
+from context_proxy.store.logs import MESSAGES, MESSAGES_BUT_MEDIA, NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.message_times import add_message_times
 from context_proxy.store.rows import Commit, LeaseId
 from context_proxy.store.scripts import Query, Script
@@ -66,7 +66,7 @@ def read_changes(snapshot: Conversation, state: ConversationState) -> Script[Cha
     if any(getattr(state, log) < getattr(known, log) for log in ("messages", "requests", "summaries", "noted_spans")):
         return _GONE  # logs only grow, so a backup has been restored
 
-    messages = yield from MESSAGES.read(state.uid, known.messages, state.messages)
+    messages = yield from MESSAGES_BUT_MEDIA.read(state.uid, known.messages, state.messages)
     summaries = yield from SUMMARIES.read(state.uid, known.summaries, state.summaries)
     noted_spans = yield from NOTED_SPANS.read(state.uid, known.noted_spans, state.noted_spans)
     first_request = max(known.requests, state.requests - RECENT_REQUESTS)

@@ -19,6 +19,7 @@ class DegradedMode(Enum):
     QUIRK = "quirk"
     FALLBACK = "fallback"
     TRUNCATION = "silent_truncation"
+    OVERSIZE = "oversize"
     PIN = "pin_dropped"
     BROKEN_STREAM = "broken_stream"
     OVERLOAD = "overload"

@@ -11,20 +11,20 @@ from context_proxy.history.conversation import ConversationKey
 from tests.support.clients import assistant, turns, user
 
 
-def picture(seed):
-    """A quarter of a megabyte that needs no counting and does not compress."""
+def bulky(seed):
+    """A quarter of a megabyte that needs no counting, does not compress, and is not media."""
     data = base64.b64encode(random.Random(seed).randbytes(3 * 2**16)).decode()
-    return user([{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}])
+    return user([{"type": "attachment", "data": data}])
 
 
 @pytest.mark.parametrize(("cache_mb", "least_mb", "most_mb"), [(1, 0, 4), (64, 8, 64)])
 def test_conversations_stay_in_memory_up_to_cache_mb(start, provider, cache_mb, least_mb, most_mb):
     rig = start({"server": {"cache_mb": cache_mb}}, history="append")
-    rig.client("warm-up").send([picture(-1)])
+    rig.client("warm-up").send([bulky(-1)])
     tracemalloc.start()
     try:
         for number in range(40):  # ten megabytes
-            rig.client(f"talk-{number}").send([picture(number)])
+            rig.client(f"talk-{number}").send([bulky(number)])
         rig.settle()
         provider.seen.clear()
         gc.collect()
@@ -33,7 +33,25 @@ def test_conversations_stay_in_memory_up_to_cache_mb(start, provider, cache_mb, 
         tracemalloc.stop()
     assert least_mb < held / 2**20 < most_mb
     rig.client("talk-0").send([user("What is it?")])
-    assert provider.last.body["messages"] == [picture(0), assistant("Understood."), user("What is it?")]
+    assert provider.last.body["messages"] == [bulky(0), assistant("Understood."), user("What is it?")]
+
+
+def test_an_oversize_conversation_evicts_no_other_and_only_the_latest_such_is_kept(start, provider):
+    provider.window = None
+    rig = start({"server": {"cache_mb": 1}}, history="append", context_window=100_000)
+
+    def in_memory():
+        rig.settle()
+        gc.collect()
+        return {key.name for key in rig.engine.cache._in_use}
+
+    rig.client("small").send([user("Hello.")])
+    for number in range(6):
+        rig.client("large").send([bulky(number)])
+    assert (in_memory(), rig.metric('troubles_total{kind="oversize"')) == ({"small", "large"}, 1)
+    rig.client("larger").send([bulky(number) for number in range(7)])
+    rig.client("small").send([user("Still there?")])
+    assert in_memory() == {"small", "larger"}
 
 
 def test_a_folded_conversation_whose_first_message_keeps_changing_takes_memory_in_step_with_its_text(start):

@@ -7,11 +7,9 @@ changed are read.
 
 import asyncio
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
-
-from cachetools import TTLCache
 
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.threads import run_sized
@@ -23,8 +21,9 @@ from context_proxy.recall.memory.indexes import Indexes
 from context_proxy.recall.memory.past import PastConversation, read_past
 from context_proxy.recall.memory.path import Pasts
 from context_proxy.store import listing
-from context_proxy.store.cache import IDLE_SECONDS, CachedConversation, ConversationCache
+from context_proxy.store.cache import CachedConversation, ConversationCache
 from context_proxy.store.listing import Checksum, Listed, Listing
+from context_proxy.store.recent import Recent
 from context_proxy.store.rows import Position
 from context_proxy.store.sql import SqlStore
 
@@ -129,6 +128,7 @@ class Memories:
         *,
         count: CountTokens,
         most_bytes: int,
+        on_oversize: Callable[[int], None],
     ) -> None:
         self._store = store
         self._cache = cache
@@ -136,15 +136,12 @@ class Memories:
         self._background = background
         self._readers = {name: MessageReader(name, read, count) for name, read in cache.readers.items()}
         self._cold_reads = asyncio.Semaphore(_READS_AT_ONCE)
-        # One that is larger than the cache takes all of it, rather than being read again at every turn.
-        self._recent: TTLCache[Owner, UserMemory] = TTLCache(
-            most_bytes, IDLE_SECONDS, getsizeof=lambda memory: min(memory.memory_bytes, most_bytes)
-        )
+        self._recent: Recent[Owner, UserMemory] = Recent(most_bytes, on_oversize)
 
     async def open(self, owner: Owner, but: int) -> UserMemory:
         """Up to date, except for the conversation whose `uid` is `but`. Raises StoreError."""
         memory = self._recent.get(owner) or UserMemory(owner)
-        self._recent[owner] = memory
+        self._recent.keep(owner, memory)
         async with memory.lock:
             checksum = await listing.checksum(self._store, Listing(*owner, memory.since, but))
         if memory.checked != (but, checksum):
@@ -155,15 +152,15 @@ class Memories:
     def measure(self, memory: UserMemory) -> None:
         """Call it when the memory has grown."""
         if self._recent.get(memory.owner) is memory:
-            self._recent[memory.owner] = memory
+            self._recent.keep(memory.owner, memory)
 
     async def drop_deleted(self) -> None:
         """Let go of deleted conversations, whose users may never come back. Raises StoreError."""
-        self._recent.expire()
-        if not self._recent:
+        self._recent.drop_idle()
+        if not self._recent.values():
             return
         deletions = await self._store.deletions()
-        suspects = {memory: memory.pasts for memory in list(self._recent.values()) if memory.found_at != deletions}
+        suspects = {memory: memory.pasts for memory in self._recent.values() if memory.found_at != deletions}
         uids = [uid for pasts in suspects.values() for uid in pasts]
         existing = await self._store.existing(uids) if uids else set()
         for memory, pasts in suspects.items():
@@ -171,7 +168,7 @@ class Memories:
                 memory.found_at = deletions
             memory.remove(pasts.keys() - existing)
             if pasts and not memory.pasts:
-                self._recent.pop(memory.owner, None)
+                self._recent.drop(memory.owner)
 
     async def _catch_up(self, memory: UserMemory, but: int, checksum: Checksum) -> None:
         async with memory.lock:
@@ -203,7 +200,11 @@ class Memories:
         """The newest first, up to the bound."""
         # A cache of its own, so that a thousand old conversations do not push others' out of the real one.
         scratch = ConversationCache(
-            self._store, most_bytes=1, readers=self._cache.readers, observer=self._cache.observer
+            self._store,
+            most_bytes=1,
+            readers=self._cache.readers,
+            observer=self._cache.observer,
+            stubber=self._cache.stubber,
         )
         kept, read, size = {selected.but}, [], Size()
         newest = await listing.newest(self._store, selected, BOUND.conversations)
