@@ -8,7 +8,7 @@ A *path* is a list of messages from a conversation's first to some later one.
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from operator import attrgetter
 
@@ -19,7 +19,8 @@ from context_proxy.text.jsonio import Object
 
 ID_BYTES = 12
 
-# How far back a result's call is looked for. Beyond that, the result counts as having no call.
+# How far a result's call is looked for before its own step, which is the results in a row and the reply before them,
+# however many those are. Beyond that, the result counts as having no call.
 _CALL_SEARCH_MESSAGES = 256
 _CALL_SEARCH_USER_MESSAGES = 2
 
@@ -98,6 +99,8 @@ class MessageReader:
     protocol: str
     read: Callable[[Object], Content]  # raises ValueError for what is not a message
     count: CountTokens
+    # That of the latest result, by its ID. Whoever goes on with it takes it out, so threads never share one.
+    _call_search: dict[bytes, "_CallSearch"] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def content(self, message: Message) -> Content:
         content = self.read(message.item())
@@ -128,7 +131,7 @@ class MessageReader:
             role=content.role,
             tokens=content.tokens(self.count),
             estimated_tokens=content.estimated_tokens(),
-            depends_on=max(self._depends_on(path, content), self._distance_to_server_call(path, content)),
+            depends_on=max(self._depends_on(path, content, own_id), self._distance_to_server_call(path, content)),
             payload=payload,
             fingerprint=hash(payload),
         )
@@ -160,24 +163,51 @@ class MessageReader:
                     return 0 if earlier.resumes else len(path) - message.index
         return 0
 
-    def _depends_on(self, path: Path, content: Content) -> int:
+    def _depends_on(self, path: Path, content: Content, own_id: bytes) -> int:
         """A result depends on all that lies between it and its call, and an item of a reply on the item before."""
         if not path:
             return 0
         if content.role not in RESULT_ROLES:
             return 1 if content.continues and path[-1].role is Role.ASSISTANT else 0
 
-        distance = 1  # a result with no call holds on to its neighbour, so that no cut makes it the first message
-        unanswered = content.ids(Kind.RESULT)
-        user_messages = 0
-        for message in reversed(path[-_CALL_SEARCH_MESSAGES:]):
-            if message.role is Role.USER:
-                user_messages += 1
-            if not unanswered or user_messages > _CALL_SEARCH_USER_MESSAGES:
-                break
+        search = self._call_search.pop(path[-1].id, None) or _CallSearch(len(path))
+        earliest = search.earliest(content.ids(Kind.RESULT), path, self)
+        self._call_search.clear()
+        self._call_search[own_id] = search
+        # A result with no call holds on to its neighbour, so that no cut makes it the first message.
+        return 1 if earliest is None else len(path) - earliest
+
+
+class _CallSearch:
+    """A walk back along a path for calls. Results in a row share one, so that each call is read only once."""
+
+    def __init__(self, length: int) -> None:
+        self._position = length  # of the last message that was looked at
+        self._calls: dict[str, int] = {}  # by ID: the index of the latest message that makes it
+        self._has_met_a_reply = False
+        self._beyond_the_step = 0
+        self._user_messages = 0
+
+    def earliest(self, call_ids: set[str], path: Path, reader: MessageReader) -> int | None:
+        """The index of the first message that makes any of these calls."""
+        missing = {call_id for call_id in call_ids if call_id not in self._calls}
+        while missing and self._may_go_on():
+            self._position -= 1
+            message = path[self._position]
+            self._count(message.role)
             if message.role is Role.ASSISTANT:
-                answered = unanswered & self.content(message).ids(Kind.CALL)
-                if answered:
-                    unanswered -= answered
-                    distance = len(path) - message.index
-        return distance
+                for call_id in reader.content(message).ids(Kind.CALL):
+                    self._calls.setdefault(call_id, self._position)
+                    missing.discard(call_id)
+        return min((self._calls[call_id] for call_id in call_ids - missing), default=None)
+
+    def _may_go_on(self) -> bool:
+        is_near = self._beyond_the_step < _CALL_SEARCH_MESSAGES and self._user_messages <= _CALL_SEARCH_USER_MESSAGES
+        return is_near and self._position > 0
+
+    def _count(self, role: Role) -> None:
+        is_in_step = role is Role.ASSISTANT or (role in RESULT_ROLES and not self._has_met_a_reply)
+        if self._beyond_the_step or not is_in_step:
+            self._beyond_the_step += 1
+        self._has_met_a_reply |= role is Role.ASSISTANT
+        self._user_messages += role is Role.USER

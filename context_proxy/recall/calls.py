@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from context_proxy.history.content import RESULT_ROLES, Content, Kind, Part, Role
@@ -14,6 +15,8 @@ _LONGEST_SUBJECT = 100  # characters
 _MOST_SUBJECTS = 2  # a search has both a pattern and a place
 _SUBJECT_ARGUMENT = re.compile(r"(?:path|file|file_?name|cmd|command|pattern|query|url)s?\Z", re.IGNORECASE)
 _FENCE = re.compile("<{3,}")
+
+_MANY_MESSAGES = 64
 
 
 class Call(NamedTuple):
@@ -31,7 +34,10 @@ class Calls:
 
     def answered_by(self, result: Message, call_id: str) -> Call | None:
         """None if the call is not on the path."""
-        for index in reversed(range(result.index - result.depends_on, result.index)):
+        earliest = result.index - result.depends_on
+        # Among very many results each is a message of its own, whose call is the earliest that it depends on.
+        likeliest = [earliest] if result.depends_on > _MANY_MESSAGES else []
+        for index in chain(likeliest, reversed(range(earliest, result.index))):
             part = self._made_in(index).get(call_id)
             if part:
                 return Call(index, part)
