@@ -6,10 +6,9 @@ never followed, because the key would go with it.
 """
 
 import asyncio
-import io
 import os
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
 from functools import cache, partial
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -28,8 +27,14 @@ from context_proxy.text.jsonio import Object
 # An idle connection is dropped before the server would drop it: local servers do so after five seconds.
 _IDLE_SECONDS = {"http": 4, "https": 50}
 _CONNECT_SECONDS = 10
-_LARGE_BODY_BYTES = 2**20  # past this, aiohttp warns of a body that is not a file
+_LARGE_BODY_BYTES = 2**20  # a larger one is written in slices, since a copy of it all would hold the event loop
 NETWORK_ERRORS = (TimeoutError, aiohttp.ClientError, OSError)
+
+
+async def _in_slices(data: bytes) -> AsyncIterator[bytes]:
+    for start in range(0, len(data), _LARGE_BODY_BYTES):
+        yield data[start : start + _LARGE_BODY_BYTES]
+        await asyncio.sleep(0)  # a socket that keeps up never makes the writer wait
 
 
 class DirectTransport:
@@ -81,7 +86,8 @@ class DirectTransport:
             **wire.direct_headers(target, path, caller),
         }
         if isinstance(data, bytes) and len(data) > _LARGE_BODY_BYTES:
-            data = aiohttp.BytesIOPayload(io.BytesIO(data), disposition=None)
+            all_headers["content-length"] = str(len(data))
+            data = _in_slices(data)
         scheme, proxy = _scheme_and_proxy(address.base)
         return await self._session(scheme).request(
             method, url, data=data, headers=all_headers, proxy=proxy, allow_redirects=False

@@ -26,6 +26,8 @@ _MOST_KEYWORDS_WITH_FORMS = 16  # a longer question has enough words that match 
 _MOST_FORM_POSTINGS = 100  # for one keyword
 _COMMON_POSTINGS = 64  # a keyword with more, that is also in half of all texts, is not worth reading
 
+_TEXTS_AT_ONCE = 500  # analysing holds the interpreter's lock, so even in a thread it must pause for the event loop
+
 _TELLING_KEYWORDS = 6  # a text that has so many of a long question's rarest is a full match
 
 _FORM_WEIGHT = 0.6  # of another form of a keyword
@@ -58,6 +60,10 @@ class WordIndex:
 
     def add(self, texts: Sequence[str]) -> None:
         """Index these as the next rows, which count from zero."""
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            self._add(texts[start : start + _TEXTS_AT_ONCE])
+
+    def _add(self, texts: Sequence[str]) -> None:
         analysed, terms = analyse(texts)
         stems = dict(zip(terms, index_stems(terms), strict=True))
         self._engine.add([[*map(stems.__getitem__, of_text), *_defined_in(of_text)] for of_text in analysed])

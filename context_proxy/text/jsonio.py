@@ -31,6 +31,7 @@ _LONG_NUMBER = b"0" * 19  # the shortest integers that do not fit, those just be
 _SAMPLE_STRIDE = 6
 _LONG_NUMBER_IN_SAMPLE = b"000"
 _SAMPLE_ABOVE_BYTES = 4096
+_SLICE_BYTES = 2**18
 
 # orjson reserves 12 times a document's size to read it, and crashes the process when an allocation fails.
 _LARGEST_FOR_ORJSON = 16 * 2**20
@@ -62,6 +63,9 @@ def _may_hold_a_long_number(data: bytes) -> bool:
         sample = data[::_SAMPLE_STRIDE]
         if _LONG_NUMBER_IN_SAMPLE not in sample.translate(_DIGITS_TO_ZERO):
             return False
+        # In overlapping slices, between which other threads can run.
+        slices = (data[start : start + _SLICE_BYTES + len(_LONG_NUMBER)] for start in range(0, len(data), _SLICE_BYTES))
+        return any(_LONG_NUMBER in piece.translate(_DIGITS_TO_ZERO) for piece in slices)
     return _LONG_NUMBER in data.translate(_DIGITS_TO_ZERO)
 
 

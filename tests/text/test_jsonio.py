@@ -24,5 +24,6 @@ def test_json_agrees_with_the_standard_library(value):
 
 
 @pytest.mark.parametrize("offset", range(7))
-def test_a_huge_integer_survives_anywhere_in_a_large_body(offset):
-    assert jsonio.loads(json.dumps(["x" * (5000 + offset), -(2**63) - 1]).encode())[1] == -(2**63) - 1
+@pytest.mark.parametrize("start", [5000, 2**18 - 20])  # the second lies across two slices
+def test_a_huge_integer_survives_anywhere_in_a_large_body(start, offset):
+    assert jsonio.loads(json.dumps(["x" * (start + offset), -(2**63) - 1]).encode())[1] == -(2**63) - 1
