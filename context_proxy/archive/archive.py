@@ -277,8 +277,7 @@ class Archive:
         return len(erased)
 
     async def response(self, tenant: str, response_id: str) -> bytes:
-        found = await self._store.responses(tenant, [response_id]) if is_name(response_id) else {}
-        body = found[response_id].ref.body if found else None
+        body = await self._store.whole_response(tenant, response_id) if is_name(response_id) else None
         if body is None:
             raise no_such_response(response_id)
         return body

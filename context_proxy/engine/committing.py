@@ -22,8 +22,8 @@ from context_proxy.limits import is_name
 from context_proxy.protocols.adapter import Reply
 from context_proxy.protocols.responses.items import given_id, made_id
 from context_proxy.store.cache import Update
+from context_proxy.store.responses import split_response
 from context_proxy.store.rows import Commit, ItemPlace, LeaseId, NewItem, ResponseRef
-from context_proxy.text import jsonio
 
 _MOST_BROUGHT = 256  # replies of a first request that are anchored; an app's examples come first
 
@@ -188,7 +188,8 @@ def response_refs(reply: Reply, messages: Path, request: RequestRecord) -> list[
         if is_name(item.get("id"))
     ]
     if reply.whole and is_name(reply.whole.get("id")):
-        refs.append(ResponseRef(reply.whole["id"], request.reply, request.system_id, body=jsonio.dumps(reply.whole)))
+        body, echoes = split_response(reply.whole)
+        refs.append(ResponseRef(reply.whole["id"], request.reply, request.system_id, body=body, echoes=echoes))
     return refs
 
 

@@ -51,14 +51,14 @@ async def loaded(
     if not unread:
         return entries
     complete = list(entries)
-    async for payloads in _payloads(store, uid, list(unread), Access.READ):
+    async for payloads in _payloads(store, uid, list(unread)):
         whole = [replace(unread.pop(seq), payload=data, fingerprint=hash(data)) for seq, data in payloads.items()]
         for seq, entry in zip(payloads, await stubbed(whole, stubber, protocol), strict=True):
             complete[seq - first_seq] = entry
     return None if unread else complete
 
 
-async def filled(store: Driver, conversation: Conversation, value: T, access: Access = Access.READ) -> T:
+async def filled(store: Driver, conversation: Conversation, value: T) -> T:
     """A JSON value that was made from this snapshot's messages, with the data in the place of each stub."""
     tree, uid = conversation.messages, conversation.state.uid
     if not tree.has_stubs or uid is None:
@@ -69,7 +69,7 @@ async def filled(store: Driver, conversation: Conversation, value: T, access: Ac
         return value
 
     strings: dict[int, list[str]] = {}
-    async for payloads in _payloads(store, uid, sorted(map(tree.position_of_whole, wanted)), access):
+    async for payloads in _payloads(store, uid, sorted(map(tree.position_of_whole, wanted))):
         for payload in payloads.values():
             strings |= await run_sized(partial(_strings_by_hash, payload), json_bytes=len(payload))
     if not wanted <= strings.keys():
@@ -103,9 +103,9 @@ def _strings_by_hash(payload: bytes) -> dict[int, list[str]]:
     return {hash(payload): all_strings(jsonio.loads(payload))}
 
 
-async def _payloads(store: Driver, uid: int, seqs: Sequence[int], access: Access) -> AsyncIterator[dict[int, bytes]]:
+async def _payloads(store: Driver, uid: int, seqs: Sequence[int]) -> AsyncIterator[dict[int, bytes]]:
     for start in range(0, len(seqs), _ROWS_AT_ONCE):
-        yield await store.run(partial(_read_payloads, uid, seqs[start : start + _ROWS_AT_ONCE]), access)
+        yield await store.run(partial(_read_payloads, uid, seqs[start : start + _ROWS_AT_ONCE]), Access.READ)
 
 
 def _read_payloads(uid: int, seqs: Sequence[int]) -> Script[dict[int, bytes]]:

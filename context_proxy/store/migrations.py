@@ -92,6 +92,7 @@ MIGRATIONS = [
     ALTER TABLE cp_conversations ADD COLUMN imported $FLOAT NOT NULL DEFAULT 0;
     CREATE TABLE cp_message_times (
         {_OWNED}, node $BYTES NOT NULL, time $FLOAT NOT NULL, PRIMARY KEY (conversation, node));
+    ALTER TABLE cp_handles ADD COLUMN echoes $BYTES;
     ALTER TABLE cp_requests ADD COLUMN bill $BYTES;
     ALTER TABLE cp_conversations ADD COLUMN cost $FLOAT NOT NULL DEFAULT 0;
     ALTER TABLE cp_conversations ADD COLUMN estimated INTEGER NOT NULL DEFAULT 0;

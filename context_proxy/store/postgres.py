@@ -19,7 +19,7 @@ import asyncpg
 from context_proxy.errors import StoreError, StoreFullError, UsageError
 from context_proxy.store import migrations
 from context_proxy.store.postgres_url import read_url
-from context_proxy.store.scripts import Access, Query, Script
+from context_proxy.store.scripts import READS, Access, Query, Script
 from context_proxy.store.sql import SqlStore
 from context_proxy.store.watchdog import Watchdog
 
@@ -51,6 +51,7 @@ class PostgresStore(SqlStore):
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
         self._watchdog = Watchdog(self._answers)
         self._watching: asyncio.Task[None] | None = None
+        self._scanning = asyncio.Lock()  # one scan at a time, so that scans cannot take the whole pool
 
     async def open(self) -> None:
         address = read_url(self._url)
@@ -85,6 +86,9 @@ class PostgresStore(SqlStore):
             pool.terminate()
 
     async def run(self, script: Callable[[], Script[T]], access: Access, light: bool = False) -> T:
+        if access is Access.SCAN:
+            async with self._scanning:
+                return await self.run(script, Access.READ)
         return await self._watchdog.guard(partial(self._run, script, access))
 
     async def _run(self, script: Callable[[], Script[T]], access: Access) -> T:
@@ -127,7 +131,7 @@ class PostgresStore(SqlStore):
             raise StoreError("it is closed")
         async with self._pool.acquire(timeout=_QUERY_SECONDS) as connection:
             try:
-                if access in (Access.READ, Access.SINGLE):
+                if access in (*READS, Access.SINGLE):
                     return await _drive(connection, script)
                 await connection.execute("BEGIN", timeout=_QUERY_SECONDS)
                 result = await _drive(connection, script)

@@ -15,7 +15,8 @@ class ResponseRef(NamedTuple):
     id: str
     message: bytes
     system_id: bytes = b""
-    body: bytes | None = None  # the whole response; None for an item
+    body: bytes | None = None  # the response, with null for each of its `echoes`; None for an item
+    echoes: Sequence[tuple[str, bytes]] = ()  # each a field's name and JSON; given only when it is written
 
 
 class FoundResponse(NamedTuple):

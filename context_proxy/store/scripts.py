@@ -34,9 +34,14 @@ Script = Generator[Query, Sequence[Sequence[Any]], T]
 
 class Access(Enum):
     READ = "read"
+    LOAD = "load"  # reads a long conversation, which short reads must not wait for
+    SCAN = "scan"  # reads across conversations, for a list or a report, which no turn must wait for
     SINGLE = "single"  # one writing statement, which needs no transaction around it
     WRITE = "write"
     ERASE = "erase"  # what it deletes must not stay behind in a log
+
+
+READS = (Access.READ, Access.LOAD, Access.SCAN)
 
 
 class Driver(ABC):

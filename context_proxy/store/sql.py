@@ -15,7 +15,7 @@ from context_proxy.errors import StoreFullError
 from context_proxy.history.conversation import Changes, Conversation, ConversationKey, SystemPrompt
 from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
 from context_proxy.history.tree import Entry, stored_bytes
-from context_proxy.store import searching, turns, usage, writers
+from context_proxy.store import responses, searching, turns, usage, writers
 from context_proxy.store.items import ItemStore
 from context_proxy.store.logs import MESSAGES, NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.rows import Commit, FoundResponse, LeaseId, Overview, Position, ResponseRef, Vector
@@ -27,6 +27,7 @@ from context_proxy.text.jsonio import decode_text
 # An operation that is no larger than this is "light": SQLite runs it without the hop to a thread.
 _LIGHT_ROWS = 16
 _LIGHT_BYTES = 32_000
+_LONG_LOAD_MESSAGES = 1000
 # A store that was full is ready again once it takes the commit that it last refused, up to a size, and this much more.
 _SPARE_BYTES = 64_000
 _LARGEST_TRIAL_BYTES = 1_000_000
@@ -82,12 +83,14 @@ class SqlStore(ItemStore):
         if state == known:
             return None
         no_new_messages = known.uid is not None and state.messages == known.messages
-        return await self.run(partial(turns.read_changes, snapshot, state), Access.READ, light=no_new_messages)
+        access = Access.LOAD if state.messages - known.messages > _LONG_LOAD_MESSAGES else Access.READ
+        return await self.run(partial(turns.read_changes, snapshot, state), access, light=no_new_messages)
 
     async def commit(self, key: ConversationKey, commit: Commit) -> int | None:
         """All or nothing. Returns the `uid`, or None if the conversation is no longer in the state `commit.before`."""
         sizes = [stored_bytes(entry) for entry in commit.messages]
         sizes += [len(ref.body or b"") for ref in commit.response_refs]
+        sizes += [len(echo) for ref in commit.response_refs for _, echo in ref.echoes]
         if commit.request and commit.request.exchange:
             sizes.append(len(commit.request.exchange))
         if commit.system_prompt.id != commit.before.system_id:
@@ -184,8 +187,7 @@ class SqlStore(ItemStore):
 
     # Reading and removing conversations.
 
-    @operation(Access.READ)
-    def overviews(
+    async def overviews(
         self,
         *,
         tenant: str | None,
@@ -196,7 +198,7 @@ class SqlStore(ItemStore):
         before: Position | None = None,
         with_empty: bool = False,
         costliest_since: float | None = None,
-    ) -> Script[list[Overview]]:
+    ) -> list[Overview]:
         """Latest first. With no tenant, those of every tenant.
 
         With `costliest_since`, those that were used since then, by their cost and then their tokens.
@@ -215,11 +217,12 @@ class SqlStore(ItemStore):
             conditions["requests > 0 AND updated >= ?"] = (costliest_since,)
         if before:
             conditions["(updated, uid) < (?, ?)"] = (before.updated, before.uid)
-        rows = yield Query(
+        query = Query(
             f"""SELECT {", ".join(_OVERVIEW_COLUMNS.values())}, {_USER_AS_SENT} FROM cp_conversations
             WHERE {" AND ".join(conditions)} ORDER BY {order}, uid DESC LIMIT ?""",
             (*(value for values in conditions.values() for value in values), limit),
         )
+        rows = await self.run(partial(_rows, query), Access.SCAN if name is None else Access.READ)
         found = [(Overview(**dict(zip(_OVERVIEW_COLUMNS, row, strict=True))), as_sent) for *row, as_sent in rows]
         return [one._replace(user=decode_text(as_sent)) if as_sent else one for one, as_sent in found]
 
@@ -227,17 +230,17 @@ class SqlStore(ItemStore):
     def requests(self, uid: int, *, start: int, limit: int) -> Script[list[RequestRecord]]:
         return list(filter(None, (yield from REQUESTS.read(uid, start, start + limit))))
 
-    @operation(Access.READ)
+    @operation(Access.LOAD)
     def request_log(self, uid: int, *, start: int, end: int) -> Script[list[RequestRecord | None]]:
         """With None for each that is lost."""
         return (yield from REQUESTS.read(uid, start, end))
 
-    @operation(Access.READ)
+    @operation(Access.LOAD)
     def message_log(self, uid: int, *, end: int) -> Script[list[Entry | None]]:
         """With None for each entry that is lost."""
         return (yield from MESSAGES.read(uid, 0, end))
 
-    @operation(Access.READ)
+    @operation(Access.LOAD)
     def request_ends(self, uid: int) -> Script[list[tuple[bytes, bytes]]]:
         """For each request, the IDs of its reply and of its system prompt."""
         rows = yield Query("SELECT reply, preamble FROM cp_requests WHERE conversation = ? ORDER BY seq", (uid,))
@@ -331,6 +334,10 @@ class SqlStore(ItemStore):
                 found[ref_id] = FoundResponse(conversation, ResponseRef(ref_id, message, system_id, body))
         return found
 
+    async def whole_response(self, tenant: str, response_id: str) -> bytes | None:
+        stored = await self.run(partial(responses.read, tenant, response_id), Access.READ)
+        return await responses.joined(*stored) if stored else None
+
     @operation(Access.ERASE)
     def delete_response(self, tenant: str, response_id: str) -> Script[bool]:
         rows = yield Query(
@@ -401,6 +408,10 @@ def _trial_write(size: int) -> Script[None]:
     trial = LeaseId(name=secrets.token_hex(8), holder=secrets.token_hex(size // 2))  # random, or it would be compressed
     yield Query("INSERT INTO cp_leases (name, holder, expires) VALUES (?, ?, 0)", trial)
     yield from turns.release_lease(trial)
+
+
+def _rows(query: Query) -> Script[Sequence[Sequence[Any]]]:
+    return (yield query)
 
 
 def _delete(condition: str, arguments: Sequence[Any]) -> Script[list[ConversationKey]]:

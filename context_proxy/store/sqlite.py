@@ -1,8 +1,8 @@
 """The SQLite driver.
 
-sqlite3 blocks, so scripts run on two threads, each with its own connection and queue. One thread reads. The other takes
-all the writes that are waiting and commits them in one transaction, with a savepoint around each so that they fail
-separately. The database is in WAL mode, so reads never wait for a write.
+sqlite3 blocks, so scripts run on threads, each with its own connection and queue. Each kind of read has one, so that a
+slow search holds up no turn. Another takes all the writes that are waiting and commits them in one transaction, with a
+savepoint around each so that they fail separately. The database is in WAL mode, so reads never wait for a write.
 
 A light script costs less than the hop to a thread and back. So while no write is queued, the event loop borrows the
 writer's connection and runs it at once. The loop must never wait, so outside a batch that connection has no busy
@@ -29,7 +29,7 @@ from context_proxy.concurrency.threads import run_heavy
 from context_proxy.errors import StoreError, StoreFullError, UsageError
 from context_proxy.store import migrations, searching
 from context_proxy.store.disk import Disk, is_lack_of_room
-from context_proxy.store.scripts import Access, Query, Script, marks
+from context_proxy.store.scripts import READS, Access, Query, Script, marks
 from context_proxy.store.sql import SqlStore
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class SqliteStore(SqlStore):
         self.path = Path(path).expanduser().absolute()
         self._synchronous = "FULL" if options == "synchronous=full" else "NORMAL"
         self._disk = Disk(self.path)
-        self._reads: _Queue = SimpleQueue()
+        self._reads: dict[Access, _Queue] = {access: SimpleQueue() for access in READS}
         self._writes: _Queue = SimpleQueue()
         self._threads: list[tuple[threading.Thread, _Queue]] = []
         self._inode = 0
@@ -85,11 +85,12 @@ class SqliteStore(SqlStore):
             raise UsageError(f"SQLite 3.35 or later is needed, and this Python has {sqlite3.sqlite_version}.")
         try:
             self._writer = await run_heavy(self._open_with_room)
-            reader = self._connect()
+            readers = {access: self._connect() for access in READS}
         except (sqlite3.Error, OSError) as error:
             cause = getattr(error, "strerror", None) or error
             raise UsageError(f"Cannot open the store {self.path}: {cause}.") from None
-        self._start_thread(self._reads, reader, _read_batch)
+        for access, reader in readers.items():
+            self._start_thread(self._reads[access], reader, _read_batch)
         self._start_thread(self._writes, self._writer, self._write_batch)
 
     async def close(self) -> None:
@@ -102,7 +103,7 @@ class SqliteStore(SqlStore):
     async def run(self, script: Callable[[], Script[T]], access: Access, light: bool = False) -> T:
         if not self._threads or not self._writer:
             raise StoreError("it is closed")
-        waits_for_disk = access is not Access.READ and self._synchronous == "FULL"
+        waits_for_disk = access not in READS and self._synchronous == "FULL"
         if light and not waits_for_disk and self._queued_writes == 0:
             with suppress(sqlite3.Error, OSError):  # the thread will wait for the lock, or report the failure
                 return self._run_on_loop(self._writer, script(), access)
@@ -110,7 +111,7 @@ class SqliteStore(SqlStore):
 
     def _run_on_loop(self, connection: sqlite3.Connection, script: Script[T], access: Access) -> T:
         self._check_file()
-        if access is Access.READ:
+        if access in READS:
             return _drive(connection, script)
         connection.execute("BEGIN IMMEDIATE")
         with connection:
@@ -124,8 +125,8 @@ class SqliteStore(SqlStore):
     def _enqueue(self, script: Callable[[], Script[T]], access: Access) -> asyncio.Future[T]:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         job = _Job(script, access, future)
-        if access is Access.READ:
-            self._reads.put(job)
+        if access in READS:
+            self._reads[access].put(job)
         else:
             self._queued_writes += 1
             self._writes.put(job)
@@ -134,7 +135,7 @@ class SqliteStore(SqlStore):
     def _deliver(self, jobs: list[_Job], results: list[Any]) -> None:
         """Runs on the event loop, as does every other use of `_queued_writes`, which therefore needs no lock."""
         for job, result in zip(jobs, results, strict=True):
-            if job.access is not Access.READ:
+            if job.access not in READS:
                 self._queued_writes -= 1
             if job.future.cancelled():
                 continue

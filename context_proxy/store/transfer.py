@@ -32,7 +32,7 @@ COLUMNS = {
         "forwarded, cached, saved, checkpoint, summariser_input, summariser_output, exchange, bill"
     ),
     "cp_anchors": "node",
-    "cp_handles": "id, node, preamble, body",
+    "cp_handles": "id, node, preamble, body, echoes",
     "cp_vectors": "model, node, start, data",
     "cp_notes": "seq, span_start, span_end, node, digests, notes, failed_on",
     "cp_items": "seq, id, depth",

@@ -19,7 +19,7 @@ from context_proxy.history.conversation import (
 from context_proxy.history.damage import Losses, salvaged
 from context_proxy.history.messages import digest
 from context_proxy.history.records import RequestRecord, Spend
-from context_proxy.store import usage, writers
+from context_proxy.store import responses, usage, writers
 from context_proxy.store.items import add_items, remove_item
 from context_proxy.store.logs import MESSAGES, MESSAGES_BUT_MEDIA, NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.message_times import add_message_times
@@ -131,13 +131,7 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
     if commit.new_anchors:
         yield Query(_ADD_ANCHOR, [(uid, anchor) for anchor in commit.new_anchors], many=True)
     if commit.response_refs:
-        yield Query(
-            """INSERT INTO cp_handles (conversation, id, node, preamble, body) VALUES (?, ?, ?, ?, ?)
-            ON CONFLICT (conversation, id)
-            DO UPDATE SET node = excluded.node, preamble = excluded.preamble, body = excluded.body""",
-            [(uid, ref.id, ref.message, ref.system_id, ref.body) for ref in commit.response_refs],
-            many=True,
-        )
+        yield from responses.write(uid, commit.response_refs)
     if commit.message_times:
         yield from add_message_times(uid, commit.message_times, imported=commit.time)
     if commit.new_items:

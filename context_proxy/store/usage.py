@@ -101,7 +101,7 @@ def add(account: Account, time: float, totals: Totals) -> Script[None]:
 
 async def totals(store: Driver, by: str, *, tenant: str | None, days: range) -> list[Group]:
     """`by` is one of `GROUPS`. With no tenant, those of every tenant."""
-    return await store.run(partial(_totals, by, tenant, days), Access.READ)
+    return await store.run(partial(_totals, by, tenant, days), Access.SCAN)
 
 
 def _totals(by: str, tenant: str | None, days: range) -> Script[list[Group]]:

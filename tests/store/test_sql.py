@@ -20,8 +20,11 @@ from context_proxy.protocols.registry import READERS
 from context_proxy.store import migrations
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.opening import make_store
+from context_proxy.store.responses import split_response
 from context_proxy.store.rows import Commit, LeaseId, Position, ResponseRef, Vector
+from context_proxy.store.scripts import Access, Query
 from context_proxy.store.writers import User, Writer
+from context_proxy.text import jsonio
 from tests.support.clients import assistant, user
 from tests.support.database import query
 from tests.support.paths import path_of
@@ -146,6 +149,22 @@ async def test_after_a_delete_a_copy_is_void_and_late_writes_do_nothing(store):
     assert not await store.add_summary(state.uid, Summary(0, 1, b"n", 0, 1, "late"), Spend(), "chat")
     await store.add_vectors(state.uid, "model", [Vector(b"n", 0, b"v")])
     assert await store.vectors(state.uid, "model", [b"n"]) == []
+
+
+@with_store
+async def test_what_responses_echo_is_stored_once_and_each_comes_back_whole(store):
+    tools = [{"name": ODD * 100}]
+    sent = [{"id": f"r{n}", "instructions": f"Rule {n // 2}. " * 100, "tools": tools, "output": []} for n in range(4)]
+    refs = [ResponseRef(one["id"], b"node", b"p", *split_response(one)) for one in sent]
+    unsplit = ResponseRef("old", b"node", b"p", jsonio.dumps(sent[0]))  # as version 1 wrote it
+    uid = await store.commit(KEY, first := turn(response_refs=[refs[0], unsplit, ResponseRef("item", b"node")]))
+    await store.commit(KEY, turn(first.after._replace(uid=uid), "More.", response_refs=refs[1:]))
+    found = [await store.whole_response("ann", name) for name in ("r0", "r1", "r2", "r3", "old", "item")]
+    assert found == [*map(jsonio.dumps, sent), unsplit.body, None]
+    assert await store.whole_response("bob", "r0") is None
+    assert all(len(ref.body) < 100 for ref in refs)
+    rows = await store.run(lambda: (yield Query("SELECT 1 FROM cp_preambles")), Access.READ)
+    assert len(rows) == 4  # the system prompt, two instructions and the tools
 
 
 @with_store
