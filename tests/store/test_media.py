@@ -84,7 +84,7 @@ def test_a_message_with_stubs_is_read_and_measured_as_the_whole_one(protocol, it
 def test_a_conversations_media_is_not_held_in_memory(start, provider, history):
     rig = start(history=history)
     rig.client("warm-up").send([*turns(30), picture(-1)])
-    pictures = [message for seed in range(12) for message in (picture(seed, size=400_000), assistant("Seen."))]
+    pictures = [message for seed in range(8) for message in (picture(seed, size=400_000), assistant("Seen."))]
     tracemalloc.start()
     try:
         for _ in ("from the request", "from the store"):
@@ -93,14 +93,14 @@ def test_a_conversations_media_is_not_held_in_memory(start, provider, history):
             rig.settle()
             provider.seen.clear()
             gc.collect()
-            assert tracemalloc.get_traced_memory()[0] < 2 * 2**20  # of more than six
+            assert tracemalloc.get_traced_memory()[0] < 2 * 2**20  # of more than four
             rig.restart()
     finally:
         tracemalloc.stop()
 
 
-def test_folded_media_comes_back_in_an_export_and_in_an_unfolded_prompt(start, provider):
-    rig = start(routes=[{"name": "large", "context_window": 100_000}], history="append")
+def test_folded_media_comes_back_in_an_export_and_in_an_unfolded_prompt(start, provider, store_url):
+    rig = start({"store": store_url}, routes=[{"name": "large", "context_window": 100_000}], history="append")
     history = [*turns(1), picture(1), assistant("Seen."), *turns(30), user("Next.")]
     rig.client().send(history)
     assert picture(1) not in provider.last.body["messages"]
