@@ -134,6 +134,8 @@ def test_a_branch_that_repeats_a_picture_stores_it_once_and_exports_it_whole(roo
     roomy.client(history="full").send([*history[:3], user("Or else?")])
     roomy.restart()
     assert roomy.export()[:3] == history[:3]
+    everything = roomy.http.get("/context/conversations/talk/export?branches=all").text
+    assert everything.count(data(1)) == 3
     assert stored_copies(roomy, 1) == 1
 
 
