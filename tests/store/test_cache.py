@@ -48,7 +48,8 @@ def test_an_oversize_conversation_evicts_no_other_and_only_the_latest_such_is_ke
     rig.client("small").send([user("Hello.")])
     for number in range(6):
         rig.client("large").send([bulky(number)])
-    assert (in_memory(), rig.metric('troubles_total{kind="oversize"')) == ({"small", "large"}, 1)
+        assert rig.metric('troubles_total{kind="oversize"') == (number > 0)  # two are more than half
+    assert in_memory() == {"small", "large"}
     rig.client("larger").send([bulky(number) for number in range(7)])
     rig.client("small").send([user("Still there?")])
     assert in_memory() == {"small", "larger"}
