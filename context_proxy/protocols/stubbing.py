@@ -29,7 +29,7 @@ def with_stubs(message: Message, likeliest_protocol: str) -> Message:
             stubbed = _stubbed(item, content, hash(message.payload))
             # A client may have put the data where the reader takes it for something else too.
             is_faithful = READERS[protocol](stubbed).normal_form() == content.normal_form()
-            return replace(message, payload=jsonio.compact(stubbed)) if is_faithful else message
+            return replace(message, payload=jsonio.dumps(stubbed)) if is_faithful else message
     return message
 
 
