@@ -174,7 +174,7 @@ class Forwarding:
             images = await run_sized(lambda: count_images(verbatim.expanded(listed)), json_bytes=asked.body_bytes)
             profile = plan.profile.after_too_many_images(refusal, sent=images)
         else:
-            size = await run_sized(lambda: len(verbatim.dumps(plan.body)), json_bytes=asked.body_bytes)
+            size = await run_sized(lambda: sum(map(len, verbatim.pieces(plan.body))), json_bytes=asked.body_bytes)
             profile = plan.profile.after_too_many_bytes(refusal, sent=size)
         return await self._turn.prepare(plan.target, profile)
 
@@ -216,7 +216,7 @@ class Forwarding:
         asked = self._turn.resolved.asked
 
         def read() -> Refusal | None:
-            request = verbatim.dumps([plan.body, dict(asked.caller.headers)])
+            request = b"".join(verbatim.pieces([plan.body, dict(asked.caller.headers)]))
             return read_refusal(status, error, request, tokens=plan.forwarded_tokens + (plan.max_tokens or 0))
 
         return await run_sized(read, json_bytes=asked.body_bytes) or self._blame_the_tool(plan, status, error)

@@ -167,13 +167,13 @@ class Conversation:
     def as_last_sent(self, message: Message) -> Message:
         return self.branch_as_sent[message.index] if contains(self.branch_as_sent, message) else message
 
-    def recent_branches(self) -> Iterator[Path]:
-        """The newest branch, and then the others that were used lately, latest first."""
+    def recent_branches(self, *, longer_than: int = 0) -> Iterator[Path]:
+        """The newest branch, and then the others of such a length that were used lately, latest first."""
         branches = [self.branch]
         yield self.branch
         for request in reversed(self.recent_requests):
             end = self.messages.get(request.reply)
-            if end and not any(contains(branch, end) for branch in branches):
+            if end and end.index >= longer_than and not any(contains(branch, end) for branch in branches):
                 branches.append(self.path_to(end.id))
                 yield branches[-1]
 

@@ -104,12 +104,15 @@ class IncomingMessages:
         A result that is pruned takes its real text from the branch `before_edit`, if that has it in the same place.
         """
         whole = list(path)
+        unedited = range(0)  # the last pruned result and its call, so that parallel results do not each compare them
         for index in range(len(path) - restored, len(self)):
-            pruned = self._pruned_after_an_edit(index, whole, before_edit)
+            pruned = self._pruned_after_an_edit(index, whole, before_edit, unedited)
+            if pruned:
+                unedited = range(index - pruned.depends_on, index + 1)
             whole.append(pruned or self.reader.new_message(whole, self.items[index], self.content(index)))
         return tuple(whole)
 
-    def _pruned_after_an_edit(self, index: int, path: Path, before_edit: Path) -> Message | None:
+    def _pruned_after_an_edit(self, index: int, path: Path, before_edit: Path, unedited: range) -> Message | None:
         place = len(path)
         if place >= len(before_edit) or not has_placeholder(self.content(index)):
             return None
@@ -117,7 +120,9 @@ class IncomingMessages:
         if not isinstance(found, PrunedMessage) or not 0 < found.depends_on <= index:
             return None
         # Some models number their calls, so an equal ID does not show that the call is the same.
-        if not all(self.match(index - back, before_edit[place - back]) for back in range(1, found.depends_on + 1)):
+        call = index - found.depends_on
+        unchecked = range(unedited.stop if call in unedited else call, index)
+        if not all(self.match(earlier, before_edit[earlier + place - index]) for earlier in unchecked):
             return None
         parent = last_id(path, self.reader.protocol)
         return found.moved(parent, message_id(parent, self.reader.content(found.original)))

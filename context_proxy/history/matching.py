@@ -109,7 +109,7 @@ def find_reopened_seam(conversation: Conversation, incoming: IncomingMessages) -
 def find_window(conversation: Conversation, incoming: IncomingMessages, *, longer_than: int) -> Window | None:
     """The longest stored run that the request opens with. It must hold a reply, or it could be a coincidence."""
     root = root_id(incoming.reader.protocol)
-    for branch in conversation.recent_branches():
+    for branch in conversation.recent_branches(longer_than=longer_than + 1):  # a window drops a message or more
         if not branch or branch[0].parent != root:
             continue
         best: list[Message] = []

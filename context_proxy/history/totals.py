@@ -5,9 +5,10 @@ Thousands of messages lie all over memory, and each walk over them costs a twent
 
 from array import array
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, compress, count
-from operator import is_not, ne
+from operator import ne
 
 from context_proxy.history.content import Role
 from context_proxy.history.messages import Path, total_tokens
@@ -25,10 +26,10 @@ class PathTotals:
     metered: tuple[int, ...] = ()  # of messages whose count depends on the model: system ones, and those with media
 
     def of(self, path: Path) -> "PathTotals":
-        """Those of another path. As far as it has the very same messages, these are used."""
+        """Those of another path. As far as it has the same messages, these are used."""
         if path is self.path:
             return self
-        same = next(compress(count(), map(is_not, path, self.path)), min(len(path), len(self.path)))
+        same = _common_length(path, self.path)
         new = path[same:]
         tokens = accumulate((message.tokens for message in new), initial=self.tokens_before[same])
         pruned = (one.index for one in new if isinstance(one, PrunedMessage))
@@ -49,9 +50,13 @@ class PathTotals:
 
     def identical_to(self, fingerprints: "array[int]", start: int) -> int:
         """How many of these fingerprints are those of the messages from `start` on."""
-        length = min(len(fingerprints), len(self.fingerprints) - start)
-        settled = max(length - _CHANGING_END, 0)
-        if fingerprints[:settled] != self.fingerprints[start : start + settled]:
-            settled = 0
-        differs = map(ne, fingerprints[settled:length], self.fingerprints[start + settled : start + length])
-        return next(compress(count(settled), differs), length)
+        return _common_length(fingerprints, self.fingerprints[start:])
+
+
+def _common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of their starts. Comparing slices is several times quicker than a loop, so all but the end is tried that way."""
+    length = min(len(first), len(second))
+    settled = max(length - _CHANGING_END, 0)
+    if first[:settled] != second[:settled]:
+        settled = 0
+    return next(compress(count(settled), map(ne, first[settled:length], second[settled:length])), length)

@@ -129,8 +129,12 @@ class MessageTree:
 
     def as_entries(self, messages: Path, protocol: str) -> list[Entry]:
         """The new end of a path as it is to be logged, with a run for each stretch whose text the log already has."""
-        logged = enumerate(self._log[: self._length])
-        positions = {_but_for_place(entry): position for position, entry in logged if isinstance(entry, Message)}
+        payloads = {message.payload for message in messages}
+        positions = {
+            _but_for_place(entry): position
+            for position, entry in enumerate(self._log[: self._length])
+            if isinstance(entry, Message) and entry.payload in payloads
+        }
 
         def is_repeated(message: Message) -> bool:
             return _but_for_place(message) in positions and self._id_of(message, message.parent, protocol) == message.id

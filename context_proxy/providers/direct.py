@@ -31,12 +31,6 @@ _LARGE_BODY_BYTES = 2**20  # a larger one is written in slices, since a copy of 
 NETWORK_ERRORS = (TimeoutError, aiohttp.ClientError, OSError)
 
 
-async def _in_slices(data: bytes) -> AsyncIterator[bytes]:
-    for start in range(0, len(data), _LARGE_BODY_BYTES):
-        yield data[start : start + _LARGE_BODY_BYTES]
-        await asyncio.sleep(0)  # a socket that keeps up never makes the writer wait
-
-
 class DirectTransport:
     def __init__(self) -> None:
         self._sessions: dict[str, aiohttp.ClientSession] = {}
@@ -51,7 +45,7 @@ class DirectTransport:
         body = {**body, "model": target.model}
         try:
             async with asyncio.timeout(target.route.timeout):
-                response = await self.request("POST", target, PATHS[protocol], caller, data=verbatim.dumps(body))
+                response = await self._post(target, PATHS[protocol], caller, verbatim.pieces(body))
                 headers = wire.response_headers(response.headers.items())
                 if response.status == 200 and _is_stream(response, body):
                     chunks = read_chunks(target, response, key)
@@ -72,7 +66,7 @@ class DirectTransport:
         path: str,
         caller: Caller,
         *,
-        data: bytes | AsyncIterable[bytes] | aiohttp.Payload | None = None,
+        data: bytes | AsyncIterable[bytes | memoryview] | aiohttp.Payload | None = None,
         headers: Mapping[str, str] | None = None,
         query: str = "",
     ) -> aiohttp.ClientResponse:
@@ -85,13 +79,19 @@ class DirectTransport:
             **(headers or {}),
             **wire.direct_headers(target, path, caller),
         }
-        if isinstance(data, bytes) and len(data) > _LARGE_BODY_BYTES:
-            all_headers["content-length"] = str(len(data))
-            data = _in_slices(data)
         scheme, proxy = _scheme_and_proxy(address.base)
         return await self._session(scheme).request(
             method, url, data=data, headers=all_headers, proxy=proxy, allow_redirects=False
         )
+
+    async def _post(
+        self, target: Target, path: str, caller: Caller, pieces: list[bytes | memoryview]
+    ) -> aiohttp.ClientResponse:
+        size = sum(map(len, pieces))
+        if size <= _LARGE_BODY_BYTES:
+            return await self.request("POST", target, path, caller, data=b"".join(pieces))
+        headers = {"content-length": str(size)}
+        return await self.request("POST", target, path, caller, data=_in_slices(pieces), headers=headers)
 
     def _session(self, scheme: str) -> aiohttp.ClientSession:
         if scheme not in self._sessions:
@@ -103,6 +103,13 @@ class DirectTransport:
                 headers={"user-agent": f"context-proxy/{__version__}"},
             )
         return self._sessions[scheme]
+
+
+async def _in_slices(pieces: list[bytes | memoryview]) -> AsyncIterator[memoryview]:
+    for piece in map(memoryview, pieces):
+        for start in range(0, len(piece), _LARGE_BODY_BYTES):
+            yield piece[start : start + _LARGE_BODY_BYTES]
+            await asyncio.sleep(0)  # a socket that keeps up never makes the writer wait
 
 
 @cache

@@ -20,12 +20,14 @@ def count_values(data: bytes, most: int) -> int:
     in_string = False
     open_escape = b""  # a backslash whose character is in the next slice
     for start in range(0, len(data), _SLICE_BYTES):
-        piece = open_escape + data[start : start + _SLICE_BYTES]
+        end = start + _SLICE_BYTES
+        if in_string and data.find(b'"', start, end) < 0 and not data.endswith(b"\\", start, end):
+            open_escape = b""
+            continue  # the middle of an image, say
+        piece = open_escape + data[start:end]
         if b"\\" in piece:
             piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         open_escape = b"\\" if piece.endswith(b"\\") else b""
-        if in_string and b'"' not in piece:
-            continue  # the middle of an image, say
         parts = piece.split(b'"')  # by turns outside a string and inside one
         count += _marks(b"".join(parts[int(in_string) :: 2]))
         if count > most:

@@ -23,8 +23,8 @@ class Verbatim:
         return values
 
 
-def dumps(value: Any) -> bytes:
-    """`jsonio.dumps`, for a value that may hold one `Verbatim`."""
+def pieces(value: Any) -> list[bytes | memoryview]:
+    """The JSON of a value that may hold one `Verbatim`, whose bytes are not copied."""
     found: list[Verbatim] = []
 
     def mark(verbatim: Verbatim) -> str:
@@ -33,9 +33,9 @@ def dumps(value: Any) -> bytes:
 
     data = jsonio.dumps(value, default=mark)
     if not found:
-        return data
+        return [data]
     before, _, after = data.partition(jsonio.dumps(_PLACE))
-    return b"".join((before, found[0].data, after))
+    return [before, found[0].data, after]
 
 
 def expanded(values: Any) -> Any:
