@@ -18,6 +18,7 @@ from context_proxy.text import jsonio
 HASHED = "hash-"  # the start of a user's ID that is stored as its hash
 _ERASURE_SECONDS = 86_400  # it has to outlast any upload, and any wait for an earlier turn
 _TICK_SECONDS = 0.001  # of SQLite's clock
+_MOST_READINGS = 8
 
 
 class User(NamedTuple):
@@ -56,13 +57,21 @@ def may_enter(tenant: str, writer: Writer) -> Script[bool]:
 
 
 def is_erased(tenant: str, writer: Writer) -> Script[bool]:
-    """Whether the user was erased after the request arrived."""
-    age = time.monotonic() - writer.arrived - _TICK_SECONDS
-    rows = yield Query(
-        "SELECT 1 FROM cp_erasures WHERE subject IN (?, ?) AND erased > $NOW - ?",
-        (_subject(tenant, writer.user.id), _subject(None, writer.user.id), age),
-    )
-    return bool(rows)
+    """Whether the user was erased after the request arrived.
+
+    The store reads its clock at some moment between the question and the answer. If the result depends on which moment,
+    it is asked again, since a busy machine is seldom slow twice. What stays in doubt counts as erased.
+    """
+    subjects = _subject(tenant, writer.user.id), _subject(None, writer.user.id)
+    arrived = writer.arrived + _TICK_SECONDS
+    for _ in range(_MOST_READINGS):
+        asked = time.monotonic()
+        [(age,)] = yield Query("SELECT $NOW - MAX(erased) FROM cp_erasures WHERE subject IN (?, ?)", subjects)
+        if age is None or time.monotonic() - age < arrived:
+            return False
+        if asked - age > arrived:
+            break
+    return True
 
 
 def record_erasure(tenant: str | None, user: str) -> Script[None]:

@@ -292,7 +292,8 @@ def test_signed_thinking_keeps_its_blocks_and_the_cache_figures_are_the_last_rou
     body, joined = accumulated("messages", relayed.stream), TOOLS["messages"].joined_reply(relayed.rounds)
     for message in (body, joined.items[0]):
         assert [block.get("signature") for block in message["content"]] == ["S1", None, "S2", None]
-    assert joined.usage == ADAPTERS["messages"].reply(body, None).usage == Usage(prompt=160, completion=7, cached=60)
+    for usage in (joined.usage, ADAPTERS["messages"].reply(body, None).usage):
+        assert (usage.prompt, usage.completion, usage.cached, usage.cache_written or 0) == (160, 7, 60, 0)
 
 
 # Responses
