@@ -52,7 +52,7 @@ def sdk_relay(folder: Path, upstream: Server) -> AbstractContextManager[Server]:
 
 @contextmanager
 def proxy(
-    folder: Path, upstream: Server, store: str = DEFAULT_STORE, scope: str = "conversation", **server: float
+    folder: Path, upstream: Server, store: str = DEFAULT_STORE, scope: str = "conversation", **server: float | None
 ) -> Iterator[Server]:
     routes = [
         {"name": MODEL, "model": f"openai/{MODEL}", "summary": {"route": SUMMARISER}, "recall": {"scope": scope}},

@@ -71,7 +71,7 @@ class Load:
         return timing.action
 
 
-async def soak(folder: Path, seconds: int, cache_mb: float) -> bool:
+async def soak(folder: Path, seconds: int, cache_mb: float | None) -> bool:
     """Whether it ran with no error."""
     with (
         servers.provider(folder / "provider") as provider,
@@ -108,7 +108,7 @@ async def soak(folder: Path, seconds: int, cache_mb: float) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead.soak", description=__doc__)
     parser.add_argument("--minutes", type=float, default=20, help="default: 20")
-    parser.add_argument("--cache-mb", type=float, default=64, help="a small cache fills in a short soak; default: 64")
+    parser.add_argument("--cache-mb", type=float, help="server.cache_mb; a small cache fills in a short soak")
     options = parser.parse_args()
     minutes = options.minutes
     if not 0.1 <= minutes <= 24 * 60:

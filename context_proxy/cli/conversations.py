@@ -37,7 +37,7 @@ async def _run(settings: Settings, options: Namespace) -> None:
     if isinstance(store, SqliteStore) and not store.path.exists() and options.action not in ("import", "list"):
         raise UsageError(f"There is no store at {store.path}. Run this where the proxy runs, or pass --config.")
     options.default_tenant = Access(settings).operator_tenant
-    archive = Archive(store, ConversationCache(store, int(settings.server.cache_mb * 2**20), READERS), bundled.count)
+    archive = Archive(store, ConversationCache(store, settings.server.cache_bytes, READERS), bundled.count)
     actions: dict[str, Callable[[Archive, Namespace], Awaitable[None]]] = {
         "list": _list,
         "show": _show,

@@ -78,7 +78,8 @@ class EngineCore:
         self._background = background = Background()
         self.cache = ConversationCache(
             store,
-            most_bytes=int(settings.server.cache_mb * 2**20),
+            most_bytes=settings.server.cache_bytes,
+            most_large_bytes=settings.server.large_cache_bytes,
             readers=READERS,
             observer=observer,
             stubber=with_stubs,

@@ -106,9 +106,9 @@ class DirectTransport:
 
 
 async def _in_slices(pieces: list[bytes | memoryview]) -> AsyncIterator[memoryview]:
-    for piece in map(memoryview, pieces):
+    for piece in pieces:
         for start in range(0, len(piece), _LARGE_BODY_BYTES):
-            yield piece[start : start + _LARGE_BODY_BYTES]
+            yield memoryview(piece)[start : start + _LARGE_BODY_BYTES]
             await asyncio.sleep(0)  # a socket that keeps up never makes the writer wait
 
 

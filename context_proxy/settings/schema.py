@@ -25,6 +25,9 @@ def amount(value: Any) -> Any:
     raise ValueError(f"'{value}' is not a positive whole number. Write it like 8192, 8k or 128,000")
 
 
+_CACHE_MB = 64
+_LARGE_CACHE_MB = 256
+
 NEVER_FORWARDED = frozenset(
     (
         *("authorization", "x-api-key", "api-key", "x-provider-key", "proxy-authorization", "cookie"),
@@ -111,11 +114,20 @@ class Server(Section):
     cors_origins: Names = ()
     allowed_hosts: Names = ()
     allow_unauthenticated: bool = False
-    cache_mb: float = Field(default=64, gt=0)
+    cache_mb: float | None = Field(default=None, gt=0)
     user_memory_mb: float = Field(default=256, gt=0)
     summary_concurrency: Amount = Field(default=8, ge=1)
     drain_seconds: float = Field(default=60, ge=0)
     log_format: Annotated[Literal["text", "json"], Lower] = "text"
+
+    @property
+    def cache_bytes(self) -> int:
+        return int((self.cache_mb or _CACHE_MB) * 2**20)
+
+    @property
+    def large_cache_bytes(self) -> int:
+        """Besides `cache_bytes`, for long conversations. A `cache_mb` that is set is one bound for all."""
+        return 0 if self.cache_mb else _LARGE_CACHE_MB * 2**20
 
 
 class CallerKey(Section):

@@ -296,6 +296,7 @@ class ConversationCache:
         readers: Readers,
         observer: Observer | None = None,
         *,
+        most_large_bytes: int = 0,
         stubber: media.Stubber = lambda message, _: message,
         on_oversize: Callable[[int], None] = lambda _: None,
     ) -> None:
@@ -306,7 +307,9 @@ class ConversationCache:
         # A conversation that a request or a job is using is found here even after it was evicted, so that a process
         # never has two copies of it.
         self._in_use: WeakValueDictionary[ConversationKey, CachedConversation] = WeakValueDictionary()
-        self._recent: Recent[ConversationKey, CachedConversation] = Recent(most_bytes, on_oversize)
+        self._recent: Recent[ConversationKey, CachedConversation] = Recent(
+            most_bytes, on_oversize, most_large_bytes=most_large_bytes
+        )
         # By tenant and anchor. It stands in for the store's anchors, for turns that could not be committed.
         self.unstored_ends: WeakValueDictionary[tuple[str, bytes], CachedConversation] = WeakValueDictionary()
         self._deletions: int | None = None  # the store's count, when all of these were last known to exist

@@ -1,11 +1,13 @@
 """A bounded set of recently used things, in which a single large one cannot push out the rest."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from cachetools import TTLCache
 
 IDLE_SECONDS = 900
+LARGE_BYTES = 2 * 2**20  # a conversation of about 2,500 short messages
 
 
 class Sized(Protocol):
@@ -22,36 +24,44 @@ class Recent(Generic[K, V]):
 
     Holding it inside would evict most others, and not holding it would have it read again at every turn.
     `on_oversize` is told its size whenever one comes to that place.
+
+    With `most_large_bytes`, large values have a second bound to themselves. They take long to read again, and small
+    ones come in such numbers that they would fill any bound.
     """
 
-    def __init__(self, most_bytes: int, on_oversize: Callable[[int], None]) -> None:
-        self._within: TTLCache[K, V] = TTLCache(most_bytes, IDLE_SECONDS, getsizeof=lambda value: value.memory_bytes)
+    def __init__(self, most_bytes: int, on_oversize: Callable[[int], None], *, most_large_bytes: int = 0) -> None:
+        size_of = attrgetter("memory_bytes")
+        self._within: TTLCache[K, V] = TTLCache(most_bytes, IDLE_SECONDS, getsizeof=size_of)
+        self._large: TTLCache[K, V] = TTLCache(most_large_bytes, IDLE_SECONDS, getsizeof=size_of)
         self._beside: TTLCache[K, V] = TTLCache(1, IDLE_SECONDS)
+        self._places = self._within, self._large, self._beside
         self._on_oversize = on_oversize
 
     def get(self, key: K) -> V | None:
-        return self._within.get(key) or self._beside.get(key)
+        return self._within.get(key) or self._large.get(key) or self._beside.get(key)
 
     def values(self) -> list[V]:
-        return [*self._within.values(), *self._beside.values()]
+        return [value for place in self._places for value in place.values()]
 
     def keep(self, key: K, value: V) -> None:
         """Note that it has been used, and measure it again."""
         size = value.memory_bytes
-        if 2 * size <= self._within.maxsize:
-            self._within[key] = value
-            if key in self._beside:
-                del self._beside[key]
-            return
-        if key not in self._beside:
-            self._within.pop(key, None)
-            self._on_oversize(size)
-        self._beside[key] = value
+        place = self._place_for(size)
+        if key not in place:
+            self.drop(key)
+            if place is self._beside:
+                self._on_oversize(size)
+        place[key] = value
 
     def drop(self, key: K) -> None:
-        self._within.pop(key, None)
-        self._beside.pop(key, None)
+        for place in self._places:
+            place.pop(key, None)
 
     def drop_idle(self) -> None:
-        self._within.expire()
-        self._beside.expire()
+        for place in self._places:
+            place.expire()
+
+    def _place_for(self, size: int) -> "TTLCache[K, V]":
+        if LARGE_BYTES < size <= self._large.maxsize / 2:
+            return self._large
+        return self._within if size <= self._within.maxsize / 2 else self._beside
