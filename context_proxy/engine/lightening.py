@@ -9,7 +9,7 @@ from context_proxy.engine.recounting import meter_for
 from context_proxy.engine.shaping import shaped
 from context_proxy.history.content import Role
 from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.planning.media_caps import TEXT_BYTES_PER_TOKEN, Piece, to_leave_out
+from context_proxy.planning.media_caps import TEXT_BYTES_PER_TOKEN, Attachment, to_leave_out
 from context_proxy.protocols.media import media_in
 from context_proxy.text.jsonio import Object
 
@@ -43,29 +43,29 @@ def _lighten(
     fixed, spare, gone = [], [], []
     for index in indexes:
         for place, media in enumerate(media_in(item(index, whole))):
-            piece = Piece(index, place, media.name == "image", media.size, is_new=index > last_reply)
+            attachment = Attachment(index, place, media.name == "image", media.size, is_new=index > last_reply)
             is_the_users_own = index in (focus.latest, focus.question) and not media.is_result
             if is_the_users_own or path[index].role is Role.ASSISTANT:
-                fixed.append(piece)
+                fixed.append(attachment)
             elif place in previous.media_left_out.get(index, ()):
-                gone.append(piece)
+                gone.append(attachment)
             else:
-                spare.append(piece)
+                spare.append(attachment)
 
     estimates = sum(min(path[index].estimated_tokens, whole.tokens_of(path[index])) for index in indexes)
     text_bytes = (fixed_tokens + whole.occupied_tokens(path) - estimates) * TEXT_BYTES_PER_TOKEN
     gone += to_leave_out(
         spare,
         fitting.profile.caps,
-        images=sum(piece.is_image for piece in fixed + spare),
-        size=text_bytes + sum(piece.size for piece in fixed + spare),
+        images=sum(attachment.is_image for attachment in fixed + spare),
+        size=text_bytes + sum(attachment.size for attachment in fixed + spare),
     )
     lightened = replace(whole, media_left_out=_by_message(gone))
     return lightened, sum(tokens(index, whole) - tokens(index, lightened) for index in lightened.media_left_out)
 
 
-def _by_message(pieces: Iterable[Piece]) -> dict[int, tuple[int, ...]]:
+def _by_message(attachments: Iterable[Attachment]) -> dict[int, tuple[int, ...]]:
     places: dict[int, tuple[int, ...]] = {}
-    for piece in sorted(pieces):
-        places[piece.message] = (*places.get(piece.message, ()), piece.place)
+    for attachment in sorted(attachments):
+        places[attachment.message] = (*places.get(attachment.message, ()), attachment.place)
     return places

@@ -6,6 +6,7 @@ prepared any number of times, for the same model or another.
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine import sizing
@@ -17,7 +18,7 @@ from context_proxy.engine.lightening import lighten
 from context_proxy.engine.offering import definition_tokens, may_offer, recall_tool
 from context_proxy.engine.prompting import binds_thinking, build_body, pending_items
 from context_proxy.engine.recounting import Recounter, meter_for
-from context_proxy.engine.replaying import Replayer, as_it_stands
+from context_proxy.engine.replaying import Exchanges, Replayer, as_it_stands
 from context_proxy.engine.turn import Pending, Plan, ResolvedTurn
 from context_proxy.planning.budget import lowered_max_tokens
 from context_proxy.planning.checkpoint import Checkpoint
@@ -33,6 +34,13 @@ from context_proxy.recall.render_cache import RenderCache
 from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.rendering import MARKER
 from context_proxy.summaries.scheduler import SummaryScheduler
+
+
+class _Draft(NamedTuple):
+    layout: Layout
+    exchanges: Exchanges  # of the earlier look-ups that it replays
+    pending: Pending | None  # this turn's own, if the tool is still offered
+    media_tokens: int  # of the media that it leaves out
 
 
 class Preparer:
@@ -71,63 +79,68 @@ class Preparer:
         if folds_all:
             limits, focus = replace(limits, folds_all=True, compress_to=0), _without_a_summary(focus, turn)
         memory = await self._memory_for(turn, target)
-        joined_path = memory.path if memory else None
-        if pending:
-            pending = as_it_stands(pending, joined_path, recall_tool(turn.adapter.name))
         fitting = Fitting(turn, conversation, target, profile, limits, focus, path, memory=memory)
-        previous = await measured_as_sent(fitting, previous)
-        carried = pending.after.checkpoint if pending and pending.after.target.name == target.name else previous
-        start = without_lost_passages(carried, joined_path, focus.question)
-        if focus.question in carried.recalled and focus.question not in start.recalled:
+        baseline = Baseline(previous_request, await measured_as_sent(fitting, previous))
+        draft = await self._draft(fitting, baseline.checkpoint, pending, fixed_tokens, wait_seconds)
+        return await self._write_out(draft, fitting, baseline, fixed_tokens)
+
+    async def _draft(
+        self, fitting: Fitting, previous: Checkpoint, pending: Pending | None, fixed_tokens: int, wait_seconds: float
+    ) -> _Draft:
+        """Decide what goes into the prompt."""
+        turn, route, profile = fitting.turn, fitting.target.route, fitting.profile
+        memory, question = fitting.memory.path if fitting.memory else None, fitting.focus.question
+        if pending:
+            pending = as_it_stands(pending, memory, recall_tool(turn.adapter.name))
+        carried = pending.after.checkpoint if pending and pending.after.target.name == fitting.target.name else previous
+        start = without_lost_passages(carried, memory, question)
+        if question in carried.recalled and question not in start.recalled:
             fitting = replace(fitting, lost_passages=True)
-        start, exchanges = await self._replayer.carry_on(turn, conversation, start, joined_path)
+        start, exchanges = await self._replayer.carry_on(turn, fitting.conversation, start, memory)
 
         layout = await self._fit_with_tool(fitting, start, pending, fixed_tokens, wait_seconds)
         try:
             layout = layout or await self._fitter.fit(fitting, start, wait_seconds)
         except CannotFitError as error:
-            raise sizing.too_large(error, turn, target.route, profile, fixed_tokens) from None
-        media_tokens = 0
+            raise sizing.too_large(error, turn, route, profile, fixed_tokens) from None
+        checkpoint, media_tokens = layout.checkpoint, 0
         if start.media_left_out or profile.caps != Caps():
-            lightened, media_tokens = await lighten(layout.fitting, layout.checkpoint, start, fixed_tokens)
-            layout = layout._replace(checkpoint=lightened)
-        placement = profile.placement(target.route.summary.placement)
-        if placement != layout.checkpoint.placement:
-            layout = layout._replace(checkpoint=replace(layout.checkpoint, placement=placement))
-        checkpoint = layout.checkpoint
-        if not checkpoint.offers_tool:
-            pending = None
+            checkpoint, media_tokens = await lighten(layout.fitting, checkpoint, start, fixed_tokens)
+        placement = profile.placement(route.summary.placement)
+        if placement != checkpoint.placement:
+            checkpoint = replace(checkpoint, placement=placement)
+        pending = pending if checkpoint.offers_tool else None
+        return _Draft(layout._replace(checkpoint=checkpoint), exchanges, pending, media_tokens)
 
+    async def _write_out(self, draft: _Draft, fitting: Fitting, baseline: Baseline, fixed_tokens: int) -> Plan:
+        """Render the summary and the recalled passages, and build the body."""
+        turn, conversation, target, memory = fitting.turn, fitting.conversation, fitting.target, fitting.memory
+        checkpoint, pending = draft.layout.checkpoint, draft.pending
         summary = self._scheduler.message(conversation, fitting.unpruned_path(), checkpoint, turn.reader)
+        summary_text = summary.text if summary else None
         if target.binds_thinking:
-            baseline = Baseline(previous_request, previous)
-            checkpoint = with_stale_thinking(checkpoint, baseline, turn, summary.text if summary else None)
-            layout = layout._replace(checkpoint=checkpoint)
-        forwarded_tokens = fixed_tokens + checkpoint.kept_tokens(path) + (summary.tokens if summary else 0)
-        forwarded_tokens -= media_tokens
-        if checkpoint.offers_tool:
-            forwarded_tokens += definition_tokens(turn.adapter.name, turn.reader.count, bool(memory))
-            forwarded_tokens += pending.tokens if pending else 0
+            checkpoint = with_stale_thinking(checkpoint, baseline, turn, summary_text)
+        forwarded_tokens = fixed_tokens + _history_tokens(draft, fitting) + (summary.tokens if summary else 0)
         max_tokens = lowered_max_tokens(
-            profile.window,
+            fitting.profile.window,
             asked=turn.request.max_tokens or target.implied_max_tokens or 0,
-            reserved=sizing.reserved_for_reply(turn, target.route, profile),
+            reserved=sizing.reserved_for_reply(turn, target.route, fitting.profile),
             prompt_tokens=forwarded_tokens,
-            scale=profile.scale,
+            scale=fitting.profile.scale,
         )
-        bare_rounds = _bare_rounds(pending, layout) if pending else 0
+        bare_rounds = _bare_rounds(pending, fitting, checkpoint) if pending else 0
         build = partial(
             build_body,
             turn,
             checkpoint,
             target=target,
-            profile=profile,
-            summary=summary.text if summary and not folds_all else None,
+            profile=fitting.profile,
+            summary=None if fitting.limits.folds_all else summary_text,
             recalled=await self._render_cache.texts(
-                conversation, turn.history.unpruned_path, checkpoint, turn.reader, joined_path
+                conversation, turn.history.unpruned_path, checkpoint, turn.reader, memory.path if memory else None
             ),
             max_tokens=max_tokens,
-            exchanges=exchanges,
+            exchanges=draft.exchanges,
             ending=pending_items(pending, bare_rounds, turn) if pending else [],
             must_answer=bool(pending and pending.must_answer),
             has_memory=bool(memory),
@@ -139,21 +152,21 @@ class Preparer:
         hides_usage = target.route.stream_usage and turn.adapter.name == "chat" and lacks_usage(body)
         return Plan(
             target=target,
-            profile=profile,
-            limits=layout.fitting.limits,
-            path=path,
-            focus=focus,
-            previous_request=previous_request,
-            previous=previous,
+            profile=fitting.profile,
+            limits=draft.layout.fitting.limits,
+            path=fitting.path,
+            focus=fitting.focus,
+            previous_request=baseline.request,
+            previous=baseline.checkpoint,
             checkpoint=checkpoint,
             body=asking_for_usage(body) if hides_usage else body,
             fixed_tokens=fixed_tokens,
-            budget=limits.tokens + fixed_tokens,
+            budget=fitting.limits.tokens + fixed_tokens,
             forwarded_tokens=forwarded_tokens,
             max_tokens=max_tokens or turn.request.max_tokens,
-            waited_seconds=layout.waited_seconds,
+            waited_seconds=draft.layout.waited_seconds,
             bare_rounds=bare_rounds,
-            summary=summary.text if summary else None,
+            summary=summary_text,
             memory=memory,
             hides_usage=hides_usage,
         )
@@ -195,10 +208,19 @@ def _without_a_summary(focus: Focus, turn: ResolvedTurn) -> Focus:
     return replace(focus, last_reply=(), answered=None, beside_answered=())
 
 
-def _bare_rounds(pending: Pending, layout: Layout) -> int:
+def _history_tokens(draft: _Draft, fitting: Fitting) -> int:
+    """Those of the kept messages, and of the recall tool with this turn's rounds."""
+    checkpoint, turn = draft.layout.checkpoint, fitting.turn
+    tokens = checkpoint.kept_tokens(fitting.path) - draft.media_tokens
+    if checkpoint.offers_tool:
+        tokens += definition_tokens(turn.adapter.name, turn.reader.count, bool(fitting.memory))
+    return tokens + (draft.pending.tokens if draft.pending else 0)
+
+
+def _bare_rounds(pending: Pending, fitting: Fitting, checkpoint: Checkpoint) -> int:
     """Where thinking is bound to the prompt before it, it holds only while that prompt is unchanged."""
-    before, fitting = pending.after, layout.fitting
+    before = pending.after
     is_same_model = (before.target.name, before.profile.quirks) == (fitting.target.name, fitting.profile.quirks)
-    if is_same_model and before.checkpoint == layout.checkpoint:
+    if is_same_model and before.checkpoint == checkpoint:
         return before.bare_rounds
     return len(pending.rounds) if binds_thinking(fitting.target, fitting.profile) else 0

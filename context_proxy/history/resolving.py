@@ -309,9 +309,8 @@ class _Resolver:
     def _follow_from_the_root(self) -> list[Message]:
         branch, identical = self._conversation.branch_as_sent, self._identical
         if superseded_in(branch, self._conversation.seams):
-            identical = self._incoming.identical_prefix(
-                self._conversation.totals
-            )  # the caller's count starts at the seam
+            # The caller's count starts at the seam.
+            identical = self._incoming.identical_prefix(self._conversation.totals)
         allow_pruned = self._mode is not HistoryMode.FULL
         if not allow_pruned:
             identical = min((identical, *self._conversation.totals.pruned))

@@ -15,7 +15,7 @@ class Caps(NamedTuple):
     size: int | None = None  # bytes
 
 
-class Piece(NamedTuple):
+class Attachment(NamedTuple):
     """One image, recording or file that the prompt holds and could do without."""
 
     message: int
@@ -25,17 +25,17 @@ class Piece(NamedTuple):
     is_new: bool  # the model has not seen it yet, so it goes only if the cap itself demands that
 
 
-def to_leave_out(pieces: Sequence[Piece], caps: Caps, *, images: int, size: int) -> list[Piece]:
-    """`pieces` are in the prompt's order. `images` and `size` are those of the whole request."""
+def to_leave_out(attachments: Sequence[Attachment], caps: Caps, *, images: int, size: int) -> list[Attachment]:
+    """`attachments` are in the prompt's order. `images` and `size` are those of the whole request."""
     most_images = caps.images if caps.images is not None and images > caps.images else None
     most_size = caps.size if caps.size is not None and size > caps.size else None
     chosen = []
-    for piece in pieces:
-        share = 1 if piece.is_new else 0.5
+    for attachment in attachments:
+        share = 1 if attachment.is_new else 0.5
         has_too_many = most_images is not None and images > most_images * share
         is_too_large = most_size is not None and size > most_size * share
-        if is_too_large or (has_too_many and piece.is_image):
-            chosen.append(piece)
-            images -= piece.is_image
-            size -= piece.size
+        if is_too_large or (has_too_many and attachment.is_image):
+            chosen.append(attachment)
+            images -= attachment.is_image
+            size -= attachment.size
     return chosen
