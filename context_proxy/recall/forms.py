@@ -18,8 +18,9 @@ import threading
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-import Stemmer
+import snowballstemmer
 
 from context_proxy.recall.terms import fold
 
@@ -56,12 +57,18 @@ _MOST_FORMS = 12
 _SHELVES = 32
 
 
+def _stemmer(name: str) -> Any:
+    stemmer = snowballstemmer.stemmer(name)
+    stemmer.maxCacheSize = 0  # so that no one's words outlive a delete
+    return stemmer
+
+
 class _Stemmers(threading.local):
-    """A stemmer may not be shared between threads. Their caches are off, so that no one's words outlive a delete."""
+    """A stemmer may not be shared between threads."""
 
     def __init__(self) -> None:
-        self.by_language = {name: Stemmer.Stemmer(name, 0) for names in _LANGUAGES.values() for name in names}
-        self.porter = Stemmer.Stemmer("porter", 0)
+        self.by_language = {name: _stemmer(name) for names in _LANGUAGES.values() for name in names}
+        self.porter = _stemmer("porter")
 
 
 _stemmers = _Stemmers()
