@@ -149,34 +149,25 @@ def _refusal(error: ProxyError, headers: Headers) -> UpstreamResponse:
 
 
 async def _open(stream: Any) -> AsyncIterator[Any]:
-    """All of a stream's chunks, once the provider has begun to answer.
+    """All of a stream's chunks, once the first has come.
 
-    LiteLLM calls some providers, such as Gemini, only when the stream is first read. A refusal has to show before
-    anything is passed on, or the request could not be sent again.
+    LiteLLM calls some providers, such as Gemini, only when the stream is first read. A refusal is raised then, and has
+    to become the response's status. The bridges from Messages give an error event instead, which the relay reads.
     """
     rest = aiter(stream)
     try:
-        opening = [await anext(rest, None)]
-        if _is_event(opening[0], "message_start"):  # a bridge makes this one up before it calls the provider
-            second = await anext(rest, None)
-            opening = [second] if _is_event(second, "error") else [*opening, second]
+        first = await anext(rest, None)
     except BaseException:
         if hasattr(stream, "aclose"):
             await stream.aclose()
         raise
 
     async def chunks() -> AsyncIterator[Any]:
-        for chunk in opening:
-            yield chunk
+        yield first
         async for chunk in rest:
             yield chunk
 
     return chunks()
-
-
-def _is_event(chunk: Any, name: str) -> bool:
-    """Whether a chunk is that one event, and no more."""
-    return isinstance(chunk, bytes) and chunk.startswith(f"event: {name}\n".encode()) and chunk.count(b"\n\n") == 1
 
 
 async def _chunks(
