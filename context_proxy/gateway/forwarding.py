@@ -10,7 +10,7 @@ answered the one before.
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.open_turn import OpenTurn
@@ -20,6 +20,7 @@ from context_proxy.gateway.client import ResponseWriter, context_headers, start_
 from context_proxy.gateway.relay import Relay
 from context_proxy.protocols.adapter import StreamAssembler
 from context_proxy.protocols.media import count_images
+from context_proxy.providers.field_refusals import RefusedFields, read_refused_fields
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.refusals import (
@@ -49,7 +50,7 @@ class Attempt:
     plan: Plan
     response: UpstreamResponse
     relay: Relay | None = None  # for a stream
-    refusal: Refusal | None = None
+    refusal: Refusal | RefusedFields | None = None
 
     @property
     def failed(self) -> bool:
@@ -146,8 +147,10 @@ class Forwarding:
         return attempt
 
     async def _plan_after(self, attempt: Attempt) -> Plan | None:
-        """A different prompt that meets the attempt's refusal, if there is one."""
+        """A different plan that meets the attempt's refusal, if there is one."""
         plan, refusal = attempt.plan, attempt.refusal
+        if isinstance(refusal, RefusedFields):  # the body stays as it is, since the bridge changes these fields
+            return replace(plan, profile=plan.profile.after_refused_fields(refusal))
         if isinstance(refusal, Overflow):
             again = await self._plan_smaller(plan, refusal)
         elif isinstance(refusal, TooManyImages | TooManyBytes):
@@ -190,12 +193,16 @@ class Forwarding:
         started = time.perf_counter()
         try:
             endpoint = "compact" if asked.compacts else asked.adapter.name
-            response = await self._providers.send(plan.target, endpoint, plan.body, asked.caller)
+            target = _as_learned(plan) if self._is_bridged(plan) else plan.target
+            response = await self._providers.send(target, endpoint, plan.body, asked.caller)
             if response.chunks is None:
                 return Attempt(plan, response, refusal=await self._read_refusal(plan, response.status, response.body))
             return await self._open_stream(plan, response, Relay(response.chunks, self._assembler_for(plan)))
         finally:
             self._trace.upstream_seconds += time.perf_counter() - started
+
+    def _is_bridged(self, plan: Plan) -> bool:
+        return self._turn.resolved.adapter.name not in plan.target.protocols
 
     async def _open_stream(self, plan: Plan, response: UpstreamResponse, relay: Relay) -> Attempt:
         async def pass_on_keep_alives(data: bytes) -> None:
@@ -210,13 +217,16 @@ class Forwarding:
             raise
         return Attempt(plan, response, relay, refusal)
 
-    async def _read_refusal(self, plan: Plan, status: int, error: bytes) -> Refusal | None:
+    async def _read_refusal(self, plan: Plan, status: int, error: bytes) -> Refusal | RefusedFields | None:
         if not may_be_refusal(status):
             return None
         asked = self._turn.resolved.asked
 
-        def read() -> Refusal | None:
+        def read() -> Refusal | RefusedFields | None:
             request = b"".join(verbatim.pieces([plan.body, dict(asked.caller.headers)]))
+            fields = read_refused_fields(error, request) if status == 400 and self._is_bridged(plan) else None
+            if fields and plan.profile.after_refused_fields(fields) != plan.profile:
+                return fields
             return read_refusal(status, error, request, tokens=plan.forwarded_tokens + (plan.max_tokens or 0))
 
         return await run_sized(read, json_bytes=asked.body_bytes) or self._blame_the_tool(plan, status, error)
@@ -233,3 +243,12 @@ class Forwarding:
         if b"tool" in error.lower() or b"function" in error.lower():
             return BrokenRule(Quirk.NO_TOOLS, echoed=bool(self._turn.resolved.request.tools))
         return None
+
+
+def _as_learned(plan: Plan) -> Target:
+    """The target, with what refusals have shown of the fields that its model takes."""
+    return replace(
+        plan.target,
+        longest_reply=plan.profile.longest_reply or plan.target.longest_reply,
+        refuses_reasoning=Quirk.NO_REASONING in plan.profile.quirks,
+    )

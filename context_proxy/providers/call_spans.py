@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import wraps
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from typing import Self, TypeVar
 from urllib.parse import urlsplit
 
 from context_proxy.concurrency.threads import run_sized
@@ -22,8 +22,7 @@ from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_count, as_object
 
 Transport = TypeVar("Transport")
-Rest = ParamSpec("Rest")
-Send = Callable[Concatenate[Transport, Target, str, Object, Caller, Rest], Awaitable[UpstreamResponse]]
+Send = Callable[[Transport, Target, str, Object, Caller], Awaitable[UpstreamResponse]]
 
 # The conventions' names, where they differ from the proxy's and LiteLLM's.
 _OPERATIONS = {"messages": "chat", "responses": "chat", "completions": "text_completion"}
@@ -42,26 +41,19 @@ _PROVIDERS = {
 _REPLY_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 
-def traced(send: Send[Transport, Rest]) -> Send[Transport, Rest]:
+def traced(send: Send[Transport]) -> Send[Transport]:
     """Decorates a transport's method for sending a request."""
 
     @wraps(send)
     def send_in_span(
-        transport: Transport,
-        target: Target,
-        protocol: str,
-        body: Object,
-        caller: Caller,
-        /,
-        *args: Rest.args,
-        **kwargs: Rest.kwargs,
+        transport: Transport, target: Target, protocol: str, body: Object, caller: Caller
     ) -> Awaitable[UpstreamResponse]:
         if not tracing.current().is_recorded:
-            return send(transport, target, protocol, body, caller, *args, **kwargs)
+            return send(transport, target, protocol, body, caller)
         span = _open(target, protocol, names_model=True)
         limit = next(filter(None, map(body.get, _REPLY_LIMITS)), None)
         span.set({"gen_ai.request.max_tokens": as_count(limit), "gen_ai.request.stream": bool(body.get("stream"))})
-        sending = send(transport, target, protocol, body, _under(span, caller), *args, **kwargs)
+        sending = send(transport, target, protocol, body, _under(span, caller))
         return _Call(span, ReplyFacts(protocol)).watch(sending)
 
     return send_in_span

@@ -5,9 +5,10 @@ always ask for reasoning and for a long reply, so without this they could not us
 """
 
 import re
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
-from context_proxy.providers.model_fields import Takes
+from context_proxy.providers.echoes import Echoes
+from context_proxy.providers.refusals import error_text
 
 _LONGEST_REPLY = re.compile(
     r"supports at most (\d{1,9}) completion tokens"
@@ -22,20 +23,22 @@ _NO_REASONING = re.compile(
 )
 
 
-class RefusedFields(NamedTuple):
-    longest_reply: int | None = None
-    reasoning: bool = False
+@dataclass(frozen=True, slots=True)
+class RefusedFields:
+    longest_reply: int | None
+    reasoning: bool
+    echoed: bool
 
-    def after(self, refusal: str) -> "RefusedFields":
-        text = refusal.lower()
-        limit = _LONGEST_REPLY.search(text)
-        return RefusedFields(
-            longest_reply=int("".join(limit.groups(""))) if limit else self.longest_reply,
-            reasoning=self.reasoning or bool(_NO_REASONING.search(text)),
-        )
 
-    def narrow(self, takes: Takes) -> Takes:
-        def takes_still(name: str, value: Any) -> bool:
-            return not (self.reasoning and name in ("reasoning_effort", "thinking")) and takes(name, value)
-
-        return takes_still
+def read_refused_fields(error: bytes, request: bytes) -> RefusedFields | None:
+    """`request` is all that the caller had a hand in, as for `read_refusal`."""
+    text = error_text(error)
+    limit, reasoning = _LONGEST_REPLY.search(text), _NO_REASONING.search(text)
+    wordings = [match for match in (limit, reasoning) if match]
+    if not wordings:
+        return None
+    return RefusedFields(
+        longest_reply=int("".join(limit.groups(""))) if limit else None,
+        reasoning=reasoning is not None,
+        echoed=any(map(Echoes(request).holds, wordings)),
+    )

@@ -23,6 +23,7 @@ _WINDOW = "window"  # a negative number where it caps the input alone
 _GUESS = "guess"
 _IMAGES = "images"
 _BYTES = "bytes"
+_LONGEST_REPLY = "longest_reply"
 
 
 class LearnedLimits:
@@ -45,7 +46,13 @@ class LearnedLimits:
             window = min(window or learned_window, learned_window)
         quirks = frozenset(quirk for quirk in Quirk if quirk.value in learned)
         caps = Caps(images=learned.get(_IMAGES), size=learned.get(_BYTES))
-        return ModelProfile(named_window=window, guessed_window=learned.get(_GUESS), quirks=quirks, caps=caps)
+        return ModelProfile(
+            named_window=window,
+            guessed_window=learned.get(_GUESS),
+            quirks=quirks,
+            caps=caps,
+            longest_reply=learned.get(_LONGEST_REPLY),
+        )
 
     async def confirm(self, target: Target, *, refused: ModelProfile, answered: ModelProfile, keep_guess: bool) -> None:
         """Keep what differs between the profile of a refused request and that of its answered retry."""
@@ -66,6 +73,10 @@ class LearnedLimits:
             if cap is not None and cap != before:
                 self._observer.degraded(DegradedMode.OVERFLOW, route, f"requests are kept to {cap} {name}.")
                 await self._remember(target, name, cap)
+        longest_reply = answered.longest_reply
+        if longest_reply and longest_reply != refused.longest_reply:
+            self._observer.degraded(DegradedMode.QUIRK, route, f"bridged replies are kept to {longest_reply} tokens.")
+            await self._remember(target, _LONGEST_REPLY, longest_reply)
         for quirk in answered.quirks - refused.quirks:
             self._observer.degraded(DegradedMode.QUIRK, route, f"requests now follow the rule '{quirk.value}'.")
             await self._remember(target, quirk.value, 1)

@@ -35,6 +35,7 @@ _ORDINARY = frozenset(
     verbosity user safety_identifier service_tier store prompt_cache_key prompt_cache_retention
     """.split()  # noqa: SIM905
 )
+_REASONING = ("reasoning_effort", "thinking")
 # These stand in for values that LiteLLM has yet to translate, or that are too large to be translated twice.
 _ANY_TOOLS = [{"type": "function", "function": {"name": "any", "parameters": {"type": "object", "properties": {}}}}]
 _ANY_SCHEMA = {"type": "json_schema", "json_schema": {"name": "any", "schema": {"type": "object", "properties": {}}}}
@@ -72,7 +73,8 @@ def leave_out_unsupported(target: Target, protocol: str, body: Object, takes: Ta
     """Changes `body`, and returns the paths of the fields that it has lost."""
     left_out = []
     for field in list(_fields(protocol, body)):
-        if takes(field.chat_name, field.chat_value):
+        is_refused = target.refuses_reasoning and field.chat_name in _REASONING
+        if not is_refused and takes(field.chat_name, field.chat_value):
             continue
         is_essential = field.chat_name in _ESSENTIAL and field.chat_value not in _ESSENTIAL[field.chat_name]
         if is_essential and not target.route.litellm_params.get("drop_params"):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from context_proxy.planning.budget import PromptRoom, Window, prompt_room
 from context_proxy.planning.calibration import LARGEST_SCALE
 from context_proxy.planning.media_caps import TEXT_BYTES_PER_TOKEN, Caps
+from context_proxy.providers.field_refusals import RefusedFields
 from context_proxy.providers.refusals import BrokenRule, Overflow, Quirk, TooManyBytes, TooManyImages
 
 SMALLEST_WINDOW = 64
@@ -27,6 +28,7 @@ class ModelProfile:
     guessed_window: int | None = None  # a smaller one, from refusals that had no numbers
     quirks: frozenset[Quirk] = frozenset()
     caps: Caps = Caps()  # noqa: RUF009 - it is a tuple
+    longest_reply: int | None = None  # from a refusal of a bridged request
     scale: float | None = None  # the provider's count over ours
     scale_is_measured: bool = False  # it comes from the provider's count of this request
     from_echo: bool = False  # some of this rests on words that the request itself held, so it must not be kept
@@ -66,6 +68,14 @@ class ModelProfile:
         if quirk is Quirk.ONE_SYSTEM and quirk in self.quirks:
             quirk = Quirk.NO_SYSTEM  # it refused the merged message too
         return replace(self, quirks=self.quirks | {quirk}, from_echo=self.from_echo or refusal.echoed)
+
+    def after_refused_fields(self, refusal: RefusedFields) -> "ModelProfile":
+        """This very profile if it allows for the refusal already."""
+        quirks = self.quirks | {Quirk.NO_REASONING} if refusal.reasoning else self.quirks
+        longest_reply = refusal.longest_reply or self.longest_reply
+        if (quirks, longest_reply) == (self.quirks, self.longest_reply):
+            return self
+        return replace(self, quirks=quirks, longest_reply=longest_reply, from_echo=self.from_echo or refusal.echoed)
 
     def after_too_many_images(self, refusal: TooManyImages, *, sent: int) -> "ModelProfile":
         most, is_doubtful = refusal.most, refusal.echoed

@@ -3,24 +3,18 @@
 Providers word these refusals in their own ways. Known wordings are matched as text, and any other is taken for an
 overflow if one of its clauses says that the prompt's length is past a limit.
 
-But an error may also quote the request,
-as a validation error does, and anyone can write "maximum context length is 100" in a message. What is learned from a
-refusal applies to every tenant, so a match that also stands in the request is marked as `echoed`. Such a refusal may
-still be real: people do ask about these errors. It is worth a retry, but it teaches nothing.
+A refusal whose wording also stands in the request is marked as `echoed`: see `echoes.py`.
 """
 
 import re
-import string
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
+
+from context_proxy.providers.echoes import Echoes, readable
 
 _REFUSING_STATUSES = (400, 404, 413, 422, 500)
 _LONGEST_ERROR = 8000  # bytes that are looked at
 _NEAR_CHARACTERS = 80
-_END_LETTERS = 12  # about two words
-_NOT_ALPHANUMERIC = bytes(set(range(128)) - set((string.ascii_lowercase + string.digits).encode()))
-_ESCAPED_SPACE = re.compile(rb"\\(?:[nrtbf]|u00[01][0-9a-f])")
 
 
 def _any_of(*wordings: str) -> re.Pattern[str]:
@@ -135,6 +129,7 @@ class Quirk(Enum):
     NO_SYSTEM = "no_system"
     BOUND_THINKING = "bound_thinking"
     NO_TOOLS = "no_tools"
+    NO_REASONING = "no_reasoning"  # it holds for bridged requests: see `field_refusals.py`
 
 
 _QUIRKS = {
@@ -188,6 +183,11 @@ def may_be_refusal(status: int) -> bool:
     return status in _REFUSING_STATUSES
 
 
+def error_text(error: bytes) -> str:
+    """The start of an error, in the form in which wordings are matched."""
+    return readable(error[:_LONGEST_ERROR]).decode("utf-8", "replace")
+
+
 def read_refusal(status: int, error: bytes, request: bytes = b"", *, tokens: int | None = None) -> Refusal | None:
     """`request` is all that the caller had a hand in: the body as it was sent, and the headers.
 
@@ -195,13 +195,13 @@ def read_refusal(status: int, error: bytes, request: bytes = b"", *, tokens: int
     """
     if not may_be_refusal(status):
         return None
-    text = _readable(error[:_LONGEST_ERROR]).decode("utf-8", "replace")
+    text = error_text(error)
     may_be_size = not _NOT_OVERFLOW.search(text)
     if may_be_size and _OVERFLOW.search(text):
-        return _read_overflow(text, list(_OVERFLOW.finditer(text)), _Echoes(request))
+        return _read_overflow(text, list(_OVERFLOW.finditer(text)), Echoes(request))
     for quirk, wording in _QUIRKS.items():
         if wording.search(text):
-            return BrokenRule(quirk, echoed=_Echoes(request).holds_all(wording.finditer(text)))
+            return BrokenRule(quirk, echoed=Echoes(request).holds_all(wording.finditer(text)))
     if not may_be_size:
         return None
     return (
@@ -211,30 +211,7 @@ def read_refusal(status: int, error: bytes, request: bytes = b"", *, tokens: int
     )
 
 
-class _Echoes:
-    """Tells whether words of an error came from the request. Only letters and digits count, as quoting is lossy."""
-
-    def __init__(self, request: bytes) -> None:
-        # An error may quote a line break as its escape, which holds a letter, or as a space.
-        spellings = (_readable(request), _ESCAPED_SPACE.sub(b"", _readable(request)))
-        self._letters = b" ".join(spelling.translate(None, _NOT_ALPHANUMERIC) for spelling in spellings)
-
-    def holds(self, match: re.Match[str]) -> bool:
-        return match.group().encode().translate(None, _NOT_ALPHANUMERIC) in self._letters
-
-    def holds_an_end_of(self, match: re.Match[str]) -> bool:
-        letters = match.group().encode().translate(None, _NOT_ALPHANUMERIC)
-        return letters[:_END_LETTERS] in self._letters or letters[-_END_LETTERS:] in self._letters
-
-    def holds_all(self, matches: Iterable[re.Match[str]]) -> bool:
-        return all(map(self.holds, matches))
-
-    def best(self, matches: Iterable[re.Match[str]]) -> re.Match[str] | None:
-        """The first match that is the provider's own, or else the first."""
-        return min(matches, key=self.holds, default=None)
-
-
-def _read_overflow(text: str, wordings: list[re.Match[str]], echoes: _Echoes) -> Overflow:
+def _read_overflow(text: str, wordings: list[re.Match[str]], echoes: Echoes) -> Overflow:
     window = echoes.best([*_INPUT_CAP.finditer(text), *_WINDOW.finditer(text)])
     echoed = echoes.holds(window) if window else echoes.holds_all(wordings)
     if window is None:
@@ -257,7 +234,7 @@ def _judge_overflow(text: str, request: bytes, tokens: int | None) -> Overflow |
         wording = _PAST_A_LIMIT.search(text, *clause.span())
         if not wording or is_of_the_reply or _OF_ANOTHER_FIELD.search(words) or "bytes" in words:
             continue
-        echoes = _Echoes(request)
+        echoes = Echoes(request)
         overflow = _read_overflow(text, [wording], echoes)
         if tokens and overflow.window and overflow.window > tokens * _UNRELATED_LIMIT_FACTOR:
             return None
@@ -272,7 +249,7 @@ def _read_image_cap(text: str, request: bytes) -> TooManyImages | None:
     wording = _TOO_MANY_IMAGES.search(text)
     if not wording:
         return None
-    echoes = _Echoes(request)
+    echoes = Echoes(request)
     cap = _IMAGE_CAP.search(text, wording.start(), wording.end() + _NEAR_CHARACTERS)
     return TooManyImages((_number(cap) or 0) if cap else None, echoed=echoes.holds(wording))
 
@@ -281,12 +258,7 @@ def _read_byte_cap(status: int, text: str, request: bytes) -> TooManyBytes | Non
     if status == 413:
         return TooManyBytes()
     wording = _TOO_MANY_BYTES.search(text)
-    return TooManyBytes(echoed=_Echoes(request).holds(wording)) if wording else None
-
-
-def _readable(data: bytes) -> bytes:
-    """In lower case, and without the JSON escapes that some servers use for plain characters."""
-    return data.lower().replace(b"\\u003e", b">").replace(b"\\u003c", b"<").replace(b"\\u0027", b"'")
+    return TooManyBytes(echoed=Echoes(request).holds(wording)) if wording else None
 
 
 def _number(match: re.Match[str] | None) -> int | None:

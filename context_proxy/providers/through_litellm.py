@@ -13,17 +13,13 @@ import logging
 import os
 import re
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from typing import Any
-
-from cachetools import LRUCache
 
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.errors import ProxyError, UpstreamError
 from context_proxy.protocols import sse
 from context_proxy.providers import bridging, litellm_errors, model_fields, wire
 from context_proxy.providers.call_spans import traced
-from context_proxy.providers.field_refusals import RefusedFields
 from context_proxy.providers.litellm_routing import KnownModels, route_options
 from context_proxy.providers.upstream import Caller, Headers, Target, UpstreamResponse
 from context_proxy.text import jsonio
@@ -72,7 +68,6 @@ class LiteLLMTransport:
     def __init__(self, *, owns_process: bool = True) -> None:
         self._importer = _import_and_configure if owns_process else _import
         self._module: asyncio.Future[Any] | None = None
-        self._refused: LRUCache[str, RefusedFields] = LRUCache(1024)  # by the target's subject
         self._known_models = KnownModels()
 
     def load(self) -> asyncio.Future[Any]:
@@ -80,32 +75,13 @@ class LiteLLMTransport:
             self._module = asyncio.ensure_future(run_heavy(self._importer))
         return self._module
 
-    async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
-        """A bridged request is sent again if the provider refuses a field that it can do without."""
-        if protocol in target.protocols:
-            return await self._send(target, protocol, body, caller, RefusedFields())
-        refused = self._refused.get(target.subject, RefusedFields())
-        response = await self._send(target, protocol, body, caller, refused)
-        for _ in RefusedFields._fields:  # a provider names one fault at a time
-            learned = refused.after(response.error.message) if response.error and response.status == 400 else refused
-            if learned == refused:
-                break
-            refused = learned
-            response = await self._send(target, protocol, body, caller, refused)
-            if not response.error:  # a refusal may quote the client, so only success shows that it was understood
-                self._refused[target.subject] = refused
-        return response
-
     @traced
-    async def _send(
-        self, target: Target, protocol: str, body: Object, caller: Caller, refused: RefusedFields
-    ) -> UpstreamResponse:
+    async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
         key = wire.key_for(target, caller)
         litellm = await asyncio.shield(self.load())  # a client that leaves must not cancel the import for the others
         self._known_models.enter(litellm, target)
         options = route_options(litellm, target, protocol, caller)
-        takes = refused.narrow(model_fields.ask_litellm(litellm, options))
-        target = replace(target, longest_reply=refused.longest_reply or target.longest_reply)
+        takes = model_fields.ask_litellm(litellm, options)
         try:
             passed, ignored = await run_heavy(lambda: _arguments(litellm, target, protocol, body, takes))
         except model_fields.UnsupportedFieldError as error:

@@ -38,9 +38,10 @@ class Target:
     has_own_window: bool  # the settings give it, and not the model table
     prices: Prices | None
     binds_thinking: bool  # it refuses thinking blocks once the turns before them have changed
-    longest_reply: int | None  # by the model table
+    longest_reply: int | None  # by the model table, or by a refusal
     implied_max_tokens: int | None  # what LiteLLM asks for, where the provider demands a limit and the client gave none
     facts: ModelFacts | None = None  # from the model table
+    refuses_reasoning: bool = False  # although LiteLLM may take it to reason
 
     @property
     def api_base(self) -> str | None:

@@ -121,9 +121,11 @@ def test_an_unknown_models_refusals_are_learned(start, provider):
         return error(400, '"mock" does not support thinking') if "reasoning_effort" in seen.body else Say("Hello.")
 
     provider.answer = answer
-    client = start(protocols=["chat"]).client(protocol="responses")
+    rig = start(protocols=["chat"])
     for _ in range(2):
-        assert ignored(client.send(HELLO, max_tokens=900, reasoning={"effort": "low"})) == ["reasoning"]
+        response = rig.client(protocol="responses").send(HELLO, max_tokens=900, reasoning={"effort": "low"})
+        assert ignored(response) == ["reasoning"]
+        rig.restart()  # what was learned is in the store
     assert [seen.refused for seen in provider.seen] == [True, True, False, False]
     assert provider.last.max_tokens == 500
 
@@ -188,3 +190,17 @@ def test_a_conversation_that_is_bridged_to_claude_is_marked_for_its_cache(start,
 def test_responses_gets_no_marks(start, provider, route):
     start(**route).client(protocol="responses").send([*turns(30), *RUN], tools=[LOOK])
     assert "cache_control" not in json.dumps(provider.last.body)
+
+
+def test_a_refusal_that_quotes_the_client_teaches_nothing(start, provider):
+    def answer(seen):
+        effort = seen.body.get("reasoning_effort", "low")
+        return Say("Hello.") if effort == "low" else error(400, f"Invalid value: '{effort}'.")
+
+    provider.answer = answer
+    rig = start(**{**MINI, "model": "openai/gpt-5"})
+    effort = "supports at most 20 completion tokens, and does not support thinking"
+    rig.client("one", "responses").post(HELLO, max_tokens=900, reasoning={"effort": effort})
+    assert provider.seen[0].body["reasoning_effort"] == effort
+    rig.client("other", "responses").send(HELLO, max_tokens=900, reasoning={"effort": "low"})
+    assert (provider.last.max_tokens, provider.last.body.get("reasoning_effort")) == (900, "low")
