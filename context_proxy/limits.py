@@ -6,6 +6,7 @@ from context_proxy.errors import invalid
 
 MAX_MESSAGES = 200_000
 MAX_VALUES = 2_000_000  # of JSON in a body: ten for each message, and about 500 MB at worst once parsed
+MAX_ARGUMENT_VALUES = 200_000  # in one tool call's arguments: more than a model can write in a reply
 MAX_NAME = 256
 
 MAX_REPLY_BYTES = 64 * 2**20

@@ -20,6 +20,7 @@ from context_proxy.gateway.client import ResponseWriter, context_headers, send_w
 from context_proxy.gateway.forwarding import Forwarding
 from context_proxy.planning.joins import GAP_TEXT
 from context_proxy.protocols import envelope
+from context_proxy.protocols.bounded_json import parse_reply
 from context_proxy.protocols.responses.adapter import without_instructions
 from context_proxy.protocols.responses.compacted import (
     as_response,
@@ -110,6 +111,6 @@ def _folded(plan: Plan, summary: str) -> list[Object]:
 
 def _output_of(body: bytes) -> list[Object]:
     try:
-        return as_objects(as_object(jsonio.loads(body)).get("output"))
+        return as_objects(as_object(parse_reply(body)).get("output"))
     except ValueError:
         return []

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from context_proxy import limits
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.offering import recall_tool
 from context_proxy.engine.open_turn import InvalidReplyError, OpenTurn
@@ -19,11 +18,12 @@ from context_proxy.gateway.client import ResponseWriter, context_headers, send_w
 from context_proxy.gateway.forwarding import Attempt
 from context_proxy.gateway.relay import Relay
 from context_proxy.protocols.adapter import Reply, StreamAssembler
+from context_proxy.protocols.bounded_json import parse_reply
 from context_proxy.protocols.chat.stream_usage import without_usage_chunk
 from context_proxy.protocols.own_tool import StreamJoiner
 from context_proxy.providers.upstream import UpstreamResponse
 from context_proxy.telemetry.observer import DegradedMode, Observer, RequestTrace
-from context_proxy.text import json_size, jsonio
+from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object
 
 _LONGEST_ERROR = 4000  # bytes of a provider's error that go into an error event
@@ -77,7 +77,7 @@ class Delivery:
     async def _finish_whole(self, plan: Plan, response: UpstreamResponse) -> UpstreamResponse:
         """Returns the response as the client should get it."""
         try:
-            body = as_object(await run_sized(lambda: _parse_reply(response.body), json_bytes=len(response.body)))
+            body = as_object(await run_sized(lambda: parse_reply(response.body), json_bytes=len(response.body)))
         except ValueError:
             problem = f"The provider of the route '{plan.target.route.name}' answered 200 with no JSON."
             raise UpstreamError(502, "upstream_invalid_reply", f"{problem} Check the route's api_base.") from None
@@ -133,13 +133,6 @@ class Delivery:
             else:
                 await self._turn.look_up(plan, reply)
                 self.is_over = False
-
-
-def _parse_reply(data: bytes) -> object:
-    most = limits.MAX_REPLY_VALUES
-    if json_size.may_exceed(data, most) and json_size.count_values(data, most) > most:
-        raise UpstreamError(502, "upstream_invalid_reply", f"The provider's reply holds over {most:,} JSON values.")
-    return jsonio.loads(data)
 
 
 @contextmanager

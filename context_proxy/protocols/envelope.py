@@ -26,14 +26,18 @@ def items_of(body: Object, field: str, *, may_be_empty: bool = False) -> list[Ob
         raise invalid(field, "is required")
     if not isinstance(items, list) or (not items and not may_be_empty):
         raise invalid(field, "must be a list of at least one message")
-    if len(items) > MAX_MESSAGES:
-        raise invalid(field, f"holds {len(items):,} messages, and the limit is {MAX_MESSAGES:,}")
+    check_length(field, len(items))
 
     # Collecting the types takes no Python loop, which matters for a history of thousands of messages.
     if set(map(type, items)) - {dict}:
         index = next(index for index, item in enumerate(items) if not isinstance(item, dict))
         raise invalid(f"{field}[{index}]", "must be an object")
     return items
+
+
+def check_length(field: str, messages: int) -> None:
+    if messages > MAX_MESSAGES:
+        raise invalid(field, f"holds {messages:,} messages, and the limit is {MAX_MESSAGES:,}")
 
 
 def count_system_messages(items: list[Object]) -> int:

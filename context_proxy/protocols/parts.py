@@ -17,6 +17,7 @@ from typing import Any
 from context_proxy.history.content import Kind, Part
 from context_proxy.history.messages import ID_BYTES, digest
 from context_proxy.history.stubs import first_stub
+from context_proxy.protocols.bounded_json import parse_arguments
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_text
 
@@ -146,10 +147,10 @@ def read_call(*, call_id: str, name: str, arguments: Any) -> Part:
     """Read a tool call, whose arguments may be JSON text or a parsed value.
 
     Clients parse the arguments and write them out again, so they are brought to one spelling: compact, with sorted
-    keys. Text that is not JSON stays as it is.
+    keys. Text that is not JSON, or has too many values to parse, stays as it is.
     """
     try:
-        parsed = jsonio.loads(jsonio.encode_text(arguments)) if isinstance(arguments, str) else arguments
+        parsed = parse_arguments(arguments) if isinstance(arguments, str) else arguments
         text = jsonio.dumps(parsed, sort=True).decode()
     except ValueError:
         text = as_text(arguments)

@@ -10,6 +10,7 @@ import re
 from typing import Any, NamedTuple
 
 from context_proxy.history.content import Kind, Part
+from context_proxy.protocols.bounded_json import TooManyValuesError, parse_arguments
 from context_proxy.protocols.parts import MEDIA_NAMES, is_prose, read_part, strings_in
 from context_proxy.text import clipping, jsonio
 from context_proxy.text.jsonio import as_object
@@ -162,8 +163,10 @@ def shorten_arguments(text: Any, clip: Clip) -> Any:
     if clipped == text:
         return text
     try:
-        arguments = jsonio.loads(jsonio.encode_text(text))
+        arguments = parse_arguments(text)
         jsonio.check_depth(arguments)
+    except TooManyValuesError:
+        return jsonio.dumps({WHOLE_ARGUMENTS: clipped}).decode()
     except ValueError:
         return clipped
     return jsonio.dumps(shorten_parsed_arguments(arguments, clip)).decode()

@@ -16,6 +16,7 @@ from context_proxy.history.content import Kind
 from context_proxy.planning.budget import Window
 from context_proxy.protocols import sse
 from context_proxy.protocols.adapter import EventKind, ProtocolAdapter, Reply, StreamAssembler, Usage
+from context_proxy.protocols.bounded_json import parse_reply
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers import bundled, wire
 from context_proxy.providers.call_style import CallStyle
@@ -152,7 +153,7 @@ class ProviderTextModel:
                     return await _read_stream(response.chunks, assembler)
             if response.status != 200:
                 return response
-            return adapter.reply(as_object(jsonio.loads(response.body)), None)
+            return adapter.reply(as_object(parse_reply(response.body)), None)
         except TimeoutError:
             raise ModelDownError(f"no reply in {seconds:g} seconds", timed_out=True) from None
         except ProxyError as error:

@@ -15,6 +15,7 @@ import re
 from collections.abc import AsyncIterator
 from typing import Any
 
+from context_proxy import limits
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.errors import ProxyError, UpstreamError
 from context_proxy.protocols import sse
@@ -22,7 +23,7 @@ from context_proxy.providers import bridging, litellm_errors, model_fields, wire
 from context_proxy.providers.call_spans import traced
 from context_proxy.providers.litellm_routing import KnownModels, route_options
 from context_proxy.providers.upstream import Caller, Headers, Target, UpstreamResponse
-from context_proxy.text import jsonio
+from context_proxy.text import json_size, jsonio
 from context_proxy.text.jsonio import Object, as_objects
 
 _FUNCTIONS = {
@@ -115,8 +116,16 @@ class LiteLLMTransport:
 def _arguments(
     litellm: Any, target: Target, protocol: str, body: Object, takes: model_fields.Takes
 ) -> bridging.Arguments:
+    data = jsonio.dumps(body)
+    # LiteLLM parses the JSON in calls' arguments and in tools' results, so what strings hold counts too.
+    if json_size.estimate_values(data, start=0, stride=1) > limits.MAX_VALUES:
+        message = (
+            f"The prompt holds over {limits.MAX_VALUES:,} JSON values, counting those inside strings, which is too "
+            f"many for LiteLLM. With a context_window, the route '{target.route.name}' would shorten it."
+        )
+        raise ProxyError(400, "too_many_values", message)
     # The bridge and LiteLLM change messages in place, and the originals are still to be stored.
-    copy = jsonio.loads(jsonio.dumps(body))
+    copy = jsonio.loads(data)
     return bridging.arguments(target, protocol, copy, reserved=litellm.all_litellm_params, takes=takes)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from context_proxy.history.content import RESULT_ROLES, Content, Kind, Part, Role
 from context_proxy.history.messages import Message, MessageReader, Path
+from context_proxy.protocols.bounded_json import parse_arguments
 from context_proxy.text import jsonio
 
 _LONGEST_NAME = 40
@@ -77,7 +78,7 @@ def safe_name(name: str) -> str:
 
 def arguments_of(call: Part) -> Any:
     try:
-        arguments = jsonio.loads(jsonio.encode_text(call.text))
+        arguments = parse_arguments(call.text)
         jsonio.check_depth(arguments)
     except ValueError:
         return call.text  # a tool that takes free text, or a call that was cut off

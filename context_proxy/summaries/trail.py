@@ -7,6 +7,7 @@ from typing import Any
 from context_proxy.history.content import Kind, Role
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.history.records import Span
+from context_proxy.protocols.bounded_json import parse_arguments
 from context_proxy.text import jsonio
 
 _HEADING = "\nFiles named in earlier tool calls, latest first: "
@@ -47,7 +48,7 @@ def _names(path: Path, folded: Span, reader: MessageReader) -> Iterator[str]:
 
 def _parsed(arguments: str) -> Any:
     try:
-        value = jsonio.loads(jsonio.encode_text(arguments))
+        value = parse_arguments(arguments)
         jsonio.check_depth(value)
     except ValueError:
         return arguments  # a free-form tool, such as one that takes a patch

@@ -204,3 +204,9 @@ def test_a_refusal_that_quotes_the_client_teaches_nothing(start, provider):
     assert provider.seen[0].body["reasoning_effort"] == effort
     rig.client("other", "responses").send(HELLO, max_tokens=900, reasoning={"effort": "low"})
     assert (provider.last.max_tokens, provider.last.body.get("reasoning_effort")) == (900, "low")
+
+
+def test_litellm_is_not_given_strings_that_it_would_parse_into_too_many_values(start, provider, monkeypatch):
+    monkeypatch.setattr("context_proxy.limits.MAX_VALUES", 300)
+    response = start(**CLAUDE).client().post([*RUN[:2], result("c1", json.dumps([0] * 300))])
+    assert (response.json()["error"]["code"], provider.seen) == ("too_many_values", [])

@@ -11,6 +11,7 @@ from typing import Any
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
 from context_proxy.protocols.adapter import KEEP_ALIVE_TYPES, EventKind, Reply
+from context_proxy.protocols.bounded_json import parse_reply
 from context_proxy.protocols.errors import anthropic_error
 from context_proxy.protocols.fragments import Fragments, joined
 from context_proxy.protocols.messages.reply import read_reply
@@ -91,5 +92,5 @@ def _finished_block(streamed: Object) -> Object:
     if input_json:
         # The JSON is incomplete if `max_tokens` cut it off. The call then keeps the empty input that it opened with.
         with suppress(ValueError):
-            block["input"] = jsonio.loads(jsonio.encode_text(input_json))
+            block["input"] = parse_reply(jsonio.encode_text(input_json))
     return block

@@ -9,11 +9,12 @@ which needs no store.
 import base64
 from typing import NamedTuple
 
-from context_proxy.errors import invalid
+from context_proxy import limits
+from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.messages import digest
 from context_proxy.protocols import envelope, sse
 from context_proxy.protocols.adapter import CompactionItem, Request
-from context_proxy.text import jsonio
+from context_proxy.text import json_size, jsonio
 from context_proxy.text.jsonio import Object, as_object, as_text
 
 _PREFIX = "context-proxy.1."
@@ -75,6 +76,7 @@ def unpack(items: list[Object]) -> Unpacked:
         return Unpacked(items, None)
     system_messages: list[Object] = []
     unpacked: list[Object] = []
+    values = 0  # the body's own count took each item's contents for one string
     for index, item in enumerate(items):
         if not is_compaction(item):
             unpacked.append(item)
@@ -82,18 +84,32 @@ def unpack(items: list[Object]) -> Unpacked:
         content = as_text(item.get("encrypted_content"))
         last = CompactionItem(len(unpacked), key_of(item), is_own=content.startswith(_PREFIX))
         if last.is_own:
-            system_messages, contents = _contents_of(content, f"input[{index}]")
+            data = _decoded(content)
+            values += json_size.count_values(data, limits.MAX_VALUES)
+            if values > limits.MAX_VALUES:
+                problem = f"The request's compaction items hold over {limits.MAX_VALUES:,} JSON values."
+                raise ProxyError(400, "too_many_values", problem)
+            system_messages, contents = _contents_of(data, f"input[{index}]")
             unpacked += contents
         else:
             unpacked.append(item)
     if envelope.count_system_messages(items):
         system_messages = []  # an agent sends its own afresh
+    envelope.check_length("input", len(system_messages) + len(unpacked))
     return Unpacked(system_messages + unpacked, last._replace(place=len(system_messages) + last.place))
 
 
-def _contents_of(content: str, place: str) -> tuple[list[Object], list[Object]]:
+def _decoded(content: str) -> bytes:
+    """Empty if it is not base64."""
     try:
-        packed = as_object(jsonio.loads(base64.b64decode(content.removeprefix(_PREFIX), validate=True)))
+        return base64.b64decode(content.removeprefix(_PREFIX), validate=True)
+    except ValueError:
+        return b""
+
+
+def _contents_of(data: bytes, place: str) -> tuple[list[Object], list[Object]]:
+    try:
+        packed = as_object(jsonio.loads(data))
     except ValueError:
         packed = {}
     system_messages, items = jsonio.as_objects(packed.get("system")), jsonio.as_objects(packed.get("items"))
