@@ -4,11 +4,15 @@ What a model takes is LiteLLM's knowledge, and depends on values too: some model
 each field is put to LiteLLM by itself, in the form that it has in Chat Completions, through which every bridge leads.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from cachetools import TTLCache
+
 from context_proxy.errors import ProxyError
 from context_proxy.providers.upstream import Target
+from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_text
 
 Takes = Callable[[str, Any], bool]  # whether the model takes this value in this field of Chat Completions
@@ -41,6 +45,8 @@ _ANY_TOOLS = [{"type": "function", "function": {"name": "any", "parameters": {"t
 _ANY_SCHEMA = {"type": "json_schema", "json_schema": {"name": "any", "schema": {"type": "object", "properties": {}}}}
 _ANY_EFFORT = "high"  # the one level that every reasoning model has
 _OPTIONS_THAT_MATTER = ("allowed_openai_params", "base_model", "api_version")
+_MOST_ANSWERS = 4096
+_ANSWER_SECONDS = 600  # an answer may rest on what a server said, or on a table that a host program changes
 
 
 class UnsupportedFieldError(ProxyError):
@@ -53,20 +59,38 @@ class _Field(NamedTuple):
     chat_value: Any
 
 
-def ask_litellm(litellm: Any, options: Object) -> Takes:
-    """`options` are those of the call. The function may block, as LiteLLM asks some servers about their models."""
-    provider, _, model = options["model"].partition("/")
-    about = {name: value for name, value in options.items() if name in _OPTIONS_THAT_MATTER}
-    about |= {"model": model.removeprefix("responses/"), "custom_llm_provider": provider, "drop_params": False}
+class FieldSupport:
+    """Asks LiteLLM what a model takes. Each answer costs most of a millisecond, so it is kept."""
 
-    def takes(name: str, value: Any) -> bool:
-        try:
-            litellm.get_optional_params(**about, **{name: value})
-        except Exception as error:  # noqa: BLE001 - the call itself reports a malformed value
-            return not isinstance(error, litellm.UnsupportedParamsError)
-        return True
+    def __init__(self) -> None:
+        self._answers: TTLCache[int, bool] = TTLCache(_MOST_ANSWERS, _ANSWER_SECONDS)
+        self._lock = threading.Lock()
 
-    return takes
+    def of(self, litellm: Any, options: Object) -> Takes:
+        """`options` are those of the call. The function may block, as LiteLLM asks some servers about their models."""
+        provider, _, model = options["model"].partition("/")
+        about = {name: value for name, value in options.items() if name in _OPTIONS_THAT_MATTER}
+        about |= {"model": model.removeprefix("responses/"), "custom_llm_provider": provider, "drop_params": False}
+
+        def takes(name: str, value: Any) -> bool:
+            key = hash(jsonio.dumps([about, name, value], default=str))  # a client's value may be large
+            with self._lock:
+                answer = self._answers.get(key)
+            if answer is None:
+                answer = _is_accepted(litellm, {**about, name: value})
+                with self._lock:
+                    self._answers[key] = answer
+            return answer
+
+        return takes
+
+
+def _is_accepted(litellm: Any, arguments: Object) -> bool:
+    try:
+        litellm.get_optional_params(**arguments)
+    except Exception as error:  # noqa: BLE001 - the call itself reports a malformed value
+        return not isinstance(error, litellm.UnsupportedParamsError)
+    return True
 
 
 def leave_out_unsupported(target: Target, protocol: str, body: Object, takes: Takes) -> list[str]:

@@ -70,6 +70,7 @@ class LiteLLMTransport:
         self._importer = _import_and_configure if owns_process else _import
         self._module: asyncio.Future[Any] | None = None
         self._known_models = KnownModels()
+        self._field_support = model_fields.FieldSupport()
 
     def load(self) -> asyncio.Future[Any]:
         if self._module is None:
@@ -82,7 +83,7 @@ class LiteLLMTransport:
         litellm = await asyncio.shield(self.load())  # a client that leaves must not cancel the import for the others
         self._known_models.enter(litellm, target)
         options = route_options(litellm, target, protocol, caller)
-        takes = model_fields.ask_litellm(litellm, options)
+        takes = self._field_support.of(litellm, options)
         try:
             passed, ignored = await run_heavy(lambda: _arguments(litellm, target, protocol, body, takes))
         except model_fields.UnsupportedFieldError as error:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from context_proxy.providers import model_fields
 from testbed.provider import error
 from testbed.replies import Say
 from tests.support.clients import MARKER, assistant, call, result, system, turns, user
@@ -210,3 +211,15 @@ def test_litellm_is_not_given_strings_that_it_would_parse_into_too_many_values(s
     monkeypatch.setattr("context_proxy.limits.MAX_VALUES", 300)
     response = start(**CLAUDE).client().post([*RUN[:2], result("c1", json.dumps([0] * 300))])
     assert (response.json()["error"]["code"], provider.seen) == ("too_many_values", [])
+
+
+def test_litellm_is_asked_once_about_each_model_and_value(start, provider, monkeypatch):
+    asked, is_accepted = [], model_fields._is_accepted
+    monkeypatch.setattr(model_fields, "_is_accepted", lambda *given: asked.append(given) or is_accepted(*given))
+    rig = start(routes=[{"name": "o3", **MINI, "model": "openai/o3"}], **MINI)
+    kept = []
+    for model, temperature in [("chat", 0.2), ("o3", 0.2), ("o3", 1)] * 2:
+        body = {"model": model, "input": "Hello.", "temperature": temperature}
+        rig.http.post("/v1/responses", json=body).raise_for_status()
+        kept.append(provider.last.body.get("temperature"))
+    assert (kept, len(asked)) == ([0.2, None, 1] * 2, 3)
