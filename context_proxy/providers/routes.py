@@ -15,7 +15,7 @@ from functools import lru_cache
 
 from cachetools import LRUCache, TTLCache
 
-from context_proxy.errors import ProxyError
+from context_proxy.errors import ProxyError, UpstreamError
 from context_proxy.planning.budget import Window
 from context_proxy.providers import passthrough, targets, windows
 from context_proxy.providers.direct import DirectTransport
@@ -123,7 +123,7 @@ class Providers:
         transport = self._direct if target.relays(protocol) else self._litellm
         try:
             return await transport.send(target, protocol, body, caller)
-        except ProxyError:
+        except UpstreamError:
             # The server is down, and may come back with another window.
             self._lookups.pop(_listing_key(target), None)
             self._listed.pop(_listing_key(target), None)

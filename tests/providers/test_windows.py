@@ -1,6 +1,8 @@
 import pytest
 
+from context_proxy.errors import ProxyError
 from context_proxy.providers.routes import Providers
+from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Route
 from tests.support.recorder import Recorder
 from tests.support.rig import run_on_loop
@@ -55,3 +57,19 @@ def test_the_servers_figure_wins_over_the_table_and_the_settings_win_over_both()
     assert windows(listing, model="openai/gpt-4o") == [9000]
     assert windows(listing, model="openai/gpt-4o", context_window=5000) == [5000]
     assert windows(LOADED_IN_OLLAMA, model="ollama_chat/llama3.1", litellm_params={"num_ctx": 32768}) == [32768]
+
+
+def test_a_request_that_is_refused_unsent_does_not_cost_the_listed_window():
+    async def find(server):
+        providers = Providers([Route(name="chat", model="llama3.1", api_base=f"{server.url}/v1", forward_key=True)], {})
+        target = providers.resolve("chat")
+        await providers.window(target)
+        with pytest.raises(ProxyError, match="has none"):
+            await providers.send(target, "chat", {}, Caller(tenant="keyless"))
+        window = await providers.window(target, ask=False)
+        await providers.close()
+        return window and window.tokens
+
+    with Recorder() as server:
+        server.pages = LOADED_IN_OLLAMA | NAMES_ONLY
+        assert run_on_loop(find(server)) == 4096
