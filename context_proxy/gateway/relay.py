@@ -91,7 +91,7 @@ class Relay:
         """The reply is kept until it can be stored, so a stream that never ends would fill the memory."""
         self._size += len(chunk or b"")
         if self._size > limits.MAX_STREAM_BYTES:
-            raise _broken(f"it is over {limits.MAX_STREAM_BYTES / 2**20:g} MB")
+            raise sse.broken_stream(f"it is over {limits.MAX_STREAM_BYTES / 2**20:g} MB")
         return chunk
 
     def _release_keep_alives(self) -> bytes:
@@ -113,11 +113,7 @@ class Relay:
         if chunk is None:
             self._finish()
             return
-        try:
-            events = self._splitter.feed(chunk)
-        except ValueError as error:
-            raise _broken(str(error)) from None
-        for event in events:
+        for event in self._splitter.feed(chunk):
             kind, raw = assembler.feed(event)
             if kind in _LAST_KINDS:
                 self.ending = raw
@@ -135,7 +131,7 @@ class Relay:
             rest = rest._replace(raw=rest.raw + b"\n\n")
         kind, raw = self._assembler.feed(rest) if rest else (EventKind.DATA, b"")
         if kind not in _LAST_KINDS and not self._assembler.finished:
-            raise _broken("it ended before the model had finished")
+            raise sse.broken_stream("it ended before the model had finished")
         if kind not in _LAST_KINDS and self._round:
             raw += self._round.close()
         self.ending = raw
@@ -151,7 +147,3 @@ def _only_announces(event: sse.Event) -> bool:
     if len(choices) != 1 or choices[0].get("finish_reason"):
         return False
     return {name for name, value in as_object(choices[0].get("delta")).items() if value} == {"role"}
-
-
-def _broken(cause: str) -> UpstreamError:
-    return UpstreamError(502, "upstream_stream_broken", f"The provider's stream broke: {cause}.")

@@ -12,6 +12,7 @@ from codecs import BOM_UTF8
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from context_proxy.errors import UpstreamError
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -46,7 +47,7 @@ class Splitter:
         return not self._pending
 
     def feed(self, chunk: bytes) -> list[Event]:
-        """The events that this chunk completes. Raises ValueError if an unfinished one grows too large."""
+        """The events that this chunk completes. Raises UpstreamError if an unfinished one grows too large."""
         # The usual case needs no buffering: whole events, LF endings, and no stray blank line at the end.
         if not self._pending and chunk.endswith(b"\n\n") and b"\r" not in chunk and not chunk.endswith(b"\n\n\n"):
             return [_parse(block + b"\n\n") for block in chunk[:-2].split(b"\n\n")]
@@ -67,7 +68,7 @@ class Splitter:
             start = end
         del pending[:start]
         if len(pending) > MAX_EVENT_BYTES:
-            raise ValueError(f"one event is over {MAX_EVENT_BYTES // 2**20} MB")
+            raise broken_stream(f"one event is over {MAX_EVENT_BYTES // 2**20} MB")
         return events
 
     def finish(self) -> Event | None:
@@ -75,6 +76,10 @@ class Splitter:
         if not self._pending:
             return None
         return _parse(bytes(self._pending))
+
+
+def broken_stream(cause: str) -> UpstreamError:
+    return UpstreamError(502, "upstream_stream_broken", f"The provider's stream broke: {cause}.")
 
 
 def _ends_with_line_feeds(buffer: bytearray, search_from: int) -> list[int]:

@@ -13,6 +13,7 @@ from typing import Self, TypeVar
 from urllib.parse import urlsplit
 
 from context_proxy.concurrency.threads import run_sized
+from context_proxy.errors import UpstreamError
 from context_proxy.protocols import sse
 from context_proxy.protocols.reply_facts import ReplyFacts
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
@@ -164,7 +165,7 @@ class _Call:
         try:
             for event in self._splitter.feed(chunk):
                 facts.feed(event)
-        except ValueError:  # an event is too large, which the stream's reader finds too
+        except UpstreamError:  # an event is too large, which the stream's reader finds too
             facts.is_closed = True
             self._span.fail("upstream_stream_broken")
         if facts.is_closed:

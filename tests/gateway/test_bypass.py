@@ -3,6 +3,8 @@ from contextlib import closing
 
 import pytest
 
+from testbed import replies
+from testbed.provider import Raw
 from testbed.replies import Say
 from tests.support.clients import PATHS, body_for, events, turns, user
 
@@ -51,3 +53,12 @@ def test_false_changes_nothing_and_any_other_word_is_refused(start):
 def test_a_history_that_only_the_proxy_holds_is_not_silently_dropped(start):
     refusal = post(start(protocols=["chat"]), "responses", [user("Go.")], previous_response_id="resp_1")
     assert refusal.json()["error"]["param"] == "previous_response_id"
+
+
+@pytest.mark.parametrize("bypass", ["true", "false"])
+def test_an_event_over_the_limit_ends_the_stream_in_an_error_event(start, provider, monkeypatch, bypass):
+    monkeypatch.setattr("context_proxy.protocols.sse.MAX_EVENT_BYTES", 1000)
+    opening = list(replies.events("chat", replies.whole("chat", Say("One two three."), 9)))[:2]
+    provider.answer = lambda _: Raw(200, [*opening, b"data: " + b"x" * 300_000])
+    response = post(start(), "chat", [user("Go.")], bypass=bypass, stream=True)
+    assert "one event is over" in events(response)[-1]["error"]["message"]

@@ -1,5 +1,6 @@
 import pytest
 
+from context_proxy.errors import UpstreamError
 from context_proxy.protocols import sse
 
 
@@ -28,5 +29,5 @@ def test_an_event_that_never_ends_is_refused_at_the_limit(monkeypatch):
     monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 2**20)
     splitter = sse.Splitter()
     assert splitter.feed(b"x" * 2**20) == []
-    with pytest.raises(ValueError, match="over 1 MB"):
+    with pytest.raises(UpstreamError, match="over 1 MB"):
         splitter.feed(b"x")
