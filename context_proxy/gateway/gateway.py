@@ -28,6 +28,7 @@ from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Headers, Target
 from context_proxy.store.writers import Writer
 from context_proxy.telemetry.observer import Observer, RequestTrace
+from context_proxy.text.jsonio import Object
 
 _HISTORY_MODES = {mode.value: mode for mode in (HistoryMode.AUTO, HistoryMode.FULL, HistoryMode.APPEND)}
 
@@ -91,8 +92,7 @@ class Gateway:
         await self._compact(asked, target, client.trace, writer)
 
     async def embed(self, client: ClientRequest, writer: ResponseWriter) -> None:
-        body = await run_sized(lambda: parse_body(client.body, messages_field=""), json_bytes=len(client.body))
-        target = self._resolve(check_name("model", body.get("model")), client.trace)
+        body, target = await self._read_plainly(client, messages_field="")
         started = time.perf_counter()
         response = await self._providers.send(target, "embeddings", body, client.caller)
         client.trace.upstream_seconds = time.perf_counter() - started
@@ -101,9 +101,13 @@ class Gateway:
         await send_whole(writer, client.adapter, response, [])
 
     async def _bypass(self, endpoint: str, client: ClientRequest, writer: ResponseWriter) -> None:
-        body = await run_sized(lambda: parse_body(client.body, client.adapter.field), json_bytes=len(client.body))
-        target = self._resolve(check_name("model", body.get("model")), client.trace)
+        body, target = await self._read_plainly(client, messages_field=client.adapter.field)
         await bypass.relay(self._providers, target, endpoint, body, client, writer)
+
+    async def _read_plainly(self, client: ClientRequest, *, messages_field: str) -> tuple[Object, Target]:
+        """For a request that takes no turn, and so needs only its model looked at."""
+        body = await run_sized(lambda: parse_body(client.body, messages_field), json_bytes=len(client.body))
+        return body, self._resolve(check_name("model", body.get("model")), client.trace)
 
     async def _read(self, client: ClientRequest) -> tuple[TurnRequest, Target]:
         request = await self._engine.recogniser.parse(client.body, client.adapter, client.caller.tenant)
@@ -189,11 +193,9 @@ def _trace_commit(turn: OpenTurn, trace: RequestTrace) -> None:
     record, exchange = turn.record, turn.exchange
     if record is None:
         return
-    trace.original, trace.forwarded, trace.cached = (
-        record.original_tokens,
-        record.forwarded_tokens,
-        record.cached_tokens,
-    )
+    trace.original = record.original_tokens
+    trace.forwarded = record.forwarded_tokens
+    trace.cached = record.cached_tokens
     if record.cost_dollars is not None and record.saved_dollars is not None:
         trace.dollars = record.cost_dollars
         trace.dollars_without_proxy = max(record.cost_dollars + record.saved_dollars, 0)

@@ -56,9 +56,8 @@ def read_address(url: str, api: Api, *, has_own_key: bool, api_version: str | No
     address, _, query = url.partition("#")[0].partition("?")
     base = _ENDPOINT.sub("", address.rstrip("/"))
     if api is Api.ANTHROPIC:
-        return Address(
-            url, base.removesuffix("/v1") + "/v1", query, api
-        )  # its SDK adds the /v1, and LiteLLM's docs do not
+        # Anthropic's SDK adds the /v1 itself, so people write the address with it or without.
+        return Address(url, base.removesuffix("/v1") + "/v1", query, api)
     if api is Api.CLOUD:
         # The clouds also have compatible endpoints that take a plain key.
         return Address(url, base, query, Api.OPENAI if has_own_key and _VERSIONED.search(base) else api)

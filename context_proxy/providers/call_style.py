@@ -2,6 +2,8 @@
 
 A model that reasons spends its limit before it writes a word, so it gets room for that, and is asked for the least
 effort that it takes. The model table knows some of this. The rest shows in replies and refusals.
+
+A style holds for the proxy's own calls alone. What a client's bridged request may ask for is in `field_refusals.py`.
 """
 
 import re
@@ -45,7 +47,12 @@ class CallStyle:
         reasoning = facts.reasoning
         if reasoning is None or (target.family.reasons_on_request and not reasoning.is_default):
             return cls(longest_reply=facts.longest_reply)
-        return cls(reasoning.efforts, reasoning.lists_efforts, room_step=1, longest_reply=facts.longest_reply)
+        return cls(
+            efforts=reasoning.efforts,
+            names_effort=reasoning.lists_efforts,
+            room_step=1,
+            longest_reply=facts.longest_reply,
+        )
 
     @property
     def effort(self) -> str | None:
@@ -72,8 +79,9 @@ class CallStyle:
         return replace(self, names_effort=True, room_step=min(self.room_step + 1, len(_ROOMS) - 1))
 
     def after_refusal(self, status: int, error: str, *, prompt: str, limit: int) -> "CallStyle":
-        """The style to try next, which is this one if the refusal suggests none."""
-        error, quotable = error.lower(), prompt.lower() if len(error) > len(prompt) else ""
+        """The style to try next, which is this one if the refusal suggests none. `error` is in lower case."""
+        # An error that is longer than the prompt may quote it, and the prompt's words are not the provider's.
+        quotable = prompt.lower() if len(error) > len(prompt) else ""
 
         def says(wording: re.Pattern[str]) -> bool:
             return len(wording.findall(error)) > len(wording.findall(quotable))

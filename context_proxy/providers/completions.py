@@ -21,7 +21,7 @@ from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers import bundled, wire
 from context_proxy.providers.call_style import CallStyle
 from context_proxy.providers.learned import REMEMBERED_SECONDS
-from context_proxy.providers.refusals import Overflow, TooManyBytes, may_be_refusal, read_refusal
+from context_proxy.providers.refusals import Overflow, TooManyBytes, error_text, may_be_refusal, read_refusal
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.text import jsonio
@@ -31,7 +31,6 @@ from context_proxy.text.replies import without_reasoning
 _LITELLM_LOADING_SECONDS = 30
 _TEXT_REFUSED = (400, 413, 422)
 _MOST_CALLS = 9  # for one text: enough for a model that has every need that a `CallStyle` can meet
-_LONGEST_ERROR = 8000  # bytes that are looked at
 _MOST_CHARACTERS_PER_TOKEN = 16
 # No tokenizer counts this many times what ours does. So where the figures differ by more, the rest was reasoning.
 _TOKENIZER_SPREAD = 3
@@ -125,7 +124,11 @@ class ProviderTextModel:
             latest, has_reasoned = _read_completion(adapter, outcome, max_tokens)
             completion = _with_cost_of(completion, latest) if completion else latest
             lacked_room = latest.starved or (latest.cut_off and has_reasoned and not style.room_step)
-            learned = style.with_more_room() if lacked_room else style.seen_reasoning() if has_reasoned else style
+            learned = style
+            if lacked_room:
+                learned = style.with_more_room()
+            elif has_reasoned:
+                learned = style.seen_reasoning()
             # What a refusal suggested is kept only here, once a call that followed it has been answered.
             if learned != self._style_of(target):
                 self._styles[target.subject] = learned
@@ -194,16 +197,15 @@ def _style_after(
     problem = f"it answered {response.status}"
     refusal = read_refusal(response.status, response.body, jsonio.dumps(body))
     if isinstance(refusal, Overflow):
-        room_is_too_large = style.room_step and refusal.window and limit > refusal.window // 2
-        if room_is_too_large and refusal.window and not refusal.echoed and style.window is None:
+        may_shrink_room = style.room_step and style.window is None and not refusal.echoed
+        if may_shrink_room and refusal.window and limit > refusal.window // 2:
             return replace(style, window=Window(refusal.window, refusal.input_only))
         raise PromptTooLongError(problem, refusal)
     if isinstance(refusal, TooManyBytes):  # the prompt is all text, so it has to be split just the same
         raise PromptTooLongError(problem, Overflow(window=None, input_only=False, prompt=None, echoed=refusal.echoed))
     if may_be_refusal(response.status):
-        error = response.body[:_LONGEST_ERROR].decode("utf-8", "replace")
         prompt = "".join(message["content"] for message in messages)
-        changed = style.after_refusal(response.status, error, prompt=prompt, limit=limit)
+        changed = style.after_refusal(response.status, error_text(response.body), prompt=prompt, limit=limit)
         if changed != style:
             return changed
     if response.status in _TEXT_REFUSED:
