@@ -60,6 +60,8 @@ def keywords_of(text: str) -> Keywords:
 
     found: dict[str, Keyword] = {}
     for place, word in enumerate(words):
+        if word in _COMMON:
+            continue  # half of most questions, and the rules below would drop them too
         for keyword in _keywords_in(word):
             if _has_subject(keyword.term) or (place and word in _NAMES):
                 found.setdefault(keyword.term, keyword)

@@ -111,7 +111,7 @@ class LexicalSearch(Source):
             found = index.words.search(keywords)
             hits = index.passages.hidden_hits(found.scores, scope.path, scope.checkpoint)
             worst_first = sorted(found.scores, key=found.scores.__getitem__)
-            keys = {index.passages.message_index(row): found.keywords[row] for row in worst_first}
+            keys = {index.passages.message_index(row): found.rarest_keyword(row) for row in worst_first}
         return Ranking(source, hits, keys=keys, match=found.match(max(hits.values(), default=0)))
 
 

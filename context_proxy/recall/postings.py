@@ -30,7 +30,7 @@ _SATURATION, _LENGTH_WEIGHT = 1.2, 0.75  # BM25's usual k1 and b
 class _Segment(NamedTuple):
     keys: Sequence[int]  # the hashes of its terms, in order
     starts: Sequence[int]  # of each one's postings, and then the end of them all
-    postings: Sequence[int]
+    postings: "array[int]"
 
     @classmethod
     def of(cls, by_key: Mapping[int, Sequence[int]]) -> "_Segment":
@@ -39,12 +39,9 @@ class _Segment(NamedTuple):
         starts = array("I", accumulate(map(len, lists), initial=0))
         return cls(array("q", keys), starts, array("I", chain.from_iterable(lists)))
 
-    def find(self, key: int) -> tuple[int, int]:
-        """Where its postings start and end."""
-        place = bisect_left(self.keys, key)
-        if place == len(self.keys) or self.keys[place] != key:
-            return 0, 0
-        return self.starts[place], self.starts[place + 1]
+    def by_key(self) -> dict[int, "array[int]"]:
+        bounds = zip(self.keys, self.starts, self.starts[1:], strict=False)
+        return {key: self.postings[start:end] for key, start, end in bounds}
 
 
 class InvertedIndex:
@@ -81,42 +78,37 @@ class InvertedIndex:
         if segment.postings:
             self._segments.append(segment)
 
-    def count(self, term: str) -> int:
-        """How many rows have it."""
-        key, total = hash(term), 0
-        for segment in self._segments:
-            start, end = segment.find(key)
-            total += end - start
-        return total
+    def postings(self, term: str, most: int) -> Sequence[int]:
+        """A term's newest postings, in the order of their rows. They are quick to get and to count, unlike scores."""
+        key, found = hash(term), array("I")
+        for keys, starts, postings in self._segments:
+            place = bisect_left(keys, key)
+            if place < len(keys) and keys[place] == key:
+                start, end = starts[place], starts[place + 1]
+                found += postings[max(start, end - most) : end]
+        return found[-most:]
 
-    def matches(self, terms: Iterable[str], most: int) -> dict[int, float]:
-        """The newest rows that have any of the terms, newest first. Each has its BM25 score, less the rarity."""
-        postings: list[int] = []
-        for key in set(map(hash, terms)):
-            postings += self._newest(key, most)
+    def scores(self, postings: Sequence[int]) -> dict[int, float]:
+        """The rows of these postings, newest first. Each has its BM25 score, less the rarity."""
         if not postings:
             return {}
-        postings.sort(reverse=True)
         fixed, lengths = _SATURATION * (1 - _LENGTH_WEIGHT), self._lengths
         for_each_term = _SATURATION * _LENGTH_WEIGHT * self.rows / self._total_length
         scores = {}
-        for posting in postings[:most]:
+        for posting in reversed(postings):
             row, count = posting >> _COUNT_BITS, posting & _MOST_COUNT
-            if row not in scores:
-                scores[row] = count / (count + fixed + for_each_term * lengths[row])
+            scores[row] = count / (count + fixed + for_each_term * lengths[row])
         return scores
 
-    def _newest(self, key: int, most: int) -> list[int]:
-        found: list[int] = []
-        for segment in reversed(self._segments):
-            start, end = segment.find(key)
-            found += segment.postings[max(start, end - (most - len(found))) : end]
-        return found
+    def matches(self, terms: Iterable[str], most: int) -> dict[int, float]:
+        """The scores of the newest rows that have any of the terms. A row counts for the one that it has most often."""
+        postings = sorted(chain.from_iterable(self.postings(term, most) for term in set(terms)))
+        by_row = {posting >> _COUNT_BITS: posting for posting in postings[-most:]}
+        return self.scores(list(by_row.values()))
 
 
 def _joined(older: _Segment, newer: _Segment) -> _Segment:
-    by_key: defaultdict[int, list[int]] = defaultdict(list)
-    for keys, starts, postings in (older, newer):
-        for key, start, end in zip(keys, starts, starts[1:], strict=False):
-            by_key[key] += postings[start:end]
+    by_key = older.by_key()
+    for key, postings in newer.by_key().items():
+        by_key[key] = by_key[key] + postings if key in by_key else postings
     return _Segment.of(by_key)

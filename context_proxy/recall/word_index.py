@@ -9,7 +9,6 @@ growing with the conversation, it takes the rarest keywords first and stops at a
 
 import math
 from collections.abc import Sequence
-from heapq import nlargest
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -37,10 +36,21 @@ _DEFINING = frozenset(DEFINING_WORDS)
 _DEFINED = "="  # in front of a term that follows one of those; no term has it
 
 
+class _Matches(NamedTuple):
+    """The rows that have one keyword, or that have only its other forms."""
+
+    keyword: Keyword
+    scores: dict[int, float]  # by row; they say how the rows compare with each other
+    worth: float  # what they add to a row on average
+
+
 class WordHits(NamedTuple):
     scores: dict[int, float]  # by row
-    keywords: dict[int, str]  # by row: the rarest keyword that it has
+    matches: list[_Matches]  # the rarest keyword first
     full_score: float  # about what a text with all the keywords would get
+
+    def rarest_keyword(self, row: int) -> str:
+        return next(one.keyword.spelling for one in self.matches if row in one.scores)
 
     def match(self, best: float) -> float:
         """A score as a share of the whole question."""
@@ -82,45 +92,46 @@ class WordIndex:
         joins = [
             Keyword(join, join, _JOIN_WEIGHT, is_identifier=True) for join in keywords.joins if join in self._vocabulary
         ]
-        wants_forms = len(keywords.words) <= _MOST_KEYWORDS_WITH_FORMS
-        counted = [
-            (min(self._engine.count(*index_stems([keyword.term])), _MOST_POSTINGS), keyword)
-            for keyword in (*keywords.words, *joins)
-        ]
-        weights = [keyword.weight * self._rarity(count) for count, keyword in counted[: len(keywords.words)]]
-        counted = sorted((count, keyword) for count, keyword in counted if count or wants_forms)
+        searched = [*keywords.words, *joins]
+        stems = index_stems([keyword.term for keyword in searched])
+        postings = {
+            keyword: self._engine.postings(stem, _MOST_POSTINGS) for keyword, stem in zip(searched, stems, strict=True)
+        }
+        matches = self._rarest_matches(searched, postings, keywords)
 
-        scores: dict[int, float] = {}
-        matched: dict[int, str] = {}
-        postings = 0
-        for count, keyword in counted[:_MOST_KEYWORDS]:
-            postings += count
-            is_common = count > max(_COMMON_POSTINGS, self._engine.rows // 2)
-            if scores and (is_common or postings > _MOST_POSTINGS):
-                break
-            forms = []
-            if wants_forms and not keyword.is_identifier:
-                forms = self._vocabulary.other_forms(keyword.spelling, is_english=keywords.is_english)
-            for row, score in self._scores(keyword, count, forms).items():
-                if row in scores:
-                    scores[row] += score
-                else:
-                    scores[row] = score
-                    matched[row] = keyword.spelling
-        if len(scores) > _MOST_HITS:
-            scores = {row: scores[row] for row in nlargest(_MOST_HITS, scores, key=scores.__getitem__)}
+        weights = sorted((word.weight * self._rarity(len(postings[word])) for word in keywords.words), reverse=True)
         # Common words alone, as in "That helps.", are no full match for anything.
-        full_score = max(sum(nlargest(_TELLING_KEYWORDS, weights)), self._rarity(0))
-        return WordHits(scores, matched, full_score)
+        full_score = max(sum(weights[:_TELLING_KEYWORDS]), self._rarity(0))
+        return WordHits(_best_totals(matches), matches, full_score)
 
-    def _scores(self, keyword: Keyword, count: int, forms: list[str]) -> dict[int, float]:
-        exact = self._engine.matches(index_stems([keyword.term]), _MOST_POSTINGS) if count else {}
-        scores = _scaled(exact, keyword.weight * self._rarity(len(exact)))
+    def _rarest_matches(
+        self, searched: list[Keyword], postings: dict[Keyword, Sequence[int]], keywords: Keywords
+    ) -> list[_Matches]:
+        wants_forms = len(keywords.words) <= _MOST_KEYWORDS_WITH_FORMS
+        counted = sorted((len(postings[keyword]), keyword) for keyword in searched if postings[keyword] or wants_forms)
+        common = max(_COMMON_POSTINGS, self._engine.rows // 2)
+
+        matches: list[_Matches] = []
+        postings_read = 0
+        for count, keyword in counted[:_MOST_KEYWORDS]:
+            postings_read += count
+            if matches and (count > common or postings_read > _MOST_POSTINGS):
+                break
+            exact = self._engine.scores(postings[keyword])
+            if exact:
+                matches.append(_Matches(keyword, exact, keyword.weight * self._rarity(count)))
+            if wants_forms and not keyword.is_identifier:
+                matches += self._by_other_forms(keyword, exact, is_english=keywords.is_english)
+        return matches
+
+    def _by_other_forms(self, keyword: Keyword, exact: dict[int, float], *, is_english: bool) -> list[_Matches]:
+        forms = self._vocabulary.other_forms(keyword.spelling, is_english=is_english)
         if not forms:
-            return scores
+            return []
         found = self._engine.matches(index_stems(forms), _MOST_FORM_POSTINGS)
-        others = {row: score for row, score in found.items() if row not in scores}
-        return scores | _scaled(others, keyword.weight * _FORM_WEIGHT * self._rarity(len(exact) + len(others)))
+        others = {row: score for row, score in found.items() if row not in exact}
+        worth = keyword.weight * _FORM_WEIGHT * self._rarity(len(exact) + len(others))
+        return [_Matches(keyword, others, worth)] if others else []
 
     def _rarity(self, count: int) -> float:
         """The inverse document frequency, in the form that is never negative."""
@@ -133,8 +144,13 @@ def _defined_in(terms: Sequence[str]) -> list[str]:
     return [_DEFINED + term for before, term in pairwise(terms) if before in _DEFINING]
 
 
-def _scaled(matches: dict[int, float], mean: float) -> dict[int, float]:
-    if not matches:
-        return {}
-    scale = mean * len(matches) / sum(matches.values())
-    return {row: score * scale for row, score in matches.items()}
+def _best_totals(matches: list[_Matches]) -> dict[int, float]:
+    totals: dict[int, float] = {}
+    for _, scores, worth in matches:
+        scale = worth * len(scores) / sum(scores.values())
+        for row, score in scores.items():
+            totals[row] = totals.get(row, 0.0) + score * scale
+    if len(totals) <= _MOST_HITS:
+        return totals
+    best = sorted(totals, key=totals.__getitem__, reverse=True)  # at this size, quicker than a heap
+    return {row: totals[row] for row in best[:_MOST_HITS]}

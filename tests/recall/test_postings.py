@@ -14,7 +14,7 @@ def test_it_finds_what_a_scan_does_however_the_texts_were_added(batches, most):
         in_batches.add(batch)
     for term in "abz":
         rows = [row for row in reversed(range(len(every))) if term in every[row]]
-        assert in_batches.count(term) == len(rows)
+        assert len(in_batches.postings(term, most)) == len(rows[:most])
         assert list(in_batches.matches([term], most)) == rows[:most]
     assert in_batches.matches("abz", most) == at_once.matches("abz", most)
 
@@ -24,3 +24,9 @@ def test_a_text_scores_more_for_repeating_a_term_and_for_being_short():
     index.add([list("aabc"), list("abcd"), list("abcdefgh"), ["a"] * 40 + ["b"]])
     scores = index.matches("a", 9)
     assert scores[3] > scores[0] > scores[1] > scores[2]
+
+
+def test_a_text_with_several_of_the_terms_counts_for_the_one_that_it_has_most_often():
+    index = InvertedIndex()
+    index.add([list("abbb"), list("aaab")])
+    assert index.matches("ab", 9) == {1: index.matches("a", 9)[1], 0: index.matches("b", 9)[0]}
