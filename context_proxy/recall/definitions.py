@@ -75,22 +75,25 @@ class DefinitionSearch(Source):
 
 def _names_in(query: RecallQuery) -> list[Keyword]:
     identifiers = [keyword for keyword in query.keywords.words if keyword.is_identifier]
+    words = [keyword for keyword in query.keywords.words if keyword.weight == 1]
+    if len(words) > _MOST_NAMES:
+        words = []  # in a longer message, words are prose
+    if not identifiers and not words:
+        return []
     file_stems = {name.partition(".")[0] for name in _FILE_NAME.findall(query.question)}
     if any(keyword.spelling not in file_stems for keyword in identifiers):
         return identifiers[:_MOST_NAMES]
     uses_tools = any(message.role in RESULT_ROLES for message in query.path[-_RECENT_MESSAGES:])
     if not uses_tools and not _CODE_MARK.search(query.question):
         return []
-    words = [keyword for keyword in query.keywords.words if keyword.weight == 1]
-    names = identifiers + words if len(words) <= _MOST_NAMES else identifiers  # in a longer message, words are prose
-    return names[:_MOST_NAMES]
+    return (identifiers + words)[:_MOST_NAMES]
 
 
-def _definition_of(name: Keyword) -> re.Pattern[str]:
-    spelling = re.escape(name.spelling)
-    if not name.is_identifier:
-        spelling = f"_*{spelling}_*"  # people leave out the underscores of `_parse`
-    return re.compile(_DEFINITION.replace("NAME", spelling), re.VERBOSE | re.MULTILINE)
+def _definition_in(text: str, name: str) -> re.Match[str] | None:
+    if name not in text:
+        return None  # the index ignores case and endings, and the pattern takes far longer to compile than this
+    matches = re.finditer(_DEFINITION.replace("NAME", re.escape(name)), text, re.VERBOSE | re.MULTILINE)
+    return next((match for match in matches if not _is_condition(match)), None)
 
 
 def _is_condition(match: re.Match[str]) -> bool:
@@ -101,36 +104,33 @@ def _is_condition(match: re.Match[str]) -> bool:
 
 
 def _ranking(places: dict[Keyword, list[Passage]], query: RecallQuery) -> Ranking:
-    reading = _Reading(query)
+    finder = _Finder(query)
     scores: Scores = {}
     keys = {}
     for name, passages in places.items():
-        definition = re.compile(_DEFINITION.replace("NAME", re.escape(name.spelling)), re.VERBOSE | re.MULTILINE)
         share = 1 if name.is_identifier else _PLAIN_WORD_SHARE
         for index, of_message in groupby(passages, attrgetter("message")):
-            for passage, score in reading.matches(definition, query.path[index], of_message):
+            for passage, score in finder.matches(name.spelling, query.path[index], of_message):
                 scores[passage] = max(scores.get(passage, 0), score * share)
                 keys[index] = name.spelling
     best = max(scores.values(), default=0)
     return Ranking("definition", scores, weight=_WEIGHT * best, keys=keys, match=best)
 
 
-class _Reading:
+class _Finder:
     def __init__(self, query: RecallQuery) -> None:
         self._reader = query.reader
         self._calls = Calls(query.path, query.reader)
         self._files = _FOLDER_AND_FILE.findall(query.question)
         self._shares: dict[str, float] = {}  # by origin, which may be long
 
-    def matches(
-        self, definition: re.Pattern[str], message: Message, passages: Iterable[Passage]
-    ) -> Iterator[tuple[Passage, float]]:
-        """The passages that hold the definition, and those in which its body goes on, with their scores."""
+    def matches(self, name: str, message: Message, passages: Iterable[Passage]) -> Iterator[tuple[Passage, float]]:
+        """The passages that define the name, and those in which its body goes on, with their scores."""
         content = self._reader.content(message)
         text = content.text()
         for passage in passages:
             own_text = text_of(passage, text)
-            match = next((one for one in definition.finditer(own_text) if not _is_condition(one)), None)
+            match = _definition_in(own_text, name)
             if not match:
                 continue
             call = self._calls.answered_at(message, content, passage.start + match.start())
