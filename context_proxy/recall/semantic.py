@@ -13,7 +13,7 @@ from importlib import import_module
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.errors import StoreError
-from context_proxy.history.messages import Message, MessageReader, Path, total_tokens
+from context_proxy.history.messages import Message, MessageReader, Path, starts_with, total_tokens
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.recall.embedder import EMBEDDING_FAILURES, Embedder
@@ -53,18 +53,29 @@ class PassageVectors:
         self.lock = asyncio.Lock()  # held to use the two above, and never during a call to the provider
         self.is_embedding = False
         self.question: tuple[str, bytes] | None = None  # the latest, since a user's memory is searched for it too
+        # The length and the last ID of a path that has all its vectors, so that a turn need not look at it again.
+        self._complete = 0, b""
 
     @property
     def memory_bytes(self) -> int:
         return self.engine.size + self.passages.memory_bytes
 
-    def missing(self, messages: Path) -> list[Message]:
+    def missing(self, path: Path) -> list[Message]:
         """A vector that could not be stored leaves a gap, so these need not be the last ones."""
+        length, last = self._complete
+        start = length if starts_with(path, length, last) else 0
+        while start < len(path) and self.passages.has(path[start]):
+            start += 1
+        if start:
+            self._complete = start, path[start - 1].id
+        return self._lacking(path[start:])
+
+    def _lacking(self, messages: Path) -> list[Message]:
         return [message for message in messages if not self.passages.has(message)]
 
     def add(self, messages: Path, passages: Sequence[PassageText], packed: _Packed) -> None:
         """Add the messages that have a vector for each of their passages, but none twice."""
-        ready = set(self.missing(messages)) - {found.message for found in passages if _key_of(found) not in packed}
+        ready = set(self._lacking(messages)) - {found.message for found in passages if _key_of(found) not in packed}
         rows = [found for found in passages if found.message in ready and packed[_key_of(found)] != _REFUSED]
         self.engine.add([packed[_key_of(found)] for found in rows])
         self.passages.add(ready, rows)
@@ -105,11 +116,12 @@ class SemanticSearch(Source):
         route = self.route_of(query)
         if route is None:
             return []
-        vectors = self._indexes[query.conversation][route.target.model]
-        if vectors.missing(query.path[: query.checkpoint.hidden_end]):
+        vectors = self._vectors_of(query, route)
+        missing = vectors.missing(query.path)
+        if missing and missing[0].index < query.checkpoint.hidden_end:
             try:
                 # Run to its end even if the client leaves, since a thread may be writing to the index.
-                await self._background.finish(self._load(query.conversation, query.path, query.reader, route))
+                await self._background.finish(self._load(query, route))
             except ValueError as error:
                 self._embedder.report_failure(route.target, route.caller, error)
                 return []
@@ -140,7 +152,7 @@ class SemanticSearch(Source):
         return [Ranking("meaning", hits, match=vectors.engine.match(max(hits.values(), default=0)))]
 
     async def _embedded_question(self, query: RecallQuery, route: EmbeddingRoute) -> bytes | None:
-        own = self._indexes[query.conversation][route.target.model]
+        own = self._vectors_of(query, route)
         if own.question and own.question[0] == query.question:
             return own.question[1]
         async with asyncio.timeout(_QUESTION_SECONDS):
@@ -155,33 +167,33 @@ class SemanticSearch(Source):
         route = self.route_of(scope)
         if route is None:
             return
-        vectors = self._indexes[scope.conversation][route.target.model]
+        vectors = self._vectors_of(scope, route)
         if not vectors.is_embedding:
             vectors.is_embedding = True
-            self._background.start(self._catch_up(scope.conversation, scope.path, scope.reader, route))
+            self._background.start(self._catch_up(scope, route))
 
-    async def _catch_up(
-        self, conversation: CachedConversation, path: Path, reader: MessageReader, route: EmbeddingRoute
-    ) -> None:
-        vectors = self._indexes[conversation][route.target.model]
+    def _vectors_of(self, scope: Scope, route: EmbeddingRoute) -> PassageVectors:
+        return self._indexes[scope.conversation][route.target.model]
+
+    async def _catch_up(self, scope: Scope, route: EmbeddingRoute) -> None:
+        vectors = self._vectors_of(scope, route)
         try:
-            await self._load(conversation, path, reader, route)
-            missing = vectors.missing(path)
+            await self._load(scope, route)
+            missing = vectors.missing(scope.path)
             for start in range(0, len(missing), _BATCH):
-                if not conversation.deleted:
-                    with tracing.span("embed_passages", conversation=conversation.key.name):
-                        await self._embed(conversation, missing[start : start + _BATCH], reader, route)
+                if scope.conversation.deleted:
+                    return
+                with tracing.span("embed_passages", conversation=scope.conversation.key.name):
+                    await self._embed(missing[start : start + _BATCH], scope, route)
         except EMBEDDING_FAILURES as error:
             self._embedder.report_failure(route.target, route.caller, error)
         finally:
             vectors.is_embedding = False
 
-    async def _load(
-        self, conversation: CachedConversation, path: Path, reader: MessageReader, route: EmbeddingRoute
-    ) -> None:
-        model, uid = route.target.model, conversation.snapshot.state.uid
-        if uid is not None and await self.load(self._indexes[conversation][model], uid, path, reader, model):
-            self._indexes.measure(conversation)
+    async def _load(self, scope: Scope, route: EmbeddingRoute) -> None:
+        vectors, uid = self._vectors_of(scope, route), scope.conversation.snapshot.state.uid
+        if uid is not None and await self.load(vectors, uid, scope.path, scope.reader, route.target.model):
+            self._indexes.measure(scope.conversation)
 
     async def load(self, vectors: PassageVectors, uid: int, path: Path, reader: MessageReader, model: str) -> bool:
         """Read the stored vectors of the messages that are not in memory, and say whether there were any."""
@@ -201,10 +213,8 @@ class SemanticSearch(Source):
                 )
             return bool(stored)
 
-    async def _embed(
-        self, conversation: CachedConversation, messages: Path, reader: MessageReader, route: EmbeddingRoute
-    ) -> None:
-        vectors = self._indexes[conversation][route.target.model]
+    async def _embed(self, messages: Path, scope: Scope, route: EmbeddingRoute) -> None:
+        conversation, reader, vectors = scope.conversation, scope.reader, self._vectors_of(scope, route)
         passages = await run_sized(lambda: read_passages(messages, reader), indexed_tokens=total_tokens(messages))
         made: list[Vector] = []
         for start in range(0, len(passages), _BATCH):
