@@ -55,6 +55,16 @@ class Coverage(NamedTuple):
     holding: list[NotedSpan]
     outdated: list[tuple[NotedSpan, bytes]]  # each with the digests that this path has in its span
 
+    def unnoted(self) -> list[range]:
+        """The stretches of the path that have no notes, in order. Spans of two branches may overlap."""
+        stretches = []
+        position = 0
+        for start, end in sorted((held.start, held.end) for held in self.holding if not held.failed_on):
+            if position < start:
+                stretches.append(range(position, start))
+            position = max(position, end)
+        return [*stretches, range(position, len(self.path))]
+
     def gaps(self, cut: int, model: str) -> list[Gap]:
         """Those that start before the cut. The last runs on past it, so that a batch can be filled.
 
@@ -63,25 +73,24 @@ class Coverage(NamedTuple):
         Only this model's failures count, so another one gets attempts of its own.
         """
         end = max(cut, len(self.path) - _UNSETTLED)
-        noted: set[int] = set()
+        unnoted = {index for stretch in self.unnoted() for index in stretch}
         failures: Counter[int] = Counter()
         for held in self.holding:
-            if not held.failed_on:
-                noted.update(range(held.start, held.end))
-            elif held.failed_on == model:
+            if held.failed_on == model:
                 failures.update(range(held.start, held.end))
         # Edited messages get a span of their own, so that another edit of them leaves their neighbours' notes alone.
         edited = set(self._edited())
         rewrites = Counter(Span(old.start, old.end) for old, _ in self.outdated)
 
         gaps = []
-        unnoted = (index for index in range(end) if index not in noted and failures[index] < _ATTEMPTS)
+        wanted = (index for index in sorted(unnoted) if index < end and failures[index] < _ATTEMPTS)
         # Neighbouring indexes keep the same distance from their place in the list.
-        runs = groupby(enumerate(unnoted), lambda pair: (pair[1] - pair[0], failures[pair[1]], pair[1] in edited))
+        runs = groupby(enumerate(wanted), lambda pair: (pair[1] - pair[0], failures[pair[1]], pair[1] in edited))
         for (_, failed, _), pairs in runs:
             indexes = [index for _, index in pairs]
             span = Span(indexes[0], indexes[-1] + 1)
-            keeps_changing = rewrites[span] >= _REWRITES and span.end in noted
+            has_notes_after = span.end < len(self.path) and span.end not in unnoted
+            keeps_changing = rewrites[span] >= _REWRITES and has_notes_after
             will_grow = span.end == end and cut < len(self.path) and not failed and self._is_tiny(span)
             if span.start < cut and not keeps_changing and not will_grow:
                 gaps.append(Gap(span, failed))

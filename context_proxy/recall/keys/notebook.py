@@ -162,7 +162,8 @@ class Notebook:
     async def _gaps(self, scope: Scope, model: str) -> list[Gap]:
         """Those that were rejected are left out while the conversation rests."""
         coverage = await self._coverage(scope)
-        gaps = await run_sized(lambda: coverage.gaps(scope.checkpoint.cut, model), messages_walked=len(scope.path))
+        unnoted = sum(map(len, coverage.unnoted()))
+        gaps = await run_sized(lambda: coverage.gaps(scope.checkpoint.cut, model), messages_walked=unnoted)
         if self._states[scope.conversation].backoff.waiting:
             return [gap for gap in gaps if not gap.failures]
         return gaps
