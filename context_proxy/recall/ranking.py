@@ -1,5 +1,8 @@
 """From search hits to the passages that are put back.
 
+The sources' scores are scaled to their weights and added up. Long passages and calls are then marked down, and the best
+hits pass a share of their scores to the messages around them. Hits and neighbours are sorted together.
+
 The weights here were chosen by evidence retention on the benchmarks' files: see docs/benchmarks.md.
 """
 
@@ -46,12 +49,17 @@ class Ranking:
     favour: float = 1.0  # what their scores are multiplied by
     match: float = 0.0  # how much of the question the best hit accounts for, from 0 to 1; 0 if the source cannot tell
 
+    @property
+    def scale(self) -> float:
+        """What its scores are multiplied by, to be compared with those of other sources."""
+        return self.weight / (max(self.scores.values(), default=0) or 1)
 
-def fuse(rankings: Iterable[Ranking]) -> Scores:
+
+def _fuse(rankings: Iterable[Ranking]) -> Scores:
     """Each ranking's best passage scores its weight, and the scores add up."""
     fused: Scores = {}
     for ranking in rankings:
-        scale = ranking.weight / max(ranking.scores.values(), default=1)
+        scale = ranking.scale
         for passage, score in ranking.scores.items():
             fused[passage] = fused.get(passage, 0) + score * scale
     return fused
@@ -61,7 +69,7 @@ def rank(
     rankings: Sequence[Ranking], path: Path, checkpoint: Checkpoint, tokens: int, *, with_topics: bool = True
 ) -> list[Passage]:
     """The passages and neighbours that are worth showing, best first."""
-    hits = _weigh(fuse(rankings), path, tokens)
+    hits = _weigh(_fuse(rankings), path, tokens)
     gains = _lift_neighbours(hits, path, with_topics)
     for ranking in rankings:
         if ranking.favoured:

@@ -6,7 +6,7 @@ from context_proxy.planning.checkpoint import Checkpoint, Clue, DateLine, Passag
 from context_proxy.providers.bundled import count
 from context_proxy.recall.dates import Dating
 from context_proxy.recall.ranking import Ranking
-from context_proxy.recall.rendering import date_line_tokens, render_recalled
+from context_proxy.recall.rendering import Frame, render_recalled
 from context_proxy.recall.selection import select
 from tests.support.clients import assistant, body_for, call, prose, result, system, user
 from tests.support.paths import path_of, reader_for
@@ -135,7 +135,7 @@ def test_a_date_line_costs_no_more_than_was_counted(age):
     path, plain = path_of([user("Hello.")]), Recalled((Passage(0),), 0)
     dated = plain._replace(dates=(DateLine(0, age),), today=TODAY)
     with_line, without = (count(render_recalled(one, path, reader_for())) for one in (dated, plain))
-    assert 0 < with_line - without <= date_line_tokens(age, long_fence=False)
+    assert 0 < with_line - without <= Frame().date_line_tokens(age)
 
 
 @given(
