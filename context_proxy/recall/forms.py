@@ -54,7 +54,7 @@ _LETTERS_TO_LOSE_ONE = 5  # a word this long is also tried without its last lett
 _MOST_CANDIDATES = 48  # compared with one word, the closest in length first
 _MOST_OCCURRENCES = 400  # of one fragment
 _MOST_FORMS = 12
-_SHELVES = 32
+_BUCKETS = 32
 
 
 def _stemmer(name: str) -> Any:
@@ -87,11 +87,11 @@ class Vocabulary:
     """
 
     def __init__(self) -> None:
-        self._by_start = ["\n"] * _SHELVES
-        self._by_end = ["\n"] * _SHELVES
+        self._by_start = ["\n"] * _BUCKETS
+        self._by_end = ["\n"] * _BUCKETS
 
     def __contains__(self, term: str) -> bool:
-        return f"\n{term}\n" in self._by_start[_shelf(term[:1])]
+        return f"\n{term}\n" in self._by_start[_bucket(term[:1])]
 
     @property
     def memory_bytes(self) -> int:
@@ -100,12 +100,12 @@ class Vocabulary:
     def add(self, terms: Iterable[str]) -> None:
         """Their order is kept, since it decides which are seen of a fragment that very many terms hold."""
         new = [term for term in dict.fromkeys(terms) if term not in self]
-        for shelves, letter in ((self._by_start, 0), (self._by_end, -1)):
+        for buckets, letter in ((self._by_start, 0), (self._by_end, -1)):
             lines: defaultdict[int, list[str]] = defaultdict(list)
             for term in new:
-                lines[_shelf(term[letter])].append(term)
-            for shelf, added in lines.items():
-                shelves[shelf] += "\n".join([*added, ""])
+                lines[_bucket(term[letter])].append(term)
+            for bucket, added in lines.items():
+                buckets[bucket] += "\n".join([*added, ""])
 
     def has_any_form(self, word: str, *, is_english: bool) -> bool:
         term = fold(word)
@@ -148,11 +148,11 @@ class Vocabulary:
     def _having(self, fragment: str) -> Iterator[str]:
         """The terms that hold a fragment. A line break in it stands for the start or the end of a term."""
         if fragment[0] == "\n":
-            lines = self._by_start[_shelf(fragment[1:2])]
+            lines = self._by_start[_bucket(fragment[1:2])]
         elif fragment[-1] == "\n":
-            lines = self._by_end[_shelf(fragment[-2])]
+            lines = self._by_end[_bucket(fragment[-2])]
         else:
-            lines = "".join([shelf for shelf in self._by_start if fragment in shelf])
+            lines = "".join([bucket for bucket in self._by_start if fragment in bucket])
         end = 0
         for _ in range(_MOST_OCCURRENCES):
             place = lines.find(fragment, end)
@@ -162,8 +162,8 @@ class Vocabulary:
             yield lines[start:end]
 
 
-def _shelf(letter: str) -> int:
-    return ord(letter) % _SHELVES if letter else 0
+def _bucket(letter: str) -> int:
+    return ord(letter) % _BUCKETS if letter else 0
 
 
 def _script_of(term: str) -> str:
