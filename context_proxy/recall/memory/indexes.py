@@ -6,6 +6,7 @@ conversation may not: then all the indexes are thrown away.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from context_proxy.history.messages import Message, MessageReader
 from context_proxy.history.records import Note
@@ -43,7 +44,8 @@ class WordsOfUser:
             self.made_from, self._indexed, self._repeated = {}, set(), set()
             changed = _changed(pasts, {})
         path = JoinedPath((), reader, pasts)
-        for batch in _in_batches(message for past in changed for message in self._new_in(past)):
+        new = (message for past in changed for message in self._new_in(past))
+        while batch := list(islice(new, _MESSAGES_AT_ONCE)):
             await self.index.add(batch, path, path.reader)
         self.made_from = pasts
 
@@ -105,14 +107,3 @@ def _changed(pasts: Pasts, before: Pasts) -> list[PastConversation]:
     """Oldest first: of a word that is in too many rows, a search reads the last."""
     changed = [past for uid, past in pasts.items() if before.get(uid) is not past]
     return sorted(changed, key=lambda past: (past.times[-1], past.uid))
-
-
-def _in_batches(messages: Iterable[Message]) -> Iterator[list[Message]]:
-    batch: list[Message] = []
-    for message in messages:
-        batch.append(message)
-        if len(batch) == _MESSAGES_AT_ONCE:
-            yield batch
-            batch = []
-    if batch:
-        yield batch

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from itertools import islice
 
 from context_proxy.concurrency.background import Background
@@ -111,10 +111,8 @@ class MemoryNotes:
         self._path = path
         self._notebook = notebook
 
-    @asynccontextmanager
-    async def open(self, scope: Scope) -> AsyncIterator[NoteIndex]:
-        async with self._upkeep.notes(self._memory) as index:
-            yield index
+    def open(self, scope: Scope) -> AbstractAsyncContextManager[NoteIndex]:
+        return self._upkeep.notes(self._memory)
 
     def write_ahead(self, scope: Scope) -> None:
         if scope.settings.notes_route is None:
