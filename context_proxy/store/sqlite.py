@@ -9,49 +9,42 @@ writer's connection and runs it at once. The loop must never wait, so outside a 
 timeout and makes no checkpoints. If the script fails there for any reason, it goes to a thread after all. Every so
 often the loop asks the writer thread for the checkpoint that it has skipped.
 
-A delete that finds no room is made again in steps: first the conversation's own row, which takes it out of sight, and
-then the rows that this has orphaned, a few at a time. disk.py keeps room for one such step.
+A delete that finds no room is made again in steps, as orphans.py describes.
 """
 
 import asyncio
 import os
 import sqlite3
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.errors import StoreError, StoreFullError, UsageError
-from context_proxy.store import migrations, searching
+from context_proxy.store import orphans
 from context_proxy.store.disk import Disk, is_lack_of_room
-from context_proxy.store.scripts import READS, Access, Query, Script, marks
+from context_proxy.store.scripts import READS, Access, Query, Script
 from context_proxy.store.sql import SqlStore
+from context_proxy.store.sqlite_connection import (
+    allow_waiting,
+    checkpoint,
+    connect,
+    drive,
+    forbid_waiting,
+    migrate,
+    switch_to_wal,
+)
 
 T = TypeVar("T")
-_WORDS = {
-    "$SERIAL": "INTEGER PRIMARY KEY AUTOINCREMENT",
-    "$FLOAT": "REAL",
-    "$BYTES": "BLOB",
-    "$NOW": "((julianday('now') - 2440587.5) * 86400.0)",
-    "$SKIP_LOCKED": "",
-    "$LOCK": "",  # writes take turns anyway
-}
 _MIN_SQLITE_VERSION = (3, 35)  # for RETURNING
 _BUSY_MS = 3000
 _STILL_BUSY_MS = 50  # once a write has timed out, the next ones do not each wait as long
 _MAX_BATCH_SIZE = 128
-_WAL_CHECKPOINT_PAGES = 250  # about 1 MB
-_WAL_SIZE_LIMIT_BYTES = 1_100_000  # a log that has grown past its usual size is cut back to this
-_LIGHT_WRITES_PER_CHECKPOINT = 32  # together they write about _WAL_CHECKPOINT_PAGES
-_ORPHANS_PER_STEP = 256
-_ORPHANS = "orphans"  # the subject of a row among the learned limits, which is there for as long as any may be left
-_WAL_SWITCH_ATTEMPTS = 50
-_WAL_SWITCH_PAUSE_SECONDS = 0.05
+_LIGHT_WRITES_PER_CHECKPOINT = 32  # together they write about 1 MB, at which the thread makes one too
 
 
 class _Job(NamedTuple):
@@ -70,6 +63,7 @@ class SqliteStore(SqlStore):
         path, _, options = url.removeprefix("sqlite:///").partition("?")
         self.path = Path(path).expanduser().absolute()
         self._synchronous = "FULL" if options == "synchronous=full" else "NORMAL"
+        self._connect = partial(connect, self.path, synchronous=self._synchronous, busy_ms=_BUSY_MS)
         self._disk = Disk(self.path)
         self._reads: dict[Access, _Queue] = {access: SimpleQueue() for access in READS}
         self._writes: _Queue = SimpleQueue()
@@ -112,10 +106,10 @@ class SqliteStore(SqlStore):
     def _run_on_loop(self, connection: sqlite3.Connection, script: Script[T], access: Access) -> T:
         self._check_file()
         if access in READS:
-            return _drive(connection, script)
+            return drive(connection, script)
         connection.execute("BEGIN IMMEDIATE")
         with connection:
-            result = _drive(connection, script)
+            result = drive(connection, script)
         self._light_writes += 1
         if self._light_writes % _LIGHT_WRITES_PER_CHECKPOINT == 0:
             # The job still runs. Cancelling its future only says that nobody waits for the result.
@@ -149,15 +143,6 @@ class SqliteStore(SqlStore):
         if os.stat(self.path).st_ino != self._inode:
             raise FileNotFoundError
 
-    def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self.path, timeout=_BUSY_MS / 1000, isolation_level=None, check_same_thread=False)
-        connection.create_function("translate", 3, searching.translate, deterministic=True)
-        connection.execute("PRAGMA foreign_keys = ON")
-        connection.execute("PRAGMA secure_delete = ON")
-        connection.execute(f"PRAGMA journal_size_limit = {_WAL_SIZE_LIMIT_BYTES}")
-        connection.execute(f"PRAGMA synchronous = {self._synchronous}")
-        return connection
-
     def _open_with_room(self) -> sqlite3.Connection:
         """Even opening it takes room, for the log's index."""
         try:
@@ -174,9 +159,9 @@ class SqliteStore(SqlStore):
             self.path.touch(mode=0o600)
         self._inode = self.path.stat().st_ino
         connection = self._connect()
-        _switch_to_wal(connection)
-        _migrate(connection)
-        _forbid_waiting(connection)
+        switch_to_wal(connection)
+        migrate(connection)
+        forbid_waiting(connection)
         return connection
 
     def _start_thread(self, queue: _Queue, connection: sqlite3.Connection, run_batch: _BatchRunner) -> None:
@@ -204,22 +189,22 @@ class SqliteStore(SqlStore):
         connection.close()
 
     def _write_batch(self, connection: sqlite3.Connection, jobs: list[_Job]) -> list[Any]:
-        _allow_waiting(connection, _STILL_BUSY_MS if self._lock_timed_out else _BUSY_MS)
+        allow_waiting(connection, _STILL_BUSY_MS if self._lock_timed_out else _BUSY_MS)
         try:
             if any(job.script is _restart_log for job in jobs):
-                _checkpoint(connection, "PASSIVE")
+                checkpoint(connection, "PASSIVE")
             self._disk.keep_room(connection)
             results = self._transact(connection, jobs)
             for place, job in enumerate(jobs):
                 if isinstance(results[place], StoreFullError):
                     results[place] = self._try_alone(connection, job)
             if any(job.access is Access.ERASE for job in jobs):
-                self._clear_orphans(connection)
+                orphans.clear(connection, self._disk)
             if any(job.access is Access.ERASE and result for job, result in zip(jobs, results, strict=True)):
-                _checkpoint(connection, "TRUNCATE")  # or the deleted text could still be read in the log
+                checkpoint(connection, "TRUNCATE")  # or the deleted text could still be read in the log
             return results
         finally:
-            _forbid_waiting(connection)
+            forbid_waiting(connection)
 
     def _transact(self, connection: sqlite3.Connection, jobs: list[_Job]) -> list[Any]:
         try:
@@ -234,106 +219,18 @@ class SqliteStore(SqlStore):
     def _try_alone(self, connection: sqlite3.Connection, job: _Job) -> Any:
         """It may have been another job of its batch that found no room, or only the log that was full."""
         if job.access is Access.ERASE:
-            return self._erase_leaving_orphans(connection, job)
-        _checkpoint(connection, "PASSIVE")
+            with orphans.allowed(connection, self._disk):
+                (result,) = self._transact(connection, [job._replace(script=partial(orphans.noting, job.script))])
+            return result
+        checkpoint(connection, "PASSIVE")
         (result,) = self._transact(connection, [job])
         if isinstance(result, StoreFullError):
             self._has_lacked_room = True
         return result
 
-    def _erase_leaving_orphans(self, connection: sqlite3.Connection, job: _Job) -> Any:
-        def script() -> Script[Any]:
-            # It never expires. After a crash, it has the next sweep for old conversations finish the work.
-            yield Query("INSERT OR REPLACE INTO cp_lessons VALUES (?, '', 0, 9e999)", (_ORPHANS,))
-            return (yield from job.script())
-
-        self._disk.release_reserve()
-        _checkpoint(connection, "RESTART")
-        connection.execute("PRAGMA foreign_keys = OFF")
-        try:
-            return self._transact(connection, [job._replace(script=script)])[0]
-        finally:
-            connection.execute("PRAGMA foreign_keys = ON")
-
-    def _clear_orphans(self, connection: sqlite3.Connection) -> None:
-        """What cannot be cleared is left for the next delete or sweep."""
-        with suppress(sqlite3.Error):
-            noted = connection.execute("SELECT rowid FROM cp_lessons WHERE subject = ?", (_ORPHANS,)).fetchone()
-            if not noted:
-                return
-            self._disk.release_reserve()
-            cleared = []
-            for table in migrations.OWNED_TABLES:
-                rows = [row for _, row, *_ in connection.execute(f"PRAGMA foreign_key_check({table})")]
-                for start in range(0, len(rows), _ORPHANS_PER_STEP):
-                    cleared.append(_delete_rows(connection, table, rows[start : start + _ORPHANS_PER_STEP]))
-            if all(cleared):
-                _delete_rows(connection, "cp_lessons", noted)
-            _checkpoint(connection, "TRUNCATE")
-            self._disk.keep_room(connection)
-
-
-def _delete_rows(connection: sqlite3.Connection, table: str, rows: Sequence[int]) -> bool:
-    """In as many transactions as it takes. False if there is a row for which the log has no room."""
-    _checkpoint(connection, "RESTART")
-    try:
-        connection.execute(f"DELETE FROM {table} WHERE rowid IN ({marks(len(rows))})", rows)
-        return True
-    except sqlite3.Error as error:
-        if not is_lack_of_room(error):
-            raise
-    half = len(rows) // 2
-    if not half:
-        return False
-    return _delete_rows(connection, table, rows[:half]) & _delete_rows(connection, table, rows[half:])
-
 
 def _store_error(error: Exception) -> StoreError:
     return StoreFullError(str(error)) if is_lack_of_room(error) else StoreError(str(error))
-
-
-def _switch_to_wal(connection: sqlite3.Connection) -> None:
-    """This pragma ignores the busy timeout, and several workers may be opening a new file at once."""
-    for attempt in range(1, _WAL_SWITCH_ATTEMPTS + 1):
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if attempt == _WAL_SWITCH_ATTEMPTS or error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
-                raise
-            time.sleep(_WAL_SWITCH_PAUSE_SECONDS)
-
-
-def _migrate(connection: sqlite3.Connection) -> None:
-    if not _pending_migrations(connection):
-        return
-    connection.execute("BEGIN IMMEDIATE")
-    # Look again, because another process may have migrated while this one waited for the lock.
-    for statement in _pending_migrations(connection):
-        connection.execute(_in_dialect(statement))
-    connection.execute(f"PRAGMA user_version = {len(migrations.MIGRATIONS)}")
-    connection.execute("COMMIT")
-
-
-def _pending_migrations(connection: sqlite3.Connection) -> list[str]:
-    (version,) = connection.execute("PRAGMA user_version").fetchone()
-    return migrations.statements(version)
-
-
-def _allow_waiting(connection: sqlite3.Connection, milliseconds: int) -> None:
-    connection.execute(f"PRAGMA busy_timeout = {milliseconds}")
-    connection.execute(f"PRAGMA wal_autocheckpoint = {_WAL_CHECKPOINT_PAGES}")
-
-
-def _forbid_waiting(connection: sqlite3.Connection) -> None:
-    """Make a connection safe for the event loop: it waits neither for a lock nor for a checkpoint's disk flush."""
-    connection.execute("PRAGMA busy_timeout = 0")
-    connection.execute("PRAGMA wal_autocheckpoint = 0")
-
-
-def _checkpoint(connection: sqlite3.Connection, mode: str) -> None:
-    with suppress(sqlite3.Error):
-        connection.execute(f"PRAGMA wal_checkpoint({mode})")
 
 
 def _restart_log() -> Script[None]:
@@ -373,28 +270,10 @@ def _run_in_savepoints(connection: sqlite3.Connection, jobs: list[_Job]) -> list
     return results
 
 
-@cache
-def _in_dialect(sql: str) -> str:
-    return migrations.in_dialect(sql, _WORDS)
-
-
-def _drive(connection: sqlite3.Connection, script: Script[T]) -> T:
-    """Run each query that the script yields and send it the rows, until it returns."""
-    try:
-        query = next(script)
-        while True:
-            execute = connection.executemany if query.many else connection.execute
-            rows = execute(_in_dialect(query.sql), query.arguments).fetchall()
-            query = script.send(rows)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-
-
 def _outcome(connection: sqlite3.Connection, job: _Job) -> Any:
     """The script's result, or the exception for its caller."""
     try:
-        return _drive(connection, job.script())
+        return drive(connection, job.script())
     except sqlite3.Error as error:
         return _store_error(error)
     except Exception as error:  # noqa: BLE001 - raised again in the caller, and this thread must live on

@@ -1,0 +1,97 @@
+"""One SQLite connection: its settings, its format, and running a script on it. Every call here blocks."""
+
+import sqlite3
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+from context_proxy.store import migrations, searching
+from context_proxy.store.scripts import Script
+
+T = TypeVar("T")
+_WORDS = {
+    "$SERIAL": "INTEGER PRIMARY KEY AUTOINCREMENT",
+    "$FLOAT": "REAL",
+    "$BYTES": "BLOB",
+    "$NOW": "((julianday('now') - 2440587.5) * 86400.0)",
+    "$SKIP_LOCKED": "",
+    "$LOCK": "",  # writes take turns anyway
+}
+_WAL_CHECKPOINT_PAGES = 250  # about 1 MB
+_WAL_SIZE_LIMIT_BYTES = 1_100_000  # a log that has grown past its usual size is cut back to this
+_WAL_SWITCH_ATTEMPTS = 50
+_WAL_SWITCH_PAUSE_SECONDS = 0.05
+
+
+def connect(path: Path, *, synchronous: str, busy_ms: int) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, timeout=busy_ms / 1000, isolation_level=None, check_same_thread=False)
+    connection.create_function("translate", 3, searching.translate, deterministic=True)
+    connection.execute("PRAGMA foreign_keys = ON")
+    connection.execute("PRAGMA secure_delete = ON")
+    connection.execute(f"PRAGMA journal_size_limit = {_WAL_SIZE_LIMIT_BYTES}")
+    connection.execute(f"PRAGMA synchronous = {synchronous}")
+    return connection
+
+
+def drive(connection: sqlite3.Connection, script: Script[T]) -> T:
+    """Run each query that the script yields and send it the rows, until it returns."""
+    try:
+        query = next(script)
+        while True:
+            execute = connection.executemany if query.many else connection.execute
+            rows = execute(_in_dialect(query.sql), query.arguments).fetchall()
+            query = script.send(rows)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+def checkpoint(connection: sqlite3.Connection, mode: str) -> None:
+    with suppress(sqlite3.Error):
+        connection.execute(f"PRAGMA wal_checkpoint({mode})")
+
+
+def allow_waiting(connection: sqlite3.Connection, milliseconds: int) -> None:
+    connection.execute(f"PRAGMA busy_timeout = {milliseconds}")
+    connection.execute(f"PRAGMA wal_autocheckpoint = {_WAL_CHECKPOINT_PAGES}")
+
+
+def forbid_waiting(connection: sqlite3.Connection) -> None:
+    """Make a connection safe for the event loop: it waits neither for a lock nor for a checkpoint's disk flush."""
+    connection.execute("PRAGMA busy_timeout = 0")
+    connection.execute("PRAGMA wal_autocheckpoint = 0")
+
+
+def switch_to_wal(connection: sqlite3.Connection) -> None:
+    """This pragma ignores the busy timeout, and several workers may be opening a new file at once."""
+    for attempt in range(1, _WAL_SWITCH_ATTEMPTS + 1):
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if attempt == _WAL_SWITCH_ATTEMPTS or error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise
+            time.sleep(_WAL_SWITCH_PAUSE_SECONDS)
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    if not _pending_migrations(connection):
+        return
+    connection.execute("BEGIN IMMEDIATE")
+    # Look again, because another process may have migrated while this one waited for the lock.
+    for statement in _pending_migrations(connection):
+        connection.execute(_in_dialect(statement))
+    connection.execute(f"PRAGMA user_version = {len(migrations.MIGRATIONS)}")
+    connection.execute("COMMIT")
+
+
+def _pending_migrations(connection: sqlite3.Connection) -> list[str]:
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    return migrations.statements(version)
+
+
+@cache
+def _in_dialect(sql: str) -> str:
+    return migrations.in_dialect(sql, _WORDS)
