@@ -9,7 +9,9 @@ writer's connection and runs it at once. The loop must never wait, so outside a 
 timeout and makes no checkpoints. If the script fails there for any reason, it goes to a thread after all. Every so
 often the loop asks the writer thread for the checkpoint that it has skipped.
 
-A delete that finds no room is made again in steps, as orphans.py describes.
+Deleted text can be read in the log until that is truncated, which a read that is under way prevents. A checkpoint that
+waits for the read keeps every write waiting too. So it gives up soon and is made again until it succeeds, and only the
+delete's caller waits for that, for a while. A delete that finds no room is made again in steps: see orphans.py.
 """
 
 import asyncio
@@ -43,6 +45,8 @@ T = TypeVar("T")
 _MIN_SQLITE_VERSION = (3, 35)  # for RETURNING
 _BUSY_MS = 3000
 _STILL_BUSY_MS = 50  # once a write has timed out, the next ones do not each wait as long
+_TRUNCATE_BUSY_MS = 20  # enough for the reads of a turn to end
+_TRUNCATE_PAUSE_SECONDS = 0.2
 _MAX_BATCH_SIZE = 128
 _LIGHT_WRITES_PER_CHECKPOINT = 32  # together they write about 1 MB, at which the thread makes one too
 
@@ -73,6 +77,8 @@ class SqliteStore(SqlStore):
         self._lock_timed_out = False  # whether the last batch of writes failed to get the lock
         self._queued_writes = 0  # while there are none, the event loop may use the writer's connection
         self._light_writes = 0
+        self._log_holds_deleted = False  # only the writer thread sets it
+        self._truncating: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         if sqlite3.sqlite_version_info < _MIN_SQLITE_VERSION:
@@ -90,6 +96,8 @@ class SqliteStore(SqlStore):
     async def close(self) -> None:
         threads = self._threads
         self._threads = []  # from here on `run` refuses, and what is already queued is finished
+        if self._truncating:
+            self._truncating.cancel()
         for thread, queue in threads:
             queue.put(None)
             await run_heavy(thread.join)
@@ -101,7 +109,10 @@ class SqliteStore(SqlStore):
         if light and not waits_for_disk and self._queued_writes == 0:
             with suppress(sqlite3.Error, OSError):  # the thread will wait for the lock, or report the failure
                 return self._run_on_loop(self._writer, script(), access)
-        return await self._enqueue(script, access)
+        result = await self._enqueue(script, access)
+        if access is Access.ERASE and result and self._truncating:
+            await asyncio.wait([self._truncating], timeout=_BUSY_MS / 1000)
+        return result
 
     def _run_on_loop(self, connection: sqlite3.Connection, script: Script[T], access: Access) -> T:
         self._check_file()
@@ -137,6 +148,17 @@ class SqliteStore(SqlStore):
                 job.future.set_exception(result)
             else:
                 job.future.set_result(result)
+        if self._log_holds_deleted and self._threads and not self._truncating:
+            self._truncating = asyncio.create_task(self._keep_truncating())
+
+    async def _keep_truncating(self) -> None:
+        try:
+            while self._log_holds_deleted:
+                await asyncio.sleep(_TRUNCATE_PAUSE_SECONDS)
+                with suppress(StoreError):
+                    await self._enqueue(_truncate_log, Access.WRITE)
+        finally:
+            self._truncating = None
 
     def _check_file(self) -> None:
         """SQLite would go on writing to a file that has been deleted or replaced, and all of that would be lost."""
@@ -200,8 +222,10 @@ class SqliteStore(SqlStore):
                     results[place] = self._try_alone(connection, job)
             if any(job.access is Access.ERASE for job in jobs):
                 orphans.clear(connection, self._disk)
-            if any(job.access is Access.ERASE and result for job, result in zip(jobs, results, strict=True)):
-                checkpoint(connection, "TRUNCATE")  # or the deleted text could still be read in the log
+            has_deleted = any(job.access is Access.ERASE and result for job, result in zip(jobs, results, strict=True))
+            if has_deleted or any(job.script is _truncate_log for job in jobs):
+                allow_waiting(connection, _TRUNCATE_BUSY_MS)
+                self._log_holds_deleted = checkpoint(connection, "TRUNCATE")
             return results
         finally:
             forbid_waiting(connection)
@@ -241,6 +265,11 @@ def _restart_log() -> Script[None]:
     """
     [(version,)] = yield Query("PRAGMA user_version")
     yield Query(f"PRAGMA user_version = {version}")
+
+
+def _truncate_log() -> Script[None]:
+    """It does nothing itself. The writer thread truncates the log after any batch that holds it."""
+    yield Query("SELECT 1")
 
 
 def _next_batch(queue: _Queue) -> tuple[list[_Job], bool]:

@@ -48,9 +48,12 @@ def drive(connection: sqlite3.Connection, script: Script[T]) -> T:
         return result
 
 
-def checkpoint(connection: sqlite3.Connection, mode: str) -> None:
+def checkpoint(connection: sqlite3.Connection, mode: str) -> bool:
+    """Says whether another connection stood in its way, so that it is worth making again. A failure is ignored."""
     with suppress(sqlite3.Error):
-        connection.execute(f"PRAGMA wal_checkpoint({mode})")
+        is_blocked, _, _ = connection.execute(f"PRAGMA wal_checkpoint({mode})").fetchone()
+        return bool(is_blocked)
+    return False
 
 
 def allow_waiting(connection: sqlite3.Connection, milliseconds: int) -> None:

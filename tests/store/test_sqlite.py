@@ -1,10 +1,13 @@
-"""Which reads wait for which."""
+"""What waits for what."""
 
 import asyncio
+import sqlite3
 import threading
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 
 from context_proxy.store.scripts import Access, Query
+from testbed.process import eventually
 from tests.support.clients import user
 
 
@@ -40,3 +43,39 @@ def test_turns_reports_and_long_loads_do_not_wait_for_each_other(start, monkeypa
     rig.restart()
     with held_up(rig, Access.READ, Access.SCAN):
         rig.client().send([user("Once more.")])
+
+
+@contextmanager
+def long_read(rig):
+    """It keeps the state in which it began, so the log cannot be emptied meanwhile."""
+    with closing(sqlite3.connect(rig.path)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT count(*) FROM cp_messages").fetchall()
+        yield
+
+
+def holds_the_secret(rig):
+    return any(b"The secret." in file.read_bytes() for file in rig.path.parent.glob(f"{rig.path.name}*"))
+
+
+def test_a_delete_waits_for_a_long_read_and_turns_do_not(start, monkeypatch):
+    monkeypatch.setattr("context_proxy.store.sqlite._BUSY_MS", 20_000)
+    rig = start()
+    rig.client("gone").say("The secret.")
+    with ThreadPoolExecutor(1) as pool:
+        with long_read(rig):
+            deleting = pool.submit(rig.http.delete, "/context/conversations/gone")
+            eventually(lambda: not rig.conversations())
+            assert "x-context-warning" not in rig.client().say("Meanwhile.").headers
+            assert not deleting.done()
+        assert deleting.result().status_code == 200
+    assert not holds_the_secret(rig)
+
+
+def test_deleted_text_leaves_the_files_after_a_read_that_the_delete_could_not_wait_for(start, monkeypatch):
+    rig = start()
+    monkeypatch.setattr("context_proxy.store.sqlite._BUSY_MS", 10)
+    rig.client("gone").say("The secret.")
+    with long_read(rig):
+        rig.http.delete("/context/conversations/gone").raise_for_status()
+    eventually(lambda: not holds_the_secret(rig))
