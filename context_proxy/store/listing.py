@@ -6,9 +6,8 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from context_proxy.store.rows import Position
-from context_proxy.store.scripts import Access, Driver, Query, Script, batches, marks
+from context_proxy.store.scripts import LIGHT_ROWS, Access, Driver, Query, Script, batches, marks
 
-_LIGHT_ROWS = 16
 _ROWS = "messages + requests + noted_spans"
 _SELECTED = """FROM cp_conversations WHERE tenant = ? AND end_user = ? AND (updated, uid) >= (?, ?)
     AND shared = 0 AND length > 0 AND uid <> ?"""
@@ -57,7 +56,7 @@ async def checksum(store: Driver, listing: Listing) -> Checksum:
 
 async def newest(store: Driver, listing: Listing, limit: int) -> list[Listed]:
     """Latest first."""
-    return await store.run(partial(_newest, listing, limit), Access.READ, light=limit <= _LIGHT_ROWS)
+    return await store.run(partial(_newest, listing, limit), Access.READ, light=limit <= LIGHT_ROWS)
 
 
 async def names(store: Driver, tenant: str, uids: Sequence[int]) -> dict[int, str]:

@@ -5,16 +5,46 @@ once for each conversation, by their hash, in the table of its system prompts. T
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.messages import digest
-from context_proxy.store.rows import ResponseRef
-from context_proxy.store.scripts import Query, Script
+from context_proxy.store.rows import FoundResponse, ResponseRef
+from context_proxy.store.scripts import OF_TENANT, Access, Driver, Query, Script, batches, marks, operation
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
 _ECHOED_FIELDS = ("instructions", "tools")
 _SMALLEST_ECHO = 512  # bytes; a shorter one is not worth a query
+
+
+class ResponseStore(Driver):
+    @operation(Access.READ)
+    def responses(self, tenant: str, ids: Sequence[str]) -> Script[dict[str, FoundResponse]]:
+        """By ID. Where a provider has used one ID twice, the conversation that was used last has it."""
+        found = {}
+        for batch in batches(ids):
+            rows = yield Query(
+                f"""SELECT c.name, id, node, h.preamble, body FROM cp_handles h {OF_TENANT}
+                AND id IN ({marks(len(batch))}) ORDER BY c.updated""",
+                (tenant, *batch),
+            )
+            for conversation, ref_id, message, system_id, body in rows:
+                found[ref_id] = FoundResponse(conversation, ResponseRef(ref_id, message, system_id, body))
+        return found
+
+    async def whole_response(self, tenant: str, response_id: str) -> bytes | None:
+        stored = await self.run(partial(_read, tenant, response_id), Access.READ)
+        return await _joined(*stored) if stored else None
+
+    @operation(Access.ERASE)
+    def delete_response(self, tenant: str, response_id: str) -> Script[bool]:
+        rows = yield Query(
+            """DELETE FROM cp_handles WHERE id = ? AND body IS NOT NULL
+            AND EXISTS (SELECT 1 FROM cp_conversations WHERE uid = conversation AND tenant = ?) RETURNING id""",
+            (response_id, tenant),
+        )
+        return bool(rows)
 
 
 def split_response(response: Object) -> tuple[bytes, list[tuple[str, bytes]]]:
@@ -24,7 +54,7 @@ def split_response(response: Object) -> tuple[bytes, list[tuple[str, bytes]]]:
     return jsonio.dumps(response | dict.fromkeys(echoes)), list(echoes.items())
 
 
-async def joined(body: bytes, echoes: Mapping[str, bytes]) -> bytes:
+async def _joined(body: bytes, echoes: Mapping[str, bytes]) -> bytes:
     if not echoes:
         return body
     return await run_sized(
@@ -55,11 +85,10 @@ def write(uid: int, refs: Sequence[ResponseRef]) -> Script[None]:
     )
 
 
-def read(tenant: str, response_id: str) -> Script[tuple[bytes, dict[str, bytes]] | None]:
-    """What `joined` takes. Where a provider has used one ID twice, the conversation that was used last has it."""
+def _read(tenant: str, response_id: str) -> Script[tuple[bytes, dict[str, bytes]] | None]:
+    """What `_joined` takes. Where a provider has used one ID twice, the conversation that was used last has it."""
     rows = yield Query(
-        """SELECT conversation, body, echoes FROM cp_handles CROSS JOIN cp_conversations c
-        WHERE c.uid = conversation AND c.tenant = ? AND id = ? ORDER BY c.updated DESC LIMIT 1""",
+        f"SELECT conversation, body, echoes FROM cp_handles {OF_TENANT} AND id = ? ORDER BY c.updated DESC LIMIT 1",
         (tenant, response_id),
     )
     if not rows:

@@ -20,6 +20,10 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 T = TypeVar("T")
 P = ParamSpec("P")
 D = TypeVar("D", bound="Driver")
+LIGHT_ROWS = 16  # the most that a light script touches
+# It follows a table that conversations own. SQLite keeps the order of a CROSS JOIN. Left to itself, it may walk all of
+# a tenant's conversations first.
+OF_TENANT = "CROSS JOIN cp_conversations c WHERE c.uid = conversation AND c.tenant = ?"
 _BATCH = 500  # values in one IN (...)
 
 

@@ -11,11 +11,13 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.messages import digest
-from context_proxy.store.scripts import Query, Script
+from context_proxy.store.scripts import Access, Driver, Query, Script, operation
 from context_proxy.text import jsonio
 
 HASHED = "hash-"  # the start of a user's ID that is stored as its hash
+WRITTEN_BY = "uid IN (SELECT conversation FROM cp_writers WHERE end_user = ?)"  # a condition on conversations
 _ERASURE_SECONDS = 86_400  # it has to outlast any upload, and any wait for an earlier turn
 _TICK_SECONDS = 0.001  # of SQLite's clock
 _MOST_READINGS = 8
@@ -31,6 +33,39 @@ class Writer(NamedTuple):
 
     user: User
     arrived: float  # by `time.monotonic`, before the body was read
+
+
+class WriterStore(Driver):
+    @operation(Access.WRITE, light=True)
+    def add_writer(self, key: ConversationKey, writer: Writer, time: float) -> Script[int | None]:
+        """Note that a user is about to write in a conversation, which is made empty if there is none.
+
+        Returns its `uid`, or None if the user has been erased since the request arrived.
+        """
+        if not (yield from may_enter(key.tenant, writer)):
+            return None
+        [(uid,)] = yield Query(
+            """INSERT INTO cp_conversations (tenant, name, created, updated) VALUES (?, ?, ?, ?)
+            ON CONFLICT (tenant, name) DO UPDATE SET created = cp_conversations.created RETURNING uid""",
+            (key.tenant, key.name, time, time),
+        )
+        yield from enter(uid, [writer.user])
+        return int(uid)
+
+    @operation(Access.READ, light=True)
+    def is_erased(self, tenant: str, writer: Writer) -> Script[bool]:
+        return (yield from is_erased(tenant, writer))
+
+    @operation(Access.READ)
+    def writers(self, uid: int) -> Script[list[str]]:
+        """Their IDs, as the application sent them."""
+        rows = yield Query("SELECT end_user, as_sent FROM cp_writers WHERE conversation = ? ORDER BY end_user", (uid,))
+        return [jsonio.decode_text(as_sent) if as_sent else str(user) for user, as_sent in rows]
+
+    @operation(Access.READ)
+    def tenants_of(self, user: str) -> Script[list[str]]:
+        rows = yield Query(f"SELECT DISTINCT tenant FROM cp_conversations WHERE {WRITTEN_BY}", (user,))
+        return [str(tenant) for (tenant,) in rows]
 
 
 def enter(uid: int, users: Sequence[User]) -> Script[None]:
