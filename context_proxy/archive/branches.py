@@ -39,11 +39,16 @@ def protocol_of(path: Path, conversation: Conversation) -> str:
     return _PROTOCOL_BY_ROOT[path[0].parent] if path else conversation.state.protocol
 
 
+def branch_ends(conversation: Conversation) -> list[bytes]:
+    """That of the newest branch, and then the others, oldest first."""
+    head = conversation.state.head
+    return [head, *(end for end in conversation.messages.ends() if end != head)]
+
+
 def describe_branches(conversation: Conversation) -> list[Object]:
     described: list[Object] = []
     first_held_by: dict[bytes, int] = {}  # by message
-    head = conversation.state.head
-    for end in [head, *(end for end in conversation.messages.ends() if end != head)]:
+    for end in branch_ends(conversation):
         path = conversation.path_to(end)
         own = [message for message in path if message.id not in first_held_by]
         start = len(path) - len(own)

@@ -2,13 +2,33 @@
 
 from collections.abc import Callable, Sequence
 
+from context_proxy.concurrency.threads import run_heavy
 from context_proxy.history.conversation import Conversation
-from context_proxy.history.damage import UNDECODABLE
+from context_proxy.history.damage import UNDECODABLE, Remains, remains
 from context_proxy.history.exchange import decode_exchange
 from context_proxy.history.records import RequestRecord
 from context_proxy.planning.encoding import decode_checkpoint
+from context_proxy.store.rows import Overview
+from context_proxy.store.sql import SqlStore
+from context_proxy.text.jsonio import Object
 
 _MOST_NUMBERS = 20  # that one sentence lists
+
+
+async def newest_remains(store: SqlStore, overview: Overview, conversation: Conversation) -> Remains:
+    if not conversation.is_broken:
+        return Remains(conversation.branch, missing=[])
+    log = await store.message_log(overview.uid, end=conversation.state.messages)
+    return await run_heavy(lambda: remains(log, conversation.state.head, overview.length))
+
+
+async def damage_field(store: SqlStore, overview: Overview, conversation: Conversation, newest: Remains) -> Object:
+    """The field that names what is lost, if anything is."""
+    requests = await store.request_log(overview.uid, start=0, end=conversation.state.requests)
+    if None in requests and not await store.existing([overview.uid]):
+        return {}  # it has just been deleted
+    sentences = await run_heavy(lambda: _sentences(conversation, requests, newest.missing))
+    return {"damage": sentences} if sentences else {}
 
 
 def damaged_parts(request: RequestRecord | None) -> list[str]:
@@ -22,7 +42,7 @@ def damaged_parts(request: RequestRecord | None) -> list[str]:
     return [part for part in is_damaged if is_damaged[part]]
 
 
-def describe_damage(
+def _sentences(
     conversation: Conversation, requests: Sequence[RequestRecord | None], missing: Sequence[int]
 ) -> list[str]:
     """A sentence for each kind of loss. `requests` are all of them, and `missing` are indexes on the newest branch."""

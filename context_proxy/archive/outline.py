@@ -6,7 +6,7 @@ the branch of its reply.
 
 from collections.abc import Sequence
 
-from context_proxy.archive.branches import protocol_of
+from context_proxy.archive.branches import branch_ends, protocol_of
 from context_proxy.archive.pages import Pages, Selection
 from context_proxy.archive.prompt import role_name
 from context_proxy.errors import ProxyError
@@ -22,8 +22,7 @@ def list_branches(conversation: Conversation, replies: Sequence[bytes]) -> Objec
     """`replies` has, for each request, the ID of its reply's last message."""
     branches: list[Object] = []
     holders: dict[bytes, Object] = {}
-    head = conversation.state.head
-    for end in [head, *(end for end in conversation.messages.ends() if end != head)]:
+    for end in branch_ends(conversation):
         path = conversation.path_to(end)
         own = unknown_tail(path, holders)
         start = len(path) - len(own)

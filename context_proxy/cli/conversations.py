@@ -10,6 +10,9 @@ from functools import partial
 
 from context_proxy.archive.archive import Archive
 from context_proxy.archive.describing import describe_conversation
+from context_proxy.archive.exporting import Exporter
+from context_proxy.archive.importing import Importer
+from context_proxy.archive.inspection import Inspection
 from context_proxy.cli import tables
 from context_proxy.cli.importing import import_file
 from context_proxy.errors import UsageError
@@ -37,19 +40,20 @@ async def _run(settings: Settings, options: Namespace) -> None:
     if isinstance(store, SqliteStore) and not store.path.exists() and options.action not in ("import", "list"):
         raise UsageError(f"There is no store at {store.path}. Run this where the proxy runs, or pass --config.")
     options.default_tenant = Access(settings).operator_tenant
-    archive = Archive(store, ConversationCache(store, settings.server.cache_bytes, READERS), bundled.count)
-    actions: dict[str, Callable[[Archive, Namespace], Awaitable[None]]] = {
-        "list": _list,
-        "show": _show,
-        "export": _export,
-        "import": partial(import_file, retention_days=settings.retention_days),
-        "delete": _delete,
-        "export-user": _export_user,
-        "erase-user": _erase_user,
+    cache = ConversationCache(store, settings.server.cache_bytes, READERS)
+    archive, exporter = Archive(store, cache), Exporter(store, cache)
+    actions: dict[str, Callable[[Namespace], Awaitable[None]]] = {
+        "list": partial(_list, archive),
+        "show": partial(_show, archive, Inspection(store, cache, bundled.count)),
+        "export": partial(_export, archive, exporter),
+        "import": partial(import_file, Importer(cache, bundled.count), retention_days=settings.retention_days),
+        "delete": partial(_delete, archive),
+        "export-user": partial(_export_user, exporter),
+        "erase-user": partial(_erase_user, archive),
     }
     await store.open()
     try:
-        await actions[options.action](archive, options)
+        await actions[options.action](options)
     finally:
         await store.close()
 
@@ -73,11 +77,12 @@ async def _list(archive: Archive, options: Namespace) -> None:
         print("No conversations.")
 
 
-async def _show(archive: Archive, options: Namespace) -> None:
+async def _show(archive: Archive, inspection: Inspection, options: Namespace) -> None:
     overview = await archive.find(options.tenant, options.id)
     described = describe_conversation(overview)
-    ledger = await archive.ledger(overview, start=max(0, overview.requests - _LATEST_REQUESTS), limit=_LATEST_REQUESTS)
-    latest, damage = ledger["data"], await archive.damage(overview)
+    start = max(0, overview.requests - _LATEST_REQUESTS)
+    ledger = await inspection.ledger(overview, start=start, limit=_LATEST_REQUESTS)
+    latest, damage = ledger["data"], await inspection.damage(overview)
     if options.json:
         print(json.dumps({**described, **damage, "latest_requests": latest}, indent=2))
         return
@@ -91,22 +96,18 @@ async def _show(archive: Archive, options: Namespace) -> None:
     tables.show(["Request", "Time", "Action", "Original", "Forwarded", "Cached"], cells, left=3)
 
 
-async def _export(archive: Archive, options: Namespace) -> None:
+async def _export(archive: Archive, exporter: Exporter, options: Namespace) -> None:
     overview = await archive.find(options.tenant, options.id)
-    document = await archive.export(overview, all_branches=options.branches == "all")
-    _print_json(document)
+    document = await exporter.export(overview, all_branches=options.branches == "all")
+    sys.stdout.buffer.write(jsonio.dumps(document) + b"\n")
     for loss in document.get("damage", ()):
         print(f"Warning: the conversation is damaged. {loss}", file=sys.stderr)
 
 
-async def _export_user(archive: Archive, options: Namespace) -> None:
-    async for chunk in await archive.export_user(options.tenant, options.user):
+async def _export_user(exporter: Exporter, options: Namespace) -> None:
+    async for chunk in await exporter.export_user(options.tenant, options.user):
         sys.stdout.buffer.write(chunk)
     sys.stdout.buffer.write(b"\n")
-
-
-def _print_json(document: Object) -> None:
-    sys.stdout.buffer.write(jsonio.dumps(document) + b"\n")
 
 
 async def _delete(archive: Archive, options: Namespace) -> None:

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections import defaultdict
 
-from context_proxy.archive.archive import Archive
+from context_proxy.archive.importing import Importer
 from context_proxy.archive.likeness import Likeness
 from context_proxy.cli import saved
 from context_proxy.cli.saved.conversation import Saved
@@ -20,11 +20,11 @@ _OUTCOMES = {
 }
 
 
-async def import_file(archive: Archive, options: Namespace, *, retention_days: float | None) -> None:
+async def import_file(importer: Importer, options: Namespace, *, retention_days: float | None) -> None:
     conversations, skipped = saved.read(options.file, options.id)
     ids: defaultdict[Likeness, list[str]] = defaultdict(list)
     for conversation in conversations:
-        ids[await _import(archive, conversation, options)].append(conversation.id)
+        ids[await _import(importer, conversation, options)].append(conversation.id)
 
     if len(conversations) > 1 or Likeness.STORED in ids:
         counts = [f"{len(ids[likeness]):,} {outcome}" for likeness, outcome in _OUTCOMES.items() if likeness in ids]
@@ -39,19 +39,19 @@ async def import_file(archive: Archive, options: Namespace, *, retention_days: f
         raise UsageError(f"{problem} Delete it, or choose other IDs with --id.")
 
 
-async def _import(archive: Archive, conversation: Saved, options: Namespace) -> Likeness:
+async def _import(importer: Importer, conversation: Saved, options: Namespace) -> Likeness:
     """A flag wins over what a whole export says of itself."""
     adapter, request = conversation.adapter, conversation.request
     whole = conversation.document if "branches" in conversation.document else {}
     key = ConversationKey(options.tenant or whole.get("tenant", options.default_tenant), conversation.id)
     users = [options.user] if options.user else _users_of(whole)
 
-    likeness = await archive.compare(key, adapter, request, users) if conversation.is_foreign else Likeness.NEW
+    likeness = await importer.compare(key, adapter, request, users) if conversation.is_foreign else Likeness.NEW
     if likeness is Likeness.CHANGED and not conversation.times:
         return Likeness.OTHER  # a data set, whose IDs and openings recur in other data sets
     if likeness in (Likeness.STORED, Likeness.OTHER):
         return likeness
-    others = await archive.add(
+    others = await importer.add(
         key,
         adapter,
         request,

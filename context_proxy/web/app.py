@@ -20,7 +20,9 @@ from starlette.responses import Response
 from starlette.types import ExceptionHandler, Receive, Scope, Send
 
 from context_proxy.archive.archive import Archive
-from context_proxy.archive.input_items import InputItems
+from context_proxy.archive.exporting import Exporter
+from context_proxy.archive.inspection import Inspection
+from context_proxy.archive.responses import StoredResponses
 from context_proxy.engine.core import EngineCore, load_tables
 from context_proxy.engine.turn import new_request_id
 from context_proxy.errors import ProxyError
@@ -43,6 +45,7 @@ from context_proxy.web.inspector import inspector_endpoints
 from context_proxy.web.lookup_endpoints import LookupEndpoints
 from context_proxy.web.model_endpoints import Shortcut, model_endpoints
 from context_proxy.web.passthrough_endpoints import passthrough_endpoints
+from context_proxy.web.preview_endpoints import PreviewEndpoints
 from context_proxy.web.replies import adapter_for, describe_call, error_response, json_response
 from context_proxy.web.status_endpoints import StatusEndpoints
 from context_proxy.web.tracing import Tracing, wants_tracing
@@ -106,11 +109,13 @@ class Application:
                 sharing.cancel()
 
     def _site_for(self, settings: Settings) -> Starlette:
-        store, upstreams, telemetry, engine = self._store, self._providers, self.telemetry, self.engine
+        store, providers, telemetry, engine = self._store, self._providers, self.telemetry, self.engine
         for route in settings.routes:
             telemetry.expect(route.name)
-        gateway = Gateway(engine, upstreams, telemetry)
-        archive = Archive(store, engine.cache, bundled.count)
+        gateway = Gateway(engine, providers, telemetry)
+        archive, exporter = Archive(store, engine.cache), Exporter(store, engine.cache)
+        inspection = Inspection(store, engine.cache, bundled.count)
+        responses = StoredResponses(store, engine.cache)
         access = Access(settings)
         bodies = self.bodies
         bodies.configure(settings.server)
@@ -119,11 +124,12 @@ class Application:
         models = model_endpoints(gateway, access, telemetry, bodies)
         endpoints = [
             *models,
-            *ConversationEndpoints(access, engine.managed, InputItems(store, engine.cache), bodies).endpoints(),
-            *LookupEndpoints(access, upstreams, archive, settings.routes).endpoints(),
-            *ContextEndpoints(access, gateway, archive, bodies, first_model).endpoints(),
-            *passthrough_endpoints(Passthrough(upstreams, settings), access, telemetry, bodies),
-            *StatusEndpoints(access, upstreams, store, telemetry, self._troubles).endpoints(),
+            *ConversationEndpoints(access, engine.managed, responses, bodies).endpoints(),
+            *LookupEndpoints(access, providers, responses, settings.routes).endpoints(),
+            *PreviewEndpoints(access, gateway, bodies, first_model).endpoints(),
+            *ContextEndpoints(access, archive, inspection, exporter).endpoints(),
+            *passthrough_endpoints(Passthrough(providers, settings), access, telemetry, bodies),
+            *StatusEndpoints(access, providers, store, telemetry, self._troubles).endpoints(),
             *inspector_endpoints(),
         ]
         middleware = [Middleware(Shortcut, models), Middleware(RefuseCancelled, telemetry)]

@@ -1,6 +1,5 @@
-"""The /context endpoints, which openapi.json describes, and the two that count tokens, which are previews too."""
+"""The /context endpoints for what is stored. openapi.json describes them."""
 
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 from starlette.convertors import PathConvertor, register_url_convertor
@@ -13,22 +12,14 @@ from starlette.types import Scope
 from context_proxy.archive.archive import Archive
 from context_proxy.archive.describing import describe_conversation
 from context_proxy.archive.explanation import FATES, STATUSES
+from context_proxy.archive.exporting import Exporter
+from context_proxy.archive.inspection import Inspection
 from context_proxy.archive.pages import Selection
-from context_proxy.concurrency.threads import run_sized
-from context_proxy.engine.parsing import parse_body
-from context_proxy.engine.turn import new_request_id
-from context_proxy.errors import ContextLengthError, invalid
-from context_proxy.gateway.client import ClientRequest
-from context_proxy.gateway.gateway import Gateway, Preview
+from context_proxy.errors import invalid
 from context_proxy.history.records import Span
 from context_proxy.limits import check_name
-from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.store.rows import Overview
-from context_proxy.telemetry.observer import RequestTrace
-from context_proxy.text import jsonio
-from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
-from context_proxy.web.bodies import Bodies
 from context_proxy.web.replies import LARGEST_NUMBER, json_response, json_stream, query_number
 
 
@@ -54,22 +45,15 @@ class _BelowId(Endpoint):
 
 
 class ContextEndpoints:
-    def __init__(
-        self, access: Access, gateway: Gateway, archive: Archive, bodies: Bodies, first_model: str | None
-    ) -> None:
-        """`first_model` is the route that counts a request which names none."""
+    def __init__(self, access: Access, archive: Archive, inspection: Inspection, exporter: Exporter) -> None:
         self._access = access
-        self._gateway = gateway
         self._archive = archive
-        self._bodies = bodies
-        self._first_model = first_model
+        self._inspection = inspection
+        self._exporter = exporter
 
     def endpoints(self) -> list[Endpoint]:
         conversation = "/context/conversations/{id:path}"
         return [
-            Endpoint("/context/preview", self._preview, methods=["POST"]),
-            Endpoint("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
-            Endpoint("/v1/responses/input_tokens", self._input_tokens, methods=["POST"]),
             Endpoint("/context/conversations", self._list),
             _BelowId(f"{conversation}/export", self._export),
             _BelowId(f"{conversation}/requests", self._ledger),
@@ -116,10 +100,10 @@ class ContextEndpoints:
         branches = request.query_params.get("branches", "newest")
         if branches not in ("newest", "all"):
             raise invalid("branches", "must be newest or all")
-        return json_response(await self._archive.export(await self._find(request), all_branches=branches == "all"))
+        return json_response(await self._exporter.export(await self._find(request), all_branches=branches == "all"))
 
     async def _export_user(self, request: Request) -> Response:
-        return json_stream(await self._archive.export_user(self._tenant(request), request.path_params["id"]))
+        return json_stream(await self._exporter.export_user(self._tenant(request), request.path_params["id"]))
 
     async def _delete(self, request: Request) -> Response:
         name = request.path_params["id"]
@@ -135,14 +119,15 @@ class ContextEndpoints:
         overview = await self._find(request)
         start = query_number(request, "start", default=0)
         limit = query_number(request, "limit", default=100, lowest=1, highest=2000)
-        return json_response(await self._archive.ledger(overview, start=start, limit=limit))
+        return json_response(await self._inspection.ledger(overview, start=start, limit=limit))
 
     async def _explain(self, request: Request) -> Response:
         overview = await self._find(request)
-        return json_response(await self._archive.explain(overview, request.path_params["number"], _selection(request)))
+        number = request.path_params["number"]
+        return json_response(await self._inspection.explain(overview, number, _selection(request)))
 
     async def _prompt(self, request: Request) -> Response:
-        prompt = await self._archive.prompt(
+        prompt = await self._inspection.prompt(
             await self._find(request),
             request.path_params["number"],
             start=query_number(request, "start", default=0),
@@ -152,48 +137,15 @@ class ContextEndpoints:
         return json_response(prompt)
 
     async def _branches(self, request: Request) -> Response:
-        return json_response(await self._archive.branches(await self._find(request)))
+        return json_response(await self._inspection.branches(await self._find(request)))
 
     async def _messages(self, request: Request) -> Response:
         overview = await self._find(request)
-        return json_response(await self._archive.messages(overview, request.path_params["branch"], _selection(request)))
-
-    async def _preview(self, request: Request) -> Response:
-        protocol = request.query_params.get("protocol", "chat")
-        if protocol not in ADAPTERS:
-            raise invalid("protocol", f"must be one of {', '.join(ADAPTERS)}")
-        async with self._read(request) as data:
-            plan, headers = await self._dry_run(request, protocol, data)
-            return json_response({**plan.body, "model": plan.target.model}, headers=dict(headers))
-
-    async def _count_tokens(self, request: Request) -> Response:
-        async with self._read(request) as data:
-            return await self._count(request, "messages", data, {})
-
-    async def _input_tokens(self, request: Request) -> Response:
-        async with self._read(request) as data:
-            filled = await run_sized(lambda: _with_defaults(data, self._first_model), json_bytes=2 * len(data))
-            return await self._count(request, "responses", filled, {"object": "response.input_tokens"})
-
-    async def _count(self, request: Request, protocol: str, body: bytes, fields: Object) -> Response:
-        """What would be forwarded, so that an agent does not compact a history which the proxy keeps in bounds."""
-        try:
-            plan, headers = await self._dry_run(request, protocol, body)
-        except ContextLengthError as error:
-            return json_response({**fields, "input_tokens": error.original_tokens})
-        tokens = round(plan.forwarded_tokens * (plan.profile.scale or 1))
-        return json_response({**fields, "input_tokens": tokens}, headers=dict(headers))
+        branch = request.path_params["branch"]
+        return json_response(await self._inspection.messages(overview, branch, _selection(request)))
 
     async def _description(self, _: Request) -> Response:
         return FileResponse(Path(__file__).with_name("openapi.json"))
-
-    def _read(self, request: Request) -> AbstractAsyncContextManager[bytes]:
-        return self._bodies.read(self._access.admit(request.scope).caller, request.receive)
-
-    async def _dry_run(self, request: Request, protocol: str, body: bytes) -> Preview:
-        caller = self._access.admit(request.scope).caller
-        trace = RequestTrace(new_request_id(), protocol)
-        return await self._gateway.preview(ClientRequest(caller, ADAPTERS[protocol], body, trace))
 
     def _tenant(self, request: Request) -> str | None:
         """Whose conversations the request is about. None is everyone's."""
@@ -224,13 +176,3 @@ def _selection(request: Request) -> Selection:
         pinned=query.get("pinned") == "true",
         forwarded=query.get("forwarded") == "true",
     )
-
-
-def _with_defaults(data: bytes, model: str | None) -> bytes:
-    """A count needs neither a model nor any input, where a response needs both."""
-    body = parse_body(data, messages_field="input")
-    if body.get("model") is None:
-        body["model"] = model
-    if not any(map(body.get, ("input", "conversation", "previous_response_id"))):
-        body["input"] = ""
-    return jsonio.dumps(body)

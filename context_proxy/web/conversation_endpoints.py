@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route as Endpoint
 
-from context_proxy.archive.input_items import InputItems
+from context_proxy.archive.responses import StoredResponses
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.identity import user_of
 from context_proxy.engine.managed import ManagedConversations
@@ -38,11 +38,11 @@ class _Paging(TypedDict):
 
 class ConversationEndpoints:
     def __init__(
-        self, access: Access, conversations: ManagedConversations, input_items: InputItems, bodies: Bodies
+        self, access: Access, conversations: ManagedConversations, responses: StoredResponses, bodies: Bodies
     ) -> None:
         self._access = access
         self._conversations = conversations
-        self._input_items = input_items
+        self._responses = responses
         self._bodies = bodies
 
     def endpoints(self) -> list[Endpoint]:
@@ -96,7 +96,7 @@ class ConversationEndpoints:
         return json_response(await self._conversations.delete_item(self._key(request), request.path_params["item"]))
 
     async def _list_input(self, request: Request) -> Response:
-        page = await self._input_items.page(self._tenant(request), request.path_params["id"], **_paging(request))
+        page = await self._responses.input_items(self._tenant(request), request.path_params["id"], **_paging(request))
         return json_response(page)
 
     def _tenant(self, request: Request) -> str:

@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route as Endpoint
 
-from context_proxy.archive.archive import Archive
+from context_proxy.archive.responses import StoredResponses
 from context_proxy.limits import check_name
 from context_proxy.providers.routes import Providers
 from context_proxy.settings.schema import Route
@@ -16,10 +16,12 @@ from context_proxy.web.replies import json_response
 
 
 class LookupEndpoints:
-    def __init__(self, access: Access, providers: Providers, archive: Archive, routes: Sequence[Route]) -> None:
+    def __init__(
+        self, access: Access, providers: Providers, responses: StoredResponses, routes: Sequence[Route]
+    ) -> None:
         self._access = access
         self._providers = providers
-        self._archive = archive
+        self._responses = responses
         self._names = [route.name for route in routes if not route.is_glob]
 
     def endpoints(self) -> list[Endpoint]:
@@ -49,9 +51,9 @@ class LookupEndpoints:
         tenant = self._access.admit(request.scope).caller.tenant
         response_id = request.path_params["id"]
         if request.method == "DELETE":
-            await self._archive.delete_response(tenant, response_id)
+            await self._responses.delete(tenant, response_id)
             return json_response({"id": response_id, "object": "response", "deleted": True})
-        return Response(await self._archive.response(tenant, response_id), media_type="application/json")
+        return Response(await self._responses.body(tenant, response_id), media_type="application/json")
 
 
 def _describe_model(name: str) -> Object:

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from context_proxy.archive.archive import Archive
+from context_proxy.archive.exporting import Exporter
+from context_proxy.archive.importing import Importer
 from context_proxy.cli.main import main
 from context_proxy.errors import ProxyError
 from context_proxy.history.conversation import ConversationKey
@@ -87,7 +88,7 @@ def test_a_faulty_message_of_a_plain_import_is_named(start):
     rig, adapter = start(), ADAPTERS["chat"]
     request = adapter.parse({"model": "chat", "messages": [system("Be brief."), user("Hi."), {"content": "No role."}]})
     with pytest.raises(ProxyError, match=r"'messages\[2\]' is not a valid message"):
-        rig.run(Archive(rig.store, rig.engine.cache, bundled.count).add(ConversationKey("a", "b"), adapter, request))
+        rig.run(Importer(rig.engine.cache, bundled.count).add(ConversationKey("a", "b"), adapter, request))
 
 
 def test_an_import_that_the_store_refuses_halfway_leaves_nothing(start, restore, store_url):
@@ -110,7 +111,7 @@ def test_a_users_export_reads_each_conversation_only_when_its_turn_comes(start, 
             data += await anext(chunks)
         return data
 
-    chunks = rig.run(Archive(rig.store, rig.engine.cache, bundled.count).export_user(None, "ann"))
+    chunks = rig.run(Exporter(rig.store, rig.engine.cache).export_user(None, "ann"))
     start_of_it = rig.run(read(chunks, b'"latest"'))
     rig.http.delete("/context/conversations/deleted").raise_for_status()
     rig.client("joined", user="bob").say("Me too.")

@@ -1,4 +1,4 @@
-"""What a stored response was an answer to: its whole history, before any folding."""
+"""Stored responses, and what each was an answer to."""
 
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.engine.managed import no_such_item
@@ -18,20 +18,33 @@ from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
 
-class InputItems:
+class StoredResponses:
     def __init__(self, store: SqlStore, cache: ConversationCache) -> None:
         self._store = store
         self._cache = cache
 
-    async def page(self, tenant: str, response_id: str, *, after: str | None, descending: bool, limit: int) -> Object:
+    async def body(self, tenant: str, response_id: str) -> bytes:
+        body = await self._store.whole_response(tenant, response_id) if is_name(response_id) else None
+        if body is None:
+            raise _no_such_response(response_id)
+        return body
+
+    async def delete(self, tenant: str, response_id: str) -> None:
+        await self.body(tenant, response_id)
+        await self._store.delete_response(tenant, response_id)
+
+    async def input_items(
+        self, tenant: str, response_id: str, *, after: str | None, descending: bool, limit: int
+    ) -> Object:
+        """A page of its whole history, before any folding."""
         stored = await self._store.responses(tenant, [response_id]) if is_name(response_id) else {}
         found = stored.get(response_id)
         if found is None or found.ref.body is None:
-            raise no_such_response(response_id)
+            raise _no_such_response(response_id)
         conversation = await self._cache.open(ConversationKey(tenant, found.conversation))
         uid = conversation.snapshot.state.uid
         if uid is None:
-            raise no_such_response(response_id)
+            raise _no_such_response(response_id)
         system_prompt = await self._store.system_prompt(uid, found.ref.system_id)
         listed = await self._store.items_from(uid, 0)
         await conversation.refresh()  # those may be newer than the snapshot
@@ -45,7 +58,7 @@ class InputItems:
         return item_list(await conversation.filled(shown), has_more=start + limit < len(ids))
 
 
-def no_such_response(response_id: str) -> ProxyError:
+def _no_such_response(response_id: str) -> ProxyError:
     return ProxyError(404, "response_not_found", f"No stored response has the ID {response_id[:MAX_NAME]!r}.")
 
 
