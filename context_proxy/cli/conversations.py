@@ -15,14 +15,13 @@ from context_proxy.archive.importing import Importer
 from context_proxy.archive.inspection import Inspection
 from context_proxy.cli import tables
 from context_proxy.cli.importing import import_file
-from context_proxy.errors import UsageError
 from context_proxy.protocols.registry import READERS
 from context_proxy.providers import bundled
 from context_proxy.providers.configuration import load_settings
 from context_proxy.settings.schema import Settings
 from context_proxy.store.cache import ConversationCache
-from context_proxy.store.opening import make_store
-from context_proxy.store.sqlite import SqliteStore
+from context_proxy.store.opening import check_exists, opened
+from context_proxy.store.sql import SqlStore
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
@@ -36,13 +35,17 @@ def run(options: Namespace) -> None:
 
 
 async def _run(settings: Settings, options: Namespace) -> None:
-    store = make_store(settings.store)
-    if isinstance(store, SqliteStore) and not store.path.exists() and options.action not in ("import", "list"):
-        raise UsageError(f"There is no store at {store.path}. Run this where the proxy runs, or pass --config.")
+    if options.action not in ("import", "list"):
+        check_exists(settings.store, advice="Run this where the proxy runs, or pass --config.")
     options.default_tenant = Access(settings).operator_tenant
+    async with opened(settings.store) as store:
+        await _actions(store, settings)[options.action](options)
+
+
+def _actions(store: SqlStore, settings: Settings) -> dict[str, Callable[[Namespace], Awaitable[None]]]:
     cache = ConversationCache(store, settings.server.cache_bytes, READERS)
     archive, exporter = Archive(store, cache), Exporter(store, cache)
-    actions: dict[str, Callable[[Namespace], Awaitable[None]]] = {
+    return {
         "list": partial(_list, archive),
         "show": partial(_show, archive, Inspection(store, cache, bundled.count)),
         "export": partial(_export, archive, exporter),
@@ -51,11 +54,6 @@ async def _run(settings: Settings, options: Namespace) -> None:
         "export-user": partial(_export_user, exporter),
         "erase-user": partial(_erase_user, archive),
     }
-    await store.open()
-    try:
-        await actions[options.action](options)
-    finally:
-        await store.close()
 
 
 async def _list(archive: Archive, options: Namespace) -> None:

@@ -3,15 +3,13 @@
 import asyncio
 from argparse import Namespace
 from collections import Counter
-from contextlib import AsyncExitStack
 
 from pydantic import ValidationError
 
 from context_proxy.errors import UsageError
 from context_proxy.settings.schema import Settings
 from context_proxy.store import transfer
-from context_proxy.store.opening import make_store
-from context_proxy.store.sqlite import SqliteStore
+from context_proxy.store.opening import check_exists, opened
 
 
 def run(options: Namespace) -> None:
@@ -30,14 +28,9 @@ def run(options: Namespace) -> None:
 
 
 async def _copy(source_url: str, target_url: str) -> Counter[transfer.Outcome]:
-    source, target = make_store(source_url), make_store(target_url)
-    if isinstance(source, SqliteStore) and not source.path.exists():
-        raise UsageError(f"There is no store at {source.path}.")
+    check_exists(source_url)
     outcomes: Counter[transfer.Outcome] = Counter()
-    async with AsyncExitStack() as stack:
-        for store in (source, target):
-            await store.open()
-            stack.push_async_callback(store.close)
+    async with opened(source_url) as source, opened(target_url) as target:
         async for key, outcome in transfer.copy(source, target):
             outcomes[outcome] += 1
             if outcome is transfer.Outcome.CONFLICT:

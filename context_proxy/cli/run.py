@@ -21,7 +21,7 @@ from context_proxy.history.records import RequestRecord
 from context_proxy.providers.configuration import load_settings
 from context_proxy.settings.loader import DEFAULT_FILE
 from context_proxy.settings.schema import Settings
-from context_proxy.store.opening import make_store
+from context_proxy.store.opening import opened
 from context_proxy.telemetry import logs
 
 _CANNOT_RUN, _NOT_FOUND = 126, 127  # the shell's exit statuses
@@ -118,16 +118,12 @@ def _report(settings: Settings, request_ids: set[str], started: float, store_fil
 
 
 async def _recorded(settings: Settings, request_ids: set[str], started: float) -> list[RequestRecord]:
-    store = make_store(settings.store)
-    await store.open()
-    try:
+    async with opened(settings.store) as store:
         records = []
         for overview in await store.overviews(tenant=None, limit=_LATEST_CONVERSATIONS):
             if overview.updated >= started:
                 records += await store.requests(overview.uid, start=0, limit=overview.requests)
         return [record for record in records if record.id in request_ids]
-    finally:
-        await store.close()
 
 
 def _saving(records: list[RequestRecord]) -> str:

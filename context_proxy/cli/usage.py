@@ -9,11 +9,9 @@ from argparse import Namespace
 
 from context_proxy.archive.usage import usage_report
 from context_proxy.cli import tables
-from context_proxy.errors import UsageError
 from context_proxy.limits import check_name
 from context_proxy.providers.configuration import load_settings
-from context_proxy.store.opening import make_store
-from context_proxy.store.sqlite import SqliteStore
+from context_proxy.store.opening import check_exists, opened
 from context_proxy.text.jsonio import Object
 
 # What a spreadsheet would not leave as it is: a formula, or digits that lose something as a number. Where the list
@@ -33,15 +31,11 @@ def run(options: Namespace) -> None:
 
 
 async def _read(options: Namespace) -> Object:
-    store = make_store(load_settings(options.config).store)
-    if isinstance(store, SqliteStore) and not store.path.exists():
-        raise UsageError(f"There is no store at {store.path}. Run this where the proxy runs, or pass --config.")
+    url = load_settings(options.config).store
+    check_exists(url, advice="Run this where the proxy runs, or pass --config.")
     tenant = check_name("tenant", options.tenant) if options.tenant else None
-    await store.open()
-    try:
+    async with opened(url) as store:
         return await usage_report(store, tenant, by=options.by, first=options.first, last=options.last)
-    finally:
-        await store.close()
 
 
 def _print_csv(report: Object) -> None:

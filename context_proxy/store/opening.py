@@ -1,15 +1,14 @@
-"""Picks the driver for a store's URL."""
+"""Picks the driver for a store's URL, and opens a store for a command."""
 
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from context_proxy.errors import UsageError
+from context_proxy.store.sql import SqlStore
 from context_proxy.store.sqlite import SqliteStore
 
-if TYPE_CHECKING:
-    from context_proxy.store.postgres import PostgresStore
 
-
-def make_store(url: str) -> "SqliteStore | PostgresStore":
+def make_store(url: str) -> SqlStore:
     """Nothing is created or connected to until the store's `open` is awaited."""
     if url.startswith("sqlite:"):
         return SqliteStore(url)
@@ -18,3 +17,20 @@ def make_store(url: str) -> "SqliteStore | PostgresStore":
     except ModuleNotFoundError:
         raise UsageError("A PostgreSQL store needs the postgres extra: pip install '.[postgres]'") from None
     return PostgresStore(url)
+
+
+@asynccontextmanager
+async def opened(url: str) -> AsyncIterator[SqlStore]:
+    store = make_store(url)
+    await store.open()
+    try:
+        yield store
+    finally:
+        await store.close()
+
+
+def check_exists(url: str, *, advice: str = "") -> None:
+    """For a command that only reads: opening an SQLite store would make an empty one."""
+    store = make_store(url)
+    if isinstance(store, SqliteStore) and not store.path.exists():
+        raise UsageError(f"There is no store at {store.path}. {advice}".rstrip())
