@@ -9,7 +9,7 @@ from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.encoding import decode_checkpoint
 from context_proxy.planning.focus import Focus
 from context_proxy.planning.planner import rewind
-from context_proxy.store.cache import CachedConversation
+from context_proxy.store.cached import CachedConversation
 
 
 class Baseline(NamedTuple):

@@ -21,7 +21,7 @@ from context_proxy.history.titles import title_of
 from context_proxy.limits import is_name
 from context_proxy.protocols.adapter import Reply
 from context_proxy.protocols.responses.items import given_id, made_id
-from context_proxy.store.cache import Update
+from context_proxy.store.cached import Update
 from context_proxy.store.responses import split_response
 from context_proxy.store.rows import Commit, ItemPlace, LeaseId, NewItem, ResponseRef
 

@@ -17,7 +17,7 @@ from context_proxy.planning.sizes import Measure
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
 from context_proxy.recall.memory.search import Memory
-from context_proxy.store.cache import CachedConversation
+from context_proxy.store.cached import CachedConversation
 from context_proxy.summaries.job import SummaryJob
 from context_proxy.summaries.rendering import MARKER_TOKENS
 

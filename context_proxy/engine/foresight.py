@@ -12,7 +12,7 @@ from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import find_focus
 from context_proxy.recall.query import Scope
 from context_proxy.recall.retriever import Retriever
-from context_proxy.store.cache import CachedConversation
+from context_proxy.store.cached import CachedConversation
 from context_proxy.summaries.scheduler import SummaryScheduler
 
 _LONGEST_TURN = 64  # messages; what came before them says nothing of how fast the conversation grows

@@ -17,7 +17,8 @@ from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.matching import identical_prefix
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.history.resolving import HistoryMode, ResolvedHistory, resolve_after, resolve_history
-from context_proxy.store.cache import CachedConversation, ConversationCache
+from context_proxy.store.cache import ConversationCache
+from context_proxy.store.cached import CachedConversation
 from context_proxy.store.leases import Lease, Leases
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.observer import DegradedMode, Observer

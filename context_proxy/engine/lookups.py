@@ -14,7 +14,7 @@ from context_proxy.protocols.adapter import Reply
 from context_proxy.recall.answers import Answer, Answerer, Outcome
 from context_proxy.recall.query import Scope
 from context_proxy.recall.tool import NAME
-from context_proxy.store.cache import CachedConversation
+from context_proxy.store.cached import CachedConversation
 from context_proxy.telemetry import tracing
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object

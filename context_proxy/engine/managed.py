@@ -22,7 +22,8 @@ from context_proxy.limits import MAX_NAME, is_name
 from context_proxy.protocols import envelope
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.protocols.responses.items import in_full, item_list
-from context_proxy.store.cache import CachedConversation, ConversationCache
+from context_proxy.store.cache import ConversationCache
+from context_proxy.store.cached import CachedConversation
 from context_proxy.store.items import Items, Managed
 from context_proxy.store.leases import Leases
 from context_proxy.store.sql import SqlStore

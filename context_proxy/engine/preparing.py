@@ -31,7 +31,7 @@ from context_proxy.providers.upstream import Target
 from context_proxy.recall.memory.quotations import without_lost_passages
 from context_proxy.recall.memory.search import Memory, MemoryRecall
 from context_proxy.recall.render_cache import RenderCache
-from context_proxy.store.cache import CachedConversation
+from context_proxy.store.cached import CachedConversation
 from context_proxy.summaries.rendering import MARKER
 from context_proxy.summaries.scheduler import SummaryScheduler
 

@@ -25,7 +25,8 @@ from context_proxy.planning.checkpoint import Checkpoint, Replay
 from context_proxy.protocols.own_tool import OwnTool, Result
 from context_proxy.recall.memory.path import JoinedPath
 from context_proxy.recall.memory.quotations import with_quotations, without_lost_results
-from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.store.cache import PerConversation
+from context_proxy.store.cached import CachedConversation
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text.jsonio import Object

@@ -11,7 +11,8 @@ from collections import Counter
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.messages import Path, starts_with
 from context_proxy.history.records import Spend
-from context_proxy.store.cache import CachedConversation, ConversationCache
+from context_proxy.store.cache import ConversationCache
+from context_proxy.store.cached import CachedConversation
 from context_proxy.store.sql import SqlStore
 
 _RETRY_SECONDS = 3600

@@ -15,7 +15,8 @@ from context_proxy.errors import StoreError
 from context_proxy.history.conversation import Conversation
 from context_proxy.recall.dates import Dating, Times, day_of, note_request
 from context_proxy.recall.query import RecallQuery, Scope
-from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.store.cache import PerConversation
+from context_proxy.store.cached import CachedConversation
 from context_proxy.store.message_times import message_times
 from context_proxy.store.request_times import RequestTime, request_times
 from context_proxy.store.sql import SqlStore

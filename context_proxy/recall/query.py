@@ -10,7 +10,7 @@ from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.providers.upstream import Caller
 from context_proxy.recall.keywords import Keywords, asks, keywords_of
 from context_proxy.settings.schema import Recall
-from context_proxy.store.cache import CachedConversation
+from context_proxy.store.cached import CachedConversation
 from context_proxy.text.clipping import clip
 
 _QUESTION_CHARACTERS = 4000

@@ -8,7 +8,8 @@ from context_proxy.history.messages import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint, Recalled
 from context_proxy.recall.memory.path import JoinedPath
 from context_proxy.recall.rendering import render_recalled
-from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.store.cache import PerConversation
+from context_proxy.store.cached import CachedConversation
 
 _PASSAGE_BYTES = 120
 

@@ -22,7 +22,8 @@ from context_proxy.recall.passages import PassageText, read_passages
 from context_proxy.recall.query import RecallQuery, Scope
 from context_proxy.recall.ranking import Ranking
 from context_proxy.recall.source import Source
-from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.store.cache import PerConversation
+from context_proxy.store.cached import CachedConversation
 from context_proxy.store.rows import Vector
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry import tracing

@@ -13,7 +13,7 @@ from context_proxy.history.records import Span, Spend, Summary
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
-from context_proxy.store.cache import CachedConversation
+from context_proxy.store.cached import CachedConversation
 from context_proxy.summaries.client import NoSummaryError, SummarySession, gather_all
 from context_proxy.summaries.content_keys import joined, key_of
 from context_proxy.summaries.prompts import Task, transcript

@@ -17,7 +17,8 @@ from context_proxy.errors import StoreError
 from context_proxy.history.content import MESSAGE_OVERHEAD
 from context_proxy.history.messages import MessageReader, Path, starts_with
 from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.store.cache import PerConversation
+from context_proxy.store.cached import CachedConversation
 from context_proxy.store.leases import Leases
 from context_proxy.summaries.client import SummaryClient
 from context_proxy.summaries.job import JobRun, SummaryJob

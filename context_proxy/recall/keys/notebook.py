@@ -24,7 +24,8 @@ from context_proxy.recall.keys.batches import Batch, read_batches
 from context_proxy.recall.keys.coverage import Coverage, Digests, Gap, find_coverage, to_compare
 from context_proxy.recall.keys.note_client import NoteClient, NoteSession, Outcome
 from context_proxy.recall.query import Scope
-from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.store.cache import PerConversation
+from context_proxy.store.cached import CachedConversation
 from context_proxy.store.leases import Leases
 from context_proxy.telemetry import tracing
 from context_proxy.telemetry.observer import DegradedMode, Observer

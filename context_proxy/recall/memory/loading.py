@@ -21,7 +21,8 @@ from context_proxy.recall.memory.indexes import Indexes
 from context_proxy.recall.memory.past import PastConversation, read_past
 from context_proxy.recall.memory.path import Pasts
 from context_proxy.store import listing
-from context_proxy.store.cache import CachedConversation, ConversationCache
+from context_proxy.store.cache import ConversationCache
+from context_proxy.store.cached import CachedConversation
 from context_proxy.store.listing import Checksum, Listed, Listing
 from context_proxy.store.recent import Recent
 from context_proxy.store.rows import Position
