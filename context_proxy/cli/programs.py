@@ -115,12 +115,8 @@ def _codex(launch: Launch, address_for: AddressFor) -> Launch:
     if not api_base:
         api_base = environment.get("OPENAI_BASE_URL") or _codex_default_base(launch)
     address = address_for(Upstream(api_base, ("responses",)))
-    flags = [
-        "-c",
-        f'{key}="{address}/v1"',
-        "-c",
-        "features.enable_request_compression=false",
-    ]  # the proxy reads no zstd
+    flags = ["-c", f'{key}="{address}/v1"']
+    flags += ["-c", "features.enable_request_compression=false"]  # the proxy reads no zstd
     return Launch([*command[:position], *flags, *command[position:]], {})
 
 

@@ -1,8 +1,8 @@
 """A proxy with no server and a store of its own, through which the checks send their requests as a client would."""
 
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -89,27 +89,21 @@ class Session:
 
     async def chat(self, body: Object, conversation: str) -> Answer:
         collector = _Collector()
-        try:
+        with _as_refusal():
             await self._gateway.converse(self._request(body, conversation), collector)
-        except ProxyError as error:
-            raise RefusedError(error.status, error.message) from None
         _raise_for_status(collector)
         reply = _read_stream(body, collector.pieces) if body.get("stream") else _CHAT.reply(_json(collector), None)
         return Answer(reply, collector.headers)
 
     async def forwarded(self, body: Object, conversation: str) -> Object:
         """The body that the provider would get."""
-        try:
+        with _as_refusal():
             return (await self._gateway.preview(self._request(body, conversation))).plan.body
-        except ProxyError as error:
-            raise RefusedError(error.status, error.message) from None
 
     async def embed(self, body: Object) -> Object:
         collector = _Collector()
-        try:
+        with _as_refusal():
             await self._gateway.embed(self._request(body, ""), collector)
-        except ProxyError as error:
-            raise RefusedError(error.status, error.message) from None
         _raise_for_status(collector)
         return _json(collector)
 
@@ -127,6 +121,14 @@ async def open_session(settings: Settings, providers: Providers, caller: Caller)
         engine = EngineCore(settings, store=store, providers=providers, observer=findings)
         async with engine.running():
             yield Session(engine, providers, findings, caller)
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except ProxyError as error:
+        raise RefusedError(error.status, error.message) from None
 
 
 def _raise_for_status(collector: _Collector) -> None:
