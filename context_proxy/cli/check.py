@@ -67,7 +67,8 @@ async def _describe_route(route: Route, providers: Providers) -> list[_Line]:
 
 def _glob_lines(route: Route) -> Iterator[_Line]:
     """For a route whose model depends on what a client asks for, so that there is no one target to describe."""
-    yield "model", route.model or "the client's own"
+    model = route.model or "the client's own"
+    yield "model", f"{model} at {route.api_base}" if route.api_base else model
     if route.api_key and not route.api_base and not route.model and route.name.startswith("*"):
         yield "warning", "this api_key goes to whichever provider a client names"
     if route.context_window:
@@ -93,6 +94,8 @@ def _describe_key(target: Target) -> str:
         return "the caller's own"
     if target.api_key:
         return "set"
+    if target.route.api_key == "":
+        return "none (api_key is empty)"
     if target.traits.is_direct:
         return f"none ({target.traits.key_variable} is not set)"
     return "the provider's usual variables"

@@ -51,6 +51,14 @@ def test_version_and_check(run, capsys, tmp_path, provider):
         run("check", "--config", "other.yaml")
 
 
+def test_check_shows_an_empty_key_and_a_globs_address(run, tmp_path, provider):
+    routes = [{"name": "local", "api_base": provider.url, "api_key": ""}, {"name": "*", "api_base": provider.url}]
+    (tmp_path / "proxy.yaml").write_text(json.dumps({"routes": routes}))
+    report = run("check")
+    assert "none (api_key is empty)" in report
+    assert f"the client's own at {provider.url}" in report
+
+
 def test_a_taken_port_is_named(run):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit, match="already in use"):
         run("serve", "--port", taken.getsockname()[1])
