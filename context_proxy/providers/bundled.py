@@ -96,7 +96,9 @@ def _encoding() -> tiktoken.Encoding:
     for line in (_folder() / _VOCABULARY_FILE).read_bytes().splitlines():
         token, rank = line.split()
         ranks[base64.b64decode(token)] = int(rank)
-    return tiktoken.Encoding("cl100k_base", pat_str=_WORD_PATTERN, mergeable_ranks=ranks, special_tokens={})
+    encoding = tiktoken.Encoding("cl100k_base", pat_str=_WORD_PATTERN, mergeable_ranks=ranks, special_tokens={})
+    ranks.clear()  # its encoder has a copy, and it would keep these 13 MB only to be pickled
+    return encoding
 
 
 @cache
