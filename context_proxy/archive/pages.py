@@ -1,7 +1,6 @@
 """A page of a branch's messages, as they are searched for and shown."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from context_proxy.archive.excerpts import folded
@@ -9,11 +8,12 @@ from context_proxy.archive.readable import Readable
 from context_proxy.history.content import Role
 from context_proxy.history.messages import Message, MessageReader, Path
 from context_proxy.history.records import Span
+from context_proxy.immutable import immutable
 from context_proxy.recall.calls import Calls
 from context_proxy.text.jsonio import Object
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Selection:
     """Which messages to show: a page of those in `span` that pass the filters."""
 

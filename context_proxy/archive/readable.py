@@ -16,8 +16,9 @@ from typing import Any
 from context_proxy.archive.excerpts import LONGEST_TEXT, find_text, folded
 from context_proxy.engine.pieces import Origin
 from context_proxy.history.content import Content, Kind, Part
+from context_proxy.protocols.bounded_json import arguments_of
 from context_proxy.protocols.shortening import WHOLE_ARGUMENTS, kept_stretches
-from context_proxy.recall.calls import Call, arguments_of, in_brief
+from context_proxy.recall.calls import Call, in_brief
 from context_proxy.recall.sections import call_heading, named_values, sections_of, spelt
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object

@@ -7,7 +7,6 @@ left out.
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
 
@@ -18,6 +17,7 @@ from context_proxy.history.conversation import ClientStyle, Conversation, System
 from context_proxy.history.messages import Message, MessageReader, Path, contains, message_id, starts_with, unknown_tail
 from context_proxy.history.records import RequestRecord
 from context_proxy.history.titles import title_of
+from context_proxy.immutable import immutable
 from context_proxy.limits import is_name
 from context_proxy.protocols.adapter import Reply
 from context_proxy.protocols.responses.items import given_id, made_id
@@ -28,7 +28,7 @@ from context_proxy.store.rows import Commit, ItemPlace, LeaseId, NewItem, Respon
 _MOST_BROUGHT = 256  # replies of a first request that are anchored; an app's examples come first
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Addition:
     """An answered turn, or messages with no reply: an import, added items, or a history that has been compacted."""
 
@@ -148,7 +148,7 @@ class Addition:
         return [path[-1].id, bare_end]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Removal:
     """An item that is deleted from a managed conversation."""
 

@@ -1,13 +1,13 @@
 """What the planner and the summariser are given, for one turn on one model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine import sizing
 from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.history.messages import Path
+from context_proxy.immutable import immutable
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.compression import BULKY_TOKENS
@@ -25,7 +25,7 @@ T = TypeVar("T")
 _SMALLEST_JOB_LIMIT = 64  # tokens; summaries are stored, so they are worth writing even where there is no room for them
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Fitting:
     """A turn, and the model that it is being fitted to."""
 

@@ -1,7 +1,7 @@
 """The immutable values that a turn passes through: what was asked, its whole history, and a plan for one model."""
 
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from context_proxy.history.conversation import Conversation, SystemPrompt
@@ -10,6 +10,7 @@ from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.messages import Message, MessageReader, Path
 from context_proxy.history.records import RequestRecord
 from context_proxy.history.resolving import HistoryMode, Replaced, ResolvedHistory
+from context_proxy.immutable import immutable
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import Focus
@@ -25,7 +26,7 @@ def new_request_id() -> str:
     return f"req_{secrets.token_hex(8)}"
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class TurnRequest:
     """A parsed request, and all that its sender has said about it."""
 
@@ -44,7 +45,7 @@ class TurnRequest:
     replaced: Replaced | None = None  # what its compaction item stands for, once that has been looked up
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class ResolvedTurn:
     """A request whose whole history is known."""
 
@@ -80,7 +81,7 @@ class ResolvedTurn:
         return self.incoming.items[index - self.history.restored]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Plan:
     """A turn laid out for one model. A turn may have several, as after a refusal or for a fallback."""
 
@@ -128,7 +129,7 @@ class Answered(NamedTuple):
     reply: Reply
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Pending:
     """This turn's rounds with the recall tool so far. They go at the end of its next prompt."""
 

@@ -1,16 +1,16 @@
 """The client's side of an exchange: its request, and the way back to it."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
 from context_proxy.engine.turn import Plan
+from context_proxy.immutable import immutable
 from context_proxy.protocols.adapter import ProtocolAdapter
 from context_proxy.providers.upstream import Caller, Headers, UpstreamResponse
 from context_proxy.telemetry.observer import RequestTrace
 from context_proxy.text import jsonio
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class ClientRequest:
     caller: Caller
     adapter: ProtocolAdapter

@@ -7,7 +7,7 @@ and reads nothing else, so it may hand its work to a thread while other turns co
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from context_proxy.history.records import Note, NotedSpan, RequestRecord, Summar
 from context_proxy.history.seams import Seam, seams_among
 from context_proxy.history.totals import PathTotals
 from context_proxy.history.tree import Entry, MessageTree
+from context_proxy.immutable import immutable
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -85,7 +86,7 @@ class SystemPrompt(NamedTuple):
         return messages
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Changes:
     """The rows that a snapshot lacks."""
 
@@ -98,7 +99,7 @@ class Changes:
     losses: Losses | None = None  # among these rows
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Conversation:
     state: ConversationState = field(default_factory=ConversationState)
     system_prompt: SystemPrompt = field(default_factory=SystemPrompt)

@@ -8,12 +8,13 @@ A *path* is a list of messages from a conversation's first to some later one.
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from hashlib import blake2b
 from operator import attrgetter
 
 from context_proxy.history import voices
 from context_proxy.history.content import RESULT_ROLES, Content, CountTokens, Kind, Role
+from context_proxy.immutable import immutable
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -25,7 +26,7 @@ _CALL_SEARCH_MESSAGES = 256
 _CALL_SEARCH_USER_MESSAGES = 2
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@immutable(eq=False)
 class Message:
     id: bytes
     parent: bytes
@@ -92,7 +93,7 @@ def unknown_tail(path: Path, known_ids: Container[bytes], end: int | None = None
     return [message.unpruned() for message in path[start:end]]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class MessageReader:
     """Reads and counts the messages of one protocol."""
 

@@ -4,15 +4,16 @@ That is not an edit. The message keeps its ID, so the messages after it and the 
 store keeps its real text.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any
 
 from context_proxy.history.content import RESULT_ROLES, Content, Kind, Part
 from context_proxy.history.messages import Message
 from context_proxy.history.wordings import PRUNED_RESULT
+from context_proxy.immutable import immutable
 
 
-@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+@immutable(eq=False, kw_only=True)
 class PrunedMessage(Message):
     """A stored message with the payload and counts of a sending that has placeholders. It is never stored itself."""
 

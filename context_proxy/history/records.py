@@ -2,9 +2,9 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from context_proxy.immutable import immutable
 from context_proxy.text import jsonio
 
 
@@ -80,7 +80,7 @@ class Bill(NamedTuple):
     counted_forwarded: int
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class RequestRecord:
     """One answered request: a row of the ledger, and all that is needed to build its prompt again."""
 

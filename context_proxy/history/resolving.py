@@ -12,7 +12,7 @@ the first that applies decides:
 docs/conversations.md gives the same rules for users.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from context_proxy.history.matching import Window, find_reopened_seam, find_wind
 from context_proxy.history.messages import Message, Path, contains, starts_with
 from context_proxy.history.seams import LARGEST_OFFSET, summary_id, superseded_in
 from context_proxy.history.totals import PathTotals
+from context_proxy.immutable import immutable
 
 # More lone messages than this were turns of a client that appends, and not takes of the first message.
 _MOST_EDITS = 4
@@ -58,7 +59,7 @@ class Replaced(NamedTuple):
     last_message: bytes  # of that history
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class ResolvedHistory:
     case: Case
     path: tuple[Message, ...]  # the whole history of this request

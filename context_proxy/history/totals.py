@@ -6,18 +6,19 @@ Thousands of messages lie all over memory, and each walk over them costs a twent
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import accumulate, compress, count
 from operator import ne
 
 from context_proxy.history.content import Role
 from context_proxy.history.messages import Path, total_tokens
 from context_proxy.history.pruning import PrunedMessage
+from context_proxy.immutable import immutable
 
 _CHANGING_END = 64  # messages; a client that changes anything mostly does so among its last few
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@immutable(eq=False)
 class PathTotals:
     path: Path = ()
     fingerprints: "array[int]" = field(default_factory=lambda: array("q"))

@@ -6,7 +6,7 @@ that is `in` the tree, so every entry's parent is known, and so is the end of ev
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import groupby
 from operator import attrgetter
 
@@ -14,6 +14,7 @@ from context_proxy.history.content import Content
 from context_proxy.history.messages import Message, Path, contains, digest
 from context_proxy.history.runs import Run, pack_positions, unpack_positions
 from context_proxy.history.stubs import whole_hash
+from context_proxy.immutable import immutable
 from context_proxy.text.jsonio import Object
 
 Entry = Message | Run
@@ -23,7 +24,7 @@ _ENTRY_BYTES = 400  # the memory that an entry takes besides its JSON
 _COPIES_WITH_RUNS = 3  # each text is also held in its normal form, and as the newest branch was sent
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class MessageTree:
     """An immutable view of an append-only log.
 

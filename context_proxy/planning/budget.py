@@ -8,9 +8,10 @@ All three are in the proxy's own tokens. `scale` converts them: see calibration.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
+from context_proxy.immutable import immutable
 from context_proxy.planning.calibration import margin_for
 
 UNLIMITED = 2**40
@@ -45,7 +46,7 @@ class PromptRoom(NamedTuple):
     ceiling: int
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Limits:
     """What the planner must keep to. System messages and tools are already taken off the tokens."""
 

@@ -9,13 +9,14 @@ again from it.
 """
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
 from context_proxy.history.addresses import QuotedUpTo
 from context_proxy.history.messages import Message, Path, total_tokens
 from context_proxy.history.records import Span
+from context_proxy.immutable import immutable
 from context_proxy.planning.joins import Join, added_messages, find_joins, gap_tokens
 
 # The wording that a checkpoint is rendered in. Old ones keep theirs, so that the inspector shows what was really sent.
@@ -113,7 +114,7 @@ class Replay(NamedTuple):
     orphans: tuple[int, ...] = ()  # reasoning items of the reply that led only to a look-up
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Checkpoint:
     length: int = 0  # messages in the history that it was made for
     original_tokens: int = 0  # of those from `start` on

@@ -9,7 +9,6 @@ only those and the newly folded ones are read.
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -18,6 +17,7 @@ from typing import NamedTuple
 from context_proxy.history import voices, wordings
 from context_proxy.history.content import RESULT_ROLES, USER_ROLES, Content, Kind, Part, Role
 from context_proxy.history.messages import MessageReader, Path
+from context_proxy.immutable import immutable
 from context_proxy.planning.checkpoint import Checkpoint, Form, Pin, Reason
 from context_proxy.planning.effects import Carrier, find_carriers
 from context_proxy.planning.focus import Focus, earlier_task, step_around
@@ -50,7 +50,7 @@ class Wishes(NamedTuple):
     carriers: Mapping[int, Carrier]  # the messages with lasting effects. Which are pinned depends on the cut
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class PinSettings:
     tools: Sequence[str] = wordings.STATE_TOOLS
     patterns: Sequence[str] = wordings.RULES
@@ -164,7 +164,7 @@ def _rules(history: Path, latest_first: list[int], settings: PinSettings, reader
             yield Wanted(Claim.ALLOWANCE, {index: Pin(Reason.RULES, Form.TEXTS, tuple(places))})
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class _Call:
     index: int
     part: Part

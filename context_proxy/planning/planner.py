@@ -8,11 +8,12 @@ It is a pure function of the history and the limits. It chooses indexes, and nev
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from context_proxy.history.content import RESULT_ROLES, Role
 from context_proxy.history.messages import MessageReader, Path, total_tokens
 from context_proxy.history.totals import PathTotals
+from context_proxy.immutable import immutable
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Form, Recalled, Shortened
 from context_proxy.planning.compression import CannotFitError, Compressed, Compression, Growth
@@ -26,7 +27,7 @@ _UNDO_SHARE = 0.9
 _NEAR_SHARE = 0.12  # of the limit: with less than this left, the next compression is prepared
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Planner:
     """For one history, under one set of limits."""
 
@@ -40,20 +41,9 @@ class Planner:
 
     def hold(self, previous: Checkpoint) -> Checkpoint | None:
         """The previous checkpoint carried on, or None when a limit is passed and it is time to compress."""
-        limits = self.limits
         current = self._advance(previous)
-        if current.is_compressed:
-            whole = Checkpoint(
-                length=current.length,
-                original_tokens=current.original_tokens,
-                start=current.start,
-                cut=current.start,
-                orphans=current.keeping_replays(()).orphans,
-                scale=current.scale,
-            )
-            left = self._headroom(whole)
-            if left.tokens >= limits.tokens * (1 - _UNDO_SHARE) and left.messages >= 0:
-                return whole
+        if current.is_compressed and current.original_tokens <= self.limits.tokens and (whole := self._whole(current)):
+            return whole
         if self._summary_is_squeezed(current) and len(self.history) > previous.length:
             return None
         if min(self._headroom(current)) >= 0:
@@ -95,6 +85,19 @@ class Planner:
         """The checkpoint that the next compression is likely to want."""
         growth = self._expected_growth(current, last_turn_tokens)
         return self._compression(self._advance(current), growth).run(prepared_cuts).checkpoint
+
+    def _whole(self, current: Checkpoint) -> Checkpoint | None:
+        """The checkpoint with its compression undone, if the history fits well enough for that."""
+        whole = Checkpoint(
+            length=current.length,
+            original_tokens=current.original_tokens,
+            start=current.start,
+            cut=current.start,
+            orphans=current.keeping_replays(()).orphans,
+            scale=current.scale,
+        )
+        left = self._headroom(whole)
+        return whole if left.tokens >= self.limits.tokens * (1 - _UNDO_SHARE) and left.messages >= 0 else None
 
     def _compression(self, current: Checkpoint, growth: Growth | None = None) -> Compression:
         return Compression(

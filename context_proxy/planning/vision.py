@@ -1,12 +1,13 @@
 """What a picture takes of a model's window. The model scales it down to its limits, and then covers it with a grid."""
 
 import math
-from dataclasses import dataclass
+
+from context_proxy.immutable import immutable
 
 _UNSEEN_SIZE = (1920, 1080)  # for a picture that is given by URL or file ID: a common screen
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Grid:
     cell: int  # pixels along each side
     cell_tokens: float = 1
@@ -22,7 +23,7 @@ class Grid:
         return self.base_tokens + math.ceil(min(across * down, self.most_cells) * self.cell_tokens)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Vision:
     """One model's rules."""
 

@@ -17,12 +17,13 @@ Adapters hold no state and do no I/O. They never change an item in place: an edi
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from context_proxy.errors import ProxyError
 from context_proxy.history.content import Content
+from context_proxy.immutable import immutable
 from context_proxy.protocols.cache_marks import without_cache_marks
 from context_proxy.protocols.editing import merge_messages
 from context_proxy.protocols.errors import openai_error
@@ -39,7 +40,7 @@ class CompactionItem(NamedTuple):
     is_own: bool
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Request:
     """A client's request, checked and taken apart."""
 
@@ -62,7 +63,7 @@ class Request:
     continues_thread: bool = False  # the provider holds the earlier history, and puts it in front of the items
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Prompt:
     """What the provider is to be sent in place of the request's own messages."""
 

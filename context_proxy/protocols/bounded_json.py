@@ -7,6 +7,7 @@ from typing import Any
 
 from context_proxy import limits
 from context_proxy.errors import UpstreamError
+from context_proxy.history.content import Part
 from context_proxy.text import json_size, jsonio
 
 
@@ -28,6 +29,16 @@ def parse_arguments(text: str) -> Any:
     if _exceeds(data, limits.MAX_ARGUMENT_VALUES):
         raise TooManyValuesError
     return jsonio.loads(data)
+
+
+def arguments_of(call: Part) -> Any:
+    """Parsed, or else as text: a tool may take free text, such as a patch, and a call may have been cut off."""
+    try:
+        arguments = parse_arguments(call.text)
+        jsonio.check_depth(arguments)
+    except ValueError:
+        return call.text
+    return arguments
 
 
 def _exceeds(data: bytes, most: int) -> bool:

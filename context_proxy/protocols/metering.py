@@ -5,10 +5,11 @@ request. A `Meter` replaces those: for pictures, PDFs, deferred tools, and parts
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from context_proxy.history.content import Content, CountTokens, Part, tool_tokens
+from context_proxy.immutable import immutable
 from context_proxy.planning.vision import Vision
 from context_proxy.protocols import dimensions
 from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN
@@ -17,7 +18,7 @@ from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 _DEFINING_TYPES = ("tool_search_output", "mcp_list_tools", "tool_addition", "configuration_update")
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Meter:
     count: CountTokens
     vision: Vision | None = None

@@ -5,10 +5,11 @@ model's name, whoever serves it: Claude needs cache marks at Anthropic, on Bedro
 """
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from functools import lru_cache
 
+from context_proxy.immutable import immutable
 from context_proxy.planning.vision import Grid, Vision
 
 
@@ -29,7 +30,7 @@ class Listing(Enum):
     OLLAMA = "/api/ps"
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Traits:
     """One provider. The variables are those that LiteLLM reads for it."""
 
@@ -139,7 +140,7 @@ PROVIDERS = {
 _ANY_OTHER_PROVIDER = Traits()  # LiteLLM knows its address and its key
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Family:
     pattern: str = ""  # found anywhere in the names of its models
     input_only_window: str = ""  # the same, for those whose window in the model table does not include the reply

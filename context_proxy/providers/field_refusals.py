@@ -5,8 +5,8 @@ always ask for reasoning and for a long reply, so without this they could not us
 """
 
 import re
-from dataclasses import dataclass
 
+from context_proxy.immutable import immutable
 from context_proxy.providers.echoes import Echoes
 from context_proxy.providers.refusals import error_text
 
@@ -23,7 +23,7 @@ _NO_REASONING = re.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class RefusedFields:
     longest_reply: int | None
     reasoning: bool

@@ -4,8 +4,9 @@ Any belief may make a prompt smaller. But the proxy refuses a request only on fi
 the model table or the provider has named, and a count that the provider made of this very request.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from context_proxy.immutable import immutable
 from context_proxy.planning.budget import PromptRoom, Window, prompt_room
 from context_proxy.planning.calibration import LARGEST_SCALE
 from context_proxy.planning.media_caps import TEXT_BYTES_PER_TOKEN, Caps
@@ -22,12 +23,12 @@ _SCALE_STEP = 1.3
 _CAP_GUESS_SHARE = 0.75
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class ModelProfile:
     named_window: Window | None = None
     guessed_window: int | None = None  # a smaller one, from refusals that had no numbers
     quirks: frozenset[Quirk] = frozenset()
-    caps: Caps = Caps()  # noqa: RUF009 - it is a tuple
+    caps: Caps = Caps()
     longest_reply: int | None = None  # from a refusal of a bridged request
     scale: float | None = None  # the provider's count over ours
     scale_is_measured: bool = False  # it comes from the provider's count of this request

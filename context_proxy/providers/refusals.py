@@ -7,9 +7,10 @@ A refusal whose wording also stands in the request is marked as `echoed`: see `e
 """
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 
+from context_proxy.immutable import immutable
 from context_proxy.providers.echoes import Echoes, readable
 
 _REFUSING_STATUSES = (400, 404, 413, 422, 500)
@@ -149,7 +150,7 @@ _QUIRKS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Overflow:
     """The prompt was too long. The numbers are the provider's own, where it gave them."""
 
@@ -159,19 +160,19 @@ class Overflow:
     echoed: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class BrokenRule:
     quirk: Quirk
     echoed: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class TooManyImages:
     most: int | None
     echoed: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class TooManyBytes:
     echoed: bool = False
 

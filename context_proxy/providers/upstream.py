@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from context_proxy.errors import ProxyError
+from context_proxy.immutable import immutable
 from context_proxy.planning.budget import Window
 from context_proxy.providers.addresses import Address
 from context_proxy.providers.bundled import ModelFacts
@@ -19,7 +20,7 @@ ADMIN = "(admin)"  # whoever holds auth.admin_key
 ANONYMOUS = "(anonymous)"  # a caller with no key, where there is no auth
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Target:
     """A route, resolved for one model name."""
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from context_proxy.history.content import RESULT_ROLES, Content, Kind, Part, Role
 from context_proxy.history.messages import Message, MessageReader, Path
-from context_proxy.protocols.bounded_json import parse_arguments
+from context_proxy.protocols.bounded_json import arguments_of
 from context_proxy.text import jsonio
 
 _LONGEST_NAME = 40
@@ -74,15 +74,6 @@ class Calls:
 def safe_name(name: str) -> str:
     """A name with nothing in it that could end a label."""
     return _NOT_IN_A_NAME.sub(" ", name[:_LONGEST_NAME]).strip()
-
-
-def arguments_of(call: Part) -> Any:
-    try:
-        arguments = parse_arguments(call.text)
-        jsonio.check_depth(arguments)
-    except ValueError:
-        return call.text  # a tool that takes free text, or a call that was cut off
-    return arguments
 
 
 def in_brief(call: Part) -> str:

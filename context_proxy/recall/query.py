@@ -1,11 +1,12 @@
 """What a search is asked."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import cached_property
 
 from context_proxy.history import voices
 from context_proxy.history.content import Role
 from context_proxy.history.messages import MessageReader, Path
+from context_proxy.immutable import immutable
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.providers.upstream import Caller
 from context_proxy.recall.keywords import Keywords, asks, keywords_of
@@ -18,7 +19,7 @@ _CONTEXT_CHARACTERS = 600
 _CONTEXT_MESSAGES = 200  # how far back the turn before is looked for
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Scope:
     """What may be searched, what the model has of it, and under whose settings."""
 
@@ -36,7 +37,7 @@ class Scope:
         return RecallQuery(**scope, question_index=len(self.path), text=text)
 
 
-@dataclass(frozen=True)
+@immutable(slots=False)
 class RecallQuery(Scope):
     """A search of the messages that a checkpoint hides, for the user message at `question_index`."""
 

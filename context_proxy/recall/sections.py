@@ -13,17 +13,18 @@ That is why the tool's offsets are not those of `Content.text()`. They count thr
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from context_proxy.history.content import Content, Kind, Part, Role
 from context_proxy.history.messages import MessageReader, Path
+from context_proxy.immutable import immutable
+from context_proxy.protocols.bounded_json import arguments_of
 from context_proxy.recall.arguments import Ref
-from context_proxy.recall.calls import Calls, arguments_of
+from context_proxy.recall.calls import Calls
 from context_proxy.text import jsonio
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@immutable(eq=False)
 class Section:
     ref: Ref  # the narrowest one that reads it
     offset: int  # where it starts in the text that this ref reads

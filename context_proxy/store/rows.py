@@ -1,12 +1,12 @@
 """What goes into the store and comes out of it, besides a conversation's own logs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from context_proxy.history.conversation import ConversationState, SystemPrompt
 from context_proxy.history.records import RequestRecord
 from context_proxy.history.tree import Entry
+from context_proxy.immutable import immutable
 
 
 class ResponseRef(NamedTuple):
@@ -51,7 +51,7 @@ class LeaseId(NamedTuple):
     holder: str
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Commit:
     """One turn's rows. They are written only if the conversation is still in the state `before`."""
 

@@ -18,6 +18,7 @@ from context_proxy.concurrency.slots import Claim, FairSlots
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.content import CountTokens
 from context_proxy.history.records import Spend
+from context_proxy.immutable import immutable
 from context_proxy.planning.budget import Window
 from context_proxy.planning.calibration import calibrate
 from context_proxy.protocols.adapter import Usage
@@ -66,7 +67,7 @@ class _Health:
     scale: float | None = None  # its count over ours, as its last refusal or `usage` showed
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class _Summariser:
     target: Target
     health: _Health

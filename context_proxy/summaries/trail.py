@@ -7,7 +7,7 @@ from typing import Any
 from context_proxy.history.content import Kind, Role
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.history.records import Span
-from context_proxy.protocols.bounded_json import parse_arguments
+from context_proxy.protocols.bounded_json import arguments_of
 from context_proxy.text import jsonio
 
 _HEADING = "\nFiles named in earlier tool calls, latest first: "
@@ -42,17 +42,8 @@ def _names(path: Path, folded: Span, reader: MessageReader) -> Iterator[str]:
             continue
         for part in reversed(reader.content(message).parts):
             if part.kind is Kind.CALL:
-                names = _names_in(_parsed(part.text), argument="")
+                names = _names_in(arguments_of(part), argument="")
                 yield from (name for name in names if 0 < len(name) <= _LONGEST_PATH and name.isprintable())
-
-
-def _parsed(arguments: str) -> Any:
-    try:
-        value = parse_arguments(arguments)
-        jsonio.check_depth(value)
-    except ValueError:
-        return arguments  # a free-form tool, such as one that takes a patch
-    return value
 
 
 def _names_in(value: Any, argument: str) -> Iterator[str]:

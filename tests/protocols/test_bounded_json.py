@@ -8,10 +8,10 @@ import pytest
 from context_proxy import limits
 from context_proxy.history.content import Kind, Part
 from context_proxy.protocols import envelope
+from context_proxy.protocols.bounded_json import arguments_of
 from context_proxy.protocols.parts import read_call
 from context_proxy.protocols.responses.compacted import pack
 from context_proxy.protocols.shortening import WHOLE_ARGUMENTS, Clip, shorten_arguments
-from context_proxy.recall.calls import arguments_of
 from testbed import replies
 from testbed.provider import Raw
 from testbed.replies import Say

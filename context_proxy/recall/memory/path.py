@@ -1,12 +1,13 @@
 """A turn's history and its user's other conversations as one path, whose indexes are addresses."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import overload
 
 from context_proxy.history.addresses import END, QuotedUpTo, address, conversation_of, index_of
 from context_proxy.history.content import Content, Role
 from context_proxy.history.messages import Message, MessageReader, Path, starts_with
+from context_proxy.immutable import immutable
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.recall.memory.past import PastConversation
 
@@ -92,7 +93,7 @@ class JoinedPath(Sequence[Message]):
         return self._messages_of(uid)[max(where.start - address(uid, 0), 0) : index_of(where.stop)]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class _JoinedReader(MessageReader):
     """Each conversation has its own protocol."""
 
@@ -103,7 +104,7 @@ class _JoinedReader(MessageReader):
         return MessageReader.content(past.reader if past else self, message)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class OtherConversations(Checkpoint):
     """What a search of the memory takes the model to lack."""
 
