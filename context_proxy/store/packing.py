@@ -10,9 +10,7 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_sized
-from context_proxy.history.conversation import (
-    Conversation,
-)
+from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import Message
 from context_proxy.store import media
 from context_proxy.store.rows import Commit
