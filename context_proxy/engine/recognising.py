@@ -33,7 +33,8 @@ from context_proxy.text.verbatim import Block, ResentItems
 BLOCK_BYTES = 8192  # a block ends with the message that reaches this. What follows the last one is parsed every time
 _SAMPLE_BYTES = 64
 # Memory. Most histories have two keys, and are counted twice.
-_MOST_BYTES = 24 * 2**20
+_CACHED_FOR_EACH_KNOWN = 32  # bytes
+_LEAST_BYTES = 2 * 2**20
 _ENTRY_BYTES, _BLOCK_ENTRY_BYTES = 500, 220
 _HASHED_FOR_EACH_PARSED = 32  # bytes, in the same time
 
@@ -60,8 +61,10 @@ class _Reading(NamedTuple):
 
 
 class Recogniser:
-    def __init__(self) -> None:
-        self._histories: LRUCache[int, _History] = LRUCache(_MOST_BYTES, getsizeof=_History.memory_bytes)
+    def __init__(self, cache_bytes: int) -> None:
+        """It knows about as many histories as a cache of that size holds conversations."""
+        most_bytes = max(cache_bytes // _CACHED_FOR_EACH_KNOWN, _LEAST_BYTES)
+        self._histories: LRUCache[int, _History] = LRUCache(most_bytes, getsizeof=_History.memory_bytes)
 
     async def parse(self, data: bytes, adapter: ProtocolAdapter, tenant: str) -> Request:
         """Gives what `parse_request` would, but its `items` may be lazy and its `body` then lacks the known ones."""
@@ -76,7 +79,7 @@ class Recogniser:
         if reading is None:
             request = await parse_request(data, adapter)
             reading = await run_sized(lambda: _read_all(data, adapter, anchor, request), json_bytes=len(data))
-        if reading.history and reading.history.memory_bytes() <= _MOST_BYTES:
+        if reading.history and reading.history.memory_bytes() <= self._histories.maxsize:
             for key in _keys_of(known, owner, data, anchor) if known else ():
                 if self._histories.get(key) is known:
                     del self._histories[key]

@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 from cachetools import TTLCache
 
 IDLE_SECONDS = 900
-LARGE_BYTES = 2 * 2**20  # a conversation of about 2,500 short messages
+LARGE_BYTES = 2 * 2**20  # a conversation of about 2,000 messages
 
 
 class Sized(Protocol):
@@ -26,7 +26,8 @@ class Recent(Generic[K, V]):
     `on_oversize` is told its size whenever one comes to that place.
 
     With `most_large_bytes`, large values have a second bound to themselves. They take long to read again, and small
-    ones come in such numbers that they would fill any bound.
+    ones come in such numbers that they would fill any bound. Small ones give up to half of their room to large ones, so
+    a few of those do not add to the total.
     """
 
     def __init__(self, most_bytes: int, on_oversize: Callable[[int], None], *, most_large_bytes: int = 0) -> None:
@@ -52,6 +53,9 @@ class Recent(Generic[K, V]):
             if place is self._beside:
                 self._on_oversize(size)
         place[key] = value
+        room = max(self._within.maxsize - self._large.currsize, self._within.maxsize / 2)
+        while self._within.currsize > room:
+            self._within.popitem()
 
     def drop(self, key: K) -> None:
         for place in self._places:

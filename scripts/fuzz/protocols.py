@@ -59,7 +59,7 @@ def resent(data: bytes) -> None:
     later = earlier[:place] + data[4:9].strip(b"\0") + earlier[place + cut :]
 
     async def compare() -> None:
-        recogniser = recognising.Recogniser()
+        recogniser = recognising.Recogniser(cache_bytes=0)
         for body in (earlier, later, earlier):
             assert await _outcome(recogniser.parse(body, adapter, "")) == await _outcome(parse_request(body, adapter))
 

@@ -100,7 +100,7 @@ def outcome(parsing):
 @settings(max_examples=250)
 @given(st.sampled_from(list(PATHS)), st.sampled_from(STYLES), st.data())
 def test_a_body_that_is_changed_anywhere_is_read_as_if_nothing_were_known(protocol, style, data):
-    adapter, recogniser = ADAPTERS[protocol], Recogniser()
+    adapter, recogniser = ADAPTERS[protocol], Recogniser(cache_bytes=0)
     messages = [system("Be brief."), *turns(5, words=20), user("Go on.")]
     known = spelt(protocol, messages, style)
     asyncio.run(recogniser.parse(known, adapter, "tenant"))
@@ -121,7 +121,7 @@ def test_a_body_that_is_changed_anywhere_is_read_as_if_nothing_were_known(protoc
     ],
 )
 def test_known_bytes_in_another_place_are_not_taken_for_the_history(around):
-    adapter, recogniser = ADAPTERS["chat"], Recogniser()
+    adapter, recogniser = ADAPTERS["chat"], Recogniser(cache_bytes=0)
     history = jsonio.dumps(turns(6))[1:-1]
     asyncio.run(recogniser.parse(b'{"model":"chat","messages":[%b]}' % history, adapter, "tenant"))
     data = around % history
