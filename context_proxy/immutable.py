@@ -1,16 +1,13 @@
-"""Dataclasses that are never changed once they are made."""
+"""Values that are never changed once they are made are frozen `msgspec.Struct`s, and `replace` gives a changed copy.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TypeVar, dataclass_transform
+A turn makes hundreds of them. A struct is made, compared and copied in C, where a dataclass runs Python for each.
+"""
 
-T = TypeVar("T")
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from dataclasses import replace  # mypy checks the fields that are given to this one, a struct's too
+else:
+    from msgspec.structs import replace
 
-@dataclass_transform(frozen_default=True, field_specifiers=(field,))
-def immutable(*, eq: bool = True, kw_only: bool = False, slots: bool = True) -> Callable[[type[T]], type[T]]:
-    """Like `dataclass(frozen=True)`, but it is mypy that refuses an assignment.
-
-    A frozen dataclass sets each field through a function call, and a turn makes so many that this took 4% of its time.
-    """
-    return dataclass(eq=eq, unsafe_hash=eq, kw_only=kw_only, slots=slots)
+__all__ = ["replace"]

@@ -6,7 +6,6 @@ has only its own `messages`. `compactions` are the places where a client's own s
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from context_proxy.errors import invalid
@@ -14,6 +13,7 @@ from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import Message, MessageReader, Path, contains, root_id
 from context_proxy.history.seams import LARGEST_OFFSET, summary_id
+from context_proxy.immutable import replace
 from context_proxy.protocols.adapter import Request
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text import jsonio

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from functools import partial
 
+from msgspec import Struct
+
 from context_proxy.archive.excerpts import folded
 from context_proxy.archive.readable import Readable
 from context_proxy.history.content import Role
 from context_proxy.history.messages import Message, MessageReader, Path
 from context_proxy.history.records import Span
-from context_proxy.immutable import immutable
 from context_proxy.recall.calls import Calls
 from context_proxy.text.jsonio import Object
 
 
-@immutable()
-class Selection:
+class Selection(Struct, frozen=True):
     """Which messages to show: a page of those in `span` that pass the filters."""
 
     span: Span

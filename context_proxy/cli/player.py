@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from context_proxy.cli.keywords import KeywordSummariser
@@ -15,6 +14,7 @@ from context_proxy.history.content import Role
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.records import RequestRecord, Span
 from context_proxy.history.resolving import HistoryMode
+from context_proxy.immutable import replace
 from context_proxy.protocols.adapter import Reply, Usage
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller

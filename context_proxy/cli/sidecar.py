@@ -6,7 +6,6 @@ import socket
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 
 import uvicorn
 from starlette.responses import Response
@@ -15,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from context_proxy.cli import serve
 from context_proxy.cli.programs import Upstream
 from context_proxy.errors import UsageError
+from context_proxy.immutable import replace
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.settings.schema import Route, Settings

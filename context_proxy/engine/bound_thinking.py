@@ -5,14 +5,13 @@ written. So a change to the prompt makes all the thinking after it stale, and wh
 the next change. Stale thinking is never put back: the blocks that were written without it are bound to its absence.
 """
 
-from dataclasses import replace
-
 from context_proxy.engine.baseline import Baseline
 from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.history.content import Role
 from context_proxy.history.messages import digest, starts_with
 from context_proxy.history.records import Span
 from context_proxy.history.wordings import is_billing_line
+from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.protocols.cache_marks import without_cache_marks
 from context_proxy.protocols.editing import as_parts

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from operator import attrgetter
 
+from msgspec import Struct
+
 from context_proxy.errors import StoreError
 from context_proxy.history.anchors import brought_anchor, is_distinctive, outline_anchor, relayed_anchor
 from context_proxy.history.content import RESULT_ROLES, Role
@@ -17,7 +19,6 @@ from context_proxy.history.conversation import ClientStyle, Conversation, System
 from context_proxy.history.messages import Message, MessageReader, Path, contains, message_id, starts_with, unknown_tail
 from context_proxy.history.records import RequestRecord
 from context_proxy.history.titles import title_of
-from context_proxy.immutable import immutable
 from context_proxy.limits import is_name
 from context_proxy.protocols.adapter import Reply
 from context_proxy.protocols.responses.items import given_id, made_id
@@ -28,8 +29,7 @@ from context_proxy.store.rows import Commit, ItemPlace, LeaseId, NewItem, Respon
 _MOST_BROUGHT = 256  # replies of a first request that are anchored; an app's examples come first
 
 
-@immutable()
-class Addition:
+class Addition(Struct, frozen=True):
     """An answered turn, or messages with no reply: an import, added items, or a history that has been compacted."""
 
     reader: MessageReader
@@ -148,8 +148,7 @@ class Addition:
         return [path[-1].id, bare_end]
 
 
-@immutable()
-class Removal:
+class Removal(Struct, frozen=True):
     """An item that is deleted from a managed conversation."""
 
     reader: MessageReader

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from msgspec import Struct
+
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine import sizing
 from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.history.messages import Path
-from context_proxy.immutable import immutable
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.compression import BULKY_TOKENS
@@ -25,8 +26,7 @@ T = TypeVar("T")
 _SMALLEST_JOB_LIMIT = 64  # tokens; summaries are stored, so they are worth writing even where there is no room for them
 
 
-@immutable()
-class Fitting:
+class Fitting(Struct, frozen=True):
     """A turn, and the model that it is being fitted to."""
 
     turn: ResolvedTurn

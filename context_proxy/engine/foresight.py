@@ -1,6 +1,5 @@
 """Work for the next turns, started in the background once this one is stored, so that no client waits for it."""
 
-from dataclasses import replace
 from functools import partial
 
 from context_proxy.concurrency.background import Background
@@ -8,6 +7,7 @@ from context_proxy.engine.fitting import Fitting, run_planner, to_read
 from context_proxy.engine.turn import Plan, ResolvedTurn
 from context_proxy.history.content import Kind
 from context_proxy.history.messages import Path, total_tokens
+from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import find_focus
 from context_proxy.recall.query import Scope

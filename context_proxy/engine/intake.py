@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_sized
@@ -17,6 +16,7 @@ from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.matching import identical_prefix
 from context_proxy.history.messages import MessageReader, Path
 from context_proxy.history.resolving import HistoryMode, ResolvedHistory, resolve_after, resolve_history
+from context_proxy.immutable import replace
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.cached import CachedConversation
 from context_proxy.store.leases import Lease, Leases

@@ -7,7 +7,6 @@ recalled passages.
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from context_proxy.engine import sizing
 from context_proxy.engine.fitting import Fitting, run_planner, to_read
 from context_proxy.engine.recalling import Recaller
 from context_proxy.history.pruning import placeholders_of
+from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint, Reason
 from context_proxy.planning.focus import for_compaction
 from context_proxy.planning.planner import measured_again, stale_measurements

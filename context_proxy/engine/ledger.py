@@ -10,7 +10,6 @@ it did. A prompt that shares too little to tell, as after a compression, goes by
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from context_proxy.engine.turn import Answered, Plan, ResolvedTurn
 from context_proxy.history.exchange import Exchange, encode_exchange
 from context_proxy.history.messages import last_id
 from context_proxy.history.records import Bill, RequestRecord
+from context_proxy.immutable import replace
 from context_proxy.planning.budget import UNLIMITED
 from context_proxy.planning.calibration import calibrate, looks_truncated
 from context_proxy.planning.encoding import encode_checkpoint

@@ -1,13 +1,13 @@
 """Keeps a prompt within a provider's caps on images and bytes, once it has been fitted to the window."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.fitting import Fitting
 from context_proxy.engine.recounting import meter_for
 from context_proxy.engine.shaping import shaped
 from context_proxy.history.content import Role
+from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.media_caps import TEXT_BYTES_PER_TOKEN, Attachment, to_leave_out
 from context_proxy.protocols.media import media_in

@@ -4,7 +4,6 @@ Nothing here is stored, but for the summaries, which belong to the history and n
 prepared any number of times, for the same model or another.
 """
 
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -20,6 +19,7 @@ from context_proxy.engine.prompting import binds_thinking, build_body, pending_i
 from context_proxy.engine.recounting import Recounter, meter_for
 from context_proxy.engine.replaying import Exchanges, Replayer, as_it_stands
 from context_proxy.engine.turn import Pending, Plan, ResolvedTurn
+from context_proxy.immutable import replace
 from context_proxy.planning.budget import lowered_max_tokens
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.compression import CannotFitError

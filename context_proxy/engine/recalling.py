@@ -1,8 +1,7 @@
 """When a request gets recalled passages, and how the room is shared between its conversation and its user's others."""
 
-from dataclasses import replace
-
 from context_proxy.engine.fitting import Fitting
+from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint, Recalled
 from context_proxy.recall.arrivals import Arrivals
 from context_proxy.recall.keys.query_writer import QueryWriter

@@ -13,7 +13,6 @@ import re
 import secrets
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 from operator import is_
 from typing import Any, NamedTuple
@@ -25,6 +24,7 @@ from xxhash import xxh3_128_intdigest
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.parsing import parse_body, parse_request
 from context_proxy.errors import ProxyError
+from context_proxy.immutable import replace
 from context_proxy.limits import MAX_MESSAGES
 from context_proxy.protocols.adapter import ProtocolAdapter, Request
 from context_proxy.text import jsonio

@@ -1,7 +1,6 @@
 """A turn's history as one model counts it. The planner works on this copy, and the store never sees it."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -10,6 +9,7 @@ from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.history.content import MESSAGE_OVERHEAD, Role
 from context_proxy.history.messages import Message, Path
+from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.protocols.metering import Meter, deferred_tools
 from context_proxy.providers.catalog import vision_of

@@ -5,14 +5,13 @@ that holds that item is therefore joined to the history, which can still be reca
 that provider. A request for any other gets the stored history in its place, and is folded as usual.
 """
 
-from dataclasses import replace
-
 from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.engine.turn import TurnRequest
 from context_proxy.errors import StoreError, invalid
 from context_proxy.history.conversation import Conversation, ConversationKey
 from context_proxy.history.messages import Path, contains
 from context_proxy.history.resolving import Replaced
+from context_proxy.immutable import replace
 from context_proxy.protocols.adapter import CompactionItem, Request
 from context_proxy.protocols.responses.compacted import is_compaction
 from context_proxy.providers.upstream import Target

@@ -8,7 +8,7 @@ So is one that quotes another conversation which has since been deleted or edite
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 
@@ -21,6 +21,7 @@ from context_proxy.history.damage import UNDECODABLE
 from context_proxy.history.exchange import Exchange, Round, decode_exchange, reply_key
 from context_proxy.history.messages import Path, starts_with
 from context_proxy.history.records import RequestRecord
+from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint, Replay
 from context_proxy.protocols.own_tool import OwnTool, Result
 from context_proxy.recall.memory.path import JoinedPath

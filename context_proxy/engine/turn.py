@@ -1,8 +1,9 @@
 """The immutable values that a turn passes through: what was asked, its whole history, and a plan for one model."""
 
 import secrets
-from dataclasses import field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from context_proxy.history.conversation import Conversation, SystemPrompt
 from context_proxy.history.exchange import Round
@@ -10,7 +11,6 @@ from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.messages import Message, MessageReader, Path
 from context_proxy.history.records import RequestRecord
 from context_proxy.history.resolving import HistoryMode, Replaced, ResolvedHistory
-from context_proxy.immutable import immutable
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import Focus
@@ -26,8 +26,7 @@ def new_request_id() -> str:
     return f"req_{secrets.token_hex(8)}"
 
 
-@immutable()
-class TurnRequest:
+class TurnRequest(Struct, frozen=True):
     """A parsed request, and all that its sender has said about it."""
 
     adapter: ProtocolAdapter
@@ -45,8 +44,7 @@ class TurnRequest:
     replaced: Replaced | None = None  # what its compaction item stands for, once that has been looked up
 
 
-@immutable()
-class ResolvedTurn:
+class ResolvedTurn(Struct, frozen=True):
     """A request whose whole history is known."""
 
     asked: TurnRequest
@@ -81,8 +79,7 @@ class ResolvedTurn:
         return self.incoming.items[index - self.history.restored]
 
 
-@immutable()
-class Plan:
+class Plan(Struct, frozen=True):
     """A turn laid out for one model. A turn may have several, as after a refusal or for a fallback."""
 
     target: Target
@@ -129,8 +126,7 @@ class Answered(NamedTuple):
     reply: Reply
 
 
-@immutable()
-class Pending:
+class Pending(Struct, frozen=True):
     """This turn's rounds with the recall tool so far. They go at the end of its next prompt."""
 
     after: Plan  # that of the latest round

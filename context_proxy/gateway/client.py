@@ -2,16 +2,16 @@
 
 from typing import Protocol
 
+from msgspec import Struct
+
 from context_proxy.engine.turn import Plan
-from context_proxy.immutable import immutable
 from context_proxy.protocols.adapter import ProtocolAdapter
 from context_proxy.providers.upstream import Caller, Headers, UpstreamResponse
 from context_proxy.telemetry.observer import RequestTrace
 from context_proxy.text import jsonio
 
 
-@immutable()
-class ClientRequest:
+class ClientRequest(Struct, frozen=True):
     caller: Caller
     adapter: ProtocolAdapter
     body: bytes

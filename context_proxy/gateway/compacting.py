@@ -10,7 +10,6 @@ not speak Responses.
 
 import secrets
 import time
-from dataclasses import replace
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.open_turn import OpenTurn
@@ -18,6 +17,7 @@ from context_proxy.engine.references import key_at
 from context_proxy.engine.turn import Plan
 from context_proxy.gateway.client import ResponseWriter, context_headers, send_whole
 from context_proxy.gateway.forwarding import Forwarding
+from context_proxy.immutable import replace
 from context_proxy.planning.joins import GAP_TEXT
 from context_proxy.protocols import envelope
 from context_proxy.protocols.bounded_json import parse_reply

@@ -7,7 +7,6 @@ or streamed to it at once, and the provider is asked again. The protocol's `OwnT
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.offering import recall_tool
@@ -17,6 +16,7 @@ from context_proxy.errors import ProxyError, UpstreamError
 from context_proxy.gateway.client import ResponseWriter, context_headers, send_whole, start_stream
 from context_proxy.gateway.forwarding import Attempt
 from context_proxy.gateway.relay import Relay
+from context_proxy.immutable import replace
 from context_proxy.protocols.adapter import Reply, StreamAssembler
 from context_proxy.protocols.bounded_json import parse_reply
 from context_proxy.protocols.chat.stream_usage import without_usage_chunk

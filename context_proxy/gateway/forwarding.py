@@ -10,7 +10,8 @@ answered the one before.
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
+
+from msgspec import Struct
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.open_turn import OpenTurn
@@ -18,7 +19,7 @@ from context_proxy.engine.turn import Plan
 from context_proxy.errors import ContextLengthError, ProxyError
 from context_proxy.gateway.client import ResponseWriter, context_headers, start_stream
 from context_proxy.gateway.relay import Relay
-from context_proxy.immutable import immutable
+from context_proxy.immutable import replace
 from context_proxy.protocols.adapter import StreamAssembler
 from context_proxy.protocols.media import count_images
 from context_proxy.providers.field_refusals import RefusedFields, read_refused_fields
@@ -44,8 +45,7 @@ _WORTH_A_FALLBACK = (401, 402, 403, 404, 408, 429)  # besides 5xx
 _INVALID_REQUEST = (400, 422)
 
 
-@immutable()
-class Attempt:
+class Attempt(Struct, frozen=True):
     """One call to a provider. Whoever holds it must close it."""
 
     plan: Plan

@@ -6,7 +6,6 @@ The turn is committed before that last byte is sent, so a client that has a whol
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_sized
@@ -22,6 +21,7 @@ from context_proxy.gateway.compacting import compact, for_relaying
 from context_proxy.gateway.delivery import Delivery
 from context_proxy.gateway.forwarding import Forwarding
 from context_proxy.history.resolving import HistoryMode
+from context_proxy.immutable import replace
 from context_proxy.limits import check_name
 from context_proxy.protocols.adapter import StreamAssembler
 from context_proxy.providers.routes import Providers

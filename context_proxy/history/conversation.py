@@ -7,9 +7,10 @@ and reads nothing else, so it may hand its work to a thread while other turns co
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import field
 from enum import IntEnum
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from context_proxy.history.damage import Losses
 from context_proxy.history.messages import Message, Path, contains, digest, starts_with
@@ -17,7 +18,6 @@ from context_proxy.history.records import Note, NotedSpan, RequestRecord, Summar
 from context_proxy.history.seams import Seam, seams_among
 from context_proxy.history.totals import PathTotals
 from context_proxy.history.tree import Entry, MessageTree
-from context_proxy.immutable import immutable
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -86,8 +86,7 @@ class SystemPrompt(NamedTuple):
         return messages
 
 
-@immutable()
-class Changes:
+class Changes(Struct, frozen=True):
     """The rows that a snapshot lacks."""
 
     state: ConversationState
@@ -99,8 +98,7 @@ class Changes:
     losses: Losses | None = None  # among these rows
 
 
-@immutable()
-class Conversation:
+class Conversation(Struct, frozen=True):
     state: ConversationState = field(default_factory=ConversationState)
     system_prompt: SystemPrompt = field(default_factory=SystemPrompt)
     messages: MessageTree = field(default_factory=MessageTree)

@@ -9,13 +9,13 @@ What was cut off never reaches a prompt. An export gives it, by `remains`.
 
 import zlib
 from collections.abc import Container, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from context_proxy.history.content import Role
 from context_proxy.history.messages import Message
 from context_proxy.history.runs import Run, unpack_positions
 from context_proxy.history.tree import Entry
+from context_proxy.immutable import replace
 
 # What decoding a stored value raises, if it is not what was written.
 UNDECODABLE = (ValueError, TypeError, LookupError, AttributeError, zlib.error)

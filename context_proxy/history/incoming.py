@@ -6,7 +6,6 @@ message with an unknown fingerprint is read.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from context_proxy.errors import invalid
 from context_proxy.history.content import Content, Role
@@ -14,6 +13,7 @@ from context_proxy.history.messages import Message, MessageReader, Path, last_id
 from context_proxy.history.pruning import PrunedMessage, has_placeholder, placeholders_in, with_results_of
 from context_proxy.history.seams import has_normal_form
 from context_proxy.history.totals import PathTotals
+from context_proxy.immutable import replace
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 from context_proxy.text.verbatim import ResentItems

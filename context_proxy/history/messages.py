@@ -8,13 +8,13 @@ A *path* is a list of messages from a conversation's first to some later one.
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import field
 from hashlib import blake2b
 from operator import attrgetter
 
+from msgspec import Struct, field
+
 from context_proxy.history import voices
 from context_proxy.history.content import RESULT_ROLES, Content, CountTokens, Kind, Role
-from context_proxy.immutable import immutable
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -26,8 +26,7 @@ _CALL_SEARCH_MESSAGES = 256
 _CALL_SEARCH_USER_MESSAGES = 2
 
 
-@immutable(eq=False)
-class Message:
+class Message(Struct, frozen=True, eq=False):
     id: bytes
     parent: bytes
     index: int  # its place in any path that holds it
@@ -93,15 +92,14 @@ def unknown_tail(path: Path, known_ids: Container[bytes], end: int | None = None
     return [message.unpruned() for message in path[start:end]]
 
 
-@immutable()
-class MessageReader:
+class MessageReader(Struct, frozen=True, eq=False):
     """Reads and counts the messages of one protocol."""
 
     protocol: str
     read: Callable[[Object], Content]  # raises ValueError for what is not a message
     count: CountTokens
     # That of the latest result, by its ID. Whoever goes on with it takes it out, so threads never share one.
-    _call_search: dict[bytes, "_CallSearch"] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _call_search: dict[bytes, "_CallSearch"] = field(default_factory=dict)
 
     def content(self, message: Message) -> Content:
         content = self.read(message.item())

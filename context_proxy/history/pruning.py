@@ -4,17 +4,15 @@ That is not an edit. The message keeps its ID, so the messages after it and the 
 store keeps its real text.
 """
 
-from dataclasses import fields, replace
 from typing import Any
 
 from context_proxy.history.content import RESULT_ROLES, Content, Kind, Part
 from context_proxy.history.messages import Message
 from context_proxy.history.wordings import PRUNED_RESULT
-from context_proxy.immutable import immutable
+from context_proxy.immutable import replace
 
 
-@immutable(eq=False, kw_only=True)
-class PrunedMessage(Message):
+class PrunedMessage(Message, frozen=True, eq=False, kw_only=True):
     """A stored message with the payload and counts of a sending that has placeholders. It is never stored itself."""
 
     original: Message
@@ -22,7 +20,7 @@ class PrunedMessage(Message):
 
     @classmethod
     def of(cls, original: Message, **as_sent: Any) -> "PrunedMessage":
-        stored = {field.name: getattr(original, field.name) for field in fields(Message)}
+        stored = {name: getattr(original, name) for name in Message.__struct_fields__}
         return cls(**(stored | as_sent), original=original)
 
     def unpruned(self) -> Message:

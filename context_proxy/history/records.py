@@ -4,7 +4,8 @@ import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from context_proxy.immutable import immutable
+from msgspec import Struct
+
 from context_proxy.text import jsonio
 
 
@@ -80,8 +81,7 @@ class Bill(NamedTuple):
     counted_forwarded: int
 
 
-@immutable()
-class RequestRecord:
+class RequestRecord(Struct, frozen=True):
     """One answered request: a row of the ledger, and all that is needed to build its prompt again."""
 
     id: str

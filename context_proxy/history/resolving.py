@@ -12,9 +12,10 @@ the first that applies decides:
 docs/conversations.md gives the same rules for users.
 """
 
-from dataclasses import field, replace
 from enum import Enum
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from context_proxy.errors import ProxyError
 from context_proxy.history.compaction import find_compaction, replaced_branch
@@ -25,7 +26,7 @@ from context_proxy.history.matching import Window, find_reopened_seam, find_wind
 from context_proxy.history.messages import Message, Path, contains, starts_with
 from context_proxy.history.seams import LARGEST_OFFSET, summary_id, superseded_in
 from context_proxy.history.totals import PathTotals
-from context_proxy.immutable import immutable
+from context_proxy.immutable import replace
 
 # More lone messages than this were turns of a client that appends, and not takes of the first message.
 _MOST_EDITS = 4
@@ -59,8 +60,7 @@ class Replaced(NamedTuple):
     last_message: bytes  # of that history
 
 
-@immutable()
-class ResolvedHistory:
+class ResolvedHistory(Struct, frozen=True):
     case: Case
     path: tuple[Message, ...]  # the whole history of this request
     client_style: ClientStyle

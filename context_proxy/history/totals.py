@@ -6,20 +6,19 @@ Thousands of messages lie all over memory, and each walk over them costs a twent
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import field
 from itertools import accumulate, compress, count
 from operator import ne
+
+from msgspec import Struct, field
 
 from context_proxy.history.content import Role
 from context_proxy.history.messages import Path, total_tokens
 from context_proxy.history.pruning import PrunedMessage
-from context_proxy.immutable import immutable
 
 _CHANGING_END = 64  # messages; a client that changes anything mostly does so among its last few
 
 
-@immutable(eq=False)
-class PathTotals:
+class PathTotals(Struct, frozen=True, eq=False):
     path: Path = ()
     fingerprints: "array[int]" = field(default_factory=lambda: array("q"))
     tokens_before: "array[int]" = field(default_factory=lambda: array("q", [0]))  # each message, and the end

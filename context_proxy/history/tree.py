@@ -6,15 +6,16 @@ that is `in` the tree, so every entry's parent is known, and so is the end of ev
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import field, replace
 from itertools import groupby
 from operator import attrgetter
+
+from msgspec import Struct, field
 
 from context_proxy.history.content import Content
 from context_proxy.history.messages import Message, Path, contains, digest
 from context_proxy.history.runs import Run, pack_positions, unpack_positions
 from context_proxy.history.stubs import whole_hash
-from context_proxy.immutable import immutable
+from context_proxy.immutable import replace
 from context_proxy.text.jsonio import Object
 
 Entry = Message | Run
@@ -24,8 +25,7 @@ _ENTRY_BYTES = 400  # the memory that an entry takes besides its JSON
 _COPIES_WITH_RUNS = 3  # each text is also held in its normal form, and as the newest branch was sent
 
 
-@immutable()
-class MessageTree:
+class MessageTree(Struct, frozen=True):
     """An immutable view of an append-only log.
 
     A tree shares its log with the trees that grew from it, and sees only the first `_length` entries. So adding a turn

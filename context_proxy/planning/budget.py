@@ -8,10 +8,11 @@ All three are in the proxy's own tokens. `scale` converts them: see calibration.
 """
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
-from context_proxy.immutable import immutable
+from msgspec import Struct
+
+from context_proxy.immutable import replace
 from context_proxy.planning.calibration import margin_for
 
 UNLIMITED = 2**40
@@ -46,8 +47,7 @@ class PromptRoom(NamedTuple):
     ceiling: int
 
 
-@immutable()
-class Limits:
+class Limits(Struct, frozen=True):
     """What the planner must keep to. System messages and tools are already taken off the tokens."""
 
     tokens: int

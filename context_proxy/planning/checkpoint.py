@@ -9,14 +9,15 @@ again from it.
 """
 
 from collections.abc import Container, Mapping
-from dataclasses import field, replace
 from enum import IntEnum
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from context_proxy.history.addresses import QuotedUpTo
 from context_proxy.history.messages import Message, Path, total_tokens
 from context_proxy.history.records import Span
-from context_proxy.immutable import immutable
+from context_proxy.immutable import replace
 from context_proxy.planning.joins import Join, added_messages, find_joins, gap_tokens
 
 # The wording that a checkpoint is rendered in. Old ones keep theirs, so that the inspector shows what was really sent.
@@ -60,7 +61,7 @@ class Pin(NamedTuple):
     tokens: int = 0  # as it is forwarded; 0 if that is the message's own count
 
 
-class Passage(NamedTuple):
+class Passage(Struct, frozen=True, order=True, gc=False):
     """A stretch of a message's plain text."""
 
     message: int
@@ -114,8 +115,7 @@ class Replay(NamedTuple):
     orphans: tuple[int, ...] = ()  # reasoning items of the reply that led only to a look-up
 
 
-@immutable()
-class Checkpoint:
+class Checkpoint(Struct, frozen=True):
     length: int = 0  # messages in the history that it was made for
     original_tokens: int = 0  # of those from `start` on
     start: int = 0  # messages before this index were replaced by the client's own summary

@@ -10,11 +10,11 @@
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from context_proxy.history.content import RESULT_ROLES, Role
 from context_proxy.history.messages import Path
+from context_proxy.immutable import replace
 from context_proxy.planning.admission import SMALLEST_SUMMARY, Admission
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Checkpoint, Form, Pin, Reason, carried_tokens

@@ -9,12 +9,12 @@ plain chat, that is simply the latest one. An *aside* is a user message inside t
 note. The *exchange* is the reply that the task follows, and the message which that reply answered.
 """
 
-from dataclasses import replace
+from msgspec import Struct
 
 from context_proxy.history import voices, wordings
 from context_proxy.history.content import RESULT_ROLES, Kind, Role
 from context_proxy.history.messages import MessageReader, Path
-from context_proxy.immutable import immutable
+from context_proxy.immutable import replace
 from context_proxy.planning.budget import Limits
 
 _LONGEST_COMPACTION_REQUEST = 20_000  # characters; in a longer message, such words are part of a document
@@ -22,8 +22,7 @@ _MOST_TAGGED = 32  # messages that are looked past. An application may put every
 _LONGEST_PREFILL = 64  # tokens; the model needs the exchange less once it has more of its own reply to go on
 
 
-@immutable()
-class Focus:
+class Focus(Struct, frozen=True):
     latest: int | None = None  # the latest user message, whoever wrote it
     task: int | None = None
     question: int | None = None  # the latest that a person wrote: the task, or an aside. Recall is for this one

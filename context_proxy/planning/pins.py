@@ -14,10 +14,11 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from context_proxy.history import voices, wordings
 from context_proxy.history.content import RESULT_ROLES, USER_ROLES, Content, Kind, Part, Role
 from context_proxy.history.messages import MessageReader, Path
-from context_proxy.immutable import immutable
 from context_proxy.planning.checkpoint import Checkpoint, Form, Pin, Reason
 from context_proxy.planning.effects import Carrier, find_carriers
 from context_proxy.planning.focus import Focus, earlier_task, step_around
@@ -50,8 +51,7 @@ class Wishes(NamedTuple):
     carriers: Mapping[int, Carrier]  # the messages with lasting effects. Which are pinned depends on the cut
 
 
-@immutable()
-class PinSettings:
+class PinSettings(Struct, frozen=True):
     tools: Sequence[str] = wordings.STATE_TOOLS
     patterns: Sequence[str] = wordings.RULES
     enabled: bool = True
@@ -164,8 +164,7 @@ def _rules(history: Path, latest_first: list[int], settings: PinSettings, reader
             yield Wanted(Claim.ALLOWANCE, {index: Pin(Reason.RULES, Form.TEXTS, tuple(places))})
 
 
-@immutable()
-class _Call:
+class _Call(Struct, frozen=True):
     index: int
     part: Part
     replaces: bool  # it holds its tool's whole state, as a to-do list does

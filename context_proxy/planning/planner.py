@@ -8,12 +8,13 @@ It is a pure function of the history and the limits. It chooses indexes, and nev
 """
 
 from collections.abc import Collection
-from dataclasses import field, replace
+
+from msgspec import Struct, field
 
 from context_proxy.history.content import RESULT_ROLES, Role
 from context_proxy.history.messages import MessageReader, Path, total_tokens
 from context_proxy.history.totals import PathTotals
-from context_proxy.immutable import immutable
+from context_proxy.immutable import replace
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Form, Recalled, Shortened
 from context_proxy.planning.compression import CannotFitError, Compressed, Compression, Growth
@@ -27,8 +28,7 @@ _UNDO_SHARE = 0.9
 _NEAR_SHARE = 0.12  # of the limit: with less than this left, the next compression is prepared
 
 
-@immutable()
-class Planner:
+class Planner(Struct, frozen=True):
     """For one history, under one set of limits."""
 
     history: Path

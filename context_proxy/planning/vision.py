@@ -2,13 +2,12 @@
 
 import math
 
-from context_proxy.immutable import immutable
+from msgspec import Struct
 
 _UNSEEN_SIZE = (1920, 1080)  # for a picture that is given by URL or file ID: a common screen
 
 
-@immutable()
-class Grid:
+class Grid(Struct, frozen=True):
     cell: int  # pixels along each side
     cell_tokens: float = 1
     base_tokens: int = 0
@@ -23,8 +22,7 @@ class Grid:
         return self.base_tokens + math.ceil(min(across * down, self.most_cells) * self.cell_tokens)
 
 
-@immutable()
-class Vision:
+class Vision(Struct, frozen=True):
     """One model's rules."""
 
     usual: Grid

@@ -17,13 +17,13 @@ Adapters hold no state and do no I/O. They never change an item in place: an edi
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
-from dataclasses import field
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
+from msgspec import Struct, field
+
 from context_proxy.errors import ProxyError
 from context_proxy.history.content import Content
-from context_proxy.immutable import immutable
 from context_proxy.protocols.cache_marks import without_cache_marks
 from context_proxy.protocols.editing import merge_messages
 from context_proxy.protocols.errors import openai_error
@@ -40,8 +40,7 @@ class CompactionItem(NamedTuple):
     is_own: bool
 
 
-@immutable()
-class Request:
+class Request(Struct, frozen=True):
     """A client's request, checked and taken apart."""
 
     body: Object  # as the client sent it
@@ -63,8 +62,7 @@ class Request:
     continues_thread: bool = False  # the provider holds the earlier history, and puts it in front of the items
 
 
-@immutable()
-class Prompt:
+class Prompt(Struct, frozen=True):
     """What the provider is to be sent in place of the request's own messages."""
 
     system_messages: list[Object]

@@ -5,11 +5,11 @@ request. A `Meter` replaces those: for pictures, PDFs, deferred tools, and parts
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import field
 from typing import Any
 
+from msgspec import Struct, field
+
 from context_proxy.history.content import Content, CountTokens, Part, tool_tokens
-from context_proxy.immutable import immutable
 from context_proxy.planning.vision import Vision
 from context_proxy.protocols import dimensions
 from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN
@@ -18,8 +18,7 @@ from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 _DEFINING_TYPES = ("tool_search_output", "mcp_list_tools", "tool_addition", "configuration_update")
 
 
-@immutable()
-class Meter:
+class Meter(Struct, frozen=True):
     count: CountTokens
     vision: Vision | None = None
     defers_tools: bool = False  # the upstream keeps a tool with `defer_loading` from the model until it is loaded

@@ -1,12 +1,12 @@
 """Puts stubs in the place of a message's media data. history/stubs.py says what they are for."""
 
-from dataclasses import replace
 from itertools import count
 
 from context_proxy.history.content import Content, Part
 from context_proxy.history.messages import Message
 from context_proxy.history.seams import has_normal_form
 from context_proxy.history.stubs import Stub, map_strings
+from context_proxy.immutable import replace
 from context_proxy.protocols import dimensions
 from context_proxy.protocols.parts import MEDIA_NAMES, is_blob, strings_in
 from context_proxy.protocols.registry import READERS

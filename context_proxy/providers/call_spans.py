@@ -7,13 +7,13 @@ ends with the stream's last event. Whoever holds the stream may close it much la
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import wraps
 from typing import Self, TypeVar
 from urllib.parse import urlsplit
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.errors import UpstreamError
+from context_proxy.immutable import replace
 from context_proxy.protocols import sse
 from context_proxy.protocols.reply_facts import ReplyFacts
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse

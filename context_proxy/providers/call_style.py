@@ -7,9 +7,10 @@ A style holds for the proxy's own calls alone. What a client's bridged request m
 """
 
 import re
-from dataclasses import replace
 
-from context_proxy.immutable import immutable
+from msgspec import Struct
+
+from context_proxy.immutable import replace
 from context_proxy.planning.budget import Window
 from context_proxy.providers.bundled import LOW_EFFORTS
 from context_proxy.providers.upstream import Target
@@ -29,8 +30,7 @@ _TOO_SMALL = re.compile(r"higher|increase|at least|minimum|must be (?:greater|la
 _NUMBER = re.compile(r"(?<![\w-])\d{4,7}(?![\w-])")
 
 
-@immutable()
-class CallStyle:
+class CallStyle(Struct, frozen=True):
     efforts: tuple[str, ...] = LOW_EFFORTS  # that it has not refused, the least first
     names_effort: bool = False  # not before it is known to reason: an effort makes some models start to
     room_step: int = 0

@@ -5,11 +5,12 @@ model's name, whoever serves it: Claude needs cache marks at Anthropic, on Bedro
 """
 
 import re
-from dataclasses import replace
 from enum import Enum
 from functools import lru_cache
 
-from context_proxy.immutable import immutable
+from msgspec import Struct
+
+from context_proxy.immutable import replace
 from context_proxy.planning.vision import Grid, Vision
 
 
@@ -30,8 +31,7 @@ class Listing(Enum):
     OLLAMA = "/api/ps"
 
 
-@immutable()
-class Traits:
+class Traits(Struct, frozen=True):
     """One provider. The variables are those that LiteLLM reads for it."""
 
     api_base: str | None = None
@@ -140,8 +140,7 @@ PROVIDERS = {
 _ANY_OTHER_PROVIDER = Traits()  # LiteLLM knows its address and its key
 
 
-@immutable()
-class Family:
+class Family(Struct, frozen=True):
     pattern: str = ""  # found anywhere in the names of its models
     input_only_window: str = ""  # the same, for those whose window in the model table does not include the reply
     needs_cache_marks: bool = False

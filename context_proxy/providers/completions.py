@@ -6,13 +6,13 @@ stream, and asks again when a refusal or a reply shows that it needs more. The t
 
 import asyncio
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from cachetools import TTLCache
 
 from context_proxy.errors import ProxyError
 from context_proxy.history.content import Kind
+from context_proxy.immutable import replace
 from context_proxy.planning.budget import Window
 from context_proxy.protocols import sse
 from context_proxy.protocols.adapter import EventKind, ProtocolAdapter, Reply, StreamAssembler, Usage

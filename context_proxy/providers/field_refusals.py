@@ -6,7 +6,8 @@ always ask for reasoning and for a long reply, so without this they could not us
 
 import re
 
-from context_proxy.immutable import immutable
+from msgspec import Struct
+
 from context_proxy.providers.echoes import Echoes
 from context_proxy.providers.refusals import error_text
 
@@ -23,8 +24,7 @@ _NO_REASONING = re.compile(
 )
 
 
-@immutable()
-class RefusedFields:
+class RefusedFields(Struct, frozen=True):
     longest_reply: int | None
     reasoning: bool
     echoed: bool

@@ -4,9 +4,9 @@ Any belief may make a prompt smaller. But the proxy refuses a request only on fi
 the model table or the provider has named, and a count that the provider made of this very request.
 """
 
-from dataclasses import replace
+from msgspec import Struct
 
-from context_proxy.immutable import immutable
+from context_proxy.immutable import replace
 from context_proxy.planning.budget import PromptRoom, Window, prompt_room
 from context_proxy.planning.calibration import LARGEST_SCALE
 from context_proxy.planning.media_caps import TEXT_BYTES_PER_TOKEN, Caps
@@ -23,8 +23,7 @@ _SCALE_STEP = 1.3
 _CAP_GUESS_SHARE = 0.75
 
 
-@immutable()
-class ModelProfile:
+class ModelProfile(Struct, frozen=True):
     named_window: Window | None = None
     guessed_window: int | None = None  # a smaller one, from refusals that had no numbers
     quirks: frozenset[Quirk] = frozenset()

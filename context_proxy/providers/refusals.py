@@ -7,10 +7,11 @@ A refusal whose wording also stands in the request is marked as `echoed`: see `e
 """
 
 import re
-from dataclasses import replace
 from enum import Enum
 
-from context_proxy.immutable import immutable
+from msgspec import Struct
+
+from context_proxy.immutable import replace
 from context_proxy.providers.echoes import Echoes, readable
 
 _REFUSING_STATUSES = (400, 404, 413, 422, 500)
@@ -150,8 +151,7 @@ _QUIRKS = {
 }
 
 
-@immutable()
-class Overflow:
+class Overflow(Struct, frozen=True):
     """The prompt was too long. The numbers are the provider's own, where it gave them."""
 
     window: int | None
@@ -160,20 +160,17 @@ class Overflow:
     echoed: bool = False
 
 
-@immutable()
-class BrokenRule:
+class BrokenRule(Struct, frozen=True):
     quirk: Quirk
     echoed: bool = False
 
 
-@immutable()
-class TooManyImages:
+class TooManyImages(Struct, frozen=True):
     most: int | None
     echoed: bool = False
 
 
-@immutable()
-class TooManyBytes:
+class TooManyBytes(Struct, frozen=True):
     echoed: bool = False
 
 

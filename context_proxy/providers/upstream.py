@@ -1,11 +1,11 @@
 """What the rest of the proxy knows of a provider: where a request goes, who sends it, and what comes back."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from context_proxy.errors import ProxyError
-from context_proxy.immutable import immutable
 from context_proxy.planning.budget import Window
 from context_proxy.providers.addresses import Address
 from context_proxy.providers.bundled import ModelFacts
@@ -20,8 +20,7 @@ ADMIN = "(admin)"  # whoever holds auth.admin_key
 ANONYMOUS = "(anonymous)"  # a caller with no key, where there is no auth
 
 
-@immutable()
-class Target:
+class Target(Struct, frozen=True):
     """A route, resolved for one model name."""
 
     name: str  # what the client called it
@@ -32,7 +31,7 @@ class Target:
     traits: Traits
     family: Family
     address: Address | None  # None where only LiteLLM knows it
-    api_key: str | None = field(repr=False)
+    api_key: str | None
     protocols: tuple[str, ...]  # those that the upstream speaks
     direct: bool  # whether its own protocols are relayed without LiteLLM
     window: Window | None
@@ -43,6 +42,10 @@ class Target:
     implied_max_tokens: int | None  # what LiteLLM asks for, where the provider demands a limit and the client gave none
     facts: ModelFacts | None = None  # from the model table
     refuses_reasoning: bool = False  # although LiteLLM may take it to reason
+
+    def __repr__(self) -> str:
+        """Without the key."""
+        return f"<Target {self.name!r}>"
 
     @property
     def api_base(self) -> str | None:
@@ -85,8 +88,7 @@ class Caller(NamedTuple):
     user: str | None = None  # the end user on whose behalf the tenant calls
 
 
-@dataclass(slots=True)
-class UpstreamResponse:
+class UpstreamResponse(Struct, frozen=True):
     status: int
     headers: Headers
     body: bytes = b""

@@ -1,12 +1,12 @@
 """What a search is asked."""
 
-from dataclasses import fields
 from functools import cached_property
+
+from msgspec import Struct
 
 from context_proxy.history import voices
 from context_proxy.history.content import Role
 from context_proxy.history.messages import MessageReader, Path
-from context_proxy.immutable import immutable
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.providers.upstream import Caller
 from context_proxy.recall.keywords import Keywords, asks, keywords_of
@@ -19,8 +19,7 @@ _CONTEXT_CHARACTERS = 600
 _CONTEXT_MESSAGES = 200  # how far back the turn before is looked for
 
 
-@immutable()
-class Scope:
+class Scope(Struct, frozen=True):
     """What may be searched, what the model has of it, and under whose settings."""
 
     conversation: CachedConversation
@@ -33,12 +32,11 @@ class Scope:
 
     def asking(self, text: str) -> "RecallQuery":
         """A search for what the model has asked the recall tool."""
-        scope = {one.name: getattr(self, one.name) for one in fields(Scope)}
+        scope = {name: getattr(self, name) for name in Scope.__struct_fields__}
         return RecallQuery(**scope, question_index=len(self.path), text=text)
 
 
-@immutable(slots=False)
-class RecallQuery(Scope):
+class RecallQuery(Scope, frozen=True, dict=True):
     """A search of the messages that a checkpoint hides, for the user message at `question_index`."""
 
     question_index: int

@@ -9,13 +9,13 @@ The weights here were chosen by evidence retention on the benchmarks' files: see
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import field
 from itertools import islice
 from operator import attrgetter
 
+from msgspec import Struct, field
+
 from context_proxy.history.content import RESULT_ROLES, Role
 from context_proxy.history.messages import Message, Path
-from context_proxy.immutable import immutable
 from context_proxy.planning.checkpoint import Checkpoint, Passage
 from context_proxy.recall.index import Scores
 
@@ -38,8 +38,7 @@ _MOST_CANDIDATES = 180
 _WEAKEST_SHARE = 0.08  # of the best score
 
 
-@immutable()
-class Ranking:
+class Ranking(Struct, frozen=True):
     """One source's hits. The scale of the scores does not matter: the best of them counts as `weight`."""
 
     source: str  # stored with a request, and shown by the inspector

@@ -19,6 +19,8 @@ line marks where each further conversation begins.
 from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from context_proxy.history.addresses import conversation_of
 from context_proxy.history.content import MESSAGE_OVERHEAD, Content, Kind, Role
 from context_proxy.history.messages import Message, MessageReader, Path
@@ -51,7 +53,7 @@ _SPEAKERS = {role: role.name for role in Role}  # an enum's `name` is slow, and 
 _CallKey = tuple[int, str]  # its message and its ID, since some providers use the same IDs in every reply
 
 
-class Quote(NamedTuple):
+class Quote(Struct, frozen=True):
     speaker: str
     text: str
     is_excerpt: bool = False
@@ -189,7 +191,7 @@ def _joined(passages: Iterable[Passage]) -> list[Passage]:
     joined: list[Passage] = []
     for passage in passages:
         if joined and joined[-1].message == passage.message and joined[-1].end == passage.start:
-            joined[-1] = joined[-1]._replace(end=passage.end)
+            joined[-1] = Passage(passage.message, joined[-1].start, passage.end)
         else:
             joined.append(passage)
     return joined

@@ -15,17 +15,17 @@ That is why the tool's offsets are not those of `Content.text()`. They count thr
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import Struct
+
 from context_proxy.history.content import Content, Kind, Part, Role
 from context_proxy.history.messages import MessageReader, Path
-from context_proxy.immutable import immutable
 from context_proxy.protocols.bounded_json import arguments_of
 from context_proxy.recall.arguments import Ref
 from context_proxy.recall.calls import Calls
 from context_proxy.text import jsonio
 
 
-@immutable(eq=False)
-class Section:
+class Section(Struct, frozen=True, eq=False):
     ref: Ref  # the narrowest one that reads it
     offset: int  # where it starts in the text that this ref reads
     text: str

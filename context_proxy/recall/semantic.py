@@ -9,11 +9,12 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 
+from msgspec import Struct
+
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.messages import Message, MessageReader, Path, starts_with, total_tokens
-from context_proxy.immutable import immutable
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.recall.embedder import EMBEDDING_FAILURES, Embedder
@@ -92,8 +93,7 @@ class _ByModel(dict[str, PassageVectors]):
         return sum(vectors.memory_bytes for vectors in self.values())
 
 
-@immutable()
-class EmbeddingRoute:
+class EmbeddingRoute(Struct, frozen=True):
     target: Target
     caller: Caller
 

@@ -9,7 +9,6 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -25,6 +24,7 @@ from context_proxy.history.conversation import (
 from context_proxy.history.messages import Path, starts_with
 from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
 from context_proxy.history.tree import MessageTree, has_runs
+from context_proxy.immutable import replace
 from context_proxy.store import media
 from context_proxy.store.packing import pack
 from context_proxy.store.rows import Commit

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field, replace
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
+
+from msgspec import Struct, field
 
 from context_proxy.history.content import Role
 from context_proxy.history.damage import UNDECODABLE
@@ -13,7 +14,7 @@ from context_proxy.history.records import Bill, Note, NotedSpan, RequestRecord, 
 from context_proxy.history.runs import Run, unpack_positions
 from context_proxy.history.stubs import LARGE_PAYLOAD_BYTES
 from context_proxy.history.tree import Entry
-from context_proxy.immutable import immutable
+from context_proxy.immutable import replace
 from context_proxy.store.scripts import Query, Script, marks
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import decode_text, encode_text
@@ -23,8 +24,7 @@ Row = dict[str, Any]
 _ROLES = {role.value: role for role in Role}  # quicker than calling the enum for each of many rows
 
 
-@immutable()
-class Log(Generic[T]):
+class Log(Struct, Generic[T], frozen=True):
     """A table whose rows belong to one conversation, and are numbered from zero by `seq`."""
 
     table: str

@@ -5,7 +5,6 @@ loading a conversation never holds all of it.
 """
 
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TypeGuard, TypeVar
 
@@ -15,6 +14,7 @@ from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import Message
 from context_proxy.history.stubs import LARGE_PAYLOAD_BYTES, all_strings, map_strings, read_stub, whole_hash
 from context_proxy.history.tree import Entry
+from context_proxy.immutable import replace
 from context_proxy.store.logs import UNREAD_PAYLOAD
 from context_proxy.store.scripts import Access, Driver, Query, Script, marks
 from context_proxy.text import jsonio

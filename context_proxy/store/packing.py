@@ -4,7 +4,6 @@ In both, the messages that a new branch repeats give way to runs. The snapshot h
 the data.
 """
 
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise, takewhile
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from typing import NamedTuple
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import Message
+from context_proxy.immutable import replace
 from context_proxy.store import media
 from context_proxy.store.rows import Commit
 from context_proxy.store.scripts import Driver

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from context_proxy.history.conversation import ConversationState, SystemPrompt
 from context_proxy.history.records import RequestRecord
 from context_proxy.history.tree import Entry
-from context_proxy.immutable import immutable
 
 
 class ResponseRef(NamedTuple):
@@ -51,8 +52,7 @@ class LeaseId(NamedTuple):
     holder: str
 
 
-@immutable()
-class Commit:
+class Commit(Struct, frozen=True):
     """One turn's rows. They are written only if the conversation is still in the state `before`."""
 
     before: ConversationState

@@ -5,7 +5,6 @@ only if they are still those. Otherwise another replica came first, and the call
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from context_proxy.history.conversation import (
     RECENT_REQUESTS,
@@ -19,6 +18,7 @@ from context_proxy.history.conversation import (
 from context_proxy.history.damage import Losses, salvaged
 from context_proxy.history.messages import digest
 from context_proxy.history.records import RequestRecord, Spend
+from context_proxy.immutable import replace
 from context_proxy.store import responses, usage, writers
 from context_proxy.store.items import add_items, remove_item
 from context_proxy.store.logs import MESSAGES, MESSAGES_BUT_MEDIA, NOTED_SPANS, REQUESTS, SUMMARIES

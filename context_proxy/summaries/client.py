@@ -8,17 +8,18 @@ up what was spent. A failure is reported here, and the job sees only `NoSummaryE
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from cachetools import LRUCache
+from msgspec import Struct
 
 from context_proxy.concurrency.backoff import Backoff
 from context_proxy.concurrency.slots import Claim, FairSlots
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.content import CountTokens
 from context_proxy.history.records import Spend
-from context_proxy.immutable import immutable
+from context_proxy.immutable import replace
 from context_proxy.planning.budget import Window
 from context_proxy.planning.calibration import calibrate
 from context_proxy.protocols.adapter import Usage
@@ -67,8 +68,7 @@ class _Health:
     scale: float | None = None  # its count over ours, as its last refusal or `usage` showed
 
 
-@immutable()
-class _Summariser:
+class _Summariser(Struct, frozen=True):
     target: Target
     health: _Health
     slots: FairSlots

@@ -4,12 +4,13 @@ import asyncio
 from contextlib import suppress
 from itertools import islice
 
+from msgspec import Struct
+
 from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import MessageReader, Path, contains
 from context_proxy.history.records import Span, Spend, Summary
-from context_proxy.immutable import immutable
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
@@ -23,8 +24,7 @@ from context_proxy.telemetry.observer import DegradedMode, Observer
 _SPANS_AT_ONCE = 8  # bounds the transcripts in memory
 
 
-@immutable()
-class SummaryJob:
+class SummaryJob(Struct, frozen=True):
     """What is to be summarised. A job is derived from the history, so there is no queue for a crash to lose."""
 
     conversation: CachedConversation

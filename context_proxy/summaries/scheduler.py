@@ -7,7 +7,7 @@ later request finds the summaries and heals the prompt. A lease keeps two replic
 
 import asyncio
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from context_proxy.concurrency.background import Background
@@ -16,6 +16,7 @@ from context_proxy.concurrency.threads import run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.content import MESSAGE_OVERHEAD
 from context_proxy.history.messages import MessageReader, Path, starts_with
+from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.store.cache import PerConversation
 from context_proxy.store.cached import CachedConversation

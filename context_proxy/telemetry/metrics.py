@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
 from prometheus_client.core import CounterMetricFamily
@@ -62,40 +63,40 @@ class Telemetry:
     def expect(self, route: str) -> None:
         """Start a route's counters at zero, so that an alert sees the first increase."""
         for counter in (self._compressions, self._degraded, self._failures):
-            counter.labels(route)
+            counter(route)
 
     def request(self, trace: RequestTrace) -> None:
         logs.request(trace)
-        self._requests.labels(trace.route, trace.protocol, str(trace.status)).inc()
+        self._requests(trace.route, trace.protocol, str(trace.status)).inc()
         if trace.status != 200 or not trace.action:
             return
         self._added_latency.labels(trace.route).observe(trace.added_seconds)
-        self._tokens.labels(trace.route, "original").inc(trace.original)
-        self._tokens.labels(trace.route, "forwarded").inc(trace.forwarded)
-        self._tokens.labels(trace.route, "cached").inc(trace.cached)
+        self._tokens(trace.route, "original").inc(trace.original)
+        self._tokens(trace.route, "forwarded").inc(trace.forwarded)
+        self._tokens(trace.route, "cached").inc(trace.cached)
         if trace.dollars is not None and trace.dollars_without_proxy is not None:
-            self._dollars.labels(trace.route, "forwarded").inc(trace.dollars)
-            self._dollars.labels(trace.route, "original").inc(trace.dollars_without_proxy)
+            self._dollars(trace.route, "forwarded").inc(trace.dollars)
+            self._dollars(trace.route, "original").inc(trace.dollars_without_proxy)
         for outcome in trace.lookups:
-            self._lookups.labels(trace.route, outcome).inc()
+            self._lookups(trace.route, outcome).inc()
         if trace.compression:
-            self._compressions.labels(trace.route).inc()
+            self._compressions(trace.route).inc()
         if trace.action == "degraded":
-            self._degraded.labels(trace.route).inc()
+            self._degraded(trace.route).inc()
 
     def summarised(self, route: str, input_tokens: int, output_tokens: int, dollars: float) -> None:
-        self._tokens.labels(route, "summariser_input").inc(input_tokens)
-        self._tokens.labels(route, "summariser_output").inc(output_tokens)
+        self._tokens(route, "summariser_input").inc(input_tokens)
+        self._tokens(route, "summariser_output").inc(output_tokens)
         if dollars:
-            self._dollars.labels(route, "summariser").inc(dollars)
+            self._dollars(route, "summariser").inc(dollars)
 
     def degraded(self, kind: DegradedMode, route: str, message: str) -> None:
         logs.degraded(kind, route, message)
         self.last_degraded[kind, route] = time.time()
         tracing.current().add_event(f"context_proxy.{kind.value}", {"context_proxy.route": route})
-        self._troubles.labels(route, kind.value).inc()
+        self._troubles(route, kind.value).inc()
         if kind is DegradedMode.SUMMARISER:
-            self._failures.labels(route).inc()
+            self._failures(route).inc()
 
     def exposition(self) -> bytes:
         """The body of /metrics."""
@@ -107,5 +108,6 @@ class Telemetry:
         registry.register(self.reloads)
         return generate_latest(registry)
 
-    def _counter(self, name: str, description: str, *labels: str) -> Counter:
-        return Counter(f"context_proxy_{name}", description, labels, registry=self._registry)
+    def _counter(self, name: str, description: str, *labels: str) -> Callable[..., Counter]:
+        """Gives the counter for some values of its labels. `labels` itself would check them on every request."""
+        return cache(Counter(f"context_proxy_{name}", description, labels, registry=self._registry).labels)

@@ -1,6 +1,5 @@
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from context_proxy.archive.matches import Matches
 from context_proxy.history.conversation import ConversationKey

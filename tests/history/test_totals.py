@@ -1,8 +1,8 @@
 from array import array
-from dataclasses import replace
 
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from context_proxy.history.content import Role
 from context_proxy.history.messages import Message, total_tokens

@@ -1,6 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
+from context_proxy.providers.routes import Providers
 from context_proxy.settings.schema import Route
 from tests.support.clients import PATHS, body_for, turns, user
 from tests.support.recorder import Recorder
@@ -61,3 +62,9 @@ def test_listed_headers_are_passed_on_but_never_the_proxys_own_key(start, protoc
 def test_a_header_that_cannot_be_passed_on_is_refused_by_name(name, cause):
     with pytest.raises(ValidationError, match=cause):
         Route(name="chat", forward_headers=name)
+
+
+def test_a_printed_target_does_not_show_its_key():
+    target = Providers([Route(name="chat", model="openai/m", api_key="sk-secret")], {}).resolve("chat")
+    assert target.api_key == "sk-secret"
+    assert "sk-secret" not in repr(target)

@@ -3,9 +3,9 @@
 import asyncio
 import random
 from contextlib import asynccontextmanager
-from dataclasses import astuple
 
 import pytest
+from msgspec.structs import astuple
 
 from context_proxy.engine.committing import Addition
 from context_proxy.history.conversation import ConversationKey, SystemPrompt

@@ -1,11 +1,11 @@
 """The Store port's contract, which SQLite and PostgreSQL both pass."""
 
 import asyncio
-from dataclasses import astuple, replace
 from functools import wraps
 from time import monotonic
 
 import pytest
+from msgspec.structs import astuple, replace
 
 from context_proxy.errors import StoreError, UsageError
 from context_proxy.history.conversation import (

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import replace
 from typing import Protocol
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.records import Note
+from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall.index import Scores
 from context_proxy.recall.keys.notebook import Notebook

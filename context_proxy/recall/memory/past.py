@@ -3,18 +3,18 @@
 import re
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from context_proxy.history.addresses import address
 from context_proxy.history.messages import Message, MessageReader, Path
 from context_proxy.history.records import Note, NotedSpan
-from context_proxy.immutable import immutable
 from context_proxy.recall.dates import Times
 from context_proxy.recall.keys.coverage import Digests, find_coverage
 
 _MEDIA_DATA = re.compile(rb"[A-Za-z0-9+/]{1000,}")
 
 
-@immutable(eq=False)
-class PastConversation:
+class PastConversation(Struct, frozen=True, eq=False):
     uid: int
     name: str
     reader: MessageReader

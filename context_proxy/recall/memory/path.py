@@ -1,13 +1,11 @@
 """A turn's history and its user's other conversations as one path, whose indexes are addresses."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import field
 from typing import overload
 
 from context_proxy.history.addresses import END, QuotedUpTo, address, conversation_of, index_of
 from context_proxy.history.content import Content, Role
 from context_proxy.history.messages import Message, MessageReader, Path, starts_with
-from context_proxy.immutable import immutable
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.recall.memory.past import PastConversation
 
@@ -33,7 +31,7 @@ class JoinedPath(Sequence[Message]):
     def __init__(self, own: Path, reader: MessageReader, pasts: Pasts) -> None:
         self.own = own
         self.pasts = pasts
-        self.reader: MessageReader = _JoinedReader(reader.protocol, reader.read, reader.count, pasts)
+        self.reader: MessageReader = _JoinedReader(reader.protocol, reader.read, reader.count, pasts=pasts)
         self._found: dict[int, Message] = {}  # a ranking asks for each of its messages many times
 
     def __len__(self) -> int:
@@ -93,8 +91,7 @@ class JoinedPath(Sequence[Message]):
         return self._messages_of(uid)[max(where.start - address(uid, 0), 0) : index_of(where.stop)]
 
 
-@immutable()
-class _JoinedReader(MessageReader):
+class _JoinedReader(MessageReader, frozen=True, kw_only=True):
     """Each conversation has its own protocol."""
 
     pasts: Pasts
@@ -104,11 +101,10 @@ class _JoinedReader(MessageReader):
         return MessageReader.content(past.reader if past else self, message)
 
 
-@immutable()
-class OtherConversations(Checkpoint):
+class OtherConversations(Checkpoint, frozen=True, kw_only=True):
     """What a search of the memory takes the model to lack."""
 
-    path: JoinedPath = field(kw_only=True)
+    path: JoinedPath
 
     def is_hidden(self, index: int) -> bool:
         return self.path.is_remembered(index)

@@ -1,8 +1,7 @@
 """Following the references that checkpoints and exchanges hold to a user's other conversations."""
 
-from dataclasses import replace
-
 from context_proxy.history.exchange import Exchange, Lookup, Round
+from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint, Recalled
 from context_proxy.recall.memory.path import JoinedPath
 from context_proxy.recall.sections import sections_of

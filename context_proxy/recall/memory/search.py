@@ -1,6 +1,5 @@
 """One turn's view of its user's other conversations, and the search of them."""
 
-from dataclasses import replace
 from functools import partial
 
 from context_proxy.concurrency.background import Background
@@ -8,6 +7,7 @@ from context_proxy.errors import StoreError
 from context_proxy.history.addresses import END, QuotedUpTo, conversation_of
 from context_proxy.history.conversation import ConversationState
 from context_proxy.history.messages import MessageReader, Path
+from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Passage, Remembered
 from context_proxy.providers.upstream import Caller
 from context_proxy.recall.definitions import DefinitionSearch
