@@ -1,5 +1,6 @@
 """The overhead benchmark runs, and does the work that it reports. Timings are never asserted."""
 
+import json
 import sys
 
 import pytest
@@ -27,6 +28,7 @@ def test_the_floor_and_the_proxy_get_the_same_requests_and_only_the_proxy_compre
     assert proxy["compressions"] >= 1
     assert proxy["summariser_calls"] >= 1
     assert "| 600 | 40 | 40 | 40 |" in report.render(results, schedule)
+    assert json.loads(report.as_json(results, schedule, {}))["results"]["proxy"]["costs"]["600"]["requests"] == 40
 
 
 def test_the_recall_tool_is_measured_on_compressed_streams_in_every_protocol() -> None:

@@ -1,13 +1,11 @@
 """Compares the proxy's overhead with the floor's and with LiteLLM's, against one loopback provider."""
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
 from collections.abc import Collection
 from contextlib import nullcontext
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
@@ -83,8 +81,7 @@ def main() -> None:
     if options.quick:
         print("This was a quick run: its figures are only a guide.")
     if options.json:
-        figures = {name: asdict(result) for name, result in results.items()}
-        options.json.write_text(json.dumps({**setting, "schedule": asdict(schedule), "results": figures}, indent=1))
+        options.json.write_text(report.as_json(results, schedule, setting))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import base64
 import random
-from enum import Enum
+from enum import StrEnum
 from functools import cache, lru_cache
 
 import orjson
@@ -14,7 +14,7 @@ _IMAGE_BYTES = 750_000  # a megabyte in base64
 _TOOLS, _INSTRUCTION_BYTES = 40, 30_000
 
 
-class Habit(Enum):
+class Habit(StrEnum):
     PLAIN = ""
     REGENERATES = "regenerating"  # it asks for each reply a second time, and keeps the second
     ALTERS = "reply not resent"  # it resends each reply without its last word

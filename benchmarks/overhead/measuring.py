@@ -70,16 +70,20 @@ async def measure(contenders: Sequence[Contender], provider: Server, schedule: S
             await _move_in(client, schedule.residents, contender.compresses)
             result.loaded_mb = rss_mb(client.pid)
             entrants.append((client, contender.compresses, result))
-        for workload in schedule.workloads:
-            print(f"Turns: {workload.name}", file=sys.stderr)
-            tallies = [_Tally(client, workload) for client, _, _ in entrants]
-            for tally in tallies:
-                await tally.play(workload.warm_up, counted=False)
-            for number in range(_ROUNDS):
-                for tally in tallies:
-                    await tally.play(len(range(number, workload.turns, _ROUNDS)), counted=True)
-            for tally, (_, compresses, result) in zip(tallies, entrants, strict=True):
-                result.costs[workload.name] = tally.cost(compresses)
+        # The workloads alternate as well, since some are compared with each other.
+        tallies = [
+            (_Tally(client, workload), compresses, result)
+            for workload in schedule.workloads
+            for client, compresses, result in entrants
+        ]
+        for tally, _, _ in tallies:
+            await tally.play(tally.workload.warm_up, counted=False)
+        for number in range(_ROUNDS):
+            print(f"Turns: round {number + 1} of {_ROUNDS}", file=sys.stderr)
+            for tally, _, _ in tallies:
+                await tally.play(len(range(number, tally.workload.turns, _ROUNDS)), counted=True)
+        for tally, compresses, result in tallies:
+            result.costs[tally.workload.name] = tally.cost(compresses)
         for crowd in schedule.crowds:
             print(f"Crowd: {crowd.name}", file=sys.stderr)
             for client, compresses, result in entrants:
@@ -114,7 +118,7 @@ class _Tally:
     """One contender's part in one workload."""
 
     def __init__(self, client: Client, workload: Workload) -> None:
-        self._client, self._workload = client, workload
+        self._client, self.workload = client, workload
         self._turns = zip(*(workload.chats(lane) for lane in range(workload.lanes)), strict=True)
         self._timings: list[Timing] = []
         self._seen: Counter[str] = Counter()
@@ -123,7 +127,7 @@ class _Tally:
     async def play(self, turns: int, counted: bool) -> None:
         if not turns:
             return
-        client, workload, timings = self._client, self._workload, []
+        client, workload, timings = self._client, self.workload, []
         await client.seen()
         before = cpu_seconds(client.pid)
         for chats in islice(self._turns, turns):
@@ -135,7 +139,7 @@ class _Tally:
 
     def cost(self, compresses: bool) -> Cost:
         timings = self._timings
-        check(self._workload, timings, self._seen, compresses)
+        check(self.workload, timings, self._seen, compresses)
         latencies = [1000 * timing.seconds for timing in timings]
         first_token = 1000 * median(timing.first_token for timing in timings)
         p50, p99 = median(latencies), percentile(latencies, 0.99)

@@ -1,6 +1,8 @@
-"""The comparison as Markdown."""
+"""The comparison as Markdown or JSON."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict
 
 from benchmarks.overhead.markdown import figure, table, verdict
 from benchmarks.overhead.measuring import Result
@@ -40,6 +42,11 @@ def render(results: Mapping[str, Result], schedule: Schedule) -> str:
         "Targets": _targets(ratios(results)),
     }
     return "\n\n".join(f"### {title}\n\n{body}" for title, body in sections.items())
+
+
+def as_json(results: Mapping[str, Result], schedule: Schedule, setting: Mapping[str, str]) -> str:
+    figures = {name: asdict(result) for name, result in results.items()}
+    return json.dumps({**setting, "schedule": asdict(schedule), "results": figures}, indent=1)
 
 
 def _by_workload(

@@ -23,7 +23,7 @@ class Workload:
     def name(self) -> str:
         manner = "paced stream" if self.pause_ms else "streamed" if self.streamed else ""
         pictures = f"{self.images} of them with an image" if self.images else ""
-        words = [f"{self.messages:,}", manner, "" if self.named else "no ID", self.habit.value, pictures]
+        words = [f"{self.messages:,}", manner, "" if self.named else "no ID", self.habit, pictures]
         return ", ".join(filter(None, words))
 
     @property
