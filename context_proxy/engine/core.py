@@ -85,7 +85,7 @@ class EngineCore:
             stubber=with_stubs,
             on_oversize=partial(_warn_of_size, observer, "A conversation", "cache_mb"),
         )
-        self.recogniser = Recogniser(settings.server.cache_bytes + settings.server.large_cache_bytes)
+        self.recogniser = Recogniser(settings.server.cache_bytes, settings.server.large_cache_bytes)
         self.learned_limits = LearnedLimits(store, providers, observer)
         self.retention = Retention(store, self.cache, observer, days=settings.retention_days)
 

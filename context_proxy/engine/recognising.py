@@ -18,7 +18,6 @@ from operator import is_
 from typing import Any, NamedTuple
 
 import msgspec
-from cachetools import LRUCache
 from xxhash import xxh3_128_intdigest
 
 from context_proxy.concurrency.threads import run_sized
@@ -27,6 +26,7 @@ from context_proxy.errors import ProxyError
 from context_proxy.immutable import replace
 from context_proxy.limits import MAX_MESSAGES
 from context_proxy.protocols.adapter import ProtocolAdapter, Request
+from context_proxy.store.recent import Recent
 from context_proxy.text import jsonio
 from context_proxy.text.verbatim import Block, ResentItems
 
@@ -35,6 +35,7 @@ _SAMPLE_BYTES = 64
 # Memory. Most histories have two keys, and are counted twice.
 _CACHED_FOR_EACH_KNOWN = 32  # bytes
 _LEAST_BYTES = 2 * 2**20
+_LARGE_BYTES = 20_000  # about that of a conversation which the cache counts as large
 _ENTRY_BYTES, _BLOCK_ENTRY_BYTES = 500, 220
 _HASHED_FOR_EACH_PARSED = 32  # bytes, in the same time
 
@@ -49,6 +50,7 @@ class _History(NamedTuple):
     blocks: Sequence[Block]
     fingerprints: "array[int]"  # of the blocks' messages
 
+    @property
     def memory_bytes(self) -> int:
         return (
             _ENTRY_BYTES + _BLOCK_ENTRY_BYTES * len(self.blocks) + self.fingerprints.itemsize * len(self.fingerprints)
@@ -61,10 +63,13 @@ class _Reading(NamedTuple):
 
 
 class Recogniser:
-    def __init__(self, cache_bytes: int) -> None:
-        """It knows about as many histories as a cache of that size holds conversations."""
-        most_bytes = max(cache_bytes // _CACHED_FOR_EACH_KNOWN, _LEAST_BYTES)
-        self._histories: LRUCache[int, _History] = LRUCache(most_bytes, getsizeof=_History.memory_bytes)
+    def __init__(self, cache_bytes: int, large_cache_bytes: int = 0) -> None:
+        """It knows about as many histories as a cache with these bounds holds conversations, and fills as soon."""
+        self._histories: Recent[int, _History] = Recent(
+            max(cache_bytes // _CACHED_FOR_EACH_KNOWN, _LEAST_BYTES),
+            most_large_bytes=large_cache_bytes // _CACHED_FOR_EACH_KNOWN,
+            large_bytes=_LARGE_BYTES,
+        )
 
     async def parse(self, data: bytes, adapter: ProtocolAdapter, tenant: str) -> Request:
         """Gives what `parse_request` would, but its `items` may be lazy and its `body` then lacks the known ones."""
@@ -73,17 +78,18 @@ class Recogniser:
             return await parse_request(data, adapter)
         anchor, owner = found.start(), hash((tenant, adapter.name))
         keys = (_key(owner, data, anchor, distance) for distance in _distances_up_to(len(data) - anchor))
-        known = next((self._histories[key] for key in keys if key in self._histories), None)
+        known = next(filter(None, map(self._histories.get, keys)), None)
 
         reading = await _read_rest(data, adapter, anchor, known) if known else None
         if reading is None:
             request = await parse_request(data, adapter)
             reading = await run_sized(lambda: _read_all(data, adapter, anchor, request), json_bytes=len(data))
-        if reading.history and reading.history.memory_bytes() <= self._histories.maxsize:
+        if reading.history:
             for key in _keys_of(known, owner, data, anchor) if known else ():
                 if self._histories.get(key) is known:
-                    del self._histories[key]
-            self._histories.update(dict.fromkeys(_keys_of(reading.history, owner, data, anchor), reading.history))
+                    self._histories.drop(key)
+            for key in _keys_of(reading.history, owner, data, anchor):
+                self._histories.keep(key, reading.history)
         return reading.request
 
 

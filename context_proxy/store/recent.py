@@ -25,18 +25,26 @@ class Recent(Generic[K, V]):
     Holding it inside would evict most others, and not holding it would have it read again at every turn.
     `on_oversize` is told its size whenever one comes to that place.
 
-    With `most_large_bytes`, large values have a second bound to themselves. They take long to read again, and small
-    ones come in such numbers that they would fill any bound. Small ones give up to half of their room to large ones, so
-    a few of those do not add to the total.
+    With `most_large_bytes`, values over `large_bytes` have a second bound to themselves. They take long to read again,
+    and small ones come in such numbers that they would fill any bound. Small ones give up to half of their room to
+    large ones, so a few of those do not add to the total.
     """
 
-    def __init__(self, most_bytes: int, on_oversize: Callable[[int], None], *, most_large_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        most_bytes: int,
+        on_oversize: Callable[[int], None] = lambda _: None,
+        *,
+        most_large_bytes: int = 0,
+        large_bytes: int = LARGE_BYTES,
+    ) -> None:
         size_of = attrgetter("memory_bytes")
         self._within: TTLCache[K, V] = TTLCache(most_bytes, IDLE_SECONDS, getsizeof=size_of)
         self._large: TTLCache[K, V] = TTLCache(most_large_bytes, IDLE_SECONDS, getsizeof=size_of)
         self._beside: TTLCache[K, V] = TTLCache(1, IDLE_SECONDS)
         self._places = self._within, self._large, self._beside
         self._on_oversize = on_oversize
+        self._large_bytes = large_bytes
 
     def get(self, key: K) -> V | None:
         return self._within.get(key) or self._large.get(key) or self._beside.get(key)
@@ -66,6 +74,6 @@ class Recent(Generic[K, V]):
             place.expire()
 
     def _place_for(self, size: int) -> "TTLCache[K, V]":
-        if LARGE_BYTES < size <= self._large.maxsize / 2:
+        if self._large_bytes < size <= self._large.maxsize / 2:
             return self._large
         return self._within if size <= self._within.maxsize / 2 else self._beside

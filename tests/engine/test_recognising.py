@@ -128,6 +128,19 @@ def test_known_bytes_in_another_place_are_not_taken_for_the_history(around):
     assert outcome(recogniser.parse(data, adapter, "tenant")) == outcome(parse_request(data, adapter))
 
 
+def test_short_histories_neither_push_out_a_long_one_nor_take_its_room():
+    recogniser = Recogniser(cache_bytes=0, large_cache_bytes=2**28)
+    long = spelt("chat", turns(200), {})
+    short = [spelt("chat", [user(f"{number} " * 200), user("Go on.")], {}) for number in range(2000)]
+
+    async def are_known(bodies):
+        requests = [await recogniser.parse(body, ADAPTERS["chat"], "tenant") for body in bodies]
+        return [bool(request.items.known.data) for request in requests]
+
+    asyncio.run(are_known([long, *short]))
+    assert asyncio.run(are_known([long, short[-1], short[0]])) == [True, True, False]
+
+
 def test_only_what_is_new_or_kept_is_parsed(start, provider, monkeypatch):
     provider.window = None
     client = start(context_window=1500, recall={"max_tokens": 0}).client()
