@@ -157,7 +157,10 @@ def test_input_arguments_and_exit_status_are_the_programs(shell):
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
 def test_a_signal_is_passed_on_and_gives_the_shells_status(shell, name):
+    # Under `nohup` or `&` the signal is ignored, and a child would inherit that. It does not inherit a handler.
+    before = signal.signal(signal.Signals[name], lambda *_: None)
     process = shell.start([*RUN, *python(WAIT)])
+    signal.signal(signal.Signals[name], before)
     child = int(process.stdout.readline())
     process.send_signal(signal.Signals[name])
     assert process.wait(30) == 128 + signal.Signals[name]
