@@ -64,7 +64,9 @@ async def append_turns(folder: Path, provider: Server) -> Rows:
 
 async def store_size(folder: Path, provider: Server) -> Rows:
     def size() -> int:
-        return sum(file.stat().st_size for file in folder.glob(f"{servers.STORE_FILE}*"))
+        """Without the room that is set aside for deletes, which does not grow."""
+        files = folder.glob(f"{servers.STORE_FILE}*")
+        return sum(file.stat().st_size for file in files if not file.name.endswith("-reserve"))
 
     chat = Chat("resent")
     async with _new_proxy(folder, provider) as client:
