@@ -15,7 +15,7 @@ _WORDS = {
     "$SERIAL": "INTEGER PRIMARY KEY AUTOINCREMENT",
     "$FLOAT": "REAL",
     "$BYTES": "BLOB",
-    "$NOW": "((julianday('now') - 2440587.5) * 86400.0)",
+    "$NOW": "clock()",
     "$SKIP_LOCKED": "",
     "$LOCK": "",  # writes take turns anyway
 }
@@ -28,6 +28,8 @@ _WAL_SWITCH_PAUSE_SECONDS = 0.05
 def connect(path: Path, *, synchronous: str, busy_ms: int) -> sqlite3.Connection:
     connection = sqlite3.connect(path, timeout=busy_ms / 1000, isolation_level=None, check_same_thread=False)
     connection.create_function("translate", 3, searching.translate, deterministic=True)
+    # SQLite's own clock ticks in milliseconds, which is too coarse to tell whether a request came before an erasure.
+    connection.create_function("clock", 0, time.time)
     connection.execute("PRAGMA foreign_keys = ON")
     connection.execute("PRAGMA secure_delete = ON")
     connection.execute(f"PRAGMA journal_size_limit = {_WAL_SIZE_LIMIT_BYTES}")

@@ -19,7 +19,6 @@ from context_proxy.text import jsonio
 HASHED = "hash-"  # the start of a user's ID that is stored as its hash
 WRITTEN_BY = "uid IN (SELECT conversation FROM cp_writers WHERE end_user = ?)"  # a condition on conversations
 _ERASURE_SECONDS = 86_400  # it has to outlast any upload, and any wait for an earlier turn
-_TICK_SECONDS = 0.001  # of SQLite's clock
 _MOST_READINGS = 8
 
 
@@ -98,13 +97,12 @@ def is_erased(tenant: str, writer: Writer) -> Script[bool]:
     it is asked again, since a busy machine is seldom slow twice. What stays in doubt counts as erased.
     """
     subjects = _subject(tenant, writer.user.id), _subject(None, writer.user.id)
-    arrived = writer.arrived + _TICK_SECONDS
     for _ in range(_MOST_READINGS):
         asked = time.monotonic()
         [(age,)] = yield Query("SELECT $NOW - MAX(erased) FROM cp_erasures WHERE subject IN (?, ?)", subjects)
-        if age is None or time.monotonic() - age < arrived:
+        if age is None or time.monotonic() - age < writer.arrived:
             return False
-        if asked - age > arrived:
+        if asked - age > writer.arrived:
             break
     return True
 

@@ -1,7 +1,7 @@
 """The Store port's contract, which SQLite and PostgreSQL both pass."""
 
 import asyncio
-from functools import wraps
+from functools import partial, wraps
 from time import monotonic
 
 import pytest
@@ -23,7 +23,7 @@ from context_proxy.store.opening import make_store
 from context_proxy.store.responses import split_response
 from context_proxy.store.rows import Commit, LeaseId, Position, ResponseRef, Vector
 from context_proxy.store.scripts import Access, Query
-from context_proxy.store.writers import User, Writer
+from context_proxy.store.writers import User, Writer, record_erasure
 from context_proxy.text import jsonio
 from tests.support.clients import assistant, user
 from tests.support.database import query
@@ -257,6 +257,16 @@ async def test_a_writer_who_races_their_erasure_is_erased_or_refused(store):
         writer = Writer(User(f"user-{number}"), arrived=monotonic() - 1)
         await asyncio.gather(store.add_writer(KEY, writer, 1.0), store.erase_user(KEY.tenant, writer.user.id))
         assert await store.overviews(tenant=None, limit=1, with_empty=True) == []
+
+
+@with_store
+async def test_an_erasure_is_told_from_requests_that_arrive_just_before_and_just_after_it(store):
+    for _ in range(100):
+        before = Writer(User("ann"), arrived=monotonic())
+        await store.run(partial(record_erasure, KEY.tenant, "ann"), Access.WRITE, light=True)
+        assert await store.is_erased(KEY.tenant, before)
+        await store.erase_user(KEY.tenant, "ann")
+        assert not await store.is_erased(KEY.tenant, Writer(User("ann"), arrived=monotonic()))
 
 
 @with_store
