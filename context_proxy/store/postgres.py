@@ -35,6 +35,7 @@ _WORDS = {
 _MIGRATION_LOCK = 0x63747870  # "ctxp": an advisory lock, so that replicas that start together migrate in turn
 _CLOSE_SECONDS = 3
 _QUERY_SECONDS = 10
+_PROBE_SECONDS = _QUERY_SECONDS  # a pooler lets a client in at once, but may queue its query like any other
 _EXTRA_SECONDS_PER_ROW = 0.001  # for a statement that is run for many rows
 _FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 _CONNECTION_LOST = (
@@ -107,15 +108,12 @@ class PostgresStore(SqlStore):
             raise StoreError(_cause(error)) from None
 
     async def _answers(self) -> bool:
-        """It asks on a connection of its own, since the pool may be busy.
-
-        A pooler lets a client in at once but may queue its query, so the query has as long as any other.
-        """
+        """It asks on a connection of its own, since the pool may be busy."""
         address = read_url(self._url)
         try:
             connection = await asyncpg.connect(address.dsn, statement_cache_size=0, timeout=address.connect_seconds)
             try:
-                await connection.execute("SELECT 1", timeout=_QUERY_SECONDS)
+                await connection.execute("SELECT 1", timeout=_PROBE_SECONDS)
             finally:
                 connection.terminate()
         except asyncpg.PostgresError:
