@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from contextlib import asynccontextmanager
 
 import pytest
 from msgspec.structs import astuple
@@ -12,22 +11,12 @@ from context_proxy.history.conversation import ConversationKey, SystemPrompt
 from context_proxy.protocols.registry import READERS
 from context_proxy.store import transfer
 from context_proxy.store.cache import ConversationCache
-from context_proxy.store.opening import make_store
+from context_proxy.store.opening import opened
 from context_proxy.store.scripts import Access, Query
 from tests.support.clients import assistant, body_for, call, prose, result, turns, user
 from tests.support.paths import reader_for
 
 KEY = ConversationKey("ann", "talk")
-
-
-@asynccontextmanager
-async def opened(url):
-    store = make_store(url)
-    await store.open()
-    try:
-        yield store
-    finally:
-        await store.close()
 
 
 def cache_of(store):
