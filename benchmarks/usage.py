@@ -17,7 +17,7 @@ from pathlib import Path
 from benchmarks import contenders
 from benchmarks.overhead.markdown import table, verdict
 from context_proxy.store import usage
-from context_proxy.store.opening import make_store
+from context_proxy.store.opening import opened
 from context_proxy.store.scripts import Access, Query, Script
 from context_proxy.store.usage import DAY_SECONDS, GROUPS, Account, Totals
 
@@ -44,14 +44,11 @@ def _book(numbers: range, conversations: int, now: float) -> Script[None]:
 
 
 async def _fill(url: str, requests: int) -> None:
-    store, conversations, now = make_store(url), requests // _REQUESTS_EACH, time.time()
-    await store.open()
-    try:
+    conversations, now = requests // _REQUESTS_EACH, time.time()
+    async with opened(url) as store:
         for start in range(0, conversations, _CONVERSATIONS_AT_ONCE):
             numbers = range(start, min(start + _CONVERSATIONS_AT_ONCE, conversations))
             await store.run(partial(_book, numbers, conversations, now), Access.WRITE)
-    finally:
-        await store.close()
 
 
 def _timed(url: str, requests: int) -> list[str]:

@@ -19,7 +19,7 @@ from context_proxy.history.records import RequestRecord, Spend, Summary
 from context_proxy.protocols.registry import READERS
 from context_proxy.store import migrations
 from context_proxy.store.cache import ConversationCache
-from context_proxy.store.opening import make_store
+from context_proxy.store.opening import make_store, opened
 from context_proxy.store.responses import split_response
 from context_proxy.store.rows import Commit, LeaseId, Position, ResponseRef, Vector
 from context_proxy.store.scripts import Access, Query
@@ -37,15 +37,11 @@ def with_store(test):
     """The test is a coroutine, and its one argument is an open store of each kind."""
 
     def run(store_url):
-        async def opened():
-            store = make_store(store_url)
-            await store.open()
-            try:
+        async def on_open_store():
+            async with opened(store_url) as store:
                 await test(store)
-            finally:
-                await store.close()
 
-        asyncio.run(opened())
+        asyncio.run(on_open_store())
 
     run = wraps(test)(run)
     del run.__wrapped__
