@@ -21,7 +21,7 @@ from context_proxy.protocols.adapter import EventKind, Reply
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers.configuration import load_settings
 from context_proxy.providers.routes import Providers
-from context_proxy.providers.upstream import ANONYMOUS, Caller
+from context_proxy.providers.upstream import ANONYMOUS, Caller, Origin
 from context_proxy.store.opening import make_store
 from context_proxy.store.writers import Writer
 from context_proxy.telemetry.logs import LogObserver
@@ -173,11 +173,12 @@ class Engine:
         request = await parse_request(data, ADAPTERS[protocol])
         target = self._providers.resolve(request.model)
         name, mode = name_and_mode(conversation, HistoryMode(target.route.history), {}, request.body)
+        origin = Origin.of(target, protocol, request.body)
         asked = TurnRequest(
             adapter=ADAPTERS[protocol],
             request=request,
             body_bytes=len(data),
-            caller=Caller(tenant or ANONYMOUS, user=writer.user.id if writer else None),
+            caller=Caller(tenant or ANONYMOUS, user=writer.user.id if writer else None, origin=origin),
             writer=writer,
             conversation=name,
             mode=mode,

@@ -25,7 +25,7 @@ from context_proxy.immutable import replace
 from context_proxy.limits import check_name
 from context_proxy.protocols.adapter import StreamAssembler
 from context_proxy.providers.routes import Providers
-from context_proxy.providers.upstream import Headers, Target
+from context_proxy.providers.upstream import Headers, Origin, Target
 from context_proxy.store.writers import Writer
 from context_proxy.telemetry.observer import Observer, RequestTrace
 from context_proxy.text.jsonio import Object
@@ -123,12 +123,13 @@ class Gateway:
         if name and not (request.follows or request.conversation):
             client.trace.conversation = name  # so that an error names it too
         user = user_of(headers, request.body)
+        origin = Origin.of(target, client.adapter.name, request.body)
         asked = TurnRequest(
             id=client.trace.id,
             adapter=client.adapter,
             request=request,
             body_bytes=len(client.body),
-            caller=client.caller._replace(user=user.id if user else None),
+            caller=client.caller._replace(user=user.id if user else None, origin=origin),
             writer=Writer(user, client.trace.arrived) if user else None,
             conversation=name,
             mode=mode,

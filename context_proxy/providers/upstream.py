@@ -12,6 +12,7 @@ from context_proxy.providers.bundled import ModelFacts
 from context_proxy.providers.catalog import Api, Family, Traits
 from context_proxy.providers.prices import Prices
 from context_proxy.settings.schema import Route
+from context_proxy.text.jsonio import Object
 
 Headers = list[tuple[str, str]]
 
@@ -81,11 +82,24 @@ class Target(Struct, frozen=True):
         return self.direct and (protocol in self.protocols or protocol == "embeddings")
 
 
+class Origin(NamedTuple):
+    """The client's request, for the calls that the proxy makes on its behalf."""
+
+    target: Target
+    protocol: str
+    fields: Object
+
+    @classmethod
+    def of(cls, target: Target, protocol: str, body: Object) -> "Origin":
+        return cls(target, protocol, {name: body[name] for name in target.route.forward_fields if name in body})
+
+
 class Caller(NamedTuple):
     tenant: str
     headers: Mapping[str, str] = {}
     provider_key: str | None = None  # for routes that pass the caller's own key on
     user: str | None = None  # the end user on whose behalf the tenant calls
+    origin: Origin | None = None
 
 
 class UpstreamResponse(Struct, frozen=True):

@@ -191,10 +191,12 @@ class RouteDefaults(Section):
     api_key: Secret | None = Field(default=None, repr=False)
     forward_key: bool = False
     forward_headers: Annotated[tuple[Annotated[str, AfterValidator(_header)], ...], BeforeValidator(_listed)] = ()
+    forward_fields: Names = ()
     transport: Annotated[Literal["auto", "direct", "litellm"], Lower] = "auto"
     protocols: Annotated[tuple[ProtocolName, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
     context_window: Amount | None = Field(default=None, ge=64)
-    history: Annotated[Literal["auto", "full", "append"], Lower] = "auto"
+    history: Annotated[Literal["auto", "full", "append", "window"], Lower] = "auto"
+    shared_conversations: bool = False
     fallbacks: Names = ()
     timeout: float = Field(default=600, gt=0)
     cache_breakpoints: bool | None = None
