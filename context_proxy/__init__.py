@@ -19,5 +19,5 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["ContextLengthError", "Engine", "ProxyError", "StoreError", "Turn", "UsageError", "__version__"]

@@ -21,8 +21,8 @@ def invalid(param: str, problem: str) -> ProxyError:
 
 
 def no_such_conversation(name: str, param: str | None = None) -> ProxyError:
-    problem = f"There is no conversation {name!r}. It was deleted, made with another key, or not made"
-    return ProxyError(404, "conversation_not_found", f"{problem} by POST /v1/conversations here.", param)
+    problem = f"There is no conversation {name!r}. It was deleted, made with another key or for another user,"
+    return ProxyError(404, "conversation_not_found", f"{problem} or not made by POST /v1/conversations here.", param)
 
 
 def damaged(problem: str) -> ProxyError:

@@ -1,10 +1,13 @@
 """Listing, finding and deleting conversations, for the /context endpoints and the `conversations` command."""
 
+from functools import partial
+from typing import NamedTuple
+
 from context_proxy.archive.describing import describe_conversation
 from context_proxy.archive.usage import days_between, usage_report
 from context_proxy.engine.identity import user_named
 from context_proxy.errors import ProxyError, invalid
-from context_proxy.history.conversation import Conversation, ConversationKey
+from context_proxy.history.conversation import Conversation
 from context_proxy.limits import MAX_NAME, is_name
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.rows import Overview, Position
@@ -13,6 +16,21 @@ from context_proxy.store.usage import DAY_SECONDS
 from context_proxy.text.jsonio import Object
 
 LARGEST_UID = 2**62
+_NAMESAKES = 8  # enough to show that a name is ambiguous
+NOTHING_ERASED = (
+    "Nothing was stored under this user. If they have had conversations, their requests named no user or another "
+    "one, or came with another tenant's key."
+)
+
+
+class Choice(NamedTuple):
+    """What an endpoint or a command was given to pick a conversation by."""
+
+    name: str
+    tenant: str | None  # None for any
+    user: str | None = None  # None for any, and empty for requests that have none
+    shared: bool = False  # a group chat, where the user also has one of their own by this name
+    preferred_tenant: str = ""  # where several have the name
 
 
 class Archive:
@@ -50,29 +68,43 @@ class Archive:
     async def usage(self, tenant: str | None, *, by: str, first: str, last: str) -> Object:
         return await usage_report(self._store, tenant, by=by, first=first, last=last)
 
-    async def find(self, tenant: str | None, name: str, *, preferred: str = "", with_empty: bool = False) -> Overview:
-        """Where several tenants use the name, the `preferred` one's is meant."""
-        found = []
-        if is_name(name):
-            found = await self._store.overviews(tenant=tenant, name=name, limit=2, with_empty=with_empty)
-        if not found:
-            raise ProxyError(404, "conversation_not_found", f"There is no conversation {name[:MAX_NAME]!r}.")
-        if len(found) > 1:
-            found = await self._store.overviews(tenant=preferred, name=name, limit=1, with_empty=with_empty)
-        if not found:
-            problem = f"Several tenants have a conversation {name!r}. Name the tenant."
-            raise ProxyError(409, "ambiguous_conversation", problem)
-        return found[0]
+    async def find(self, choice: Choice) -> Overview:
+        return (await self._chosen(choice, with_empty=False))[0]
 
-    async def delete(self, tenant: str | None, name: str, *, preferred: str = "") -> None:
+    async def delete(self, choice: Choice) -> int:
         """A conversation whose first request failed is not listed, but it may have summaries, so it can be deleted."""
-        was_in_memory = self._cache.forget_unstored(tenant, name=name)
-        if was_in_memory and not await self._store.overviews(tenant=tenant, name=name, limit=1, with_empty=True):
-            return
-        overview = await self.find(tenant, name, preferred=preferred, with_empty=True)
-        key = ConversationKey(overview.tenant, overview.name)
-        await self._store.delete(key)
-        self._cache.forget(key)
+        user = user_named(choice.user).id if choice.user else choice.user
+        try:
+            found = await self._chosen(choice, with_empty=True)
+        except ProxyError as error:
+            if error.status == 404 and self._cache.forget_unstored(choice.tenant, name=choice.name, user=user):
+                return 1
+            raise
+        for overview in found:
+            await self._store.delete(overview.key)
+            self._cache.forget(overview.key)
+        self._cache.forget_unstored(found[0].tenant, name=choice.name, user=user)
+        return len(found)
+
+    async def _chosen(self, choice: Choice, *, with_empty: bool) -> list[Overview]:
+        """Latest first. One user has two only if the store was down when they came back to an older release's."""
+        name, user = choice.name, user_named(choice.user).id if choice.user else choice.user
+        search = partial(
+            self._store.overviews, name=name, user=user, shared=choice.shared, limit=_NAMESAKES, with_empty=with_empty
+        )
+        found = await search(tenant=choice.tenant) if is_name(name) else []
+        if not found:
+            whose = "" if user is None else f" of the user {choice.user!r:.{MAX_NAME}}" if user else " with no user"
+            raise ProxyError(404, "conversation_not_found", f"There is no conversation {name[:MAX_NAME]!r}{whose}.")
+        if choice.tenant is None and len(found) > 1:
+            found = await search(tenant=choice.preferred_tenant) or found
+        if len({overview.tenant for overview in found}) > 1:
+            raise _ambiguous(f"Several tenants have a conversation {name!r}. Name the tenant.")
+        if user is not None:
+            return [overview for overview in found if not overview.is_shared] or found[:1]
+        if len({(overview.user, overview.is_shared) for overview in found}) > 1:
+            raise _ambiguous(f"Several users have a conversation {name!r}. Name the user, or an empty one for none.")
+        return found
 
     async def erase_user(self, tenant: str | None, user: str) -> int:
         """Returns how many conversations went. Erasing somebody of whom nothing is stored is no error."""
@@ -86,7 +118,7 @@ class Archive:
 
 
 async def snapshot_of(cache: ConversationCache, overview: Overview) -> Conversation:
-    snapshot = (await cache.open(ConversationKey(overview.tenant, overview.name))).snapshot
+    snapshot = (await cache.open(overview.key)).snapshot
     if snapshot.state.uid != overview.uid:
         raise ProxyError(404, "conversation_not_found", "The conversation has just been deleted.")
     return snapshot
@@ -98,6 +130,10 @@ async def tenant_of(store: SqlStore, chosen: str | None, user: str) -> str | Non
     if len(tenants) > 1:
         raise ProxyError(409, "ambiguous_user", "Several tenants have a user with this ID. Name the tenant.")
     return tenants[0] if tenants else None
+
+
+def _ambiguous(problem: str) -> ProxyError:
+    return ProxyError(409, "ambiguous_conversation", problem)
 
 
 def _position(after: str) -> Position | None:

@@ -8,7 +8,7 @@ from context_proxy.archive.branches import describe_branches
 from context_proxy.archive.damage import damage_field, newest_remains
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.engine.identity import user_named
-from context_proxy.history.conversation import Conversation, ConversationKey
+from context_proxy.history.conversation import Conversation
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.store import media
 from context_proxy.store.cache import ConversationCache
@@ -39,6 +39,7 @@ class Exporter:
             "id": overview.name,
             "tenant": overview.tenant,
             "user": overview.user,
+            "shared": bool(overview.is_shared),
             "other_users": [user for user in writers if user != overview.user],
             **document,
             "branches": await run_heavy(lambda: describe_branches(conversation)),
@@ -47,8 +48,8 @@ class Exporter:
         }
         return await media.filled(self._store, conversation, whole)
 
-    async def export_user(self, tenant: str | None, user: str) -> AsyncIterator[bytes]:
-        """One JSON document, a conversation at a time. One in which somebody else has written is only named."""
+    async def export_user(self, tenant: str | None, user: str) -> tuple[int, AsyncIterator[bytes]]:
+        """The number of conversations, and one JSON document, a conversation at a time. Shared ones are only named."""
         stored_as = user_named(user).id
         tenant = await tenant_of(self._store, tenant, stored_as)
         found = await self._store.overviews(tenant=tenant, user=stored_as, limit=LARGEST_UID) if tenant else []
@@ -58,10 +59,10 @@ class Exporter:
             shared, comma = [], b""
             for overview in found:
                 # A slow reader leaves time for a delete, or for a second user, so the snapshot decides.
-                conversation = (await self._cache.open(ConversationKey(overview.tenant, overview.name))).snapshot
+                conversation = (await self._cache.open(overview.key)).snapshot
                 if conversation.state.uid != overview.uid:
                     continue
-                if conversation.state.is_shared:
+                if conversation.state.is_shared or overview.is_shared:
                     shared.append(overview.name)
                 elif conversation.state.messages:  # an empty one has nothing to give, and could not be imported
                     document = await self._export(overview, conversation, all_branches=True)
@@ -69,4 +70,4 @@ class Exporter:
                     comma = b","
             yield b'],"shared":%b}' % jsonio.dumps(shared)
 
-        return chunks()
+        return sum(not overview.is_shared for overview in found), chunks()

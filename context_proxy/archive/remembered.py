@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from context_proxy.history.addresses import QuotedUpTo, conversation_of
 from context_proxy.history.content import CountTokens
-from context_proxy.history.conversation import Conversation, ConversationKey
+from context_proxy.history.conversation import Conversation
 from context_proxy.history.exchange import decode_exchange
 from context_proxy.history.messages import MessageReader, root_id
 from context_proxy.history.records import RequestRecord
@@ -35,9 +35,9 @@ async def read_sources(
     """Each as far as it was quoted, on the branch that was its newest then."""
     furthest = {conversation_of(source.address): source for source in sorted(sources)}
     pasts = {}
-    for uid, name in (await listing.names(store, tenant, list(furthest))).items():
-        snapshot = (await cache.open(ConversationKey(tenant, name))).snapshot
-        past = _up_to(furthest[uid], name, snapshot, count) if snapshot.state.uid == uid else None
+    for uid, key in (await listing.keys(store, tenant, list(furthest))).items():
+        snapshot = (await cache.open(key)).snapshot
+        past = _up_to(furthest[uid], key.name, snapshot, count) if snapshot.state.uid == uid else None
         if past:
             pasts[uid] = past
     return pasts

@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from context_proxy.archive.archive import Archive
+from context_proxy.archive.archive import NOTHING_ERASED, Archive, Choice
 from context_proxy.archive.describing import describe_conversation
 from context_proxy.archive.exporting import Exporter
 from context_proxy.archive.importing import Importer
@@ -22,6 +22,7 @@ from context_proxy.settings.schema import Settings
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.opening import check_exists, opened
 from context_proxy.store.sql import SqlStore
+from context_proxy.telemetry import logs
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
@@ -31,7 +32,9 @@ _PAGE = 1000
 
 
 def run(options: Namespace) -> None:
-    asyncio.run(_run(load_settings(options.config), options))
+    settings = load_settings(options.config)
+    with logs.to_stderr(settings.server.log_format):
+        asyncio.run(_run(settings, options))
 
 
 async def _run(settings: Settings, options: Namespace) -> None:
@@ -49,7 +52,7 @@ def _actions(store: SqlStore, settings: Settings) -> dict[str, Callable[[Namespa
         "list": partial(_list, archive),
         "show": partial(_show, archive, Inspection(store, cache, bundled.count)),
         "export": partial(_export, archive, exporter),
-        "import": partial(import_file, Importer(cache, bundled.count), retention_days=settings.retention_days),
+        "import": partial(import_file, Importer(store, cache, bundled.count), retention_days=settings.retention_days),
         "delete": partial(_delete, archive),
         "export-user": partial(_export_user, exporter),
         "erase-user": partial(_erase_user, archive),
@@ -67,16 +70,19 @@ async def _list(archive: Archive, options: Namespace) -> None:
         print(json.dumps(rows, indent=2))
     elif rows:
         cells = [
-            [row["id"], row["tenant"], _when(row["updated"]), row["messages"], tables.dollars(row["saved_usd"])]
+            [
+                *(row["id"], row["tenant"], _whose(row), _when(row["updated"])),
+                *(row["messages"], tables.dollars(row["saved_usd"])),
+            ]
             for row in rows
         ]
-        tables.show(["ID", "Tenant", "Last used", "Messages", "Net saving"], cells, left=3)
+        tables.show(["ID", "Tenant", "User", "Last used", "Messages", "Net saving"], cells, left=4)
     else:
         print("No conversations.")
 
 
 async def _show(archive: Archive, inspection: Inspection, options: Namespace) -> None:
-    overview = await archive.find(options.tenant, options.id)
+    overview = await archive.find(_choice(options))
     described = describe_conversation(overview)
     start = max(0, overview.requests - _LATEST_REQUESTS)
     ledger = await inspection.ledger(overview, start=start, limit=_LATEST_REQUESTS)
@@ -95,27 +101,44 @@ async def _show(archive: Archive, inspection: Inspection, options: Namespace) ->
 
 
 async def _export(archive: Archive, exporter: Exporter, options: Namespace) -> None:
-    overview = await archive.find(options.tenant, options.id)
+    overview = await archive.find(_choice(options))
     document = await exporter.export(overview, all_branches=options.branches == "all")
+    _audit("export", 1, conversation=overview.name, user=overview.user, tenant=overview.tenant)
     sys.stdout.buffer.write(jsonio.dumps(document) + b"\n")
     for loss in document.get("damage", ()):
         print(f"Warning: the conversation is damaged. {loss}", file=sys.stderr)
 
 
 async def _export_user(exporter: Exporter, options: Namespace) -> None:
-    async for chunk in await exporter.export_user(options.tenant, options.user):
+    conversations, chunks = await exporter.export_user(options.tenant, options.user)
+    _audit("export", conversations, user=options.user, tenant=options.tenant)
+    async for chunk in chunks:
         sys.stdout.buffer.write(chunk)
     sys.stdout.buffer.write(b"\n")
 
 
 async def _delete(archive: Archive, options: Namespace) -> None:
-    await archive.delete(options.tenant, options.id)
+    deleted = await archive.delete(_choice(options))
+    _audit("delete", deleted, conversation=options.id, user=options.user, tenant=options.tenant)
     print(f"Deleted {options.id}.")
 
 
 async def _erase_user(archive: Archive, options: Namespace) -> None:
     erased = await archive.erase_user(options.tenant, options.user)
-    print(f"Conversations erased: {erased:,}.")
+    _audit("erasure", erased, user=options.user, tenant=options.tenant)
+    print(f"Conversations erased: {erased:,}. {'' if erased else NOTHING_ERASED}".rstrip())
+
+
+def _choice(options: Namespace) -> Choice:
+    return Choice(options.id, options.tenant, options.user, options.shared)
+
+
+def _audit(action: str, conversations: int, **names: str | None) -> None:
+    logs.audit(action, logs.named(**names), by=logs.local_user(), conversations=conversations)
+
+
+def _whose(row: Object) -> str:
+    return "(shared)" if row["shared"] else "".join(filter(str.isprintable, row["user"] or ""))
 
 
 def _when(moment: float) -> str:

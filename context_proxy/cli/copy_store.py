@@ -8,8 +8,9 @@ from pydantic import ValidationError
 
 from context_proxy.errors import UsageError
 from context_proxy.settings.schema import Settings
-from context_proxy.store import transfer
 from context_proxy.store.opening import check_exists, opened
+from context_proxy.store.transfer import Outcome, copy
+from context_proxy.telemetry import logs
 
 
 def run(options: Namespace) -> None:
@@ -19,20 +20,26 @@ def run(options: Namespace) -> None:
         raise UsageError(
             "Name each store as sqlite:///relative/path, sqlite:////absolute/path or postgresql://..."
         ) from None
-    outcomes = asyncio.run(_copy(*urls))
-    print("Conversations: " + ", ".join(f"{outcomes[outcome]} {outcome.value}" for outcome in transfer.Outcome) + ".")
-    if outcomes[transfer.Outcome.CONFLICT]:
+    with logs.to_stderr():
+        outcomes = asyncio.run(_copy(*urls))
+    always = (Outcome.COPIED, Outcome.PRESENT, Outcome.CONFLICT)
+    counts = [f"{outcomes[outcome]} {outcome.value}" for outcome in Outcome if outcome in always or outcomes[outcome]]
+    print(f"Conversations: {', '.join(counts)}.")
+    if outcomes[Outcome.CONFLICT] or outcomes[Outcome.KEPT]:
         raise UsageError(
             "The target has other turns under those IDs, and kept them. Export or delete them, and run this again."
         )
 
 
-async def _copy(source_url: str, target_url: str) -> Counter[transfer.Outcome]:
+async def _copy(source_url: str, target_url: str) -> Counter[Outcome]:
     check_exists(source_url)
-    outcomes: Counter[transfer.Outcome] = Counter()
+    outcomes: Counter[Outcome] = Counter()
     async with opened(source_url) as source, opened(target_url) as target:
-        async for key, outcome in transfer.copy(source, target):
+        async for key, outcome in copy(source, target):
             outcomes[outcome] += 1
-            if outcome is transfer.Outcome.CONFLICT:
-                print(f"In conflict: {key.name} of the tenant {key.tenant}")
+            if outcome in (Outcome.CONFLICT, Outcome.KEPT):
+                whose = f", of the user {key.user!r}" if key.user else ""
+                print(f"{outcome.value.capitalize()}: {key.name} of the tenant {key.tenant}{whose}")
+    what = f"copy-store, which also removed {outcomes[Outcome.REMOVED]}"
+    logs.audit("migration", what, by=logs.local_user(), conversations=outcomes[Outcome.COPIED])
     return outcomes

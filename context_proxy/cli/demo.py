@@ -26,7 +26,7 @@ from context_proxy.web.app import Application
 
 WINDOW = 1500
 _USUAL_PORT = 8000
-_KEY = ConversationKey(ANONYMOUS, "demo")
+_KEY = ConversationKey.of_user(ANONYMOUS, "demo", None)
 # In the middle of the sample's last run, an invoice names a supplier whose quote was folded long before.
 _LOOKUP = {
     "role": "assistant",

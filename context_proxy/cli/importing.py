@@ -8,7 +8,7 @@ from context_proxy.archive.likeness import Likeness
 from context_proxy.cli import saved
 from context_proxy.cli.saved.conversation import Saved
 from context_proxy.errors import UsageError
-from context_proxy.history.conversation import ConversationKey
+from context_proxy.telemetry import logs
 from context_proxy.text.jsonio import Object
 
 _IDS_NAMED = 5
@@ -23,8 +23,12 @@ _OUTCOMES = {
 async def import_file(importer: Importer, options: Namespace, *, retention_days: float | None) -> None:
     conversations, skipped = saved.read(options.file, options.id)
     ids: defaultdict[Likeness, list[str]] = defaultdict(list)
-    for conversation in conversations:
-        ids[await _import(importer, conversation, options)].append(conversation.id)
+    try:
+        for conversation in conversations:
+            ids[await _import(importer, conversation, options)].append(conversation.id)
+    finally:
+        stored = len(ids.get(Likeness.NEW, ())) + len(ids.get(Likeness.CHANGED, ()))
+        logs.audit("import", f"file {options.file.name!r}", by=logs.local_user(), conversations=stored)
 
     if len(conversations) > 1 or Likeness.STORED in ids:
         counts = [f"{len(ids[likeness]):,} {outcome}" for likeness, outcome in _OUTCOMES.items() if likeness in ids]
@@ -43,8 +47,10 @@ async def _import(importer: Importer, conversation: Saved, options: Namespace) -
     """A flag wins over what a whole export says of itself."""
     adapter, request = conversation.adapter, conversation.request
     whole = conversation.document if "branches" in conversation.document else {}
-    key = ConversationKey(options.tenant or whole.get("tenant", options.default_tenant), conversation.id)
+    tenant = options.tenant or whole.get("tenant", options.default_tenant)
     users = [options.user] if options.user else _users_of(whole)
+    shared = len(users) > 1 or (whole.get("shared") is True and not options.user)
+    key = await importer.key_of(tenant, conversation.id, users, shared=shared)
 
     likeness = await importer.compare(key, adapter, request, users) if conversation.is_foreign else Likeness.NEW
     if likeness is Likeness.CHANGED and not conversation.times:

@@ -142,18 +142,23 @@ def _add_conversations(parser: argparse.ArgumentParser) -> None:
         action.add_argument("--tenant", help="a key's name in auth, or a tenant as `list` shows it")
         return action
 
+    def add_id(action: argparse.ArgumentParser) -> None:
+        action.add_argument("id")
+        action.add_argument("--user", help="whose it is, where several users have the ID; '' for requests with none")
+        action.add_argument("--shared", action="store_true", help="the group chat, and not a user's own, of this ID")
+
     listing = add_action("list", "list conversations, latest first")
     _add_json(listing)
     listing.add_argument("--search", default="", help="only those with this in their ID, route or first message")
     listing.add_argument("--user", default="", help="only those in which this end user has written")
 
     show = add_action("show", "show a conversation's totals and its latest requests")
-    show.add_argument("id")
+    add_id(show)
     _add_json(show)
 
     export = add_action("export", "print a conversation as JSON")
     export.add_argument("--branches", choices=("newest", "all"), default="newest", help="all: with its ID and user too")
-    export.add_argument("id")
+    add_id(export)
 
     importing = add_action("import", "store the conversations of a file")
     importing.add_argument("file", type=Path, help="an export, or any file that replay reads")
@@ -161,7 +166,7 @@ def _add_conversations(parser: argparse.ArgumentParser) -> None:
     importing.add_argument("--user", help="the end user whose conversations they are")
 
     delete = add_action("delete", "delete a conversation and all that was derived from it")
-    delete.add_argument("id")
+    add_id(delete)
 
     export_user = add_action("export-user", "print all that is stored of an end user as JSON")
     export_user.add_argument("user")

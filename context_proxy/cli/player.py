@@ -65,6 +65,7 @@ class Player:
                 caller=Caller(key.tenant),
                 conversation=key.name,
                 mode=HistoryMode.APPEND,
+                target=self._target,
             )
             try:
                 async with self._engine.turn(asked) as turn:

@@ -62,7 +62,7 @@ async def _replay(player: Player, conversations: list[Saved], prices: Prices) ->
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
             bar = progress.add_task("Replaying", total=sum(1 for one in conversations for _ in replies(one)))
             for number, conversation in enumerate(conversations):
-                key = ConversationKey(_ROUTE, str(number))
+                key = ConversationKey.of_user(_ROUTE, str(number), None)
                 refused = 0
                 async for refusal in player.play(conversation, key):
                     if refusal:

@@ -6,23 +6,25 @@ left out.
 """
 
 import secrets
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
-from operator import attrgetter
 
 from msgspec import Struct
 
+from context_proxy.concurrency.threads import run_sized
 from context_proxy.errors import StoreError
-from context_proxy.history.anchors import brought_anchor, is_distinctive, outline_anchor, relayed_anchor
-from context_proxy.history.content import RESULT_ROLES, Role
-from context_proxy.history.conversation import ClientStyle, Conversation, SystemPrompt, anchor_id
+from context_proxy.history import anchors
+from context_proxy.history.content import Content, CountTokens, Role
+from context_proxy.history.conversation import ClientStyle, Conversation, SystemPrompt
 from context_proxy.history.messages import Message, MessageReader, Path, contains, message_id, starts_with, unknown_tail
 from context_proxy.history.records import RequestRecord
+from context_proxy.history.removals import Removed, without
 from context_proxy.history.titles import title_of
 from context_proxy.limits import is_name
 from context_proxy.protocols.adapter import Reply
 from context_proxy.protocols.responses.items import given_id, made_id
-from context_proxy.store.cached import Update
+from context_proxy.store.cached import CachedConversation, Update
 from context_proxy.store.responses import split_response
 from context_proxy.store.rows import Commit, ItemPlace, LeaseId, NewItem, ResponseRef
 
@@ -37,14 +39,17 @@ class Addition(Struct, frozen=True):
     system_prompt: SystemPrompt
     time: float
     found_by_content: bool
-    user: str | None = None  # whose anchors these are
+    route: str | None  # see `ConversationState.head_route`
+    user: str | None = None
     client_style: ClientStyle = ClientStyle.UNKNOWN
     becomes_head: bool = True
+    may_replace_head: bool = False  # the newest branch then leaves its user's memory, until it is sent again
+    removals: int | None = None  # how many deletes its restored messages have been through, if it has any
     appended_at: int | None = None  # where its own messages start, if they belong at the end of the newest branch
     request: RequestRecord | None = None
     response_refs: Sequence[ResponseRef] = ()
     ended_lease: LeaseId | None = None
-    reply_anchors: Sequence[bytes] = ()
+    anchors: Sequence[bytes] = ()
     lookup_tokens: int = 0
     lookup_cached_tokens: int = 0
     title: str = ""  # an imported file's own
@@ -70,7 +75,10 @@ class Addition(Struct, frozen=True):
                 head=new_branch[-1].id,
                 system_id=self.system_prompt.id,
                 client_style=self.client_style,
+                head_route=self.route if self.becomes_head else None,
             )
+        elif self.may_replace_head:
+            after = after._replace(head_route=None)
         if conversation.has_lost_system_prompt:
             before = before._replace(system_id=b"")  # so that it is written again
         branch = new_branch or conversation.branch
@@ -83,8 +91,7 @@ class Addition(Struct, frozen=True):
             messages=new_messages,
             system_prompt=self.system_prompt,
             request=self.request,
-            new_anchors=[*self.end_anchors(path), *self.reply_anchors],
-            old_anchors=self._passed_anchors(conversation, path),
+            new_anchors=self.anchors,
             response_refs=self.response_refs,
             ended_lease=self.ended_lease,
             lookup_tokens=self.lookup_tokens,
@@ -98,8 +105,11 @@ class Addition(Struct, frozen=True):
     def _moves_head(self, conversation: Conversation, path: Path) -> bool:
         """A managed conversation loses an item only when its client deletes it, so its branch can only grow here."""
         state, branch = conversation.state, conversation.branch
+        if self.appended_at is None and self.removals not in (None, state.removals):
+            return False  # it may hold what was deleted while the model answered
         if not state.is_managed:
-            return self.becomes_head or not branch
+            # A side request that comes first stands in for the chat until that comes.
+            return self.becomes_head or (not branch and bool(self.request or self.response_refs))
         extends = not branch or contains(path, branch[-1])
         return self.becomes_head and extends and state.protocol == self.reader.protocol
 
@@ -118,92 +128,84 @@ class Addition(Struct, frozen=True):
         by_id = {message.id: message for message in [*new_messages, *unknown_tail(moved, conversation.messages)]}
         return moved, list(by_id.values())
 
-    def end_anchors(self, path: Path) -> list[bytes]:
-        if not self.found_by_content or not path:
-            return []
-        return [*(anchor_id(end, self.user) for end in self._ends_of(path)), *self._outline(path)]
 
-    def _passed_anchors(self, conversation: Conversation, path: Path) -> list[bytes]:
-        """Those of the old end of the newest branch, if the path runs on past it."""
-        branch = conversation.branch
-        if not self.found_by_content or not branch or not contains(path, branch[-1]):
-            return []
-        return [anchor_id(branch[-1].id, self.user), *self._outline(branch)]
+async def remove(
+    conversation: CachedConversation, reader: MessageReader, removed: Removed, item: ItemPlace | None = None
+) -> None:
+    """Log a delete, and take it out of the newest branch. Call it with the conversation's lease."""
+    planned = conversation.snapshot
+    later = planned.branch[removed.end :]
+    kept = await run_sized(
+        lambda: without(planned.branch, [removed], reader),
+        messages_read=len(later),
+        text_bytes=sum(len(message.payload) for message in later),
+    )
 
-    def _outline(self, path: Path) -> list[bytes]:
-        """Only a path with tool results can come back pruned."""
-        if set(RESULT_ROLES).isdisjoint(map(attrgetter("role"), path)):
-            return []
-        return [outline_anchor(path[0].id, path[-1].index, self.reader.content(path[-1]).normal_form(), self.user)]
-
-    def _ends_of(self, path: Path) -> list[bytes]:
-        """The ID of the last message, and the ID that it gets from a client which drops the reply's reasoning items."""
-        reply = path[self.request.length :] if self.request else ()
-        if len(reply) < 2:
-            return [path[-1].id]
-        bare_end = reply[0].parent
-        for content in map(self.reader.content, reply):
-            if not content.is_reasoning:
-                bare_end = message_id(bare_end, content)
-        return [path[-1].id, bare_end]
-
-
-class Removal(Struct, frozen=True):
-    """An item that is deleted from a managed conversation."""
-
-    reader: MessageReader
-    item: ItemPlace
-    old_head: bytes
-    path: Path  # the newest branch without it
-    time: float
-
-    def update_for(self, conversation: Conversation) -> Update | None:
-        """None if it is gone already, as when the store's answer to a commit was lost."""
-        before, head = conversation.state, self.path[-1].id if self.path else b""
-        if before.head == head:
-            return None
-        if before.head != self.old_head:
+    def update_for(latest: Conversation) -> Update | None:
+        before = latest.state
+        # A turn that follows a response takes no lease, so it may have moved the head.
+        path = kept if before.head == planned.state.head else without(latest.branch, [removed], reader)
+        head = before.head if latest.is_broken else path[-1].id if path else b""
+        if before.removals != planned.state.removals and before.head == head:
+            return None  # it is stored already, and the store's answer was lost
+        if before.removals != planned.state.removals or (item and before.head != planned.state.head):
             raise StoreError("a lease was lost, and another replica has changed this conversation")
-        messages = unknown_tail(self.path, conversation.messages)
+        messages = unknown_tail(path, latest.messages) if head != before.head else []
         commit = Commit(
             before=before,
-            after=before._replace(messages=before.messages + len(messages), head=head),
-            time=self.time,
-            title=title_of(self.path),
-            length=len(self.path),
+            after=before._replace(messages=before.messages + len(messages), head=head, removals=before.removals + 1),
+            time=time.time(),
+            title=title_of(path),
+            length=len(path),
             messages=messages,
-            system_prompt=conversation.system_prompt,
+            system_prompt=latest.system_prompt,
             request=None,
-            removed_item=self.item,
+            removed=removed,
+            removed_item=item,
         )
-        return Update(commit, self.path)
+        return Update(commit, path if head != before.head else None)
+
+    await conversation.commit(update_for)
 
 
-def response_refs(reply: Reply, messages: Path, request: RequestRecord) -> list[ResponseRef]:
-    """The provider's IDs for a reply and its items. `messages` are those items."""
+def response_refs(
+    reply: Reply, path: Path, request: RequestRecord, *, restored: int, removals: int
+) -> list[ResponseRef]:
+    """The provider's IDs for a reply and its items, with which the path ends."""
     refs = [
         ResponseRef(item["id"], message.id)
-        for item, message in zip(reply.items, messages, strict=True)
+        for item, message in zip(reply.items, path[request.length :], strict=True)
         if is_name(item.get("id"))
     ]
     if reply.whole and is_name(reply.whole.get("id")):
         body, echoes = split_response(reply.whole)
-        refs.append(ResponseRef(reply.whole["id"], request.reply, request.system_id, body=body, echoes=echoes))
+        added = len(path) - restored
+        refs.append(ResponseRef(reply.whole["id"], request.reply, request.system_id, body, echoes, removals, added))
     return refs
 
 
-def reply_anchors(reader: MessageReader, reply: Path, *, brought: Path, user: str | None) -> list[bytes]:
-    """`reply` was relayed in this turn. `brought` is the history, if it is the conversation's first."""
+def reply_anchors(
+    path: Path, start: int, content_at: Callable[[int], Content], count: CountTokens, *, is_first: bool
+) -> list[bytes]:
+    """Those of the reply from `start` on. The replies that a first request brings along are marked as such."""
+    if start == len(path):
+        return []
+    reply = list(map(content_at, range(start, len(path))))
+    bare_end = path[start].parent  # the ID that it gets from a client which drops its reasoning items
+    for content in reply if len(reply) > 1 else ():
+        if not content.is_reasoning:
+            bare_end = message_id(bare_end, content)
+    found = [path[-1].id] if bare_end == path[start].parent else [path[-1].id, bare_end]
 
-    def distinctive(messages: Path) -> list[bytes]:
-        replies = islice((message for message in messages if message.role is Role.ASSISTANT), _MOST_BROUGHT)
-        contents = map(reader.content, replies)
-        return [content.normal_form() for content in contents if is_distinctive(content, reader.count)]
-
-    return [
-        *(relayed_anchor(form, user) for form in distinctive(reply)),
-        *(brought_anchor(form, user) for form in distinctive(brought)),
-    ]
+    before = anchors.previous_reply(lambda index: path[index].role, len(path) - 1)
+    if before is not None:
+        found.append(anchors.step_anchor([*map(content_at, range(before, start)), *reply]))
+    found += [anchors.relayed_anchor(one.normal_form()) for one in reply if anchors.is_distinctive(one, count)]
+    if is_first:
+        indexes = islice((message.index for message in path[:start] if message.role is Role.ASSISTANT), _MOST_BROUGHT)
+        brought = (content for content in map(content_at, indexes) if anchors.is_distinctive(content, count))
+        found += [anchors.brought_anchor(content.normal_form()) for content in brought]
+    return found
 
 
 def _new_item(message: Message) -> NewItem:

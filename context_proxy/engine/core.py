@@ -21,6 +21,7 @@ from context_proxy.engine.intake import Intake
 from context_proxy.engine.layout import Fitter
 from context_proxy.engine.managed import ManagedConversations
 from context_proxy.engine.open_turn import OpenTurn
+from context_proxy.engine.ownership import Ownership
 from context_proxy.engine.preparing import Preparer
 from context_proxy.engine.recalling import Recaller
 from context_proxy.engine.recognising import Recogniser
@@ -49,6 +50,7 @@ from context_proxy.recall.memory.loading import Memories
 from context_proxy.recall.memory.search import MemoryRecall
 from context_proxy.recall.retriever import Retriever
 from context_proxy.recall.semantic import SemanticSearch, load_numpy
+from context_proxy.settings.routing import RouteTable
 from context_proxy.settings.schema import Settings
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.leases import Leases
@@ -75,6 +77,7 @@ class EngineCore:
         self._providers = providers
         self._observer = observer
         self._first_settings = settings
+        self._routes = RouteTable(settings.routes)
         self._background = background = Background()
         self.cache = ConversationCache(
             store,
@@ -124,6 +127,7 @@ class EngineCore:
             self.cache,
             arrivals,
             background,
+            routes=self._routes,
             count=bundled.count,
             most_bytes=memory_bytes,
             on_oversize=partial(_warn_of_size, observer, "A user's memory", "user_memory_mb"),
@@ -140,9 +144,10 @@ class EngineCore:
         self._preparer = Preparer(fitter, scheduler, Replayer(store, observer), memory)
         self._foresight = Foresight(scheduler, retriever, background)
         self._answerer = Answerer(retriever, arrivals)
-        references = References(store, self.cache, observer)
-        self.managed = ManagedConversations(store, self.cache, leases, references, bundled.count)
-        self._intake = Intake(store, self.cache, leases, references, observer, bundled.count)
+        ownership = Ownership(store, self.cache, self._routes)
+        self.references = References(store, self.cache, leases, ownership, observer, bundled.count)
+        self.managed = ManagedConversations(store, self.cache, leases, ownership, self.references, bundled.count)
+        self._intake = Intake(store, self.cache, leases, ownership, self.references, observer, bundled.count)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -176,6 +181,7 @@ class EngineCore:
     def reload(self, settings: Settings) -> None:
         """Take new routes and a new retention period. Call `load_tables` first, in a thread."""
         self._providers.replace_routes(settings.routes)
+        self._routes.routes = settings.routes
         self.retention.keep_for(settings.retention_days)
 
     async def idle(self) -> None:

@@ -7,6 +7,7 @@ from context_proxy.engine.fitting import Fitting, run_planner, to_read
 from context_proxy.engine.turn import Plan, ResolvedTurn
 from context_proxy.history.content import Kind
 from context_proxy.history.messages import Path, total_tokens
+from context_proxy.history.resolving import Case
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import find_focus
@@ -34,7 +35,9 @@ class Foresight:
         last_turn_tokens = _growth_of_last_turn(plan, path)
         is_near = fitting.planner().is_near(plan.checkpoint, last_turn_tokens)
 
-        can_fold = turn.history.becomes_head and len(path) - plan.checkpoint.start > 2
+        # A client that drops its oldest messages will not send this opening again.
+        goes_on = turn.history.becomes_head and turn.history.case is not Case.SHORTENED
+        can_fold = goes_on and len(path) - plan.checkpoint.start > 2
         if is_near and can_fold and not self._scheduler.is_busy(conversation):
             self._background.start(self._summarise_ahead(fitting, plan, last_turn_tokens))
         if plan.memory and turn.history.becomes_head and _ends_in_an_answer(fitting):

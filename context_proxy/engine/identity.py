@@ -1,31 +1,31 @@
 """Which conversation a request belongs to, when it has no ID that was meant for the proxy.
 
-Many clients already send an ID of their own. Failing that, the conversation is found by its content, through *anchors*
-in the store. A request continues a conversation if it extends one of its branches, or if it holds a reply that was
-relayed there, is long enough to be distinctive, and is in no other conversation.
+Many clients already send an ID of their own. Failing that, the conversation is found by its content, through the
+*anchors* that each relayed reply leaves in the store. A request joins a conversation only if no other has the same
+claim to it, since people do get the same replies. docs/conversations.md gives the rules.
 """
 
 import re
 import secrets
-from collections.abc import Mapping
-from functools import partial
-from itertools import islice
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby, islice
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from context_proxy.concurrency.threads import run_sized
-from context_proxy.history.anchors import brought_anchor, is_distinctive, outline_anchor, relayed_anchor
+from context_proxy.engine.turn import TurnRequest
+from context_proxy.errors import StoreError, invalid
+from context_proxy.history import anchors
 from context_proxy.history.content import Role
-from context_proxy.history.conversation import GENERATED_PREFIX, ConversationKey, anchor_id
+from context_proxy.history.conversation import GENERATED_PREFIX, MADE, Conversation, ConversationKey
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.matching import follow, identical_prefix
-from context_proxy.history.messages import digest, message_id, root_id
-from context_proxy.history.pruning import has_placeholder
+from context_proxy.history.messages import digest
 from context_proxy.history.resolving import HistoryMode
-from context_proxy.history.seams import superseded_in
 from context_proxy.limits import is_name
 from context_proxy.providers.upstream import Caller
 from context_proxy.store.cache import ConversationCache
+from context_proxy.store.finding import MOST_ANCHORS
 from context_proxy.store.sql import SqlStore
 from context_proxy.store.writers import HASHED, User
 from context_proxy.text import jsonio
@@ -37,7 +37,7 @@ _ID_HEADERS = (
     *("x-session-affinity", "x-session-id", "x-litellm-session-id", "x-litellm-trace-id", "helicone-session-id"),
 )
 _ID_FIELDS = ("session_id", "litellm_session_id")
-_USER_HEADERS = ("x-user-id", "x-openwebui-user-id")
+_USER_HEADERS = ("x-user-id", "x-openwebui-user-id", "x-litellm-end-user-id", "x-litellm-customer-id")
 _USER_FIELDS = ("safety_identifier", "user")
 _SUBAGENT_HEADER = "x-claude-code-agent-id"
 _HASHED_USER = re.compile(HASHED + "[0-9a-f]{24}")
@@ -46,7 +46,7 @@ _LONGEST_SHOWN_USER = 4096  # characters; a longer ID would not fit in a URL eit
 _MOST_HINTS = 20_000
 _MOST_NEW_MESSAGES = 64  # in a request that is found by a hint
 _MOST_REPLIES = 32  # of a request, latest first, that are looked up
-_MOST_OUTLINED = 4  # conversations with the same outline that are loaded and compared
+_LATEST_MESSAGES = 256  # of a branch, among which a reply is looked for
 
 
 def name_and_mode(
@@ -54,8 +54,17 @@ def name_and_mode(
 ) -> tuple[str | None, HistoryMode]:
     """`given` is an ID that was meant for the proxy. Only a client that gives one can be expected to append."""
     if given:
-        return given, mode
+        return given, HistoryMode.AUTO if mode is HistoryMode.WINDOW else mode
     return _implied_name(headers, body), HistoryMode.IMPLIED if mode is HistoryMode.AUTO else mode
+
+
+def may_be_stored(headers: Mapping[str, str]) -> bool:
+    """Open WebUI tells its user that a temporary chat is not saved, and marks it by its ID."""
+    is_temporary = headers.get("x-openwebui-chat-id", "").startswith(("temporary:", "local:"))
+    given = headers.get("x-context-store", "").lower() or ("false" if is_temporary else "true")
+    if given not in ("true", "false"):
+        raise invalid("X-Context-Store", "must be true or false")
+    return given == "true"
 
 
 def user_of(headers: Mapping[str, str], body: Object) -> User | None:
@@ -96,8 +105,11 @@ def _id_text(value: object) -> str:
     return jsonio.dumps(value, sort=True).decode()
 
 
-def new_name() -> str:
-    return GENERATED_PREFIX + secrets.token_hex(10)
+def new_key(asked: TurnRequest) -> ConversationKey:
+    name = GENERATED_PREFIX + secrets.token_hex(10)
+    if asked.stores:
+        return ConversationKey(asked.caller.tenant, name, MADE)
+    return ConversationKey.volatile(asked.caller.tenant, name, asked.caller.user)
 
 
 def _implied_name(headers: Mapping[str, str], body: Object) -> str | None:
@@ -109,99 +121,149 @@ def _implied_name(headers: Mapping[str, str], body: Object) -> str | None:
     return name
 
 
+class Found(NamedTuple):
+    key: ConversationKey
+    by_two_replies: bool = False  # which is enough for `history: window` to restore messages
+
+
 class ConversationFinder:
-    """Asking the store means hashing the whole history. Hints from recent requests spare a steady turn that."""
+    """Asking the store may mean hashing the whole history. Hints from recent requests spare a steady turn that."""
 
     def __init__(self, store: SqlStore, cache: ConversationCache) -> None:
         self._store = store
         self._cache = cache
-        self._hints: LRUCache[int, str] = LRUCache(_MOST_HINTS)
+        self._hints: LRUCache[int, ConversationKey] = LRUCache(_MOST_HINTS)
 
-    async def find(self, caller: Caller, incoming: IncomingMessages, mode: HistoryMode, body_bytes: int) -> str | None:
-        """The cheap ways come first: those after the second read the whole history."""
-        hinted = self._hinted(caller, incoming, mode)
-        if hinted or len(incoming) < 2:  # a lone message holds no reply, and nothing that could have been folded
-            return hinted
+    async def find(self, asked: TurnRequest, incoming: IncomingMessages) -> Found | None:
+        """The cheap ways come first. Raises StoreError."""
+        found = await self._hinted(asked, incoming)
+        if found or len(incoming) < 2:  # a lone message holds no reply, and nothing that could have been folded
+            return found
 
-        if self._cache.unstored_ends and (name := await self._unstored(caller, incoming, body_bytes)):
-            return name
+        last_reply = await run_sized(lambda: _replies(incoming, most=1), json_bytes=asked.body_bytes)
+        if not last_reply:
+            return None
+        found, is_common = await self._by_reply(asked, incoming, last_reply[0])
+        if found:
+            return found
 
-        last_reply = await run_sized(lambda: _replies(incoming, most=1), json_bytes=body_bytes)
-        name = await self._by_reply(caller, incoming, last_reply, body_bytes)
-        if name:
-            return name
+        def read_all() -> tuple[dict[bytes, int], list[int]]:
+            ids = incoming.ids()
+            replies = _replies(incoming, most=len(incoming))
+            return {ids[index]: index for index in replies}, replies[1:_MOST_REPLIES]
 
-        def read_all() -> tuple[list[bytes], list[int], bool]:
-            ends = [anchor_id(end, caller.user) for end in reversed(incoming.ids())]
-            is_pruned = any(map(has_placeholder, map(incoming.content, range(len(incoming)))))
-            return ends, _replies(incoming, most=_MOST_REPLIES), is_pruned
+        openings, earlier = await run_sized(read_all, messages_read=len(incoming), text_bytes=asked.body_bytes)
+        end, holders = await self._by_opening(asked, openings)
+        for index in earlier:  # the replies after that opening, in case the client has changed the last
+            if found or is_common or index <= end:
+                break
+            found, is_common = await self._by_reply(asked, incoming, index)
+        return found or (Found(holders.pop()) if len(holders) == 1 else None)
 
-        ends, replies, is_pruned = await run_sized(read_all, messages_read=len(incoming), text_bytes=body_bytes)
-        if is_pruned and mode is not HistoryMode.FULL:
-            name = await self._by_outline(caller, incoming, replies, body_bytes)
-        name = name or await self._store.find(caller.tenant, ends)
-        return name or await self._by_reply(caller, incoming, replies[1:], body_bytes)
+    def remember(self, caller: Caller, incoming: IncomingMessages, key: ConversationKey) -> None:
+        if incoming and not key.is_volatile:
+            self._hints[_hint(caller, incoming, len(incoming))] = key
 
-    def remember(self, caller: Caller, incoming: IncomingMessages, name: str) -> None:
-        if incoming:
-            self._hints[_hint(caller, incoming, len(incoming))] = name
-
-    def _hinted(self, caller: Caller, incoming: IncomingMessages, mode: HistoryMode) -> str | None:
+    async def _hinted(self, asked: TurnRequest, incoming: IncomingMessages) -> Found | None:
         for length in range(len(incoming) - 1, max(0, len(incoming) - _MOST_NEW_MESSAGES), -1):
-            name = self._hints.get(_hint(caller, incoming, length))
-            if name and self._extends(ConversationKey(caller.tenant, name), incoming, mode, length):
-                return name
+            key = self._hints.get(_hint(asked.caller, incoming, length))
+            snapshot = self._cache.peek(key).snapshot if key and asked.stores else None
+            if key and snapshot and _extends(incoming, snapshot, length):
+                end = anchors.of_user(snapshot.state.head, asked.caller.user)
+                try:
+                    holders = await self._store.holders(key.tenant, asked.caller.user, [end])
+                except StoreError:
+                    return Found(key)  # no other is known to have it
+                return Found(key) if holders == [(end, key)] else None
         return None
 
-    def _extends(self, key: ConversationKey, incoming: IncomingMessages, mode: HistoryMode, hinted_length: int) -> bool:
-        """Whether the request holds all of that conversation's newest branch."""
-        snapshot = self._cache.peek(key).snapshot
-        branch = snapshot.branch_as_sent[superseded_in(snapshot.branch, snapshot.seams) :]
-        if not snapshot.state.found_by_content or not hinted_length <= len(branch) <= len(incoming):
-            return False
-        respelt = range(identical_prefix(snapshot, incoming), len(branch))
-        matches = (incoming.match(index, branch[index], allow_pruned=mode is not HistoryMode.FULL) for index in respelt)
-        return len(respelt) <= _MOST_NEW_MESSAGES and all(matches)
+    async def _by_opening(self, asked: TurnRequest, openings: dict[bytes, int]) -> tuple[int, set[ConversationKey]]:
+        """Where the longest opening ends that any conversation has, and those that have it. The longest come first."""
+        ends = iter(openings)
+        while batch := list(islice(ends, MOST_ANCHORS // 2)):
+            for end, holders in zip(batch, await self._holders(asked, batch), strict=True):
+                if holders:
+                    return openings[end], holders
+        return -1, set()
 
-    async def _unstored(self, caller: Caller, incoming: IncomingMessages, body_bytes: int) -> str | None:
-        """The conversation whose latest turn the request extends, if the store could not take that turn."""
-        ids = await run_sized(incoming.ids, messages_read=len(incoming), text_bytes=body_bytes)
-        for end in reversed(ids[-_MOST_NEW_MESSAGES:]):
-            cached = self._cache.unstored_ends.get((caller.tenant, anchor_id(end, caller.user)))
-            if cached and not cached.deleted:
-                return cached.key.name
-        return None
+    async def _by_reply(self, asked: TurnRequest, incoming: IncomingMessages, index: int) -> tuple[Found | None, bool]:
+        """The conversation that alone has this reply, and whether several have it."""
 
-    async def _by_reply(
-        self, caller: Caller, incoming: IncomingMessages, replies: list[int], body_bytes: int
-    ) -> str | None:
-        """The conversation of the first of these replies that was relayed in one, and is in no other."""
+        def anchors_of_reply() -> list[bytes]:
+            before = anchors.previous_reply(lambda at: incoming.content(at).role, index)
+            step = b"" if before is None else anchors.step_anchor(map(incoming.content, range(before, index + 1)))
+            if not anchors.is_distinctive(incoming.content(index), incoming.reader.count):
+                return [step, b"", b""]
+            form = incoming.normal_form(index)
+            return [step, anchors.relayed_anchor(form), anchors.brought_anchor(form)]
 
-        def anchor_pairs() -> list[tuple[bytes, bytes]]:
-            distinctive = (index for index in replies if is_distinctive(incoming.content(index), incoming.reader.count))
-            forms = map(incoming.normal_form, distinctive)
-            return [(relayed_anchor(form, caller.user), brought_anchor(form, caller.user)) for form in forms]
+        wanted = await run_sized(anchors_of_reply, json_bytes=asked.body_bytes)
+        step, relayed, brought = await self._holders(asked, wanted)
+        if len(step) == 1:
+            return Found(step.pop(), by_two_replies=True), False
+        if step or len(relayed) != 1 or brought:
+            return None, bool(step or relayed)
+        key = relayed.pop()
+        snapshot = (await self._cache.open(key)).snapshot
+        found = await run_sized(
+            lambda: _by_place(key, snapshot, incoming, index), messages_read=len(incoming), json_bytes=asked.body_bytes
+        )
+        return found, False
 
-        pairs = await run_sized(anchor_pairs, messages_read=len(replies), json_bytes=body_bytes)
-        for relayed, brought in pairs:
-            names = await self._store.anchored(caller.tenant, relayed, limit=2)
-            if len(names) == 1 and not await self._store.anchored(caller.tenant, brought, limit=1):
-                return names[0]
-        return None
+    async def _holders(self, asked: TurnRequest, wanted: Sequence[bytes]) -> list[set[ConversationKey]]:
+        """For each anchor. Those that were stored with no user count for a user who has none of their own."""
+        tenant, user = asked.caller.tenant, asked.caller.user
+        spellings = [(anchors.of_user(anchor, user), anchor) if anchor else () for anchor in wanted]
+        stored = list({spelling for pair in spellings for spelling in pair})
+        rows = [
+            (anchor, cached.key)
+            for anchor in stored
+            for cached in self._cache.unstored_holders.get((tenant, anchor), ())
+            if not cached.deleted and cached.key.is_volatile != asked.stores and cached.unstored.user == user
+        ]
+        try:
+            rows += await self._store.holders(tenant, user, stored) if asked.stores and stored else ()
+        except StoreError:
+            if not self._cache.unstored_holders:
+                raise
+        holders: dict[bytes, set[ConversationKey]] = {}
+        for anchor, key in rows:
+            holders.setdefault(anchor, set()).add(key)
+        return [next(filter(None, map(holders.get, pair)), set()) for pair in spellings]
 
-    async def _by_outline(
-        self, caller: Caller, incoming: IncomingMessages, replies: list[int], body_bytes: int
-    ) -> str | None:
-        """The conversation with a branch that the request extends, but for the results that it has pruned."""
-        first_id = message_id(root_id(incoming.reader.protocol), incoming.content(0))
-        for index in replies:
-            anchor = outline_anchor(first_id, index, incoming.normal_form(index), caller.user)
-            for name in await self._store.anchored(caller.tenant, anchor, limit=_MOST_OUTLINED):
-                snapshot = (await self._cache.open(ConversationKey(caller.tenant, name))).snapshot
-                follow_request = partial(follow, snapshot, incoming, ())
-                if len(await run_sized(follow_request, messages_read=len(incoming), text_bytes=body_bytes)) > index:
-                    return name
-        return None
+
+def _extends(incoming: IncomingMessages, snapshot: Conversation, hinted_length: int) -> bool:
+    """Whether the request holds all of the newest branch."""
+    branch = snapshot.branch_as_sent
+    if not snapshot.state.found_by_content or not hinted_length <= len(branch) <= len(incoming):
+        return False
+    respelt = range(incoming.identical_prefix(snapshot.totals), len(branch))
+    return len(respelt) <= _MOST_NEW_MESSAGES and all(incoming.match(index, branch[index]) for index in respelt)
+
+
+def _by_place(key: ConversationKey, snapshot: Conversation, incoming: IncomingMessages, index: int) -> Found | None:
+    """Whether a reply stands in the conversation where the request has it: after the same reply, or after as many."""
+    for branch in snapshot.recent_branches():
+        stored = next((one for one in reversed(branch[-_LATEST_MESSAGES:]) if incoming.match(index, one)), None)
+        if stored is None:
+            continue
+        roles = [message.role for message in branch[: stored.index + 1]]
+        sent_before = anchors.previous_reply(lambda at: incoming.content(at).role, index)
+        stored_before = anchors.previous_reply(roles.__getitem__, stored.index)
+        if (
+            sent_before is not None
+            and stored_before is not None
+            and snapshot.state.requests > 1  # or the earlier one was not relayed here
+            and incoming.match(sent_before, branch[stored_before])
+        ):
+            return Found(key, by_two_replies=True)
+        sent_roles = (incoming.content(at).role for at in range(index + 1))
+        return Found(key) if stored.index == index or _count_replies(roles) == _count_replies(sent_roles) else None
+    return None
+
+
+def _count_replies(roles: Iterable[Role]) -> int:
+    return sum(role is Role.ASSISTANT for role, _ in groupby(roles))
 
 
 def _replies(incoming: IncomingMessages, *, most: int) -> list[int]:

@@ -1,17 +1,18 @@
 """The first step of a turn: find its conversation, take a snapshot, and work out the request's whole history."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_sized
-from context_proxy.engine.identity import ConversationFinder, new_name
+from context_proxy.engine.identity import ConversationFinder, new_key
+from context_proxy.engine.ownership import Ownership
 from context_proxy.engine.references import References
 from context_proxy.engine.retries import copy_summaries
 from context_proxy.engine.turn import ResolvedTurn, TurnRequest
-from context_proxy.errors import ProxyError, StoreError, lost_history, no_such_conversation
+from context_proxy.errors import ProxyError, StoreError, invalid, lost_history, no_such_conversation
 from context_proxy.history.content import CountTokens
-from context_proxy.history.conversation import ClientStyle, Conversation, ConversationKey
+from context_proxy.history.conversation import MADE, OLD, ClientStyle, Conversation, ConversationKey, ConversationState
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.matching import identical_prefix
 from context_proxy.history.messages import MessageReader, Path
@@ -31,6 +32,7 @@ class Admitted(NamedTuple):
     turn: ResolvedTurn
     conversation: CachedConversation
     found_by_content: bool
+    admits: Callable[[ConversationState], bool]  # whether the conversation is still open to this request's user
     lease: Lease | None = None
     store_failure: StoreError | None = None  # the store is down, but the request holds its whole history
 
@@ -41,6 +43,7 @@ class Intake:
         store: SqlStore,
         cache: ConversationCache,
         leases: Leases,
+        ownership: Ownership,
         references: References,
         observer: Observer,
         count: CountTokens,
@@ -48,6 +51,7 @@ class Intake:
         self._store = store
         self._cache = cache
         self._leases = leases
+        self._ownership = ownership
         self._references = references
         self._observer = observer
         self._count = count
@@ -56,15 +60,18 @@ class Intake:
     @asynccontextmanager
     async def admit(self, asked: TurnRequest) -> AsyncIterator[Admitted]:
         """A turn that may append holds its conversation's lease until it commits, so the next one sees its reply."""
-        if asked.request.continues_thread:
-            asked = replace(asked, mode=HistoryMode.FULL)  # whatever was restored, the model would read twice
+        if not asked.stores:
+            _check_is_whole(asked)
+        if asked.request.continues_thread or not asked.stores:
+            asked = replace(asked, mode=HistoryMode.FULL)  # in a thread, the model would read restored messages twice
         if asked.request.references:
-            filled = await self._references.filled(asked.request, asked.caller.tenant, asked.adapter.field)
+            filled = await self._references.filled(asked.request, asked.caller, asked.target.route, asked.adapter.field)
             asked = replace(asked, request=filled)
+        compacted_in = None
         if asked.request.conversation:
             asked = replace(asked, conversation=asked.request.conversation, mode=HistoryMode.APPEND)
-        elif asked.mode is not HistoryMode.APPEND:
-            asked = await self._references.joined(asked)
+        elif asked.mode is not HistoryMode.APPEND and asked.stores:
+            asked, compacted_in = await self._references.joined(asked)
         adapter, request = asked.adapter, asked.request
         reader = MessageReader(adapter.name, adapter.read, self._count)
         incoming = await run_sized(
@@ -75,22 +82,40 @@ class Intake:
             yield await self._after_response(asked, incoming, request.follows)
             return
 
-        key = ConversationKey(asked.caller.tenant, asked.conversation or await self._find(asked, incoming))
-        may_append = await self._may_append(asked, incoming, key)
         async with AsyncExitStack() as stack:
-            lease = None
-            if may_append and not asked.dry_run:
-                lease = await stack.enter_async_context(self._leases.hold("turn", key))
-            yield await self._in_conversation(asked, incoming, key, lease, may_append=may_append)
+            admitted = None
+            while admitted is None:  # again if the conversation was deleted meanwhile, or has gone to another user
+                await stack.aclose()
+                key, mode = await self._locate(asked, incoming, compacted_in)
+                turn, compacted_in = asked if mode is asked.mode else replace(asked, mode=mode), None
+                may_append = await self._may_append(turn, incoming, key)
+                may_claim = key.scope == OLD and self._cache.peek(key).snapshot.state.user is None and asked.writer
+                lease = None
+                if (may_append or may_claim) and not asked.dry_run:
+                    lease = await stack.enter_async_context(self._leases.hold("turn", key))
+                admitted = await self._in_conversation(turn, incoming, key, lease, may_append=may_append)
+            yield admitted
 
-    async def _find(self, asked: TurnRequest, incoming: IncomingMessages) -> str:
-        if asked.mode is HistoryMode.APPEND:
-            return new_name()
+    async def _locate(
+        self, asked: TurnRequest, incoming: IncomingMessages, compacted_in: ConversationKey | None
+    ) -> tuple[ConversationKey, HistoryMode]:
+        """The conversation, and how the request is read there. Content alone is too weak a sign to add text on."""
+        tenant, user = asked.caller.tenant, asked.caller.user
+        if asked.conversation and not asked.stores:
+            return ConversationKey.volatile(tenant, asked.conversation, user), asked.mode
+        if asked.conversation:
+            return await self._ownership.key_of(tenant, asked.conversation, user, asked.target.route), asked.mode
+        if compacted_in or asked.mode is HistoryMode.APPEND:
+            return compacted_in or new_key(asked), asked.mode
+        found = None
         try:
-            return await self._finder.find(asked.caller, incoming, asked.mode, asked.body_bytes) or new_name()
+            found = await self._finder.find(asked, incoming)
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Request {asked.id} counts as new.")
-            return new_name()
+        if found is None:
+            return new_key(asked), HistoryMode.FULL
+        restores = found.by_two_replies and asked.mode is HistoryMode.WINDOW
+        return found.key, HistoryMode.WINDOW if restores else HistoryMode.FULL
 
     async def _may_append(self, asked: TurnRequest, incoming: IncomingMessages, key: ConversationKey) -> bool:
         """It must be known before the snapshot is taken, so it goes by what is in memory, and errs toward yes."""
@@ -108,10 +133,13 @@ class Intake:
         lease: Lease | None,
         *,
         may_append: bool,
-    ) -> Admitted:
+    ) -> Admitted | None:
         failure = lease.failure if lease else None
         try:
-            conversation = await self._open(key, asked)
+            conversation = await self._cache.open(key)
+            if not self._is_meant(conversation, asked):
+                return None
+            conversation = await self._for_turn(conversation, asked)
         except StoreError as error:
             if may_append:
                 raise
@@ -128,10 +156,12 @@ class Intake:
             raise failure
         if _needs_what_is_lost(asked, snapshot, history):
             raise lost_history()
-        found_by_content = snapshot.state.found_by_content or not asked.conversation
+        state = snapshot.state
+        is_new = not (asked.conversation or state.messages)
+        found_by_content = state.found_by_content or is_new or (key.scope == MADE and not state.is_managed)
         if found_by_content and not asked.dry_run:
-            self._finder.remember(asked.caller, incoming, key.name)
-        if not (asked.conversation or snapshot.state.messages or asked.dry_run or failure) and len(history.path) > 1:
+            self._finder.remember(asked.caller, incoming, key)
+        if is_new and asked.stores and not (asked.dry_run or failure) and len(history.path) > 1:
             await self._resume(asked, conversation, history.path)
 
         system_messages = asked.request.system_messages
@@ -140,11 +170,24 @@ class Intake:
         if conversation.unstored.requests:
             snapshot = replace(snapshot, recent_requests=snapshot.recent_requests + conversation.unstored.requests)
         turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
-        return Admitted(turn, conversation, found_by_content, lease=lease, store_failure=failure)
+        return Admitted(
+            turn, conversation, found_by_content, self._admits(key, asked), lease=lease, store_failure=failure
+        )
 
-    async def _open(self, key: ConversationKey, asked: TurnRequest) -> CachedConversation:
-        conversation = await self._cache.open(key)
-        state = conversation.snapshot.state
+    def _is_meant(self, conversation: CachedConversation, asked: TurnRequest) -> bool:
+        key, state = conversation.key, conversation.snapshot.state
+        if state.uid is None and not conversation.unstored.requests:  # only the proxy begins one in these two scopes
+            return key.scope != OLD and not (key.scope == MADE and asked.conversation)
+        return self._admits(key, asked)(state)
+
+    def _admits(self, key: ConversationKey, asked: TurnRequest) -> Callable[[ConversationState], bool]:
+        user, route = asked.caller.user, asked.target.route
+        if asked.conversation and not asked.request.follows:
+            return lambda state: self._ownership.goes_on_in(key, state, user, route)
+        return lambda state: self._ownership.admits(key, state, user, route)
+
+    async def _for_turn(self, conversation: CachedConversation, asked: TurnRequest) -> CachedConversation:
+        key, state = conversation.key, conversation.snapshot.state
         if asked.request.conversation and not state.is_managed:
             raise no_such_conversation(key.name, param="conversation")
         if state.uid is not None and not (state.messages or state.is_managed or asked.dry_run):
@@ -159,11 +202,12 @@ class Intake:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Request {asked.id} is summarised afresh.")
 
     async def _after_response(self, asked: TurnRequest, incoming: IncomingMessages, response_id: str) -> Admitted:
-        tenant = asked.caller.tenant
-        found = (await self._store.responses(tenant, [response_id])).get(response_id)
-        if found is None or found.ref.body is None:
+        found = (await self._references.find(asked.caller, [response_id], asked.target.route)).get(response_id)
+        conversation = await self._references.open(found) if found and found.ref.body is not None else None
+        admits = self._admits(found.key, asked) if found else None
+        if not (found and conversation and admits and admits(conversation.snapshot.state)):
             raise _no_such_response(response_id)
-        conversation = await self._open(ConversationKey(tenant, found.conversation), asked)
+        conversation = await self._for_turn(conversation, asked)
         snapshot = conversation.snapshot
         if snapshot.state.uid is None:
             raise _no_such_response(response_id)
@@ -172,15 +216,28 @@ class Intake:
         if found.ref.system_id != snapshot.state.system_id:
             system_prompt = await self._store.system_prompt(snapshot.state.uid, found.ref.system_id)
         system_messages = asked.adapter.inherit(asked.request.system_messages, system_prompt.messages())
+        stored = await self._references.history(snapshot, found.ref)
         history = await run_sized(
-            lambda: resolve_after(snapshot, incoming, found.ref.message),
+            lambda: resolve_after(snapshot, incoming, stored),
             messages_read=len(incoming),
             text_bytes=_new_bytes(asked, incoming, 0),
         )
         if snapshot.losses.messages and not history.restored:
             raise lost_history()
         turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
-        return Admitted(turn, conversation, snapshot.state.found_by_content)
+        return Admitted(turn, conversation, snapshot.state.found_by_content, admits)
+
+
+def _check_is_whole(asked: TurnRequest) -> None:
+    request = asked.request
+    needs = {
+        "previous_response_id": request.follows,
+        "conversation": request.conversation,
+        "an item_reference": request.references,
+        "history: append": asked.mode is HistoryMode.APPEND,
+    }
+    for what in filter(needs.get, needs):
+        raise invalid("X-Context-Store", f"is false, so the request must hold its whole history. It cannot use {what}")
 
 
 def _needs_what_is_lost(asked: TurnRequest, snapshot: Conversation, history: ResolvedHistory) -> bool:
@@ -203,7 +260,7 @@ def _no_such_response(response_id: str) -> ProxyError:
     return ProxyError(
         400,
         "previous_response_not_found",
-        f"No stored response has the ID '{response_id}'. It was deleted, made with store: false or another key, "
-        "or not made here.",
+        f"No stored response has the ID '{response_id}'. It was deleted, made with store: false, with another key or "
+        "for another user, or not made here.",
         param="previous_response_id",
     )

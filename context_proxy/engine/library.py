@@ -50,7 +50,7 @@ class Turn:
     model: str
     """The route's model, as a LiteLLM model string."""
     conversation: str
-    """The conversation's ID, which the engine makes up if none was given."""
+    """The conversation's ID, which the engine makes up if none was given and the turn is to be stored."""
     action: str
     """`none`, `compressed` or `degraded`."""
     original_tokens: int
@@ -156,10 +156,12 @@ class Engine:
         tenant: str | None = None,
         protocol: Literal["chat", "responses", "messages"] = "chat",
         recall_tool: bool = False,
+        store: bool = True,
     ) -> AsyncIterator[Turn]:
         """Prepare a request, whose `model` picks the route. A turn that is not committed stores no message.
 
         With `recall_tool`, the request may offer that tool, and the caller must pass each reply to `Turn.look_up`.
+        With `store=False`, none of its text is stored, and it must hold its whole history.
         """
         if protocol not in ADAPTERS:
             raise invalid("protocol", f"must be one of {', '.join(ADAPTERS)}")
@@ -182,6 +184,8 @@ class Engine:
             writer=writer,
             conversation=name,
             mode=mode,
+            target=target,
+            stores=store,
             answers_tool=recall_tool,
         )
         async with self._core.turn(asked) as open_turn:

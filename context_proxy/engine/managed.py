@@ -11,17 +11,20 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from context_proxy.concurrency.threads import run_sized
-from context_proxy.engine.committing import Addition, Removal
+from context_proxy.engine.committing import Addition, remove
+from context_proxy.engine.ownership import Ownership
 from context_proxy.engine.references import References
-from context_proxy.errors import ProxyError, lost_history, no_such_conversation
+from context_proxy.errors import ProxyError, StoreError, lost_history, no_such_conversation
 from context_proxy.history.content import CountTokens
-from context_proxy.history.conversation import ConversationKey
+from context_proxy.history.conversation import MADE, ConversationKey
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.messages import MessageReader, Path
+from context_proxy.history.removals import Removed
 from context_proxy.limits import MAX_NAME, is_name
 from context_proxy.protocols import envelope
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.protocols.responses.items import in_full, item_list
+from context_proxy.providers.upstream import Caller
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.cached import CachedConversation
 from context_proxy.store.items import Items, Managed
@@ -38,92 +41,94 @@ class ManagedConversations:
     """Its answers are in the API's own shapes. Any other conversation is not found here."""
 
     def __init__(
-        self, store: SqlStore, cache: ConversationCache, leases: Leases, references: References, count: CountTokens
+        self,
+        store: SqlStore,
+        cache: ConversationCache,
+        leases: Leases,
+        ownership: Ownership,
+        references: References,
+        count: CountTokens,
     ) -> None:
         self._store = store
         self._cache = cache
         self._leases = leases
+        self._ownership = ownership
         self._references = references
         self._reader = MessageReader(_ADAPTER.name, _ADAPTER.read, count)
 
     async def create(
-        self, tenant: str, metadata: Object, items: list[Object], body_bytes: int, writer: Writer | None
+        self, caller: Caller, metadata: Object, items: list[Object], body_bytes: int, writer: Writer | None
     ) -> Object:
-        key = ConversationKey(tenant, f"conv_{secrets.token_hex(16)}")
-        path = await self._extended((), key, items, body_bytes)  # a bad item must leave no conversation behind
+        key = ConversationKey(caller.tenant, f"conv_{secrets.token_hex(16)}", MADE)
+        path = await self._extended((), caller, key, items, body_bytes)  # a bad item must leave no conversation behind
         if not await self._store.create_managed(key, _ADAPTER.name, jsonio.dumps(metadata), time.time(), writer):
             raise _erased()
         if path:
             await self._append(await self._open(key), path, start=0)
-        return await self.describe(key)
+        return await self.describe(caller, key.name)
 
-    async def describe(self, key: ConversationKey) -> Object:
-        found = await self._find(key)
+    async def describe(self, caller: Caller, name: str) -> Object:
+        found = await self._find(caller, name)
         metadata = jsonio.loads(found.metadata)
-        return {"id": key.name, "object": "conversation", "created_at": int(found.created), "metadata": metadata}
+        return {"id": name, "object": "conversation", "created_at": int(found.created), "metadata": metadata}
 
-    async def update(self, key: ConversationKey, metadata: Object, writer: Writer | None) -> Object:
-        uid = (await self._find(key)).uid
+    async def update(self, caller: Caller, name: str, metadata: Object, writer: Writer | None) -> Object:
+        found = await self._find(caller, name)
         if writer:
-            await _enter(await self._open(key), writer)
-        await self._store.set_metadata(uid, jsonio.dumps(metadata), time.time())
-        return await self.describe(key)
+            await _enter(await self._open(found.key), found, writer)
+        await self._store.set_metadata(found.uid, jsonio.dumps(metadata), time.time())
+        return await self.describe(caller, name)
 
-    async def delete(self, key: ConversationKey) -> Object:
-        await self._find(key)
+    async def delete(self, caller: Caller, name: str) -> Object:
+        key = (await self._find(caller, name)).key
         await self._store.delete(key)
         self._cache.forget(key)
-        return {"id": key.name, "object": "conversation.deleted", "deleted": True}
+        return {"id": name, "object": "conversation.deleted", "deleted": True}
 
     async def add_items(
-        self, key: ConversationKey, items: list[Object], body_bytes: int, writer: Writer | None
+        self, caller: Caller, name: str, items: list[Object], body_bytes: int, writer: Writer | None
     ) -> Object:
-        async with self._changing(key) as (uid, conversation):
+        async with self._changing(caller, name) as (found, conversation):
             branch = conversation.snapshot.branch
-            path = await self._extended(branch, key, items, body_bytes)
-            await _enter(conversation, writer)
+            path = await self._extended(branch, caller, found.key, items, body_bytes)
+            await _enter(conversation, found, writer)
             await self._append(conversation, path, start=len(branch))
-            added = await self._store.items_from(uid, len(conversation.snapshot.branch) - len(path) + len(branch))
-        return item_list(await self._in_full(key, added), has_more=False)
+            added = await self._store.items_from(found.uid, len(conversation.snapshot.branch) - len(path) + len(branch))
+        return item_list(await self._in_full(found.key, added), has_more=False)
 
-    async def page(self, key: ConversationKey, *, after: str | None, descending: bool, limit: int) -> Object:
-        uid = (await self._find(key)).uid
-        found = await self._store.item_page(uid, after=after, descending=descending, limit=limit + 1)
-        if found is None:
+    async def page(self, caller: Caller, name: str, *, after: str | None, descending: bool, limit: int) -> Object:
+        found = await self._find(caller, name)
+        items = await self._store.item_page(found.uid, after=after, descending=descending, limit=limit + 1)
+        if items is None:
             raise no_such_item(after or "", param="after")
-        shown = await self._in_full(key, found._replace(places=found.places[:limit]))
-        return item_list(shown, has_more=len(found.places) > limit)
+        shown = await self._in_full(found.key, items._replace(places=items.places[:limit]))
+        return item_list(shown, has_more=len(items.places) > limit)
 
-    async def item(self, key: ConversationKey, item_id: str) -> Object:
-        found = await self._find_item((await self._find(key)).uid, item_id)
-        (item,) = await self._in_full(key, found)
+    async def item(self, caller: Caller, name: str, item_id: str) -> Object:
+        found = await self._find(caller, name)
+        (item,) = await self._in_full(found.key, await self._find_item(found.uid, item_id))
         return item
 
-    async def delete_item(self, key: ConversationKey, item_id: str) -> Object:
-        async with self._changing(key) as (uid, conversation):
-            found = await self._find_item(uid, item_id)
-            (item,) = found.places
-            branch = conversation.snapshot.branch
-            later = branch[item.place + 1 :]
-            path = await run_sized(
-                lambda: self._reader.extended(branch[: item.place], (message.item() for message in later)),
-                messages_read=len(later),
-                text_bytes=sum(len(message.payload) for message in later),
-            )
-            removal = Removal(self._reader, item, old_head=found.head, path=path, time=time.time())
-            await conversation.commit(removal.update_for)
-        return await self.describe(key)
+    async def delete_item(self, caller: Caller, name: str, item_id: str) -> Object:
+        async with self._changing(caller, name) as (found, conversation):
+            items = await self._find_item(found.uid, item_id)
+            if items.head != conversation.snapshot.state.head:
+                raise StoreError("a lease was lost, and another replica has changed this conversation")
+            (item,) = items.places
+            removed = Removed(item.place, item.place + 1, conversation.snapshot.branch[item.place].id)
+            await remove(conversation, self._reader, removed, item)
+        return await self.describe(caller, name)
 
     @asynccontextmanager
-    async def _changing(self, key: ConversationKey) -> AsyncIterator[tuple[int, CachedConversation]]:
-        uid = (await self._find(key)).uid
-        async with self._leases.hold("turn", key):
-            yield uid, await self._open(key)
+    async def _changing(self, caller: Caller, name: str) -> AsyncIterator[tuple[Managed, CachedConversation]]:
+        found = await self._find(caller, name)
+        async with self._leases.hold("turn", found.key):
+            yield found, await self._open(found.key)
 
-    async def _find(self, key: ConversationKey) -> Managed:
-        found = await self._store.managed(key) if is_name(key.name) else None
-        if found is None:
-            raise no_such_conversation(key.name[:MAX_NAME])
+    async def _find(self, caller: Caller, name: str) -> Managed:
+        found = await self._store.managed(caller.tenant, name) if is_name(name) else None
+        if found is None or not self._ownership.admits(found.key, found.state, caller.user, route=None):
+            raise no_such_conversation(name[:MAX_NAME])
         return found
 
     async def _open(self, key: ConversationKey) -> CachedConversation:
@@ -140,11 +145,13 @@ class ManagedConversations:
             raise no_such_item(item_id)
         return found
 
-    async def _extended(self, branch: Path, key: ConversationKey, items: list[Object], body_bytes: int) -> Path:
+    async def _extended(
+        self, branch: Path, caller: Caller, key: ConversationKey, items: list[Object], body_bytes: int
+    ) -> Path:
         """They are read as the input of a turn in that conversation would be."""
         body = {"model": envelope.EXPORT_MODEL, "conversation": key.name, "input": items}
         parsed = await run_sized(lambda: _ADAPTER.parse(body), json_bytes=body_bytes, messages_walked=len(items))
-        request = await self._references.filled(parsed, key.tenant, "items")
+        request = await self._references.filled(parsed, caller, None, "items")
         return await run_sized(
             lambda: IncomingMessages(request.items, self._reader, field="items").complete(branch, len(branch)),
             messages_read=len(request.items),
@@ -158,6 +165,7 @@ class ManagedConversations:
             system_prompt=conversation.snapshot.system_prompt,
             time=time.time(),
             found_by_content=False,
+            route=conversation.snapshot.state.head_route,
             appended_at=start,
         )
         await conversation.commit(addition.update_for)
@@ -175,9 +183,10 @@ class ManagedConversations:
         return await conversation.filled(shown)
 
 
-async def _enter(conversation: CachedConversation, writer: Writer | None) -> None:
-    if await conversation.for_writer(writer) is not conversation:
-        raise no_such_conversation(conversation.key.name) if conversation.deleted else _erased()
+async def _enter(conversation: CachedConversation, found: Managed, writer: Writer | None) -> None:
+    if await conversation.entered(writer, shares=found.state.user is not None) is not conversation:
+        is_taken = conversation.snapshot.state.user != found.state.user
+        raise no_such_conversation(conversation.key.name) if conversation.deleted or is_taken else _erased()
 
 
 def _erased() -> ProxyError:

@@ -14,6 +14,9 @@ from context_proxy.engine.lookups import Lookups
 from context_proxy.engine.preparing import Preparer
 from context_proxy.engine.turn import Answered, Plan
 from context_proxy.errors import StoreError
+from context_proxy.history.anchors import of_user
+from context_proxy.history.content import Content
+from context_proxy.history.conversation import Conversation
 from context_proxy.history.exchange import Exchange
 from context_proxy.history.messages import Path, contains, last_id, total_tokens
 from context_proxy.history.records import RequestRecord
@@ -23,6 +26,8 @@ from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
 from context_proxy.recall.answers import Answerer
+from context_proxy.store import usage
+from context_proxy.store.cached import Update
 from context_proxy.store.rows import ResponseRef
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text import jsonio
@@ -64,6 +69,7 @@ class OpenTurn:
         self._found_by_content = admitted.found_by_content
         self._lookups = Lookups(admitted.turn, admitted.conversation, answerer)
         self._lease = admitted.lease
+        self._admits = admitted.admits
         self._preparer = preparer
         self._foresight = foresight
         self._learned_limits = learned_limits
@@ -75,7 +81,9 @@ class OpenTurn:
 
     @property
     def conversation_name(self) -> str:
-        return self._conversation.key.name
+        """Empty for a request with no ID that is not to be stored."""
+        asked = self.resolved.asked
+        return self._conversation.key.name if asked.stores or asked.conversation else ""
 
     async def prepare(self, target: Target, profile: ModelProfile | None = None, *, folds_all: bool = False) -> Plan:
         """A prompt that fits the target, as it is known or as `profile` describes it. Raises ContextLengthError."""
@@ -130,19 +138,21 @@ class OpenTurn:
     async def commit_compacted(self, keys: Sequence[str]) -> None:
         """Store the history with no reply, as what the compaction items with these keys stand for."""
         turn = self.resolved
-        if not turn.path or not keys:
+        if not (turn.path and keys and turn.asked.stores):
             return
-        is_new = not contains(turn.snapshot.branch, turn.path[-1])
+        state, is_new = turn.snapshot.state, not contains(turn.snapshot.branch, turn.path[-1])
         addition = Addition(
             reader=turn.reader,
             path=turn.path,
             system_prompt=turn.system_prompt(),
             time=time.time(),
             found_by_content=self._found_by_content,
+            route=turn.asked.target.name,
             user=turn.asked.caller.user,
             client_style=turn.history.client_style,
-            becomes_head=is_new and turn.history.becomes_head and not turn.snapshot.state.is_managed,
-            response_refs=[ResponseRef(key, turn.path[-1].id) for key in keys],
+            becomes_head=is_new and turn.history.becomes_head and not state.is_managed,
+            removals=state.removals if turn.history.restored else None,
+            response_refs=[ResponseRef(key, turn.path[-1].id, removals=state.removals) for key in keys],
         )
         try:
             await self._background.finish(self._write(addition))
@@ -178,57 +188,89 @@ class OpenTurn:
             now=time.time(),
         )
         self.record = record
+        history, removals = turn.history, turn.snapshot.state.removals
+        refs = []
+        if turn.request.retrievable and turn.asked.stores:
+            refs = response_refs(reply, path, record, restored=history.restored, removals=removals)
         addition = Addition(
             reader=turn.reader,
             path=path,
             system_prompt=system_prompt,
             time=record.time,
             found_by_content=self._found_by_content,
+            route=turn.asked.target.name,
             user=turn.asked.caller.user,
-            client_style=turn.history.client_style,
-            becomes_head=turn.history.becomes_head and not self._leaves_the_items(),
-            appended_at=turn.history.restored if turn.history.case is Case.APPENDED else None,
+            client_style=history.client_style,
+            becomes_head=history.becomes_head and not self._leaves_the_items(),
+            may_replace_head=history.may_replace_head,
+            removals=removals if history.restored else None,
+            appended_at=history.restored if history.case is Case.APPENDED else None,
             request=record,
-            response_refs=response_refs(reply, path[len(turn.path) :], record) if turn.request.retrievable else (),
+            response_refs=refs,
             ended_lease=self._lease.id if self._lease and self._lease.held else None,
-            reply_anchors=await self._reply_anchors(path[len(turn.path) :], reply_bytes),
+            anchors=await self._anchors(path, reply_bytes),
             lookup_tokens=self.exchange.lookup_input_tokens if self.exchange else 0,
             lookup_cached_tokens=self.exchange.lookup_cached_tokens if self.exchange else 0,
         )
+        if turn.asked.stores:
+            await self._store_turn(addition, record)
+        else:
+            self._conversation.keep_unstored(record, addition.anchors, addition.user)
+            totals = usage.of_request(record, addition.lookup_tokens, addition.lookup_cached_tokens)
+            await self._conversation.charge(record.route, totals)
+        self._foresight.work_ahead(turn, self._conversation, plan, path)
+
+    async def _store_turn(self, addition: Addition, record: RequestRecord) -> None:
         try:
             written = await self._write(addition)
         except StoreError:
-            if not turn.history.needs_store:
-                self._conversation.keep_unstored(record, addition.end_anchors(path), addition.user)
+            if not self.resolved.history.needs_store:
+                self._conversation.keep_unstored(record, addition.anchors, addition.user)
             raise
         if written and self._lease:
             self._lease.let_go()
         try:
-            await self._conversation.store_unstored(path)
+            await self._conversation.store_unstored(addition.path)
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Summaries stay in memory.")
-        self._foresight.work_ahead(turn, self._conversation, plan, path)
 
     async def _write(self, addition: Addition) -> bool:
-        # The writer has been entered already, and this costs nothing, unless the store was down when the turn began.
-        self._conversation = await self._conversation.for_writer(self.resolved.asked.writer)
-        return await self._conversation.commit(addition.update_for)
+        def check_owner(conversation: Conversation) -> None:
+            if not self._admits(conversation.state):
+                raise StoreError("this conversation had no user, and went to another one while the model answered")
+
+        def update_for(conversation: Conversation) -> Update | None:
+            check_owner(conversation)
+            return addition.update_for(conversation)
+
+        asked = self.resolved.asked
+        # This costs nothing, unless the user is new to the conversation or the store was down when the turn began.
+        self._conversation = await self._conversation.entered(asked.writer, shares=asked.shares)
+        check_owner(self._conversation.snapshot)
+        return await self._conversation.commit(update_for)
 
     def _leaves_the_items(self) -> bool:
         """A turn that goes on from a managed conversation's response, or its compaction, adds no item to it."""
         turn = self.resolved
         return turn.snapshot.state.is_managed and turn.history.case in (Case.FOLLOWS_RESPONSE, Case.COMPACTED)
 
-    async def _reply_anchors(self, reply: Path, reply_bytes: int) -> list[bytes]:
+    async def _anchors(self, path: Path, reply_bytes: int) -> list[bytes]:
         turn = self.resolved
         if not self._found_by_content:
             return []
-        brought = () if turn.snapshot.branch else turn.path
-        return await run_sized(
-            lambda: reply_anchors(turn.reader, reply, brought=brought, user=turn.asked.caller.user),
-            messages_read=len(brought),
-            json_bytes=reply_bytes + (turn.asked.body_bytes if brought else 0),
+        start, restored = len(turn.path), turn.history.restored
+        is_first = not (turn.snapshot.branch or turn.snapshot.recent_requests)
+
+        def content_at(index: int) -> Content:
+            is_sent = restored <= index < start  # so it has been read already, if it is new
+            return turn.incoming.content(index - restored) if is_sent else turn.reader.content(path[index])
+
+        found = await run_sized(
+            lambda: reply_anchors(path, start, content_at, turn.reader.count, is_first=is_first),
+            messages_read=start if is_first else 0,
+            json_bytes=reply_bytes + (turn.asked.body_bytes if is_first else len(path[start - 1].payload)),
         )
+        return [of_user(anchor, turn.asked.caller.user) for anchor in found]
 
     def _go_on_without_the_store(self, error: StoreError) -> None:
         if STORE_UNAVAILABLE not in self.warnings:

@@ -31,6 +31,7 @@ from context_proxy.providers.upstream import Target
 from context_proxy.recall.memory.quotations import without_lost_passages
 from context_proxy.recall.memory.search import Memory, MemoryRecall
 from context_proxy.recall.render_cache import RenderCache
+from context_proxy.settings.routing import has_memory
 from context_proxy.store.cached import CachedConversation
 from context_proxy.summaries.rendering import MARKER
 from context_proxy.summaries.scheduler import SummaryScheduler
@@ -164,6 +165,7 @@ class Preparer:
             budget=fitting.limits.tokens + fixed_tokens,
             forwarded_tokens=forwarded_tokens,
             max_tokens=max_tokens or turn.request.max_tokens,
+            restored=turn.history.restored - turn.history.superseded,
             waited_seconds=draft.layout.waited_seconds,
             bare_rounds=bare_rounds,
             summary=summary_text,
@@ -172,7 +174,8 @@ class Preparer:
         )
 
     async def _memory_for(self, turn: ResolvedTurn, target: Target) -> Memory | None:
-        if target.route.recall.scope != "user" or turn.asked.compacts:
+        asked = turn.asked
+        if not has_memory(target.route) or asked.compacts or asked.shares or not asked.stores:
             return None
         return await self._memory.open(turn.asked.caller, turn.snapshot.state, turn.history.unpruned_path, turn.reader)
 

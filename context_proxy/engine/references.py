@@ -1,22 +1,36 @@
-"""Items that stand for something in the store: a reference to another item, and a compaction that passed through here.
+"""IDs that stand for something in the store: a response, one of its items, and a compaction that passed through here.
 
 `/responses/compact` stores the history that it replaced, under a key made from the item that it returned. A request
 that holds that item is therefore joined to the history, which can still be recalled. A provider's item is encrypted for
 that provider. A request for any other gets the stored history in its place, and is folded as usual.
 """
 
+from collections.abc import Sequence
+
 from context_proxy.concurrency.threads import run_heavy, run_sized
+from context_proxy.engine.committing import remove
+from context_proxy.engine.ownership import Ownership
 from context_proxy.engine.turn import TurnRequest
 from context_proxy.errors import StoreError, invalid
+from context_proxy.history.content import CountTokens, Role
 from context_proxy.history.conversation import Conversation, ConversationKey
-from context_proxy.history.messages import Path, contains
+from context_proxy.history.messages import MessageReader, Path, contains
+from context_proxy.history.removals import Removed, without
 from context_proxy.history.resolving import Replaced
+from context_proxy.history.seams import seams_among
 from context_proxy.immutable import replace
+from context_proxy.limits import is_name
 from context_proxy.protocols.adapter import CompactionItem, Request
+from context_proxy.protocols.registry import READERS
 from context_proxy.protocols.responses.compacted import is_compaction
-from context_proxy.providers.upstream import Target
+from context_proxy.protocols.responses.reply import read_reply
+from context_proxy.providers.upstream import Caller, Target
+from context_proxy.settings.schema import Route
 from context_proxy.store import media
 from context_proxy.store.cache import ConversationCache
+from context_proxy.store.cached import CachedConversation
+from context_proxy.store.leases import Leases
+from context_proxy.store.rows import FoundResponse, ResponseRef
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text import jsonio
@@ -28,66 +42,136 @@ def key_at(key: str, target: Target) -> str:
     return f"{key} {target.provider} {target.api_base} {'responses' in target.protocols}"
 
 
+def output_of(ref: ResponseRef) -> list[Object]:
+    return read_reply(jsonio.loads(ref.body or b"{}"), echo={}).items
+
+
 class References:
-    def __init__(self, store: SqlStore, cache: ConversationCache, observer: Observer) -> None:
+    def __init__(
+        self,
+        store: SqlStore,
+        cache: ConversationCache,
+        leases: Leases,
+        ownership: Ownership,
+        observer: Observer,
+        count: CountTokens,
+    ) -> None:
         self._store = store
         self._cache = cache
+        self._leases = leases
+        self._ownership = ownership
         self._observer = observer
+        self._reader = MessageReader("responses", READERS["responses"], count)
 
-    async def filled(self, request: Request, tenant: str, field: str) -> Request:
+    async def find(self, caller: Caller, ids: Sequence[str], route: Route | None) -> dict[str, FoundResponse]:
+        """Those that the caller may use. Of two with one ID, it is the user's own, and then the one used last."""
+        stored = await self._store.responses(caller.tenant, list(filter(is_name, ids)))
+        usable = [one for one in stored if self._ownership.admits(one.key, one.state, caller.user, route)]
+        return {one.ref.id: one for one in sorted(usable, key=lambda one: one.state.user == caller.user)}
+
+    async def open(self, found: FoundResponse) -> CachedConversation | None:
+        """None if it has just been deleted."""
+        conversation = await self._cache.open(found.key)
+        return conversation if conversation.snapshot.state.uid == found.state.uid else None
+
+    async def history(self, conversation: Conversation, ref: ResponseRef, *, but_last: int = 0) -> Path:
+        """The messages that it ends, without what has been deleted since."""
+        path, state = conversation.path_to(ref.message), conversation.state
+        path = path[: max(0, len(path) - but_last)]
+        if state.uid is None or ref.removals >= state.removals:
+            return path
+        removals = await self._store.removals(state.uid, start=ref.removals, end=state.removals)
+        return await run_heavy(lambda: without(path, removals, self._reader))
+
+    async def delete_response(self, found: FoundResponse) -> None:
+        """Its own input and output leave every later prompt, unless they are items of a managed conversation."""
+        output = await run_sized(lambda: output_of(found.ref), json_bytes=len(found.ref.body or b""))
+        async with self._leases.hold("turn", found.key):
+            conversation = await self.open(found)
+            if conversation is None or found.state.uid is None:
+                return
+            snapshot = conversation.snapshot
+            added = found.ref.added or _last_exchange(snapshot.path_to(found.ref.message), len(output))
+            path = await self.history(snapshot, found.ref)
+            start = len(await self.history(snapshot, found.ref, but_last=added))
+            await remove(conversation, self._reader, _removed(snapshot, path, start))
+            item_ids = [item["id"] for item in output if is_name(item.get("id"))]
+            await self._store.delete_refs(found.state.uid, [found.ref.id, *item_ids])
+
+    async def filled(self, request: Request, caller: Caller, route: Route | None, field: str) -> Request:
         """The request with the stored item in the place of each one that only names it."""
         if not request.references:
             return request
-        found = await self._store.responses(tenant, list(set(request.references.values())))
-        names = {response.conversation for response in found.values()}
-        snapshots = {name: (await self._cache.open(ConversationKey(tenant, name))).snapshot for name in names}
+        found = await self.find(caller, list(set(request.references.values())), route)
+        snapshots = {key: (await self._cache.open(key)).snapshot for key in {one.key for one in found.values()}}
         items = list(request.items)
         for index, item_id in request.references.items():
             response = found.get(item_id)
-            message = snapshots[response.conversation].messages.get(response.ref.message) if response else None
+            message = snapshots[response.key].messages.get(response.ref.message) if response else None
             if response is None or message is None:
                 raise invalid(f"{field}[{index + request.offset}]", "names an item that is not stored here")
-            items[index] = await media.filled(self._store, snapshots[response.conversation], message.item())
+            items[index] = await media.filled(self._store, snapshots[response.key], message.item())
         return replace(request, items=items)
 
-    async def joined(self, asked: TurnRequest) -> TurnRequest:
-        """The request as part of the history that its compaction item replaced, if that is stored."""
+    async def joined(self, asked: TurnRequest) -> tuple[TurnRequest, ConversationKey | None]:
+        """The request as part of the history that its compaction item replaced, and where that is stored."""
         if asked.request.compaction is None:
-            return asked
+            return asked, None
         try:
             return await self._joined(asked, asked.request.compaction)
         except StoreError as error:
             problem = f"Request {asked.id} cannot recall what it has compacted."
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} {problem}")
-            return asked
+            return asked, None
 
-    async def _joined(self, asked: TurnRequest, item: CompactionItem) -> TurnRequest:
-        tenant, request = asked.caller.tenant, asked.request
-        readable = key_at(item.key, asked.target) if asked.target and not item.is_own else item.key
-        found = await self._store.responses(tenant, list({item.key, readable}))
-        if item.key not in found:
-            return asked
-        name, last_message = found[item.key].conversation, found[item.key].ref.message
+    async def _joined(self, asked: TurnRequest, item: CompactionItem) -> tuple[TurnRequest, ConversationKey | None]:
+        request = asked.request
+        readable = item.key if item.is_own else key_at(item.key, asked.target)
+        found = await self.find(asked.caller, list({item.key, readable}), asked.target.route)
+        conversation = await self.open(found[item.key]) if item.key in found else None
+        if conversation is None:
+            return asked, None
+        snapshot, ref = conversation.snapshot, found[item.key].ref
         if readable in found:
-            return replace(asked, conversation=asked.conversation or name, replaced=Replaced(item.place, last_message))
+            if ref.removals < snapshot.state.removals:
+                kept = await self.history(snapshot, ref)
+                if not kept or kept[-1].id != ref.message:
+                    return asked, None  # some of what it replaced has been deleted, and must not be recalled
+            return replace(asked, replaced=Replaced(item.place, ref.message)), conversation.key
 
-        snapshot = (await self._cache.open(ConversationKey(tenant, name))).snapshot
-        history = await run_sized(lambda: snapshot.path_to(last_message), messages_walked=snapshot.state.messages)
+        history = await self.history(snapshot, ref)
         if not history:
-            return asked
-        restored = await run_sized(lambda: _uncompacted(history, snapshot), messages_read=len(history))
-        restored = await media.filled(self._store, snapshot, restored)
-        return replace(
+            return asked, None
+        restored = await run_sized(lambda: _uncompacted(history), messages_read=len(history))
+        restored = await conversation.filled(restored)
+        with_history = replace(
             asked,
             request=replace(request, items=[*restored, *request.items[item.place + 1 :]]),
             body_bytes=asked.body_bytes + await run_heavy(lambda: len(jsonio.dumps(restored))),
-            conversation=asked.conversation or name,
         )
+        return with_history, conversation.key
 
 
-def _uncompacted(history: Path, conversation: Conversation) -> list[Object]:
+def _last_exchange(path: Path, output: int) -> int:
+    """How many messages the output is, with those since the reply before it."""
+    start = max(0, len(path) - output)
+    while start and path[start - 1].role is not Role.ASSISTANT:
+        start -= 1
+    return len(path) - start
+
+
+def _removed(conversation: Conversation, path: Path, start: int) -> Removed:
+    """A response's own messages are those of the path from `start` on."""
+    items = conversation.branch if conversation.state.is_managed else ()
+    if start >= len(path) or contains(items, path[-1]):
+        return Removed(0, 0, b"")
+    while start and path[start].depends_on:  # no provider takes a call without its result
+        start = max(0, start - path[start].depends_on)
+    return Removed(start, len(path), path[-1].id, takes_results=True)
+
+
+def _uncompacted(history: Path) -> list[Object]:
     """The history without a provider's earlier compactions, since what they replaced stands before them."""
-    seams = [seam for seam in conversation.seams if contains(history, seam.summary)]
-    openings = [range(seam.start, seam.summary.index + 1) for seam in seams if is_compaction(seam.summary.item())]
-    left_out = {index for opening in openings for index in opening}
+    seams = [seam for seam in seams_among(history) if is_compaction(seam.summary.item())]
+    left_out = {index for seam in seams for index in range(seam.start, seam.summary.index + 1)}
     return [message.item() for message in history if message.index not in left_out]

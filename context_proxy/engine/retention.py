@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from context_proxy.errors import StoreError
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.sql import SqlStore
+from context_proxy.telemetry import logs
 from context_proxy.telemetry.observer import DegradedMode, Observer
 
 SWEEP_SECONDS = 60
@@ -42,6 +43,7 @@ class Retention:
                     return
                 for key in keys:
                     self._cache.forget(key)
+                logs.audit("delete", "expired conversations", by="the proxy", conversations=len(keys))
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Old conversations are removed later.")
 

@@ -8,7 +8,7 @@ the retry's own path. That ID fixes all that was summarised, so a copy tells not
 import time
 from collections import Counter
 
-from context_proxy.history.conversation import ConversationKey
+from context_proxy.history.conversation import MADE, ConversationKey
 from context_proxy.history.messages import Path, starts_with
 from context_proxy.history.records import Spend
 from context_proxy.store.cache import ConversationCache
@@ -30,7 +30,7 @@ async def copy_summaries(
     if not usable:
         return
     [(name, _)] = usable.most_common(1)
-    failed = (await cache.open(ConversationKey(tenant, name))).snapshot
+    failed = (await cache.open(ConversationKey(tenant, name, MADE))).snapshot
     await conversation.reserve()
     for summary in failed.summaries:
         if starts_with(path, summary.end, summary.last_message):

@@ -35,13 +35,19 @@ class TurnRequest(Struct, frozen=True):
     caller: Caller
     conversation: str | None  # None: it is found by its content
     mode: HistoryMode
+    target: Target  # the route that it names
     id: str = field(default_factory=new_request_id)
     writer: Writer | None = None  # the caller's user, if it has one
     dry_run: bool = False  # call no model and store nothing
     answers_tool: bool = True  # whoever calls the model will have the engine answer the recall tool
     compacts: bool = False  # the prompt becomes the client's new history, so nothing is recalled into it
-    target: Target | None = None  # the route that it names
+    stores: bool = True  # false: none of its text may be stored
     replaced: Replaced | None = None  # what its compaction item stands for, once that has been looked up
+
+    @property
+    def shares(self) -> bool:
+        """Whether its route lets several users write in one conversation."""
+        return self.target.route.shared_conversations
 
 
 class ResolvedTurn(Struct, frozen=True):
@@ -95,6 +101,7 @@ class Plan(Struct, frozen=True):
     budget: int  # the most tokens that may be forwarded
     forwarded_tokens: int
     max_tokens: int | None  # as it stands in the body
+    restored: int  # messages of its history that the client did not send, but for those that it has compacted
     waited_seconds: float  # for summaries
     bare_rounds: int = 0  # how many of the pending rounds are sent without their thinking
     summary: str | None = None

@@ -33,6 +33,7 @@ def context_headers(plan: Plan, warnings: list[str]) -> Headers:
         ("x-context-action", plan.action),
         ("x-context-original-tokens", str(plan.original_tokens)),
         ("x-context-forwarded-tokens", str(plan.forwarded_tokens)),
+        ("x-context-restored", str(plan.restored)),
     ]
     if warnings:
         headers.append(("x-context-warning", ", ".join(warnings)))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.core import EngineCore
-from context_proxy.engine.identity import name_and_mode, user_of
+from context_proxy.engine.identity import may_be_stored, name_and_mode, user_of
 from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.parsing import parse_body
 from context_proxy.engine.turn import Plan, TurnRequest
@@ -30,7 +30,7 @@ from context_proxy.store.writers import Writer
 from context_proxy.telemetry.observer import Observer, RequestTrace
 from context_proxy.text.jsonio import Object
 
-_HISTORY_MODES = {mode.value: mode for mode in (HistoryMode.AUTO, HistoryMode.FULL, HistoryMode.APPEND)}
+_HISTORY_MODES = {name: HistoryMode(name) for name in ("auto", "full", "append", "window")}
 
 
 class Preview(NamedTuple):
@@ -115,7 +115,7 @@ class Gateway:
         headers = client.caller.headers
         mode = _HISTORY_MODES.get(headers.get("x-context-history", "").lower() or target.route.history)
         if mode is None:
-            raise invalid("X-Context-History", "must be full or append")
+            raise invalid("X-Context-History", "must be full, append or window")
         given = headers.get("x-conversation-id")
         if given:
             check_name("X-Conversation-Id", given)
@@ -134,6 +134,7 @@ class Gateway:
             conversation=name,
             mode=mode,
             target=target,
+            stores=may_be_stored(headers),
         )
         return asked, target
 

@@ -1,16 +1,19 @@
-"""The hashes by which a conversation with no ID is found, besides the ID of a branch's last message.
+"""The hashes by which a conversation with no ID is found. They are part of the store's format.
 
-That ID fixes every message before it, so it is lost on a client that changes what it sent. These depend on less. They
-are part of the store's format.
+Each reply that the proxy relays leaves up to three: the ID of its last message, which fixes the whole opening up to
+there; a hash of the reply alone, if that is long; and a hash of the step from the reply before it.
 """
 
+from collections.abc import Callable, Iterable
+
 from context_proxy.history.content import Content, CountTokens, Kind, Role
-from context_proxy.history.conversation import anchor_id
 from context_proxy.history.messages import digest
+from context_proxy.text import jsonio
 
 # A shorter reply, such as a greeting, is said to many people.
 _DISTINCTIVE_TOKENS = 20
 _COUNTED_CHARACTERS = 1000  # enough to hold that many tokens
+_LONGEST_STEP = 64  # messages
 
 
 def is_distinctive(content: Content, count: CountTokens) -> bool:
@@ -22,16 +25,27 @@ def is_distinctive(content: Content, count: CountTokens) -> bool:
     return count(text[:_COUNTED_CHARACTERS]) >= _DISTINCTIVE_TOKENS
 
 
-def relayed_anchor(normal_form: bytes, user: str | None) -> bytes:
+def relayed_anchor(normal_form: bytes) -> bytes:
     """A reply that the proxy relayed in the conversation."""
-    return anchor_id(digest(b"relayed" + normal_form), user)
+    return digest(b"relayed" + normal_form)
 
 
-def brought_anchor(normal_form: bytes, user: str | None) -> bytes:
+def brought_anchor(normal_form: bytes) -> bytes:
     """A reply that the conversation's first request brought along, such as an example that an app gives everyone."""
-    return anchor_id(digest(b"brought" + normal_form), user)
+    return digest(b"brought" + normal_form)
 
 
-def outline_anchor(first_id: bytes, index: int, normal_form: bytes, user: str | None) -> bytes:
-    """A branch by its first message and its last, which pruning leaves alone. What it finds has to be checked."""
-    return anchor_id(digest(b"outline%b%d%b" % (first_id, index, normal_form)), user)
+def step_anchor(contents: Iterable[Content]) -> bytes:
+    """Two replies in a row that the proxy relayed, with the messages between them."""
+    return digest(b"step" + b"".join(content.normal_form() for content in contents if not content.is_reasoning))
+
+
+def previous_reply(role_at: Callable[[int], Role], index: int) -> int | None:
+    """The index of the last message of the reply before the one that has this index, if that is near."""
+    earlier = range(index - 1, max(index - _LONGEST_STEP, -1), -1)
+    return next((at for at in earlier if role_at(at) is Role.ASSISTANT and role_at(at + 1) is not Role.ASSISTANT), None)
+
+
+def of_user(anchor: bytes, user: str | None) -> bytes:
+    """As it is stored. Thousands of people may open with "hi", and a look-up then reads the rows of only one."""
+    return digest(anchor + jsonio.encode_text(user)) if user else anchor

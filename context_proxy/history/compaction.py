@@ -1,14 +1,13 @@
 """Recognising a client's own compaction: it asks the model for a summary, and starts a new history with the reply.
 
-The sign is a long quote of the newest reply in the request's opening. Three other things have such a quote, and each
-is told apart by its structure:
+The sign is a long quote of the newest reply in the request's opening, where that reply answered a request for a
+summary. Three other things may have such a quote, and each is told apart by its structure:
 
 - a request for a title or tags quotes a transcript, so it has the question as well as the reply;
 - an edit of the first message shares text with a reply that quoted it, but that text was in the old opening too;
 - a history whose start was edited or dropped holds the reply in its old place, or after its own question.
 
-A client may keep its first turns, and put the summary after them. An edit of a later message has the same structure, so
-this counts only where the reply answered a request for a summary.
+A client may keep its first turns, and put the summary after them.
 """
 
 from collections.abc import Iterator
@@ -18,14 +17,15 @@ from typing import NamedTuple
 from context_proxy.history.content import USER_ROLES, Kind, Role
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.messages import Message, MessageReader, Path, total_tokens
+from context_proxy.history.messages import Message, MessageReader, Path
 from context_proxy.history.seams import superseded_in
-from context_proxy.history.wordings import COMPACTION_REQUEST, SUMMARY_WORD
+from context_proxy.history.wordings import COMPACTION_REQUEST, CONVERSATION_WORD, SUMMARY_WORD
 from context_proxy.text.quoting import shared_passages, single_spaced
 
 _QUOTE_CHARACTERS = 200
 _QUESTION_SAMPLE = 60  # characters from either end, since a client may add documents to a question for one request
 _SHORTEST_QUESTION = 20  # a shorter one may be in a client's wrapping of the summary by chance
+_BARE_REQUEST = 20  # characters, as in "Summarise, please."
 
 # Bounds on the search, which takes time in proportion to the product of the two lengths.
 _MOST_SIDE_REQUESTS = 4
@@ -34,15 +34,11 @@ _LONGEST_REPLY = 50_000
 _LONGEST_OPENING = 400_000
 
 
-class Compaction(NamedTuple):
-    offset: int  # the index in the request of the message that quotes the summary
-    is_certain: bool  # if not, it may be a side request about the reply, and the next request will show
-
-
 class _Exchange(NamedTuple):
-    """A reply that may be the summary."""
+    """A request for a summary, and its reply."""
 
     history: Path  # all before the reply
+    question: str
     reply: Path
     text: str
     is_aside: bool  # it is not on the newest branch
@@ -50,13 +46,15 @@ class _Exchange(NamedTuple):
 
 def find_compaction(
     conversation: Conversation, incoming: IncomingMessages, known: int, *, keeps_turns: bool
-) -> Compaction | None:
-    """The request's first `known` messages are stored already, so a quote in them is not new.
+) -> int | None:
+    """The index in the request of the message that quotes the summary.
 
-    `keeps_turns` says that they are a stored history's first turns, a reply included.
+    Its first `known` messages are stored already, so a quote in them is not new. `keeps_turns` says that they are a
+    stored history's first turns, a reply included.
     """
     finder = _Finder(conversation, incoming, known, keeps_turns=keeps_turns)
-    return next(filter(None, map(finder.compaction_by, _newest_exchanges(conversation, incoming.reader))), None)
+    offsets = map(finder.quote_of, _newest_summaries(conversation, incoming.reader))
+    return next((offset for offset in offsets if offset is not None), None)
 
 
 def replaced_branch(conversation: Conversation) -> Path:
@@ -71,7 +69,7 @@ def replaced_branch(conversation: Conversation) -> Path:
     return max(in_its_protocol, key=len)
 
 
-def _newest_exchanges(conversation: Conversation, reader: MessageReader) -> Iterator[_Exchange]:
+def _newest_summaries(conversation: Conversation, reader: MessageReader) -> Iterator[_Exchange]:
     """The newest branch's last, and the side requests since: some clients ask for the summary in one of those."""
     head = conversation.state.head
     since_head = takewhile(lambda request: request.reply != head, reversed(conversation.recent_requests))
@@ -82,8 +80,20 @@ def _newest_exchanges(conversation: Conversation, reader: MessageReader) -> Iter
         parts = [part for message in path[start:] for part in reader.content(message).parts]
         text = single_spaced(" ".join(part.text for part in parts if part.kind is Kind.TEXT)[-_LONGEST_REPLY:])
         # A reply that calls a tool is a step of the work. A subagent's prompt may well quote it.
-        if len(text) >= _QUOTE_CHARACTERS and not any(part.kind is Kind.CALL for part in parts):
-            yield _Exchange(path[:start], path[start:], text, is_aside=end != head)
+        if len(text) < _QUOTE_CHARACTERS or any(part.kind is Kind.CALL for part in parts):
+            continue
+        asked = next((message for message in reversed(path[:start]) if message.role in USER_ROLES), None)
+        question = single_spaced(reader.text(asked)) if asked else ""
+        if _asks_for_a_summary(question, is_aside=end != head):
+            yield _Exchange(path[:start], question, path[start:], text, is_aside=end != head)
+
+
+def _asks_for_a_summary(question: str, *, is_aside: bool) -> bool:
+    """Of the conversation, and not of some text in it. A side request brings the conversation along, in any words."""
+    if COMPACTION_REQUEST.search(question):
+        return True
+    is_of_it = is_aside or len(question) <= _BARE_REQUEST or CONVERSATION_WORD.search(question)
+    return bool(is_of_it and SUMMARY_WORD.search(question))
 
 
 def _reply_start(path: Path) -> int:
@@ -103,34 +113,26 @@ class _Finder:
         self._reader = incoming.reader
         self._known = known
         self._keeps_turns = keeps_turns
-        self._first = conversation.branch[0]
         self._start = superseded_in(conversation.branch, conversation.seams)
         self._held = conversation.branch[self._start :]  # what the client had until this request
 
-    def compaction_by(self, exchange: _Exchange) -> Compaction | None:
+    def quote_of(self, exchange: _Exchange) -> int | None:
         quoting = next((found for found in self._opening() if self._quotes(found[1], exchange.text)), None)
         if quoting is None:
             return None
         offset, text = quoting
-        question = self._question(exchange)
-        was_asked = COMPACTION_REQUEST.search(question) is not None
-        if self._keeps_turns and not (was_asked and self._replaces_turns(offset, exchange)):
+        if self._keeps_turns and not self._replaces_turns(offset, exchange):
             return None
-        if exchange.is_aside:
-            # A side request for a summary has to bring the conversation with it, so it is longer than its reply.
-            if not was_asked and total_tokens(exchange.history) <= total_tokens(exchange.reply):
-                return None
-        elif self._is_in_place(exchange.reply[-1].index - self._start):
+        if not exchange.is_aside and self._is_in_place(exchange.reply[-1].index - self._start):
             return None
 
         if self._incoming.content(offset).role is Role.ASSISTANT:
-            is_summary = exchange.is_aside or self._has_a_new_question(offset, exchange, question, was_asked=was_asked)
-            return Compaction(offset, is_certain=True) if is_summary and not self._is_in_place(offset) else None
+            is_summary = exchange.is_aside or self._has_a_new_question(offset, exchange)
+            return offset if is_summary and not self._is_in_place(offset) else None
         later = range(min(len(self._incoming), _MOST_OPENING_MESSAGES))
         is_lone = not any(self._incoming.content(index).role in USER_ROLES for index in later if index != offset)
-        if (is_lone or len(question) >= _SHORTEST_QUESTION) and _is_transcript(text, question, exchange.text):
-            return None
-        return Compaction(offset, is_certain=was_asked or not is_lone)
+        may_be_transcript = is_lone or len(exchange.question) >= _SHORTEST_QUESTION
+        return None if may_be_transcript and _is_transcript(text, exchange.question, exchange.text) else offset
 
     def _opening(self) -> Iterator[tuple[int, str]]:
         """The index and text of each new user message before the first new reply, and of that reply."""
@@ -152,10 +154,6 @@ class _Finder:
         old_text = single_spaced(" ".join(map(self._reader.text, opening))[:_LONGEST_OPENING])
         return any(passage.strip() not in old_text for passage in passages)
 
-    def _question(self, exchange: _Exchange) -> str:
-        asked = next((message for message in reversed(exchange.history) if message.role in USER_ROLES), None)
-        return single_spaced(self._reader.text(asked)) if asked else ""
-
     def _is_in_place(self, index: int) -> bool:
         """Whether the request has the same message at this index as the client had before."""
         if not 0 <= index < min(len(self._incoming), len(self._held)):
@@ -167,13 +165,11 @@ class _Finder:
         dropped = exchange.history[self._start + self._known :]
         return self._incoming.content(offset).role in USER_ROLES and any(map(_is_reply, dropped))
 
-    def _has_a_new_question(self, offset: int, exchange: _Exchange, question: str, *, was_asked: bool) -> bool:
+    def _has_a_new_question(self, offset: int, exchange: _Exchange) -> bool:
         """Whether the reply stands for earlier turns, after a line of the client's that is not what it answered."""
         if not offset or not any(map(_is_reply, exchange.history[self._start :])):
             return False
-        if not was_asked and (self._incoming.match(0, self._first) or not SUMMARY_WORD.search(question)):
-            return False  # messages were deleted, and the question may have been edited
-        return single_spaced(self._incoming.content(0).text()) not in question
+        return single_spaced(self._incoming.content(0).text()) not in exchange.question
 
 
 def _is_transcript(text: str, question: str, reply: str) -> bool:

@@ -61,13 +61,14 @@ class Part(NamedTuple):
     failed: bool = False  # of a result
     sealed: bool = False  # it is for the provider, as it stands: it is never edited, summarised or recalled
     source: Object | None = None  # of an opaque part, its JSON, from which a model's own count is worked out
+    detail: str = ""  # whatever else of it the model is shown, such as a document's title
 
     @property
     def is_significant(self) -> bool:
         """Clients add empty parts and drop thinking when they send a message again, so those say nothing of which
         message it is. Thinking with an ID is an item of its own, and counts by that ID."""
         if self.kind is Kind.TEXT:
-            return bool(self.id) or (self.text != "" and not self.text.isspace())
+            return bool(self.id or self.detail) or (self.text != "" and not self.text.isspace())
         return bool(self.id) or self.kind is not Kind.THINKING
 
     def plain_text(self) -> str:
@@ -105,8 +106,9 @@ class Content(NamedTuple):
     parts: list[Part]
     name: str = ""
     continues: bool = False  # one of several items that make up a single reply
-    # The rest is no part of the normal form.
     tools: tuple[Object, ...] = ()  # definitions that it adds beside its parts
+    settings: Object | None = None  # those that it changes for the model
+    # The rest is no part of the normal form.
     effects: tuple[Effect, ...] = ()
     is_passing: bool = False  # the model is shown it only until the next user message
     opens: frozenset[str] = frozenset()  # the IDs of the provider's own calls that it leaves unanswered
@@ -128,6 +130,14 @@ class Content(NamedTuple):
 
     def normal_form(self) -> bytes:
         """Bytes that are equal for two sendings of one message. This is part of the store's format."""
+        details = [part.detail for part in self.parts if part.detail]
+        if not (details or self.tools or self.settings):
+            return self.form_without_details()
+        places = [place for place, part in enumerate(self.significant_parts()) if part.detail]
+        return self.form_without_details() + jsonio.dumps([places, details, self.tools, self.settings], sort=True)
+
+    def form_without_details(self) -> bytes:
+        """The normal form of most messages, and of all in stores before version 3."""
         parts = [
             (part.kind.value, part.id, part.name, "" if part.kind is Kind.THINKING else part.text.strip())
             for part in self.significant_parts()
@@ -142,6 +152,8 @@ class Content(NamedTuple):
             total += tool_tokens(self.tools, count)
         for part in self.parts:
             total += part.estimate
+            if part.detail:
+                total += count(part.detail)
             if part.kind is Kind.CALL:
                 # Templates differ in how they spell a call; its escaped JSON is the longest spelling.
                 total += _CALL_OVERHEAD + count(jsonio.dumps([part.id, part.name, part.text]).decode())

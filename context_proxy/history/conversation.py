@@ -32,14 +32,41 @@ _SUMMARY_BYTES = 300
 _NOTE_BYTES = 250
 
 
+# The scopes of names that are not one user's. They are stored.
+OLD = ""  # the conversation was stored in a format before version 3, which had no scopes
+MADE = "!"  # the proxy made the name up
+GROUP = "*"  # on a route with `shared_conversations`
+
+
 class ConversationKey(NamedTuple):
+    """A name means one conversation within a tenant and a scope. engine/ownership.py picks a request's scope."""
+
     tenant: str
     name: str
+    scope: str
+
+    @classmethod
+    def of_user(cls, tenant: str, name: str, user: str | None) -> "ConversationKey":
+        return cls(tenant, name, f"@{user or ''}")
+
+    @classmethod
+    def volatile(cls, tenant: str, name: str, user: str | None) -> "ConversationKey":
+        """For requests that may not be stored. No row has such a key."""
+        return cls(tenant, name, f"~{user or ''}")
 
     @property
-    def looks_generated(self) -> bool:
-        """Whether the name is like those that the proxy makes up. A client may choose such a name too."""
-        return bool(_GENERATED_NAME.fullmatch(self.name))
+    def user(self) -> str | None:
+        """The one in whose scope it is."""
+        return self.scope[1:] or None
+
+    @property
+    def is_volatile(self) -> bool:
+        return self.scope.startswith("~")
+
+
+def looks_generated(name: str) -> bool:
+    """Whether it is like the names that the proxy makes up. A client may choose such a name too."""
+    return bool(_GENERATED_NAME.fullmatch(name))
 
 
 class ClientStyle(IntEnum):
@@ -63,9 +90,13 @@ class ConversationState(NamedTuple):
     system_id: bytes = b""  # the hash of that branch's system messages
     client_style: ClientStyle = ClientStyle.UNKNOWN
     is_managed: bool = False  # it was made by `/v1/conversations`, where the newest branch is its list of items
-    user: str | None = None  # the first end user who sent a request to it
-    is_shared: bool = False  # another one has done so too
+    user: str | None = None  # the end user whose it is; the first of them, if it is shared
+    is_shared: bool = False
     found_by_content: bool = False  # the proxy made its name up, so its client's next request may not carry it
+    removals: int = 0  # the length of that log too: see removals.py
+    # The route that the newest branch was sent to, as the client named it, which decides whether the user's memory
+    # holds that branch. It is empty for an import, and None while no memory may.
+    head_route: str | None = None
 
 
 class SystemPrompt(NamedTuple):
@@ -205,8 +236,3 @@ class Conversation(Struct, frozen=True):
 def noted_bytes(span: NotedSpan) -> int:
     """The memory that it takes."""
     return _NOTE_BYTES + len(span.digests) + sum(_NOTE_BYTES + len(note.text) for note in span.notes)
-
-
-def anchor_id(message_id: bytes, user: str | None) -> bytes:
-    """What a conversation with no ID is found by. Each user has their own, so content never joins two of them."""
-    return digest(message_id + jsonio.encode_text(user)) if user else message_id

@@ -82,7 +82,7 @@ class IncomingMessages:
         is_result_as_user = content.role is Role.USER and known.role is Role.TOOL
         if content.role is not known.role and not is_result_as_user:
             return None
-        if not has_normal_form(known, self.normal_form(index)):
+        if not (has_normal_form(known, self.normal_form(index)) or self._has_an_older_id(index, known)):
             return self._as_pruned(index, known) if allow_pruned else None
         stored = self.reader.content(known)
         counted_from_payload = known.fingerprint == hash(known.payload)
@@ -111,6 +111,13 @@ class IncomingMessages:
                 unedited = range(index - pruned.depends_on, index + 1)
             whole.append(pruned or self.reader.new_message(whole, self.items[index], self.content(index)))
         return tuple(whole)
+
+    def _has_an_older_id(self, index: int, known: Message) -> bool:
+        """Whether it is this message, stored when details were no part of an ID."""
+        form, older_form = self.normal_form(index), self.content(index).form_without_details()
+        if form == older_form or not has_normal_form(known, older_form):
+            return False
+        return self.reader.read(known.item()).normal_form() == form
 
     def _pruned_after_an_edit(self, index: int, path: Path, before_edit: Path, unedited: range) -> Message | None:
         place = len(path)

@@ -8,7 +8,7 @@ from typing import Any
 
 from context_proxy.history.content import RESULT_ROLES, Content, Kind, Part
 from context_proxy.history.messages import Message
-from context_proxy.history.wordings import PRUNED_RESULT
+from context_proxy.history.wordings import PRUNED_RESULTS
 from context_proxy.immutable import replace
 
 
@@ -73,4 +73,4 @@ def _groups(content: Content, *, nested: bool) -> list[list[Part]]:
 def _is_placeholder(group: list[Part]) -> bool:
     if [part.kind for part in group] != [Kind.RESULT, Kind.TEXT]:
         return False
-    return PRUNED_RESULT.fullmatch(group[1].text.strip()) is not None
+    return group[1].text.strip() in PRUNED_RESULTS

@@ -24,20 +24,25 @@ from context_proxy.history.conversation import ClientStyle, Conversation
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.matching import Window, find_reopened_seam, find_window, follow, follow_seam
 from context_proxy.history.messages import Message, Path, contains, starts_with
-from context_proxy.history.seams import LARGEST_OFFSET, summary_id, superseded_in
+from context_proxy.history.seams import LARGEST_OFFSET, seams_among, summary_id, superseded_in
 from context_proxy.history.totals import PathTotals
+from context_proxy.history.wordings import SIDE_TASK
 from context_proxy.immutable import replace
 
 # More lone messages than this were turns of a client that appends, and not takes of the first message.
 _MOST_EDITS = 4
 _MESSAGES_PER_EDIT = 8  # a bound on the items of a message and its reply
+_QUOTED_CHARACTERS = 200
+_SHORTEST_QUOTE = 8  # a shorter message may be in any text
 
 
 class HistoryMode(Enum):
     AUTO = "auto"
     FULL = "full"
     APPEND = "append"
-    IMPLIED = "implied"  # `auto` with no X-Conversation-Id: the client resends its history, but may send side requests
+    # With an ID that the client did not mean for the proxy. It resends its history, but may send side requests.
+    IMPLIED = "implied"  # `auto`: what it leaves out is deleted
+    WINDOW = "window"  # its oldest messages are restored
 
 
 class Case(Enum):
@@ -49,6 +54,7 @@ class Case(Enum):
     SIDE_REQUEST = "a lone request, such as for a title, from a client that resends its history"
     RESENT = "a whole history that continues or edits the newest branch"
     WINDOW = "a history without its oldest messages, which are restored"
+    SHORTENED = "a history without its oldest messages, which count as deleted"
     COMPACTED = "a history that starts from the client's own summary of a stored branch"
     OWN_BRANCH = "a whole history that starts differently from the newest branch"
 
@@ -66,6 +72,7 @@ class ResolvedHistory(Struct, frozen=True):
     client_style: ClientStyle
     restored: int = 0  # how many of those messages came from the store, and not from the client
     becomes_head: bool = True
+    may_replace_head: bool = False  # it may be an edit of the first message, or a side request
     superseded: int = 0  # the first so many were replaced by the client's own summary: they can only be recalled
     pruned: tuple[int, ...] = ()  # the indexes of tool results that the client has replaced with a placeholder
     totals: PathTotals = field(default_factory=PathTotals)  # of the path
@@ -101,10 +108,12 @@ def resolve_history(
     return replace(history, pruned=totals.pruned, totals=totals)
 
 
-def resolve_after(conversation: Conversation, incoming: IncomingMessages, message_id: bytes) -> ResolvedHistory:
-    """New messages that name the one they follow."""
-    stored = conversation.path_to(message_id)
-    return _after(conversation, incoming, stored, Case.FOLLOWS_RESPONSE, conversation.state.client_style)
+def resolve_after(conversation: Conversation, incoming: IncomingMessages, stored: Path) -> ResolvedHistory:
+    """New messages that name the response which they follow."""
+    history = _after(conversation, incoming, stored, Case.FOLLOWS_RESPONSE, conversation.state.client_style)
+    if stored and conversation.seams and stored[-1].id not in conversation.messages:  # a delete gave its seams new IDs
+        return replace(history, superseded=superseded_in(stored, seams_among(stored)))
+    return history
 
 
 def _append(conversation: Conversation, incoming: IncomingMessages, client_style: ClientStyle) -> ResolvedHistory:
@@ -132,6 +141,12 @@ def _has_reply(messages: Path) -> bool:
     return any(message.role is Role.ASSISTANT for message in messages)
 
 
+def _quotes(text: str, message: str) -> bool:
+    """Whether the text has words of its own, and then the message's opening."""
+    opening = message.strip()[:_QUOTED_CHARACTERS]
+    return len(opening) >= _SHORTEST_QUOTE and text.lstrip().find(opening) > 0
+
+
 class _Resolver:
     def __init__(
         self, conversation: Conversation, incoming: IncomingMessages, mode: HistoryMode, identical: int
@@ -155,7 +170,13 @@ class _Resolver:
         return compacted or (self._with_a_reply() if self._holds_a_reply() else self._with_no_reply())
 
     def _with_no_reply(self) -> ResolvedHistory:
-        return self._opening() or self._appended_on_a_guess() or self._compacted() or self._side_request()
+        return (
+            self._known_side_task()
+            or self._opening()
+            or self._appended_on_a_guess()
+            or self._compacted()
+            or self._side_request()
+        )
 
     def _with_a_reply(self) -> ResolvedHistory:
         return (
@@ -213,11 +234,10 @@ class _Resolver:
         if not self._newest or (self._has_stored_reply and not self._has_same_start):
             return None
         known = max(known, len(self._stored))
-        compaction = find_compaction(self._conversation, self._incoming, known, keeps_turns=self._has_stored_reply)
-        if compaction is None:
+        offset = find_compaction(self._conversation, self._incoming, known, keeps_turns=self._has_stored_reply)
+        if offset is None:
             return None
-        old = replaced_branch(self._conversation)
-        return self._with_a_new_seam(old, compaction.offset, becomes_head=compaction.is_certain)
+        return self._with_a_new_seam(replaced_branch(self._conversation), offset, becomes_head=True)
 
     def _with_a_new_seam(self, old: Path, offset: int, *, becomes_head: bool) -> ResolvedHistory:
         """`offset` is the index in the request of the message that quotes the summary."""
@@ -239,8 +259,15 @@ class _Resolver:
 
     # Requests that hold no reply.
 
+    def _known_side_task(self) -> ResolvedHistory | None:
+        """It may come before the chat's first message."""
+        if SIDE_TASK.match(self._last_text()):
+            return self._whole(Case.SIDE_REQUEST, self._style, becomes_head=False)
+        return None
+
     def _opening(self) -> ResolvedHistory | None:
-        if self._mode is HistoryMode.FULL or not self._conversation.branch or self._repeats_the_only_turn():
+        is_first = not self._conversation.branch or self._follows_a_side_task()
+        if is_first or self._mode is HistoryMode.FULL or self._repeats_the_only_turn():
             return self._whole(Case.OPENING, self._style)
         return None
 
@@ -251,7 +278,14 @@ class _Resolver:
         return None
 
     def _side_request(self) -> ResolvedHistory:
-        return self._whole(Case.SIDE_REQUEST, self._style, becomes_head=False)
+        """One that quotes none of the chat's questions may be an edit of its first. The next request will show."""
+        text = self._last_text()
+        questions = [message for message in self._newest if message.role is Role.USER]
+        is_about_the_chat = any(
+            _quotes(text, self._incoming.reader.text(one)) for one in questions[:1] + questions[-1:]
+        )
+        history = self._whole(Case.SIDE_REQUEST, self._style, becomes_head=False)
+        return replace(history, may_replace_head=not is_about_the_chat)
 
     # Requests that hold a reply.
 
@@ -285,6 +319,8 @@ class _Resolver:
             return None
         if self._undoes_a_guess(window):
             return self._whole(Case.RESENT, ClientStyle.RESENDS)
+        if self._mode is HistoryMode.IMPLIED:
+            return self._whole(Case.SHORTENED, ClientStyle.RESENDS)
 
         restored = len(window.dropped)
         stored = follow(self._conversation, self._incoming, [*window.dropped, *window.run], restored)
@@ -301,7 +337,7 @@ class _Resolver:
 
     def _own_branch(self) -> ResolvedHistory:
         """It becomes the newest only once a person goes on with it, which an agent's side task never shows."""
-        client_resends = self._mode is HistoryMode.IMPLIED or self._style is ClientStyle.RESENDS
+        client_resends = self._mode is not HistoryMode.AUTO or self._style is ClientStyle.RESENDS
         goes_on = self._has_stored_reply and self._person_is_last() and client_resends
         return self._whole(Case.OWN_BRANCH, self._style, becomes_head=goes_on or self._holds_the_newest_reply())
 
@@ -319,6 +355,20 @@ class _Resolver:
 
     def _holds_a_reply(self) -> bool:
         return self._has_stored_reply or self._incoming.has_reply()
+
+    def _last_text(self) -> str:
+        return self._incoming.content(len(self._incoming) - 1).text() if self._incoming else ""
+
+    def _follows_a_side_task(self) -> bool:
+        """Whether the newest branch is only a request about this chat, which came before the chat did."""
+        if self._conversation.state.is_managed or not 0 < len(self._newest) <= _MESSAGES_PER_EDIT:
+            return False
+        asked = [message for message in self._newest if message.role is not Role.ASSISTANT]
+        if len(asked) != 1:
+            return False
+        text = self._incoming.reader.text(asked[0])
+        # Where a client may append, its second message could be a line out of its first.
+        return bool(SIDE_TASK.match(text)) or (self._mode is not HistoryMode.AUTO and _quotes(text, self._last_text()))
 
     def _person_is_last(self) -> bool:
         return self._incoming.content(len(self._incoming) - 1).role in USER_ROLES

@@ -190,10 +190,13 @@ class MessageTree(Struct, frozen=True):
         return messages
 
     def _id_of(self, message: Message, parent: bytes, protocol: str) -> bytes:
-        """The ID that a message with this one's text has under that parent."""
+        """The ID that a message with this one's text has under that parent, in a run.
+
+        Stored runs must keep their IDs, so it leaves out details, and a message that has any joins no new run.
+        """
         key = protocol, message.payload
         if key not in self._normal_forms:
-            self._normal_forms[key] = self.readers[protocol](message.item()).normal_form()
+            self._normal_forms[key] = self.readers[protocol](message.item()).form_without_details()
         return digest(parent + self._normal_forms[key])
 
 

@@ -51,27 +51,33 @@ RESULT_AS_USER = re.compile(
 # What a reply must hold for a message in such plain words to count as a result.
 TEXT_CALL = re.compile(r"^\s*Action\b.*:|</[\w.-]+>\s*\Z|(?:```|\})\s*\Z", re.MULTILINE)
 
-# The whole text of an old tool result that a client has pruned: one short line in brackets, which says that it was done
-# to save room. "[redacted]", "[removed]" and the like are left out. Whoever writes those wants the text gone.
-PRUNED_RESULT = re.compile(
-    r"\[(?=[^\[\]\n]{1,120}\]\Z)(?!.*(?:redact|secret|sensitive|priva|confidential|credential|policy|user))(?:"
-    r"(?:cleared|pruned|compacted|elided)\]"  # LangChain
-    # Claude Code, OpenCode and OpenClaw have "[Old tool result content cleared]".
-    r"|(?=.*\b(?:tool|results?|outputs?)\b)(?=.*\b(?:cleared|pruned|compacted|elided|omitted)\b).*"
-    r"|(?=.*\b(?:cleared|pruned|removed|omitted|truncated)\b).*\b(?:save|free) (?:up )?(?:context|space|tokens)\b.*"
-    r")\Z",
-    re.IGNORECASE,
+# What clients put in the place of an old tool result, to save room. Whoever writes another may want it gone.
+PRUNED_RESULTS = (
+    "[cleared]",  # LangChain
+    "[Old tool result content cleared]",  # Claude Code, OpenCode, OpenClaw
+    "[compacted: tool output removed to free context]",  # OpenClaw
+)
+
+# The opening of a request for a title, tags or the like, which a client sends under its chat's ID.
+SIDE_TASK = re.compile(  # all from Open WebUI, whose questions about files open with "### Task:" too
+    r"### Task:\n(?!Respond to the user query)[\s\S]*<chat_history>"
+    r"|### Task:\nSummarize the conversation history that will be compacted"
+    r"|Your task is to reflect the speaker's likely facial expression"
+    r"|You have been provided with a set of responses from various models"
 )
 
 # A client's request for a summary, with which it will start its history again.
 COMPACTION_REQUEST = re.compile(
     r"Your task is to create a detailed summary of (?:the|this) conversation"  # Claude Code
     r"|You are performing a CONTEXT CHECKPOINT COMPACTION"  # Codex
-    r"|(?i:\b(?:summary of|summari[sz]e) (?:the|this|our) (?:whole |entire )?conversation)"
+    r"|Here is the conversation so far:\s*<conversation>"  # OpenCode
 )
-# A weaker sign of one, for a history that would otherwise look just like one with its oldest messages deleted.
+# Any other request for one has a word for a summary, and either says little else or has a word for the conversation.
 SUMMARY_WORD = re.compile(r"summar|recap|condense|compact|hand-?(?:over|off)", re.IGNORECASE)
-# The opening of such a request that holds the whole conversation in one message, which may then be of any size.
+CONVERSATION_WORD = re.compile(
+    r"\b(?:(?:the|this|our) (?:\w+ )?(?:conversation|chat|session|discussion)|so far|where we)\b", re.IGNORECASE
+)
+# The opening of a request for a summary that has the whole conversation in one message, which may be of any size.
 COMPACTION_TRANSCRIPT = re.compile(r"Here is the conversation so far:\s*<conversation>")  # OpenCode
 
 

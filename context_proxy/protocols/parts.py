@@ -75,7 +75,10 @@ def read_part(part: Any) -> Part:
         encrypted = as_text(part.get("data"))
         return Part(Kind.THINKING, as_text(part.get("thinking")), estimate=len(encrypted) // BLOB_CHARS_PER_TOKEN)
     if part_type == "document" and as_object(part.get("source")).get("type") == "text":
-        return Part(Kind.TEXT, as_text(part["source"].get("data")))
+        about = {field: part[field] for field in ("title", "context") if part.get(field)}
+        return Part(
+            Kind.TEXT, as_text(part["source"].get("data")), detail=jsonio.dumps(about).decode() if about else ""
+        )
     return read_opaque(part)
 
 

@@ -17,6 +17,26 @@ def match(routes: Sequence[Route], name: str) -> Route | None:
     return None
 
 
+class RouteTable:
+    """What the settings now say of a name that a stored request was sent to. A reload replaces `routes`."""
+
+    def __init__(self, routes: Sequence[Route]) -> None:
+        self.routes = routes
+
+    def has_memory(self, name: str) -> bool:
+        route = match(self.routes, name)
+        return route is not None and has_memory(route)
+
+    def is_shared(self, name: str | None) -> bool:
+        route = match(self.routes, name) if name else None
+        return route is not None and route.shared_conversations
+
+
+def has_memory(route: Route) -> bool:
+    """What a model says from one user's memory, the others in a group would read."""
+    return route.recall.scope == "user" and not route.shared_conversations
+
+
 def model_for(route: Route, name: str) -> str:
     """The LiteLLM model string.
 

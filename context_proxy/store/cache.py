@@ -41,8 +41,10 @@ class ConversationCache:
         self._recent: Recent[ConversationKey, CachedConversation] = Recent(
             most_bytes, on_oversize, most_large_bytes=most_large_bytes
         )
-        # By tenant and anchor. It stands in for the store's anchors, for turns that could not be committed.
-        self.unstored_ends: WeakValueDictionary[tuple[str, bytes], CachedConversation] = WeakValueDictionary()
+        # By tenant and anchor. It stands in for the store's anchors, for turns that were not stored. The conversations
+        # in each set keep it alive.
+        self.unstored_holders: WeakValueDictionary[tuple[str, bytes], WeakSet[CachedConversation]]
+        self.unstored_holders = WeakValueDictionary()
         self._deletions: int | None = None  # the store's count, when all of these were last known to exist
         self._loaded: WeakSet[CachedConversation] = WeakSet()  # since then; one may have been deleted as it was read
 
@@ -78,12 +80,15 @@ class ConversationCache:
         self._recent.drop(key)
 
     def forget_unstored(self, tenant: str | None, *, name: str | None = None, user: str | None = None) -> bool:
-        """Forget those of this name or user that have unstored turns, and say whether there were any."""
+        """Forget those of this name and user that have unstored turns, and say whether there were any.
+
+        An empty `user` stands for requests that have none.
+        """
         keys = [
             key
             for key, cached in self._in_use.items()
             if cached.unstored.requests and tenant in (None, key.tenant)
-            if key.name == name or (user is not None and cached.unstored.user == user)
+            if name in (None, key.name) and user in (None, cached.unstored.user or "")
         ]
         for key in keys:
             self.forget(key)

@@ -3,6 +3,9 @@
 A `CachedConversation` is the way to one conversation's rows. It holds the latest snapshot, and replaces it on a refresh
 or a commit. One query shows whether the snapshot is current, so every use starts with that, and any replica can serve
 any turn.
+
+A *volatile* one writes no text. It serves requests that may not be stored, and a user's first request in a conversation
+that is not yet theirs, until that is answered.
 """
 
 import asyncio
@@ -11,10 +14,12 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from weakref import WeakSet
 
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import (
+    GROUP,
     RECENT_REQUESTS,
     Changes,
     Conversation,
@@ -25,7 +30,7 @@ from context_proxy.history.messages import Path, starts_with
 from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
 from context_proxy.history.tree import MessageTree, has_runs
 from context_proxy.immutable import replace
-from context_proxy.store import media
+from context_proxy.store import media, usage
 from context_proxy.store.packing import pack
 from context_proxy.store.rows import Commit
 from context_proxy.store.sql import SqlStore
@@ -38,6 +43,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _MOST_CONFLICTS = 50
+_MOST_UNSTORED_ANCHORS = 16
 _ENTRY_BYTES = 3000  # the locks, maps and other fixed costs of one cached conversation
 
 
@@ -51,6 +57,8 @@ class CachedConversation:
 
     def __init__(self, key: ConversationKey, store: SqlStore, cache: "ConversationCache") -> None:
         self.key = key
+        self.is_volatile = key.is_volatile
+        self._host: CachedConversation | None = None  # of a copy that a new user works in
         self._store = store
         self._cache = cache
         self._snapshot = Conversation(messages=MessageTree(cache.readers))
@@ -65,7 +73,7 @@ class CachedConversation:
 
     @property
     def deleted(self) -> bool:
-        return not self._cache.holds(self)
+        return not self._cache.holds(self._host or self)
 
     @property
     def memory_bytes(self) -> int:
@@ -82,20 +90,41 @@ class CachedConversation:
     async def reserve(self) -> None:
         """Refresh, and make sure of a row in the store, for summaries that are written before a first turn is."""
         async with self._lock:
-            if not self._snapshot.state.messages and not self.deleted:
+            if not (self._snapshot.state.messages or self.deleted or self.is_volatile):
                 await self._store.reserve(self.key, time.time(), self._snapshot.state.uid)
             await self._catch_up()
 
     async def for_writer(self, writer: Writer | None) -> "CachedConversation":
         """Call it before any work for a user. Erasing them then deletes the row, so that work can store nothing.
 
+        Somebody who is new to a conversation that may be others' gets a volatile copy. Were they entered and their
+        request failed, erasing them would delete a conversation with no word of theirs.
+        """
+        if writer is None or self.is_volatile:
+            return self
+        state, user = self._snapshot.state, writer.user.id
+        is_known = user == state.user or user in self._unerased_since
+        may_be_others = state.messages or state.is_managed or self.key.scope == GROUP
+        if not is_known and may_be_others and not (state.uid and await self._store.has_written(state.uid, user)):
+            copy = self._copy()
+            copy._host, copy.is_volatile = self, True
+            return copy
+        return await self.entered(writer, shares=False)
+
+    async def entered(self, writer: Writer | None, *, shares: bool) -> "CachedConversation":
+        """The conversation with this user among its writers. Unless they `share` it, it must be theirs or nobody's.
+
         If they have been erased since their request arrived, it gets a copy that counts as deleted.
         """
+        if self._host:
+            host = await self._host.entered(writer, shares=shares)
+            host.unstored.summaries += self.unstored.summaries
+            return host
         # A request that is older than all before it may have waited while this conversation was erased and begun again.
         if writer is None or self._unerased_since.get(writer.user.id, math.inf) <= writer.arrived:
             return self
         async with self._lock:
-            if self.deleted or not await self._let_in(writer):
+            if self.deleted or not await self._let_in(writer, shares=shares):
                 return self._copy()
             self._unerased_since[writer.user.id] = writer.arrived
         return self
@@ -134,6 +163,11 @@ class CachedConversation:
 
     async def add_summary(self, summary: Summary | None, spend: Spend, route: str) -> None:
         """Store a summary, and charge its cost to a route. The snapshot gets it at the next refresh."""
+        if self.is_volatile:
+            if self._host:
+                self.unstored.summaries.append(UnstoredSummary(summary, Spend(), route))
+            await self.charge(route, usage.of_spend(spend))
+            return
         is_stored = False
         try:
             await self._add(lambda uid: self._store.add_summary(uid, summary, spend, route))
@@ -142,36 +176,40 @@ class CachedConversation:
             if not is_stored:
                 self.unstored.summaries.append(UnstoredSummary(summary, spend, route))
 
+    async def charge(self, route: str, totals: usage.Totals) -> None:
+        """Add what a volatile conversation has cost to its tenant's totals. Raises StoreError."""
+        if any(totals):
+            await self._store.add_usage(self.key.tenant, route, totals)
+
     def keep_unstored(self, request: RequestRecord, anchors: Sequence[bytes], user: str | None) -> None:
-        """Remember a turn whose commit has failed, so that the next one can find it and start from its checkpoint."""
+        """Remember a turn that was not stored, so that the next one can find it and start from its checkpoint."""
         unstored = self.unstored
         unstored.requests = (*unstored.requests, request)[-RECENT_REQUESTS:]
         unstored.user = user
-        self._anchor_unstored(anchors)
+        holders = [self._cache.unstored_holders.setdefault((self.key.tenant, one), WeakSet()) for one in anchors]
+        for conversations in holders:
+            conversations.add(self)
+        unstored.anchors = (*unstored.anchors, *holders)[-_MOST_UNSTORED_ANCHORS:]
+        self.account_for(Unstored, unstored.memory_bytes)
 
     async def store_unstored(self, path: Path) -> None:
         """Call it once this path has been committed. Summaries of any other are charged for, and not kept."""
         unstored = self.unstored
         if not (unstored.requests or unstored.summaries) or self.deleted or self._snapshot.state.uid is None:
             return
-        unstored.requests = ()
-        self._anchor_unstored(())
+        unstored.requests, unstored.anchors = (), ()
+        self.account_for(Unstored, unstored.memory_bytes)
         while unstored.summaries:
             summary, spend, route = unstored.summaries.pop(0)
             is_on_path = summary and starts_with(path, summary.end, summary.last_message)
             await self.add_summary(summary if is_on_path else None, spend, route)
 
-    def _anchor_unstored(self, anchors: Sequence[bytes]) -> None:
-        by_anchor, tenant = self._cache.unstored_ends, self.key.tenant
-        for passed in self.unstored.anchors:
-            if by_anchor.get((tenant, passed)) is self:
-                del by_anchor[tenant, passed]
-        by_anchor.update({(tenant, anchor): self for anchor in anchors})
-        self.unstored.anchors = anchors
-        self.account_for(Unstored, self.unstored.memory_bytes)
-
     async def add_notes(self, spans: Sequence[NotedSpan], spend: Spend, route: str) -> None:
         """The same for notes, if there are any, and the cost of search keys."""
+        if self.is_volatile:
+            await self._apply(Changes(self._snapshot.state, noted_spans=spans), None)
+            await self.charge(route, usage.of_spend(spend))
+            return
         if self._snapshot.state.uid is None:
             await self.reserve()
         await self._add(lambda uid: self._store.add_notes(uid, spans, spend, route))
@@ -201,18 +239,20 @@ class CachedConversation:
         copy._snapshot = self._snapshot
         return copy
 
-    async def _let_in(self, writer: Writer) -> bool:
+    async def _let_in(self, writer: Writer, *, shares: bool) -> bool:
         if writer.user.id == self._snapshot.state.user:
             return not await self._store.is_erased(self.key.tenant, writer)
-        uid = await self._store.add_writer(self.key, writer, time.time())
+        uid = await self._store.add_writer(self.key, writer, time.time(), shares=shares)
         if uid is None:
             return False
         await self._catch_up()
-        return self._snapshot.state.uid == uid  # or else it has been deleted between those two calls
+        state = self._snapshot.state
+        # Another `uid` means that it has been deleted between those two calls.
+        return state.uid == uid and (shares or state.is_shared or state.user == writer.user.id)
 
     async def _catch_up(self) -> None:
         known = self._snapshot.state
-        changes = None if self.deleted else await self._store.changes(self.key, self._snapshot)
+        changes = None if self.deleted or self.is_volatile else await self._store.changes(self.key, self._snapshot)
         if changes and changes.messages and changes.state.uid is not None:
             messages = await media.loaded(
                 self._store,

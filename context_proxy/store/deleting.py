@@ -6,24 +6,25 @@ from typing import Any
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.store import writers
 from context_proxy.store.overviews import UNUSED
-from context_proxy.store.scripts import Access, Driver, Query, Script, batches, marks, operation
+from context_proxy.store.scripts import BY_KEY, Access, Driver, Query, Script, batches, marks, operation
 from context_proxy.store.writers import WRITTEN_BY
 
 # It comes last in its transaction, since every other deletion waits for this row.
 _COUNT_DELETION = Query("UPDATE cp_deletions SET total = total + 1")
+_KEYS = "RETURNING tenant, name, scope"
 
 
 class DeletionStore(Driver):
     @operation(Access.ERASE)
     def delete(self, key: ConversationKey) -> Script[bool]:
         """The rows of every other table go with it, by their foreign keys."""
-        return bool((yield from _delete("tenant = ? AND name = ?", key)))
+        return bool((yield from delete_where(BY_KEY, key)))
 
     @operation(Access.ERASE)
     def erase_user(self, tenant: str | None, user: str) -> Script[list[ConversationKey]]:
         """Delete every conversation in which the user has written, or has begun to. With no tenant, in every one."""
         yield from writers.record_erasure(tenant, user)
-        return (yield from _delete(f"tenant = COALESCE(?, tenant) AND {WRITTEN_BY}", (tenant, user)))
+        return (yield from delete_where(f"tenant = COALESCE(?, tenant) AND {WRITTEN_BY}", (tenant, user)))
 
     @operation(Access.ERASE)
     def expire(self, *, used_before: float, empty_before: float, limit: int) -> Script[list[ConversationKey]]:
@@ -38,10 +39,10 @@ class DeletionStore(Driver):
             # The condition stands twice, so that PostgreSQL checks it again on a row that a turn has just updated.
             rows = yield Query(
                 f"""DELETE FROM cp_conversations WHERE {condition}
-                AND uid IN (SELECT uid FROM cp_conversations WHERE {condition} LIMIT ?) RETURNING tenant, name""",
+                AND uid IN (SELECT uid FROM cp_conversations WHERE {condition} LIMIT ?) {_KEYS}""",
                 (time, time, time, time, limit),
             )
-            deleted += [ConversationKey(tenant, name) for tenant, name in rows]
+            deleted += [ConversationKey(*row) for row in rows]
         if deleted:
             yield _COUNT_DELETION
         return deleted
@@ -61,8 +62,8 @@ class DeletionStore(Driver):
         return found
 
 
-def _delete(condition: str, arguments: Sequence[Any]) -> Script[list[ConversationKey]]:
-    rows = yield Query(f"DELETE FROM cp_conversations WHERE {condition} RETURNING tenant, name", arguments)
+def delete_where(condition: str, arguments: Sequence[Any]) -> Script[list[ConversationKey]]:
+    rows = yield Query(f"DELETE FROM cp_conversations WHERE {condition} {_KEYS}", arguments)
     if rows:
         yield _COUNT_DELETION
-    return [ConversationKey(tenant, name) for tenant, name in rows]
+    return [ConversationKey(*row) for row in rows]

@@ -1,21 +1,35 @@
-"""What a request with no ID may belong to: a conversation with its anchors, or the summaries of a failed attempt."""
+"""What a request may belong to: a conversation with its name or its anchors, or the summaries of a failed attempt."""
 
 from collections.abc import Sequence
 from functools import partial
 
-from context_proxy.store.scripts import LIGHT_ROWS, OF_TENANT, Access, Driver, Query, Script, batches, marks, operation
+from context_proxy.history.conversation import MADE, OLD, ConversationKey, ConversationState
+from context_proxy.store.rows import STATE_COLUMNS, state_of
+from context_proxy.store.scripts import LIGHT_ROWS, OF_TENANT, Access, Driver, Query, Script, marks, operation
+
+MOST_ANCHORS = 200  # in one call of `holders`
+# Two are enough to show that an anchor is not one conversation's alone. One with no user from before there were scopes
+# may be any user's.
+_HOLDERS = f"""SELECT * FROM (SELECT node, name, scope FROM cp_anchors {OF_TENANT} AND node = ? AND shared = 0
+    AND (COALESCE(end_user, '') = ? OR (end_user IS NULL AND scope = '{OLD}')) LIMIT 2) h"""
 
 
 class FindingStore(Driver):
-    async def find(self, tenant: str, anchors: Sequence[bytes]) -> str | None:
-        """The name of the oldest conversation that has the first of these anchors that any has."""
-        return await self.run(partial(_find, tenant, anchors), Access.READ, light=len(anchors) <= LIGHT_ROWS)
-
     @operation(Access.READ, light=True)
-    def anchored(self, tenant: str, anchor: bytes, *, limit: int) -> Script[list[str]]:
-        """The names of some conversations that have this anchor."""
-        rows = yield Query(f"SELECT c.name FROM cp_anchors {OF_TENANT} AND node = ? LIMIT ?", (tenant, anchor, limit))
-        return [str(name) for (name,) in rows]
+    def states(self, tenant: str, name: str, scopes: Sequence[str]) -> Script[dict[str, ConversationState]]:
+        """By scope, of those that have this name."""
+        rows = yield Query(
+            f"""SELECT scope, {STATE_COLUMNS} FROM cp_conversations
+            WHERE tenant = ? AND name = ? AND scope IN ({marks(len(scopes))})""",
+            (tenant, name, *scopes),
+        )
+        return {scope: state_of(row) for scope, *row in rows}
+
+    async def holders(
+        self, tenant: str, user: str | None, anchors: Sequence[bytes]
+    ) -> list[tuple[bytes, ConversationKey]]:
+        """For each anchor, up to two conversations that have it and may be this user's."""
+        return await self.run(partial(_holders, tenant, user, anchors), Access.READ, light=len(anchors) <= LIGHT_ROWS)
 
     @operation(Access.READ)
     def unanswered_summaries(
@@ -23,8 +37,8 @@ class FindingStore(Driver):
     ) -> Script[list[tuple[str, int, bytes]]]:
         """Each one's conversation, end and last message, in the latest conversations that have nothing else."""
         rows = yield Query(
-            """SELECT name, span_end, node FROM (
-                SELECT uid, name FROM cp_conversations WHERE messages = 0 AND summaries > 0 AND shared = 0
+            f"""SELECT name, span_end, node FROM (
+                SELECT uid, name FROM cp_conversations WHERE messages = 0 AND summaries > 0 AND scope = '{MADE}'
                 AND tenant || '' = ? AND COALESCE(end_user, '') = ? AND updated > ? ORDER BY updated DESC LIMIT ?
             ) c CROSS JOIN cp_summaries WHERE conversation = uid""",  # `|| ''` keeps it to the index of empty ones
             (tenant, user or "", since, conversations),
@@ -32,13 +46,7 @@ class FindingStore(Driver):
         return [(name, end, last_message) for name, end, last_message in rows]
 
 
-def _find(tenant: str, anchors: Sequence[bytes]) -> Script[str | None]:
-    for batch in batches(anchors):
-        rows = yield Query(
-            f"SELECT node, c.name, c.uid FROM cp_anchors {OF_TENANT} AND node IN ({marks(len(batch))})",
-            (tenant, *batch),
-        )
-        if rows:
-            _, _, name = min((batch.index(anchor), uid, name) for anchor, name, uid in rows)
-            return str(name)
-    return None
+def _holders(tenant: str, user: str | None, anchors: Sequence[bytes]) -> Script[list[tuple[bytes, ConversationKey]]]:
+    arguments = [value for anchor in anchors for value in (tenant, anchor, user or "")]
+    rows = yield Query(" UNION ALL ".join([_HOLDERS] * len(anchors)), arguments)
+    return [(bytes(anchor), ConversationKey(tenant, name, scope)) for anchor, name, scope in rows]

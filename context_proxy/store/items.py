@@ -9,18 +9,18 @@ which deletes while it pages can still ask for what comes after it.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from context_proxy.history.conversation import ConversationKey
+from context_proxy.history.conversation import ConversationKey, ConversationState
 from context_proxy.store import writers
-from context_proxy.store.rows import ItemPlace, NewItem
+from context_proxy.store.rows import STATE_COLUMNS, ItemPlace, NewItem, state_of
 from context_proxy.store.scripts import Access, Driver, Query, Script, batches, marks, operation
-
-_MANAGED = "tenant = ? AND name = ? AND metadata IS NOT NULL"
 
 
 class Managed(NamedTuple):
+    key: ConversationKey
     uid: int
     created: float
     metadata: bytes
+    state: ConversationState
 
 
 class Items(NamedTuple):
@@ -39,18 +39,24 @@ class ItemStore(Driver):
         if writer and not (yield from writers.may_enter(key.tenant, writer)):
             return False
         rows = yield Query(
-            """INSERT INTO cp_conversations (tenant, name, protocol, metadata, created, updated)
-            VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING uid""",
-            (key.tenant, key.name, protocol, metadata, time, time),
+            """INSERT INTO cp_conversations (tenant, name, scope, protocol, metadata, created, updated)
+            VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING uid""",
+            (*key, protocol, metadata, time, time),
         )
         if writer and rows:
             yield from writers.enter(rows[0][0], [writer.user])
         return True
 
     @operation(Access.READ, light=True)
-    def managed(self, key: ConversationKey) -> Script[Managed | None]:
-        rows = yield Query(f"SELECT uid, created, metadata FROM cp_conversations WHERE {_MANAGED}", key)
-        return Managed(*rows[0]) if rows else None
+    def managed(self, tenant: str, name: str) -> Script[Managed | None]:
+        rows = yield Query(
+            f"""SELECT scope, uid, created, metadata, {STATE_COLUMNS} FROM cp_conversations
+            WHERE tenant = ? AND name = ? AND metadata IS NOT NULL""",
+            (tenant, name),
+        )
+        for scope, uid, created, metadata, *state in rows:
+            return Managed(ConversationKey(tenant, name, scope), uid, created, metadata, state_of(state))
+        return None
 
     @operation(Access.SINGLE, light=True)
     def set_metadata(self, uid: int, metadata: bytes, time: float) -> Script[None]:

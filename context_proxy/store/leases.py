@@ -55,7 +55,7 @@ class Leases:
 
     @asynccontextmanager
     async def hold(self, purpose: str, key: ConversationKey) -> AsyncIterator[Lease]:
-        name = digest(jsonio.dumps([purpose, key.tenant, key.name])).hex()
+        name = digest(jsonio.dumps([purpose, *key])).hex()
         lock = self._locks.setdefault(name, asyncio.Lock())
         await lock.acquire()
         lease = Lease(LeaseId(name, self._holder), lock)

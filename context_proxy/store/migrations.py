@@ -12,6 +12,7 @@ Some names in the tables differ from those in the code:
 from collections.abc import Mapping
 
 from context_proxy.errors import UsageError
+from context_proxy.telemetry import logs
 
 _OWNED = "conversation BIGINT NOT NULL REFERENCES cp_conversations ON DELETE CASCADE"
 _TOTALS = """requests BIGINT NOT NULL, estimated BIGINT NOT NULL, priced BIGINT NOT NULL, costed BIGINT NOT NULL,
@@ -113,6 +114,54 @@ MIGRATIONS = [
         SELECT 1 FROM cp_summaries s WHERE s.conversation = cp_anchors.conversation AND s.node = cp_anchors.node);
     DELETE FROM cp_anchors WHERE conversation IN (SELECT uid FROM cp_conversations WHERE by_content = 0)
     """,
+    # A name is now unique within a scope, and SQLite changes a constraint only by making the table again. Every relayed
+    # reply is now an anchor. These are no user's, since SQL cannot hash: engine/identity.py tries them for everyone.
+    f"""
+    ALTER TABLE cp_conversations ADD COLUMN scope TEXT NOT NULL DEFAULT '';
+    ALTER TABLE cp_conversations ADD COLUMN removals INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE cp_conversations ADD COLUMN head_route TEXT;
+    DROP INDEX cp_conversations_by_user;
+    UPDATE cp_conversations SET head_route = route WHERE requests > 0 OR metadata IS NULL;
+    $POSTGRES ALTER TABLE cp_conversations
+        DROP CONSTRAINT cp_conversations_tenant_name_key, ADD UNIQUE (tenant, name, scope);
+    $SQLITE CREATE TABLE cp_scoped (
+        uid $SERIAL, tenant TEXT NOT NULL, name TEXT NOT NULL, created $FLOAT NOT NULL, updated $FLOAT NOT NULL,
+        messages INTEGER NOT NULL DEFAULT 0, requests INTEGER NOT NULL DEFAULT 0, summaries INTEGER NOT NULL DEFAULT 0,
+        protocol TEXT NOT NULL DEFAULT '', head $BYTES, preamble $BYTES, habit INTEGER NOT NULL DEFAULT 0,
+        title TEXT NOT NULL DEFAULT '', route TEXT NOT NULL DEFAULT '', length INTEGER NOT NULL DEFAULT 0,
+        compressions INTEGER NOT NULL DEFAULT 0,
+        original BIGINT NOT NULL DEFAULT 0, forwarded BIGINT NOT NULL DEFAULT 0,
+        summariser_input BIGINT NOT NULL DEFAULT 0, summariser_output BIGINT NOT NULL DEFAULT 0,
+        saved $FLOAT NOT NULL DEFAULT 0, priced INTEGER NOT NULL DEFAULT 0,
+        owed_input BIGINT NOT NULL DEFAULT 0, owed_output BIGINT NOT NULL DEFAULT 0,
+        owed_cost $FLOAT NOT NULL DEFAULT 0, noted_spans INTEGER NOT NULL DEFAULT 0, metadata $BYTES, end_user TEXT,
+        shared SMALLINT NOT NULL DEFAULT 0, by_content SMALLINT NOT NULL DEFAULT 0, imported $FLOAT NOT NULL DEFAULT 0,
+        cost $FLOAT NOT NULL DEFAULT 0, estimated INTEGER NOT NULL DEFAULT 0,
+        scope TEXT NOT NULL DEFAULT '', removals INTEGER NOT NULL DEFAULT 0, head_route TEXT,
+        UNIQUE (tenant, name, scope));
+    $SQLITE INSERT INTO sqlite_sequence SELECT 'cp_scoped', seq FROM sqlite_sequence WHERE name = 'cp_conversations';
+    $SQLITE INSERT INTO cp_scoped SELECT * FROM cp_conversations;
+    $SQLITE DROP TABLE cp_conversations;
+    $SQLITE ALTER TABLE cp_scoped RENAME TO cp_conversations;
+    $SQLITE CREATE INDEX cp_conversations_by_time ON cp_conversations (updated);
+    $SQLITE CREATE INDEX cp_conversations_by_tenant ON cp_conversations (tenant, updated);
+    $SQLITE CREATE INDEX cp_conversations_empty ON cp_conversations (updated) WHERE messages = 0;
+    CREATE INDEX cp_conversations_by_user ON cp_conversations
+        (tenant, end_user, updated, uid, shared, length, messages, requests, noted_spans, head_route)
+        WHERE end_user IS NOT NULL;
+    INSERT INTO cp_anchors (conversation, node)
+        SELECT conversation, reply FROM cp_requests JOIN cp_conversations ON uid = conversation WHERE by_content = 1
+        ON CONFLICT DO NOTHING;
+    ALTER TABLE cp_handles ADD COLUMN removals INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE cp_handles ADD COLUMN added INTEGER;
+    CREATE TABLE cp_removals (
+        {_OWNED}, seq INTEGER NOT NULL, span_start INTEGER NOT NULL, span_end INTEGER NOT NULL, node $BYTES NOT NULL,
+        takes_results SMALLINT NOT NULL, PRIMARY KEY (conversation, seq));
+    CREATE TABLE cp_identity (id TEXT NOT NULL);
+    CREATE TABLE cp_copies (
+        source TEXT NOT NULL, source_uid BIGINT NOT NULL, uid BIGINT NOT NULL, updated $FLOAT NOT NULL,
+        deletions BIGINT NOT NULL, PRIMARY KEY (source, source_uid))
+    """,
 ]
 OWNED_TABLES = (
     "cp_messages",
@@ -127,15 +176,22 @@ OWNED_TABLES = (
     "cp_message_times",
     "cp_writers",
     "cp_user_usage",
+    "cp_removals",
 )
 
 
-def statements(version: int) -> list[str]:
-    """What brings a store of this version up to date."""
+def statements(version: int, *, but: str) -> list[str]:
+    """What brings a store of this version up to date. Those marked `but` are for the other database."""
     if version > len(MIGRATIONS):
         problem = f"The store has format version {version}, and this release reads up to {len(MIGRATIONS)}."
         raise UsageError(f"{problem} Upgrade context-proxy.")
-    return [statement for migration in MIGRATIONS[version:] for statement in migration.split(";")]
+    return [statement for steps in MIGRATIONS[version:] for statement in steps.split(";") if but not in statement]
+
+
+def report(version: int, conversations: int) -> None:
+    """Call it once a store of this version has been brought up to date."""
+    if 0 < version < len(MIGRATIONS):
+        logs.audit("migration", f"format {version} to {len(MIGRATIONS)}", by="the proxy", conversations=conversations)
 
 
 def in_dialect(sql: str, words: Mapping[str, str]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from context_proxy.history.conversation import GROUP
 from context_proxy.store import searching
 from context_proxy.store.rows import Overview, Position
 from context_proxy.store.scripts import Access, Driver, Query, Script
@@ -12,10 +13,10 @@ from context_proxy.text.jsonio import decode_text
 
 # By the field of `Overview` that each fills.
 _OVERVIEW_COLUMNS = {
-    **{name: name for name in ("uid", "tenant", "name", "title", "route", "protocol", "created", "updated")},
+    **{name: name for name in ("uid", "tenant", "name", "scope", "title", "route", "protocol", "created", "updated")},
     **{name: name for name in ("length", "requests", "compressions")},
     "user": "end_user",
-    "is_shared": "shared",
+    "is_shared": f"shared = 1 OR scope = '{GROUP}'",
     "original_tokens": "original",
     "forwarded_tokens": "forwarded",
     "summariser_input_tokens": "summariser_input",
@@ -37,12 +38,13 @@ class OverviewStore(Driver):
         limit: int,
         name: str | None = None,
         user: str | None = None,
+        shared: bool = False,
         search: str = "",
         before: Position | None = None,
         with_empty: bool = False,
         costliest_since: float | None = None,
     ) -> list[Overview]:
-        """Latest first. With no tenant, those of every tenant.
+        """Latest first. With no tenant, those of every tenant. An empty `user` stands for those that have none.
 
         With `costliest_since`, those that were used since then, by their cost and then their tokens.
         """
@@ -52,8 +54,12 @@ class OverviewStore(Driver):
             conditions["tenant = ?"] = (tenant,)
         if name is not None:
             conditions["name = ?"] = (name,)
-        if user is not None:
+        if user:
             conditions[WRITTEN_BY] = (user,)
+        elif user is not None:
+            conditions["end_user IS NULL"] = ()
+        if shared:
+            conditions[f"({_OVERVIEW_COLUMNS['is_shared']})"] = ()
         if search:
             conditions |= searching.condition("name || ' ' || route || ' ' || title", search)
         if costliest_since is not None:

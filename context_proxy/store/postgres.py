@@ -2,8 +2,8 @@
 
 Each script runs on one connection from a pool, inside a transaction unless it only reads or is a single statement. The
 driver keeps no state in a session, not even prepared statements, so it works behind a transaction pooler such as
-PgBouncer. Every query has a timeout, and a connection on which anything went wrong is dropped and not reused.
-A watchdog cuts those timeouts short when the whole server is silent.
+PgBouncer. Every query but a migration's has a timeout, and a connection on which anything went wrong is dropped and
+not reused. A watchdog cuts those timeouts short when the whole server is silent.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ import asyncpg
 from context_proxy.errors import StoreError, StoreFullError, UsageError
 from context_proxy.store import migrations
 from context_proxy.store.postgres_url import read_url
-from context_proxy.store.scripts import READS, Access, Query, Script
+from context_proxy.store.scripts import READS, Access, Script
 from context_proxy.store.sql import SqlStore
 from context_proxy.store.watchdog import Watchdog
 
@@ -31,6 +31,7 @@ _WORDS = {
     "$NOW": "date_part('epoch', clock_timestamp())",
     "$SKIP_LOCKED": "FOR UPDATE SKIP LOCKED",
     "$LOCK": "pg_advisory_xact_lock",
+    "$POSTGRES": "",
 }
 _MIGRATION_LOCK = 0x63747870  # "ctxp": an advisory lock, so that replicas that start together migrate in turn
 _CLOSE_SECONDS = 3
@@ -65,8 +66,8 @@ class PostgresStore(SqlStore):
                 timeout=address.connect_seconds,
                 reset=_skip_reset,
             )
-            async with self._pool.acquire() as connection, connection.transaction():
-                await _drive(connection, _migrate())
+            async with self._pool.acquire() as connection:
+                await _migrate(connection)
         except (*_FAILURES, UsageError) as error:
             await self.close()
             raise UsageError(f"Cannot open the PostgreSQL store: {_cause(error).rstrip('.')}.") from None
@@ -169,15 +170,21 @@ async def _drive(connection: Any, script: Script[T]) -> T:
         return result
 
 
-def _migrate() -> Script[None]:
-    yield Query(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
-    yield Query("CREATE TABLE IF NOT EXISTS cp_format (version INTEGER NOT NULL)")
-    [(version,)] = yield Query("SELECT coalesce(max(version), 0) FROM cp_format")
-    statements = migrations.statements(version)
-    if statements:
+async def _migrate(connection: Any) -> None:
+    """It takes as long as the store is large, and so does the wait for a replica that is migrating."""
+    async with connection.transaction():
+        await connection.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        await connection.execute("CREATE TABLE IF NOT EXISTS cp_format (version INTEGER NOT NULL)")
+        version = await connection.fetchval("SELECT coalesce(max(version), 0) FROM cp_format", timeout=_QUERY_SECONDS)
+        statements = migrations.statements(version, but="$SQLITE")
+        if not statements:
+            return
+        await connection.execute("SET LOCAL statement_timeout = 0")
         for statement in statements:
-            yield Query(statement)
-        yield Query("INSERT INTO cp_format VALUES (?)", (len(migrations.MIGRATIONS),))
+            await connection.execute(_spelt(statement))
+        await connection.execute("INSERT INTO cp_format VALUES ($1)", len(migrations.MIGRATIONS))
+        conversations = await connection.fetchval("SELECT count(*) FROM cp_conversations")
+    migrations.report(version, conversations)
 
 
 def _cause(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""The rows of stored responses.
+"""The rows of stored responses, and the log of deletes that their histories have yet to go through.
 
 A response echoes its request's instructions and tools, which an agent sends unchanged at every turn. So these are kept
 once for each conversation, by their hash, in the table of its system prompts. The response's own row names them.
@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from context_proxy.concurrency.threads import run_sized
+from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.messages import digest
-from context_proxy.store.rows import FoundResponse, ResponseRef
+from context_proxy.history.removals import Removed
+from context_proxy.store.rows import STATE_COLUMNS, FoundResponse, ResponseRef, state_of
 from context_proxy.store.scripts import OF_TENANT, Access, Driver, Query, Script, batches, marks, operation
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -20,31 +22,54 @@ _SMALLEST_ECHO = 512  # bytes; a shorter one is not worth a query
 
 class ResponseStore(Driver):
     @operation(Access.READ)
-    def responses(self, tenant: str, ids: Sequence[str]) -> Script[dict[str, FoundResponse]]:
-        """By ID. Where a provider has used one ID twice, the conversation that was used last has it."""
-        found = {}
+    def responses(self, tenant: str, ids: Sequence[str]) -> Script[list[FoundResponse]]:
+        """A provider may have used one ID twice. Those of the conversation that was used last come last."""
+        found = []
         for batch in batches(ids):
             rows = yield Query(
-                f"""SELECT c.name, id, node, h.preamble, body FROM cp_handles h {OF_TENANT}
-                AND id IN ({marks(len(batch))}) ORDER BY c.updated""",
-                (tenant, *batch),
+                f"""SELECT h.id, h.node, h.system_id, h.body, h.applied, h.added, name, scope, {STATE_COLUMNS} FROM (
+                    SELECT conversation, id, node, preamble AS system_id, body, removals AS applied, added
+                    FROM cp_handles WHERE id IN ({marks(len(batch))})
+                ) h {OF_TENANT} ORDER BY c.updated""",
+                (*batch, tenant),
             )
-            for conversation, ref_id, message, system_id, body in rows:
-                found[ref_id] = FoundResponse(conversation, ResponseRef(ref_id, message, system_id, body))
+            for ref_id, message, system_id, body, removals, added, name, scope, *state in rows:
+                ref = ResponseRef(ref_id, message, system_id, body, removals=removals, added=added)
+                found.append(FoundResponse(ConversationKey(tenant, name, scope), state_of(state), ref))
         return found
 
-    async def whole_response(self, tenant: str, response_id: str) -> bytes | None:
-        stored = await self.run(partial(_read, tenant, response_id), Access.READ)
+    async def whole_response(self, uid: int, response_id: str) -> bytes | None:
+        stored = await self.run(partial(_read, uid, response_id), Access.READ)
         return await _joined(*stored) if stored else None
 
     @operation(Access.ERASE)
-    def delete_response(self, tenant: str, response_id: str) -> Script[bool]:
-        rows = yield Query(
-            """DELETE FROM cp_handles WHERE id = ? AND body IS NOT NULL
-            AND EXISTS (SELECT 1 FROM cp_conversations WHERE uid = conversation AND tenant = ?) RETURNING id""",
-            (response_id, tenant),
+    def delete_refs(self, uid: int, ids: Sequence[str]) -> Script[bool]:
+        """Those of a managed conversation's items stay, until the items are deleted."""
+        yield Query(
+            """DELETE FROM cp_handles WHERE conversation = ? AND id = ? AND NOT EXISTS (
+                SELECT 1 FROM cp_items i
+                WHERE i.conversation = cp_handles.conversation AND i.id = cp_handles.id AND depth IS NOT NULL)""",
+            [(uid, ref_id) for ref_id in ids],
+            many=True,
         )
-        return bool(rows)
+        return True
+
+    @operation(Access.READ)
+    def removals(self, uid: int, *, start: int, end: int) -> Script[list[Removed]]:
+        rows = yield Query(
+            """SELECT span_start, span_end, node, takes_results FROM cp_removals
+            WHERE conversation = ? AND seq >= ? AND seq < ? ORDER BY seq""",
+            (uid, start, end),
+        )
+        return [Removed(first, after, bytes(last), bool(takes_results)) for first, after, last, takes_results in rows]
+
+
+def log_removal(uid: int, seq: int, removed: Removed) -> Script[None]:
+    yield Query(
+        """INSERT INTO cp_removals (conversation, seq, span_start, span_end, node, takes_results)
+        VALUES (?, ?, ?, ?, ?, ?)""",
+        (uid, seq, removed.start, removed.end, removed.last_message, int(removed.takes_results)),
+    )
 
 
 def split_response(response: Object) -> tuple[bytes, list[tuple[str, bytes]]]:
@@ -75,25 +100,24 @@ def write(uid: int, refs: Sequence[ResponseRef]) -> Script[None]:
                 yield Query(
                     "INSERT INTO cp_preambles (conversation, id, payload) VALUES (?, ?, ?)", (uid, echo_id, data)
                 )
-        rows.append((uid, ref.id, ref.message, ref.system_id, ref.body, jsonio.dumps(named) if named else None))
+        echoes = jsonio.dumps(named) if named else None
+        rows.append((uid, ref.id, ref.message, ref.system_id, ref.body, echoes, ref.removals, ref.added))
     yield Query(
-        """INSERT INTO cp_handles (conversation, id, node, preamble, body, echoes) VALUES (?, ?, ?, ?, ?, ?)
-        ON CONFLICT (conversation, id) DO UPDATE
-        SET node = excluded.node, preamble = excluded.preamble, body = excluded.body, echoes = excluded.echoes""",
+        """INSERT INTO cp_handles (conversation, id, node, preamble, body, echoes, removals, added)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (conversation, id) DO UPDATE
+        SET node = excluded.node, preamble = excluded.preamble, body = excluded.body, echoes = excluded.echoes,
+        removals = excluded.removals, added = excluded.added""",
         rows,
         many=True,
     )
 
 
-def _read(tenant: str, response_id: str) -> Script[tuple[bytes, dict[str, bytes]] | None]:
-    """What `_joined` takes. Where a provider has used one ID twice, the conversation that was used last has it."""
-    rows = yield Query(
-        f"SELECT conversation, body, echoes FROM cp_handles {OF_TENANT} AND id = ? ORDER BY c.updated DESC LIMIT 1",
-        (tenant, response_id),
-    )
+def _read(uid: int, response_id: str) -> Script[tuple[bytes, dict[str, bytes]] | None]:
+    """What `_joined` takes."""
+    rows = yield Query("SELECT body, echoes FROM cp_handles WHERE conversation = ? AND id = ?", (uid, response_id))
     if not rows:
         return None
-    [(uid, body, named)] = rows
+    [(body, named)] = rows
     echoes = {}
     for name, echo_id in jsonio.loads(named or b"{}").items():
         sql = "SELECT payload FROM cp_preambles WHERE conversation = ? AND id = ?"

@@ -1,13 +1,39 @@
 """What goes into the store and comes out of it, besides a conversation's own logs."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from context_proxy.history.conversation import ConversationState, SystemPrompt
+from context_proxy.history.conversation import ClientStyle, ConversationKey, ConversationState, SystemPrompt
 from context_proxy.history.records import RequestRecord
+from context_proxy.history.removals import Removed
 from context_proxy.history.tree import Entry
+
+STATE_COLUMNS = """uid, messages, requests, summaries, noted_spans, protocol, head, preamble, habit,
+    metadata IS NOT NULL, end_user, shared, by_content, removals, head_route"""
+
+
+def state_of(row: Sequence[Any]) -> ConversationState:
+    uid, messages, requests, summaries, noted_spans, protocol, head, system_id, client_style = row[:9]
+    is_managed, user, is_shared, found_by_content, removals, head_route = row[9:]
+    return ConversationState(
+        uid=uid,
+        messages=messages,
+        requests=requests,
+        summaries=summaries,
+        noted_spans=noted_spans,
+        protocol=protocol,
+        head=head or b"",
+        system_id=system_id or b"",
+        client_style=ClientStyle(client_style),
+        is_managed=bool(is_managed),
+        user=user,
+        is_shared=bool(is_shared),
+        found_by_content=bool(found_by_content),
+        removals=removals,
+        head_route=head_route,
+    )
 
 
 class ResponseRef(NamedTuple):
@@ -18,10 +44,13 @@ class ResponseRef(NamedTuple):
     system_id: bytes = b""
     body: bytes | None = None  # the response, with null for each of its `echoes`; None for an item
     echoes: Sequence[tuple[str, bytes]] = ()  # each a field's name and JSON; given only when it is written
+    removals: int = 0  # how many of the conversation's deletes its path had been through
+    added: int | None = None  # the messages of a response's own input and output; version 2 stored no count
 
 
 class FoundResponse(NamedTuple):
-    conversation: str
+    key: ConversationKey
+    state: ConversationState
     ref: ResponseRef
 
 
@@ -63,8 +92,7 @@ class Commit(Struct, frozen=True):
     messages: Sequence[Entry]
     system_prompt: SystemPrompt
     request: RequestRecord | None  # None for an import
-    new_anchors: Sequence[bytes] = ()  # ends of branches, by which a conversation with no ID is found
-    old_anchors: Sequence[bytes] = ()  # those that are no longer ends
+    new_anchors: Sequence[bytes] = ()  # by which a conversation with no ID is found
     response_refs: Sequence[ResponseRef] = ()
     lookup_tokens: int = 0  # the input of the request's rounds before its last, which count as forwarded too
     lookup_cached_tokens: int = 0
@@ -72,6 +100,7 @@ class Commit(Struct, frozen=True):
     ended_lease: LeaseId | None = None  # given back in the same transaction, which saves one
     new_items: Sequence[NewItem] = ()
     message_times: Mapping[bytes, float] | None = None  # by ID, where an imported file gives them
+    removed: Removed | None = None
     removed_item: ItemPlace | None = None
 
 
@@ -81,6 +110,7 @@ class Overview(NamedTuple):
     uid: int
     tenant: str
     name: str
+    scope: str
     title: str
     route: str
     protocol: str
@@ -98,6 +128,10 @@ class Overview(NamedTuple):
     saved_dollars: float | None
     cost_dollars: float | None
     estimated_requests: int
+
+    @property
+    def key(self) -> ConversationKey:
+        return ConversationKey(self.tenant, self.name, self.scope)
 
 
 class Position(NamedTuple):

@@ -24,6 +24,7 @@ LIGHT_ROWS = 16  # the most that a light script touches
 # It follows a table that conversations own. SQLite keeps the order of a CROSS JOIN. Left to itself, it may walk all of
 # a tenant's conversations first.
 OF_TENANT = "CROSS JOIN cp_conversations c WHERE c.uid = conversation AND c.tenant = ?"
+BY_KEY = "tenant = ? AND name = ? AND scope = ?"  # a condition on conversations, for a `ConversationKey`
 _BATCH = 500  # values in one IN (...)
 
 

@@ -77,7 +77,7 @@ class SqlStore(
         if commit.system_prompt.id != commit.before.system_id:
             sizes.append(len(commit.system_prompt.payload))
         rows = len(sizes) + len(commit.new_items)
-        light = not commit.removed_item and rows <= LIGHT_ROWS and sum(sizes) <= _LIGHT_BYTES
+        light = not commit.removed and rows <= LIGHT_ROWS and sum(sizes) <= _LIGHT_BYTES
         try:
             return await self.run(partial(turns.write_commit, key, commit), Access.WRITE, light=light)
         except StoreFullError:
@@ -98,9 +98,10 @@ class SqlStore(
             yield Query("UPDATE cp_conversations SET updated = ? WHERE uid = ? AND messages = 0", (time, uid))
             return
         yield Query(
-            """INSERT INTO cp_conversations (tenant, name, created, updated) VALUES (?, ?, ?, ?)
-            ON CONFLICT (tenant, name) DO UPDATE SET updated = excluded.updated WHERE cp_conversations.messages = 0""",
-            (key.tenant, key.name, time, time),
+            """INSERT INTO cp_conversations (tenant, name, scope, created, updated) VALUES (?, ?, ?, ?, ?)
+            ON CONFLICT (tenant, name, scope)
+            DO UPDATE SET updated = excluded.updated WHERE cp_conversations.messages = 0""",
+            (*key, time, time),
         )
 
     @operation(Access.WRITE, light=True)
@@ -121,6 +122,11 @@ class SqlStore(
             return False
         yield from NOTED_SPANS.append(uid, length - len(spans), spans)
         return True
+
+    @operation(Access.WRITE, light=True)
+    def add_usage(self, tenant: str, route: str, totals: usage.Totals) -> Script[None]:
+        """For what was spent on no stored conversation."""
+        yield from usage.add(Account(0, tenant, None, route), now(), totals)
 
     @operation(Access.READ)
     def requests(self, uid: int, *, start: int, limit: int) -> Script[list[RequestRecord]]:

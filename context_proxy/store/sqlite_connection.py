@@ -18,6 +18,7 @@ _WORDS = {
     "$NOW": "clock()",
     "$SKIP_LOCKED": "",
     "$LOCK": "",  # writes take turns anyway
+    "$SQLITE": "",
 }
 _WAL_CHECKPOINT_PAGES = 250  # about 1 MB
 _WAL_SIZE_LIMIT_BYTES = 1_100_000  # a log that has grown past its usual size is cut back to this
@@ -82,19 +83,23 @@ def switch_to_wal(connection: sqlite3.Connection) -> None:
 
 
 def migrate(connection: sqlite3.Connection) -> None:
-    if not _pending_migrations(connection):
+    if not migrations.statements(_version(connection), but="$POSTGRES"):
         return
+    connection.execute("PRAGMA foreign_keys = OFF")  # or a table that is made again would take all other rows with it
     connection.execute("BEGIN IMMEDIATE")
-    # Look again, because another process may have migrated while this one waited for the lock.
-    for statement in _pending_migrations(connection):
+    version = _version(connection)  # another process may have migrated while this one waited for the lock
+    for statement in migrations.statements(version, but="$POSTGRES"):
         connection.execute(_in_dialect(statement))
     connection.execute(f"PRAGMA user_version = {len(migrations.MIGRATIONS)}")
+    (conversations,) = connection.execute("SELECT count(*) FROM cp_conversations").fetchone()
     connection.execute("COMMIT")
+    connection.execute("PRAGMA foreign_keys = ON")
+    migrations.report(version, conversations)
 
 
-def _pending_migrations(connection: sqlite3.Connection) -> list[str]:
+def _version(connection: sqlite3.Connection) -> int:
     (version,) = connection.execute("PRAGMA user_version").fetchone()
-    return migrations.statements(version)
+    return int(version)
 
 
 @cache

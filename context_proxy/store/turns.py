@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from context_proxy.history.conversation import (
     RECENT_REQUESTS,
     Changes,
-    ClientStyle,
     Conversation,
     ConversationKey,
     ConversationState,
@@ -23,39 +22,16 @@ from context_proxy.store import responses, usage, writers
 from context_proxy.store.items import add_items, remove_item
 from context_proxy.store.logs import MESSAGES, MESSAGES_BUT_MEDIA, NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.message_times import add_message_times
-from context_proxy.store.rows import Commit, LeaseId
-from context_proxy.store.scripts import Query, Script
+from context_proxy.store.rows import STATE_COLUMNS, Commit, LeaseId, state_of
+from context_proxy.store.scripts import BY_KEY, Query, Script
 
 _GONE = Changes(ConversationState())
 _ADD_ANCHOR = "INSERT INTO cp_anchors (conversation, node) VALUES (?, ?) ON CONFLICT DO NOTHING"
 
 
 def read_state(key: ConversationKey) -> Script[ConversationState]:
-    rows = yield Query(
-        """SELECT uid, messages, requests, summaries, noted_spans, protocol, head, preamble, habit,
-            metadata IS NOT NULL, end_user, shared, by_content
-        FROM cp_conversations WHERE tenant = ? AND name = ?""",
-        (key.tenant, key.name),
-    )
-    if not rows:
-        return ConversationState()
-    uid, messages, requests, summaries, noted_spans, protocol, head, system_id, client_style = rows[0][:9]
-    is_managed, user, is_shared, found_by_content = rows[0][9:]
-    return ConversationState(
-        uid=uid,
-        messages=messages,
-        requests=requests,
-        summaries=summaries,
-        noted_spans=noted_spans,
-        protocol=protocol,
-        head=head or b"",
-        system_id=system_id or b"",
-        client_style=ClientStyle(client_style),
-        is_managed=bool(is_managed),
-        user=user,
-        is_shared=bool(is_shared),
-        found_by_content=bool(found_by_content),
-    )
+    rows = yield Query(f"SELECT {STATE_COLUMNS} FROM cp_conversations WHERE {BY_KEY}", key)
+    return state_of(rows[0]) if rows else ConversationState()
 
 
 def read_changes(snapshot: Conversation, state: ConversationState) -> Script[Changes]:
@@ -125,9 +101,6 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
             DO UPDATE SET payload = excluded.payload WHERE cp_preambles.payload <> excluded.payload""",
             (uid, system_id, commit.system_prompt.payload),
         )
-    if commit.old_anchors:
-        rows = [(uid, anchor) for anchor in commit.old_anchors]
-        yield Query("DELETE FROM cp_anchors WHERE conversation = ? AND node = ?", rows, many=True)
     if commit.new_anchors:
         yield Query(_ADD_ANCHOR, [(uid, anchor) for anchor in commit.new_anchors], many=True)
     if commit.response_refs:
@@ -136,13 +109,16 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
         yield from add_message_times(uid, commit.message_times, imported=commit.time)
     if commit.new_items:
         yield from add_items(uid, commit.new_items)
+    if commit.removed:
+        yield from responses.log_removal(uid, commit.before.removals, commit.removed)
     if commit.removed_item:
         yield from remove_item(uid, commit.removed_item)
     if commit.ended_lease:
         yield from release_lease(commit.ended_lease)
     if commit.request:
         account = usage.Account(uid, key.tenant, commit.user, commit.request.route)
-        yield from usage.add(account, commit.request.time, usage.of_commit(commit, commit.request))
+        totals = usage.of_request(commit.request, commit.lookup_tokens, commit.lookup_cached_tokens)
+        yield from usage.add(account, commit.request.time, totals)
     return uid
 
 
@@ -164,9 +140,9 @@ def release_lease(lease: LeaseId) -> Script[None]:
 
 def _create(key: ConversationKey, time: float) -> Script[int | None]:
     rows = yield Query(
-        """INSERT INTO cp_conversations (tenant, name, created, updated) VALUES (?, ?, ?, ?)
+        """INSERT INTO cp_conversations (tenant, name, scope, created, updated) VALUES (?, ?, ?, ?, ?)
         ON CONFLICT DO NOTHING RETURNING uid""",
-        (key.tenant, key.name, time, time),
+        (*key, time, time),
     )
     if not rows:
         return None
@@ -185,6 +161,8 @@ def _advance(uid: int, commit: Commit) -> Script[Spend | None]:
         "preamble = ?": after.system_id,
         "habit = ?": int(after.client_style),
         "by_content = ?": int(after.found_by_content),
+        "removals = ?": after.removals,
+        "head_route = ?": after.head_route,
         "updated = ?": commit.time,
         "title = ?": commit.title,
         "length = ?": commit.length,
@@ -201,12 +179,13 @@ def _advance(uid: int, commit: Commit) -> Script[Spend | None]:
             "estimated = estimated + ?": int(request.is_estimate),
         }
     before = commit.before
-    # The head is compared too, since deleting the last item moves it and adds no row.
+    lengths = before.messages, before.requests, before.removals
     rows = yield Query(
         f"""UPDATE cp_conversations SET {", ".join(assignments)}
-        WHERE uid = ? AND messages = ? AND requests = ? AND COALESCE(head, ?) = ?
+        WHERE uid = ? AND messages = ? AND requests = ? AND removals = ? AND COALESCE(head, ?) = ?
+        AND COALESCE(end_user, '') = ?
         RETURNING owed_input, owed_output, owed_cost""",
-        (*assignments.values(), uid, before.messages, before.requests, b"", before.head),
+        (*assignments.values(), uid, *lengths, b"", before.head, before.user or ""),
     )
     if not rows:
         return None

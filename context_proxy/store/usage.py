@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from context_proxy.history.records import RequestRecord, Spend
-from context_proxy.store.rows import Commit
 from context_proxy.store.scripts import Access, Driver, Query, Script, batches, marks
 from context_proxy.store.writers import HASHED
 from context_proxy.text.jsonio import decode_text
@@ -65,7 +64,7 @@ _SUMS = ", ".join(
 )
 
 
-def of_commit(commit: Commit, request: RequestRecord) -> Totals:
+def of_request(request: RequestRecord, lookup_tokens: int, lookup_cached_tokens: int) -> Totals:
     """Without the summariser, whose calls are added as they are made."""
     return Totals(
         requests=1,
@@ -73,8 +72,8 @@ def of_commit(commit: Commit, request: RequestRecord) -> Totals:
         priced=int(request.saved_dollars is not None),
         costed=int(request.cost_dollars is not None),
         original=request.original_tokens,
-        forwarded=request.forwarded_tokens + commit.lookup_tokens,
-        cached=request.cached_tokens + commit.lookup_cached_tokens,
+        forwarded=request.forwarded_tokens + lookup_tokens,
+        cached=request.cached_tokens + lookup_cached_tokens,
         output=request.bill.output_tokens if request.bill else 0,
         cost=request.cost_dollars or 0.0,
         saved=request.saved_dollars or 0.0,

@@ -2,7 +2,8 @@
 
 A user is entered as a conversation's writer before any work is done for them. Erasing them deletes the conversation's
 row, so from then on that work can store nothing. A request that had arrived but was not yet entered would escape. So an
-erasure leaves its time behind, under a hash, and a request that is older than that is not entered.
+erasure leaves its time behind, under a hash, and a request that is older than that is not entered. Somebody who is new
+to a conversation that others wrote in is entered only once they are answered, and nothing of theirs is stored before.
 
 No two clocks are compared. The store says how old the erasure is, and the process how old its request is.
 """
@@ -36,20 +37,27 @@ class Writer(NamedTuple):
 
 class WriterStore(Driver):
     @operation(Access.WRITE, light=True)
-    def add_writer(self, key: ConversationKey, writer: Writer, time: float) -> Script[int | None]:
+    def add_writer(self, key: ConversationKey, writer: Writer, time: float, *, shares: bool) -> Script[int | None]:
         """Note that a user is about to write in a conversation, which is made empty if there is none.
 
-        Returns its `uid`, or None if the user has been erased since the request arrived.
+        Returns its `uid`, or None if the user has been erased since the request arrived. One that is another user's is
+        left as it is, unless the writer `shares` it.
         """
         if not (yield from may_enter(key.tenant, writer)):
             return None
-        [(uid,)] = yield Query(
-            """INSERT INTO cp_conversations (tenant, name, created, updated) VALUES (?, ?, ?, ?)
-            ON CONFLICT (tenant, name) DO UPDATE SET created = cp_conversations.created RETURNING uid""",
-            (key.tenant, key.name, time, time),
+        [(uid, owner)] = yield Query(
+            """INSERT INTO cp_conversations (tenant, name, scope, created, updated) VALUES (?, ?, ?, ?, ?)
+            ON CONFLICT (tenant, name, scope) DO UPDATE SET created = cp_conversations.created
+            RETURNING uid, end_user""",
+            (*key, time, time),
         )
-        yield from enter(uid, [writer.user])
+        if shares or owner is None:
+            yield from enter(uid, [writer.user])
         return int(uid)
+
+    @operation(Access.READ, light=True)
+    def has_written(self, uid: int, user: str) -> Script[bool]:
+        return bool((yield Query("SELECT 1 FROM cp_writers WHERE conversation = ? AND end_user = ?", (uid, user))))
 
     @operation(Access.READ, light=True)
     def is_erased(self, tenant: str, writer: Writer) -> Script[bool]:

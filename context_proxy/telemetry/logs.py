@@ -1,14 +1,18 @@
-"""One line for each request and each degraded mode, as text or JSON. A line holds no message text and no key."""
+"""One line for each request, degraded mode and audited action, as text or JSON. None holds message text or a key."""
 
+import getpass
 import json
 import logging
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from context_proxy.telemetry.observer import DegradedMode, RequestTrace
 
 logger = logging.getLogger("context_proxy")
+_LONGEST_NAME = 256
 
 
 class LogObserver:
@@ -53,11 +57,28 @@ def configure(log_format: str) -> None:
 
 def set_format(log_format: str) -> None:
     """The handler stays in place, so no line that another thread logs meanwhile is lost."""
-    formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    if log_format == "json":
-        formatter = _JsonFormatter()
     for handler in logging.getLogger().handlers:
-        handler.setFormatter(formatter)
+        handler.setFormatter(_formatter(log_format))
+
+
+@contextmanager
+def to_stderr(log_format: str = "text") -> Iterator[None]:
+    """For a command that works on the store, so that its audit lines are seen."""
+    handler, level = logging.StreamHandler(), logger.level
+    handler.setFormatter(_formatter(log_format))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
+
+
+def _formatter(log_format: str) -> logging.Formatter:
+    if log_format == "json":
+        return _JsonFormatter()
+    return logging.Formatter("%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
 
 
 def request(trace: RequestTrace) -> None:
@@ -107,3 +128,22 @@ def request(trace: RequestTrace) -> None:
 def degraded(kind: DegradedMode, route: str, message: str) -> None:
     where = f" on route '{route}'" if route else ""
     logger.warning("%s%s: %s", kind.value, where, message, extra={"fields": {"trouble": kind.value, "route": route}})
+
+
+def local_user() -> str:
+    """Who runs a command. A container's user may have no name."""
+    try:
+        return f"local user {getpass.getuser()!r}"
+    except (KeyError, OSError):
+        return "a local user"
+
+
+def named(**names: str | None) -> str:
+    """For an audit line, as in `conversation '1' user 'ann'`. Clients choose these, so they are quoted and cut."""
+    return " ".join(f"{kind} {name[:_LONGEST_NAME]!r}" for kind, name in names.items() if name)
+
+
+def audit(action: str, what: str, *, by: str, conversations: int) -> None:
+    """An export, delete, erasure, import or migration."""
+    fields = {"audit": action, "what": what, "by": by, "conversations": conversations}
+    logger.info("audit %s: %s, by %s, conversations=%d", action, what, by, conversations, extra={"fields": fields})

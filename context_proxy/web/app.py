@@ -55,7 +55,7 @@ from context_proxy.web.unserved import unserved
 # A web page can read only the response headers that are named to it.
 _EXPOSED_HEADERS = [
     *("X-Context-Action", "X-Context-Original-Tokens", "X-Context-Forwarded-Tokens", "X-Context-Warning"),
-    *("X-Context-Ignored", "X-Conversation-Id", "X-Request-Id", "Retry-After"),
+    *("X-Context-Restored", "X-Context-Ignored", "X-Conversation-Id", "X-Request-Id", "Retry-After"),
 ]
 
 
@@ -115,7 +115,7 @@ class Application:
         gateway = Gateway(engine, providers, telemetry)
         archive, exporter = Archive(store, engine.cache), Exporter(store, engine.cache)
         inspection = Inspection(store, engine.cache, bundled.count)
-        responses = StoredResponses(store, engine.cache)
+        responses = StoredResponses(store, engine.references)
         access = Access(settings)
         bodies = self.bodies
         bodies.configure(settings.server)
@@ -125,7 +125,7 @@ class Application:
         endpoints = [
             *models,
             *ConversationEndpoints(access, engine.managed, responses, bodies).endpoints(),
-            *LookupEndpoints(access, providers, responses, settings.routes).endpoints(),
+            *LookupEndpoints(access, providers, settings.routes).endpoints(),
             *PreviewEndpoints(access, gateway, bodies, first_model).endpoints(),
             *ContextEndpoints(access, archive, inspection, exporter).endpoints(),
             *passthrough_endpoints(Passthrough(providers, settings), access, telemetry, bodies),

@@ -9,17 +9,19 @@ from starlette.routing import Match
 from starlette.routing import Route as Endpoint
 from starlette.types import Scope
 
-from context_proxy.archive.archive import Archive
+from context_proxy.archive.archive import NOTHING_ERASED, Archive, Choice
 from context_proxy.archive.describing import describe_conversation
 from context_proxy.archive.explanation import FATES, STATUSES
 from context_proxy.archive.exporting import Exporter
 from context_proxy.archive.inspection import Inspection
 from context_proxy.archive.pages import Selection
+from context_proxy.engine.identity import user_of
 from context_proxy.errors import invalid
 from context_proxy.history.records import Span
 from context_proxy.limits import check_name
 from context_proxy.store.rows import Overview
-from context_proxy.web.access import Access
+from context_proxy.telemetry import logs
+from context_proxy.web.access import Access, headers_of
 from context_proxy.web.replies import LARGEST_NUMBER, json_response, json_stream, query_number
 
 
@@ -100,20 +102,29 @@ class ContextEndpoints:
         branches = request.query_params.get("branches", "newest")
         if branches not in ("newest", "all"):
             raise invalid("branches", "must be newest or all")
-        return json_response(await self._exporter.export(await self._find(request), all_branches=branches == "all"))
+        overview = await self._find(request)
+        document = await self._exporter.export(overview, all_branches=branches == "all")
+        self._audit(request, "export", 1, conversation=overview.name, user=overview.user, tenant=overview.tenant)
+        return json_response(document)
 
     async def _export_user(self, request: Request) -> Response:
-        return json_stream(await self._exporter.export_user(self._tenant(request), request.path_params["id"]))
+        tenant, user = self._tenant(request), request.path_params["id"]
+        conversations, chunks = await self._exporter.export_user(tenant, user)
+        self._audit(request, "export", conversations, user=user, tenant=tenant)
+        return json_stream(chunks)
 
     async def _delete(self, request: Request) -> Response:
-        name = request.path_params["id"]
-        await self._archive.delete(self._tenant(request), name, preferred=self._access.operator_tenant)
-        return json_response({"id": name, "deleted": True})
+        choice = self._choice(request)
+        deleted = await self._archive.delete(choice)
+        self._audit(request, "delete", deleted, conversation=choice.name, user=choice.user, tenant=choice.tenant)
+        return json_response({"id": choice.name, "deleted": True})
 
     async def _erase_user(self, request: Request) -> Response:
-        user = request.path_params["id"]
-        erased = await self._archive.erase_user(self._tenant(request), user)
-        return json_response({"user": user, "deleted": True, "conversations": erased})
+        tenant, user = self._tenant(request), request.path_params["id"]
+        erased = await self._archive.erase_user(tenant, user)
+        self._audit(request, "erasure", erased, user=user, tenant=tenant)
+        answer = {"user": user, "deleted": erased > 0, "conversations": erased}
+        return json_response(answer if erased else {**answer, "message": NOTHING_ERASED})
 
     async def _ledger(self, request: Request) -> Response:
         overview = await self._find(request)
@@ -156,8 +167,18 @@ class ContextEndpoints:
         return check_name("tenant", chosen) if chosen else None
 
     async def _find(self, request: Request) -> Overview:
-        name = request.path_params["id"]
-        return await self._archive.find(self._tenant(request), name, preferred=self._access.operator_tenant)
+        return await self._archive.find(self._choice(request))
+
+    def _choice(self, request: Request) -> Choice:
+        """An application that names its user in a header, as for a turn, means that user's conversation."""
+        query, in_header = request.query_params, user_of(headers_of(request.scope), {})
+        user = query.get("user", (in_header.as_sent or in_header.id) if in_header else None)
+        shared = query.get("shared") == "true"
+        return Choice(request.path_params["id"], self._tenant(request), user, shared, self._access.operator_tenant)
+
+    def _audit(self, request: Request, action: str, conversations: int, **names: str | None) -> None:
+        by = logs.named(tenant=self._access.admit(request.scope).caller.tenant)
+        logs.audit(action, logs.named(**names), by=by, conversations=conversations)
 
 
 def _selection(request: Request) -> Selection:

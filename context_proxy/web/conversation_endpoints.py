@@ -1,4 +1,4 @@
-"""OpenAI's Conversations API and a response's `input_items`, which the proxy serves from its own store."""
+"""OpenAI's Conversations API and stored responses, which the proxy serves from its own store."""
 
 import time
 from collections.abc import AsyncIterator
@@ -15,10 +15,11 @@ from context_proxy.engine.identity import user_of
 from context_proxy.engine.managed import ManagedConversations
 from context_proxy.engine.parsing import parse_body
 from context_proxy.errors import invalid
-from context_proxy.history.conversation import ConversationKey
 from context_proxy.limits import check_name
 from context_proxy.protocols import envelope
+from context_proxy.providers.upstream import Caller
 from context_proxy.store.writers import Writer
+from context_proxy.telemetry import logs
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access, headers_of
 from context_proxy.web.bodies import Bodies
@@ -58,52 +59,70 @@ class ConversationEndpoints:
             Endpoint(item, self._show_item),
             Endpoint(item, self._delete_item, methods=["DELETE"]),
             Endpoint("/v1/responses/{id:path}/input_items", self._list_input),
+            Endpoint("/v1/responses/{id:path}", self._show_response),
+            Endpoint("/v1/responses/{id:path}", self._delete_response, methods=["DELETE"]),
         ]
 
     async def _create(self, request: Request) -> Response:
-        tenant, writer = self._tenant(request), _writer(request)
+        caller, writer = self._caller(request), _writer(request)
         async with self._read(request) as (body, size):
             items = [] if body.get("items") is None else envelope.items_of(body, "items", may_be_empty=True)
             metadata = _metadata(body.get("metadata"))
-            return json_response(await self._conversations.create(tenant, metadata, items, size, writer))
+            return json_response(await self._conversations.create(caller, metadata, items, size, writer))
 
     async def _show(self, request: Request) -> Response:
-        return json_response(await self._conversations.describe(self._key(request)))
+        return json_response(await self._conversations.describe(*self._named(request)))
 
     async def _update(self, request: Request) -> Response:
-        key, writer = self._key(request), _writer(request)
+        named, writer = self._named(request), _writer(request)
         async with self._read(request) as (body, _):
             if "metadata" not in body:
                 raise invalid("metadata", "is required")
-            return json_response(await self._conversations.update(key, _metadata(body["metadata"]), writer))
+            return json_response(await self._conversations.update(*named, _metadata(body["metadata"]), writer))
 
     async def _delete(self, request: Request) -> Response:
-        return json_response(await self._conversations.delete(self._key(request)))
+        caller, name = self._named(request)
+        answer = await self._conversations.delete(caller, name)
+        _audit_delete(caller, conversations=1, conversation=name)
+        return json_response(answer)
 
     async def _list_items(self, request: Request) -> Response:
-        return json_response(await self._conversations.page(self._key(request), **_paging(request)))
+        return json_response(await self._conversations.page(*self._named(request), **_paging(request)))
 
     async def _add_items(self, request: Request) -> Response:
-        key, writer = self._key(request), _writer(request)
+        named, writer = self._named(request), _writer(request)
         async with self._read(request) as (body, size):
             items = envelope.items_of(body, "items")
-            return json_response(await self._conversations.add_items(key, items, size, writer))
+            return json_response(await self._conversations.add_items(*named, items, size, writer))
 
     async def _show_item(self, request: Request) -> Response:
-        return json_response(await self._conversations.item(self._key(request), request.path_params["item"]))
+        return json_response(await self._conversations.item(*self._named(request), request.path_params["item"]))
 
     async def _delete_item(self, request: Request) -> Response:
-        return json_response(await self._conversations.delete_item(self._key(request), request.path_params["item"]))
+        (caller, name), item = self._named(request), request.path_params["item"]
+        answer = await self._conversations.delete_item(caller, name, item)
+        _audit_delete(caller, conversations=0, item=item, conversation=name)
+        return json_response(answer)
 
     async def _list_input(self, request: Request) -> Response:
-        page = await self._responses.input_items(self._tenant(request), request.path_params["id"], **_paging(request))
-        return json_response(page)
+        return json_response(await self._responses.input_items(*self._named(request), **_paging(request)))
 
-    def _tenant(self, request: Request) -> str:
-        return self._access.admit(request.scope).caller.tenant
+    async def _show_response(self, request: Request) -> Response:
+        return Response(await self._responses.body(*self._named(request)), media_type="application/json")
 
-    def _key(self, request: Request) -> ConversationKey:
-        return ConversationKey(self._tenant(request), request.path_params["id"])
+    async def _delete_response(self, request: Request) -> Response:
+        caller, response_id = self._named(request)
+        await self._responses.delete(caller, response_id)
+        _audit_delete(caller, conversations=0, response=response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
+
+    def _caller(self, request: Request) -> Caller:
+        caller = self._access.admit(request.scope).caller
+        user = user_of(caller.headers, {})
+        return caller._replace(user=user.id if user else None)
+
+    def _named(self, request: Request) -> tuple[Caller, str]:
+        return self._caller(request), request.path_params["id"]
 
     @asynccontextmanager
     async def _read(self, request: Request) -> AsyncIterator[tuple[Object, int]]:
@@ -117,6 +136,11 @@ def _writer(request: Request) -> Writer | None:
     """Call it before the body is read. These bodies have no field for a user."""
     user = user_of(headers_of(request.scope), {})
     return Writer(user, time.monotonic()) if user else None
+
+
+def _audit_delete(caller: Caller, *, conversations: int, **names: str) -> None:
+    by = logs.named(tenant=caller.tenant, user=caller.user)
+    logs.audit("delete", logs.named(**names), by=by, conversations=conversations)
 
 
 def _paging(request: Request) -> _Paging:

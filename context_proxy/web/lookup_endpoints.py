@@ -1,4 +1,4 @@
-"""The /v1 endpoints that the proxy answers by itself: the list of models, and stored responses."""
+"""The list of models, which the proxy answers by itself."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route as Endpoint
 
-from context_proxy.archive.responses import StoredResponses
 from context_proxy.limits import check_name
 from context_proxy.providers.routes import Providers
 from context_proxy.settings.schema import Route
@@ -16,19 +15,15 @@ from context_proxy.web.replies import json_response
 
 
 class LookupEndpoints:
-    def __init__(
-        self, access: Access, providers: Providers, responses: StoredResponses, routes: Sequence[Route]
-    ) -> None:
+    def __init__(self, access: Access, providers: Providers, routes: Sequence[Route]) -> None:
         self._access = access
         self._providers = providers
-        self._responses = responses
         self._names = [route.name for route in routes if not route.is_glob]
 
     def endpoints(self) -> list[Endpoint]:
         return [
             Endpoint("/v1/models", self._models),
             Endpoint("/v1/models/{name:path}", self._model),
-            Endpoint("/v1/responses/{id:path}", self._response, methods=["GET", "DELETE"]),
         ]
 
     async def _models(self, request: Request) -> Response:
@@ -46,14 +41,6 @@ class LookupEndpoints:
         self._access.admit(request.scope)
         target = self._providers.resolve(check_name("model", request.path_params["name"]))
         return json_response(_describe_model(target.name))
-
-    async def _response(self, request: Request) -> Response:
-        tenant = self._access.admit(request.scope).caller.tenant
-        response_id = request.path_params["id"]
-        if request.method == "DELETE":
-            await self._responses.delete(tenant, response_id)
-            return json_response({"id": response_id, "object": "response", "deleted": True})
-        return Response(await self._responses.body(tenant, response_id), media_type="application/json")
 
 
 def _describe_model(name: str) -> Object:

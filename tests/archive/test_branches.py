@@ -88,7 +88,9 @@ def test_a_faulty_message_of_a_plain_import_is_named(start):
     rig, adapter = start(), ADAPTERS["chat"]
     request = adapter.parse({"model": "chat", "messages": [system("Be brief."), user("Hi."), {"content": "No role."}]})
     with pytest.raises(ProxyError, match=r"'messages\[2\]' is not a valid message"):
-        rig.run(Importer(rig.engine.cache, bundled.count).add(ConversationKey("a", "b"), adapter, request))
+        rig.run(
+            Importer(rig.engine.cache, bundled.count).add(ConversationKey.of_user("a", "b", None), adapter, request)
+        )
 
 
 def test_an_import_that_the_store_refuses_halfway_leaves_nothing(start, restore, store_url):

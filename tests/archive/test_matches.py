@@ -51,7 +51,7 @@ def test_a_stored_clue_is_explained_with_the_stored_note(start):
     history = [*HISTORY[:4], *turns(30), user("Her hobbies?")]
     rig.client().send(history)
     rig.settle()
-    conversation = rig.run(rig.engine.cache.open(ConversationKey(ANONYMOUS, "talk")))
+    conversation = rig.run(rig.engine.cache.open(ConversationKey.of_user(ANONYMOUS, "talk", None)))
     rig.run(
         conversation.add_notes(
             [NotedSpan(0, 2, conversation.snapshot.branch[1].id, b"", tuple(NOTES))], Spend(), "chat"

@@ -75,7 +75,7 @@ class Model:
         """Everything is folded, unless `layout` says otherwise."""
         body = body_for(protocol, messages)
         path = path_of(body.get("input") or body["messages"], protocol)
-        conversation = self.rig.run(self.rig.engine.cache.open(ConversationKey(ANONYMOUS, "talk")))
+        conversation = self.rig.run(self.rig.engine.cache.open(ConversationKey.of_user(ANONYMOUS, "talk", None)))
         checkpoint = Checkpoint(**{"length": len(path), "cut": len(path), **layout})
         recall = self.rig.settings.routes[0].recall
         self.scope = Scope(conversation, path, reader_for(protocol), checkpoint, recall, Caller(ANONYMOUS), "chat")

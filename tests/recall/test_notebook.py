@@ -34,7 +34,7 @@ def tags(calls):
 
 
 def stored_notes(rig):
-    return rig.run(rig.engine.cache.open(ConversationKey(ANONYMOUS, "talk"))).snapshot.notes
+    return rig.run(rig.engine.cache.open(ConversationKey.of_user(ANONYMOUS, "talk", None))).snapshot.notes
 
 
 def chat(rig, history, *questions):

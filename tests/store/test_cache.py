@@ -60,5 +60,7 @@ def test_a_folded_conversation_whose_first_message_keeps_changing_takes_memory_i
     for length in range(40, 80):
         rig.client(history="full").send([user(f"Turn {length}."), *turns(length)[1:], user("Which river?")])
         rig.settle()
-        sizes.append(rig.engine.cache.peek(ConversationKey(rig.conversations()[0]["tenant"], "talk")).memory_bytes)
+        sizes.append(
+            rig.engine.cache.peek(ConversationKey.of_user(rig.conversations()[0]["tenant"], "talk", None)).memory_bytes
+        )
     assert max(sizes[-5:]) < 2.5 * max(sizes[:5])

@@ -16,7 +16,7 @@ from context_proxy.store.scripts import Access, Query
 from tests.support.clients import assistant, body_for, call, prose, result, turns, user
 from tests.support.paths import reader_for
 
-KEY = ConversationKey("ann", "talk")
+KEY = ConversationKey.of_user("ann", "talk", None)
 
 
 def cache_of(store):
@@ -85,7 +85,9 @@ def test_the_store_and_the_snapshot_grow_in_step_with_the_text(start, protocol):
         sent = [user(f"It is {number} o'clock."), *history[1:]]
         client.send(sent)
         history.append(assistant("Understood."))
-        snapshot = rig.run(rig.engine.cache.open(ConversationKey(rig.conversations()[0]["tenant"], "talk"))).snapshot
+        snapshot = rig.run(
+            rig.engine.cache.open(ConversationKey.of_user(rig.conversations()[0]["tenant"], "talk", None))
+        ).snapshot
         sizes.append((rig.run(rig.store.run(stored_bytes, Access.READ)), snapshot.memory_bytes))
     assert all(late < 2.2 * early for early, late in zip(sizes[29], sizes[59], strict=True))
 

@@ -29,7 +29,7 @@ from tests.support.clients import assistant, user
 from tests.support.database import query
 from tests.support.paths import path_of
 
-KEY = ConversationKey("ann", "talk")
+KEY = ConversationKey.of_user("ann", "talk", None)
 ODD = "nul \0 half \ud83d é"
 
 
@@ -113,7 +113,9 @@ async def test_of_racing_commits_one_wins(store):
 async def test_a_commit_that_fails_halfway_leaves_nothing_and_harms_no_other(store):
     broken = replace(turn(), response_refs=[ResponseRef("id", None, b"", None)])
     results = await asyncio.gather(
-        store.commit(KEY, broken), store.commit(ConversationKey("bob", "talk"), turn()), return_exceptions=True
+        store.commit(KEY, broken),
+        store.commit(ConversationKey.of_user("bob", "talk", None), turn()),
+        return_exceptions=True,
     )
     assert isinstance(results[0], StoreError)
     assert [overview.tenant for overview in await store.overviews(tenant=None, limit=9)] == ["bob"]
@@ -189,11 +191,11 @@ async def test_anchors_refs_and_vectors_are_found_by_their_owner_alone(store):
 @with_store
 async def test_paging_and_expiry_go_by_last_use(store):
     for name, time in (("a", 1.0), ("b", 2.0), ("c", 2.0)):
-        await store.commit(ConversationKey("ann", name), turn(time=time))
+        await store.commit(ConversationKey.of_user("ann", name, None), turn(time=time))
     (latest,) = await store.overviews(tenant="ann", limit=1)
     rest = await store.overviews(tenant="ann", before=Position(latest.updated, latest.uid), limit=9)
     assert [overview.name for overview in (latest, *rest)] == ["c", "b", "a"]
-    assert await store.expire(used_before=1.5, empty_before=9.0, limit=9) == [ConversationKey("ann", "a")]
+    assert await store.expire(used_before=1.5, empty_before=9.0, limit=9) == [ConversationKey.of_user("ann", "a", None)]
 
 
 @with_store

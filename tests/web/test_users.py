@@ -226,7 +226,7 @@ def test_an_idle_replica_lets_go_of_what_another_has_deleted(start, store_url, m
     try:
         for name in ("ann", "bob", "cy"):
             idle.client(name, key="app", user=name).send([*LONG[:-1], user("Which river?")])
-            key = ConversationKey(idle.conversations()[0]["tenant"], name)
+            key = ConversationKey.of_user(idle.conversations()[0]["tenant"], name, None)
             held[name] = weakref.ref(idle.engine.cache.peek(key))
         idle.settle()
         erase(busy, "ann")

@@ -72,6 +72,8 @@ class Chat(ProtocolAdapter):
                 parts.append(Part(Kind.TEXT, as_text(item["refusal"])))
             parts += _read_calls(item)
             parts += _read_thinking(item)
+            if audio := as_text(as_object(item.get("audio")).get("id")):
+                parts.append(Part(Kind.TEXT, detail=audio))  # the provider plays it to the model
         return Content(role, parts, name)
 
     def count_messages(self, system_messages: list[Object]) -> int:

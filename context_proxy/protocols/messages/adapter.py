@@ -64,8 +64,9 @@ class Messages(ProtocolAdapter):
         content = item.get("content")
         effects = effects_of_message(item)
         is_passing = role is Role.SYSTEM and item.get("clear_at") == "next_user_message"
+        settings = {field: item[field] for field in ("output_config", "clear_at") if item.get(field)} or None
         if not isinstance(content, list):
-            return Content(role, read_content(content), effects=effects, is_passing=is_passing)
+            return Content(role, read_content(content), settings=settings, effects=effects, is_passing=is_passing)
 
         parts = []
         for block in content:
@@ -73,7 +74,9 @@ class Messages(ProtocolAdapter):
         if role_name == "user" and any(part.kind is Kind.RESULT for part in parts):
             role = Role.MIXED if any(map(_is_speech, content)) else Role.TOOL
         opens, resumes = links.open_ends(as_objects(content) if role is Role.ASSISTANT else [])
-        return Content(role, parts, effects=effects, is_passing=is_passing, opens=opens, resumes=resumes)
+        return Content(
+            role, parts, settings=settings, effects=effects, is_passing=is_passing, opens=opens, resumes=resumes
+        )
 
     def count_messages(self, system_messages: list[Object]) -> int:
         return 0
@@ -226,7 +229,8 @@ def _read_block(block: Any) -> list[Part]:
         return [read_call(call_id=call_id, name=as_text(block.get("name")), arguments=block.get("input") or {})]
     if block_type == "tool_result":
         nested = [part._replace(in_result=True) for part in read_content(block.get("content"))]
-        return [Part(Kind.RESULT, id=as_text(block.get("tool_use_id")), failed=block.get("is_error") is True), *nested]
+        call_id, failed = as_text(block.get("tool_use_id")), block.get("is_error") is True
+        return [Part(Kind.RESULT, id=call_id, failed=failed, detail="error" if failed else ""), *nested]
     return [read_part(block)]
 
 

@@ -113,6 +113,7 @@ class Responses(ProtocolAdapter):
         elif call_id:
             name = as_text(item.get("name")) or item_type  # a built-in tool has no name
             part = read_call(call_id=call_id, name=name, arguments=_arguments_of(item))
+            part = part._replace(detail=as_text(item.get("namespace")))
         else:
             # Something that the provider did itself, such as a web search. A client may send it back without its ID.
             part = read_opaque({**item, "id": None})

@@ -14,12 +14,12 @@ from typing import NamedTuple
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.content import CountTokens
-from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.messages import MessageReader
 from context_proxy.recall.arrivals import Arrivals
 from context_proxy.recall.memory.indexes import Indexes
 from context_proxy.recall.memory.past import PastConversation, read_past
 from context_proxy.recall.memory.path import Pasts
+from context_proxy.settings.routing import RouteTable
 from context_proxy.store import listing
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.cached import CachedConversation
@@ -127,6 +127,7 @@ class Memories:
         arrivals: Arrivals,
         background: Background,
         *,
+        routes: RouteTable,
         count: CountTokens,
         most_bytes: int,
         on_oversize: Callable[[int], None],
@@ -135,6 +136,7 @@ class Memories:
         self._cache = cache
         self._arrivals = arrivals
         self._background = background
+        self._routes = routes
         self._readers = {name: MessageReader(name, read, count) for name, read in cache.readers.items()}
         self._cold_reads = asyncio.Semaphore(_READS_AT_ONCE)
         self._recent: Recent[Owner, UserMemory] = Recent(most_bytes, on_oversize)
@@ -144,10 +146,10 @@ class Memories:
         memory = self._recent.get(owner) or UserMemory(owner)
         self._recent.keep(owner, memory)
         async with memory.lock:
-            checksum = await listing.checksum(self._store, Listing(*owner, memory.since, but))
+            routes, checksum = await listing.checksum(self._store, Listing(*owner, memory.since, but), self._is_fed_by)
         if memory.checked != (but, checksum):
             # It goes on if the client leaves, or a retry after a timeout would never find it done.
-            await self._background.finish(self._catch_up(memory, but, checksum))
+            await self._background.finish(self._catch_up(memory, but, routes, checksum))
         return memory
 
     def measure(self, memory: UserMemory) -> None:
@@ -171,16 +173,20 @@ class Memories:
             if pasts and not memory.pasts:
                 self._recent.drop(memory.owner)
 
-    async def _catch_up(self, memory: UserMemory, but: int, checksum: Checksum) -> None:
+    def _is_fed_by(self, route: str) -> bool:
+        """An import has no route."""
+        return not route or self._routes.has_memory(route)
+
+    async def _catch_up(self, memory: UserMemory, but: int, routes: Sequence[str], checksum: Checksum) -> None:
         async with memory.lock:
             selected = Listing(*memory.owner, memory.since, but)
-            newest = await listing.newest(self._store, selected, _FEW)
+            newest = await listing.newest(self._store, selected, routes, _FEW)
             if memory.checksum(but, newest) == checksum:
                 await self._read_changes(memory, newest)
             else:
-                await self._read_all(memory, selected)
+                await self._read_all(memory, selected, routes)
             if memory.size.share_of(BOUND) > memory.most_share:
-                await self._read_all(memory, selected)
+                await self._read_all(memory, selected, routes)
             memory.checked = but, memory.checksum(but)
         self.measure(memory)
 
@@ -197,7 +203,7 @@ class Memories:
         if read:
             memory.put(read)
 
-    async def _read_all(self, memory: UserMemory, selected: Listing) -> None:
+    async def _read_all(self, memory: UserMemory, selected: Listing, routes: Sequence[str]) -> None:
         """The newest first, up to the bound."""
         # A cache of its own, so that a thousand old conversations do not push others' out of the real one.
         scratch = ConversationCache(
@@ -208,7 +214,7 @@ class Memories:
             stubber=self._cache.stubber,
         )
         kept, read, size = {selected.but}, [], Size()
-        newest = await listing.newest(self._store, selected, BOUND.conversations)
+        newest = await listing.newest(self._store, selected, routes, BOUND.conversations)
         memory.broken = {listed.uid: listed for listed in newest if memory.broken.get(listed.uid) == listed}
         for listed in newest:
             past = memory.pasts.get(listed.uid)
@@ -216,7 +222,7 @@ class Memories:
                 async with self._cold_reads:
                     past = await self._read(memory, listed, scratch)
                 # The two refer to each other, so the text would stay until the next collection of cycles.
-                scratch.forget(ConversationKey(memory.owner.tenant, listed.name))
+                scratch.forget(listed.key)
             if past is None:
                 continue
             kept.add(listed.uid)
@@ -233,7 +239,7 @@ class Memories:
         """None if it has been deleted, emptied or shared since it was listed, or has lost a message."""
         if memory.broken.get(listed.uid) == listed:
             return None
-        cached = await cache.open(ConversationKey(memory.owner.tenant, listed.name))
+        cached = await cache.open(listed.key)
         snapshot = cached.snapshot
         if snapshot.is_broken:
             memory.broken[listed.uid] = listed
@@ -242,7 +248,7 @@ class Memories:
         read = partial(
             read_past,
             listed.uid,
-            listed.name,
+            listed.key.name,
             self._readers[snapshot.state.protocol],
             snapshot.branch,
             noted_spans=snapshot.noted_spans,
@@ -254,5 +260,6 @@ class Memories:
 
     async def conversation(self, memory: UserMemory, past: PastConversation) -> CachedConversation | None:
         """The whole of it, for work that stores something there. None if it is gone. Raises StoreError."""
-        cached = await self._cache.open(ConversationKey(memory.owner.tenant, past.name))
-        return cached if cached.snapshot.state.uid == past.uid else None
+        listed = memory.listed.get(past.uid)
+        cached = await self._cache.open(listed.key) if listed else None
+        return cached if cached and cached.snapshot.state.uid == past.uid else None
