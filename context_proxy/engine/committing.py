@@ -66,6 +66,7 @@ class Addition(Struct, frozen=True):
         after = before._replace(
             messages=before.messages + len(new_messages),
             requests=before.requests + (1 if self.request else 0),
+            protocol=before.protocol or self.reader.protocol,
             found_by_content=before.found_by_content or self.found_by_content,
         )
         new_branch = path if path and self._moves_head(conversation, path) else None

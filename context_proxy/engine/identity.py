@@ -28,6 +28,7 @@ from context_proxy.store.cache import ConversationCache
 from context_proxy.store.finding import MOST_ANCHORS
 from context_proxy.store.sql import SqlStore
 from context_proxy.store.writers import HASHED, User
+from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, encode_text
 
@@ -124,14 +125,16 @@ def _implied_name(headers: Mapping[str, str], body: Object) -> str | None:
 class Found(NamedTuple):
     key: ConversationKey
     by_two_replies: bool = False  # which is enough for `history: window` to restore messages
+    is_one_of_several: bool = False  # with the same opening, so the request may only copy its summaries
 
 
 class ConversationFinder:
     """Asking the store may mean hashing the whole history. Hints from recent requests spare a steady turn that."""
 
-    def __init__(self, store: SqlStore, cache: ConversationCache) -> None:
+    def __init__(self, store: SqlStore, cache: ConversationCache, observer: Observer) -> None:
         self._store = store
         self._cache = cache
+        self._observer = observer
         self._hints: LRUCache[int, ConversationKey] = LRUCache(_MOST_HINTS)
 
     async def find(self, asked: TurnRequest, incoming: IncomingMessages) -> Found | None:
@@ -158,7 +161,7 @@ class ConversationFinder:
             if found or is_common or index <= end:
                 break
             found, is_common = await self._by_reply(asked, incoming, index)
-        return found or (Found(holders.pop()) if len(holders) == 1 else None)
+        return found or (Found(min(holders), is_one_of_several=len(holders) > 1) if holders else None)
 
     def remember(self, caller: Caller, incoming: IncomingMessages, key: ConversationKey) -> None:
         if incoming and not key.is_volatile:
@@ -172,8 +175,9 @@ class ConversationFinder:
                 end = anchors.of_user(snapshot.state.head, asked.caller.user)
                 try:
                     holders = await self._store.holders(key.tenant, asked.caller.user, [end])
-                except StoreError:
-                    return Found(key)  # no other is known to have it
+                except StoreError as error:
+                    self._report(error, asked)
+                    return Found(key)
                 return Found(key) if holders == [(end, key)] else None
         return None
 
@@ -223,13 +227,19 @@ class ConversationFinder:
         ]
         try:
             rows += await self._store.holders(tenant, user, stored) if asked.stores and stored else ()
-        except StoreError:
+        except StoreError as error:
             if not self._cache.unstored_holders:
                 raise
+            self._report(error, asked)
         holders: dict[bytes, set[ConversationKey]] = {}
         for anchor, key in rows:
             holders.setdefault(anchor, set()).add(key)
         return [next(filter(None, map(holders.get, pair)), set()) for pair in spellings]
+
+    def _report(self, error: StoreError, asked: TurnRequest) -> None:
+        self._observer.degraded(
+            DegradedMode.STORE, "", f"{error.message} Request {asked.id} goes by what is in memory."
+        )
 
 
 def _extends(incoming: IncomingMessages, snapshot: Conversation, hinted_length: int) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.identity import ConversationFinder, new_key
-from context_proxy.engine.ownership import Ownership
+from context_proxy.engine.ownership import Ownership, own_key
 from context_proxy.engine.references import References
 from context_proxy.engine.retries import copy_summaries
 from context_proxy.engine.turn import ResolvedTurn, TurnRequest
@@ -37,6 +37,12 @@ class Admitted(NamedTuple):
     store_failure: StoreError | None = None  # the store is down, but the request holds its whole history
 
 
+class _Place(NamedTuple):
+    key: ConversationKey
+    mode: HistoryMode  # how the request is read there
+    like: ConversationKey | None = None  # of a new conversation: another one that opens as it does
+
+
 class Intake:
     def __init__(
         self,
@@ -55,7 +61,7 @@ class Intake:
         self._references = references
         self._observer = observer
         self._count = count
-        self._finder = ConversationFinder(store, cache)
+        self._finder = ConversationFinder(store, cache, observer)
 
     @asynccontextmanager
     async def admit(self, asked: TurnRequest) -> AsyncIterator[Admitted]:
@@ -86,36 +92,39 @@ class Intake:
             admitted = None
             while admitted is None:  # again if the conversation was deleted meanwhile, or has gone to another user
                 await stack.aclose()
-                key, mode = await self._locate(asked, incoming, compacted_in)
+                key, mode, like = await self._locate(asked, incoming, compacted_in)
                 turn, compacted_in = asked if mode is asked.mode else replace(asked, mode=mode), None
                 may_append = await self._may_append(turn, incoming, key)
                 may_claim = key.scope == OLD and self._cache.peek(key).snapshot.state.user is None and asked.writer
                 lease = None
                 if (may_append or may_claim) and not asked.dry_run:
                     lease = await stack.enter_async_context(self._leases.hold("turn", key))
-                admitted = await self._in_conversation(turn, incoming, key, lease, may_append=may_append)
+                admitted = await self._in_conversation(turn, incoming, key, lease, may_append=may_append, like=like)
             yield admitted
 
     async def _locate(
         self, asked: TurnRequest, incoming: IncomingMessages, compacted_in: ConversationKey | None
-    ) -> tuple[ConversationKey, HistoryMode]:
-        """The conversation, and how the request is read there. Content alone is too weak a sign to add text on."""
-        tenant, user = asked.caller.tenant, asked.caller.user
+    ) -> _Place:
+        tenant, user, route = asked.caller.tenant, asked.caller.user, asked.target.route
         if asked.conversation and not asked.stores:
-            return ConversationKey.volatile(tenant, asked.conversation, user), asked.mode
-        if asked.conversation:
-            return await self._ownership.key_of(tenant, asked.conversation, user, asked.target.route), asked.mode
-        if compacted_in or asked.mode is HistoryMode.APPEND:
-            return compacted_in or new_key(asked), asked.mode
-        found = None
+            return _Place(ConversationKey.volatile(tenant, asked.conversation, user), asked.mode)
+        if not asked.conversation and (compacted_in or asked.mode is HistoryMode.APPEND):
+            return _Place(compacted_in or new_key(asked), asked.mode)
         try:
+            if asked.conversation:
+                return _Place(await self._ownership.key_of(tenant, asked.conversation, user, route), asked.mode)
             found = await self._finder.find(asked, incoming)
         except StoreError as error:
+            key = own_key(tenant, asked.conversation, user, route) if asked.conversation else new_key(asked)
+            if asked.conversation and await self._may_append(asked, incoming, key):
+                raise
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Request {asked.id} counts as new.")
-        if found is None:
-            return new_key(asked), HistoryMode.FULL
+            return _Place(key, asked.mode if asked.conversation else HistoryMode.FULL)
+        if found is None or found.is_one_of_several:
+            return _Place(new_key(asked), HistoryMode.FULL, like=found.key if found else None)
+        # Content is too weak a sign to add any text on, unless the route asks for that.
         restores = found.by_two_replies and asked.mode is HistoryMode.WINDOW
-        return found.key, HistoryMode.WINDOW if restores else HistoryMode.FULL
+        return _Place(found.key, HistoryMode.WINDOW if restores else HistoryMode.FULL)
 
     async def _may_append(self, asked: TurnRequest, incoming: IncomingMessages, key: ConversationKey) -> bool:
         """It must be known before the snapshot is taken, so it goes by what is in memory, and errs toward yes."""
@@ -133,6 +142,7 @@ class Intake:
         lease: Lease | None,
         *,
         may_append: bool,
+        like: ConversationKey | None,
     ) -> Admitted | None:
         failure = lease.failure if lease else None
         try:
@@ -162,7 +172,7 @@ class Intake:
         if found_by_content and not asked.dry_run:
             self._finder.remember(asked.caller, incoming, key)
         if is_new and asked.stores and not (asked.dry_run or failure) and len(history.path) > 1:
-            await self._resume(asked, conversation, history.path)
+            await self._resume(asked, conversation, history.path, like)
 
         system_messages = asked.request.system_messages
         if history.restored > history.superseded:  # a client that has only compacted sends all that it means to
@@ -195,9 +205,11 @@ class Intake:
             await conversation.reserve()
         return conversation if asked.dry_run else await conversation.for_writer(asked.writer)
 
-    async def _resume(self, asked: TurnRequest, conversation: CachedConversation, path: Path) -> None:
+    async def _resume(
+        self, asked: TurnRequest, conversation: CachedConversation, path: Path, like: ConversationKey | None
+    ) -> None:
         try:
-            await copy_summaries(self._store, self._cache, conversation, path, asked.caller.user)
+            await copy_summaries(self._store, self._cache, conversation, path, asked.caller.user, like)
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Request {asked.id} is summarised afresh.")
 

@@ -6,7 +6,7 @@ conversation's own `user` decides: names that the proxy made, and those stored b
 conversation has no user, it goes to the first one who is answered in it.
 """
 
-from context_proxy.errors import ProxyError, StoreError
+from context_proxy.errors import ProxyError
 from context_proxy.history.conversation import GROUP, MADE, OLD, ConversationKey, ConversationState
 from context_proxy.settings.routing import RouteTable
 from context_proxy.settings.schema import Route
@@ -45,20 +45,15 @@ class Ownership:
         return self.admits(key, state, user, route) and not (is_a_users_own and user is None)
 
     async def key_of(self, tenant: str, name: str, user: str | None, route: Route) -> ConversationKey:
-        """It may go by what is in memory, so check `goes_on_in` once the conversation is open."""
-        own = ConversationKey.of_user(tenant, name, user)
-        if route.shared_conversations:
-            own = ConversationKey(tenant, name, GROUP)
+        """It may go by what is in memory, so check `goes_on_in` once the conversation is open. Raises StoreError."""
+        own = own_key(tenant, name, user, route)
         keys = [own, ConversationKey(tenant, name, MADE), ConversationKey(tenant, name, OLD)]
         for key in keys:
             cached = self._cache.peek(key)
             state = cached.snapshot.state
             if (state.messages or cached.unstored.requests) and self.goes_on_in(key, state, user, route):
                 return key
-        try:
-            states = await self._store.states(tenant, name, [key.scope for key in keys])
-        except StoreError:
-            return own  # opening it fails too, and is reported then
+        states = await self._store.states(tenant, name, [key.scope for key in keys])
         for key in keys:
             if key.scope not in states:
                 continue
@@ -67,6 +62,13 @@ class Ownership:
             if _is_made(key, states[key.scope]):
                 raise _not_theirs(name, states[key.scope])
         return own
+
+
+def own_key(tenant: str, name: str, user: str | None, route: Route) -> ConversationKey:
+    """That of a conversation which a request begins under this name."""
+    if route.shared_conversations:
+        return ConversationKey(tenant, name, GROUP)
+    return ConversationKey.of_user(tenant, name, user)
 
 
 def _is_made(key: ConversationKey, state: ConversationState) -> bool:

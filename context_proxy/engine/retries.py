@@ -1,8 +1,9 @@
-"""Spares the retry of a failed first request, if it has no ID, the summaries that were already paid for.
+"""Spares a request with no ID that begins a conversation the summaries of its history that were already paid for.
 
-The retry cannot take the failed request's conversation: somebody else may have sent the same text, and the first sender
-was told that conversation's name. So it gets a new one, with copies. A summary is copied only if its last message is on
-the retry's own path. That ID fixes all that was summarised, so a copy tells nothing that the retry did not send itself.
+It may retry a first request that failed, or open as several conversations do. It cannot take one of those: somebody
+else may have sent the same text, and was told that conversation's name. So it gets a new one, with copies.
+A summary is copied only if its last message is on the request's own path. That ID fixes all that was summarised, so a
+copy tells nothing that the request did not send itself.
 """
 
 import time
@@ -20,19 +21,27 @@ _MOST_FAILURES = 64  # of one tenant and user, latest first, that are looked at
 
 
 async def copy_summaries(
-    store: SqlStore, cache: ConversationCache, conversation: CachedConversation, path: Path, user: str | None
+    store: SqlStore,
+    cache: ConversationCache,
+    conversation: CachedConversation,
+    path: Path,
+    user: str | None,
+    like: ConversationKey | None,
 ) -> None:
-    """`conversation` is new. Raises StoreError."""
-    tenant = conversation.key.tenant
+    """`conversation` is new, and `like` is one with the same opening. Raises StoreError."""
+    source = like or await _failed_attempt(store, conversation.key.tenant, path, user)
+    summaries = (await cache.open(source)).snapshot.summaries if source else ()
+    usable = [summary for summary in summaries if starts_with(path, summary.end, summary.last_message)]
+    if not usable:
+        return
+    await conversation.reserve()
+    for summary in usable:
+        await conversation.add_summary(summary, Spend(), route="")
+    await conversation.refresh()
+
+
+async def _failed_attempt(store: SqlStore, tenant: str, path: Path, user: str | None) -> ConversationKey | None:
     since = time.time() - _RETRY_SECONDS
     left_behind = await store.unanswered_summaries(tenant, user, since=since, conversations=_MOST_FAILURES)
     usable = Counter(name for name, end, last_message in left_behind if starts_with(path, end, last_message))
-    if not usable:
-        return
-    [(name, _)] = usable.most_common(1)
-    failed = (await cache.open(ConversationKey(tenant, name, MADE))).snapshot
-    await conversation.reserve()
-    for summary in failed.summaries:
-        if starts_with(path, summary.end, summary.last_message):
-            await conversation.add_summary(summary, Spend(), route="")
-    await conversation.refresh()
+    return next((ConversationKey(tenant, name, MADE) for name, _ in usable.most_common(1)), None)

@@ -19,7 +19,7 @@ from context_proxy.history.conversation import Conversation
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.messages import Message, MessageReader, Path
 from context_proxy.history.seams import superseded_in
-from context_proxy.history.wordings import COMPACTION_REQUEST, CONVERSATION_WORD, SUMMARY_WORD
+from context_proxy.history.wordings import COMPACTION_REQUEST, COMPACTION_TRANSCRIPT, CONVERSATION_WORD, SUMMARY_WORD
 from context_proxy.text.quoting import shared_passages, single_spaced
 
 _QUOTE_CHARACTERS = 200
@@ -90,7 +90,7 @@ def _newest_summaries(conversation: Conversation, reader: MessageReader) -> Iter
 
 def _asks_for_a_summary(question: str, *, is_aside: bool) -> bool:
     """Of the conversation, and not of some text in it. A side request brings the conversation along, in any words."""
-    if COMPACTION_REQUEST.search(question):
+    if COMPACTION_REQUEST.search(question) or COMPACTION_TRANSCRIPT.match(question):
         return True
     is_of_it = is_aside or len(question) <= _BARE_REQUEST or CONVERSATION_WORD.search(question)
     return bool(is_of_it and SUMMARY_WORD.search(question))
@@ -169,6 +169,8 @@ class _Finder:
         """Whether the reply stands for earlier turns, after a line of the client's that is not what it answered."""
         if not offset or not any(map(_is_reply, exchange.history[self._start :])):
             return False
+        if self._incoming.match(0, self._held[0]) and not COMPACTION_REQUEST.search(exchange.question):
+            return False  # the messages in between may just have been deleted
         return single_spaced(self._incoming.content(0).text()) not in exchange.question
 
 

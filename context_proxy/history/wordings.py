@@ -70,7 +70,7 @@ SIDE_TASK = re.compile(  # all from Open WebUI, whose questions about files open
 COMPACTION_REQUEST = re.compile(
     r"Your task is to create a detailed summary of (?:the|this) conversation"  # Claude Code
     r"|You are performing a CONTEXT CHECKPOINT COMPACTION"  # Codex
-    r"|Here is the conversation so far:\s*<conversation>"  # OpenCode
+    r"|(?i:\b(?:summary of|summari[sz]e) (?:the|this|our) (?:whole |entire )?conversation)"
 )
 # Any other request for one has a word for a summary, and either says little else or has a word for the conversation.
 SUMMARY_WORD = re.compile(r"summar|recap|condense|compact|hand-?(?:over|off)", re.IGNORECASE)

@@ -186,10 +186,11 @@ class CachedConversation:
         unstored = self.unstored
         unstored.requests = (*unstored.requests, request)[-RECENT_REQUESTS:]
         unstored.user = user
-        holders = [self._cache.unstored_holders.setdefault((self.key.tenant, one), WeakSet()) for one in anchors]
+        keys = [(self.key.tenant, anchor) for anchor in anchors[:_MOST_UNSTORED_ANCHORS]]
+        holders = [self._cache.unstored_holders.setdefault(key, WeakSet()) for key in keys]
         for conversations in holders:
             conversations.add(self)
-        unstored.anchors = (*unstored.anchors, *holders)[-_MOST_UNSTORED_ANCHORS:]
+        unstored.anchors = (*holders, *unstored.anchors)[:_MOST_UNSTORED_ANCHORS]
         self.account_for(Unstored, unstored.memory_bytes)
 
     async def store_unstored(self, path: Path) -> None:

@@ -67,7 +67,9 @@ def test_removal_takes_everything_that_was_derived(start, provider, way):
     recall = {"embedding_route": "embedder", "notes_route": "chat"}
     rig = start({"retention_days": 1}, routes=[{"name": "embedder"}], recall=recall)
     name = rig.client(None, "responses", user="ann").send(HISTORY).headers["x-conversation-id"]
-    managed = rig.http.post("/v1/conversations", json={"items": [user("It is 90417.")]}).json()["id"]
+    managed = rig.http.post("/v1/conversations", json={"items": [user("It is 90417."), user("Or not.")]}).json()["id"]
+    items = f"/v1/conversations/{managed}/items"
+    rig.http.delete(f"{items}/{rig.http.get(items).json()['first_id']}").raise_for_status()
     rig.settle()
     database = sqlite3.connect(rig.path, isolation_level=None)
     database.execute("INSERT INTO cp_message_times SELECT conversation, id, 1 FROM cp_messages")  # as an import has

@@ -34,7 +34,7 @@ def whole(rig, name="talk"):
 
 
 def test_an_edited_and_shared_conversation_comes_back_whole(start, restore, store_url):
-    rig = start({"store": store_url})
+    rig = start({"store": store_url}, shared_conversations=True)
     history = [*turns(30), user("Go on.")]
     rig.client(key="app", user="ann").send(history)
     rig.client(key="app", user="ann", history="full").send([user("Rewritten."), *history[1:]])
@@ -52,7 +52,7 @@ def test_an_edited_and_shared_conversation_comes_back_whole(start, restore, stor
     assert whole(rig) == before
 
     restore(rig, before, "--id", "copy", "--user", "eve")
-    assert whole(rig, "copy") == before | {"id": "copy", "user": "eve", "other_users": []}
+    assert whole(rig, "copy") == before | {"id": "copy", "user": "eve", "shared": False, "other_users": []}
 
 
 def test_a_users_export_is_imported_and_what_their_client_compacted_can_still_be_recalled(start, provider, restore):
@@ -89,7 +89,9 @@ def test_a_faulty_message_of_a_plain_import_is_named(start):
     request = adapter.parse({"model": "chat", "messages": [system("Be brief."), user("Hi."), {"content": "No role."}]})
     with pytest.raises(ProxyError, match=r"'messages\[2\]' is not a valid message"):
         rig.run(
-            Importer(rig.engine.cache, bundled.count).add(ConversationKey.of_user("a", "b", None), adapter, request)
+            Importer(rig.store, rig.engine.cache, bundled.count).add(
+                ConversationKey.of_user("a", "b", None), adapter, request
+            )
         )
 
 
@@ -103,9 +105,9 @@ def test_an_import_that_the_store_refuses_halfway_leaves_nothing(start, restore,
 
 
 def test_a_users_export_reads_each_conversation_only_when_its_turn_comes(start, store_url):
-    rig = start({"store": store_url})
+    rig = start({"store": store_url}, routes=[{"name": "group", "model": "openai/mock", "shared_conversations": True}])
     for name in ("kept", "joined", "deleted", "latest"):
-        rig.client(name, user="ann").say("Hi.")
+        rig.client(name, user="ann", model="group" if name == "joined" else "chat").say("Hi.")
 
     async def read(chunks, until):
         data = b""
@@ -113,9 +115,8 @@ def test_a_users_export_reads_each_conversation_only_when_its_turn_comes(start, 
             data += await anext(chunks)
         return data
 
-    chunks = rig.run(Exporter(rig.store, rig.engine.cache).export_user(None, "ann"))
+    _, chunks = rig.run(Exporter(rig.store, rig.engine.cache).export_user(None, "ann"))
     start_of_it = rig.run(read(chunks, b'"latest"'))
     rig.http.delete("/context/conversations/deleted").raise_for_status()
-    rig.client("joined", user="bob").say("Me too.")
-    export = json.loads(start_of_it + rig.run(read(chunks, b'"shared"')))
+    export = json.loads(start_of_it + rig.run(read(chunks, b'"shared":[')))
     assert ([one["id"] for one in export["conversations"]], export["shared"]) == (["latest", "kept"], ["joined"])

@@ -9,7 +9,7 @@ from context_proxy import Engine
 from testbed import replies
 from testbed.provider import error
 from testbed.replies import Say
-from tests.support.clients import PATHS, assistant, call, prose, result, turns, user
+from tests.support.clients import PATHS, assistant, prose, turns, user
 from tests.support.rig import settings_for
 
 LONG = prose(1)
@@ -75,16 +75,42 @@ def test_a_relayed_reply_joins_only_its_own_users_requests(provider, tmp_path):
     assert first == anns != bobs
 
 
-def test_a_pruned_history_joins_only_the_conversation_that_it_extends(start, provider):
-    def history(second, found):
-        return [user("Go."), assistant("On what?"), user(second), call("c"), result("c", found)]
-
+def test_a_reply_that_is_in_another_place_joins_nothing(start, provider):
     rig = start()
-    ann = name_of(rig, provider, history("Ann's files.", "Found."))
-    rig.restart()
-    ending = [assistant("Understood."), user("More.")]
-    assert name_of(rig, provider, [*history("Bob's files.", "[cleared]"), *ending]) != ann
-    assert name_of(rig, provider, [*history("Ann's files.", "[cleared]"), *ending]) == ann
+    ann = name_of(rig, provider, [user("My PIN is 7431."), assistant("Noted."), user("When are you open?")], LONG)
+    assert name_of(rig, provider, [user("When are you open?"), assistant(LONG), user("And my PIN?")]) != ann
+
+
+@pytest.mark.parametrize("history", [None, "window"])
+def test_a_window_is_restored_only_if_asked_for_and_found_by_two_replies(start, provider, history):
+    rig, chat = start(), [user("My PIN is 7431."), assistant("Noted."), user("Ready?"), assistant("Yes.")]
+    names = {name_of(rig, provider, chat[:end], chat[end]["content"]) for end in (1, 3)}
+    client = rig.client(None, history=history)
+    assert client.send([*chat[2:], user("Go.")]).headers["x-conversation-id"] not in names
+    assert "7431" not in provider.last.text
+    response = client.send([*chat[1:], user("Go on.")])
+    assert {response.headers["x-conversation-id"]} == names
+    assert (response.headers["x-context-restored"], "7431" in provider.last.text) == (
+        ("1", True) if history else ("0", False)
+    )
+
+
+def test_a_regeneration_after_short_replies_stays_in_its_conversation(start, provider):
+    rig, chat = start(), [user("My PIN is 7431."), assistant("Noted."), user("Yes or no?")]
+    names = {name_of(rig, provider, chat[:end], reply) for end, reply in ((1, "Noted."), (3, "Yes."), (3, "No."))}
+    assert len(names) == len(rig.conversations()) == 1
+
+
+def test_a_chat_that_is_played_twice_is_kept_apart_and_summarised_once(start, provider):
+    rig, chat, names = start(), turns(24), []
+    for _ in range(2):
+        provider.seen.clear()
+        names.append(set())
+        for end in range(1, len(chat), 2):
+            names[-1].add(name_of(rig, provider, chat[:end], chat[end]["content"]))
+            rig.settle()
+    assert len(names[0]) == 1 and names[0].isdisjoint(names[1])
+    assert "#u0-" in provider.last.text and not any("#u0- " + prose(0) in seen.text for seen in provider.summaries)
 
 
 def test_people_who_share_a_long_opening_each_get_their_own_conversation(start, provider):

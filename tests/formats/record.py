@@ -1,6 +1,7 @@
 """Writes a dump of each kind of store, and beside it what this code answers for that store.
 
-Run `python -m tests.formats.record NAME` once for each format version. A released dump is never made again.
+Run `python -m tests.formats.record VERSION` once for each format version, with the code that was released. A released
+dump is never made again.
 """
 
 import json
@@ -89,6 +90,28 @@ def converse(rig):
     ]
 
 
+def converse_as_people(rig):
+    """As version 2 let them: an ID was one conversation, whoever sent it."""
+    for name, who in (("anns", "ann"), ("nobodys", None), ("shared", "ann"), ("shared", "bob")):
+        rig.client(name, user=who).send([user(f"I am {who}, in {name}.")])
+    for who in ("ann", None):
+        client = rig.client(None, user=who)
+        for text in (f"I am {who}, with no ID.", "Yes or no?"):
+            client.say(text)
+
+    # An edit makes a run of the later messages. One of them has a field that was no part of an ID.
+    failure = user([{"type": "tool_result", "tool_use_id": "t", "content": "No such file.", "is_error": True}])
+    for opening in ("Look.", "Look again."):
+        rig.client("failure", "messages").send([user(opening), call("t"), failure, *turns(12, words=24), user("Next.")])
+        rig.settle()
+
+    ann = {"x-user-id": "ann"}
+    managed = rig.http.post("/v1/conversations", json={"items": [user("One."), user("Two.")]}, headers=ann).json()["id"]
+    response = rig.client(None, "responses", user="ann").send([user("Three.")], conversation=managed).json()["id"]
+    whole = [f"/context/conversations/{row['id']}/export?branches=all" for row in rig.conversations()]
+    return [f"/v1/conversations/{managed}/items", f"/v1/responses/{response}", "/context/users/ann/export", *whole]
+
+
 def answers_of(rig, paths):
     paths = ["/context/conversations", *paths]
     for row in rig.conversations():
@@ -102,7 +125,7 @@ def check_coverage(answers):
     explained = [answer for answer in answers.values() if "fates" in answer]
     assert any(summary["depth"] for answer in explained for summary in answer["summaries"]), "no merged summary"
     reasons = " ".join(message["reason"] for answer in explained for message in answer["data"])
-    for words in ("It was put back", "Passages of it", "too bulky", "opens the current turn", "keeps its force"):
+    for words in ("It was put back", "Passages of it", "too bulky", "It is pinned", "keeps its force"):
         assert words in reasons, words
 
 
@@ -120,7 +143,7 @@ def dump_postgres(url):
     return [line for line in dump.splitlines() if line and not line.startswith(skipped)]
 
 
-def record(name, url, dump, folder):
+def record(name, converse, url, dump, folder):
     with Provider() as provider:
         prepare(provider)
         rig = Rig(provider, folder, {"store": url}, **ROUTE)
@@ -128,7 +151,8 @@ def record(name, url, dump, folder):
         rig.restart()
         answers = answers_of(rig, paths)
         rig.stop()
-    check_coverage(answers)
+    if converse is not converse_as_people:
+        check_coverage(answers)
     lines = [f"{json.dumps(path)}:{json.dumps(answer, separators=(',', ':'))}" for path, answer in answers.items()]
     with (FOLDER / f"{name}.sql").open("x") as file:
         file.write("\n".join(dump(url)) + "\n")
@@ -137,5 +161,7 @@ def record(name, url, dump, folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, Cluster() as cluster:
-        record(f"{sys.argv[1]}.sqlite", f"sqlite:///{scratch}/store.db", dump_sqlite, Path(scratch))
-        record(f"{sys.argv[1]}.postgres", cluster.new_database(), dump_postgres, Path(scratch))
+        for kind, talk in (("rich", converse), ("people", converse_as_people)):
+            name = f"{sys.argv[1]}-{kind}"
+            record(f"{name}.sqlite", talk, f"sqlite:///{scratch}/{kind}.db", dump_sqlite, Path(scratch))
+            record(f"{name}.postgres", talk, cluster.new_database(), dump_postgres, Path(scratch))

@@ -7,7 +7,7 @@ import pytest
 from context_proxy.engine import intake
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.resolving import Case
-from context_proxy.history.wordings import PRUNED_RESULT
+from context_proxy.protocols.registry import READERS
 from testbed.replies import Say
 from tests.support.clients import PATHS, assistant, call, prose, result, system, turns, user
 
@@ -73,9 +73,8 @@ def next_call(step):
 
 @every_protocol
 @warm_and_cold
-@pytest.mark.parametrize("own_id", ["talk", None])
-def test_a_pruned_result_is_the_stored_message_as_sent(agent, provider, protocol, cold, own_id):
-    client, before = agent(protocol, cold, own_id), ()
+def test_a_pruned_result_is_the_stored_message_as_sent(agent, provider, protocol, cold):
+    client, before = agent(protocol, cold), ()
     for count in range(5):
         history = client.send(steps(count, pruned=count - 2), next_call(count))
         assert ids(history.path[: len(before)]) == ids(before)
@@ -132,7 +131,10 @@ def test_a_pruned_result_of_an_edited_call_takes_no_text_from_the_old_one(agent)
     assert "#r0-" not in text_of(client.send(edited).unpruned_path) + client.export()
 
 
-@pytest.mark.parametrize(("placeholder", "mode"), [("[redacted]", None), ("[cleared]", "full")])
+@pytest.mark.parametrize(
+    ("placeholder", "mode"),
+    [("[redacted]", None), ("[tool output omitted]", None), ("[Cleared]", None), ("[cleared]", "full")],
+)
 def test_a_redaction_is_an_edit_and_so_is_any_placeholder_in_full_mode(agent, placeholder, mode):
     client = agent()
     client.send(steps(2), next_call(2))
@@ -142,32 +144,29 @@ def test_a_redaction_is_an_edit_and_so_is_any_placeholder_in_full_mode(agent, pl
     assert "#r0-" not in text_of(history.unpruned_path) + client.export()
 
 
-@pytest.mark.parametrize(
-    ("text", "is_placeholder"),
-    [
-        ("[Old tool result content cleared]", True),
-        ("[compacted: tool output removed to free context]", True),
-        ("[Output removed to save context]", True),
-        ("[Tool output omitted]", True),
-        ("[removed]", False),
-        ("[cache cleared]", False),
-        ("[tool output cleared: it held a secret]", False),
-        ("[cleared] 3 rows", False),
-    ],
-)
-def test_which_texts_are_placeholders(text, is_placeholder):
-    assert bool(PRUNED_RESULT.match(text)) is is_placeholder
+@warm_and_cold
+def test_with_no_id_a_client_that_prunes_has_one_conversation_and_gets_no_text_back(agent, cold):
+    client = agent(cold=cold, own_id=None)
+    for count in range(5):
+        history = client.send(steps(count, pruned=count - 2), next_call(count))
+    assert "#r0-" not in text_of(history.unpruned_path)
+    assert len(client.rig.conversations()) == 1
 
 
 @every_protocol
 @warm_and_cold
 @pytest.mark.parametrize("own_id", ["talk", None])
-def test_dropped_messages_are_restored_without_the_proxys_id(agent, provider, protocol, cold, own_id):
-    client, chat = agent(protocol, cold, own_id), turns(5)
+@pytest.mark.parametrize("history", [None, "window"])
+def test_without_the_proxys_id_dropped_messages_are_restored_only_under_history_window(
+    agent, provider, protocol, cold, own_id, history
+):
+    client, chat = agent(protocol, cold, own_id), turns(6)
     for end in range(1, len(chat), 2):
-        client.send(chat[:end][-3:], chat[end]["content"])
-    assert [line.text for line in provider.last.lines] == [message["content"] for message in chat[:-1]]
-    assert client.send([*chat[-2:], user("More.")], history="full").restored == 0
+        client.send(chat[:end][-5:], chat[end]["content"], history=history)
+    expected = chat[:-1] if history else chat[-6:-1]
+    assert [line.text for line in provider.last.lines] == [message["content"] for message in expected]
+    assert ("#u0-" in client.export(), "#a5-" in client.export()) == (bool(history), True)
+    assert len(client.rig.conversations()) == 1
 
 
 def in_a_user_message(summary):
@@ -200,7 +199,7 @@ def test_a_compacted_history_follows_the_old_branch_however_it_is_sent(agent, pr
         history = client.send(messages, "Second.")
         assert (history.restored, history.superseded, history.becomes_head) == (8, 8, True)
         assert ids(history.path[: len(first.path)]) == ids(first.path)
-    windowed = client.send([*later[-3:], assistant("Second."), user("Four.")])
+    windowed = client.send([*later[-3:], assistant("Second."), user("Four.")], history="window")
     assert (windowed.case, windowed.superseded, len(windowed.path)) == (Case.WINDOW, 8, 8 + len(later) + 2)
     appended = client.send([ASK], second := f"Progress so far:\n\n{prose(9, 60)}", history="append")
     assert appended.superseded == 8
@@ -296,21 +295,73 @@ def test_the_work_is_superseded_and_not_a_title_that_came_before_it(agent):
     assert "#r1-" in text_of(history.path[: history.superseded])
 
 
-def test_with_no_id_a_compaction_that_keeps_a_reply_stays_one_conversation(agent):
-    client = agent(cold=True, own_id=None)
+def test_with_no_id_a_compacted_history_has_nothing_before_it(agent):
+    client = agent(own_id=None)
     client.send([*turns(3), ASK], SUMMARY)
-    fresh = [*as_a_reply(SUMMARY), user("Carry on.")]
-    assert [client.send(messages).superseded for messages in (fresh, [*fresh, OK, user("More.")])] == [8, 8]
+    assert client.send([*as_a_reply(SUMMARY), user("Carry on.")]).restored == 0
 
 
-@pytest.mark.parametrize(("question", "at_once"), [(ASK, False), (user("Summarise this conversation."), True)])
-def test_a_lone_quote_becomes_the_newest_branch_if_it_was_asked_for_or_goes_on(agent, question, at_once):
+@pytest.mark.parametrize(
+    ("question", "is_compaction"),
+    [
+        ("Recap where we stand.", True),
+        ("Summarise.", True),
+        ("Write a hand-over note on this session.", True),
+        ("Draft a letter.", False),
+        ("Summarise the article that I pasted.", False),
+    ],
+)
+def test_a_quoted_reply_is_a_compaction_only_if_it_answered_a_request_for_a_summary(agent, question, is_compaction):
     client, fresh = agent(), in_a_user_message(SUMMARY)
-    client.send([*turns(3), question], SUMMARY)
-    assert client.send(fresh, next_call(0)).superseded == 8
-    assert ("earlier work" in client.export()) is at_once
-    assert client.send([*fresh, call("c0"), result("c0", "Found.")]).superseded == 8
-    assert "earlier work" in client.export()
+    client.send([*turns(3), user(question)], SUMMARY)
+    for messages in (fresh, [*fresh, OK, user("More.")]):
+        assert client.send(messages).superseded == (8 if is_compaction else 0)
+    assert ("#u0-" in client.export()) is is_compaction
+
+
+@pytest.mark.parametrize(
+    ("title", "name"),
+    [
+        ("### Task:\nGenerate a title.\n<chat_history>\nUSER: {}\n</chat_history>", None),
+        ("### Task:\nGenerate a title.\n<chat_history>\nUSER: {}\n</chat_history>", "talk"),
+        ("Name this chat: {}", None),
+    ],
+)
+def test_a_title_request_that_comes_first_gives_way_to_the_chat(agent, provider, title, name):
+    client, words = agent(), "My locker code is 5521."
+    for text in (title.format(words), words, title.format(words)):
+        client.send([user(text)], name=name)
+        assert len(provider.last.lines) == 1
+    assert json.loads(client.export())["messages"] == [user(words), OK]
+
+
+def document(**fields):
+    return user([{"type": "document", "source": {"type": "text", "data": "A memo."}, **fields}])
+
+
+def failed(**fields):
+    return user([{"type": "tool_result", "tool_use_id": "c", "content": "No.", **fields}])
+
+
+@pytest.mark.parametrize(
+    ("protocol", "one", "other"),
+    [
+        ("messages", document(context="PIN 7431"), document(context="Nothing")),
+        ("messages", document(title="PIN 7431"), document()),
+        ("messages", failed(is_error=True), failed(is_error=False)),
+        ("messages", system("Hm.") | {"output_config": {"effort": "low"}}, system("Hm.")),
+        ("chat", assistant(None) | {"audio": {"id": "a1"}}, assistant(None) | {"audio": {"id": "a2"}}),
+        ("responses", *({"type": "additional_tools", "role": "developer", "tools": [{"name": n}]} for n in "ab")),
+        ("responses", *({"type": "function_call", "call_id": "c", "name": "f", "namespace": n} for n in "ab")),
+    ],
+)
+def test_every_field_that_the_model_is_shown_tells_two_messages_apart(protocol, one, other):
+    assert READERS[protocol](one).normal_form() != READERS[protocol](other).normal_form()
+
+
+def test_a_documents_context_is_counted():
+    plain, with_context = (READERS["messages"](one).tokens(len) for one in (document(), document(context="x" * 500)))
+    assert with_context > plain + 500
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_with_no_id_a_conversation_is_found_by_its_content(start, restarts):
         names.append(client.say(text).headers["x-conversation-id"])
         if restarts:
             rig.restart()
-    assert len(set(names)) == 2
+    assert len(set(names)) == 4  # either "hi" could be either person's, so neither goes on
     assert names[2:4] == names[4:]
     assert (rig.export(names[4]), rig.export(names[5])) == (ann.messages, bob.messages)
 

@@ -1,12 +1,14 @@
 """A store that an earlier release wrote opens whole, answers as it did, and can be continued."""
 
 import json
+import logging
 import sqlite3
 
 import pytest
 
 from context_proxy.store import migrations
 from context_proxy.store.opening import make_store
+from testbed.provider import error
 from tests.formats.record import FOLDER, ROUTE, prepare
 from tests.support.clients import assistant, body_for, turns, user
 from tests.support.database import rows_of, run_script
@@ -36,13 +38,25 @@ def test_a_small_store_of_version_1_opens_whole(start, provider, tmp_path):
     assert not any("#u0-" in seen.text for seen in provider.summaries)
 
 
-@pytest.fixture(params=RECORDED)
+@pytest.fixture(params=[name for name in RECORDED if name.endswith("-rich")])
 def recorded(request, start, provider, store_url):
     """A proxy on a recorded store, and what the release that wrote the store answered, by path."""
-    name = f"{request.param}.{'sqlite' if store_url.startswith('sqlite:') else 'postgres'}"
+    return opened(request.param, start, provider, store_url)
+
+
+@pytest.fixture
+def people(start, provider, store_url):
+    return opened("2-people", start, provider, store_url)
+
+
+def opened(recording, start, provider, store_url):
+    name = f"{recording}.{'sqlite' if store_url.startswith('sqlite:') else 'postgres'}"
     run_script(store_url, (FOLDER / f"{name}.sql").read_text())
     prepare(provider)
-    return start({"store": store_url}, **ROUTE), json.loads((FOLDER / f"{name}.json").read_text())
+    group = {"name": "group", "model": "openai/mock", "context_window": 1000, "shared_conversations": True}
+    return start({"store": store_url}, **ROUTE | {"routes": [*ROUTE["routes"], group]}), json.loads(
+        (FOLDER / f"{name}.json").read_text()
+    )
 
 
 def without_new_fields(answer, expected):
@@ -53,8 +67,11 @@ def without_new_fields(answer, expected):
     return answer
 
 
-def test_a_recorded_store_is_answered_for_as_it_was(recorded):
-    rig, answers = recorded
+@pytest.mark.parametrize("recording", RECORDED)
+def test_a_recorded_store_is_answered_for_as_it_was(recording, start, provider, store_url, caplog):
+    caplog.set_level(logging.INFO, "context_proxy")
+    rig, answers = opened(recording, start, provider, store_url)
+    assert f"audit migration: format {recording[0]} to {len(migrations.MIGRATIONS)}" in caplog.text
     for path, expected in answers.items():
         assert without_new_fields(rig.http.get(path).raise_for_status().json(), expected) == expected, path
 
@@ -63,7 +80,8 @@ def test_recorded_requests_are_in_the_usage(recorded):
     rig, _ = recorded
     total = rig.http.get("/context/usage").json()["total"]
     rows = [row for conversation in rig.conversations() for row in rig.ledger(conversation["id"])]
-    assert total["requests"] == total["estimated_requests"] == len(rows) > 0
+    assert total["requests"] == len(rows) > 0
+    assert total["estimated_requests"] == sum(row["estimated"] for row in rows)
     for name in ("original_tokens", "forwarded_tokens", "summariser_input_tokens"):
         assert total[name] == sum(row[name] for row in rows)
     assert total["cost_usd"] is None
@@ -106,6 +124,69 @@ def test_each_recorded_conversation_goes_on_with_nothing_summarised_or_embedded_
         assert (after["messages"], after["requests"]) == (row["messages"] + len(added) + 1, row["requests"] + 1)
     rig.client("new").send([user("Hello.")])
     assert len(rig.conversations()) == len(listed) + 1
+
+
+def texts(provider):
+    return [line.text for line in provider.last.lines if not line.text.startswith("Understood")]
+
+
+def test_a_users_chat_goes_on_and_others_with_its_id_get_their_own(people, provider):
+    rig, _ = people
+    for who, earlier in (("bob", []), (None, []), ("ann", ["I am ann, in anns."])):
+        rig.client("anns", user=who).send([user("Go on.")])
+        assert texts(provider) == [*earlier, "Go on."]
+    rig.client("anns", user="bob", model="group").send([user("In a group.")])
+    assert texts(provider) == ["In a group."]
+
+
+def test_a_chat_with_no_user_goes_to_the_first_who_is_answered_in_it(people, provider):
+    rig, _ = people
+    answer, provider.answer = provider.answer, lambda _: error(500, "Down.")
+    assert rig.client("nobodys", user="bob").post([user("Mine.")]).status_code == 500
+    provider.answer = answer
+    for who, earlier in (("ann", ["I am None, in nobodys."]), ("bob", []), (None, [])):
+        rig.client("nobodys", user=who).send([user("Mine.")])
+        assert texts(provider) == [*earlier, "Mine."]
+    rig.http.delete("/context/users/ann").raise_for_status()
+    assert "in nobodys" not in json.dumps(rig.conversations())
+
+
+def test_a_shared_chat_goes_on_only_where_the_route_shares_conversations(people, provider):
+    rig, _ = people
+    rig.client("shared", user="ann").send([user("Alone.")])
+    assert texts(provider) == ["Alone."]
+    rig.client("shared", user="bob", model="group").send([user("Together.")])
+    assert texts(provider) == ["I am ann, in shared.", "I am bob, in shared.", "Together."]
+    assert rig.http.get("/context/conversations/shared?shared=true").json()["messages"] == 6
+
+
+@pytest.mark.parametrize(("owner", "asker"), [("ann", "ann"), (None, None), (None, "cy")])
+@pytest.mark.parametrize("kept", [2, 4], ids=["regenerated", "continued"])
+def test_a_chat_with_no_id_goes_on_even_if_it_now_names_its_user(people, owner, asker, kept):
+    rig, _ = people
+    (name,) = (row["id"] for row in rig.conversations() if row["title"] == f"I am {owner}, with no ID.")
+    history = [*rig.export(name)[:kept], user("Go on.")]
+    assert rig.client(None, user=asker).send(history).headers["x-conversation-id"] == name
+    assert rig.http.get(f"/context/conversations/{name}").json()["user"] == asker
+
+
+def test_a_message_keeps_the_id_that_it_had_without_its_details(people, provider):
+    rig, _ = people
+    history = rig.export("failure")
+    history[2]["content"][0]["cache_control"] = {"type": "ephemeral"}  # so that it has to be read
+    body = {"model": "chat", "max_tokens": 200, "messages": [*history, user("Go on.")]}
+    rig.http.post("/v1/messages", json=body, headers={"x-conversation-id": "failure"}).raise_for_status()
+    assert len(rig.http.get("/context/conversations/failure/branches").json()["data"]) == 2
+    assert not any("No such file." in seen.text for seen in provider.summaries)
+
+
+def test_a_number_that_a_deleted_conversation_had_is_not_used_again(start, tmp_path):
+    url = f"sqlite:///{tmp_path}/store.db"
+    run_script(url, (FOLDER / "2-people.sqlite.sql").read_text())
+    run_script(url, "UPDATE sqlite_sequence SET seq = 500")
+    start().client("new").send([user("Hi.")])
+    assert rows_of(url, "SELECT max(uid) FROM cp_conversations") == [(501,)]
+    assert rows_of(url, "PRAGMA foreign_key_check") == []
 
 
 @pytest.mark.parametrize("chosen", [None, "auto-repair", "auto-repair-shop-ticket-7"])

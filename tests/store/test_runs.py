@@ -26,7 +26,7 @@ def cache_of(store):
 async def commit(cache, protocol, messages):
     reader, body = reader_for(protocol), body_for(protocol, messages)
     path = reader.extended((), body.get("messages") or body["input"])
-    addition = Addition(reader, path, SystemPrompt(), time=1.0, found_by_content=False)
+    addition = Addition(reader, path, SystemPrompt(), time=1.0, found_by_content=False, route="")
     assert await (await cache.open(KEY)).commit(addition.update_for)
     return path
 

@@ -19,6 +19,7 @@ from context_proxy.history.records import RequestRecord, Spend, Summary
 from context_proxy.protocols.registry import READERS
 from context_proxy.store import migrations
 from context_proxy.store.cache import ConversationCache
+from context_proxy.store.finding import MOST_ANCHORS
 from context_proxy.store.opening import make_store, opened
 from context_proxy.store.responses import split_response
 from context_proxy.store.rows import Commit, LeaseId, Position, ResponseRef, Vector
@@ -157,9 +158,9 @@ async def test_what_responses_echo_is_stored_once_and_each_comes_back_whole(stor
     unsplit = ResponseRef("old", b"node", b"p", jsonio.dumps(sent[0]))  # as version 1 wrote it
     uid = await store.commit(KEY, first := turn(response_refs=[refs[0], unsplit, ResponseRef("item", b"node")]))
     await store.commit(KEY, turn(first.after._replace(uid=uid), "More.", response_refs=refs[1:]))
-    found = [await store.whole_response("ann", name) for name in ("r0", "r1", "r2", "r3", "old", "item")]
+    found = [await store.whole_response(uid, name) for name in ("r0", "r1", "r2", "r3", "old", "item")]
     assert found == [*map(jsonio.dumps, sent), unsplit.body, None]
-    assert await store.whole_response("bob", "r0") is None
+    assert await store.whole_response(uid + 1, "r0") is None
     assert all(len(ref.body) < 100 for ref in refs)
     rows = await store.run(lambda: (yield Query("SELECT 1 FROM cp_preambles")), Access.READ)
     assert len(rows) == 4  # the system prompt, two instructions and the tools
@@ -169,18 +170,14 @@ async def test_what_responses_echo_is_stored_once_and_each_comes_back_whole(stor
 async def test_anchors_refs_and_vectors_are_found_by_their_owner_alone(store):
     ref = ResponseRef("resp", b"node", b"p", b"{}")
     uid = await store.commit(KEY, first := turn(new_anchors=[b"old"], response_refs=[ref]))
-    await store.commit(KEY, turn(first.after._replace(uid=uid), "More.", new_anchors=[b"new"], old_anchors=[b"old"]))
-    many = [str(number).encode() for number in range(1200)]
-    assert [await store.find(*asked) for asked in (("ann", [*many, b"new"]), ("ann", [b"old"]), ("bob", [b"new"]))] == [
-        "talk",
-        None,
-        None,
-    ]
-    assert (await store.responses("ann", ["resp", "other"]), await store.responses("bob", ["resp"])) == (
-        {"resp": ("talk", ref)},
-        {},
-    )
-    assert [await store.delete_response(tenant, "resp") for tenant in ("bob", "ann", "ann")] == [False, True, False]
+    await store.commit(KEY, turn(first.after._replace(uid=uid), "More.", new_anchors=[b"new"]))
+    many = [str(number).encode() for number in range(MOST_ANCHORS - 2)]
+    assert await store.holders("ann", None, [*many, b"new", b"old"]) == [(b"new", KEY), (b"old", KEY)]
+    assert await store.holders("bob", None, [b"new"]) == await store.holders("ann", "cy", [b"new"]) == []
+    assert [(found.key, found.ref) for found in await store.responses("ann", ["resp", "other"])] == [(KEY, ref)]
+    assert await store.responses("bob", ["resp"]) == []
+    await store.delete_refs(uid, ["resp"])
+    assert await store.responses("ann", ["resp"]) == []
     await store.add_vectors(uid, "model", [Vector(b"n", 0, b"\0v")] * 2)
     assert (await store.vectors(uid, "model", [b"n"]), await store.vectors(uid, "other", [b"n"])) == (
         [Vector(b"n", 0, b"\0v")],
@@ -253,7 +250,9 @@ def test_a_wrong_database_url_never_shows_its_password(postgres):
 async def test_a_writer_who_races_their_erasure_is_erased_or_refused(store):
     for number in range(30):
         writer = Writer(User(f"user-{number}"), arrived=monotonic() - 1)
-        await asyncio.gather(store.add_writer(KEY, writer, 1.0), store.erase_user(KEY.tenant, writer.user.id))
+        await asyncio.gather(
+            store.add_writer(KEY, writer, 1.0, shares=False), store.erase_user(KEY.tenant, writer.user.id)
+        )
         assert await store.overviews(tenant=None, limit=1, with_empty=True) == []
 
 
@@ -273,8 +272,8 @@ async def test_a_conversation_that_is_erased_as_it_is_entered_or_summarised_does
     writer = Writer(User("ann"), monotonic())
     summarised = await (await cache.open(KEY)).for_writer(writer)
 
-    async def add_writer_and_erase(*arguments):
-        uid = await type(store).add_writer(store, *arguments)
+    async def add_writer_and_erase(*arguments, **options):
+        uid = await type(store).add_writer(store, *arguments, **options)
         await store.erase_user(KEY.tenant, "ann")
         return uid
 

@@ -18,6 +18,7 @@ from tests.support.clients import assistant, turns, user
 from tests.support.database import rows_of, run_script
 
 LONG = [*turns(30), user("Go on.")]
+GROUP = {"name": "group", "model": "openai/mock", "context_window": 2000, "shared_conversations": True}
 KEY = {"authorization": "Bearer app"}
 
 
@@ -74,11 +75,11 @@ def test_a_user_that_is_not_text_goes_by_its_id_or_its_json(start):
 
 
 def test_erasing_takes_shared_and_failed_conversations_and_nobody_elses(start, provider, store_url):
-    rig = start({"store": store_url})
+    rig = start({"store": store_url}, routes=[GROUP])
     for name, key, who in (("own", "app", "ann"), ("bobs", "app", "bob"), ("foreign", "web", "ann")):
         rig.client(name, key=key, user=who).say("Hi.")
     for who in ("bob", "ann"):
-        rig.client("shared", key="app", user=who).say("Hi.")
+        rig.client("shared", key="app", user=who, model="group").say("Hi.")
     provider.answer = lambda _: error(500, "Down.")
     assert rig.client("failed", key="app", user="ann").post(LONG).status_code == 500
     assert of_user(rig, "ann") == {"own": ("ann", False), "shared": ("bob", True)}
@@ -200,11 +201,11 @@ def test_a_writer_is_entered_once_even_if_the_store_was_down_when_their_turn_beg
     entered = []
 
     def failing_once(store):
-        async def add_writer(key, writer, time):
+        async def add_writer(key, writer, time, shares):
             entered.append(writer.user.id)
             if len(entered) == 1:
                 raise StoreError("it is down")
-            return await type(store).add_writer(store, key, writer, time)
+            return await type(store).add_writer(store, key, writer, time, shares=shares)
 
         store.add_writer = add_writer
         store.is_erased = None  # a warm turn asks nothing either
@@ -215,7 +216,6 @@ def test_a_writer_is_entered_once_even_if_the_store_was_down_when_their_turn_beg
         rig.client(key="app", user=who).say("Hi.")
         assert list(of_user(rig, who)) == ["talk"]
     assert entered == ["ann", "ann", "bob"]
-    assert of_user(rig, "bob") == {"talk": ("ann", True)}
 
 
 def test_an_idle_replica_lets_go_of_what_another_has_deleted(start, store_url, monkeypatch):
@@ -226,7 +226,7 @@ def test_an_idle_replica_lets_go_of_what_another_has_deleted(start, store_url, m
     try:
         for name in ("ann", "bob", "cy"):
             idle.client(name, key="app", user=name).send([*LONG[:-1], user("Which river?")])
-            key = ConversationKey.of_user(idle.conversations()[0]["tenant"], name, None)
+            key = ConversationKey.of_user(idle.conversations()[0]["tenant"], name, name)
             held[name] = weakref.ref(idle.engine.cache.peek(key))
         idle.settle()
         erase(busy, "ann")
@@ -267,15 +267,16 @@ def test_what_is_written_through_the_conversations_api_belongs_to_its_user(start
         return rig.http.request(**request(path, who, **body)).raise_for_status().json().get("id")
 
     empty, filled = post("", "ann"), post("", "ann", items=[user("Mine.")])
-    added, labelled, bobs = post("", None), post("", "bob"), post("", "bob")
+    added, labelled, bobs = post("", None), post("", None), post("", "bob")
     post(f"/{added}/items", "ann", items=[user("Mine too."), assistant("Yes.")])
     post(f"/{labelled}", "ann", metadata={"topic": "mine"})
     export = rig.http.get("/context/users/ann/export", headers=KEY).json()
     assert {one["id"]: len(one["messages"]) for one in export["conversations"]} == {filled: 1, added: 2}
-    assert export["shared"] == [labelled]
-    assert of_user(rig, "ann")[empty] == ("ann", False)
+    assert of_user(rig, "ann")[empty] == of_user(rig, "ann")[labelled] == ("ann", False)
+    assert rig.http.request(**request(f"/{bobs}/items", "ann", items=[user("Not mine.")])).status_code == 404
 
-    for path in ("", f"/{bobs}/items"):
+    nobodys = post("", None)
+    for path in ("", f"/{nobodys}/items"):
         late = uploading(rig, request(path, "ann", items=[user("Late.")]), lambda: erase(rig, "ann"))
         assert (late.status_code, late.json()["error"]["code"]) == (409, "user_erased")
-    assert rows_of(store_url, "SELECT name, messages FROM cp_conversations") == [(bobs, 0)]
+    assert rows_of(store_url, "SELECT name, messages FROM cp_conversations ORDER BY uid") == [(bobs, 0), (nobodys, 0)]

@@ -10,6 +10,7 @@ from typing import Any
 from context_proxy.cli.saved.conversation import Saved, one_line
 from context_proxy.cli.saved.files import Value
 from context_proxy.errors import ProxyError, UsageError
+from context_proxy.immutable import replace
 from context_proxy.protocols.adapter import ProtocolAdapter
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text import jsonio
@@ -22,6 +23,7 @@ _SHAPES = (
 # Formats that keep a message's text under these names would be read as a conversation of empty messages.
 _FOREIGN_FIELDS = {"text", "parts", "message"}
 _FIELDS_CHARACTERS = 120
+_ANY_MESSAGE = {"role": "user", "content": "."}
 
 
 def read(values: list[Value], name: str) -> list[Saved]:
@@ -62,7 +64,10 @@ def _conversation(value: Any, where: str) -> Saved:
     if adapter is None:
         raise UsageError(f"{where}: 'protocol' must be one of {', '.join(ADAPTERS)}.")
     try:
-        request = adapter.from_export(document)
+        if "branches" in document and document["messages"] == []:  # all of its newest branch had been deleted
+            request = replace(adapter.from_export({**document, "messages": [_ANY_MESSAGE]}), items=[])
+        else:
+            request = adapter.from_export(document)
     except ProxyError as error:
         raise UsageError(f"{where}: {error}") from None
 

@@ -11,11 +11,14 @@ export class ApiError extends Error {
   }
 }
 
+/** An empty `user` is sent, since it stands for requests that have none. */
+const query = (parameters) => queryString(parameters, (name) => name === "user");
+
 async function call(path, parameters, options) {
   const headers = storedKey() ? { authorization: `Bearer ${storedKey()}` } : {};
   let response;
   try {
-    response = await fetch(`../context${path}${queryString(parameters)}`, { headers, ...options });
+    response = await fetch(`../context${path}${query(parameters)}`, { headers, ...options });
   } catch {
     throw new ApiError(0, "unreachable", "Check that it is still running.");
   }
@@ -32,17 +35,19 @@ export const readStatus = (signal) => read("/status", {}, signal);
 export const readUsage = (parameters, signal) => read("/usage", parameters, signal);
 export const readCostliest = (parameters, signal) => read("/usage/conversations", parameters, signal);
 
-export function conversationApi(id, tenant) {
+/** `whose` is what `whose` in route.js gives, or as much of it as an address has. */
+export function conversationApi(id, { tenant, user, nobody, shared }) {
   const path = `/conversations/${encodeURIComponent(id)}`;
+  const whose = { tenant, user: nobody ? "" : user, shared };
   return {
-    overview: (signal) => read(path, { tenant }, signal),
-    ledger: (page, signal) => read(`${path}/requests`, { tenant, ...page }, signal),
-    explain: (number, selection, signal) => read(`${path}/requests/${number}`, { tenant, ...selection }, signal),
-    prompt: (number, page, signal) => read(`${path}/requests/${number}/prompt`, { tenant, ...page }, signal),
-    branches: (signal) => read(`${path}/branches`, { tenant }, signal),
-    messages: (branch, selection, signal) => read(`${path}/branches/${branch}/messages`, { tenant, ...selection }, signal),
-    export: async () => (await call(`${path}/export`, { tenant })).blob(),
-    delete: () => call(path, { tenant }, { method: "DELETE" }),
+    overview: (signal) => read(path, whose, signal),
+    ledger: (page, signal) => read(`${path}/requests`, { ...whose, ...page }, signal),
+    explain: (number, selection, signal) => read(`${path}/requests/${number}`, { ...whose, ...selection }, signal),
+    prompt: (number, page, signal) => read(`${path}/requests/${number}/prompt`, { ...whose, ...page }, signal),
+    branches: (signal) => read(`${path}/branches`, whose, signal),
+    messages: (branch, selection, signal) => read(`${path}/branches/${branch}/messages`, { ...whose, ...selection }, signal),
+    export: async () => (await call(`${path}/export`, { ...whose, branches: "all" })).blob(),
+    delete: () => call(path, whose, { method: "DELETE" }),
   };
 }
 
@@ -50,6 +55,15 @@ export function userApi(user, tenant) {
   const path = `/users/${encodeURIComponent(user)}`;
   return {
     export: async () => (await call(`${path}/export`, { tenant })).blob(),
+    async conversations() {
+      const rows = [];
+      for (let after = ""; after !== null; ) {
+        const page = await listConversations({ user, tenant, after, limit: 1000 });
+        rows.push(...page.data);
+        after = page.next;
+      }
+      return rows;
+    },
     erase: () => call(path, { tenant }, { method: "DELETE" }),
   };
 }

@@ -9,10 +9,10 @@ import { exportButton } from "./download.js";
 import { count, number, time } from "./format.js";
 import { loader, notice } from "./loading.js";
 import { requestView } from "./request.js";
-import { currentRoute, link, listLink, remember } from "./route.js";
+import { currentRoute, link, listLink, remember, whose } from "./route.js";
 import { tabs } from "./tabs.js";
 import { timeline } from "./timeline.js";
-import { userLink } from "./user.js";
+import { NOT_EXPORTED, userLink } from "./user.js";
 
 const TITLE_CHARACTERS = 120; // the server cuts a title here
 
@@ -39,10 +39,11 @@ function totals(overview) {
 function actions(api, overview, branches) {
   const where = branches.data.length > 1 ? ` on ${number(branches.data.length)} branches` : "";
   const loss = `${count(branches.messages, "message")}${where}, with every summary and the ledger. This cannot be undone.`;
+  const owner = overview.user && `, of ${overview.user}${overview.shared ? " and others" : ""},`;
   const confirmDeletion = () =>
     openDialog({
       title: "Delete this conversation?",
-      body: h("p", {}, h("strong", {}, overview.id), ` will be removed: ${loss}`),
+      body: [h("p", {}, h("strong", {}, overview.id), owner, ` will be removed: ${loss}`), h("p", {}, NOT_EXPORTED)],
       confirm: "Delete",
       danger: true,
       submit: async () => {
@@ -126,11 +127,11 @@ function contents(api, overview, branches, parameters) {
   return [h("div", { class: "views" }, views.element, picker.element), body];
 }
 
-/** The overview and the branches or, where several tenants use the ID, theirs to choose from. */
-async function find(id, tenant, signal) {
+/** The overview and the branches or, where several tenants or users have the ID, theirs to choose from. */
+async function find(id, parameters, signal) {
   try {
-    const overview = await conversationApi(id, tenant).overview(signal);
-    return { overview, branches: await conversationApi(id, overview.tenant).branches(signal) };
+    const overview = await conversationApi(id, parameters).overview(signal);
+    return { overview, branches: await conversationApi(id, whose(overview)).branches(signal) };
   } catch (error) {
     if (error.code !== "ambiguous_conversation") throw error;
     const { data } = await listConversations({ q: id, limit: 1000 }, signal);
@@ -139,8 +140,9 @@ async function find(id, tenant, signal) {
 }
 
 function choice(namesakes, parameters) {
-  const option = ({ id, tenant }) => h("li", {}, h("a", { href: link(id, { ...parameters, tenant }) }, tenant));
-  return notice("Several tenants have a conversation with this ID", h("ul", {}, namesakes.map(option)));
+  const label = ({ tenant, user, shared }) => [tenant, user, shared && "shared"].filter(Boolean).join(" · ");
+  const option = (row) => h("li", {}, h("a", { href: link(row.id, { ...parameters, ...whose(row) }) }, label(row)));
+  return notice("Several tenants or users have a conversation with this ID", h("ul", {}, namesakes.map(option)));
 }
 
 export function conversationView(id, parameters) {
@@ -148,10 +150,10 @@ export function conversationView(id, parameters) {
   const tools = h("div", { class: "actions" });
   const body = h("div", { class: "stack" });
   loader(body)(
-    (signal) => find(id, parameters.tenant, signal),
+    (signal) => find(id, parameters, signal),
     ({ overview, branches, namesakes }) => {
       if (namesakes) return choice(namesakes, parameters);
-      const api = conversationApi(id, overview.tenant);
+      const api = conversationApi(id, whose(overview));
       const route = overview.route && `route ${overview.route}`;
       const facts = [`Tenant ${overview.tenant}`, route, `began ${time(overview.created)}`].filter(Boolean).join(" · ");
       fill(about, facts, overview.user && [" · user ", userLink(overview), overview.shared && " and others"]);

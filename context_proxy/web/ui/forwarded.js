@@ -65,8 +65,8 @@ function behindTheSummary({ explain, prompt, showMessage }) {
 
 /** The user's other conversations that passages came from. */
 function rememberedFrom(sources) {
-  const { tenant } = currentRoute().parameters;
-  const linkTo = ({ conversation }) => h("a", { href: link(conversation, { tenant }) }, conversation);
+  const { tenant, user } = currentRoute().parameters;
+  const linkTo = ({ conversation }) => h("a", { href: link(conversation, { tenant, user }) }, conversation);
   const links = sources.filter(({ conversation }) => conversation !== null).map(linkTo);
   const gone = sources.length - links.length;
   return h(

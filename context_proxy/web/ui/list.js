@@ -5,14 +5,14 @@ import { button, enable, h, searchBox } from "./dom.js";
 import { number, range, saving, time } from "./format.js";
 import { storedKey } from "./key.js";
 import { loader, notice } from "./loading.js";
-import { link, remember } from "./route.js";
+import { link, remember, whose } from "./route.js";
 import { table } from "./table.js";
 import { userActions, userLink } from "./user.js";
 
 const PAGE = 25;
 
 export const name = (row) => [
-  h("a", { href: link(row.id, { tenant: row.tenant }) }, row.id),
+  h("a", { href: link(row.id, whose(row)) }, row.id),
   h("div", { class: "muted excerpt", dir: "auto" }, row.title),
 ];
 const tenantLink = (row) => h("a", { class: "quiet", href: link("", { tenant: row.tenant }) }, row.tenant);

@@ -2,14 +2,22 @@
 
 const LIST_FILTERS = ["q", "tenant", "user"]; // after #/ too, these open the list
 
-export function queryString(parameters) {
-  const given = Object.entries(parameters).filter(([, value]) => value != null && value !== "");
+export function queryString(parameters, mayBeEmpty = () => false) {
+  const given = Object.entries(parameters).filter(([name, value]) => value != null && (value !== "" || mayBeEmpty(name)));
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }
 
 /** To a conversation, or with no ID to the list. */
 export const link = (id, parameters = {}) =>
   `#/${id ? `c/${encodeURIComponent(id)}` : "conversations"}${queryString(parameters)}`;
+
+/** What tells a conversation from others with its ID. A user who is shown only as a hash cannot be asked for. */
+export const whose = ({ tenant, user, shared }) => ({
+  tenant,
+  user: /^hash-[0-9a-f]{24}$/.test(user) ? null : user,
+  nobody: user ? null : true,
+  shared: shared || null,
+});
 
 function decoded(text) {
   try {

@@ -17,6 +17,10 @@ from tests.support.clients import MARKER, PATHS, assistant, call, prose, result,
 FACT = "My dog is called Biscuit, and she hates the vacuum."
 QUESTION = "What is my dog called?"
 ROUTE = {"recall": {"scope": "user"}}
+OTHERS = [
+    {"name": "private", "model": "openai/mock"},
+    {"name": "group", "model": "openai/mock", "shared_conversations": True, **ROUTE},
+]
 SMALL = [{"name": "small", "model": "openai/small", "context_window": 2000}]
 
 
@@ -113,13 +117,20 @@ def edit(rig, **options):
     client(rig, "old", history="full", **options).send([user("I have no pets.")])
 
 
-def share(rig):
-    client(rig, "old", who="bob").send([user(FACT), assistant("Understood."), user("Hello.")])
+def edit_the_first_message(rig):
+    """It may be a side request, so it does not become the newest branch."""
+    asking = client(rig, None)
+    asking.headers["x-openwebui-chat-id"] = "old"
+    asking.send([user("I have no pets.")])
 
 
-@pytest.mark.parametrize("change", [delete, edit, share])
+def go_on_where_there_is_no_memory(rig):
+    client(rig, "old", model="private").send([user(FACT), assistant("Understood."), user("Hello.")])
+
+
+@pytest.mark.parametrize("change", [delete, edit, edit_the_first_message, go_on_where_there_is_no_memory])
 def test_passages_leave_a_running_conversation_with_their_source(start, provider, change):
-    rig, other_replica = start(**ROUTE), start(**ROUTE)
+    rig, other_replica = start(routes=OTHERS, **ROUTE), start(routes=OTHERS, **ROUTE)
     client(rig, "old").say(FACT)
     client(rig, "kept").say("My dog sleeps in the laundry.")
     assert FACT in prompt_for(rig, "new")
@@ -129,18 +140,34 @@ def test_passages_leave_a_running_conversation_with_their_source(start, provider
     assert "Biscuit" not in prompt_for(rig, "newest")
 
 
-def test_a_shared_conversation_holds_no_passages(start, provider):
-    rig = start(**ROUTE)
+def test_a_group_chat_and_a_route_with_no_memory_neither_get_passages_nor_give_any(start, provider):
+    rig = start(routes=OTHERS, **ROUTE)
     client(rig, "old").say(FACT)
-    client(rig, "bobs", who="bob").say("My dog is called Rex.")
-    run = [user(QUESTION), call("c1"), result("c1", "ok")]
-    assert FACT in prompt_for(rig, "both")
-    for who in ("bob", "ann"):
-        client(rig, "both", who=who).send(run)
-        assert not re.search("Biscuit|Rex", provider.last.text)
-    client(rig, "both").send([*run, assistant("No idea."), user(QUESTION)])
-    assert "Biscuit" not in provider.last.text
-    assert "Biscuit" not in rig.http.get("/context/conversations/both/requests/1").raise_for_status().text
+    for model in ("group", "private"):
+        client(rig, model, model=model).say(f"My other dog is called Rex. {QUESTION}")
+        assert "Biscuit" not in provider.last.text
+    prompt = prompt_for(rig, "new")
+    assert FACT in prompt and "Rex" not in prompt
+
+
+def test_a_lone_message_takes_a_chat_out_of_memory_until_it_is_resent_unless_it_is_about_the_chat(start, provider):
+    rig = start(**ROUTE)
+    chat = client(rig, None)
+    chat.headers["session-id"] = "old"
+    chat.say(FACT)
+    for about in (f"Name this chat.\nUser: {FACT}", "### Task:\nGenerate tags.\n<chat_history>\n...\n</chat_history>"):
+        chat.send([user(about)])
+        assert FACT in prompt_for(rig, about[:3])
+    chat.send([user("Something else.")])
+    assert "Biscuit" not in prompt_for(rig, "meanwhile")
+    chat.say("Thanks.")
+    assert FACT in prompt_for(rig, "afterwards")
+
+
+def test_a_title_request_feeds_no_memory(start, provider):
+    rig = start(**ROUTE)
+    client(rig, None).send([user(f"### Task:\nGenerate a title.\n<chat_history>\nUSER: {FACT}\n</chat_history>")])
+    assert "Biscuit" not in prompt_for(rig, "new")
 
 
 def test_they_are_never_summarised_and_share_the_room_with_what_is_folded(start, provider):
