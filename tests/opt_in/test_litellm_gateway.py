@@ -131,8 +131,9 @@ def gateway(recipe, tmp_path_factory):
 def _empty_store(recipe):
     yield
     with http_client(recipe.url) as http:
-        for key, user in product(KEYS.values(), USERS):
-            http.delete(f"/context/users/{user}", headers={"Authorization": f"Bearer {key}"})
+        for team, user, chat in owners(recipe):
+            headers = {"Authorization": f"Bearer {key_of(team)}"}
+            http.delete(f"/context/conversations/{chat}", params={"user": user} if user else {}, headers=headers)
 
 
 def key_of(team):
@@ -148,7 +149,7 @@ def ask(gateway, team, text, headers, path="chat/completions", **fields):
 
 def owners(recipe):
     rows = [row for key in KEYS.values() for row in recipe.get("conversations", key)["data"]]
-    return sorted((row["tenant"], row["user"], row["id"]) for row in rows)
+    return sorted((row["tenant"], row["user"] or "", row["id"]) for row in rows)
 
 
 def secrets_in(value):
@@ -188,9 +189,10 @@ def test_the_manuals_commands_reach_one_user_of_one_team(gateway, recipe):
     assert recipe.erase("ann") is False
 
 
-@pytest.mark.parametrize("header", ["x-claude-code-session-id", "x-session-affinity", "X-OpenWebUI-Chat-Id"])
-def test_a_clients_own_headers_name_the_chat_and_the_user(gateway, recipe, header):
-    ask(gateway, "red", "Hello.", {header: "1", "X-OpenWebUI-User-Id": "ann"}).raise_for_status()
+@pytest.mark.parametrize("user_header", ["X-OpenWebUI-User-Id", "x-litellm-end-user-id"])
+@pytest.mark.parametrize("chat_header", ["x-claude-code-session-id", "x-session-affinity", "X-OpenWebUI-Chat-Id"])
+def test_a_clients_own_headers_name_the_chat_and_the_user(gateway, recipe, chat_header, user_header):
+    ask(gateway, "red", "Hello.", {chat_header: "1", user_header: "ann"}).raise_for_status()
     assert owners(recipe) == [("red", "ann", "1")]
 
 
