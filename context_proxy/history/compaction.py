@@ -113,6 +113,7 @@ class _Finder:
         self._reader = incoming.reader
         self._known = known
         self._keeps_turns = keeps_turns
+        self._first = conversation.branch[0]
         self._start = superseded_in(conversation.branch, conversation.seams)
         self._held = conversation.branch[self._start :]  # what the client had until this request
 
@@ -169,7 +170,7 @@ class _Finder:
         """Whether the reply stands for earlier turns, after a line of the client's that is not what it answered."""
         if not offset or not any(map(_is_reply, exchange.history[self._start :])):
             return False
-        if self._incoming.match(0, self._held[0]) and not COMPACTION_REQUEST.search(exchange.question):
+        if self._incoming.match(0, self._first) and not COMPACTION_REQUEST.search(exchange.question):
             return False  # the messages in between may just have been deleted
         return single_spaced(self._incoming.content(0).text()) not in exchange.question
 

@@ -21,7 +21,7 @@ STATE_TOOLS = (*TODO_TOOLS, *TODO_ITEM_TOOLS, *SKILL_TOOLS)
 REPLACING_TOOLS = (*TODO_TOOLS, "*todo*", "*plan*")
 
 # The opening of a client's own note, in the user's role or the system's.
-NOTE_TAG = re.compile(r"<(system-reminder|environment_context|environment_details|turn_aborted)>")
+NOTE_TAG = re.compile(r"<(system-reminder|environment_context|environment_details|turn_aborted|attached_files)>")
 NOTE = re.compile(
     rf"{NOTE_TAG.pattern}[\s\S]*</[\w-]+>\Z"
     r"|\[ERROR\] You did not use a tool"  # Cline

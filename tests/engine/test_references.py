@@ -55,8 +55,8 @@ def test_a_call_and_its_result_go_together(start, provider, deleted):
     respond(rig, provider, "More.", previous_response_id=ids[-1])
     assert "function_call" not in json.dumps(provider.last.body)
     assert (
-        " ".join(said(provider)).split()
-        == f"Hello. re Hello. {('Seen.', 'Look.')[deleted - 1]} On. re On. More.".split()
+        "".join(said(provider))
+        == f"Hello.re Hello.{('Seen.', 'Look.')[deleted - 1]}On.re On.More."
     )
 
 

@@ -82,8 +82,10 @@ def test_recorded_requests_are_in_the_usage(recorded):
     rows = [row for conversation in rig.conversations() for row in rig.ledger(conversation["id"])]
     assert total["requests"] == len(rows) > 0
     assert total["estimated_requests"] == sum(row["estimated"] for row in rows)
-    for name in ("original_tokens", "forwarded_tokens", "summariser_input_tokens"):
+    for name in ("original_tokens", "forwarded_tokens"):
         assert total[name] == sum(row[name] for row in rows)
+    # A summary that was written ahead is in no request yet.
+    assert total["summariser_input_tokens"] >= sum(row["summariser_input_tokens"] for row in rows) > 0
     assert total["cost_usd"] is None
 
 

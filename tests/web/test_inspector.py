@@ -438,6 +438,7 @@ def test_export_and_delete(page: Page, site: Site) -> None:
     assert download.value.suggested_filename == "brief_1.json"
     exported = json.loads(download.value.path().read_text())
     assert [message["content"] for message in exported["messages"]] == [SYSTEM["content"], "Hello.", "Understood."]
+    assert exported["branches"] == [{"protocol": "chat"}]
 
     button(page, "Delete").click()
     page.keyboard.press("Enter")  # the focus starts on Cancel
