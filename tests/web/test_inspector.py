@@ -668,9 +668,27 @@ def test_a_user_is_listed_exported_and_erased(page: Page, site: Site) -> None:
     exported = Path(download.value.path()).read_text()
     assert ("of-one-2" in exported, "of-another" in exported) == (True, False)
     page.get_by_role("button", name="Erase user").click()
+    expect(page.get_by_role("dialog")).to_contain_text(f"2 conversations of {person}")
+    expect(page.get_by_role("dialog")).to_contain_text("of-one-2, of-one-1")
     page.get_by_role("dialog").get_by_role("button", name="Erase").click()
     expect(page.get_by_text("Nothing is stored for this user")).to_be_visible()
     assert [row["id"] for row in site.call("/context/conversations?q=of-")["data"]] == ["of-another"]
+
+
+def test_users_who_have_one_id_are_told_apart(page: Page, site: Site) -> None:
+    for who in ("ann", "bob", ""):
+        body = {"model": "priced", "messages": [user(f"Said by {who or 'nobody'}.")], "user": who}
+        site.call("/v1/chat/completions", body, **{"x-conversation-id": "namesake"})
+    page.goto(site.link(query="?q=nobody"))
+    page.get_by_role("link", name="namesake").click()
+    expect(page.locator(".task")).to_have_text("Said by nobody.")
+    page.goto(site.link("namesake"))
+    page.get_by_role("link", name="bob").click()
+    button(page, "Delete").click()
+    expect(page.get_by_role("dialog")).to_contain_text("namesake, of bob, will be removed")
+    page.get_by_role("dialog").get_by_role("button", name="Delete").click()
+    expect(page.get_by_role("heading", name="Conversations")).to_be_visible()
+    assert {row["user"] for row in site.call("/context/conversations?q=namesake")["data"]} == {"ann", None}
 
 
 def test_damage_is_named(page: Page, site: Site) -> None:
