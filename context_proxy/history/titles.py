@@ -6,9 +6,11 @@ from context_proxy.history import wordings
 from context_proxy.history.content import Role
 from context_proxy.history.messages import Message, Path
 from context_proxy.text import jsonio
+from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import as_objects, as_text
 
 _CHARACTERS = 120
+_READ_CHARACTERS = 4096  # of each text; enough to know a credential that the title would cut
 _MESSAGES = 8  # how many are looked at
 _LARGEST_SOURCE = 128_000  # bytes; it is parsed at every turn, and an agent's rules may come in the same message
 _NO_TASK = (wordings.NOTE, wordings.CODEX_CONTEXT, wordings.LOCAL_COMMAND, wordings.BARE_COMMAND)
@@ -17,7 +19,7 @@ _NO_TASK = (wordings.NOTE, wordings.CODEX_CONTEXT, wordings.LOCAL_COMMAND, wordi
 def title_of(messages: Path) -> str:
     for message in messages[:_MESSAGES]:
         if message.role is Role.USER and len(message.payload) < _LARGEST_SOURCE:
-            spoken = (_spoken(text)[: 4 * _CHARACTERS] for text in _texts(message))
+            spoken = (masked(_spoken(text)[:_READ_CHARACTERS])[: 4 * _CHARACTERS] for text in _texts(message))
             title = " ".join(" ".join(spoken).split())[:_CHARACTERS]
             if title:
                 return title if title.isprintable() else "".join(filter(str.isprintable, title))

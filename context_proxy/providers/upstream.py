@@ -93,6 +93,9 @@ class Origin(NamedTuple):
     def of(cls, target: Target, protocol: str, body: Object) -> "Origin":
         return cls(target, protocol, {name: body[name] for name in target.route.forward_fields if name in body})
 
+    def may_be_answered_by(self, target: Target) -> bool:
+        return target.name == self.target.name or target.name in self.target.route.fallbacks
+
 
 class Caller(NamedTuple):
     tenant: str

@@ -1,7 +1,7 @@
 """Splitting messages into the passages that are searched and recalled."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from context_proxy.history.content import Content, Kind, Role
@@ -10,6 +10,7 @@ from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall.keywords import plain_terms
 from context_proxy.recall.terms import fold
 from context_proxy.text.clipping import split
+from context_proxy.text.credentials import masked
 
 # Stored vectors are keyed by a passage's start, so these sizes are part of the store's format.
 _PASSAGE_BYTES = {Role.USER: 3000, Role.SYSTEM: 3000, Role.ASSISTANT: 1600, Role.TOOL: 900, Role.MIXED: 900}
@@ -38,6 +39,12 @@ def read_passages(messages: Iterable[Message], reader: MessageReader) -> list[Pa
         else:
             found += [PassageText(message, one, text_of(one, text)) for one in split_passages(message, text)]
     return found
+
+
+def masked_texts(passages: Sequence[PassageText], reader: MessageReader) -> list[str]:
+    """Each message is masked as a whole, since a credential may reach over several of its passages."""
+    texts = {message: masked(reader.text(message)) for message in {found.message for found in passages}}
+    return [text_of(found.passage, texts[found.message]) for found in passages]
 
 
 def _with_parts(message: Message, content: Content) -> Iterator[PassageText]:

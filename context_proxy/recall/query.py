@@ -13,6 +13,7 @@ from context_proxy.recall.keywords import Keywords, asks, keywords_of
 from context_proxy.settings.schema import Recall
 from context_proxy.store.cached import CachedConversation
 from context_proxy.text.clipping import clip
+from context_proxy.text.credentials import masked
 
 _QUESTION_CHARACTERS = 4000
 _CONTEXT_CHARACTERS = 600
@@ -46,11 +47,18 @@ class RecallQuery(Scope, frozen=True, dict=True):
 
     @cached_property
     def question(self) -> str:
+        return clip(self._whole_question(), _QUESTION_CHARACTERS)
+
+    @cached_property
+    def masked_question(self) -> str:
+        """For a model that makes search keys. It is masked before it is clipped, which could halve a credential."""
+        return clip(masked(self._whole_question()), _QUESTION_CHARACTERS)
+
+    def _whole_question(self) -> str:
         if self.text is not None:
-            return clip(self.text, _QUESTION_CHARACTERS)
+            return self.text
         indexes = {self.question_index} if self.task_index is None else {self.task_index, self.question_index}
-        texts = ("\n".join(self._own_words(index)) for index in sorted(indexes))
-        return clip("\n".join(texts), _QUESTION_CHARACTERS)
+        return "\n".join("\n".join(self._own_words(index)) for index in sorted(indexes))
 
     @cached_property
     def keywords(self) -> Keywords:
@@ -70,7 +78,7 @@ class RecallQuery(Scope, frozen=True, dict=True):
         return voices.spoken_texts(content) or [content.text()]
 
     def turn_before(self) -> str:
-        """The question before this one and the reply that came last."""
+        """The question before this one and the reply that came last, with credentials masked."""
         if self.text is not None:
             return ""
         earlier = self.path[max(0, self.question_index - _CONTEXT_MESSAGES) : self.question_index]
@@ -78,5 +86,5 @@ class RecallQuery(Scope, frozen=True, dict=True):
         for role in (Role.USER, Role.ASSISTANT):
             latest = next((message for message in reversed(earlier) if message.role is role), None)
             if latest:
-                texts.append(clip(self.reader.text(latest), _CONTEXT_CHARACTERS))
+                texts.append(clip(masked(self.reader.text(latest)), _CONTEXT_CHARACTERS))
         return "\n".join(texts)

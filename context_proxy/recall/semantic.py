@@ -19,7 +19,7 @@ from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.recall.embedder import EMBEDDING_FAILURES, Embedder
 from context_proxy.recall.index import PassageIndex
-from context_proxy.recall.passages import PassageText, read_passages
+from context_proxy.recall.passages import PassageText, masked_texts, read_passages
 from context_proxy.recall.query import RecallQuery, Scope
 from context_proxy.recall.ranking import Ranking
 from context_proxy.recall.source import Source
@@ -153,14 +153,14 @@ class SemanticSearch(Source):
         return [Ranking("meaning", hits, match=vectors.engine.match(max(hits.values(), default=0)))]
 
     async def _embedded_question(self, query: RecallQuery, route: EmbeddingRoute) -> bytes | None:
-        own = self._vectors_of(query, route)
-        if own.question and own.question[0] == query.question:
+        own, question = self._vectors_of(query, route), query.masked_question
+        if own.question and own.question[0] == question:
             return own.question[1]
         async with asyncio.timeout(_QUESTION_SECONDS):
-            (embedding,) = await self._embedder.embed(route.target, route.caller, [query.question], _QUESTION_SECONDS)
+            (embedding,) = await self._embedder.embed(route.target, route.caller, [question], _QUESTION_SECONDS)
         if embedding is None:
             return None
-        own.question = query.question, own.engine.pack(embedding)
+        own.question = question, own.engine.pack(embedding)
         return own.question[1]
 
     def index_ahead(self, scope: Scope) -> None:
@@ -217,15 +217,15 @@ class SemanticSearch(Source):
     async def _embed(self, messages: Path, scope: Scope, route: EmbeddingRoute) -> None:
         conversation, reader, vectors = scope.conversation, scope.reader, self._vectors_of(scope, route)
         passages = await run_sized(lambda: read_passages(messages, reader), indexed_tokens=total_tokens(messages))
+        texts = await run_sized(lambda: masked_texts(passages, reader), indexed_tokens=total_tokens(messages))
         made: list[Vector] = []
         for start in range(0, len(passages), _BATCH):
-            batch = passages[start : start + _BATCH]
+            batch = slice(start, start + _BATCH)
             async with self._slots:
-                texts = [found.text for found in batch]
-                embeddings = await self._embedder.embed(route.target, route.caller, texts, _BATCH_SECONDS)
+                embeddings = await self._embedder.embed(route.target, route.caller, texts[batch], _BATCH_SECONDS)
             made += [
                 Vector(found.message.id, found.passage.start, vectors.engine.pack(embedding) if embedding else _REFUSED)
-                for found, embedding in zip(batch, embeddings, strict=True)
+                for found, embedding in zip(passages[batch], embeddings, strict=True)
             ]
         await self._save(conversation, route.target.model, made)
         async with vectors.lock:

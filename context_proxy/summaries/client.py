@@ -39,6 +39,7 @@ from context_proxy.summaries import prompts
 from context_proxy.summaries.prompts import BadSummaryError, Source, Task
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text.clipping import split
+from context_proxy.text.credentials import masked
 
 T = TypeVar("T")
 
@@ -193,8 +194,15 @@ class SummarySession:
     async def condense(self, task: Task, text: str, tokens: int | None = None) -> str:
         """A text too large for one call is summarised in pieces, and those are merged. Nothing is skipped.
 
-        `tokens` is an upper bound on the text's size, where the caller has one.
+        `tokens` is an upper bound on the text's size, where the caller has one. Only the conversation's own models
+        read its credentials.
         """
+        origin = self._caller.origin
+        if origin and origin.may_be_answered_by(self._target):
+            return await self._condense(task, text, tokens)
+        return await self._condense(task, await run_sized(lambda: masked(text), text_bytes=len(text)), tokens)
+
+    async def _condense(self, task: Task, text: str, tokens: int | None = None) -> str:
         if tokens is None or tokens > self.room():
             tokens = await run_sized(lambda: self._count(text), text_bytes=len(text))
         if tokens <= self.room():
@@ -209,10 +217,10 @@ class SummarySession:
         characters = max(len(text) * self.room() * 9 // 10 // tokens, 1)
         piece_task = Task.MERGE if task is Task.MERGE else Task.SPAN
         pieces = [text[start:end] for start, end in split(text, characters)]
-        joined = "\n".join(await gather_all(self.condense(piece_task, piece) for piece in pieces))
+        joined = "\n".join(await gather_all(self._condense(piece_task, piece) for piece in pieces))
         if len(joined) >= len(text):
             raise self._report("its summaries are no shorter than what it read")
-        return await self.condense(Task.MERGE, joined)
+        return await self._condense(Task.MERGE, joined)
 
     async def _summarise(self, source: Source) -> str:
         wanted = _ONE_SENTENCE if source.task is Task.TURN else max(source.tokens // 2, _SMALLEST_SPAN_SUMMARY)

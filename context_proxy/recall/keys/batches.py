@@ -11,6 +11,7 @@ from context_proxy.history.records import Span
 from context_proxy.recall.dates import Times, as_date, day_of
 from context_proxy.recall.keys.coverage import Gap
 from context_proxy.text.clipping import clip, split
+from context_proxy.text.credentials import masked
 
 _MOST_PIECES = 30  # in one call; a small model loses track of more
 _LONGEST_TEXT = 48_000  # characters of one message; past this, its middle gets no notes
@@ -80,7 +81,7 @@ def next_call(waiting: deque[Piece], room: int, count: CountTokens) -> list[Piec
 
 
 def _piece_of(message: Message, reader: MessageReader, time: float | None) -> Piece | None:
-    """Tool calls, their results, thinking and the client's own notes are left out."""
+    """Tool calls, their results, thinking and the client's own notes are left out, and credentials are masked."""
     if message.role not in (*USER_ROLES, Role.ASSISTANT):
         return None
     content = reader.content(message)
@@ -88,7 +89,7 @@ def _piece_of(message: Message, reader: MessageReader, time: float | None) -> Pi
         speaker, texts = "assistant", list(voices.own_texts(content).values())
     else:
         speaker, texts = "user", voices.spoken_texts(content)
-    text = clip("\n".join(texts).strip(), _LONGEST_TEXT)
+    text = clip(masked("\n".join(texts)).strip(), _LONGEST_TEXT)
     if not text:
         return None
     date = "" if time is None else f"{as_date(day_of(time)):%d %B %Y}".lstrip("0")

@@ -57,7 +57,7 @@ class QueryWriter:
         # A model that calls the recall tool chooses its own words.
         if name is None or query.text is not None or not query.checkpoint.cut:
             return None
-        question, turn_before = query.question, query.turn_before()
+        question, turn_before = query.masked_question, query.turn_before()
         calls = self._recent[query.conversation].calls
         key = hash((name, question, turn_before))
         if key not in calls and query.may_call_models and query.keywords.words:

@@ -10,6 +10,7 @@ from context_proxy.history.messages import Message, MessageReader, Path
 from context_proxy.history.records import Note, NotedSpan
 from context_proxy.recall.dates import Times
 from context_proxy.recall.keys.coverage import Digests, find_coverage
+from context_proxy.text.credentials import masked, masked_json
 
 _MEDIA_DATA = re.compile(rb"[A-Za-z0-9+/]{1000,}")
 
@@ -48,14 +49,14 @@ def read_past(
         reader=reader,
         messages=messages,
         times=(*known_times, *_saved(branch[len(kept) :], times, updated)),
-        notes=tuple(Note(note.text, tuple(address(uid, index) for index in note.messages)) for note in notes),
+        notes=tuple(Note(masked(note.text), tuple(address(uid, index) for index in note.messages)) for note in notes),
         lacks_notes=all(span.end < len(branch) or span.failed_on for span in holding),
         text_bytes=sum(len(message.payload) for message in messages),
     )
 
 
 def addressed(uid: int, messages: Path) -> tuple[Message, ...]:
-    """Only text is ever quoted, so the data of pictures and files is not kept."""
+    """Only text is ever quoted, so the data of pictures and files is not kept. Nor are credentials."""
     return tuple(
         Message(
             id=message.id,
@@ -65,7 +66,7 @@ def addressed(uid: int, messages: Path) -> tuple[Message, ...]:
             tokens=message.tokens,
             estimated_tokens=message.estimated_tokens,
             depends_on=message.depends_on,
-            payload=_MEDIA_DATA.sub(b"", message.payload) if message.estimated_tokens else message.payload,
+            payload=masked_json(_MEDIA_DATA.sub(b"", message.payload) if message.estimated_tokens else message.payload),
             fingerprint=message.fingerprint,
         )
         for message in messages
