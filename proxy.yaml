@@ -21,7 +21,6 @@ routes:
   # A local llama-server, with no key. Its window is read from its /v1/models.
   - name: local
     api_base: http://127.0.0.1:8080/v1
-    api_key: ""
 
   # Any other LiteLLM model name, such as anthropic/claude-sonnet-4-5, with its provider's usual key variable.
   - name: "*"

@@ -11,6 +11,7 @@ from context_proxy.planning import budget
 from context_proxy.planning.budget import Window
 from context_proxy.providers.configuration import load_settings
 from context_proxy.providers.routes import Providers
+from context_proxy.providers.targets import may_use_variable
 from context_proxy.providers.upstream import Target
 from context_proxy.settings import loader
 from context_proxy.settings.schema import Route, Settings
@@ -96,6 +97,10 @@ def _describe_key(target: Target) -> str:
         return "set"
     if target.route.api_key == "":
         return "none (api_key is empty)"
+    if target.route.litellm_params.get("api_key"):
+        return "set in litellm_params"
+    if not may_use_variable(target.route, target.traits, os.environ):
+        return f"none ({target.traits.key_variable} is not sent to this address; if it needs a key, set api_key)"
     if target.traits.is_direct:
         return f"none ({target.traits.key_variable} is not set)"
     return "the provider's usual variables"

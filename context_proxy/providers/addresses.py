@@ -14,6 +14,7 @@ PATHS = {
     "embeddings": "embeddings",
 }
 _ENDPOINT = re.compile(r"/(?:chat/completions|responses|messages|embeddings)\Z")
+_LOOPBACK = re.compile(r"\A127\.0\.0\.1(?=:|\Z)")
 _VERSIONED = re.compile(r"/(?:v1|openai|openapi)\Z")
 _AZURE_SUFFIX = re.compile(r"/openai(?:/deployments/(?P<deployment>[^/]+))?\Z")
 _AZURE_UNDATED_VERSIONS = ("v1", "preview", "latest")
@@ -49,6 +50,13 @@ class Address(NamedTuple):
         if path.startswith(_AZURE_DEPLOYMENT_PATHS):
             return f"/openai/deployments/{self.deployment or quote(model, safe='')}"
         return "/openai"
+
+
+def place_of(url: str) -> str:
+    """The host and path of an `api_base`, without what may differ between two spellings of it."""
+    parts = urlsplit(url)
+    host = parts.netloc.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
+    return _LOOPBACK.sub("localhost", host) + _ENDPOINT.sub("", parts.path.rstrip("/")).removesuffix("/v1")
 
 
 def read_address(url: str, api: Api, *, has_own_key: bool, api_version: str | None = None) -> Address:

@@ -3,7 +3,7 @@
 LiteLLM takes a request's fields as keyword arguments, alongside its own, and some of its own can redirect a key or
 forge a reply. So only the fields on an allowlist are passed. Any other field is sent in `extra_body` if the provider
 takes the body as it is, is refused if the answer would be different without it, and is otherwise left out and named in
-a response header.
+a response header. The fields that say how the text is to be handled reach any target that takes them: see `handling`.
 
 A request is "native" when the upstream speaks its protocol. Otherwise LiteLLM bridges it to another, and less survives:
 `bridged_prompt` readies its tools and messages, and `model_fields` takes out what the model cannot take.
@@ -12,7 +12,8 @@ A request is "native" when the upstream speaks its protocol. Otherwise LiteLLM b
 from collections.abc import Collection
 from typing import NamedTuple
 
-from context_proxy.providers import bridged_prompt, model_fields
+from context_proxy.providers import bridged_prompt, handling, model_fields
+from context_proxy.providers.litellm_routing import spoken_protocol
 from context_proxy.providers.upstream import Target
 from context_proxy.text.jsonio import Object, as_objects, as_text
 
@@ -57,7 +58,11 @@ def arguments(
     """`reserved` are the names that LiteLLM takes for its own. The objects inside `body` may be changed."""
     native = target.speaks(protocol)
     _check_for_litellms_own_tools(target, protocol, body)
-    passed, ignored = _allowed_fields(target, protocol, body, reserved, native=native)
+    handled = _handling_fields(target, protocol, body)
+    rest = {name: value for name, value in body.items() if name not in handled}
+    passed, ignored = _allowed_fields(target, protocol, rest, reserved, native=native)
+    if handled:
+        passed["extra_body"] = passed.get("extra_body", {}) | handled
     if not native or target.name != target.model:
         bridged_prompt.lower_reply_limit(target, passed)
     if protocol == "embeddings" or (native and protocol != "chat"):
@@ -80,6 +85,20 @@ def arguments(
     ignored += model_fields.leave_out_unsupported(target, protocol, passed, takes)
     # Some fields are refused only together, such as a temperature beside reasoning. LiteLLM settles those.
     return Arguments(passed | {"drop_params": True}, sorted(set(ignored)))
+
+
+def _handling_fields(target: Target, protocol: str, body: Object) -> Object:
+    """Those that go past LiteLLM, which would drop them or take them for its own."""
+    fields = {name: value for name, value in target.handling_fields(body).items() if name not in _STEERING}
+    if protocol == "rerank" or not (target.direct or target.traits.takes_any_field):
+        return {}
+    spoken = spoken_protocol(target, protocol)
+    carried = handling.carried(fields, protocol, target, spoken)
+    if handling.is_for_gateway(fields, target):
+        return carried
+    # LiteLLM knows which models take the fields that it knows, except `user`, which it keeps from all but OpenAI's.
+    known = _ALLOWED[protocol] - {"user"} if spoken == protocol else _ALLOWED[protocol]
+    return {name: value for name, value in carried.items() if name not in known and fields.get(name) == value}
 
 
 def _allowed_fields(

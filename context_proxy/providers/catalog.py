@@ -7,6 +7,7 @@ model's name, whoever serves it: Claude needs cache marks at Anthropic, on Bedro
 import re
 from enum import Enum
 from functools import lru_cache
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 
@@ -37,6 +38,7 @@ class Traits(Struct, frozen=True):
     api_base: str | None = None
     key_variable: str = ""
     base_variables: tuple[str, ...] = ()
+    key_stays_home: bool = False  # other servers copy its API, so its key's variable is for its own address alone
     api: Api = Api.OPENAI
     is_direct: bool = False  # its own protocols are relayed without LiteLLM, unless the route says otherwise
     needs_address: bool = False  # with none, LiteLLM would call OpenAI
@@ -48,7 +50,8 @@ class Traits(Struct, frozen=True):
     window_parameter: str = ""  # the one of `litellm_params` that sets the window
     address_parameter: str = ""  # LiteLLM lets a variable override api_base, unless it is given under this name too
     is_looked_up: bool = False  # LiteLLM asks a server about each model that is not in its table
-    uses_openai_sdk: bool = False  # in LiteLLM, although it is not on LiteLLM's own list of those that do
+    borrows_key: bool = False  # with no key of its own, LiteLLM sends it OpenAI's or Anthropic's
+    is_alias: bool = False  # another name for one of those two, unless the route has an address
     refuses_user_after_tool: bool = False
     takes_any_field: bool = False  # LiteLLM hands it a chat request's `extra_body`
     has_web_search: bool = False  # LiteLLM translates a hosted search tool into its own
@@ -85,6 +88,7 @@ PROVIDERS = {
         OPENAI_BASE,
         "OPENAI_API_KEY",
         ("OPENAI_BASE_URL", "OPENAI_API_BASE"),
+        key_stays_home=True,
         is_direct=True,
         hosted_protocols=("chat", "responses"),
         listings=(Listing.OPENAI, Listing.LM_STUDIO, Listing.OLLAMA),  # any server of one's own may stand behind it
@@ -97,6 +101,7 @@ PROVIDERS = {
         "https://api.anthropic.com/v1",
         "ANTHROPIC_API_KEY",
         ("ANTHROPIC_API_BASE", "ANTHROPIC_BASE_URL"),
+        key_stays_home=True,
         api=Api.ANTHROPIC,
         is_direct=True,
         protocols=("messages",),
@@ -130,14 +135,24 @@ PROVIDERS = {
     "llamafile": replace(_compatible("http://127.0.0.1:8080/v1", "LLAMAFILE"), is_self_hosted=True),
     "lm_studio": replace(_compatible(None, "LM_STUDIO"), listings=(Listing.LM_STUDIO, Listing.OPENAI)),
     "openai_like": _compatible(None, "OPENAI_LIKE"),
-    "mistral": Traits(uses_openai_sdk=True, refuses_user_after_tool=True),
-    "text-completion-inception": Traits(uses_openai_sdk=True),
+    "mistral": Traits(borrows_key=True, refuses_user_after_tool=True),
+    "text-completion-inception": Traits(borrows_key=True),
+    "minimax": Traits(borrows_key=True),
+    **dict.fromkeys(
+        ("custom_openai", "aiohttp_openai", "text-completion-openai", "anthropic_text"), Traits(is_alias=True)
+    ),
     "ai21": Traits("https://api.ai21.com/studio/v1", "AI21_API_KEY", ("AI21_API_BASE",), listings=()),
     "xinference": Traits("http://127.0.0.1:9997/v1", "XINFERENCE_API_KEY", ("XINFERENCE_API_BASE",)),
     "ollama": _OLLAMA,
     "ollama_chat": _OLLAMA,
 }
 _ANY_OTHER_PROVIDER = Traits()  # LiteLLM knows its address and its key
+# These refuse the fields that are meant for a gateway. OpenRouter is one.
+VENDOR_HOSTS = frozenset(
+    urlsplit(traits.api_base).netloc
+    for name, traits in PROVIDERS.items()
+    if traits.api_base and traits.api_base.startswith("https:") and name != "openrouter"
+)
 
 
 class Family(Struct, frozen=True):

@@ -18,7 +18,7 @@ from context_proxy.protocols import sse
 from context_proxy.protocols.adapter import EventKind, ProtocolAdapter, Reply, StreamAssembler, Usage
 from context_proxy.protocols.bounded_json import parse_reply
 from context_proxy.protocols.registry import ADAPTERS
-from context_proxy.providers import bundled, wire
+from context_proxy.providers import bundled, own_calls
 from context_proxy.providers.call_style import CallStyle
 from context_proxy.providers.learned import REMEMBERED_SECONDS
 from context_proxy.providers.refusals import Overflow, TooManyBytes, error_text, may_be_refusal, read_refusal
@@ -113,7 +113,7 @@ class ProviderTextModel:
         completion: Completion | None = None
         for _ in range(_MOST_CALLS):
             addressed = replace(target, protocols=("responses",)) if style.needs_responses else target
-            adapter = _adapter_for(addressed)
+            adapter = _adapter_for(addressed, own_calls.preferred_protocol(self._providers, addressed, caller))
             limit = style.reply_limit(max_tokens, window)
             body = style.applied_to(adapter.question(messages, limit), adapter.name)
             outcome = await self._send(addressed, caller, adapter, body, seconds)
@@ -150,7 +150,7 @@ class ProviderTextModel:
         response = None
         try:
             async with asyncio.timeout(seconds):
-                response = await self._providers.send(target, adapter.name, body, wire.for_own_call(caller))
+                response = await own_calls.send(self._providers, target, adapter.name, body, caller)
                 if response.chunks is not None:
                     assembler = adapter.assembler(adapter.parse({**body, "model": target.model}))
                     return await _read_stream(response.chunks, assembler)
@@ -168,9 +168,9 @@ class ProviderTextModel:
                 await response.close()
 
 
-def _adapter_for(target: Target) -> ProtocolAdapter:
+def _adapter_for(target: Target, preferred: str | None) -> ProtocolAdapter:
     direct = [protocol for protocol in ("chat", *target.protocols) if target.relays(protocol)]
-    return ADAPTERS[direct[0] if direct else "chat"]
+    return ADAPTERS[preferred or next(iter(direct), "chat")]
 
 
 async def _read_stream(chunks: AsyncIterator[bytes], assembler: StreamAssembler) -> Reply | UpstreamResponse:

@@ -41,22 +41,20 @@ class DirectTransport:
 
     @traced
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
-        key = wire.key_for(target, caller)
+        wire.key_for(target, caller)  # refuses a caller who lacks one
         body = {**body, "model": target.model}
         try:
             async with asyncio.timeout(target.route.timeout):
                 response = await self._post(target, PATHS[protocol], caller, verbatim.pieces(body))
                 headers = wire.response_headers(response.headers.items())
                 if response.status == 200 and _is_stream(response, body):
-                    chunks = read_chunks(target, response, key)
+                    chunks = read_chunks(target, response)
                     return UpstreamResponse(200, headers, chunks=chunks, close=partial(close_reply, response, chunks))
                 content = await _read_whole(target, response, protocol)
         except NETWORK_ERRORS as error:
             raise failure(target, error) from None
         if 300 <= response.status < 400:
             raise wire.redirected(target, response.status)
-        if response.status != 200:
-            content = wire.redact(content, key)
         return UpstreamResponse(response.status, headers, body=content)
 
     async def request(
@@ -169,7 +167,7 @@ class _Watchdog:
             self._timer = asyncio.get_running_loop().call_later(remaining, self._check)
 
 
-async def read_chunks(target: Target, response: aiohttp.ClientResponse, key: str | None) -> AsyncGenerator[bytes, None]:
+async def read_chunks(target: Target, response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
     watchdog = _Watchdog(response.content, target.route.timeout)
     try:
         while True:
@@ -178,7 +176,7 @@ async def read_chunks(target: Target, response: aiohttp.ClientResponse, key: str
             watchdog.waiting_since = None
             if not chunk:
                 return
-            yield wire.redact(chunk, key) if b'"error"' in chunk else chunk
+            yield chunk
     except NETWORK_ERRORS as error:
         raise failure(target, error) from None
     finally:

@@ -44,8 +44,9 @@ def _class_names(error: BaseException | None) -> list[str]:
 
 def _safe_message(target: Target, error: Exception, key: str | None) -> str:
     message = str(getattr(error, "message", None) or error)
-    message = message.partition("Traceback (most recent")[0][:_MAX_MESSAGE_CHARACTERS]
+    message = message.partition("Traceback (most recent")[0]
     # LiteLLM also finds keys in the environment by itself, so any of those could be quoted.
     from_environment = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
     from_settings = wire.secrets_in(target.route.litellm_params)
-    return jsonio.decode_text(wire.redact(jsonio.encode_text(message), key, *from_settings, *from_environment))
+    safe = wire.redact(jsonio.encode_text(message), key, *from_settings, *from_environment)
+    return jsonio.decode_text(safe)[:_MAX_MESSAGE_CHARACTERS]  # cut last, or half a key could be left

@@ -6,6 +6,7 @@ and a key of its own. Otherwise an Azure route's prompt and key could end up at 
 """
 
 import os
+import re
 from collections import deque
 from contextlib import suppress
 from typing import Any
@@ -14,11 +15,13 @@ from context_proxy.errors import ProxyError
 from context_proxy.providers import wire
 from context_proxy.providers.addresses import PATHS, Address
 from context_proxy.providers.catalog import Api
+from context_proxy.providers.targets import given_base
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.text.jsonio import Object
 
 _NO_KEY = "none"  # with no key at all, LiteLLM refuses, or takes another vendor's variable
 _PLAIN_HTTP_PREFIX = "hosted_vllm"  # OpenAI-compatible, and not called through OpenAI's SDK, which garbles a query
+_OPENAIS_FINE_TUNE = re.compile("ft:(gpt|davinci|babbage)")  # LiteLLM calls it as OpenAI, whatever its provider
 _MOST_ENTERED_MODELS = 1024  # on a glob route, clients choose the names
 
 
@@ -45,10 +48,21 @@ def route_options(litellm: Any, target: Target, protocol: str, caller: Caller) -
     if protocol == "messages" and not litellm.use_chat_completions_url_for_anthropic_messages:
         options["model"] = _through_chat_completions(target, options["model"])
     options |= target.route.litellm_params
-    if "api_key" not in options and _falls_back_on_openais_key(litellm, target):
+    if not options.get("api_key") and _falls_back_on_a_vendors_key(litellm, target):
         options["api_key"] = _own_key(litellm, options, target) or _NO_KEY
     headers = wire.headers_for_litellm(target, caller) | options.get("extra_headers", {})
     return options | {"extra_headers": headers} if headers else options
+
+
+def spoken_protocol(target: Target, protocol: str) -> str:
+    """The one in which LiteLLM calls a server that has OpenAI's or Anthropic's API."""
+    if protocol in ("embeddings", "rerank"):
+        return protocol
+    if target.protocols == ("messages",):
+        return "messages"
+    if _to_responses(target, protocol) or (protocol == "responses" and protocol in target.protocols):
+        return "responses"
+    return "chat"
 
 
 class KnownModels:
@@ -77,7 +91,7 @@ def _at(address: Address, target: Target, protocol: str, key: str | None) -> Obj
     if address.api is Api.CLOUD or not (target.route.api_base or target.traits.key_variable):
         return dict.fromkeys(filter(None, ("api_base", target.traits.address_parameter)), address.given)
 
-    if protocol != "embeddings" and target.protocols == ("messages",):
+    if spoken_protocol(target, protocol) == "messages":
         prefix, spoken = "anthropic", "messages"
     elif _to_responses(target, protocol):
         prefix, spoken = "openai/responses", "responses"
@@ -97,12 +111,18 @@ def _at(address: Address, target: Target, protocol: str, key: str | None) -> Obj
     return {"model": f"{prefix}/{target.model}", "api_base": api_base, "api_key": key or _NO_KEY}
 
 
-def _falls_back_on_openais_key(litellm: Any, target: Target) -> bool:
-    """LiteLLM calls these through OpenAI's SDK, which takes OPENAI_API_KEY if the provider's own variable is unset."""
-    return target.provider in litellm.openai_compatible_providers or target.traits.uses_openai_sdk
+def _falls_back_on_a_vendors_key(litellm: Any, target: Target) -> bool:
+    """LiteLLM calls these as it does OpenAI or Anthropic, and takes that vendor's variable if their own is unset."""
+    traits = target.traits
+    if traits.is_alias:
+        return given_base(target.route) is not None
+    is_listed = target.provider in litellm.openai_compatible_providers
+    return is_listed or traits.borrows_key or traits.is_direct or bool(_OPENAIS_FINE_TUNE.search(target.model))
 
 
 def _own_key(litellm: Any, options: Object, target: Target) -> str | None:
+    if target.traits.key_stays_home or target.traits.is_alias:
+        return target.api_key
     key: str | None = None
     with suppress(Exception):  # LiteLLM raises plain Exception too. The call will meet the same fault, and report it
         _, _, key, _ = litellm.get_llm_provider(options["model"], api_base=options.get("api_base"))

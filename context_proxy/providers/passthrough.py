@@ -52,7 +52,7 @@ async def send(
 async def _send(
     transport: direct.DirectTransport, target: Target, request: RawRequest, caller: Caller
 ) -> UpstreamResponse:
-    key = wire.key_for(target, caller)
+    wire.key_for(target, caller)  # refuses a caller who lacks one
     try:
         async with asyncio.timeout(target.route.timeout) as deadline:
 
@@ -65,7 +65,7 @@ async def _send(
             )
             reply_headers = wire.response_headers(response.headers.items())
             if response.status < 300:
-                chunks = direct.read_chunks(target, response, key)
+                chunks = direct.read_chunks(target, response)
                 close = partial(direct.close_reply, response, chunks)
                 return UpstreamResponse(response.status, reply_headers, chunks=chunks, close=close)
             error = await _read_error(response)
@@ -73,7 +73,7 @@ async def _send(
         raise direct.failure(target, cause) from None
     if response.status < 400:
         raise wire.redirected(target, response.status)
-    return UpstreamResponse(response.status, reply_headers, body=wire.redact(error, key))
+    return UpstreamResponse(response.status, reply_headers, body=error)
 
 
 def why_unreachable(target: Target, what: str) -> str:

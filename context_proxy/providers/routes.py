@@ -19,6 +19,7 @@ from context_proxy.errors import ProxyError, UpstreamError
 from context_proxy.planning.budget import Window
 from context_proxy.providers import passthrough, targets, windows
 from context_proxy.providers.direct import DirectTransport
+from context_proxy.providers.redaction import without_keys
 from context_proxy.providers.through_litellm import LiteLLMTransport
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.providers.windows import Listed
@@ -122,7 +123,7 @@ class Providers:
         """Returns any HTTP reply, even a refusal. If none comes, this call or its chunks raise UpstreamError."""
         transport = self._direct if target.relays(protocol) else self._litellm
         try:
-            return await transport.send(target, protocol, body, caller)
+            return without_keys(await transport.send(target, protocol, body, caller), target, caller, body)
         except UpstreamError:
             # The server is down, and may come back with another window.
             self._lookups.pop(_listing_key(target), None)
@@ -131,11 +132,14 @@ class Providers:
 
     async def pass_through(self, target: Target, request: passthrough.RawRequest, caller: Caller) -> UpstreamResponse:
         """For what is not a conversation. Most rerankers have an API of their own, which LiteLLM translates."""
+        body = request.body if isinstance(request.body, dict) else None
         if target.takes_http:
-            return await passthrough.send(self._direct, target, request, caller)
-        if request.path == "rerank" and isinstance(request.body, dict):
-            return await self._litellm.send(target, "rerank", request.body, caller)
-        raise ProxyError(400, "cannot_bridge", passthrough.why_unreachable(target, f"/v1/{request.path}"))
+            response = await passthrough.send(self._direct, target, request, caller)
+        elif request.path == "rerank" and body is not None:
+            response = await self._litellm.send(target, "rerank", body, caller)
+        else:
+            raise ProxyError(400, "cannot_bridge", passthrough.why_unreachable(target, f"/v1/{request.path}"))
+        return without_keys(response, target, caller, body)
 
     async def _look_up(self, target: Target) -> None:
         listed = await windows.listed_window(self._direct, target)

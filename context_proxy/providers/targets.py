@@ -8,11 +8,12 @@ others, LiteLLM finds whatever the route leaves out.
 
 import re
 from collections.abc import Mapping
+from urllib.parse import parse_qsl
 
 from context_proxy.errors import ProxyError
 from context_proxy.planning.budget import Window
-from context_proxy.providers import bundled, catalog
-from context_proxy.providers.addresses import Address, read_address
+from context_proxy.providers import bundled, catalog, redaction, wire
+from context_proxy.providers.addresses import Address, place_of, read_address
 from context_proxy.providers.catalog import Api, Family, Traits
 from context_proxy.providers.prices import prices_for
 from context_proxy.providers.upstream import Target
@@ -23,6 +24,7 @@ from context_proxy.text.jsonio import as_count, as_text
 _CREDENTIAL_VARIABLE = re.compile(
     r".*_API_(KEY|TOKEN)|AWS_(ACCESS_KEY_ID|PROFILE|BEARER.*)|GOOGLE_APPLICATION_CREDENTIALS|HF_TOKEN"
 )
+_SECRET_VARIABLE = re.compile(r".*_API_(KEY|TOKEN)|.*_(AUTH|AD)_TOKEN|AWS_(SESSION_TOKEN|BEARER.*)|HF_TOKEN")
 _CREDENTIAL_PARAMETER = re.compile("key|token|secret|credential")
 
 
@@ -34,6 +36,7 @@ def resolve(route: Route, name: str, environment: Mapping[str, str]) -> Target:
     if route.transport == "direct" and not address:
         raise ProxyError(400, "bad_route", f"The route '{route.name}' has transport: direct, so it needs an api_base.")
     api_key = _api_key(route, traits, environment)
+    url = given_base(route) or (address.base if address else None)
 
     facts = bundled.facts(f"{provider}/{model}") or bundled.facts(model)
     implied_max_tokens = None
@@ -51,7 +54,9 @@ def resolve(route: Route, name: str, environment: Mapping[str, str]) -> Target:
         traits=traits,
         family=family,
         address=address,
+        place=place_of(url) if url else provider,
         api_key=api_key,
+        secrets=_secrets(route, traits, address, api_key, environment),
         protocols=route.protocols or _usual_protocols(traits, address, facts),
         direct=address is not None and _prefers_direct(route, traits, address, api_key),
         window=Window(own_window) if own_window else _table_window(model, family, facts),
@@ -88,11 +93,35 @@ def holds_keys(route: Route, environment: Mapping[str, str]) -> bool:
         provider, _ = _provider_and_model(model, route)
         traits = catalog.traits_of(provider)
         if traits.is_direct:
-            return bool(environment.get(traits.key_variable))
+            return bool(usual_key(route, traits, environment))
         if traits.api is Api.CLOUD:
             return True
     # There is no telling which variable LiteLLM would read, so any credential counts.
     return any(value and _CREDENTIAL_VARIABLE.fullmatch(name) for name, value in environment.items())
+
+
+def given_base(route: Route) -> str | None:
+    """The address that the route gives. One in `litellm_params` wins, since LiteLLM is handed those last."""
+    parameters = route.litellm_params
+    return as_text(parameters.get("base_url") or parameters.get("api_base")) or route.api_base
+
+
+def usual_key(route: Route, traits: Traits, environment: Mapping[str, str]) -> str | None:
+    """The key in the provider's usual variable, if it may go where the route leads."""
+    if not may_use_variable(route, traits, environment):
+        return None
+    return environment.get(traits.key_variable, "").strip() or None
+
+
+def may_use_variable(route: Route, traits: Traits, environment: Mapping[str, str]) -> bool:
+    def is_home(url: str) -> bool:
+        host, vendor = place_of(url).partition("/")[0], place_of(traits.api_base or "")
+        is_vendors = url.lower().startswith("https:") and f".{host}".endswith(f".{vendor}")  # it has regional hosts
+        named = filter(None, map(environment.get, traits.base_variables))
+        return is_vendors or place_of(url) in map(place_of, named)
+
+    # With both, each transport takes its own.
+    return not traits.key_stays_home or all(map(is_home, filter(None, (route.api_base, given_base(route)))))
 
 
 def _provider_and_model(litellm_model: str, route: Route) -> tuple[str, str]:
@@ -143,10 +172,19 @@ def _address(route: Route, traits: Traits, environment: Mapping[str, str]) -> Ad
 def _api_key(route: Route, traits: Traits, environment: Mapping[str, str]) -> str | None:
     if route.forward_key:
         return None
-    key = route.api_key  # "" means that no key is sent, even if the provider's variable is set
-    if key is None and traits.key_variable:
-        key = environment.get(traits.key_variable, "").strip()
-    return key or None
+    if route.api_key is not None:
+        return route.api_key or None  # "" means that no key is sent, even if the provider's variable is set
+    return usual_key(route, traits, environment)
+
+
+def _secrets(
+    route: Route, traits: Traits, address: Address | None, api_key: str | None, environment: Mapping[str, str]
+) -> tuple[bytes, ...]:
+    in_query = dict(parse_qsl(address.query if address else ""))
+    keys = [api_key, *wire.secrets_in(route.litellm_params), *wire.secrets_in(in_query)]
+    if not (api_key or route.forward_key or traits.is_direct):  # there is no telling which variable LiteLLM reads
+        keys += [value.strip() for name, value in environment.items() if _SECRET_VARIABLE.fullmatch(name)]
+    return redaction.spellings(keys)
 
 
 def _usual_protocols(traits: Traits, address: Address | None, facts: bundled.ModelFacts | None) -> tuple[str, ...]:

@@ -13,7 +13,9 @@ import logging
 import os
 import re
 from collections.abc import AsyncIterator
+from datetime import datetime
 from typing import Any
+from uuid import uuid4
 
 from context_proxy import limits
 from context_proxy.concurrency.threads import run_heavy
@@ -21,7 +23,7 @@ from context_proxy.errors import ProxyError, UpstreamError
 from context_proxy.protocols import sse
 from context_proxy.providers import bridging, litellm_errors, model_fields, wire
 from context_proxy.providers.call_spans import traced
-from context_proxy.providers.litellm_routing import KnownModels, route_options
+from context_proxy.providers.litellm_routing import KnownModels, route_options, spoken_protocol
 from context_proxy.providers.upstream import Caller, Headers, Target, UpstreamResponse
 from context_proxy.text import json_size, jsonio
 from context_proxy.text.jsonio import Object, as_objects
@@ -90,6 +92,8 @@ class LiteLLMTransport:
             return _refusal(error, headers=[])  # like a provider's own, so that the proxy can learn from it
         if "extra_body" in passed:
             options["extra_body"] = {**passed["extra_body"], **options.get("extra_body", {})}
+            spoken, is_stream = spoken_protocol(target, protocol), bool(body.get("stream"))
+            options |= _options_adding(litellm, options["extra_body"], protocol, spoken, is_stream=is_stream)
 
         try:
             async with asyncio.timeout(target.route.timeout):
@@ -128,6 +132,49 @@ def _arguments(
     # The bridge and LiteLLM change messages in place, and the originals are still to be stored.
     copy = jsonio.loads(data)
     return bridging.arguments(target, protocol, copy, reserved=litellm.all_litellm_params, takes=takes)
+
+
+def _options_adding(litellm: Any, fields: Object, protocol: str, spoken: str, *, is_stream: bool) -> Object:
+    """LiteLLM ignores `extra_body` in native Messages, and in the bridges to Responses."""
+    if spoken == protocol == "messages":
+        return {"client": _client_adding(litellm, fields)}
+    if spoken == "responses" and protocol != spoken:
+        return {"litellm_logging_obj": _log_adding(litellm, fields, _FUNCTIONS[protocol], is_stream=is_stream)}
+    return {}
+
+
+def _log_adding(litellm: Any, fields: Object, function: str, *, is_stream: bool) -> Any:
+    """The bridges take no client either. But a call's log is handed the body just before that is sent."""
+
+    class Log(litellm.Logging):  # type: ignore[misc]
+        def pre_call(self, *arguments: Any, **named: Any) -> Any:
+            named["additional_args"]["complete_input_dict"].update(fields)
+            return super().pre_call(*arguments, **named)
+
+    return Log("", [], is_stream, function, datetime.now(), litellm_call_id=str(uuid4()), function_id="")
+
+
+def _client_adding(litellm: Any, fields: Object) -> Any:
+    """An HTTP client for one call. It adds fields to the body, and sends that over LiteLLM's shared connections."""
+    shared = litellm.module_level_aclient
+
+    class Client(type(shared)):  # type: ignore[misc]  # LiteLLM ignores a client of any other class
+        def __init__(self) -> None:
+            pass
+
+        def __del__(self) -> None:
+            pass
+
+        async def post(self, url: str, data: str | bytes | None = None, json: Any = None, **options: Any) -> Any:
+            def with_fields() -> bytes:
+                body = json or jsonio.loads(jsonio.encode_text(data) if isinstance(data, str) else data or b"{}")
+                return jsonio.dumps(body | fields)
+
+            headers = {name.lower(): value for name, value in options.pop("headers", {}).items()}
+            headers["content-type"] = "application/json"
+            return await shared.post(url, data=await run_heavy(with_fields), headers=headers, **options)
+
+    return Client()
 
 
 def _refusal(error: ProxyError, headers: Headers) -> UpstreamResponse:
@@ -170,7 +217,7 @@ async def _chunks(
             if isinstance(chunk, str):
                 chunk = chunk.encode()
             if isinstance(chunk, bytes):
-                yield wire.redact(chunk, key) if b'"error"' in chunk else chunk
+                yield chunk
                 continue
             if not isinstance(chunk, dict):
                 chunk = chunk.model_dump(mode="json", exclude_none=True, warnings=False)

@@ -20,6 +20,11 @@ Headers = list[tuple[str, str]]
 ADMIN = "(admin)"  # whoever holds auth.admin_key
 ANONYMOUS = "(anonymous)"  # a caller with no key, where there is no auth
 
+# The fields by which a request's text is masked, retained, routed and attributed.
+GATEWAY_FIELDS = ("guardrails", "no-log", "provider")
+_HANDLING_FIELDS = (*GATEWAY_FIELDS, "user", "safety_identifier", "store", "metadata", "inference_geo")
+_REFUSABLE_FIELDS = ("guardrails", "provider", "inference_geo")  # they name something that may be missing or down
+
 
 class Target(Struct, frozen=True):
     """A route, resolved for one model name."""
@@ -32,7 +37,9 @@ class Target(Struct, frozen=True):
     traits: Traits
     family: Family
     address: Address | None  # None where only LiteLLM knows it
+    place: str  # where its requests go, spelled so that routes to one server agree
     api_key: str | None
+    secrets: tuple[bytes, ...]  # every spelling of the operator's keys that its provider may be sent
     protocols: tuple[str, ...]  # those that the upstream speaks
     direct: bool  # whether its own protocols are relayed without LiteLLM
     window: Window | None
@@ -65,8 +72,15 @@ class Target(Struct, frozen=True):
         return f"{self.route.name} {self.provider}/{self.model} {self.route.context_window or ''}"
 
     def account(self, caller: "Caller") -> tuple[str, str]:
-        """The key under which failures are counted. One caller's bad key must not stop the calls of others."""
-        return self.subject, caller.tenant if self.route.forward_key else ""
+        """The key under which failures are counted. One caller's bad key or field must not stop others' calls."""
+        fields = caller.origin.fields if caller.origin else {}
+        refusable = {name: fields[name] for name in _REFUSABLE_FIELDS if name in fields}
+        whose = caller.tenant if self.route.forward_key else ""
+        return self.subject, f"{whose} {hash(repr(refusable))}" if refusable else whose
+
+    def handling_fields(self, body: Object) -> Object:
+        names = (*_HANDLING_FIELDS, *self.route.forward_fields)
+        return {name: body[name] for name in names if body.get(name) is not None}
 
     def speaks(self, protocol: str) -> bool:
         """Whether a request needs no bridge. A compatible gateway gets Chat Completions even for Claude."""
@@ -91,7 +105,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, target: Target, protocol: str, body: Object) -> "Origin":
-        return cls(target, protocol, {name: body[name] for name in target.route.forward_fields if name in body})
+        return cls(target, protocol, target.handling_fields(body))
 
     def may_be_answered_by(self, target: Target) -> bool:
         return target.name == self.target.name or target.name in self.target.route.fallbacks

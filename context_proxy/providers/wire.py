@@ -18,6 +18,7 @@ _JWT_START = "eyJ"
 _ANTHROPIC_VERSION = "2023-06-01"
 _LARGER_WINDOW_BETA = "context-1m"
 _KEY_HEADERS = ("authorization", "x-api-key")
+_NOT_IN_OWN_CALLS = ("user-agent", "idempotency-key")  # they would make it pass for the client, or for its request
 _NOT_PASSED_BACK = {
     # They describe the connection to the provider, or how the body was framed on it.
     "connection",
@@ -44,6 +45,7 @@ _HOP = "1.1 context-proxy"
 _MAX_HOPS = 3
 
 _SECRET_WORDS = ("key", "token", "secret", "credential", "authorization")
+KEY_REMOVED = b"[key removed]"
 _MIN_KEY_LENGTH = 8  # a shorter key is a placeholder, and may be a common word
 
 
@@ -137,7 +139,7 @@ def for_own_call(caller: Caller) -> Caller:
     A key may be accepted only with the headers that it came with, so they stay. The exception is the beta for a larger
     window, which the smaller model that writes the summaries may refuse.
     """
-    headers = dict(caller.headers)
+    headers = {name: value for name, value in caller.headers.items() if name not in _NOT_IN_OWN_CALLS}
     betas = [beta.strip() for beta in headers.pop("anthropic-beta", "").split(",")]
     kept = [beta for beta in betas if beta and not beta.startswith(_LARGER_WINDOW_BETA)]
     if kept:
@@ -157,10 +159,10 @@ def response_headers(headers: Iterable[tuple[str, str]]) -> Headers:
 
 
 def redact(error: bytes, *keys: str | None) -> bytes:
-    """Some providers quote the key that they refuse."""
+    """For a message of the proxy's own. A provider's reply is in `redaction.py`."""
     for key in keys:
         if key and len(key) >= _MIN_KEY_LENGTH:
-            error = error.replace(key.encode(), b"[key removed]")
+            error = error.replace(key.encode(), KEY_REMOVED)
     return error
 
 

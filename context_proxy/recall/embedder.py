@@ -12,6 +12,7 @@ from cachetools import LRUCache
 from context_proxy.concurrency.backoff import Backoff
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.errors import ProxyError
+from context_proxy.providers import own_calls
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.telemetry.observer import DegradedMode, Observer
@@ -71,7 +72,7 @@ class Embedder:
         # Servers refuse an empty input, and one with a lone surrogate.
         inputs = [text.encode("utf-8", "replace").decode().strip() or "-" for text in texts]
         async with asyncio.timeout(seconds):
-            response = await self._providers.send(target, "embeddings", {"input": inputs}, caller)
+            response = await own_calls.send(self._providers, target, "embeddings", {"input": inputs}, caller)
         if response.status != 200:
             failure = _RefusedError if response.status in _REFUSALS else ValueError
             raise failure(f"it answered {response.status}")

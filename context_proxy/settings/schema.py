@@ -35,6 +35,10 @@ NEVER_FORWARDED = frozenset(
         *("content-length", "content-type", "content-encoding", "transfer-encoding"),
     )
 )
+_PROMPT_FIELDS = (
+    *("model", "messages", "input", "system", "instructions", "prompt", "previous_response_id", "conversation"),
+    *("tools", "tool_choice", "stream", "stream_options", "max_tokens", "max_completion_tokens", "max_output_tokens"),
+)
 
 
 def _listed(value: Any) -> Any:
@@ -75,6 +79,12 @@ def _header(value: str) -> str:
         raise ValueError("it must be the name of a header, like x-team, or a glob, like helicone-*")
     if name in NEVER_FORWARDED:
         raise ValueError(f"{name} describes the connection, or may hold a key to the proxy, so it is never passed on")
+    return name
+
+
+def _field(name: str) -> str:
+    if name in _PROMPT_FIELDS:
+        raise ValueError(f"{name} is part of the prompt or shapes the reply, so the proxy's own calls never carry it")
     return name
 
 
@@ -191,7 +201,7 @@ class RouteDefaults(Section):
     api_key: Secret | None = Field(default=None, repr=False)
     forward_key: bool = False
     forward_headers: Annotated[tuple[Annotated[str, AfterValidator(_header)], ...], BeforeValidator(_listed)] = ()
-    forward_fields: Names = ()
+    forward_fields: Annotated[tuple[Annotated[Name, AfterValidator(_field)], ...], BeforeValidator(_listed)] = ()
     transport: Annotated[Literal["auto", "direct", "litellm"], Lower] = "auto"
     protocols: Annotated[tuple[ProtocolName, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
     context_window: Amount | None = Field(default=None, ge=64)

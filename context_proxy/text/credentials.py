@@ -10,7 +10,7 @@ Every search takes linear time, and ordinary text meets only searches for fixed 
 import re
 import string
 from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 from context_proxy.text import jsonio
@@ -98,8 +98,8 @@ def _credentials(text: str) -> Iterator[_Span]:
     while (start := words.find(_LONG_WORD, end)) >= 0:
         end = words.index(b" ", start)
         yield from (key.span(key.lastindex or 0) for key in _KEY.finditer(text, start, end))
-    for found in chain(_NAMED_KEY.finditer(plain.lower()), _URL_PASSWORD.finditer(text)):
-        yield found.span(1)
+    yield from (key.span(1) for key in _NAMED_KEY.finditer(plain.lower()))
+    yield from (password.span(1) for password in _URL_PASSWORD.finditer(text))
     if "PRIVATE KEY" in text:
         yield from _private_keys(text)
 

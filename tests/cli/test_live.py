@@ -101,5 +101,8 @@ def test_a_route_that_forwards_keys_is_checked_with_the_usual_variable(check, pr
     route = route_to(provider, forward_key=True)
     assert "Set OPENAI_API_KEY" in check(route)[1]
     monkeypatch.setenv("OPENAI_API_KEY", "the-users-key")
+    assert "OPENAI_BASE_URL to its address" in check(route)[1]
+    assert provider.seen == []
+    monkeypatch.setenv("OPENAI_BASE_URL", provider.url)
     assert check(route)[0]["summary"] == "ok"
     assert {seen.headers["authorization"] for seen in provider.seen} == {"Bearer the-users-key"}

@@ -10,6 +10,7 @@ from context_proxy.cli.live.session import open_session
 from context_proxy.errors import UsageError
 from context_proxy.providers import bundled
 from context_proxy.providers.routes import Providers
+from context_proxy.providers.targets import may_use_variable, usual_key
 from context_proxy.providers.upstream import ANONYMOUS, Caller, Target
 from context_proxy.settings.schema import Route, Settings
 
@@ -81,9 +82,11 @@ def _calls(target: Target, settings: Settings, providers: Providers) -> Iterator
 
 
 async def _check(settings: Settings, target: Target) -> AsyncIterator[Line]:
-    key = os.environ.get(target.traits.key_variable) if target.route.forward_key else None
+    key = usual_key(target.route, target.traits, os.environ) if target.route.forward_key else None
     if target.route.forward_key and not key:
         source = f"Set {target.traits.key_variable} to one" if target.traits.key_variable else "Give it an api_key"
+        if not may_use_variable(target.route, target.traits, os.environ):
+            source += f" and {target.traits.base_variables[0]} to its address"
         yield Line("key", Verdict.FAILS, f"The route passes on its callers' keys. {source}, to check it.")
         return
 
