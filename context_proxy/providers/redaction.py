@@ -9,14 +9,16 @@ break, which is no part of a key, so a whole event never waits.
 """
 
 import re
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from functools import partial
 from urllib.parse import quote
 
 from context_proxy.immutable import replace
 from context_proxy.providers import wire
-from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
+from context_proxy.providers.upstream import Caller, Headers, Target, UpstreamResponse
 from context_proxy.text import jsonio, verbatim
 
+_ERROR = b'"error"'
 # What people write for a server that checks no key: a few letters, or some of these words. A reply may well hold it.
 _PLACEHOLDER = re.compile(
     r"""
@@ -45,21 +47,24 @@ def without_keys(response: UpstreamResponse, target: Target, caller: Caller, req
     own_key = caller.provider_key if target.route.forward_key else None
     if not target.secrets and not own_key:
         return response
-    headers = [(name, _header_without(value, target.secrets)) for name, value in response.headers]
+    headers = _headers_without(response.headers, target.secrets)
     remover = _Remover(target.secrets, own_key, request if response.status < 300 else None)
     if response.chunks is not None:
-        return replace(response, headers=headers, chunks=_Stream(response.chunks, remover))
+        chunks = _cleaned(response.chunks, remover)
+        return replace(response, headers=headers, chunks=chunks, close=partial(_close, response, chunks))
     return replace(response, headers=headers, body=remover.clean(response.body, is_error=response.status >= 300))
 
 
-def _header_without(value: str, keys: Sequence[bytes]) -> str:
-    for key in keys:
-        value = value.replace(jsonio.decode_text(key), wire.KEY_REMOVED.decode())
-    return value
+def _headers_without(headers: Headers, keys: Sequence[bytes]) -> Headers:
+    removed = wire.KEY_REMOVED.decode()
+    for key in map(jsonio.decode_text, keys):
+        headers = [(name, value.replace(key, removed)) for name, value in headers]
+    return headers
 
 
 class _Remover:
     def __init__(self, secrets: Sequence[bytes], own_key: str | None, request: object) -> None:
+        self.signs = (*secrets, _ERROR) if own_key else secrets  # data with none of these is clean
         self._secrets = secrets
         self._own_key = own_key
         self._request = request
@@ -67,7 +72,7 @@ class _Remover:
 
     def clean(self, data: bytes, *, is_error: bool = False) -> bytes:
         keys = self._secrets
-        if self._own_key and (is_error or b'"error"' in data):
+        if self._own_key and (is_error or _ERROR in data):
             keys = (*keys, *spellings([self._own_key]))
         for key in keys:
             if key in data and not self._is_in_request(key):
@@ -91,25 +96,24 @@ class _Remover:
         return self._was_sent[key]
 
 
-class _Stream:
-    """Not a generator, which would have to be closed as well."""
+async def _cleaned(chunks: AsyncIterator[bytes], remover: _Remover) -> AsyncGenerator[bytes, None]:
+    held, signs = b"", remover.signs
+    async for chunk in chunks:
+        data, held = held + chunk, b""
+        for sign in signs:  # this runs for every event, and most need no more than this
+            if sign in data:
+                data = remover.clean(data)
+                break
+        if data[-1:] != b"\n":
+            end = remover.start_of_key(data)
+            data, held = data[:end], data[end:]
+        if data:
+            yield data
+    if held:
+        yield held
 
-    def __init__(self, chunks: AsyncIterator[bytes], remover: _Remover) -> None:
-        self._chunks = chunks
-        self._remover = remover
-        self._held = b""
 
-    def __aiter__(self) -> "_Stream":
-        return self
-
-    async def __anext__(self) -> bytes:
-        while (chunk := await anext(self._chunks, None)) is not None:
-            data = self._remover.clean(self._held + chunk)
-            end = len(data) if data.endswith(b"\n") else self._remover.start_of_key(data)
-            self._held = data[end:]
-            if end:
-                return data[:end]
-        rest, self._held = self._held, b""
-        if not rest:
-            raise StopAsyncIteration
-        return rest
+async def _close(response: UpstreamResponse, cleaned: AsyncGenerator[bytes, None]) -> None:
+    if response.close:
+        await response.close()
+    await cleaned.aclose()

@@ -31,3 +31,9 @@ def parts(*texts):
 )
 def test_the_title_is_the_task(messages):
     assert title_of(MessageReader("chat", READERS["chat"], len).extended((), messages)) == TASK
+
+
+def test_a_credential_is_masked_although_the_title_cuts_it():
+    words = "word " * 22
+    message = {"role": "user", "content": f"{words}ghp_{'Zq7xK2m9Lw4T' * 3}"}
+    assert title_of(MessageReader("chat", READERS["chat"], len).extended((), [message])) == f"{words}ghp_******"
