@@ -87,8 +87,8 @@ class Model:
 
     def __init__(self, model: str, api_base: str | None) -> None:
         self._options: Object = {"model": model, "api_base": api_base, "temperature": 0, "drop_params": True}
-        if api_base and model.startswith("openai/") and "OPENAI_API_KEY" not in os.environ:
-            self._options["api_key"] = "none"  # a local server needs no key, but the client insists on one
+        if api_base and model.startswith("openai/"):
+            self._options["api_key"] = "none"  # or LiteLLM would send that server OPENAI_API_KEY
         self._replies: dict[str, str] = {}
 
     def notes(self, chat: Chat, seen: Seen) -> str:

@@ -19,6 +19,7 @@ from context_proxy.settings.routing import RouteTable
 from context_proxy.settings.schema import Route
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.sql import SqlStore
+from context_proxy.text.credentials import masked
 
 
 class Importer:
@@ -75,7 +76,7 @@ class Importer:
                 user=user,
                 anchors=[of_user(reply, user) for reply in replies] if branch is newest else (),
                 becomes_head=branch is newest,
-                title=title,
+                title=masked(title),
                 message_times={message.id: said for message, said in zip(newest.path, times, strict=False)},
             )
             writes.append(addition.update_for)

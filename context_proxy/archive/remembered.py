@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import partial
 
+from context_proxy.concurrency.threads import run_heavy
 from context_proxy.history.addresses import QuotedUpTo, conversation_of
 from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import Conversation
@@ -37,7 +39,8 @@ async def read_sources(
     pasts = {}
     for uid, key in (await listing.keys(store, tenant, list(furthest))).items():
         snapshot = (await cache.open(key)).snapshot
-        past = _up_to(furthest[uid], key.name, snapshot, count) if snapshot.state.uid == uid else None
+        read = partial(_up_to, furthest[uid], key.name, snapshot, count)
+        past = await run_heavy(read) if snapshot.state.uid == uid else None
         if past:
             pasts[uid] = past
     return pasts

@@ -9,6 +9,7 @@ from context_proxy.store import searching
 from context_proxy.store.rows import Overview, Position
 from context_proxy.store.scripts import Access, Driver, Query, Script
 from context_proxy.store.writers import WRITTEN_BY
+from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import decode_text
 
 # By the field of `Overview` that each fills.
@@ -73,7 +74,10 @@ class OverviewStore(Driver):
         )
         rows = await self.run(partial(_rows, query), Access.SCAN if name is None else Access.READ)
         found = [(Overview(**dict(zip(_OVERVIEW_COLUMNS, row, strict=True))), as_sent) for *row, as_sent in rows]
-        return [one._replace(user=decode_text(as_sent)) if as_sent else one for one, as_sent in found]
+        # An earlier release may have stored a title with a credential in it.
+        return [
+            one._replace(title=masked(one.title), user=decode_text(sent) if sent else one.user) for one, sent in found
+        ]
 
 
 def _rows(query: Query) -> Script[Sequence[Sequence[Any]]]:

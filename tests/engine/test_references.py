@@ -54,10 +54,7 @@ def test_a_call_and_its_result_go_together(start, provider, deleted):
     rig.http.delete(f"/v1/responses/{ids[deleted]}").raise_for_status()
     respond(rig, provider, "More.", previous_response_id=ids[-1])
     assert "function_call" not in json.dumps(provider.last.body)
-    assert (
-        "".join(said(provider))
-        == f"Hello.re Hello.{('Seen.', 'Look.')[deleted - 1]}On.re On.More."
-    )
+    assert "".join(said(provider)) == f"Hello.re Hello.{('Seen.', 'Look.')[deleted - 1]}On.re On.More."
 
 
 def test_a_response_that_is_deleted_while_the_model_answers_does_not_come_back(start, provider):

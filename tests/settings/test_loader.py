@@ -67,7 +67,7 @@ def test_a_file_as_people_save_it_gives_the_same_settings(load, text):
         (PLAIN + "  - name: chat\n", r":6: .*already named"),
         (
             "defaults:\n  history: sometimes\n" + PLAIN,
-            r"^\S+:2: defaults.history: it must be 'auto', 'full' or 'append'.$",
+            r"^\S+:2: defaults.history: it must be 'auto', 'full', 'append' or 'window'.$",
         ),
         ("store: mysql://user:secret-value@host\n", r":1: store: it must be sqlite"),
         ("auth: {keys: [{name: a, key: '${KEY}'}], admin_key: '${KEY}'}", "already in use"),
@@ -138,7 +138,10 @@ def test_an_empty_mapping_does_not_read_the_default_file(tmp_path, monkeypatch):
             {"routes": [{"name": "gpt-4o", "context_windw": 4000}]},
             r"^routes\[0\].context_windw: unknown setting. Did you mean 'context_window'\?$",
         ),
-        ({"defaults": {"history": "sometimes"}}, r"^defaults.history: it must be 'auto', 'full' or 'append'.$"),
+        (
+            {"defaults": {"history": "sometimes"}},
+            r"^defaults.history: it must be 'auto', 'full', 'append' or 'window'.$",
+        ),
         ({"defaults": {"api_key": "${UNSET}"}}, r"^defaults.api_key: the environment variable UNSET is not set"),
         ({"routes": [{"name": "mystery"}]}, r"^routes\[0\].model: No provider is known"),
         ({"auth": {"admin_key": None}}, r"^auth: it holds no key"),
