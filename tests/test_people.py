@@ -78,7 +78,12 @@ def test_nobody_gets_another_persons_text_or_deleted_text(start, provider, store
                     number, header=None, opening=("hi", "examples")[number < 4 and number % 2], reply="Ok."
                 )
             for number, header in ((0, OWN_ID), (1, OWN_ID), (4, OWN_ID), (2, CLIENTS_ID), (3, CLIENTS_ID)):
-                self.open_a_chat(number, header, opening="question", reply=None)
+                self.open_a_chat(number, header, opening=("question", "title")[number % 2], reply=None)
+            for chat in self.chats:  # so that every rule applies from the first step
+                self.ask(chat, "Ok.")
+            self.delete_the_first_turn(6)
+            self.edit_the_first_message(9, keeps_later=False)
+            self.delete_the_first_turn(-1)
 
         def http(self, method, path, person, **options):
             headers = {"authorization": f"Bearer {person.tenant}"}

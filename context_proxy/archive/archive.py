@@ -102,6 +102,7 @@ class Archive:
             raise _ambiguous(f"Several tenants have a conversation {name!r}. Name the tenant.")
         if user is not None:
             return [overview for overview in found if not overview.is_shared] or found[:1]
+        found = [overview for overview in found if overview.requests or overview.length] or found  # not failed ones
         if len({(overview.user, overview.is_shared) for overview in found}) > 1:
             raise _ambiguous(f"Several users have a conversation {name!r}. Name the user, or an empty one for none.")
         return found

@@ -91,12 +91,26 @@ class References:
             if conversation is None or found.state.uid is None:
                 return
             snapshot = conversation.snapshot
-            added = found.ref.added or _last_exchange(snapshot.path_to(found.ref.message), len(output))
-            path = await self.history(snapshot, found.ref)
-            start = len(await self.history(snapshot, found.ref, but_last=added))
-            await remove(conversation, self._reader, _removed(snapshot, path, start))
+            for removed in await self._removals_for(found.state.uid, snapshot, found.ref, len(output)):
+                await remove(conversation, self._reader, removed)
             item_ids = [item["id"] for item in output if is_name(item.get("id"))]
             await self._store.delete_refs(found.state.uid, [found.ref.id, *item_ids])
+
+    async def _removals_for(self, uid: int, snapshot: Conversation, ref: ResponseRef, output: int) -> list[Removed]:
+        """There is always one, so that `copy-store` sees a change."""
+        added = ref.added or _last_exchange(snapshot.path_to(ref.message), output)
+        path = await self.history(snapshot, ref)
+        start = len(await self.history(snapshot, ref, but_last=added))
+        items = snapshot.branch if snapshot.state.is_managed else ()
+        if start >= len(path) or contains(items, path[-1]) or await self._store.has_twin(uid, ref):
+            return [Removed(0, 0, b"")]
+        start, last_step = _step_start(path, start), _step_start(path, len(path) - 1)
+        removals = [Removed(start, len(path), path[-1].id, takes_results=True)]
+        earlier = await self._store.removals(uid, start=ref.removals, end=snapshot.state.removals)
+        if start < last_step and any(one.start == last_step for one in earlier):
+            # Its calls have gone with their results, so later responses hold only what came before those.
+            removals.append(Removed(start, last_step, path[last_step - 1].id))
+        return removals
 
     async def filled(self, request: Request, caller: Caller, route: Route | None, field: str) -> Request:
         """The request with the stored item in the place of each one that only names it."""
@@ -160,14 +174,11 @@ def _last_exchange(path: Path, output: int) -> int:
     return len(path) - start
 
 
-def _removed(conversation: Conversation, path: Path, start: int) -> Removed:
-    """A response's own messages are those of the path from `start` on."""
-    items = conversation.branch if conversation.state.is_managed else ()
-    if start >= len(path) or contains(items, path[-1]):
-        return Removed(0, 0, b"")
-    while start and path[start].depends_on:  # no provider takes a call without its result
-        start = max(0, start - path[start].depends_on)
-    return Removed(start, len(path), path[-1].id, takes_results=True)
+def _step_start(path: Path, index: int) -> int:
+    """No provider takes a call without its result, or one item of a reply without those before it."""
+    while index and path[index].depends_on:
+        index = max(0, index - path[index].depends_on)
+    return index
 
 
 def _uncompacted(history: Path) -> list[Object]:

@@ -32,7 +32,6 @@ from context_proxy.immutable import replace
 # More lone messages than this were turns of a client that appends, and not takes of the first message.
 _MOST_EDITS = 4
 _MESSAGES_PER_EDIT = 8  # a bound on the items of a message and its reply
-_QUOTED_CHARACTERS = 200
 _SHORTEST_QUOTE = 8  # a shorter message may be in any text
 
 
@@ -142,9 +141,9 @@ def _has_reply(messages: Path) -> bool:
 
 
 def _quotes(text: str, message: str) -> bool:
-    """Whether the text has words of its own, and then the message's opening."""
-    opening = message.strip()[:_QUOTED_CHARACTERS]
-    return len(opening) >= _SHORTEST_QUOTE and text.lstrip().find(opening) > 0
+    """Whether the text has words of its own, and then the whole message."""
+    message = message.strip()
+    return len(message) >= _SHORTEST_QUOTE and text.lstrip().find(message) > 0
 
 
 class _Resolver:
@@ -339,7 +338,8 @@ class _Resolver:
         """It becomes the newest only once a person goes on with it, which an agent's side task never shows."""
         client_resends = self._mode is not HistoryMode.AUTO or self._style is ClientStyle.RESENDS
         goes_on = self._has_stored_reply and self._person_is_last() and client_resends
-        return self._whole(Case.OWN_BRANCH, self._style, becomes_head=goes_on or self._holds_the_newest_reply())
+        history = self._whole(Case.OWN_BRANCH, self._style, becomes_head=goes_on or self._holds_the_newest_reply())
+        return replace(history, may_replace_head=self._person_is_last())
 
     # What the cases ask.
 
@@ -397,10 +397,10 @@ class _Resolver:
         return 0 < len(questions) <= _MOST_EDITS and questions[-1] == window.run[0].index
 
     def _holds_the_newest_reply(self) -> bool:
-        """Whether the request's latest reply is the newest branch's: the same chat, with its start rewritten."""
+        """Whether the request's latest reply is the newest branch's last, or in its place: only the start is new."""
         if not self._newest:
             return False
         for index in reversed(range(len(self._incoming))):
             if self._incoming.content(index).role is Role.ASSISTANT:
-                return self._incoming.match(index, self._newest[-1]) is not None
+                return any(self._incoming.match(index, one) for one in (self._newest[-1], *self._newest[index:][:1]))
         return False

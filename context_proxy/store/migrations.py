@@ -121,7 +121,9 @@ MIGRATIONS = [
     ALTER TABLE cp_conversations ADD COLUMN removals INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE cp_conversations ADD COLUMN head_route TEXT;
     DROP INDEX cp_conversations_by_user;
-    UPDATE cp_conversations SET head_route = route WHERE requests > 0 OR metadata IS NULL;
+    UPDATE cp_conversations SET head_route = COALESCE(
+        (SELECT r.route FROM cp_requests r WHERE conversation = uid AND reply = head ORDER BY seq DESC LIMIT 1), route)
+        WHERE requests > 0 OR metadata IS NULL;
     $POSTGRES ALTER TABLE cp_conversations
         DROP CONSTRAINT cp_conversations_tenant_name_key, ADD UNIQUE (tenant, name, scope);
     $SQLITE CREATE TABLE cp_scoped (

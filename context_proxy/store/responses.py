@@ -42,6 +42,12 @@ class ResponseStore(Driver):
         stored = await self.run(partial(_read, uid, response_id), Access.READ)
         return await _joined(*stored) if stored else None
 
+    @operation(Access.READ)
+    def has_twin(self, uid: int, ref: ResponseRef) -> Script[bool]:
+        """Whether another response has the same history and output, as after a retry."""
+        sql = "SELECT 1 FROM cp_handles WHERE conversation = ? AND node = ? AND id <> ? AND body IS NOT NULL"
+        return bool((yield Query(sql, (uid, ref.message, ref.id))))
+
     @operation(Access.ERASE)
     def delete_refs(self, uid: int, ids: Sequence[str]) -> Script[bool]:
         """Those of a managed conversation's items stay, until the items are deleted."""

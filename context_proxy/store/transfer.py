@@ -174,6 +174,8 @@ def _select(table: str, condition: str, *arguments: Any) -> Script[list[_Row]]:
 
 def _restore(origin: _Source, dump: _Dump) -> Script[Outcome]:
     source = dump.conversation
+    noted = yield Query("SELECT uid, updated FROM cp_copies WHERE source = ? AND source_uid = ?", (origin.id, dump.uid))
+    copied_at = {row[0]: row[1] for row in noted}  # when the source had last changed it, by the copy's `uid`
     present = yield Query(
         f"""SELECT uid, created, updated, messages, requests, summaries, noted_spans, removals
         FROM cp_conversations WHERE {BY_KEY}""",
@@ -184,6 +186,8 @@ def _restore(origin: _Source, dump: _Dump) -> Script[Outcome]:
         target_requests = yield Query("SELECT seq, id FROM cp_requests WHERE conversation = ?", (uid,))
         if created != source["created"] or _have_diverged(dump.owned["cp_requests"], target_requests):
             return Outcome.CONFLICT
+        if copied_at.get(uid, updated) not in (updated, source["updated"]):
+            return Outcome.CONFLICT  # both have changed it, though perhaps with no request
         ahead = requests > source["requests"]
         logs = {"messages": messages, "summaries": summaries, "noted_spans": noted_spans, "removals": removals}
         level = requests == source["requests"] and all(length >= source[log] for log, length in logs.items())
@@ -193,10 +197,8 @@ def _restore(origin: _Source, dump: _Dump) -> Script[Outcome]:
             yield from _note_copy(origin, dump, uid)
             return Outcome.PRESENT
         yield Query("DELETE FROM cp_conversations WHERE uid = ?", (uid,))
-    else:
-        sql = "SELECT 1 FROM cp_copies WHERE source = ? AND source_uid = ? AND updated = ?"
-        if (yield Query(sql, (origin.id, dump.uid, source["updated"]))):
-            return Outcome.LEFT_OUT
+    elif source["updated"] in copied_at.values():
+        return Outcome.LEFT_OUT
     yield from _note_copy(origin, dump, (yield from _insert(dump)))
     return Outcome.COPIED
 

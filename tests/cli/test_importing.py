@@ -40,7 +40,7 @@ def test_imported_messages_are_recalled_with_the_files_dates(run, start, provide
     (listed,) = rig.conversations()
     assert [listed[name] for name in ("title", "user", "created", "updated")] == ["Gates", "ann", may(4), may(6)]
     for question in ("What opens the side gate?", "What did I tell you last Tuesday?"):
-        rig.client(history="append").send([user(question)])
+        rig.client(history="append", user="ann").send([user(question)])
         assert f"<<< Tuesday 2026-05-05, 3 days ago\n<<< USER\n{FACT}" in recalled(provider)
         rig.restart()
 
@@ -79,21 +79,20 @@ def test_a_later_export_adds_only_what_is_new(run, start):
 
 
 @pytest.mark.parametrize(
-    ("other", "flags"),
+    "other",
     [
-        (chatgpt_chat("talk", *OPENING), ["--user", "bob"]),
-        (chatgpt_chat("talk", *OPENING[2:]), []),
-        (sharegpt_chat("talk", ("human", "The ferry leaves at dawn."), ("gpt", "No.")), []),
-        (chatgpt_chat("continued", *OPENING), []),
+        chatgpt_chat("talk", *OPENING[2:]),
+        sharegpt_chat("talk", ("human", "The ferry leaves at dawn."), ("gpt", "No.")),
+        chatgpt_chat("continued", *OPENING),
     ],
 )
-def test_an_id_that_another_conversation_has_is_named_and_the_rest_is_imported(run, start, other, flags):
+def test_an_id_that_another_conversation_has_is_named_and_the_rest_is_imported(run, start, other):
     rig = start()
     run("conversations import", [chatgpt_chat("talk", *OPENING), chatgpt_chat("continued", *OPENING[:2])])
     rig.client("continued", history="append").send([user("And back?")])
     before = rig.export(), rig.export("continued")
     with pytest.raises(SystemExit, match=r"already a conversation.* under: (talk|continued)\. .*--id"):
-        run("conversations import", [other, chatgpt_chat("next", *OPENING)], *flags)
+        run("conversations import", [other, chatgpt_chat("next", *OPENING)])
     assert (rig.export(), rig.export("continued")) == before
     assert len(rig.export("next")) == 3
 

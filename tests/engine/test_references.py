@@ -99,3 +99,24 @@ def test_a_conversation_whose_newest_branch_was_deleted_can_be_exported_and_impo
     rig.http.delete(path).raise_for_status()
     main(["conversations", "import", str(tmp_path / "saved.json"), "--config", str(tmp_path / "proxy.yaml")])
     assert rig.http.get(f"{path}/export?branches=all").json() == before
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_call_and_its_result_may_be_deleted_in_either_order(start, provider, order):
+    rig = start()
+    ids = [respond(rig, provider, "My PIN is 7431.", Say("", [("c", "look", {})]))["id"]]
+    for sent, reply in (([result("c", "Found.")], Say("Seen.")), ("On.", None)):
+        ids.append(respond(rig, provider, sent, reply, previous_response_id=ids[-1])["id"])
+    for number in order:
+        rig.http.delete(f"/v1/responses/{ids[number]}").raise_for_status()
+    respond(rig, provider, "More.", previous_response_id=ids[-1])
+    assert said(provider) == ["On.", "re On.", "More."]
+
+
+def test_deleting_a_retry_leaves_the_response_that_it_repeated(start, provider):
+    rig = start()
+    first = respond(rig, provider, "One.")["id"]
+    kept, retry = (respond(rig, provider, "Two.", previous_response_id=first)["id"] for _ in range(2))
+    rig.http.delete(f"/v1/responses/{retry}").raise_for_status()
+    respond(rig, provider, "Three.", previous_response_id=kept)
+    assert said(provider) == ["One.", "re One.", "Two.", "re Two.", "Three."]

@@ -335,6 +335,14 @@ def test_a_title_request_that_comes_first_gives_way_to_the_chat(agent, provider,
     assert json.loads(client.export())["messages"] == [user(words), OK]
 
 
+def test_an_edit_of_the_first_message_with_a_regeneration_is_the_newest_branch(agent):
+    client, chat = agent(), turns(2)
+    for end in (1, 3):
+        client.send(chat[:end], chat[end]["content"])
+    client.send([user("Edited."), *chat[1:3]])
+    assert "#u0-" not in client.export()
+
+
 def document(**fields):
     return user([{"type": "document", "source": {"type": "text", "data": "A memo."}, **fields}])
 

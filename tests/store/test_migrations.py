@@ -182,6 +182,13 @@ def test_a_message_keeps_the_id_that_it_had_without_its_details(people, provider
     assert not any("No such file." in seen.text for seen in provider.summaries)
 
 
+def test_the_route_that_decides_on_memory_is_that_of_the_newest_branch(start, store_url):
+    run_script(store_url, (FOLDER / f"2-people.{'sqlite' if 'sqlite:' in store_url else 'postgres'}.sql").read_text())
+    run_script(store_url, "UPDATE cp_conversations SET route = 'titles'")
+    start({"store": store_url})
+    assert rows_of(store_url, "SELECT DISTINCT head_route FROM cp_conversations") == [("chat",)]
+
+
 def test_a_number_that_a_deleted_conversation_had_is_not_used_again(start, tmp_path):
     url = f"sqlite:///{tmp_path}/store.db"
     run_script(url, (FOLDER / "2-people.sqlite.sql").read_text())

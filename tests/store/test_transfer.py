@@ -64,3 +64,13 @@ def test_a_source_that_is_an_older_backup_removes_nothing(stores):
     copy()
     restore()
     assert "removed" not in copy() and listed(new) == [("talk", None, 2)]
+
+
+def test_items_that_the_target_has_changed_are_a_conflict(stores):
+    old, new, copy = stores
+    name = old.http.post("/v1/conversations", json={"items": [user("My PIN is 7431.")]}).json()["id"]
+    copy()
+    old.client(None, "responses").send([user("Go on.")], conversation=name)
+    items = f"/v1/conversations/{name}/items"
+    new.http.delete(f"{items}/{new.http.get(items).json()['first_id']}").raise_for_status()
+    assert "1 in conflict" in copy() and "7431" not in new.http.get(items).text
