@@ -48,11 +48,10 @@ class Ownership:
         """It may go by what is in memory, so check `goes_on_in` once the conversation is open. Raises StoreError."""
         own = own_key(tenant, name, user, route)
         keys = [own, ConversationKey(tenant, name, MADE), ConversationKey(tenant, name, OLD)]
-        for key in keys:
-            cached = self._cache.peek(key)
+        for cached in filter(None, map(self._cache.get, keys)):
             state = cached.snapshot.state
-            if (state.messages or cached.unstored.requests) and self.goes_on_in(key, state, user, route):
-                return key
+            if (state.messages or cached.unstored.requests) and self.goes_on_in(cached.key, state, user, route):
+                return cached.key
         states = await self._store.states(tenant, name, [key.scope for key in keys])
         for key in keys:
             if key.scope not in states:

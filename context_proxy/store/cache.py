@@ -63,6 +63,10 @@ class ConversationCache:
             cached = self._in_use[key] = CachedConversation(key, self._store, self)
         return cached
 
+    def get(self, key: ConversationKey) -> CachedConversation | None:
+        """Only if it is in memory."""
+        return self._in_use.get(key)
+
     def holds(self, cached: CachedConversation) -> bool:
         return self._in_use.get(cached.key) is cached
 
