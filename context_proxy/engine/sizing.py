@@ -17,6 +17,7 @@ from context_proxy.planning.pins import PinSettings
 from context_proxy.protocols.metering import Meter
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
+from context_proxy.settings.patterns import searcher
 from context_proxy.settings.schema import Route
 from context_proxy.summaries.rendering import JSON_NOTE_TOKENS
 from context_proxy.text import jsonio
@@ -88,7 +89,7 @@ def limits_for(turn: ResolvedTurn, route: Route, profile: ModelProfile, fixed_to
 def pin_settings(route: Route) -> PinSettings:
     return PinSettings(
         tools=wordings.STATE_TOOLS if route.pin.tools is None else route.pin.tools,
-        patterns=wordings.RULES if route.pin.patterns is None else route.pin.patterns,
+        patterns=tuple(map(searcher, wordings.RULES if route.pin.patterns is None else route.pin.patterns)),
         enabled=route.pin.max_tokens != 0,
     )
 

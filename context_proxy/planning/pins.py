@@ -8,7 +8,7 @@ only those and the newly folded ones are read.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -53,7 +53,7 @@ class Wishes(NamedTuple):
 
 class PinSettings(Struct, frozen=True):
     tools: Sequence[str] = wordings.STATE_TOOLS
-    patterns: Sequence[str] = wordings.RULES
+    patterns: Sequence[Callable[[str], object]] = tuple(re.compile(rule).search for rule in wordings.RULES)
     enabled: bool = True
 
 
@@ -155,7 +155,7 @@ def _rules(history: Path, latest_first: list[int], settings: PinSettings, reader
         content = reader.content(history[index])
         places = []
         for place, text in voices.own_texts(content).items():
-            if text not in seen and any(re.search(pattern, text) for pattern in settings.patterns):
+            if text not in seen and any(matches(text) for matches in settings.patterns):
                 seen.add(text)
                 places.append(place)
         if len(places) == len(content.significant_parts()) > 0:

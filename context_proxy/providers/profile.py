@@ -57,6 +57,7 @@ class ModelProfile(Struct, frozen=True):
 
     def placement(self, configured: str) -> str:
         """Where the summary goes, given the route's `summary.placement`."""
+        configured = "system" if configured == "auto" else configured
         if Quirk.NO_SYSTEM in self.quirks:
             return "user"
         if Quirk.ONE_SYSTEM in self.quirks and configured == "system":

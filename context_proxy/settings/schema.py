@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from context_proxy.settings.patterns import searcher
+
 _AMOUNT = re.compile(
     r"(?P<whole>\d{1,3}(?:[, _]\d{3})+|[1-9]\d*|0)(?P<fraction>\.\d+)? ?(?P<unit>[km]?)", re.IGNORECASE
 )
@@ -90,10 +92,10 @@ def _field(name: str) -> str:
 
 def _pattern(value: str) -> str:
     try:
-        pattern = re.compile(value)
-    except re.error as error:
+        matches = searcher(value)
+    except ValueError as error:
         raise ValueError(f"it is not a valid regular expression: {error}") from None
-    if pattern.search(""):
+    if matches(""):
         raise ValueError("it matches an empty text, so it would pin every message")
     return value
 
@@ -171,7 +173,7 @@ class Summary(Section):
     route: Name | None = None
     prompt: Annotated[str, AfterValidator(_template)] | None = None
     max_tokens: Amount | None = Field(default=None, ge=24)
-    placement: Annotated[Literal["system", "merged", "user"], Lower] = "system"
+    placement: Annotated[Literal["auto", "system", "merged", "user"], Lower] = "auto"
     wait_seconds: float = Field(default=20, ge=0)
 
 
