@@ -36,6 +36,8 @@ def lines_of(protocol: str, body: Object) -> list[Line]:
     lines = [_line("system", system)] if system else []
     items = body.get("input", []) if protocol == "responses" else body["messages"]
     for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+        if item.get("type") == "configuration_update":
+            continue
         line = _item(item)
         if protocol == "responses" and lines and line.role == lines[-1].role == "assistant":
             lines[-1].text += line.text
@@ -66,6 +68,12 @@ def broken_pairs(lines: list[Line]) -> set[str]:
 
 def _item(item: Object) -> Line:
     kind = item.get("type", "")
+    if kind == "tool_search_call":
+        return Line("assistant", calls=[item["call_id"]], arguments=json.dumps(item["arguments"]))
+    if kind == "tool_search_output":
+        return Line("tool", json.dumps(item["tools"], separators=(",", ":")), results=[item["call_id"]])
+    if kind == "additional_tools":
+        return Line("system", json.dumps(item["tools"], separators=(",", ":")))
     if kind.endswith("_call"):
         return Line("assistant", calls=[item["call_id"]], arguments=item.get("arguments") or item.get("input", ""))
     if kind.endswith("_call_output"):

@@ -13,6 +13,7 @@ from testbed.prompts import Object
 class Say:
     text: str = ""
     calls: list[tuple[str, str, Object]] = field(default_factory=list)  # ID, name, arguments
+    items: list[Object] = field(default_factory=list)  # in Responses, output of other kinds, which follows the calls
     cut_off: bool = False
     delay: float = 0  # seconds before the first byte
     pace: float = 0  # and between events
@@ -58,7 +59,7 @@ def whole(protocol: str, say: Say, prompt: int) -> Object:
     output: list[Object] = [reasoning] if say.thinking else []
     output += [{"type": "message", "role": "assistant", "content": [text]}] if say.text else []
     output += [{"type": "function_call", "call_id": i, "name": n, "arguments": json.dumps(a)} for i, n, a in say.calls]
-    output = [{**item, "id": _identity("item")["id"], "status": "completed"} for item in output]
+    output = [{**item, "id": _identity("item")["id"], "status": "completed"} for item in (*output, *say.items)]
     cached = {"cached_tokens": say.cached_tokens or 0}
     details = {"input_tokens_details": cached, "output_tokens_details": {"reasoning_tokens": 0}}
     ending = {
@@ -139,7 +140,7 @@ def _responses(reply: Object) -> Iterator[Object]:
             yield {"type": "response.content_part.added", **at, "content_index": 0, "part": {**part, "text": ""}}
             for piece in pieces_of(part["text"]):
                 yield {"type": "response.output_text.delta", **at, "content_index": 0, "delta": piece, "logprobs": []}
-        for piece in pieces_of(item.get("arguments", "")):
+        for piece in pieces_of(item["arguments"] if item["type"] == "function_call" else ""):
             yield {"type": "response.function_call_arguments.delta", **at, "delta": piece}
         yield {"type": "response.output_item.done", "output_index": index, "item": item}
     yield {"type": f"response.{reply['status']}", "response": reply}
