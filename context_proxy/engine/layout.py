@@ -41,6 +41,10 @@ class Fitter:
         started = time.monotonic()
         checkpoint = await self._lay_out(fitting, start, wait_seconds)
         waited_seconds = time.monotonic() - started
+        if fitting.limits.passes_wish and not (
+            fitting.turn.asked.dry_run or (start.length and checkpoint.folds_as(start))
+        ):
+            self._report_crowding(fitting)
         checkpoint = await self._recaller.with_passages(fitting, start, _as_requested(checkpoint, fitting))
         return Layout(fitting, checkpoint, waited_seconds)
 
@@ -77,6 +81,12 @@ class Fitter:
         if task:
             self._recaller.ask_for_query_words(fitting, previous, checkpoint)
         return await self._scheduler.wait(job, task, wait_seconds)
+
+    def _report_crowding(self, fitting: Fitting) -> None:
+        route = fitting.target.route
+        problem = f"instructions and tools leave under half of compression.max_tokens: {route.compression.max_tokens}."
+        advice = f"The history gets {fitting.limits.tokens} tokens beside them. Raise the limit, or offer fewer tools."
+        self._observer.degraded(DegradedMode.CROWDED, route.name, f"{problem} {advice}")
 
     def _report_unpinned(self, target: Target, unpinned: Mapping[int, Reason]) -> None:
         counts = ", ".join(f"{reason.name.lower()}: {count}" for reason, count in Counter(unpinned.values()).items())

@@ -81,6 +81,9 @@ def with_opening(
         return system + pieces
     placed = adapter.place_summary(Prompt(system_messages, [piece.item for piece in pieces], summary, placement))
     items, whole = [*placed[0], *placed[1]], system + pieces
+    if len(items) < len(whole):  # the system messages were joined, which the summary then changed
+        joined, _ = adapter.place_summary(Prompt(system_messages, [], "", placement))
+        whole = [Piece(0, item, Origin.SYSTEM) for item in joined] + pieces
     # The summary has either become an item, or changed one.
     place = next((place for place, piece in enumerate(whole) if items[place] is not piece.item), len(whole))
     if len(items) > len(whole):

@@ -76,7 +76,7 @@ class Preparer:
         meter = meter_for(turn, target)
         fixed_tokens = await self._fixed_tokens.of(turn, meter)
         path = await self._recounter.path(turn, meter, previous)
-        limits = sizing.limits_for(turn, target.route, profile, fixed_tokens)
+        limits = sizing.limits_for(turn, target, profile, fixed_tokens, previous, path)
         if folds_all:
             limits, focus = replace(limits, folds_all=True, compress_to=0), _without_a_summary(focus, turn)
         memory = await self._memory_for(turn, target)
@@ -107,7 +107,7 @@ class Preparer:
         checkpoint, media_tokens = layout.checkpoint, 0
         if start.media_left_out or profile.caps != Caps():
             checkpoint, media_tokens = await lighten(layout.fitting, checkpoint, start, fixed_tokens)
-        placement = profile.placement(route.summary.placement)
+        placement = sizing.placement_for(turn, fitting.target, profile) if checkpoint.has_folded else "system"
         if placement != checkpoint.placement:
             checkpoint = replace(checkpoint, placement=placement)
         pending = pending if checkpoint.offers_tool else None
@@ -190,7 +190,7 @@ class Preparer:
         if not is_needed and not start.can_recall and fitting.planner().hold(start):
             return None
         fixed_tokens += definition_tokens(turn.adapter.name, turn.reader.count, bool(fitting.memory))
-        limits = sizing.limits_for(turn, route, fitting.profile, fixed_tokens)
+        limits = sizing.limits_for(turn, fitting.target, fitting.profile, fixed_tokens, start, fitting.path)
         fitting = narrowed = replace(fitting, limits=limits, offers_tool=True)
         if pending:
             narrowed = replace(fitting, limits=limits.less(tokens=pending.tokens, messages=pending.messages))

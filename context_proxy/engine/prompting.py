@@ -32,6 +32,7 @@ def build_body(
 ) -> Object:
     """`max_tokens` replaces the request's own, if it is given. `ending` is this turn's rounds with the recall tool."""
     sent, marks_cache = turn.incoming.items, _marks_cache(turn, checkpoint, target)
+    marks_cache = marks_cache and Quirk.NO_CACHE_MARKS not in profile.quirks
     pieces: list[Piece] = []
     known: Verbatim | None = None
     is_edited = checkpoint.changes_prompt or checkpoint.offers_tool or checkpoint.orphans or checkpoint.stale_thinking

@@ -98,4 +98,4 @@ def _query(fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> Re
 
 def _room(fitting: Fitting, checkpoint: Checkpoint) -> int:
     limits = fitting.limits
-    return min(limits.recall_tokens, limits.tokens - checkpoint.occupied_tokens(fitting.turn.path))
+    return min(limits.recall_tokens, limits.tokens - checkpoint.occupied_tokens(fitting.path))

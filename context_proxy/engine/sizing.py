@@ -1,5 +1,8 @@
 """A turn's limits on one route, and the error for a request that cannot meet them."""
 
+import re
+from itertools import islice
+
 from cachetools import LRUCache
 
 from context_proxy.concurrency.threads import run_sized
@@ -8,14 +11,19 @@ from context_proxy.engine.shaping import ItemMeasure
 from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.errors import ContextLengthError, invalid
 from context_proxy.history import wordings
-from context_proxy.history.content import RESULT_ROLES, tool_tokens
+from context_proxy.history.content import RESULT_ROLES, Role, tool_tokens
 from context_proxy.history.messages import Path, total_tokens
 from context_proxy.planning import budget
 from context_proxy.planning.budget import UNLIMITED, Limits
+from context_proxy.planning.checkpoint import Checkpoint, Reason
 from context_proxy.planning.compression import CannotFitError
 from context_proxy.planning.pins import PinSettings
 from context_proxy.protocols.metering import Meter
+from context_proxy.protocols.placement import is_words
+from context_proxy.protocols.responses.adapter import without_instructions
+from context_proxy.providers.catalog import FAMILIES, Api
 from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.upstream import Target
 from context_proxy.settings.patterns import searcher
 from context_proxy.settings.schema import Route
@@ -25,6 +33,8 @@ from context_proxy.text.jsonio import Object
 
 _REPLY_PRIMER = 3  # the tokens with which a template opens the reply
 _RECENT_MESSAGES = 64  # a tool result among these makes it an agent's conversation
+_OPENAI, _CHATGPT = "api.openai.com", "chatgpt.com"
+_OPENAIS_OWN = re.compile(r"(?:ft:)?(?:gpt-(?!oss)|chatgpt|codex|o\d)")
 
 
 class FixedTokens:
@@ -55,11 +65,45 @@ def reserved_for_reply(turn: ResolvedTurn, route: Route, profile: ModelProfile) 
     return budget.reserved_for_reply(profile.window, turn.request.max_tokens, route.compression.reply_tokens)
 
 
-def limits_for(turn: ResolvedTurn, route: Route, profile: ModelProfile, fixed_tokens: int) -> Limits:
-    prompt = profile.room(reserved_for_reply(turn, route, profile), route.compression.max_tokens)
+def placement_for(turn: ResolvedTurn, target: Target, profile: ModelProfile) -> str:
+    """Where the summary goes, as protocols/placement.py names it."""
+    configured = target.route.summary.placement
+    if Quirk.NO_SYSTEM in profile.quirks or configured == "user":
+        return "user"
+    leading = list(filter(is_words, turn.system_messages))
+    if leading and configured == "merged":
+        return "merged"
+    if leading and (Quirk.ONE_SYSTEM in profile.quirks or (configured == "auto" and not _reads_several(target))):
+        return "joined"
+    later = (index for index in reversed(turn.history.totals.metered) if turn.path[index].role is Role.SYSTEM)
+    own = [*without_instructions(turn.system_messages), *map(turn.item, islice(later, 1))]
+    is_chatgpt = target.place.startswith(_CHATGPT)  # it refuses the system role
+    return "developer" if is_chatgpt or any(one.get("role") == "developer" for one in own) else "system"
+
+
+def _reads_several(target: Target) -> bool:
+    """Whether the model is known to read every system message. Any server may answer to the name of a GPT."""
+    is_at_openai = target.place.startswith((_OPENAI, _CHATGPT)) or target.traits.api is Api.AZURE
+    return target.family is FAMILIES["claude"] or (is_at_openai and bool(_OPENAIS_OWN.match(target.model)))
+
+
+def limits_for(
+    turn: ResolvedTurn, target: Target, profile: ModelProfile, fixed_tokens: int, previous: Checkpoint, path: Path
+) -> Limits:
+    route = target.route
+    reserved = reserved_for_reply(turn, route, profile)
+    window = profile.room(reserved, None)
+    wished = (
+        profile.room(reserved, route.compression.max_tokens).budget if route.compression.max_tokens else window.budget
+    )
     if turn.request.json_mode:
         fixed_tokens += JSON_NOTE_TOKENS
-    room = prompt.budget - fixed_tokens
+    most = window.budget - fixed_tokens
+    room = most
+    if wished < window.budget:
+        # Tools that were loaded are as far beyond the proxy's reach as those that the request defines.
+        loaded = sum(previous.tokens_of(path[at]) for at, pin in previous.pins.items() if pin.reason is Reason.EFFECT)
+        room = min(max(wished - fixed_tokens, wished // 2 + loaded), most)
     tool_traffic = any(message.role in RESULT_ROLES for message in turn.path[-_RECENT_MESSAGES:])
 
     summary_tokens = budget.summary_share(room)
@@ -68,16 +112,17 @@ def limits_for(turn: ResolvedTurn, route: Route, profile: ModelProfile, fixed_to
     recall_tokens = route.recall.max_tokens
     if recall_tokens is None:
         recall_tokens = budget.recall_share(room, tool_traffic)
-    pin_tokens = prompt.budget // 4 if route.pin.max_tokens is None else route.pin.max_tokens
-    placement = profile.placement(route.summary.placement)
-    stands_alone = placement == "system" or (placement == "merged" and not turn.system_messages)
+    pin_tokens = wished // 4 if route.pin.max_tokens is None else route.pin.max_tokens
+    stands_alone = route.compression.max_messages and placement_for(turn, target, profile) in ("system", "developer")
 
     return Limits(
         tokens=room,
-        ceiling=prompt.ceiling - fixed_tokens,
+        ceiling=window.ceiling - fixed_tokens,
+        leeway=most - room,
+        passes_wish=room > wished - fixed_tokens,
         messages=route.compression.max_messages or UNLIMITED,
         system_messages=turn.adapter.count_messages(turn.system_messages),
-        summary_is_message=turn.adapter.summary_is_message and stands_alone,
+        summary_is_message=turn.adapter.summary_is_message and bool(stands_alone),
         compress_to=route.compression.compress_to,
         summary_tokens=summary_tokens,
         trail_tokens=budget.trail_share(summary_tokens) if tool_traffic and pin_tokens else 0,
@@ -118,21 +163,17 @@ def too_large(
         text = (
             f"The prompt is too long: what must be kept word for word takes {system + latest} tokens ({system} in "
             f"system messages and tools, {latest} in the latest turn). The route '{route.name}' allows {allowed}, with "
-            f"{_describe_limits(turn, route, profile)}. Shorten those, or use a route with a larger window."
+            f"{_describe_window(turn, route, profile)}. Shorten those, or use a route with a larger window."
         )
     return ContextLengthError(
         text, turn.adapter.field, original_tokens=fixed_tokens + total_tokens(turn.path[turn.history.superseded :])
     )
 
 
-def _describe_limits(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> str:
-    limits = []
+def _describe_window(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> str:
     window = profile.named_window
-    if window and turn.request.max_tokens and not window.input_only:
+    assert window, "only a window that is known gets a request refused"
+    if turn.request.max_tokens and not window.input_only:
         reserve = window.reserve(reserved_for_reply(turn, route, profile))
-        limits.append(f"a window of {window.tokens} tokens, {reserve} of them kept for the reply")
-    elif window:
-        limits.append(f"a window of {window.tokens} tokens")
-    if route.compression.max_tokens:
-        limits.append(f"compression.max_tokens: {route.compression.max_tokens}")
-    return " and ".join(limits)
+        return f"a window of {window.tokens} tokens, {reserve} of them kept for the reply"
+    return f"a window of {window.tokens} tokens"

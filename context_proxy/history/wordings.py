@@ -49,7 +49,7 @@ RESULT_AS_USER = re.compile(
     r"|(?P<plain>Observation|OBSERVATION|Tool (?:result|output)):"  # a person might write these too
 )
 # What a reply must hold for a message in such plain words to count as a result.
-TEXT_CALL = re.compile(r"^\s*Action\b.*:|</[\w.-]+>\s*\Z|(?:```|\})\s*\Z", re.MULTILINE)
+TEXT_CALL = re.compile(r"^[ \t]*Action\b.*:|</[\w.-]+>\s*\Z|(?:```|\})\s*\Z", re.MULTILINE)
 
 # What clients put in the place of an old tool result, to save room. Whoever writes another may want it gone.
 PRUNED_RESULTS = (

@@ -50,9 +50,9 @@ class Admission:
                 for index, pin in pins.items():
                     self._take(index, pin, costs[index])
                     self._sizes.restore(index)
-                if claim not in (Claim.ALWAYS, Claim.BUDGET):
+                if claim not in (Claim.ALWAYS, Claim.BUDGET, Claim.WINDOW):
                     self.allowance_used += added
-            elif claim in (Claim.BUDGET, Claim.ALLOWANCE):
+            elif claim in (Claim.BUDGET, Claim.WINDOW, Claim.ALLOWANCE):
                 self.refused.update({index: pin.reason for index, pin in pins.items()})
                 if claim is Claim.BUDGET:
                     self._admit_excerpt(pins)
@@ -84,8 +84,11 @@ class Admission:
             is_exchange = any(pin.reason is Reason.EXCHANGE for pin in pins.values())
             summary = limits.summary_tokens if is_exchange else 0
             return room - max(summary, SMALLEST_SUMMARY) if folds else room
+        room -= limits.summary_tokens + self._last_step_reserve
+        if claim is Claim.WINDOW:
+            return room + limits.leeway
         allowance = limits.pin_tokens // 4 if claim is Claim.FIRST_SHARE else limits.pin_tokens
-        return min(room - limits.summary_tokens - self._last_step_reserve, allowance - self.allowance_used)
+        return min(room, allowance - self.allowance_used)
 
     def _admit_excerpt(self, pins: Mapping[int, Pin]) -> None:
         """The start and the end of a message are worth more than nothing: a long reply ends in its question."""

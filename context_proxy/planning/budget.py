@@ -4,6 +4,8 @@
     ceiling - counting margin                  = the budget: what the planner aims under
     budget - system messages and tools         = the room for the history, its summary and recall
 
+A route's `compression.max_tokens` lowers the budget, to save money. It never lowers the ceiling.
+
 All three are in the proxy's own tokens. `scale` converts them: see calibration.py.
 """
 
@@ -51,7 +53,9 @@ class Limits(Struct, frozen=True):
     """What the planner must keep to. System messages and tools are already taken off the tokens."""
 
     tokens: int
-    ceiling: int  # the same with no counting margin
+    ceiling: int  # what the window takes, with no counting margin
+    leeway: int = 0  # how far the window's own budget lies above `tokens`, where `compression.max_tokens` sets those
+    passes_wish: bool = False  # instructions and tools leave so little of that setting that `tokens` go beyond it
     messages: int = UNLIMITED
     system_messages: int = 0  # how many of `messages` the leading system messages take
     summary_is_message: bool = True  # or else it is merged into another one
@@ -92,8 +96,7 @@ def prompt_room(window: Window | None, max_tokens: int | None, cap: int | None, 
             # Nobody asked for the default reserve, so it is no reason to refuse a prompt.
             ceiling = int(window.tokens / ratio) - 1
     if cap:
-        cap = int(cap / max(ratio, 1))
-        budget, ceiling = min(budget, cap), min(ceiling, cap)
+        budget = min(budget, int(cap / max(ratio, 1)))
     return PromptRoom(budget, ceiling)
 
 

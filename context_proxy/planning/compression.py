@@ -5,15 +5,16 @@
    is larger than the whole room is clipped.
 3. Choose the cut that keeps most and still meets the target, but prefer one whose summaries are ready.
 4. Give back the newest stubbed results that there is room for after all.
-5. If even the last step is too large, clip its messages.
+5. If even the last step is too large for the window, clip its messages.
 6. Share what is left between carried system messages and the summary.
 """
 
 from collections.abc import Collection, Mapping
+from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
 from context_proxy.history.content import RESULT_ROLES, Role
-from context_proxy.history.messages import Path
+from context_proxy.history.messages import Path, total_tokens
 from context_proxy.immutable import replace
 from context_proxy.planning.admission import SMALLEST_SUMMARY, Admission
 from context_proxy.planning.budget import Limits
@@ -78,7 +79,7 @@ class Compression:
         self._foreseeing = any(self._growth)
         self._stubbed: list[int] = []  # newest first
         self._sizes = Sizes(history, previous.shortened, measure)
-        self._last_step = next(safe_cuts(history, previous.cut))  # from here on is the least that can be kept
+        self._last_step = self._find_last_step()  # from here on is the least that can be kept
         self._admission = Admission(
             history, limits, self._sizes, measure, start=previous.start, last_step=self._last_step
         )
@@ -90,7 +91,8 @@ class Compression:
         question_tokens = self._pin_tokens(question) if question in self._pins else 0
         self._room = limits.tokens - limits.recall_reserve(question_tokens)
         # Rules and state stay through every compression, so it is the rest of the room that is brought down.
-        standing_tokens = min(self._admission.allowance_used + sum(map(self._pin_tokens, effects)), max(self._room, 0))
+        effect_tokens = sum(self._pin_tokens(index) for index, pin in self._pins.items() if pin.reason is Reason.EFFECT)
+        standing_tokens = min(self._admission.allowance_used + effect_tokens, max(self._room, 0))
         self._target = standing_tokens + int((self._room - standing_tokens) * limits.compress_to) - self._growth.tokens
         self._message_target = int(limits.messages * limits.compress_to) - self._growth.messages
         carried = self._choose_carried(self._last_step, limits.tokens // 4)
@@ -110,7 +112,7 @@ class Compression:
         self._refuse_if_over(checkpoint, tokens)
 
         # What must be kept word for word comes first, then standing instructions, then the summary.
-        left = limits.tokens - tokens
+        left = max(limits.tokens - tokens, min(self._folding_cost, limits.tokens + limits.leeway - tokens))
         if left < SMALLEST_SUMMARY:
             left = min(limits.ceiling - tokens, SMALLEST_SUMMARY)
         carried = self._choose_carried(cut.at, min(limits.tokens // 4, left - SMALLEST_SUMMARY))
@@ -149,6 +151,21 @@ class Compression:
 
     # Choosing the cut.
 
+    def _find_last_step(self) -> int:
+        """A note may follow results that the model has yet to read. Those are not given up merely to save money."""
+        history, limits = self._history, self._limits
+        cuts = safe_cuts(history, self._previous.cut)
+        last = next(cuts)
+        unread = list(takewhile(lambda message: message.role is not Role.ASSISTANT, reversed(history)))
+        first = min((message.index for message in unread if message.role in RESULT_ROLES), default=last)
+        earlier = next((cut for cut in cuts if cut < first), last) if limits.leeway and first < last else last
+        fits = total_tokens(history[earlier:]) <= limits.leeway + limits.tokens // 2
+        return (
+            earlier
+            if fits and limits.message_count(len(history) - earlier + 1, folds=True) <= limits.messages
+            else last
+        )
+
     def _choose_cut(self, prepared_cuts: Collection[int]) -> _Cut:
         cuts = self._candidate_cuts()  # from the one that keeps least
         if self._limits.folds_all:
@@ -176,7 +193,7 @@ class Compression:
         cuts: list[_Cut] = []
         recent_tokens = 0
         measured_from = len(history)
-        for at in safe_cuts(history, self._previous.cut):
+        for at in dropwhile(lambda at: at > self._last_step, safe_cuts(history, self._previous.cut)):
             recent_tokens += sum(map(self._size_after_trimming, reversed(range(at, measured_from))))
             measured_from = at
             if cuts and (recent_tokens > limits.tokens or len(history) - at > limits.messages):
@@ -264,11 +281,12 @@ class Compression:
     def _squeeze(self, cut: int) -> None:
         """When even the last step is too large, its messages share what the pins and the summary leave."""
         tokens = self._checkpoint_at(cut).kept_tokens(self._history) + self._summary_cost(cut)
-        if tokens <= self._limits.tokens:
+        leeway = self._limits.leeway
+        if tokens <= self._limits.tokens + leeway:
             return
         loose = [index for index in range(cut, len(self._history)) if not self._is_fixed(index)]
         smallest_first = sorted(loose, key=self._sizes.of)
-        fixed_tokens = tokens - sum(map(self._sizes.of, loose))
+        fixed_tokens = tokens - sum(map(self._sizes.of, loose)) - leeway
         # A quarter is left for the next step. Recall's reserve is left too, unless that would take more than half.
         left = max((self._room - fixed_tokens) * 3 // 4, (self._limits.tokens - fixed_tokens) // 2)
         if not self._limits.stubs_results:

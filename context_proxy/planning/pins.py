@@ -25,6 +25,9 @@ from context_proxy.planning.focus import Focus, earlier_task, step_around
 
 _MOST_OF_A_KIND = 64  # rules, calls or asides. More would not fit, and each costs a reading at every compression
 _MOST_COMPANIONS = 3  # more user messages in a row are a history of their own, such as a group chat's
+_PATH_ARGUMENT = re.compile(r':"((?=[^" ]{0,300}[./\\])[^"]{4,300})"')  # among a call's arguments: a path or a URL
+# Parts that make a deferred tool known to the model, which forgets it if they go.
+_LOADING_PARTS = ("tool_reference", "tool_search_tool_result", "tool_search_output")
 
 
 class Claim(Enum):
@@ -32,6 +35,7 @@ class Claim(Enum):
 
     ALWAYS = "always"  # the request is refused rather than sent without it
     BUDGET = "budget"  # all the room that there is
+    WINDOW = "window"  # all that the window has beside the summary, even past `compression.max_tokens`
     FIRST_SHARE = "first share"  # a quarter of `pin.max_tokens`, ahead of the rest
     ALLOWANCE = "allowance"  # `pin.max_tokens`
     LEFTOVER = "leftover"  # what is left of that. It is no fault if nothing is
@@ -62,11 +66,13 @@ def find_wishes(
 ) -> Wishes:
     reason = Reason.ASIDE if focus.latest in focus.asides else Reason.TASK
     wanted = list(_words(history, [focus.latest], Claim.ALWAYS, reason))
-    system_messages = _lasting_system_messages(history, previous, reader)
+    system_messages = _lasting_system_messages(history, previous, settings, reader)
     unread_from = previous.cut if previous.knows_standing else previous.start
     carriers = find_carriers(history, {*previous.pins, *range(unread_from, len(history))}, reader)
+    latest_first = sorted({*previous.standing, *range(unread_from, len(history))}, reverse=True)
+    loading = list(_loading_steps(history, latest_first, reader))
     if not settings.enabled:
-        return Wishes(wanted, standing=(), system_messages=system_messages, carriers=carriers)
+        return Wishes(wanted + loading, standing=(), system_messages=system_messages, carriers=carriers)
 
     wanted += _words(history, [focus.task], Claim.BUDGET, Reason.TASK)
     wanted += _words(history, [focus.question], Claim.BUDGET, Reason.ASIDE)
@@ -74,7 +80,6 @@ def find_wishes(
     if focus.awaits_reply:
         wanted += _exchange(history, focus, Claim.BUDGET)
 
-    latest_first = sorted({*previous.standing, *range(unread_from, len(history))}, reverse=True)
     rules = list(_rules(history, latest_first, settings, reader))[:_MOST_OF_A_KIND]
     calls = _state_calls(history, latest_first, settings, reader)
     steering, notes = _asides(history, focus, reader)
@@ -92,17 +97,36 @@ def find_wishes(
         wanted += _words(history, companions, Claim.BUDGET, Reason.EXCHANGE)
     wanted += _words(history, focus.beside_task, Claim.LEFTOVER, Reason.TASK)
     wanted += _words(history, notes, Claim.LEFTOVER, Reason.ASIDE)
+    wanted += loading
 
-    standing = with_rules | {call.index for call in calls}
+    standing = with_rules | {call.index for call in calls} | {index for step in loading for index in step.pins}
     return Wishes(wanted, standing=tuple(sorted(standing)), system_messages=system_messages, carriers=carriers)
 
 
-def _lasting_system_messages(history: Path, previous: Checkpoint, reader: MessageReader) -> list[int]:
+def _lasting_system_messages(
+    history: Path, previous: Checkpoint, settings: PinSettings, reader: MessageReader
+) -> list[int]:
     """A client's passing note is not meant to last, whichever role it comes in."""
     new = [message.index for message in history[previous.cut :] if message.role is Role.SYSTEM]
     pinned = [index for index in previous.pins if history[index].role is Role.SYSTEM]
     latest_first = sorted({*previous.carried, *pinned, *new}, reverse=True)
-    return [index for index in latest_first if _has_lasting_words(reader.content(history[index]))]
+    lasting = (index for index in latest_first if _has_lasting_words(reader.content(history[index])))
+    return [index for index in lasting if not _is_about_its_step(history, index, settings, reader)]
+
+
+def _is_about_its_step(history: Path, index: int, settings: PinSettings, reader: MessageReader) -> bool:
+    """Whether it follows tool results, and is an aside in brackets or names what one of their calls was given."""
+    earlier = islice(reversed(range(index)), _MOST_OF_A_KIND)
+    before = next((at for at in earlier if history[at].role is not Role.SYSTEM), None)
+    if before is None or history[before].role not in RESULT_ROLES:
+        return False
+    text = reader.text(history[index]).strip()
+    if any(matches(text) for matches in settings.patterns):
+        return False
+    replies = (history[at] for at in step_around(history, before) if history[at].role is Role.ASSISTANT)
+    calls = [part.text for reply in replies for part in reader.content(reply).parts if part.kind is Kind.CALL]
+    paths = (path for call in calls for path in islice(_PATH_ARGUMENT.finditer(call), _MOST_OF_A_KIND))
+    return (text.startswith("[") and text.endswith("]")) or any(path[1].replace("\\\\", "\\") in text for path in paths)
 
 
 def _has_lasting_words(content: Content) -> bool:
@@ -192,7 +216,6 @@ def _matches(name: str, globs: Iterable[str]) -> bool:
 
 
 def _steps(history: Path, calls: list[_Call], reader: MessageReader) -> Iterator[Wanted]:
-    """A call cannot be sent without the others of its reply, nor they without results. Those results are stubbed."""
     call_ids: dict[range, set[str]] = {}
     loads_text: set[range] = set()
     for call in calls:
@@ -202,19 +225,41 @@ def _steps(history: Path, calls: list[_Call], reader: MessageReader) -> Iterator
             loads_text.add(step)
 
     for step, wanted_ids in call_ids.items():
-        contents = {index: reader.content(history[index]) for index in step}
-        made = {call_id for content in contents.values() for call_id in content.ids(Kind.CALL)}
-        answered = {call_id for content in contents.values() for call_id in content.ids(Kind.RESULT)}
-        if made != answered:
-            continue  # a provider would refuse this step for as long as it was pinned
-        pins = {}
-        for index, content in contents.items():
-            parts = enumerate(content.significant_parts())
-            results = {place: part.id for place, part in parts if part.kind is Kind.RESULT}
-            spared = tuple(place for place, call_id in results.items() if call_id in wanted_ids)
-            has_others = history[index].role in RESULT_ROLES and len(spared) < len(results)
-            pins[index] = Pin(Reason.STATE, Form.STUBS, spared) if has_others else Pin(Reason.STATE)
+        pins = _step_pins(history, step, wanted_ids, Reason.STATE, reader)
         follows = step.stop
-        if step in loads_text and follows < len(history) and history[follows].role is Role.USER:
+        if pins and step in loads_text and follows < len(history) and history[follows].role is Role.USER:
             pins[follows] = Pin(Reason.STATE)  # some clients send a skill's text as a user message after its result
         yield Wanted(Claim.ALLOWANCE, pins)
+
+
+def _loading_steps(history: Path, latest_first: list[int], reader: MessageReader) -> Iterator[Wanted]:
+    """The steps in which a search loaded tools, but for those whose tools were all loaded again later."""
+    seen: set[str] = set()
+    call_ids: dict[range, set[str]] = {}
+    for index in latest_first:
+        if not history[index].estimated_tokens or history[index].role in (Role.SYSTEM, Role.USER):
+            continue
+        answers = ""
+        for part in reader.content(history[index]).parts:
+            answers = part.id if part.kind is Kind.RESULT else answers
+            if part.kind is Kind.MEDIA and part.name in _LOADING_PARTS and part.id not in seen:
+                seen.add(part.id)
+                call_ids.setdefault(step_around(history, index), set()).add(answers)
+    for step, wanted_ids in call_ids.items():
+        yield Wanted(Claim.WINDOW, _step_pins(history, step, wanted_ids, Reason.EFFECT, reader))
+
+
+def _step_pins(history: Path, step: range, call_ids: set[str], reason: Reason, reader: MessageReader) -> dict[int, Pin]:
+    """A call cannot be sent without the others of its reply, nor they without results. Those results are stubbed."""
+    contents = {index: reader.content(history[index]) for index in step}
+    made = {call_id for content in contents.values() for call_id in content.ids(Kind.CALL)}
+    answered = {call_id for content in contents.values() for call_id in content.ids(Kind.RESULT)}
+    if not made ^ answered <= {""}:  # a tool that the provider runs has no ID
+        return {}  # a provider would refuse this step for as long as it was pinned
+    pins = {}
+    for index, content in contents.items():
+        results = {place: part.id for place, part in enumerate(content.significant_parts()) if part.kind is Kind.RESULT}
+        spared = tuple(place for place, call_id in results.items() if call_id in call_ids)
+        has_others = history[index].role in RESULT_ROLES and len(spared) < len(results)
+        pins[index] = Pin(reason, Form.STUBS, spared) if has_others else Pin(reason)
+    return pins

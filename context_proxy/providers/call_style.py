@@ -13,6 +13,7 @@ from msgspec import Struct
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import Window
 from context_proxy.providers.bundled import LOW_EFFORTS
+from context_proxy.providers.refusals import NO_SYSTEM_ROLE
 from context_proxy.providers.upstream import Target
 from context_proxy.text.jsonio import Object
 
@@ -26,6 +27,12 @@ _ABOUT_EFFORT = re.compile("effort|reasoning|think")
 _OTHER_LIMIT_FIELD = re.compile("max_completion_tokens")
 _UNSUPPORTED = re.compile("support|instead")
 _ABOUT_THE_LIMIT = re.compile(r"max(?:imum)?[_ ]?(?:completion|output|new)?[_ ]?tokens")
+_NO_LIMIT = re.compile(
+    r"(?:unsupported|unknown|unrecognized) (?:parameter|field|request argument supplied)\W{1,5}max_\w{0,11}tokens"
+    r"|max_output_tokens\W{0,3} is not (?:supported|allowed|permitted)"
+)
+_WANTS_INSTRUCTIONS = re.compile(r"instructions\W{0,3} (?:are|is) required|required parameter\W{1,5}instructions")
+_ANY_INSTRUCTIONS = "Do what the message asks."
 _TOO_SMALL = re.compile(r"higher|increase|at least|minimum|must be (?:greater|larger)|too (?:small|low)|was reached")
 _NUMBER = re.compile(r"(?<![\w-])\d{4,7}(?![\w-])")
 
@@ -37,6 +44,8 @@ class CallStyle(Struct, frozen=True):
     longest_reply: int | None = None
     window: Window | None = None  # from a refusal of the room, where the caller took it to be larger
     limit_field: str = "max_tokens"  # in Chat Completions
+    has_limit: bool = True  # ChatGPT's backend takes none
+    has_instructions: bool = False  # it demands that field of Responses, and takes no system message
     streams: bool = False
     needs_responses: bool = False
 
@@ -71,6 +80,12 @@ class CallStyle(Struct, frozen=True):
         body = body | (_effort_fields(protocol, self.effort) if self.effort else {})
         if protocol == "chat":
             body[self.limit_field] = body.pop("max_tokens")
+        if not self.has_limit:
+            body = {name: value for name, value in body.items() if name not in (self.limit_field, "max_output_tokens")}
+        if self.has_instructions and protocol == "responses":
+            system = "\n\n".join(one["content"] for one in body["input"] if one["role"] == "system")
+            said = [one for one in body["input"] if one["role"] != "system"]
+            body |= {"instructions": system or _ANY_INSTRUCTIONS, "input": said}
         return body | {"stream": True} if self.streams else body
 
     def seen_reasoning(self) -> "CallStyle":
@@ -93,6 +108,10 @@ class CallStyle(Struct, frozen=True):
             return replace(self, limit_field="max_completion_tokens")
         if says(_ABOUT_STREAMING) and not self.streams:
             return replace(self, streams=True)
+        if (says(_WANTS_INSTRUCTIONS) or says(NO_SYSTEM_ROLE)) and not self.has_instructions:
+            return replace(self, has_instructions=True)
+        if says(_NO_LIMIT) and self.has_limit:
+            return replace(self, has_limit=False)
         if says(_ABOUT_THE_LIMIT):
             if says(_TOO_SMALL):
                 return self.with_more_room()

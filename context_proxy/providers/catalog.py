@@ -162,17 +162,13 @@ class Family(Struct, frozen=True):
     demands_max_tokens: bool = False
     speaks_messages: bool = False  # LiteLLM passes Messages on as it is, whichever provider serves the model
     reasons_on_request: bool = False  # and not otherwise, unless the model table says so
-    summary_placement: str = "system"
 
 
 FAMILIES = {
     "claude": Family(
         "claude", needs_cache_marks=True, demands_max_tokens=True, speaks_messages=True, reasons_on_request=True
     ),
-    # Behind an OpenAI-compatible endpoint it obeys only the last system message, and says nothing of the others.
-    "gemini": Family("gemini", input_only_window="gemini", summary_placement="merged"),
-    # Its chat template refuses a second system message.
-    "qwen": Family(r"qwen-?3\.[5-9]", summary_placement="merged"),
+    "gemini": Family("gemini", input_only_window="gemini"),
     "gpt": Family("gpt-", input_only_window=r"gpt-[5-9](?!.*chat)"),
 }
 _ANY_OTHER_FAMILY = Family()

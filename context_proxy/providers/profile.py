@@ -55,15 +55,6 @@ class ModelProfile(Struct, frozen=True):
             room = room._replace(budget=min(room.budget, self.caps.size // TEXT_BYTES_PER_TOKEN))
         return room
 
-    def placement(self, configured: str) -> str:
-        """Where the summary goes, given the route's `summary.placement`."""
-        configured = "system" if configured == "auto" else configured
-        if Quirk.NO_SYSTEM in self.quirks:
-            return "user"
-        if Quirk.ONE_SYSTEM in self.quirks and configured == "system":
-            return "merged"
-        return configured
-
     def after_broken_rule(self, refusal: BrokenRule) -> "ModelProfile":
         quirk = refusal.quirk
         if quirk is Quirk.ONE_SYSTEM and quirk in self.quirks:

@@ -131,14 +131,22 @@ class Quirk(Enum):
     NO_SYSTEM = "no_system"
     BOUND_THINKING = "bound_thinking"
     NO_TOOLS = "no_tools"
+    NO_CACHE_MARKS = "no_cache_marks"
     NO_REASONING = "no_reasoning"  # it holds for bridged requests: see `field_refusals.py`
 
 
+NO_SYSTEM_ROLE = _any_of(
+    "system (?:role|messages?) (?:is |are )?not (?:supported|allowed)", "developer instruction is not enabled"
+)
 _QUIRKS = {
     Quirk.ONE_SYSTEM: _any_of(
         "system message must be at the beginning", "roles must alternate", "(?:only one|multiple) system message"
     ),
-    Quirk.NO_SYSTEM: _any_of("system role (?:is )?not supported", "developer instruction is not enabled"),
+    Quirk.NO_SYSTEM: NO_SYSTEM_ROLE,
+    Quirk.NO_CACHE_MARKS: _any_of(
+        "(?:unsupported|unrecognized|unknown|extra|additional).{0,80}cache_control",
+        "cache_control.{0,60}(?:not (?:permitted|supported|allowed)|unsupported)",
+    ),
     Quirk.BOUND_THINKING: _any_of("bound to a different conversation"),
     Quirk.NO_TOOLS: _any_of(
         r"(?:does not|doesn't) support (?:parameters: \[[^\]]*)?(?:tools|(?:tool|function).?(?:use|call))",

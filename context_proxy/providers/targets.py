@@ -47,7 +47,7 @@ def resolve(route: Route, name: str, environment: Mapping[str, str]) -> Target:
 
     return Target(
         name=name,
-        route=_with_models_defaults(route, family, longest_reply),
+        route=_with_models_defaults(route, longest_reply),
         litellm_model=litellm_model,
         provider=provider,
         model=model,
@@ -149,14 +149,12 @@ def _is_provider(prefix: str) -> bool:
     return prefix in catalog.PROVIDERS or prefix in bundled.providers()
 
 
-def _with_models_defaults(route: Route, family: Family, longest_reply: int | None) -> Route:
-    """Two defaults depend on the model: where the summary goes, and the most that is reserved for a reply."""
-    summary, compression = route.summary, route.compression
-    if "placement" not in summary.model_fields_set:
-        summary = summary.model_copy(update={"placement": family.summary_placement})
+def _with_models_defaults(route: Route, longest_reply: int | None) -> Route:
+    """The most that is reserved for a reply depends on the model."""
+    compression = route.compression
     if compression.reply_tokens is None:
         compression = compression.model_copy(update={"reply_tokens": longest_reply})
-    return route.model_copy(update={"summary": summary, "compression": compression})
+    return route.model_copy(update={"compression": compression})
 
 
 def _address(route: Route, traits: Traits, environment: Mapping[str, str]) -> Address | None:

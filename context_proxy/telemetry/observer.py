@@ -20,6 +20,7 @@ class DegradedMode(Enum):
     FALLBACK = "fallback"
     TRUNCATION = "silent_truncation"
     OVERSIZE = "oversize"
+    CROWDED = "limit_passed"
     PIN = "pin_dropped"
     BROKEN_STREAM = "broken_stream"
     OVERLOAD = "overload"

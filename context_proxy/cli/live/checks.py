@@ -57,6 +57,7 @@ class RouteChecks:
             yield await self._run("summary", self._summary)
             if self._long_answer:
                 yield await self._run("recall", self._recall)
+                yield await self._run("placement", self._placement)
         await self._session.engine.idle()
         for kind, warning in self._session.findings.take():
             is_learned = kind in (DegradedMode.OVERFLOW, DegradedMode.QUIRK)
@@ -111,7 +112,7 @@ class RouteChecks:
         if answer.headers["x-context-action"] == "compressed":
             return Verdict.WORKS, f"A chat of {original:,} tokens was sent as {forwarded:,}."
         advice = "Set summary.route to a quicker or more able model, or raise summary.wait_seconds."
-        return Verdict.FAILS, f"No summary was ready, so extracts stood in for it. {advice}"
+        return Verdict.FAILS, f"No summary was ready, so a digest stood in for it. {advice}"
 
     async def _recall(self) -> tuple[Verdict, str]:
         assert self._long_answer
@@ -121,10 +122,23 @@ class RouteChecks:
             if samples.CODE.encode() not in jsonio.dumps(prompt):
                 return Verdict.DOUBTFUL, "A folded fact was not put back. Raise recall.max_tokens."
             return Verdict.DOUBTFUL, "A folded fact was in the prompt, but the model did not give it."
-        if samples.TOWN.lower() not in said.lower() and self._target.route.summary.placement == "system":
-            advice = "If it obeys only one system message, set summary.placement: merged."
-            return Verdict.DOUBTFUL, f"It gave a folded fact, but not one from the system prompt. {advice}"
         return Verdict.WORKS, "It answered with a fact that had been folded."
+
+    async def _placement(self) -> tuple[Verdict, str]:
+        """A chat template may skip a system message, and the server says nothing of it."""
+        assert self._long_answer
+        earlier = self._long_answer.text.lower()
+        said = (await self._ask(samples.long_chat(samples.MASCOT_QUESTION), "long")).text.lower()
+        remedy = "auto" if self._target.route.summary.placement in ("system", "merged") else "user"
+        advice = f"Its chat template may skip a system message. Set summary.placement: {remedy}."
+        if samples.MASCOT.lower() not in said:
+            # A model that gave no other fact either may just be too weak.
+            can_answer = samples.CODE in earlier or samples.TOWN.lower() in earlier
+            problem = "It did not give a fact that only the summary holds."
+            return Verdict.FAILS if can_answer else Verdict.DOUBTFUL, f"{problem} {advice}"
+        if samples.TOWN.lower() not in earlier and remedy == "auto":
+            return Verdict.DOUBTFUL, f"It reads the summary, but gave no fact from the system prompt. {advice}"
+        return Verdict.WORKS, "It reads the summary beside a system prompt."
 
     async def _embedding(self) -> tuple[Verdict, str]:
         rows = as_objects((await self._session.embed({"model": self._target.name, "input": ["Hello."]})).get("data"))

@@ -21,6 +21,8 @@ TOOLS: list[Object] = [
 FOLD_TOKENS = 1000
 TOWN = "Ballymore"  # only in the system prompt
 CODE = "4817"  # only in a message that is folded
+MASCOT = "Pimlico"  # only in the summary message, which repeats a folded system message whatever the summariser writes
+MASCOT_QUESTION = "What is the market's mascot called?"
 
 _STALLS = (
     *("bread", "cheese", "honey", "pottery", "candle", "flower", "book", "wool", "soap", "apple", "basket", "toy"),
@@ -28,11 +30,12 @@ _STALLS = (
 )
 
 
-def long_chat() -> list[Object]:
+def long_chat(question: str = "What is the code for the side gate, and which town are we in?") -> list[Object]:
     messages = [
         {"role": "system", "content": f"You help to plan a market in the town of {TOWN}. Answer briefly."},
         {"role": "user", "content": f"The side gate opens with the code {CODE}."},
         {"role": "assistant", "content": "I have noted that."},
+        {"role": "system", "content": f"The market's mascot is called {MASCOT}."},
     ]
     for number, stall in enumerate(_STALLS, start=1):
         asked = (
@@ -44,4 +47,4 @@ def long_chat() -> list[Object]:
             "and a volunteer will meet them when they arrive."
         )
         messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-    return [*messages, {"role": "user", "content": "What is the code for the side gate, and which town are we in?"}]
+    return [*messages, {"role": "user", "content": question}]

@@ -156,7 +156,7 @@ class Messages(ProtocolAdapter):
         # The model reads no message that comes before a compaction block.
         if prompt.placement == "user" and not any(map(_has_compaction, items)):
             return system_messages, summary_as_user(prompt.summary, items)
-        if prompt.placement == "merged" and system_messages:
+        if prompt.placement in ("merged", "joined") and system_messages:
             return [with_suffix(system_messages[0], prompt.summary)], items
         blocks = as_parts(system_messages[0]["content"]) if system_messages else []
         return [{"role": "system", "content": [*blocks, {"type": "text", "text": prompt.summary}]}], items

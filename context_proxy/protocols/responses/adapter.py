@@ -24,7 +24,7 @@ from context_proxy.protocols.cache_marks import with_item_marks
 from context_proxy.protocols.editing import merge_messages, with_prefix
 from context_proxy.protocols.effects import effects_of_item
 from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, read_call, read_content, read_opaque
-from context_proxy.protocols.placement import with_summary
+from context_proxy.protocols.placement import INSTRUCTIONS, with_summary
 from context_proxy.protocols.responses.compacted import unpack
 from context_proxy.protocols.responses.items import is_reference, without_made_ids
 from context_proxy.protocols.responses.reply import read_reply
@@ -36,7 +36,6 @@ from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 # Any other role is read as the user's.
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "assistant": Role.ASSISTANT}
 
-_INSTRUCTIONS = "instructions"  # the type of the system message that stands for that field
 _RESULT_SUFFIXES = ("_output", "_response")  # as in "function_call_output" and "mcp_approval_response"
 _ARGUMENT_FIELDS = ("arguments", "input", "action", "operation")  # each type of call uses one of these
 _BULKY_FIELDS = ("input", "output", "action", "operation", "results", "code")  # of custom and built-in tools' items
@@ -172,7 +171,7 @@ class Responses(ProtocolAdapter):
         system_messages, items = self.place_summary(prompt)
         if len(items) == len(prompt.items):  # otherwise the summary is an item, and the indexes are off by one
             items = with_item_marks(items, prompt.cache_after, rest_of_prompt=[system_messages, request.tools])
-        if system_messages and system_messages[0].get("type") == _INSTRUCTIONS:
+        if system_messages and system_messages[0].get("type") == INSTRUCTIONS:
             body["instructions"] = system_messages[0]["content"]
 
         # An input that was a plain string, or absent, stays that way unless something has been added to it.
@@ -239,11 +238,11 @@ def _instructions_of(body: Object) -> list[Object]:
         raise invalid("instructions", "must be a string")
     if not instructions:
         return []
-    return [{"type": _INSTRUCTIONS, "role": "system", "content": instructions}]
+    return [{"type": INSTRUCTIONS, "role": "system", "content": instructions}]
 
 
 def without_instructions(system_messages: list[Object]) -> list[Object]:
-    return [item for item in system_messages if item.get("type") != _INSTRUCTIONS]
+    return [item for item in system_messages if item.get("type") != INSTRUCTIONS]
 
 
 def _references_in(items: list[Object], *, offset: int) -> dict[int, str]:
