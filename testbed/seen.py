@@ -48,7 +48,12 @@ class Seen:
     def is_summary(self) -> bool:
         if self.is_notes or self.is_query:
             return False
-        return self.body.get("model") == "summariser" or (len(self.lines) == 1 and "<transcript" in self.text)
+        return self.body.get("model") == "summariser" or (self._is_one_question and "<transcript" in self.text)
+
+    @property
+    def _is_one_question(self) -> bool:
+        """ChatGPT's backend demands instructions beside it."""
+        return len(self.lines) == (2 if self.body.get("instructions") else 1)
 
     @property
     def is_chat(self) -> bool:

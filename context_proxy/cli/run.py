@@ -137,6 +137,18 @@ def _saving(records: list[RequestRecord]) -> str:
     return (
         f"{requests}, {original:,} tokens sent as {forwarded:,}, and {summariser:,} spent on summaries and search. "
         f"Net saving: {original - forwarded - summariser:,} tokens, {tables.dollars(sum(prices) if prices else None)}."
+        f"{_degradation(records)}"
+    )
+
+
+def _degradation(records: list[RequestRecord]) -> str:
+    degraded = sum(record.action == "degraded" for record in records)
+    if not degraded:
+        return ""
+    return (
+        f"\n  {degraded:,} went out degraded, with a digest in place of a summary that was refused, failed or came late."
+        "\n  A subscription's token may not be allowed to write summaries. In a file for --config, summary.route can"
+        "\n  name a route with an API key, or be none to always use the digest."
     )
 
 

@@ -1,7 +1,6 @@
 """The proxy that `run` keeps in a thread beside its program: one loopback port for each provider, over one store."""
 
 import asyncio
-import os
 import socket
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +11,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from context_proxy.cli import serve
-from context_proxy.cli.programs import Upstream
+from context_proxy.cli.programs import V1_ALIAS, Upstream
 from context_proxy.errors import UsageError
-from context_proxy.immutable import replace
-from context_proxy.providers.routes import Providers
-from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
-from context_proxy.settings.schema import Route, Settings
-from context_proxy.text.jsonio import Object
+from context_proxy.settings.schema import ProgramRoute, Route, Settings
 from context_proxy.web.app import Application
 
 HOST = "127.0.0.1"
@@ -59,8 +54,8 @@ class Sidecar:
         if not settings.auth.enabled:  # with auth, the program's key is the proxy's own and must go no further
             routes = tuple(_leading_to(upstream, route) for route in settings.routes)
             settings = settings.model_copy(update={"routes": routes})
-        app = Application(settings, providers=_KeyOptional(settings.routes, os.environ))
-        return uvicorn.Server(serve.server_config(_declining_websockets(self._noting_ids(app)), settings))
+        app = _declining_websockets(_respelling(self._noting_ids(Application(settings))))
+        return uvicorn.Server(serve.server_config(app, settings))
 
     def _noting_ids(self, app: ASGIApp) -> ASGIApp:
         async def noting(scope: Scope, receive: Receive, send: Send) -> None:
@@ -85,6 +80,24 @@ def _declining_websockets(app: ASGIApp) -> ASGIApp:
     return declining
 
 
+def _respelling(app: ASGIApp) -> ASGIApp:
+    """The application knows /v1 by that name alone, and reads one line for each header."""
+
+    async def respelling(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            headers: dict[bytes, bytes] = {}
+            for name, value in scope["headers"]:
+                separator = b"; " if name == b"cookie" else b", "
+                headers[name] = headers[name] + separator + value if headers.get(name, value) != value else value
+            scope["headers"] = list(headers.items())
+            if scope["path"].startswith(f"{V1_ALIAS}/"):
+                scope["path"] = "/v1" + scope["path"].removeprefix(V1_ALIAS)
+                scope["raw_path"] = b"/v1" + scope["raw_path"].removeprefix(V1_ALIAS.encode())
+        await app(scope, receive, send)
+
+    return respelling
+
+
 def _leading_to(upstream: Upstream, route: Route) -> Route:
     """A catch-all route that names no provider and no key leads where the program would have gone."""
     names_provider = route.model or route.api_base or route.litellm_params or route.transport == "litellm"
@@ -97,19 +110,10 @@ def _leading_to(upstream: Upstream, route: Route) -> Route:
         "forward_key": True,
     }
     try:
-        return Route.model_validate({**route.model_dump(exclude_unset=True), **filled})
+        return ProgramRoute.model_validate({**route.model_dump(exclude_unset=True), **filled})
     except ValueError:
         # The address is not quoted, since a password in it is one of the reasons to be here.
         raise UsageError(
             "The base URL that the program has for its provider must start with http:// or https://, "
             "and hold no user name or password."
         ) from None
-
-
-class _KeyOptional(Providers):
-    """A program that calls a local server may have no key. Whether it needs one is for that server to say."""
-
-    async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
-        if target.route.forward_key and not caller.provider_key and target.relays(protocol):
-            target = replace(target, route=target.route.model_copy(update={"forward_key": False}))
-        return await super().send(target, protocol, body, caller)

@@ -1,21 +1,23 @@
 """Requests that are not conversations. Each goes to one route, once, and nothing of it is stored.
 
 A request that names a model goes to that model's route. One about files, batches and the like names none, and concerns
-an account at a provider. It goes to the route that the setting `passthrough` names.
+an account at a provider. It goes to the route that the setting `passthrough` names. Under `run`, a request for any
+other path goes to the program's own provider.
 """
 
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from context_proxy.errors import ProxyError
 from context_proxy.gateway.client import ClientRequest, ResponseWriter, send_whole
 from context_proxy.limits import check_name
+from context_proxy.providers import targets
 from context_proxy.providers.passthrough import Form, RawRequest
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Target
-from context_proxy.settings.schema import Settings
+from context_proxy.settings.schema import Route, Settings
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects
 
@@ -55,6 +57,16 @@ class Passthrough:
             )
             raise ProxyError(404, "passthrough_not_set", message)
         await self._relay(client, self._providers.resolve(self._account_route), request, writer)
+
+    async def to_program_provider(
+        self, route: Route, client: ClientRequest, request: RawRequest, writer: ResponseWriter
+    ) -> None:
+        """The request's path is the whole of it. The proxy's /v1 stands for the provider's API base."""
+        target = targets.resolve(route, route.name, {})
+        path = request.path.removeprefix("/v1/")
+        if path.startswith("/"):
+            path = urlsplit(target.api_base or "").path.removesuffix("/v1") + path
+        await self._relay(client, target, request._replace(path=path), writer)
 
     def _moderator(self) -> Target:
         """The route for a moderation that names no model."""

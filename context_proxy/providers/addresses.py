@@ -39,7 +39,9 @@ class Address(NamedTuple):
         return parse_qs(self.query).get("api-version", [None])[0]
 
     def url(self, path: str, *, model: str, query: str = "") -> str:
-        """`path` is relative to the base, as in "chat/completions"."""
+        """`path` is relative to the base, as in "chat/completions", or with a leading slash to the origin."""
+        if path.startswith("/"):
+            return self.origin + path + (f"?{query}" if query else "")
         queries = "&".join(filter(None, (self.query, query)))
         folder = self._azure_folder(path, model) if self.api is Api.AZURE else ""
         return f"{self.base}{folder}/{path}" + (f"?{queries}" if queries else "")

@@ -41,7 +41,7 @@ class DirectTransport:
 
     @traced
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
-        wire.key_for(target, caller)  # refuses a caller who lacks one
+        wire.demand_key(target, caller)
         body = {**body, "model": target.model}
         try:
             async with asyncio.timeout(target.route.timeout):
@@ -71,9 +71,11 @@ class DirectTransport:
         """`path` is relative to the API's base, or with a leading slash to the server's root. Raises NETWORK_ERRORS."""
         address = target.address
         assert address, "only LiteLLM knows where this provider is"
-        url = address.origin + path if path.startswith("/") else address.url(path, model=target.model, query=query)
+        url = address.url(
+            path, model=target.model, query=query or (caller.query if target.route.is_transparent else "")
+        )
         all_headers = {
-            "content-type": "application/json",
+            **({} if data is None else {"content-type": "application/json"}),
             **(headers or {}),
             **wire.direct_headers(target, path, caller),
         }

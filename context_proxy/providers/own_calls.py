@@ -31,7 +31,7 @@ async def send(providers: Providers, target: Target, protocol: str, body: Object
         }
         target = replace(target, route=own.model_copy(update=forwarded))
         body = body | handling.carried(origin.fields, origin.protocol, target, protocol)
-    return await providers.send(target, protocol, body, wire.for_own_call(caller))
+    return await providers.send(target, protocol, body, wire.for_own_call(target, caller))
 
 
 def _origin_at(providers: Providers, target: Target, caller: Caller) -> Origin | None:

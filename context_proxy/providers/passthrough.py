@@ -52,7 +52,7 @@ async def send(
 async def _send(
     transport: direct.DirectTransport, target: Target, request: RawRequest, caller: Caller
 ) -> UpstreamResponse:
-    wire.key_for(target, caller)  # refuses a caller who lacks one
+    wire.demand_key(target, caller)
     try:
         async with asyncio.timeout(target.route.timeout) as deadline:
 
@@ -71,7 +71,7 @@ async def _send(
             error = await _read_error(response)
     except direct.NETWORK_ERRORS as cause:
         raise direct.failure(target, cause) from None
-    if response.status < 400:
+    if response.status < 400 and not target.route.is_transparent:  # a program follows its own provider's redirects
         raise wire.redirected(target, response.status)
     return UpstreamResponse(response.status, reply_headers, body=error)
 

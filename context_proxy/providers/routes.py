@@ -9,6 +9,7 @@ variable. Each task that it starts inherits them, so its fallbacks and backgroun
 """
 
 import asyncio
+import hashlib
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
@@ -21,7 +22,7 @@ from context_proxy.providers import passthrough, targets, windows
 from context_proxy.providers.direct import DirectTransport
 from context_proxy.providers.redaction import without_keys
 from context_proxy.providers.through_litellm import LiteLLMTransport
-from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
+from context_proxy.providers.upstream import NOBODY, Caller, Target, UpstreamResponse
 from context_proxy.providers.windows import Listed
 from context_proxy.settings import routing
 from context_proxy.settings.schema import Route
@@ -29,6 +30,8 @@ from context_proxy.text.jsonio import Object
 
 _LISTING_SECONDS = 60  # a local server may be started again with another window
 _MAX_CACHED_TARGETS = 1024  # a glob route serves as many names as clients care to send
+
+_Key = tuple[str, str | None, str, bytes]
 
 
 class _RouteTable:
@@ -61,8 +64,8 @@ class Providers:
         self._litellm = LiteLLMTransport(owns_process=owns_process)
         self._litellm_import: asyncio.Future[object] | None = None
         # Both are keyed by `_listing_key`. When a lookup expires, its window stays in use until the next one ends.
-        self._listed: LRUCache[str, Listed] = LRUCache(maxsize=_MAX_CACHED_TARGETS)
-        self._lookups: TTLCache[str, asyncio.Future[None]] = TTLCache(maxsize=_MAX_CACHED_TARGETS, ttl=_LISTING_SECONDS)
+        self._listed: LRUCache[_Key, Listed] = LRUCache(maxsize=_MAX_CACHED_TARGETS)
+        self._lookups: TTLCache[_Key, asyncio.Future[None]] = TTLCache(_MAX_CACHED_TARGETS, ttl=_LISTING_SECONDS)
 
     def start(self) -> None:
         """Begin to import LiteLLM if a route is likely to need it, so that the first request does not wait."""
@@ -93,25 +96,26 @@ class Providers:
         """Raises ProxyError for a model that no route serves."""
         return self._pinned.get(self._table).resolve(name)
 
-    async def window(self, target: Target, ask: bool = True) -> Window | None:
+    async def window(self, target: Target, ask: bool = True, caller: Caller = NOBODY) -> Window | None:
         """The configured window, or the upstream's own, or the model table's. `ask` allows a request for it."""
         if not windows.may_list(target):
             return target.window
-        key = _listing_key(target)
+        caller = caller if target.route.forward_key else NOBODY
+        key = _listing_key(target, caller)
         if ask:
             if key not in self._lookups:
-                self._lookups[key] = asyncio.ensure_future(self._look_up(target))
+                self._lookups[key] = asyncio.ensure_future(self._look_up(target, caller))
             lookup, known = self._lookups[key], self._listed.get(key)
             if known is None or known.is_unloaded:  # a request waits only if there is no firm answer
                 await asyncio.shield(lookup)
         return self._listed.get(key, Listed()).window or target.window
 
-    async def describe_window(self, target: Target) -> str:
+    async def describe_window(self, target: Target, caller: Caller = NOBODY) -> str:
         """The window and where it comes from, for people."""
-        window = await self.window(target)
+        window = await self.window(target, caller=caller)
         if window is None:
             return "unknown: set context_window, or it is learned from the provider's first refusal"
-        listed = self._listed.get(_listing_key(target), Listed())
+        listed = self._listed.get(_listing_key(target, caller), Listed())
         if listed.window and listed.listing:
             source = listed.listing.value
         else:
@@ -126,8 +130,8 @@ class Providers:
             return without_keys(await transport.send(target, protocol, body, caller), target, caller, body)
         except UpstreamError:
             # The server is down, and may come back with another window.
-            self._lookups.pop(_listing_key(target), None)
-            self._listed.pop(_listing_key(target), None)
+            self._lookups.pop(_listing_key(target, caller), None)
+            self._listed.pop(_listing_key(target, caller), None)
             raise
 
     async def pass_through(self, target: Target, request: passthrough.RawRequest, caller: Caller) -> UpstreamResponse:
@@ -141,19 +145,25 @@ class Providers:
             raise ProxyError(400, "cannot_bridge", passthrough.why_unreachable(target, f"/v1/{request.path}"))
         return without_keys(response, target, caller, body)
 
-    async def _look_up(self, target: Target) -> None:
-        listed = await windows.listed_window(self._direct, target)
-        before = self._listed.get(_listing_key(target), Listed())
+    async def _look_up(self, target: Target, caller: Caller) -> None:
+        key = _listing_key(target, caller)
+        listed = await windows.listed_window(self._direct, target, caller)
+        before = self._listed.get(key, Listed())
         if before.window and not before.is_unloaded and (listed.is_unloaded or not listed.window):
             return  # a server unloads an idle model, and most likely loads it again as it was
-        self._listed[_listing_key(target)] = listed
+        self._listed[key] = listed
         if listed.is_unloaded:
-            self._lookups.pop(_listing_key(target), None)  # so that the next request asks again
+            self._lookups.pop(key, None)  # so that the next request asks again
 
 
-def _listing_key(target: Target) -> str:
-    """With the address, since a reload may lead the same route to another server."""
-    return f"{target.subject} {target.api_base}"
+def _listing_key(target: Target, caller: Caller) -> _Key:
+    """With the address, since a reload may lead the same route to another server.
+
+    What a provider lists to one caller's key, or refuses it, says nothing of another's.
+    """
+    if not target.route.forward_key:
+        return target.subject, target.api_base, "", b""
+    return target.subject, target.api_base, caller.tenant, hashlib.sha256((caller.provider_key or "").encode()).digest()
 
 
 def _expects_litellm(target: Target) -> bool:

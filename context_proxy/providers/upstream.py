@@ -117,6 +117,10 @@ class Caller(NamedTuple):
     provider_key: str | None = None  # for routes that pass the caller's own key on
     user: str | None = None  # the end user on whose behalf the tenant calls
     origin: Origin | None = None
+    query: str = ""  # of its request, as it was sent
+
+
+NOBODY = Caller(tenant="")  # for a call that no request has caused
 
 
 class UpstreamResponse(Struct, frozen=True):

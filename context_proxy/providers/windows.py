@@ -1,12 +1,14 @@
-"""Asks a server for the window that it has loaded a model with."""
+"""Asks a server for the window that it has loaded a model with, or a provider for the one that it lists."""
 
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
+from urllib.parse import quote, urlencode, urlsplit
 
 from context_proxy.planning.budget import Window
-from context_proxy.providers.catalog import Listing
+from context_proxy.providers import wire
+from context_proxy.providers.catalog import Api, Listing
 from context_proxy.providers.direct import NETWORK_ERRORS, DirectTransport
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.text import jsonio
@@ -42,11 +44,11 @@ def may_list(target: Target) -> bool:
     return True
 
 
-async def listed_window(transport: DirectTransport, target: Target) -> Listed:
-    server = _Server(transport, target)
+async def listed_window(transport: DirectTransport, target: Target, caller: Caller) -> Listed:
+    server = _Server(transport, target, wire.for_own_call(target, caller), _catalogue_query(caller))
     try:
         async with asyncio.timeout(_SECONDS):
-            for listing in target.traits.listings:
+            for listing in _listings(target):
                 listed = await _READERS[listing](server)
                 if listed != Listed():
                     return listed._replace(listing=listing)
@@ -55,16 +57,33 @@ async def listed_window(transport: DirectTransport, target: Target) -> Listed:
     return Listed()
 
 
+def _listings(target: Target) -> list[Listing]:
+    """Those after the first are guesses. A key is not sent to a server's root on a guess, if its API is elsewhere."""
+    first, *guesses = target.traits.listings
+    is_at_root = urlsplit(target.api_base or "").path in ("", "/v1")
+    return [first, *(listing for listing in guesses if is_at_root or listing is Listing.OPENAI)]
+
+
+def _catalogue_query(caller: Caller) -> str:
+    """ChatGPT's backend lists the models that one version of Codex can use, and demands to be told which."""
+    if "chatgpt-account-id" not in caller.headers:
+        return ""
+    return urlencode({"client_version": caller.headers.get("version", "0.0.0")}, errors="replace")
+
+
 class _Server:
-    def __init__(self, transport: DirectTransport, target: Target) -> None:
+    def __init__(self, transport: DirectTransport, target: Target, caller: Caller, catalogue_query: str) -> None:
         self._transport = transport
         self._target = target
+        self._caller = caller
         self.model = target.model
+        self.api = target.traits.api
+        self.catalogue_query = catalogue_query
 
-    async def ask(self, path: str, body: Object | None = None) -> Object:
+    async def ask(self, path: str, body: Object | None = None, query: str = "") -> Object:
         """Empty if the server has no such endpoint."""
         method, data = ("POST", jsonio.dumps(body)) if body else ("GET", None)
-        response = await self._transport.request(method, self._target, path, Caller(tenant=""), data=data)
+        response = await self._transport.request(method, self._target, path, self._caller, data=data, query=query)
         try:
             return as_object(jsonio.loads(await response.read()))
         except ValueError:
@@ -72,9 +91,13 @@ class _Server:
 
 
 async def _openai(server: _Server) -> Listed:
-    models = as_objects((await server.ask("models")).get("data"))
-    # A server with one model answers to any name.
-    model = models[0] if len(models) == 1 else _named(models, "id", [server.model])
+    listing = await server.ask("models", query=server.catalogue_query)
+    models, catalogue = as_objects(listing.get("data")), as_objects(listing.get("models"))
+    model = _named(models, "id", [server.model]) or _named(catalogue, "slug", [server.model])
+    if not model and models and server.api is Api.ANTHROPIC:  # its list comes in pages, and has no aliases
+        model = await server.ask(f"models/{quote(server.model, safe='', errors='replace')}")
+    if "id" not in model and len(models) == 1 and not listing.get("has_more"):
+        model = models[0]  # a server with one model answers to any name
     fields = {**model, **as_object(model.get("meta"))}
     return _listed(next(filter(None, (as_count(fields.get(name)) for name in _WINDOW_FIELDS)), None))
 

@@ -1,5 +1,6 @@
 """What both transports share: which key is sent, which headers cross the proxy, and how a failure is worded."""
 
+import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
@@ -18,7 +19,19 @@ _JWT_START = "eyJ"
 _ANTHROPIC_VERSION = "2023-06-01"
 _LARGER_WINDOW_BETA = "context-1m"
 _KEY_HEADERS = ("authorization", "x-api-key")
-_NOT_IN_OWN_CALLS = ("user-agent", "idempotency-key")  # they would make it pass for the client, or for its request
+# All that a transparent route holds back: they describe the connection or the body on it, or are meant for the proxy.
+_HELD_BACK = {
+    *("host", "connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "http2-settings"),
+    *("expect", "accept-encoding", "x-conversation-id"),
+}
+_PREFIXES_HELD_BACK = ("content-", "proxy-", "x-context-")
+# With these, a call of the proxy's own would pass for the client, or for its request.
+_NOT_IN_OWN_CALLS = ("user-agent", "originator", "x-app", "idempotency-key")
+# These describe the client, its session or the form of its request. A gateway may attribute a call by one of them.
+_ABOUT_THE_CLIENT = re.compile(
+    r"accept|version|(?:x-)?(?:session|thread)[-_].*|x-client-request-id"
+    r"|x-(?:stainless|claude|codex|oai|opencode)-.*|x-openai-(?!.*(?:residency|fedramp)).*"
+)
 _NOT_PASSED_BACK = {
     # They describe the connection to the provider, or how the body was framed on it.
     "connection",
@@ -61,13 +74,23 @@ def key_for(target: Target, caller: Caller) -> str | None:
     return caller.provider_key
 
 
+def demand_key(target: Target, caller: Caller) -> None:
+    """Refuses a caller who lacks one. A program's own provider may need none, or take it in any header."""
+    if not target.route.is_transparent:
+        key_for(target, caller)
+
+
 def direct_headers(target: Target, path: str, caller: Caller) -> dict[str, str]:
     """`path` is the endpoint's, as in "messages"."""
-    headers = _passed_on(target, caller) | {"via": _via(target, caller)}
+    is_transparent = target.route.is_transparent and "x-provider-key" not in caller.headers
+    headers = _as_sent(caller) if is_transparent else _passed_on(target, caller)
+    headers["via"] = _via(target, caller)
     api = target.address.api if target.address else Api.OPENAI
     is_messages = api is Api.ANTHROPIC or path.startswith("messages")
     if is_messages:
         headers.setdefault("anthropic-version", _ANTHROPIC_VERSION)
+    if is_transparent:
+        return headers
     if is_messages and target.route.forward_key and (as_sent := _own_key_headers(caller)):
         return headers | as_sent
 
@@ -104,6 +127,14 @@ def _via(target: Target, caller: Caller) -> str:
     return ", ".join([_HOP] * (hops + 1))
 
 
+def _as_sent(caller: Caller) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in caller.headers.items()
+        if name not in _HELD_BACK and not name.startswith(_PREFIXES_HELD_BACK) and value.isprintable()
+    }
+
+
 def _passed_on(target: Target, caller: Caller) -> dict[str, str]:
     prefixes: tuple[str, ...] = _PASSED_ON
     if target.route.forward_key:
@@ -133,13 +164,17 @@ def _own_key_headers(caller: Caller) -> dict[str, str]:
     return {name: value for name, value in sent.items() if value and value.isascii() and value.isprintable()}
 
 
-def for_own_call(caller: Caller) -> Caller:
+def for_own_call(target: Target, caller: Caller) -> Caller:
     """The caller of a call that the proxy makes for itself.
 
-    A key may be accepted only with the headers that it came with, so they stay. The exception is the beta for a larger
-    window, which the smaller model that writes the summaries may refuse.
+    A key may be accepted only with the headers that it came with, so all stay but those that speak of the client,
+    and the beta for a larger window, which the smaller model that writes the summaries may refuse.
     """
-    headers = {name: value for name, value in caller.headers.items() if name not in _NOT_IN_OWN_CALLS}
+    headers = {
+        name: value
+        for name, value in caller.headers.items()
+        if name not in _NOT_IN_OWN_CALLS and (not _ABOUT_THE_CLIENT.fullmatch(name) or _is_listed(name, target))
+    }
     betas = [beta.strip() for beta in headers.pop("anthropic-beta", "").split(",")]
     kept = [beta for beta in betas if beta and not beta.startswith(_LARGER_WINDOW_BETA)]
     if kept:

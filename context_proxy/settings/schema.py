@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -223,6 +223,7 @@ class RouteDefaults(Section):
 
 class Route(RouteDefaults):
     name: Name
+    is_transparent: ClassVar[bool] = False
 
     @property
     def is_glob(self) -> bool:
@@ -234,6 +235,15 @@ class Route(RouteDefaults):
         if not self.is_glob:
             return True
         return self.model is not None and "*" not in self.model
+
+
+class ProgramRoute(Route):
+    """Leads a program under `run` to its own provider, which gets its headers, queries and other paths as they came.
+
+    No settings file can make one: it is safe only because the route holds no key, and has one caller.
+    """
+
+    is_transparent: ClassVar[bool] = True
 
 
 class Settings(Section):

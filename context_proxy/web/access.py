@@ -82,7 +82,7 @@ class Access:
                 sees_all = "authorization" not in headers and self._is_local(scope, headers)
         if not (provider_key and provider_key.isascii() and provider_key.isprintable()):
             provider_key = None  # it could not be sent on in a header
-        return Visitor(Caller(tenant, headers, provider_key), sees_all)
+        return Visitor(Caller(tenant, headers, provider_key, query=scope["query_string"].decode("latin-1")), sees_all)
 
     def _authenticate(self, offered: list[str]) -> _Key:
         """Every key is compared, as a hash of fixed length, so the time taken says nothing of any of them."""

@@ -44,7 +44,7 @@ from context_proxy.web.draining import RefuseCancelled, wait_for_cancelled
 from context_proxy.web.inspector import inspector_endpoints
 from context_proxy.web.lookup_endpoints import LookupEndpoints
 from context_proxy.web.model_endpoints import Shortcut, model_endpoints
-from context_proxy.web.passthrough_endpoints import passthrough_endpoints
+from context_proxy.web.passthrough_endpoints import any_other_path, passthrough_endpoints
 from context_proxy.web.preview_endpoints import PreviewEndpoints
 from context_proxy.web.replies import adapter_for, describe_call, error_response, json_response
 from context_proxy.web.status_endpoints import StatusEndpoints
@@ -120,17 +120,22 @@ class Application:
         bodies = self.bodies
         bodies.configure(settings.server)
         first_model = next((route.name for route in settings.routes if not route.is_glob), None)
+        passthrough = Passthrough(providers, settings)
+        # A program's own provider answers for its models and its account.
+        transparent = next((route for route in settings.routes if route.is_transparent), None)
+        with_accounts = bool(settings.passthrough or not transparent)
 
         models = model_endpoints(gateway, access, telemetry, bodies)
         endpoints = [
             *models,
             *ConversationEndpoints(access, engine.managed, responses, bodies).endpoints(),
-            *LookupEndpoints(access, providers, settings.routes).endpoints(),
+            *([] if transparent else LookupEndpoints(access, providers, settings.routes).endpoints()),
             *PreviewEndpoints(access, gateway, bodies, first_model).endpoints(),
             *ContextEndpoints(access, archive, inspection, exporter).endpoints(),
-            *passthrough_endpoints(Passthrough(providers, settings), access, telemetry, bodies),
+            *passthrough_endpoints(passthrough, access, telemetry, bodies, with_accounts=with_accounts),
             *StatusEndpoints(access, providers, store, telemetry, self._troubles).endpoints(),
             *inspector_endpoints(),
+            *([any_other_path(transparent, passthrough, access, telemetry)] if transparent else []),
         ]
         middleware = [Middleware(Shortcut, models), Middleware(RefuseCancelled, telemetry)]
         if settings.server.cors_origins:

@@ -13,7 +13,7 @@ from testbed.replies import Say, pieces_of
 SSE = "text/event-stream"
 AWS_EVENTS = "application/vnd.amazon.eventstream"
 NDJSON = "application/x-ndjson"
-LISTINGS = ("models", "running", "show")  # endpoints that describe the model
+LISTINGS = ("models", "catalogue", "running", "show")  # endpoints that describe the model
 _AWS_STRING_HEADER = 7
 
 

@@ -77,10 +77,13 @@ class Profile:
     always_thinks: bool = False
     always_streams_usage: bool = False  # in Chat Completions, with no need of stream_options
     stream_opening: bytes = b""
+    ends_stream_empty: bool = False  # in Responses, the last event does not repeat the output
+    other_models: str = ""  # a pattern of the names that it serves too, since agents change their defaults
+    token: str = ""  # in place of a key, where its form matters
 
     @property
     def key(self) -> str:
-        return f"key-of-{self.name}"
+        return self.token or f"key-of-{self.name}"
 
     def settings(self) -> Object:
         return {"model": f"{self.prefix}/{self.model}", **self.extra_settings(self.key)}
@@ -98,7 +101,8 @@ class Profile:
             return self.bad_key
         if endpoint is None:
             return Refusal("Not Found", status=404)
-        if endpoint != "embeddings" and body.get("model", self.model) != self.model:
+        model = body.get("model", self.model)
+        if endpoint != "embeddings" and model != self.model and not re.fullmatch(self.other_models, model):
             return self.unknown_model._replace(message=self.unknown_model.message.format(body["model"]))
         return None
 
@@ -109,6 +113,8 @@ class Profile:
             facts = {"general.architecture": "llama", "llama.context_length": 131072}
             return {"template": "{{ .Tools }}", "model_info": facts, "capabilities": ["completion", "tools"]}
         size = {self.window_field: window} if self.window_field else {}
+        if endpoint == "catalogue":
+            return {"models": [{"slug": self.model, **size}]}
         return {"object": "list", "data": [{"id": self.model, "object": "model", **size}]}
 
     def read(self, protocol: str, path: str, headers: dict[str, str], body: Object, window: int | None) -> Seen:
@@ -177,6 +183,10 @@ class Profile:
             return formats.SSE, self._chat_events(seen, reply)
         if "/invoke" in seen.path:
             return formats.AWS_EVENTS, formats.invoke_events(reply)
+        if self.ends_stream_empty:
+            *events, _ = replies.events(seen.protocol, reply)
+            *_, last = replies.events(seen.protocol, {**reply, "output": []})
+            return formats.SSE, iter([*events, last])
         return formats.SSE, replies.events(seen.protocol, reply)
 
     def _chat_events(self, seen: Seen, reply: Object) -> Iterator[bytes]:

@@ -84,6 +84,10 @@ def missing(name: str) -> Check:
     return lambda seen: [name] if seen.body.get(name) is None else []
 
 
+def other_than(name: str, value: object) -> Check:
+    return lambda seen: [] if seen.body.get(name) is value else [name]
+
+
 def without(path: str, needed: str) -> Check:
     return lambda seen: [] if any(at(seen.body, needed)) else at(seen.body, path)
 
@@ -168,6 +172,27 @@ def late_system_message(seen: Seen) -> Iterator[int]:
     return (index for index, line in enumerate(seen.lines) if index and line.role == "system")
 
 
+def no_instructions(seen: Seen) -> list[str]:
+    return [] if seen.lines[0].role == "system" else ["instructions"]
+
+
+def system_prompt_without(opening: str) -> Check:
+    """One of its first two blocks must match the pattern whole."""
+
+    def check(seen: Seen) -> list[str]:
+        system = seen.body.get("system", "")
+        texts = [system] if isinstance(system, str) else [block["text"] for block in system[:2]]
+        return [] if any(re.fullmatch(opening, text) for text in texts) else ["system"]
+
+    return check
+
+
+def misplaced_system_message(seen: Seen) -> Iterator[int]:
+    """Claude takes them only between a user's message and the reply to it."""
+    roles = ["assistant", *(message["role"] for message in seen.body["messages"])]
+    return (i for i, pair in enumerate(pairwise(roles)) if pair in (("assistant", "system"), ("system", "user")))
+
+
 def no_user_message(seen: Seen) -> list[str]:
     return [] if any(line.role == "user" for line in seen.lines) else ["user"]
 
@@ -213,6 +238,11 @@ def text_before_result(seen: Seen) -> Iterator[str]:
 
 def call_id_unlike(pattern: str) -> Check:
     return lambda seen: (id_ for line in seen.lines for id_ in line.calls if not re.fullmatch(pattern, id_))
+
+
+def reference_to_no_tool(seen: Seen) -> Iterator[str]:
+    names = set(at(seen.body, "tools.name"))
+    return (name for name in at(seen.body, "messages.content.content.tool_name") if name not in names)
 
 
 def repeated_call_id(seen: Seen) -> Iterator[str]:

@@ -6,7 +6,12 @@ from testbed.profiles.profile import Used
 from testbed.profiles.rules import Refusal
 from testbed.prompts import Object
 
-_ANTHROPIC_TYPES = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error"}
+_ANTHROPIC_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 _GOOGLE_STATUSES = {400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 404: "NOT_FOUND"}
 _VLLM_TYPES = {400: "BadRequestError", 404: "NotFoundError"}
 _MISTRAL_TYPES = {"3230": "invalid_request_message_order", "3280": "invalid_function_call", "1500": "invalid_model"}
@@ -16,6 +21,10 @@ FROM_UPSTREAM = "upstream"  # the code of a refusal that OpenRouter passes on fr
 
 def openai_error(refusal: Refusal) -> Object:
     return {"error": {"message": refusal.message, "type": "invalid_request_error", "param": None, "code": refusal.code}}
+
+
+def chatgpt_error(refusal: Refusal) -> Object:
+    return openai_error(refusal) if refusal.code else {"detail": refusal.message}
 
 
 def anthropic_error(refusal: Refusal) -> Object:

@@ -21,10 +21,11 @@ class Agent:
 
     def __init__(self, folder, provider):
         self.home, self.work, self.provider_url = folder / "home", folder / "work", provider.url
+        self.profile = provider.profile
         self.home.mkdir()
         self.work.mkdir()
         # Whatever else it might call goes to the mock, which serves no such route.
-        fence = provider.url.removesuffix("/v1")
+        fence = f"http://127.0.0.1:{provider.port}"
         self.environment = {
             "PATH": os.environ["PATH"],
             "PYTHONPATH": str(Path(__file__).parents[2]),
@@ -54,6 +55,12 @@ class Agent:
         self.resumes = True
         self.printed += done.stdout + done.stderr
         return done.stdout
+
+
+def stored_conversations(agent):
+    store = agent.home / ".local/share/context-proxy/store.yaml"
+    command = [sys.executable, "-m", "context_proxy", "conversations", "list", "--json", "--config", store]
+    return json.loads(subprocess.check_output(command, env=agent.environment))
 
 
 class ClaudeCode(Agent):

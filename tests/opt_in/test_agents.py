@@ -7,8 +7,6 @@ happens once, and the tests read what the provider got.
 import json
 import os
 import re
-import subprocess
-import sys
 from typing import NamedTuple
 
 import pytest
@@ -17,7 +15,7 @@ from PIL import Image
 from testbed.provider import Provider
 from testbed.replies import Say
 from testbed.seen import Seen
-from tests.opt_in.agents import KEY, LIMIT, ClaudeCode, Codex, OpenCode
+from tests.opt_in.agents import KEY, LIMIT, ClaudeCode, Codex, OpenCode, stored_conversations
 from tests.support.clients import MARKER, prose
 
 STEPS = 26
@@ -157,9 +155,7 @@ def test_the_latest_to_do_list_is_in_every_request(session):
 
 
 def test_it_is_one_conversation(compacted):
-    store = compacted.agent.home / ".local/share/context-proxy/store.yaml"
-    command = [sys.executable, "-m", "context_proxy", "conversations", "list", "--json", "--config", store]
-    (conversation,) = json.loads(subprocess.check_output(command, env=compacted.agent.environment))
+    (conversation,) = stored_conversations(compacted.agent)
     assert conversation["requests"] > len(compacted.steps)
 
 
