@@ -146,7 +146,7 @@ def _degradation(records: list[RequestRecord]) -> str:
     if not degraded:
         return ""
     return (
-        f"\n  {degraded:,} went out degraded, with a digest in place of a summary that was refused, failed or came late."
+        f"\n  {degraded:,} went out degraded, with a digest in place of a summary that was refused or late."
         "\n  A subscription's token may not be allowed to write summaries. In a file for --config, summary.route can"
         "\n  name a route with an API key, or be none to always use the digest."
     )

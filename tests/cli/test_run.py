@@ -15,9 +15,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from context_proxy.cli.programs import Launch, point_at_proxy
+from context_proxy.errors import UsageError
 from testbed.process import answers, eventually
+from testbed.profiles.agents import CHATGPT, CLAUDE_SUBSCRIPTION
 from testbed.provider import Provider
 from tests.support.clients import MARKER, turns, user
+from tests.support.recorder import Recorder
 from tests.support.rig import http_client
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="run needs POSIX")
@@ -32,6 +36,33 @@ def chat(messages, headers={"authorization": "Bearer own-key"}, **more):
     post(os.environ["OPENAI_BASE_URL"] + "/chat/completions", messages, headers, **more)
 HELLO = [{"role": "user", "content": "Hello."}]
 """
+# It makes the calls in its first argument, each below the base URL in a variable, and prints the replies.
+CALLS = """
+import http.client, urllib.parse
+for variable, method, path, headers, body in json.loads(sys.argv[1]):
+    base = urllib.parse.urlsplit(os.environ[variable])
+    data = body and (body if isinstance(body, str) else json.dumps(body)).encode()
+    connection = http.client.HTTPConnection(base.netloc)
+    connection.putrequest(method, base.path + path)
+    for name, value in [*headers, *([("content-length", str(len(data)))] if data else [])]:
+        connection.putheader(name, value.encode())
+    connection.endheaders(data)
+    reply = connection.getresponse()
+    text = reply.read().decode()
+    print(reply.status, "" if reply.getheader("x-context-action") or "usage" in text else text)
+"""
+CODEX_HEADERS = {
+    "accept": "application/json",
+    "user-agent": "codex_exec/0.177.4",
+    "originator": "codex_exec",
+    "version": "0.177.4",
+    "session-id": "s1",
+    "thread-id": "s1",
+    "x-codex-turn-metadata": '{"folder": "/home/zoë"}',
+    "x-openai-internal-codex-responses-lite": "true",
+}
+GATEWAY_HEADERS = {"api-key": "own-key", "cookie": "sso=1", "x-team": "red", "x-openai-internal-codex-residency": "us"}
+JSON = ("content-type", "application/json")
 WAIT = "import os, time; print(os.getpid(), flush=True); time.sleep(60)"
 
 
@@ -69,7 +100,7 @@ class Shell:
         (self.home / name).chmod(0o755)
 
     def write(self, name, text):
-        (self.home / name).parent.mkdir(exist_ok=True)
+        (self.home / name).parent.mkdir(parents=True, exist_ok=True)
         (self.home / name).write_text(text)
 
 
@@ -128,6 +159,97 @@ def test_a_credential_leaves_as_it_came_also_for_the_summariser(shell, provider,
     for seen in provider.seen:
         names = {"x-api-key", "authorization", "anthropic-beta"} & seen.headers.keys()
         assert {name: seen.headers[name] for name in names} == credential
+
+
+def test_the_provider_gets_what_it_would_without_the_proxy(shell):
+    codex = [*CODEX_HEADERS.items(), *GATEWAY_HEADERS.items()]
+    claude = [("accept", "*/*"), ("user-agent", "claude-cli/2.1"), ("x-app", "cli"), ("x-api-key", "own-key")]
+    claude += [("anthropic-version", "2023-06-01"), ("anthropic-beta", "one"), ("anthropic-beta", "two")]
+    hello = [user("Hello.")]
+    message = {"model": "claude-sonnet-4-5", "max_tokens": 50, "system": "Be brief.", "messages": hello}
+    openai, anthropic = "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"
+    calls = [
+        (openai, "POST", "/responses?api-version=1", [*codex, JSON], {"model": "gpt-5", "input": hello, "new": 1}),
+        (openai, "POST", "/chat/completions", [*codex, JSON], {"model": "gpt-5", "messages": hello}),
+        (openai, "POST", "/alpha/search", [*codex, JSON, ("content-encoding", "zstd")], "left as it is"),
+        (openai, "GET", "/models?client_version=0.177.4", codex, None),
+        (openai, "GET", "/models/a%2Fb", [*codex, ("if-none-match", "1")], None),
+        (openai, "GET", "/chat/completions", codex, None),
+        (openai, "DELETE", "/files/file-1", codex, None),
+        (anthropic, "POST", "/v1/messages?beta=true", [*claude, JSON], message),
+        (anthropic, "GET", "/api/hello", claude, None),
+    ]
+    pages = {"/codex/alpha/search": {"found": 1}, "/codex/models": {"models": []}, "/codex/models/a%2Fb": 304}
+    with Recorder(pages | {"/claude/api/hello": {"hello": 1}}) as server:
+        shell.environment |= {openai: f"{server.url}/codex", anthropic: f"{server.url}/claude"}
+        command = (*python(CALLS), json.dumps(calls))
+        replies, _ = shell.start(command[1:]).communicate()
+        direct, server.received = server.received, []
+        assert shell.run(*command).stdout == replies
+
+    def compared(request):
+        differing = ("via", "accept-encoding", "content-length")
+        return request._replace(headers={k: v for k, v in request.headers.items() if k not in differing})
+
+    relayed = [one for one in server.received if not one.headers["user-agent"].startswith("context-proxy/")]
+    assert len(direct) == len(calls)
+    assert list(map(compared, relayed)) == list(map(compared, direct))
+
+
+def test_the_proxys_own_calls_have_the_gateways_headers_and_not_the_programs(shell):
+    headers = [*CODEX_HEADERS.items(), *GATEWAY_HEADERS.items(), ("x-context-history", "full")]
+    calls = [("OPENAI_BASE_URL", "POST", "/responses?api-version=1", headers, {"model": "m", "input": LONG})]
+    with Recorder() as server:
+        shell.environment["OPENAI_BASE_URL"] = f"{server.url}/team/v1"
+        shell.run("--max-tokens", "1000", *python(CALLS), json.dumps(calls))
+    listing, *summaries, chat = server.received
+    assert listing.path == "/team/v1/models?api-version=1"
+    assert {own.method for own in summaries} == {"POST"}
+    assert "x-context-history" not in chat.headers
+    for own in (listing, *summaries):
+        assert own.path.endswith("?api-version=1")
+        assert own.headers.items() >= GATEWAY_HEADERS.items()
+        assert not own.headers.items() & CODEX_HEADERS.items()
+
+
+def test_a_route_with_a_key_of_its_own_passes_on_no_more_under_run(shell):
+    headers = list(CODEX_HEADERS.items())
+    calls = [
+        ("OPENAI_BASE_URL", "POST", path, headers, {"model": "m", "input": "Hi."}) for path in ("/responses", "/x")
+    ]
+    with Recorder() as server:
+        route = {"name": "*", "api_base": f"{server.url}/v1", "api_key": "from-the-file", "protocols": ["responses"]}
+        shell.write("proxy.yaml", json.dumps({"routes": [route]}))
+        done = shell.run("--config", str(shell.home / "proxy.yaml"), *python(CALLS), json.dumps(calls))
+    assert "unknown_route" in done.stdout
+    (post,) = server.posts
+    assert "originator" not in post.headers
+
+
+def test_on_a_chatgpt_login_the_window_is_listed_and_summaries_are_written(shell):
+    headers = [("authorization", f"Bearer {CHATGPT.key}"), ("chatgpt-account-id", "account"), *CODEX_HEADERS.items()]
+    body = {"model": CHATGPT.model, "stream": True, "store": False}
+    body["input"] = [{"role": "developer", "content": "You edit code."}, *turns(60), user("And then?")]
+    with Provider(3000, CHATGPT) as backend:
+        shell.environment["OPENAI_BASE_URL"] = backend.url
+        done = shell.run(*python(CALLS), json.dumps([("OPENAI_BASE_URL", "POST", "/responses", headers, body)]))
+    (chat,) = backend.chats
+    assert (chat.refused, MARKER in chat.text) == (False, True)
+    assert "degraded" not in done.stderr
+
+
+def test_under_a_subscription_the_summariser_does_not_pose_and_the_user_is_told(shell):
+    headers = [("authorization", f"Bearer {CLAUDE_SUBSCRIPTION.key}"), ("anthropic-beta", "oauth-2025-04-20")]
+    headers.append(("anthropic-version", "2023-06-01"))
+    system = [{"type": "text", "text": "You are Claude Code, Anthropic's official CLI for Claude."}]
+    body = {"model": CLAUDE_SUBSCRIPTION.model, "max_tokens": 50, "system": system, "messages": LONG}
+    with Provider(profile=CLAUDE_SUBSCRIPTION) as anthropic:
+        shell.environment["ANTHROPIC_BASE_URL"] = anthropic.url
+        calls = [("ANTHROPIC_BASE_URL", "POST", "/v1/messages", headers, body)]
+        done = shell.run("--max-tokens", "1000", *python(CALLS), json.dumps(calls))
+    assert done.stdout.split() == ["200"]
+    assert {seen.refused for seen in anthropic.summaries} == {True}
+    assert re.search(r"1 went out degraded, with a digest.*summary\.route", done.stderr, re.DOTALL)
 
 
 def test_a_key_goes_to_the_provider_that_was_called_whatever_the_models_name(shell, provider):
@@ -286,3 +408,86 @@ else:
         shell.environment["OPENCODE_CONFIG_CONTENT"] = json.dumps(inline)
         assert "1 request" in shell.run("opencode").stderr
     assert (mine.last.headers["authorization"], provider.seen) == ("Bearer inline-key", [])
+
+
+def test_opencode_on_a_chatgpt_login_gets_an_address_that_it_does_not_divert(shell, provider):
+    code = """
+if sys.argv[1:] == ["debug", "config"]:
+    print("{}")
+else:
+    url = os.environ["OPENAI_BASE_URL"] + "/responses"
+    assert "/v1/responses" not in url
+    urllib.request.urlopen(url, b'{"model": "m", "input": "Hello."}')
+"""
+    shell.install("opencode", code)
+    shell.write(".local/share/opencode/auth.json", '{"openai": {"type": "oauth"}}')
+    with Recorder() as backend:
+        shell.environment["OPENAI_BASE_URL"] = f"{backend.url}/codex"
+        assert "1 request" in shell.run("opencode").stderr
+    assert [post.path for post in backend.posts] == ["/codex/responses"]
+
+
+@pytest.fixture
+def pointed(shell, monkeypatch):
+    """Gives the launch and its providers. Nothing is called, and the program only answers `run`'s questions."""
+    monkeypatch.chdir(shell.project)
+    monkeypatch.setenv("HOME", str(shell.home))
+    environment = {"PATH": shell.environment["PATH"]}
+    for name in ("opencode", "codex"):
+        shell.write(name, "#!/bin/sh\necho {}")
+        (shell.home / name).chmod(0o755)
+
+    def point(command, files=None, **variables):
+        for name, content in (files or {}).items():
+            shell.write(name, json.dumps(content))
+        bases = []
+        launch = Launch(shlex.split(command), environment | variables)
+        return point_at_proxy(launch, lambda upstream: bases.append(upstream.api_base) or "http://proxy"), bases
+
+    return point
+
+
+@pytest.mark.parametrize(
+    ("command", "files", "warning"),
+    [
+        ("opencode run -m openrouter/some/model Go.", {}, "requests to openrouter will"),
+        ("opencode run --model=openai/gpt-5 Go.", {".local/share/opencode/auth.json": {"groq": {}}}, None),
+        ("opencode", {".local/share/opencode/auth.json": {"groq": {}, "openai": {}}}, "requests to groq will"),
+        ("opencode", {".local/state/opencode/model.json": {"recent": [{"providerID": "xai"}]}}, "requests to xai will"),
+        ("opencode", {}, "requests to opencode will"),
+        ("codex --oss", {}, "With --oss"),
+        ("codex", {}, None),
+        ("npx -y @openai/codex@latest exec", {}, "Started by npx, codex may go past"),
+        ("npx prettier", {}, None),
+        ("gemini", {}, "will go past"),
+    ],
+)
+def test_it_says_at_the_start_that_a_program_will_go_past_the_proxy(pointed, capsys, command, files, warning):
+    pointed(command, files)
+    said = capsys.readouterr().err
+    assert warning in said if warning else not said
+
+
+@pytest.mark.parametrize(
+    ("command", "files"),
+    [
+        ("""claude --settings '{"env": {"ANTHROPIC_BASE_URL": "http://other"}}'""", {}),
+        ("claude --settings '../my home/own.json'", {"own.json": {"env": {"CLAUDE_CODE_USE_MANTLE": "yes"}}}),
+        ("claude --settings {}", {".claude/settings.json": {"env": {"ANTHROPIC_BASE_URL": "http://other"}}}),
+        ("claude", {"../project/.claude/settings.local.json": {"env": {"CLAUDE_CODE_USE_VERTEX": "1"}}}),
+    ],
+)
+def test_claude_code_is_not_started_where_it_would_not_call_the_proxy(pointed, command, files):
+    with pytest.raises(UsageError, match="would not call the proxy"):
+        pointed(command, files)
+
+
+def test_claude_code_keeps_the_tool_search_that_it_would_have(pointed):
+    cases = ({}, {"ENABLE_TOOL_SEARCH": "false"}, {"ANTHROPIC_BASE_URL": "http://gateway"})
+    found = [pointed("claude", **variables)[0].environment.get("ENABLE_TOOL_SEARCH") for variables in cases]
+    assert found == ["true", "false", None]
+
+
+def test_opencodes_chatgpt_token_goes_where_opencode_would_send_it(pointed):
+    _, bases = pointed("opencode", {".local/share/opencode/auth.json": {"openai": {"type": "oauth"}}})
+    assert bases == ["https://chatgpt.com/backend-api/codex", "https://api.anthropic.com"]

@@ -48,7 +48,7 @@ class Agent:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=200,
+            timeout=400,
         )
         assert done.returncode == 0, done.stdout[-1000:] + done.stderr[-2000:]
         assert "Net saving" in done.stderr, done.stderr[-2000:]

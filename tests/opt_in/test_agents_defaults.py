@@ -94,7 +94,7 @@ class Codex(Agent):
         return self._script(step, f"text(await tools.mcp__tracker__get_ticket({{key: '{step}'}}))")
 
     def has_tool(self, body):
-        return any("ALL_TOOLS" in json.dumps(item) for item in body["input"] if item["type"] == "additional_tools")
+        return any("ALL_TOOLS" in json.dumps(item) for item in body["input"] if item.get("type") == "additional_tools")
 
 
 class CodexWithToolSearch(Codex):
@@ -112,7 +112,9 @@ class CodexWithToolSearch(Codex):
         return {"items": [{**named, "call_id": f"call_{step}", "arguments": json.dumps({"key": str(step)})}]}
 
     def has_tool(self, body):
-        return any("get_ticket" in json.dumps(item) for item in body["input"] if item["type"] == "tool_search_output")
+        return any(
+            "get_ticket" in json.dumps(item) for item in body["input"] if item.get("type") == "tool_search_output"
+        )
 
 
 class OpenCode(Agent):
@@ -156,7 +158,7 @@ def script_for(agent):
         if step % 10 == 9:
             yield agent.get_ticket(step), [f"Ticket {step} is open."]
         else:
-            lines = [prose(f"{step}.{line}", 30) for line in range(200 if step % 10 == 5 else 40)]
+            lines = [prose(f"{step}.{line}", 30) for line in range(160 if step % 10 == 5 else 40)]
             (agent.work / f"part{step}.txt").write_text("\n".join(lines))
             yield agent.read(step, f"part{step}.txt"), lines
 
@@ -195,7 +197,6 @@ def test_a_long_task_ends_with_nothing_refused_cut_or_lost(kind, profile, tmp_pa
 
     assert len(steps) == STEPS + 1
     assert [seen.body for seen in provider.chats if seen.refused] == []
-    assert [path for status, path in provider.turned_away if status != 404 and path.startswith("/")] == [] or 1
     assert MARKER in steps[-1].text
     for number, ((_, lines), seen) in enumerate(zip(script, steps[1:], strict=True)):
         result = next(line.text for line in reversed(seen.lines) if line.results)

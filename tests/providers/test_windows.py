@@ -4,6 +4,7 @@ from context_proxy.errors import ProxyError
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Route
+from tests.support.clients import turns, user
 from tests.support.recorder import Recorder
 from tests.support.rig import run_on_loop
 
@@ -73,3 +74,30 @@ def test_a_request_that_is_refused_unsent_does_not_cost_the_listed_window():
     with Recorder() as server:
         server.pages = LOADED_IN_OLLAMA | NAMES_ONLY
         assert run_on_loop(find(server)) == 4096
+
+
+def test_anthropic_is_asked_for_a_model_that_its_first_page_lacks():
+    first_page = {"/v1/models": {"data": [{"id": "claude-other", "max_input_tokens": 1000}], "has_more": True}}
+    one = {"/v1/models/claude-new": {"id": "claude-new-20270101", "max_input_tokens": 9000}}
+    assert windows(first_page | one, model="anthropic/claude-new") == [9000]
+    assert windows(first_page, model="anthropic/claude-new") == [None]
+
+
+def test_each_caller_gets_the_window_that_is_listed_to_its_own_key(start):
+    sizes = {"Bearer key-a": 1000, "Bearer key-b": 100_000}
+
+    def listing(headers):
+        size = sizes.get(headers.get("authorization"))
+        return {"data": [{"id": "new", "context_length": size}]} if size else 401
+
+    with Recorder({"/v1/models": listing}) as server:
+        rig = start(
+            model="openai/new", api_base=f"{server.url}/v1", api_key=None, forward_key=True, context_window=None
+        )
+        body = {"model": "chat", "messages": [*turns(30), user("Go on.")]}
+        replies = [
+            rig.http.post("/v1/chat/completions", json=body, headers={"authorization": f"Bearer key-{name}"})
+            for name in "cabca"
+        ]
+    assert [reply.headers["x-context-action"] == "compressed" for reply in replies] == [False, True, False, False, True]
+    assert sum(request.path == "/v1/models" for request in server.received) == 3

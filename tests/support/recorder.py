@@ -15,11 +15,14 @@ class Received(NamedTuple):
     method: str
     path: str  # with its query
     headers: dict
-    body: dict
+    body: dict | bytes  # the bytes of one that is encoded
 
 
 class Recorder(ThreadingHTTPServer):
-    """`pages` are JSON replies by path. Any other POST to a model's endpoint is answered in its protocol."""
+    """`pages` are JSON replies or bare statuses by path, or functions that give one for a request's headers.
+
+    Any other POST to a model's endpoint is answered in its protocol.
+    """
 
     def __init__(self, pages=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -41,11 +44,18 @@ class Recorder(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
-        headers = {name.lower(): value for name, value in self.headers.items()}
+        headers = {name.lower(): ", ".join(self.headers.get_all(name)) for name in self.headers}
+        data = self.rfile.read(int(headers.get("content-length", 0)))
+        body = data if "content-encoding" in headers else json.loads(data or "{}")
         self.server.received.append(Received(self.command, self.path, headers, body))
         path = self.path.partition("?")[0]
         page, protocol = self.server.pages.get(path), _PROTOCOLS.get(path.rpartition("/")[2])
+        if callable(page):
+            page = page(headers)
+        if isinstance(page, int):
+            self.send_response(page)
+            self.end_headers()
+            return
         if page is None and protocol:
             page = replies.whole(protocol, Say("They spoke of rivers."), 0)
         data = json.dumps(page or {"error": "Not found."}).encode()
@@ -55,7 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data)
 
-    do_POST = do_CONNECT = do_GET
+    do_POST = do_DELETE = do_CONNECT = do_GET
 
     def log_message(self, *_):
         pass
