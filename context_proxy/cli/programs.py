@@ -5,6 +5,7 @@ gateway serves Claude under OpenAI's protocol. So each provider gets an address 
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -123,9 +124,9 @@ def _claude(launch: Launch, address_for: AddressFor) -> Launch:
 
 
 def _claude_variables(settings: Path | str) -> Object:
-    """From a file, or from JSON."""
+    """From a file, or from JSON. A pipe can be read only once, and is left for Claude Code."""
     if isinstance(settings, Path):
-        return as_object(_read(settings, json.loads).get("env"))
+        return as_object(_read(settings, json.loads).get("env")) if os.path.isfile(settings) else {}
     try:
         return as_object(as_object(json.loads(settings)).get("env"))
     except ValueError:

@@ -211,12 +211,3 @@ def test_a_long_task_ends_with_nothing_refused_cut_or_lost(kind, profile, tmp_pa
     assert "past the proxy" not in agent.printed
     for seen in provider.summaries:
         assert seen.headers["user-agent"].startswith("context-proxy/")
-    print(
-        steps[0].body["model"],
-        [s.tokens for s in steps],
-        len(provider.summaries),
-        sum(s.refused for s in provider.summaries),
-        set(provider.turned_away),
-        provider.summaries[-1].headers.keys(),
-        agent.printed[-900:],
-    )  # DEBUG

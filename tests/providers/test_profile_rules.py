@@ -7,6 +7,7 @@ from botocore.eventstream import EventStreamBuffer
 
 from context_proxy.providers import bundled
 from testbed.profiles import PROFILES
+from testbed.profiles.agents import CHATGPT, CLAUDE_SUBSCRIPTION
 from testbed.profiles.formats import LISTINGS, thought_signature
 from testbed.provider import Provider
 from tests.support.clients import assistant, body_for, call, prose, result, system, turns, user
@@ -165,6 +166,33 @@ def test_each_rule_is_the_first_to_refuse_some_request(profile):
         for seen in (*(read(profile, protocol, body) for body in faulty), read(profile, protocol, sound, headers={})):
             refusing.append(next((rule for rule in profile.rules if rule.broken_by(seen)), None))
     assert [rule.message for rule in profile.rules if rule not in refusing] == []
+
+
+CODEX = {"input": [{"role": "developer", "content": "Rules."}, HI], "store": False, "stream": True}
+CLAUDE_CODE = claude(HI, system("A note."), system="You are Claude Code, Anthropic's official CLI for Claude.")
+REFERENCE = {**USED, "content": [{"type": "tool_reference", "tool_name": "look"}]}
+
+
+@pytest.mark.parametrize(
+    ("profile", "change", "wording"),
+    [
+        (CHATGPT, {"input": "hi"}, "must be a list"),
+        (CHATGPT, {"store": None}, "Store must"),
+        (CHATGPT, {"stream": False}, "Stream must"),
+        (CHATGPT, {"input": [system("Rules."), HI]}, "System messages"),
+        (CHATGPT, {"input": [HI]}, "Instructions"),
+        (CHATGPT, {"max_output_tokens": 100}, "Unsupported parameter: max_output_tokens"),
+        (CLAUDE_SUBSCRIPTION, {"system": "Rules."}, "Error"),
+        (CLAUDE_SUBSCRIPTION, {"system": CLAUDE_CODE["system"] + "\nRules."}, "Error"),
+        (CLAUDE_SUBSCRIPTION, {"messages": [system("Rules."), HI]}, "must follow a user"),
+        (CLAUDE_SUBSCRIPTION, {"messages": [HI, assistant([USE]), user([REFERENCE])]}, "Tool reference 'look'"),
+    ],
+)
+def test_a_subscription_takes_its_agents_request_and_no_other(profile, change, wording):
+    protocol, sound = ("responses", CODEX) if profile is CHATGPT else ("messages", CLAUDE_CODE)
+    headers = {**HEADERS, "anthropic-beta": "oauth-2025-04-20"}
+    assert profile.refusal(read(profile, protocol, sound, headers), window=None) is None
+    assert wording in profile.refusal(read(profile, protocol, sound | change, headers), window=None).message
 
 
 @pytest.mark.parametrize("name", ENTRANCES)
