@@ -99,19 +99,20 @@ def limits_for(
     if turn.request.json_mode:
         fixed_tokens += JSON_NOTE_TOKENS
     most = window.budget - fixed_tokens
-    room = most
+    room, loaded = most, 0
     if wished < window.budget:
         # Tools that were loaded are as far beyond the proxy's reach as those that the request defines.
         loaded = sum(previous.tokens_of(path[at]) for at, pin in previous.pins.items() if pin.reason is Reason.EFFECT)
         room = min(max(wished - fixed_tokens, wished // 2 + loaded), most)
+    shared = room - loaded
     tool_traffic = any(message.role in RESULT_ROLES for message in turn.path[-_RECENT_MESSAGES:])
 
-    summary_tokens = budget.summary_share(room)
+    summary_tokens = budget.summary_share(shared)
     if route.summary.max_tokens is not None:
-        summary_tokens = min(route.summary.max_tokens, max(room // 2, 0))
+        summary_tokens = min(route.summary.max_tokens, max(shared // 2, 0))
     recall_tokens = route.recall.max_tokens
     if recall_tokens is None:
-        recall_tokens = budget.recall_share(room, tool_traffic)
+        recall_tokens = budget.recall_share(shared, tool_traffic)
     pin_tokens = wished // 4 if route.pin.max_tokens is None else route.pin.max_tokens
     stands_alone = route.compression.max_messages and placement_for(turn, target, profile) in ("system", "developer")
 

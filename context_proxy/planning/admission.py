@@ -94,6 +94,8 @@ class Admission:
         """The start and the end of a message are worth more than nothing: a long reply ends in its question."""
         if any(pin.form is not Form.WHOLE for pin in pins.values()):
             return
+        if self._limits.leeway and min(pins) >= self._last_step:
+            return  # the last step is clipped only to fit the window
         room = self._room_for(Claim.BUDGET, pins)
         share = min(room // 2, self._limits.tokens // 4) // len(pins)
         if share < _SMALLEST_EXCERPT:

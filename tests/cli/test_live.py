@@ -11,14 +11,17 @@ from context_proxy.settings.schema import Settings
 from testbed.profiles import PROFILES
 from testbed.provider import Provider, error
 from testbed.replies import Say
+from testbed.templates import render
 from tests.support.rig import run_on_loop
+
+FACTS = samples.CODE, samples.TOWN, samples.MASCOT
 
 
 def able(seen):
     """A model that calls the tool, and answers from what its prompt holds."""
     if "opening time" in seen.text and samples.TOOL_RESULT not in seen.text:
         return Say(calls=[("abcDEF123", "opening_time", {"place": "library"})])
-    return Say(" ".join(["Hello.", *(fact for fact in (samples.CODE, samples.TOWN) if fact in seen.text)]))
+    return Say(" ".join(["Hello.", *(fact for fact in FACTS if fact in seen.text)]))
 
 
 @pytest.fixture
@@ -45,7 +48,7 @@ def test_every_check_works_on_every_provider(check, name):
     with Provider(8000, PROFILES[name]) as provider:
         provider.answer = able
         verdicts, printed = check(provider.route())
-    assert verdicts == dict.fromkeys(["plain", "stream", "tool call", "summary", "recall"], "ok"), printed
+    assert verdicts == dict.fromkeys(["plain", "stream", "tool call", "summary", "recall", "placement"], "ok"), printed
 
 
 def test_the_cost_comes_first_and_is_not_passed(provider, tmp_path, monkeypatch, capsys):
@@ -83,11 +86,20 @@ def test_a_window_that_is_smaller_than_the_settings_say_is_learned(check, provid
     assert "it takes 800 tokens. Set the route's context_window" in check(route)[1]
 
 
-def test_a_model_that_drops_the_first_system_message_gets_advice(check, provider):
-    route = route_to(provider)
-    provider.answer = lambda seen: Say(samples.CODE) if samples.CODE in seen.text else able(seen)
+@pytest.mark.parametrize(
+    ("template", "placement", "verdict", "advice"),
+    [
+        ("first", "auto", "ok", ""),
+        ("first", "system", "FAILED", "summary.placement: auto"),
+        ("last", "system", "doubtful", "summary.placement: auto"),
+        ("none", "auto", "FAILED", "summary.placement: user"),
+    ],
+)
+def test_it_finds_out_whether_the_model_reads_the_summary(check, provider, template, placement, verdict, advice):
+    route = route_to(provider, summary={"placement": placement})
+    provider.answer = lambda seen: Say(" ".join(["Hi.", *(one for one in FACTS if one in render(seen.body, template))]))
     verdicts, printed = check(route)
-    assert verdicts["recall"] == "doubtful" and "summary.placement: merged" in printed
+    assert verdicts["placement"] == verdict and advice in " ".join(printed.split())
 
 
 def test_an_embedding_route_and_a_globs_model_are_checked_as_what_they_are(check, provider):

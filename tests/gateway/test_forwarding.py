@@ -47,7 +47,7 @@ def test_an_overflow_that_arrives_as_a_stream_event_is_retried_unseen(start, pro
 def test_a_template_with_one_system_message_gets_the_summary_merged_from_then_on(start, provider, status):
     refusal = error(status, "System message must be at the beginning.")
     provider.answer = lambda seen: refusal if any(line.role == "system" for line in seen.lines[1:]) else Say("Fine.")
-    rig = start()
+    rig = start(summary={"placement": "system"})
     rig.client().send([system("Be brief."), *LONG])
     rig.restart()
     rig.client("other").send([system("Be brief."), *LONG])

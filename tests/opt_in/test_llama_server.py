@@ -1,16 +1,18 @@
-"""A real model. Put llama-server on PATH, and set LLAMA_MODEL to a small GGUF file."""
+"""A real model. Put llama-server on PATH, and set LLAMA_MODEL to a GGUF file. One test needs SmolLM3-3B."""
 
 import json
 import os
 import subprocess
 from contextlib import suppress
 
+import httpx
 import openai
 import pytest
 
+from context_proxy.cli.live import samples
 from context_proxy.cli.main import main
 from testbed.process import answers, capped, eventually
-from tests.support.clients import turns, user
+from tests.support.clients import MARKER, system, turns, user
 from tests.support.programs import free_port, require
 
 pytestmark = pytest.mark.skipif("LLAMA_MODEL" not in os.environ, reason="opt in with LLAMA_MODEL")
@@ -20,9 +22,10 @@ pytestmark = pytest.mark.skipif("LLAMA_MODEL" not in os.environ, reason="opt in 
 def llama():
     port = free_port()
     options = ["--host", "127.0.0.1", "--port", str(port), "-c", "2048", "-np", "1", "--offline", "--log-disable"]
+    options += ["--jinja", "--chat-template-kwargs", '{"enable_thinking": false}']
     with subprocess.Popen(capped([require("llama-server"), "-m", os.environ["LLAMA_MODEL"], *options])) as server:
         try:
-            eventually(lambda: answers(port, "/health"), 120)
+            eventually(lambda: answers(port, "/health"), 300)
             yield f"http://127.0.0.1:{port}/v1"
         finally:
             server.kill()
@@ -46,6 +49,36 @@ def test_a_client_talks_past_a_window_that_the_server_enforces(start, llama):
     assert first.parse().usage.prompt_tokens < 2048 < int(second.headers["x-context-original-tokens"])
     assert [(row["messages"], row["requests"]) for row in rig.conversations()] == [(52, 2)]
     assert rig.metric('troubles_total{kind="overflow"') == 0
+
+
+def test_the_model_answers_from_the_summary_under_a_system_prompt(start, llama):
+    """Its template skips a second system message. The question has no word of the fact, so recall cannot bring it."""
+
+    def shown(body):
+        return httpx.post(llama.replace("/v1", "/apply-template"), json=body, trust_env=False).json()["prompt"]
+
+    rig = start(api_base=llama, context_window=None, protocols=None)
+    rig.http.timeout = 900
+    _, _, noted, _, *stalls, _ = samples.long_chat()
+    opening = [
+        system("You help to plan a market. Answer briefly."),
+        user("I am Ottoline, and I run this market."),
+        noted,
+    ]
+    client, messages = rig.client(), [*opening, *stalls, user("What is my first name?")]
+    for _ in range(6):  # on a slow machine, the summary comes after the first request
+        answer = client.send(messages, max_tokens=24)
+        if answer.headers["x-context-action"] == "compressed":
+            break
+        rig.run(rig.engine.idle(), seconds=900)
+    body = rig.http.post(
+        "/context/preview", content=client.request(messages, max_tokens=24)["content"], headers=client.headers
+    ).json()
+    first, *later = body["messages"]
+    assert answer.headers["x-context-action"] == "compressed"
+    assert first["content"] in shown(body) and "Ottoline" in first["content"].partition(MARKER)[2]
+    assert "Ottoline" not in str(later) and "Ottoline" in answer.json()["choices"][0]["message"]["content"]
+    assert MARKER not in shown({"messages": [opening[0], system(MARKER), *later]})
 
 
 def test_check_live_finds_the_window_and_says_what_a_tiny_model_can_do(llama, tmp_path, capsys):

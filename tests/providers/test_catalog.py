@@ -1,21 +1,10 @@
 import re
 from pathlib import Path
 
-import pytest
-
 import context_proxy
 from testbed.profiles import PROFILES
 from testbed.provider import Provider
 from tests.support.clients import MARKER, body_for, call, result, system, turns, user
-
-
-@pytest.mark.parametrize("model", ["openai/gemini-2.5-pro", "openrouter/google/gemini-3-flash"])
-def test_gemini_gets_the_summary_and_the_clients_rules_in_its_last_system_message(start, provider, model):
-    start(model=model).client().send([system("Be kind."), system("Be brief."), *turns(30), user("Go on.")])
-    assert [line.text.partition("\n\n" + MARKER)[:2] for line in provider.last.lines if line.role == "system"] == [
-        ("Be kind.", ""),
-        ("Be brief.", "\n\n" + MARKER),
-    ]
 
 
 def test_a_placement_in_the_settings_wins_over_the_familys(start, provider):

@@ -8,6 +8,7 @@ from context_proxy.errors import ProxyError, UsageError
 from context_proxy.planning.budget import Window
 from context_proxy.providers.configuration import load_settings
 from context_proxy.providers.routes import Providers
+from context_proxy.settings.patterns import searcher
 from context_proxy.settings.schema import Settings
 
 PLAIN = "routes:\n  - name: chat\n    model: openai/gpt-4o\n    context_window: 128000\n    api_key: ${KEY}\n"
@@ -200,3 +201,10 @@ def test_it_refuses_to_offer_provider_keys_to_the_network(monkeypatch, more, ref
     except UsageError as error:
         message = str(error)
     assert ("--allow-unauthenticated" in message) == refused
+
+
+def test_a_pattern_that_could_backtrack_takes_linear_time_or_is_refused():
+    assert not searcher(r"^(\w+\s?)+: RULES\Z")("please " * 5000 + "\ud83d")
+    assert searcher(r"(?i)\A\<rules\>.*\Z")("<RULES> Be brief.")
+    with pytest.raises(UsageError, match="look-around"):
+        load_settings({"defaults": {"pin": {"patterns": ["(?<=a)b"]}}})

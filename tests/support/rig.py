@@ -21,8 +21,8 @@ loop_guard.watch(_LOOP)
 threading.Thread(target=_LOOP.run_forever, daemon=True).start()
 
 
-def run_on_loop(work):
-    return asyncio.run_coroutine_threadsafe(work, _LOOP).result(60)
+def run_on_loop(work, seconds=60):
+    return asyncio.run_coroutine_threadsafe(work, _LOOP).result(seconds)
 
 
 def http_client(url):
@@ -65,8 +65,8 @@ class Rig:
         self.stop()
         self._start()
 
-    def run(self, work):
-        return run_on_loop(work)
+    def run(self, work, seconds=60):
+        return run_on_loop(work, seconds)
 
     def settle(self):
         """Wait for the background jobs."""
