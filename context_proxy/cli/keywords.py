@@ -22,7 +22,7 @@ class KeywordSummariser:
         return max_tokens
 
     async def complete(
-        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, seconds: float, window: Window | None
+        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, window: Window | None
     ) -> Completion:
         tokens = max_tokens * 5 // 7  # the rest of the limit is room to finish a sentence
         transcript = prompt.rpartition("</transcript")[0].partition("\n<transcript")[2].replace(_LABEL, "")

@@ -4,7 +4,7 @@ import time
 
 FIRST_SECONDS = 1.0
 LONGEST_SECONDS = 30.0
-_LONGEST_RETRY_AFTER = 300.0  # a provider that asks for more is tried again after this long
+LONGEST_RETRY_AFTER = 3600.0  # a provider that asks for more is tried again after this long
 
 
 class Backoff:
@@ -16,11 +16,15 @@ class Backoff:
     def waiting(self) -> bool:
         return time.monotonic() < self._until
 
-    def fail(self, retry_after: float = 0) -> None:
+    def fail(self) -> None:
         if self.waiting:
             return  # calls that ran side by side count as one failure
         self._seconds = min(max(self._seconds * 2, FIRST_SECONDS), LONGEST_SECONDS)
-        self._until = time.monotonic() + max(self._seconds, min(retry_after, _LONGEST_RETRY_AFTER))
+        self.wait(self._seconds)
+
+    def wait(self, seconds: float) -> None:
+        """Pause for at least so long from now."""
+        self._until = max(self._until, time.monotonic() + min(seconds, LONGEST_RETRY_AFTER))
 
     def succeed(self) -> None:
         self._seconds = 0.0

@@ -23,11 +23,20 @@ class Claim(NamedTuple):
 
 
 class FairSlots:
-    def __init__(self, slots: int) -> None:
-        self._free = slots
+    def __init__(self, most: int, at_first: int | None = None) -> None:
+        self._most = most
+        self._size = min(at_first or most, most)
         self._queue: dict[asyncio.Event, tuple[Claim, float]] = {}  # oldest first, each with the time that it came
         self._held: Counter[str] = Counter()
         self._last_served: dict[str, float] = {}  # forgotten whenever the queue is empty
+
+    def narrow(self) -> None:
+        """Halve the slots. The calls that hold one go on."""
+        self._size = max(self._size // 2, 1)
+
+    def widen(self) -> None:
+        self._size = min(self._size + 1, self._most)
+        self._hand_out()
 
     @asynccontextmanager
     async def hold(self, claim: Claim) -> AsyncIterator[None]:
@@ -39,7 +48,6 @@ class FairSlots:
             yield
         finally:
             if granted.is_set():
-                self._free += 1
                 self._held -= Counter([claim.tenant])  # this also drops a tenant that holds none
                 self._hand_out()
             else:
@@ -53,10 +61,9 @@ class FairSlots:
             can_wait = not claim.is_awaited() and now - queued < _OVERDUE_SECONDS
             return can_wait, self._held[claim.tenant], self._last_served.get(claim.tenant, 0.0)
 
-        while self._free and self._queue:
+        while self._queue and self._held.total() < self._size:
             call = min(self._queue, key=rank)
             claim, _ = self._queue.pop(call)
-            self._free -= 1
             self._held[claim.tenant] += 1
             self._last_served[claim.tenant] = now
             call.set()

@@ -4,8 +4,11 @@ A caller says how long the text may be. This client adds what the model needs be
 stream, and asks again when a refusal or a reply shows that it needs more. The text comes back without any reasoning.
 """
 
-import asyncio
+import re
+import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import NamedTuple, Protocol
 
 from cachetools import TTLCache
@@ -28,8 +31,9 @@ from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object
 from context_proxy.text.replies import without_reasoning
 
-_LITELLM_LOADING_SECONDS = 30
 _TEXT_REFUSED = (400, 413, 422)
+# A gateway such as OpenRouter answers 403 to a text that it filters, which says nothing of the key.
+_FILTERED = re.compile(rb"moderation|flagged|guardrail|content.?(?:policy|filter)|prompt.injection", re.IGNORECASE)
 _MOST_CALLS = 9  # for one text: enough for a model that has every need that a `CallStyle` can meet
 _MOST_CHARACTERS_PER_TOKEN = 16
 # No tokenizer counts this many times what ours does. So where the figures differ by more, the rest was reasoning.
@@ -53,10 +57,10 @@ class CompletionError(Exception):
 class ModelDownError(CompletionError):
     """Other prompts would fail too."""
 
-    def __init__(self, problem: str, *, retry_after: float = 0, timed_out: bool = False) -> None:
+    def __init__(self, problem: str, *, status: int = 0, retry_after: float | None = None) -> None:
         super().__init__(problem)
+        self.status = status
         self.retry_after = retry_after
-        self.timed_out = timed_out
 
 
 class PromptTooLongError(CompletionError):
@@ -70,7 +74,7 @@ class TextModel(Protocol):
         """How much of the window to leave for a text of `max_tokens`."""
 
     async def complete(
-        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, seconds: float, window: Window | None
+        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, window: Window | None
     ) -> Completion:
         """Raises CompletionError."""
 
@@ -86,29 +90,15 @@ class ProviderTextModel:
         return self._style_of(target).reply_limit(max_tokens, window)
 
     async def complete(
-        self,
-        target: Target,
-        caller: Caller,
-        prompt: str,
-        *,
-        max_tokens: int,
-        seconds: float,
-        window: Window | None = None,
+        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, window: Window | None
     ) -> Completion:
         messages = [{"role": "user", "content": prompt}]
-        return await self.complete_chat(target, caller, messages, max_tokens=max_tokens, seconds=seconds, window=window)
+        return await self.complete_chat(target, caller, messages, max_tokens=max_tokens, window=window)
 
     async def complete_chat(
-        self,
-        target: Target,
-        caller: Caller,
-        messages: list[Object],
-        *,
-        max_tokens: int,
-        seconds: float,
-        window: Window | None = None,
+        self, target: Target, caller: Caller, messages: list[Object], *, max_tokens: int, window: Window | None
     ) -> Completion:
-        """Each message has a role and a string. `seconds` is for each call. Raises CompletionError."""
+        """Each message has a role and a string. Raises CompletionError."""
         style, window = self._style_of(target), window or target.window
         completion: Completion | None = None
         for _ in range(_MOST_CALLS):
@@ -116,7 +106,7 @@ class ProviderTextModel:
             adapter = _adapter_for(addressed, own_calls.preferred_protocol(self._providers, addressed, caller))
             limit = style.reply_limit(max_tokens, window)
             body = style.applied_to(adapter.question(messages, limit), adapter.name)
-            outcome = await self._send(addressed, caller, adapter, body, seconds)
+            outcome = await self._send(addressed, caller, adapter, body)
             if isinstance(outcome, UpstreamResponse):
                 style = _style_after(outcome, style, body, messages, limit)
                 continue
@@ -142,23 +132,18 @@ class ProviderTextModel:
         return self._styles.get(target.subject) or CallStyle.expected_of(target)
 
     async def _send(
-        self, target: Target, caller: Caller, adapter: ProtocolAdapter, body: Object, seconds: float
+        self, target: Target, caller: Caller, adapter: ProtocolAdapter, body: Object
     ) -> Reply | UpstreamResponse:
         """The reply, or else the provider's error."""
-        if not target.relays(adapter.name):
-            seconds += _LITELLM_LOADING_SECONDS
         response = None
         try:
-            async with asyncio.timeout(seconds):
-                response = await own_calls.send(self._providers, target, adapter.name, body, caller)
-                if response.chunks is not None:
-                    assembler = adapter.assembler(adapter.parse({**body, "model": target.model}))
-                    return await _read_stream(response.chunks, assembler)
+            response = await own_calls.send(self._providers, target, adapter.name, body, caller)
+            if response.chunks is not None:
+                assembler = adapter.assembler(adapter.parse({**body, "model": target.model}))
+                return await _read_stream(response.chunks, assembler)
             if response.status != 200:
                 return response
             return adapter.reply(as_object(parse_reply(response.body)), None)
-        except TimeoutError:
-            raise ModelDownError(f"no reply in {seconds:g} seconds", timed_out=True) from None
         except ProxyError as error:
             raise ModelDownError(error.message.rstrip(".")) from None
         except ValueError:
@@ -208,9 +193,15 @@ def _style_after(
         changed = style.after_refusal(response.status, error_text(response.body), prompt=prompt, limit=limit)
         if changed != style:
             return changed
-    if response.status in _TEXT_REFUSED:
-        raise CompletionError(problem)
-    raise ModelDownError(problem, retry_after=_retry_after(response))
+    raise failure_of(response)
+
+
+def failure_of(response: UpstreamResponse) -> CompletionError:
+    """A ModelDownError, unless it is the text that was refused."""
+    problem = f"it answered {response.status}"
+    if response.status in _TEXT_REFUSED or (response.status == 403 and _FILTERED.search(response.body)):
+        return CompletionError(problem)
+    return ModelDownError(problem, status=response.status, retry_after=_retry_after(response))
 
 
 def _read_completion(adapter: ProtocolAdapter, reply: Reply, max_tokens: int) -> tuple[Completion, bool]:
@@ -236,8 +227,11 @@ def _with_cost_of(earlier: Completion, latest: Completion) -> Completion:
     return latest._replace(usage=latest.usage._replace(completion=written), calls=earlier.calls + 1)
 
 
-def _retry_after(response: UpstreamResponse) -> float:
-    try:
-        return float(dict(response.headers).get("retry-after", 0))
-    except ValueError:
-        return 0  # it is a date, which providers do not use
+def _retry_after(response: UpstreamResponse) -> float | None:
+    """The header holds seconds or a date."""
+    value = dict(response.headers).get("retry-after", "")
+    with suppress(ValueError):
+        return max(0.0, float(value))
+    with suppress(ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+    return None

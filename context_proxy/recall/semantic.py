@@ -9,14 +9,12 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 
-from msgspec import Struct
-
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.messages import Message, MessageReader, Path, starts_with, total_tokens
+from context_proxy.providers.call_policy import CallPolicy, Lane
 from context_proxy.providers.routes import Providers
-from context_proxy.providers.upstream import Caller, Target
 from context_proxy.recall.embedder import EMBEDDING_FAILURES, Embedder
 from context_proxy.recall.index import PassageIndex
 from context_proxy.recall.passages import PassageText, masked_texts, read_passages
@@ -31,9 +29,6 @@ from context_proxy.telemetry import tracing
 from context_proxy.telemetry.observer import DegradedMode, Observer
 
 _BATCH = 32
-_BATCHES_AT_ONCE = 4  # in the whole process
-_QUESTION_SECONDS = 2
-_BATCH_SECONDS = 60
 _REFUSED = b""  # stored in the place of a vector, so that the passage is not sent again
 
 _Packed = Mapping[tuple[bytes, int], bytes]  # by a passage's message and start
@@ -93,22 +88,23 @@ class _ByModel(dict[str, PassageVectors]):
         return sum(vectors.memory_bytes for vectors in self.values())
 
 
-class EmbeddingRoute(Struct, frozen=True):
-    target: Target
-    caller: Caller
-
-
 class SemanticSearch(Source):
     def __init__(
-        self, embedder: Embedder, providers: Providers, store: SqlStore, background: Background, observer: Observer
+        self,
+        embedder: Embedder,
+        providers: Providers,
+        policy: CallPolicy,
+        store: SqlStore,
+        background: Background,
+        observer: Observer,
     ) -> None:
         self._providers = providers
+        self._policy = policy
         self._embedder = embedder
         self._store = store
         self._background = background
         self._observer = observer
         self._indexes = PerConversation(_ByModel)
-        self._slots = asyncio.Semaphore(_BATCHES_AT_ONCE)
 
     def applies(self, query: RecallQuery) -> bool:
         return query.may_call_models and query.settings.embedding_route is not None
@@ -124,19 +120,19 @@ class SemanticSearch(Source):
                 # Run to its end even if the client leaves, since a thread may be writing to the index.
                 await self._background.finish(self._load(query, route))
             except ValueError as error:
-                self._embedder.report_failure(route.target, route.caller, error)
+                self._embedder.report_failure(route, error)
                 return []
         return await self.rank(query, vectors, route)
 
-    def route_of(self, scope: Scope) -> EmbeddingRoute | None:
+    def route_of(self, scope: Scope) -> Lane | None:
         """None if there is none, or while it rests after a failure."""
         name = scope.settings.embedding_route
-        target = self._providers.resolve(name) if name else None
-        if target is None or self._embedder.is_resting(target, scope.caller):
+        if not name:
             return None
-        return EmbeddingRoute(target, scope.caller)
+        lane = self._policy.lane(DegradedMode.EMBEDDING, self._providers.resolve(name), scope.caller)
+        return None if lane.is_resting else lane
 
-    async def rank(self, query: RecallQuery, vectors: PassageVectors, route: EmbeddingRoute) -> list[Ranking]:
+    async def rank(self, query: RecallQuery, vectors: PassageVectors, route: Lane) -> list[Ranking]:
         """Searches whatever is embedded so far."""
         if not vectors.passages or not query.question.strip():
             return []
@@ -147,17 +143,16 @@ class SemanticSearch(Source):
             async with vectors.lock:
                 rows = await run_sized(lambda: vectors.engine.search(question), json_bytes=vectors.engine.size // 8)
         except EMBEDDING_FAILURES as error:
-            self._embedder.report_failure(route.target, route.caller, error)
+            self._embedder.report_failure(route, error)
             return []
         hits = vectors.passages.hidden_hits(rows, query.path, query.checkpoint)
         return [Ranking("meaning", hits, match=vectors.engine.match(max(hits.values(), default=0)))]
 
-    async def _embedded_question(self, query: RecallQuery, route: EmbeddingRoute) -> bytes | None:
+    async def _embedded_question(self, query: RecallQuery, route: Lane) -> bytes | None:
         own, question = self._vectors_of(query, route), query.masked_question
         if own.question and own.question[0] == question:
             return own.question[1]
-        async with asyncio.timeout(_QUESTION_SECONDS):
-            (embedding,) = await self._embedder.embed(route.target, route.caller, [question], _QUESTION_SECONDS)
+        embedding = await self._embedder.embed_question(route, question)
         if embedding is None:
             return None
         own.question = question, own.engine.pack(embedding)
@@ -173,10 +168,10 @@ class SemanticSearch(Source):
             vectors.is_embedding = True
             self._background.start(self._catch_up(scope, route))
 
-    def _vectors_of(self, scope: Scope, route: EmbeddingRoute) -> PassageVectors:
+    def _vectors_of(self, scope: Scope, route: Lane) -> PassageVectors:
         return self._indexes[scope.conversation][route.target.model]
 
-    async def _catch_up(self, scope: Scope, route: EmbeddingRoute) -> None:
+    async def _catch_up(self, scope: Scope, route: Lane) -> None:
         vectors = self._vectors_of(scope, route)
         try:
             await self._load(scope, route)
@@ -187,11 +182,11 @@ class SemanticSearch(Source):
                 with tracing.span("embed_passages", conversation=scope.conversation.key.name):
                     await self._embed(missing[start : start + _BATCH], scope, route)
         except EMBEDDING_FAILURES as error:
-            self._embedder.report_failure(route.target, route.caller, error)
+            self._embedder.report_failure(route, error)
         finally:
             vectors.is_embedding = False
 
-    async def _load(self, scope: Scope, route: EmbeddingRoute) -> None:
+    async def _load(self, scope: Scope, route: Lane) -> None:
         vectors, uid = self._vectors_of(scope, route), scope.conversation.snapshot.state.uid
         if uid is not None and await self.load(vectors, uid, scope.path, scope.reader, route.target.model):
             self._indexes.measure(scope.conversation)
@@ -214,15 +209,14 @@ class SemanticSearch(Source):
                 )
             return bool(stored)
 
-    async def _embed(self, messages: Path, scope: Scope, route: EmbeddingRoute) -> None:
+    async def _embed(self, messages: Path, scope: Scope, route: Lane) -> None:
         conversation, reader, vectors = scope.conversation, scope.reader, self._vectors_of(scope, route)
         passages = await run_sized(lambda: read_passages(messages, reader), indexed_tokens=total_tokens(messages))
         texts = await run_sized(lambda: masked_texts(passages, reader), indexed_tokens=total_tokens(messages))
         made: list[Vector] = []
         for start in range(0, len(passages), _BATCH):
             batch = slice(start, start + _BATCH)
-            async with self._slots:
-                embeddings = await self._embedder.embed(route.target, route.caller, texts[batch], _BATCH_SECONDS)
+            embeddings = await self._embedder.embed_passages(route, texts[batch])
             made += [
                 Vector(found.message.id, found.passage.start, vectors.engine.pack(embedding) if embedding else _REFUSED)
                 for found, embedding in zip(passages[batch], embeddings, strict=True)

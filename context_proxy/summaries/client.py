@@ -1,21 +1,15 @@
 """Gets summaries from the summarising model, and copes with its failures.
 
-`SummaryClient` lives as long as the process. It knows how each summariser has behaved, and bounds the calls in flight.
-For each job it opens a `SummarySession`, which fits texts to the model's window, asks again after a bad reply, and adds
-up what was spent. A failure is reported here, and the job sees only `NoSummaryError`.
+`SummaryClient` lives as long as the process. For each job it opens a `SummarySession`, which fits texts to the model's
+window, asks again after a bad reply, and adds up what was spent. A failure is reported here, and the job sees only
+`NoSummaryError`.
 """
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
 from typing import TypeVar
 
-from cachetools import LRUCache
-from msgspec import Struct
-
-from context_proxy.concurrency.backoff import Backoff
-from context_proxy.concurrency.slots import Claim, FairSlots
+from context_proxy.concurrency.slots import Claim
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.content import CountTokens
 from context_proxy.history.records import Spend
@@ -23,13 +17,8 @@ from context_proxy.immutable import replace
 from context_proxy.planning.budget import Window
 from context_proxy.planning.calibration import calibrate
 from context_proxy.protocols.adapter import Usage
-from context_proxy.providers.completions import (
-    Completion,
-    CompletionError,
-    ModelDownError,
-    PromptTooLongError,
-    TextModel,
-)
+from context_proxy.providers.call_policy import CallPolicy, Lane, RestingError
+from context_proxy.providers.completions import Completion, CompletionError, PromptTooLongError, TextModel
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.refusals import Overflow
@@ -60,21 +49,6 @@ class NoSummaryError(Exception):
     """It has been reported. The request goes out degraded, and a later one tries again."""
 
 
-@dataclass(slots=True)
-class _Health:
-    """How one summariser has behaved."""
-
-    backoff: Backoff = field(default_factory=Backoff)
-    patience: float = 1.0  # doubles with each timeout, so that a slow model finishes and a hung call is given up
-    scale: float | None = None  # its count over ours, as its last refusal or `usage` showed
-
-
-class _Summariser(Struct, frozen=True):
-    target: Target
-    health: _Health
-    slots: FairSlots
-
-
 async def gather_all(work: Iterable[Awaitable[T]]) -> list[T]:
     """Every piece runs to its end before a failure is raised, so that what was paid for is kept."""
     results = []
@@ -98,19 +72,18 @@ class SummaryClient:
         learned_limits: LearnedLimits,
         observer: Observer,
         count: CountTokens,
-        concurrency: int,
+        policy: CallPolicy,
     ) -> None:
         self._model = model
         self._providers = providers
         self._learned_limits = learned_limits
         self._observer = observer
         self._count = count
-        self._health: LRUCache[tuple[str, str], _Health] = LRUCache(1024)
-        self._slots: defaultdict[str, FairSlots] = defaultdict(lambda: FairSlots(concurrency))
+        self._policy = policy
 
     def is_resting(self, chat: Target, caller: Caller) -> bool:
         """Whether the summariser of this route is being left alone after a failure."""
-        return self._summariser_of(chat, caller).health.backoff.waiting
+        return self._summariser_of(chat, caller).is_resting
 
     async def open(
         self, chat: Target, chat_profile: ModelProfile, caller: Caller, size: int, is_awaited: Callable[[], bool]
@@ -124,7 +97,6 @@ class SummaryClient:
         return SummarySession(
             summariser,
             chat=chat,
-            caller=caller,
             claim=Claim(caller.tenant, is_awaited),
             profile=replace(profile, scale=max(scales, default=None)),
             size=size,
@@ -134,20 +106,18 @@ class SummaryClient:
             count=self._count,
         )
 
-    def _summariser_of(self, chat: Target, caller: Caller) -> _Summariser:
+    def _summariser_of(self, chat: Target, caller: Caller) -> Lane:
         name = chat.route.summary.route
         target = self._providers.resolve(name) if name and name != chat.name else chat
-        health = self._health.setdefault(target.account(caller), _Health())
-        return _Summariser(target, health, self._slots[target.route.name])
+        return self._policy.lane(DegradedMode.SUMMARISER, target, caller)
 
 
 class SummarySession:
     def __init__(
         self,
-        summariser: _Summariser,
+        summariser: Lane,
         *,
         chat: Target,
-        caller: Caller,
         claim: Claim,
         profile: ModelProfile,
         size: int,
@@ -158,11 +128,11 @@ class SummarySession:
     ) -> None:
         self._target = summariser.target
         self._health = summariser.health
-        self._route_slots = summariser.slots
+        self._lane = summariser
         self._claim = claim
         self._own_slots = asyncio.Semaphore(_CALLS_PER_CONVERSATION)
         self._chat_route = chat.route
-        self._caller = caller
+        self._caller = summariser.caller
         self._model = model
         self._learned_limits = learned_limits
         self._observer = observer
@@ -207,7 +177,7 @@ class SummarySession:
             tokens = await run_sized(lambda: self._count(text), text_bytes=len(text))
         if tokens <= self.room():
             try:
-                async with self._own_slots, self._route_slots.hold(self._claim):
+                async with self._own_slots, self._lane.slots.hold(self._claim):
                     return await self._summarise(Source(task, text, tokens))
             except PromptTooLongError as error:
                 self._shrink_after(error.overflow, tokens)
@@ -245,22 +215,17 @@ class SummarySession:
         raise self._report(f"its reply was rejected: {problem}")
 
     async def _ask(self, prompt: str, size: int, source_tokens: int) -> Completion:
-        health = self._health
-        if health.backoff.waiting:
-            raise NoSummaryError
-        seconds = max(3 * self._chat_route.summary.wait_seconds, _SHORTEST_TIMEOUT) * health.patience
-        profile = self._profile
+        health, profile = self._health, self._profile
         try:
-            completion = await self._model.complete(
-                self._target, self._caller, prompt, max_tokens=_text_limit(size), seconds=seconds, window=profile.window
-            )
+            async with self._lane.call(max(3 * self._chat_route.summary.wait_seconds, _SHORTEST_TIMEOUT)):
+                completion = await self._model.complete(
+                    self._target, self._caller, prompt, max_tokens=_text_limit(size), window=profile.window
+                )
         except PromptTooLongError:
             raise
+        except RestingError:
+            raise NoSummaryError from None
         except CompletionError as error:
-            if isinstance(error, ModelDownError):  # otherwise only this text is refused, and other conversations go on
-                if error.timed_out and not health.backoff.waiting:
-                    health.patience *= 2
-                health.backoff.fail(error.retry_after)
             raise self._report(str(error)) from None
 
         health.backoff.succeed()

@@ -1,21 +1,22 @@
 """Gets index notes from a model, and copes with its failures.
 
-`NoteClient` lives as long as the process, and bounds the calls in flight. For each job it opens a `NoteSession`, which
-knows how much the model can read at once. A batch is usually one call. It becomes several when a message is long, the
-provider refuses the size, or the reply is cut off.
+`NoteClient` lives as long as the process. For each job it opens a `NoteSession`, which knows how much the model can
+read at once. A batch is usually one call. It becomes several when a message is long, the provider refuses the size, or
+the reply is cut off.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
-from context_proxy.concurrency.slots import Claim, FairSlots
+from context_proxy.concurrency.slots import Claim
 from context_proxy.history.records import Note, Span, Spend
+from context_proxy.providers.call_policy import Lane, RestingError
 from context_proxy.providers.completions import Completion, CompletionError, ModelDownError, PromptTooLongError
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.recall.keys.batches import Batch, Piece, next_call, size_of
-from context_proxy.recall.keys.client import KeyClient, KeyRoute
+from context_proxy.recall.keys.client import KeyClient
 from context_proxy.recall.keys.prompts import Entry, notes_prompt
 from context_proxy.recall.keys.replies import read_notes
 from context_proxy.recall.query import Scope
@@ -28,7 +29,6 @@ _SMALLEST_BATCH = 64
 _LARGEST_REPLY = 1200
 
 _SECONDS = 60
-_MOST_PATIENCE = 8
 _MOST_REJECTIONS = 4  # in a row; past that, it is the model that is at fault and not the text
 _MOST_CUT_OFFS = 4  # in one batch; a model that repeats itself is cut off however little is left
 
@@ -42,53 +42,43 @@ class Outcome(NamedTuple):
     rejected: bool  # it was the text or the reply that failed, and not the provider
 
 
-class _UnavailableError(Exception):
-    """The model is resting, or the conversation is gone."""
+class _DeletedError(Exception):
+    """The conversation is gone."""
 
 
 class NoteClient:
     def __init__(
-        self,
-        client: KeyClient,
-        learned_limits: LearnedLimits,
-        give_way: Callable[[], Awaitable[None]],
-        *,
-        concurrency: int,
+        self, client: KeyClient, learned_limits: LearnedLimits, give_way: Callable[[], Awaitable[None]]
     ) -> None:
-        """`give_way` is awaited before each call, and `concurrency` is the summariser's."""
+        """`give_way` is awaited before each call."""
         self._client = client
         self._learned_limits = learned_limits
         self._give_way = give_way
-        slots = max(concurrency // 2, 1)
-        self._slots: defaultdict[str, FairSlots] = defaultdict(lambda: FairSlots(slots))
 
-    def route(self, scope: Scope) -> KeyRoute | None:
+    def route(self, scope: Scope) -> Lane | None:
         """None while the model is being left alone after a failure."""
         name = scope.settings.notes_route
         return self._client.route(name, scope.caller, DegradedMode.NOTES) if name else None
 
-    async def open(self, scope: Scope, route: KeyRoute) -> "NoteSession":
+    async def open(self, scope: Scope, route: Lane) -> "NoteSession":
         profile = await self._learned_limits.profile(route.target)
-        slots = self._slots[route.target.route.name]
-        return NoteSession(scope, route, profile, client=self._client, slots=slots, give_way=self._give_way)
+        return NoteSession(scope, route, profile, client=self._client, give_way=self._give_way)
 
 
 class NoteSession:
     def __init__(
         self,
         scope: Scope,
-        route: KeyRoute,
+        route: Lane,
         profile: ModelProfile,
         *,
         client: KeyClient,
-        slots: FairSlots,
         give_way: Callable[[], Awaitable[None]],
     ) -> None:
         self._scope = scope
         self._route = route
         self._profile = profile
         self._client = client
-        self._slots = slots
         self._give_way = give_way
         self._instruction_tokens = client.tokens_of(notes_prompt([], date="30 September 2000"))
         self._largest_batch = _LARGEST_BATCH
@@ -130,7 +120,7 @@ class NoteSession:
                     cut_offs += 1
                 if cut_offs > _MOST_CUT_OFFS:
                     raise CompletionError("its replies keep being cut off")
-        except _UnavailableError:
+        except (RestingError, _DeletedError):
             pass
         except CompletionError as error:
             rejected = not isinstance(error, ModelDownError)
@@ -142,24 +132,13 @@ class NoteSession:
         return Outcome(noted, _within(noted, notes), spend, rejected)
 
     async def _ask(self, prompt: list[Object]) -> tuple[Completion, Spend]:
-        health = self._route.health
-        async with self._slots.hold(Claim(self._scope.caller.tenant)):
+        route = self._route
+        async with route.slots.hold(Claim(self._scope.caller.tenant)):
             await self._give_way()
-            if health.backoff.waiting or self._scope.conversation.deleted:
-                raise _UnavailableError
-            try:
-                return await self._client.ask(
-                    self._route,
-                    prompt,
-                    max_tokens=self._text_limit(),
-                    seconds=_SECONDS * health.patience,
-                    window=self._profile.window,
-                )
-            except ModelDownError as error:
-                if error.timed_out and not health.backoff.waiting:
-                    health.patience = min(health.patience * 2, _MOST_PATIENCE)
-                health.backoff.fail(error.retry_after)
-                raise
+            if self._scope.conversation.deleted:
+                raise _DeletedError
+            async with route.call(_SECONDS):
+                return await self._client.ask(route, prompt, max_tokens=self._text_limit(), window=self._profile.window)
 
     def _shrink_after(self, error: PromptTooLongError, tokens: int, max_tokens: int) -> None:
         def is_smaller() -> bool:

@@ -11,8 +11,9 @@ from cachetools import LRUCache
 from context_proxy.concurrency.background import Background
 from context_proxy.errors import StoreError
 from context_proxy.history.records import Spend
-from context_proxy.providers.completions import CompletionError, ModelDownError
-from context_proxy.recall.keys.client import KeyClient, KeyRoute
+from context_proxy.providers.call_policy import Lane, RestingError
+from context_proxy.providers.completions import CompletionError
+from context_proxy.recall.keys.client import KeyClient
 from context_proxy.recall.keys.prompts import query_prompt
 from context_proxy.recall.keys.replies import read_query_words
 from context_proxy.recall.query import RecallQuery
@@ -68,16 +69,14 @@ class QueryWriter:
                 self._recent.measure(query.conversation)
         return calls.get(key)
 
-    async def _write(self, query: RecallQuery, route: KeyRoute, prompt: list[Object]) -> Words:
+    async def _write(self, query: RecallQuery, route: Lane, prompt: list[Object]) -> Words:
         try:
-            async with asyncio.timeout(SECONDS):  # the call's own limit would allow time for LiteLLM to load
+            async with route.call(SECONDS, is_urgent=True):
                 with tracing.span("query_words"):
-                    completion, spend = await self._client.ask(route, prompt, max_tokens=_REPLY_TOKENS, seconds=SECONDS)
-        except TimeoutError:
-            return self._fail(route, f"no reply in {SECONDS:g} seconds")
-        except ModelDownError as error:
-            return self._fail(route, str(error), error.retry_after)
-        except CompletionError as error:  # only this text is refused, so other questions go on
+                    completion, spend = await self._client.ask(route, prompt, max_tokens=_REPLY_TOKENS)
+        except RestingError:
+            return ()
+        except CompletionError as error:
             self._client.report(route, str(error))
             return ()
 
@@ -90,8 +89,8 @@ class QueryWriter:
         route.health.backoff.succeed()
         return words
 
-    def _fail(self, route: KeyRoute, problem: str, retry_after: float = 0) -> Words:
-        route.health.backoff.fail(retry_after)
+    def _fail(self, route: Lane, problem: str) -> Words:
+        route.health.backoff.fail()
         self._client.report(route, problem)
         return ()
 
