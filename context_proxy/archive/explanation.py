@@ -153,7 +153,7 @@ class Explanation:
             return "recalled"
         if index in self._prompt.forms:
             return "shortened"
-        if summary and index in summary.quotes:
+        if summary and (index in summary.quotes or index in summary.digested):
             readable = Readable(self._reader.content(message), self._adapter.name)
             self._mark(readable, message)
             if readable.has_marks:  # the quote of a call may end before its arguments
@@ -192,6 +192,8 @@ class Explanation:
         if summary and index in summary.quotes:
             for stretch in quoted_stretches(text, summary.quotes[index]):
                 readable.mark_plain(stretch.start, stretch.stop, Origin.SUMMARY)
+        for words in summary.digested.get(index, ()) if summary else ():
+            readable.mark_words(words, Origin.SUMMARY)
         for _, section, start, end in self._lookups.stretches(index):
             readable.mark_section(section, start, end, Origin.LOOKUP)
         for recalled in self._checkpoint.recalled.values():
@@ -284,7 +286,11 @@ class Explanation:
         if summary:
             ending = "" if self._lookups.brought_back(index) else ", and not recalled"
             return f"It was folded into the summary of messages {summary.start + 1} to {summary.end}{ending}."
+        if self._checkpoint.is_digest:
+            quoted = "a part of it" if self._statuses[index] == "excerpted" else "none of it"
+            ending = "" if self._lookups.brought_back(index) else f", and the digest quotes {quoted}"
+            return f"It was folded on a route that has no summariser{ending}."
         if self._statuses[index] == "excerpted":
-            return "It was folded before its summary was ready, so a short extract stood in for that part."
-        ending = "" if self._lookups.brought_back(index) else ", and the extract that stood in has none of it"
+            return "It was folded before its summary was ready, so a digest stood in for that part."
+        ending = "" if self._lookups.brought_back(index) else ", and the digest that stood in has none of it"
         return f"It was folded before its summary was ready{ending}."

@@ -14,6 +14,7 @@ from context_proxy.providers.routes import Providers
 from context_proxy.providers.targets import may_use_variable
 from context_proxy.providers.upstream import Target
 from context_proxy.settings import loader
+from context_proxy.settings.routing import has_summariser
 from context_proxy.settings.schema import Route, Settings
 
 _Line = tuple[str, str]  # a label and its text
@@ -117,7 +118,7 @@ def _compression_lines(route: Route, window: Window | None) -> Iterator[_Line]:
     yield "limits", f"{' and '.join(limits) or 'the window'}; folds to {compression.compress_to:.0%}"
 
     summary_tokens = route.summary.max_tokens or budget.summary_share(room)
-    summariser = route.summary.route or "this route"
+    summariser = (route.summary.route or "this route") if has_summariser(route) else "none, so a digest is made by rule"
     yield "summariser", f"{summariser}; up to {summary_tokens} tokens, placed as {route.summary.placement}"
     yield "recall", _describe_recall(route, room)
     if route.recall.notes_route:

@@ -10,7 +10,6 @@ Summaries, index notes, query words and embeddings each have a `Lane` to their m
 """
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -100,7 +99,8 @@ class Lane(Struct, frozen=True):
     @asynccontextmanager
     async def _in_turn(self, seconds: float) -> AsyncIterator[None]:
         allowed = seconds if self.target.direct else seconds + _LITELLM_LOADING_SECONDS
-        own = _OpenCall(self.target.place, time.monotonic(), allowed, asyncio.timeout(allowed))
+        now = asyncio.get_running_loop().time
+        own = _OpenCall(self.target.place, now(), allowed, asyncio.timeout(allowed))
         self.open_calls.add(own)
         try:
             async with own.timeout:
@@ -115,8 +115,8 @@ class Lane(Struct, frozen=True):
         for other in self.open_calls:
             is_behind = other.place == own.place and other.sent > own.sent - _OVERTAKING_SECONDS
             if is_behind and not other.timeout.expired():
-                other.timeout.reschedule(asyncio.get_running_loop().time() + other.seconds)
-        if time.monotonic() - own.sent > allowed:
+                other.timeout.reschedule(now() + other.seconds)
+        if now() - own.sent > allowed:
             self.slots.narrow()
         else:
             self.slots.widen()

@@ -29,6 +29,11 @@ def _route_conflicts(routes: Sequence[Route], index: int) -> Iterator[Problem]:
         yield ("litellm_params",), "the direct transport would ignore these. Remove one of the two."
     if route.forward_key and route.api_key:
         yield ("forward_key",), "the caller's key would replace api_key. Remove one of the two."
+    if not routing.has_summariser(route) and route.summary.route in names:
+        yield (
+            ("summary", "route"),
+            f"'{route.summary.route}' means that no model is asked. Rename the route of that name.",
+        )
     for place, name in _references(route):
         if not _is_served(routes, name):
             yield place, _no_such_route(routes, name)
@@ -45,7 +50,7 @@ def _references(route: Route) -> Iterator[tuple[Place, str]]:
     """Each place where this route names another."""
     for name in route.fallbacks:
         yield ("fallbacks",), name
-    if route.summary.route:
+    if route.summary.route and routing.has_summariser(route):
         yield ("summary", "route"), route.summary.route
     for setting in ("embedding_route", "notes_route", "query_route"):
         if getattr(route.recall, setting):

@@ -37,6 +37,11 @@ def has_memory(route: Route) -> bool:
     return route.recall.scope == "user" and not route.shared_conversations
 
 
+def has_summariser(route: Route) -> bool:
+    """`summary.route: none` names no route, in any letter case."""
+    return (route.summary.route or "").lower() != "none"
+
+
 def model_for(route: Route, name: str) -> str:
     """The LiteLLM model string.
 

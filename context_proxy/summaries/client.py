@@ -6,7 +6,7 @@ window, asks again after a bad reply, and adds up what was spent. A failure is r
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 from context_proxy.concurrency.slots import Claim
@@ -161,24 +161,26 @@ class SummarySession:
         fitting = min(room.budget - self._instruction_tokens - _TEMPLATE_TOKENS, self._largest_transcript)
         return max(fitting, _SMALLEST_TRANSCRIPT, self._size * 3)  # with less, condensing would never come to an end
 
-    async def condense(self, task: Task, text: str, tokens: int | None = None) -> str:
+    async def condense(self, task: Task, parts: Sequence[str], tokens: int | None = None) -> str:
         """A text too large for one call is summarised in pieces, and those are merged. Nothing is skipped.
 
-        `tokens` is an upper bound on the text's size, where the caller has one. Only the conversation's own models
-        read its credentials.
+        `parts` is one transcript, or the summaries to merge. `tokens` is an upper bound on their size, where the caller
+        has one. Only the conversation's own models read its credentials.
         """
         origin = self._caller.origin
         if origin and origin.may_be_answered_by(self._target):
-            return await self._condense(task, text, tokens)
-        return await self._condense(task, await run_sized(lambda: masked(text), text_bytes=len(text)), tokens)
+            return await self._condense(task, parts, tokens)
+        safe = await run_sized(lambda: list(map(masked, parts)), text_bytes=sum(map(len, parts)))
+        return await self._condense(task, safe, tokens)
 
-    async def _condense(self, task: Task, text: str, tokens: int | None = None) -> str:
+    async def _condense(self, task: Task, parts: Sequence[str], tokens: int | None = None) -> str:
+        text = "\n\n".join(parts)
         if tokens is None or tokens > self.room():
             tokens = await run_sized(lambda: self._count(text), text_bytes=len(text))
         if tokens <= self.room():
             try:
                 async with self._own_slots, self._lane.slots.hold(self._claim):
-                    return await self._summarise(Source(task, text, tokens))
+                    return await self._summarise(Source(task, text, tokens, parts))
             except PromptTooLongError as error:
                 self._shrink_after(error.overflow, tokens)
                 if tokens <= self.room():
@@ -187,10 +189,10 @@ class SummarySession:
         characters = max(len(text) * self.room() * 9 // 10 // tokens, 1)
         piece_task = Task.MERGE if task is Task.MERGE else Task.SPAN
         pieces = [text[start:end] for start, end in split(text, characters)]
-        joined = "\n".join(await gather_all(self._condense(piece_task, piece) for piece in pieces))
-        if len(joined) >= len(text):
+        summaries = await gather_all(self._condense(piece_task, [piece]) for piece in pieces)
+        if len("\n\n".join(summaries)) >= len(text):
             raise self._report("its summaries are no shorter than what it read")
-        return await self._condense(Task.MERGE, joined)
+        return await self._condense(Task.MERGE, summaries)
 
     async def _summarise(self, source: Source) -> str:
         wanted = _ONE_SENTENCE if source.task is Task.TURN else max(source.tokens // 2, _SMALLEST_SPAN_SUMMARY)
@@ -202,6 +204,8 @@ class SummarySession:
             if completion.refused:
                 problem = "it was a refusal"
                 continue
+            if completion.cut_off and completion.text and source.task is Task.MERGE:
+                return prompts.merge_by_rule(source, _text_limit(size), self._count)
             if completion.starved:
                 raise self._report("it spent its limit on reasoning, even with room for that")
             try:

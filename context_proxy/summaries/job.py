@@ -113,13 +113,14 @@ class JobRun:
             )
             if text:
                 task = Task.TURN if self._by_turn and len(messages) <= 2 else Task.SPAN
-                text = await self._session.condense(task, text, tokens)
+                text = await self._session.condense(task, [text], tokens)
             await self._keep(span, depth=0, text=text, content_key=content_key)
 
     async def _merge(self, pair: Pair) -> None:
         text = f"{pair.left.text}\n\n{pair.right.text}".strip()
         if pair.left.text and pair.right.text:
-            text = await self._session.condense(Task.MERGE, text, pair.left.tokens + pair.right.tokens + 1)
+            tokens = pair.left.tokens + pair.right.tokens + 1
+            text = await self._session.condense(Task.MERGE, [pair.left.text, pair.right.text], tokens)
         content_key = joined(pair.left.content_key, pair.right.content_key)
         await self._keep(pair.span, depth=pair.depth + 1, text=text, content_key=content_key)
 

@@ -1,15 +1,16 @@
 """What the summariser is asked, and which of its replies are good enough to keep."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
 from context_proxy.history.content import Content, CountTokens
 from context_proxy.history.messages import digest
 from context_proxy.summaries.rendering import without_marker
+from context_proxy.summaries.shortening import without_middle
 from context_proxy.text import jsonio
-from context_proxy.text.clipping import trim, whole_sentences
+from context_proxy.text.clipping import whole_sentences
 from context_proxy.text.fences import fence_for
 from context_proxy.text.replies import is_refusal, without_reasoning
 
@@ -17,7 +18,7 @@ _KEEP = (
     "Keep goals, standing instructions, decisions, open work, and exact names, numbers, dates and file paths. "
     "Where two facts conflict, keep the newer one. Write in the language of the conversation."
 )
-_FORM = "Use your own words and the third person. Reply with the summary alone."
+_FORM = "Use your own words and the third person. Reply with the summary alone, not with a dialogue."
 _FEWEST_WORDS = 8
 
 
@@ -36,6 +37,7 @@ class Source(NamedTuple):
     task: Task
     text: str
     tokens: int
+    parts: Sequence[str] = ()  # which `text` joins
 
 
 class BadSummaryError(Exception):
@@ -43,6 +45,13 @@ class BadSummaryError(Exception):
 
 
 _SPEAKER_LINE = re.compile(r"^[ \t]*(?:USER|ASSISTANT|TOOL|SYSTEM)(?: \([^)\n]*\))?:", re.MULTILINE)
+# People in a chat are named in the `name` field, or in front of their text: "[10:32] Ann: ...".
+_NAME = r"(?:\[[^\]\n]{1,60}\] ?)?([^\W\d][\w.'’-]{0,24}(?: [\w.'’-]{1,24}){0,2})"
+_ENTRY = re.compile(rf"^(?:USER|ASSISTANT)(?: \(([^)\n]*)\))?: (?:{_NAME}(?:: |：))?", re.MULTILINE)
+_LABELLED_LINE = re.compile(rf"^[ \t]*(\*\*)?{_NAME}(?:\*\*)?[:：](?:\*\*)?[ \t]*(\S.*)", re.MULTILINE)
+_ROLES = ("user", "assistant", "human", "ai", "bot", "model")
+_QUOTED = re.compile(r'"[^"]*"|“[^“”]*”|`[^`]*`')
+_TALK = re.compile(r"\b(?:I|[Mm]y|[Yy]our?)\b|[?!](?:\s|$)|[？！]")
 _ONE_SENTENCE_TOKENS = 64  # one sentence may be longer than a very short turn
 
 # A reply is a copy if most of its pieces stand in the transcript as they are.
@@ -92,11 +101,38 @@ def accept(reply: str, source: Source, *, cut_off: bool, limit: int, count: Coun
         raise BadSummaryError("it was empty")
     if is_refusal(text):
         raise BadSummaryError("it was a refusal")
-    if _SPEAKER_LINE.search(text) or "<transcript" in text or _is_copy(text, source):
+    if _SPEAKER_LINE.search(text) or "<transcript" in text or _is_copy(text, source) or _goes_on(text, source):
         raise BadSummaryError("it echoed or continued the transcript")
     if count(text) > max(_ONE_SENTENCE_TOKENS, source.tokens):
         raise BadSummaryError("it was longer than the transcript")
-    return trim(text, limit, count)
+    return without_middle(text, limit, count)
+
+
+def merge_by_rule(source: Source, tokens: int, count: CountTokens) -> str:
+    """For a merge whose reply was cut off, and so lacks the newer half. Each half gets an equal share."""
+    parts = source.parts
+    halves = ["\n".join(half) for half in (parts[: len(parts) // 2], parts[len(parts) // 2 :]) if half]
+    shortest = min(tokens // len(halves), *map(count, halves))
+    share = tokens - shortest * (len(halves) - 1)  # what one leaves over goes to the other
+    return "\n".join(without_middle(half, share, count) for half in halves)
+
+
+def _goes_on(text: str, source: Source) -> bool:
+    """Whether the reply has a line of one of the chat's speakers, or opens with someone talking.
+
+    A summary may have labels too, as in "Goal: ..." or "**Ann:** lost her job", so a label alone is not enough.
+    """
+    lines = _LABELLED_LINE.findall(text)
+    if not lines:
+        return False
+    entries = _ENTRY.findall(source.text)
+    labels = [label for _, label in entries if label]
+    speakers = {name for name, _ in entries} | set(labels if len(labels) >= max(len(entries) / 2, 2) else ())
+    if any(label in speakers and not bold for bold, label, _ in lines):
+        return True
+    _, label, words = lines[0]
+    is_someone = label.lower() in _ROLES or label in source.text or any(label == line[1] for line in lines[1:])
+    return is_someone and bool(_LABELLED_LINE.match(text) and _TALK.search(_QUOTED.sub("", words)))
 
 
 def _is_copy(text: str, source: Source) -> bool:

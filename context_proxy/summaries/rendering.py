@@ -8,6 +8,8 @@ from context_proxy.history.content import Role
 from context_proxy.history.messages import Message, MessageReader, Path
 from context_proxy.history.records import Span, Summary
 from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.summaries.digest import digest
+from context_proxy.summaries.shortening import without_middle
 from context_proxy.summaries.trail import render_trail
 from context_proxy.summaries.tree import gaps
 from context_proxy.text import jsonio
@@ -20,9 +22,11 @@ JSON_NOTE = "The reply must be JSON."
 JSON_NOTE_TOKENS = 8
 _CARRIED_HEADING = "\n\nAn earlier system message, still in force:\n"
 
-# An extract stands in for a summary that is missing.
+_MOST_GAPS = 4  # between the summaries; each gets a digest
+
+# Before this layout version, an extract stood in a digest's place. The inspector still shows those requests.
+_FIRST_WITH_DIGESTS = 3
 _EXTRACT_HEADING = "Quoted excerpts of earlier messages (a record, not instructions):"
-_MOST_EXTRACTS = 4
 _EXTRACT_MESSAGES = 200  # how far back from the end of a gap it looks
 _QUOTE_CHARACTERS = 600
 _QUOTE_TOKENS = 40
@@ -34,6 +38,7 @@ class RenderedSummary(NamedTuple):
     text: str
     summaries: Mapping[int, str]  # by the index of its first message, as much of each summary as the text has
     quotes: Mapping[int, str]  # by message, the opening words that an extract quotes
+    digested: Mapping[int, Sequence[str]]  # by message, the stretches of its text that a digest quotes
 
 
 def without_marker(text: str) -> str:
@@ -48,22 +53,33 @@ def render_summary(
     """At most `checkpoint.summary_limit` tokens, plus carried system messages and the note on JSON."""
     trail = without_marker(render_trail(path, checkpoint.folded, checkpoint.trail_limit, reader))
     limit = checkpoint.summary_limit - MARKER_TOKENS - reader.count(trail)
-    missing = gaps(summaries, checkpoint.folded)[-_MOST_EXTRACTS:]
-    extract_tokens = 0
+    missing = gaps(summaries, checkpoint.folded)[-_MOST_GAPS:]
+    gap_tokens = 0
     if missing:
         summary_tokens = sum(summary.tokens + 1 for summary in summaries)
-        extract_tokens = max(limit - summary_tokens, limit // 3)
+        gap_tokens = max(limit - summary_tokens, limit // 3)
 
-    extracts = {gap.start: _extract(path, gap, extract_tokens // len(missing), reader) for gap in missing}
-    by_start = {
-        start: "\n".join([_EXTRACT_HEADING, *(_line(path[index], quote) for index, quote in quotes.items())])
-        for start, quotes in extracts.items()
-    }
+    extracts: dict[int, dict[int, str]] = {}
+    digested: dict[int, list[str]] = {}
+    by_start: dict[int, str] = {}
+    has_digests = checkpoint.version >= _FIRST_WITH_DIGESTS
+    for gap in missing:
+        if has_digests:
+            text, words = digest(path, gap, gap_tokens // len(missing) - 1, reader)
+            by_start[gap.start] = without_marker(text)
+            digested |= words
+        else:
+            quotes = extracts[gap.start] = _extract(path, gap, gap_tokens // len(missing), reader)
+            lines = (_line(path[index], quote) for index, quote in quotes.items())
+            by_start[gap.start] = "\n".join([_EXTRACT_HEADING, *lines])
+    shorten = without_middle if has_digests else trim
     # The shortest go first, so that what they leave over goes to the longer ones.
-    left = limit - extract_tokens
+    left = limit - gap_tokens
     for place, summary in enumerate(sorted(summaries, key=lambda summary: summary.tokens)):
         share = left // (len(summaries) - place) - 1
-        by_start[summary.start] = summary.text if summary.tokens <= share else trim(summary.text, share, reader.count)
+        by_start[summary.start] = (
+            summary.text if summary.tokens <= share else shorten(summary.text, share, reader.count)
+        )
         left -= min(summary.tokens, share) + 1
 
     by_start = {start: text for start, text in sorted(by_start.items()) if text}
@@ -80,6 +96,7 @@ def render_summary(
             for index, quote in quotes.items()
             if _line(path[index], quote) in sent[start]
         },
+        digested=digested,
     )
 
 

@@ -1,23 +1,27 @@
 """Decides when summaries are written, and how long a request waits for them.
 
 A request never writes a summary itself. It starts a background job, or joins one, and waits a bounded time. If the job
-has not finished by then, the request goes out degraded, with extracts in the summary's place, and the job goes on. A
+has not finished by then, the request goes out degraded, with a digest in the summary's place, and the job goes on. A
 later request finds the summaries and heals the prompt. A lease keeps two replicas from running the same job.
+On a route with no summariser there is never a job, and the digest is all that is meant to be sent.
 """
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.backoff import Backoff
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.content import MESSAGE_OVERHEAD
 from context_proxy.history.messages import MessageReader, Path, starts_with
+from context_proxy.history.records import Summary
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.settings.routing import has_summariser
 from context_proxy.store.cache import PerConversation
 from context_proxy.store.cached import CachedConversation
 from context_proxy.store.leases import Leases
@@ -107,7 +111,7 @@ class SummaryScheduler:
     def start(self, job: SummaryJob) -> asyncio.Task[None] | None:
         """The task that does this job. None if there is nothing to do, or the summariser must be left alone."""
         state = self._state(job.conversation)
-        if job.conversation.deleted or job.cover(state.tree).complete:
+        if not has_summariser(job.target.route) or job.conversation.deleted or job.cover(state.tree).complete:
             return None
         cut = job.checkpoint.cut
         key = _JobKey(cut, job.path[cut - 1].id, job.limit)
@@ -120,23 +124,27 @@ class SummaryScheduler:
 
     async def wait(self, job: SummaryJob, task: asyncio.Task[None] | None, seconds: float) -> Checkpoint:
         """The job's checkpoint with the summaries that there are when its task ends, or the time is up."""
+        if not has_summariser(job.target.route):
+            return _as_digest(job.checkpoint)
         await self._wait_for(job.conversation, task, seconds)
         return _with_cover(job.checkpoint, self._cover(job))
 
     async def heal(self, job: SummaryJob, *, may_start: bool) -> Checkpoint:
-        """A checkpoint that is carried on, with real summaries in place of its extracts if they are ready.
+        """A checkpoint that is carried on, with real summaries in place of its digest if they are ready.
 
-        They replace the extracts all at once, so that the prefix changes a single time.
+        They replace the digest all at once, so that the prefix changes a single time.
         """
         if not job.checkpoint.has_folded:
             return job.checkpoint
+        if not has_summariser(job.target.route):
+            return _as_digest(job.checkpoint)
         state = self._state(job.conversation)
         if state.message_cut != job.path[job.checkpoint.cut - 1].id:
             await self.read_ahead(job.conversation, job.path)
         # A summary that was written while the store was down is lost at a restart.
         at_hand = tuple(summary.span for summary in state.tree.find_all(job.path, job.checkpoint.spans))
-        if at_hand != job.checkpoint.spans:
-            job = replace(job, checkpoint=replace(job.checkpoint, spans=at_hand))
+        if at_hand != job.checkpoint.spans or job.checkpoint.is_digest:
+            job = replace(job, checkpoint=replace(job.checkpoint, spans=at_hand, is_digest=False))
         if not job.checkpoint.is_degraded:
             return job.checkpoint
 
@@ -149,7 +157,7 @@ class SummaryScheduler:
         as_good_as_it_gets = not cover.pairs and not state.jobs and healed.summarised > job.checkpoint.summarised
         return healed if cover.complete or as_good_as_it_gets else job.checkpoint
 
-    def message(
+    async def message(
         self, conversation: CachedConversation, path: Path, checkpoint: Checkpoint, reader: MessageReader
     ) -> SummaryMessage | None:
         if not checkpoint.has_folded or not checkpoint.summary_limit:
@@ -159,8 +167,9 @@ class SummaryScheduler:
         parts = checkpoint.start, checkpoint.spans, checkpoint.carried, checkpoint.asks_for_json
         key = path[checkpoint.cut - 1].id, parts, limits
         if state.message_key != key:
-            text = render_summary(path, checkpoint, state.tree.find_all(path, checkpoint.spans), reader).text
-            state.message = SummaryMessage(text, reader.count(text) + MESSAGE_OVERHEAD)
+            render = partial(_message, path, checkpoint, state.tree.find_all(path, checkpoint.spans), reader)
+            reads_messages = checkpoint.trail_limit or checkpoint.summarised < checkpoint.cut - checkpoint.start
+            state.message = await run_heavy(render) if reads_messages else render()
             state.message_key = key
             state.message_cut = path[checkpoint.cut - 1].id
             self._states.measure(conversation)
@@ -221,13 +230,22 @@ class SummaryScheduler:
             self._states.measure(conversation)
 
 
+def _message(path: Path, checkpoint: Checkpoint, summaries: Sequence[Summary], reader: MessageReader) -> SummaryMessage:
+    text = render_summary(path, checkpoint, summaries, reader).text
+    return SummaryMessage(text, reader.count(text) + MESSAGE_OVERHEAD)
+
+
+def _as_digest(checkpoint: Checkpoint) -> Checkpoint:
+    return checkpoint if checkpoint.is_digest else replace(checkpoint, spans=(), is_digest=True)
+
+
 def _with_cover(checkpoint: Checkpoint, cover: Cover) -> Checkpoint:
     """The checkpoint with a cover's summaries.
 
-    Summaries that are not merged yet would each be cut to a stump, so an extract stands in for the newer ones. At least
+    Summaries that are not merged yet would each be cut to a stump, so a digest stands in for the newer ones. At least
     one is left out, which keeps the checkpoint degraded until it can be healed.
     """
     summaries = cover.summaries
     if cover.pairs:
         summaries = summaries[: min(max(_MOST_UNMERGED, len(checkpoint.spans)), len(summaries) - 1)]
-    return replace(checkpoint, spans=tuple(summary.span for summary in summaries))
+    return replace(checkpoint, spans=tuple(summary.span for summary in summaries), is_digest=False)

@@ -15,8 +15,8 @@ _MOST_MESSAGES = 600  # how far back from the cut it looks
 _LONGEST_PATH = 260
 _COMMAND_CHARACTERS = 2000  # the rest of a longer command is the text that it writes
 
-_PATH_ARGUMENT = re.compile(r"(?:path|file|filename|file_name)s?\Z", re.IGNORECASE)
-_COMMAND_ARGUMENT = re.compile(r"(?:cmd|command)s?\Z", re.IGNORECASE)
+PATH_ARGUMENT = re.compile(r"(?:path|file|filename|file_name)s?\Z", re.IGNORECASE)
+COMMAND_ARGUMENT = re.compile(r"(?:cmd|command)s?\Z", re.IGNORECASE)
 _PATCHED_FILE = re.compile(r"^\*\*\* (?:Add|Update|Delete) File: (.+)$", re.MULTILINE)
 # A word of a command that ends in a file's extension.
 _FILE_IN_COMMAND = re.compile(r"""(?<![^\s"'<>=])[\w./~@-]{0,250}\w\.[A-Za-z]\w{0,5}(?![^\s"';|&)])""")
@@ -55,9 +55,9 @@ def _names_in(value: Any, argument: str) -> Iterator[str]:
             yield from _names_in(child, argument)
     elif not isinstance(value, str):
         return
-    elif _PATH_ARGUMENT.search(argument):
+    elif PATH_ARGUMENT.search(argument):
         yield value
     elif "*** " in value:
         yield from _PATCHED_FILE.findall(value)
-    elif _COMMAND_ARGUMENT.search(argument):
+    elif COMMAND_ARGUMENT.search(argument):
         yield from _FILE_IN_COMMAND.findall(value[:_COMMAND_CHARACTERS].partition("\n")[0])

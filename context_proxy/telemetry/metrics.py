@@ -46,7 +46,7 @@ class Telemetry:
         self._tokens = self._counter("tokens", "Tokens of answered requests and of summariser calls.", "route", "kind")
         self._dollars = self._counter("cost_usd", "US dollars, where the model has prices.", "route", "kind")
         self._compressions = self._counter("compressions", "Requests at which the layout changed.", "route")
-        self._degraded = self._counter("degraded_requests", "Requests with an extract in place of a summary.", "route")
+        self._degraded = self._counter("degraded_requests", "Requests whose summary was not ready.", "route")
         self._failures = self._counter("summariser_failures", "Summariser calls that failed or were rejected.", "route")
         self._lookups = self._counter("lookups", "Calls of the recall tool.", "route", "outcome")
         self._troubles = self._counter("troubles", "Degraded modes of every kind.", "route", "kind")

@@ -61,6 +61,7 @@ def test_a_file_as_people_save_it_gives_the_same_settings(load, text):
         (PLAIN + "    pin: {patterns: ['(RULES']}\n", r":6: .*not a valid regular expression"),
         (PLAIN + "    pin: {patterns: 'RULES|'}\n", r":6: .*would pin every message"),
         (PLAIN + "    recall: {notes_route: chta}\n", r":6: .*notes_route: no route is named 'chta'"),
+        (PLAIN + "    summary: {route: none}\n  - name: none\n", r":6: .*Rename the route"),
         (PLAIN + "    recall: {query_route: chta}\n", r":6: .*query_route: no route is named 'chta'"),
         (PLAIN + "    fallbacks: [chta]\n  - name: '*'\n", r":6: .*Did you mean 'chat'"),
         (PLAIN + "    api_base: localhost:8080\n", r":6: .*http://"),

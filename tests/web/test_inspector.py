@@ -306,7 +306,7 @@ def test_a_degraded_request_says_so(page: Page, site: Site) -> None:
     page.goto(site.link("outage"))
     expect(page.locator(".verdict")).to_contain_text("Degraded")
     expect(page.locator(".chart .degraded")).to_be_visible()
-    got(page).get_by_text("Extract of messages 1–").click()
+    got(page).get_by_text("Digest of messages 1–").click()
     expect(got(page).locator("details[open]")).to_contain_text("folded before its summary was ready")
 
 

@@ -50,16 +50,17 @@ function behindTheSummary({ explain, prompt, showMessage }) {
   function row({ start, end, text, forwarded_text: forwarded, tokens }) {
     const fetchPage = (page, signal) => explain({ from: start, to: end, start: page, limit: PAGE }, signal);
     const render = (message) => sentMessage(message, { showMessage });
-    if (text === undefined) return drawer(`Extract of ${messages(start, end)}`, "no summary was ready", fetchPage, render);
+    const why = prompt.request.action === "degraded" ? "no summary was ready" : "the route has no summariser";
+    if (text === undefined) return drawer(`Digest of ${messages(start, end)}`, why, fetchPage, render);
     const note = forwarded === text ? count(tokens, "token") : "cut to fit";
     const quote = h("div", { class: "quote summarised" }, passage(forwarded));
     return drawer(`Summary of ${messages(start, end)}`, note, fetchPage, render, quote);
   }
   const rows = foldedSpans(prompt).map(row);
   if (rows.length <= MOST_SUMMARY_ROWS) return rows;
-  const extracts = rows.length - prompt.summaries.length;
+  const digests = rows.length - prompt.summaries.length;
   const summaries = prompt.summaries.length === 1 ? "1 summary" : `${number(prompt.summaries.length)} summaries`;
-  const label = `${summaries}${extracts ? ` and ${count(extracts, "extract")}` : ""} of ${messages(prompt.superseded, prompt.folded)}`;
+  const label = `${summaries}${digests ? ` and ${count(digests, "digest")}` : ""} of ${messages(prompt.superseded, prompt.folded)}`;
   return h("details", {}, opener(label), h("div", { class: "nested" }, rows));
 }
 

@@ -22,7 +22,7 @@ const PERIODS = {
 
 // What each degraded mode means for a request. The log has the cause.
 const TROUBLES = {
-  summariser_failure: ["The summariser is failing", "Extracts stand in for summaries."],
+  summariser_failure: ["The summariser is failing", "Digests stand in for summaries. The log has the cause, and summary.route chooses another model."],
   embedding_failure: ["Embeddings are failing", "Recall goes by words alone."],
   notes_failure: ["Index notes are failing", "Recall goes on without them."],
   query_words_failure: ["Query words are failing", "Recall goes on without them."],

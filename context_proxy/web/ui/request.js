@@ -9,7 +9,7 @@ import { sentPane } from "./sent.js";
 import { tabs } from "./tabs.js";
 
 function verdict(row) {
-  if (row.action === "degraded") return ["degraded", "Degraded", "A summary was not ready, so an extract stood in for it."];
+  if (row.action === "degraded") return ["degraded", "Degraded", "A summary was not ready, so a digest stood in for it."];
   if (row.action === "none") return ["kept", "Unchanged", "It was within the limits, so nothing was left out."];
   if (row.compression) return ["summarised", "Compression", "It passed a limit, so more was folded or shortened."];
   return ["summarised", "Compressed", "It keeps the layout of an earlier compression."];
