@@ -205,7 +205,7 @@ def test_the_summariser_is_left_alone_for_as_long_as_its_retry_after_asks(start,
 def test_a_merge_that_is_cut_off_keeps_both_of_its_halves(start, provider):
     def wordy(seen):
         text = seen.text.partition("\n<transcript>\n")[2].partition("\n</transcript>")[0]
-        if "USER:" not in text:
+        if "These are notes" in seen.text:
             return Say(text[: len(text) // 3], cut_off=True)
         tags = re.findall(r"#[ua]\d+-", text)
         return Say(f"It began at {tags[0]} today. Little else was said of any note. It ended at {tags[-1]} today.")
