@@ -32,6 +32,7 @@ from context_proxy.engine.turn import TurnRequest
 from context_proxy.protocols.registry import READERS
 from context_proxy.protocols.stubbing import with_stubs
 from context_proxy.providers import bundled
+from context_proxy.providers.call_policy import CallPolicy
 from context_proxy.providers.completions import ProviderTextModel, TextModel
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.routes import Providers
@@ -94,20 +95,19 @@ class EngineCore:
 
         leases = Leases(store, background, observer)
         text_model = ProviderTextModel(providers)
+        policy = CallPolicy(settings.server.summary_concurrency)
         summary_client = SummaryClient(
             model=summary_model or text_model,
             providers=providers,
             learned_limits=self.learned_limits,
             observer=observer,
             count=bundled.count,
-            concurrency=settings.server.summary_concurrency,
+            policy=policy,
         )
         scheduler = SummaryScheduler(summary_client, leases, background, observer)
-        semantic_search = SemanticSearch(Embedder(providers, observer), providers, store, background, observer)
-        key_client = KeyClient(text_model, providers, observer, bundled.count)
-        note_client = NoteClient(
-            key_client, self.learned_limits, scheduler.give_way, concurrency=settings.server.summary_concurrency
-        )
+        semantic_search = SemanticSearch(Embedder(providers, observer), providers, policy, store, background, observer)
+        key_client = KeyClient(text_model, providers, policy, observer, bundled.count)
+        note_client = NoteClient(key_client, self.learned_limits, scheduler.give_way)
         arrivals = Arrivals(store, observer)
         notebook = Notebook(note_client, arrivals, leases, background, observer)
         query_writer = QueryWriter(key_client, background, observer)

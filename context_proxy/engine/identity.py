@@ -42,6 +42,8 @@ _USER_HEADERS = ("x-user-id", "x-openwebui-user-id", "x-litellm-end-user-id", "x
 _USER_FIELDS = ("safety_identifier", "user")
 _SUBAGENT_HEADER = "x-claude-code-agent-id"
 _HASHED_USER = re.compile(HASHED + "[0-9a-f]{24}")
+# Claude Code's ID also names its session, its login and how it was started, any of which may change within one chat.
+_CLAUDE_CODE_USER = re.compile(r'(?:\{"device_id":"|user_(?=.{64}_account_))([0-9a-f]{64})')
 _LONGEST_SHOWN_USER = 4096  # characters; a longer ID would not fit in a URL either
 
 _MOST_HINTS = 20_000
@@ -73,6 +75,8 @@ def user_of(headers: Mapping[str, str], body: Object) -> User | None:
     in_headers = (_header_text(headers[name]) for name in _USER_HEADERS if name in headers)
     in_body = [*map(body.get, _USER_FIELDS), as_object(body.get("metadata")).get("user_id")]
     given = next(filter(None, [*in_headers, *map(_id_text, in_body)]), None)
+    if given and (installation := _CLAUDE_CODE_USER.match(given)):
+        given = installation[1]
     return user_named(given) if given else None
 
 

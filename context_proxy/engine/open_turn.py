@@ -88,7 +88,8 @@ class OpenTurn:
     async def prepare(self, target: Target, profile: ModelProfile | None = None, *, folds_all: bool = False) -> Plan:
         """A prompt that fits the target, as it is known or as `profile` describes it. Raises ContextLengthError."""
         if profile is None:
-            profile = await self._learned_limits.profile(target, ask_upstream=not self.resolved.asked.dry_run)
+            asked = self.resolved.asked
+            profile = await self._learned_limits.profile(target, asked.caller, ask_upstream=not asked.dry_run)
         wait_seconds = target.route.summary.wait_seconds - self._waited_seconds
         plan = await self._preparer.prepare(
             self.resolved,

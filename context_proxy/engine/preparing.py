@@ -117,7 +117,7 @@ class Preparer:
         """Render the summary and the recalled passages, and build the body."""
         turn, conversation, target, memory = fitting.turn, fitting.conversation, fitting.target, fitting.memory
         checkpoint, pending = draft.layout.checkpoint, draft.pending
-        summary = self._scheduler.message(conversation, fitting.unpruned_path(), checkpoint, turn.reader)
+        summary = await self._scheduler.message(conversation, fitting.unpruned_path(), checkpoint, turn.reader)
         summary_text = summary.text if summary else None
         if target.binds_thinking:
             checkpoint = with_stale_thinking(checkpoint, baseline, turn, summary_text)

@@ -23,7 +23,8 @@ from context_proxy.planning.joins import Join, added_messages, find_joins, gap_t
 # The wording that a checkpoint is rendered in. Old ones keep theirs, so that the inspector shows what was really sent.
 # 1: recalled passages are `USER: ...` lines inside an <earlier> tag, and one message at most is pinned.
 # 2: each recalled passage stands under a fence line, and so does each date.
-LAYOUT_VERSION = 2
+# 3: a digest stands for folded messages that have no summary, and a summary that is too long loses its middle.
+LAYOUT_VERSION = 3
 
 CARRIED_OVERHEAD = 12  # the tokens of the line that introduces a carried system message
 
@@ -128,7 +129,8 @@ class Checkpoint(Struct, frozen=True):
     # Kept messages in which the client itself has replaced results. For each result: its placeholder, or nothing.
     pruned: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     carried: tuple[int, ...] = ()  # folded system messages, repeated inside the summary message
-    spans: tuple[Span, ...] = ()  # the summaries in use; an extract stands in for any gap before the cut
+    spans: tuple[Span, ...] = ()  # the summaries in use; a digest stands in for any gap before the cut
+    is_digest: bool = False  # the route has no summariser, so no summary is missing
     summary_limit: int = 0  # tokens
     trail_limit: int = 0  # the part of that which may go to the list of files
     placement: str = "system"  # of the summary: see protocols/placement.py. Version 1 did not store it
@@ -171,7 +173,7 @@ class Checkpoint(Struct, frozen=True):
 
     @property
     def is_degraded(self) -> bool:
-        return self.summarised < self.cut - self.start
+        return not self.is_digest and self.summarised < self.cut - self.start
 
     @property
     def hidden_end(self) -> int:

@@ -12,7 +12,7 @@ from context_proxy.planning.media_caps import Caps
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.routes import Providers
-from context_proxy.providers.upstream import Target
+from context_proxy.providers.upstream import Caller, Target
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.observer import DegradedMode, Observer
 
@@ -33,9 +33,9 @@ class LearnedLimits:
         self._observer = observer
         self._unshared: TTLCache[str, dict[str, int]] = TTLCache(1024, REMEMBERED_SECONDS)  # while the store was down
 
-    async def profile(self, target: Target, *, ask_upstream: bool = True) -> ModelProfile:
+    async def profile(self, target: Target, caller: Caller, *, ask_upstream: bool = True) -> ModelProfile:
         """All that is known of a model before a request is sent."""
-        window = await self._providers.window(target, ask_upstream)
+        window = await self._providers.window(target, ask_upstream, caller)
         learned = dict(self._unshared.get(target.subject, {}))
         try:
             learned |= await self._store.learned_limits(target.subject)

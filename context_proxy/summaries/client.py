@@ -92,7 +92,7 @@ class SummaryClient:
         summariser = self._summariser_of(chat, caller)
         profile = chat_profile
         if summariser.target is not chat:
-            profile = await self._learned_limits.profile(summariser.target)
+            profile = await self._learned_limits.profile(summariser.target, caller)
         scales = [scale for scale in (profile.scale, summariser.health.scale) if scale]
         return SummarySession(
             summariser,

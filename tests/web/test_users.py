@@ -50,6 +50,16 @@ def test_the_first_source_that_a_request_has_names_its_user(start):
     assert of_user(rig, "on") == of_user(rig, "ONE") == {}
 
 
+def test_claude_code_is_one_user_however_it_was_started(start):
+    rig, device = start(), "1c" * 32
+    about = {"device_id": device, "account_uuid": "", "session_id": "s1", "cc_entrypoint": "sdk-cli"}
+    spellings = [json.dumps(about | changes, separators=(",", ":")) for changes in ({}, {"cc_entrypoint": "cli"})]
+    for user_id in (*spellings, f"user_{device}_account__session_s1"):
+        rig.client("s1", key="app", metadata={"user_id": user_id}).say("Hi.")
+    assert stored(rig) == ["s1"]
+    assert of_user(rig, device) == {"s1": (device, False)}
+
+
 def test_any_id_is_listed_exported_and_erased_as_it_was_sent(start, store_url):
     names = ["a/b ü?", "a/export", "two\nlines", "two\nlines\n", "nul\0", "x" * 300, user_named("x" * 300).id]
     rig = start({"store": store_url})

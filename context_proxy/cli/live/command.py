@@ -12,6 +12,7 @@ from context_proxy.providers import bundled
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.targets import may_use_variable, usual_key
 from context_proxy.providers.upstream import ANONYMOUS, Caller, Target
+from context_proxy.settings.routing import has_summariser
 from context_proxy.settings.schema import Route, Settings
 
 # Round figures above what the checks send, for the cost that is stated beforehand.
@@ -73,7 +74,7 @@ def _calls(target: Target, settings: Settings, providers: Providers) -> Iterator
     route = target.route
     yield target, _CHAT_INPUT_TOKENS, _CHAT_REQUESTS * reply_limit(target.window.tokens if target.window else None)
     others = (
-        (route.summary.route or target.name, _READING_TOKENS, _WRITING_TOKENS),
+        (has_summariser(route) and (route.summary.route or target.name), _READING_TOKENS, _WRITING_TOKENS),
         (route.recall.notes_route, _READING_TOKENS, _WRITING_TOKENS),
         (route.recall.embedding_route, _READING_TOKENS, 0),
         (route.recall.query_route, _SMALL_CALL_TOKENS, _SMALL_CALL_TOKENS),
@@ -93,9 +94,10 @@ async def _check(settings: Settings, target: Target) -> AsyncIterator[Line]:
     routes = tuple(_as_checked(route) if route.name == target.route.name else route for route in settings.routes)
     settings = settings.model_copy(update={"routes": routes})
     providers = Providers(routes, os.environ)
-    async with open_session(settings, providers, Caller(ANONYMOUS, provider_key=key)) as session:
+    caller = Caller(ANONYMOUS, provider_key=key)
+    async with open_session(settings, providers, caller) as session:
         target = providers.resolve(target.name)
-        window = await providers.window(target)
+        window = await providers.window(target, caller=caller)
         checks = RouteChecks(session, target, window.tokens if window else None)
         if _embeds(target, settings):
             async for line in checks.of_embeddings():
@@ -104,7 +106,7 @@ async def _check(settings: Settings, target: Target) -> AsyncIterator[Line]:
         async for line in checks.of_chat():
             yield line
         # A local server knows its window only once it has loaded the model.
-        yield Line("window", Verdict.NOTE, await providers.describe_window(target))
+        yield Line("window", Verdict.NOTE, await providers.describe_window(target, caller))
 
 
 def _as_checked(route: Route) -> Route:

@@ -61,7 +61,7 @@ class NoteClient:
         return self._client.route(name, scope.caller, DegradedMode.NOTES) if name else None
 
     async def open(self, scope: Scope, route: Lane) -> "NoteSession":
-        profile = await self._learned_limits.profile(route.target)
+        profile = await self._learned_limits.profile(route.target, scope.caller)
         return NoteSession(scope, route, profile, client=self._client, give_way=self._give_way)
 
 
