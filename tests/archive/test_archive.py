@@ -41,7 +41,7 @@ def test_each_message_of_a_request_is_accounted_for(start, provider):
     rig.client().send(HISTORY)
     rig.restart()
     found = rig.http.get("/context/conversations/talk/requests/1").json()
-    assert found["summary_message"] == provider.last.lines[1].text
+    assert provider.last.lines[0].text.endswith("\n\n" + found["summary_message"])
     assert sum(found["fates"].values()) == len(found["data"]) == len(HISTORY) - 1
     assert [found["data"][index]["fate"] for index in (0, 20, -1)] == ["recalled", "summarised", "kept"]
     assert all((row["text"] in provider.last.text) == (row["fate"] != "summarised") for row in found["data"])
