@@ -17,10 +17,11 @@ from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.turn import TurnRequest
 from context_proxy.errors import StoreError, invalid
 from context_proxy.history import anchors
-from context_proxy.history.content import Role
+from context_proxy.history.content import Content, Role
 from context_proxy.history.conversation import GENERATED_PREFIX, MADE, Conversation, ConversationKey
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.messages import digest
+from context_proxy.history.messages import Message, Path, digest, root_id
+from context_proxy.history.resending import is_same_reply, replies_as_relayed
 from context_proxy.history.resolving import HistoryMode
 from context_proxy.limits import is_name
 from context_proxy.providers.upstream import Caller
@@ -150,10 +151,9 @@ class ConversationFinder:
         if found:
             return found
 
-        def read_all() -> tuple[dict[bytes, int], list[int]]:
-            ids = incoming.ids()
+        def read_all() -> tuple[dict[int, list[bytes]], list[int]]:
             replies = _replies(incoming, most=len(incoming))
-            return {ids[index]: index for index in replies}, replies[1:_MOST_REPLIES]
+            return _openings(incoming, replies), replies[1:_MOST_REPLIES]
 
         openings, earlier = await run_sized(read_all, messages_read=len(incoming), text_bytes=asked.body_bytes)
         end, holders = await self._by_opening(asked, openings)
@@ -172,34 +172,38 @@ class ConversationFinder:
             key = self._hints.get(_hint(asked.caller, incoming, length))
             snapshot = self._cache.peek(key).snapshot if key and asked.stores else None
             if key and snapshot and _extends(incoming, snapshot, length):
-                end = anchors.of_user(snapshot.state.head, asked.caller.user)
+                ends = [anchors.of_user(end, asked.caller.user) for end in _ends_of(snapshot.branch, incoming)]
                 try:
-                    holders = await self._store.holders(key.tenant, asked.caller.user, [end])
+                    holders = await self._store.holders(key.tenant, asked.caller.user, ends)
                 except StoreError as error:
                     self._report(error, asked)
                     return Found(key)
-                return Found(key) if holders == [(end, key)] else None
+                return Found(key) if {holder for _, holder in holders} == {key} else None
         return None
 
-    async def _by_opening(self, asked: TurnRequest, openings: dict[bytes, int]) -> tuple[int, set[ConversationKey]]:
+    async def _by_opening(
+        self, asked: TurnRequest, openings: dict[int, list[bytes]]
+    ) -> tuple[int, set[ConversationKey]]:
         """Where the longest opening ends that any conversation has, and those that have it. The longest come first."""
-        ends = iter(openings)
-        while batch := list(islice(ends, MOST_ANCHORS // 2)):
-            for end, holders in zip(batch, await self._holders(asked, batch), strict=True):
+        ends, size = iter(openings), MOST_ANCHORS // 2 // max(map(len, openings.values()))
+        while batch := list(islice(ends, size)):
+            for end, holders in zip(batch, await self._holders(asked, [openings[end] for end in batch]), strict=True):
                 if holders:
-                    return openings[end], holders
+                    return end, holders
         return -1, set()
 
     async def _by_reply(self, asked: TurnRequest, incoming: IncomingMessages, index: int) -> tuple[Found | None, bool]:
         """The conversation that alone has this reply, and whether several have it."""
 
-        def anchors_of_reply() -> list[bytes]:
+        def anchors_of_reply() -> list[list[bytes]]:
+            start, replies = _as_relayed(incoming, index)
             before = anchors.previous_reply(lambda at: incoming.content(at).role, index)
-            step = b"" if before is None else anchors.step_anchor(map(incoming.content, range(before, index + 1)))
-            if not anchors.is_distinctive(incoming.content(index), incoming.reader.count):
-                return [step, b"", b""]
-            form = incoming.normal_form(index)
-            return [step, anchors.relayed_anchor(form), anchors.brought_anchor(form)]
+            steps = []
+            if before is not None:
+                steps = [anchors.step_anchor([*map(incoming.content, range(before, start)), *one]) for one in replies]
+            count = incoming.reader.count
+            forms = [one[-1].normal_form() for one in replies if anchors.is_distinctive(one[-1], count)]
+            return [steps, list(map(anchors.relayed_anchor, forms)), list(map(anchors.brought_anchor, forms))]
 
         wanted = await run_sized(anchors_of_reply, json_bytes=asked.body_bytes)
         step, relayed, brought = await self._holders(asked, wanted)
@@ -214,11 +218,11 @@ class ConversationFinder:
         )
         return found, False
 
-    async def _holders(self, asked: TurnRequest, wanted: Sequence[bytes]) -> list[set[ConversationKey]]:
-        """For each anchor. Those that were stored with no user count for a user who has none of their own."""
+    async def _holders(self, asked: TurnRequest, wanted: Sequence[list[bytes]]) -> list[set[ConversationKey]]:
+        """For each list, those with any of its anchors. One stored with no user counts for a user who has none."""
         tenant, user = asked.caller.tenant, asked.caller.user
-        spellings = [(anchors.of_user(anchor, user), anchor) if anchor else () for anchor in wanted]
-        stored = list({spelling for pair in spellings for spelling in pair})
+        own = [[anchors.of_user(anchor, user) for anchor in alike] for alike in wanted]
+        stored = list({anchor for alike in (*own, *wanted) for anchor in alike})
         rows = [
             (anchor, cached.key)
             for anchor in stored
@@ -234,7 +238,11 @@ class ConversationFinder:
         holders: dict[bytes, set[ConversationKey]] = {}
         for anchor, key in rows:
             holders.setdefault(anchor, set()).add(key)
-        return [next(filter(None, map(holders.get, pair)), set()) for pair in spellings]
+
+        def holding(alike: list[bytes]) -> set[ConversationKey]:
+            return {key for anchor in alike for key in holders.get(anchor, ())}
+
+        return [holding(users) or holding(anyones) for users, anyones in zip(own, wanted, strict=True)]
 
     def _report(self, error: StoreError, asked: TurnRequest) -> None:
         self._observer.degraded(
@@ -251,10 +259,19 @@ def _extends(incoming: IncomingMessages, snapshot: Conversation, hinted_length: 
     return len(respelt) <= _MOST_NEW_MESSAGES and all(incoming.match(index, branch[index]) for index in respelt)
 
 
+def _ends_of(branch: Path, incoming: IncomingMessages) -> list[bytes]:
+    """The IDs that the last reply of a branch may have been stored under, in this conversation or in another."""
+    start = anchors.run_start(lambda at: branch[at].role is Role.ASSISTANT, len(branch))
+    _, *others = replies_as_relayed(list(map(incoming.content, range(start, len(branch)))))
+    return [branch[-1].id, *(anchors.opening_anchor(branch[start].parent, one) for one in others)]
+
+
 def _by_place(key: ConversationKey, snapshot: Conversation, incoming: IncomingMessages, index: int) -> Found | None:
     """Whether a reply stands in the conversation where the request has it: after the same reply, or after as many."""
     for branch in snapshot.recent_branches():
-        stored = next((one for one in reversed(branch[-_LATEST_MESSAGES:]) if incoming.match(index, one)), None)
+        if not branch or branch[0].parent != root_id(incoming.reader.protocol):
+            continue
+        stored = next((one for one in reversed(branch[-_LATEST_MESSAGES:]) if _is_resent(incoming, index, one)), None)
         if stored is None:
             continue
         roles = [message.role for message in branch[: stored.index + 1]]
@@ -270,6 +287,31 @@ def _by_place(key: ConversationKey, snapshot: Conversation, incoming: IncomingMe
         sent_roles = (incoming.content(at).role for at in range(index + 1))
         return Found(key) if stored.index == index or _count_replies(roles) == _count_replies(sent_roles) else None
     return None
+
+
+def _is_resent(incoming: IncomingMessages, index: int, stored: Message) -> bool:
+    if stored.role is not Role.ASSISTANT:
+        return False
+    if incoming.match(index, stored):
+        return True
+    return is_same_reply([incoming.reader.content(stored)], [incoming.content(index)])
+
+
+def _as_relayed(incoming: IncomingMessages, index: int) -> tuple[int, list[list[Content]]]:
+    """Where the reply starts that ends at this index, and what it may have been."""
+    start = anchors.run_start(lambda at: incoming.content(at).role is Role.ASSISTANT, index)
+    return start, replies_as_relayed(list(map(incoming.content, range(start, index + 1))))
+
+
+def _openings(incoming: IncomingMessages, replies: list[int]) -> dict[int, list[bytes]]:
+    """For each reply, the IDs that it may have been stored under."""
+    parents = [root_id(incoming.reader.protocol), *incoming.ids()]
+    openings = {index: [parents[index + 1]] for index in replies}
+    for index in replies:
+        if index + 1 not in openings:
+            start, (_, *others) = _as_relayed(incoming, index)
+            openings[index] += [anchors.opening_anchor(parents[start], one) for one in others]
+    return openings
 
 
 def _count_replies(roles: Iterable[Role]) -> int:

@@ -9,7 +9,7 @@ from context_proxy import Engine
 from testbed import replies
 from testbed.provider import error
 from testbed.replies import Say
-from tests.support.clients import PATHS, assistant, prose, turns, user
+from tests.support.clients import PATHS, assistant, body_for, call, prose, result, system, turns, user
 from tests.support.rig import settings_for
 
 LONG = prose(1)
@@ -178,3 +178,91 @@ def test_the_retry_of_a_failed_first_request_gets_its_summaries_and_not_its_conv
     assert not is_summarised([*history[:40], *turns(15, first=100), user("Go on.")], user="ann")
     export = two.http.get(f"/context/conversations/{two.conversations()[0]['id']}/export?branches=all")
     assert not re.search(r"#[ua]2\d-", export.text)
+
+
+THINKING = "<think>The person seems to be called Ann.</think>\n"
+REMINDER = "<system-reminder>Be brief.</system-reminder>"
+
+
+def _replies(change):
+    return lambda chat: [change(one) if one["role"] == "assistant" else one for one in chat]
+
+
+# What the model says before each reply, and the request that the client makes of its chat.
+RESENDINGS = {
+    "no thinking": (THINKING, list),
+    "no thinking, opened by the template": ("Let me see.</think>", list),
+    "a speaker": ("", _replies(lambda one: assistant(f"Dr. Lee: {one['content']}"))),
+    "a speaker for the thinking": (THINKING, _replies(lambda one: assistant(f"**Bot:** {one['content']}"))),
+    "a name field": ("", _replies(lambda one: {**one, "name": "Lee"})),
+    "a reminder": ("", lambda chat: [*chat, user(REMINDER)]),
+    "a system reminder": (THINKING, lambda chat: [*chat, system("Be brief.")]),
+    "a reminder before the question": ("", lambda chat: [*chat[:-1], user(REMINDER), chat[-1]]),
+    "a reminder in the question": ("", lambda chat: [*chat[:-1], user(f"{chat[-1]['content']}\n\n{REMINDER}")]),
+}
+
+
+@pytest.mark.parametrize("protocol", PATHS)
+def test_a_turn_that_is_resent_in_another_spelling_stays_in_its_conversation_and_branch(start, provider, protocol):
+    rig = start()
+    for number, (why, (thinking, change)) in enumerate(RESENDINGS.items()):
+        chat, names = turns(4, first=10 * number, words=25), set()
+        chat[1] = chat[3] = assistant("Yes.")
+        for end in range(1, len(chat), 2):
+            names.add(name_of(rig, provider, change(chat[:end]), thinking + chat[end]["content"], protocol))
+            assert "called Ann" not in provider.last.text
+        assert len(names) == 1, why
+        branches = rig.http.get(f"/context/conversations/{names.pop()}/branches").json()["data"]
+        assert [branch["requests"] for branch in branches] == [[1, 2, 3, 4]], why
+
+
+@pytest.mark.parametrize("why", ["no thinking", "a speaker", "a reminder"])
+def test_such_a_client_pays_for_summaries_as_a_steady_one_does(start, provider, why):
+    rig, spent = start(), []
+    for first, (thinking, change) in ((0, ("", list)), (100, RESENDINGS[why])):
+        provider.seen.clear()
+        chat = turns(30, first)
+        for end in range(1, len(chat), 2):
+            name_of(rig, provider, change(chat[:end]), thinking + chat[end]["content"])
+            rig.settle()
+        spent.append(sum(seen.tokens for seen in provider.summaries))
+    assert 0 < spent[1] < 1.3 * spent[0]
+    assert not any("called Ann" in seen.text for seen in provider.seen)
+
+
+def test_another_spelling_joins_no_stranger(start, provider):
+    rig = start()
+    ann = name_of(rig, provider, [user("I am Ann.")], f"Dear Ann: {LONG}")
+    assert name_of(rig, provider, [user("I am Bob."), assistant(f"Dear Bob: {LONG}"), user("Go on.")]) != ann
+
+    names = [name_of(rig, provider, [user("hi")], reply) for reply in (f"{THINKING}Hello.", "Bot: Hello.")]
+    assert name_of(rig, provider, [user("hi"), assistant("Bot: Hello."), user("Go on.")]) not in names
+
+    names = [name_of(rig, provider, [user("Ready?"), user(f"<about>{who}</about>")], "Yes.") for who in "AB"]
+    assert name_of(rig, provider, [user("Ready?"), assistant("Yes."), user("Go on.")]) not in names
+    assert (
+        name_of(rig, provider, [user("Ready?"), user("<about>B</about>"), assistant("Yes."), user("On.")]) == names[1]
+    )
+
+
+def test_an_edited_question_with_the_same_reply_is_still_a_branch(start):
+    rig = start()
+    for chat in ([user("One.")], [user("Two.")], [user("Two."), assistant("Understood."), user("Three.")]):
+        rig.client().send([*turns(1), *chat])
+    assert len(rig.http.get("/context/conversations/talk/branches").json()["data"]) == 2
+
+
+@pytest.mark.parametrize("protocol", PATHS)
+def test_an_agent_with_a_reminder_after_its_latest_result_has_one_conversation(start, provider, protocol):
+    rig, run, names = start(), [user("Go.")], set()
+    for number in range(4):
+        provider.answer = lambda _, number=number: Say("", [(f"c{number}", "look", {"at": "it"})])
+        body = body_for(protocol, run)
+        if protocol == "messages" and number:
+            body["messages"][-1]["content"].append({"type": "text", "text": REMINDER})
+        elif number:
+            body = body_for(protocol, [*run[:-1], result(f"c{number - 1}", f"Fine.\n\n{REMINDER}")])
+        names.add(rig.http.post(PATHS[protocol], json={"model": "chat", **body}).headers["x-conversation-id"])
+        run += [call(f"c{number}"), result(f"c{number}", "Fine.")]
+    assert len(names) == 1
+    assert len(rig.http.get(f"/context/conversations/{names.pop()}/branches").json()["data"]) == 1
