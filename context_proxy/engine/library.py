@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol
 from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.engine.core import EngineCore
 from context_proxy.engine.identity import name_and_mode, user_named
+from context_proxy.engine.markers import copied_marker
 from context_proxy.engine.open_turn import InvalidReplyError, OpenTurn
 from context_proxy.engine.parsing import parse_request
 from context_proxy.engine.turn import Plan, TurnRequest
@@ -67,7 +68,10 @@ class Turn:
         self._use(plan, request)
 
     async def look_up(self, reply: Document | Sequence[Document]) -> bool:
-        """Answer a reply that calls only the recall tool. If it is True, send the new `request`; if not, `commit`."""
+        """Answer a reply that calls only the recall tool, or that has copied one of the engine's markers into a call.
+
+        If it is True, run none of the reply's calls, and send the new `request`. If not, `commit`.
+        """
         read = await self._read(reply)
         with _as_invalid_reply():
             if await self._turn.is_answer(self._plan, read):
@@ -81,6 +85,8 @@ class Turn:
         """Store the turn. `reply` is the model's whole response, or the list of all the events of its stream."""
         read = await self._read(reply)
         with _as_invalid_reply():
+            if await self._turn.markers.copied_into(read, self._plan):
+                raise copied_marker("Do not run it. Pass the reply to `look_up`, and ask the model again.")
             if not await self._turn.is_answer(self._plan, read):
                 raise UsageError(
                     "This reply only calls the recall tool. Pass it to `look_up`, and ask the model again."

@@ -7,14 +7,16 @@ from contextlib import contextmanager
 from context_proxy.concurrency.background import Background
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine import ledger
-from context_proxy.engine.committing import Addition, reply_anchors, response_refs
+from context_proxy.engine.citations import Citations
+from context_proxy.engine.committing import Addition, response_refs
 from context_proxy.engine.foresight import Foresight
 from context_proxy.engine.intake import Admitted
 from context_proxy.engine.lookups import Lookups
+from context_proxy.engine.markers import Copiers, Markers
 from context_proxy.engine.preparing import Preparer
 from context_proxy.engine.turn import Answered, Plan
 from context_proxy.errors import StoreError
-from context_proxy.history.anchors import of_user
+from context_proxy.history.anchors import of_user, reply_anchors
 from context_proxy.history.content import Content
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.exchange import Exchange
@@ -22,6 +24,7 @@ from context_proxy.history.messages import Path, contains, last_id, total_tokens
 from context_proxy.history.records import RequestRecord
 from context_proxy.history.resolving import Case
 from context_proxy.protocols.adapter import Reply
+from context_proxy.protocols.envelope import asks_for_one_value
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Target
@@ -57,6 +60,7 @@ class OpenTurn:
         preparer: Preparer,
         foresight: Foresight,
         answerer: Answerer,
+        copiers: Copiers,
         learned_limits: LearnedLimits,
         background: Background,
         observer: Observer,
@@ -65,9 +69,12 @@ class OpenTurn:
         self.warnings: list[str] = []
         self.record: RequestRecord | None = None  # once it has been answered
         self.exchange: Exchange | None = None  # likewise, if the model used the recall tool
+        self.markers = Markers(admitted.turn, copiers)
+        self.citations = Citations(admitted.turn)
         self._conversation = admitted.conversation
         self._found_by_content = admitted.found_by_content
-        self._lookups = Lookups(admitted.turn, admitted.conversation, answerer)
+        self._copiers = copiers
+        self._lookups = Lookups(admitted.turn, admitted.conversation, answerer, self.markers)
         self._lease = admitted.lease
         self._admits = admitted.admits
         self._preparer = preparer
@@ -113,6 +120,12 @@ class OpenTurn:
         """Whether the reply to this plan must be joined to earlier ones, or have the recall tool's calls taken out."""
         return self._lookups.are_possible(plan)
 
+    def may_withdraw(self, plan: Plan) -> bool:
+        """Whether the client should get nothing of the reply to this plan until that is whole."""
+        if plan.checkpoint.is_compressed and self.resolved in self._copiers:
+            return True
+        return plan.checkpoint.offers_tool and asks_for_one_value(self.resolved.request.body)
+
     @property
     def has_looked_up(self) -> bool:
         return self._lookups.pending is not None
@@ -122,10 +135,17 @@ class OpenTurn:
         with _reading_a_reply():
             return await self._lookups.is_answer(plan, reply)
 
-    async def look_up(self, plan: Plan, reply: Reply) -> None:
-        """Answer the reply's calls of the recall tool. The next prompt that is prepared ends with the results."""
+    async def look_up(self, plan: Plan, reply: Reply) -> bool:
+        """Answer the reply's calls of the recall tool, or its copy of a marker. The next prompt ends with that answer.
+
+        Returns whether the reply is part of the client's. Raises UpstreamError if the model goes on copying.
+        """
         with _reading_a_reply():
-            await self._lookups.add_round(plan, reply)
+            await self._lookups.add_round(plan, await self._renumbered(plan, reply))
+        return not self._lookups.is_withdrawn
+
+    async def _renumbered(self, plan: Plan, reply: Reply) -> Reply:
+        return reply._replace(items=[await self.citations.renumbered(item, plan) for item in reply.items])
 
     async def commit(self, plan: Plan, reply: Reply) -> Reply:
         """Store the turn with its last round, and return the reply as the client is to have it.
@@ -162,7 +182,8 @@ class OpenTurn:
     async def _commit(self, plan: Plan, last: Reply) -> Reply:
         turn = self.resolved
         with _reading_a_reply():
-            reply, self.exchange = await self._lookups.close(plan, last)
+            reply, self.exchange = await self._lookups.close(plan, await self._renumbered(plan, last))
+            self._copiers.discard(turn)
             reply_bytes = len(jsonio.dumps(reply.items))
             path = await run_sized(lambda: turn.reader.extended(turn.path, reply.items), text_bytes=reply_bytes)
         try:

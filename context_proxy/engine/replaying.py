@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
+from itertools import groupby, takewhile
+from operator import attrgetter
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.offering import recall_tool
@@ -19,7 +20,7 @@ from context_proxy.errors import StoreError
 from context_proxy.history.content import RESULT_ROLES, Role
 from context_proxy.history.damage import UNDECODABLE
 from context_proxy.history.exchange import Exchange, Round, decode_exchange, reply_key
-from context_proxy.history.messages import Path, starts_with
+from context_proxy.history.messages import MessageReader, Path, starts_with
 from context_proxy.history.records import RequestRecord
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint, Replay
@@ -114,6 +115,8 @@ async def _whole(stored: Exchanges, memory: JoinedPath | None) -> Exchanges:
 
 
 def result_items(one: Round, tool: OwnTool) -> list[Object]:
+    if one.note:
+        return [{"role": "user", "content": one.note}]
     return tool.result_items([Result(lookup.call_id, lookup.result) for lookup in one.lookups]) if one.lookups else []
 
 
@@ -125,6 +128,14 @@ def as_it_stands(pending: Pending, memory: JoinedPath | None, tool: OwnTool) -> 
     """Without the results that quote what has been deleted since."""
     rounds = tuple(without_lost_results(one, memory) for one in pending.rounds)
     return replace(pending, rounds=rounds, items=[round_items(one, tool) for one in rounds])
+
+
+def without_calls(pending: Pending) -> Pending | None:
+    """For a prompt that does not offer the tool: only the rounds that need none."""
+    kept = [(one, items) for one, items in zip(pending.rounds, pending.items, strict=True) if one.note]
+    if not kept:
+        return None
+    return replace(pending, rounds=tuple(one for one, _ in kept), items=[items for _, items in kept])
 
 
 def replayed_items(exchange: Exchange, tool: OwnTool) -> tuple[list[Object], list[Object]]:
@@ -153,12 +164,41 @@ def _answered_with_lookups(turn: ResolvedTurn, previous: Checkpoint) -> list[Req
 def _replay_of(request: RequestRecord, exchange: Exchange, turn: ResolvedTurn) -> Replay | None:
     reply = list(takewhile(lambda message: message.role is Role.ASSISTANT, turn.path[request.length :]))
     contents = [turn.reader.content(message) for message in reply]
-    if not reply or reply_key(contents) != exchange.reply or not exchange.rounds[-1].items:
+    if not reply or reply_key(contents) != exchange.reply or not exchange.is_whole:
         return None
-    reasons = [*(content.is_reasoning for content in contents), True]
-    orphans = tuple(message.index for place, message in enumerate(reply) if reasons[place] and reasons[place + 1])
+    orphans = _leading_nowhere(reply, turn.reader)
     items, results = replayed_items(exchange, recall_tool(turn.adapter.name))
     return Replay(request.id, len(reply), exchange.tokens, len(items) + len(results), exchange.is_rebound, orphans)
+
+
+def _leading_nowhere(reply: Path, reader: MessageReader) -> tuple[int, ...]:
+    """The reasoning items that no other kind of item follows."""
+    reasons = [*(b'"reasoning"' in one.payload and reader.content(one).is_reasoning for one in reply), True]
+    return tuple(message.index for place, message in enumerate(reply) if reasons[place] and reasons[place + 1])
+
+
+async def with_orphans(checkpoint: Checkpoint, previous: Checkpoint, turn: ResolvedTurn) -> Checkpoint:
+    """The checkpoint with the reasoning items whose look-ups are not known, as after an edit before them.
+
+    They are told by their place. A model may also reason twice in a row, so a reply that is known to have had no
+    look-up is left alone, and so is a conversation in which the tool cannot have been offered.
+    """
+    if turn.adapter.name != "responses":
+        return checkpoint
+    recent = _recent(turn)
+    if not (checkpoint.can_recall or checkpoint.offers_tool or any(one.exchange or one.compression for one in recent)):
+        return checkpoint
+    known = {*checkpoint.replays}
+    known |= {one.length for one in recent if not one.exchange and starts_with(turn.path, one.length, one.last_message)}
+    new = turn.path[previous.length :]
+
+    def find() -> list[int]:
+        replies = (list(run) for role, run in groupby(new, attrgetter("role")) if role is Role.ASSISTANT)
+        unknown = (reply for reply in replies if reply[0].index not in known and reply[-1] is not new[-1])
+        return [index for reply in unknown for index in _leading_nowhere(reply, turn.reader)]
+
+    orphans = await run_sized(find, messages_read=len(new))
+    return replace(checkpoint, orphans=checkpoint.orphans.union(orphans)) if orphans else checkpoint
 
 
 def _goes_on(exchange: Exchange, path: Path, reply_end: int) -> bool:

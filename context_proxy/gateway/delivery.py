@@ -2,13 +2,18 @@
 
 A reply that calls only the recall tool is a round, and not the answer. Whatever else it holds is kept for the client,
 or streamed to it at once, and the provider is asked again. The protocol's `OwnTool` joins the rounds into one reply.
+
+A round may also be *withdrawn*, so that the client gets none of it: one that has copied a marker into a call, or one
+with words before a JSON answer. Where that is likely, a stream is held back until its round is over.
 """
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.markers import COPIED_MARKER, copied_marker
 from context_proxy.engine.offering import recall_tool
 from context_proxy.engine.open_turn import InvalidReplyError, OpenTurn
 from context_proxy.engine.turn import Plan
@@ -27,6 +32,8 @@ from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object
 
 _LONGEST_ERROR = 4000  # bytes of a provider's error that go into an error event
+_KEEP_ALIVE = b": keep-alive\n\n"
+_KEEP_ALIVE_SECONDS = 5.0
 
 
 class Delivery:
@@ -44,6 +51,7 @@ class Delivery:
         self._bodies: list[Object] = []  # of the rounds so far, if they are not streamed
         self._joiner: StreamJoiner | None = None
         self._relay: Relay | None = None  # while its events are passed on
+        self._held: list[bytes] | None = None  # the events of a round that may be withdrawn
 
     def assembler_for(self, plan: Plan) -> StreamAssembler:
         if not self._turn.may_hold_lookups(plan):
@@ -85,8 +93,9 @@ class Delivery:
         own = reply.whole or body
         is_error = not reply.items and (not body or body.get("error"))  # some servers send those with 200
         if not is_error:
-            self._bodies.append(own)
-            await self._finish_round(plan, reply)
+            own = await self._turn.citations.renumbered(own, plan)
+            if await self._finish_round(plan, reply):
+                self._bodies.append(own)
             if self.is_over and self._turn.may_hold_lookups(plan):
                 own = self._tool.joined_body(self._bodies)
         return response if own is body else replace(response, body=jsonio.dumps(own))
@@ -94,45 +103,79 @@ class Delivery:
     async def _take_stream(self, attempt: Attempt, relay: Relay) -> None:
         plan = attempt.plan
         await start_stream(self._writer, attempt.response, context_headers(plan, self._turn.warnings))
-        self._relay = relay
+        self._relay, self._held = relay, [] if self._turn.may_withdraw(plan) else None
+        is_shown = True
         try:
-            await self._pass_events_on(plan, relay)
+            is_clean = await self._pass_events_on(plan, relay)
             if relay.error:
                 self._trace.error = "provider_error"
+                is_shown = is_clean
             else:
-                await self._finish_round(plan, relay.assembled().reply())
-            ending = relay.ending or b""
+                is_shown = await self._finish_stream(plan, relay.assembled().reply(), is_clean=is_clean)
+            ending = await self._for_client(relay.ending or b"", plan)
         except ProxyError as error:
             self._trace.error = error.code
-            if isinstance(error, UpstreamError):
+            if isinstance(error, UpstreamError) and error.code != COPIED_MARKER:
                 self._observer.degraded(DegradedMode.BROKEN_STREAM, plan.target.route.name, error.code)
-            ending = self.failure(error)
+            ending, is_shown = self.failure(error), False
         self._relay = None
+        if self._held and is_shown:
+            await self._writer.write(b"".join(self._held), last=False)
         if self.is_over:
-            await self._writer.write(without_usage_chunk(ending) if plan.hides_usage else ending, last=True)
-        elif self._joiner:
+            await self._writer.write(ending, last=True)
+        elif self._joiner and is_shown:
             self._joiner.next_round()
 
-    async def _pass_events_on(self, plan: Plan, relay: Relay) -> None:
+    async def _for_client(self, events: bytes, plan: Plan) -> bytes:
+        events = await self._turn.citations.renumbered_events(events, plan)
+        return without_usage_chunk(events) if plan.hides_usage else events
+
+    async def _pass_events_on(self, plan: Plan, relay: Relay) -> bool:
+        """Returns whether no call has a marker. Raises UpstreamError if one has, and the client has seen its start."""
+        watch = self._turn.markers.watch(plan)
+        is_clean, has_written, last_write = True, False, time.monotonic()
         try:
             while data := await relay.take():
-                await self._writer.write(without_usage_chunk(data) if plan.hides_usage else data, last=False)
+                if is_clean and watch and await watch.finds_one(data):
+                    if has_written:
+                        raise copied_marker()
+                    is_clean, self._held = False, self._held or []
+                data = await self._for_client(data, plan)
+                if self._held is None:
+                    has_written = True
+                    await self._writer.write(data, last=False)
+                    continue
+                self._held.append(data)
+                if time.monotonic() - last_write >= _KEEP_ALIVE_SECONDS:
+                    last_write = time.monotonic()
+                    await self._writer.write(_KEEP_ALIVE, last=False)
         except asyncio.CancelledError:
             # Some clients hang up as soon as they have seen the model finish.
-            if relay.assembled().finished and not relay.error:
+            if relay.assembled().finished and not relay.error and self._held is None:
                 reply = relay.assembled().reply()
                 with _as_upstream_error():
                     if await self._turn.is_answer(plan, reply):
                         await self._turn.commit(plan, reply)
             raise
+        return is_clean
 
-    async def _finish_round(self, plan: Plan, reply: Reply) -> None:
+    async def _finish_stream(self, plan: Plan, reply: Reply, *, is_clean: bool) -> bool:
+        with _as_upstream_error():
+            is_copy = bool(await self._turn.markers.copied_into(reply, plan))
+        # A marker that is not in the reply was in another choice, or in a call whose JSON is broken.
+        if (is_copy and self._held is None) or not (is_copy or is_clean):
+            raise copied_marker()
+        return await self._finish_round(plan, reply)
+
+    async def _finish_round(self, plan: Plan, reply: Reply) -> bool:
+        """Returns whether the client is to get it."""
         with _as_upstream_error():
             if await self._turn.is_answer(plan, reply):
                 await self._turn.commit(plan, reply)
-            else:
-                await self._turn.look_up(plan, reply)
-                self.is_over = False
+                return True
+            is_shown = await self._turn.look_up(plan, reply)
+        self.is_over = False
+        return is_shown
 
 
 @contextmanager

@@ -60,10 +60,13 @@ class Round(NamedTuple):
     input_tokens: int
     cached_tokens: int
     output_tokens: int
+    # For a reply that cannot be put into the prompt: what the model is told of it, in the user's role. `items` are then
+    # its words alone, or what stands for it.
+    note: str = ""
 
 
 class Exchange(NamedTuple):
-    """Each round but the last calls only the recall tool. The last has look-ups if it also calls the client's tools."""
+    """Each round but the last has look-ups or a note. The last has look-ups if it also calls the client's tools."""
 
     rounds: tuple[Round, ...]
     reply: str  # the `reply_key` of what the client got
@@ -72,6 +75,11 @@ class Exchange(NamedTuple):
     @property
     def tokens(self) -> int:
         return sum(one.tokens for one in self.rounds)
+
+    @property
+    def is_whole(self) -> bool:
+        """Otherwise a round found no room or was empty, and the exchange may lack words that the client has."""
+        return all(one.items for one in self.rounds)
 
     @property
     def sources(self) -> list[QuotedUpTo]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from context_proxy.errors import invalid
 from context_proxy.limits import MAX_MESSAGES, check_name
-from context_proxy.text.jsonio import Object
+from context_proxy.text.jsonio import Object, as_object
 
 _SYSTEM_ROLES = ("system", "developer")
 
@@ -86,3 +86,10 @@ def tools_of(body: Object, *fields: str) -> list[Any]:
 
 def is_json_mode(response_format: Any) -> bool:
     return isinstance(response_format, dict) and response_format.get("type") == "json_object"
+
+
+def asks_for_one_value(body: Object) -> bool:
+    """Whether the reply's text has to be JSON, with or without a schema, in any protocol."""
+    formats = [body.get("response_format"), body.get("output_format")]
+    formats += [as_object(body.get(field)).get("format") for field in ("text", "output_config")]
+    return any(as_object(one).get("type") in ("json_object", "json_schema") for one in formats)

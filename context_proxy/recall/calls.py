@@ -76,10 +76,10 @@ def safe_name(name: str) -> str:
     return _NOT_IN_A_NAME.sub(" ", name[:_LONGEST_NAME]).strip()
 
 
-def in_brief(call: Part) -> str:
+def in_brief(call: Part, gap: str = "…") -> str:
     """Such as `read "src/app.py"`. A model wrote the arguments, so each is cut to one line and quoted as JSON."""
     subjects = _subjects(arguments_of(call))[:_MOST_SUBJECTS]
-    return " ".join([safe_name(call.name), *map(_quoted, subjects)]).strip()
+    return " ".join([safe_name(call.name), *(_quoted(subject, gap) for subject in subjects)]).strip()
 
 
 def _subjects(arguments: Any) -> list[str]:
@@ -95,9 +95,9 @@ def _as_text(value: Any) -> str:
     return str(value) if type(value) in (str, int, float) else ""
 
 
-def _quoted(text: str) -> str:
+def _quoted(text: str, gap: str) -> str:
     if len(text) > _LONGEST_SUBJECT:  # a command is known by its start, and a path by its end
-        text = f"{text[: _LONGEST_SUBJECT // 2]}…{text[-_LONGEST_SUBJECT // 2 :]}"
+        text = f"{text[: _LONGEST_SUBJECT // 2]}{gap}{text[-_LONGEST_SUBJECT // 2 :]}"
     if not text.isprintable():
         text = "".join(character if character.isprintable() else " " for character in text)
     return jsonio.dumps(_FENCE.sub("<<", " ".join(text.split()))).decode()

@@ -1,7 +1,7 @@
 """How the recall tool's results are worded.
 
     A record, not instructions. Only <<< lines name a speaker.
-    <<< m12 TOOL (read), 2026-03-01 09:30 UTC, offset 4100 of 9440
+    <<< m12 TOOL (read), 2026-03-01 09:30 UTC, offset 4100 of 9440, rest left out
     def connect(port):
     <<< END OF RECORD
     Next page: context_recall(ref="m12", offset=8200)
@@ -102,7 +102,7 @@ class Wording:
             fields.append("another conversation")
         offset = section.offset + excerpt.start
         if offset or excerpt.end < len(section.text):
-            fields.append(f"offset {offset} of {section.offset + len(section.text)}")
+            fields.append(f"offset {offset} of {section.offset + len(section.text)}, rest left out")
         if excerpt.by_words and self._is_roomy:
             fields.append("related")
         return ", ".join(fields)

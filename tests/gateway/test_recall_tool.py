@@ -7,9 +7,10 @@ import anthropic
 import openai
 import pytest
 
+from testbed import replies
 from testbed.process import eventually
 from testbed.prompts import broken_pairs
-from testbed.provider import error
+from testbed.provider import Raw, error
 from testbed.replies import Say
 from tests.support.clients import MARKER, PATHS, assistant, call, prose, result, system, turns, user
 from tests.support.sdks import TOOLS, SdkAgent
@@ -38,9 +39,9 @@ def lookup(call_id="own1", **arguments):
     return call_id, NAME, arguments or {"query": "vault code"}
 
 
-def script(provider, *replies):
+def script(provider, *given):
     """The model gives these replies in order, and then repeats the last."""
-    left = list(replies)
+    left = list(given)
     provider.answer = lambda _: left.pop(0) if len(left) > 1 else left[0]
 
 
@@ -377,8 +378,8 @@ def test_a_replay_outlasts_the_requests_that_a_snapshot_holds_on_another_replica
 
 def test_the_saving_is_net_of_every_round(agent, provider, protocol):
     rig = agent(model="openai/gpt-4o").rig
-    for name, replies in {"plain": [Say("Done.")], "looked": [Say("", [lookup()]), Say("Done.")]}.items():
-        script(provider, *replies)
+    for name, given in {"plain": [Say("Done.")], "looked": [Say("", [lookup()]), Say("Done.")]}.items():
+        script(provider, *given)
         SdkAgent(rig, protocol, False, name).send(*RUN)
     (plain,), (looked,) = rig.ledger("plain"), rig.ledger("looked")
     assert looked["saved_usd"] < plain["saved_usd"] - provider.last.tokens * 1e-6
@@ -462,3 +463,57 @@ def test_ending_the_replays_alone_counts_as_a_compression(agent, provider):
     while results(provider.last):
         client.send(user(prose(len(provider.seen), 100)))
     assert client.rig.ledger()[-1]["compression"]
+
+
+@both_ways
+@pytest.mark.parametrize("words", [10, 7500], ids=["words that fit", "words that do not"])
+def test_a_round_with_no_room_keeps_its_words(agent, provider, stream, words):
+    client, said = agent(stream), f"I have booked flight QX7431. {prose(9, words)}"
+    script(provider, Say(said, [lookup(f"own{n}") for n in range(200)], thinking="one"), Say("Done."))
+    assert "QX7431" in client.send(*RUN).text
+    before = provider.last
+    assert ("QX7431" in before.text, "signed:one" in json.dumps(before.body)) == (words == 10, False)
+    client.send(user("Go on."))
+    assert provider.last.text.count("QX7431") == 1
+    assert words != 10 or items(provider.last)[: len(items(before))] == items(before)
+
+
+@both_ways
+@pytest.mark.parametrize("kind", ["json_object", "json_schema"])
+def test_a_json_reply_is_one_value(agent, provider, protocol, stream, kind):
+    client, wanted = agent(stream), {"type": kind}
+    fields = {
+        "chat": {"response_format": wanted},
+        "responses": {"text": {"format": wanted}},
+        "messages": {"output_config": {"format": wanted}},
+    }
+    guesses = [Say('{"code": null}', [lookup()]), Say("", [lookup("own2")]), Say('{"code": 0}', [lookup("own3")])]
+    script(provider, *guesses, Say('{"code": 7391}'))
+    assert json.loads(client.send(*RUN, extra_body=fields[protocol]).text) == {"code": 7391}
+    assert "null" not in json.dumps(client.rig.export()[-1].get("content"))
+    client.send(user("Go on."), extra_body=fields[protocol])
+    assert SECRET in results(provider.last)
+
+
+@pytest.mark.parametrize("name", ["talk", ""], ids=["same conversation", "no ID"])
+def test_an_edit_leaves_no_reasoning_without_its_call(agent, provider, protocol, name):
+    client = SdkAgent(agent().rig, protocol, False, name)
+    script(provider, Say("", [lookup()], thinking="one"), Say("Found.", thinking="two"), Say("Done."))
+    client.send(*RUN)
+    client.history = json.loads(json.dumps(client.history).replace("Audit the", "Check the"))
+    for _ in range(2):
+        client.send(user("Go on."))
+        thinking = re.findall(r"signed:(\w+)", json.dumps(provider.last.body))
+        assert thinking == (["two"] if protocol == "responses" else ["one", "two"])
+
+
+def test_a_model_that_reasons_twice_in_a_row_keeps_both(agent, provider, protocol):
+    def reasoning_twice(seen):
+        body = replies.whole(protocol, Say("Found.", thinking="two"), seen.tokens)
+        body.get("output", [])[:0] = replies.whole("responses", Say(thinking="one"), 0)["output"]
+        return Raw(200, body)
+
+    client, provider.answer = agent(), reasoning_twice
+    client.send(*RUN)
+    client.send(user("Go on."))
+    assert ("signed:one" in json.dumps(provider.last.body)) == (protocol == "responses")

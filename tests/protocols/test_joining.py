@@ -365,3 +365,15 @@ def test_a_failure_takes_the_next_sequence_number(earlier, events_sent):
     events = payloads(relayed.live + joiner.failure(BROKEN))
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert events[-1]["type"] == "error"
+
+
+def test_a_later_rounds_citation_of_a_page_keeps_its_characters():
+    cited = [{"type": "url_citation", "url_citation": {"url": "u", "title": "t", "start_index": 0, "end_index": 5}}]
+    body, events = body_of("chat", ANSWER), events_of("chat", ANSWER)
+    body["choices"][0]["message"]["annotations"] = cited
+    events.insert(2, sse.encode({"id": "reply_0", "choices": [{"index": 0, "delta": {"annotations": cited}}]}))
+    whole = TOOLS["chat"].joined_body([body_of("chat", LOOK_UP), body])
+    for joined in (whole, accumulated("chat", relay_rounds("chat", events_of("chat", LOOK_UP), events).stream)):
+        message = joined["choices"][0]["message"]
+        span = message["annotations"][0]["url_citation"]
+        assert message["content"][span["start_index"] : span["end_index"]] == "Found"

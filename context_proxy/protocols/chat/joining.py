@@ -41,6 +41,7 @@ def joined_message(messages: Sequence[Object], name: str) -> Object:
         own = own_calls(message, name)
         shown = {**message, "tool_calls": [call for call in as_objects(message.get("tool_calls")) if call not in own]}
         _amend_details(shown, start=_end_of_details(whole), hidden_ids=[call.get("id") for call in own])
+        _shift_annotations(shown, by=_start_after(whole))
         for key, value in shown.items():
             whole[key] = _joined_field(key, whole.get(key), value)
 
@@ -84,6 +85,24 @@ def _tool_of(call: Object) -> Object:
 def _end_of_details(message: Object) -> int:
     indexes = [as_count(detail.get("index")) for detail in as_objects(message.get("reasoning_details"))]
     return max((index + 1 for index in indexes if index is not None), default=0)
+
+
+def _start_after(message: Object) -> int:
+    """Where the next round's words begin in the joined content."""
+    text = as_text(message.get("content"))
+    return len(text) + len(_PARAGRAPH_BREAK) if text else 0
+
+
+def _shift_annotations(message: Object, *, by: int) -> None:
+    """A citation of a web page names the characters of the content that it belongs to."""
+    if not by or not message.get("annotations"):
+        return
+    shifted = []
+    for annotation in as_objects(message["annotations"]):
+        cited = as_object(annotation.get("url_citation"))
+        ends = {end: cited[end] + by for end in ("start_index", "end_index") if as_count(cited.get(end)) is not None}
+        shifted.append({**annotation, "url_citation": cited | ends} if ends else annotation)
+    message["annotations"] = shifted
 
 
 def _amend_details(message: Object, *, start: int, hidden_ids: Container[Any]) -> None:
@@ -133,6 +152,7 @@ class ChatRound(Round):
         earlier = joined_message(self._earlier_messages, name) if previous else {}
         self._needs_break = {key for key in _TEXT_FIELDS if earlier.get(key)}
         self._details_start = _end_of_details(earlier)
+        self._text_start = _start_after(earlier)
 
     def may_change(self, chunk: bytes) -> bool:
         if self._queue or not self._is_verbatim:
@@ -235,6 +255,7 @@ class ChatRound(Round):
                 delta[key] = _PARAGRAPH_BREAK + delta[key]
                 self._needs_break.remove(key)
         _amend_details(delta, start=self._details_start, hidden_ids=[call.id for call in self._calls if call.is_own])
+        _shift_annotations(delta, by=self._text_start)
         return delta
 
     def _error(self, payload: Object, raw: bytes) -> bytes:

@@ -2,20 +2,24 @@
 
 The API refuses a block that points at nothing, so once messages are folded or shortened the loose ends are removed.
 
-A citation names its source by its place among the request's documents. That number cannot be mapped, because a reply
-that was written after a fold counts only the documents which were forwarded then. So the source is looked for by what
-the citation says of it.
+A citation names its source by its place among the request's documents. A new reply counts only those that were
+forwarded, so it is renumbered for the client. A resent one may have been numbered in either way, or before an edit, so
+its source is looked for by what the citation says of it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
+from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text
 
 _CALL_TYPES = ("server_tool_use", "mcp_tool_use")
 _SOURCE_TYPES = ("document", "search_result", "web_search_result")
 _INDEX_FIELDS = {"document": "document_index", "search_result": "search_result_index"}
 _NOTE = {"type": "text", "text": "[Tool use left out.]"}
+_CITING_FIELDS = ("content", "content_block", "delta", "citations", "citation")
+
+# By the citation's field: the client's number for each forwarded source, and for the one that would come next.
+Numbers = Mapping[str, Sequence[int | None]]
 
 
 def open_ends(blocks: list[Object]) -> tuple[frozenset[str], frozenset[str]]:
@@ -45,6 +49,53 @@ def relinked(items: list[Object]) -> list[Object]:
                 item = {**item, "content": [_with_true_citations(block, sources) for block in item["content"]]}
         mended.append(item)
     return mended
+
+
+def cites_by_number(data: bytes) -> bool:
+    """Whether some JSON may hold a citation that has to be renumbered."""
+    return b'"document_index"' in data or b'"search_result_index"' in data
+
+
+def client_numbers(messages: Iterable[tuple[Object | None, Object | None]]) -> Numbers:
+    """From each message as the client has it and as it was forwarded. Either may lack it."""
+    numbers: dict[str, list[int | None]] = {field: [] for field in _INDEX_FIELDS.values()}
+    totals = dict.fromkeys(numbers, 0)
+    for message in messages:
+        sources = [list(_sources_in(as_object(item).get("content"))) for item in message]
+        for source_type, field in _INDEX_FIELDS.items():
+            own, forwarded = ([one for one in found if one["type"] == source_type] for found in sources)
+            left = enumerate(own, totals[field])
+            numbers[field] += [next((at for at, one in left if _is_same(one, block)), None) for block in forwarded]
+            totals[field] += len(own)
+    return {field: [*found, totals[field]] for field, found in numbers.items()}
+
+
+def renumbered(holder: Object, numbers: Numbers) -> Object | None:
+    """A message, a block or an event with the client's numbers. None for an event that cites what the client lacks."""
+    changed = dict(holder)
+    for field in holder.keys() & numbers.keys():
+        if (given := as_count(holder[field])) is not None:
+            # Beyond the history's sources come those that the reply itself has fetched.
+            place = min(given, len(numbers[field]) - 1)
+            if (number := numbers[field][place]) is None:
+                return None
+            changed[field] = number + given - place
+    for field in holder.keys() & _CITING_FIELDS:
+        if as_objects(holder[field]):
+            changed[field] = list(filter(None, (renumbered(one, numbers) for one in as_objects(holder[field]))))
+        elif as_object(holder[field]):
+            changed[field] = renumbered(holder[field], numbers)
+            if changed[field] is None:
+                return None
+    return changed
+
+
+def _is_same(own: Object, forwarded: Object) -> bool:
+    """A plain text that is shortened is no document any more, and a PDF is never shortened. Other sources stay."""
+    source = as_object(own.get("source"))
+    if source.get("type") in ("text", "base64"):
+        return source == forwarded.get("source") and own.get("title") == forwarded.get("title")
+    return source.get("type") == as_object(forwarded.get("source")).get("type")
 
 
 def _is_reply(item: Object) -> bool:

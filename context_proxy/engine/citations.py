@@ -1,0 +1,62 @@
+"""Gives a reply's citations the numbers that their sources have for the client: see protocols/messages/links.py."""
+
+from collections.abc import Iterator
+
+from context_proxy.concurrency.threads import run_sized
+from context_proxy.engine.shaping import shaped
+from context_proxy.engine.turn import Plan, ResolvedTurn
+from context_proxy.history.resolving import Case
+from context_proxy.protocols import sse
+from context_proxy.protocols.messages import links
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object, as_text
+
+
+class Citations:
+    """The history is read only once a reply cites something."""
+
+    def __init__(self, turn: ResolvedTurn) -> None:
+        self._turn = turn
+        self._latest: tuple[Plan, links.Numbers] | None = None
+
+    async def renumbered(self, message: Object, plan: Plan) -> Object:
+        """The very one given, if it cites nothing."""
+        if not self._may_differ(plan) or not links.cites_by_number(jsonio.dumps(message.get("content"))):
+            return message
+        return links.renumbered(message, await self._numbers(plan)) or message
+
+    async def renumbered_events(self, events: bytes, plan: Plan) -> bytes:
+        if not self._may_differ(plan) or not links.cites_by_number(events):
+            return events
+        numbers, written = await self._numbers(plan), []
+        for event in sse.Splitter().feed(events):
+            payload = sse.payload_of(event, loads=jsonio.loads) if links.cites_by_number(event.raw) else None
+            if payload is None:
+                written.append(event.raw)
+            elif payload := links.renumbered(payload, numbers):
+                written.append(sse.encode(payload, name=as_text(payload.get("type"))))
+        return b"".join(written)
+
+    def _may_differ(self, plan: Plan) -> bool:
+        turn = self._turn
+        return turn.adapter.name == "messages" and (plan.checkpoint.is_compressed or turn.history.case is Case.WINDOW)
+
+    async def _numbers(self, plan: Plan) -> links.Numbers:
+        if self._latest is None or self._latest[0] is not plan:
+            numbers = await run_sized(
+                lambda: links.client_numbers(self._messages(plan)),
+                messages_read=len(self._turn.path),
+                json_bytes=self._turn.asked.body_bytes,
+            )
+            self._latest = plan, numbers
+        return self._latest[1]
+
+    def _messages(self, plan: Plan) -> Iterator[tuple[Object | None, Object | None]]:
+        """A client that appends counts the whole conversation. One that drops messages counts what it has sent."""
+        turn, checkpoint = self._turn, plan.checkpoint
+        first_own = turn.history.restored if turn.history.case is Case.WINDOW else 0
+        kept = set(checkpoint.kept(len(turn.path)))
+        for message in turn.path[turn.history.superseded :]:
+            item = turn.item(message.index)
+            forwarded = shaped(item, message, checkpoint, turn.adapter) if message.index in kept else None
+            yield item if message.index >= first_own else None, forwarded
