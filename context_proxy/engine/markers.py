@@ -30,7 +30,7 @@ _CLIPPED = " characters left out"
 _MARKER = re.compile(
     rf"""
     \.\.\.[ ]\d{{1,12}}{re.escape(_CLIPPED)}
-    | \[ (?!\.\.\.) [\w ,.]{{1,80}}? [ ]left[ ]out [\w ,.]{{0,40}} \]
+    | \[ (?!\.\.\.) [\w ,.…]{{1,80}}? [ ]left[ ]out [\w ,.]{{0,40}} \]
     | To[ ]read[ ]all[ ]of[ ]it:[ ]{NAME}\(
     """,
     re.VERBOSE,

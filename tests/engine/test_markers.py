@@ -96,7 +96,7 @@ def test_without_the_tool_it_gets_the_text_if_that_fits(start, provider, protoco
     assert "left out" not in json.dumps(SdkAgent(rig, protocol, False).send(*run).whole)
     told = provider.last.lines[-1].text
     assert (FILE in told, "from its source" in told, "context_recall" in told) == (fits, not fits, False)
-    shown = rig.http.get(f"/context/conversations/talk/requests/{rig.ledger()[-1]['id']}/prompt")
+    shown = rig.http.get("/context/conversations/talk/requests/1/prompt")
     assert TOLD in shown.text
     assert not any(seen.refused for seen in provider.seen)
 
