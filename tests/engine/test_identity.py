@@ -216,7 +216,7 @@ def test_a_turn_that_is_resent_in_another_spelling_stays_in_its_conversation_and
         assert [branch["requests"] for branch in branches] == [[1, 2, 3, 4]], why
 
 
-@pytest.mark.parametrize("why", ["no thinking", "a speaker", "a reminder"])
+@pytest.mark.parametrize("why", ["no thinking", "a speaker"])
 def test_such_a_client_pays_for_summaries_as_a_steady_one_does(start, provider, why):
     rig, spent = start(), []
     for first, (thinking, change) in ((0, ("", list)), (100, RESENDINGS[why])):

@@ -468,7 +468,7 @@ def test_ending_the_replays_alone_counts_as_a_compression(agent, provider):
 @both_ways
 @pytest.mark.parametrize("words", [10, 7500], ids=["words that fit", "words that do not"])
 def test_a_round_with_no_room_keeps_its_words(agent, provider, stream, words):
-    client, said = agent(stream), f"I have booked flight QX7431. {prose(9, words)}"
+    client, said = agent(stream), f"I have booked flight QX7431. {prose(9, words).replace(' ', '-')}"
     script(provider, Say(said, [lookup(f"own{n}") for n in range(200)], thinking="one"), Say("Done."))
     assert "QX7431" in client.send(*RUN).text
     before = provider.last
