@@ -74,7 +74,7 @@ class Inspection:
     async def branches(self, overview: Overview) -> Object:
         conversation = await snapshot_of(self._cache, overview)
         ends = await self._store.request_ends(overview.uid)
-        listed = await run_heavy(lambda: list_branches(conversation, [reply for reply, _ in ends]))
+        listed = await run_heavy(lambda: list_branches(conversation, [reply for reply, _ in ends], self._count))
         return listed | await self._damage(overview, conversation)
 
     async def damage(self, overview: Overview) -> Object:

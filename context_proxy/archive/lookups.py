@@ -63,7 +63,7 @@ class RequestLookups:
     def ending(self) -> list[Object]:
         """The items that followed the history in the last prompt."""
         tool = recall_tool(self._adapter.name)
-        rounds = self._rounds[:-1] if self._checkpoint.offers_tool else ()
+        rounds = [one for one in self._rounds[:-1] if self._checkpoint.offers_tool or one.note]
         return [item for one in rounds for item in round_items(one, tool)]
 
     def answered(self, piece: Piece, call_id: str) -> Lookup | None:

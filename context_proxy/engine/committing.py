@@ -7,17 +7,14 @@ left out.
 
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.errors import StoreError
-from context_proxy.history import anchors
-from context_proxy.history.content import Content, CountTokens, Role
 from context_proxy.history.conversation import ClientStyle, Conversation, SystemPrompt
-from context_proxy.history.messages import Message, MessageReader, Path, contains, message_id, starts_with, unknown_tail
+from context_proxy.history.messages import Message, MessageReader, Path, contains, starts_with, unknown_tail
 from context_proxy.history.records import RequestRecord
 from context_proxy.history.removals import Removed, without
 from context_proxy.history.titles import title_of
@@ -27,8 +24,6 @@ from context_proxy.protocols.responses.items import given_id, made_id
 from context_proxy.store.cached import CachedConversation, Update
 from context_proxy.store.responses import split_response
 from context_proxy.store.rows import Commit, ItemPlace, LeaseId, NewItem, ResponseRef
-
-_MOST_BROUGHT = 256  # replies of a first request that are anchored; an app's examples come first
 
 
 class Addition(Struct, frozen=True):
@@ -183,30 +178,6 @@ def response_refs(
         added = len(path) - restored
         refs.append(ResponseRef(reply.whole["id"], request.reply, request.system_id, body, echoes, removals, added))
     return refs
-
-
-def reply_anchors(
-    path: Path, start: int, content_at: Callable[[int], Content], count: CountTokens, *, is_first: bool
-) -> list[bytes]:
-    """Those of the reply from `start` on. The replies that a first request brings along are marked as such."""
-    if start == len(path):
-        return []
-    reply = list(map(content_at, range(start, len(path))))
-    bare_end = path[start].parent  # the ID that it gets from a client which drops its reasoning items
-    for content in reply if len(reply) > 1 else ():
-        if not content.is_reasoning:
-            bare_end = message_id(bare_end, content)
-    found = [path[-1].id] if bare_end == path[start].parent else [path[-1].id, bare_end]
-
-    before = anchors.previous_reply(lambda index: path[index].role, len(path) - 1)
-    if before is not None:
-        found.append(anchors.step_anchor([*map(content_at, range(before, start)), *reply]))
-    found += [anchors.relayed_anchor(one.normal_form()) for one in reply if anchors.is_distinctive(one, count)]
-    if is_first:
-        indexes = islice((message.index for message in path[:start] if message.role is Role.ASSISTANT), _MOST_BROUGHT)
-        brought = (content for content in map(content_at, indexes) if anchors.is_distinctive(content, count))
-        found += [anchors.brought_anchor(content.normal_form()) for content in brought]
-    return found
 
 
 def _new_item(message: Message) -> NewItem:

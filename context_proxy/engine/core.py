@@ -20,6 +20,7 @@ from context_proxy.engine.foresight import Foresight
 from context_proxy.engine.intake import Intake
 from context_proxy.engine.layout import Fitter
 from context_proxy.engine.managed import ManagedConversations
+from context_proxy.engine.markers import Copiers
 from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.ownership import Ownership
 from context_proxy.engine.preparing import Preparer
@@ -143,6 +144,7 @@ class EngineCore:
         fitter = Fitter(scheduler, Recaller(retriever, arrivals, query_writer), observer)
         self._preparer = Preparer(fitter, scheduler, Replayer(store, observer), memory)
         self._foresight = Foresight(scheduler, retriever, background)
+        self._copiers = Copiers()
         self._answerer = Answerer(retriever, arrivals)
         ownership = Ownership(store, self.cache, self._routes)
         self.references = References(store, self.cache, leases, ownership, observer, bundled.count)
@@ -173,6 +175,7 @@ class EngineCore:
                 preparer=self._preparer,
                 foresight=self._foresight,
                 answerer=self._answerer,
+                copiers=self._copiers,
                 learned_limits=self.learned_limits,
                 background=self._background,
                 observer=self._observer,

@@ -185,7 +185,7 @@ class Lookups:
     def _room(self, plan: Plan) -> int:
         """The tokens that further rounds may take."""
         taken = self.pending.tokens if self.pending else 0
-        return tokens_for_rounds(self._turn.path, plan.checkpoint, plan.limits, plan.focus) - taken
+        return tokens_for_rounds(plan.path, plan.checkpoint, plan.limits, plan.focus) - taken
 
     def _has_room_for(self, one: Round, plan: Plan) -> bool:
         if one.tokens > self._room(plan):

@@ -38,6 +38,7 @@ from context_proxy.text.jsonio import Object
 
 STORE_UNAVAILABLE = "store_unavailable"
 SILENT_TRUNCATION = "silent_truncation"
+LIMIT_PASSED = "limit_passed"
 
 
 class InvalidReplyError(ValueError):
@@ -108,6 +109,8 @@ class OpenTurn:
             folds_all=folds_all,
         )
         self._waited_seconds += plan.waited_seconds
+        if plan.limits.passes_wish and LIMIT_PASSED not in self.warnings:
+            self.warnings.append(LIMIT_PASSED)
         return plan
 
     async def unfolded(self) -> list[Object]:

@@ -17,7 +17,7 @@ from context_proxy.engine.lightening import lighten
 from context_proxy.engine.offering import definition_tokens, may_offer, recall_tool
 from context_proxy.engine.prompting import binds_thinking, build_body, pending_items
 from context_proxy.engine.recounting import Recounter, meter_for
-from context_proxy.engine.replaying import Exchanges, Replayer, as_it_stands
+from context_proxy.engine.replaying import Exchanges, Replayer, as_it_stands, with_orphans, without_calls
 from context_proxy.engine.turn import Pending, Plan, ResolvedTurn
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import lowered_max_tokens
@@ -40,7 +40,7 @@ from context_proxy.summaries.scheduler import SummaryScheduler
 class _Draft(NamedTuple):
     layout: Layout
     exchanges: Exchanges  # of the earlier look-ups that it replays
-    pending: Pending | None  # this turn's own, if the tool is still offered
+    pending: Pending | None  # this turn's own
     media_tokens: int  # of the media that it leaves out
 
 
@@ -100,8 +100,10 @@ class Preparer:
         start, exchanges = await self._replayer.carry_on(turn, fitting.conversation, start, memory)
 
         layout = await self._fit_with_tool(fitting, start, pending, fixed_tokens, wait_seconds)
+        if pending and not layout:
+            pending = without_calls(pending)
         try:
-            layout = layout or await self._fitter.fit(fitting, start, wait_seconds)
+            layout = layout or await self._fit(fitting, start, pending, wait_seconds)
         except CannotFitError as error:
             raise sizing.too_large(error, turn, route, profile, fixed_tokens) from None
         checkpoint, media_tokens = layout.checkpoint, 0
@@ -110,7 +112,7 @@ class Preparer:
         placement = sizing.placement_for(turn, fitting.target, profile) if checkpoint.has_folded else "system"
         if placement != checkpoint.placement:
             checkpoint = replace(checkpoint, placement=placement)
-        pending = pending if checkpoint.offers_tool else None
+        checkpoint = await with_orphans(checkpoint, previous, turn)
         return _Draft(layout._replace(checkpoint=checkpoint), exchanges, pending, media_tokens)
 
     async def _write_out(self, draft: _Draft, fitting: Fitting, baseline: Baseline, fixed_tokens: int) -> Plan:
@@ -191,17 +193,22 @@ class Preparer:
             return None
         fixed_tokens += definition_tokens(turn.adapter.name, turn.reader.count, bool(fitting.memory))
         limits = sizing.limits_for(turn, fitting.target, fitting.profile, fixed_tokens, start, fitting.path)
-        fitting = narrowed = replace(fitting, limits=limits, offers_tool=True)
-        if pending:
-            narrowed = replace(fitting, limits=limits.less(tokens=pending.tokens, messages=pending.messages))
-            if pending.after.checkpoint == start and narrowed.planner().fits(start):
-                return Layout(fitting, start)  # the next round may use up the room that was set aside for later
         try:
-            layout = await self._fitter.fit(narrowed, start, wait_seconds)
+            layout = await self._fit(replace(fitting, limits=limits, offers_tool=True), start, pending, wait_seconds)
         except CannotFitError:
             return None
         # A history that fits whole again lacks nothing.
-        return layout._replace(fitting=fitting) if is_needed or layout.checkpoint.can_recall else None
+        return layout if is_needed or layout.checkpoint.can_recall else None
+
+    async def _fit(self, fitting: Fitting, start: Checkpoint, pending: Pending | None, wait_seconds: float) -> Layout:
+        """With room for this turn's rounds. Raises CannotFitError."""
+        if not pending:
+            return await self._fitter.fit(fitting, start, wait_seconds)
+        narrowed = replace(fitting, limits=fitting.limits.less(tokens=pending.tokens, messages=pending.messages))
+        is_unchanged = pending.after.checkpoint == start and start.offers_tool == fitting.offers_tool
+        if is_unchanged and narrowed.planner().fits(start):
+            return Layout(fitting, start)  # the next round may use up the room that was set aside for later
+        return (await self._fitter.fit(narrowed, start, wait_seconds))._replace(fitting=fitting)
 
 
 def _without_a_summary(focus: Focus, turn: ResolvedTurn) -> Focus:

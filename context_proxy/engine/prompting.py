@@ -36,7 +36,7 @@ def build_body(
     pieces: list[Piece] = []
     known: Verbatim | None = None
     is_edited = checkpoint.changes_prompt or checkpoint.offers_tool or checkpoint.orphans or checkpoint.stale_thinking
-    if is_edited or turn.history.restored:
+    if is_edited or ending or turn.history.restored:
         materials = Materials(
             adapter=turn.adapter,
             path=turn.path,

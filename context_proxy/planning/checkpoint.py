@@ -24,6 +24,7 @@ from context_proxy.planning.joins import Join, added_messages, find_joins, gap_t
 # 1: recalled passages are `USER: ...` lines inside an <earlier> tag, and one message at most is pinned.
 # 2: each recalled passage stands under a fence line, and so does each date.
 # 3: a digest stands for folded messages that have no summary, and a summary that is too long loses its middle.
+#    Whatever is cut short says "left out".
 LAYOUT_VERSION = 3
 
 CARRIED_OVERHEAD = 12  # the tokens of the line that introduces a carried system message

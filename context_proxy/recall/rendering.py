@@ -4,7 +4,7 @@
     <<< Tuesday 2026-05-05, 3 days ago
     <<< USER
     The side gate opens with the code 4817.
-    <<< TOOL (read "gates.txt"), excerpt
+    <<< TOOL (read "gates.txt"), excerpt, rest left out
     North gate: closed until June.
     <<< END OF RECORD
 
@@ -83,7 +83,8 @@ class Frame(NamedTuple):
 class Quoter:
     """Quotes the messages of one path."""
 
-    def __init__(self, path: Path, reader: MessageReader) -> None:
+    def __init__(self, path: Path, reader: MessageReader, version: int = LAYOUT_VERSION) -> None:
+        self._gap = " [middle left out] " if version > 2 else "…"
         self._path = path
         self._reader = reader
         self.calls = Calls(path, reader)
@@ -132,7 +133,7 @@ class Quoter:
             return quote
         key = (call.message, call_id)
         if key not in self._briefs:
-            self._briefs[key] = in_brief(call.part)
+            self._briefs[key] = in_brief(call.part, self._gap)
         return Quote(f"{quote.speaker} ({self._briefs[key]})", quote.text, quote.is_excerpt, answers=key)
 
 
@@ -140,7 +141,7 @@ def render_recalled(recalled: Recalled, path: Path, reader: MessageReader, versi
     """The text that goes in front of the user's message. It depends on no clock, so it stays the same."""
     if version == 1:
         return _render_version_1(recalled.passages, path, reader)
-    quoter = Quoter(path, reader)
+    quoter = Quoter(path, reader, version)
     quotes = [(passage.message, quote) for passage in _joined(recalled.passages) for quote in quoter.quotes(passage)]
     fence = fence_for("\n".join([f"{quote.speaker}\n{quote.text}" for _, quote in quotes]))
     answered = {quote.answers for _, quote in quotes}
@@ -157,7 +158,7 @@ def render_recalled(recalled: Recalled, path: Path, reader: MessageReader, versi
             date = dates.pop()
         if date:
             lines.append(f"{fence} {_day(date.days_ago, recalled.today, is_memory)}\n")
-        lines.append(_spelt(quote, fence, answered))
+        lines.append(_spelt(quote, fence, answered, version))
     return "".join([*lines, f"{fence} {CLOSING}"])
 
 
@@ -167,12 +168,12 @@ def may_need_long_fence(messages: Iterable[Message]) -> bool:
     return SHORT_FENCE.encode() in payloads or b"\\\\u003" in payloads
 
 
-def _spelt(quote: Quote, fence: str, answered: Container[_CallKey | None]) -> str:
+def _spelt(quote: Quote, fence: str, answered: Container[_CallKey | None], version: int = LAYOUT_VERSION) -> str:
     label = quote.speaker
     if quote.makes and not all(call in answered for call in quote.makes):
         label += _UNANSWERED
     if quote.is_excerpt:
-        label += ", excerpt"
+        label += ", excerpt, rest left out" if version > 2 else ", excerpt"
     return f"{fence} {label}\n{quote.text}\n"
 
 

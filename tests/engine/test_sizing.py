@@ -29,6 +29,7 @@ def test_the_history_gets_half_of_the_limit_whatever_the_instructions_take(start
         forwarded.append(int(client.say(prose(number, 100)).headers["x-context-forwarded-tokens"]))
     most = max(3000, forwarded[0] - 100 + 1500)
     assert most - 350 < max(forwarded) <= most and MARKER in provider.last.text
+    assert client.say("Thanks.").headers.get("x-context-warning") == (None if rules == 100 else "limit_passed")
     warnings = rig.metric('troubles_total{kind="limit_passed"')
     assert (warnings == 0) if rules == 100 else (0 < warnings < 10)
 

@@ -58,7 +58,7 @@ def test_of_two_definitions_the_one_in_the_named_file_comes_back(start, provider
 def test_a_file_that_is_asked_for_by_its_path_comes_back_with_its_start(start, provider):
     history = reading({f"part{n}.py": f"# opening {n * 1111}\n{source(n, 'pass', 'pass')}" for n in range(6)})
     start(recall={"max_tokens": 400}).client().send([*history, user("What was in /opt/shop/src/part3.py?")])
-    assert 'TOOL (read "/opt/shop/src/part3.py"), excerpt\n# opening 3333' in recalled(provider)
+    assert 'TOOL (read "/opt/shop/src/part3.py"), excerpt, rest left out\n# opening 3333' in recalled(provider)
 
 
 def test_a_body_that_goes_on_in_the_next_passage_comes_with_its_first_line(start, provider):
