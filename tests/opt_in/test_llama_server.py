@@ -9,10 +9,9 @@ import httpx
 import openai
 import pytest
 
-from context_proxy.cli.live import samples
 from context_proxy.cli.main import main
 from testbed.process import answers, capped, eventually
-from tests.support.clients import MARKER, system, turns, user
+from tests.support.clients import MARKER, assistant, system, turns, user
 from tests.support.programs import free_port, require
 
 pytestmark = pytest.mark.skipif("LLAMA_MODEL" not in os.environ, reason="opt in with LLAMA_MODEL")
@@ -59,13 +58,27 @@ def test_the_model_answers_from_the_summary_under_a_system_prompt(start, llama):
 
     rig = start(api_base=llama, context_window=None, protocols=None)
     rig.http.timeout = 900
-    _, _, noted, _, *stalls, _ = samples.long_chat()
-    opening = [
-        system("You help to plan a market. Answer briefly."),
-        user("I am Ottoline, and I run this market."),
-        noted,
+    opening = [system("You are a helpful assistant. Answer briefly.")]
+    for day, sight in enumerate(
+        ["harbour", "old church", "hot pools", "concert hall", "market", "museum", "zoo"] * 5, 1
+    ):
+        opening += [
+            user(
+                f"For day {day} of the holiday in Reykjavik, please put the {sight} on the plan, from nine until noon."
+            ),
+            assistant(
+                f"Day {day} in Reykjavik now has the {sight}, from nine until noon. The afternoon is still free."
+            ),
+        ]
+    later = [
+        message
+        for number in range(1, 4)
+        for message in (
+            user(f"What is {number} times twelve? " * 3),
+            assistant(f"{number} times twelve is {number * 12}. " * 6),
+        )
     ]
-    client, messages = rig.client(), [*opening, *stalls, user("What is my first name?")]
+    client, messages = rig.client(), [*opening, *later, user("Which city am I visiting?")]
     for _ in range(6):  # on a slow machine, the summary comes after the first request
         answer = client.send(messages, max_tokens=24)
         if answer.headers["x-context-action"] == "compressed":
@@ -76,8 +89,8 @@ def test_the_model_answers_from_the_summary_under_a_system_prompt(start, llama):
     ).json()
     first, *later = body["messages"]
     assert answer.headers["x-context-action"] == "compressed"
-    assert first["content"] in shown(body) and "Ottoline" in first["content"].partition(MARKER)[2]
-    assert "Ottoline" not in str(later) and "Ottoline" in answer.json()["choices"][0]["message"]["content"]
+    assert first["content"] in shown(body) and "Reykjavik" in first["content"].partition(MARKER)[2]
+    assert "Reykjavik" not in str(later) and "Reykjavik" in answer.json()["choices"][0]["message"]["content"]
     assert MARKER not in shown({"messages": [opening[0], system(MARKER), *later]})
 
 
