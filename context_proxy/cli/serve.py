@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 import uvicorn
+from starlette.types import Receive, Scope, Send
 from uvicorn.supervisors import Multiprocess
 
 from context_proxy.cli import hangups
@@ -23,12 +24,16 @@ from context_proxy.cli.broadcast import Broadcast, Subscription
 from context_proxy.cli.reloading import Reloader, Revision
 from context_proxy.cli.settings_file import SettingsFile
 from context_proxy.concurrency import allocator
-from context_proxy.errors import UsageError
+from context_proxy.concurrency.threads import run_heavy
+from context_proxy.errors import ProxyError, UsageError
 from context_proxy.settings.schema import Settings
 from context_proxy.store.opening import make_store
 from context_proxy.telemetry import logs
 from context_proxy.telemetry.metrics import MULTIPROCESS_VARIABLE
 from context_proxy.web.app import Application
+from context_proxy.web.replies import error_response, json_response
+
+_UNANSWERED_SECONDS = 1  # a request that comes while the store is being opened waits this long at most
 
 
 def run(options: Namespace) -> None:
@@ -37,9 +42,9 @@ def run(options: Namespace) -> None:
     file = SettingsFile(options.config, flags={name: value for name, value in flags.items() if value is not None})
     settings, server = file.settings, file.settings.server
     app = Application(settings)
-    asyncio.run(migrate(settings))
     listener = listen(server.host, server.port)
     logs.configure(server.log_format)
+    asyncio.run(_migrate_while_alive(settings, listener))
     address = f"http://{f'[{server.host}]' if ':' in server.host else server.host}:{listener.getsockname()[1]}"
     logging.getLogger("context_proxy").info("Listening on %s. The API is at /v1 and the inspector at /ui/.", address)
     if options.workers == 1:
@@ -122,10 +127,34 @@ def server_config(application: Any, settings: Settings, **options: Any) -> uvico
 
 
 async def migrate(settings: Settings) -> None:
-    """Before listening, so that a store that cannot be used stops the command with one line."""
+    """Before serving, so that a store that cannot be used stops the command with one line."""
     store = make_store(settings.store)
     await store.open()
     await store.close()
+
+
+async def _migrate_while_alive(settings: Settings, listener: socket.socket) -> None:
+    """A liveness probe that got no answer would have a long upgrade killed, and begun again, for ever."""
+    migration = asyncio.create_task(migrate(settings))
+    await asyncio.wait([migration], timeout=_UNANSWERED_SECONDS)
+    if migration.done():
+        return await migration
+    config = server_config(_answer_while_migrating, settings)
+    config.lifespan, config.timeout_graceful_shutdown = "off", 1
+    stand_in = uvicorn.Server(config)
+    serving = asyncio.create_task(run_heavy(partial(stand_in.run, [listener.dup()])))  # there it leaves signals alone
+    try:
+        await migration
+    finally:
+        stand_in.should_exit = True
+        await serving
+
+
+async def _answer_while_migrating(scope: Scope, receive: Receive, send: Send) -> None:
+    refusal = error_response(scope, ProxyError(503, "starting", "The proxy is opening or upgrading its store."))
+    response = json_response({"status": "ok"}) if scope["path"] == "/healthz" else refusal
+    response.headers["connection"] = "close"
+    await response(scope, receive, send)
 
 
 def _tune_process() -> None:

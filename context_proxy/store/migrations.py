@@ -9,11 +9,15 @@ Some names in the tables differ from those in the code:
                 request will be charged for
 """
 
-from collections.abc import Mapping
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 from context_proxy.errors import UsageError
 from context_proxy.telemetry import logs
 
+REPORT_SECONDS = 10.0
 _OWNED = "conversation BIGINT NOT NULL REFERENCES cp_conversations ON DELETE CASCADE"
 _TOTALS = """requests BIGINT NOT NULL, estimated BIGINT NOT NULL, priced BIGINT NOT NULL, costed BIGINT NOT NULL,
     original BIGINT NOT NULL, forwarded BIGINT NOT NULL, cached BIGINT NOT NULL, output BIGINT NOT NULL,
@@ -121,11 +125,11 @@ MIGRATIONS = [
     ALTER TABLE cp_conversations ADD COLUMN removals INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE cp_conversations ADD COLUMN head_route TEXT;
     DROP INDEX cp_conversations_by_user;
+    $POSTGRES ALTER TABLE cp_conversations DROP CONSTRAINT cp_conversations_tenant_name_key;
     UPDATE cp_conversations SET head_route = COALESCE(
         (SELECT r.route FROM cp_requests r WHERE conversation = uid AND reply = head ORDER BY seq DESC LIMIT 1), route)
         WHERE requests > 0 OR metadata IS NULL;
-    $POSTGRES ALTER TABLE cp_conversations
-        DROP CONSTRAINT cp_conversations_tenant_name_key, ADD UNIQUE (tenant, name, scope);
+    $POSTGRES ALTER TABLE cp_conversations ADD UNIQUE (tenant, name, scope);
     $SQLITE CREATE TABLE cp_scoped (
         uid $SERIAL, tenant TEXT NOT NULL, name TEXT NOT NULL, created $FLOAT NOT NULL, updated $FLOAT NOT NULL,
         messages INTEGER NOT NULL DEFAULT 0, requests INTEGER NOT NULL DEFAULT 0, summaries INTEGER NOT NULL DEFAULT 0,
@@ -190,10 +194,45 @@ def statements(version: int, *, but: str) -> list[str]:
     return [statement for steps in MIGRATIONS[version:] for statement in steps.split(";") if but not in statement]
 
 
-def report(version: int, conversations: int) -> None:
-    """Call it once a store of this version has been brought up to date."""
-    if 0 < version < len(MIGRATIONS):
-        logs.audit("migration", f"format {version} to {len(MIGRATIONS)}", by="the proxy", conversations=conversations)
+class Progress:
+    """Logs how the upgrade of a store goes. A store that is new, or up to date, gets no line."""
+
+    def __init__(self) -> None:
+        self._doing = "waiting for another process that has locked it"
+        self._version = 0
+        self._started = time.monotonic()
+
+    @contextmanager
+    def reported(self) -> Iterator[None]:
+        """From a thread, since one statement may take minutes, and SQLite's block their caller."""
+        ended = threading.Event()
+
+        def report() -> None:
+            while not ended.wait(REPORT_SECONDS):
+                seconds = time.monotonic() - self._started
+                logs.logger.info("Upgrading the store, for %.0f s so far: %s.", seconds, self._doing)
+
+        threading.Thread(target=report, name="migration", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def steps(self, version: int, *, but: str) -> Iterable[str]:
+        """The statements that are due. Call it with the lock held."""
+        due, self._version = statements(version, but=but), version
+        if version and due:
+            plan = f"from format {version} to {len(MIGRATIONS)}, in {len(due)} steps"
+            logs.logger.info("Upgrading the store %s. If that is interrupted, the store stays as it was.", plan)
+        for number, statement in enumerate(due, 1):
+            self._doing = f"step {number} of {len(due)}"
+            yield statement
+        self._doing = "committing"
+
+    def committed(self, conversations: int) -> None:
+        if 0 < self._version < len(MIGRATIONS):
+            what = f"format {self._version} to {len(MIGRATIONS)}"
+            logs.audit("migration", what, by="the proxy", conversations=conversations)
 
 
 def in_dialect(sql: str, words: Mapping[str, str]) -> str:

@@ -34,6 +34,10 @@ _WORDS = {
     "$POSTGRES": "",
 }
 _MIGRATION_LOCK = 0x63747870  # "ctxp": an advisory lock, so that replicas that start together migrate in turn
+_MIGRATION_POLL_SECONDS = 0.1
+# A hosting service may set these for the role. Only PostgreSQL 17 and later have the last.
+_NO_TIMEOUTS = """SELECT set_config(name, '0', true) FROM pg_settings
+    WHERE name IN ('statement_timeout', 'lock_timeout', 'transaction_timeout')"""
 _CLOSE_SECONDS = 3
 _QUERY_SECONDS = 10
 _PROBE_SECONDS = _QUERY_SECONDS  # a pooler lets a client in at once, but may queue its query like any other
@@ -171,20 +175,39 @@ async def _drive(connection: Any, script: Script[T]) -> T:
 
 
 async def _migrate(connection: Any) -> None:
-    """It takes as long as the store is large, and so does the wait for a replica that is migrating."""
-    async with connection.transaction():
-        await connection.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+    """It takes as long as the store is large, and so does the wait for a replica that is migrating.
+
+    That wait is spent outside any transaction, so it holds none of a pooler's connections, and meets no timeout.
+    """
+    progress = migrations.Progress()
+    with progress.reported():
+        while migrations.statements(await _version(connection), but="$SQLITE"):
+            if not await _try_to_migrate(connection, progress):
+                await asyncio.sleep(_MIGRATION_POLL_SECONDS)
+
+
+async def _try_to_migrate(connection: Any, progress: migrations.Progress) -> bool:
+    """False if another replica has the lock."""
+    async with connection.transaction(isolation="read_committed"):  # to see what the lock's last holder has done
+        if not await connection.fetchval(f"SELECT pg_try_advisory_xact_lock({_MIGRATION_LOCK})"):
+            return False
+        await connection.execute(_NO_TIMEOUTS)
         await connection.execute("CREATE TABLE IF NOT EXISTS cp_format (version INTEGER NOT NULL)")
-        version = await connection.fetchval("SELECT coalesce(max(version), 0) FROM cp_format", timeout=_QUERY_SECONDS)
-        statements = migrations.statements(version, but="$SQLITE")
-        if not statements:
-            return
-        await connection.execute("SET LOCAL statement_timeout = 0")
-        for statement in statements:
+        version = await _version(connection)
+        for statement in progress.steps(version, but="$SQLITE"):
             await connection.execute(_spelt(statement))
-        await connection.execute("INSERT INTO cp_format VALUES ($1)", len(migrations.MIGRATIONS))
+        if version < len(migrations.MIGRATIONS):
+            await connection.execute("INSERT INTO cp_format VALUES ($1)", len(migrations.MIGRATIONS))
         conversations = await connection.fetchval("SELECT count(*) FROM cp_conversations")
-    migrations.report(version, conversations)
+    progress.committed(conversations)
+    return True
+
+
+async def _version(connection: Any) -> int:
+    async with asyncio.timeout(_QUERY_SECONDS):
+        if not await connection.fetchval("SELECT to_regclass('cp_format') IS NOT NULL"):
+            return 0
+        return int(await connection.fetchval("SELECT coalesce(max(version), 0) FROM cp_format"))
 
 
 def _cause(error: BaseException) -> str:

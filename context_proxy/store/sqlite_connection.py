@@ -86,15 +86,28 @@ def migrate(connection: sqlite3.Connection) -> None:
     if not migrations.statements(_version(connection), but="$POSTGRES"):
         return
     connection.execute("PRAGMA foreign_keys = OFF")  # or a table that is made again would take all other rows with it
-    connection.execute("BEGIN IMMEDIATE")
-    version = _version(connection)  # another process may have migrated while this one waited for the lock
-    for statement in migrations.statements(version, but="$POSTGRES"):
-        connection.execute(_in_dialect(statement))
-    connection.execute(f"PRAGMA user_version = {len(migrations.MIGRATIONS)}")
-    (conversations,) = connection.execute("SELECT count(*) FROM cp_conversations").fetchone()
-    connection.execute("COMMIT")
+    progress = migrations.Progress()
+    with progress.reported():
+        _lock_for_migrating(connection)
+        # Another process may have migrated while this one waited for the lock.
+        for statement in progress.steps(_version(connection), but="$POSTGRES"):
+            connection.execute(_in_dialect(statement))
+        connection.execute(f"PRAGMA user_version = {len(migrations.MIGRATIONS)}")
+        (conversations,) = connection.execute("SELECT count(*) FROM cp_conversations").fetchone()
+        connection.execute("COMMIT")
     connection.execute("PRAGMA foreign_keys = ON")
-    migrations.report(version, conversations)
+    progress.committed(conversations)
+
+
+def _lock_for_migrating(connection: sqlite3.Connection) -> None:
+    """Another process that upgrades an older store holds the lock for longer than the busy timeout."""
+    while True:
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not _version(connection):
+                raise
 
 
 def _version(connection: sqlite3.Connection) -> int:
