@@ -5,7 +5,7 @@ import json
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
 from context_proxy.archive.archive import NOTHING_ERASED, Archive, Choice
@@ -23,7 +23,6 @@ from context_proxy.store.cache import ConversationCache
 from context_proxy.store.opening import check_exists, opened
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry import logs
-from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
 
@@ -102,16 +101,20 @@ async def _show(archive: Archive, inspection: Inspection, options: Namespace) ->
 
 async def _export(archive: Archive, exporter: Exporter, options: Namespace) -> None:
     overview = await archive.find(_choice(options))
-    document = await exporter.export(overview, all_branches=options.branches == "all")
+    damage, chunks = await exporter.export(overview, all_branches=options.branches == "all")
     _audit("export", 1, conversation=overview.name, user=overview.user, tenant=overview.tenant)
-    sys.stdout.buffer.write(jsonio.dumps(document) + b"\n")
-    for loss in document.get("damage", ()):
+    await _write(chunks)
+    for loss in damage:
         print(f"Warning: the conversation is damaged. {loss}", file=sys.stderr)
 
 
 async def _export_user(exporter: Exporter, options: Namespace) -> None:
     conversations, chunks = await exporter.export_user(options.tenant, options.user)
     _audit("export", conversations, user=options.user, tenant=options.tenant)
+    await _write(chunks)
+
+
+async def _write(chunks: AsyncIterator[bytes]) -> None:
     async for chunk in chunks:
         sys.stdout.buffer.write(chunk)
     sys.stdout.buffer.write(b"\n")

@@ -31,6 +31,7 @@ from context_proxy.store.opening import make_store
 from context_proxy.telemetry import logs
 from context_proxy.telemetry.metrics import MULTIPROCESS_VARIABLE
 from context_proxy.web.app import Application
+from context_proxy.web.connection import Connection
 from context_proxy.web.replies import error_response, json_response
 
 _UNANSWERED_SECONDS = 1  # a request that comes while the store is being opened waits this long at most
@@ -116,6 +117,7 @@ def server_config(application: Any, settings: Settings, **options: Any) -> uvico
         log_config=None,
         access_log=False,
         lifespan="on",
+        http=Connection,
         ws="none",
         proxy_headers=False,  # a forwarded address must not pass for a local caller
         server_header=False,

@@ -137,7 +137,7 @@ async def remove(
     planned = conversation.snapshot
     later = planned.branch[removed.end :]
     kept = await run_sized(
-        lambda: without(planned.branch, [removed], reader),
+        lambda: without(planned.branch, [removed], reader, planned.messages),
         messages_read=len(later),
         text_bytes=sum(len(message.payload) for message in later),
     )
@@ -145,7 +145,7 @@ async def remove(
     def update_for(latest: Conversation) -> Update | None:
         before = latest.state
         # A turn that follows a response takes no lease, so it may have moved the head.
-        path = kept if before.head == planned.state.head else without(latest.branch, [removed], reader)
+        path = kept if before.head == planned.state.head else without(latest.branch, [removed], reader, latest.messages)
         head = before.head if latest.is_broken else path[-1].id if path else b""
         if before.removals != planned.state.removals and before.head == head:
             return None  # it is stored already, and the store's answer was lost

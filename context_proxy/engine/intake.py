@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
+from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.identity import ConversationFinder, new_key
 from context_proxy.engine.ownership import Ownership, own_key
@@ -12,7 +13,15 @@ from context_proxy.engine.retries import copy_summaries
 from context_proxy.engine.turn import ResolvedTurn, TurnRequest
 from context_proxy.errors import ProxyError, StoreError, invalid, lost_history, no_such_conversation
 from context_proxy.history.content import CountTokens
-from context_proxy.history.conversation import MADE, OLD, ClientStyle, Conversation, ConversationKey, ConversationState
+from context_proxy.history.conversation import (
+    MADE,
+    OLD,
+    ClientStyle,
+    Conversation,
+    ConversationKey,
+    ConversationState,
+    SystemPrompt,
+)
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.matching import identical_prefix
 from context_proxy.history.messages import MessageReader, Path
@@ -24,6 +33,7 @@ from context_proxy.store.leases import Lease, Leases
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
 
 _MOST_MESSAGES_TO_MEASURE = 64  # with more new messages than this, the whole body's size stands in for theirs
 
@@ -71,8 +81,10 @@ class Intake:
         if asked.request.continues_thread or not asked.stores:
             asked = replace(asked, mode=HistoryMode.FULL)  # in a thread, the model would read restored messages twice
         if asked.request.references:
-            filled = await self._references.filled(asked.request, asked.caller, asked.target.route, asked.adapter.field)
-            asked = replace(asked, request=filled)
+            filled, size = await self._references.filled(
+                asked.request, asked.body_bytes, asked.caller, asked.target.route, asked.adapter.field
+            )
+            asked = replace(asked, request=filled, body_bytes=size)
         compacted_in = None
         if asked.request.conversation:
             asked = replace(asked, conversation=asked.request.conversation, mode=HistoryMode.APPEND)
@@ -98,7 +110,7 @@ class Intake:
                 may_claim = key.scope == OLD and self._cache.peek(key).snapshot.state.user is None and asked.writer
                 lease = None
                 if (may_append or may_claim) and not asked.dry_run:
-                    lease = await stack.enter_async_context(self._leases.hold("turn", key))
+                    lease = await stack.enter_async_context(self._leases.hold("turn", key, asked.target.route.timeout))
                 admitted = await self._in_conversation(turn, incoming, key, lease, may_append=may_append, like=like)
             yield admitted
 
@@ -176,7 +188,7 @@ class Intake:
 
         system_messages = asked.request.system_messages
         if history.restored > history.superseded:  # a client that has only compacted sends all that it means to
-            system_messages = asked.adapter.inherit(system_messages, snapshot.system_prompt.messages())
+            system_messages = await _inherited(asked, snapshot.system_prompt)
         if conversation.unstored.requests:
             snapshot = replace(snapshot, recent_requests=snapshot.recent_requests + conversation.unstored.requests)
         turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
@@ -215,7 +227,7 @@ class Intake:
 
     async def _after_response(self, asked: TurnRequest, incoming: IncomingMessages, response_id: str) -> Admitted:
         found = (await self._references.find(asked.caller, [response_id], asked.target.route)).get(response_id)
-        conversation = await self._references.open(found) if found and found.ref.body is not None else None
+        conversation = await self._references.open(found) if found and found.size is not None else None
         admits = self._admits(found.key, asked) if found else None
         if not (found and conversation and admits and admits(conversation.snapshot.state)):
             raise _no_such_response(response_id)
@@ -227,7 +239,7 @@ class Intake:
         system_prompt = snapshot.system_prompt
         if found.ref.system_id != snapshot.state.system_id:
             system_prompt = await self._store.system_prompt(snapshot.state.uid, found.ref.system_id)
-        system_messages = asked.adapter.inherit(asked.request.system_messages, system_prompt.messages())
+        system_messages = await _inherited(asked, system_prompt)
         stored = await self._references.history(snapshot, found.ref)
         history = await run_sized(
             lambda: resolve_after(snapshot, incoming, stored),
@@ -238,6 +250,12 @@ class Intake:
             raise lost_history()
         turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
         return Admitted(turn, conversation, snapshot.state.found_by_content, admits)
+
+
+async def _inherited(asked: TurnRequest, stored: SystemPrompt) -> list[Object]:
+    await in_flight.hold("system prompt", len(stored.payload))
+    messages = await run_sized(stored.messages, json_bytes=len(stored.payload))
+    return asked.adapter.inherit(asked.request.system_messages, messages)
 
 
 def _check_is_whole(asked: TurnRequest) -> None:

@@ -7,9 +7,12 @@ takes, and so waits for a reply that is under way.
 
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
+from operator import itemgetter
 
+from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.committing import Addition, remove
 from context_proxy.engine.ownership import Ownership
@@ -25,10 +28,11 @@ from context_proxy.protocols import envelope
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.protocols.responses.items import in_full, item_list
 from context_proxy.providers.upstream import Caller
+from context_proxy.store import media
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.cached import CachedConversation
 from context_proxy.store.items import Items, Managed
-from context_proxy.store.leases import Leases
+from context_proxy.store.leases import CHANGE_WAIT_SECONDS, Leases
 from context_proxy.store.sql import SqlStore
 from context_proxy.store.writers import Writer
 from context_proxy.text import jsonio
@@ -38,7 +42,10 @@ _ADAPTER = ADAPTERS["responses"]
 
 
 class ManagedConversations:
-    """Its answers are in the API's own shapes. Any other conversation is not found here."""
+    """Its answers are in the API's own shapes, and those with items come as chunks of JSON.
+
+    Any other conversation is not found here.
+    """
 
     def __init__(
         self,
@@ -87,27 +94,28 @@ class ManagedConversations:
 
     async def add_items(
         self, caller: Caller, name: str, items: list[Object], body_bytes: int, writer: Writer | None
-    ) -> Object:
+    ) -> AsyncIterator[bytes]:
         async with self._changing(caller, name) as (found, conversation):
             branch = conversation.snapshot.branch
             path = await self._extended(branch, caller, found.key, items, body_bytes)
             await _enter(conversation, found, writer)
             await self._append(conversation, path, start=len(branch))
             added = await self._store.items_from(found.uid, len(conversation.snapshot.branch) - len(path) + len(branch))
-        return item_list(await self._in_full(found.key, added), has_more=False)
+        return await self._written(found.key, added, partial(item_list, has_more=False))
 
-    async def page(self, caller: Caller, name: str, *, after: str | None, descending: bool, limit: int) -> Object:
+    async def page(
+        self, caller: Caller, name: str, *, after: str | None, descending: bool, limit: int
+    ) -> AsyncIterator[bytes]:
         found = await self._find(caller, name)
         items = await self._store.item_page(found.uid, after=after, descending=descending, limit=limit + 1)
         if items is None:
             raise no_such_item(after or "", param="after")
-        shown = await self._in_full(found.key, items._replace(places=items.places[:limit]))
-        return item_list(shown, has_more=len(items.places) > limit)
+        shown = items._replace(places=items.places[:limit])
+        return await self._written(found.key, shown, partial(item_list, has_more=len(items.places) > limit))
 
-    async def item(self, caller: Caller, name: str, item_id: str) -> Object:
+    async def item(self, caller: Caller, name: str, item_id: str) -> AsyncIterator[bytes]:
         found = await self._find(caller, name)
-        (item,) = await self._in_full(found.key, await self._find_item(found.uid, item_id))
-        return item
+        return await self._written(found.key, await self._find_item(found.uid, item_id), itemgetter(0))
 
     async def delete_item(self, caller: Caller, name: str, item_id: str) -> Object:
         async with self._changing(caller, name) as (found, conversation):
@@ -122,7 +130,7 @@ class ManagedConversations:
     @asynccontextmanager
     async def _changing(self, caller: Caller, name: str) -> AsyncIterator[tuple[Managed, CachedConversation]]:
         found = await self._find(caller, name)
-        async with self._leases.hold("turn", found.key):
+        async with self._leases.hold("turn", found.key, CHANGE_WAIT_SECONDS):
             yield found, await self._open(found.key)
 
     async def _find(self, caller: Caller, name: str) -> Managed:
@@ -151,11 +159,11 @@ class ManagedConversations:
         """They are read as the input of a turn in that conversation would be."""
         body = {"model": envelope.EXPORT_MODEL, "conversation": key.name, "input": items}
         parsed = await run_sized(lambda: _ADAPTER.parse(body), json_bytes=body_bytes, messages_walked=len(items))
-        request = await self._references.filled(parsed, caller, None, "items")
+        request, size = await self._references.filled(parsed, body_bytes, caller, None, "items")
         return await run_sized(
             lambda: IncomingMessages(request.items, self._reader, field="items").complete(branch, len(branch)),
             messages_read=len(request.items),
-            text_bytes=body_bytes,
+            text_bytes=size,
         )
 
     async def _append(self, conversation: CachedConversation, path: Path, *, start: int) -> None:
@@ -170,17 +178,19 @@ class ManagedConversations:
         )
         await conversation.commit(addition.update_for)
 
-    async def _in_full(self, key: ConversationKey, items: Items) -> list[Object]:
-        conversation = await self._open(key)
-        if not items.places:
-            return []
-        branch = conversation.snapshot.path_to(items.head)
+    async def _written(
+        self, key: ConversationKey, items: Items, answer_with: Callable[[list[Object]], Object]
+    ) -> AsyncIterator[bytes]:
+        snapshot = (await self._open(key)).snapshot
+        branch = snapshot.path_to(items.head)
+        size = sum(len(branch[item.place].payload) for item in items.places)
+        await in_flight.hold("text", size)
         shown = await run_sized(
             lambda: [in_full(branch[item.place].item(), item.id) for item in items.places],
-            json_bytes=sum(len(branch[item.place].payload) for item in items.places),
+            json_bytes=size,
             messages_walked=len(items.places),
         )
-        return await conversation.filled(shown)
+        return media.written(self._store, snapshot, answer_with(shown), size)
 
 
 async def _enter(conversation: CachedConversation, found: Managed, writer: Writer | None) -> None:

@@ -7,17 +7,19 @@ that provider. A request for any other gets the stored history in its place, and
 
 from collections.abc import Sequence
 
+from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.threads import run_heavy, run_sized
 from context_proxy.engine.committing import remove
 from context_proxy.engine.ownership import Ownership
 from context_proxy.engine.turn import TurnRequest
-from context_proxy.errors import StoreError, invalid
+from context_proxy.errors import ProxyError, StoreError, invalid
 from context_proxy.history.content import CountTokens, Role
 from context_proxy.history.conversation import Conversation, ConversationKey
-from context_proxy.history.messages import MessageReader, Path, contains
+from context_proxy.history.messages import Message, MessageReader, Path, contains
 from context_proxy.history.removals import Removed, without
 from context_proxy.history.resolving import Replaced
 from context_proxy.history.seams import seams_among
+from context_proxy.history.stubs import whole_size
 from context_proxy.immutable import replace
 from context_proxy.limits import is_name
 from context_proxy.protocols.adapter import CompactionItem, Request
@@ -29,7 +31,7 @@ from context_proxy.settings.schema import Route
 from context_proxy.store import media
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.cached import CachedConversation
-from context_proxy.store.leases import Leases
+from context_proxy.store.leases import CHANGE_WAIT_SECONDS, Leases
 from context_proxy.store.rows import FoundResponse, ResponseRef
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.observer import DegradedMode, Observer
@@ -40,10 +42,6 @@ from context_proxy.text.jsonio import Object
 def key_at(key: str, target: Target) -> str:
     """The second key of a provider's compaction item, which says where it was made."""
     return f"{key} {target.provider} {target.api_base} {'responses' in target.protocols}"
-
-
-def output_of(ref: ResponseRef) -> list[Object]:
-    return read_reply(jsonio.loads(ref.body or b"{}"), echo={}).items
 
 
 class References:
@@ -74,6 +72,10 @@ class References:
         conversation = await self._cache.open(found.key)
         return conversation if conversation.snapshot.state.uid == found.state.uid else None
 
+    async def output(self, found: FoundResponse) -> list[Object]:
+        body = await self._store.whole_response(found.state.uid or 0, found.ref.id) or b"{}"
+        return await run_sized(lambda: read_reply(jsonio.loads(body), echo={}).items, json_bytes=len(body))
+
     async def history(self, conversation: Conversation, ref: ResponseRef, *, but_last: int = 0) -> Path:
         """The messages that it ends, without what has been deleted since."""
         path, state = conversation.path_to(ref.message), conversation.state
@@ -81,12 +83,12 @@ class References:
         if state.uid is None or ref.removals >= state.removals:
             return path
         removals = await self._store.removals(state.uid, start=ref.removals, end=state.removals)
-        return await run_heavy(lambda: without(path, removals, self._reader))
+        return await run_heavy(lambda: without(path, removals, self._reader, conversation.messages))
 
     async def delete_response(self, found: FoundResponse) -> None:
         """Its own input and output leave every later prompt, unless they are items of a managed conversation."""
-        output = await run_sized(lambda: output_of(found.ref), json_bytes=len(found.ref.body or b""))
-        async with self._leases.hold("turn", found.key):
+        output = await self.output(found)
+        async with self._leases.hold("turn", found.key, CHANGE_WAIT_SECONDS):
             conversation = await self.open(found)
             if conversation is None or found.state.uid is None:
                 return
@@ -112,20 +114,30 @@ class References:
             removals.append(Removed(start, last_step, path[last_step - 1].id))
         return removals
 
-    async def filled(self, request: Request, caller: Caller, route: Route | None, field: str) -> Request:
-        """The request with the stored item in the place of each one that only names it."""
+    async def filled(
+        self, request: Request, body_bytes: int, caller: Caller, route: Route | None, field: str
+    ) -> tuple[Request, int]:
+        """The request with the stored item in the place of each one that only names it, and its size then."""
         if not request.references:
-            return request
+            return request, body_bytes
         found = await self.find(caller, list(set(request.references.values())), route)
-        snapshots = {key: (await self._cache.open(key)).snapshot for key in {one.key for one in found.values()}}
-        items = list(request.items)
+        by_conversation: dict[ConversationKey, dict[int, bytes]] = {}
         for index, item_id in request.references.items():
-            response = found.get(item_id)
-            message = snapshots[response.key].messages.get(response.ref.message) if response else None
-            if response is None or message is None:
-                raise invalid(f"{field}[{index + request.offset}]", "names an item that is not stored here")
-            items[index] = await media.filled(self._store, snapshots[response.key], message.item())
-        return replace(request, items=items)
+            if item_id not in found:
+                raise _not_stored(field, index + request.offset)
+            by_conversation.setdefault(found[item_id].key, {})[index] = found[item_id].ref.message
+        items, size = list(request.items), body_bytes
+        for key, named in by_conversation.items():  # one at a time, so that the cache may let go of each
+            snapshot, messages = (await self._cache.open(key)).snapshot, []
+            for index, message_id in named.items():
+                message = snapshot.messages.get(message_id)
+                if message is None:
+                    raise _not_stored(field, index + request.offset)
+                messages.append(message)
+            whole, size = await self._taken_in(snapshot, messages, size, "the stored items that it names")
+            for index, item in zip(named, whole, strict=True):
+                items[index] = item
+        return replace(request, items=items), size
 
     async def joined(self, asked: TurnRequest) -> tuple[TurnRequest, ConversationKey | None]:
         """The request as part of the history that its compaction item replaced, and where that is stored."""
@@ -156,14 +168,32 @@ class References:
         history = await self.history(snapshot, ref)
         if not history:
             return asked, None
-        restored = await run_sized(lambda: _uncompacted(history), messages_read=len(history))
-        restored = await conversation.filled(restored)
-        with_history = replace(
-            asked,
-            request=replace(request, items=[*restored, *request.items[item.place + 1 :]]),
-            body_bytes=asked.body_bytes + await run_heavy(lambda: len(jsonio.dumps(restored))),
+        messages = await run_sized(lambda: _uncompacted(history), messages_walked=len(history))
+        what = "the history that its compaction item stands for"
+        restored, size = await self._taken_in(snapshot, messages, asked.body_bytes, what)
+        with_history = replace(request, items=[*restored, *request.items[item.place + 1 :]])
+        return replace(asked, request=with_history, body_bytes=size), conversation.key
+
+    async def _taken_in(
+        self, snapshot: Conversation, messages: Path, body_bytes: int, what: str
+    ) -> tuple[list[Object], int]:
+        """The items of messages that become part of a request, and its size then. They count as if it had held them."""
+
+        def measure() -> int:
+            sizes = {payload: whole_size(payload) for payload in {message.payload for message in messages}}
+            return sum(sizes[message.payload] for message in messages)
+
+        size = body_bytes + await run_sized(measure, messages_walked=len(messages))
+        in_flight.check_size(size, what)
+        await in_flight.hold("body", size)
+        items = await run_sized(
+            lambda: list(map(Message.item, messages)), json_bytes=size, messages_walked=len(messages)
         )
-        return with_history, conversation.key
+        return await media.filled(self._store, snapshot, items, is_held=True), size
+
+
+def _not_stored(field: str, index: int) -> ProxyError:
+    return invalid(f"{field}[{index}]", "names an item that is not stored here")
 
 
 def _last_exchange(path: Path, output: int) -> int:
@@ -181,8 +211,8 @@ def _step_start(path: Path, index: int) -> int:
     return index
 
 
-def _uncompacted(history: Path) -> list[Object]:
+def _uncompacted(history: Path) -> Path:
     """The history without a provider's earlier compactions, since what they replaced stands before them."""
     seams = [seam for seam in seams_among(history) if is_compaction(seam.summary.item())]
     left_out = {index for seam in seams for index in range(seam.start, seam.summary.index + 1)}
-    return [message.item() for message in history if message.index not in left_out]
+    return [message for message in history if message.index not in left_out]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from context_proxy.concurrency import in_flight
 from context_proxy.history.conversation import Conversation, SystemPrompt
 from context_proxy.history.exchange import Round
 from context_proxy.history.incoming import IncomingMessages
@@ -14,6 +15,7 @@ from context_proxy.history.resolving import HistoryMode, Replaced, ResolvedHisto
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import Focus
+from context_proxy.planning.media_caps import Caps
 from context_proxy.protocols.adapter import ProtocolAdapter, Reply, Request
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
@@ -83,6 +85,17 @@ class ResolvedTurn(Struct, frozen=True):
         if index < self.history.restored:
             return self.adapter.unmarked(self.path[index].item())
         return self.incoming.items[index - self.history.restored]
+
+    def restored_bytes(self, checkpoint: Checkpoint) -> int:
+        """Those of the restored messages that its prompt is made from, with stubs for their media."""
+        restored = self.history.restored
+        kept = (index for index in checkpoint.kept(restored) if index < restored)
+        return sum(len(self.path[index].payload) for index in kept)
+
+    def caps(self, profile: ModelProfile) -> Caps:
+        """A stored history may have more media than a request can hold. The oldest then go, as for a provider's cap."""
+        most = in_flight.largest() if self.history.restored and self.snapshot.messages.has_stubs else None
+        return profile.caps._replace(size=min(most, profile.caps.size or most)) if most else profile.caps
 
 
 class Plan(Struct, frozen=True):

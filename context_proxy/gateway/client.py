@@ -1,5 +1,6 @@
 """The client's side of an exchange: its request, and the way back to it."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from msgspec import Struct
@@ -16,6 +17,7 @@ class ClientRequest(Struct, frozen=True):
     adapter: ProtocolAdapter
     body: bytes
     trace: RequestTrace
+    limit_unread: Callable[[float], None] | None = None  # sets the seconds for which it may leave its reply unread
 
 
 class ResponseWriter(Protocol):

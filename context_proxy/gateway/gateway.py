@@ -107,11 +107,11 @@ class Gateway:
     async def _read_plainly(self, client: ClientRequest, *, messages_field: str) -> tuple[Object, Target]:
         """For a request that takes no turn, and so needs only its model looked at."""
         body = await run_sized(lambda: parse_body(client.body, messages_field), json_bytes=len(client.body))
-        return body, self._resolve(check_name("model", body.get("model")), client.trace)
+        return body, self._resolve(check_name("model", body.get("model")), client)
 
     async def _read(self, client: ClientRequest) -> tuple[TurnRequest, Target]:
         request = await self._engine.recogniser.parse(client.body, client.adapter, client.caller.tenant)
-        target = self._resolve(request.model, client.trace)
+        target = self._resolve(request.model, client)
         headers = client.caller.headers
         mode = _HISTORY_MODES.get(headers.get("x-context-history", "").lower() or target.route.history)
         if mode is None:
@@ -138,10 +138,12 @@ class Gateway:
         )
         return asked, target
 
-    def _resolve(self, model: str, trace: RequestTrace) -> Target:
-        trace.model = model
+    def _resolve(self, model: str, client: ClientRequest) -> Target:
+        client.trace.model = model
         target = self._providers.resolve(model)
-        trace.route = target.route.name
+        client.trace.route = target.route.name
+        if client.limit_unread:
+            client.limit_unread(target.route.timeout)  # the next turn waits no longer than that for this one
         return target
 
     async def _compact(self, asked: TurnRequest, target: Target, trace: RequestTrace, writer: ResponseWriter) -> None:

@@ -5,6 +5,7 @@ ID, text and token counts as the whole one. Whatever leaves the process, or is s
 store/media.py. A stub starts with a secret of this process, so no client can write one.
 """
 
+import re
 import secrets
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ LARGE_PAYLOAD_BYTES = 16_000  # a smaller message keeps its media, since fetchin
 
 _PREFIX = f"stub-{secrets.token_hex(12)}"
 _PREFIX_BYTES = _PREFIX.encode()
+_IN_JSON = re.compile(b'"(%b[^"]*)"' % _PREFIX_BYTES)
 
 
 class Stub(NamedTuple):
@@ -43,6 +45,17 @@ def whole_hash(payload: bytes) -> int | None:
     if start < 0:
         return None
     return Stub(*map(int, payload[start : payload.index(b'"', start)].split(b":")[1:])).payload_hash
+
+
+def split_at_stubs(data: bytes) -> tuple[list[bytes], list[Stub]]:
+    """The stubs in some JSON, and the text before, between and after their strings."""
+    pieces = _IN_JSON.split(data)
+    return pieces[::2], list(filter(None, (read_stub(piece.decode()) for piece in pieces[1::2])))
+
+
+def whole_size(payload: bytes) -> int:
+    """About the length that it has once it is filled."""
+    return len(payload) + sum(stub.length for stub in split_at_stubs(payload)[1])
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:

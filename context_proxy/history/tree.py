@@ -151,6 +151,12 @@ class MessageTree(Struct, frozen=True):
                 entries += stretch
         return entries
 
+    def moved(self, message: Message, parent: Message, protocol: str) -> Message | None:
+        """The message under another parent. None if its ID holds more than a run's does, so that it has to be read."""
+        if self._id_of(message, message.parent, protocol) != message.id:
+            return None
+        return _placed(message, self._id_of(message, parent.id, protocol), parent.id, parent.index + 1)
+
     def _entry(self, message_id: bytes) -> Entry | None:
         position = self._positions.get(message_id, self._length)
         return self._log[position] if position < self._length else None
@@ -171,17 +177,7 @@ class MessageTree(Struct, frozen=True):
         for index, position in enumerate(unpack_positions(run.sources), run.start):
             source = self._log[position]
             assert isinstance(source, Message), "a run names only entries that hold their own text"
-            message = Message(  # twice as quick as `replace`
-                id=self._id_of(source, parent, run.protocol),
-                parent=parent,
-                index=index,
-                role=source.role,
-                tokens=source.tokens,
-                estimated_tokens=source.estimated_tokens,
-                depends_on=source.depends_on,
-                payload=source.payload,
-                fingerprint=source.fingerprint,
-            )
+            message = _placed(source, self._id_of(source, parent, run.protocol), parent, index)
             messages.append(message)
             parent = message.id
         # Other rows name the two ends. They must be found even if a later release reads a message otherwise.
@@ -219,6 +215,20 @@ def _append(log: list[Entry], positions: dict[bytes, int], stubbed: dict[int, in
             positions.setdefault(entry.first, len(log))
             positions.setdefault(entry.last, len(log))
         log.append(entry)
+
+
+def _placed(source: Message, own_id: bytes, parent: bytes, index: int) -> Message:
+    return Message(  # twice as quick as `replace`
+        id=own_id,
+        parent=parent,
+        index=index,
+        role=source.role,
+        tokens=source.tokens,
+        estimated_tokens=source.estimated_tokens,
+        depends_on=source.depends_on,
+        payload=source.payload,
+        fingerprint=source.fingerprint,
+    )
 
 
 def _but_for_place(message: Message) -> Hashable:

@@ -23,6 +23,7 @@ _BLANK_LINE = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
 # The longest ending of an event, CR LF CR LF, may have left this many of its bytes in the previous chunk.
 _OVERLAP = 3
 _LINE_FEED = ord("\n")
+_EMPTY_TYPES = ("ping", "keepalive", "response.queued", "response.in_progress")
 
 
 class Event(NamedTuple):
@@ -76,6 +77,20 @@ class Splitter:
         if not self._pending:
             return None
         return _parse(bytes(self._pending))
+
+
+def says_nothing(event: Event) -> bool:
+    """Whether it is a keep-alive, or one of the empty events that some servers send as such."""
+    if event.is_keep_alive:
+        return True
+    payload = payload_of(event) or {}
+    if "choices" not in payload:
+        return payload.get("type") in _EMPTY_TYPES
+    said = [payload.get("usage"), payload.get("error")]
+    for choice in jsonio.as_objects(payload["choices"]):
+        said += [choice.get("finish_reason"), choice.get("text")]
+        said += [value for name, value in jsonio.as_object(choice.get("delta")).items() if name != "role"]
+    return not any(said)
 
 
 def broken_stream(cause: str) -> UpstreamError:

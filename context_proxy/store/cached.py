@@ -12,10 +12,12 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from weakref import WeakSet
 
+from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import (
@@ -80,8 +82,12 @@ class CachedConversation:
         return _ENTRY_BYTES + self._snapshot.memory_bytes + sum(self._attached_bytes.values())
 
     async def refresh(self) -> None:
-        async with self._lock:
+        with in_flight.blocked() if self._lock.locked() else nullcontext():
+            await self._lock.acquire()
+        try:
             await self._catch_up()
+        finally:
+            self._lock.release()
 
     async def filled(self, value: T) -> T:
         """A JSON value that was made from its messages, with the data of their media. Raises StoreError."""

@@ -8,12 +8,13 @@ lost without them: commits check for conflicts by themselves.
 import asyncio
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.background import Background
-from context_proxy.errors import StoreError
+from context_proxy.errors import ProxyError, StoreError
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.messages import digest
 from context_proxy.store.rows import LeaseId
@@ -22,6 +23,7 @@ from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text import jsonio
 
 LEASE_SECONDS = 6.0  # so long does a dead holder keep the others waiting
+CHANGE_WAIT_SECONDS = 600.0  # for a request that has no route, and so no timeout of its own
 _FIRST_POLL_SECONDS = 0.005
 _LONGEST_POLL_SECONDS = 0.2
 
@@ -54,13 +56,13 @@ class Leases:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @asynccontextmanager
-    async def hold(self, purpose: str, key: ConversationKey) -> AsyncIterator[Lease]:
+    async def hold(self, purpose: str, key: ConversationKey, wait_seconds: float | None = None) -> AsyncIterator[Lease]:
+        """Raises ProxyError after `wait_seconds`. A background job, which no client waits for, gives none."""
         name = digest(jsonio.dumps([purpose, *key])).hex()
         lock = self._locks.setdefault(name, asyncio.Lock())
-        await lock.acquire()
-        lease = Lease(LeaseId(name, self._holder), lock)
+        lease = Lease(LeaseId(name, self._holder), lock=None)
         try:
-            await self._acquire(lease)
+            await self._wait_for(lease, lock, wait_seconds)
             yield lease
         finally:
             if lease.held:
@@ -68,11 +70,23 @@ class Leases:
             else:
                 lease.let_go()
 
+    async def _wait_for(self, lease: Lease, lock: asyncio.Lock, seconds: float | None) -> None:
+        try:
+            async with asyncio.timeout(seconds):
+                with in_flight.blocked() if lock.locked() else nullcontext():
+                    await lock.acquire()
+                lease.lock = lock
+                await self._acquire(lease)
+        except TimeoutError:
+            problem = f"This request has waited {seconds:g} seconds for an earlier one in its conversation to end."
+            raise ProxyError(503, "conversation_busy", f"{problem} Send it again.") from None
+
     async def _acquire(self, lease: Lease) -> None:
         pause = _FIRST_POLL_SECONDS
         try:
             while not await self._store.take_lease(lease.id, LEASE_SECONDS):
-                await asyncio.sleep(pause)
+                with in_flight.blocked():
+                    await asyncio.sleep(pause)
                 pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
         except StoreError as error:
             lease.failure = error

@@ -1,28 +1,37 @@
 """Keeps the data of pictures, recordings and files in the store, and fetches it for whatever needs it whole.
 
 A snapshot's messages have stubs in its place: see history/stubs.py. Rows with much media are read a few at a time, so
-loading a conversation never holds all of it.
+loading a conversation never holds all of it. What is fetched for a request counts as in flight.
 """
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeGuard, TypeVar
 
+from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.messages import Message
-from context_proxy.history.stubs import LARGE_PAYLOAD_BYTES, all_strings, map_strings, read_stub, whole_hash
+from context_proxy.history.stubs import (
+    LARGE_PAYLOAD_BYTES,
+    Stub,
+    all_strings,
+    map_strings,
+    read_stub,
+    split_at_stubs,
+    whole_hash,
+)
 from context_proxy.history.tree import Entry
 from context_proxy.immutable import replace
 from context_proxy.store.logs import UNREAD_PAYLOAD
-from context_proxy.store.scripts import Access, Driver, Query, Script, marks
+from context_proxy.store.scripts import Access, Driver, Query, Script, batches, marks
 from context_proxy.text import jsonio
 
 T = TypeVar("T")
 Stubber = Callable[[Message, str], Message]  # it is also given the message's likeliest protocol
 
-_ROWS_AT_ONCE = 8
+_BYTES_AT_ONCE = 4 * 2**20  # or one row
 _PASSES = 4  # stubbing a message takes about as long as parsing it so many times
 
 
@@ -58,29 +67,46 @@ async def loaded(
     return None if unread else complete
 
 
-async def filled(store: Driver, conversation: Conversation, value: T) -> T:
-    """A JSON value that was made from this snapshot's messages, with the data in the place of each stub."""
+async def filled(store: Driver, conversation: Conversation, value: T, *, is_held: bool = False) -> T:
+    """A JSON value that was made from this snapshot's messages, with the data in the place of each stub.
+
+    With `is_held`, the caller has counted that data as in flight.
+    """
     tree, uid = conversation.messages, conversation.state.uid
     if not tree.has_stubs or uid is None:
         return value
     walk = partial(run_sized, messages_walked=4 * conversation.state.messages)
-    wanted = await walk(lambda: {stub.payload_hash for stub in map(read_stub, all_strings(value)) if stub})
-    if not wanted:
+    stubs = await walk(lambda: list(filter(None, map(read_stub, all_strings(value)))))
+    if not stubs:
         return value
-
-    strings: dict[int, list[str]] = {}
-    async for payloads in _payloads(store, uid, sorted(map(tree.position_of_whole, wanted))):
-        for payload in payloads.values():
-            strings |= await run_sized(partial(_strings_by_hash, payload), json_bytes=len(payload))
-    if not wanted <= strings.keys():
-        raise StoreError("it no longer has this conversation's media")
+    if not is_held:
+        size = sum(stub.length for stub in stubs)  # a picture that is there twice is written out twice
+        in_flight.check_size(size, "the stored pictures and files that it needs")
+        await in_flight.hold("media", size)
+    data = await _data_of(store, conversation, stubs)
 
     def fill(text: str) -> str:
         stub = read_stub(text)
-        return strings[stub.payload_hash][stub.place] if stub else text
+        return data[stub] if stub else text
 
     whole: T = await walk(lambda: map_strings(value, fill))
     return whole
+
+
+async def written(store: Driver, conversation: Conversation, value: object, size: int) -> AsyncIterator[bytes]:
+    """The JSON of what `filled` would give, with one message's media at a time. `size` is about that of the value."""
+    texts, stubs = await run_sized(lambda: split_at_stubs(jsonio.dumps(value)), json_bytes=size)
+    by_message: dict[int, set[Stub]] = {}
+    for stub in stubs:
+        by_message.setdefault(stub.payload_hash, set()).add(stub)
+    await in_flight.hold("media", max((sum(one.length for one in own) for own in by_message.values()), default=0))
+    data: dict[Stub, str] = {}
+    for text, stub in zip(texts, stubs, strict=False):
+        if stub not in data:
+            data.clear()
+            data = await _data_of(store, conversation, by_message[stub.payload_hash])
+        yield text + await run_sized(partial(jsonio.dumps, data[stub]), json_bytes=stub.length)
+    yield texts[-1]
 
 
 async def as_stored(
@@ -99,13 +125,43 @@ def _has_media(entry: Entry) -> TypeGuard[Message]:
     return isinstance(entry, Message) and entry.estimated_tokens > 0
 
 
-def _strings_by_hash(payload: bytes) -> dict[int, list[str]]:
-    return {hash(payload): all_strings(jsonio.loads(payload))}
+async def _data_of(store: Driver, conversation: Conversation, stubs: Iterable[Stub]) -> dict[Stub, str]:
+    wanted: dict[int, list[Stub]] = {}
+    for stub in stubs:
+        wanted.setdefault(stub.payload_hash, []).append(stub)
+
+    def take(payload: bytes) -> dict[Stub, str]:
+        own = wanted.pop(hash(payload), ())
+        strings = all_strings(jsonio.loads(payload)) if own else []
+        return {stub: strings[stub.place] for stub in own}
+
+    data: dict[Stub, str] = {}
+    seqs = sorted(map(conversation.messages.position_of_whole, wanted))
+    async for payloads in _payloads(store, conversation.state.uid or 0, seqs):
+        for payload in payloads.values():
+            data |= await run_sized(partial(take, payload), json_bytes=len(payload))
+    if wanted:
+        raise StoreError("it no longer has this conversation's media")
+    return data
 
 
 async def _payloads(store: Driver, uid: int, seqs: Sequence[int]) -> AsyncIterator[dict[int, bytes]]:
-    for start in range(0, len(seqs), _ROWS_AT_ONCE):
-        yield await store.run(partial(_read_payloads, uid, seqs[start : start + _ROWS_AT_ONCE]), Access.READ)
+    for batch in batches(seqs):
+        for group in await store.run(partial(_group_by_size, uid, batch), Access.READ):
+            yield await store.run(partial(_read_payloads, uid, group), Access.READ)
+
+
+def _group_by_size(uid: int, seqs: Sequence[int]) -> Script[list[list[int]]]:
+    sql = f"SELECT seq, length(payload) FROM cp_messages WHERE conversation = ? AND seq IN ({marks(len(seqs))})"
+    groups: list[list[int]] = []
+    left = 0
+    for seq, size in (yield Query(sql, (uid, *seqs))):
+        if size > left or not groups:
+            groups.append([])
+            left = _BYTES_AT_ONCE
+        groups[-1].append(seq)
+        left -= size
+    return groups
 
 
 def _read_payloads(uid: int, seqs: Sequence[int]) -> Script[dict[int, bytes]]:

@@ -7,6 +7,7 @@ once for each conversation, by their hash, in the table of its system prompts. T
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.messages import digest
@@ -27,18 +28,20 @@ class ResponseStore(Driver):
         found = []
         for batch in batches(ids):
             rows = yield Query(
-                f"""SELECT h.id, h.node, h.system_id, h.body, h.applied, h.added, name, scope, {STATE_COLUMNS} FROM (
-                    SELECT conversation, id, node, preamble AS system_id, body, removals AS applied, added
+                f"""SELECT h.id, h.node, h.system_id, h.size, h.applied, h.added, name, scope, {STATE_COLUMNS} FROM (
+                    SELECT conversation, id, node, preamble AS system_id, length(body) AS size,
+                        removals AS applied, added
                     FROM cp_handles WHERE id IN ({marks(len(batch))})
                 ) h {OF_TENANT} ORDER BY c.updated""",
                 (*batch, tenant),
             )
-            for ref_id, message, system_id, body, removals, added, name, scope, *state in rows:
-                ref = ResponseRef(ref_id, message, system_id, body, removals=removals, added=added)
-                found.append(FoundResponse(ConversationKey(tenant, name, scope), state_of(state), ref))
+            for ref_id, message, system_id, size, removals, added, name, scope, *state in rows:
+                ref = ResponseRef(ref_id, message, system_id, removals=removals, added=added)
+                found.append(FoundResponse(ConversationKey(tenant, name, scope), state_of(state), ref, size))
         return found
 
     async def whole_response(self, uid: int, response_id: str) -> bytes | None:
+        await in_flight.hold("response", await self.run(partial(_read_size, uid, response_id), Access.READ))
         stored = await self.run(partial(_read, uid, response_id), Access.READ)
         return await _joined(*stored) if stored else None
 
@@ -116,6 +119,22 @@ def write(uid: int, refs: Sequence[ResponseRef]) -> Script[None]:
         rows,
         many=True,
     )
+
+
+def read_preamble_size(uid: int | None, preamble_id: bytes) -> Script[int]:
+    """Of a system prompt or an echo."""
+    rows = yield Query("SELECT length(payload) FROM cp_preambles WHERE conversation = ? AND id = ?", (uid, preamble_id))
+    return sum(size for (size,) in rows)
+
+
+def _read_size(uid: int, response_id: str) -> Script[int]:
+    sql = "SELECT length(body), echoes FROM cp_handles WHERE conversation = ? AND id = ?"
+    total = 0
+    for size, named in (yield Query(sql, (uid, response_id))):
+        total += size or 0
+        for echo_id in jsonio.loads(named or b"{}").values():
+            total += yield from read_preamble_size(uid, bytes.fromhex(echo_id))
+    return total
 
 
 def _read(uid: int, response_id: str) -> Script[tuple[bytes, dict[str, bytes]] | None]:

@@ -51,7 +51,8 @@ class ResponseRef(NamedTuple):
 class FoundResponse(NamedTuple):
     key: ConversationKey
     state: ConversationState
-    ref: ResponseRef
+    ref: ResponseRef  # without its body
+    size: int | None  # of that body; None for an item
 
 
 class Vector(NamedTuple):

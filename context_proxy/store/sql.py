@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from functools import partial
 from time import time as now
 
+from context_proxy.concurrency import in_flight
 from context_proxy.errors import StoreFullError
 from context_proxy.history.conversation import Changes, Conversation, ConversationKey, SystemPrompt
 from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
@@ -23,7 +24,7 @@ from context_proxy.store.finding import FindingStore
 from context_proxy.store.items import ItemStore
 from context_proxy.store.logs import MESSAGES, NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.overviews import OverviewStore
-from context_proxy.store.responses import ResponseStore
+from context_proxy.store.responses import ResponseStore, read_preamble_size
 from context_proxy.store.rows import Commit, LeaseId
 from context_proxy.store.scripts import LIGHT_ROWS, Access, Query, Script, batches, marks, operation
 from context_proxy.store.usage import Account
@@ -63,6 +64,10 @@ class SqlStore(
         state = await self.run(partial(turns.read_state, key), Access.READ, light=True)
         if state == known:
             return None
+        if known.uid is None and state.messages and in_flight.largest():
+            text, largest_media = await self.run(partial(turns.read_sizes, state), Access.READ)
+            await in_flight.hold("snapshot", text)
+            await in_flight.hold("media", largest_media)
         no_new_messages = known.uid is not None and state.messages == known.messages
         access = Access.LOAD if state.messages - known.messages > _LONG_LOAD_MESSAGES else Access.READ
         return await self.run(partial(turns.read_changes, snapshot, state), access, light=no_new_messages)
@@ -159,9 +164,10 @@ class SqlStore(
             found.update({request_id: bytes(exchange) for request_id, exchange in rows if exchange})
         return found
 
-    @operation(Access.READ)
-    def system_prompt(self, uid: int, system_id: bytes) -> Script[SystemPrompt]:
-        return (yield from turns.read_system_prompt(uid, system_id))
+    async def system_prompt(self, uid: int, system_id: bytes) -> SystemPrompt:
+        size = await self.run(partial(read_preamble_size, uid, system_id), Access.READ, light=True)
+        await in_flight.hold("system prompt", size)
+        return await self.run(partial(turns.read_system_prompt, uid, system_id), Access.READ)
 
 
 def _trial_write(size: int) -> Script[None]:

@@ -17,6 +17,7 @@ from context_proxy.history.conversation import (
 from context_proxy.history.damage import Losses, salvaged
 from context_proxy.history.messages import digest
 from context_proxy.history.records import RequestRecord, Spend
+from context_proxy.history.stubs import LARGE_PAYLOAD_BYTES
 from context_proxy.immutable import replace
 from context_proxy.store import responses, usage, writers
 from context_proxy.store.items import add_items, remove_item
@@ -69,6 +70,16 @@ def read_changes(snapshot: Conversation, state: ConversationState) -> Script[Cha
         system_prompt=system_prompt,
         losses=losses if lacks_rows else None,
     )
+
+
+def read_sizes(state: ConversationState) -> Script[tuple[int, int]]:
+    """The bytes that loading it keeps in memory, and those of its largest message with media."""
+    [(text, largest_media)] = yield Query(
+        f"""SELECT sum(CASE WHEN estimated = 0 OR length(payload) <= {LARGE_PAYLOAD_BYTES} THEN length(payload) END),
+        max(CASE WHEN estimated > 0 THEN length(payload) END) FROM cp_messages WHERE conversation = ?""",
+        (state.uid,),
+    )
+    return (text or 0) + (yield from responses.read_preamble_size(state.uid, state.system_id)), largest_media or 0
 
 
 def read_system_prompt(uid: int, system_id: bytes) -> Script[SystemPrompt]:

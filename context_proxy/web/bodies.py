@@ -3,31 +3,33 @@
 A body passes through two budgets. While it arrives, it is charged to the first for the bytes that have really come, so
 a client that declares much and sends little holds little. Nothing waits for that budget: half-read bodies would wait
 for each other. Once the body is whole, its cost is known, and it waits for room in the second. That one covers the
-parsed body and every copy of it until the request ends, and no client can hold it by uploading slowly.
+parsed body and every copy of it until the request ends, and no client can hold it by uploading slowly. What the request
+brings back from the store is added to it: see concurrency/in_flight.py. A compressed body counts as what it decodes to.
 """
 
 import asyncio
 import random
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 
-from starlette.types import Receive
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from context_proxy import limits
 from context_proxy.concurrency.budget import ByteBudget, Claim
+from context_proxy.concurrency.in_flight import LARGEST_IN_BUDGET, Room, room_for
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.errors import ProxyError
 from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Server
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text import json_size
+from context_proxy.web import encodings
+from context_proxy.web.access import Access
 
-WAIT_SECONDS = 30.0  # for room to work on a body
-SILENCE_SECONDS = 60.0  # between two parts of a body
+SILENCE_SECONDS = 60.0  # before each part of a body
 UPLOAD_SECONDS = 600.0  # for a whole body, which is 64 MB at under 1 Mbit/s
 _BYTES_PER_MB = 2**20
-_LARGEST_IN_BUDGET = 4  # a budget holds at least this many of the largest body, so that one always fits
 _BYTES_PER_VALUE = 32  # a parsed value costs at worst as much memory as this many bytes of text
 _UNWEIGHED_BYTES = 4096
 _SAMPLE_STRIDES = (47, 53, 59, 61, 67, 71, 73, 79)  # primes, picked at random, so that no pattern evades the sample
@@ -44,22 +46,20 @@ class Bodies:
 
     def configure(self, server: Server) -> None:
         self.max_body_mb = server.max_body_mb
-        self.working.capacity = int(max(server.in_flight_mb, _LARGEST_IN_BUDGET * server.max_body_mb) * _BYTES_PER_MB)
+        self.working.capacity = int(max(server.in_flight_mb, LARGEST_IN_BUDGET * server.max_body_mb) * _BYTES_PER_MB)
         self.arriving.capacity = 2 * self.working.capacity  # these bytes have no copies yet
 
     @asynccontextmanager
     async def read(self, caller: Caller, receive: Receive) -> AsyncIterator[bytes]:
         """A JSON body, which is charged for until the block ends."""
-        claim = Claim(caller.tenant)
-        try:
+        with self.room(caller.tenant) as room:
             with self.upload(caller) as charge:
                 data = await self._receive(caller.headers, receive, charge)
-                cost = min(await _cost_of(data), self.working.capacity // _LARGEST_IN_BUDGET)
-                if not self.working.try_grow(claim, cost):
-                    await self._wait_for_room(claim, cost)
+                await room.hold("body", await _cost_of(data))
             yield data
-        finally:
-            self.working.release(claim)
+
+    def room(self, tenant: str) -> AbstractContextManager[Room]:
+        return room_for(self.working, tenant, self._overloaded)
 
     @contextmanager
     def upload(self, caller: Caller) -> Iterator[Callable[[int], None]]:
@@ -68,7 +68,7 @@ class Bodies:
 
         def charge(size: int) -> None:
             if not self.arriving.try_grow(claim, size):
-                raise self._overloaded(claim)
+                raise self._overloaded(caller.tenant)
 
         try:
             yield charge
@@ -84,17 +84,38 @@ class Bodies:
             chunks.append(chunk)
         return b"".join(chunks)
 
-    async def _wait_for_room(self, claim: Claim, cost: int) -> None:
-        try:
-            async with asyncio.timeout(WAIT_SECONDS):
-                await self.working.wait_to_grow(claim, cost)
-        except TimeoutError:
-            raise self._overloaded(claim) from None
-
-    def _overloaded(self, claim: Claim) -> ProxyError:
-        cause = "server.in_flight_mb has no room for its body"
-        self._observer.degraded(DegradedMode.OVERLOAD, "", f"A request of {claim.tenant} is refused: {cause}.")
+    def _overloaded(self, tenant: str) -> ProxyError:
+        cause = "server.in_flight_mb has no room for it"
+        self._observer.degraded(DegradedMode.OVERLOAD, "", f"A request of {tenant} is refused: {cause}.")
         return ProxyError(503, "overloaded", f"The proxy is too busy for this request: {cause}. Try again shortly.")
+
+
+class InFlight:
+    """Middleware that gives a request a room even if it has no body, and keeps that until its reply has left."""
+
+    def __init__(self, app: ASGIApp, bodies: Bodies, access: Access) -> None:
+        self._app = app
+        self._bodies = bodies
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            caller = self._access.admit(scope).caller if scope["type"] == "http" else None
+        except ProxyError:
+            caller = None  # its endpoint refuses it, or needs no key
+        if caller is None:
+            await self._app(scope, receive, send)
+            return
+
+        async def send_and_drain(message: Message) -> None:
+            """The server takes a body of any size at once, but waits for the client before it takes more."""
+            if len(message.get("body", b"")) > _UNWEIGHED_BYTES and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        with self._bodies.room(caller.tenant):
+            await self._app(scope, receive, send_and_drain)
 
 
 async def _cost_of(data: bytes) -> int:
@@ -117,37 +138,44 @@ def body_chunks(
 ) -> AsyncGenerator[bytes, None]:
     """What the headers show to be wrong is raised at once, before any of the body is asked for.
 
-    A body that is held, and not passed on as it comes, has to arrive in time.
+    A body that is held is decoded, and has to arrive in time. Any other is passed on as it comes, within the route's
+    timeout, and its length has to stay as it was declared.
     """
-    encoding = headers.get("content-encoding", "identity")
-    if encoding != "identity":
-        raise ProxyError(415, "unsupported_encoding", f"The Content-Encoding {encoding[:20]!r} is not supported.")
+    encoding = headers.get("content-encoding", "").strip().lower() or "identity"
+    if encoding != "identity" and not (is_held and encoding in encodings.NAMES):
+        advice = "Use zstd, gzip, deflate or none." if is_held else "This endpoint takes none."
+        problem = f"The Content-Encoding {encoding[:20]!r} is not supported."
+        raise ProxyError(415, "unsupported_encoding", f"{problem} {advice}")
 
     declared = headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > most_mb * _BYTES_PER_MB:
         raise _too_large(most_mb)
-    return _counted_chunks(receive, most_mb, time.monotonic() + UPLOAD_SECONDS if is_held else None)
+    chunks = _counted(_received(receive, time.monotonic() + UPLOAD_SECONDS if is_held else None), most_mb)
+    return chunks if encoding == "identity" else _counted(encodings.decoded(chunks, encoding), most_mb)
 
 
-async def _counted_chunks(receive: Receive, most_mb: float, deadline: float | None) -> AsyncGenerator[bytes, None]:
-    """A chunked body declares no length, so the bytes are counted as well."""
-    size = 0
-    message = await receive()  # with no timer, since most bodies come whole and nothing is held yet
+async def _received(receive: Receive, deadline: float | None) -> AsyncGenerator[bytes, None]:
     while True:
-        if message["type"] != "http.request":
-            raise ProxyError(499, "client_left", "The client closed the connection.")
-        chunk = message.get("body", b"")
-        size += len(chunk)
-        if size > most_mb * _BYTES_PER_MB:
-            raise _too_large(most_mb)
-        yield chunk
-        if not message.get("more_body"):
-            return
         try:
             async with asyncio.timeout(deadline and min(SILENCE_SECONDS, deadline - time.monotonic())):
                 message = await receive()
         except TimeoutError:
             raise ProxyError(408, "request_timeout", "The request body did not arrive in time.") from None
+        if message["type"] != "http.request":
+            raise ProxyError(499, "client_left", "The client closed the connection.")
+        yield message.get("body", b"")
+        if not message.get("more_body"):
+            return
+
+
+async def _counted(chunks: AsyncIterator[bytes], most_mb: float) -> AsyncGenerator[bytes, None]:
+    """Neither a chunked body nor a compressed one declares its length."""
+    size = 0
+    async for chunk in chunks:
+        size += len(chunk)
+        if size > most_mb * _BYTES_PER_MB:
+            raise _too_large(most_mb)
+        yield chunk
 
 
 def _too_large(most_mb: float) -> ProxyError:

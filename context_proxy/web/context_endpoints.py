@@ -103,15 +103,15 @@ class ContextEndpoints:
         if branches not in ("newest", "all"):
             raise invalid("branches", "must be newest or all")
         overview = await self._find(request)
-        document = await self._exporter.export(overview, all_branches=branches == "all")
+        _, chunks = await self._exporter.export(overview, all_branches=branches == "all")
         self._audit(request, "export", 1, conversation=overview.name, user=overview.user, tenant=overview.tenant)
-        return json_response(document)
+        return await json_stream(chunks)
 
     async def _export_user(self, request: Request) -> Response:
         tenant, user = self._tenant(request), request.path_params["id"]
         conversations, chunks = await self._exporter.export_user(tenant, user)
         self._audit(request, "export", conversations, user=user, tenant=tenant)
-        return json_stream(chunks)
+        return await json_stream(chunks)
 
     async def _delete(self, request: Request) -> Response:
         choice = self._choice(request)

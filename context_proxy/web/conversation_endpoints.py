@@ -23,7 +23,7 @@ from context_proxy.telemetry import logs
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access, headers_of
 from context_proxy.web.bodies import Bodies
-from context_proxy.web.replies import json_response, query_number
+from context_proxy.web.replies import json_response, json_stream, query_number
 
 # The API's own limits on metadata.
 _MOST_PAIRS = 16
@@ -87,16 +87,16 @@ class ConversationEndpoints:
         return json_response(answer)
 
     async def _list_items(self, request: Request) -> Response:
-        return json_response(await self._conversations.page(*self._named(request), **_paging(request)))
+        return await json_stream(await self._conversations.page(*self._named(request), **_paging(request)))
 
     async def _add_items(self, request: Request) -> Response:
         named, writer = self._named(request), _writer(request)
         async with self._read(request) as (body, size):
             items = envelope.items_of(body, "items")
-            return json_response(await self._conversations.add_items(*named, items, size, writer))
+            return await json_stream(await self._conversations.add_items(*named, items, size, writer))
 
     async def _show_item(self, request: Request) -> Response:
-        return json_response(await self._conversations.item(*self._named(request), request.path_params["item"]))
+        return await json_stream(await self._conversations.item(*self._named(request), request.path_params["item"]))
 
     async def _delete_item(self, request: Request) -> Response:
         (caller, name), item = self._named(request), request.path_params["item"]
@@ -105,7 +105,7 @@ class ConversationEndpoints:
         return json_response(answer)
 
     async def _list_input(self, request: Request) -> Response:
-        return json_response(await self._responses.input_items(*self._named(request), **_paging(request)))
+        return await json_stream(await self._responses.input_items(*self._named(request), **_paging(request)))
 
     async def _show_response(self, request: Request) -> Response:
         return Response(await self._responses.body(*self._named(request)), media_type="application/json")

@@ -5,6 +5,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from starlette.routing import Route as Endpoint
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -21,6 +22,7 @@ from context_proxy.telemetry.observer import Observer, RequestTrace
 from context_proxy.text import jsonio
 from context_proxy.web.access import Access
 from context_proxy.web.bodies import Bodies
+from context_proxy.web.connection import limit_unread
 from context_proxy.web.draining import report_cut_short
 from context_proxy.web.replies import adapter_for
 
@@ -161,7 +163,8 @@ class _ModelEndpoint(TracedEndpoint):
     ) -> None:
         async with self._bodies.read(caller, receive) as body:
             writer.restart_clock()
-            work = self._handler(ClientRequest(caller, self._adapter, body, trace), writer)
+            client = ClientRequest(caller, self._adapter, body, trace, partial(limit_unread, scope))
+            work = self._handler(client, writer)
             await until_the_client_leaves(work, trace, writer, receive)
 
 

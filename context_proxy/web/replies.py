@@ -5,8 +5,8 @@ from typing import Any
 from urllib.parse import quote
 
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
-from starlette.types import Scope
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.protocols.adapter import ProtocolAdapter
@@ -28,9 +28,31 @@ def error_response(scope: Scope, error: ProxyError) -> Response:
     return json_response(adapter_for(scope).error(error), error.status, headers)
 
 
-def json_stream(chunks: AsyncIterator[bytes]) -> Response:
-    """A failure on the way breaks the connection, which no client takes for a proper end."""
-    return StreamingResponse(chunks, headers=_JSON_HEADERS, media_type="application/json")
+class JsonStream(Response):
+    """A failure after the first chunk breaks the connection, which no client takes for a proper end.
+
+    Starlette's StreamingResponse would read the chunks in another task, where they would not count as in flight.
+    """
+
+    def __init__(self, first: bytes, rest: AsyncIterator[bytes]) -> None:
+        self.status_code, self.media_type, self.background = 200, "application/json", None
+        self.init_headers(_JSON_HEADERS)
+        self._first, self._rest = first, rest
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        chunk: bytes | None = self._first
+        del self._first
+        while chunk is not None and not await request.is_disconnected():
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            chunk = await anext(self._rest, None)
+        await send({"type": "http.response.body"})
+
+
+async def json_stream(chunks: AsyncIterator[bytes]) -> Response:
+    """A failure to make the first chunk, as for lack of room, is still an ordinary error."""
+    return JsonStream(await anext(chunks), chunks)
 
 
 def adapter_for(scope: Scope) -> ProtocolAdapter:

@@ -174,7 +174,8 @@ async def test_anchors_refs_and_vectors_are_found_by_their_owner_alone(store):
     many = [str(number).encode() for number in range(MOST_ANCHORS - 2)]
     assert await store.holders("ann", None, [*many, b"new", b"old"]) == [(b"new", KEY), (b"old", KEY)]
     assert await store.holders("bob", None, [b"new"]) == await store.holders("ann", "cy", [b"new"]) == []
-    assert [(found.key, found.ref) for found in await store.responses("ann", ["resp", "other"])] == [(KEY, ref)]
+    (found,) = await store.responses("ann", ["resp", "other"])
+    assert (found.key, found.ref, found.size) == (KEY, ref._replace(body=None), 2)
     assert await store.responses("bob", ["resp"]) == []
     await store.delete_refs(uid, ["resp"])
     assert await store.responses("ann", ["resp"]) == []

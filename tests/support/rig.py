@@ -11,6 +11,7 @@ from context_proxy.cli.serve import listen
 from context_proxy.settings.schema import Settings
 from context_proxy.store.opening import make_store
 from context_proxy.web.app import Application
+from context_proxy.web.connection import Connection
 from testbed.process import eventually
 from tests.support import loop_guard
 from tests.support.clients import Client
@@ -50,7 +51,9 @@ class Rig:
         self.engine = app.engine
         listener = listen("127.0.0.1", 0)
         self.url = self.http.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="on", proxy_headers=False)
+        config = uvicorn.Config(
+            app, http=Connection, log_config=None, access_log=False, lifespan="on", proxy_headers=False
+        )
         self._server = uvicorn.Server(config)
         with loop_guard.excused():
             self._serving = asyncio.run_coroutine_threadsafe(self._server.serve([listener]), _LOOP)

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from context_proxy import limits
+from context_proxy.concurrency import in_flight
 from context_proxy.text import jsonio
 from context_proxy.web import bodies
 from testbed.process import eventually
@@ -58,7 +59,7 @@ def test_a_large_request_waits_for_room_while_a_small_one_passes(start, provider
 
 
 def test_every_endpoint_refuses_a_body_that_finds_no_room(start, provider, monkeypatch, caplog):
-    monkeypatch.setattr(bodies, "WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(in_flight, "WAIT_SECONDS", 0.01)
     rig = start(SMALL)
     with busy(rig, provider):
         refused = [rig.http.post(path, json=LARGE) for path in JSON_PATHS]

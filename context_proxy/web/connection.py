@@ -1,0 +1,85 @@
+"""The deadlines of a client's connection, which uvicorn lacks: for a request's head, and for reading its reply.
+
+A connection that misses one is broken off. To its request, that is a client that has left.
+"""
+
+import asyncio
+import math
+from typing import Any
+
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+UNREAD_SECONDS = 60.0  # in which a client takes none of what waits for it
+_LOOK_SECONDS = 0.5
+_UNREAD_KEY = "unread_seconds"
+
+
+def limit_unread(scope: Scope, seconds: float) -> None:
+    """Shorten the time for which this request's client may leave its reply unread."""
+    scope[_UNREAD_KEY] = min(seconds, UNREAD_SECONDS)
+
+
+class Connection(HttpToolsProtocol):
+    _head_timer: asyncio.TimerHandle | None = None
+    _reading_timer: asyncio.TimerHandle | None = None
+    _unread_bytes = math.inf  # at the last look
+    _last_read = 0.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_head()
+
+    def data_received(self, data: bytes) -> None:
+        """Any byte stops uvicorn's idle timer: one of half a head too, or of a body that has been refused."""
+        super().data_received(data)
+        if self.cycle is None or self.cycle.response_complete:
+            self._expect_head()
+
+    def on_headers_complete(self) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+            self._head_timer = None
+        super().on_headers_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._expect_reading()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._unread_bytes = math.inf
+
+    def on_response_complete(self) -> None:
+        """Closing a connection would wait for the end of its reply to be read."""
+        if self.transport.get_write_buffer_size():
+            self._expect_reading()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for timer in filter(None, (self._head_timer, self._reading_timer)):
+            timer.cancel()
+        super().connection_lost(exc)
+
+    def _expect_head(self) -> None:
+        if not self._head_timer:
+            self._head_timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+    def _expect_reading(self) -> None:
+        if not self._reading_timer:
+            self._unread_bytes = math.inf
+            self._reading_timer = self.loop.call_later(_LOOK_SECONDS, self._look)
+
+    def _look(self) -> None:
+        self._reading_timer = None
+        unread, now = self.transport.get_write_buffer_size(), self.loop.time()
+        if not unread:
+            return
+        if unread < self._unread_bytes:
+            self._last_read = now
+        self._unread_bytes = unread
+        scope: Any = self.scope or {}
+        if now - self._last_read >= scope.get(_UNREAD_KEY, UNREAD_SECONDS):
+            self.transport.abort()
+        else:
+            self._reading_timer = self.loop.call_later(_LOOK_SECONDS, self._look)
