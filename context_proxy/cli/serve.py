@@ -34,7 +34,7 @@ from context_proxy.web.app import Application
 from context_proxy.web.connection import Connection
 from context_proxy.web.replies import error_response, json_response
 
-_UNANSWERED_SECONDS = 1  # a request that comes while the store is being opened waits this long at most
+_UNANSWERED_SECONDS = 3  # a request that comes while the store is being opened waits this long at most
 
 
 def run(options: Namespace) -> None:

@@ -205,7 +205,7 @@ async def _try_to_migrate(connection: Any, progress: migrations.Progress) -> boo
 
 async def _version(connection: Any) -> int:
     async with asyncio.timeout(_QUERY_SECONDS):
-        if not await connection.fetchval("SELECT to_regclass('cp_format') IS NOT NULL"):
+        if not await connection.fetchval("SELECT to_regclass(quote_ident(current_schema()) || '.cp_format')::OID"):
             return 0
         return int(await connection.fetchval("SELECT coalesce(max(version), 0) FROM cp_format"))
 

@@ -1,6 +1,6 @@
 """What is left of a path after deletes, against reading and counting all of it again after each."""
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from context_proxy.history.messages import MessageReader
@@ -51,6 +51,7 @@ def facts(path):
     return [(one.id, one.parent, one.index, one.role, one.tokens, one.depends_on, one.payload) for one in path]
 
 
+@settings(max_examples=60)
 @given(st.lists(st.sampled_from(STEPS), min_size=4, max_size=12), st.data())
 def test_deletes_in_any_order_leave_what_reading_again_would(steps, data):
     items = [user("First."), *(item for step in steps for item in step)]

@@ -1,19 +1,26 @@
 """The bounds on what requests and replies hold in memory, each lowered so that small bodies reach it."""
 
+import base64
 import json
+import random
 import socket
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from context_proxy import limits
 from context_proxy.concurrency import in_flight
+from context_proxy.concurrency.budget import Claim
 from context_proxy.text import jsonio
 from context_proxy.web import bodies
+from context_proxy.web.access import ANONYMOUS
 from testbed.process import eventually
 from testbed.replies import Say
-from tests.support.clients import events, user
+from tests.support.clients import assistant, events, user
+from tests.support.compacting import CompactingProvider
+from tests.support.rig import Rig
 
 SMALL = {"server": {"max_body_mb": 0.1, "in_flight_mb": 0.4}}  # a tenant may work on two large bodies at once
 LARGE = {"model": "chat", "messages": [user("Go.")], "padding": "x" * 100_000}
@@ -88,11 +95,12 @@ def test_stalled_uploads_hold_only_their_bytes_and_their_tenants_share(start):
     assert_all_released(rig)
 
 
+@pytest.mark.parametrize("withheld", [1, len(json.dumps(LARGE))], ids=["its end", "all of it"])
 @pytest.mark.parametrize("limit", ["SILENCE_SECONDS", "UPLOAD_SECONDS"])
-def test_an_upload_that_stalls_gets_408(start, monkeypatch, limit):
+def test_an_upload_that_stalls_gets_408(start, monkeypatch, limit, withheld):
     monkeypatch.setattr(bodies, limit, 0.05)
     rig = start()
-    with posted(rig, LARGE, withheld=1) as connection:
+    with posted(rig, LARGE, withheld) as connection:
         assert b" 408 " in connection.recv(20)
         assert_all_released(rig)
 
@@ -131,3 +139,131 @@ def test_written_json_keeps_no_more_memory_than_its_length():
     finally:
         tracemalloc.stop()
     assert held < 2 * len(written)
+
+
+def picture(seed, size=90_000):
+    data = base64.b64encode(random.Random(seed).randbytes(size * 3 // 4)).decode()
+    return user([{"type": "input_image", "image_url": f"data:image/png;base64,{data}"}])
+
+
+def respond(rig, items="Go on.", **fields):
+    return rig.http.post("/v1/responses", json={"model": "chat", "input": items, **fields})
+
+
+def conversation_of(rig, *items):
+    """Its name, and the path of its items."""
+    name = rig.http.post("/v1/conversations").json()["id"]
+    for item in items:
+        rig.http.post(f"/v1/conversations/{name}/items", json={"items": [item]}).raise_for_status()
+    return name, f"/v1/conversations/{name}/items"
+
+
+@pytest.fixture
+def tight(start, provider, store_url, monkeypatch):
+    monkeypatch.setattr(in_flight, "WAIT_SECONDS", 0.01)
+    provider.window = None
+    return start(SMALL | {"store": store_url}, context_window=1_000_000)
+
+
+@pytest.mark.parametrize("item", [picture(1), user("word " * 18_000)], ids=["media", "text"])
+def test_a_small_request_that_brings_much_back_from_the_store_needs_room_for_that(tight, provider, item):
+    name, items = conversation_of(tight, item)
+    item_id = tight.http.get(items).json()["data"][0]["id"]
+    response_id = respond(tight, [item], user="ann").json()["id"]
+    instructed = respond(tight, [{"role": "system", "content": "rule " * 18_000}, user("Hi.")]).json()["id"]
+    provider.answer = lambda _: Say("word " * 18_000)
+    wordy = respond(tight).json()["id"]
+    exports = (f"/context/conversations/{name}/export", "/context/users/ann/export")
+    reads = (items, f"{items}/{item_id}", f"/v1/responses/{response_id}/input_items", f"/v1/responses/{wordy}")
+
+    def statuses():
+        answers = [
+            respond(tight, [{"type": "item_reference", "id": item_id}]),
+            respond(tight, previous_response_id=response_id, user="ann"),
+            respond(tight, previous_response_id=instructed),
+            respond(tight, conversation=name),
+            *map(tight.http.get, (*exports, *reads)),
+        ]
+        return [answer.status_code for answer in answers]
+
+    with busy(tight, provider):
+        assert statuses() == [503] * 10
+    assert_all_released(tight)
+    assert statuses() == [200] * 10
+    assert_all_released(tight)
+
+
+@pytest.mark.parametrize("item", [picture(1), user("word " * 18_000)], ids=["media", "text"])
+def test_loading_a_large_conversation_needs_room(tight, provider, item):
+    name, _ = conversation_of(tight, item, user("Short."))
+    tight.restart()
+    last = f"/v1/conversations/{name}/items?limit=1"
+    with busy(tight, provider):
+        assert tight.http.get(last).status_code == 503
+    assert_all_released(tight)
+    assert tight.http.get(last).status_code == 200
+
+
+def test_references_to_more_than_could_ever_fit_get_413(tight):
+    _, items = conversation_of(tight, picture(1, 40_000))
+    reference = {"type": "item_reference", "id": tight.http.get(items).json()["data"][0]["id"]}
+    assert respond(tight, [reference] * 2).status_code == 200
+    for refused in (
+        respond(tight, [reference] * 3),
+        respond(tight, [reference, picture(2)]),
+        tight.http.post(items, json={"items": [reference] * 3}),
+    ):
+        assert (refused.status_code, "server.in_flight_mb" in refused.text) == (413, True)
+    assert_all_released(tight)
+
+
+def test_a_history_with_more_media_than_could_ever_fit_goes_on_and_is_given_whole(tight, provider):
+    pictures = [picture(seed, 40_000) for seed in range(5)]
+    urls = [one["content"][0]["image_url"] for one in pictures]
+    name, items = conversation_of(tight, *(item for one in pictures for item in (one, assistant("Seen."))))
+    assert respond(tight, conversation=name).status_code == 200
+    sent = json.dumps(provider.last.body)
+    assert ([url in sent for url in urls], sent.count("left out")) == ([False] * 4 + [True], 4)
+    assert tight.export(name)[:10:2] == pictures
+    listed = tight.http.get(f"{items}?order=asc").json()["data"]
+    assert [item["content"][0]["image_url"] for item in listed[:10:2]] == urls
+
+
+def test_a_compaction_item_counts_as_the_history_that_it_stands_for(tmp_path):
+    with CompactingProvider(1_000_000) as provider:
+        other = {"name": "other", "model": "openai/mock", "context_window": 100_000, "protocols": ["chat"]}
+        rig = Rig(provider, tmp_path, SMALL, [other], context_window=100_000)
+        try:
+            history = [picture(1), assistant("Seen."), user("Go.")]
+            compacted = rig.http.post("/v1/responses/compact", json={"model": "chat", "input": history}).json()
+            refused = respond(rig, [*compacted["output"], picture(2)], model="other")
+        finally:
+            rig.stop()
+    assert (refused.status_code, "compaction item" in refused.text) == (413, True)
+
+
+def test_a_turn_does_not_wait_for_room_that_the_turns_behind_it_hold(start, provider, monkeypatch):
+    monkeypatch.setattr(in_flight, "WAIT_SECONDS", 3600)
+    provider.window = None
+    rig = start(SMALL, context_window=1_000_000)
+    appended = {"x-conversation-id": "talk", "x-context-history": "append"}
+    rig.client(history="append").send([user("word " * 20_000)])
+
+    def turn(padding):
+        body = {"model": "chat", "messages": [user("Go.")], "padding": "x" * padding}
+        return rig.http.post(CHAT, json=body, headers=appended).status_code
+
+    holder = Claim(ANONYMOUS)
+    rig.run(_call(rig.app.bodies.working.try_grow, holder, 120_000))
+    with ThreadPoolExecutor(7) as threads:
+        first = threads.submit(turn, 0)
+        eventually(lambda: rig.app.bodies.working._asking)
+        behind = [threads.submit(turn, 25_000) for _ in range(6)]
+        assert first.result() == 503
+        rig.run(_call(rig.app.bodies.working.release, holder))
+        assert 200 in [one.result() for one in behind]
+    assert_all_released(rig)
+
+
+async def _call(function, *arguments):
+    function(*arguments)
