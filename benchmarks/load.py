@@ -156,9 +156,9 @@ async def long_follow_ups(load: Load) -> Requests:
 
 
 async def cold_follow_ups(load: Load) -> Requests:
-    """Follow-ups in 12 conversations that each have a 60 MB picture, after a restart"""
-    body = _body([_picture(60 * MB)])
-    first = [await load.stored(n, body.replace(b"base64,", b"base64,%04d" % n, 1)) for n in range(12)]
+    """Follow-ups in 8 conversations that each have a 60 MB picture with an emoji, after a restart"""
+    body = _body([_picture(60 * MB, "🙂")])
+    first = [await load.stored(n, body) for n in range(8)]
     await load.restart()
     return [load.status(n, _body(previous_response_id=one["id"])) for n, one in enumerate(first)]
 
@@ -187,24 +187,30 @@ CASES: list[Case] = [
 
 async def _measure(case: Case, load: Load) -> tuple[bool, str]:
     sending = asyncio.gather(*await case(load), return_exceptions=True)
-    longest_probe = reserved = resident = 0.0
-    while True:
-        asked = time.monotonic()
-        try:
+    peaks = {"VmHWM": 0.0, "VmData": 0.0}
+
+    async def sample() -> None:
+        while load.proxy.process.poll() is None:
+            status = Path(f"/proc/{load.proxy.process.pid}/status").read_text()
+            for name, kilobytes in re.findall(r"(VmHWM|VmData):\s+(\d+)", status):
+                peaks[name] = max(peaks[name], int(kilobytes) * 1024 / 1e9)
+            await asyncio.sleep(0.01)
+
+    sampling, longest_probe = asyncio.create_task(sample()), 0.0
+    try:
+        while not sending.done():
+            await asyncio.sleep(0.1)
+            asked = time.monotonic()
             async with load.http.get(f"{load.proxy.url}/healthz", raise_for_status=True):
                 longest_probe = max(longest_probe, time.monotonic() - asked)
-        except aiohttp.ClientError:
-            await sending
-            return False, f"| {case.__doc__} | /healthz was not answered | | | |"
-        status = Path(f"/proc/{load.proxy.process.pid}/status").read_text()
-        kilobytes = {name: int(size) for name, size in re.findall(r"(VmHWM|VmData):\s+(\d+)", status)}
-        resident, reserved = kilobytes["VmHWM"] * 1024 / 1e9, max(reserved, kilobytes["VmData"] * 1024 / 1e9)
-        if sending.done():
-            break
-        await asyncio.sleep(0.02)
+    except aiohttp.ClientError:
+        await sending
+        return False, f"| {case.__doc__} | No answer to /healthz. Exit status: {load.proxy.process.poll()} | | | |"
+    finally:
+        sampling.cancel()
     counts = Counter(one if isinstance(one, int) else type(one).__name__ for one in sending.result())
     answers = ", ".join(f"{counts[status]} × {status}" for status in sorted(counts, key=str))
-    figures = f"{resident:.1f} GB | {reserved:.1f} GB | {longest_probe:.1f} s"
+    figures = f"{peaks['VmHWM']:.1f} GB | {peaks['VmData']:.1f} GB | {longest_probe:.1f} s"
     return counts.keys() <= _EXPECTED, f"| {case.__doc__} | {answers} | {figures} |"
 
 

@@ -33,7 +33,7 @@ class Room:
     async def hold(self, part: Part, size: int) -> None:
         """A part that is made again, as a prompt is for a retry, counts once. Raises ProxyError if there is no room."""
         self._parts[part] = max(size, self._parts.get(part, 0))
-        total = min(sum(self._parts.values()), self.largest)
+        total = min(sum(self._parts.values()), max(self.largest, self._parts.get("body", 0)))
         if total <= self.claim.size or self.budget.try_grow(self.claim, total):
             return
         with suppress(TimeoutError):

@@ -7,6 +7,8 @@ The work must read only immutable data, or data that the caller holds a lock on.
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -17,6 +19,10 @@ _INDEXED_TOKENS = 4000
 _JSON_BYTES = 2 * 2**20
 _MESSAGES_READ = 48
 _MESSAGES_WALKED = 2000
+
+# Parsing or writing JSON takes up to twenty times its size for a moment. It holds the GIL, so a queue loses nothing.
+_HUGE_JSON_BYTES = 16 * 2**20
+_ONE_AT_A_TIME = ThreadPoolExecutor(1, thread_name_prefix="huge")
 
 
 async def run_sized(
@@ -33,6 +39,8 @@ async def run_sized(
     `text_bytes` is text to count or search, `indexed_tokens` is text to add to a search index, and `json_bytes` is JSON
     to parse or write. `messages_read` are each parsed, hashed and counted; `messages_walked` are only looked at.
     """
+    if json_bytes > _HUGE_JSON_BYTES:
+        return await asyncio.get_running_loop().run_in_executor(_ONE_AT_A_TIME, copy_context().run, work)
     load = (
         text_bytes / _TEXT_BYTES
         + indexed_tokens / _INDEXED_TOKENS

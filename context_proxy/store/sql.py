@@ -64,12 +64,12 @@ class SqlStore(
         state = await self.run(partial(turns.read_state, key), Access.READ, light=True)
         if state == known:
             return None
+        access = Access.LOAD if state.messages - known.messages > _LONG_LOAD_MESSAGES else Access.READ
         if known.uid is None and state.messages and in_flight.largest():
-            text, largest_media = await self.run(partial(turns.read_sizes, state), Access.READ)
+            text, largest_media = await self.run(partial(turns.read_sizes, state), access)
             await in_flight.hold("snapshot", text)
             await in_flight.hold("media", largest_media)
         no_new_messages = known.uid is not None and state.messages == known.messages
-        access = Access.LOAD if state.messages - known.messages > _LONG_LOAD_MESSAGES else Access.READ
         return await self.run(partial(turns.read_changes, snapshot, state), access, light=no_new_messages)
 
     async def commit(self, key: ConversationKey, commit: Commit) -> int | None:

@@ -32,6 +32,10 @@ UPLOAD_SECONDS = 600.0  # for a whole body, which is 64 MB at under 1 Mbit/s
 _BYTES_PER_MB = 2**20
 _BYTES_PER_VALUE = 32  # a parsed value costs at worst as much memory as this many bytes of text
 _UNWEIGHED_BYTES = 4096
+# One character beyond U+FFFF, such as an emoji, makes Python use four bytes for each character of its string.
+_WIDE_SIGNS = (b"\xf0", b"\xf1", b"\xf2", b"\xf3", b"\xf4", b"\\ud", b"\\uD")
+_LONG_STRING_BYTES = 4 * 2**20
+_MOST_FOR_WIDE = 1.4  # times the largest body: then there is room for one such, and not for two
 _SAMPLE_STRIDES = (47, 53, 59, 61, 67, 71, 73, 79)  # primes, picked at random, so that no pattern evades the sample
 
 
@@ -55,7 +59,7 @@ class Bodies:
         with self.room(caller.tenant) as room:
             with self.upload(caller) as charge:
                 data = await self._receive(caller.headers, receive, charge)
-                await room.hold("body", await _cost_of(data))
+                await room.hold("body", await _cost_of(data, room.largest))
             yield data
 
     def room(self, tenant: str) -> AbstractContextManager[Room]:
@@ -118,8 +122,8 @@ class InFlight:
             await self._app(scope, receive, send_and_drain)
 
 
-async def _cost_of(data: bytes) -> int:
-    """A body's length, or more if it is dense with values. Raises ProxyError if it has too many."""
+async def _cost_of(data: bytes, largest: int) -> int:
+    """A body's length, or more if it takes more once parsed. Raises ProxyError if it has too many values."""
     if len(data) <= _UNWEIGHED_BYTES:
         return len(data)
     most = limits.MAX_VALUES
@@ -130,7 +134,10 @@ async def _cost_of(data: bytes) -> int:
     else:
         stride = random.choice(_SAMPLE_STRIDES)
         values = json_size.estimate_values(data, start=random.randrange(stride), stride=stride)
-    return max(len(data), values * _BYTES_PER_VALUE)
+    cost = min(max(len(data), values * _BYTES_PER_VALUE), largest)
+    if len(data) > _LONG_STRING_BYTES and await run_heavy(lambda: any(map(data.__contains__, _WIDE_SIGNS))):
+        return max(cost, min(2 * len(data), int(largest * _MOST_FOR_WIDE)))
+    return cost
 
 
 def body_chunks(

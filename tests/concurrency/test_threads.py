@@ -4,11 +4,13 @@ import asyncio
 import base64
 import json
 import sqlite3
+import threading
 from contextlib import closing
 
 import orjson
 import pytest
 
+from context_proxy.concurrency.threads import run_sized
 from testbed.prompts import count
 from testbed.replies import Say
 from tests.support import loop_guard
@@ -153,3 +155,17 @@ def test_export_and_explanation_of_a_long_history(start):
     assert len(rig.export()) == len(LONG) + 1
     assert rig.http.get("/context/conversations/talk/requests/1?q=u5999-").json()["total"] == 1
     assert_never_blocked(rig)
+
+
+def test_huge_json_is_worked_on_one_piece_at_a_time():
+    async def play():
+        has_started, may_end = threading.Event(), threading.Event()
+        first = asyncio.create_task(run_sized(may_end.wait, json_bytes=2**25))
+        second = asyncio.create_task(run_sized(has_started.set, json_bytes=2**25))
+        await asyncio.sleep(0)
+        has_overtaken = await run_sized(lambda: has_started.wait(0.1), json_bytes=2**22)
+        may_end.set()
+        await asyncio.gather(first, second)
+        assert not has_overtaken
+
+    asyncio.run(play())

@@ -267,3 +267,17 @@ def test_a_turn_does_not_wait_for_room_that_the_turns_behind_it_hold(start, prov
 
 async def _call(function, *arguments):
     function(*arguments)
+
+
+@pytest.mark.parametrize("escaped", [True, False])
+def test_two_large_bodies_with_an_emoji_are_not_worked_on_at_once(start, provider, monkeypatch, escaped):
+    monkeypatch.setattr(in_flight, "WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(bodies, "_LONG_STRING_BYTES", 1000)
+    rig, wide = start(SMALL), {**LARGE, "padding": LARGE["padding"] + "🙂"}
+    provider.answer = lambda _: Say("word " * 1000, pace=0.05)
+    with posted(rig, {**wide, "stream": True}) as first:
+        assert b" 200 " in first.recv(20)
+        provider.answer = lambda _: Say("Fine.")
+        for body, status in ((wide, 503), (LARGE, 200)):
+            content = json.dumps(body, ensure_ascii=escaped)
+            assert rig.http.post(CHAT, content=content, headers={"x-api-key": "other"}).status_code == status
