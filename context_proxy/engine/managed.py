@@ -98,6 +98,10 @@ class ManagedConversations:
         async with self._changing(caller, name) as (found, conversation):
             branch = conversation.snapshot.branch
             path = await self._extended(branch, caller, found.key, items, body_bytes)
+            # The answer lists them. A refusal for lack of room must come now, or its retry would add them twice.
+            sizes = [len(message.payload) for message in path[len(branch) :]]
+            await in_flight.hold("text", sum(sizes))
+            await in_flight.hold("media", max(sizes, default=0))
             await _enter(conversation, found, writer)
             await self._append(conversation, path, start=len(branch))
             added = await self._store.items_from(found.uid, len(conversation.snapshot.branch) - len(path) + len(branch))

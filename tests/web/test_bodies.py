@@ -281,3 +281,10 @@ def test_two_large_bodies_with_an_emoji_are_not_worked_on_at_once(start, provide
         for body, status in ((wide, 503), (LARGE, 200)):
             content = json.dumps(body, ensure_ascii=escaped)
             assert rig.http.post(CHAT, content=content, headers={"x-api-key": "other"}).status_code == status
+
+
+def test_items_that_are_refused_for_lack_of_room_are_not_added(tight, provider):
+    _, items = conversation_of(tight)
+    with busy(tight, provider):
+        assert tight.http.post(items, json={"items": [picture(1, 40_000)]}).status_code == 503
+    assert tight.http.get(items).json()["data"] == []
