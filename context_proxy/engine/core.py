@@ -20,6 +20,7 @@ from context_proxy.engine.foresight import Foresight
 from context_proxy.engine.intake import Intake
 from context_proxy.engine.layout import Fitter
 from context_proxy.engine.managed import ManagedConversations
+from context_proxy.engine.markers import Copiers
 from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.ownership import Ownership
 from context_proxy.engine.preparing import Preparer
@@ -32,6 +33,7 @@ from context_proxy.engine.turn import TurnRequest
 from context_proxy.protocols.registry import READERS
 from context_proxy.protocols.stubbing import with_stubs
 from context_proxy.providers import bundled
+from context_proxy.providers.call_policy import CallPolicy
 from context_proxy.providers.completions import ProviderTextModel, TextModel
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.routes import Providers
@@ -94,20 +96,19 @@ class EngineCore:
 
         leases = Leases(store, background, observer)
         text_model = ProviderTextModel(providers)
+        policy = CallPolicy(settings.server.summary_concurrency)
         summary_client = SummaryClient(
             model=summary_model or text_model,
             providers=providers,
             learned_limits=self.learned_limits,
             observer=observer,
             count=bundled.count,
-            concurrency=settings.server.summary_concurrency,
+            policy=policy,
         )
         scheduler = SummaryScheduler(summary_client, leases, background, observer)
-        semantic_search = SemanticSearch(Embedder(providers, observer), providers, store, background, observer)
-        key_client = KeyClient(text_model, providers, observer, bundled.count)
-        note_client = NoteClient(
-            key_client, self.learned_limits, scheduler.give_way, concurrency=settings.server.summary_concurrency
-        )
+        semantic_search = SemanticSearch(Embedder(providers, observer), providers, policy, store, background, observer)
+        key_client = KeyClient(text_model, providers, policy, observer, bundled.count)
+        note_client = NoteClient(key_client, self.learned_limits, scheduler.give_way)
         arrivals = Arrivals(store, observer)
         notebook = Notebook(note_client, arrivals, leases, background, observer)
         query_writer = QueryWriter(key_client, background, observer)
@@ -143,6 +144,7 @@ class EngineCore:
         fitter = Fitter(scheduler, Recaller(retriever, arrivals, query_writer), observer)
         self._preparer = Preparer(fitter, scheduler, Replayer(store, observer), memory)
         self._foresight = Foresight(scheduler, retriever, background)
+        self._copiers = Copiers()
         self._answerer = Answerer(retriever, arrivals)
         ownership = Ownership(store, self.cache, self._routes)
         self.references = References(store, self.cache, leases, ownership, observer, bundled.count)
@@ -173,6 +175,7 @@ class EngineCore:
                 preparer=self._preparer,
                 foresight=self._foresight,
                 answerer=self._answerer,
+                copiers=self._copiers,
                 learned_limits=self.learned_limits,
                 background=self._background,
                 observer=self._observer,

@@ -8,6 +8,7 @@ from context_proxy.errors import ProxyError, UsageError
 from context_proxy.planning.budget import Window
 from context_proxy.providers.configuration import load_settings
 from context_proxy.providers.routes import Providers
+from context_proxy.settings.patterns import searcher
 from context_proxy.settings.schema import Settings
 
 PLAIN = "routes:\n  - name: chat\n    model: openai/gpt-4o\n    context_window: 128000\n    api_key: ${KEY}\n"
@@ -61,6 +62,7 @@ def test_a_file_as_people_save_it_gives_the_same_settings(load, text):
         (PLAIN + "    pin: {patterns: ['(RULES']}\n", r":6: .*not a valid regular expression"),
         (PLAIN + "    pin: {patterns: 'RULES|'}\n", r":6: .*would pin every message"),
         (PLAIN + "    recall: {notes_route: chta}\n", r":6: .*notes_route: no route is named 'chta'"),
+        (PLAIN + "    summary: {route: none}\n  - name: none\n", r":6: .*Rename the route"),
         (PLAIN + "    recall: {query_route: chta}\n", r":6: .*query_route: no route is named 'chta'"),
         (PLAIN + "    fallbacks: [chta]\n  - name: '*'\n", r":6: .*Did you mean 'chat'"),
         (PLAIN + "    api_base: localhost:8080\n", r":6: .*http://"),
@@ -200,3 +202,10 @@ def test_it_refuses_to_offer_provider_keys_to_the_network(monkeypatch, more, ref
     except UsageError as error:
         message = str(error)
     assert ("--allow-unauthenticated" in message) == refused
+
+
+def test_a_pattern_that_could_backtrack_takes_linear_time_or_is_refused():
+    assert not searcher(r"^(\w+\s?)+: RULES\Z")("please " * 5000 + "\ud83d")
+    assert searcher(r"(?i)\A\<rules\>.*\Z")("<RULES> Be brief.")
+    with pytest.raises(UsageError, match="look-around"):
+        load_settings({"defaults": {"pin": {"patterns": ["(?<=a)b"]}}})
