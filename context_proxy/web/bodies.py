@@ -145,14 +145,12 @@ def body_chunks(
 ) -> AsyncGenerator[bytes, None]:
     """What the headers show to be wrong is raised at once, before any of the body is asked for.
 
-    A body that is held is decoded, and has to arrive in time. Any other is passed on as it comes, within the route's
-    timeout, and its length has to stay as it was declared.
+    A body that is held has to arrive in time. One that is passed on as it comes has the route's timeout for that.
     """
     encoding = headers.get("content-encoding", "").strip().lower() or "identity"
-    if encoding != "identity" and not (is_held and encoding in encodings.NAMES):
-        advice = "Use zstd, gzip, deflate or none." if is_held else "This endpoint takes none."
+    if encoding != "identity" and encoding not in encodings.NAMES:
         problem = f"The Content-Encoding {encoding[:20]!r} is not supported."
-        raise ProxyError(415, "unsupported_encoding", f"{problem} {advice}")
+        raise ProxyError(415, "unsupported_encoding", f"{problem} Use zstd, gzip, deflate or none.")
 
     declared = headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > most_mb * _BYTES_PER_MB:

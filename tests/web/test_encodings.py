@@ -22,8 +22,8 @@ PACKERS = [
 ]
 
 
-def post(rig, encoding, content, path=CHAT):
-    return rig.http.post(path, content=content, headers={"content-encoding": encoding})
+def post(rig, encoding, content):
+    return rig.http.post(CHAT, content=content, headers={"content-encoding": encoding})
 
 
 def test_a_compressed_body_is_read(start, provider):
@@ -73,5 +73,5 @@ def test_a_body_that_cannot_be_decoded_is_refused(start):
         faulty += [(encoding, one) for one in (packed[:-3], packed + b"\xff" * 9, pack(b"") * 2000 + packed)]
     for encoding, content in faulty:
         assert post(rig, encoding, content).json()["error"]["code"] == "invalid_encoding"
-    for encoding, path in (("br", CHAT), ("gzip, gzip", CHAT), ("gzip", "/v1/files")):
-        assert post(rig, encoding, gzip.compress(BODY), path).status_code == 415
+    for encoding in ("br", "gzip, gzip"):
+        assert post(rig, encoding, gzip.compress(BODY)).status_code == 415
