@@ -5,7 +5,7 @@ entry stands for that branch. Each other one begins with the first `start` messa
 has only its own `messages`. `compactions` are the places where a client's own summary replaced what came before.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from context_proxy.errors import invalid
@@ -45,24 +45,21 @@ def branch_ends(conversation: Conversation) -> list[bytes]:
     return [head, *(end for end in conversation.messages.ends() if end != head)]
 
 
-def describe_branches(conversation: Conversation) -> list[Object]:
-    described: list[Object] = []
+def describe_branches(conversation: Conversation) -> Iterator[tuple[Object, Path]]:
+    """Each with the messages that it has to list. Those of the newest are elsewhere in an export."""
     first_held_by: dict[bytes, int] = {}  # by message
-    for end in branch_ends(conversation):
+    for number, end in enumerate(branch_ends(conversation)):
         path = conversation.path_to(end)
         own = [message for message in path if message.id not in first_held_by]
         start = len(path) - len(own)
         branch: Object = {"protocol": protocol_of(path, conversation)}
         if start:
             branch |= {"parent": first_held_by[path[start - 1].id], "start": start}
-        if described:
-            branch["messages"] = [message.item() for message in own]
         seams = [seam for seam in conversation.seams if seam.summary.index >= start and contains(path, seam.summary)]
         if seams:
             branch["compactions"] = [{"start": seam.start, "summary": seam.summary.index} for seam in seams]
-        first_held_by.update((message.id, len(described)) for message in own)
-        described.append(branch)
-    return described
+        first_held_by.update((message.id, number) for message in own)
+        yield branch, own if number else ()
 
 
 def read_branches(described: object, newest: Request, field: str, count: CountTokens) -> list[Branch]:

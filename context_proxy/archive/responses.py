@@ -1,8 +1,11 @@
 """Stored responses, and what each was an answer to."""
 
+from collections.abc import AsyncIterator
+
+from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.threads import run_heavy
 from context_proxy.engine.managed import no_such_item
-from context_proxy.engine.references import References, output_of
+from context_proxy.engine.references import References
 from context_proxy.errors import ProxyError
 from context_proxy.history.conversation import Conversation, SystemPrompt
 from context_proxy.history.messages import Path, contains, digest
@@ -11,6 +14,7 @@ from context_proxy.limits import MAX_NAME
 from context_proxy.protocols.responses.adapter import without_instructions
 from context_proxy.protocols.responses.items import given_id, in_full, item_list, made_id
 from context_proxy.providers.upstream import Caller
+from context_proxy.store import media
 from context_proxy.store.items import Items
 from context_proxy.store.rows import FoundResponse
 from context_proxy.store.sql import SqlStore
@@ -34,8 +38,8 @@ class StoredResponses:
 
     async def input_items(
         self, caller: Caller, response_id: str, *, after: str | None, descending: bool, limit: int
-    ) -> Object:
-        """A page of its whole history, before any folding."""
+    ) -> AsyncIterator[bytes]:
+        """The JSON of a page of its whole history, before any folding."""
         found = await self._find(caller, response_id)
         conversation, uid = await self._references.open(found), found.state.uid
         if conversation is None or uid is None:
@@ -43,8 +47,10 @@ class StoredResponses:
         system_prompt = await self._store.system_prompt(uid, found.ref.system_id)
         listed = await self._store.items_from(uid, 0)
         await conversation.refresh()  # those may be newer than the snapshot
-        snapshot, output = conversation.snapshot, await run_heavy(lambda: output_of(found.ref))
+        snapshot, output = conversation.snapshot, await self._references.output(found)
         path = await self._references.history(snapshot, found.ref, but_last=len(output))
+        size = sum(len(message.payload) for message in path) + len(system_prompt.payload)
+        await in_flight.hold("text", size)
         by_id = await run_heavy(lambda: _by_id(snapshot, path, system_prompt, listed))
 
         ids = list(reversed(by_id) if descending else by_id)
@@ -52,11 +58,11 @@ class StoredResponses:
             raise no_such_item(after, param="after")
         start = 0 if after is None else ids.index(after) + 1
         shown = [in_full(by_id[item_id], item_id) for item_id in ids[start : start + limit]]
-        return item_list(await conversation.filled(shown), has_more=start + limit < len(ids))
+        return media.written(self._store, snapshot, item_list(shown, has_more=start + limit < len(ids)), size)
 
     async def _find(self, caller: Caller, response_id: str) -> FoundResponse:
         found = (await self._references.find(caller, [response_id], route=None)).get(response_id)
-        if found is None or found.ref.body is None:
+        if found is None or found.size is None:
             raise _no_such_response(response_id)
         return found
 

@@ -9,7 +9,7 @@ from context_proxy.engine.shaping import shaped
 from context_proxy.history.content import Role
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.planning.media_caps import TEXT_BYTES_PER_TOKEN, Attachment, to_leave_out
+from context_proxy.planning.media_caps import TEXT_BYTES_PER_TOKEN, Attachment, Caps, to_leave_out
 from context_proxy.protocols.media import media_in
 from context_proxy.text.jsonio import Object
 
@@ -21,14 +21,15 @@ async def lighten(
     whole = replace(checkpoint, media_left_out={})
     path = fitting.path
     indexes = [index for index in whole.kept(len(path)) if path[index].estimated_tokens]
+    caps = fitting.turn.caps(fitting.profile)
     return await run_sized(
-        lambda: _lighten(fitting, whole, previous, indexes, fixed_tokens),
+        lambda: _lighten(fitting, whole, previous, indexes, fixed_tokens, caps),
         json_bytes=sum(len(path[index].payload) for index in indexes),
     )
 
 
 def _lighten(
-    fitting: Fitting, whole: Checkpoint, previous: Checkpoint, indexes: list[int], fixed_tokens: int
+    fitting: Fitting, whole: Checkpoint, previous: Checkpoint, indexes: list[int], fixed_tokens: int, caps: Caps
 ) -> tuple[Checkpoint, int]:
     turn, focus, path = fitting.turn, fitting.focus, fitting.path
     meter = meter_for(turn, fitting.target)
@@ -56,7 +57,7 @@ def _lighten(
     text_bytes = (fixed_tokens + whole.occupied_tokens(path) - estimates) * TEXT_BYTES_PER_TOKEN
     gone += to_leave_out(
         spare,
-        fitting.profile.caps,
+        caps,
         images=sum(attachment.is_image for attachment in fixed + spare),
         size=text_bytes + sum(attachment.size for attachment in fixed + spare),
     )

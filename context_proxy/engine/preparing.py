@@ -7,6 +7,7 @@ prepared any number of times, for the same model or another.
 from functools import partial
 from typing import NamedTuple
 
+from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine import sizing
 from context_proxy.engine.baseline import Baseline, find_baseline
@@ -107,7 +108,7 @@ class Preparer:
         except CannotFitError as error:
             raise sizing.too_large(error, turn, route, profile, fixed_tokens) from None
         checkpoint, media_tokens = layout.checkpoint, 0
-        if start.media_left_out or profile.caps != Caps():
+        if start.media_left_out or turn.caps(profile) != Caps():
             checkpoint, media_tokens = await lighten(layout.fitting, checkpoint, start, fixed_tokens)
         placement = sizing.placement_for(turn, fitting.target, profile) if checkpoint.has_folded else "system"
         if placement != checkpoint.placement:
@@ -149,7 +150,9 @@ class Preparer:
             has_memory=bool(memory),
         )
         restored = max(0, turn.history.restored - checkpoint.cut)
-        body = await run_sized(build, messages_walked=restored, json_bytes=turn.asked.body_bytes // 2)
+        restored_bytes = turn.restored_bytes(checkpoint)
+        await in_flight.hold("text", restored_bytes)
+        body = await run_sized(build, messages_walked=restored, json_bytes=turn.asked.body_bytes // 2 + restored_bytes)
         if turn.history.restored:
             body = await conversation.filled(body)
         hides_usage = target.route.stream_usage and turn.adapter.name == "chat" and lacks_usage(body)

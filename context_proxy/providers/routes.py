@@ -21,6 +21,7 @@ from context_proxy.planning.budget import Window
 from context_proxy.providers import passthrough, targets, windows
 from context_proxy.providers.direct import DirectTransport
 from context_proxy.providers.redaction import without_keys
+from context_proxy.providers.stalling import unless_stalled
 from context_proxy.providers.through_litellm import LiteLLMTransport
 from context_proxy.providers.upstream import NOBODY, Caller, Target, UpstreamResponse
 from context_proxy.providers.windows import Listed
@@ -127,7 +128,8 @@ class Providers:
         """Returns any HTTP reply, even a refusal. If none comes, this call or its chunks raise UpstreamError."""
         transport = self._direct if target.relays(protocol) else self._litellm
         try:
-            return without_keys(await transport.send(target, protocol, body, caller), target, caller, body)
+            response = await transport.send(target, protocol, body, caller)
+            return unless_stalled(without_keys(response, target, caller, body), target)
         except UpstreamError:
             # The server is down, and may come back with another window.
             self._lookups.pop(_listing_key(target, caller), None)
@@ -143,7 +145,9 @@ class Providers:
             response = await self._litellm.send(target, "rerank", body, caller)
         else:
             raise ProxyError(400, "cannot_bridge", passthrough.why_unreachable(target, f"/v1/{request.path}"))
-        return without_keys(response, target, caller, body)
+        response = without_keys(response, target, caller, body)
+        is_events = any(name == "content-type" and "event-stream" in value for name, value in response.headers)
+        return unless_stalled(response, target) if is_events else response
 
     async def _look_up(self, target: Target, caller: Caller) -> None:
         key = _listing_key(target, caller)

@@ -37,7 +37,7 @@ from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.metrics import Telemetry
 from context_proxy.telemetry.observer import Observer, RequestTrace
 from context_proxy.web.access import Access
-from context_proxy.web.bodies import Bodies
+from context_proxy.web.bodies import Bodies, InFlight
 from context_proxy.web.context_endpoints import ContextEndpoints
 from context_proxy.web.conversation_endpoints import ConversationEndpoints
 from context_proxy.web.draining import RefuseCancelled, wait_for_cancelled
@@ -138,6 +138,7 @@ class Application:
             *([any_other_path(transparent, passthrough, access, telemetry)] if transparent else []),
         ]
         middleware = [Middleware(Shortcut, models), Middleware(RefuseCancelled, telemetry)]
+        middleware.append(Middleware(InFlight, bodies, access))
         if settings.server.cors_origins:
             cors = Middleware(
                 CORSMiddleware,
