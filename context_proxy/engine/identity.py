@@ -130,7 +130,7 @@ def _implied_name(headers: Mapping[str, str], body: Object) -> str | None:
 class Found(NamedTuple):
     key: ConversationKey
     by_two_replies: bool = False  # which is enough for `history: window` to restore messages
-    is_one_of_several: bool = False  # with the same opening, so the request may only copy its summaries
+    rivals: frozenset[ConversationKey] = frozenset()  # with the same opening, so the request may only copy summaries
 
 
 class ConversationFinder:
@@ -165,7 +165,7 @@ class ConversationFinder:
             if found or is_common or index <= end:
                 break
             found, is_common = await self._by_reply(asked, incoming, index)
-        return found or (Found(min(holders), is_one_of_several=len(holders) > 1) if holders else None)
+        return found or (Found(holders.pop(), rivals=frozenset(holders)) if holders else None)
 
     def remember(self, caller: Caller, incoming: IncomingMessages, key: ConversationKey) -> None:
         if incoming and not key.is_volatile:

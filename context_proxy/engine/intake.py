@@ -1,6 +1,6 @@
 """The first step of a turn: find its conversation, take a snapshot, and work out the request's whole history."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ class Admitted(NamedTuple):
 class _Place(NamedTuple):
     key: ConversationKey
     mode: HistoryMode  # how the request is read there
-    like: ConversationKey | None = None  # of a new conversation: another one that opens as it does
+    like: Sequence[ConversationKey] = ()  # of a new conversation: others that open as it does
 
 
 class Intake:
@@ -132,8 +132,8 @@ class Intake:
                 raise
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Request {asked.id} counts as new.")
             return _Place(key, asked.mode if asked.conversation else HistoryMode.FULL)
-        if found is None or found.is_one_of_several:
-            return _Place(new_key(asked), HistoryMode.FULL, like=found.key if found else None)
+        if found is None or found.rivals:
+            return _Place(new_key(asked), HistoryMode.FULL, like=[found.key, *found.rivals] if found else ())
         # Content is too weak a sign to add any text on, unless the route asks for that.
         restores = found.by_two_replies and asked.mode is HistoryMode.WINDOW
         return _Place(found.key, HistoryMode.WINDOW if restores else HistoryMode.FULL)
@@ -154,7 +154,7 @@ class Intake:
         lease: Lease | None,
         *,
         may_append: bool,
-        like: ConversationKey | None,
+        like: Sequence[ConversationKey],
     ) -> Admitted | None:
         failure = lease.failure if lease else None
         try:
@@ -218,7 +218,7 @@ class Intake:
         return conversation if asked.dry_run else await conversation.for_writer(asked.writer)
 
     async def _resume(
-        self, asked: TurnRequest, conversation: CachedConversation, path: Path, like: ConversationKey | None
+        self, asked: TurnRequest, conversation: CachedConversation, path: Path, like: Sequence[ConversationKey]
     ) -> None:
         try:
             await copy_summaries(self._store, self._cache, conversation, path, asked.caller.user, like)

@@ -8,6 +8,7 @@ copy tells nothing that the request did not send itself.
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 from context_proxy.history.conversation import MADE, ConversationKey
 from context_proxy.history.messages import Path, starts_with
@@ -26,22 +27,22 @@ async def copy_summaries(
     conversation: CachedConversation,
     path: Path,
     user: str | None,
-    like: ConversationKey | None,
+    like: Sequence[ConversationKey],
 ) -> None:
-    """`conversation` is new, and `like` is one with the same opening. Raises StoreError."""
-    source = like or await _failed_attempt(store, conversation.key.tenant, path, user)
-    summaries = (await cache.open(source)).snapshot.summaries if source else ()
-    usable = [summary for summary in summaries if starts_with(path, summary.end, summary.last_message)]
+    """`conversation` is new, and `like` are those with the same opening. Raises StoreError."""
+    sources = like or await _failed_attempt(store, conversation.key.tenant, path, user)
+    summaries = [summary for source in sources for summary in (await cache.open(source)).snapshot.summaries]
+    usable = {summary.span: summary for summary in summaries if starts_with(path, summary.end, summary.last_message)}
     if not usable:
         return
     await conversation.reserve()
-    for summary in usable:
+    for summary in usable.values():
         await conversation.add_summary(summary, Spend(), route="")
     await conversation.refresh()
 
 
-async def _failed_attempt(store: SqlStore, tenant: str, path: Path, user: str | None) -> ConversationKey | None:
+async def _failed_attempt(store: SqlStore, tenant: str, path: Path, user: str | None) -> list[ConversationKey]:
     since = time.time() - _RETRY_SECONDS
     left_behind = await store.unanswered_summaries(tenant, user, since=since, conversations=_MOST_FAILURES)
     usable = Counter(name for name, end, last_message in left_behind if starts_with(path, end, last_message))
-    return next((ConversationKey(tenant, name, MADE) for name, _ in usable.most_common(1)), None)
+    return [ConversationKey(tenant, name, MADE) for name, _ in usable.most_common(1)]
