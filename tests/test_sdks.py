@@ -81,7 +81,7 @@ def test_messages(start, provider, agent, protocols):
         messages += [assistant(reply.content), user([output])]
         messages.append(assistant(client.messages.create(messages=messages, max_tokens=200, **options).content))
     if "messages" in protocols:
-        assert [block["text"][:9] for block in provider.last.body["system"]] == ["Be brief.", MARKER[:9]]
+        assert provider.last.body["system"].startswith(f"Be brief.\n\n{MARKER}")
     assert 100 < client.messages.count_tokens(messages=[*messages, user("More.")], **options).input_tokens < 2000
     assert [(row["messages"], row["requests"]) for row in rig.conversations()] == [(48, 24)]
 

@@ -96,7 +96,7 @@ async def _openai(server: _Server) -> Listed:
     model = _named(models, "id", [server.model]) or _named(catalogue, "slug", [server.model])
     if not model and models and server.api is Api.ANTHROPIC:  # its list comes in pages, and has no aliases
         model = await server.ask(f"models/{quote(server.model, safe='', errors='replace')}")
-    if "id" not in model and len(models) == 1 and not listing.get("has_more"):
+    if not model.get("id") and len(models) == 1 and not listing.get("has_more"):
         model = models[0]  # a server with one model answers to any name
     fields = {**model, **as_object(model.get("meta"))}
     return _listed(next(filter(None, (as_count(fields.get(name)) for name in _WINDOW_FIELDS)), None))

@@ -85,7 +85,7 @@ def test_a_respelt_history_is_the_same_conversation_and_is_forwarded_as_respelt(
     respelt = [{**m, "name": None, "content": [{"type": "text", "text": m["content"] + "\n", **mark}]} for m in history]
     rig.client(None).send([system("It is 10:01."), *respelt])
     assert (len(provider.summaries), len(rig.conversations())) == (calls, 1)
-    assert forwarded(provider)[0] == system("It is 10:01.")
+    assert forwarded(provider)[0]["content"].startswith(f"It is 10:01.\n\n{MARKER}")
     assert forwarded(provider)[-1] == respelt[-1]
 
 
@@ -129,9 +129,8 @@ def test_a_later_system_message_keeps_its_force_once_folded(start, provider):
     start().client().send(
         [*leading, *turns(2), system("From now on, answer in Dutch."), *turns(30, first=2), user("So?")]
     )
-    assert forwarded(provider)[:2] == leading
-    assert forwarded(provider)[2]["content"].startswith(MARKER)
-    assert forwarded(provider)[2]["content"].endswith("From now on, answer in Dutch.")
+    assert forwarded(provider)[0]["content"].startswith(f"First.\n\nSecond.\n\n{MARKER}")
+    assert forwarded(provider)[0]["content"].endswith("From now on, answer in Dutch.")
 
 
 def test_messages_of_another_protocol_cannot_be_appended(start):

@@ -11,6 +11,7 @@ from context_proxy.concurrency.background import Background
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.planning.checkpoint import Checkpoint, Form, Passage, Pin, Reason, Recalled, Shortened
 from context_proxy.providers.bundled import count
+from context_proxy.providers.call_policy import CallPolicy
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import ANONYMOUS, Caller
 from context_proxy.recall.answers import Answerer, Outcome
@@ -65,9 +66,8 @@ class Model:
 
     def __init__(self, rig):
         self.rig, self.providers = rig, Providers(rig.settings.routes, {})
-        semantic = SemanticSearch(
-            Embedder(self.providers, LogObserver()), self.providers, rig.store, Background(), LogObserver()
-        )
+        embedder = Embedder(self.providers, LogObserver())
+        semantic = SemanticSearch(embedder, self.providers, CallPolicy(8), rig.store, Background(), LogObserver())
         arrivals = Arrivals(rig.store, LogObserver())
         self.answerer = Answerer(Retriever([LexicalSearch(ConversationWords().open), semantic]), arrivals)
 

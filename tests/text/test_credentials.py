@@ -2,6 +2,7 @@ import base64
 import json
 import random
 import time
+import timeit
 
 import pytest
 from hypothesis import given
@@ -87,8 +88,6 @@ def test_a_private_key_or_a_part_of_one_goes(lines, layout):
 def test_the_time_is_linear(piece):
     def seconds(size):
         text = f"{BEGIN} ://a:" + piece * (size // len(piece))
-        started = time.process_time()
-        masked(text)
-        return time.process_time() - started
+        return min(timeit.repeat(lambda: masked(text), timer=time.process_time, repeat=2, number=1))  # with no GC
 
     assert seconds(400_000) < 30 * seconds(40_000) + 0.05

@@ -234,9 +234,9 @@ def test_what_the_model_got_is_what_the_provider_saw(page: Page, site: Site, mod
     page.goto(site.link("festival"))
     got(page).get_by_text(re.compile(r"\d+ recent messages")).click()
     texts = got(page).locator(".text:visible")
-    expect(texts).to_have_count(len(earlier) + 3)
-    *shown, recalled, question, reply = texts.all_text_contents()
-    assert shown == earlier
+    expect(texts).to_have_count(len(earlier) + 4)
+    instructions, summary, *shown, recalled, question, reply = texts.all_text_contents()
+    assert [f"{instructions.strip()}\n\n{summary.strip()}", *shown] == earlier
     assert (f"{recalled}\n\n{question}", reply) == (latest, "Understood.")
     assert FACT in recalled
 
