@@ -9,6 +9,7 @@ from context_proxy.history.content import Kind
 from context_proxy.history.messages import Path, total_tokens
 from context_proxy.history.resolving import Case
 from context_proxy.immutable import replace
+from context_proxy.planning.budget import UNLIMITED
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import find_focus
 from context_proxy.recall.query import Scope
@@ -29,6 +30,8 @@ class Foresight:
         """`path` ends with this turn's reply."""
         if plan.path is not turn.path:
             path = (*plan.path, *path[len(plan.path) :])
+        if _is_far_from_its_limits(plan, path):
+            return
         fitting = Fitting(
             turn, conversation, plan.target, plan.profile, plan.limits, plan.focus, path, plan.checkpoint.offers_tool
         )
@@ -71,6 +74,12 @@ class Foresight:
             if foreseen.cut > current.cut and not can_wait:
                 self._scheduler.start(fitting.summary_job(foreseen))
                 self._index_ahead(fitting, foreseen)
+
+
+def _is_far_from_its_limits(plan: Plan, path: Path) -> bool:
+    """Most turns are, and this spares them a planner."""
+    is_whole = not (plan.checkpoint.can_recall or plan.checkpoint.changes_prompt or plan.memory)
+    return is_whole and plan.limits.messages == UNLIMITED and total_tokens(path) < plan.limits.tokens // 2
 
 
 def _ends_in_an_answer(fitting: Fitting) -> bool:

@@ -41,6 +41,8 @@ class LearnedLimits:
             learned |= await self._store.learned_limits(target.subject)
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Learned windows cannot be read.")
+        if not learned:
+            return ModelProfile(named_window=window)
         if _WINDOW in learned:
             learned_window = Window(abs(learned[_WINDOW]), input_only=learned[_WINDOW] < 0)
             window = min(window or learned_window, learned_window)
