@@ -58,6 +58,10 @@ class StoreError(ProxyError):
         super().__init__(503, "store_unavailable", f"The proxy's store is unavailable: {cause}.")
 
 
+def lost_lease() -> StoreError:
+    return StoreError("a lease was lost, and another replica has changed this conversation")
+
+
 class StoreFullError(StoreError):
     """A write found no room."""
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from context_proxy.concurrency.threads import run_sized
-from context_proxy.errors import StoreError
+from context_proxy.errors import lost_lease
 from context_proxy.history.conversation import ClientStyle, Conversation, SystemPrompt
 from context_proxy.history.messages import Message, MessageReader, Path, contains, starts_with, unknown_tail
 from context_proxy.history.records import RequestRecord
@@ -145,7 +145,7 @@ async def remove(
         if before.removals != planned.state.removals and before.head == head:
             return None  # it is stored already, and the store's answer was lost
         if before.removals != planned.state.removals or (item and before.head != planned.state.head):
-            raise StoreError("a lease was lost, and another replica has changed this conversation")
+            raise lost_lease()
         messages = unknown_tail(path, latest.messages) if head != before.head else []
         commit = Commit(
             before=before,

@@ -266,7 +266,7 @@ def _check_is_whole(asked: TurnRequest) -> None:
         "an item_reference": request.references,
         "history: append": asked.mode is HistoryMode.APPEND,
     }
-    for what in filter(needs.get, needs):
+    if what := next(filter(needs.get, needs), None):
         raise invalid("X-Context-Store", f"is false, so the request must hold its whole history. It cannot use {what}")
 
 

@@ -17,7 +17,7 @@ from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.committing import Addition, remove
 from context_proxy.engine.ownership import Ownership
 from context_proxy.engine.references import References
-from context_proxy.errors import ProxyError, StoreError, lost_history, no_such_conversation
+from context_proxy.errors import ProxyError, lost_history, lost_lease, no_such_conversation
 from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import MADE, ConversationKey
 from context_proxy.history.incoming import IncomingMessages
@@ -125,7 +125,7 @@ class ManagedConversations:
         async with self._changing(caller, name) as (found, conversation):
             items = await self._find_item(found.uid, item_id)
             if items.head != conversation.snapshot.state.head:
-                raise StoreError("a lease was lost, and another replica has changed this conversation")
+                raise lost_lease()
             (item,) = items.places
             removed = Removed(item.place, item.place + 1, conversation.snapshot.branch[item.place].id)
             await remove(conversation, self._reader, removed, item)
