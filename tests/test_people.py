@@ -14,7 +14,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
-from context_proxy.recall import tool
+from context_proxy.history.exchange import TOOL_NAME
 from testbed.provider import error
 from testbed.replies import Say
 from tests.support.clients import assistant, prose, turns, user
@@ -125,7 +125,7 @@ def test_nobody_gets_another_persons_text_or_deleted_text(start, provider, store
         def ask(self, chat, reply=None, new=None, writer=None, looks_up=False):
             writer, self.reply_tag = writer or chat.person, f"#said{next(numbers)}-"
             reply = reply or f"{self.reply_tag} The orchard, yes. {prose(next(numbers), 25)}"
-            calls = [Say(calls=[("c", tool.NAME, {"query": "orchard"})])] * looks_up
+            calls = [Say(calls=[("c", TOOL_NAME, {"query": "orchard"})])] * looks_up
             chat.history += [question()] if new is None else new
 
             def answer(prompt):

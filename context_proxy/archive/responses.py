@@ -2,9 +2,9 @@
 
 from collections.abc import AsyncIterator
 
+from context_proxy.archive.managed import no_such_item
 from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.threads import run_heavy
-from context_proxy.engine.managed import no_such_item
 from context_proxy.engine.references import References
 from context_proxy.errors import ProxyError
 from context_proxy.history.conversation import Conversation, SystemPrompt

@@ -17,9 +17,9 @@ from context_proxy.cli.saved.conversation import Saved
 from context_proxy.cli.stand_in import StandIn
 from context_proxy.errors import UsageError
 from context_proxy.history.conversation import ConversationKey
+from context_proxy.history.exchange import TOOL_NAME
 from context_proxy.history.records import RequestRecord
 from context_proxy.providers.upstream import ANONYMOUS
-from context_proxy.recall import tool
 from context_proxy.settings.schema import Settings
 from context_proxy.telemetry import logs
 from context_proxy.web.app import Application
@@ -35,7 +35,7 @@ _LOOKUP = {
         {
             "id": "call_recall",
             "type": "function",
-            "function": {"name": tool.NAME, "arguments": '{"query": "Northside Event Hire"}'},
+            "function": {"name": TOOL_NAME, "arguments": '{"query": "Northside Event Hire"}'},
         }
     ],
 }

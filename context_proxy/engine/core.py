@@ -19,7 +19,6 @@ from context_proxy.concurrency.threads import run_heavy
 from context_proxy.engine.foresight import Foresight
 from context_proxy.engine.intake import Intake
 from context_proxy.engine.layout import Fitter
-from context_proxy.engine.managed import ManagedConversations
 from context_proxy.engine.markers import Copiers
 from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.ownership import Ownership
@@ -94,7 +93,7 @@ class EngineCore:
         self.learned_limits = LearnedLimits(store, providers, observer)
         self.retention = Retention(store, self.cache, observer, days=settings.retention_days)
 
-        leases = Leases(store, background, observer)
+        self.leases = leases = Leases(store, background, observer)
         text_model = ProviderTextModel(providers)
         policy = CallPolicy(settings.server.summary_concurrency)
         summary_client = SummaryClient(
@@ -146,9 +145,8 @@ class EngineCore:
         self._foresight = Foresight(scheduler, retriever, background)
         self._copiers = Copiers()
         self._answerer = Answerer(retriever, arrivals)
-        ownership = Ownership(store, self.cache, self._routes)
+        self.ownership = ownership = Ownership(store, self.cache, self._routes)
         self.references = References(store, self.cache, leases, ownership, observer, bundled.count)
-        self.managed = ManagedConversations(store, self.cache, leases, ownership, self.references, bundled.count)
         self._intake = Intake(store, self.cache, leases, ownership, self.references, observer, bundled.count)
 
     @asynccontextmanager

@@ -11,7 +11,7 @@ from context_proxy.engine.offering import recall_tool
 from context_proxy.engine.replaying import result_items, round_items
 from context_proxy.engine.turn import Answered, Pending, Plan, ResolvedTurn
 from context_proxy.history.content import Kind, Part
-from context_proxy.history.exchange import Exchange, Lookup, Round, reply_key
+from context_proxy.history.exchange import TOOL_NAME, Exchange, Lookup, Round, ref_of, reply_key
 from context_proxy.planning.budget import SMALLEST_TOOL_RESULT, tool_result_share
 from context_proxy.planning.rounds import messages_for_rounds, tokens_for_rounds
 from context_proxy.protocols.adapter import Reply
@@ -19,7 +19,6 @@ from context_proxy.protocols.envelope import asks_for_one_value
 from context_proxy.recall.answers import Answer, Answerer, Outcome
 from context_proxy.recall.query import Scope
 from context_proxy.recall.rendering import CLOSING
-from context_proxy.recall.tool import NAME, ref_of
 from context_proxy.store.cached import CachedConversation
 from context_proxy.telemetry import tracing
 from context_proxy.text import jsonio
@@ -36,7 +35,7 @@ _CORRECTION = (
     "it marks where something was left out of this prompt. {remedy} Then reply again, with no such mark in any call."
 )
 _BY_REF = 'Read the whole text with {tool}(ref="{ref}").'
-_BY_QUERY = f"Fetch the real text with {NAME}, or read it again from its source."
+_BY_QUERY = f"Fetch the real text with {TOOL_NAME}, or read it again from its source."
 _BY_SOURCE = "Read the real text again from its source, or write it out in full."
 _BY_QUOTE = "The whole text is below."
 
@@ -116,7 +115,7 @@ class Lookups:
             return await self._with_note(unanswered, stand_in, f"{note}\n\n{quote}".rstrip())
 
         if can_look_up:
-            one = await correction(_BY_QUERY if source is None else _BY_REF.format(tool=NAME, ref=ref_of(source)))
+            one = await correction(_BY_QUERY if source is None else _BY_REF.format(tool=TOOL_NAME, ref=ref_of(source)))
         else:
             one = await correction(_BY_SOURCE)
             if source is not None and (quote := await self._whole_text(source, plan, self._room(plan) - one.tokens)):
@@ -176,11 +175,11 @@ class Lookups:
     async def _calls_in(self, reply: Reply) -> tuple[list[Part], list[Part]]:
         """Those of the recall tool, and the others. A reply without its name is not read."""
         spelt = jsonio.dumps(reply.items)
-        if NAME.encode() not in spelt:
+        if TOOL_NAME.encode() not in spelt:
             return [], []
         contents = await run_sized(lambda: list(map(self._turn.adapter.read, reply.items)), json_bytes=len(spelt))
         calls = [part for content in contents for part in content.parts if part.kind is Kind.CALL]
-        return [call for call in calls if call.name == NAME], [call for call in calls if call.name != NAME]
+        return [call for call in calls if call.name == TOOL_NAME], [call for call in calls if call.name != TOOL_NAME]
 
     def _room(self, plan: Plan) -> int:
         """The tokens that further rounds may take."""
@@ -203,8 +202,8 @@ class Lookups:
             share = min(most, max(tokens // (len(calls) - place), SMALLEST_TOOL_RESULT))
             answer = Answer(_NO_ROOM, Outcome.ERROR)
             if share <= tokens:
-                with tracing.span(f"execute_tool {NAME}") as span:
-                    span.set({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": NAME})
+                with tracing.span(f"execute_tool {TOOL_NAME}") as span:
+                    span.set({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": TOOL_NAME})
                     answer = await self._answerer.answer(call.text, scope, share, plan.memory)
                     span.set({"context_proxy.outcome": answer.outcome.value})
                 tokens -= turn.reader.count(answer.text)

@@ -17,10 +17,10 @@ from context_proxy.engine.shaping import shaped
 from context_proxy.engine.turn import Plan, ResolvedTurn
 from context_proxy.errors import UpstreamError
 from context_proxy.history.content import Kind, Role
+from context_proxy.history.exchange import TOOL_NAME
 from context_proxy.protocols import sse
 from context_proxy.protocols.adapter import Reply
 from context_proxy.protocols.deltas import CALL_SIGNS, CallDeltas, text_pieces
-from context_proxy.recall.tool import NAME
 from context_proxy.text import jsonio
 
 COPIED_MARKER = "copied_marker"
@@ -31,11 +31,11 @@ _MARKER = re.compile(
     rf"""
     \.\.\.[ ]\d{{1,12}}{re.escape(_CLIPPED)}
     | \[ (?!\.\.\.) [\w ,.…]{{1,80}}? [ ]left[ ]out [\w ,.]{{0,40}} \]
-    | To[ ]read[ ]all[ ]of[ ]it:[ ]{NAME}\(
+    | To[ ]read[ ]all[ ]of[ ]it:[ ]{TOOL_NAME}\(
     """,
     re.VERBOSE,
 )
-_SIGNS = (" left out", NAME)  # each marker has one
+_SIGNS = (" left out", TOOL_NAME)  # each marker has one
 _LONGEST_MARKER = 140
 _LATEST_MESSAGES = 32  # among which a tool's result shows how the client calls its tools
 _MOST_COPIERS = 1000
@@ -91,7 +91,7 @@ class Markers:
         def calls() -> str:
             kinds = (Kind.CALL, Kind.TEXT) if self._calls_in_words() else (Kind.CALL,)
             parts = (part for item in reply.items for part in self._turn.adapter.read(item).parts)
-            return "\n".join(part.text for part in parts if part.kind in kinds and part.name != NAME)
+            return "\n".join(part.text for part in parts if part.kind in kinds and part.name != TOOL_NAME)
 
         return await self.first_in(await run_sized(calls, json_bytes=len(spelt)), plan)
 

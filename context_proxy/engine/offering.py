@@ -4,18 +4,19 @@ from functools import cache
 
 from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.history.content import CountTokens, tool_tokens
+from context_proxy.history.exchange import TOOL_NAME
 from context_proxy.protocols.own_tool import OwnTool, Tool
 from context_proxy.protocols.registry import OWN_TOOLS
 from context_proxy.providers.profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
-from context_proxy.recall.tool import DESCRIPTION, DESCRIPTION_WITH_MEMORY, NAME, PARAMETERS
+from context_proxy.recall.tool import DESCRIPTION, DESCRIPTION_WITH_MEMORY, PARAMETERS
 from context_proxy.settings.schema import Route
 
 
 @cache
 def recall_tool(protocol: str, with_memory: bool = False) -> OwnTool:
     """Only its definition depends on `with_memory`."""
-    return OWN_TOOLS[protocol](Tool(NAME, DESCRIPTION_WITH_MEMORY if with_memory else DESCRIPTION, PARAMETERS))
+    return OWN_TOOLS[protocol](Tool(TOOL_NAME, DESCRIPTION_WITH_MEMORY if with_memory else DESCRIPTION, PARAMETERS))
 
 
 @cache

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from context_proxy.history.content import RESULT_ROLES
+from context_proxy.history.exchange import TOOL_NAME, ref_of
 from context_proxy.history.messages import Message, Path
 from context_proxy.planning.checkpoint import Checkpoint, Form, Pin
 from context_proxy.planning.sizes import STUB_CHARACTERS
@@ -10,7 +11,6 @@ from context_proxy.protocols.adapter import ProtocolAdapter
 from context_proxy.protocols.media import without_media
 from context_proxy.protocols.metering import Meter
 from context_proxy.protocols.shortening import Clip, WayBack
-from context_proxy.recall import tool
 from context_proxy.text.jsonio import Object
 
 
@@ -34,7 +34,7 @@ def _shortened(item: Object, message: Message, checkpoint: Checkpoint, adapter: 
 
 
 def _way_back(message: Message) -> WayBack:
-    return WayBack(tool.NAME, tool.ref_of(message.index), "tool result" if message.role in RESULT_ROLES else "text")
+    return WayBack(TOOL_NAME, ref_of(message.index), "tool result" if message.role in RESULT_ROLES else "text")
 
 
 def _in_form(item: Object, pin: Pin, way_back: WayBack | None, adapter: ProtocolAdapter) -> Object:

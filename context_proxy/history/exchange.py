@@ -9,11 +9,13 @@ import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from context_proxy.history.addresses import QuotedUpTo
+from context_proxy.history.addresses import QuotedUpTo, conversation_of, index_of
 from context_proxy.history.content import Content
 from context_proxy.history.messages import digest
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
+
+TOOL_NAME = "context_recall"
 
 
 class Quotation(NamedTuple):
@@ -135,3 +137,21 @@ def _lookup(fields: Object) -> Lookup:
     )
     stretches = tuple(Stretch(*stretch) for stretch in fields["stretches"])
     return Lookup(**fields)._replace(stretches=stretches, quotations=quotations)
+
+
+def ref_of(index: int) -> str:
+    """A ref is a place on the request's own branch, or on the newest of one of its user's other conversations.
+
+    `m12` is the twelfth message, as the inspector numbers them. `m12.3` is the third tool result in it. `c7m12` is the
+    twelfth of another conversation.
+    """
+    uid = conversation_of(index)
+    return f"c{uid}m{index_of(index) + 1}" if uid else f"m{index + 1}"
+
+
+class Ref(NamedTuple):
+    message: int  # an index into the path, or an address in another conversation
+    result: int | None = None  # counted from one
+
+    def __str__(self) -> str:
+        return ref_of(self.message) if self.result is None else f"{ref_of(self.message)}.{self.result}"

@@ -10,9 +10,9 @@ from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 from context_proxy.concurrency.threads import run_heavy, run_sized
-from context_proxy.history.exchange import Quotation, Stretch
+from context_proxy.history.exchange import Quotation, Ref, Stretch
 from context_proxy.planning.checkpoint import Passage
-from context_proxy.recall.arguments import Arguments, BadArgumentsError, Ref, read_arguments
+from context_proxy.recall.arguments import Arguments, BadArgumentsError, read_arguments
 from context_proxy.recall.arrivals import Arrivals
 from context_proxy.recall.branch import Branch
 from context_proxy.recall.hits import Hit, Search

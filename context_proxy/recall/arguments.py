@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from context_proxy.history.addresses import address, index_of
-from context_proxy.recall.tool import NAME, ref_of
+from context_proxy.history.exchange import TOOL_NAME, Ref
 from context_proxy.text import jsonio
 
 # Characters. Both are round figures, far above any line or block that is worth searching for.
@@ -13,19 +13,11 @@ _LONGEST_ARGUMENTS = 150_000
 
 _REF = re.compile(r"#?(?:c([1-9][0-9]{0,10})m|m?)([0-9]{1,9})(?:\.([0-9]{1,4}))?", re.IGNORECASE)
 _OFFSET = re.compile(r"[0-9]{1,12}")
-_USAGE = f'Call {NAME} with a JSON object, such as {{"query": "some words"}} or {{"ref": "m12"}}.'
+_USAGE = f'Call {TOOL_NAME} with a JSON object, such as {{"query": "some words"}} or {{"ref": "m12"}}.'
 
 
 class BadArgumentsError(ValueError):
     """Its text is for the model. It never repeats what the model wrote, so it is always short."""
-
-
-class Ref(NamedTuple):
-    message: int  # an index into the path, or an address in another conversation
-    result: int | None = None  # counted from one
-
-    def __str__(self) -> str:
-        return ref_of(self.message) if self.result is None else f"{ref_of(self.message)}.{self.result}"
 
 
 class Arguments(NamedTuple):

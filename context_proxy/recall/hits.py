@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from context_proxy.history.exchange import Ref
 from context_proxy.planning.checkpoint import Passage
-from context_proxy.recall.arguments import Ref
 from context_proxy.recall.branch import Branch
 from context_proxy.recall.exact import Matcher, Needle
 from context_proxy.recall.keywords import plain_terms

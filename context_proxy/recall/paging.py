@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from context_proxy.history.content import CountTokens
-from context_proxy.recall.arguments import Arguments, Ref
+from context_proxy.history.exchange import Ref
+from context_proxy.recall.arguments import Arguments
 from context_proxy.recall.hits import FIRST_MARGIN, MARGIN, WIDEST_MARGIN, Hit
 from context_proxy.recall.sections import Section
 from context_proxy.recall.wording import Excerpt, Wording, next_page

@@ -14,13 +14,12 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from context_proxy.history.addresses import QuotedUpTo, conversation_of
-from context_proxy.history.exchange import Quotation, Stretch
-from context_proxy.recall.arguments import Arguments, Ref
+from context_proxy.history.exchange import TOOL_NAME, Quotation, Ref, Stretch
+from context_proxy.recall.arguments import Arguments
 from context_proxy.recall.branch import Branch
 from context_proxy.recall.calls import safe_name
 from context_proxy.recall.rendering import CLOSING
 from context_proxy.recall.sections import Section, tool_name
-from context_proxy.recall.tool import NAME
 from context_proxy.text import jsonio
 from context_proxy.text.fences import fence_for
 
@@ -86,7 +85,7 @@ class Wording:
         if not self._is_roomy or len(query) > _LONGEST_REPEATED_QUERY_BYTES or not query.decode().isprintable():
             return f"More matches: the same call with offset={offset}"
         ref = f', ref="{arguments.ref}"' if arguments.ref else ""
-        return f"More matches: {NAME}(query={query.decode()}{ref}, offset={offset})"
+        return f"More matches: {TOOL_NAME}(query={query.decode()}{ref}, offset={offset})"
 
     def in_view(self, sections: Sequence[Section]) -> str:
         """For a text that is only in messages that the model has."""
@@ -123,7 +122,7 @@ class Wording:
 
 
 def next_page(ref: Ref, offset: int) -> str:
-    return f'Next page: {NAME}(ref="{ref}", offset={offset})'
+    return f'Next page: {TOOL_NAME}(ref="{ref}", offset={offset})'
 
 
 def no_text(ref: Ref) -> str:

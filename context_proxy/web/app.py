@@ -22,6 +22,7 @@ from starlette.types import ExceptionHandler, Receive, Scope, Send
 from context_proxy.archive.archive import Archive
 from context_proxy.archive.exporting import Exporter
 from context_proxy.archive.inspection import Inspection
+from context_proxy.archive.managed import ManagedConversations
 from context_proxy.archive.responses import StoredResponses
 from context_proxy.engine.core import EngineCore, load_tables
 from context_proxy.engine.turn import new_request_id
@@ -116,6 +117,9 @@ class Application:
         archive, exporter = Archive(store, engine.cache), Exporter(store, engine.cache)
         inspection = Inspection(store, engine.cache, bundled.count)
         responses = StoredResponses(store, engine.references)
+        managed = ManagedConversations(
+            store, engine.cache, engine.leases, engine.ownership, engine.references, bundled.count
+        )
         access = Access(settings)
         bodies = self.bodies
         bodies.configure(settings.server)
@@ -128,7 +132,7 @@ class Application:
         models = model_endpoints(gateway, access, telemetry, bodies)
         endpoints = [
             *models,
-            *ConversationEndpoints(access, engine.managed, responses, bodies).endpoints(),
+            *ConversationEndpoints(access, managed, responses, bodies).endpoints(),
             *([] if transparent else LookupEndpoints(access, providers, settings.routes).endpoints()),
             *PreviewEndpoints(access, gateway, bodies, first_model).endpoints(),
             *ContextEndpoints(access, archive, inspection, exporter).endpoints(),

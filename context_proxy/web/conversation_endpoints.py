@@ -9,10 +9,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route as Endpoint
 
+from context_proxy.archive.managed import ManagedConversations
 from context_proxy.archive.responses import StoredResponses
 from context_proxy.concurrency.threads import run_sized
 from context_proxy.engine.identity import user_of
-from context_proxy.engine.managed import ManagedConversations
 from context_proxy.engine.parsing import parse_body
 from context_proxy.errors import invalid
 from context_proxy.limits import check_name

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from context_proxy.recall import tool
+from context_proxy.history.exchange import TOOL_NAME
 from testbed.profiles import PROFILES
 from testbed.profiles.formats import thought_signature
 from testbed.profiles.profile import USUAL_THINKING
@@ -170,7 +170,7 @@ def test_a_tool_run_that_folds(rig, provider, talk, protocol):
     for step in range(steps):
         script = [Say(calls=[(f"{step}{side}", "look", {"path": f"{step}{side}"}) for side in "ab"])]
         if step == steps - 1:  # the proxy answers this call itself, and has to replay it in each later request
-            script.insert(0, Say(calls=[("back", tool.NAME, {"query": "r00"})]))
+            script.insert(0, Say(calls=[("back", TOOL_NAME, {"query": "r00"})]))
         provider.answer = lambda _, script=script: script.pop(0)
         agent.stream = step % 2 == 1
         got = agent.send(*sent)

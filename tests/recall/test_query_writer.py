@@ -5,7 +5,7 @@ import json
 import pytest
 
 from context_proxy.concurrency import backoff
-from context_proxy.recall import tool
+from context_proxy.history.exchange import TOOL_NAME
 from context_proxy.recall.keys import query_writer
 from testbed.provider import error
 from testbed.replies import Say
@@ -43,7 +43,7 @@ def test_a_message_with_no_subject_costs_no_call(start, provider):
 
 
 def test_the_recall_tools_queries_get_no_words(start, provider):
-    replies = iter([Say(calls=[("c", tool.NAME, {"query": "slipper"})]), Say("Biscuit did.")])
+    replies = iter([Say(calls=[("c", TOOL_NAME, {"query": "slipper"})]), Say("Biscuit did.")])
     provider.answer = lambda _: next(replies)
     chat(start(routes=KEYS, recall={"query_route": "keys", "tool": "always"}), around(*FACT), "Who did it?")
     assert (len(provider.chats), len(provider.queries)) == (2, 1)

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from context_proxy.recall.tool import NAME
+from context_proxy.history.exchange import TOOL_NAME
 from testbed.prompts import broken_pairs
 from testbed.replies import Say
 from tests.recall.memory.test_search import FACT, client, delete, edit
@@ -19,7 +19,7 @@ AS_ANN = {"extra_headers": {"x-user-id": "ann"}}
 
 
 def looks_up(provider, *calls):
-    replies = [Say(calls=[(f"own{number}", NAME, arguments)]) for number, arguments in enumerate(calls)]
+    replies = [Say(calls=[(f"own{number}", TOOL_NAME, arguments)]) for number, arguments in enumerate(calls)]
     provider.answer = lambda _: replies.pop(0) if replies else Say("Found.")
 
 
@@ -94,7 +94,7 @@ def test_a_delete_between_two_rounds_reaches_the_next(start, provider):
             with closing(sqlite3.connect(rig.path)) as database, database:
                 database.execute("DELETE FROM cp_conversations WHERE name = 'old'")
         rounds = sum(bool(line.results) for line in seen.lines)
-        return Say(calls=[(f"own{rounds}", NAME, {"query": "dog"})]) if rounds < 2 else Say("Done.")
+        return Say(calls=[(f"own{rounds}", TOOL_NAME, {"query": "dog"})]) if rounds < 2 else Say("Done.")
 
     provider.answer = answer
     client(rig, "new", tools=TOOLS["chat"]).say("Name?")
