@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from benchmarks.datasets import Chat
-from context_proxy.recall.keys.prompts import query_prompt
+from context_proxy.recall.key_prompts import query_prompt
 from testbed.prompts import Object
 from testbed.provider import Provider
 from testbed.replies import Say

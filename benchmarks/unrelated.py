@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks import contenders, datasets, results
-from context_proxy.recall.rendering import MEMORY_OPENING
+from context_proxy.recall.quotes import MEMORY_OPENING
 from testbed.provider import Provider
 
 # Model-written, as requests that anybody might put to an assistant.

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import asyncpg
 
 from benchmarks.overhead.meters import hardware
-from context_proxy.store import migrations
+from context_proxy.store import schema
 from testbed.process import ProxyProcess, answers, eventually
 
 _WORDS = {"$SERIAL": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "$FLOAT": "FLOAT8", "$BYTES": "BYTEA"}
@@ -55,7 +55,7 @@ async def fill(url: str, conversations: int, turns: int) -> str:
     """Returns the server's version and the database's size."""
     connection = await asyncpg.connect(url)
     try:
-        await connection.execute(migrations.in_dialect(migrations.MIGRATIONS[0], _WORDS))
+        await connection.execute(schema.in_dialect(schema.MIGRATIONS[0], _WORDS))
         await connection.execute(_ROWS.format(conversations=conversations, turns=turns))
         size = await connection.fetchval("SELECT pg_size_pretty(pg_database_size(current_database()))")
         return f"PostgreSQL {connection.get_server_version().major}, {size}"

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from benchmarks import contenders, datasets, definitions, keys, retention
-from context_proxy.recall.keys.prompts import Entry, notes_prompt, query_prompt
+from context_proxy.recall.key_prompts import Entry, notes_prompt, query_prompt
 from testbed.provider import Provider
 from testbed.replies import Say
 from tests.support.clients import prose

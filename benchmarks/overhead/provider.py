@@ -12,8 +12,8 @@ from aiohttp import web
 
 from benchmarks.overhead import text
 from benchmarks.overhead.serving import listen
-from context_proxy.recall.rendering import OPENING
-from context_proxy.summaries.rendering import MARKER
+from context_proxy.recall.quotes import OPENING
+from context_proxy.summaries.message import MARKER
 
 MODEL = "gpt-4o-mini"
 ROOMY_MODEL = "gpt-4o"

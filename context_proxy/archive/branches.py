@@ -11,10 +11,10 @@ from typing import NamedTuple
 from context_proxy.errors import invalid
 from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import Conversation
-from context_proxy.history.messages import Message, MessageReader, Path, contains, root_id
+from context_proxy.history.message import Message, MessageReader, Path, contains, root_id
 from context_proxy.history.seams import LARGEST_OFFSET, summary_id
 from context_proxy.immutable import replace
-from context_proxy.protocols.adapter import Request
+from context_proxy.protocols.base import Request
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_count, as_objects, as_text

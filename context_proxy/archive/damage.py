@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from context_proxy.concurrency.threads import run_heavy
+from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.damage import UNDECODABLE, Remains, remains
 from context_proxy.history.exchange import decode_exchange

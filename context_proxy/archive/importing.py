@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from context_proxy.archive.branches import read_branches
 from context_proxy.archive.likeness import Likeness, likeness
-from context_proxy.concurrency.threads import run_heavy
-from context_proxy.engine.committing import Addition
+from context_proxy.concurrency.tasks import run_heavy
+from context_proxy.engine.commit import Addition
 from context_proxy.engine.identity import user_named
 from context_proxy.engine.ownership import Ownership
 from context_proxy.errors import ProxyError, invalid
@@ -14,7 +14,7 @@ from context_proxy.history.anchors import of_user
 from context_proxy.history.content import CountTokens, Role
 from context_proxy.history.conversation import MADE, ConversationKey, SystemPrompt, looks_generated
 from context_proxy.limits import check_name
-from context_proxy.protocols.adapter import ProtocolAdapter, Request
+from context_proxy.protocols.base import ProtocolAdapter, Request
 from context_proxy.settings.routing import RouteTable
 from context_proxy.settings.schema import Route
 from context_proxy.store.cache import ConversationCache

@@ -5,8 +5,8 @@ from enum import Enum, auto
 from itertools import accumulate
 
 from context_proxy.history.conversation import Conversation
-from context_proxy.history.messages import message_id, root_id
-from context_proxy.protocols.adapter import ProtocolAdapter
+from context_proxy.history.message import message_id, root_id
+from context_proxy.protocols.base import ProtocolAdapter
 from context_proxy.text.jsonio import Object
 
 

@@ -4,17 +4,17 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 
 from context_proxy.archive.excerpts import excerpt
-from context_proxy.archive.readable import Readable
 from context_proxy.engine.offering import recall_tool
-from context_proxy.engine.pieces import Origin, Piece
-from context_proxy.engine.replaying import round_items
 from context_proxy.history.content import Content, Kind, Role
 from context_proxy.history.exchange import Lookup, Round, Stretch, decode_exchange
 from context_proxy.history.records import RequestRecord
+from context_proxy.inspector.pages import Readable
+from context_proxy.memory.references import JoinedPath
 from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.prompt.render import Origin, Piece
 from context_proxy.protocols.registry import ADAPTERS
-from context_proxy.recall.memory.path import JoinedPath
 from context_proxy.recall.memory.quotations import with_quotations
+from context_proxy.recall_tool.replay import round_items
 from context_proxy.text.jsonio import Object
 
 

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 
 from context_proxy.history import voices
 from context_proxy.history.content import Kind
-from context_proxy.history.messages import MessageReader, Path
+from context_proxy.history.message import MessageReader, Path
 from context_proxy.history.records import Note
 from context_proxy.planning.checkpoint import Checkpoint, Clue, Passage
 from context_proxy.recall.calls import Calls
 from context_proxy.recall.keywords import matching_words
 from context_proxy.recall.passages import text_of
-from context_proxy.recall.ranking import TOPIC_MESSAGES
-from context_proxy.text.clipping import clip
+from context_proxy.recall.rank import TOPIC_MESSAGES
+from context_proxy.text.plain import clip
 
 _QUESTION_CHARACTERS = 4000
 _MOST_WORDS = 8

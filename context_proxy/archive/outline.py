@@ -10,13 +10,13 @@ from itertools import pairwise
 
 from context_proxy.archive.branches import branch_ends, protocol_of
 from context_proxy.archive.pages import Pages, Selection
-from context_proxy.archive.prompt import role_name
 from context_proxy.errors import ProxyError
 from context_proxy.history.content import Content, CountTokens, Role
 from context_proxy.history.conversation import Conversation
-from context_proxy.history.messages import Message, MessageReader, Path, unknown_tail
+from context_proxy.history.message import Message, MessageReader, Path, unknown_tail
 from context_proxy.history.resending import form_of, is_same_reply, questions_as_resent
 from context_proxy.history.titles import title_of
+from context_proxy.inspector.prompt import role_name
 from context_proxy.protocols.registry import READERS
 from context_proxy.text.jsonio import Object
 

@@ -6,10 +6,10 @@ from functools import partial
 from msgspec import Struct
 
 from context_proxy.archive.excerpts import folded
-from context_proxy.archive.readable import Readable
 from context_proxy.history.content import Role
-from context_proxy.history.messages import Message, MessageReader, Path
+from context_proxy.history.message import Message, MessageReader, Path
 from context_proxy.history.records import Span
+from context_proxy.inspector.pages import Readable
 from context_proxy.recall.calls import Calls
 from context_proxy.text.jsonio import Object
 

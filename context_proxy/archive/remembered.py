@@ -4,19 +4,19 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-from context_proxy.concurrency.threads import run_heavy
+from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.history.addresses import QuotedUpTo, conversation_of
 from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.exchange import decode_exchange
-from context_proxy.history.messages import MessageReader, root_id
+from context_proxy.history.message import MessageReader, root_id
 from context_proxy.history.records import RequestRecord
+from context_proxy.memory.references import JoinedPath, Pasts
 from context_proxy.planning.checkpoint import Checkpoint, Remembered
 from context_proxy.protocols.registry import READERS
 from context_proxy.recall.memory.past import PastConversation, addressed
-from context_proxy.recall.memory.path import JoinedPath, Pasts
-from context_proxy.recall.rendering import render_recalled
-from context_proxy.store import listing
+from context_proxy.recall.quotes import render_recalled
+from context_proxy.store import recall
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.sql import SqlStore
 from context_proxy.text.jsonio import Object
@@ -37,7 +37,7 @@ async def read_sources(
     """Each as far as it was quoted, on the branch that was its newest then."""
     furthest = {conversation_of(source.address): source for source in sorted(sources)}
     pasts = {}
-    for uid, key in (await listing.keys(store, tenant, list(furthest))).items():
+    for uid, key in (await recall.keys(store, tenant, list(furthest))).items():
         snapshot = (await cache.open(key)).snapshot
         read = partial(_up_to, furthest[uid], key.name, snapshot, count)
         past = await run_heavy(read) if snapshot.state.uid == uid else None

@@ -2,17 +2,17 @@
 
 from collections.abc import AsyncIterator
 
-from context_proxy.archive.managed import no_such_item
+from context_proxy.archive.responses_api import no_such_item
 from context_proxy.concurrency import in_flight
-from context_proxy.concurrency.threads import run_heavy
+from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.engine.references import References
 from context_proxy.errors import ProxyError
 from context_proxy.history.conversation import Conversation, SystemPrompt
-from context_proxy.history.messages import Path, contains, digest
+from context_proxy.history.message import Path, contains, digest
 from context_proxy.history.seams import seams_among, superseded_in
 from context_proxy.limits import MAX_NAME
-from context_proxy.protocols.responses.adapter import without_instructions
 from context_proxy.protocols.responses.items import given_id, in_full, item_list, made_id
+from context_proxy.protocols.responses.request import without_instructions
 from context_proxy.providers.upstream import Caller
 from context_proxy.store import media
 from context_proxy.store.items import Items

@@ -5,11 +5,11 @@ from contextlib import suppress
 from datetime import date
 
 from context_proxy.archive.describing import describe_dollars
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import invalid
 from context_proxy.recall.dates import as_date
 from context_proxy.store import usage
-from context_proxy.store.scripts import Driver
+from context_proxy.store.driver import Driver
 from context_proxy.store.usage import GROUPS, Group, Totals
 from context_proxy.text.jsonio import Object
 

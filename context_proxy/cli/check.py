@@ -5,7 +5,7 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator
 
-from context_proxy.cli.live.command import check_live
+from context_proxy.cli.check_live import check_live
 from context_proxy.cli.settings_file import check_exposure
 from context_proxy.planning import budget
 from context_proxy.planning.budget import Window

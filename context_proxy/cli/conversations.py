@@ -8,13 +8,13 @@ from argparse import Namespace
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
-from context_proxy.archive.archive import NOTHING_ERASED, Archive, Choice
+from context_proxy.archive.conversations import NOTHING_ERASED, Archive, Choice
 from context_proxy.archive.describing import describe_conversation
-from context_proxy.archive.exporting import Exporter
+from context_proxy.archive.export_import import Exporter
 from context_proxy.archive.importing import Importer
-from context_proxy.archive.inspection import Inspection
 from context_proxy.cli import tables
 from context_proxy.cli.importing import import_file
+from context_proxy.inspector.views import Inspection
 from context_proxy.protocols.registry import READERS
 from context_proxy.providers import bundled
 from context_proxy.providers.configuration import load_settings

@@ -5,10 +5,10 @@ from collections import Counter
 
 from context_proxy.planning.budget import Window
 from context_proxy.providers.bundled import count
-from context_proxy.providers.completions import Completion
+from context_proxy.providers.helper_model import Completion
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.recall.keywords import plain_terms
-from context_proxy.text.clipping import trim
+from context_proxy.text.plain import trim
 
 _LABEL = "Stand-in summary (keywords, no model):"
 _LABELS_AND_JSON_RESULTS = re.compile(r"^(TOOL: [\[{].*|[A-Z]+:)", re.MULTILINE)

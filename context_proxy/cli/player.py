@@ -6,16 +6,16 @@ from pathlib import Path
 
 from context_proxy.cli.keywords import KeywordSummariser
 from context_proxy.cli.saved.conversation import Saved
-from context_proxy.engine.core import EngineCore
-from context_proxy.engine.ledger import cacheable_prefix
-from context_proxy.engine.turn import TurnRequest
+from context_proxy.engine.bill import cacheable_prefix
+from context_proxy.engine.engine import EngineCore
 from context_proxy.errors import ContextLengthError
 from context_proxy.history.content import Role
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.records import RequestRecord, Span
-from context_proxy.history.resolving import HistoryMode
+from context_proxy.history.resolve import HistoryMode
 from context_proxy.immutable import replace
-from context_proxy.protocols.adapter import Reply, Usage
+from context_proxy.prompt.draft import TurnRequest
+from context_proxy.protocols.base import Reply, Usage
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Settings

@@ -21,10 +21,10 @@ from uvicorn.supervisors import Multiprocess
 
 from context_proxy.cli import hangups
 from context_proxy.cli.broadcast import Broadcast, Subscription
-from context_proxy.cli.reloading import Reloader, Revision
+from context_proxy.cli.reload import Reloader, Revision
 from context_proxy.cli.settings_file import SettingsFile
 from context_proxy.concurrency import allocator
-from context_proxy.concurrency.threads import run_heavy
+from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.settings.schema import Settings
 from context_proxy.store.opening import make_store

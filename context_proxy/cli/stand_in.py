@@ -11,7 +11,7 @@ from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.recall.keywords import plain_terms
-from context_proxy.recall.rendering import CLOSING, OPENING
+from context_proxy.recall.quotes import CLOSING, OPENING
 from context_proxy.text import jsonio
 from context_proxy.text.fences import SHORT_FENCE
 from context_proxy.text.jsonio import Object

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from context_proxy.concurrency.threads import run_sized
-from context_proxy.engine.shaping import shaped
-from context_proxy.engine.turn import Plan, ResolvedTurn
-from context_proxy.history.resolving import Case
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.history.resolve import Case
+from context_proxy.prompt.draft import Plan, ResolvedTurn
+from context_proxy.prompt.shaping import shaped
 from context_proxy.protocols import sse
 from context_proxy.protocols.messages import links
 from context_proxy.text import jsonio

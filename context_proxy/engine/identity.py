@@ -13,22 +13,22 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from context_proxy.concurrency.threads import run_sized
-from context_proxy.engine.turn import TurnRequest
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import StoreError, invalid
 from context_proxy.history import anchors
 from context_proxy.history.content import Content, Role
 from context_proxy.history.conversation import GENERATED_PREFIX, MADE, Conversation, ConversationKey
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.messages import Message, Path, digest, root_id
+from context_proxy.history.message import Message, Path, digest, root_id
 from context_proxy.history.resending import is_same_reply, replies_as_relayed
-from context_proxy.history.resolving import HistoryMode
+from context_proxy.history.resolve import HistoryMode
 from context_proxy.limits import is_name
+from context_proxy.prompt.draft import TurnRequest
 from context_proxy.providers.upstream import Caller
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.finding import MOST_ANCHORS
 from context_proxy.store.sql import SqlStore
-from context_proxy.store.writers import HASHED, User
+from context_proxy.store.users import HASHED, User
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, encode_text

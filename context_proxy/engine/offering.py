@@ -2,14 +2,14 @@
 
 from functools import cache
 
-from context_proxy.engine.turn import ResolvedTurn
 from context_proxy.history.content import CountTokens, tool_tokens
 from context_proxy.history.exchange import TOOL_NAME
-from context_proxy.protocols.own_tool import OwnTool, Tool
+from context_proxy.prompt.draft import ResolvedTurn
+from context_proxy.protocols.hidden_tool import OwnTool, Tool
 from context_proxy.protocols.registry import OWN_TOOLS
-from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
-from context_proxy.recall.tool import DESCRIPTION, DESCRIPTION_WITH_MEMORY, PARAMETERS
+from context_proxy.recall_tool.definition import DESCRIPTION, DESCRIPTION_WITH_MEMORY, PARAMETERS
 from context_proxy.settings.schema import Route
 
 

@@ -1,8 +1,8 @@
 """From the bytes of a request to its parts."""
 
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import ProxyError
-from context_proxy.protocols.adapter import ProtocolAdapter, Request
+from context_proxy.protocols.base import ProtocolAdapter, Request
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping
 
 from context_proxy.engine.offering import recall_tool
-from context_proxy.engine.pieces import Materials, Piece, lay_out
-from context_proxy.engine.replaying import Exchanges
-from context_proxy.engine.turn import Pending, ResolvedTurn
 from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.protocols.adapter import Prompt
-from context_proxy.protocols.own_tool import OwnTool
-from context_proxy.providers.profile import ModelProfile
+from context_proxy.prompt.draft import Pending, ResolvedTurn
+from context_proxy.prompt.render import Materials, Piece, lay_out
+from context_proxy.protocols.base import Prompt
+from context_proxy.protocols.hidden_tool import OwnTool
+from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.upstream import Target
+from context_proxy.recall_tool.replay import Exchanges
 from context_proxy.text.jsonio import Object
 from context_proxy.text.verbatim import ResentItems, Verbatim
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from context_proxy.concurrency.threads import run_sized
-from context_proxy.engine.turn import ResolvedTurn
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history.content import MESSAGE_OVERHEAD, Role
-from context_proxy.history.messages import Message, Path
+from context_proxy.history.message import Message, Path
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.protocols.metering import Meter, deferred_tools
+from context_proxy.prompt.draft import ResolvedTurn
+from context_proxy.protocols.tokens import Meter, deferred_tools
 from context_proxy.providers.catalog import vision_of
 from context_proxy.providers.upstream import Target
 

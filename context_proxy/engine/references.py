@@ -8,23 +8,23 @@ that provider. A request for any other gets the stored history in its place, and
 from collections.abc import Sequence
 
 from context_proxy.concurrency import in_flight
-from context_proxy.concurrency.threads import run_heavy, run_sized
-from context_proxy.engine.committing import remove
+from context_proxy.concurrency.tasks import run_heavy, run_sized
+from context_proxy.engine.commit import remove
 from context_proxy.engine.ownership import Ownership
-from context_proxy.engine.turn import TurnRequest
 from context_proxy.errors import ProxyError, StoreError, invalid
 from context_proxy.history.content import CountTokens, Role
 from context_proxy.history.conversation import Conversation, ConversationKey
-from context_proxy.history.messages import Message, MessageReader, Path, contains
+from context_proxy.history.message import Message, MessageReader, Path, contains
 from context_proxy.history.removals import Removed, without
-from context_proxy.history.resolving import Replaced
+from context_proxy.history.resolve import Replaced
 from context_proxy.history.seams import seams_among
 from context_proxy.history.stubs import whole_size
 from context_proxy.immutable import replace
 from context_proxy.limits import is_name
-from context_proxy.protocols.adapter import CompactionItem, Request
+from context_proxy.prompt.draft import TurnRequest
+from context_proxy.protocols.base import CompactionItem, Request
 from context_proxy.protocols.registry import READERS
-from context_proxy.protocols.responses.compacted import is_compaction
+from context_proxy.protocols.responses.compaction import is_compaction
 from context_proxy.protocols.responses.reply import read_reply
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.settings.schema import Route

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from context_proxy.history.conversation import MADE, ConversationKey
-from context_proxy.history.messages import Path, starts_with
+from context_proxy.history.message import Path, starts_with
 from context_proxy.history.records import Spend
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.cached import CachedConversation

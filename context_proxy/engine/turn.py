@@ -1,163 +1,314 @@
-"""The immutable values that a turn passes through: what was asked, its whole history, and a plan for one model."""
+"""A turn in progress: it can be prepared any number of times, and committed once."""
 
-import secrets
-from typing import NamedTuple
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from msgspec import Struct, field
-
-from context_proxy.concurrency import in_flight
-from context_proxy.history.conversation import Conversation, SystemPrompt
-from context_proxy.history.exchange import Round
-from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.messages import Message, MessageReader, Path
+from context_proxy.concurrency.background import Background
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.engine import bill
+from context_proxy.engine.citations import Citations
+from context_proxy.engine.commit import Addition, response_refs
+from context_proxy.engine.pipeline import Preparer
+from context_proxy.engine.prefetch import Foresight
+from context_proxy.engine.resolve import Admitted
+from context_proxy.errors import StoreError
+from context_proxy.history.anchors import of_user, reply_anchors
+from context_proxy.history.content import Content
+from context_proxy.history.conversation import Conversation
+from context_proxy.history.exchange import Exchange
+from context_proxy.history.message import Path, contains, last_id, total_tokens
 from context_proxy.history.records import RequestRecord
-from context_proxy.history.resolving import HistoryMode, Replaced, ResolvedHistory
-from context_proxy.planning.budget import Limits
-from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.planning.focus import Focus
-from context_proxy.planning.media_caps import Caps
-from context_proxy.protocols.adapter import ProtocolAdapter, Reply, Request
-from context_proxy.providers.profile import ModelProfile
-from context_proxy.providers.upstream import Caller, Target
-from context_proxy.recall.memory.search import Memory
-from context_proxy.store.writers import Writer
+from context_proxy.history.resolve import Case
+from context_proxy.prompt.draft import Answered, Plan
+from context_proxy.protocols.base import Reply
+from context_proxy.protocols.envelope import asks_for_one_value
+from context_proxy.providers.learned import LearnedLimits
+from context_proxy.providers.model_profile import ModelProfile
+from context_proxy.providers.upstream import Target
+from context_proxy.recall_tool.markers import Copiers, Markers
+from context_proxy.recall_tool.results import Answerer
+from context_proxy.recall_tool.rounds import Lookups
+from context_proxy.store import usage
+from context_proxy.store.cached import Update
+from context_proxy.store.rows import ResponseRef
+from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
-
-def new_request_id() -> str:
-    return f"req_{secrets.token_hex(8)}"
-
-
-class TurnRequest(Struct, frozen=True):
-    """A parsed request, and all that its sender has said about it."""
-
-    adapter: ProtocolAdapter
-    request: Request
-    body_bytes: int
-    caller: Caller
-    conversation: str | None  # None: it is found by its content
-    mode: HistoryMode
-    target: Target  # the route that it names
-    id: str = field(default_factory=new_request_id)
-    writer: Writer | None = None  # the caller's user, if it has one
-    dry_run: bool = False  # call no model and store nothing
-    answers_tool: bool = True  # whoever calls the model will have the engine answer the recall tool
-    compacts: bool = False  # the prompt becomes the client's new history, so nothing is recalled into it
-    stores: bool = True  # false: none of its text may be stored
-    replaced: Replaced | None = None  # what its compaction item stands for, once that has been looked up
-
-    @property
-    def shares(self) -> bool:
-        """Whether its route lets several users write in one conversation."""
-        return self.target.route.shared_conversations
+STORE_UNAVAILABLE = "store_unavailable"
+SILENT_TRUNCATION = "silent_truncation"
+LIMIT_PASSED = "limit_passed"
 
 
-class ResolvedTurn(Struct, frozen=True):
-    """A request whose whole history is known."""
-
-    asked: TurnRequest
-    snapshot: Conversation
-    incoming: IncomingMessages
-    history: ResolvedHistory
-    system_messages: list[Object]  # the request's own, or the stored ones if it has none
-
-    @property
-    def adapter(self) -> ProtocolAdapter:
-        return self.asked.adapter
-
-    @property
-    def request(self) -> Request:
-        return self.asked.request
-
-    @property
-    def reader(self) -> MessageReader:
-        return self.incoming.reader
-
-    @property
-    def path(self) -> tuple[Message, ...]:
-        return self.history.path
-
-    def system_prompt(self) -> SystemPrompt:
-        return SystemPrompt.of(self.system_messages)
-
-    def item(self, index: int) -> Object:
-        """A message as this request spelt it. A restored one loses its cache marks, since only four may be sent."""
-        if index < self.history.restored:
-            return self.adapter.unmarked(self.path[index].item())
-        return self.incoming.items[index - self.history.restored]
-
-    def restored_bytes(self, checkpoint: Checkpoint) -> int:
-        """Those of the restored messages that its prompt is made from, with stubs for their media."""
-        restored = self.history.restored
-        kept = (index for index in checkpoint.kept(restored) if index < restored)
-        return sum(len(self.path[index].payload) for index in kept)
-
-    def caps(self, profile: ModelProfile) -> Caps:
-        """A stored history may have more media than a request can hold. The oldest then go, as for a provider's cap."""
-        most = in_flight.largest() if self.history.restored and self.snapshot.messages.has_stubs else None
-        return profile.caps._replace(size=min(most, profile.caps.size or most)) if most else profile.caps
+class InvalidReplyError(ValueError):
+    """A reply holds something that is not a message."""
 
 
-class Plan(Struct, frozen=True):
-    """A turn laid out for one model. A turn may have several, as after a refusal or for a fallback."""
+@contextmanager
+def _reading_a_reply() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidReplyError(str(error)) from None
 
-    target: Target
-    profile: ModelProfile
-    limits: Limits
-    path: Path  # the turn's history as this model counts it
-    focus: Focus
-    previous_request: RequestRecord | None
-    previous: Checkpoint
-    checkpoint: Checkpoint
-    body: Object  # to be read, never changed: it shares its messages with the request, some perhaps as a `Verbatim`
-    fixed_tokens: int  # of the client's system messages and tools
-    budget: int  # the most tokens that may be forwarded
-    forwarded_tokens: int
-    max_tokens: int | None  # as it stands in the body
-    restored: int  # messages of its history that the client did not send, but for those that it has compacted
-    waited_seconds: float  # for summaries
-    bare_rounds: int = 0  # how many of the pending rounds are sent without their thinking
-    summary: str | None = None
-    memory: Memory | None = None
-    hides_usage: bool = False  # the body asks for a stream's usage, and the client did not
+
+class OpenTurn:
+    def __init__(
+        self,
+        admitted: Admitted,
+        *,
+        preparer: Preparer,
+        foresight: Foresight,
+        answerer: Answerer,
+        copiers: Copiers,
+        learned_limits: LearnedLimits,
+        background: Background,
+        observer: Observer,
+    ) -> None:
+        self.resolved = admitted.turn
+        self.warnings: list[str] = []
+        self.record: RequestRecord | None = None  # once it has been answered
+        self.exchange: Exchange | None = None  # likewise, if the model used the recall tool
+        self.markers = Markers(admitted.turn, copiers)
+        self.citations = Citations(admitted.turn)
+        self._conversation = admitted.conversation
+        self._found_by_content = admitted.found_by_content
+        self._copiers = copiers
+        self._lookups = Lookups(admitted.turn, admitted.conversation, answerer, self.markers)
+        self._lease = admitted.lease
+        self._admits = admitted.admits
+        self._preparer = preparer
+        self._foresight = foresight
+        self._learned_limits = learned_limits
+        self._background = background
+        self._observer = observer
+        self._waited_seconds = 0.0  # `summary.wait_seconds` is for the whole turn, however often it is prepared
+        if admitted.store_failure:
+            self._go_on_without_the_store(admitted.store_failure)
 
     @property
-    def original_tokens(self) -> int:
-        return self.fixed_tokens + self.checkpoint.original_tokens
+    def conversation_name(self) -> str:
+        """Empty for a request with no ID that is not to be stored."""
+        asked = self.resolved.asked
+        return self._conversation.key.name if asked.stores or asked.conversation else ""
+
+    async def prepare(self, target: Target, profile: ModelProfile | None = None, *, folds_all: bool = False) -> Plan:
+        """A prompt that fits the target, as it is known or as `profile` describes it. Raises ContextLengthError."""
+        if profile is None:
+            asked = self.resolved.asked
+            profile = await self._learned_limits.profile(target, asked.caller, ask_upstream=not asked.dry_run)
+        wait_seconds = target.route.summary.wait_seconds - self._waited_seconds
+        plan = await self._preparer.prepare(
+            self.resolved,
+            self._conversation,
+            target=target,
+            profile=profile,
+            wait_seconds=wait_seconds,
+            pending=self._lookups.pending,
+            folds_all=folds_all,
+        )
+        self._waited_seconds += plan.waited_seconds
+        if plan.limits.passes_wish and LIMIT_PASSED not in self.warnings:
+            self.warnings.append(LIMIT_PASSED)
+        return plan
+
+    async def unfolded(self) -> list[Object]:
+        """The history since the client's last compaction, whole."""
+        turn = self.resolved
+        indexes = range(turn.history.superseded, len(turn.path))
+        items = await run_sized(lambda: list(map(turn.item, indexes)), messages_read=len(indexes))
+        return await self._conversation.filled(items)
+
+    def may_hold_lookups(self, plan: Plan) -> bool:
+        """Whether the reply to this plan must be joined to earlier ones, or have the recall tool's calls taken out."""
+        return self._lookups.are_possible(plan)
+
+    def may_withdraw(self, plan: Plan) -> bool:
+        """Whether the client should get nothing of the reply to this plan until that is whole."""
+        if plan.checkpoint.is_compressed and self.resolved in self._copiers:
+            return True
+        return plan.checkpoint.offers_tool and asks_for_one_value(self.resolved.request.body)
 
     @property
-    def action(self) -> str:
-        if self.checkpoint.is_degraded:
-            return "degraded"
-        return "compressed" if self.checkpoint.changes_prompt else "none"
+    def has_looked_up(self) -> bool:
+        return self._lookups.pending is not None
 
-    @property
-    def is_compression(self) -> bool:
-        """Whether the prompt's start differs from the previous request's."""
-        before, replayed = self.previous_request, set(self.previous.replays)
-        if before and before.exchange and before.length < self.checkpoint.length:
-            replayed.add(before.length)
-        ends_replays = not replayed <= self.checkpoint.replays.keys()
-        return self.checkpoint.is_compressed and (ends_replays or not self.checkpoint.folds_as(self.previous))
+    async def is_answer(self, plan: Plan, reply: Reply) -> bool:
+        """Whether the reply is for `commit`, or else for `look_up`. Raises InvalidReplyError."""
+        with _reading_a_reply():
+            return await self._lookups.is_answer(plan, reply)
 
+    async def look_up(self, plan: Plan, reply: Reply) -> bool:
+        """Answer the reply's calls of the recall tool, or its copy of a marker. The next prompt ends with that answer.
 
-class Answered(NamedTuple):
-    plan: Plan
-    reply: Reply
+        Returns whether the reply is part of the client's. Raises UpstreamError if the model goes on copying.
+        """
+        with _reading_a_reply():
+            await self._lookups.add_round(plan, await self._renumbered(plan, reply))
+        return not self._lookups.is_withdrawn
 
+    async def _renumbered(self, plan: Plan, reply: Reply) -> Reply:
+        return reply._replace(items=[await self.citations.renumbered(item, plan) for item in reply.items])
 
-class Pending(Struct, frozen=True):
-    """This turn's rounds with the recall tool so far. They go at the end of its next prompt."""
+    async def commit(self, plan: Plan, reply: Reply) -> Reply:
+        """Store the turn with its last round, and return the reply as the client is to have it.
 
-    after: Plan  # that of the latest round
-    rounds: tuple[Round, ...]
-    items: list[list[Object]]  # of each round: the reply, and its results
-    must_answer: bool  # the model may not call the tool again
+        It runs to its end even if the caller is cancelled.
+        Raises StoreError only if the client could not send this history again, and InvalidReplyError.
+        """
+        return await self._background.finish(self._commit(plan, reply))
 
-    @property
-    def tokens(self) -> int:
-        return sum(one.tokens for one in self.rounds)
+    async def commit_compacted(self, keys: Sequence[str]) -> None:
+        """Store the history with no reply, as what the compaction items with these keys stand for."""
+        turn = self.resolved
+        if not (turn.path and keys and turn.asked.stores):
+            return
+        state, is_new = turn.snapshot.state, not contains(turn.snapshot.branch, turn.path[-1])
+        addition = Addition(
+            reader=turn.reader,
+            path=turn.path,
+            system_prompt=turn.system_prompt(),
+            time=time.time(),
+            found_by_content=self._found_by_content,
+            route=turn.asked.target.name,
+            user=turn.asked.caller.user,
+            client_style=turn.history.client_style,
+            becomes_head=is_new and turn.history.becomes_head and not state.is_managed,
+            removals=state.removals if turn.history.restored else None,
+            response_refs=[ResponseRef(key, turn.path[-1].id, removals=state.removals) for key in keys],
+        )
+        try:
+            await self._background.finish(self._write(addition))
+        except StoreError as error:
+            self._go_on_without_the_store(error)
 
-    @property
-    def messages(self) -> int:
-        return sum(map(len, self.items))
+    async def _commit(self, plan: Plan, last: Reply) -> Reply:
+        turn = self.resolved
+        with _reading_a_reply():
+            reply, self.exchange = await self._lookups.close(plan, await self._renumbered(plan, last))
+            self._copiers.discard(turn)
+            reply_bytes = len(jsonio.dumps(reply.items))
+            path = await run_sized(lambda: turn.reader.extended(turn.path, reply.items), text_bytes=reply_bytes)
+        try:
+            await self._store(Answered(plan, last), reply, path, reply_bytes)
+        except StoreError as error:
+            if turn.history.needs_store:
+                raise
+            self._go_on_without_the_store(error)
+        return reply
+
+    async def _store(self, last: Answered, reply: Reply, path: Path, reply_bytes: int) -> None:
+        turn, plan = self.resolved, last.plan
+        if bill.is_truncated(turn, plan, reply.usage):
+            self._warn_of_truncation(plan, reply)
+        system_prompt = turn.system_prompt()
+        record, self.exchange = bill.request_record(
+            turn,
+            [*self._lookups.answered, last],
+            self.exchange,
+            reply_id=last_id(path, turn.adapter.name),
+            reply_tokens=total_tokens(path[len(turn.path) :]),
+            system_id=system_prompt.id,
+            now=time.time(),
+        )
+        self.record = record
+        history, removals = turn.history, turn.snapshot.state.removals
+        refs = []
+        if turn.request.retrievable and turn.asked.stores:
+            refs = response_refs(reply, path, record, restored=history.restored, removals=removals)
+        addition = Addition(
+            reader=turn.reader,
+            path=path,
+            system_prompt=system_prompt,
+            time=record.time,
+            found_by_content=self._found_by_content,
+            route=turn.asked.target.name,
+            user=turn.asked.caller.user,
+            client_style=history.client_style,
+            becomes_head=history.becomes_head and not self._leaves_the_items(),
+            may_replace_head=history.may_replace_head,
+            removals=removals if history.restored else None,
+            appended_at=history.restored if history.case is Case.APPENDED else None,
+            request=record,
+            response_refs=refs,
+            ended_lease=self._lease.id if self._lease and self._lease.held else None,
+            anchors=await self._anchors(path, reply_bytes),
+            lookup_tokens=self.exchange.lookup_input_tokens if self.exchange else 0,
+            lookup_cached_tokens=self.exchange.lookup_cached_tokens if self.exchange else 0,
+        )
+        if turn.asked.stores:
+            await self._store_turn(addition, record)
+        else:
+            self._conversation.keep_unstored(record, addition.anchors, addition.user)
+            totals = usage.of_request(record, addition.lookup_tokens, addition.lookup_cached_tokens)
+            await self._conversation.charge(record.route, totals)
+        self._foresight.work_ahead(turn, self._conversation, plan, path)
+
+    async def _store_turn(self, addition: Addition, record: RequestRecord) -> None:
+        try:
+            written = await self._write(addition)
+        except StoreError:
+            if not self.resolved.history.needs_store:
+                self._conversation.keep_unstored(record, addition.anchors, addition.user)
+            raise
+        if written and self._lease:
+            self._lease.let_go()
+        try:
+            await self._conversation.store_unstored(addition.path)
+        except StoreError as error:
+            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Summaries stay in memory.")
+
+    async def _write(self, addition: Addition) -> bool:
+        def check_owner(conversation: Conversation) -> None:
+            if not self._admits(conversation.state):
+                raise StoreError("this conversation had no user, and went to another one while the model answered")
+
+        def update_for(conversation: Conversation) -> Update | None:
+            check_owner(conversation)
+            return addition.update_for(conversation)
+
+        asked = self.resolved.asked
+        # This costs nothing, unless the user is new to the conversation or the store was down when the turn began.
+        self._conversation = await self._conversation.entered(asked.writer, shares=asked.shares)
+        check_owner(self._conversation.snapshot)
+        return await self._conversation.commit(update_for)
+
+    def _leaves_the_items(self) -> bool:
+        """A turn that goes on from a managed conversation's response, or its compaction, adds no item to it."""
+        turn = self.resolved
+        return turn.snapshot.state.is_managed and turn.history.case in (Case.FOLLOWS_RESPONSE, Case.COMPACTED)
+
+    async def _anchors(self, path: Path, reply_bytes: int) -> list[bytes]:
+        turn = self.resolved
+        if not self._found_by_content:
+            return []
+        start, restored = len(turn.path), turn.history.restored
+        is_first = not (turn.snapshot.branch or turn.snapshot.recent_requests)
+
+        def content_at(index: int) -> Content:
+            is_sent = restored <= index < start  # so it has been read already, if it is new
+            return turn.incoming.content(index - restored) if is_sent else turn.reader.content(path[index])
+
+        found = await run_sized(
+            lambda: reply_anchors(path, start, content_at, turn.reader.count, is_first=is_first),
+            messages_read=start if is_first else 0,
+            json_bytes=reply_bytes + (turn.asked.body_bytes if is_first else len(path[start - 1].payload)),
+        )
+        return [of_user(anchor, turn.asked.caller.user) for anchor in found]
+
+    def _go_on_without_the_store(self, error: StoreError) -> None:
+        if STORE_UNAVAILABLE not in self.warnings:
+            self.warnings.append(STORE_UNAVAILABLE)
+            self._observer.degraded(
+                DegradedMode.STORE, "", f"{error.message} Request {self.resolved.asked.id} goes on."
+            )
+
+    def _warn_of_truncation(self, plan: Plan, reply: Reply) -> None:
+        self.warnings.append(SILENT_TRUNCATION)
+        self._observer.degraded(
+            DegradedMode.TRUNCATION,
+            plan.target.route.name,
+            f"about {plan.forwarded_tokens} tokens were sent and the provider counted {reply.usage.prompt}, so it "
+            "truncates. Set the route's context_window to the server's real one (for Ollama, OLLAMA_CONTEXT_LENGTH).",
+        )

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from context_proxy.engine.turn import Plan
-from context_proxy.protocols.adapter import ProtocolAdapter
+from context_proxy.prompt.draft import Plan
+from context_proxy.protocols.base import ProtocolAdapter
 from context_proxy.providers.upstream import Caller, Headers, UpstreamResponse
 from context_proxy.telemetry.observer import RequestTrace
 from context_proxy.text import jsonio

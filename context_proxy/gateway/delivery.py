@@ -12,21 +12,21 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from context_proxy.concurrency.threads import run_sized
-from context_proxy.engine.markers import COPIED_MARKER, copied_marker
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine.offering import recall_tool
-from context_proxy.engine.open_turn import InvalidReplyError, OpenTurn
-from context_proxy.engine.turn import Plan
+from context_proxy.engine.turn import InvalidReplyError, OpenTurn
 from context_proxy.errors import ProxyError, UpstreamError
+from context_proxy.gateway.attempts import Attempt
 from context_proxy.gateway.client import ResponseWriter, context_headers, send_whole, start_stream
-from context_proxy.gateway.forwarding import Attempt
 from context_proxy.gateway.relay import Relay
 from context_proxy.immutable import replace
-from context_proxy.protocols.adapter import Reply, StreamAssembler
+from context_proxy.prompt.draft import Plan
+from context_proxy.protocols.base import Reply, StreamAssembler
 from context_proxy.protocols.bounded_json import parse_reply
 from context_proxy.protocols.chat.stream_usage import without_usage_chunk
-from context_proxy.protocols.own_tool import StreamJoiner
+from context_proxy.protocols.hidden_tool import StreamJoiner
 from context_proxy.providers.upstream import UpstreamResponse
+from context_proxy.recall_tool.markers import COPIED_MARKER, copied_marker
 from context_proxy.telemetry.observer import DegradedMode, Observer, RequestTrace
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object

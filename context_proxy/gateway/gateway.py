@@ -8,25 +8,25 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from context_proxy.concurrency.threads import run_sized
-from context_proxy.engine.core import EngineCore
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.engine.engine import EngineCore
 from context_proxy.engine.identity import may_be_stored, name_and_mode, user_of
-from context_proxy.engine.open_turn import OpenTurn
 from context_proxy.engine.parsing import parse_body
-from context_proxy.engine.turn import Plan, TurnRequest
+from context_proxy.engine.turn import OpenTurn
 from context_proxy.errors import ProxyError, invalid, shutting_down
 from context_proxy.gateway import bypass
+from context_proxy.gateway.attempts import Forwarding
 from context_proxy.gateway.client import ClientRequest, ResponseWriter, context_headers, send_whole
-from context_proxy.gateway.compacting import compact, for_relaying
+from context_proxy.gateway.compact import compact, for_relaying
 from context_proxy.gateway.delivery import Delivery
-from context_proxy.gateway.forwarding import Forwarding
-from context_proxy.history.resolving import HistoryMode
+from context_proxy.history.resolve import HistoryMode
 from context_proxy.immutable import replace
 from context_proxy.limits import check_name
-from context_proxy.protocols.adapter import StreamAssembler
+from context_proxy.prompt.draft import Plan, TurnRequest
+from context_proxy.protocols.base import StreamAssembler
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Headers, Origin, Target
-from context_proxy.store.writers import Writer
+from context_proxy.store.users import Writer
 from context_proxy.telemetry.observer import Observer, RequestTrace
 from context_proxy.text.jsonio import Object
 

@@ -15,7 +15,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from context_proxy import limits
 from context_proxy.errors import UpstreamError
 from context_proxy.protocols import sse
-from context_proxy.protocols.adapter import EventKind, StreamAssembler
+from context_proxy.protocols.base import EventKind, StreamAssembler
 from context_proxy.protocols.joining import Round
 from context_proxy.text.jsonio import as_object, as_objects
 

@@ -10,7 +10,7 @@ from functools import reduce
 from itertools import islice, product
 
 from context_proxy.history.content import Content, CountTokens, Kind, Role
-from context_proxy.history.messages import Path, digest, message_id
+from context_proxy.history.message import Path, digest, message_id
 from context_proxy.history.resending import questions_as_resent, replies_as_resent
 from context_proxy.text import jsonio
 

@@ -14,12 +14,17 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import NamedTuple
 
+from context_proxy.history.client_wordings import (
+    COMPACTION_REQUEST,
+    COMPACTION_TRANSCRIPT,
+    CONVERSATION_WORD,
+    SUMMARY_WORD,
+)
 from context_proxy.history.content import USER_ROLES, Kind, Role
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.messages import Message, MessageReader, Path
+from context_proxy.history.message import Message, MessageReader, Path
 from context_proxy.history.seams import superseded_in
-from context_proxy.history.wordings import COMPACTION_REQUEST, COMPACTION_TRANSCRIPT, CONVERSATION_WORD, SUMMARY_WORD
 from context_proxy.text.quoting import shared_passages, single_spaced
 
 _QUOTE_CHARACTERS = 200

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from context_proxy.history.damage import Losses
-from context_proxy.history.messages import Message, Path, contains, digest, starts_with
+from context_proxy.history.message import Message, Path, contains, digest, starts_with
 from context_proxy.history.records import Note, NotedSpan, RequestRecord, Summary
 from context_proxy.history.seams import Seam, seams_among
 from context_proxy.history.totals import PathTotals

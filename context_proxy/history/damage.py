@@ -12,7 +12,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from context_proxy.history.content import Role
-from context_proxy.history.messages import Message
+from context_proxy.history.message import Message
 from context_proxy.history.runs import Run, unpack_positions
 from context_proxy.history.tree import Entry
 from context_proxy.immutable import replace

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from context_proxy.history.addresses import QuotedUpTo, conversation_of, index_of
 from context_proxy.history.content import Content
-from context_proxy.history.messages import digest
+from context_proxy.history.message import digest
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from context_proxy.errors import invalid
 from context_proxy.history.content import Content, Role
-from context_proxy.history.messages import Message, MessageReader, Path, last_id, message_id, root_id
+from context_proxy.history.message import Message, MessageReader, Path, last_id, message_id, root_id
 from context_proxy.history.pruning import PrunedMessage, has_placeholder, placeholders_in, with_results_of
 from context_proxy.history.seams import has_normal_form
 from context_proxy.history.totals import PathTotals

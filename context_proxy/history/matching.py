@@ -7,7 +7,7 @@ from typing import NamedTuple
 from context_proxy.history.content import Content, Role
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.messages import Message, Path, contains, last_id, message_id, root_id
+from context_proxy.history.message import Message, Path, contains, last_id, message_id, root_id
 from context_proxy.history.pruning import has_placeholder
 from context_proxy.history.seams import Seam, superseded_in
 from context_proxy.history.voices import without_known_notes

@@ -6,9 +6,9 @@ store keeps its real text.
 
 from typing import Any
 
+from context_proxy.history.client_wordings import PRUNED_RESULTS
 from context_proxy.history.content import RESULT_ROLES, Content, Kind, Part
-from context_proxy.history.messages import Message
-from context_proxy.history.wordings import PRUNED_RESULTS
+from context_proxy.history.message import Message
 from context_proxy.immutable import replace
 
 

@@ -8,7 +8,7 @@ through the deletes since, in their order. That gives it the same IDs as the new
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from context_proxy.history.messages import Message, MessageReader, Path, starts_with
+from context_proxy.history.message import Message, MessageReader, Path, starts_with
 from context_proxy.history.seams import seams_among, summary_id
 from context_proxy.history.tree import MessageTree
 from context_proxy.immutable import replace

@@ -9,7 +9,7 @@ found without reading a message. This is part of the store's format.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from context_proxy.history.messages import Message, Path, contains, digest
+from context_proxy.history.message import Message, Path, contains, digest
 from context_proxy.history.tree import Entry
 
 _TAG = b"\xffcmp"

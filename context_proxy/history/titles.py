@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from context_proxy.history import wordings
+from context_proxy.history import client_wordings
 from context_proxy.history.content import Role
-from context_proxy.history.messages import Message, Path
+from context_proxy.history.message import Message, Path
 from context_proxy.text import jsonio
 from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import as_objects, as_text
@@ -13,7 +13,12 @@ _CHARACTERS = 120
 _READ_CHARACTERS = 4096  # of each text; enough to know a credential that the title would cut
 _MESSAGES = 8  # how many are looked at
 _LARGEST_SOURCE = 128_000  # bytes; it is parsed at every turn, and an agent's rules may come in the same message
-_NO_TASK = (wordings.NOTE, wordings.CODEX_CONTEXT, wordings.LOCAL_COMMAND, wordings.BARE_COMMAND)
+_NO_TASK = (
+    client_wordings.NOTE,
+    client_wordings.CODEX_CONTEXT,
+    client_wordings.LOCAL_COMMAND,
+    client_wordings.BARE_COMMAND,
+)
 
 
 def title_of(messages: Path) -> str:
@@ -37,11 +42,11 @@ def _texts(message: Message) -> Iterator[str]:
 
 def _spoken(text: str) -> str:
     text = text.lstrip()
-    while opening := wordings.NOTE_TAG.match(text):
+    while opening := client_wordings.NOTE_TAG.match(text):
         text = text.partition(f"</{opening[1]}>")[2].lstrip()
-    if opening := wordings.PERSON_TAG.match(text):
+    if opening := client_wordings.PERSON_TAG.match(text):
         return text[opening.end() :].partition(f"</{opening[0][1:]}")[0]
     if any(wording.match(text) for wording in _NO_TASK):
         return ""
-    note = wordings.NOTE_TAG.search(text, 0, 4 * _CHARACTERS)
+    note = client_wordings.NOTE_TAG.search(text, 0, 4 * _CHARACTERS)
     return text[: note.start()] if note else text

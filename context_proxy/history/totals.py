@@ -12,7 +12,7 @@ from operator import ne
 from msgspec import Struct, field
 
 from context_proxy.history.content import Role
-from context_proxy.history.messages import Path, total_tokens
+from context_proxy.history.message import Path, total_tokens
 from context_proxy.history.pruning import PrunedMessage
 
 _CHANGING_END = 64  # messages; a client that changes anything mostly does so among its last few

@@ -12,7 +12,7 @@ from operator import attrgetter
 from msgspec import Struct, field
 
 from context_proxy.history.content import Content
-from context_proxy.history.messages import Message, Path, contains, digest
+from context_proxy.history.message import Message, Path, contains, digest
 from context_proxy.history.runs import Run, pack_positions, unpack_positions
 from context_proxy.history.stubs import whole_hash
 from context_proxy.immutable import replace

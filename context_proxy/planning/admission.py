@@ -7,7 +7,7 @@ cut that keeps more is then optional, so the choice of a cut can never cost a pi
 from collections.abc import Mapping, Sequence
 
 from context_proxy.history.content import Role
-from context_proxy.history.messages import Path
+from context_proxy.history.message import Path
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Form, Pin, Reason
 from context_proxy.planning.joins import added_messages, find_joins, gap_tokens

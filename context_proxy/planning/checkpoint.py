@@ -15,7 +15,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from context_proxy.history.addresses import QuotedUpTo
-from context_proxy.history.messages import Message, Path, total_tokens
+from context_proxy.history.message import Message, Path, total_tokens
 from context_proxy.history.records import Span
 from context_proxy.immutable import replace
 from context_proxy.planning.joins import Join, added_messages, find_joins, gap_tokens

@@ -7,7 +7,7 @@ kept message depends on a folded one. It falls before a user message, or between
 from collections.abc import Iterator
 
 from context_proxy.history.content import Role
-from context_proxy.history.messages import Path
+from context_proxy.history.message import Path
 
 
 def safe_cuts(history: Path, earliest: int) -> Iterator[int]:

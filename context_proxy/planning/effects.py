@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from context_proxy.history.content import Effect, Role
-from context_proxy.history.messages import MessageReader, Path
+from context_proxy.history.message import MessageReader, Path
 from context_proxy.planning.checkpoint import Form
 
 

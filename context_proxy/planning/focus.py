@@ -11,9 +11,9 @@ note. The *exchange* is the reply that the task follows, and the message which t
 
 from msgspec import Struct
 
-from context_proxy.history import voices, wordings
+from context_proxy.history import client_wordings, voices
 from context_proxy.history.content import RESULT_ROLES, Kind, Role
-from context_proxy.history.messages import MessageReader, Path
+from context_proxy.history.message import MessageReader, Path
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import Limits
 
@@ -115,8 +115,10 @@ def for_compaction(limits: Limits, history: Path, focus: Focus, reader: MessageR
     if focus.latest is None or not focus.awaits_reply:
         return None
     texts = voices.own_texts(reader.content(history[focus.latest])).values()
-    holds_transcript = any(wordings.COMPACTION_TRANSCRIPT.match(text) for text in texts)
-    asks = any(len(text) < _LONGEST_COMPACTION_REQUEST and wordings.COMPACTION_REQUEST.search(text) for text in texts)
+    holds_transcript = any(client_wordings.COMPACTION_TRANSCRIPT.match(text) for text in texts)
+    asks = any(
+        len(text) < _LONGEST_COMPACTION_REQUEST and client_wordings.COMPACTION_REQUEST.search(text) for text in texts
+    )
     if not asks and not holds_transcript:
         return None
     return replace(limits, compress_to=1.0, recall_tokens=0, stubs_results=False, clips_latest=holds_transcript)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from enum import Enum
 
 from context_proxy.history.content import RESULT_ROLES, Role
-from context_proxy.history.messages import Path
+from context_proxy.history.message import Path
 
 GAP_TEXT = "[Messages that stood here are left out.]"
 GAP_TOKENS = 14  # of a message with that text

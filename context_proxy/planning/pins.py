@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from context_proxy.history import voices, wordings
+from context_proxy.history import client_wordings, voices
 from context_proxy.history.content import RESULT_ROLES, USER_ROLES, Content, Kind, Part, Role
-from context_proxy.history.messages import MessageReader, Path
+from context_proxy.history.message import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint, Form, Pin, Reason
 from context_proxy.planning.effects import Carrier, find_carriers
 from context_proxy.planning.focus import Focus, earlier_task, step_around
@@ -56,8 +56,8 @@ class Wishes(NamedTuple):
 
 
 class PinSettings(Struct, frozen=True):
-    tools: Sequence[str] = wordings.STATE_TOOLS
-    patterns: Sequence[Callable[[str], object]] = tuple(re.compile(rule).search for rule in wordings.RULES)
+    tools: Sequence[str] = client_wordings.STATE_TOOLS
+    patterns: Sequence[Callable[[str], object]] = tuple(re.compile(rule).search for rule in client_wordings.RULES)
     enabled: bool = True
 
 
@@ -202,11 +202,11 @@ def _state_calls(history: Path, latest_first: list[int], settings: PinSettings, 
             continue
         for part in reversed(reader.content(history[index]).parts):
             if part.kind is Kind.CALL and _matches(part.name, settings.tools):
-                replaces = _matches(part.name, wordings.REPLACING_TOOLS)
+                replaces = _matches(part.name, client_wordings.REPLACING_TOOLS)
                 found.setdefault((part.name, "" if replaces else part.text), _Call(index, part, replaces))
 
     def rank(call: _Call) -> tuple[bool, bool]:
-        return not call.replaces, _matches(call.part.name, wordings.TODO_ITEM_TOOLS)
+        return not call.replaces, _matches(call.part.name, client_wordings.TODO_ITEM_TOOLS)
 
     return sorted(found.values(), key=rank)[:_MOST_OF_A_KIND]
 
@@ -221,7 +221,7 @@ def _steps(history: Path, calls: list[_Call], reader: MessageReader) -> Iterator
     for call in calls:
         step = step_around(history, call.index)
         call_ids.setdefault(step, set()).add(call.part.id)
-        if _matches(call.part.name, wordings.SKILL_TOOLS):
+        if _matches(call.part.name, client_wordings.SKILL_TOOLS):
             loads_text.add(step)
 
     for step, wanted_ids in call_ids.items():

@@ -12,12 +12,12 @@ from collections.abc import Collection
 from msgspec import Struct, field
 
 from context_proxy.history.content import RESULT_ROLES, Role
-from context_proxy.history.messages import MessageReader, Path, total_tokens
+from context_proxy.history.message import MessageReader, Path, total_tokens
 from context_proxy.history.totals import PathTotals
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Form, Recalled, Shortened
-from context_proxy.planning.compression import CannotFitError, Compressed, Compression, Growth
+from context_proxy.planning.cut import CannotFitError, Compressed, Compression, Growth
 from context_proxy.planning.focus import Focus
 from context_proxy.planning.pins import PinSettings, find_wishes
 from context_proxy.planning.sizes import Measure

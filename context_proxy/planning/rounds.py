@@ -1,6 +1,6 @@
 """How much a turn's rounds with the recall tool may add to its prompt, if that is compressed to make room for them."""
 
-from context_proxy.history.messages import Path
+from context_proxy.history.message import Path
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.cuts import safe_cuts

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from context_proxy.history.messages import Path
+from context_proxy.history.message import Path
 from context_proxy.planning.checkpoint import Pin, Shortened
 
 STUB_CHARACTERS = 160

@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
-from context_proxy.protocols.adapter import EventKind, Reply, StreamAssembler, Usage
+from context_proxy.protocols.base import EventKind, Reply, StreamAssembler, Usage
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_count, as_object
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from context_proxy.history.content import Kind, Part
-from context_proxy.history.messages import ID_BYTES, digest
+from context_proxy.history.message import ID_BYTES, digest
 from context_proxy.history.stubs import first_stub
 from context_proxy.protocols.bounded_json import parse_arguments
 from context_proxy.text import jsonio

@@ -11,7 +11,7 @@ whose names checkpoints store:
 
 from functools import partial, reduce
 
-from context_proxy.protocols.adapter import Prompt
+from context_proxy.protocols.base import Prompt
 from context_proxy.protocols.editing import as_parts, merge_messages, with_prefix, with_suffix
 from context_proxy.text.jsonio import Object, as_object, as_text
 

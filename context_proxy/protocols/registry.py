@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from context_proxy.protocols.adapter import ProtocolAdapter
-from context_proxy.protocols.chat.adapter import Chat
+from context_proxy.protocols.base import ProtocolAdapter
 from context_proxy.protocols.chat.own_tool import ChatTool
-from context_proxy.protocols.messages.adapter import Messages
+from context_proxy.protocols.chat.request import Chat
+from context_proxy.protocols.hidden_tool import OwnTool
 from context_proxy.protocols.messages.own_tool import MessagesTool
-from context_proxy.protocols.own_tool import OwnTool
-from context_proxy.protocols.responses.adapter import Responses
+from context_proxy.protocols.messages.request import Messages
 from context_proxy.protocols.responses.own_tool import ResponsesTool
+from context_proxy.protocols.responses.request import Responses
 
 ADAPTERS: Mapping[str, ProtocolAdapter] = {adapter.name: adapter for adapter in (Chat(), Responses(), Messages())}
 READERS = {name: adapter.read for name, adapter in ADAPTERS.items()}

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from context_proxy.protocols import sse
-from context_proxy.protocols.adapter import Usage
+from context_proxy.protocols.base import Usage
 from context_proxy.protocols.chat import reply as chat
 from context_proxy.protocols.messages import reply as messages
 from context_proxy.protocols.responses import reply as responses

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from context_proxy.history.content import Kind, Part
 from context_proxy.protocols.bounded_json import TooManyValuesError, parse_arguments
 from context_proxy.protocols.parts import MEDIA_NAMES, is_prose, read_part, strings_in
-from context_proxy.text import clipping, jsonio
+from context_proxy.text import jsonio, plain
 from context_proxy.text.jsonio import as_object
 
 # The Messages protocol has tool calls and results among its content parts, and its adapter shortens those itself.
@@ -27,7 +27,7 @@ _ARGUMENTS_MARGIN = 300
 
 
 # What `Clip.applied_to` adds to a text.
-_ADDED = re.compile(rf'{clipping.NOTE_PATTERN}|\nThis [a-z ]+ had \d+ \w+\. To read all of it: \w+\(ref="[\w.]+"\)')
+_ADDED = re.compile(rf'{plain.NOTE_PATTERN}|\nThis [a-z ]+ had \d+ \w+\. To read all of it: \w+\(ref="[\w.]+"\)')
 WHOLE_ARGUMENTS = "shortened_arguments"  # the one argument that is left of a call whose structure had to go
 
 
@@ -52,7 +52,7 @@ class Clip(NamedTuple):
         return self._replace(way_back=way_back and way_back._replace(ref=f"{way_back.ref}.{number}"))
 
     def applied_to(self, text: str) -> str:
-        short = clipping.clip(text, self.keep)
+        short = plain.clip(text, self.keep)
         if self.way_back is None or len(short) == len(text):
             return short
         tool, ref, what = self.way_back

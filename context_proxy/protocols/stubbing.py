@@ -3,7 +3,7 @@
 from itertools import count
 
 from context_proxy.history.content import Content, Part
-from context_proxy.history.messages import Message
+from context_proxy.history.message import Message
 from context_proxy.history.seams import has_normal_form
 from context_proxy.history.stubs import Stub, map_strings
 from context_proxy.immutable import replace

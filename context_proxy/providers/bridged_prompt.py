@@ -4,7 +4,7 @@ Each function changes the body that it is given. Those that leave something out 
 """
 
 from context_proxy.errors import ProxyError
-from context_proxy.history.wordings import is_billing_line
+from context_proxy.history.client_wordings import is_billing_line
 from context_proxy.protocols.cache_marks import with_cache_marks, with_item_marks
 from context_proxy.protocols.editing import as_parts
 from context_proxy.providers.upstream import Target

@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from context_proxy.concurrency.backoff import LONGEST_RETRY_AFTER, Backoff
 from context_proxy.concurrency.slots import FairSlots
-from context_proxy.providers.completions import ModelDownError
+from context_proxy.providers.helper_model import ModelDownError
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.telemetry.observer import DegradedMode
 

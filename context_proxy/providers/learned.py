@@ -9,7 +9,7 @@ from cachetools import TTLCache
 from context_proxy.errors import StoreError
 from context_proxy.planning.budget import Window
 from context_proxy.planning.media_caps import Caps
-from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target

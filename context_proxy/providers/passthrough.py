@@ -14,8 +14,8 @@ from typing import IO, NamedTuple
 import aiohttp
 
 from context_proxy.errors import invalid
-from context_proxy.providers import direct, wire
-from context_proxy.providers.call_spans import traced_passthrough
+from context_proxy.providers import http, wire
+from context_proxy.providers.spans import traced_passthrough
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -41,7 +41,7 @@ class RawRequest(NamedTuple):
 
 
 async def send(
-    transport: direct.DirectTransport, target: Target, request: RawRequest, caller: Caller
+    transport: http.DirectTransport, target: Target, request: RawRequest, caller: Caller
 ) -> UpstreamResponse:
     """A success has `chunks`, and an error has `body`. Raises UpstreamError if no reply comes."""
     sending = partial(_send, transport, target, request)
@@ -50,7 +50,7 @@ async def send(
 
 
 async def _send(
-    transport: direct.DirectTransport, target: Target, request: RawRequest, caller: Caller
+    transport: http.DirectTransport, target: Target, request: RawRequest, caller: Caller
 ) -> UpstreamResponse:
     wire.demand_key(target, caller)
     try:
@@ -65,12 +65,12 @@ async def _send(
             )
             reply_headers = wire.response_headers(response.headers.items())
             if response.status < 300:
-                chunks = direct.read_chunks(target, response)
-                close = partial(direct.close_reply, response, chunks)
+                chunks = http.read_chunks(target, response)
+                close = partial(http.close_reply, response, chunks)
                 return UpstreamResponse(response.status, reply_headers, chunks=chunks, close=close)
             error = await _read_error(response)
-    except direct.NETWORK_ERRORS as cause:
-        raise direct.failure(target, cause) from None
+    except http.NETWORK_ERRORS as cause:
+        raise http.failure(target, cause) from None
     if response.status < 400 and not target.route.is_transparent:  # a program follows its own provider's redirects
         raise wire.redirected(target, response.status)
     return UpstreamResponse(response.status, reply_headers, body=error)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from context_proxy.errors import ProxyError
-from context_proxy.protocols.adapter import Usage
+from context_proxy.protocols.base import Usage
 from context_proxy.settings.schema import Route, RoutePrices
 
 CACHE_MINIMUM = 1024  # tokens; providers do not cache a shorter prefix

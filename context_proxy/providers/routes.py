@@ -19,10 +19,10 @@ from cachetools import LRUCache, TTLCache
 from context_proxy.errors import ProxyError, UpstreamError
 from context_proxy.planning.budget import Window
 from context_proxy.providers import passthrough, targets, windows
-from context_proxy.providers.direct import DirectTransport
+from context_proxy.providers.http import DirectTransport
+from context_proxy.providers.litellm import LiteLLMTransport
 from context_proxy.providers.redaction import without_keys
 from context_proxy.providers.stalling import unless_stalled
-from context_proxy.providers.through_litellm import LiteLLMTransport
 from context_proxy.providers.upstream import NOBODY, Caller, Target, UpstreamResponse
 from context_proxy.providers.windows import Listed
 from context_proxy.settings import routing

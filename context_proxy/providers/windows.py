@@ -9,7 +9,7 @@ from urllib.parse import quote, urlencode, urlsplit
 from context_proxy.planning.budget import Window
 from context_proxy.providers import wire
 from context_proxy.providers.catalog import Api, Listing
-from context_proxy.providers.direct import NETWORK_ERRORS, DirectTransport
+from context_proxy.providers.http import NETWORK_ERRORS, DirectTransport
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text

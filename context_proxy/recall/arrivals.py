@@ -10,7 +10,7 @@ import time
 from collections import ChainMap
 from collections.abc import Sequence
 
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import Conversation
 from context_proxy.recall.dates import Dating, Times, day_of, note_request

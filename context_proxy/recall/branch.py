@@ -7,10 +7,10 @@ from operator import eq
 from context_proxy.history.addresses import conversation_of
 from context_proxy.history.content import Role
 from context_proxy.history.exchange import Ref
+from context_proxy.memory.references import JoinedPath
 from context_proxy.planning.checkpoint import Checkpoint, Form
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.protocols.shortening import Clip
-from context_proxy.recall.memory.path import JoinedPath
 from context_proxy.recall.sections import Section, sections_of
 
 _NOTHING = range(0)

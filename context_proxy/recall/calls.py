@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from context_proxy.history.content import RESULT_ROLES, Content, Kind, Part, Role
-from context_proxy.history.messages import Message, MessageReader, Path
+from context_proxy.history.message import Message, MessageReader, Path
 from context_proxy.protocols.bounded_json import arguments_of
 from context_proxy.text import jsonio
 

@@ -13,7 +13,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from context_proxy.history.content import Role
-from context_proxy.history.messages import Message
+from context_proxy.history.message import Message
 
 Times = MutableMapping[bytes, float | None]  # by message ID; None for a message that came in bulk
 

@@ -7,11 +7,11 @@ alone. It is then tried shorter, and at last given up.
 from typing import Any
 
 from context_proxy.concurrency.slots import Claim
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import ProxyError
 from context_proxy.providers import own_calls
 from context_proxy.providers.call_policy import Lane, RestingError
-from context_proxy.providers.completions import ModelDownError, failure_of
+from context_proxy.providers.helper_model import ModelDownError, failure_of
 from context_proxy.providers.routes import Providers
 from context_proxy.telemetry.observer import DegradedMode, Observer
 from context_proxy.text import jsonio

@@ -22,7 +22,7 @@ from typing import Any
 
 import snowballstemmer
 
-from context_proxy.recall.terms import fold
+from context_proxy.recall.words import fold
 
 # By the first word of a letter's Unicode name.
 _LANGUAGES = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from context_proxy.history.messages import Message, Path, unknown_tail
+from context_proxy.history.message import Message, Path, unknown_tail
 from context_proxy.planning.checkpoint import Checkpoint, Passage
 from context_proxy.recall.passages import PassageText
 

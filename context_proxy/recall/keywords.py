@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from context_proxy.recall import forms
-from context_proxy.recall.terms import fold, parts_of, terms_of, words_of
+from context_proxy.recall.words import fold, parts_of, terms_of, words_of
 
 _MOST_KEYWORDS = 96
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from context_proxy.history.content import CountTokens
 from context_proxy.history.exchange import Ref
 from context_proxy.recall.arguments import Arguments
-from context_proxy.recall.hits import FIRST_MARGIN, MARGIN, WIDEST_MARGIN, Hit
 from context_proxy.recall.sections import Section
 from context_proxy.recall.wording import Excerpt, Wording, next_page
+from context_proxy.recall_tool.search import FIRST_MARGIN, MARGIN, WIDEST_MARGIN, Hit
 
 MOST_HITS = 24  # on one page
 _MOST_CHARACTERS_PER_TOKEN = 12  # so that a huge message is not counted whole; prose has about four

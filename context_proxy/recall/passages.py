@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from context_proxy.history.content import Content, Kind, Role
-from context_proxy.history.messages import Message, MessageReader
+from context_proxy.history.message import Message, MessageReader
 from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall.keywords import plain_terms
-from context_proxy.recall.terms import fold
-from context_proxy.text.clipping import split
+from context_proxy.recall.words import fold
 from context_proxy.text.credentials import masked
+from context_proxy.text.plain import split
 
 # Stored vectors are keyed by a passage's start, so these sizes are part of the store's format.
 _PASSAGE_BYTES = {Role.USER: 3000, Role.SYSTEM: 3000, Role.ASSISTANT: 1600, Role.TOOL: 900, Role.MIXED: 900}

@@ -6,14 +6,14 @@ from msgspec import Struct
 
 from context_proxy.history import voices
 from context_proxy.history.content import Role
-from context_proxy.history.messages import MessageReader, Path
+from context_proxy.history.message import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.providers.upstream import Caller
 from context_proxy.recall.keywords import Keywords, asks, keywords_of
 from context_proxy.settings.schema import Recall
 from context_proxy.store.cached import CachedConversation
-from context_proxy.text.clipping import clip
 from context_proxy.text.credentials import masked
+from context_proxy.text.plain import clip
 
 _QUESTION_CHARACTERS = 4000
 _CONTEXT_CHARACTERS = 600

@@ -3,11 +3,11 @@
 import sys
 from typing import NamedTuple
 
-from context_proxy.concurrency.threads import run_sized
-from context_proxy.history.messages import MessageReader, Path
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.history.message import MessageReader, Path
+from context_proxy.memory.references import JoinedPath
 from context_proxy.planning.checkpoint import Checkpoint, Recalled
-from context_proxy.recall.memory.path import JoinedPath
-from context_proxy.recall.rendering import render_recalled
+from context_proxy.recall.quotes import render_recalled
 from context_proxy.store.cache import PerConversation
 from context_proxy.store.cached import CachedConversation
 

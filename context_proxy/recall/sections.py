@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from context_proxy.history.content import Content, Kind, Part, Role
 from context_proxy.history.exchange import Ref
-from context_proxy.history.messages import MessageReader, Path
+from context_proxy.history.message import MessageReader, Path
 from context_proxy.protocols.bounded_json import arguments_of
 from context_proxy.recall.calls import Calls
 from context_proxy.text import jsonio

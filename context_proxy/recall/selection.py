@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from context_proxy.history.addresses import conversation_of
 from context_proxy.history.content import Role
-from context_proxy.history.messages import MessageReader, Path
+from context_proxy.history.message import MessageReader, Path
 from context_proxy.planning.checkpoint import Checkpoint, Clue, DateLine, Passage, Recalled
 from context_proxy.recall.dates import Dating
-from context_proxy.recall.ranking import Ranking, rank
-from context_proxy.recall.rendering import Frame, Quoter, may_need_long_fence
+from context_proxy.recall.quotes import Frame, Quoter, may_need_long_fence
+from context_proxy.recall.rank import Ranking, rank
 from context_proxy.text.fences import LONG_FENCE_EXTRA_TOKENS
 
 _SMALLEST_QUOTE_TOKENS = 12

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 from context_proxy.recall.query import RecallQuery, Scope
-from context_proxy.recall.ranking import Ranking
+from context_proxy.recall.rank import Ranking
 
 
 class Source(ABC):

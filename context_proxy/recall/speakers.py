@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Set
 
 from context_proxy.history.content import RESULT_ROLES
-from context_proxy.history.messages import Message
+from context_proxy.history.message import Message
 from context_proxy.recall.keywords import plain_terms
 
 # Clients that do not use the `name` field put the name in front of the text, often after a time: "[10:32] Ann: ...".

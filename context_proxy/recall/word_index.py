@@ -15,7 +15,7 @@ from typing import NamedTuple
 from context_proxy.recall.forms import Vocabulary, index_stems
 from context_proxy.recall.keywords import Keyword, Keywords
 from context_proxy.recall.postings import InvertedIndex
-from context_proxy.recall.terms import DEFINING_WORDS, analyse
+from context_proxy.recall.words import DEFINING_WORDS, analyse
 
 # Bounds on the work of one search. They are round figures that trade recall for time.
 _MOST_KEYWORDS = 24

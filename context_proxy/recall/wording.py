@@ -18,7 +18,7 @@ from context_proxy.history.exchange import TOOL_NAME, Quotation, Ref, Stretch
 from context_proxy.recall.arguments import Arguments
 from context_proxy.recall.branch import Branch
 from context_proxy.recall.calls import safe_name
-from context_proxy.recall.rendering import CLOSING
+from context_proxy.recall.quotes import CLOSING
 from context_proxy.recall.sections import Section, tool_name
 from context_proxy.text import jsonio
 from context_proxy.text.fences import fence_for

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from weakref import WeakSet
 
 from context_proxy.concurrency import in_flight
-from context_proxy.concurrency.threads import run_heavy
+from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import (
     GROUP,
@@ -28,7 +28,7 @@ from context_proxy.history.conversation import (
     ConversationKey,
     ConversationState,
 )
-from context_proxy.history.messages import Path, starts_with
+from context_proxy.history.message import Path, starts_with
 from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
 from context_proxy.history.tree import MessageTree, has_runs
 from context_proxy.immutable import replace
@@ -37,7 +37,7 @@ from context_proxy.store.packing import pack
 from context_proxy.store.rows import Commit
 from context_proxy.store.sql import SqlStore
 from context_proxy.store.unstored import Unstored, UnstoredSummary
-from context_proxy.store.writers import User, Writer
+from context_proxy.store.users import User, Writer
 from context_proxy.telemetry.observer import DegradedMode
 
 if TYPE_CHECKING:

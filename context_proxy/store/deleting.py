@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from context_proxy.history.conversation import ConversationKey
-from context_proxy.store import writers
-from context_proxy.store.overviews import UNUSED
-from context_proxy.store.scripts import BY_KEY, Access, Driver, Query, Script, batches, marks, operation
-from context_proxy.store.writers import WRITTEN_BY
+from context_proxy.store import users
+from context_proxy.store.conversations import UNUSED
+from context_proxy.store.driver import BY_KEY, Access, Driver, Query, Script, batches, marks, operation
+from context_proxy.store.users import WRITTEN_BY
 
 # It comes last in its transaction, since every other deletion waits for this row.
 _COUNT_DELETION = Query("UPDATE cp_deletions SET total = total + 1")
@@ -23,7 +23,7 @@ class DeletionStore(Driver):
     @operation(Access.ERASE)
     def erase_user(self, tenant: str | None, user: str) -> Script[list[ConversationKey]]:
         """Delete every conversation in which the user has written, or has begun to. With no tenant, in every one."""
-        yield from writers.record_erasure(tenant, user)
+        yield from users.record_erasure(tenant, user)
         return (yield from delete_where(f"tenant = COALESCE(?, tenant) AND {WRITTEN_BY}", (tenant, user)))
 
     @operation(Access.ERASE)
@@ -31,7 +31,7 @@ class DeletionStore(Driver):
         """Delete some of the conversations that were last used before a time, and what else has run out."""
         yield Query("DELETE FROM cp_leases WHERE expires < $NOW")
         yield Query("DELETE FROM cp_lessons WHERE expires < $NOW")
-        yield from writers.expire_erasures()
+        yield from users.expire_erasures()
         deleted = []
         # An import counts as a use, however old its messages are.
         old = "updated < ? AND imported < ?"

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from context_proxy.history.conversation import MADE, OLD, ConversationKey, ConversationState
+from context_proxy.store.driver import LIGHT_ROWS, OF_TENANT, Access, Driver, Query, Script, marks, operation
 from context_proxy.store.rows import STATE_COLUMNS, state_of
-from context_proxy.store.scripts import LIGHT_ROWS, OF_TENANT, Access, Driver, Query, Script, marks, operation
 
 MOST_ANCHORS = 200  # in one call of `holders`
 # Two are enough to show that an anchor is not one conversation's alone. One with no user from before there were scopes

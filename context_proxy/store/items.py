@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from context_proxy.history.conversation import ConversationKey, ConversationState
-from context_proxy.store import writers
+from context_proxy.store import users
+from context_proxy.store.driver import Access, Driver, Query, Script, batches, marks, operation
 from context_proxy.store.rows import STATE_COLUMNS, ItemPlace, NewItem, state_of
-from context_proxy.store.scripts import Access, Driver, Query, Script, batches, marks, operation
 
 
 class Managed(NamedTuple):
@@ -33,10 +33,10 @@ class Items(NamedTuple):
 class ItemStore(Driver):
     @operation(Access.WRITE, light=True)
     def create_managed(
-        self, key: ConversationKey, protocol: str, metadata: bytes, time: float, writer: writers.Writer | None
+        self, key: ConversationKey, protocol: str, metadata: bytes, time: float, writer: users.Writer | None
     ) -> Script[bool]:
         """False if the writer has been erased since the request arrived."""
-        if writer and not (yield from writers.may_enter(key.tenant, writer)):
+        if writer and not (yield from users.may_enter(key.tenant, writer)):
             return False
         rows = yield Query(
             """INSERT INTO cp_conversations (tenant, name, scope, protocol, metadata, created, updated)
@@ -44,7 +44,7 @@ class ItemStore(Driver):
             (*key, protocol, metadata, time, time),
         )
         if writer and rows:
-            yield from writers.enter(rows[0][0], [writer.user])
+            yield from users.enter(rows[0][0], [writer.user])
         return True
 
     @operation(Access.READ, light=True)

@@ -16,7 +16,7 @@ from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.background import Background
 from context_proxy.errors import ProxyError, StoreError
 from context_proxy.history.conversation import ConversationKey
-from context_proxy.history.messages import digest
+from context_proxy.history.message import digest
 from context_proxy.store.rows import LeaseId
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry.observer import DegradedMode, Observer

@@ -9,13 +9,13 @@ from msgspec import Struct, field
 
 from context_proxy.history.content import Role
 from context_proxy.history.damage import UNDECODABLE
-from context_proxy.history.messages import ID_BYTES, Message
+from context_proxy.history.message import ID_BYTES, Message
 from context_proxy.history.records import Bill, Note, NotedSpan, RequestRecord, Summary
 from context_proxy.history.runs import Run, unpack_positions
 from context_proxy.history.stubs import LARGE_PAYLOAD_BYTES
 from context_proxy.history.tree import Entry
 from context_proxy.immutable import replace
-from context_proxy.store.scripts import Query, Script, marks
+from context_proxy.store.driver import Query, Script, marks
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import decode_text, encode_text
 

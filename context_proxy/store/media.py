@@ -9,10 +9,10 @@ from functools import partial
 from typing import TypeGuard, TypeVar
 
 from context_proxy.concurrency import in_flight
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import Conversation
-from context_proxy.history.messages import Message
+from context_proxy.history.message import Message
 from context_proxy.history.stubs import (
     LARGE_PAYLOAD_BYTES,
     Stub,
@@ -24,8 +24,8 @@ from context_proxy.history.stubs import (
 )
 from context_proxy.history.tree import Entry
 from context_proxy.immutable import replace
+from context_proxy.store.driver import Access, Driver, Query, Script, batches, marks
 from context_proxy.store.logs import UNREAD_PAYLOAD
-from context_proxy.store.scripts import Access, Driver, Query, Script, batches, marks
 from context_proxy.text import jsonio
 
 T = TypeVar("T")

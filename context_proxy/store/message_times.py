@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
-from context_proxy.store.scripts import Access, Driver, Query, Script
+from context_proxy.store.driver import Access, Driver, Query, Script
 
 
 def add_message_times(uid: int, times: Mapping[bytes, float], *, imported: float) -> Script[None]:

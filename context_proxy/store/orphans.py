@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from context_proxy.store import migrations
+from context_proxy.store import schema
 from context_proxy.store.disk import Disk, is_lack_of_room
-from context_proxy.store.scripts import Query, Script, marks
+from context_proxy.store.driver import Query, Script, marks
 from context_proxy.store.sqlite_connection import checkpoint
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def clear(connection: sqlite3.Connection, disk: Disk) -> None:
             return
         disk.release_reserve()
         cleared = []
-        for table in migrations.OWNED_TABLES:
+        for table in schema.OWNED_TABLES:
             rows = [row for _, row, *_ in connection.execute(f"PRAGMA foreign_key_check({table})")]
             for start in range(0, len(rows), _ROWS_PER_STEP):
                 cleared.append(_delete_rows(connection, table, rows[start : start + _ROWS_PER_STEP]))

@@ -8,13 +8,13 @@ from functools import partial
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history.conversation import Conversation
-from context_proxy.history.messages import Message
+from context_proxy.history.message import Message
 from context_proxy.immutable import replace
 from context_proxy.store import media
+from context_proxy.store.driver import Driver
 from context_proxy.store.rows import Commit
-from context_proxy.store.scripts import Driver
 
 
 class Packed(NamedTuple):

@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 import asyncpg
 
 from context_proxy.errors import StoreError, StoreFullError, UsageError
-from context_proxy.store import migrations
+from context_proxy.store import schema
+from context_proxy.store.driver import READS, Access, Script
 from context_proxy.store.postgres_url import read_url
-from context_proxy.store.scripts import READS, Access, Script
 from context_proxy.store.sql import SqlStore
 from context_proxy.store.watchdog import Watchdog
 
@@ -155,7 +155,7 @@ async def _skip_reset(_connection: object) -> None:
 def _spelt(sql: str) -> str:
     """The query in PostgreSQL's dialect, where the placeholders are $1, $2 and so on."""
     numbers = count(1)
-    return re.sub(r"\?", lambda _: f"${next(numbers)}", migrations.in_dialect(sql, _WORDS))
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", schema.in_dialect(sql, _WORDS))
 
 
 async def _drive(connection: Any, script: Script[T]) -> T:
@@ -179,14 +179,14 @@ async def _migrate(connection: Any) -> None:
 
     That wait is spent outside any transaction, so it holds none of a pooler's connections, and meets no timeout.
     """
-    progress = migrations.Progress()
+    progress = schema.Progress()
     with progress.reported():
-        while migrations.statements(await _version(connection), but="$SQLITE"):
+        while schema.statements(await _version(connection), but="$SQLITE"):
             if not await _try_to_migrate(connection, progress):
                 await asyncio.sleep(_MIGRATION_POLL_SECONDS)
 
 
-async def _try_to_migrate(connection: Any, progress: migrations.Progress) -> bool:
+async def _try_to_migrate(connection: Any, progress: schema.Progress) -> bool:
     """False if another replica has the lock."""
     async with connection.transaction(isolation="read_committed"):  # to see what the lock's last holder has done
         if not await connection.fetchval(f"SELECT pg_try_advisory_xact_lock({_MIGRATION_LOCK})"):
@@ -196,8 +196,8 @@ async def _try_to_migrate(connection: Any, progress: migrations.Progress) -> boo
         version = await _version(connection)
         for statement in progress.steps(version, but="$SQLITE"):
             await connection.execute(_spelt(statement))
-        if version < len(migrations.MIGRATIONS):
-            await connection.execute("INSERT INTO cp_format VALUES ($1)", len(migrations.MIGRATIONS))
+        if version < len(schema.MIGRATIONS):
+            await connection.execute("INSERT INTO cp_format VALUES ($1)", len(schema.MIGRATIONS))
         conversations = await connection.fetchval("SELECT count(*) FROM cp_conversations")
     progress.committed(conversations)
     return True

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
-from context_proxy.store.scripts import Access, Driver, Query, Script
+from context_proxy.store.driver import Access, Driver, Query, Script
 
 
 class RequestTime(NamedTuple):

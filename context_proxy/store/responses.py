@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from context_proxy.concurrency import in_flight
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history.conversation import ConversationKey
-from context_proxy.history.messages import digest
+from context_proxy.history.message import digest
 from context_proxy.history.removals import Removed
+from context_proxy.store.driver import OF_TENANT, Access, Driver, Query, Script, batches, marks, operation
 from context_proxy.store.rows import STATE_COLUMNS, FoundResponse, ResponseRef, state_of
-from context_proxy.store.scripts import OF_TENANT, Access, Driver, Query, Script, batches, marks, operation
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 

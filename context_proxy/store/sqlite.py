@@ -25,11 +25,11 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
-from context_proxy.concurrency.threads import run_heavy
+from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.errors import StoreError, StoreFullError, UsageError
 from context_proxy.store import orphans
 from context_proxy.store.disk import Disk, is_lack_of_room
-from context_proxy.store.scripts import READS, Access, Query, Script
+from context_proxy.store.driver import READS, Access, Query, Script
 from context_proxy.store.sql import SqlStore
 from context_proxy.store.sqlite_connection import (
     allow_waiting,

@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
-from context_proxy.store import migrations, searching
-from context_proxy.store.scripts import Script
+from context_proxy.store import schema, searching
+from context_proxy.store.driver import Script
 
 T = TypeVar("T")
 _WORDS = {
@@ -83,16 +83,16 @@ def switch_to_wal(connection: sqlite3.Connection) -> None:
 
 
 def migrate(connection: sqlite3.Connection) -> None:
-    if not migrations.statements(_version(connection), but="$POSTGRES"):
+    if not schema.statements(_version(connection), but="$POSTGRES"):
         return
     connection.execute("PRAGMA foreign_keys = OFF")  # or a table that is made again would take all other rows with it
-    progress = migrations.Progress()
+    progress = schema.Progress()
     with progress.reported():
         _lock_for_migrating(connection)
         # Another process may have migrated while this one waited for the lock.
         for statement in progress.steps(_version(connection), but="$POSTGRES"):
             connection.execute(_in_dialect(statement))
-        connection.execute(f"PRAGMA user_version = {len(migrations.MIGRATIONS)}")
+        connection.execute(f"PRAGMA user_version = {len(schema.MIGRATIONS)}")
         (conversations,) = connection.execute("SELECT count(*) FROM cp_conversations").fetchone()
         connection.execute("COMMIT")
     connection.execute("PRAGMA foreign_keys = ON")
@@ -117,4 +117,4 @@ def _version(connection: sqlite3.Connection) -> int:
 
 @cache
 def _in_dialect(sql: str) -> str:
-    return migrations.in_dialect(sql, _WORDS)
+    return schema.in_dialect(sql, _WORDS)

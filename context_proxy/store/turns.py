@@ -15,16 +15,17 @@ from context_proxy.history.conversation import (
     SystemPrompt,
 )
 from context_proxy.history.damage import Losses, salvaged
-from context_proxy.history.messages import digest
+from context_proxy.history.message import digest
 from context_proxy.history.records import RequestRecord, Spend
 from context_proxy.history.stubs import LARGE_PAYLOAD_BYTES
 from context_proxy.immutable import replace
-from context_proxy.store import responses, usage, writers
+from context_proxy.store import responses, usage
+from context_proxy.store import users as writers
+from context_proxy.store.driver import BY_KEY, Query, Script
 from context_proxy.store.items import add_items, remove_item
 from context_proxy.store.logs import MESSAGES, MESSAGES_BUT_MEDIA, NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.message_times import add_message_times
 from context_proxy.store.rows import STATE_COLUMNS, Commit, LeaseId, state_of
-from context_proxy.store.scripts import BY_KEY, Query, Script
 
 _GONE = Changes(ConversationState())
 _ADD_ANCHOR = "INSERT INTO cp_anchors (conversation, node) VALUES (?, ?) ON CONFLICT DO NOTHING"

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from context_proxy.store.driver import Access, Driver, Query, Script, batches, marks, operation
 from context_proxy.store.rows import Vector
-from context_proxy.store.scripts import Access, Driver, Query, Script, batches, marks, operation
 
 
 class VectorStore(Driver):

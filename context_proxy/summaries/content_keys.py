@@ -11,7 +11,7 @@ from hashlib import blake2b
 from itertools import accumulate
 
 from context_proxy.history.content import Content
-from context_proxy.history.messages import Message, Path, root_id, starts_with
+from context_proxy.history.message import Message, Path, root_id, starts_with
 from context_proxy.history.records import Span
 from context_proxy.protocols.registry import READERS
 

@@ -6,19 +6,19 @@ from itertools import islice
 
 from msgspec import Struct
 
-from context_proxy.concurrency.threads import run_heavy, run_sized
+from context_proxy.concurrency.tasks import run_heavy, run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import Conversation
-from context_proxy.history.messages import MessageReader, Path, contains
+from context_proxy.history.message import MessageReader, Path, contains
 from context_proxy.history.records import Span, Spend, Summary
 from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.store.cached import CachedConversation
-from context_proxy.summaries.client import NoSummaryError, SummarySession, gather_all
 from context_proxy.summaries.content_keys import joined, key_of
 from context_proxy.summaries.prompts import Task, transcript
 from context_proxy.summaries.tree import Cover, Pair, SummaryTree, leaves, next_size, split_at_edits
+from context_proxy.summaries.writer import NoSummaryError, SummarySession, gather_all
 from context_proxy.telemetry.observer import DegradedMode, Observer
 
 _SPANS_AT_ONCE = 8  # bounds the transcripts in memory

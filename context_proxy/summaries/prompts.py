@@ -6,12 +6,12 @@ from enum import Enum
 from typing import NamedTuple
 
 from context_proxy.history.content import Content, CountTokens
-from context_proxy.history.messages import digest
-from context_proxy.summaries.rendering import without_marker
+from context_proxy.history.message import digest
+from context_proxy.summaries.message import without_marker
 from context_proxy.summaries.shortening import without_middle
 from context_proxy.text import jsonio
-from context_proxy.text.clipping import whole_sentences
 from context_proxy.text.fences import fence_for
+from context_proxy.text.plain import whole_sentences
 from context_proxy.text.replies import is_refusal, without_reasoning
 
 _KEEP = (

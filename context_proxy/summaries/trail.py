@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from context_proxy.history.content import Kind, Role
-from context_proxy.history.messages import MessageReader, Path
+from context_proxy.history.message import MessageReader, Path
 from context_proxy.history.records import Span
 from context_proxy.protocols.bounded_json import arguments_of
 from context_proxy.text import jsonio

@@ -15,7 +15,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from context_proxy.history.content import Role
-from context_proxy.history.messages import Path
+from context_proxy.history.message import Path
 from context_proxy.history.records import Span, Summary
 from context_proxy.summaries.content_keys import ContentKeys
 

@@ -19,18 +19,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ExceptionHandler, Receive, Scope, Send
 
-from context_proxy.archive.archive import Archive
-from context_proxy.archive.exporting import Exporter
-from context_proxy.archive.inspection import Inspection
-from context_proxy.archive.managed import ManagedConversations
+from context_proxy.archive.conversations import Archive
+from context_proxy.archive.export_import import Exporter
 from context_proxy.archive.responses import StoredResponses
-from context_proxy.engine.core import EngineCore, load_tables
-from context_proxy.engine.turn import new_request_id
+from context_proxy.archive.responses_api import ManagedConversations
+from context_proxy.engine.engine import EngineCore, load_tables
 from context_proxy.errors import ProxyError
 from context_proxy.gateway.gateway import Gateway
 from context_proxy.gateway.passthrough import Passthrough
+from context_proxy.inspector.views import Inspection
+from context_proxy.prompt.draft import new_request_id
 from context_proxy.providers import bundled
-from context_proxy.providers.completions import TextModel
+from context_proxy.providers.helper_model import TextModel
 from context_proxy.providers.routes import Providers
 from context_proxy.settings.schema import Settings
 from context_proxy.store.opening import make_store
@@ -48,7 +48,7 @@ from context_proxy.web.model_endpoints import Shortcut, model_endpoints
 from context_proxy.web.passthrough_endpoints import any_other_path, passthrough_endpoints
 from context_proxy.web.preview_endpoints import PreviewEndpoints
 from context_proxy.web.replies import adapter_for, describe_call, error_response, json_response
-from context_proxy.web.status_endpoints import StatusEndpoints
+from context_proxy.web.status import StatusEndpoints
 from context_proxy.web.tracing import Tracing, wants_tracing
 from context_proxy.web.troubles import Troubles
 from context_proxy.web.unserved import unserved

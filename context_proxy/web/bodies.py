@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from context_proxy import limits
 from context_proxy.concurrency.budget import ByteBudget, Claim
 from context_proxy.concurrency.in_flight import LARGEST_IN_BUDGET, Room, room_for
-from context_proxy.concurrency.threads import run_heavy
+from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.errors import ProxyError
 from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Server

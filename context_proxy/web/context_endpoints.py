@@ -9,15 +9,15 @@ from starlette.routing import Match
 from starlette.routing import Route as Endpoint
 from starlette.types import Scope
 
-from context_proxy.archive.archive import NOTHING_ERASED, Archive, Choice
+from context_proxy.archive.conversations import NOTHING_ERASED, Archive, Choice
 from context_proxy.archive.describing import describe_conversation
-from context_proxy.archive.explanation import FATES, STATUSES
-from context_proxy.archive.exporting import Exporter
-from context_proxy.archive.inspection import Inspection
+from context_proxy.archive.export_import import Exporter
 from context_proxy.archive.pages import Selection
 from context_proxy.engine.identity import user_of
 from context_proxy.errors import invalid
 from context_proxy.history.records import Span
+from context_proxy.inspector.reasons import FATES, STATUSES
+from context_proxy.inspector.views import Inspection
 from context_proxy.limits import check_name
 from context_proxy.store.rows import Overview
 from context_proxy.telemetry import logs

@@ -9,16 +9,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route as Endpoint
 
-from context_proxy.archive.managed import ManagedConversations
 from context_proxy.archive.responses import StoredResponses
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.archive.responses_api import ManagedConversations
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine.identity import user_of
 from context_proxy.engine.parsing import parse_body
 from context_proxy.errors import invalid
 from context_proxy.limits import check_name
 from context_proxy.protocols import envelope
 from context_proxy.providers.upstream import Caller
-from context_proxy.store.writers import Writer
+from context_proxy.store.users import Writer
 from context_proxy.telemetry import logs
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access, headers_of

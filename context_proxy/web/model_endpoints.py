@@ -10,11 +10,11 @@ from functools import partial
 from starlette.routing import Route as Endpoint
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from context_proxy.engine.turn import new_request_id
 from context_proxy.errors import ProxyError
 from context_proxy.gateway.client import ClientRequest, ResponseWriter
 from context_proxy.gateway.gateway import Gateway
-from context_proxy.protocols.adapter import ProtocolAdapter
+from context_proxy.prompt.draft import new_request_id
+from context_proxy.protocols.base import ProtocolAdapter
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers.upstream import Caller, Headers
 from context_proxy.telemetry import tracing

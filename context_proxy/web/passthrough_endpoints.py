@@ -13,7 +13,7 @@ from functools import partial
 from starlette.routing import Route as Endpoint
 from starlette.types import Receive, Scope
 
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine.parsing import parse_body
 from context_proxy.errors import ProxyError
 from context_proxy.gateway.client import ClientRequest, ResponseWriter

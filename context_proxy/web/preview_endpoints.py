@@ -6,12 +6,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route as Endpoint
 
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine.parsing import parse_body
-from context_proxy.engine.turn import new_request_id
 from context_proxy.errors import ContextLengthError, invalid
 from context_proxy.gateway.client import ClientRequest
 from context_proxy.gateway.gateway import Gateway, Preview
+from context_proxy.prompt.draft import new_request_id
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.telemetry.observer import RequestTrace
 from context_proxy.text import jsonio

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from context_proxy.errors import ProxyError, invalid
-from context_proxy.protocols.adapter import ProtocolAdapter
+from context_proxy.protocols.base import ProtocolAdapter
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text import jsonio
 

@@ -8,7 +8,7 @@ from starlette.routing import Match
 from starlette.routing import Route as Endpoint
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from context_proxy.concurrency.threads import run_heavy
+from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.telemetry import tracing
 from context_proxy.web.access import headers_of
 

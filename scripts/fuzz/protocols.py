@@ -5,14 +5,14 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from unittest import mock
 
-from context_proxy.engine import recognising
+from context_proxy.engine import resent_bytes
 from context_proxy.engine.parsing import parse_body, parse_request
 from context_proxy.errors import ProxyError
 from context_proxy.history.content import Kind
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.messages import MessageReader
+from context_proxy.history.message import MessageReader
 from context_proxy.protocols import sse
-from context_proxy.protocols.adapter import Prompt, Request
+from context_proxy.protocols.base import Prompt, Request
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.protocols.shortening import Clip
 from context_proxy.providers.refusals import read_refusal
@@ -59,11 +59,11 @@ def resent(data: bytes) -> None:
     later = earlier[:place] + data[4:9].strip(b"\0") + earlier[place + cut :]
 
     async def compare() -> None:
-        recogniser = recognising.Recogniser(cache_bytes=0)
+        recogniser = resent_bytes.Recogniser(cache_bytes=0)
         for body in (earlier, later, earlier):
             assert await _outcome(recogniser.parse(body, adapter, "")) == await _outcome(parse_request(body, adapter))
 
-    with mock.patch.object(recognising, "BLOCK_BYTES", 100):
+    with mock.patch.object(resent_bytes, "BLOCK_BYTES", 100):
         _LOOP.run_until_complete(compare())
 
 

@@ -7,7 +7,7 @@ from datetime import date
 from context_proxy.protocols.dimensions import pdf_pages, picture_size
 from context_proxy.providers.refusals import read_refusal
 from context_proxy.recall.arguments import BadArgumentsError, read_arguments
-from context_proxy.recall.keys.prompts import Entry
+from context_proxy.recall.key_prompts import Entry
 from context_proxy.recall.keys.replies import read_notes, read_query_words
 from context_proxy.recall.named_days import days_named
 

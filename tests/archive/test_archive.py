@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import pytest
 
-from context_proxy.store.scripts import Access, Query
+from context_proxy.store.driver import Access, Query
 from testbed.process import eventually
 from testbed.provider import error
 from testbed.replies import Say

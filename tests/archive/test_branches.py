@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from context_proxy.archive.exporting import Exporter
+from context_proxy.archive.export_import import Exporter
 from context_proxy.archive.importing import Importer
 from context_proxy.cli.main import main
 from context_proxy.errors import ProxyError

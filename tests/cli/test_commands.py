@@ -13,7 +13,7 @@ import pytest
 
 from context_proxy import __version__
 from context_proxy.cli.main import main
-from context_proxy.store import migrations, transfer
+from context_proxy.store import copy, schema
 from testbed.process import ProxyProcess, answers, eventually
 from tests.support.clients import Client, assistant, call, result, system, turns, user
 from tests.support.rig import http_client, settings_for
@@ -138,9 +138,9 @@ def test_copy_store_leaves_no_column_out(run, tmp_path):
     run("conversations", "import", "talk.json")
     assert "1 copied" in run("copy-store", "sqlite:///context-proxy.db", "sqlite:///copy.db")
     with closing(sqlite3.connect(tmp_path / "copy.db")) as database:
-        for table in ("cp_conversations", *migrations.OWNED_TABLES):
+        for table in ("cp_conversations", *schema.OWNED_TABLES):
             columns = {name for (name,) in database.execute("SELECT name FROM pragma_table_info(?)", (table,))}
-            assert set(transfer.COLUMNS[table].split(", ")) == columns - {"uid", "conversation"}
+            assert set(copy.COLUMNS[table].split(", ")) == columns - {"uid", "conversation"}
 
 
 def test_the_demo_answers_its_own_example_from_what_was_folded(tmp_path):

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from context_proxy.cli.main import main
-from context_proxy.engine.retention import Retention
 from context_proxy.store.cache import ConversationCache
+from context_proxy.store.retention import Retention
 from context_proxy.telemetry.logs import LogObserver
 from tests.recall.test_retriever import recalled
 from tests.support.clients import prose, user

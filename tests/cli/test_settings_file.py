@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from context_proxy.cli import settings_file
-from context_proxy.cli.reloading import Reloader
+from context_proxy.cli.reload import Reloader
 from context_proxy.cli.settings_file import SettingsFile
 from context_proxy.errors import UsageError
 from context_proxy.telemetry import logs

@@ -10,7 +10,7 @@ from contextlib import closing
 import orjson
 import pytest
 
-from context_proxy.concurrency.threads import run_sized
+from context_proxy.concurrency.tasks import run_sized
 from testbed.prompts import count
 from testbed.replies import Say
 from tests.support import loop_guard

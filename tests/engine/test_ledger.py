@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from context_proxy.engine import ledger
+from context_proxy.engine import bill
 from testbed.billing import Books
 from testbed.provider import Raw, note_tags
 from testbed.replies import Say
@@ -85,7 +85,7 @@ def test_a_cache_that_has_expired_would_have_expired_without_the_proxy(start, pr
         context_window=100_000, compression={"max_tokens": LIMIT}, prices=books.prices, recall={"max_tokens": 0}
     )
     play(provider, books, rig.client(), settle=rig.settle)
-    monkeypatch.setattr(ledger, "CACHE_SECONDS", 0)
+    monkeypatch.setattr(bill, "CACHE_SECONDS", 0)
     provider.answer = lambda seen: Say("Late.", cached_tokens=0)
     rig.client().send([*HISTORY, user("I am back.")])
     row = rig.ledger()[-1]

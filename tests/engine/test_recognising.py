@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from context_proxy.engine import recognising
+from context_proxy.engine import resent_bytes
 from context_proxy.engine.parsing import parse_request
-from context_proxy.engine.recognising import Recogniser
+from context_proxy.engine.resent_bytes import Recogniser
 from context_proxy.errors import ProxyError
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text import jsonio
@@ -26,7 +26,7 @@ STYLES = [{}, {"separators": (",", ":")}, {"indent": 1}, {"sort_keys": True}]
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(recognising, "BLOCK_BYTES", 300)
+    monkeypatch.setattr(resent_bytes, "BLOCK_BYTES", 300)
 
 
 def histories(chance, steps):

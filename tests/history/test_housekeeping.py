@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from context_proxy.engine import intake
+from context_proxy.engine import resolve
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.resolving import Case
+from context_proxy.history.resolve import Case
 from context_proxy.protocols.registry import READERS
 from testbed.replies import Say
 from tests.support.clients import PATHS, assistant, call, prose, result, system, turns, user
@@ -23,13 +23,13 @@ warm_and_cold = pytest.mark.parametrize("cold", [False, True], ids=["warm", "col
 def agent(start, provider, monkeypatch):
     """Makes a client with an ID of its own. Its `send` returns the history as it was resolved."""
     resolved = []
-    resolve_history = intake.resolve_history
+    resolve_history = resolve.resolve_history
 
     def recorded(*arguments):
         resolved.append(resolve_history(*arguments))
         return resolved[-1]
 
-    monkeypatch.setattr(intake, "resolve_history", recorded)
+    monkeypatch.setattr(resolve, "resolve_history", recorded)
     provider.window = 100_000
 
     class Agent:

@@ -3,7 +3,7 @@ from unittest.mock import patch
 import pytest
 
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.messages import MessageReader
+from context_proxy.history.message import MessageReader
 from context_proxy.protocols.registry import READERS
 from tests.support.clients import call, result, user
 

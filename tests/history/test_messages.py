@@ -2,7 +2,7 @@
 
 import pytest
 
-from context_proxy.history.messages import MessageReader
+from context_proxy.history.message import MessageReader
 from context_proxy.protocols.registry import READERS
 from context_proxy.recall.calls import Calls
 from tests.support.clients import assistant, call, result, user

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from context_proxy.history.messages import MessageReader
+from context_proxy.history.message import MessageReader
 from context_proxy.history.removals import Removed, without
 from context_proxy.history.seams import seams_among, summary_id
 from context_proxy.history.tree import MessageTree

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from context_proxy.history.content import Role
-from context_proxy.history.messages import Message, total_tokens
+from context_proxy.history.message import Message, total_tokens
 from context_proxy.history.totals import PathTotals
 
 LONGEST = 150

@@ -15,7 +15,7 @@ from openai.types.responses import ResponseStreamEvent
 
 from context_proxy.gateway.relay import Relay
 from context_proxy.protocols import sse
-from context_proxy.protocols.own_tool import Tool
+from context_proxy.protocols.hidden_tool import Tool
 from context_proxy.protocols.registry import ADAPTERS, OWN_TOOLS
 
 OWN = "context_recall"

@@ -10,7 +10,7 @@ from context_proxy.history.content import Kind, Part
 from context_proxy.protocols import envelope
 from context_proxy.protocols.bounded_json import arguments_of
 from context_proxy.protocols.parts import read_call
-from context_proxy.protocols.responses.compacted import pack
+from context_proxy.protocols.responses.compaction import pack
 from context_proxy.protocols.shortening import WHOLE_ARGUMENTS, Clip, shorten_arguments
 from testbed import replies
 from testbed.provider import Raw

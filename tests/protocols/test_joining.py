@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from context_proxy.errors import UpstreamError
 from context_proxy.history.content import Kind
 from context_proxy.protocols import sse
-from context_proxy.protocols.adapter import Usage
+from context_proxy.protocols.base import Usage
 from context_proxy.protocols.registry import ADAPTERS
 from testbed import replies
 from testbed.replies import Say

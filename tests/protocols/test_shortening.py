@@ -1,7 +1,7 @@
 import json
 
 from context_proxy.protocols.shortening import Clip, shorten_arguments, shorten_content
-from context_proxy.text.clipping import clip
+from context_proxy.text.plain import clip
 
 LONG = "Many words. " * 200
 

@@ -6,7 +6,7 @@ import pytest
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
-from context_proxy.protocols.adapter import EventKind
+from context_proxy.protocols.base import EventKind
 from context_proxy.protocols.registry import ADAPTERS
 from testbed import replies
 

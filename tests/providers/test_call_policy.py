@@ -11,7 +11,7 @@ from aiohttp import web
 from context_proxy.concurrency import backoff
 from context_proxy.concurrency.slots import Claim
 from context_proxy.providers.call_policy import CallPolicy
-from context_proxy.providers.completions import ModelDownError
+from context_proxy.providers.helper_model import ModelDownError
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Route

@@ -14,13 +14,13 @@ from context_proxy.providers.bundled import count
 from context_proxy.providers.call_policy import CallPolicy
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import ANONYMOUS, Caller
-from context_proxy.recall.answers import Answerer, Outcome
 from context_proxy.recall.arrivals import Arrivals
 from context_proxy.recall.embedder import Embedder
-from context_proxy.recall.lexical import ConversationWords, LexicalSearch
+from context_proxy.recall.embeddings import SemanticSearch
 from context_proxy.recall.query import Scope
-from context_proxy.recall.retriever import Retriever
-from context_proxy.recall.semantic import SemanticSearch
+from context_proxy.recall.search import Retriever
+from context_proxy.recall.word_search import ConversationWords, LexicalSearch
+from context_proxy.recall_tool.results import Answerer, Outcome
 from context_proxy.telemetry.logs import LogObserver
 from tests.recall.test_retriever import around, by_meaning
 from tests.support.clients import assistant, body_for, call, prose, result, turns, user

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from context_proxy.history.records import NotedSpan
-from context_proxy.recall.keys.coverage import Coverage
+from context_proxy.recall.note_spans import Coverage
 
 
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 8), st.booleans()), max_size=6))

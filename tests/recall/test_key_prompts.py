@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from context_proxy.recall.keys.prompts import Entry, notes_prompt, query_prompt
+from context_proxy.recall.key_prompts import Entry, notes_prompt, query_prompt
 from testbed.prompts import lines_of
 from testbed.seen import Seen
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from context_proxy.recall.key_prompts import Entry, notes_prompt, query_prompt
 from context_proxy.recall.keys import replies
-from context_proxy.recall.keys.prompts import Entry, notes_prompt, query_prompt
 from context_proxy.recall.keys.replies import read_notes, read_query_words
 
 ENTRIES = [

@@ -12,7 +12,7 @@ from context_proxy.concurrency import backoff
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.providers.upstream import ANONYMOUS
-from context_proxy.store import transfer
+from context_proxy.store import copy as transfer
 from testbed.process import eventually
 from testbed.provider import error
 from testbed.replies import Say

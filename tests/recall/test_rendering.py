@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from context_proxy.planning.checkpoint import Checkpoint, Clue, DateLine, Passage, Recalled
 from context_proxy.providers.bundled import count
 from context_proxy.recall.dates import Dating
-from context_proxy.recall.ranking import Ranking
-from context_proxy.recall.rendering import Frame, render_recalled
+from context_proxy.recall.quotes import Frame, render_recalled
+from context_proxy.recall.rank import Ranking
 from context_proxy.recall.selection import select
 from tests.support.clients import assistant, body_for, call, prose, result, system, user
 from tests.support.paths import path_of, reader_for

@@ -3,7 +3,7 @@ import zlib
 
 import pytest
 
-from context_proxy.recall.rendering import CLOSING, OPENING
+from context_proxy.recall.quotes import CLOSING, OPENING
 from tests.support.clients import assistant, call, prose, result, turns, user
 from tests.support.database import run_script
 

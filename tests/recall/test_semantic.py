@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from context_proxy.history.messages import MessageReader
+from context_proxy.history.message import MessageReader
 from context_proxy.protocols.registry import READERS
-from context_proxy.recall.semantic import PassageVectors
+from context_proxy.recall.embeddings import PassageVectors
 from tests.support.clients import user
 
 READER = MessageReader("chat", READERS["chat"], len)

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from context_proxy.errors import StoreError
-from context_proxy.store.scripts import Access, Query
+from context_proxy.store.driver import Access, Query
 from testbed import replies
 from testbed.process import ProxyProcess, eventually
 from testbed.provider import Raw, error, note_tags

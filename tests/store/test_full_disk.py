@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from context_proxy.errors import StoreFullError
-from context_proxy.store.scripts import Access
+from context_proxy.store.driver import Access
 from context_proxy.store.sqlite import SqliteStore
 from testbed.process import ProxyProcess
 from testbed.replies import Say

@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from context_proxy.history.messages import MessageReader
+from context_proxy.history.message import MessageReader
 from context_proxy.protocols import dimensions
 from context_proxy.protocols.media import media_in
 from context_proxy.protocols.registry import READERS

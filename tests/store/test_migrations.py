@@ -6,7 +6,7 @@ import sqlite3
 
 import pytest
 
-from context_proxy.store import migrations
+from context_proxy.store import schema
 from context_proxy.store.opening import make_store
 from testbed.provider import error
 from tests.formats.record import FOLDER, ROUTE, prepare
@@ -19,7 +19,7 @@ RECORDED = sorted(path.name.removesuffix(".sqlite.sql") for path in FOLDER.glob(
 
 def test_every_format_that_has_been_released_has_a_recorded_store():
     """tests/formats holds dumps that each released version wrote. They are never made again."""
-    assert {int(name.partition("-")[0]) for name in RECORDED} >= set(range(1, len(migrations.MIGRATIONS)))
+    assert {int(name.partition("-")[0]) for name in RECORDED} >= set(range(1, len(schema.MIGRATIONS)))
 
 
 def test_a_small_store_of_version_1_opens_whole(start, provider, tmp_path):
@@ -71,7 +71,7 @@ def without_new_fields(answer, expected):
 def test_a_recorded_store_is_answered_for_as_it_was(recording, start, provider, store_url, caplog):
     caplog.set_level(logging.INFO, "context_proxy")
     rig, answers = opened(recording, start, provider, store_url)
-    assert f"audit migration: format {recording[0]} to {len(migrations.MIGRATIONS)}" in caplog.text
+    assert f"audit migration: format {recording[0]} to {len(schema.MIGRATIONS)}" in caplog.text
     for path, expected in answers.items():
         assert without_new_fields(rig.http.get(path).raise_for_status().json(), expected) == expected, path
 

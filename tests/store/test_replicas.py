@@ -111,7 +111,7 @@ def test_a_turn_that_outlasts_its_lease_renews_it_and_keeps_its_place(start, pro
 
 @pytest.mark.parametrize(("history", "expected"), [("full", 6), ("append", 8)])
 def test_a_steady_turn_makes_a_fixed_number_of_queries(start, provider, postgres, monkeypatch, history, expected):
-    monkeypatch.setattr("context_proxy.engine.retention.WATCH_SECONDS", 3600)  # its query belongs to no turn
+    monkeypatch.setattr("context_proxy.store.retention.WATCH_SECONDS", 3600)  # its query belongs to no turn
     provider.window, spelt, queries = None, driver._spelt, []
     rig = start({"store": postgres}, history=history, context_window=8000, summary={"wait_seconds": 60})
     monkeypatch.setattr(driver, "_spelt", lambda sql: queries.append(sql) or spelt(sql))

@@ -6,13 +6,13 @@ import random
 import pytest
 from msgspec.structs import astuple
 
-from context_proxy.engine.committing import Addition
+from context_proxy.engine.commit import Addition
 from context_proxy.history.conversation import ConversationKey, SystemPrompt
 from context_proxy.protocols.registry import READERS
-from context_proxy.store import transfer
+from context_proxy.store import copy as transfer
 from context_proxy.store.cache import ConversationCache
+from context_proxy.store.driver import Access, Query
 from context_proxy.store.opening import opened
-from context_proxy.store.scripts import Access, Query
 from tests.support.clients import assistant, body_for, call, prose, result, turns, user
 from tests.support.paths import reader_for
 

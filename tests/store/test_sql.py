@@ -17,14 +17,14 @@ from context_proxy.history.conversation import (
 )
 from context_proxy.history.records import RequestRecord, Spend, Summary
 from context_proxy.protocols.registry import READERS
-from context_proxy.store import migrations
+from context_proxy.store import schema
 from context_proxy.store.cache import ConversationCache
+from context_proxy.store.driver import Access, Query
 from context_proxy.store.finding import MOST_ANCHORS
 from context_proxy.store.opening import make_store, opened
 from context_proxy.store.responses import split_response
 from context_proxy.store.rows import Commit, LeaseId, Position, ResponseRef, Vector
-from context_proxy.store.scripts import Access, Query
-from context_proxy.store.writers import User, Writer, record_erasure
+from context_proxy.store.users import User, Writer, record_erasure
 from context_proxy.text import jsonio
 from tests.support.clients import assistant, user
 from tests.support.database import query
@@ -227,7 +227,7 @@ def open_together(url, count):
 def test_replicas_that_start_together_migrate_once_and_a_newer_format_is_refused(store_url, monkeypatch):
     assert open_together(store_url, 5) == []
     with monkeypatch.context() as patch:
-        patch.setattr(migrations, "MIGRATIONS", [*migrations.MIGRATIONS, "ALTER TABLE cp_leases ADD COLUMN added TEXT"])
+        patch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, "ALTER TABLE cp_leases ADD COLUMN added TEXT"])
         assert open_together(store_url, 5) == []
     with pytest.raises(UsageError, match="Upgrade context-proxy"):
         open_together(store_url, 1)

@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
-from context_proxy.store.scripts import Access, Query
+from context_proxy.store.driver import Access, Query
 from testbed.process import eventually
 from tests.support.clients import user
 

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 import asyncpg
 
 from benchmarks import upgrade
-from context_proxy.store import migrations, sqlite
+from context_proxy.store import schema, sqlite
 from context_proxy.store.opening import opened
 from testbed.process import ProxyProcess, answers, eventually
 from tests.formats.record import FOLDER
@@ -54,7 +54,7 @@ def open_and_close(url):
 
 def test_replicas_outlast_every_timeout_and_say_what_they_wait_for(store_url, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "context_proxy")
-    monkeypatch.setattr(migrations, "REPORT_SECONDS", 0.3)
+    monkeypatch.setattr(schema, "REPORT_SECONDS", 0.3)
     monkeypatch.setattr(sqlite, "_BUSY_MS", 100)
     of_version_1(store_url)
     awaited = ["waiting for another process"]

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from context_proxy.store.scripts import Access, Query
+from context_proxy.store.driver import Access, Query
 from testbed.process import eventually
 from tests.support.clients import turns, user
 from tests.support.relay import Relay

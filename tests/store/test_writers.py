@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from context_proxy.store import writers
-from context_proxy.store.writers import User, Writer
+from context_proxy.store import users
+from context_proxy.store.users import User, Writer
 
 ARRIVED = 100.0
 QUICK = (0.0001, 0.0001)
@@ -13,8 +13,8 @@ QUICK = (0.0001, 0.0001)
 @pytest.mark.parametrize(("erased", "expected"), [(ARRIVED + 0.01, True), (ARRIVED - 0.01, False)])
 def test_a_slow_store_does_not_change_whether_an_erasure_came_after_a_request(monkeypatch, delays, erased, expected):
     now = ARRIVED + 1
-    monkeypatch.setattr(writers, "time", SimpleNamespace(monotonic=lambda: now))
-    script = writers.is_erased("tenant", Writer(User("ann"), ARRIVED))
+    monkeypatch.setattr(users, "time", SimpleNamespace(monotonic=lambda: now))
+    script = users.is_erased("tenant", Writer(User("ann"), ARRIVED))
     next(script)
     with pytest.raises(StopIteration) as stop:
         for there, back in (delays, QUICK):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from context_proxy.text.clipping import clip, split, trim, whole_sentences
+from context_proxy.text.plain import clip, split, trim, whole_sentences
 
 texts = st.text("ab .\n。", max_size=300)
 

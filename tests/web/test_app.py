@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from context_proxy.providers import through_litellm
+from context_proxy.providers import litellm
 from context_proxy.settings.schema import Settings
 from testbed.process import eventually
 from testbed.provider import Provider, error
@@ -104,7 +104,7 @@ def test_a_route_that_moves_to_another_server_asks_it_for_its_window(start, prov
 
 def test_it_stays_ready_while_litellm_loads_for_a_new_route(start, monkeypatch):
     importing, imported = threading.Event(), threading.Event()
-    monkeypatch.setattr(through_litellm, "_import_and_configure", lambda: (importing.set(), imported.wait(20)))
+    monkeypatch.setattr(litellm, "_import_and_configure", lambda: (importing.set(), imported.wait(20)))
     rig = start()
     try:
         reload(rig, routes=[{"name": "bridged", "transport": "litellm"}])

@@ -8,7 +8,7 @@ import pytest
 from openai.types.conversations import Conversation, ConversationDeletedResource, ConversationItemList
 from openai.types.responses import ResponseItemList
 
-from context_proxy.store import transfer
+from context_proxy.store import copy as transfer
 from testbed.provider import Raw
 from testbed.replies import Say, whole
 from tests.support.clients import MARKER, assistant, body_for, call, events, result, system, turns, user

@@ -9,7 +9,7 @@ from context_proxy.cli.main import main
 from context_proxy.engine.identity import user_named
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import ConversationKey
-from context_proxy.recall.memory.loading import Owner
+from context_proxy.memory.cache import Owner
 from context_proxy.store.cached import CachedConversation
 from testbed.process import eventually
 from testbed.provider import error
@@ -229,7 +229,7 @@ def test_a_writer_is_entered_once_even_if_the_store_was_down_when_their_turn_beg
 
 
 def test_an_idle_replica_lets_go_of_what_another_has_deleted(start, store_url, monkeypatch):
-    monkeypatch.setattr("context_proxy.engine.retention.WATCH_SECONDS", 0.02)
+    monkeypatch.setattr("context_proxy.store.retention.WATCH_SECONDS", 0.02)
     idle, busy = start({"store": store_url}, recall={"tool": "always"}), start({"store": store_url})
     held = {}
     gc.disable()  # an idle process collects no cycles
@@ -249,7 +249,7 @@ def test_an_idle_replica_lets_go_of_what_another_has_deleted(start, store_url, m
 
 
 def test_deleted_text_leaves_a_users_memory_though_they_never_come_back(start, store_url, monkeypatch):
-    monkeypatch.setattr("context_proxy.engine.retention.WATCH_SECONDS", 0.02)
+    monkeypatch.setattr("context_proxy.store.retention.WATCH_SECONDS", 0.02)
     idle, busy = start({"store": store_url}, recall={"scope": "user"}), start({"store": store_url})
     names = {f"diary-{number}" for number in range(12)}  # enough to be read as a cold user's are
     for name in names:

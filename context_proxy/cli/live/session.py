@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from context_proxy.engine.core import EngineCore
-from context_proxy.engine.turn import new_request_id
+from context_proxy.engine.engine import EngineCore
 from context_proxy.errors import ProxyError
 from context_proxy.gateway.client import ClientRequest
 from context_proxy.gateway.gateway import Gateway
+from context_proxy.prompt.draft import new_request_id
 from context_proxy.protocols import sse
-from context_proxy.protocols.adapter import EventKind, Reply
+from context_proxy.protocols.base import EventKind, Reply
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Headers

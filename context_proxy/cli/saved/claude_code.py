@@ -11,7 +11,7 @@ Its rows form a tree by `parentUuid`, and the conversation is the path to the la
 
 from context_proxy.cli.saved.conversation import Saved, Skipped, foreign, is_readable, of_type, path_to, read_time
 from context_proxy.cli.saved.turns import EMPTY_MESSAGES, OTHER_BRANCHES, SUMMARIES, Turn, as_messages, text_blocks
-from context_proxy.history import wordings
+from context_proxy.history import client_wordings
 from context_proxy.protocols.parts import THINKING_TYPES
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
@@ -118,7 +118,7 @@ def _turns(rows: list[Object], skipped: Skipped) -> list[Turn]:
             skipped[SUMMARIES] += 1
         elif row.get("isApiErrorMessage") or message.get("model") == "<synthetic>":
             skipped["error messages and other replies that no model wrote"] += 1
-        elif wordings.LOCAL_COMMAND.match(as_text(message.get("content"))):
+        elif client_wordings.LOCAL_COMMAND.match(as_text(message.get("content"))):
             skipped["rows of local commands"] += 1
         elif row["type"] == "user":
             if not (row.get("isMeta") or _has_result(message)):

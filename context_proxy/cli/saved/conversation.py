@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from context_proxy.history import voices, wordings
+from context_proxy.history import client_wordings, voices
 from context_proxy.history.content import Content, Role
 from context_proxy.limits import is_name
-from context_proxy.protocols.adapter import ProtocolAdapter, Request
+from context_proxy.protocols.base import ProtocolAdapter, Request
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_text
@@ -74,7 +74,7 @@ def persons_texts(content: Content) -> list[str]:
     """What a person wrote in a message, as opposed to what their agent added."""
     if content.role is not Role.USER:
         return []
-    return [text for text in voices.spoken_texts(content) if not wordings.CODEX_CONTEXT.match(text)]
+    return [text for text in voices.spoken_texts(content) if not client_wordings.CODEX_CONTEXT.match(text)]
 
 
 def is_readable(protocol: str, item: Object) -> bool:

@@ -3,11 +3,17 @@
 from collections.abc import Sequence
 from functools import partial
 
-from context_proxy.protocols.adapter import Reply, Request
-from context_proxy.protocols.chat.joining import ChatRound, identity_of, joined_message, own_calls, with_finish_reason
+from context_proxy.protocols.base import Reply, Request
+from context_proxy.protocols.chat.hidden_tool import (
+    ChatRound,
+    identity_of,
+    joined_message,
+    own_calls,
+    with_finish_reason,
+)
 from context_proxy.protocols.chat.reply import read_reply
+from context_proxy.protocols.hidden_tool import OwnTool, Result, StreamJoiner, has_room_for
 from context_proxy.protocols.joining import Joiner, joined_usage, joined_usage_object
-from context_proxy.protocols.own_tool import OwnTool, Result, StreamJoiner, has_room_for
 from context_proxy.text.jsonio import Object, as_object, as_objects
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
-from context_proxy.protocols.adapter import KEEP_ALIVE_TYPES, EventKind, Reply
+from context_proxy.protocols.base import KEEP_ALIVE_TYPES, EventKind, Reply
 from context_proxy.protocols.chat.reply import read_reply, read_usage
 from context_proxy.protocols.errors import openai_error
 from context_proxy.protocols.fragments import Fragments, joined

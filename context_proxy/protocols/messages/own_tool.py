@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from functools import partial
 
-from context_proxy.protocols.adapter import Reply, Request
+from context_proxy.protocols.base import Reply, Request
 from context_proxy.protocols.editing import as_parts
+from context_proxy.protocols.hidden_tool import OwnTool, Result, StreamJoiner, has_room_for
 from context_proxy.protocols.joining import Joiner, joined_usage
-from context_proxy.protocols.messages.joining import MessagesRound, is_own_call, stop_reason_for, usage_of
-from context_proxy.protocols.own_tool import OwnTool, Result, StreamJoiner, has_room_for
+from context_proxy.protocols.messages.hidden_tool import MessagesRound, is_own_call, stop_reason_for, usage_of
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
 # Besides the client's own tools, those that Anthropic defines and the client runs. Their types end in a date.

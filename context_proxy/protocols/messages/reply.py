@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from context_proxy.protocols.adapter import Reply, Usage
+from context_proxy.protocols.base import Reply, Usage
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text, without_nulls
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
-from context_proxy.protocols.adapter import KEEP_ALIVE_TYPES, EventKind, Reply
+from context_proxy.protocols.base import KEEP_ALIVE_TYPES, EventKind, Reply
 from context_proxy.protocols.bounded_json import parse_reply
 from context_proxy.protocols.errors import anthropic_error
 from context_proxy.protocols.fragments import Fragments, joined

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
-from context_proxy.protocols.adapter import Reply, Request
+from context_proxy.protocols.base import Reply, Request
+from context_proxy.protocols.hidden_tool import OwnTool, Result, StreamJoiner, has_room_for
 from context_proxy.protocols.joining import Joiner
-from context_proxy.protocols.own_tool import OwnTool, Result, StreamJoiner, has_room_for
-from context_proxy.protocols.responses.joining import ResponsesRound, joined_response
+from context_proxy.protocols.responses.hidden_tool import ResponsesRound, joined_response
 from context_proxy.protocols.responses.reply import read_reply
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 

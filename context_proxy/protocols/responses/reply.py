@@ -1,6 +1,6 @@
 """Reads a response object, whether it came whole or at the end of a stream."""
 
-from context_proxy.protocols.adapter import Reply, Usage
+from context_proxy.protocols.base import Reply, Usage
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text, without_nulls
 
 

@@ -6,7 +6,7 @@ though, so each finished item is also collected as it goes by.
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
-from context_proxy.protocols.adapter import KEEP_ALIVE_TYPES, EventKind, Reply
+from context_proxy.protocols.base import KEEP_ALIVE_TYPES, EventKind, Reply
 from context_proxy.protocols.errors import openai_error
 from context_proxy.protocols.responses.reply import read_reply
 from context_proxy.text import jsonio

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from context_proxy.history import voices
 from context_proxy.history.content import USER_ROLES, CountTokens, Role
-from context_proxy.history.messages import Message, MessageReader, Path
+from context_proxy.history.message import Message, MessageReader, Path
 from context_proxy.history.records import Span
 from context_proxy.recall.dates import Times, as_date, day_of
-from context_proxy.recall.keys.coverage import Gap
-from context_proxy.text.clipping import clip, split
+from context_proxy.recall.note_spans import Gap
 from context_proxy.text.credentials import masked
+from context_proxy.text.plain import clip, split
 
 _MOST_PIECES = 30  # in one call; a small model loses track of more
 _LONGEST_TEXT = 48_000  # characters of one message; past this, its middle gets no notes

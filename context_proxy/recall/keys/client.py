@@ -5,7 +5,7 @@ from context_proxy.history.content import MESSAGE_OVERHEAD, CountTokens
 from context_proxy.history.records import Spend
 from context_proxy.planning.budget import Window
 from context_proxy.providers.call_policy import CallPolicy, Lane
-from context_proxy.providers.completions import Completion, ProviderTextModel
+from context_proxy.providers.helper_model import Completion, ProviderTextModel
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller
 from context_proxy.telemetry.observer import DegradedMode, Observer

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from context_proxy.concurrency.slots import Claim
 from context_proxy.history.records import Note, Span, Spend
 from context_proxy.providers.call_policy import Lane, RestingError
-from context_proxy.providers.completions import Completion, CompletionError, ModelDownError, PromptTooLongError
+from context_proxy.providers.helper_model import Completion, CompletionError, ModelDownError, PromptTooLongError
 from context_proxy.providers.learned import LearnedLimits
-from context_proxy.providers.profile import ModelProfile
+from context_proxy.providers.model_profile import ModelProfile
+from context_proxy.recall.key_prompts import Entry, notes_prompt
 from context_proxy.recall.keys.batches import Batch, Piece, next_call, size_of
 from context_proxy.recall.keys.client import KeyClient
-from context_proxy.recall.keys.prompts import Entry, notes_prompt
 from context_proxy.recall.keys.replies import read_notes
 from context_proxy.recall.query import Scope
 from context_proxy.telemetry.observer import DegradedMode

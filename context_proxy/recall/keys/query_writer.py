@@ -12,9 +12,9 @@ from context_proxy.concurrency.background import Background
 from context_proxy.errors import StoreError
 from context_proxy.history.records import Spend
 from context_proxy.providers.call_policy import Lane, RestingError
-from context_proxy.providers.completions import CompletionError
+from context_proxy.providers.helper_model import CompletionError
+from context_proxy.recall.key_prompts import query_prompt
 from context_proxy.recall.keys.client import KeyClient
-from context_proxy.recall.keys.prompts import query_prompt
 from context_proxy.recall.keys.replies import read_query_words
 from context_proxy.recall.query import RecallQuery
 from context_proxy.store.cache import PerConversation

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
-from context_proxy.recall.keys.prompts import EXAMPLE_NOTES, EXAMPLE_WORDS, Entry
+from context_proxy.recall.key_prompts import EXAMPLE_NOTES, EXAMPLE_WORDS, Entry
 from context_proxy.text import jsonio
 from context_proxy.text.replies import is_refusal, without_reasoning
 

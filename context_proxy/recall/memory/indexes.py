@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from context_proxy.history.messages import Message, MessageReader
+from context_proxy.history.message import Message, MessageReader
 from context_proxy.history.records import Note
-from context_proxy.recall.keys.search import NoteIndex
-from context_proxy.recall.lexical import MessageWords
+from context_proxy.memory.references import JoinedPath, Pasts
+from context_proxy.recall.embeddings import PassageVectors
+from context_proxy.recall.key_search import NoteIndex
 from context_proxy.recall.memory.past import PastConversation, common_length
-from context_proxy.recall.memory.path import JoinedPath, Pasts
-from context_proxy.recall.semantic import PassageVectors
+from context_proxy.recall.word_search import MessageWords
 
 # Whether a word is rare decides whether anything is recalled at all, and a new user's few messages cannot tell.
 _ASSUMED_ROWS = 100

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from context_proxy.history.addresses import address
-from context_proxy.history.messages import Message, MessageReader, Path
+from context_proxy.history.message import Message, MessageReader, Path
 from context_proxy.history.records import Note, NotedSpan
 from context_proxy.recall.dates import Times
-from context_proxy.recall.keys.coverage import Digests, find_coverage
+from context_proxy.recall.note_spans import Digests, find_coverage
 from context_proxy.text.credentials import masked, masked_json
 
 _MEDIA_DATA = re.compile(rb"[A-Za-z0-9+/]{1000,}")

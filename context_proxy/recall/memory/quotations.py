@@ -2,8 +2,8 @@
 
 from context_proxy.history.exchange import Exchange, Lookup, Round
 from context_proxy.immutable import replace
+from context_proxy.memory.references import JoinedPath
 from context_proxy.planning.checkpoint import Checkpoint, Recalled
-from context_proxy.recall.memory.path import JoinedPath
 from context_proxy.recall.sections import sections_of
 
 _WITHDRAWN = "This text has been deleted."  # shorter than any result that quotes something

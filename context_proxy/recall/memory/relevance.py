@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 from context_proxy.recall.keywords import plain_terms
 from context_proxy.recall.query import RecallQuery
-from context_proxy.recall.ranking import Ranking
-from context_proxy.recall.terms import fold
+from context_proxy.recall.rank import Ranking
+from context_proxy.recall.words import fold
 
 # Shares of the question, as `Ranking.match` gives them. They were chosen on LoCoMo and `benchmarks.unrelated`.
 _ENOUGH_FOR_EACH_DOUBLING = 0.055  # of the number of messages: half of the question at 500

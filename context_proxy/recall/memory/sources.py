@@ -7,20 +7,20 @@ from itertools import islice
 
 from context_proxy.concurrency.background import Background
 from context_proxy.errors import StoreError
+from context_proxy.memory.cache import Memories, UserMemory
+from context_proxy.memory.references import JoinedPath
 from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.recall.by_day import asks_by_day, days_asked_for, rank_by_day
 from context_proxy.recall.dates import Dating, day_of
-from context_proxy.recall.keys.notebook import Notebook
-from context_proxy.recall.keys.search import NoteIndex
-from context_proxy.recall.lexical import MessageWords
+from context_proxy.recall.day_search import asks_by_day, days_asked_for, rank_by_day
+from context_proxy.recall.embeddings import SemanticSearch
+from context_proxy.recall.key_search import NoteIndex
 from context_proxy.recall.memory.indexes import VectorsOfUser
-from context_proxy.recall.memory.loading import Memories, UserMemory
 from context_proxy.recall.memory.past import PastConversation
-from context_proxy.recall.memory.path import JoinedPath
+from context_proxy.recall.notes import Notebook
 from context_proxy.recall.query import RecallQuery, Scope
-from context_proxy.recall.ranking import Ranking
-from context_proxy.recall.semantic import SemanticSearch
+from context_proxy.recall.rank import Ranking
 from context_proxy.recall.source import Source
+from context_proxy.recall.word_search import MessageWords
 from context_proxy.telemetry.observer import DegradedMode, Observer
 
 # Conversations that lack notes or vectors, as imported ones do, get them so many at each question. docs/memory.md

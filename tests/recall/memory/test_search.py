@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 import pytest
 
 from context_proxy.errors import StoreError
-from context_proxy.recall.memory import loading
-from context_proxy.recall.rendering import MEMORY_OPENING
+from context_proxy.memory import cache
+from context_proxy.recall.quotes import MEMORY_OPENING
 from testbed.replies import Say
 from tests.support.clients import MARKER, PATHS, assistant, call, prose, result, turns, user
 
@@ -226,7 +226,7 @@ def test_an_opening_is_still_found_when_its_first_holder_is_edited(start):
 
 
 def test_the_bound_keeps_the_latest_conversations(start, monkeypatch):
-    monkeypatch.setattr(loading, "BOUND", loading.BOUND._replace(conversations=4))
+    monkeypatch.setattr(cache, "BOUND", cache.BOUND._replace(conversations=4))
     rig = start(**ROUTE)
     for number in range(12):
         client(rig, f"old-{number}").say(f"My dog learned trick-{number}.")
@@ -242,7 +242,7 @@ def test_pictures_are_not_held(start):
     parts = [{"type": "text", "text": FACT}, {"type": "image_url", "image_url": {"url": picture}}]
     client(rig, "old").send([user(parts)])
     assert FACT in prompt_for(rig, "new")
-    memory = rig.run(rig.engine.memories.open(loading.Owner(rig.conversations()[0]["tenant"], "ann"), but=0))
+    memory = rig.run(rig.engine.memories.open(cache.Owner(rig.conversations()[0]["tenant"], "ann"), but=0))
     assert 0 < memory.size.text_bytes < 2000
 
 
@@ -253,7 +253,7 @@ def test_a_request_goes_on_if_the_memory_cannot_be_read(start, monkeypatch):
     async def fail(*_):
         raise StoreError("down")
 
-    monkeypatch.setattr(loading.listing, "checksum", fail)
+    monkeypatch.setattr(cache.listing, "checksum", fail)
     assert prompt_for(rig, "new") == QUESTION
     assert rig.metric('troubles_total{kind="store_failure"') == 1
 

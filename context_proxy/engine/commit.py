@@ -1,0 +1,185 @@
+"""The last step of a turn: what it adds to its conversation.
+
+A turn was planned on a snapshot, and other turns may have committed since. So its rows are worked out against the
+latest snapshot, and again whenever another replica comes first. Message IDs make that easy: what is already stored is
+left out.
+"""
+
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.errors import lost_lease
+from context_proxy.history.conversation import ClientStyle, Conversation, SystemPrompt
+from context_proxy.history.message import Message, MessageReader, Path, contains, starts_with, unknown_tail
+from context_proxy.history.records import RequestRecord
+from context_proxy.history.removals import Removed, without
+from context_proxy.history.titles import title_of
+from context_proxy.limits import is_name
+from context_proxy.protocols.base import Reply
+from context_proxy.protocols.responses.items import given_id, made_id
+from context_proxy.store.cached import CachedConversation, Update
+from context_proxy.store.responses import split_response
+from context_proxy.store.rows import Commit, ItemPlace, LeaseId, NewItem, ResponseRef
+
+
+class Addition(Struct, frozen=True):
+    """An answered turn, or messages with no reply: an import, added items, or a history that has been compacted."""
+
+    reader: MessageReader
+    path: Path  # the reply included
+    system_prompt: SystemPrompt
+    time: float
+    found_by_content: bool
+    route: str | None  # see `ConversationState.head_route`
+    user: str | None = None
+    client_style: ClientStyle = ClientStyle.UNKNOWN
+    becomes_head: bool = True
+    may_replace_head: bool = False  # the newest branch then leaves its user's memory, until it is sent again
+    removals: int | None = None  # how many deletes its restored messages have been through, if it has any
+    appended_at: int | None = None  # where its own messages start, if they belong at the end of the newest branch
+    request: RequestRecord | None = None
+    response_refs: Sequence[ResponseRef] = ()
+    ended_lease: LeaseId | None = None
+    anchors: Sequence[bytes] = ()
+    lookup_tokens: int = 0
+    lookup_cached_tokens: int = 0
+    title: str = ""  # an imported file's own
+    message_times: Mapping[bytes, float] | None = None
+
+    def update_for(self, conversation: Conversation) -> Update | None:
+        """None if it is stored already, as when the store's answer to a commit was lost."""
+        if self.request and any(stored.id == self.request.id for stored in conversation.recent_requests):
+            return None
+        before = conversation.state
+        if not self.request and self.appended_at is not None and self.path[-1].id == before.head:
+            return None
+        path, new_messages = self._placed_in(conversation)
+        after = before._replace(
+            messages=before.messages + len(new_messages),
+            requests=before.requests + (1 if self.request else 0),
+            protocol=before.protocol or self.reader.protocol,
+            found_by_content=before.found_by_content or self.found_by_content,
+        )
+        new_branch = path if path and self._moves_head(conversation, path) else None
+        if new_branch:
+            after = after._replace(
+                protocol=self.reader.protocol,
+                head=new_branch[-1].id,
+                system_id=self.system_prompt.id,
+                client_style=self.client_style,
+                head_route=self.route if self.becomes_head else None,
+            )
+        elif self.may_replace_head:
+            after = after._replace(head_route=None)
+        if conversation.has_lost_system_prompt:
+            before = before._replace(system_id=b"")  # so that it is written again
+        branch = new_branch or conversation.branch
+        commit = Commit(
+            before=before,
+            after=after,
+            time=self.time,
+            title=self.title or title_of(branch),
+            length=len(branch),
+            messages=new_messages,
+            system_prompt=self.system_prompt,
+            request=self.request,
+            new_anchors=self.anchors,
+            response_refs=self.response_refs,
+            ended_lease=self.ended_lease,
+            lookup_tokens=self.lookup_tokens,
+            lookup_cached_tokens=self.lookup_cached_tokens,
+            user=self.user,
+            message_times=self.message_times,
+            new_items=list(map(_new_item, branch[len(conversation.branch) :])) if before.is_managed else (),
+        )
+        return Update(commit, new_branch)
+
+    def _moves_head(self, conversation: Conversation, path: Path) -> bool:
+        """A managed conversation loses an item only when its client deletes it, so its branch can only grow here."""
+        state, branch = conversation.state, conversation.branch
+        if self.appended_at is None and self.removals not in (None, state.removals):
+            return False  # it may hold what was deleted while the model answered
+        if not state.is_managed:
+            # A side request that comes first stands in for the chat until that comes.
+            return self.becomes_head or (not branch and bool(self.request or self.response_refs))
+        extends = not branch or contains(path, branch[-1])
+        return self.becomes_head and extends and state.protocol == self.reader.protocol
+
+    def _placed_in(self, conversation: Conversation) -> tuple[Path, list[Message]]:
+        """Its path in that conversation, and the messages that are not stored yet."""
+        new_messages = unknown_tail(self.path, conversation.messages)
+        state, start = conversation.state, self.appended_at
+        if start is None or state.protocol != self.reader.protocol:
+            return self.path, new_messages
+        if starts_with(self.path, start, state.head) or not (start or state.head):
+            return self.path, new_messages
+
+        # The lease was lost, with the database perhaps, and another turn came first. This one goes after it. The path
+        # that the model saw is stored too, since the request's record names it.
+        moved = self.reader.extended(conversation.branch, [message.item() for message in self.path[start:]])
+        by_id = {message.id: message for message in [*new_messages, *unknown_tail(moved, conversation.messages)]}
+        return moved, list(by_id.values())
+
+
+async def remove(
+    conversation: CachedConversation, reader: MessageReader, removed: Removed, item: ItemPlace | None = None
+) -> None:
+    """Log a delete, and take it out of the newest branch. Call it with the conversation's lease."""
+    planned = conversation.snapshot
+    later = planned.branch[removed.end :]
+    kept = await run_sized(
+        lambda: without(planned.branch, [removed], reader, planned.messages),
+        messages_read=len(later),
+        text_bytes=sum(len(message.payload) for message in later),
+    )
+
+    def update_for(latest: Conversation) -> Update | None:
+        before = latest.state
+        # A turn that follows a response takes no lease, so it may have moved the head.
+        path = kept if before.head == planned.state.head else without(latest.branch, [removed], reader, latest.messages)
+        head = before.head if latest.is_broken else path[-1].id if path else b""
+        if before.removals != planned.state.removals and before.head == head:
+            return None  # it is stored already, and the store's answer was lost
+        if before.removals != planned.state.removals or (item and before.head != planned.state.head):
+            raise lost_lease()
+        messages = unknown_tail(path, latest.messages) if head != before.head else []
+        commit = Commit(
+            before=before,
+            after=before._replace(messages=before.messages + len(messages), head=head, removals=before.removals + 1),
+            time=time.time(),
+            title=title_of(path),
+            length=len(path),
+            messages=messages,
+            system_prompt=latest.system_prompt,
+            request=None,
+            removed=removed,
+            removed_item=item,
+        )
+        return Update(commit, path if head != before.head else None)
+
+    await conversation.commit(update_for)
+
+
+def response_refs(
+    reply: Reply, path: Path, request: RequestRecord, *, restored: int, removals: int
+) -> list[ResponseRef]:
+    """The provider's IDs for a reply and its items, with which the path ends."""
+    refs = [
+        ResponseRef(item["id"], message.id)
+        for item, message in zip(reply.items, path[request.length :], strict=True)
+        if is_name(item.get("id"))
+    ]
+    if reply.whole and is_name(reply.whole.get("id")):
+        body, echoes = split_response(reply.whole)
+        added = len(path) - restored
+        refs.append(ResponseRef(reply.whole["id"], request.reply, request.system_id, body, echoes, removals, added))
+    return refs
+
+
+def _new_item(message: Message) -> NewItem:
+    item = message.item()
+    return NewItem(message.index, message.id, given_id(item), made_id(item, secrets.token_bytes(12)))

@@ -1,0 +1,203 @@
+"""The engine, put together from its parts. The gateway, preview, replay and the library all take their turns here.
+
+    async with core.turn(asked) as turn:       # intake.py: its conversation and whole history
+        plan = await turn.prepare(target)      # preparing.py: a prompt that fits
+        reply = ...                            # the caller asks the model
+        await turn.commit(plan, reply)         # committing.py: stored, all or nothing
+
+If a reply calls only the recall tool, it goes to `look_up` (lookups.py), and the turn is prepared and sent again.
+The engine calls models for summaries, embeddings and search keys, but never for the conversation's own reply.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+from context_proxy.concurrency.background import Background
+from context_proxy.concurrency.tasks import run_heavy
+from context_proxy.engine.ownership import Ownership
+from context_proxy.engine.pipeline import Preparer
+from context_proxy.engine.prefetch import Foresight
+from context_proxy.engine.references import References
+from context_proxy.engine.resent_bytes import Recogniser
+from context_proxy.engine.resolve import Intake
+from context_proxy.engine.turn import OpenTurn
+from context_proxy.memory.cache import Memories
+from context_proxy.memory.search import MemoryRecall
+from context_proxy.prompt.draft import TurnRequest
+from context_proxy.prompt.fold import Fitter
+from context_proxy.prompt.recall import Recaller
+from context_proxy.protocols.registry import READERS
+from context_proxy.protocols.stubbing import with_stubs
+from context_proxy.providers import bundled
+from context_proxy.providers.call_policy import CallPolicy
+from context_proxy.providers.helper_model import ProviderTextModel, TextModel
+from context_proxy.providers.learned import LearnedLimits
+from context_proxy.providers.routes import Providers
+from context_proxy.recall.arrivals import Arrivals
+from context_proxy.recall.day_search import DaySearch
+from context_proxy.recall.definitions import DefinitionSearch
+from context_proxy.recall.embedder import Embedder
+from context_proxy.recall.embeddings import SemanticSearch, load_numpy
+from context_proxy.recall.key_search import ConversationNotes, NoteSearch, QueryWordSearch
+from context_proxy.recall.keys.client import KeyClient
+from context_proxy.recall.keys.note_client import NoteClient
+from context_proxy.recall.keys.query_writer import QueryWriter
+from context_proxy.recall.notes import Notebook
+from context_proxy.recall.search import Retriever
+from context_proxy.recall.word_search import ConversationWords, LexicalSearch
+from context_proxy.recall_tool.markers import Copiers
+from context_proxy.recall_tool.replay import Replayer
+from context_proxy.recall_tool.results import Answerer
+from context_proxy.settings.routing import RouteTable
+from context_proxy.settings.schema import Settings
+from context_proxy.store.cache import ConversationCache
+from context_proxy.store.leases import Leases
+from context_proxy.store.retention import Retention
+from context_proxy.store.sql import SqlStore
+from context_proxy.summaries.jobs import SummaryScheduler
+from context_proxy.summaries.writer import SummaryClient
+from context_proxy.telemetry.observer import DegradedMode, Observer
+
+_JOB_GRACE_SECONDS = 2  # at shutdown; a summary that is cut off is written again when it is next needed
+
+
+class EngineCore:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        store: SqlStore,
+        providers: Providers,
+        observer: Observer,
+        summary_model: TextModel | None = None,
+    ) -> None:
+        """`summary_model` writes the summaries in place of the routes' providers."""
+        self._store = store
+        self._providers = providers
+        self._observer = observer
+        self._first_settings = settings
+        self._routes = RouteTable(settings.routes)
+        self._background = background = Background()
+        self.cache = ConversationCache(
+            store,
+            most_bytes=settings.server.cache_bytes,
+            most_large_bytes=settings.server.large_cache_bytes,
+            readers=READERS,
+            observer=observer,
+            stubber=with_stubs,
+            on_oversize=partial(_warn_of_size, observer, "A conversation", "cache_mb"),
+        )
+        self.recogniser = Recogniser(settings.server.cache_bytes, settings.server.large_cache_bytes)
+        self.learned_limits = LearnedLimits(store, providers, observer)
+        self.retention = Retention(store, self.cache, observer, days=settings.retention_days)
+
+        self.leases = leases = Leases(store, background, observer)
+        text_model = ProviderTextModel(providers)
+        policy = CallPolicy(settings.server.summary_concurrency)
+        summary_client = SummaryClient(
+            model=summary_model or text_model,
+            providers=providers,
+            learned_limits=self.learned_limits,
+            observer=observer,
+            count=bundled.count,
+            policy=policy,
+        )
+        scheduler = SummaryScheduler(summary_client, leases, background, observer)
+        semantic_search = SemanticSearch(Embedder(providers, observer), providers, policy, store, background, observer)
+        key_client = KeyClient(text_model, providers, policy, observer, bundled.count)
+        note_client = NoteClient(key_client, self.learned_limits, scheduler.give_way)
+        arrivals = Arrivals(store, observer)
+        notebook = Notebook(note_client, arrivals, leases, background, observer)
+        query_writer = QueryWriter(key_client, background, observer)
+        lexical_search, note_search = LexicalSearch(ConversationWords().open), NoteSearch(ConversationNotes(notebook))
+        sources = [
+            lexical_search,
+            DefinitionSearch(lexical_search),
+            DaySearch(arrivals),
+            note_search,
+            QueryWordSearch(query_writer, lexical_search, note_search),
+            semantic_search,
+        ]
+        retriever = Retriever(sources)
+        memory_bytes = int(settings.server.user_memory_mb * 2**20)
+        self.memories = Memories(
+            store,
+            self.cache,
+            arrivals,
+            background,
+            routes=self._routes,
+            count=bundled.count,
+            most_bytes=memory_bytes,
+            on_oversize=partial(_warn_of_size, observer, "A user's memory", "user_memory_mb"),
+        )
+        memory = MemoryRecall(
+            self.memories,
+            notebook=notebook,
+            query_writer=query_writer,
+            semantic=semantic_search,
+            background=background,
+            observer=observer,
+        )
+        fitter = Fitter(scheduler, Recaller(retriever, arrivals, query_writer), observer)
+        self._preparer = Preparer(fitter, scheduler, Replayer(store, observer), memory)
+        self._foresight = Foresight(scheduler, retriever, background)
+        self._copiers = Copiers()
+        self._answerer = Answerer(retriever, arrivals)
+        self.ownership = ownership = Ownership(store, self.cache, self._routes)
+        self.references = References(store, self.cache, leases, ownership, observer, bundled.count)
+        self._intake = Intake(store, self.cache, leases, ownership, self.references, observer, bundled.count)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Open the store and do the housekeeping. At the end, close the store and the providers' connections."""
+        await run_heavy(lambda: load_tables(self._first_settings))
+        await self._store.open()
+        sweeper = asyncio.create_task(self.retention.sweep_forever())
+        watcher = asyncio.create_task(self.retention.watch_forever(self.cache.drop_deleted, self.memories.drop_deleted))
+        try:
+            yield
+        finally:
+            sweeper.cancel()
+            watcher.cancel()
+            await self._background.close(_JOB_GRACE_SECONDS)
+            await self._providers.close()
+            await self._store.close()
+
+    @asynccontextmanager
+    async def turn(self, asked: TurnRequest) -> AsyncIterator[OpenTurn]:
+        async with self._intake.admit(asked) as admitted:
+            yield OpenTurn(
+                admitted,
+                preparer=self._preparer,
+                foresight=self._foresight,
+                answerer=self._answerer,
+                copiers=self._copiers,
+                learned_limits=self.learned_limits,
+                background=self._background,
+                observer=self._observer,
+            )
+
+    def reload(self, settings: Settings) -> None:
+        """Take new routes and a new retention period. Call `load_tables` first, in a thread."""
+        self._providers.replace_routes(settings.routes)
+        self._routes.routes = settings.routes
+        self.retention.keep_for(settings.retention_days)
+
+    async def idle(self) -> None:
+        """Wait until every summary, note and embedding that has been started is finished."""
+        await self._background.idle()
+
+
+def load_tables(settings: Settings) -> None:
+    """Load what the first turn would otherwise wait for."""
+    bundled.count("")
+    bundled.facts("")
+    if any(route.recall.embedding_route for route in settings.routes):
+        load_numpy()
+
+
+def _warn_of_size(observer: Observer, what: str, setting: str, size: int) -> None:
+    problem = f"{what} takes {size / 2**20:.1f} MB, more than half of server.{setting}."
+    observer.degraded(DegradedMode.OVERSIZE, "", f"{problem} Only one such stays in memory, so raise that setting.")

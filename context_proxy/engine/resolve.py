@@ -1,0 +1,296 @@
+"""The first step of a turn: find its conversation, take a snapshot, and work out the request's whole history."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import NamedTuple
+
+from context_proxy.concurrency import in_flight
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.engine.identity import ConversationFinder, new_key
+from context_proxy.engine.ownership import Ownership, own_key
+from context_proxy.engine.references import References
+from context_proxy.engine.retries import copy_summaries
+from context_proxy.errors import ProxyError, StoreError, invalid, lost_history, no_such_conversation
+from context_proxy.history.content import CountTokens
+from context_proxy.history.conversation import (
+    MADE,
+    OLD,
+    ClientStyle,
+    Conversation,
+    ConversationKey,
+    ConversationState,
+    SystemPrompt,
+)
+from context_proxy.history.incoming import IncomingMessages
+from context_proxy.history.matching import identical_prefix
+from context_proxy.history.message import MessageReader, Path
+from context_proxy.history.resolve import HistoryMode, ResolvedHistory, resolve_after, resolve_history
+from context_proxy.immutable import replace
+from context_proxy.prompt.draft import ResolvedTurn, TurnRequest
+from context_proxy.store.cache import ConversationCache
+from context_proxy.store.cached import CachedConversation
+from context_proxy.store.leases import Lease, Leases
+from context_proxy.store.sql import SqlStore
+from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
+
+_MOST_MESSAGES_TO_MEASURE = 64  # with more new messages than this, the whole body's size stands in for theirs
+
+
+class Admitted(NamedTuple):
+    turn: ResolvedTurn
+    conversation: CachedConversation
+    found_by_content: bool
+    admits: Callable[[ConversationState], bool]  # whether the conversation is still open to this request's user
+    lease: Lease | None = None
+    store_failure: StoreError | None = None  # the store is down, but the request holds its whole history
+
+
+class _Place(NamedTuple):
+    key: ConversationKey
+    mode: HistoryMode  # how the request is read there
+    like: Sequence[ConversationKey] = ()  # of a new conversation: others that open as it does
+
+
+class Intake:
+    def __init__(
+        self,
+        store: SqlStore,
+        cache: ConversationCache,
+        leases: Leases,
+        ownership: Ownership,
+        references: References,
+        observer: Observer,
+        count: CountTokens,
+    ) -> None:
+        self._store = store
+        self._cache = cache
+        self._leases = leases
+        self._ownership = ownership
+        self._references = references
+        self._observer = observer
+        self._count = count
+        self._finder = ConversationFinder(store, cache, observer)
+
+    @asynccontextmanager
+    async def admit(self, asked: TurnRequest) -> AsyncIterator[Admitted]:
+        """A turn that may append holds its conversation's lease until it commits, so the next one sees its reply."""
+        if not asked.stores:
+            _check_is_whole(asked)
+        if asked.request.continues_thread or not asked.stores:
+            asked = replace(asked, mode=HistoryMode.FULL)  # in a thread, the model would read restored messages twice
+        if asked.request.references:
+            filled, size = await self._references.filled(
+                asked.request, asked.body_bytes, asked.caller, asked.target.route, asked.adapter.field
+            )
+            asked = replace(asked, request=filled, body_bytes=size)
+        compacted_in = None
+        if asked.request.conversation:
+            asked = replace(asked, conversation=asked.request.conversation, mode=HistoryMode.APPEND)
+        elif asked.mode is not HistoryMode.APPEND and asked.stores:
+            asked, compacted_in = await self._references.joined(asked)
+        adapter, request = asked.adapter, asked.request
+        reader = MessageReader(adapter.name, adapter.read, self._count)
+        incoming = await run_sized(
+            lambda: IncomingMessages(request.items, reader, field=adapter.field, offset=request.offset),
+            json_bytes=asked.body_bytes,
+        )
+        if request.follows:
+            yield await self._after_response(asked, incoming, request.follows)
+            return
+
+        async with AsyncExitStack() as stack:
+            admitted = None
+            while admitted is None:  # again if the conversation was deleted meanwhile, or has gone to another user
+                await stack.aclose()
+                key, mode, like = await self._locate(asked, incoming, compacted_in)
+                turn, compacted_in = asked if mode is asked.mode else replace(asked, mode=mode), None
+                may_append = await self._may_append(turn, incoming, key)
+                may_claim = key.scope == OLD and self._cache.peek(key).snapshot.state.user is None and asked.writer
+                lease = None
+                if (may_append or may_claim) and not asked.dry_run:
+                    lease = await stack.enter_async_context(self._leases.hold("turn", key, asked.target.route.timeout))
+                admitted = await self._in_conversation(turn, incoming, key, lease, may_append=may_append, like=like)
+            yield admitted
+
+    async def _locate(
+        self, asked: TurnRequest, incoming: IncomingMessages, compacted_in: ConversationKey | None
+    ) -> _Place:
+        tenant, user, route = asked.caller.tenant, asked.caller.user, asked.target.route
+        if asked.conversation and not asked.stores:
+            return _Place(ConversationKey.volatile(tenant, asked.conversation, user), asked.mode)
+        if not asked.conversation and (compacted_in or asked.mode is HistoryMode.APPEND):
+            return _Place(compacted_in or new_key(asked), asked.mode)
+        try:
+            if asked.conversation:
+                return _Place(await self._ownership.key_of(tenant, asked.conversation, user, route), asked.mode)
+            found = await self._finder.find(asked, incoming)
+        except StoreError as error:
+            key = own_key(tenant, asked.conversation, user, route) if asked.conversation else new_key(asked)
+            if asked.conversation and await self._may_append(asked, incoming, key):
+                raise
+            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Request {asked.id} counts as new.")
+            return _Place(key, asked.mode if asked.conversation else HistoryMode.FULL)
+        if found is None or found.rivals:
+            return _Place(new_key(asked), HistoryMode.FULL, like=[found.key, *found.rivals] if found else ())
+        # Content is too weak a sign to add any text on, unless the route asks for that.
+        restores = found.by_two_replies and asked.mode is HistoryMode.WINDOW
+        return _Place(found.key, HistoryMode.WINDOW if restores else HistoryMode.FULL)
+
+    async def _may_append(self, asked: TurnRequest, incoming: IncomingMessages, key: ConversationKey) -> bool:
+        """It must be known before the snapshot is taken, so it goes by what is in memory, and errs toward yes."""
+        if asked.mode is not HistoryMode.AUTO:
+            return asked.mode is HistoryMode.APPEND
+        if self._cache.peek(key).snapshot.state.client_style is ClientStyle.RESENDS:
+            return False
+        return not await run_sized(incoming.has_reply, messages_walked=len(incoming), json_bytes=asked.body_bytes)
+
+    async def _in_conversation(
+        self,
+        asked: TurnRequest,
+        incoming: IncomingMessages,
+        key: ConversationKey,
+        lease: Lease | None,
+        *,
+        may_append: bool,
+        like: Sequence[ConversationKey],
+    ) -> Admitted | None:
+        failure = lease.failure if lease else None
+        try:
+            conversation = await self._cache.open(key)
+            if not self._is_meant(conversation, asked):
+                return None
+            conversation = await self._for_turn(conversation, asked)
+        except StoreError as error:
+            if may_append:
+                raise
+            conversation, failure = self._cache.peek(key), error
+
+        snapshot = conversation.snapshot
+        identical = 0 if asked.mode is HistoryMode.APPEND else identical_prefix(snapshot, incoming)
+        history = await run_sized(
+            lambda: resolve_history(snapshot, incoming, asked.mode, identical, asked.replaced),
+            messages_read=len(incoming) - identical,
+            text_bytes=_new_bytes(asked, incoming, identical),
+        )
+        if failure and history.needs_store:
+            raise failure
+        if _needs_what_is_lost(asked, snapshot, history):
+            raise lost_history()
+        state = snapshot.state
+        is_new = not (asked.conversation or state.messages)
+        found_by_content = state.found_by_content or is_new or (key.scope == MADE and not state.is_managed)
+        if found_by_content and not asked.dry_run:
+            self._finder.remember(asked.caller, incoming, key)
+        if is_new and asked.stores and not (asked.dry_run or failure) and len(history.path) > 1:
+            await self._resume(asked, conversation, history.path, like)
+
+        system_messages = asked.request.system_messages
+        if history.restored > history.superseded:  # a client that has only compacted sends all that it means to
+            system_messages = await _inherited(asked, snapshot.system_prompt)
+        if conversation.unstored.requests:
+            snapshot = replace(snapshot, recent_requests=snapshot.recent_requests + conversation.unstored.requests)
+        turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
+        return Admitted(
+            turn, conversation, found_by_content, self._admits(key, asked), lease=lease, store_failure=failure
+        )
+
+    def _is_meant(self, conversation: CachedConversation, asked: TurnRequest) -> bool:
+        key, state = conversation.key, conversation.snapshot.state
+        if state.uid is None and not conversation.unstored.requests:  # only the proxy begins one in these two scopes
+            return key.scope != OLD and not (key.scope == MADE and asked.conversation)
+        return self._admits(key, asked)(state)
+
+    def _admits(self, key: ConversationKey, asked: TurnRequest) -> Callable[[ConversationState], bool]:
+        user, route = asked.caller.user, asked.target.route
+        if asked.conversation and not asked.request.follows:
+            return lambda state: self._ownership.goes_on_in(key, state, user, route)
+        return lambda state: self._ownership.admits(key, state, user, route)
+
+    async def _for_turn(self, conversation: CachedConversation, asked: TurnRequest) -> CachedConversation:
+        key, state = conversation.key, conversation.snapshot.state
+        if asked.request.conversation and not state.is_managed:
+            raise no_such_conversation(key.name, param="conversation")
+        if state.uid is not None and not (state.messages or state.is_managed or asked.dry_run):
+            # A first request failed and left its summaries. They must not expire under this retry.
+            await conversation.reserve()
+        return conversation if asked.dry_run else await conversation.for_writer(asked.writer)
+
+    async def _resume(
+        self, asked: TurnRequest, conversation: CachedConversation, path: Path, like: Sequence[ConversationKey]
+    ) -> None:
+        try:
+            await copy_summaries(self._store, self._cache, conversation, path, asked.caller.user, like)
+        except StoreError as error:
+            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Request {asked.id} is summarised afresh.")
+
+    async def _after_response(self, asked: TurnRequest, incoming: IncomingMessages, response_id: str) -> Admitted:
+        found = (await self._references.find(asked.caller, [response_id], asked.target.route)).get(response_id)
+        conversation = await self._references.open(found) if found and found.size is not None else None
+        admits = self._admits(found.key, asked) if found else None
+        if not (found and conversation and admits and admits(conversation.snapshot.state)):
+            raise _no_such_response(response_id)
+        conversation = await self._for_turn(conversation, asked)
+        snapshot = conversation.snapshot
+        if snapshot.state.uid is None:
+            raise _no_such_response(response_id)
+
+        system_prompt = snapshot.system_prompt
+        if found.ref.system_id != snapshot.state.system_id:
+            system_prompt = await self._store.system_prompt(snapshot.state.uid, found.ref.system_id)
+        system_messages = await _inherited(asked, system_prompt)
+        stored = await self._references.history(snapshot, found.ref)
+        history = await run_sized(
+            lambda: resolve_after(snapshot, incoming, stored),
+            messages_read=len(incoming),
+            text_bytes=_new_bytes(asked, incoming, 0),
+        )
+        if snapshot.losses.messages and not history.restored:
+            raise lost_history()
+        turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
+        return Admitted(turn, conversation, snapshot.state.found_by_content, admits)
+
+
+async def _inherited(asked: TurnRequest, stored: SystemPrompt) -> list[Object]:
+    await in_flight.hold("system prompt", len(stored.payload))
+    messages = await run_sized(stored.messages, json_bytes=len(stored.payload))
+    return asked.adapter.inherit(asked.request.system_messages, messages)
+
+
+def _check_is_whole(asked: TurnRequest) -> None:
+    request = asked.request
+    needs = {
+        "previous_response_id": request.follows,
+        "conversation": request.conversation,
+        "an item_reference": request.references,
+        "history: append": asked.mode is HistoryMode.APPEND,
+    }
+    if what := next(filter(needs.get, needs), None):
+        raise invalid("X-Context-Store", f"is false, so the request must hold its whole history. It cannot use {what}")
+
+
+def _needs_what_is_lost(asked: TurnRequest, snapshot: Conversation, history: ResolvedHistory) -> bool:
+    """A broken branch looks empty, so a turn that was meant to be appended would start the conversation over."""
+    if not snapshot.is_broken:
+        return history.needs_store and snapshot.has_lost_system_prompt and not asked.request.system_messages
+    if asked.mode is HistoryMode.AUTO:
+        return history.client_style is not ClientStyle.RESENDS
+    return asked.mode is HistoryMode.APPEND
+
+
+def _new_bytes(asked: TurnRequest, incoming: IncomingMessages, identical: int) -> int:
+    """The size of the messages that have to be read and counted."""
+    if not identical or len(incoming) - identical > _MOST_MESSAGES_TO_MEASURE:
+        return asked.body_bytes
+    return len(jsonio.dumps(incoming.items[identical:]))
+
+
+def _no_such_response(response_id: str) -> ProxyError:
+    return ProxyError(
+        400,
+        "previous_response_not_found",
+        f"No stored response has the ID '{response_id}'. It was deleted, made with store: false, with another key or "
+        "for another user, or not made here.",
+        param="previous_response_id",
+    )

@@ -1,0 +1,255 @@
+"""Gets a provider to answer a turn.
+
+The turn is prepared for its route and sent. If the provider refuses it for a reason that the proxy can put right, such
+as a smaller window than was thought, it is prepared and sent again. If the route is down, the same is done for each of
+its fallbacks. The client sees only the last attempt.
+
+A turn in which the model uses the recall tool is forwarded once for each round. A round starts with the route that
+answered the one before.
+"""
+
+import time
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.engine.turn import OpenTurn
+from context_proxy.errors import ContextLengthError, ProxyError
+from context_proxy.gateway.client import ResponseWriter, context_headers, start_stream
+from context_proxy.gateway.relay import Relay
+from context_proxy.immutable import replace
+from context_proxy.prompt.draft import Plan
+from context_proxy.protocols.base import StreamAssembler
+from context_proxy.protocols.media import count_images
+from context_proxy.providers.field_refusals import RefusedFields, read_refused_fields
+from context_proxy.providers.learned import LearnedLimits
+from context_proxy.providers.model_profile import ModelProfile
+from context_proxy.providers.refusals import (
+    BrokenRule,
+    Overflow,
+    Quirk,
+    Refusal,
+    TooManyBytes,
+    TooManyImages,
+    may_be_refusal,
+    read_refusal,
+)
+from context_proxy.providers.routes import Providers
+from context_proxy.providers.upstream import Target, UpstreamResponse
+from context_proxy.telemetry.observer import DegradedMode, Observer, RequestTrace
+from context_proxy.text import verbatim
+
+_MOST_ATTEMPTS = 7  # on one route
+_WORTH_A_FALLBACK = (401, 402, 403, 404, 408, 429)  # besides 5xx
+_INVALID_REQUEST = (400, 422)
+
+
+class Attempt(Struct, frozen=True):
+    """One call to a provider. Whoever holds it must close it."""
+
+    plan: Plan
+    response: UpstreamResponse
+    relay: Relay | None = None  # for a stream
+    refusal: Refusal | RefusedFields | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.response.status != 200 or bool(self.relay and self.relay.refusal)
+
+    def reason_for_fallback(self) -> str | None:
+        """None if it was answered, or if another provider would refuse the request too."""
+        status = self.response.status
+        if status == 200:
+            return "its stream opened with an error" if self.failed else None
+        if (
+            status >= 500
+            or status in _WORTH_A_FALLBACK
+            or isinstance(self.refusal, Overflow | TooManyImages | TooManyBytes)
+        ):
+            return f"it answered {status}"
+        return None
+
+    async def close(self) -> None:
+        if self.response.close:
+            await self.response.close()
+
+
+class Forwarding:
+    """The attempts of one turn."""
+
+    def __init__(
+        self,
+        turn: OpenTurn,
+        target: Target,
+        writer: ResponseWriter,
+        trace: RequestTrace,
+        *,
+        assembler_for: Callable[[Plan], StreamAssembler],
+        providers: Providers,
+        learned_limits: LearnedLimits,
+        observer: Observer,
+    ) -> None:
+        self._turn = turn
+        self._target = target
+        self._fallbacks = list(target.route.fallbacks)  # still to be tried
+        self._profile: ModelProfile | None = None  # under which the target last answered
+        self._assembler_for = assembler_for
+        self._writer = writer
+        self._trace = trace
+        self._providers = providers
+        self._learned_limits = learned_limits
+        self._observer = observer
+
+    async def forward(self) -> Attempt:
+        """The last attempt, answered or not. Nothing of it but keep-alives has reached the client yet."""
+        while self._fallbacks:
+            target = self._target
+            try:
+                attempt = await self._try_route(target)
+            except ProxyError as error:
+                if error.code == "invalid_request":
+                    raise
+                reason = error.code
+            else:
+                found = attempt.reason_for_fallback()
+                if found is None:
+                    return attempt
+                reason = found
+                await attempt.close()
+            fallback = self._fallbacks.pop(0)
+            self._observer.degraded(DegradedMode.FALLBACK, target.route.name, f"{reason}, so '{fallback}' is tried.")
+            self._target, self._profile = self._providers.resolve(fallback), None
+            self._trace.route = self._target.route.name
+        return await self._try_route(self._target)
+
+    async def _try_route(self, target: Target) -> Attempt:
+        first = attempt = await self._send(await self._turn.prepare(target, self._profile))
+        for _ in range(_MOST_ATTEMPTS - 1):
+            try:
+                plan = await self._plan_after(attempt)
+            except BaseException:
+                await attempt.close()
+                raise
+            if plan is None:
+                break
+            await attempt.close()
+            attempt = await self._send(plan)
+            if plan.profile.from_echo:
+                break  # the caller's own words are worth one retry, but no search for a size that fits
+
+        if attempt is not first and not attempt.failed:
+            # The size of media is itself a guess, so a refusal of a prompt with media says little of the window.
+            has_media = any(message.estimated_tokens for message in self._turn.resolved.path)
+            await self._learned_limits.confirm(
+                target, refused=first.plan.profile, answered=attempt.plan.profile, keep_guess=not has_media
+            )
+        self._profile = attempt.plan.profile
+        return attempt
+
+    async def _plan_after(self, attempt: Attempt) -> Plan | None:
+        """A different plan that meets the attempt's refusal, if there is one."""
+        plan, refusal = attempt.plan, attempt.refusal
+        if isinstance(refusal, RefusedFields):  # the body stays as it is, since the bridge changes these fields
+            return replace(plan, profile=plan.profile.after_refused_fields(refusal))
+        if isinstance(refusal, Overflow):
+            again = await self._plan_smaller(plan, refusal)
+        elif isinstance(refusal, TooManyImages | TooManyBytes):
+            again = await self._plan_lighter(plan, refusal)
+        elif refusal and (plan.checkpoint.is_compressed or plan.checkpoint.offers_tool):  # or the client broke the rule
+            again = await self._plan_by_the_rule(plan, refusal)
+        else:
+            return None
+        return None if again.body == plan.body else again
+
+    async def _plan_smaller(self, plan: Plan, overflow: Overflow) -> Plan:
+        profile = plan.profile.after_overflow(overflow, forwarded=plan.forwarded_tokens, max_tokens=plan.max_tokens)
+        try:
+            return await self._turn.prepare(plan.target, profile)
+        except ContextLengthError:
+            if overflow.echoed:
+                return plan  # the client gets the provider's own error, which may be about something else
+            raise
+
+    async def _plan_lighter(self, plan: Plan, refusal: TooManyImages | TooManyBytes) -> Plan:
+        asked = self._turn.resolved.asked
+        if isinstance(refusal, TooManyImages):
+            listed = plan.body.get(asked.adapter.field)
+            images = await run_sized(lambda: count_images(verbatim.expanded(listed)), json_bytes=asked.body_bytes)
+            profile = plan.profile.after_too_many_images(refusal, sent=images)
+        else:
+            size = await run_sized(lambda: sum(map(len, verbatim.pieces(plan.body))), json_bytes=asked.body_bytes)
+            profile = plan.profile.after_too_many_bytes(refusal, sent=size)
+        return await self._turn.prepare(plan.target, profile)
+
+    async def _plan_by_the_rule(self, plan: Plan, refusal: BrokenRule) -> Plan:
+        again = await self._turn.prepare(plan.target, plan.profile.after_broken_rule(refusal))
+        if again.body == plan.body:
+            # With no system message to merge the summary into, the first remedy changes nothing. Go on to the second.
+            again = await self._turn.prepare(plan.target, again.profile.after_broken_rule(refusal))
+        return again
+
+    async def _send(self, plan: Plan) -> Attempt:
+        asked = self._turn.resolved.asked
+        started = time.perf_counter()
+        try:
+            endpoint = "compact" if asked.compacts else asked.adapter.name
+            target = _as_learned(plan) if self._is_bridged(plan) else plan.target
+            response = await self._providers.send(target, endpoint, plan.body, asked.caller)
+            if response.chunks is None:
+                return Attempt(plan, response, refusal=await self._read_refusal(plan, response.status, response.body))
+            return await self._open_stream(plan, response, Relay(response.chunks, self._assembler_for(plan)))
+        finally:
+            self._trace.upstream_seconds += time.perf_counter() - started
+
+    def _is_bridged(self, plan: Plan) -> bool:
+        return self._turn.resolved.adapter.name not in plan.target.protocols
+
+    async def _open_stream(self, plan: Plan, response: UpstreamResponse, relay: Relay) -> Attempt:
+        async def pass_on_keep_alives(data: bytes) -> None:
+            await start_stream(self._writer, response, context_headers(plan, self._turn.warnings))
+            await self._writer.write(data, last=False)
+
+        try:
+            await relay.open(pass_on_keep_alives)
+            refusal = await self._read_refusal(plan, 400, relay.refusal) if relay.refusal else None
+        except BaseException:
+            await Attempt(plan, response).close()
+            raise
+        return Attempt(plan, response, relay, refusal)
+
+    async def _read_refusal(self, plan: Plan, status: int, error: bytes) -> Refusal | RefusedFields | None:
+        if not may_be_refusal(status):
+            return None
+        asked = self._turn.resolved.asked
+
+        def read() -> Refusal | RefusedFields | None:
+            request = b"".join(verbatim.pieces([plan.body, dict(asked.caller.headers)]))
+            fields = read_refused_fields(error, request) if status == 400 and self._is_bridged(plan) else None
+            if fields and plan.profile.after_refused_fields(fields) != plan.profile:
+                return fields
+            return read_refusal(status, error, request, tokens=plan.forwarded_tokens + (plan.max_tokens or 0))
+
+        return await run_sized(read, json_bytes=asked.body_bytes) or self._blame_the_tool(plan, status, error)
+
+    def _blame_the_tool(self, plan: Plan, status: int, error: bytes) -> BrokenRule | None:
+        """A refusal in unknown words is worth one retry without the recall tool, if that may have been its cause.
+
+        It says something of the model only if that tool was all that the proxy added, and the request had no other.
+        """
+        if not plan.checkpoint.offers_tool or status not in _INVALID_REQUEST:
+            return None
+        if plan.checkpoint.replays or self._turn.has_looked_up:
+            return BrokenRule(Quirk.NO_TOOLS, echoed=True)
+        if b"tool" in error.lower() or b"function" in error.lower():
+            return BrokenRule(Quirk.NO_TOOLS, echoed=bool(self._turn.resolved.request.tools))
+        return None
+
+
+def _as_learned(plan: Plan) -> Target:
+    """The target, with what refusals have shown of the fields that its model takes."""
+    return replace(
+        plan.target,
+        longest_reply=plan.profile.longest_reply or plan.target.longest_reply,
+        refuses_reasoning=Quirk.NO_REASONING in plan.profile.quirks,
+    )

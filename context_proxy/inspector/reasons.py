@@ -1,0 +1,296 @@
+"""What happened to each message of one stored request, and why."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+
+from context_proxy.archive.excerpts import excerpt
+from context_proxy.archive.lookups import RequestLookups
+from context_proxy.archive.matches import Matches
+from context_proxy.archive.pages import Pages, Selection
+from context_proxy.archive.remembered import describe_sources
+from context_proxy.history.content import Content, CountTokens, Role
+from context_proxy.history.conversation import Conversation
+from context_proxy.history.message import Message, MessageReader
+from context_proxy.history.records import RequestRecord, Summary
+from context_proxy.inspector.pages import Readable
+from context_proxy.inspector.prompt import StoredPrompt, role_name
+from context_proxy.memory.references import JoinedPath, Pasts
+from context_proxy.planning.checkpoint import Checkpoint, Form, Reason
+from context_proxy.prompt.render import Origin
+from context_proxy.prompt.shaping import shaped
+from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.summaries.message import quoted_stretches
+from context_proxy.summaries.tree import SummaryTree
+from context_proxy.text.jsonio import Object
+
+FATES = ("kept", "summarised", "shortened", "recalled")
+# A fate calls every folded message summarised. A status says so only if a summary of it was sent.
+STATUSES = (*FATES, "excerpted", "omitted")
+_WHY_PINNED = {
+    Reason.TASK: "it is the task: the user message that opened the current run of tool steps, or came with it",
+    Reason.ASIDE: "it arrived inside the current run of tool steps",
+    Reason.EXCHANGE: "it is part of the exchange that the latest message follows",
+    Reason.RULES: "it holds standing rules",
+    Reason.STATE: "its step holds the latest to-do list or a loaded skill",
+    Reason.EFFECT: "it changes the tools or a setting, or holds the provider's own compaction",
+}
+_WHAT_STAYED = {
+    Form.WHOLE: "",
+    Form.STUBS: " The results of other calls in it were shortened.",
+    Form.WORDS: " The tool results in it were left out.",
+    Form.TEXTS: " Only the part with the rules stayed.",
+    Form.SEALED: " Only that part stayed.",
+}
+
+
+class Explanation:
+    def __init__(
+        self,
+        conversation: Conversation,
+        request: RequestRecord,
+        checkpoint: Checkpoint,
+        system_messages: list[Object],
+        exchanges: Mapping[str, bytes],
+        pasts: Pasts,
+        count: CountTokens,
+    ) -> None:
+        """`checkpoint` is the request's own, `exchanges` are those that it replays, and `pasts` those it quotes."""
+        self._adapter = ADAPTERS[request.protocol]
+        self._reader = MessageReader(self._adapter.name, self._adapter.read, count)
+        with_reply = conversation.path_to(request.reply)
+        self._path = with_reply[: request.length]
+        self._reply = with_reply[request.length :]
+        self._checkpoint = checkpoint
+        self._system_messages = system_messages
+        self._memory = JoinedPath(self._path, self._reader, pasts)
+        self._lookups = RequestLookups(request, checkpoint, exchanges, self._memory)
+        self._summaries = SummaryTree(conversation.summaries).find_all(self._path, self._checkpoint.spans)
+        # For each recalled message, the question that it was put in front of.
+        self._recalled_for = {
+            passage.message: question
+            for question, recalled in self._checkpoint.recalled.items()
+            for passage in recalled.passages
+            if self._reader.text(self._path[passage.message])  # an empty neighbour is chosen, but never quoted
+        }
+        notes = conversation.notes
+        self._matches = {
+            question: Matches(question, checkpoint, self._path, self._reader, notes) for question in checkpoint.recalled
+        }
+        self._prompt = StoredPrompt(
+            self._adapter, checkpoint, system_messages, self._memory, self._summaries, self._lookups
+        )
+        self._replayed = {
+            index
+            for start in self._lookups.replayed
+            for index in range(start, start + checkpoint.replays[start].length)
+        }
+        self._statuses = list(map(self._status, self._path))
+
+    def describe(self, selection: Selection) -> Object:
+        checkpoint = self._checkpoint
+        pages = Pages(self._path, self._reader, selection)
+        system = pages.system_prompt(self._system_messages)
+        for readable in system:
+            readable.mark_all(Origin.SYSTEM)
+        fates, statuses = Counter(map(self._fate, range(len(self._path)))), Counter(self._statuses)
+        return {
+            "system": [excerpt(self._adapter.read(item).text()) for item in self._system_messages],
+            "system_blocks": [readable.describe(selection.search) for readable in system],
+            "pinned": list(checkpoint.pins),
+            "summary_message": self._prompt.summary.text if self._prompt.summary else None,
+            "recalled_into": sorted(checkpoint.recalled),
+            "fates": {fate: fates[fate] for fate in FATES},
+            "statuses": {status: statuses[status] for status in STATUSES},
+            **pages.page(partial(self._row, pages, selection.search), partial(self._passes, selection)),
+            "reply": excerpt("\n".join(filter(None, map(self._reader.text, self._reply)))),
+            **self._folding(),
+            **self._lookups.describe(),
+        }
+
+    def describe_prompt(self, *, start: int, limit: int, outline: bool) -> Object:
+        reply = Content(Role.ASSISTANT, [part for one in self._reply for part in self._reader.content(one).parts])
+        lookups = self._lookups.describe()
+        return {
+            **self._prompt.describe(start=start, limit=limit, outline=outline, statuses=self._statuses),
+            **self._folding(),
+            "reply": Readable(reply, self._adapter.name).describe(),
+            "offers_tool": lookups["offers_tool"],
+            "rounds": lookups["rounds"],
+        }
+
+    def _folding(self) -> Object:
+        fields = ("start", "end", "depth", "tokens", "text")
+        summaries = [
+            {**{name: getattr(summary, name) for name in fields}, "forwarded_text": self._as_forwarded(summary)}
+            for summary in self._summaries
+        ]
+        return {"folded": self._checkpoint.cut, "superseded": self._checkpoint.start, "summaries": summaries}
+
+    def _as_forwarded(self, summary: Summary) -> str:
+        return self._prompt.summary.summaries[summary.start] if self._prompt.summary else ""
+
+    def _is_forwarded(self, index: int) -> bool:
+        return index >= self._checkpoint.cut or index in self._checkpoint.pins
+
+    def _passes(self, selection: Selection, index: int) -> bool:
+        if selection.fate not in ("", self._fate(index)) or selection.status not in ("", self._statuses[index]):
+            return False
+        if selection.pinned and index not in self._checkpoint.pins:
+            return False
+        return not selection.forwarded or self._is_forwarded(index)
+
+    def _fate(self, index: int) -> str:
+        if self._statuses[index] in FATES:
+            return self._statuses[index]
+        return "kept" if self._is_forwarded(index) else "summarised"
+
+    def _status(self, message: Message) -> str:
+        index, summary = message.index, self._prompt.summary
+        if self._went_whole(message):
+            return "kept"
+        if index in self._recalled_for or self._lookups.brought_back(index):
+            return "recalled"
+        if index in self._prompt.forms:
+            return "shortened"
+        if summary and (index in summary.quotes or index in summary.digested):
+            readable = Readable(self._reader.content(message), self._adapter.name)
+            self._mark(readable, message)
+            if readable.has_marks:  # the quote of a call may end before its arguments
+                return "excerpted"
+        covering = self._summary_of(index)
+        is_summarised = index < self._checkpoint.start or (covering and self._as_forwarded(covering))
+        return "summarised" if is_summarised and not self._is_passing(message) else "omitted"
+
+    def _went_whole(self, message: Message) -> bool:
+        form = self._prompt.forms.get(message.index)
+        if form is None:
+            return message.index in self._replayed or self._is_carried(message)
+        if form == message.item():
+            return True
+        readable = Readable(self._reader.content(message), self._adapter.name)
+        readable.mark_kept(self._readable_form(message.index), Origin.MESSAGE)
+        return readable.is_all_marked
+
+    def _is_carried(self, message: Message) -> bool:
+        is_listed = self._prompt.summary is not None and message.index in self._checkpoint.carried
+        return is_listed and not self._is_passing(message)
+
+    def _is_passing(self, message: Message) -> bool:
+        return message.role is Role.SYSTEM and self._reader.content(message).is_passing
+
+    def _summary_of(self, index: int) -> Summary | None:
+        return next((summary for summary in self._summaries if summary.start <= index < summary.end), None)
+
+    def _readable_form(self, index: int) -> Readable:
+        return Readable(self._adapter.read(self._prompt.forms[index]), self._adapter.name)
+
+    def _mark(self, readable: Readable, message: Message) -> None:
+        """Text that reached the model in several ways gets the mark of the most direct."""
+        index, summary = message.index, self._prompt.summary
+        text = self._reader.text(message)
+        if summary and index in summary.quotes:
+            for stretch in quoted_stretches(text, summary.quotes[index]):
+                readable.mark_plain(stretch.start, stretch.stop, Origin.SUMMARY)
+        for words in summary.digested.get(index, ()) if summary else ():
+            readable.mark_words(words, Origin.SUMMARY)
+        for _, section, start, end in self._lookups.stretches(index):
+            readable.mark_section(section, start, end, Origin.LOOKUP)
+        for recalled in self._checkpoint.recalled.values():
+            for passage in recalled.passages:
+                if passage.message == index:
+                    readable.mark_plain(passage.start, passage.end or len(text), Origin.RECALLED)
+        if index in self._prompt.forms:
+            readable.mark_kept(self._readable_form(index), Origin.MESSAGE)
+        elif index in self._replayed:
+            readable.mark_all(Origin.REPLAY)
+        elif self._is_carried(message):
+            readable.mark_all(Origin.SUMMARY)
+
+    def _row(self, pages: Pages, search: str, message: Message) -> Object:
+        index, checkpoint = message.index, self._checkpoint
+        forwarded_text = forwarded_blocks = None
+        if self._is_forwarded(index):
+            form = shaped(self._prompt.item_as_sent(index), message, checkpoint, self._adapter)
+            forwarded_text = excerpt(self._adapter.read(form).text(), search)
+        if index in self._prompt.forms and self._statuses[index] != "kept":
+            forwarded = self._readable_form(index)
+            forwarded.mark_all(Origin.MESSAGE)
+            forwarded_blocks = pages.blocks(message, forwarded)
+        readable = pages.readable(message)
+        self._mark(readable, message)
+        pin = checkpoint.pins.get(index)
+        recalled = checkpoint.recalled.get(index)
+        remembered = recalled.remembered if recalled else None
+        return {
+            "index": index,
+            "role": role_name(message.role),
+            "tokens": message.tokens,
+            "fate": self._fate(index),
+            "status": self._statuses[index],
+            "pinned": pin.reason.name.lower() if pin else None,
+            "reason": " ".join([self._reason(index), *self._lookups.reasons(index)]),
+            "text": excerpt(self._reader.text(message), search),
+            "blocks": pages.blocks(message, readable),
+            "forwarded_text": forwarded_text,
+            "forwarded_blocks": forwarded_blocks,
+            "recalled_text": self._prompt.recalled.get(index),
+            "remembered_from": describe_sources(remembered, self._memory) if remembered else [],
+        }
+
+    def _reason(self, index: int) -> str:
+        checkpoint = self._checkpoint
+        if index in self._recalled_for:
+            question = self._recalled_for[index]
+            is_whole = any(p.message == index and p.is_whole for p in checkpoint.recalled[question].passages)
+            what = "It was" if is_whole else "Passages of it were"
+            fate = f"{what} put back word for word, for the question in message {question + 1}."
+            return " ".join([fate, *self._matches[question].reasons(index)])
+        if index in checkpoint.pruned:
+            return "The client replaced it with a placeholder. Its stored text can still be recalled."
+        if index in checkpoint.media_left_out:
+            return "The provider caps a request's images or bytes, so a note stood in for media in it."
+        if index in checkpoint.shortened:
+            sizes = f"from {self._path[index].tokens} to {checkpoint.shortened[index].tokens} tokens"
+            return f"It was too bulky to keep whole, so its middle was left out: {sizes}."
+        if index in checkpoint.pins and checkpoint.version == 1:
+            return "It opens the current turn, so it stayed while the turn's first steps were folded."
+        if index in checkpoint.pins:
+            pin = checkpoint.pins[index]
+            return f"It is pinned, since {_WHY_PINNED[pin.reason]}.{_WHAT_STAYED[pin.form]}"
+        if index in checkpoint.orphans:
+            return "It is reasoning that led only to a look-up. That look-up is not replayed, so it was left out too."
+        if self._is_forwarded(index) and self._statuses[index] == "omitted":
+            return "It is reasoning that was bound to an earlier prompt, so it was left out."
+        if self._is_passing(self._path[index]):
+            ending = "" if self._is_forwarded(index) else " It is folded, and no summary covers it."
+            return f"Its `clear_at` has the provider show it only until the next user message.{ending}"
+        if index < checkpoint.start and self._lookups.brought_back(index):
+            return "The client replaced it with a summary of its own."
+        if index < checkpoint.start:
+            return "The client replaced it with a summary of its own. It can still be recalled, and was not."
+        if self._is_carried(self._path[index]):
+            return "A system message keeps its force, so it is repeated inside the summary message."
+        if not checkpoint.is_compressed:
+            return "The whole conversation was within the limits."
+        if index >= checkpoint.cut:
+            return "It is among the recent messages."
+        return self._reason_for_folding(index)
+
+    def _reason_for_folding(self, index: int) -> str:
+        if not self._checkpoint.summary_limit:
+            return "It was folded, and the latest message left no room for a summary."
+        summary = self._summary_of(index)
+        if summary and not self._as_forwarded(summary):
+            return "It was folded, and there was no room for its summary."
+        if summary:
+            ending = "" if self._lookups.brought_back(index) else ", and not recalled"
+            return f"It was folded into the summary of messages {summary.start + 1} to {summary.end}{ending}."
+        if self._checkpoint.is_digest:
+            quoted = "a part of it" if self._statuses[index] == "excerpted" else "none of it"
+            ending = "" if self._lookups.brought_back(index) else f", and the digest quotes {quoted}"
+            return f"It was folded on a route that has no summariser{ending}."
+        if self._statuses[index] == "excerpted":
+            return "It was folded before its summary was ready, so a digest stood in for that part."
+        ending = "" if self._lookups.brought_back(index) else ", and the digest that stood in has none of it"
+        return f"It was folded before its summary was ready{ending}."

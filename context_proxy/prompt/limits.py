@@ -1,0 +1,180 @@
+"""A turn's limits on one route, and the error for a request that cannot meet them."""
+
+import re
+from itertools import islice
+
+from cachetools import LRUCache
+
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.engine.recounting import meter_for
+from context_proxy.errors import ContextLengthError, invalid
+from context_proxy.history import client_wordings
+from context_proxy.history.content import RESULT_ROLES, Role, tool_tokens
+from context_proxy.history.message import Path, total_tokens
+from context_proxy.planning import budget
+from context_proxy.planning.budget import UNLIMITED, Limits
+from context_proxy.planning.checkpoint import Checkpoint, Reason
+from context_proxy.planning.cut import CannotFitError
+from context_proxy.planning.pins import PinSettings
+from context_proxy.prompt.draft import ResolvedTurn
+from context_proxy.prompt.shaping import ItemMeasure
+from context_proxy.protocols.placement import is_words
+from context_proxy.protocols.responses.request import without_instructions
+from context_proxy.protocols.tokens import Meter
+from context_proxy.providers.catalog import FAMILIES, Api
+from context_proxy.providers.model_profile import ModelProfile
+from context_proxy.providers.refusals import Quirk
+from context_proxy.providers.upstream import Target
+from context_proxy.settings.patterns import searcher
+from context_proxy.settings.schema import Route
+from context_proxy.summaries.message import JSON_NOTE_TOKENS
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
+
+_REPLY_PRIMER = 3  # the tokens with which a template opens the reply
+_RECENT_MESSAGES = 64  # a tool result among these makes it an agent's conversation
+_OPENAI, _CHATGPT = "api.openai.com", "chatgpt.com"
+_OPENAIS_OWN = re.compile(r"(?:ft:)?(?:gpt-(?!oss)|chatgpt|codex|o\d)")
+
+
+class FixedTokens:
+    """Counts a request's system messages and tools. An agent sends the same ones at every step, so counts are kept."""
+
+    def __init__(self) -> None:
+        self._counts: LRUCache[tuple[str, int], int] = LRUCache(4096)
+
+    async def of(self, turn: ResolvedTurn, meter: Meter) -> int:
+        try:
+            spelt = jsonio.dumps([turn.adapter.name, meter.defers_tools, turn.system_messages, turn.request.tools])
+            key = turn.asked.caller.tenant, hash(spelt)
+            tokens = self._counts.get(key)
+            if tokens is None:
+                tokens = self._counts[key] = await run_sized(lambda: _count_fixed(turn, meter), text_bytes=len(spelt))
+        except ValueError as error:
+            raise invalid(turn.adapter.field, f"has a system message or tool that is not valid: {error}") from None
+        return tokens
+
+
+def _count_fixed(turn: ResolvedTurn, meter: Meter) -> int:
+    jsonio.check_depth([turn.system_messages, turn.request.tools])
+    system = sum(meter.tokens(turn.adapter.read(item)) for item in turn.system_messages)
+    return _REPLY_PRIMER + system + sum(tool_tokens(meter.shown(part), meter.count) for part in turn.request.tools)
+
+
+def reserved_for_reply(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> int | None:
+    return budget.reserved_for_reply(profile.window, turn.request.max_tokens, route.compression.reply_tokens)
+
+
+def placement_for(turn: ResolvedTurn, target: Target, profile: ModelProfile) -> str:
+    """Where the summary goes, as protocols/placement.py names it."""
+    configured = target.route.summary.placement
+    if Quirk.NO_SYSTEM in profile.quirks or configured == "user":
+        return "user"
+    leading = list(filter(is_words, turn.system_messages))
+    if leading and configured == "merged":
+        return "merged"
+    if leading and (Quirk.ONE_SYSTEM in profile.quirks or (configured == "auto" and not _reads_several(target))):
+        return "joined"
+    later = (index for index in reversed(turn.history.totals.metered) if turn.path[index].role is Role.SYSTEM)
+    own = [*without_instructions(turn.system_messages), *map(turn.item, islice(later, 1))]
+    is_chatgpt = target.place.startswith(_CHATGPT)  # it refuses the system role
+    return "developer" if is_chatgpt or any(one.get("role") == "developer" for one in own) else "system"
+
+
+def _reads_several(target: Target) -> bool:
+    """Whether the model is known to read every system message. Any server may answer to the name of a GPT."""
+    is_at_openai = target.place.startswith((_OPENAI, _CHATGPT)) or target.traits.api is Api.AZURE
+    return target.family is FAMILIES["claude"] or (is_at_openai and bool(_OPENAIS_OWN.match(target.model)))
+
+
+def limits_for(
+    turn: ResolvedTurn, target: Target, profile: ModelProfile, fixed_tokens: int, previous: Checkpoint, path: Path
+) -> Limits:
+    route = target.route
+    reserved = reserved_for_reply(turn, route, profile)
+    window = profile.room(reserved, None)
+    wished = (
+        profile.room(reserved, route.compression.max_tokens).budget if route.compression.max_tokens else window.budget
+    )
+    if turn.request.json_mode:
+        fixed_tokens += JSON_NOTE_TOKENS
+    most = window.budget - fixed_tokens
+    room, loaded = most, 0
+    if wished < window.budget:
+        # Tools that were loaded are as far beyond the proxy's reach as those that the request defines.
+        loaded = sum(previous.tokens_of(path[at]) for at, pin in previous.pins.items() if pin.reason is Reason.EFFECT)
+        room = min(max(wished - fixed_tokens, wished // 2 + loaded), most)
+    shared = room - loaded
+    tool_traffic = any(message.role in RESULT_ROLES for message in turn.path[-_RECENT_MESSAGES:])
+
+    summary_tokens = budget.summary_share(shared)
+    if route.summary.max_tokens is not None:
+        summary_tokens = min(route.summary.max_tokens, max(shared // 2, 0))
+    recall_tokens = route.recall.max_tokens
+    if recall_tokens is None:
+        recall_tokens = budget.recall_share(shared, tool_traffic)
+    pin_tokens = wished // 4 if route.pin.max_tokens is None else route.pin.max_tokens
+    stands_alone = route.compression.max_messages and placement_for(turn, target, profile) in ("system", "developer")
+
+    return Limits(
+        tokens=room,
+        ceiling=window.ceiling - fixed_tokens,
+        leeway=most - room,
+        passes_wish=room > wished - fixed_tokens,
+        messages=route.compression.max_messages or UNLIMITED,
+        system_messages=turn.adapter.count_messages(turn.system_messages),
+        summary_is_message=turn.adapter.summary_is_message and bool(stands_alone),
+        compress_to=route.compression.compress_to,
+        summary_tokens=summary_tokens,
+        trail_tokens=budget.trail_share(summary_tokens) if tool_traffic and pin_tokens else 0,
+        recall_tokens=recall_tokens,
+        pin_tokens=pin_tokens,
+    )
+
+
+def pin_settings(route: Route) -> PinSettings:
+    return PinSettings(
+        tools=client_wordings.STATE_TOOLS if route.pin.tools is None else route.pin.tools,
+        patterns=tuple(map(searcher, client_wordings.RULES if route.pin.patterns is None else route.pin.patterns)),
+        enabled=route.pin.max_tokens != 0,
+    )
+
+
+def measure_for(turn: ResolvedTurn, target: Target, path: Path, *, offers_tool: bool) -> ItemMeasure:
+    """`path` is the turn's history, or that and its reply."""
+
+    def item_at(index: int) -> Object:
+        return turn.item(index) if index < len(turn.path) else path[index].item()
+
+    return ItemMeasure(path, item_at, turn.adapter, meter_for(turn, target), offers_tool=offers_tool)
+
+
+def too_large(
+    error: CannotFitError, turn: ResolvedTurn, route: Route, profile: ModelProfile, fixed_tokens: int
+) -> ContextLengthError:
+    if error.unit == "messages":
+        text = (
+            f"The request cannot be folded below {error.needed} messages, and the route '{route.name}' has "
+            f"compression.max_messages: {error.allowed}. Raise it, or send fewer system messages or parallel calls."
+        )
+    else:
+        scale = profile.measured_scale or 1  # so that the figures are in the provider's tokens, where those are known
+        system, latest = round(fixed_tokens * scale), round(error.needed * scale)
+        allowed = round((fixed_tokens + error.allowed) * scale)
+        text = (
+            f"The prompt is too long: what must be kept word for word takes {system + latest} tokens ({system} in "
+            f"system messages and tools, {latest} in the latest turn). The route '{route.name}' allows {allowed}, with "
+            f"{_describe_window(turn, route, profile)}. Shorten those, or use a route with a larger window."
+        )
+    return ContextLengthError(
+        text, turn.adapter.field, original_tokens=fixed_tokens + total_tokens(turn.path[turn.history.superseded :])
+    )
+
+
+def _describe_window(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> str:
+    window = profile.named_window
+    assert window, "only a window that is known gets a request refused"
+    if turn.request.max_tokens and not window.input_only:
+        reserve = window.reserve(reserved_for_reply(turn, route, profile))
+        return f"a window of {window.tokens} tokens, {reserve} of them kept for the reply"
+    return f"a window of {window.tokens} tokens"

@@ -1,0 +1,87 @@
+"""Joins the rounds of an Anthropic message. Their blocks follow one another, without the hidden calls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from context_proxy.protocols import sse
+from context_proxy.protocols.base import EventKind
+from context_proxy.protocols.joining import Indexes, Round, joined_usage_object
+from context_proxy.protocols.messages.stream import MessagesAssembler
+from context_proxy.text.jsonio import Object, as_count, as_object, as_text
+
+_CACHE_FIELDS = ("cache_read_input_tokens", "cache_creation_input_tokens")
+
+
+def is_own_call(block: Object, name: str) -> bool:
+    return block.get("type") == "tool_use" and block.get("name") == name
+
+
+def stop_reason_for(given: Any, *, has_calls: bool) -> Any:
+    """A stop reason that speaks of calls only if the client has some."""
+    if given and given != "tool_use":
+        return given
+    return "tool_use" if has_calls else "end_turn"
+
+
+def usage_of(reported: Sequence[Any]) -> Object:
+    usage = joined_usage_object(reported, output="output_tokens")
+    # A streaming client keeps the first round's figure for any that the closing event leaves out.
+    for field in _CACHE_FIELDS:
+        if as_object(reported[0]).get(field) and usage.get(field) is None:
+            usage[field] = 0
+    return usage
+
+
+class MessagesRound(Round):
+    plain: MessagesAssembler
+
+    def __init__(self, name: str, previous: "MessagesRound | None") -> None:
+        super().__init__(MessagesAssembler(), is_first=previous is None)
+        self._name = name
+        self._message_delta: Object = {}
+        self._indexes: Indexes = Indexes(previous._indexes if previous else None)
+        self._has_calls: bool = previous._has_calls if previous else False  # of the client's
+        self._earlier_usages: list[Object] = [*previous._earlier_usages, previous.plain.usage] if previous else []
+
+    def may_change(self, chunk: bytes) -> bool:
+        return not self._is_verbatim or chunk.find(b"content_block_start") >= 0
+
+    def _rewrite(self, kind: EventKind, payload: Object, raw: bytes) -> bytes:
+        event_type = as_text(payload.get("type"))
+        if kind is EventKind.END:
+            return self._closing(raw)
+        if event_type.startswith("content_block_"):
+            return self._block_event(payload, raw)
+        if event_type == "message_start" and not self._is_first:
+            return b""
+        if event_type == "message_delta" and not self._is_verbatim:
+            delta = {**as_object(self._message_delta.get("delta")), **as_object(payload.get("delta"))}
+            self._message_delta = {**self._message_delta, **payload, "delta": delta}
+            return b""
+        return raw
+
+    def _block_event(self, payload: Object, raw: bytes) -> bytes:
+        index = as_count(payload.get("index")) or 0
+        block = as_object(payload.get("content_block"))
+        if is_own_call(block, self._name):
+            self._indexes.hidden.add(index)
+            self._is_verbatim = False
+        if index in self._indexes.hidden:
+            return b""
+        if block.get("type") == "tool_use":
+            self._has_calls = True
+        shown = self._indexes.for_client(index)
+        return raw if shown == index else sse.encode({**payload, "index": shown}, name=payload["type"])
+
+    def _closing(self, last_event: bytes) -> bytes:
+        if self._is_verbatim:
+            return last_event
+        stop_reason = stop_reason_for(self.plain.stop_reason, has_calls=self._has_calls)
+        message_delta = {
+            "type": "message_delta",
+            **self._message_delta,
+            "delta": {"stop_sequence": None, **as_object(self._message_delta.get("delta")), "stop_reason": stop_reason},
+            "usage": {"output_tokens": 0, **usage_of([*self._earlier_usages, self.plain.usage])},
+        }
+        message_stop = last_event or sse.encode({"type": "message_stop"}, name="message_stop")
+        return sse.encode(message_delta, name="message_delta") + message_stop

@@ -1,0 +1,182 @@
+"""Joins the rounds of a response. Their items follow one another, without the hidden calls.
+
+A response object repeats the request's `tools`, so it has to be amended even if the proxy's tool is never called.
+
+A server that bridges to Chat Completions may announce a call before it knows the name. Events then wait in a queue
+until that call is done.
+"""
+
+from collections.abc import Container, Sequence
+
+from context_proxy.errors import ProxyError
+from context_proxy.protocols import sse
+from context_proxy.protocols.base import EventKind
+from context_proxy.protocols.joining import Indexes, Round, joined_usage_object
+from context_proxy.protocols.responses.stream import ResponsesAssembler, failure_event
+from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text
+
+# These are the first round's. A later round may have been sent with another `tool_choice` than the client's.
+_FIRST_ROUND_FIELDS = ("id", "created_at", "tool_choice")
+
+
+def joined_response(rounds: Sequence[Object], name: str) -> Object:
+    """The rounds' response objects as one, with no sign of the tool of this name. It may be the very one given."""
+    response = _without_tool(rounds[-1], name)
+    output = _joined_output(rounds, name)
+    if len(rounds) == 1 and len(output) == len(as_objects(response.get("output"))):
+        return response
+
+    response = {**response, "output": output}
+    for field in _FIRST_ROUND_FIELDS:
+        if field in rounds[0]:
+            response[field] = rounds[0][field]
+        else:
+            response.pop(field, None)
+    usage = joined_usage_object([each.get("usage") for each in rounds], output="output_tokens")
+    if usage:
+        response["usage"] = usage
+    if isinstance(response.get("output_text"), str):  # the SDKs work this out, but some servers send it
+        response["output_text"] = "".join(as_text(each.get("output_text")) for each in rounds)
+    return response
+
+
+def _without_tool(response: Object, name: str) -> Object:
+    tools = as_objects(response.get("tools"))
+    # A server that bridges to Chat Completions may repeat the tools in that protocol's shape.
+    kept = [tool for tool in tools if as_object(tool.get("function") or tool).get("name") != name]
+    return response if len(kept) == len(tools) else {**response, "tools": kept}
+
+
+def _joined_output(rounds: Sequence[Object], name: str) -> list[Object]:
+    output: list[Object] = []
+    for response in rounds:
+        taken = _ids_of(output)
+        items = as_objects(response.get("output"))
+        output += [_with_free_id(item, "id", taken) for item in items if not _is_own_call(item, name)]
+    return output
+
+
+def _is_own_call(item: Object, name: str) -> bool:
+    return item.get("type") == "function_call" and item.get("name") == name
+
+
+def _ids_of(items: list[Object]) -> set[str]:
+    return {as_text(item.get("id")) for item in items} - {""}
+
+
+def _with_free_id(holder: Object, field: str, taken: Container[str]) -> Object:
+    """Some servers number the items of each response afresh, and clients tell items apart by their IDs."""
+    given = as_text(holder.get(field))
+    if given not in taken:
+        return holder
+    number = 2
+    while f"{given}_{number}" in taken:
+        number += 1
+    return {**holder, field: f"{given}_{number}"}
+
+
+class ResponsesRound(Round):
+    plain: ResponsesAssembler
+
+    def __init__(self, name: str, echo: Object, previous: "ResponsesRound | None") -> None:
+        super().__init__(ResponsesAssembler(echo), is_first=previous is None)
+        self._name = name
+        self._echo = echo
+        self._hidden_ids: set[str] = set()
+        self._unnamed_calls: set[int | None] = set()  # by index
+        self._queue: list[tuple[Object, bytes]] = []
+        self._has_begun = False
+        self._indexes: Indexes = Indexes(previous._indexes if previous else None)
+        self._sequence_number: int = previous._sequence_number if previous else 0  # the client's next
+        self._earlier: list[Object] = previous._responses() if previous else []
+        self._taken_ids = _ids_of(_joined_output(self._earlier, name))
+
+    def may_change(self, chunk: bytes) -> bool:
+        return self._has_own_numbers or chunk.find(b"_item.") >= 0
+
+    def failure(self, error: ProxyError) -> bytes:
+        return failure_event(error, self._sequence_number) if self._has_own_numbers else self.plain.failure(error)
+
+    @property
+    def _has_own_numbers(self) -> bool:
+        """Whether the client has been sent anything other than the provider's events so far."""
+        return not self._is_verbatim or bool(self._queue)
+
+    def _responses(self) -> list[Object]:
+        return [*self._earlier, self.reply().whole or {}]
+
+    def _rewrite(self, kind: EventKind, payload: Object, raw: bytes) -> bytes:
+        if not self._has_own_numbers:
+            self._sequence_number = self.plain.sequence_number  # that of the event in hand
+        if kind is EventKind.DATA or (kind is EventKind.KEEP_ALIVE and self._has_begun):
+            self._has_begun = True
+            self._queue.append((payload, raw))
+            self._note_call(payload)
+            return b"" if self._unnamed_calls else self._release()
+        if kind is EventKind.PRELUDE and not self._is_verbatim:
+            return b""
+        if as_object(payload.get("response")):
+            return self._response_event(payload, raw)
+        if self._is_verbatim:
+            return raw
+        if kind is EventKind.KEEP_ALIVE:
+            payload.pop("sequence_number", None)  # this attempt may yet be dropped, so it cannot use up numbers
+        return self._encode(payload)
+
+    def _note_call(self, payload: Object) -> None:
+        index = as_count(payload.get("output_index"))
+        item = as_object(payload.get("item"))
+        if item.get("type") != "function_call":
+            return
+        if item.get("name") or payload.get("type") == "response.output_item.done":
+            self._unnamed_calls.discard(index)
+        else:
+            self._unnamed_calls.add(index)
+        if _is_own_call(item, self._name):
+            self._is_verbatim = False
+            self._hidden_ids |= _ids_of([item])
+            if index is not None:
+                self._indexes.hidden.add(index)
+
+    def _release(self) -> bytes:
+        queue, self._queue = self._queue, []
+        return b"".join(self._item_event(payload, raw) for payload, raw in queue)
+
+    def _item_event(self, payload: Object, raw: bytes) -> bytes:
+        index = as_count(payload.get("output_index"))
+        item = as_object(payload.get("item"))
+        item_id = as_text(payload.get("item_id") or item.get("id"))
+        is_hidden = item_id in self._hidden_ids if index is None else index in self._indexes.hidden
+        if is_hidden or _is_own_call(item, self._name):
+            return b""
+
+        if index is not None:
+            payload["output_index"] = self._indexes.for_client(index)
+        if self._is_verbatim:
+            return raw
+        if item:
+            payload["item"] = _with_free_id(item, "id", self._taken_ids)
+        if "response_id" in payload and self._earlier:
+            payload["response_id"] = self._earlier[0].get("id")
+        event = self._encode(_with_free_id(payload, "item_id", self._taken_ids))
+        self._sequence_number += 1
+        return event
+
+    def _response_event(self, payload: Object, raw: bytes) -> bytes:
+        given = payload["response"]
+        if any(_is_own_call(item, self._name) for item in as_objects(given.get("output"))):
+            self._is_verbatim = False
+        if not self._is_verbatim:
+            # This is the last event. It is not counted, since it is not sent if another round follows.
+            return self._encode({**payload, "response": joined_response(self._responses(), self._name)})
+
+        response = _without_tool(given, self._name)
+        if response is given:
+            return self._release() + raw
+        response |= self._echo
+        return self._release() + sse.encode({**payload, "response": response}, name=as_text(payload.get("type")))
+
+    def _encode(self, payload: Object) -> bytes:
+        if "sequence_number" in payload:
+            payload["sequence_number"] = self._sequence_number
+        return sse.encode(payload, name=as_text(payload.get("type")))

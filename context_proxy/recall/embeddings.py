@@ -1,0 +1,244 @@
+"""Search by meaning.
+
+Passages are embedded in the background after a turn, and their vectors are stored. A question is embedded when it is
+asked. Before a search, the vectors that are stored but not in memory are read, so a process that has just started, or
+another replica, recalls the same as the one that made them.
+"""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+
+from context_proxy.concurrency.background import Background
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.errors import StoreError
+from context_proxy.history.message import Message, MessageReader, Path, starts_with, total_tokens
+from context_proxy.providers.call_policy import CallPolicy, Lane
+from context_proxy.providers.routes import Providers
+from context_proxy.recall.embedder import EMBEDDING_FAILURES, Embedder
+from context_proxy.recall.index import PassageIndex
+from context_proxy.recall.passages import PassageText, masked_texts, read_passages
+from context_proxy.recall.query import RecallQuery, Scope
+from context_proxy.recall.rank import Ranking
+from context_proxy.recall.source import Source
+from context_proxy.store.cache import PerConversation
+from context_proxy.store.cached import CachedConversation
+from context_proxy.store.rows import Vector
+from context_proxy.store.sql import SqlStore
+from context_proxy.telemetry import tracing
+from context_proxy.telemetry.observer import DegradedMode, Observer
+
+_BATCH = 32
+_REFUSED = b""  # stored in the place of a vector, so that the passage is not sent again
+
+_Packed = Mapping[tuple[bytes, int], bytes]  # by a passage's message and start
+
+
+def load_numpy() -> None:
+    """It takes a tenth of a second and 20 MB, so it is loaded only where a route has embeddings."""
+    import_module("context_proxy.recall.vectors")
+
+
+class PassageVectors:
+    """The embeddings of one conversation, or of one user's, by one model."""
+
+    def __init__(self) -> None:
+        from context_proxy.recall.vectors import CosineIndex
+
+        self.engine = CosineIndex()
+        self.passages = PassageIndex()
+        self.lock = asyncio.Lock()  # held to use the two above, and never during a call to the provider
+        self.is_embedding = False
+        self.question: tuple[str, bytes] | None = None  # the latest, since a user's memory is searched for it too
+        # The length and the last ID of a path that has all its vectors, so that a turn need not look at it again.
+        self._complete = 0, b""
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.engine.size + self.passages.memory_bytes
+
+    def missing(self, path: Path) -> list[Message]:
+        """A vector that could not be stored leaves a gap, so these need not be the last ones."""
+        length, last = self._complete
+        start = length if starts_with(path, length, last) else 0
+        while start < len(path) and self.passages.has(path[start]):
+            start += 1
+        if start:
+            self._complete = start, path[start - 1].id
+        return self._lacking(path[start:])
+
+    def _lacking(self, messages: Path) -> list[Message]:
+        return [message for message in messages if not self.passages.has(message)]
+
+    def add(self, messages: Path, passages: Sequence[PassageText], packed: _Packed) -> None:
+        """Add the messages that have a vector for each of their passages, but none twice."""
+        ready = set(self._lacking(messages)) - {found.message for found in passages if _key_of(found) not in packed}
+        rows = [found for found in passages if found.message in ready and packed[_key_of(found)] != _REFUSED]
+        self.engine.add([packed[_key_of(found)] for found in rows])
+        self.passages.add(ready, rows)
+
+
+class _ByModel(dict[str, PassageVectors]):
+    def __missing__(self, model: str) -> PassageVectors:
+        self[model] = PassageVectors()
+        return self[model]
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(vectors.memory_bytes for vectors in self.values())
+
+
+class SemanticSearch(Source):
+    def __init__(
+        self,
+        embedder: Embedder,
+        providers: Providers,
+        policy: CallPolicy,
+        store: SqlStore,
+        background: Background,
+        observer: Observer,
+    ) -> None:
+        self._providers = providers
+        self._policy = policy
+        self._embedder = embedder
+        self._store = store
+        self._background = background
+        self._observer = observer
+        self._indexes = PerConversation(_ByModel)
+
+    def applies(self, query: RecallQuery) -> bool:
+        return query.may_call_models and query.settings.embedding_route is not None
+
+    async def search(self, query: RecallQuery) -> list[Ranking]:
+        route = self.route_of(query)
+        if route is None:
+            return []
+        vectors = self._vectors_of(query, route)
+        missing = vectors.missing(query.path)
+        if missing and missing[0].index < query.checkpoint.hidden_end:
+            try:
+                # Run to its end even if the client leaves, since a thread may be writing to the index.
+                await self._background.finish(self._load(query, route))
+            except ValueError as error:
+                self._embedder.report_failure(route, error)
+                return []
+        return await self.rank(query, vectors, route)
+
+    def route_of(self, scope: Scope) -> Lane | None:
+        """None if there is none, or while it rests after a failure."""
+        name = scope.settings.embedding_route
+        if not name:
+            return None
+        lane = self._policy.lane(DegradedMode.EMBEDDING, self._providers.resolve(name), scope.caller)
+        return None if lane.is_resting else lane
+
+    async def rank(self, query: RecallQuery, vectors: PassageVectors, route: Lane) -> list[Ranking]:
+        """Searches whatever is embedded so far."""
+        if not vectors.passages or not query.question.strip():
+            return []
+        try:
+            question = await self._embedded_question(query, route)
+            if question is None:
+                return []
+            async with vectors.lock:
+                rows = await run_sized(lambda: vectors.engine.search(question), json_bytes=vectors.engine.size // 8)
+        except EMBEDDING_FAILURES as error:
+            self._embedder.report_failure(route, error)
+            return []
+        hits = vectors.passages.hidden_hits(rows, query.path, query.checkpoint)
+        return [Ranking("meaning", hits, match=vectors.engine.match(max(hits.values(), default=0)))]
+
+    async def _embedded_question(self, query: RecallQuery, route: Lane) -> bytes | None:
+        own, question = self._vectors_of(query, route), query.masked_question
+        if own.question and own.question[0] == question:
+            return own.question[1]
+        embedding = await self._embedder.embed_question(route, question)
+        if embedding is None:
+            return None
+        own.question = question, own.engine.pack(embedding)
+        return own.question[1]
+
+    def index_ahead(self, scope: Scope) -> None:
+        """Start embedding the messages of a path that have no vectors yet."""
+        route = self.route_of(scope)
+        if route is None:
+            return
+        vectors = self._vectors_of(scope, route)
+        if not vectors.is_embedding:
+            vectors.is_embedding = True
+            self._background.start(self._catch_up(scope, route))
+
+    def _vectors_of(self, scope: Scope, route: Lane) -> PassageVectors:
+        return self._indexes[scope.conversation][route.target.model]
+
+    async def _catch_up(self, scope: Scope, route: Lane) -> None:
+        vectors = self._vectors_of(scope, route)
+        try:
+            await self._load(scope, route)
+            missing = vectors.missing(scope.path)
+            for start in range(0, len(missing), _BATCH):
+                if scope.conversation.deleted:
+                    return
+                with tracing.span("embed_passages", conversation=scope.conversation.key.name):
+                    await self._embed(missing[start : start + _BATCH], scope, route)
+        except EMBEDDING_FAILURES as error:
+            self._embedder.report_failure(route, error)
+        finally:
+            vectors.is_embedding = False
+
+    async def _load(self, scope: Scope, route: Lane) -> None:
+        vectors, uid = self._vectors_of(scope, route), scope.conversation.snapshot.state.uid
+        if uid is not None and await self.load(vectors, uid, scope.path, scope.reader, route.target.model):
+            self._indexes.measure(scope.conversation)
+
+    async def load(self, vectors: PassageVectors, uid: int, path: Path, reader: MessageReader, model: str) -> bool:
+        """Read the stored vectors of the messages that are not in memory, and say whether there were any."""
+        async with vectors.lock:
+            missing = vectors.missing(path)
+            if not missing:
+                return False
+            try:
+                stored = await self._store.vectors(uid, model, [message.id for message in missing])
+            except StoreError as error:
+                self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Stored embeddings cannot be read.")
+                return False
+            if stored:
+                await run_sized(
+                    lambda: vectors.add(missing, read_passages(missing, reader), _packed(stored)),
+                    indexed_tokens=total_tokens(missing),
+                )
+            return bool(stored)
+
+    async def _embed(self, messages: Path, scope: Scope, route: Lane) -> None:
+        conversation, reader, vectors = scope.conversation, scope.reader, self._vectors_of(scope, route)
+        passages = await run_sized(lambda: read_passages(messages, reader), indexed_tokens=total_tokens(messages))
+        texts = await run_sized(lambda: masked_texts(passages, reader), indexed_tokens=total_tokens(messages))
+        made: list[Vector] = []
+        for start in range(0, len(passages), _BATCH):
+            batch = slice(start, start + _BATCH)
+            embeddings = await self._embedder.embed_passages(route, texts[batch])
+            made += [
+                Vector(found.message.id, found.passage.start, vectors.engine.pack(embedding) if embedding else _REFUSED)
+                for found, embedding in zip(passages[batch], embeddings, strict=True)
+            ]
+        await self._save(conversation, route.target.model, made)
+        async with vectors.lock:
+            vectors.add(messages, passages, _packed(made))
+        self._indexes.measure(conversation)
+
+    async def _save(self, conversation: CachedConversation, model: str, made: list[Vector]) -> None:
+        uid = conversation.snapshot.state.uid
+        if uid is None or not made:
+            return
+        try:
+            await self._store.add_vectors(uid, model, made)
+        except StoreError as error:
+            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Embeddings are kept in memory alone.")
+
+
+def _key_of(found: PassageText) -> tuple[bytes, int]:
+    return found.message.id, found.passage.start
+
+
+def _packed(vectors: Sequence[Vector]) -> _Packed:
+    return {(vector.message, vector.start): vector.data for vector in vectors}

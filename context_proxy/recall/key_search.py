@@ -1,0 +1,159 @@
+"""The two sources that search with what a model wrote: a conversation's index notes, and a question's query words."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Protocol
+
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.history.records import Note
+from context_proxy.immutable import replace
+from context_proxy.planning.checkpoint import Passage
+from context_proxy.recall.index import Scores
+from context_proxy.recall.keys.query_writer import QueryWriter
+from context_proxy.recall.keywords import Keywords, keywords_of
+from context_proxy.recall.notes import Notebook
+from context_proxy.recall.passages import closest_passage, may_be_split
+from context_proxy.recall.query import RecallQuery, Scope
+from context_proxy.recall.rank import Ranking
+from context_proxy.recall.source import Source
+from context_proxy.recall.word_index import WordIndex
+from context_proxy.recall.word_search import LexicalSearch
+from context_proxy.store.cache import PerConversation
+
+_CITED_FAVOUR = 1.5  # a message that any note cites holds a fact, and not only small talk
+# At full weight, right words found a point or two more on LoCoMo, but wrong ones lost four. At half, they lose nothing.
+_QUERY_WORDS_WEIGHT = 0.5
+_MOST_LONG_MESSAGES = 24  # read in one search, to find which of their passages a note is about
+_NOTE_TOKENS = 25
+_NOTE_BYTES = 50  # memory, apart from the index and the note itself
+
+
+class NoteIndex:
+    """The notes that hold on a conversation's latest path, or in a user's conversations. Hold the lock to use it."""
+
+    def __init__(self, assumed_rows: int = 0) -> None:
+        self.lock = asyncio.Lock()
+        self._assumed_rows = assumed_rows
+        self.clear()
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.words.memory_bytes + _NOTE_BYTES * len(self.rows)
+
+    def clear(self) -> None:
+        self.words = WordIndex(self._assumed_rows)
+        self.rows: list[Note] = []
+        self.cited: set[int] = set()
+        self.made_from: Sequence[Note] = ()
+
+    async def update(self, notes: Sequence[Note]) -> None:
+        if not set(notes).issuperset(self.rows):
+            self.clear()  # an edit has ended some, and the index can only be added to
+        indexed = set(self.rows)
+        await self.add([note for note in notes if note not in indexed])
+        self.made_from = notes
+
+    async def add(self, notes: Sequence[Note]) -> None:
+        words = self.words
+        try:
+            await run_sized(lambda: words.add([note.text for note in notes]), indexed_tokens=_NOTE_TOKENS * len(notes))
+        except BaseException:
+            self.clear()  # the client left, and the thread may still be writing to the old index
+            raise
+        self.rows += notes
+        self.cited.update(*(note.messages for note in notes))
+
+
+class Notes(Protocol):
+    """Where a search gets its notes."""
+
+    def open(self, scope: Scope) -> AbstractAsyncContextManager[NoteIndex]:
+        """The index, locked and up to date."""
+
+    def write_ahead(self, scope: Scope) -> None: ...
+
+
+class ConversationNotes:
+    def __init__(self, notebook: Notebook) -> None:
+        self._notebook = notebook
+        self._indexes = PerConversation(NoteIndex)
+
+    @asynccontextmanager
+    async def open(self, scope: Scope) -> AsyncIterator[NoteIndex]:
+        index = self._indexes[scope.conversation]
+        async with index.lock:
+            notes = await self._notebook.notes(scope)
+            if notes is not index.made_from:
+                await index.update(notes)
+                self._indexes.measure(scope.conversation)
+            yield index
+
+    def write_ahead(self, scope: Scope) -> None:
+        self._notebook.write_ahead(scope)
+
+
+class NoteSearch(Source):
+    def __init__(self, notes: Notes) -> None:
+        self._notes = notes
+
+    def applies(self, query: RecallQuery) -> bool:
+        return query.settings.notes_route is not None and bool(query.keywords.words)
+
+    async def search(self, query: RecallQuery) -> list[Ranking]:
+        ranking = await self.ranking(query.keywords, query)
+        # Notes that match nothing may be nonsense, so what they cite is not favoured either.
+        return [ranking] if ranking.scores else []
+
+    def index_ahead(self, scope: Scope) -> None:
+        self._notes.write_ahead(scope)
+
+    async def ranking(self, keywords: Keywords, scope: Scope) -> Ranking:
+        """Each hidden message that a matching note cites has the score of its best note, and that note's key."""
+        async with self._notes.open(scope) as index:
+            found = index.words.search(keywords)
+            best: dict[int, tuple[Note, float]] = {}
+            for row in sorted(found.scores, key=found.scores.__getitem__, reverse=True):
+                for cited in filter(scope.checkpoint.is_hidden, index.rows[row].messages):
+                    best.setdefault(cited, (index.rows[row], found.scores[row]))
+            favoured = index.cited
+        scores = await _by_passage(best, scope)
+        keys = {cited: note.key for cited, (note, _) in best.items()}
+        match = found.match(max(scores.values(), default=0))
+        return Ranking("notes", scores, keys=keys, favoured=favoured, favour=_CITED_FAVOUR, match=match)
+
+
+class QueryWordSearch(Source):
+    def __init__(self, writer: QueryWriter, lexical: LexicalSearch, notes: NoteSearch) -> None:
+        self._writer = writer
+        self._lexical = lexical
+        self._notes = notes
+
+    def applies(self, query: RecallQuery) -> bool:
+        return query.settings.query_route is not None and bool(query.keywords.words)
+
+    async def search(self, query: RecallQuery) -> list[Ranking]:
+        written = keywords_of(" ".join(await self._writer.words(query)))
+        own = {keyword.term for keyword in query.keywords.words}
+        words = [keyword for keyword in written.words if keyword.term not in own]
+        if not words:
+            return []
+        keywords = Keywords(words, joins=[], is_english=query.keywords.is_english)
+        rankings = [await self._lexical.ranking("query words", keywords, query)]
+        if query.settings.notes_route:
+            rankings.append(await self._notes.ranking(keywords, query))
+        return [replace(ranking, weight=_QUERY_WORDS_WEIGHT, favoured=frozenset()) for ranking in rankings]
+
+
+async def _by_passage(best: dict[int, tuple[Note, float]], scope: Scope) -> Scores:
+    """`best` is by message, the best first. In a long message, a note stands for the passage with most of its words."""
+    scores = {Passage(index): score for index, (_, score) in best.items() if not may_be_split(scope.path[index])}
+    long = [scope.path[index] for index in best if may_be_split(scope.path[index])][:_MOST_LONG_MESSAGES]
+
+    def locate() -> None:
+        for message in long:
+            note, score = best[message.index]
+            scores[closest_passage(message, scope.reader.text(message), note.text)] = score
+
+    await run_sized(locate, text_bytes=sum(len(message.payload) for message in long))
+    return scores

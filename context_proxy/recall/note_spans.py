@@ -1,0 +1,127 @@
+"""Which stored notes hold on a path, and which spans are still to be noted.
+
+Notes are written from their own span alone, so they hold on every branch with the same messages at the same indexes.
+On the branch that they were written for, the ID of the span's last message shows that. On any other, the digests do.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from context_proxy.history.message import ID_BYTES, Message, MessageReader, Path, digest, starts_with, total_tokens
+from context_proxy.history.records import NotedSpan, Span
+
+_ATTEMPTS = 3  # at one message, when the model refuses or talks nonsense
+_REWRITES = 2  # a client that has rewritten the same messages so often will go on doing so
+_UNSETTLED = 2  # the last question and its reply, which clients regenerate, or resend in another form
+
+# A span with fewer of both waits for more messages, since the instructions would be most of its call.
+_FEWEST_MESSAGES = 6
+_FEWEST_TOKENS = 300
+
+_DIGEST_MEMORY = 150
+
+
+class Digests:
+    """The digests of one conversation's messages. Each message is read once, on whichever branch."""
+
+    def __init__(self) -> None:
+        self._by_payload: dict[int, bytes] = {}
+
+    @property
+    def memory_bytes(self) -> int:
+        return _DIGEST_MEMORY * len(self._by_payload)
+
+    def unread(self, messages: Path) -> list[Message]:
+        return [message for message in messages if hash(message.payload) not in self._by_payload]
+
+    def of(self, messages: Path, reader: MessageReader) -> bytes:
+        """End to end. A thread may call it, so that later calls have nothing left to read."""
+        for message in self.unread(messages):
+            self._by_payload[hash(message.payload)] = digest(reader.read(message.item()).normal_form())
+        return b"".join(self._by_payload[hash(message.payload)] for message in messages)
+
+
+class Gap(NamedTuple):
+    """Messages that have no notes."""
+
+    span: Span
+    failures: int  # of earlier attempts at them
+
+
+class Coverage(NamedTuple):
+    path: Path
+    holding: list[NotedSpan]
+    outdated: list[tuple[NotedSpan, bytes]]  # each with the digests that this path has in its span
+
+    def unnoted(self) -> list[range]:
+        """The stretches of the path that have no notes, in order. Spans of two branches may overlap."""
+        stretches = []
+        position = 0
+        for start, end in sorted((held.start, held.end) for held in self.holding if not held.failed_on):
+            if position < start:
+                stretches.append(range(position, start))
+            position = max(position, end)
+        return [*stretches, range(position, len(self.path))]
+
+    def gaps(self, cut: int, model: str) -> list[Gap]:
+        """Those that start before the cut. The last runs on past it, so that a batch can be filled.
+
+        A cut at the very end asks for notes on everything, however little that is.
+
+        Only this model's failures count, so another one gets attempts of its own.
+        """
+        end = max(cut, len(self.path) - _UNSETTLED)
+        unnoted = {index for stretch in self.unnoted() for index in stretch}
+        failures: Counter[int] = Counter()
+        for held in self.holding:
+            if held.failed_on == model:
+                failures.update(range(held.start, held.end))
+        # Edited messages get a span of their own, so that another edit of them leaves their neighbours' notes alone.
+        edited = set(self._edited())
+        rewrites = Counter(Span(old.start, old.end) for old, _ in self.outdated)
+
+        gaps = []
+        wanted = (index for index in sorted(unnoted) if index < end and failures[index] < _ATTEMPTS)
+        # Neighbouring indexes keep the same distance from their place in the list.
+        runs = groupby(enumerate(wanted), lambda pair: (pair[1] - pair[0], failures[pair[1]], pair[1] in edited))
+        for (_, failed, _), pairs in runs:
+            indexes = [index for _, index in pairs]
+            span = Span(indexes[0], indexes[-1] + 1)
+            has_notes_after = span.end < len(self.path) and span.end not in unnoted
+            keeps_changing = rewrites[span] >= _REWRITES and has_notes_after
+            will_grow = span.end == end and cut < len(self.path) and not failed and self._is_tiny(span)
+            if span.start < cut and not keeps_changing and not will_grow:
+                gaps.append(Gap(span, failed))
+        return gaps
+
+    def _edited(self) -> Iterator[int]:
+        for span, digests in self.outdated:
+            for index, offset in enumerate(range(0, len(digests), ID_BYTES), span.start):
+                if digests[offset : offset + ID_BYTES] != span.digests[offset : offset + ID_BYTES]:
+                    yield index
+
+    def _is_tiny(self, span: Span) -> bool:
+        messages = self.path[span.start : span.end]
+        return len(messages) < _FEWEST_MESSAGES and total_tokens(messages) < _FEWEST_TOKENS
+
+
+def to_compare(spans: Sequence[NotedSpan], path: Path) -> list[Message]:
+    """The messages whose digests `find_coverage` needs."""
+    others = {(span.start, span.end) for span in spans if not starts_with(path, span.end, span.last_message)}
+    return list({message.index: message for start, end in others for message in path[start:end]}.values())
+
+
+def find_coverage(spans: Sequence[NotedSpan], path: Path, digests: Digests, reader: MessageReader) -> Coverage:
+    coverage = Coverage(path, holding=[], outdated=[])
+    for span in spans:
+        if starts_with(path, span.end, span.last_message):
+            coverage.holding.append(span)
+            continue
+        here = digests.of(path[span.start : span.end], reader)
+        if here == span.digests:
+            coverage.holding.append(span)
+        else:
+            coverage.outdated.append((span, here))
+    return coverage

@@ -1,0 +1,247 @@
+"""The rounds of one turn: each reply after which the model is asked again, and what it is told.
+
+Such a reply calls only the recall tool, or has copied one of the proxy's markers into a call: see markers.py.
+"""
+
+from collections.abc import Sequence
+
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.engine.offering import recall_tool
+from context_proxy.history.content import Kind, Part
+from context_proxy.history.exchange import TOOL_NAME, Exchange, Lookup, Round, ref_of, reply_key
+from context_proxy.planning.budget import SMALLEST_TOOL_RESULT, tool_result_share
+from context_proxy.planning.rounds import messages_for_rounds, tokens_for_rounds
+from context_proxy.prompt.draft import Answered, Pending, Plan, ResolvedTurn
+from context_proxy.protocols.base import Reply
+from context_proxy.protocols.envelope import asks_for_one_value
+from context_proxy.recall.query import Scope
+from context_proxy.recall.quotes import CLOSING
+from context_proxy.recall_tool.markers import Markers, copied_marker
+from context_proxy.recall_tool.replay import result_items, round_items
+from context_proxy.recall_tool.results import Answer, Answerer, Outcome
+from context_proxy.store.cached import CachedConversation
+from context_proxy.telemetry import tracing
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
+
+NONE_LEFT = "No look-ups are left for this reply. Go on with what you have."
+_NO_ROOM = "There is no room for this result."
+_RESULT_OVERHEAD = 48  # tokens: the message around a result, its call's ID, and the sentence above
+
+_MOST_CORRECTIONS = 2
+_WITHDRAWN = "[A reply with a tool call is left out here.]"
+_CORRECTION = (
+    "Nothing in your last reply was run or shown. One of its calls held {marker}, which is not part of the real text: "
+    "it marks where something was left out of this prompt. {remedy} Then reply again, with no such mark in any call."
+)
+_BY_REF = 'Read the whole text with {tool}(ref="{ref}").'
+_BY_QUERY = f"Fetch the real text with {TOOL_NAME}, or read it again from its source."
+_BY_SOURCE = "Read the real text again from its source, or write it out in full."
+_BY_QUOTE = "The whole text is below."
+
+
+class Lookups:
+    """Its methods raise ValueError for a reply that holds something other than messages."""
+
+    def __init__(
+        self, turn: ResolvedTurn, conversation: CachedConversation, answerer: Answerer, markers: Markers
+    ) -> None:
+        self.answered: list[Answered] = []  # the rounds before the last
+        self.pending: Pending | None = None
+        self.is_withdrawn = False  # the client is to get nothing of the latest of those
+        self._markers = markers
+        self._shown: list[Reply] = []  # the rounds that the client's reply is joined from
+        self._corrections = 0
+        self._turn = turn
+        self._conversation = conversation
+        self._answerer = answerer
+        self._tool = recall_tool(turn.adapter.name)
+
+    def are_possible(self, plan: Plan) -> bool:
+        """Otherwise a tool of that name is the client's own, and the reply is not looked into."""
+        return plan.checkpoint.offers_tool or any(one.plan.checkpoint.offers_tool for one in self.answered)
+
+    async def is_answer(self, plan: Plan, reply: Reply) -> bool:
+        """Whether the reply ends the turn. Otherwise it is for `add_round`."""
+        if await self._markers.copied_into(reply, plan):
+            return False
+        if not plan.checkpoint.offers_tool or reply.cut_off or (self.pending and self.pending.must_answer):
+            return True
+        own, others = await self._calls_in(reply)
+        return not own or bool(others)
+
+    async def add_round(self, plan: Plan, reply: Reply) -> None:
+        """Raises UpstreamError if the model goes on copying markers."""
+        marker = await self._markers.copied_into(reply, plan)
+        if marker:
+            await self._correct(plan, reply, marker)
+            return
+        own, _ = await self._calls_in(reply)
+        words = self._words_of(reply)
+        # The reply has to be one JSON value, and the last round will give another.
+        self.is_withdrawn = asks_for_one_value(self._turn.request.body) and any(
+            self._turn.adapter.read(item).text().strip() for item in words
+        )
+        rounds_left = self._rounds_left(plan)
+        unanswered = await self._round(reply)
+        refusals = [Lookup(call.id, call.text, NONE_LEFT, Outcome.ERROR.value) for call in own]
+        refused = await self._with_results(unanswered, refusals)
+        tokens = self._room(plan) - unanswered.tokens
+        if not self._has_room_for(refused, plan):
+            # The calls go, so that this round does not push out what the earlier ones fetched.
+            said = await self._with_note(unanswered, words, NONE_LEFT)
+            if not words or not self._has_room_for(said, plan):
+                said = unanswered._replace(items=[], tokens=0)
+            self._keep(plan, reply, said, must_answer=True)
+        elif rounds_left <= 0 or tokens < SMALLEST_TOOL_RESULT + _RESULT_OVERHEAD:
+            self._keep(plan, reply, refused, must_answer=True)
+        else:
+            lookups = await self._look_up(own, plan, tokens)
+            if rounds_left == 1:
+                lookups[-1] = lookups[-1]._replace(result=f"{lookups[-1].result.rstrip()}\n\n{NONE_LEFT}")
+            self._keep(plan, reply, await self._with_results(unanswered, lookups), must_answer=False)
+
+    async def _correct(self, plan: Plan, reply: Reply, marker: str) -> None:
+        """The reply is not put into the prompt, where it would be one more example to follow."""
+        self.is_withdrawn = True
+        self._corrections += 1
+        must_answer = bool(self.pending and self.pending.must_answer)
+        can_look_up = plan.checkpoint.offers_tool and not must_answer and self._rounds_left(plan) >= 0
+        source = await self._markers.source_of(marker, plan)
+        unanswered, stand_in = await self._round(reply), [{"role": "assistant", "content": _WITHDRAWN}]
+
+        async def correction(remedy: str, quote: str = "") -> Round:
+            note = _CORRECTION.format(marker=jsonio.dumps(marker).decode(), remedy=remedy)
+            return await self._with_note(unanswered, stand_in, f"{note}\n\n{quote}".rstrip())
+
+        if can_look_up:
+            one = await correction(_BY_QUERY if source is None else _BY_REF.format(tool=TOOL_NAME, ref=ref_of(source)))
+        else:
+            one = await correction(_BY_SOURCE)
+            if source is not None and (quote := await self._whole_text(source, plan, self._room(plan) - one.tokens)):
+                one = await correction(_BY_QUOTE, quote)
+        if self._corrections > _MOST_CORRECTIONS or not self._has_room_for(one, plan):
+            raise copied_marker()
+        self._keep(plan, reply, one, must_answer=must_answer)
+
+    async def _whole_text(self, index: int, plan: Plan, tokens: int) -> str:
+        """A message as the recall tool quotes it. It is empty if that would take a second page."""
+        if tokens < max(SMALLEST_TOOL_RESULT, plan.path[index].tokens):
+            return ""
+        answer = await self._answerer.answer(f'{{"ref": "{ref_of(index)}"}}', self._scope(plan), tokens)
+        return answer.text if answer.text.endswith(CLOSING.strip()) else ""
+
+    def _rounds_left(self, plan: Plan) -> int:
+        return plan.target.route.recall.tool_rounds - len(self.answered) + self._corrections
+
+    def _words_of(self, reply: Reply) -> list[Object]:
+        """Its items without the tool's calls, and without the thinking that led to them."""
+        adapter = self._turn.adapter
+        items = filter(None, map(adapter.without_thinking, self._tool.joined_reply([reply]).items))
+        return [item for item in items if adapter.read(item).significant_parts()]
+
+    def _keep(self, plan: Plan, reply: Reply, latest: Round, *, must_answer: bool) -> None:
+        rounds = [*self._rounds(), latest]
+        items = [round_items(one, self._tool) for one in rounds]
+        self.answered.append(Answered(plan, reply))
+        if not self.is_withdrawn:
+            self._shown.append(reply)
+        self.pending = Pending(after=plan, rounds=tuple(rounds), items=items, must_answer=must_answer)
+
+    async def close(self, plan: Plan, reply: Reply) -> tuple[Reply, Exchange | None]:
+        """From the last round: the reply as the client gets it, and the exchange to store with it."""
+        joined = reply
+        own: list[Part] = []
+        others: list[Part] = []
+        if self.are_possible(plan):
+            joined = self._tool.joined_reply([*self._shown, reply])
+            own, others = await self._calls_in(reply)
+        if not own and not self.pending:
+            return joined, None
+
+        lookups: list[Lookup] = []
+        if own and others:
+            # The client's results need room in the next request too.
+            lookups = await self._look_up(own, plan, self._room(plan) // 2)
+        elif own:
+            reply = reply._replace(items=self._tool.joined_reply([reply]).items)  # a call with no result is refused
+        rounds = (*self._rounds(), await self._with_results(await self._round(reply), lookups))
+        key = reply_key(map(self._turn.adapter.read, joined.items))
+        return joined, Exchange(rounds, key, is_rebound=plan.bare_rounds > 0)
+
+    def _rounds(self) -> list[Round]:
+        return list(self.pending.rounds) if self.pending else []
+
+    async def _calls_in(self, reply: Reply) -> tuple[list[Part], list[Part]]:
+        """Those of the recall tool, and the others. A reply without its name is not read."""
+        spelt = jsonio.dumps(reply.items)
+        if TOOL_NAME.encode() not in spelt:
+            return [], []
+        contents = await run_sized(lambda: list(map(self._turn.adapter.read, reply.items)), json_bytes=len(spelt))
+        calls = [part for content in contents for part in content.parts if part.kind is Kind.CALL]
+        return [call for call in calls if call.name == TOOL_NAME], [call for call in calls if call.name != TOOL_NAME]
+
+    def _room(self, plan: Plan) -> int:
+        """The tokens that further rounds may take."""
+        taken = self.pending.tokens if self.pending else 0
+        return tokens_for_rounds(plan.path, plan.checkpoint, plan.limits, plan.focus) - taken
+
+    def _has_room_for(self, one: Round, plan: Plan) -> bool:
+        if one.tokens > self._room(plan):
+            return False
+        added = len(one.items) + len(result_items(one, self._tool)) + (self.pending.messages if self.pending else 0)
+        return added <= messages_for_rounds(self._turn.path, plan.checkpoint, plan.limits, plan.focus)
+
+    async def _look_up(self, calls: Sequence[Part], plan: Plan, tokens: int) -> list[Lookup]:
+        """The calls share so many tokens, and what one leaves goes to the later ones."""
+        turn, scope = self._turn, self._scope(plan)
+        most = scope.settings.tool_tokens or tool_result_share(plan.budget)
+        tokens -= _RESULT_OVERHEAD * len(calls)
+        lookups = []
+        for place, call in enumerate(calls):
+            share = min(most, max(tokens // (len(calls) - place), SMALLEST_TOOL_RESULT))
+            answer = Answer(_NO_ROOM, Outcome.ERROR)
+            if share <= tokens:
+                with tracing.span(f"execute_tool {TOOL_NAME}") as span:
+                    span.set({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": TOOL_NAME})
+                    answer = await self._answerer.answer(call.text, scope, share, plan.memory)
+                    span.set({"context_proxy.outcome": answer.outcome.value})
+                tokens -= turn.reader.count(answer.text)
+            lookups.append(
+                Lookup(call.id, call.text, answer.text, answer.outcome.value, answer.stretches, answer.quotations)
+            )
+        return lookups
+
+    def _scope(self, plan: Plan) -> Scope:
+        turn = self._turn
+        return Scope(
+            conversation=self._conversation,
+            path=turn.history.unpruned_path,
+            reader=turn.reader,
+            checkpoint=plan.checkpoint,
+            settings=plan.target.route.recall,
+            caller=turn.asked.caller,
+            route=plan.target.name,
+        )
+
+    async def _round(self, reply: Reply) -> Round:
+        """With no results yet. The ledger fills in its figures."""
+        tokens = await self._tokens_of(reply.items)
+        return Round(
+            items=reply.items, lookups=(), tokens=tokens, input_tokens=0, cached_tokens=0, output_tokens=tokens
+        )
+
+    async def _with_results(self, unanswered: Round, lookups: list[Lookup]) -> Round:
+        one = unanswered._replace(lookups=tuple(lookups))
+        return one._replace(tokens=one.tokens + await self._tokens_of(result_items(one, self._tool)))
+
+    async def _with_note(self, unanswered: Round, items: list[Object], note: str) -> Round:
+        one = unanswered._replace(items=items, note=note)
+        return one._replace(tokens=await self._tokens_of(round_items(one, self._tool)))
+
+    async def _tokens_of(self, items: list[Object]) -> int:
+        turn = self._turn
+        return await run_sized(
+            lambda: sum(turn.adapter.read(item).tokens(turn.reader.count) for item in items),
+            text_bytes=len(jsonio.dumps(items)),
+        )

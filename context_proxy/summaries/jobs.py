@@ -1,0 +1,251 @@
+"""Decides when summaries are written, and how long a request waits for them.
+
+A request never writes a summary itself. It starts a background job, or joins one, and waits a bounded time. If the job
+has not finished by then, the request goes out degraded, with a digest in the summary's place, and the job goes on. A
+later request finds the summaries and heals the prompt. A lease keeps two replicas from running the same job.
+On a route with no summariser there is never a job, and the digest is all that is meant to be sent.
+"""
+
+import asyncio
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from context_proxy.concurrency.background import Background
+from context_proxy.concurrency.backoff import Backoff
+from context_proxy.concurrency.tasks import run_heavy, run_sized
+from context_proxy.errors import StoreError
+from context_proxy.history.content import MESSAGE_OVERHEAD
+from context_proxy.history.message import MessageReader, Path, starts_with
+from context_proxy.history.records import Summary
+from context_proxy.immutable import replace
+from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.settings.routing import has_summariser
+from context_proxy.store.cache import PerConversation
+from context_proxy.store.cached import CachedConversation
+from context_proxy.store.leases import Leases
+from context_proxy.summaries.job import JobRun, SummaryJob
+from context_proxy.summaries.message import render_summary
+from context_proxy.summaries.tree import Cover, SummaryTree, next_size
+from context_proxy.summaries.writer import SummaryClient
+from context_proxy.telemetry import tracing
+from context_proxy.telemetry.observer import DegradedMode, Observer
+
+_MOST_STALLED_JOBS = 4
+_HEALING_SECONDS = 1.0  # a degraded prompt is better than a slow one, so a request waits only this long to be healed
+_MOST_UNMERGED = 10
+_GIVING_WAY_SECONDS = 20
+
+
+class SummaryMessage(NamedTuple):
+    text: str
+    tokens: int
+
+
+class _JobKey(NamedTuple):
+    cut: int
+    last_message: bytes
+    limit: int
+
+
+@dataclass(slots=True)
+class _State:
+    """The scheduler's own state for one conversation."""
+
+    tree: SummaryTree = field(default_factory=SummaryTree)  # the stored summaries, and any that could not be stored
+    summaries_read: int = 0  # of the snapshot's
+    jobs: dict[_JobKey, asyncio.Task[None]] = field(default_factory=dict)
+    waiting_requests: int = 0  # they make all of those jobs urgent, since each may hold the lease that another needs
+    stalled: bool = False  # a request has already waited in vain for those jobs
+    backoff: Backoff = field(default_factory=Backoff)
+    choosing_cut: asyncio.Lock = field(default_factory=asyncio.Lock)
+    message: SummaryMessage | None = None  # the latest one, which most requests use again
+    message_key: Hashable = None
+    message_cut: bytes = b""  # the ID of the last message that it stands for
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.tree.memory_bytes + (len(self.message.text) if self.message else 0)
+
+
+class SummaryScheduler:
+    def __init__(self, client: SummaryClient, leases: Leases, background: Background, observer: Observer) -> None:
+        self._client = client
+        self._leases = leases
+        self._background = background
+        self._observer = observer
+        self._states = PerConversation(_State)
+        self._awaited: list[asyncio.Task[None]] = []  # a job for each request that is waiting
+
+    def choosing_cut(self, conversation: CachedConversation) -> asyncio.Lock:
+        """Hold it from `prepared_cuts` to `start`, so that turns which arrive together choose the same cut."""
+        return self._state(conversation).choosing_cut
+
+    def is_busy(self, conversation: CachedConversation) -> bool:
+        return bool(self._state(conversation).jobs)
+
+    async def give_way(self) -> None:
+        """Wait for the jobs that requests are waiting for. Less urgent calls may share a server with the summariser."""
+        if self._awaited:
+            await asyncio.wait(set(self._awaited), timeout=_GIVING_WAY_SECONDS)
+
+    async def read_ahead(self, conversation: CachedConversation, path: Path) -> None:
+        """Read the messages that other branches' summaries may hold for, so that the event loop does not have to."""
+        tree = self._state(conversation).tree
+        end = max((span.end for span in tree.spans_of_other_branches(path)), default=0)
+        unread = tree.keys.unread(path[:end])
+        if unread:
+            await run_sized(
+                lambda: tree.keys.read(path, unread),
+                json_bytes=sum(len(message.payload) for message in unread),
+                messages_read=len(unread),
+            )
+
+    def prepared_cuts(self, conversation: CachedConversation, path: Path, start: int) -> set[int]:
+        """The cuts past `start` whose summaries exist or are being written."""
+        state = self._state(conversation)
+        coming = {key.cut for key in state.jobs if starts_with(path, key.cut, key.last_message)}
+        return state.tree.reachable_cuts(path, start) | coming
+
+    def start(self, job: SummaryJob) -> asyncio.Task[None] | None:
+        """The task that does this job. None if there is nothing to do, or the summariser must be left alone."""
+        state = self._state(job.conversation)
+        if not has_summariser(job.target.route) or job.conversation.deleted or job.cover(state.tree).complete:
+            return None
+        cut = job.checkpoint.cut
+        key = _JobKey(cut, job.path[cut - 1].id, job.limit)
+        if key not in state.jobs:
+            resting = state.backoff.waiting or self._client.is_resting(job.target, job.caller)
+            if resting or (state.stalled and len(state.jobs) >= _MOST_STALLED_JOBS):
+                return None
+            state.jobs[key] = self._background.start(self._run_in_span(job, key))
+        return state.jobs[key]
+
+    async def wait(self, job: SummaryJob, task: asyncio.Task[None] | None, seconds: float) -> Checkpoint:
+        """The job's checkpoint with the summaries that there are when its task ends, or the time is up."""
+        if not has_summariser(job.target.route):
+            return _as_digest(job.checkpoint)
+        await self._wait_for(job.conversation, task, seconds)
+        return _with_cover(job.checkpoint, self._cover(job))
+
+    async def heal(self, job: SummaryJob, *, may_start: bool) -> Checkpoint:
+        """A checkpoint that is carried on, with real summaries in place of its digest if they are ready.
+
+        They replace the digest all at once, so that the prefix changes a single time.
+        """
+        if not job.checkpoint.has_folded:
+            return job.checkpoint
+        if not has_summariser(job.target.route):
+            return _as_digest(job.checkpoint)
+        state = self._state(job.conversation)
+        if state.message_cut != job.path[job.checkpoint.cut - 1].id:
+            await self.read_ahead(job.conversation, job.path)
+        # A summary that was written while the store was down is lost at a restart.
+        at_hand = tuple(summary.span for summary in state.tree.find_all(job.path, job.checkpoint.spans))
+        if at_hand != job.checkpoint.spans or job.checkpoint.is_digest:
+            job = replace(job, checkpoint=replace(job.checkpoint, spans=at_hand, is_digest=False))
+        if not job.checkpoint.is_degraded:
+            return job.checkpoint
+
+        if may_start and not state.jobs:
+            seconds = min(_HEALING_SECONDS, job.target.route.summary.wait_seconds)
+            await self._wait_for(job.conversation, self.start(job), seconds)
+        cover = self._cover(job)
+        healed = _with_cover(job.checkpoint, cover)
+        # A span that the summariser will never take must not keep the others out.
+        as_good_as_it_gets = not cover.pairs and not state.jobs and healed.summarised > job.checkpoint.summarised
+        return healed if cover.complete or as_good_as_it_gets else job.checkpoint
+
+    async def message(
+        self, conversation: CachedConversation, path: Path, checkpoint: Checkpoint, reader: MessageReader
+    ) -> SummaryMessage | None:
+        if not checkpoint.has_folded or not checkpoint.summary_limit:
+            return None
+        state = self._state(conversation)
+        limits = checkpoint.summary_limit, checkpoint.trail_limit
+        parts = checkpoint.start, checkpoint.spans, checkpoint.carried, checkpoint.asks_for_json
+        key = path[checkpoint.cut - 1].id, parts, limits
+        if state.message_key != key:
+            render = partial(_message, path, checkpoint, state.tree.find_all(path, checkpoint.spans), reader)
+            reads_messages = checkpoint.trail_limit or checkpoint.summarised < checkpoint.cut - checkpoint.start
+            state.message = await run_heavy(render) if reads_messages else render()
+            state.message_key = key
+            state.message_cut = path[checkpoint.cut - 1].id
+            self._states.measure(conversation)
+        return state.message
+
+    def _state(self, conversation: CachedConversation) -> _State:
+        """The state, with any summaries that the conversation's snapshot has gained."""
+        state = self._states[conversation]
+        stored = conversation.snapshot.summaries
+        for summary in stored[state.summaries_read :]:
+            state.tree.add(summary)
+        state.summaries_read = len(stored)
+        return state
+
+    def _cover(self, job: SummaryJob) -> Cover:
+        return job.cover(self._state(job.conversation).tree)
+
+    async def _wait_for(
+        self, conversation: CachedConversation, task: asyncio.Task[None] | None, seconds: float
+    ) -> None:
+        """Once one request has waited in vain, the next ones go straight out until a job ends."""
+        state = self._state(conversation)
+        if task and seconds > 0 and not state.stalled:
+            self._awaited.append(task)
+            state.waiting_requests += 1
+            try:
+                with tracing.span("wait_for_summary"):
+                    await asyncio.wait([task], timeout=seconds)
+            finally:
+                self._awaited.remove(task)
+                state.waiting_requests -= 1
+            state.stalled = not task.done()
+
+    async def _run_in_span(self, job: SummaryJob, key: _JobKey) -> None:
+        with tracing.span("summary", conversation=job.conversation.key.name):
+            await self._run(job, key)
+
+    async def _run(self, job: SummaryJob, key: _JobKey) -> None:
+        conversation = job.conversation
+        state = self._state(conversation)
+        try:
+            async with self._leases.hold("fold", conversation.key):
+                try:
+                    await conversation.reserve()  # this also reads what the lease's last holder wrote
+                except StoreError as error:
+                    self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Summaries stay in memory.")
+                session = await self._client.open(
+                    job.target, job.profile, job.caller, next_size((), job.limit), lambda: state.waiting_requests > 0
+                )
+                if await JobRun(job, self._state(conversation).tree, session, self._observer).run():
+                    state.backoff.succeed()
+                else:
+                    state.backoff.fail()
+                    tracing.current().fail(DegradedMode.SUMMARISER.value)
+        finally:
+            del state.jobs[key]
+            state.stalled = False
+            self._states.measure(conversation)
+
+
+def _message(path: Path, checkpoint: Checkpoint, summaries: Sequence[Summary], reader: MessageReader) -> SummaryMessage:
+    text = render_summary(path, checkpoint, summaries, reader).text
+    return SummaryMessage(text, reader.count(text) + MESSAGE_OVERHEAD)
+
+
+def _as_digest(checkpoint: Checkpoint) -> Checkpoint:
+    return checkpoint if checkpoint.is_digest else replace(checkpoint, spans=(), is_digest=True)
+
+
+def _with_cover(checkpoint: Checkpoint, cover: Cover) -> Checkpoint:
+    """The checkpoint with a cover's summaries.
+
+    Summaries that are not merged yet would each be cut to a stump, so a digest stands in for the newer ones. At least
+    one is left out, which keeps the checkpoint degraded until it can be healed.
+    """
+    summaries = cover.summaries
+    if cover.pairs:
+        summaries = summaries[: min(max(_MOST_UNMERGED, len(checkpoint.spans)), len(summaries) - 1)]
+    return replace(checkpoint, spans=tuple(summary.span for summary in summaries), is_digest=False)
