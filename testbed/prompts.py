@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from context_proxy.providers import bundled
+from context_proxy.providers import catalog
 
 Object = dict[str, Any]
-count = lru_cache(50_000)(bundled.count)
+count = lru_cache(50_000)(catalog.count)
 
 
 @dataclass

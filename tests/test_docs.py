@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from context_proxy.providers.configuration import load_settings
+from context_proxy.providers.routes import load_settings
 from context_proxy.settings import loader
 from context_proxy.settings.schema import Route, Settings
 from tests.support.programs import require

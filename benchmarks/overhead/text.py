@@ -5,7 +5,7 @@ import re
 from functools import cache
 from itertools import accumulate
 
-from context_proxy.providers import bundled
+from context_proxy.providers import catalog
 
 STREAM_CHUNKS = 200
 BYTES_PER_TOKEN = 5.4  # of a request made of this text, its JSON included
@@ -20,7 +20,7 @@ _GRAMMAR = """
 @cache
 def _vocabulary() -> tuple[list[str], list[float]]:
     """The tokeniser's whole words, which it ranks by frequency. Every fifth is a compound, of several tokens."""
-    encoding = bundled._encoding()
+    encoding = catalog._encoding()
     tokens = map(encoding.decode_single_token_bytes, range(100_000))
     found = [token[1:].decode() for token in tokens if re.fullmatch(rb" [a-z]{4,}", token)]
     content = [word if rank % 5 else word + found[rank // 5] for rank, word in enumerate(found)]

@@ -1,23 +1,138 @@
 """Exports of a conversation, and of all that is stored of a user."""
 
-from collections.abc import AsyncIterator, Sequence
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from enum import Enum, auto
 from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
 
-from context_proxy.archive.branches import describe_branches
-from context_proxy.archive.conversations import LARGEST_UID, snapshot_of, tenant_of
-from context_proxy.archive.damage import damage_field, newest_remains
+from context_proxy.archive.conversations import LARGEST_UID, damage_field, newest_remains, snapshot_of, tenant_of
 from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.tasks import run_heavy
-from context_proxy.engine.identity import user_named
-from context_proxy.history.conversation import Conversation
-from context_proxy.history.message import Message
+from context_proxy.engine.commit import Addition
+from context_proxy.engine.identity import Ownership, user_named
+from context_proxy.errors import ProxyError, invalid
+from context_proxy.history.anchors import of_user
+from context_proxy.history.conversation import MADE, Conversation, ConversationKey, SystemPrompt, looks_generated
+from context_proxy.history.message import CountTokens, Message, MessageReader, Path, Role, contains, message_id, root_id
+from context_proxy.history.tree import LARGEST_OFFSET, summary_id
+from context_proxy.immutable import replace
+from context_proxy.limits import check_name
+from context_proxy.protocols.base import ProtocolAdapter, Request
 from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.settings.schema import Route, RouteTable
 from context_proxy.store import media
 from context_proxy.store.cache import ConversationCache
-from context_proxy.store.rows import Overview
+from context_proxy.store.driver import Overview
 from context_proxy.store.sql import SqlStore
 from context_proxy.text import jsonio
-from context_proxy.text.jsonio import Object
+from context_proxy.text.credentials import masked
+from context_proxy.text.jsonio import Object, as_count, as_objects, as_text
+
+# Every branch of a conversation as JSON, and back.
+#
+# A whole export is the plain one, whose `messages` are the newest branch, with more fields. In `branches`, the first
+# entry stands for that branch. Each other one begins with the first `start` messages of the earlier entry `parent`, and
+# has only its own `messages`. `compactions` are the places where a client's own summary replaced what came before.
+
+_PROTOCOL_BY_ROOT = {root_id(protocol): protocol for protocol in ADAPTERS}
+
+
+class Branch(NamedTuple):
+    reader: MessageReader
+    path: Path
+
+
+class _Own(NamedTuple):
+    """A branch's own messages, and where they stand in the document."""
+
+    items: object
+    field: str
+    offset: int
+
+
+def protocol_of(path: Path, conversation: Conversation) -> str:
+    return _PROTOCOL_BY_ROOT[path[0].parent] if path else conversation.state.protocol
+
+
+def branch_ends(conversation: Conversation) -> list[bytes]:
+    """That of the newest branch, and then the others, oldest first."""
+    head = conversation.state.head
+    return [head, *(end for end in conversation.messages.ends() if end != head)]
+
+
+def describe_branches(conversation: Conversation) -> Iterator[tuple[Object, Path]]:
+    """Each with the messages that it has to list. Those of the newest are elsewhere in an export."""
+    first_held_by: dict[bytes, int] = {}  # by message
+    for number, end in enumerate(branch_ends(conversation)):
+        path = conversation.path_to(end)
+        own = [message for message in path if message.id not in first_held_by]
+        start = len(path) - len(own)
+        branch: Object = {"protocol": protocol_of(path, conversation)}
+        if start:
+            branch |= {"parent": first_held_by[path[start - 1].id], "start": start}
+        seams = [seam for seam in conversation.seams if seam.summary.index >= start and contains(path, seam.summary)]
+        if seams:
+            branch["compactions"] = [{"start": seam.start, "summary": seam.summary.index} for seam in seams]
+        first_held_by.update((message.id, number) for message in own)
+        yield branch, own if number else ()
+
+
+def read_branches(described: object, newest: Request, field: str, count: CountTokens) -> list[Branch]:
+    """The newest comes first, and has its messages in `field`. Raises ProxyError, naming what is at fault."""
+    entries = as_objects(described)
+    if not entries or entries != described:
+        raise invalid("branches", "must be a list of objects")
+    branches: list[Branch] = []
+    for number, entry in enumerate(entries):
+        own = _Own(entry.get("messages"), f"branches[{number}].messages", offset=0)
+        if number == 0:
+            own = _Own(newest.items, field, newest.offset)
+        try:
+            branches.append(_read_branch(entry, own, branches, count))
+        except ValueError as error:
+            raise invalid(f"branches[{number}]", f"is not valid: {error}") from None
+    return branches
+
+
+def _read_branch(entry: Object, own: _Own, earlier: list[Branch], count: CountTokens) -> Branch:
+    adapter = ADAPTERS.get(as_text(entry.get("protocol")))
+    if adapter is None:
+        raise ValueError(f"its protocol must be one of {', '.join(ADAPTERS)}")
+    if as_objects(own.items) != own.items:
+        raise ValueError("its messages must be a list of objects")
+    reader = MessageReader(adapter.name, adapter.read, count)
+    path = _shared_start(entry, reader, earlier)
+    starts = {as_count(one.get("summary")): as_count(one.get("start")) for one in as_objects(entry.get("compactions"))}
+    for place, item in enumerate(as_objects(own.items), own.offset):
+        try:
+            jsonio.check_depth(item)
+            message = reader.new_message(path, item, reader.read(item))
+        except ValueError as error:
+            raise invalid(f"{own.field}[{place}]", f"is not a valid message: {error}") from None
+        path.append(_at_any_seam(message, starts))
+    return Branch(reader, tuple(path))
+
+
+def _shared_start(entry: Object, reader: MessageReader, earlier: list[Branch]) -> list[Message]:
+    if "parent" not in entry:
+        return []
+    parent, start = as_count(entry["parent"]), as_count(entry.get("start"))
+    if parent is None or parent >= len(earlier) or earlier[parent].reader.protocol != reader.protocol:
+        raise ValueError("its parent must be an earlier branch of the same protocol")
+    if start is None or start > len(earlier[parent].path):
+        raise ValueError("its start must lie within its parent")
+    return list(earlier[parent].path[:start])
+
+
+def _at_any_seam(message: Message, starts: Mapping[int | None, int | None]) -> Message:
+    start = starts.get(message.index)
+    if start is None:
+        return message
+    if not 0 <= message.index - start <= LARGEST_OFFSET:
+        raise ValueError("a compaction must start shortly before its summary")
+    return replace(message, id=summary_id(message.id, message.index - start))
 
 
 class Exporter:
@@ -105,3 +220,101 @@ async def _parsed(messages: Sequence[Message], besides: int = 0) -> tuple[list[O
     size = besides + sum(len(message.payload) for message in messages)
     await in_flight.hold("text", size)
     return await run_heavy(lambda: [message.item() for message in messages]), size
+
+
+# Whether a history that is imported is the one already stored under its ID, so that a file can be imported again.
+
+
+class Likeness(Enum):
+    NEW = auto()  # nothing is stored
+    STORED = auto()  # all of it is
+    CHANGED = auto()  # it opens as an earlier import does, and that one has not been continued through the proxy
+    OTHER = auto()
+
+
+def likeness(stored: Conversation, adapter: ProtocolAdapter, items: Sequence[Object], users: Sequence[str]) -> Likeness:
+    state = stored.state
+    if not state.messages:
+        return Likeness.NEW
+    if state.user != next(iter(users), None):
+        return Likeness.OTHER
+    ids = list(accumulate(map(adapter.read, items), message_id, initial=root_id(adapter.name)))[1:]
+    if ids[-1] in stored.messages or any(message.id == ids[-1] for message in stored.branch):  # it may be inside a run
+        return Likeness.STORED
+    if ids[0] in stored.messages and not state.requests and not state.is_managed:
+        return Likeness.CHANGED
+    return Likeness.OTHER
+
+
+# Stores a history that comes from a file, with no request to a model.
+
+
+class Importer:
+    def __init__(self, store: SqlStore, cache: ConversationCache, count: CountTokens) -> None:
+        self._cache = cache
+        self._count = count
+        self._ownership = Ownership(store, cache, RouteTable(()))
+
+    async def key_of(self, tenant: str, name: str, users: Sequence[str], *, shared: bool) -> ConversationKey:
+        """Where those users' requests will look for it."""
+        check_name("id", name)
+        check_name("tenant", tenant)
+        user, route = user_named(users[0]).id if users else None, Route(name="import", shared_conversations=shared)
+        key = await self._ownership.key_of(tenant, name, user, route)
+        is_new = not (await self._cache.open(key)).snapshot.state.messages
+        return ConversationKey(tenant, name, MADE) if is_new and looks_generated(name) else key
+
+    async def add(
+        self,
+        key: ConversationKey,
+        adapter: ProtocolAdapter,
+        request: Request,
+        *,
+        users: Sequence[str] = (),
+        branches: object = None,
+        title: str = "",
+        times: Sequence[float] = (),
+        updates: bool = False,
+    ) -> int:
+        """Import a history as a new conversation, with any other `branches` of a whole export. Returns their number.
+
+        `times` are those of its items. If it `updates` an earlier import, it becomes the newest branch of that.
+        """
+        conversation = await self._cache.open(key)
+        if conversation.snapshot.state.messages and not updates:
+            raise ProxyError(409, "conversation_exists", f"There is already a conversation {key.name!r}.")
+        if not request.items and not branches:
+            raise invalid("messages", "holds only system messages")
+        described = [{"protocol": adapter.name}] if branches is None else branches
+        newest, *others = await run_heavy(lambda: read_branches(described, request, adapter.field, self._count))
+        writers = [user_named(user) for user in users]
+        user = writers[0].id if writers else None
+        is_made = key.scope == MADE
+        replies = [message.id for message in newest.path if is_made and message.role is Role.ASSISTANT]
+        writes = []
+        for branch in (newest, *others):
+            addition = Addition(
+                reader=branch.reader,
+                path=branch.path,
+                system_prompt=SystemPrompt.of(request.system_messages),
+                time=time.time(),
+                found_by_content=is_made,
+                route="",
+                user=user,
+                anchors=[of_user(reply, user) for reply in replies] if branch is newest else (),
+                becomes_head=branch is newest,
+                title=masked(title),
+                message_times={message.id: said for message, said in zip(newest.path, times, strict=False)},
+            )
+            writes.append(addition.update_for)
+        if not await conversation.commit_all(writes, writers):
+            raise ProxyError(409, "conversation_exists", f"The conversation {key.name!r} has just been written to.")
+        return len(others)
+
+    async def compare(
+        self, key: ConversationKey, adapter: ProtocolAdapter, request: Request, users: Sequence[str]
+    ) -> Likeness:
+        """How a history that is about to be imported stands to what is stored under its ID."""
+        stored = (await self._cache.open(key)).snapshot
+        writers = [user_named(user).id for user in users]
+        return await run_heavy(lambda: likeness(stored, adapter, request.items, writers))

@@ -13,26 +13,26 @@ from functools import partial
 from operator import itemgetter
 
 from context_proxy.concurrency import in_flight
-from context_proxy.concurrency.tasks import run_sized
+from context_proxy.concurrency.tasks import run_heavy, run_sized
 from context_proxy.engine.commit import Addition, remove
-from context_proxy.engine.ownership import Ownership
+from context_proxy.engine.identity import Ownership
 from context_proxy.engine.references import References
 from context_proxy.errors import ProxyError, lost_history, lost_lease, no_such_conversation
-from context_proxy.history.content import CountTokens
-from context_proxy.history.conversation import MADE, ConversationKey
+from context_proxy.history.conversation import MADE, Conversation, ConversationKey, SystemPrompt
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.message import MessageReader, Path
+from context_proxy.history.message import CountTokens, MessageReader, Path, contains, digest
 from context_proxy.history.removals import Removed
+from context_proxy.history.tree import seams_among, superseded_in
 from context_proxy.limits import MAX_NAME, is_name
-from context_proxy.protocols import envelope
+from context_proxy.protocols import base
 from context_proxy.protocols.registry import ADAPTERS
-from context_proxy.protocols.responses.items import in_full, item_list
+from context_proxy.protocols.responses.request import given_id, in_full, item_list, made_id, without_instructions
 from context_proxy.providers.upstream import Caller
 from context_proxy.store import media
-from context_proxy.store.cache import ConversationCache
-from context_proxy.store.cached import CachedConversation
-from context_proxy.store.items import Items, Managed
+from context_proxy.store.cache import CachedConversation, ConversationCache
+from context_proxy.store.driver import FoundResponse
 from context_proxy.store.leases import CHANGE_WAIT_SECONDS, Leases
+from context_proxy.store.responses import Items, Managed
 from context_proxy.store.sql import SqlStore
 from context_proxy.store.users import Writer
 from context_proxy.text import jsonio
@@ -161,7 +161,7 @@ class ManagedConversations:
         self, branch: Path, caller: Caller, key: ConversationKey, items: list[Object], body_bytes: int
     ) -> Path:
         """They are read as the input of a turn in that conversation would be."""
-        body = {"model": envelope.EXPORT_MODEL, "conversation": key.name, "input": items}
+        body = {"model": base.EXPORT_MODEL, "conversation": key.name, "input": items}
         parsed = await run_sized(lambda: _ADAPTER.parse(body), json_bytes=body_bytes, messages_walked=len(items))
         request, size = await self._references.filled(parsed, body_bytes, caller, None, "items")
         return await run_sized(
@@ -209,3 +209,74 @@ def _erased() -> ProxyError:
 
 def no_such_item(item_id: str, param: str | None = None) -> ProxyError:
     return ProxyError(404, "item_not_found", f"No item here has the ID {item_id[:MAX_NAME]!r}.", param)
+
+
+# Stored responses, and what each was an answer to.
+
+
+class StoredResponses:
+    def __init__(self, store: SqlStore, references: References) -> None:
+        self._store = store
+        self._references = references
+
+    async def body(self, caller: Caller, response_id: str) -> bytes:
+        uid = (await self._find(caller, response_id)).state.uid
+        body = await self._store.whole_response(uid, response_id) if uid else None
+        if body is None:
+            raise _no_such_response(response_id)
+        return body
+
+    async def delete(self, caller: Caller, response_id: str) -> None:
+        await self._references.delete_response(await self._find(caller, response_id))
+
+    async def input_items(
+        self, caller: Caller, response_id: str, *, after: str | None, descending: bool, limit: int
+    ) -> AsyncIterator[bytes]:
+        """The JSON of a page of its whole history, before any folding."""
+        found = await self._find(caller, response_id)
+        conversation, uid = await self._references.open(found), found.state.uid
+        if conversation is None or uid is None:
+            raise _no_such_response(response_id)
+        system_prompt = await self._store.system_prompt(uid, found.ref.system_id)
+        listed = await self._store.items_from(uid, 0)
+        await conversation.refresh()  # those may be newer than the snapshot
+        snapshot, output = conversation.snapshot, await self._references.output(found)
+        path = await self._references.history(snapshot, found.ref, but_last=len(output))
+        size = sum(len(message.payload) for message in path) + len(system_prompt.payload)
+        await in_flight.hold("text", size)
+        by_id = await run_heavy(lambda: _by_id(snapshot, path, system_prompt, listed))
+
+        ids = list(reversed(by_id) if descending else by_id)
+        if after is not None and after not in by_id:
+            raise no_such_item(after, param="after")
+        start = 0 if after is None else ids.index(after) + 1
+        shown = [in_full(by_id[item_id], item_id) for item_id in ids[start : start + limit]]
+        return media.written(self._store, snapshot, item_list(shown, has_more=start + limit < len(ids)), size)
+
+    async def _find(self, caller: Caller, response_id: str) -> FoundResponse:
+        found = (await self._references.find(caller, [response_id], route=None)).get(response_id)
+        if found is None or found.size is None:
+            raise _no_such_response(response_id)
+        return found
+
+
+def _no_such_response(response_id: str) -> ProxyError:
+    return ProxyError(404, "response_not_found", f"No stored response has the ID {response_id[:MAX_NAME]!r}.")
+
+
+def _by_id(conversation: Conversation, path: Path, system: SystemPrompt, listed: Items) -> dict[str, Object]:
+    """In order. What is also an item of a managed conversation has the ID that is `listed` there."""
+    history = path[superseded_in(path, seams_among(path)) :]
+    branch = conversation.path_to(listed.head)
+
+    by_id: dict[str, Object] = {}
+
+    def add(item: Object, known_id: str | None, unique: bytes) -> None:
+        by_id[known_id if known_id and known_id not in by_id else made_id(item, unique)] = item
+
+    for place, item in enumerate(without_instructions(system.messages())):
+        add(item, given_id(item), digest(system.id + place.to_bytes(4)))
+    for message in history:
+        item = message.item()
+        add(item, listed.places[message.index].id if contains(branch, message) else given_id(item), message.id)
+    return by_id

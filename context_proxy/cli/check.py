@@ -6,16 +6,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from context_proxy.cli.check_live import check_live
-from context_proxy.cli.settings_file import check_exposure
+from context_proxy.cli.reload import check_exposure
 from context_proxy.planning import budget
 from context_proxy.planning.budget import Window
-from context_proxy.providers.configuration import load_settings
-from context_proxy.providers.routes import Providers
+from context_proxy.providers.routes import Providers, load_settings
 from context_proxy.providers.targets import may_use_variable
 from context_proxy.providers.upstream import Target
 from context_proxy.settings import loader
-from context_proxy.settings.routing import has_summariser
-from context_proxy.settings.schema import Route, Settings
+from context_proxy.settings.schema import Route, Settings, has_summariser
 
 _Line = tuple[str, str]  # a label and its text
 

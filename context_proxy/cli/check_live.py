@@ -1,19 +1,387 @@
 """Chooses the routes to check, says what that may cost, and prints each result as it comes."""
 
 import os
-from collections.abc import AsyncIterator, Iterator
+import tempfile
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
 
 from context_proxy.cli import tables
-from context_proxy.cli.live import samples
-from context_proxy.cli.live.checks import Line, RouteChecks, Verdict, reply_limit
-from context_proxy.cli.live.session import open_session
-from context_proxy.errors import UsageError
-from context_proxy.providers import bundled
+from context_proxy.engine.engine import EngineCore
+from context_proxy.errors import ProxyError, UsageError
+from context_proxy.gateway.gateway import Gateway
+from context_proxy.gateway.relay import ClientRequest
+from context_proxy.prompt.draft import new_request_id
+from context_proxy.protocols import sse
+from context_proxy.protocols.base import EventKind, Reply
+from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.providers import catalog
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.targets import may_use_variable, usual_key
-from context_proxy.providers.upstream import ANONYMOUS, Caller, Target
-from context_proxy.settings.routing import has_summariser
-from context_proxy.settings.schema import Route, Settings
+from context_proxy.providers.upstream import ANONYMOUS, Caller, Headers, Target
+from context_proxy.settings.schema import Route, Settings, has_summariser
+from context_proxy.store.opening import make_store
+from context_proxy.telemetry.logs import DegradedMode, RequestTrace
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
+
+# What the checks say to a model.
+
+GREETING: list[Object] = [{"role": "user", "content": "Say hello, in one short sentence."}]
+
+TOOL_QUESTION: list[Object] = [{"role": "user", "content": "Use the tool to find the opening time of the library."}]
+TOOL_RESULT = "The library opens at 9."
+TOOLS: list[Object] = [
+    {
+        "type": "function",
+        "function": {
+            "name": "opening_time",
+            "description": "The time at which a place opens.",
+            "parameters": {"type": "object", "properties": {"place": {"type": "string"}}, "required": ["place"]},
+        },
+    }
+]
+
+# The long chat is folded at this size, whatever the model's window. It is about twice as long.
+FOLD_TOKENS = 1000
+TOWN = "Ballymore"  # only in the system prompt
+CODE = "4817"  # only in a message that is folded
+MASCOT = "Pimlico"  # only in the summary message, which repeats a folded system message whatever the summariser writes
+MASCOT_QUESTION = "What is the market's mascot called?"
+
+_STALLS = (
+    *("bread", "cheese", "honey", "pottery", "candle", "flower", "book", "wool", "soap", "apple", "basket", "toy"),
+    *("coffee", "pie", "jam", "seed", "hat", "print", "juice", "nut", "tea", "kite", "lamp", "spice"),
+)
+
+
+def long_chat(question: str = "What is the code for the side gate, and which town are we in?") -> list[Object]:
+    messages = [
+        {"role": "system", "content": f"You help to plan a market in the town of {TOWN}. Answer briefly."},
+        {"role": "user", "content": f"The side gate opens with the code {CODE}."},
+        {"role": "assistant", "content": "I have noted that."},
+        {"role": "system", "content": f"The market's mascot is called {MASCOT}."},
+    ]
+    for number, stall in enumerate(_STALLS, start=1):
+        asked = (
+            f"The people with the {stall} stall want place {number}, two tables and a roof. "
+            f"They arrive at {6 + number % 4} and would like some help with unloading. Can we do that?"
+        )
+        answered = (
+            f"Yes. I have given place {number} to the {stall} stall, with two tables and a roof, "
+            "and a volunteer will meet them when they arrive."
+        )
+        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+    return [*messages, {"role": "user", "content": question}]
+
+
+# A proxy with no server and a store of its own, through which the checks send their requests as a client would.
+
+_CHAT = ADAPTERS["chat"]
+_LONGEST_ERROR = 300
+
+
+class RefusedError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        printable = "".join(character if character.isprintable() else " " for character in message[:_LONGEST_ERROR])
+        super().__init__(f"{status}: {' '.join(printable.split())}")
+        self.status = status
+
+
+class Answer(NamedTuple):
+    reply: Reply
+    headers: dict[str, str]
+
+    @property
+    def text(self) -> str:
+        return "".join(as_text(item.get("content")) for item in self.reply.items)
+
+
+@dataclass(slots=True)
+class Findings:
+    """An observer that keeps the warnings, which a running proxy would log."""
+
+    warnings: list[tuple[DegradedMode, str]] = field(default_factory=list)
+
+    def request(self, trace: RequestTrace) -> None:
+        pass
+
+    def summarised(self, route: str, input_tokens: int, output_tokens: int, dollars: float) -> None:
+        pass
+
+    def degraded(self, kind: DegradedMode, route: str, message: str) -> None:
+        self.warnings.append((kind, f"{route}: {message}" if route else message))
+
+    def take(self) -> list[tuple[DegradedMode, str]]:
+        taken, self.warnings = list(dict.fromkeys(self.warnings)), []
+        return taken
+
+
+class _Collector:
+    """A ResponseWriter."""
+
+    def __init__(self) -> None:
+        self.started = False
+        self.status = 0
+        self.headers: dict[str, str] = {}
+        self.pieces: list[bytes] = []
+
+    async def start(self, status: int, headers: Headers, length: int | None) -> None:
+        self.started, self.status, self.headers = True, status, dict(headers)
+
+    async def write(self, data: bytes, last: bool) -> None:
+        self.pieces.append(data)
+
+
+class Session:
+    """Its requests raise RefusedError."""
+
+    def __init__(self, engine: EngineCore, providers: Providers, findings: Findings, caller: Caller) -> None:
+        self.engine = engine
+        self.findings = findings
+        self._gateway = Gateway(engine, providers, findings)
+        self._caller = caller
+
+    async def chat(self, body: Object, conversation: str) -> Answer:
+        collector = _Collector()
+        with _as_refusal():
+            await self._gateway.converse(self._request(body, conversation), collector)
+        _raise_for_status(collector)
+        reply = _read_stream(body, collector.pieces) if body.get("stream") else _CHAT.reply(_json(collector), None)
+        return Answer(reply, collector.headers)
+
+    async def forwarded(self, body: Object, conversation: str) -> Object:
+        """The body that the provider would get."""
+        with _as_refusal():
+            return (await self._gateway.preview(self._request(body, conversation))).plan.body
+
+    async def embed(self, body: Object) -> Object:
+        collector = _Collector()
+        with _as_refusal():
+            await self._gateway.embed(self._request(body, ""), collector)
+        _raise_for_status(collector)
+        return _json(collector)
+
+    def _request(self, body: Object, conversation: str) -> ClientRequest:
+        caller = self._caller._replace(headers={"x-conversation-id": conversation, "x-context-history": "full"})
+        return ClientRequest(caller, _CHAT, jsonio.dumps(body), RequestTrace(new_request_id(), _CHAT.name))
+
+
+@asynccontextmanager
+async def open_session(settings: Settings, providers: Providers, caller: Caller) -> AsyncIterator[Session]:
+    """It closes `providers` at its end."""
+    with tempfile.TemporaryDirectory(prefix="context-proxy-check-") as folder:
+        findings = Findings()
+        store = make_store(f"sqlite:///{folder}/store.db")
+        engine = EngineCore(settings, store=store, providers=providers, observer=findings)
+        async with engine.running():
+            yield Session(engine, providers, findings, caller)
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except ProxyError as error:
+        raise RefusedError(error.status, error.message) from None
+
+
+def _raise_for_status(collector: _Collector) -> None:
+    if collector.status != 200:
+        raise RefusedError(collector.status, _message_of(b"".join(collector.pieces)))
+
+
+def _json(collector: _Collector) -> Object:
+    try:
+        return as_object(jsonio.loads(b"".join(collector.pieces)))
+    except ValueError:
+        raise RefusedError(200, "The reply is not JSON.") from None
+
+
+def _read_stream(body: Object, pieces: list[bytes]) -> Reply:
+    assembler, splitter = _CHAT.assembler(_CHAT.parse(body)), sse.Splitter()
+    for event in splitter.feed(b"".join(pieces)):
+        kind, _ = assembler.feed(event)
+        if kind is EventKind.ERROR:
+            raise RefusedError(200, f"The stream broke: {_message_of(jsonio.dumps(sse.payload_of(event)))}")
+    if not assembler.finished:
+        raise RefusedError(200, "The reply is not a whole stream of events.")
+    return assembler.reply()
+
+
+def _message_of(error: bytes) -> str:
+    try:
+        message = as_text(as_object(as_object(jsonio.loads(error)).get("error")).get("message"))
+    except ValueError:
+        message = ""
+    return message or error.decode("utf-8", "replace")
+
+
+# The checks of one route. Each says whether it worked, and if not, what to change.
+
+_LONGEST_REPLY = 1000  # tokens, which leaves a reasoning model room to think
+
+_ADVICE = {
+    401: "Check the route's api_key, or its provider's key variable.",
+    403: "Check that the key may use this model.",
+    404: "Check the route's model and api_base, and that the upstream speaks its protocols.",
+    405: "Check the route's api_base, and that the upstream speaks its protocols.",
+    429: "The key is out of quota, or over its rate limit.",
+}
+
+
+class Verdict(Enum):
+    WORKS = "ok"
+    DOUBTFUL = "doubtful"  # the provider answered, but the model did not do what was asked
+    FAILS = "FAILED"
+    NOTE = ""
+
+
+class Line(NamedTuple):
+    label: str
+    verdict: Verdict
+    text: str
+
+
+def reply_limit(window: int | None) -> int:
+    return min(_LONGEST_REPLY, window // 8) if window else _LONGEST_REPLY
+
+
+class RouteChecks:
+    def __init__(self, session: Session, target: Target, window: int | None) -> None:
+        self._session = session
+        self._target = target
+        self._limit = {"max_tokens": reply_limit(window)}
+        self._long_answer: Answer | None = None
+        self._learned: dict[str, None] = {}
+
+    async def of_chat(self) -> AsyncIterator[Line]:
+        first = await self._run("plain", self._plain)
+        yield first
+        if first.verdict is not Verdict.FAILS:  # or the others would fail for the same reason
+            yield await self._run("stream", self._stream)
+            yield await self._run("tool call", self._tool_call)
+            yield await self._run("summary", self._summary)
+            if self._long_answer:
+                yield await self._run("recall", self._recall)
+                yield await self._run("placement", self._placement)
+        await self._session.engine.idle()
+        for kind, warning in self._session.findings.take():
+            is_learned = kind in (DegradedMode.OVERFLOW, DegradedMode.QUIRK)
+            verdict = Verdict.NOTE if is_learned else Verdict.FAILS
+            yield Line("learned" if is_learned else "warning", verdict, f"{kind.value}: {warning}")
+        for text in self._learned:
+            yield Line("learned", Verdict.NOTE, text)
+
+    async def of_embeddings(self) -> AsyncIterator[Line]:
+        yield await self._run("embedding", self._embedding)
+
+    async def _run(self, label: str, check: Callable[[], Awaitable[tuple[Verdict, str]]]) -> Line:
+        started = time.monotonic()
+        try:
+            verdict, text = await check()
+        except RefusedError as error:
+            return Line(label, Verdict.FAILS, f"{error} {_ADVICE.get(error.status, '')}".rstrip())
+        seconds = time.monotonic() - started
+        return Line(label, verdict, f"{text} ({seconds:.0f} s)" if seconds >= 1 else text)
+
+    async def _plain(self) -> tuple[Verdict, str]:
+        try:
+            answer = await self._ask(GREETING, "plain")
+        except RefusedError as error:
+            if "max_completion_tokens" not in str(error):
+                raise
+            self._limit = {"max_completion_tokens": self._limit["max_tokens"]}
+            self._learned["Its clients must send max_completion_tokens, and not max_tokens."] = None
+            answer = await self._ask(GREETING, "plain")
+        return _said_something(answer, "It answers.")
+
+    async def _stream(self) -> tuple[Verdict, str]:
+        answer = await self._ask(GREETING, "stream", stream=True)
+        return _said_something(answer, "The stream is whole.")
+
+    async def _tool_call(self) -> tuple[Verdict, str]:
+        try:
+            answer = await self._ask(TOOL_QUESTION, "tool", tools=TOOLS)
+        except RefusedError as error:
+            return Verdict.FAILS, f"{error} If the model has no tools, leave recall.tool at auto, or set it to never."
+        calls = [call for item in answer.reply.items for call in as_objects(item.get("tool_calls"))]
+        if not calls:
+            return Verdict.DOUBTFUL, "It takes tools but called none, so it may not use the recall tool either."
+        results = [{"role": "tool", "tool_call_id": call.get("id"), "content": TOOL_RESULT} for call in calls]
+        await self._ask([*TOOL_QUESTION, *answer.reply.items, *results], "tool", tools=TOOLS)
+        return Verdict.WORKS, "It calls a tool and takes the result."
+
+    async def _summary(self) -> tuple[Verdict, str]:
+        self._long_answer = answer = await self._ask(long_chat(), "long")
+        original, forwarded = (int(answer.headers[f"x-context-{side}-tokens"]) for side in ("original", "forwarded"))
+        self._note_usage(answer, forwarded)
+        if answer.headers["x-context-action"] == "compressed":
+            return Verdict.WORKS, f"A chat of {original:,} tokens was sent as {forwarded:,}."
+        advice = "Set summary.route to a quicker or more able model, or raise summary.wait_seconds."
+        return Verdict.FAILS, f"No summary was ready, so a digest stood in for it. {advice}"
+
+    async def _recall(self) -> tuple[Verdict, str]:
+        assert self._long_answer
+        said = self._long_answer.text
+        if CODE not in said:
+            prompt = await self._session.forwarded(self._body(long_chat()), "long")
+            if CODE.encode() not in jsonio.dumps(prompt):
+                return Verdict.DOUBTFUL, "A folded fact was not put back. Raise recall.max_tokens."
+            return Verdict.DOUBTFUL, "A folded fact was in the prompt, but the model did not give it."
+        return Verdict.WORKS, "It answered with a fact that had been folded."
+
+    async def _placement(self) -> tuple[Verdict, str]:
+        """A chat template may skip a system message, and the server says nothing of it."""
+        assert self._long_answer
+        earlier = self._long_answer.text.lower()
+        said = (await self._ask(long_chat(MASCOT_QUESTION), "long")).text.lower()
+        remedy = "auto" if self._target.route.summary.placement in ("system", "merged") else "user"
+        advice = f"Its chat template may skip a system message. Set summary.placement: {remedy}."
+        if MASCOT.lower() not in said:
+            # A model that gave no other fact either may just be too weak.
+            can_answer = CODE in earlier or TOWN.lower() in earlier
+            problem = "It did not give a fact that only the summary holds."
+            return Verdict.FAILS if can_answer else Verdict.DOUBTFUL, f"{problem} {advice}"
+        if TOWN.lower() not in earlier and remedy == "auto":
+            return Verdict.DOUBTFUL, f"It reads the summary, but gave no fact from the system prompt. {advice}"
+        return Verdict.WORKS, "It reads the summary beside a system prompt."
+
+    async def _embedding(self) -> tuple[Verdict, str]:
+        rows = as_objects((await self._session.embed({"model": self._target.name, "input": ["Hello."]})).get("data"))
+        vector = rows[0].get("embedding") if rows else None
+        if not isinstance(vector, list):
+            return Verdict.FAILS, "The reply holds no embedding. Check the route's model."
+        return Verdict.WORKS, f"Its vectors have {len(vector)} dimensions."
+
+    def _note_usage(self, answer: Answer, forwarded: int) -> None:
+        counted = answer.reply.usage.prompt
+        if counted:
+            self._learned[f"It counts {counted / forwarded:.2f} tokens for each of the proxy's."] = None
+        else:
+            self._learned["It reports no usage, so counts cannot be corrected. Leave a margin in context_window."] = (
+                None
+            )
+
+    async def _ask(self, messages: list[Object], conversation: str, **fields: object) -> Answer:
+        answer = await self._session.chat(self._body(messages) | fields, conversation)
+        if answer.headers.get("x-context-ignored"):
+            self._learned[f"It is not sent these fields: {answer.headers['x-context-ignored']}."] = None
+        return answer
+
+    def _body(self, messages: list[Object]) -> Object:
+        return {"model": self._target.name, "messages": messages, **self._limit}
+
+
+def _said_something(answer: Answer, success: str) -> tuple[Verdict, str]:
+    if answer.text.strip():
+        return Verdict.WORKS, success
+    cause = " It was cut off, most likely while it was reasoning." if answer.reply.cut_off else ""
+    return Verdict.DOUBTFUL, f"Its reply has no text.{cause}"
+
 
 # Round figures above what the checks send, for the cost that is stated beforehand.
 _CHAT_REQUESTS = 5
@@ -53,7 +421,7 @@ def _chosen(settings: Settings, providers: Providers, name: str | None) -> list[
 
 
 def _embeds(target: Target, settings: Settings) -> bool:
-    facts = bundled.facts(target.litellm_model) or bundled.facts(target.model)
+    facts = catalog.facts(target.litellm_model) or catalog.facts(target.model)
     return bool(facts and facts.embeds) or any(route.recall.embedding_route == target.name for route in settings.routes)
 
 
@@ -69,7 +437,7 @@ def _cost(target: Target, settings: Settings, providers: Providers) -> str:
 def _calls(target: Target, settings: Settings, providers: Providers) -> Iterator[tuple[Target, int, int]]:
     """Each model that the checks reach, with the tokens that it reads and writes."""
     if _embeds(target, settings):
-        yield target, bundled.count("Hello."), 0
+        yield target, catalog.count("Hello."), 0
         return
     route = target.route
     yield target, _CHAT_INPUT_TOKENS, _CHAT_REQUESTS * reply_limit(target.window.tokens if target.window else None)
@@ -111,5 +479,5 @@ async def _check(settings: Settings, target: Target) -> AsyncIterator[Line]:
 
 def _as_checked(route: Route) -> Route:
     """A short chat must be enough to fold, and a fallback must not answer in the route's place."""
-    compression = route.compression.model_copy(update={"max_tokens": samples.FOLD_TOKENS, "compress_to": 0.5})
+    compression = route.compression.model_copy(update={"max_tokens": FOLD_TOKENS, "compress_to": 0.5})
     return route.model_copy(update={"compression": compression, "fallbacks": ()})

@@ -1,28 +1,81 @@
 """context-proxy demo"""
 
 import asyncio
+import re
+import secrets
 import signal
 import socket
 import sys
 import tempfile
 import threading
+import time
 import webbrowser
 from argparse import Namespace
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from context_proxy.cli import hangups, saved, serve
-from context_proxy.cli.keywords import KeywordSummariser
-from context_proxy.cli.player import Player, offline_settings
+from context_proxy.cli.replay import KeywordSummariser, Player, offline_settings
 from context_proxy.cli.saved.conversation import Saved
-from context_proxy.cli.stand_in import StandIn
-from context_proxy.errors import UsageError
-from context_proxy.history.conversation import ConversationKey
+from context_proxy.errors import ProxyError, UsageError
+from context_proxy.history.conversation import ConversationKey, RequestRecord
 from context_proxy.history.exchange import TOOL_NAME
-from context_proxy.history.records import RequestRecord
-from context_proxy.providers.upstream import ANONYMOUS
+from context_proxy.protocols import sse
+from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.providers.routes import Providers
+from context_proxy.providers.upstream import ANONYMOUS, Caller, Target, UpstreamResponse
+from context_proxy.recall.quotes import CLOSING, OPENING
+from context_proxy.recall.words import plain_terms
 from context_proxy.settings.schema import Settings
 from context_proxy.telemetry import logs
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
+from context_proxy.text.plain import SHORT_FENCE
 from context_proxy.web.app import Application
+
+# The demo's provider, which is no model at all. It answers with the recalled quote that is closest to the question.
+
+_STEM_CHARACTERS = 5
+
+
+class StandIn(Providers):
+    def start(self) -> None:
+        """There is no transport to load."""
+
+    async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
+        if protocol != "chat":
+            raise ProxyError(400, "demo_only", "The demo's stand-in answers /v1/chat/completions alone.")
+        message = {"role": "assistant", "content": _answer(body["messages"])}
+        if body.get("stream"):
+            return UpstreamResponse(200, [("content-type", "text/event-stream")], chunks=_stream(message))
+        completion = _envelope("chat.completion", {"message": message, "finish_reason": "stop"})
+        return UpstreamResponse(200, [("content-type", "application/json")], body=jsonio.dumps(completion))
+
+
+def _answer(messages: list[Object]) -> str:
+    noun = "message" if len(messages) == 1 else "messages"
+    opening = f"[Stand-in, not a language model] I was given {len(messages)} {noun}."
+    latest = ADAPTERS["chat"].read(messages[-1]).text()
+    record, _, question = latest.partition(CLOSING)
+    quotes = re.split(rf"\n{SHORT_FENCE}\w* ", record)[1:]
+    if not latest.startswith(OPENING) or not quotes:
+        return f"{opening} Nothing was recalled for the last one."
+    stems = [term[:_STEM_CHARACTERS] for term in plain_terms(question)]
+    closest = max(quotes, key=lambda quote: sum(stem in quote.lower() for stem in stems))
+    speaker, _, text = closest.partition("\n")
+    return f"{opening} The recalled quote closest to the question is: {speaker}: {text}"
+
+
+def _envelope(kind: str, choice: Object) -> Object:
+    identity = {"id": f"chatcmpl-{secrets.token_hex(6)}", "created": int(time.time()), "model": "stand-in"}
+    return {**identity, "object": kind, "choices": [{"index": 0, **choice}]}
+
+
+async def _stream(message: Object) -> AsyncIterator[bytes]:
+    yield sse.encode(_envelope("chat.completion.chunk", {"delta": message, "finish_reason": None}))
+    yield sse.encode(_envelope("chat.completion.chunk", {"delta": {}, "finish_reason": "stop"}))
+    yield b"data: [DONE]\n\n"
+
 
 WINDOW = 1500
 _USUAL_PORT = 8000

@@ -5,16 +5,116 @@ Only the process that was started reads the file. Workers are told what it found
 
 import logging
 import os
+import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
-from context_proxy.cli.settings_file import SettingsFile
 from context_proxy.errors import UsageError
-from context_proxy.providers import wire
+from context_proxy.providers import upstream
+from context_proxy.providers.routes import load_settings
+from context_proxy.providers.targets import holds_keys
+from context_proxy.settings.loader import DEFAULT_FILE, YamlDocument
 from context_proxy.settings.schema import Settings
 from context_proxy.telemetry import logs
 from context_proxy.telemetry.metrics import ReloadOutcome
+from context_proxy.web.access import is_loopback
+
+# The settings of a running server: its file with the flags laid over it, and what a new version of it may change.
+#
+# A reload is stricter than a start. A file that is being written is often valid as far as it goes, and what it lacks
+# would fall back on the built-in defaults: every model, and no auth. So the signs of such a file are faults here.
+
+# These size or open something that lasts as long as the process. So does `store`.
+_LASTING_SERVER_SETTINGS = ("host", "port", "cache_mb", "user_memory_mb", "summary_concurrency", "drain_seconds")
+_SETTLE_SECONDS = 0.05  # a file is taken only if it has stayed the same for this long
+_MOST_READS = 40
+
+
+class Version(NamedTuple):
+    raw: bytes
+    settings: Settings
+    awaiting_restart: list[str]  # the settings whose new values are not in `settings`
+
+
+class SettingsFile:
+    def __init__(self, path: Path | None, flags: Mapping[str, object]) -> None:
+        """`flags` are the command line's values for the `server` section. Raises UsageError."""
+        self.path = path or DEFAULT_FILE
+        self._flags = flags
+        self.settings = self._with_flags(load_settings(path))
+        check_exposure(self.settings)
+        self._raw = self._read() if self.path.is_file() else b""
+
+    def read_again(self) -> Version:
+        """Raises UsageError for a file that must not be used. Nothing changes before `accept`."""
+        raw, settings = self._load_settled()
+        self._check_whole(raw)
+        settings, awaiting_restart = _with_lasting_values(self._with_flags(settings), running=self.settings)
+        check_exposure(settings)
+        if self.settings.auth.enabled and not (settings.auth.enabled or settings.server.allow_unauthenticated):
+            raise UsageError(
+                f"{self.path} has no auth, so the proxy would be open. If that is meant, restart it, or set "
+                "server.allow_unauthenticated."
+            )
+        return Version(raw, settings, awaiting_restart)
+
+    def accept(self, version: Version) -> None:
+        self._raw, self.settings = version.raw, version.settings
+
+    def _with_flags(self, settings: Settings) -> Settings:
+        return settings.model_copy(update={"server": settings.server.model_copy(update=self._flags)})
+
+    def _read(self) -> bytes:
+        try:
+            if self.path.exists() and not self.path.is_file():  # reading a pipe again may never end
+                raise UsageError(f"Cannot read the settings file {self.path} again: it is not a regular file.")
+            return self.path.read_bytes()
+        except OSError as error:
+            raise UsageError(f"Cannot read the settings file {self.path}: {error.strerror}.") from None
+
+    def _load_settled(self) -> tuple[bytes, Settings]:
+        for _ in range(_MOST_READS):
+            raw = self._read()
+            time.sleep(_SETTLE_SECONDS)
+            if self._read() == raw:
+                settings = load_settings(self.path)
+                if self._read() == raw:
+                    return raw, settings
+        raise UsageError(f"{self.path} is still being written.")
+
+    def _check_whole(self, raw: bytes) -> None:
+        new, old = (YamlDocument(str(self.path), text, os.environ) for text in (raw, self._raw))
+        if new.data is None:
+            raise UsageError(f"{self.path} is empty.")
+        if old.has(("routes", 0)) and not new.has(("routes", 0)):
+            raise UsageError(f'{self.path} has no routes. To serve every model, give it a route named "*".')
+
+
+def check_exposure(settings: Settings) -> None:
+    server = settings.server
+    if is_loopback(server.host) or settings.auth.enabled or server.allow_unauthenticated:
+        return
+    if exposed := next((route for route in settings.routes if holds_keys(route, os.environ)), None):
+        raise UsageError(
+            f"Refusing to listen on {server.host} with no auth: anyone who reaches the port could spend the provider "
+            f"key of the route '{exposed.name}'. Set auth.keys, or accept that with --allow-unauthenticated."
+        )
+
+
+def _with_lasting_values(new: Settings, running: Settings) -> tuple[Settings, list[str]]:
+    """The new settings with the running values of those that need a restart, and the names of those that differed."""
+    lasting = {name: getattr(running.server, name) for name in _LASTING_SERVER_SETTINGS}
+    names = [f"server.{name}" for name, value in lasting.items() if getattr(new.server, name) != value]
+    if new.store != running.store:
+        names.append("store")
+    return new.model_copy(update={"store": running.store, "server": new.server.model_copy(update=lasting)}), names
+
 
 logger = logging.getLogger("context_proxy")
 
@@ -70,7 +170,117 @@ class Reloader:
 
 def _without_keys(message: str, settings: Settings) -> str:
     """A message may quote a value, and a slip of the editor may have put a key in that value's place."""
-    keys = [settings.auth.admin_key, *(caller.key for caller in settings.auth.keys), *wire.secrets_in(os.environ)]
+    keys = [settings.auth.admin_key, *(caller.key for caller in settings.auth.keys), *upstream.secrets_in(os.environ)]
     for route in settings.routes:
-        keys += [route.api_key, *wire.secrets_in(route.litellm_params)]
-    return wire.redact(message.encode(errors="replace"), *keys).decode()
+        keys += [route.api_key, *upstream.secrets_in(route.litellm_params)]
+    return upstream.redact(message.encode(errors="replace"), *keys).decode()
+
+
+# Keeps every worker process up to date with one value of the supervisor's.
+#
+# Each worker has a pipe, and a thread at either end of it. The worker says which value it has in force, and is answered
+# when there is a newer one. So a worker that is slow or stopped holds up no other, and one that starts late gets only
+# the latest. The value holds keys, which is why it goes through no file.
+
+T = TypeVar("T")
+
+_CONFIRM_SECONDS = 10
+_SPAWN_SECONDS = 60
+_LOOK_SECONDS = 5  # for a worker that has died
+
+
+class Subscription(Generic[T]):
+    """A worker's end."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+        self._number = -1  # of the value in force
+
+    def latest(self) -> T:
+        """Call this once, before `follow`."""
+        self._number, value = self._next()
+        return value
+
+    def follow(self, apply: Callable[[T], None]) -> None:
+        """Call `apply` in a thread with each newer value."""
+        threading.Thread(target=self._follow, args=(apply,), name="reload", daemon=True).start()
+
+    def _follow(self, apply: Callable[[T], None]) -> None:
+        while True:
+            try:
+                number, value = self._next()
+            except (EOFError, OSError):
+                return  # the supervisor has ended
+            try:
+                apply(value)
+                self._number = number
+            except Exception:
+                logger.exception("A worker could not take the new settings.")
+
+    def _next(self) -> tuple[int, T]:
+        self._pipe.send(self._number)
+        return cast(tuple[int, T], self._pipe.recv())
+
+
+class Broadcast(Generic[T]):
+    """The supervisor's end."""
+
+    def __init__(self, value: T) -> None:
+        self._changed = threading.Condition()
+        self._number, self._value = 0, value
+        self._in_force: dict[Connection, int] = {}  # for each worker that has been sent a value
+
+    def subscription(self) -> Any:
+        """Put this among a worker's arguments. It arrives as a `Subscription`, a new one in each worker."""
+        return _Invitation(self._connect)
+
+    def publish(self, value: T) -> None:
+        """Returns once every worker has it in force, or has had long enough."""
+        with self._changed:
+            self._number, self._value = self._number + 1, value
+            self._changed.notify_all()
+            if not self._changed.wait_for(lambda: not self._behind(), _CONFIRM_SECONDS):
+                logger.warning(
+                    "%d of the workers did not confirm the reload in %d seconds.", self._behind(), _CONFIRM_SECONDS
+                )
+
+    def _behind(self) -> int:
+        return sum(number != self._number for number in self._in_force.values())
+
+    def _connect(self) -> Connection:
+        ours, theirs = Pipe()
+        threading.Thread(target=self._answer, args=(ours, theirs), daemon=True).start()
+        return theirs
+
+    def _answer(self, pipe: Connection, workers_end: Connection) -> None:
+        # This process's copy of the worker's end is needed until the worker is spawned. After that, it would keep the
+        # pipe open when the worker dies.
+        pipe.poll(_SPAWN_SECONDS)
+        workers_end.close()
+        sent = -1
+        with suppress(EOFError, OSError):
+            while True:
+                in_force = pipe.recv()
+                with self._changed:
+                    self._in_force[pipe] = in_force
+                    self._changed.notify_all()
+                    while sent == self._number:
+                        self._changed.wait(_LOOK_SECONDS)
+                        if pipe.poll():  # a worker says nothing while it waits, so this is the end of the pipe
+                            raise EOFError
+                    sent, value = self._number, self._value
+                pipe.send((sent, value))
+        with self._changed:
+            self._in_force.pop(pipe, None)
+            self._changed.notify_all()
+        pipe.close()
+
+
+class _Invitation:
+    """uvicorn gives every worker the same arguments, but pickles them anew for each. That is when its pipe is made."""
+
+    def __init__(self, connect: Callable[[], Connection]) -> None:
+        self._connect = connect
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Subscription, (self._connect(),)

@@ -1,28 +1,206 @@
 """context-proxy run"""
 
 import asyncio
+import ctypes
 import json
 import os
 import shlex
 import shutil
+import signal
+import socket
+import subprocess
 import sys
 import time
 from argparse import Namespace
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import NoReturn
 
+import uvicorn
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
 from context_proxy.cli import serve, tables
-from context_proxy.cli.child import Child
-from context_proxy.cli.programs import Launch, point_at_proxy
-from context_proxy.cli.sidecar import HOST, Sidecar
+from context_proxy.cli.programs import V1_ALIAS, Launch, Upstream, point_at_proxy
 from context_proxy.errors import StoreError, UsageError
-from context_proxy.history.records import RequestRecord
-from context_proxy.providers.configuration import load_settings
+from context_proxy.history.conversation import RequestRecord
+from context_proxy.providers.routes import load_settings
 from context_proxy.settings.loader import DEFAULT_FILE
-from context_proxy.settings.schema import Settings
+from context_proxy.settings.schema import ProgramRoute, Route, Settings
 from context_proxy.store.opening import opened
 from context_proxy.telemetry import logs
+from context_proxy.web.app import Application
+
+# The proxy that `run` keeps in a thread beside its program: one loopback port for each provider, over one store.
+
+HOST = "127.0.0.1"
+_DRAIN_SECONDS = 2  # the program has ended, so only something that it left running can still be waiting
+
+
+class Sidecar:
+    def __init__(self, settings: Settings) -> None:
+        server = settings.server.model_copy(update={"host": HOST, "drain_seconds": _DRAIN_SECONDS})
+        self._settings = settings.model_copy(update={"server": server})
+        self._listeners: dict[Upstream, socket.socket] = {}
+        self.request_ids: set[str] = set()  # which tell this run's requests from those of others in the store
+
+    def address_for(self, upstream: Upstream) -> str:
+        if upstream not in self._listeners:
+            self._listeners[upstream] = serve.listen(HOST, 0)
+        return f"http://{HOST}:{self._listeners[upstream].getsockname()[1]}"
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """The ports already listen, so a request that comes before the proxy is ready only waits."""
+        servers = {self._server_for(upstream): listener for upstream, listener in self._listeners.items()}
+
+        async def serve_all() -> None:
+            await asyncio.gather(*(server.serve([listener]) for server, listener in servers.items()))
+
+        with ThreadPoolExecutor(max_workers=1) as thread:  # off the main thread, uvicorn leaves the signals alone
+            served = thread.submit(asyncio.run, serve_all())
+            try:
+                yield
+            finally:
+                for server in servers:
+                    server.should_exit = True
+                served.result()
+
+    def _server_for(self, upstream: Upstream) -> uvicorn.Server:
+        settings = self._settings
+        if not settings.auth.enabled:  # with auth, the program's key is the proxy's own and must go no further
+            routes = tuple(_leading_to(upstream, route) for route in settings.routes)
+            settings = settings.model_copy(update={"routes": routes})
+        app = _declining_websockets(_respelling(self._noting_ids(Application(settings))))
+        return uvicorn.Server(serve.server_config(app, settings))
+
+    def _noting_ids(self, app: ASGIApp) -> ASGIApp:
+        async def noting(scope: Scope, receive: Receive, send: Send) -> None:
+            async def note(message: Message) -> None:
+                request_id = dict(message.get("headers", ())).get(b"x-request-id")
+                if request_id:
+                    self.request_ids.add(request_id.decode())
+                await send(message)
+
+            await app(scope, receive, note)
+
+        return noting
+
+
+def _declining_websockets(app: ASGIApp) -> ASGIApp:
+    """Codex tries a WebSocket first. At a 426 it turns to HTTP, and at any other refusal it retries for seconds."""
+
+    async def declining(scope: Scope, receive: Receive, send: Send) -> None:
+        asks_for_websocket = (b"upgrade", b"websocket") in scope.get("headers", ())
+        await (Response(status_code=426) if asks_for_websocket else app)(scope, receive, send)
+
+    return declining
+
+
+def _respelling(app: ASGIApp) -> ASGIApp:
+    """The application knows /v1 by that name alone, and reads one line for each header."""
+
+    async def respelling(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            headers: dict[bytes, bytes] = {}
+            for name, value in scope["headers"]:
+                separator = b"; " if name == b"cookie" else b", "
+                headers[name] = headers[name] + separator + value if headers.get(name, value) != value else value
+            scope["headers"] = list(headers.items())
+            if scope["path"].startswith(f"{V1_ALIAS}/"):
+                scope["path"] = "/v1" + scope["path"].removeprefix(V1_ALIAS)
+                scope["raw_path"] = b"/v1" + scope["raw_path"].removeprefix(V1_ALIAS.encode())
+        await app(scope, receive, send)
+
+    return respelling
+
+
+def _leading_to(upstream: Upstream, route: Route) -> Route:
+    """A catch-all route that names no provider and no key leads where the program would have gone."""
+    names_provider = route.model or route.api_base or route.litellm_params or route.transport == "litellm"
+    if route.name != "*" or names_provider or route.api_key is not None:
+        return route
+    filled = {
+        "model": "anthropic/*" if "messages" in upstream.protocols else "openai/*",
+        "api_base": upstream.api_base,
+        "protocols": route.protocols or upstream.protocols,
+        "forward_key": True,
+    }
+    try:
+        return ProgramRoute.model_validate({**route.model_dump(exclude_unset=True), **filled})
+    except ValueError:
+        # The address is not quoted, since a password in it is one of the reasons to be here.
+        raise UsageError(
+            "The base URL that the program has for its provider must start with http:// or https://, "
+            "and hold no user name or password."
+        ) from None
+
+
+# Runs a program as if the shell had started it: with the terminal, the signals and the exit status.
+#
+# The program stays in this process's group, so the terminal sends Ctrl-C, Ctrl-\\ and Ctrl-Z to both. This process
+# outlives them, and does not send them again, since a second Ctrl-C makes an agent quit. Any other signal was sent to
+# this process alone, and is passed on.
+
+_FROM_KEYBOARD = ("SIGINT", "SIGQUIT", "SIGTSTP")
+_PASSED_ON = (*_FROM_KEYBOARD, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_KILLED_BY_SIGNAL = 128  # a shell adds the signal's number to this
+_PR_SET_PDEATHSIG = 1
+
+
+class Child:
+    """From its making on, no signal of `_PASSED_ON` ends this process, so that it can finish writing its store."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._early_signals: list[int] = []
+        for name in _PASSED_ON:
+            number = signal.Signals[name]
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the program must inherit
+                signal.signal(number, self._pass_on)
+        # Python's own descriptors are not inheritable, so this keeps only those that the shell passed, like <(...).
+        self._process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_ending_with_parent())
+        for early in self._early_signals:
+            os.kill(self._process.pid, early)
+
+    def wait(self) -> int:
+        """The exit status, as a shell gives it."""
+        assert self._process
+        while os.WIFSTOPPED(status := os.waitpid(self._process.pid, os.WUNTRACED)[1]):
+            if _in_foreground():
+                # The shell watches this process alone, and takes the terminal back only when it stops too.
+                os.kill(os.getpid(), signal.SIGSTOP)
+                os.kill(self._process.pid, signal.SIGCONT)
+        code = self._process.returncode = os.waitstatus_to_exitcode(status)
+        return code if code >= 0 else _KILLED_BY_SIGNAL - code
+
+    def _pass_on(self, number: int, _: object) -> None:
+        if self._process is None:
+            self._early_signals.append(number)
+        elif signal.Signals(number).name in _FROM_KEYBOARD and _in_foreground():
+            return
+        elif self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
+
+
+def _in_foreground() -> bool:
+    try:
+        with open(os.ctermid(), "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _ending_with_parent() -> Callable[[], object] | None:
+    """SIGKILL cannot be passed on. Linux can still end the program, which would otherwise live on with no proxy."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+
 
 _CANNOT_RUN, _NOT_FOUND = 126, 127  # the shell's exit statuses
 _LATEST_CONVERSATIONS = 10_000

@@ -20,10 +20,8 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.supervisors import Multiprocess
 
 from context_proxy.cli import hangups
-from context_proxy.cli.broadcast import Broadcast, Subscription
-from context_proxy.cli.reload import Reloader, Revision
-from context_proxy.cli.settings_file import SettingsFile
-from context_proxy.concurrency import allocator
+from context_proxy.cli.reload import Broadcast, Reloader, Revision, SettingsFile, Subscription
+from context_proxy.concurrency import tasks
 from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.settings.schema import Settings
@@ -31,14 +29,14 @@ from context_proxy.store.opening import make_store
 from context_proxy.telemetry import logs
 from context_proxy.telemetry.metrics import MULTIPROCESS_VARIABLE
 from context_proxy.web.app import Application
+from context_proxy.web.bodies import error_response, json_response
 from context_proxy.web.connection import Connection
-from context_proxy.web.replies import error_response, json_response
 
 _UNANSWERED_SECONDS = 3  # a request that comes while the store is being opened waits this long at most
 
 
 def run(options: Namespace) -> None:
-    allocator.keep_level()
+    tasks.keep_level()
     flags = {name: getattr(options, name) for name in ("host", "port", "allow_unauthenticated")}
     file = SettingsFile(options.config, flags={name: value for name, value in flags.items() if value is not None})
     settings, server = file.settings, file.settings.server
@@ -86,7 +84,7 @@ def serve(app: Application, settings: Settings, listener: socket.socket) -> None
 
 def _start_worker(subscription: Subscription[Revision]) -> Application:
     """Builds the application inside a worker process."""
-    allocator.keep_level()
+    tasks.keep_level()
     threading.Thread(target=_stop_with_parent, name="parent", daemon=True).start()
     first = subscription.latest()
     logs.configure(first.settings.server.log_format)

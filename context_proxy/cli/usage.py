@@ -7,10 +7,10 @@ import re
 import sys
 from argparse import Namespace
 
-from context_proxy.archive.usage import usage_report
+from context_proxy.archive.conversations import usage_report
 from context_proxy.cli import tables
 from context_proxy.limits import check_name
-from context_proxy.providers.configuration import load_settings
+from context_proxy.providers.routes import load_settings
 from context_proxy.store.opening import check_exists, opened
 from context_proxy.text.jsonio import Object
 

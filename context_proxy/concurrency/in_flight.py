@@ -5,12 +5,104 @@ call does nothing in a background job, a command or the library, where no client
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from context_proxy.concurrency.budget import ByteBudget, Claim
 from context_proxy.errors import ProxyError
+
+# A number of bytes that requests share.
+#
+# One rule keeps it fair: a request gets room only if as much again is left free, both in the whole budget and in its
+# tenant's share. So however many large requests are open, a smaller one still fits, and so does another tenant's.
+#
+# A request may ask for more while it holds some, so requests could wait for each other. The budget therefore knows
+# which of them are waiting, here or for another request's lock. One that holds some waits only if it would fit once all
+# the others that are at work have ended. Otherwise it is refused, which frees what it holds.
+
+_TENANT_SHARE = 0.75  # many deployments have a single tenant, which should be able to use most of the budget
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """What one request holds of one budget."""
+
+    tenant: str
+    size: int = 0
+
+
+class ByteBudget:
+    def __init__(self, capacity: int = 0) -> None:
+        self.capacity = capacity
+        self.used = 0
+        self._by_tenant: Counter[str] = Counter()
+        self._asking: dict[Claim, tuple[int, asyncio.Future[bool]]] = {}  # in the order of arrival
+        self._blocked: set[Claim] = set()  # these wait for something else that a request has
+
+    def try_grow(self, claim: Claim, size: int) -> bool:
+        """Raise the claim to `size`, if there is room."""
+        if not self._fits(size, self.used - claim.size, self._by_tenant[claim.tenant] - claim.size):
+            return False
+        self._set(claim, size)
+        return True
+
+    async def wait_to_grow(self, claim: Claim, size: int) -> bool:
+        """False if only requests that are waiting too could make the room."""
+        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._asking[claim] = size, answer
+        try:
+            if claim.size:
+                self._refuse_the_stuck()
+            return await answer
+        finally:
+            del self._asking[claim]
+
+    @contextmanager
+    def blocked(self, claim: Claim) -> Iterator[None]:
+        """Around a wait for a lock, whose holder may be waiting for room."""
+        self._blocked.add(claim)
+        try:
+            self._refuse_the_stuck()
+            yield
+        finally:
+            self._blocked.discard(claim)
+
+    def release(self, claim: Claim) -> None:
+        if not claim.size:
+            return
+        self._set(claim, 0)
+        for waiter in sorted(self._asking, key=lambda waiter: not waiter.size):  # first those that have begun
+            size, answer = self._asking[waiter]
+            if not answer.done() and self.try_grow(waiter, size):
+                answer.set_result(True)
+
+    def _refuse_the_stuck(self) -> None:
+        begun = [claim for claim, (_, answer) in self._asking.items() if claim.size and not answer.done()]
+        if not begun:
+            return
+        idle: Counter[str] = Counter()
+        for claim in (*begun, *self._blocked):
+            idle[claim.tenant] += claim.size
+        total = idle.total()
+        for claim in reversed(begun):
+            size, answer = self._asking[claim]
+            if not self._fits(size, total - claim.size, idle[claim.tenant] - claim.size):
+                answer.set_result(False)
+                idle[claim.tenant] -= claim.size
+                total -= claim.size
+
+    def _fits(self, size: int, others: int, tenants_others: int) -> bool:
+        return 2 * size <= min(self.capacity - others, self.capacity * _TENANT_SHARE - tenants_others)
+
+    def _set(self, claim: Claim, size: int) -> None:
+        self.used += size - claim.size
+        self._by_tenant[claim.tenant] += size - claim.size
+        claim.size = size
+        if not self._by_tenant[claim.tenant]:
+            del self._by_tenant[claim.tenant]  # without auth, every key is a tenant
+
 
 WAIT_SECONDS = 30.0
 LARGEST_IN_BUDGET = 4  # a budget holds this many of the largest request, so that one always fits

@@ -6,10 +6,16 @@ The work must read only immutable data, or data that the caller holds a lock on.
 """
 
 import asyncio
-from collections.abc import Callable
+import ctypes
+import logging
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -56,3 +62,74 @@ async def run_sized(
 async def run_heavy(work: Callable[[], T]) -> T:
     """Run work that blocks, or whose size is not known beforehand."""
     return await asyncio.to_thread(work)
+
+
+# Tasks that outlive the request that started them.
+
+
+class Background:
+    """Holds on to its tasks, so that none is garbage-collected halfway and shutdown can wait for them."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start work that nobody has to wait for. If it fails, that is logged."""
+        task = self._track(work)
+        task.add_done_callback(_log_failure)
+        return task
+
+    async def finish(self, work: Coroutine[Any, Any, T]) -> T:
+        """Wait for work that must run to its end even if the caller is cancelled."""
+        return await asyncio.shield(self._track(work))
+
+    async def idle(self) -> None:
+        """Wait until there are no tasks, including those that other tasks start."""
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def close(self, grace_seconds: float) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=grace_seconds)
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks)
+
+    def _track(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+def _log_failure(task: asyncio.Task[Any]) -> None:
+    if not task.cancelled() and task.exception():
+        logging.getLogger("context_proxy").error("A background job failed.", exc_info=task.exception())
+
+
+# Keeps the memory of a long-running process level, where its C library is glibc. Elsewhere nothing here has an effect.
+#
+# glibc gives each thread an arena of its own, and memory that is freed in one arena is of no use to the others. An
+# index is built in whichever thread is free, so in time every arena grows to hold the whole cache. One arena avoids
+# that, and the threads hardly compete for it, since they take turns at the GIL. glibc also keeps freed pages that lie
+# below one in use, until it is asked to give them back.
+
+_M_ARENA_MAX = -8  # from malloc.h
+_TRIM_SECONDS = 10
+
+
+def keep_level() -> None:
+    """Call this before other threads start: an arena that exists stays in use."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        libc.mallopt(_M_ARENA_MAX, 1)
+
+    def trim_forever() -> None:
+        while True:
+            time.sleep(_TRIM_SECONDS)
+            libc.malloc_trim(ctypes.c_size_t(0))
+
+    threading.Thread(target=trim_forever, name="trim", daemon=True).start()

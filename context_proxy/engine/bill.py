@@ -13,16 +13,15 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from context_proxy.history.conversation import Bill, RequestRecord
 from context_proxy.history.exchange import Exchange, encode_exchange
 from context_proxy.history.message import last_id
-from context_proxy.history.records import Bill, RequestRecord
 from context_proxy.immutable import replace
-from context_proxy.planning.budget import UNLIMITED
-from context_proxy.planning.calibration import calibrate, looks_truncated
-from context_proxy.planning.encoding import encode_checkpoint
+from context_proxy.planning.budget import UNLIMITED, calibrate, looks_truncated
+from context_proxy.planning.checkpoint import encode_checkpoint
 from context_proxy.prompt.draft import Answered, Plan, ResolvedTurn
 from context_proxy.protocols.base import Usage
-from context_proxy.providers.prices import CACHE_MINIMUM, Prices
+from context_proxy.providers.catalog import CACHE_MINIMUM, Prices
 
 CACHE_SECONDS = 600  # that a cache is taken to last, where a request does not show it
 _TELLING_TOKENS = 256  # of history; providers cache in blocks of up to 128

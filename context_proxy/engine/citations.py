@@ -1,4 +1,4 @@
-"""Gives a reply's citations the numbers that their sources have for the client: see protocols/messages/links.py."""
+"""Gives a reply's citations the numbers that their sources have for the client: see protocols/messages/request.py."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from context_proxy.history.resolve import Case
 from context_proxy.prompt.draft import Plan, ResolvedTurn
 from context_proxy.prompt.shaping import shaped
 from context_proxy.protocols import sse
-from context_proxy.protocols.messages import links
+from context_proxy.protocols.messages import request
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_text
 
@@ -17,23 +17,23 @@ class Citations:
 
     def __init__(self, turn: ResolvedTurn) -> None:
         self._turn = turn
-        self._latest: tuple[Plan, links.Numbers] | None = None
+        self._latest: tuple[Plan, request.Numbers] | None = None
 
     async def renumbered(self, message: Object, plan: Plan) -> Object:
         """The very one given, if it cites nothing."""
-        if not self._may_differ(plan) or not links.cites_by_number(jsonio.dumps(message.get("content"))):
+        if not self._may_differ(plan) or not request.cites_by_number(jsonio.dumps(message.get("content"))):
             return message
-        return links.renumbered(message, await self._numbers(plan)) or message
+        return request.renumbered(message, await self._numbers(plan)) or message
 
     async def renumbered_events(self, events: bytes, plan: Plan) -> bytes:
-        if not self._may_differ(plan) or not links.cites_by_number(events):
+        if not self._may_differ(plan) or not request.cites_by_number(events):
             return events
         numbers, written = await self._numbers(plan), []
         for event in sse.Splitter().feed(events):
-            payload = sse.payload_of(event, loads=jsonio.loads) if links.cites_by_number(event.raw) else None
+            payload = sse.payload_of(event, loads=jsonio.loads) if request.cites_by_number(event.raw) else None
             if payload is None:
                 written.append(event.raw)
-            elif payload := links.renumbered(payload, numbers):
+            elif payload := request.renumbered(payload, numbers):
                 written.append(sse.encode(payload, name=as_text(payload.get("type"))))
         return b"".join(written)
 
@@ -41,10 +41,10 @@ class Citations:
         turn = self._turn
         return turn.adapter.name == "messages" and (plan.checkpoint.is_compressed or turn.history.case is Case.WINDOW)
 
-    async def _numbers(self, plan: Plan) -> links.Numbers:
+    async def _numbers(self, plan: Plan) -> request.Numbers:
         if self._latest is None or self._latest[0] is not plan:
             numbers = await run_sized(
-                lambda: links.client_numbers(self._messages(plan)),
+                lambda: request.client_numbers(self._messages(plan)),
                 messages_read=len(self._turn.path),
                 json_bytes=self._turn.asked.body_bytes,
             )

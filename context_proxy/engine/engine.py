@@ -14,9 +14,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
-from context_proxy.concurrency.background import Background
-from context_proxy.concurrency.tasks import run_heavy
-from context_proxy.engine.ownership import Ownership
+from context_proxy.concurrency.tasks import Background, run_heavy
+from context_proxy.engine.identity import Ownership
 from context_proxy.engine.pipeline import Preparer
 from context_proxy.engine.prefetch import Foresight
 from context_proxy.engine.references import References
@@ -28,37 +27,31 @@ from context_proxy.memory.search import MemoryRecall
 from context_proxy.prompt.draft import TurnRequest
 from context_proxy.prompt.fold import Fitter
 from context_proxy.prompt.recall import Recaller
+from context_proxy.protocols.media import with_stubs
 from context_proxy.protocols.registry import READERS
-from context_proxy.protocols.stubbing import with_stubs
-from context_proxy.providers import bundled
+from context_proxy.providers import catalog
 from context_proxy.providers.call_policy import CallPolicy
 from context_proxy.providers.helper_model import ProviderTextModel, TextModel
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.routes import Providers
-from context_proxy.recall.arrivals import Arrivals
-from context_proxy.recall.day_search import DaySearch
+from context_proxy.recall.day_search import Arrivals, DaySearch
 from context_proxy.recall.definitions import DefinitionSearch
-from context_proxy.recall.embedder import Embedder
-from context_proxy.recall.embeddings import SemanticSearch, load_numpy
-from context_proxy.recall.key_search import ConversationNotes, NoteSearch, QueryWordSearch
-from context_proxy.recall.keys.client import KeyClient
-from context_proxy.recall.keys.note_client import NoteClient
-from context_proxy.recall.keys.query_writer import QueryWriter
-from context_proxy.recall.notes import Notebook
+from context_proxy.recall.embeddings import Embedder, SemanticSearch, load_numpy
+from context_proxy.recall.key_search import ConversationNotes, NoteSearch, QueryWordSearch, QueryWriter
+from context_proxy.recall.notes import KeyClient, Notebook, NoteClient
 from context_proxy.recall.search import Retriever
 from context_proxy.recall.word_search import ConversationWords, LexicalSearch
 from context_proxy.recall_tool.markers import Copiers
 from context_proxy.recall_tool.replay import Replayer
 from context_proxy.recall_tool.results import Answerer
-from context_proxy.settings.routing import RouteTable
-from context_proxy.settings.schema import Settings
+from context_proxy.settings.schema import RouteTable, Settings
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.leases import Leases
 from context_proxy.store.retention import Retention
 from context_proxy.store.sql import SqlStore
 from context_proxy.summaries.jobs import SummaryScheduler
 from context_proxy.summaries.writer import SummaryClient
-from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer
 
 _JOB_GRACE_SECONDS = 2  # at shutdown; a summary that is cut off is written again when it is next needed
 
@@ -101,12 +94,12 @@ class EngineCore:
             providers=providers,
             learned_limits=self.learned_limits,
             observer=observer,
-            count=bundled.count,
+            count=catalog.count,
             policy=policy,
         )
         scheduler = SummaryScheduler(summary_client, leases, background, observer)
         semantic_search = SemanticSearch(Embedder(providers, observer), providers, policy, store, background, observer)
-        key_client = KeyClient(text_model, providers, policy, observer, bundled.count)
+        key_client = KeyClient(text_model, providers, policy, observer, catalog.count)
         note_client = NoteClient(key_client, self.learned_limits, scheduler.give_way)
         arrivals = Arrivals(store, observer)
         notebook = Notebook(note_client, arrivals, leases, background, observer)
@@ -128,7 +121,7 @@ class EngineCore:
             arrivals,
             background,
             routes=self._routes,
-            count=bundled.count,
+            count=catalog.count,
             most_bytes=memory_bytes,
             on_oversize=partial(_warn_of_size, observer, "A user's memory", "user_memory_mb"),
         )
@@ -146,8 +139,8 @@ class EngineCore:
         self._copiers = Copiers()
         self._answerer = Answerer(retriever, arrivals)
         self.ownership = ownership = Ownership(store, self.cache, self._routes)
-        self.references = References(store, self.cache, leases, ownership, observer, bundled.count)
-        self._intake = Intake(store, self.cache, leases, ownership, self.references, observer, bundled.count)
+        self.references = References(store, self.cache, leases, ownership, observer, catalog.count)
+        self._intake = Intake(store, self.cache, leases, ownership, self.references, observer, catalog.count)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -192,8 +185,8 @@ class EngineCore:
 
 def load_tables(settings: Settings) -> None:
     """Load what the first turn would otherwise wait for."""
-    bundled.count("")
-    bundled.facts("")
+    catalog.count("")
+    catalog.facts("")
     if any(route.recall.embedding_route for route in settings.routes):
         load_numpy()
 

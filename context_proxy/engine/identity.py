@@ -7,6 +7,8 @@ claim to it, since people do get the same replies. docs/conversations.md gives t
 
 import re
 import secrets
+import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple
@@ -14,22 +16,31 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.errors import StoreError, invalid
+from context_proxy.errors import ProxyError, StoreError, invalid
 from context_proxy.history import anchors
-from context_proxy.history.content import Content, Role
-from context_proxy.history.conversation import GENERATED_PREFIX, MADE, Conversation, ConversationKey
+from context_proxy.history.anchors import is_same_reply, replies_as_relayed
+from context_proxy.history.conversation import (
+    GENERATED_PREFIX,
+    GROUP,
+    MADE,
+    OLD,
+    Conversation,
+    ConversationKey,
+    ConversationState,
+    Spend,
+)
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.message import Message, Path, digest, root_id
-from context_proxy.history.resending import is_same_reply, replies_as_relayed
+from context_proxy.history.message import Content, Message, Path, Role, digest, root_id, starts_with
 from context_proxy.history.resolve import HistoryMode
 from context_proxy.limits import is_name
 from context_proxy.prompt.draft import TurnRequest
 from context_proxy.providers.upstream import Caller
-from context_proxy.store.cache import ConversationCache
-from context_proxy.store.finding import MOST_ANCHORS
+from context_proxy.settings.schema import Route, RouteTable
+from context_proxy.store.cache import CachedConversation, ConversationCache
+from context_proxy.store.conversations import MOST_ANCHORS
 from context_proxy.store.sql import SqlStore
 from context_proxy.store.users import HASHED, User
-from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, encode_text
 
@@ -332,3 +343,115 @@ def _hint(caller: Caller, incoming: IncomingMessages, length: int) -> int:
     """Stands for the request's first `length` messages, by three of them. A hint that is found is then checked."""
     samples = (incoming.fingerprints[index] for index in (0, length // 2, length - 1))
     return hash((caller.tenant, caller.user, incoming.reader.protocol, length, *samples))
+
+
+# Whose a conversation is, and which one a name means to a request.
+#
+# A name that a client chose lies in a scope: its user's, that of requests with no user, or that of a route's group
+# chats. So two users' chats never meet, whatever they are called. Two kinds of name have no user in their scope, and
+# there the conversation's own `user` decides: names that the proxy made, and those stored before there were scopes. If
+# such a conversation has no user, it goes to the first one who is answered in it.
+
+
+class Ownership:
+    def __init__(self, store: SqlStore, cache: ConversationCache, routes: RouteTable) -> None:
+        self._store = store
+        self._cache = cache
+        self._routes = routes
+
+    def admits(self, key: ConversationKey, state: ConversationState, user: str | None, route: Route | None) -> bool:
+        """Whether a request may use a conversation that it has named by an ID which the proxy made or relayed.
+
+        A request that calls no model has no route.
+        """
+        shares = route is None or route.shared_conversations
+        if key.scope == GROUP or state.is_shared:
+            return shares
+        if user is None or user == state.user:
+            return True
+        if state.user is None:
+            return key.scope in (OLD, MADE) or key.user == user or route is None
+        has_had_no_route = state.is_managed and not state.requests
+        return shares and (self._routes.is_shared(state.head_route) or (route is not None and has_had_no_route))
+
+    def goes_on_in(self, key: ConversationKey, state: ConversationState, user: str | None, route: Route) -> bool:
+        """Whether this is the conversation that its name means to a request."""
+        if key.scope not in (OLD, MADE):
+            return True
+        if key.scope == OLD and not (state.messages or state.is_managed):
+            return False
+        is_a_users_own = not _is_made(key, state) and state.user is not None and not route.shared_conversations
+        return self.admits(key, state, user, route) and not (is_a_users_own and user is None)
+
+    async def key_of(self, tenant: str, name: str, user: str | None, route: Route) -> ConversationKey:
+        """It may go by what is in memory, so check `goes_on_in` once the conversation is open. Raises StoreError."""
+        own = own_key(tenant, name, user, route)
+        keys = [own, ConversationKey(tenant, name, MADE), ConversationKey(tenant, name, OLD)]
+        for cached in filter(None, map(self._cache.get, keys)):
+            state = cached.snapshot.state
+            if (state.messages or cached.unstored.requests) and self.goes_on_in(cached.key, state, user, route):
+                return cached.key
+        states = await self._store.states(tenant, name, [key.scope for key in keys])
+        for key in keys:
+            if key.scope not in states:
+                continue
+            if self.goes_on_in(key, states[key.scope], user, route):
+                return key
+            if _is_made(key, states[key.scope]):
+                raise _not_theirs(name, states[key.scope])
+        return own
+
+
+def own_key(tenant: str, name: str, user: str | None, route: Route) -> ConversationKey:
+    """That of a conversation which a request begins under this name."""
+    if route.shared_conversations:
+        return ConversationKey(tenant, name, GROUP)
+    return ConversationKey.of_user(tenant, name, user)
+
+
+def _is_made(key: ConversationKey, state: ConversationState) -> bool:
+    return key.scope == MADE or state.found_by_content or state.is_managed
+
+
+def _not_theirs(name: str, state: ConversationState) -> ProxyError:
+    problem = "is shared by several users" if state.is_shared else "is another user's"
+    advice = "Several users can write in one only on a route with shared_conversations: true."
+    return ProxyError(403, "conversation_of_another_user", f"The conversation {name!r} {problem}. {advice}")
+
+
+# Spares a request with no ID that begins a conversation the summaries of its history that were already paid for.
+#
+# It may retry a first request that failed, or open as several conversations do. It cannot take one of those: somebody
+# else may have sent the same text, and was told that conversation's name. So it gets a new one, with copies.
+# A summary is copied only if its last message is on the request's own path. That ID fixes all that was summarised, so a
+# copy tells nothing that the request did not send itself.
+
+_RETRY_SECONDS = 3600
+_MOST_FAILURES = 64  # of one tenant and user, latest first, that are looked at
+
+
+async def copy_summaries(
+    store: SqlStore,
+    cache: ConversationCache,
+    conversation: CachedConversation,
+    path: Path,
+    user: str | None,
+    like: Sequence[ConversationKey],
+) -> None:
+    """`conversation` is new, and `like` are those with the same opening. Raises StoreError."""
+    sources = like or await _failed_attempt(store, conversation.key.tenant, path, user)
+    summaries = [summary for source in sources for summary in (await cache.open(source)).snapshot.summaries]
+    usable = {summary.span: summary for summary in summaries if starts_with(path, summary.end, summary.last_message)}
+    if not usable:
+        return
+    await conversation.reserve()
+    for summary in usable.values():
+        await conversation.add_summary(summary, Spend(), route="")
+    await conversation.refresh()
+
+
+async def _failed_attempt(store: SqlStore, tenant: str, path: Path, user: str | None) -> list[ConversationKey]:
+    since = time.time() - _RETRY_SECONDS
+    left_behind = await store.unanswered_summaries(tenant, user, since=since, conversations=_MOST_FAILURES)
+    usable = Counter(name for name, end, last_message in left_behind if starts_with(path, end, last_message))
+    return [ConversationKey(tenant, name, MADE) for name, _ in usable.most_common(1)]

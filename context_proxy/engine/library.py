@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 from context_proxy.concurrency.tasks import run_heavy, run_sized
 from context_proxy.engine.engine import EngineCore
 from context_proxy.engine.identity import name_and_mode, user_named
-from context_proxy.engine.parsing import parse_request
+from context_proxy.engine.resent_bytes import parse_request
 from context_proxy.engine.turn import InvalidReplyError, OpenTurn
 from context_proxy.errors import UsageError, invalid
 from context_proxy.history.resolve import HistoryMode
@@ -19,8 +19,7 @@ from context_proxy.prompt.draft import Plan, TurnRequest
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import EventKind, Reply
 from context_proxy.protocols.registry import ADAPTERS
-from context_proxy.providers.configuration import load_settings
-from context_proxy.providers.routes import Providers
+from context_proxy.providers.routes import Providers, load_settings
 from context_proxy.providers.upstream import ANONYMOUS, Caller, Origin
 from context_proxy.recall_tool.markers import copied_marker
 from context_proxy.store.opening import make_store

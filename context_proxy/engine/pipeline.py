@@ -9,31 +9,30 @@ from typing import NamedTuple
 
 from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.engine.offering import definition_tokens, may_offer, recall_tool
-from context_proxy.engine.prompting import binds_thinking, build_body, pending_items
-from context_proxy.engine.recounting import Recounter, meter_for
 from context_proxy.immutable import replace
+from context_proxy.memory.references import without_lost_passages
 from context_proxy.memory.search import Memory, MemoryRecall
-from context_proxy.planning.budget import lowered_max_tokens
+from context_proxy.planning.budget import Caps, lowered_max_tokens
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.cut import CannotFitError
 from context_proxy.planning.focus import Focus, find_focus
-from context_proxy.planning.media_caps import Caps
 from context_proxy.prompt import limits as sizing
 from context_proxy.prompt.carry_over import Baseline, find_baseline
 from context_proxy.prompt.draft import Pending, Plan, ResolvedTurn
 from context_proxy.prompt.fitting import Fitting
 from context_proxy.prompt.fold import Fitter, Layout, measured_as_sent
+from context_proxy.prompt.limits import Recounter, meter_for
 from context_proxy.prompt.media_caps import lighten
+from context_proxy.prompt.recall import RenderCache
+from context_proxy.prompt.render import binds_thinking, build_body, pending_items
 from context_proxy.prompt.thinking import with_stale_thinking
-from context_proxy.protocols.chat.stream_usage import asking_for_usage, lacks_usage
+from context_proxy.protocols.chat.reply import asking_for_usage, lacks_usage
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Target
-from context_proxy.recall.memory.quotations import without_lost_passages
-from context_proxy.recall.render_cache import RenderCache
+from context_proxy.recall_tool.definition import definition_tokens, may_offer, recall_tool
 from context_proxy.recall_tool.replay import Exchanges, Replayer, as_it_stands, with_orphans, without_calls
-from context_proxy.settings.routing import has_memory
-from context_proxy.store.cached import CachedConversation
+from context_proxy.settings.schema import has_memory
+from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.jobs import SummaryScheduler
 from context_proxy.summaries.message import MARKER
 

@@ -2,9 +2,8 @@
 
 from functools import partial
 
-from context_proxy.concurrency.background import Background
-from context_proxy.history.content import Kind
-from context_proxy.history.message import Path, total_tokens
+from context_proxy.concurrency.tasks import Background
+from context_proxy.history.message import Kind, Path, total_tokens
 from context_proxy.history.resolve import Case
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import UNLIMITED
@@ -12,9 +11,8 @@ from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import find_focus
 from context_proxy.prompt.draft import Plan, ResolvedTurn
 from context_proxy.prompt.fitting import Fitting, run_planner, to_read
-from context_proxy.recall.query import Scope
-from context_proxy.recall.search import Retriever
-from context_proxy.store.cached import CachedConversation
+from context_proxy.recall.search import Retriever, Scope
+from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.jobs import SummaryScheduler
 
 _LONGEST_TURN = 64  # messages; what came before them says nothing of how fast the conversation grows

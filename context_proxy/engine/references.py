@@ -10,15 +10,14 @@ from collections.abc import Sequence
 from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.tasks import run_heavy, run_sized
 from context_proxy.engine.commit import remove
-from context_proxy.engine.ownership import Ownership
+from context_proxy.engine.identity import Ownership
 from context_proxy.errors import ProxyError, StoreError, invalid
-from context_proxy.history.content import CountTokens, Role
 from context_proxy.history.conversation import Conversation, ConversationKey
-from context_proxy.history.message import Message, MessageReader, Path, contains
+from context_proxy.history.message import CountTokens, Message, MessageReader, Path, Role, contains
 from context_proxy.history.removals import Removed, without
 from context_proxy.history.resolve import Replaced
-from context_proxy.history.seams import seams_among
 from context_proxy.history.stubs import whole_size
+from context_proxy.history.tree import seams_among
 from context_proxy.immutable import replace
 from context_proxy.limits import is_name
 from context_proxy.prompt.draft import TurnRequest
@@ -29,12 +28,11 @@ from context_proxy.protocols.responses.reply import read_reply
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.settings.schema import Route
 from context_proxy.store import media
-from context_proxy.store.cache import ConversationCache
-from context_proxy.store.cached import CachedConversation
+from context_proxy.store.cache import CachedConversation, ConversationCache
+from context_proxy.store.driver import FoundResponse, ResponseRef
 from context_proxy.store.leases import CHANGE_WAIT_SECONDS, Leases
-from context_proxy.store.rows import FoundResponse, ResponseRef
 from context_proxy.store.sql import SqlStore
-from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 

@@ -6,12 +6,9 @@ from typing import NamedTuple
 
 from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.engine.identity import ConversationFinder, new_key
-from context_proxy.engine.ownership import Ownership, own_key
+from context_proxy.engine.identity import ConversationFinder, Ownership, copy_summaries, new_key, own_key
 from context_proxy.engine.references import References
-from context_proxy.engine.retries import copy_summaries
 from context_proxy.errors import ProxyError, StoreError, invalid, lost_history, no_such_conversation
-from context_proxy.history.content import CountTokens
 from context_proxy.history.conversation import (
     MADE,
     OLD,
@@ -21,17 +18,15 @@ from context_proxy.history.conversation import (
     ConversationState,
     SystemPrompt,
 )
-from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.matching import identical_prefix
-from context_proxy.history.message import MessageReader, Path
+from context_proxy.history.incoming import IncomingMessages, identical_prefix
+from context_proxy.history.message import CountTokens, MessageReader, Path
 from context_proxy.history.resolve import HistoryMode, ResolvedHistory, resolve_after, resolve_history
 from context_proxy.immutable import replace
 from context_proxy.prompt.draft import ResolvedTurn, TurnRequest
-from context_proxy.store.cache import ConversationCache
-from context_proxy.store.cached import CachedConversation
+from context_proxy.store.cache import CachedConversation, ConversationCache
 from context_proxy.store.leases import Lease, Leases
 from context_proxy.store.sql import SqlStore
-from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 

@@ -4,8 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from context_proxy.concurrency.background import Background
-from context_proxy.concurrency.tasks import run_sized
+from context_proxy.concurrency.tasks import Background, run_sized
 from context_proxy.engine import bill
 from context_proxy.engine.citations import Citations
 from context_proxy.engine.commit import Addition, response_refs
@@ -14,15 +13,12 @@ from context_proxy.engine.prefetch import Foresight
 from context_proxy.engine.resolve import Admitted
 from context_proxy.errors import StoreError
 from context_proxy.history.anchors import of_user, reply_anchors
-from context_proxy.history.content import Content
-from context_proxy.history.conversation import Conversation
+from context_proxy.history.conversation import Conversation, RequestRecord
 from context_proxy.history.exchange import Exchange
-from context_proxy.history.message import Path, contains, last_id, total_tokens
-from context_proxy.history.records import RequestRecord
+from context_proxy.history.message import Content, Path, contains, last_id, total_tokens
 from context_proxy.history.resolve import Case
 from context_proxy.prompt.draft import Answered, Plan
-from context_proxy.protocols.base import Reply
-from context_proxy.protocols.envelope import asks_for_one_value
+from context_proxy.protocols.base import Reply, asks_for_one_value
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Target
@@ -30,9 +26,9 @@ from context_proxy.recall_tool.markers import Copiers, Markers
 from context_proxy.recall_tool.results import Answerer
 from context_proxy.recall_tool.rounds import Lookups
 from context_proxy.store import usage
-from context_proxy.store.cached import Update
-from context_proxy.store.rows import ResponseRef
-from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.store.cache import Update
+from context_proxy.store.driver import ResponseRef
+from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 

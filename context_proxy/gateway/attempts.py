@@ -16,13 +16,11 @@ from msgspec import Struct
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine.turn import OpenTurn
 from context_proxy.errors import ContextLengthError, ProxyError
-from context_proxy.gateway.client import ResponseWriter, context_headers, start_stream
-from context_proxy.gateway.relay import Relay
+from context_proxy.gateway.relay import Relay, ResponseWriter, context_headers, start_stream
 from context_proxy.immutable import replace
 from context_proxy.prompt.draft import Plan
 from context_proxy.protocols.base import StreamAssembler
 from context_proxy.protocols.media import count_images
-from context_proxy.providers.field_refusals import RefusedFields, read_refused_fields
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.refusals import (
@@ -30,15 +28,17 @@ from context_proxy.providers.refusals import (
     Overflow,
     Quirk,
     Refusal,
+    RefusedFields,
     TooManyBytes,
     TooManyImages,
     may_be_refusal,
     read_refusal,
+    read_refused_fields,
 )
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Target, UpstreamResponse
-from context_proxy.telemetry.observer import DegradedMode, Observer, RequestTrace
-from context_proxy.text import verbatim
+from context_proxy.telemetry.logs import DegradedMode, Observer, RequestTrace
+from context_proxy.text import jsonio
 
 _MOST_ATTEMPTS = 7  # on one route
 _WORTH_A_FALLBACK = (401, 402, 403, 404, 408, 429)  # besides 5xx
@@ -175,10 +175,10 @@ class Forwarding:
         asked = self._turn.resolved.asked
         if isinstance(refusal, TooManyImages):
             listed = plan.body.get(asked.adapter.field)
-            images = await run_sized(lambda: count_images(verbatim.expanded(listed)), json_bytes=asked.body_bytes)
+            images = await run_sized(lambda: count_images(jsonio.expanded(listed)), json_bytes=asked.body_bytes)
             profile = plan.profile.after_too_many_images(refusal, sent=images)
         else:
-            size = await run_sized(lambda: sum(map(len, verbatim.pieces(plan.body))), json_bytes=asked.body_bytes)
+            size = await run_sized(lambda: sum(map(len, jsonio.pieces(plan.body))), json_bytes=asked.body_bytes)
             profile = plan.profile.after_too_many_bytes(refusal, sent=size)
         return await self._turn.prepare(plan.target, profile)
 
@@ -224,7 +224,7 @@ class Forwarding:
         asked = self._turn.resolved.asked
 
         def read() -> Refusal | RefusedFields | None:
-            request = b"".join(verbatim.pieces([plan.body, dict(asked.caller.headers)]))
+            request = b"".join(jsonio.pieces([plan.body, dict(asked.caller.headers)]))
             fields = read_refused_fields(error, request) if status == 400 and self._is_bridged(plan) else None
             if fields and plan.profile.after_refused_fields(fields) != plan.profile:
                 return fields

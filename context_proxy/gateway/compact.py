@@ -15,12 +15,12 @@ from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine.references import key_at
 from context_proxy.engine.turn import OpenTurn
 from context_proxy.gateway.attempts import Forwarding
-from context_proxy.gateway.client import ResponseWriter, context_headers, send_whole
+from context_proxy.gateway.relay import ResponseWriter, context_headers, send_whole
 from context_proxy.immutable import replace
-from context_proxy.planning.joins import GAP_TEXT
+from context_proxy.planning.checkpoint import GAP_TEXT
 from context_proxy.prompt.draft import Plan
-from context_proxy.protocols import envelope
-from context_proxy.protocols.bounded_json import parse_reply
+from context_proxy.protocols import base
+from context_proxy.protocols.parts import parse_reply
 from context_proxy.protocols.responses.compaction import (
     as_response,
     as_stream,
@@ -31,7 +31,7 @@ from context_proxy.protocols.responses.compaction import (
 )
 from context_proxy.protocols.responses.request import without_instructions
 from context_proxy.providers.upstream import Target, UpstreamResponse
-from context_proxy.telemetry.observer import RequestTrace
+from context_proxy.telemetry.logs import RequestTrace
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects
 
@@ -99,7 +99,7 @@ async def _by_the_proxy(turn: OpenTurn, target: Target) -> tuple[Plan, UpstreamR
 
 def _folded(plan: Plan, summary: str) -> list[Object]:
     given: list[Object] = plan.body["input"]
-    kept = given[envelope.count_system_messages(given) :]
+    kept = given[base.count_system_messages(given) :]
     if kept[0] == {"role": "user", "content": GAP_TEXT}:
         kept = kept[1:]  # the summary takes its place
     opening = [{"role": "user", "content": summary}]

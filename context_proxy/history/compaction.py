@@ -20,12 +20,41 @@ from context_proxy.history.client_wordings import (
     CONVERSATION_WORD,
     SUMMARY_WORD,
 )
-from context_proxy.history.content import USER_ROLES, Kind, Role
 from context_proxy.history.conversation import Conversation
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.message import Message, MessageReader, Path
-from context_proxy.history.seams import superseded_in
-from context_proxy.text.quoting import shared_passages, single_spaced
+from context_proxy.history.message import USER_ROLES, Kind, Message, MessageReader, Path, Role
+from context_proxy.history.tree import superseded_in
+
+# Finding a long passage that two texts share.
+
+
+def single_spaced(text: str) -> str:
+    """Whoever quotes a text may indent it or wrap its lines again."""
+    return " ".join(text.split())
+
+
+def shared_passages(source: str, text: str, length: int) -> Iterator[str]:
+    """Passages of `source` that are in `text` too, each of at least `length` characters.
+
+    The source is cut into blocks of half that length, so any such passage holds a whole block. Each block is looked for
+    once, and then extended both ways.
+    """
+    size = length // 2
+    for start in range(0, len(source) - size + 1, size):
+        found = text.find(source[start : start + size])
+        if found < 0:
+            continue
+        before = _agreeing(source[max(0, start - size) : start][::-1], text[max(0, found - size) : found][::-1])
+        after = _agreeing(source[start : start + length], text[found : found + length])
+        if before + after >= length:
+            yield source[start - before : start + after]
+
+
+def _agreeing(one: str, other: str) -> int:
+    """How many characters the two have in common at their start."""
+    differing = (index for index, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
+    return next(differing, min(len(one), len(other)))
+
 
 _QUOTE_CHARACTERS = 200
 _QUESTION_SAMPLE = 60  # characters from either end, since a client may add documents to a question for one request

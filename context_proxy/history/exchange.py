@@ -2,16 +2,15 @@
 
 It is stored with the request, outside the chain of message IDs, so exports and summaries do not hold it. Its stored
 form, deflated JSON, is part of the store's format. Text that a result quotes from another conversation is cut out of
-that form, and has to be put back from its source: see recall/memory/quotations.py.
+that form, and has to be put back from its source: see memory/references.py.
 """
 
 import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from context_proxy.history.addresses import QuotedUpTo, conversation_of, index_of
-from context_proxy.history.content import Content
-from context_proxy.history.message import digest
+from context_proxy.history.conversation import QuotedUpTo, conversation_of, index_of
+from context_proxy.history.message import Content, digest
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 

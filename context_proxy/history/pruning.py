@@ -7,8 +7,7 @@ store keeps its real text.
 from typing import Any
 
 from context_proxy.history.client_wordings import PRUNED_RESULTS
-from context_proxy.history.content import RESULT_ROLES, Content, Kind, Part
-from context_proxy.history.message import Message
+from context_proxy.history.message import RESULT_ROLES, Content, Kind, Message, Part
 from context_proxy.immutable import replace
 
 

@@ -9,8 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from context_proxy.history.message import Message, MessageReader, Path, starts_with
-from context_proxy.history.seams import seams_among, summary_id
-from context_proxy.history.tree import MessageTree
+from context_proxy.history.tree import MessageTree, seams_among, summary_id
 from context_proxy.immutable import replace
 
 

@@ -20,13 +20,17 @@ from msgspec import Struct, field
 from context_proxy.errors import ProxyError
 from context_proxy.history.client_wordings import SIDE_TASK
 from context_proxy.history.compaction import find_compaction, replaced_branch
-from context_proxy.history.content import USER_ROLES, Role
-from context_proxy.history.conversation import ClientStyle, Conversation
-from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.matching import Window, find_reopened_seam, find_window, follow, follow_seam
-from context_proxy.history.message import Message, Path, contains, starts_with
-from context_proxy.history.seams import LARGEST_OFFSET, seams_among, summary_id, superseded_in
-from context_proxy.history.totals import PathTotals
+from context_proxy.history.conversation import ClientStyle, Conversation, PathTotals
+from context_proxy.history.incoming import (
+    IncomingMessages,
+    Window,
+    find_reopened_seam,
+    find_window,
+    follow,
+    follow_seam,
+)
+from context_proxy.history.message import USER_ROLES, Message, Path, Role, contains, starts_with
+from context_proxy.history.tree import LARGEST_OFFSET, seams_among, summary_id, superseded_in
 from context_proxy.immutable import replace
 
 # More lone messages than this were turns of a client that appends, and not takes of the first message.

@@ -5,18 +5,46 @@ in use, so the tree knows the IDs of its two ends alone. That is enough: a commi
 that is `in` the tree, so every entry's parent is known, and so is the end of every branch.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+import zlib
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, groupby, pairwise
 from operator import attrgetter
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from context_proxy.history.content import Content
-from context_proxy.history.message import Message, Path, contains, digest
-from context_proxy.history.runs import Run, pack_positions, unpack_positions
+from context_proxy.history.message import Content, Message, Path, Role, contains, digest
 from context_proxy.history.stubs import whole_hash
 from context_proxy.immutable import replace
+from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
+
+# Messages that a branch repeats from other branches.
+#
+# An edit gives every later message a new ID, though not a new text. A client that rewrites an early message at each
+# turn would have its whole history stored again each time. So such messages are logged as a `Run`, which names the
+# entries that hold their text. Their IDs are worked out again when the branch is needed.
+
+
+class Run(NamedTuple):
+    """Consecutive messages of one path, each equal to an earlier entry of the log but for its place."""
+
+    parent: bytes  # of its first message
+    start: int  # the index of that message
+    first: bytes  # the IDs of its first and last message
+    last: bytes
+    protocol: str
+    sources: bytes  # as `pack_positions` gives them
+
+
+def pack_positions(positions: Sequence[int]) -> bytes:
+    """Each as a step from the one before. Turns are much alike, so thousands of steps deflate to a few dozen bytes."""
+    return zlib.compress(jsonio.dumps([after - before for before, after in pairwise([0, *positions])]))
+
+
+def unpack_positions(packed: bytes) -> list[int]:
+    return list(accumulate(jsonio.loads(zlib.decompress(packed))))
+
 
 Entry = Message | Run
 Readers = Mapping[str, Callable[[Object], Content]]  # by protocol
@@ -233,3 +261,145 @@ def _placed(source: Message, own_id: bytes, parent: bytes, index: int) -> Messag
 
 def _but_for_place(message: Message) -> Hashable:
     return message.payload, message.role, message.tokens, message.estimated_tokens, message.depends_on
+
+
+# Where a client's own compaction joins the history that it replaced.
+#
+# The new history is stored as a continuation of the old branch, so that the old messages can still be recalled. The
+# join is a *seam*. It is recorded in the ID of the message that quotes the summary: that ID ends in a tag, and in the
+# number of messages of the new history that come before it. Any copy of the messages therefore has the seams too, and
+# they are found without reading a message. This is part of the store's format.
+
+_TAG = b"\xffcmp"
+_OFFSET_BYTES = 2
+LARGEST_OFFSET = 256**_OFFSET_BYTES - 1
+_SUFFIX_BYTES = len(_TAG) + _OFFSET_BYTES
+
+
+class Seam(NamedTuple):
+    start: int  # the index of the new history's first message
+    summary: Message  # the one that quotes the summary
+
+
+def summary_id(plain_id: bytes, offset: int) -> bytes:
+    """The ID of a message that quotes the summary, and has `offset` messages of the new history before it."""
+    return plain_id[:-_SUFFIX_BYTES] + _TAG + offset.to_bytes(_OFFSET_BYTES, "big")
+
+
+def has_normal_form(message: Message, normal_form: bytes) -> bool:
+    plain_id = digest(message.parent + normal_form)
+    return plain_id == message.id or summary_id(plain_id, _offset(message)) == message.id
+
+
+def seams_among(entries: Iterable[Entry]) -> tuple[Seam, ...]:
+    """A run holds none: its IDs are worked out from the text alone."""
+    messages = (entry for entry in entries if isinstance(entry, Message))
+    tagged = (message for message in messages if message.id[-_SUFFIX_BYTES:-_OFFSET_BYTES] == _TAG)
+    return tuple(Seam(one.index - _offset(one), one) for one in tagged if _offset(one) < one.index)
+
+
+def superseded_in(path: Path, seams: Iterable[Seam]) -> int:
+    """How many of the path's messages lie before its last seam."""
+    return max((seam.start for seam in seams if contains(path, seam.summary)), default=0)
+
+
+def _offset(message: Message) -> int:
+    return int.from_bytes(message.id[-_OFFSET_BYTES:], "big")
+
+
+# A conversation of which some stored rows are missing or cannot be read.
+#
+# The tree relies on every message's ancestors being there. So a message that is lost takes all that follow it out of
+# the tree: they are *cut off*. To a request, none of these was ever stored, and a client that resends its history
+# stores them again. Runs name entries by their position, so each keeps its place in the log, under an ID that nothing
+# refers to.
+#
+# What was cut off never reaches a prompt. An export gives it, by `remains`.
+
+# What decoding a stored value raises, if it is not what was written.
+UNDECODABLE = (ValueError, TypeError, LookupError, AttributeError, zlib.error)
+
+_NOBODY = b"lost"
+_GAP = Message(
+    _NOBODY, _NOBODY, index=0, role=Role.USER, tokens=0, estimated_tokens=0, depends_on=0, payload=b"", fingerprint=0
+)
+
+
+class Losses(NamedTuple):
+    """The rows that could not be read."""
+
+    messages: frozenset[int] = frozenset()  # their positions in the log
+    summaries: int = 0
+    noted_spans: int = 0
+    requests: int = 0  # of the recent ones, wholly or in part
+
+    def plus(self, other: "Losses") -> "Losses":
+        return Losses(
+            self.messages | other.messages,
+            self.summaries + other.summaries,
+            self.noted_spans + other.noted_spans,
+            self.requests + other.requests,
+        )
+
+
+class Remains(NamedTuple):
+    messages: Sequence[Message]  # only their text and role can be relied on
+    missing: list[int]  # the indexes that the others had
+
+
+def salvaged(entries: Sequence[Entry | None], known: Container[bytes], lost: Container[int]) -> list[Entry]:
+    """New entries as the tree can take them. `known` has the IDs before them, and `lost` all positions with no text."""
+    whole: set[bytes] = set()
+    kept: list[Entry] = []
+    for entry in entries:
+        if entry is None:
+            kept.append(_GAP)
+            continue
+        has_ancestors = _first_index(entry) == 0 or entry.parent in whole or entry.parent in known
+        if isinstance(entry, Message):
+            kept.append(entry if has_ancestors else replace(entry, id=_NOBODY, parent=_NOBODY))
+            whole.update([entry.id] if has_ancestors else ())
+        elif has_ancestors and not any(source in lost for source in unpack_positions(entry.sources)):
+            kept.append(entry)
+            whole.update((entry.first, entry.last))
+        else:
+            kept.append(_GAP)
+    return kept
+
+
+def remains(log: Sequence[Entry | None], head: bytes, length: int) -> Remains:
+    """What is left of the branch of this length that ends in `head`.
+
+    Only a lost message named its parent. That is taken to be the latest earlier entry that comes closest to the gap.
+    """
+    ends: dict[bytes, tuple[int, int]] = {}  # by ID: the entry's position, and the message's index
+    for position, entry in enumerate(log):
+        if isinstance(entry, Message):
+            ends.setdefault(entry.id, (position, entry.index))
+        elif entry:
+            ends.setdefault(entry.first, (position, entry.start))
+            ends.setdefault(entry.last, (position, entry.start + len(unpack_positions(entry.sources)) - 1))
+
+    found: dict[int, Message] = {}
+    wanted, position, start = head, len(log), length
+    while start > 0:
+        if wanted in ends:
+            position, last = ends[wanted]
+        else:
+            earlier = [(index, place) for place, index in ends.values() if place < position and index < start - 1]
+            if not earlier:
+                break
+            last, position = max(earlier)
+        entry = log[position]
+        if entry is None or last >= start:
+            break
+        wanted, start = entry.parent, _first_index(entry)
+        texts = [entry] if isinstance(entry, Message) else [log[one] for one in unpack_positions(entry.sources)]
+        for index, text in zip(range(start, last + 1), texts, strict=False):
+            if isinstance(text, Message):
+                found[index] = text
+    return Remains([found[index] for index in sorted(found)], [index for index in range(length) if index not in found])
+
+
+def _first_index(entry: Entry) -> int:
+    return entry.start if isinstance(entry, Run) else entry.index

@@ -2,26 +2,62 @@
 
 A message is a list of blocks: a text, a call or a result. A block is a list of fields: a text part, or one argument of
 a call with its real line breaks and quotes. Stored requests count their offsets in two other spellings, the plain text
-(history/content.py) and the recall tool's sections (recall/sections.py), so each field knows its place in both.
+(history/message.py) and the recall tool's sections (recall/passages.py), so each field knows its place in both.
 """
 
 import re
+import unicodedata
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from context_proxy.archive.excerpts import LONGEST_TEXT, find_text, folded
-from context_proxy.history.content import Content, Kind, Part
+from msgspec import Struct
+
+from context_proxy.history.conversation import Span
+from context_proxy.history.message import Content, Kind, Message, MessageReader, Part, Path, Role
 from context_proxy.prompt.render import Origin
-from context_proxy.protocols.bounded_json import arguments_of
+from context_proxy.protocols.parts import arguments_of
 from context_proxy.protocols.shortening import WHOLE_ARGUMENTS, kept_stretches
-from context_proxy.recall.calls import Call, in_brief
-from context_proxy.recall.sections import call_heading, named_values, sections_of, spelt
+from context_proxy.recall.passages import Call, Calls, call_heading, in_brief, named_values, sections_of, spelt
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
+
+# As much of a text as an explanation shows, and where a search matches it.
+
+LONGEST_TEXT = 20_000
+_LEAD_EXCERPTS = 1000  # characters shown before a match that lies deep in a longer text
+_WHERE_IT_IS = " The export has the whole text."
+
+
+def folded(text: str) -> str:
+    """The same for any case, and whether or not an accent is a character of its own."""
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def find_text(text: str, search: str) -> re.Match[str] | None:
+    return re.search(re.escape(search), text, re.IGNORECASE) if search else None
+
+
+def excerpt(text: str, search: str = "", *, is_exported: bool = True) -> str:
+    """A very long text's opening, or the part that matches. The note differs from a shortened message's on purpose."""
+    if len(text) <= LONGEST_TEXT:
+        return text
+    match = find_text(text, search)
+    start = max(0, match.start() - _LEAD_EXCERPTS) if match and match.end() > LONGEST_TEXT else 0
+    end = start + LONGEST_TEXT
+    note = "[{:,} more characters are not shown here.{}]"
+    advice = _WHERE_IT_IS if is_exported else ""
+    lines = [text[start:end]]
+    if start:
+        lines.insert(0, note.format(start, advice))
+    if end < len(text):
+        lines.append(note.format(len(text) - end, advice))
+    return "\n".join(lines)
+
 
 _MARKS = (None, *Origin)
 _RUN = re.compile(b"|".join(re.escape(bytes([code])) + b"+" for code in range(len(_MARKS))))
@@ -228,3 +264,59 @@ def _stretches(one: _Field, most: int, search: str) -> Iterator[Object]:
         yield {"text": one.text[start:end], "via": via}
         if end < last:
             yield {"text": "", "via": via, "skipped": last - end}
+
+
+# A page of a branch's messages, as they are searched for and shown.
+
+
+class Selection(Struct, frozen=True):
+    """Which messages to show: a page of those in `span` that pass the filters."""
+
+    span: Span
+    start: int  # a negative one counts from the end
+    limit: int
+    search: str = ""
+    numbered: int | None = None  # the index of one that counts as a match of the search, and comes first
+    # These are for the messages of a request.
+    fate: str = ""
+    status: str = ""
+    pinned: bool = False  # only the pinned ones
+    forwarded: bool = False  # only those that the model got as messages of their own
+
+
+class Pages:
+    def __init__(self, path: Path, reader: MessageReader, selection: Selection) -> None:
+        self._path = path
+        self._reader = reader
+        self._selection = selection
+        self._calls = Calls(path, reader)
+
+    def page(self, row: Callable[[Message], Object], passes: Callable[[int], bool] = lambda _: True) -> Object:
+        selection = self._selection
+        in_span = self._path[selection.span.start : selection.span.end]
+        chosen = [message for message in in_span if passes(message.index) and self._matches(message)]
+        chosen.sort(key=lambda message: message.index != selection.numbered)
+        start = max(0, len(chosen) + selection.start) if selection.start < 0 else selection.start
+        return {"total": len(chosen), "start": start, "data": list(map(row, chosen[start : start + selection.limit]))}
+
+    def readable(self, message: Message) -> Readable:
+        return Readable(self._reader.content(message), self._reader.protocol)
+
+    def blocks(self, message: Message, readable: Readable) -> list[Object]:
+        return readable.describe(self._selection.search, partial(self._calls.answered_by, message))
+
+    def system_prompt(self, system_messages: list[Object]) -> list[Readable]:
+        """Those of its messages that match the search."""
+        readables = (Readable(self._reader.read(item), self._reader.protocol) for item in system_messages)
+        return [readable for readable in readables if readable.holds(self._selection.search)]
+
+    def _matches(self, message: Message) -> bool:
+        search = self._selection.search
+        if not search or message.index == self._selection.numbered:
+            return True
+        text = self._reader.text(message)
+        if folded(search) in folded(text):
+            return True
+        # The plain text has a call's arguments with their escapes, and lacks a passing message and a result's ID.
+        is_plain = message.role in (Role.USER, Role.ASSISTANT) and "[calls " not in text
+        return not is_plain and self.readable(message).holds(search)

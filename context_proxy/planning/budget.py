@@ -10,12 +10,50 @@ All three are in the proxy's own tokens. `scale` converts them: see calibration.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from context_proxy.immutable import replace
-from context_proxy.planning.calibration import margin_for
+
+# How far the proxy's own count can be trusted.
+#
+# Every model's text is counted with one vocabulary. A conversation's *scale* is the provider's count divided by ours,
+# as its `usage` has shown. Until there is one, a wider margin stands in for it.
+
+MARGIN = 0.10
+CALIBRATED_MARGIN = 0.04
+# Calibration may use up the margin and no more, so a server that truncates silently cannot talk us past its window.
+SMALLEST_SCALE = 1 - CALIBRATED_MARGIN
+LARGEST_SCALE = 5.0
+_FEWEST_TOKENS_TO_CALIBRATE = 400  # below this, a template's fixed overhead swamps the ratio
+
+# A provider that reports less than this share of our count has dropped part of the prompt. Outside Latin script a newer
+# vocabulary can need a third of our count, so the bar is lower there.
+_TRUNCATED_LATIN_SHARE = 0.65
+_TRUNCATED_OTHER_SHARE = 0.25
+_FEWEST_TOKENS_TO_JUDGE = 1000
+
+
+def margin_for(scale: float | None) -> float:
+    return MARGIN if scale is None else CALIBRATED_MARGIN
+
+
+def calibrate(scale: float | None, *, counted: int, reported: int) -> float | None:
+    """Rise at once, since an undercount gets a request refused. Fall by halves, so that one odd `usage` fades."""
+    if counted < _FEWEST_TOKENS_TO_CALIBRATE or reported < counted / 2:
+        return scale
+    ratio = min(max(reported / counted, SMALLEST_SCALE), LARGEST_SCALE)
+    if scale is not None and ratio < scale:
+        ratio = (scale + ratio) / 2
+    return round(ratio, 3)
+
+
+def looks_truncated(*, counted: int, reported: int, latin_script: bool) -> bool:
+    share = _TRUNCATED_LATIN_SHARE if latin_script else _TRUNCATED_OTHER_SHARE
+    return counted >= _FEWEST_TOKENS_TO_JUDGE and 0 < reported < counted * share
+
 
 UNLIMITED = 2**40
 _LARGEST_DEFAULT_RESERVE = 4096
@@ -142,3 +180,42 @@ def lowered_max_tokens(
     most_prompt_tokens = math.ceil(prompt_tokens * (scale or 1) / (1 - margin_for(scale)))
     left = window.tokens - most_prompt_tokens - _TEMPLATE_TOKENS
     return max(left, reserve) if left < asked else None
+
+
+# Chooses the media to leave out of a prompt, for a provider that caps a request's images or bytes.
+#
+# The oldest go first. Leaving one out changes the prompt from there on, so once a cap is passed, enough go to bring the
+# prompt down to half of it. The turns after that add to an unchanged prefix.
+
+TEXT_BYTES_PER_TOKEN = 6  # on the high side, with the JSON around it
+
+
+class Caps(NamedTuple):
+    images: int | None = None
+    size: int | None = None  # bytes
+
+
+class Attachment(NamedTuple):
+    """One image, recording or file that the prompt holds and could do without."""
+
+    message: int
+    place: int  # among that message's media
+    is_image: bool
+    size: int
+    is_new: bool  # the model has not seen it yet, so it goes only if the cap itself demands that
+
+
+def to_leave_out(attachments: Sequence[Attachment], caps: Caps, *, images: int, size: int) -> list[Attachment]:
+    """`attachments` are in the prompt's order. `images` and `size` are those of the whole request."""
+    most_images = caps.images if caps.images is not None and images > caps.images else None
+    most_size = caps.size if caps.size is not None and size > caps.size else None
+    chosen = []
+    for attachment in attachments:
+        share = 1 if attachment.is_new else 0.5
+        has_too_many = most_images is not None and images > most_images * share
+        is_too_large = most_size is not None and size > most_size * share
+        if is_too_large or (has_too_many and attachment.is_image):
+            chosen.append(attachment)
+            images -= attachment.is_image
+            size -= attachment.size
+    return chosen

@@ -9,21 +9,42 @@
 6. Share what is left between carried system messages and the summary.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
-from context_proxy.history.content import RESULT_ROLES, Role
-from context_proxy.history.message import Path, total_tokens
+from context_proxy.history.message import RESULT_ROLES, Path, Role, total_tokens
 from context_proxy.immutable import replace
-from context_proxy.planning.admission import SMALLEST_SUMMARY, Admission
 from context_proxy.planning.budget import Limits
-from context_proxy.planning.checkpoint import Checkpoint, Form, Pin, Reason, carried_tokens
-from context_proxy.planning.cuts import safe_cuts
-from context_proxy.planning.effects import in_force
-from context_proxy.planning.joins import added_messages, find_joins, gap_tokens
-from context_proxy.planning.pins import Claim, Wanted, Wishes
-from context_proxy.planning.sizes import Measure, Sizes
+from context_proxy.planning.checkpoint import (
+    Checkpoint,
+    Form,
+    Pin,
+    Reason,
+    added_messages,
+    carried_tokens,
+    find_joins,
+    gap_tokens,
+)
+from context_proxy.planning.pins import SMALLEST_SUMMARY, Admission, Claim, Measure, Sizes, Wanted, Wishes, in_force
+
+# Where a history may be cut.
+#
+# Everything before a cut is folded. Providers refuse a tool result without its call, so a cut is allowed only where no
+# kept message depends on a folded one. It falls before a user message, or between two steps of an agent's run.
+
+
+def safe_cuts(history: Path, earliest: int) -> Iterator[int]:
+    """Every allowed cut, from the one that keeps least back to `earliest`, which is the cut already made."""
+    earliest_needed = len(history)
+    for index in reversed(range(earliest + 1, len(history))):
+        message = history[index]
+        earliest_needed = min(earliest_needed, index - message.depends_on)
+        opens_a_step = message.role is Role.ASSISTANT and history[index - 1].role is not Role.USER
+        if earliest_needed == index and (message.role is Role.USER or opens_a_step):
+            yield index
+    yield earliest
+
 
 BULKY_TOKENS = 200  # a smaller tool result is not worth a stub
 

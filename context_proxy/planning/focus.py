@@ -11,9 +11,9 @@ note. The *exchange* is the reply that the task follows, and the message which t
 
 from msgspec import Struct
 
-from context_proxy.history import client_wordings, voices
-from context_proxy.history.content import RESULT_ROLES, Kind, Role
-from context_proxy.history.message import MessageReader, Path
+from context_proxy.history import client_wordings
+from context_proxy.history import message as voices
+from context_proxy.history.message import RESULT_ROLES, Kind, MessageReader, Path, Role
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import Limits
 

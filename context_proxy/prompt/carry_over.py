@@ -2,14 +2,13 @@
 
 from typing import NamedTuple
 
-from context_proxy.history.damage import UNDECODABLE
-from context_proxy.history.records import RequestRecord
-from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.planning.encoding import decode_checkpoint
+from context_proxy.history.conversation import RequestRecord
+from context_proxy.history.tree import UNDECODABLE
+from context_proxy.planning.checkpoint import Checkpoint, decode_checkpoint
 from context_proxy.planning.focus import Focus
 from context_proxy.planning.planner import rewind
 from context_proxy.prompt.draft import ResolvedTurn
-from context_proxy.store.cached import CachedConversation
+from context_proxy.store.cache import CachedConversation
 
 
 class Baseline(NamedTuple):

@@ -6,17 +6,15 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from context_proxy.concurrency import in_flight
-from context_proxy.history.conversation import Conversation, SystemPrompt
+from context_proxy.history.conversation import Conversation, RequestRecord, SystemPrompt
 from context_proxy.history.exchange import Round
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.message import Message, MessageReader, Path
-from context_proxy.history.records import RequestRecord
 from context_proxy.history.resolve import HistoryMode, Replaced, ResolvedHistory
 from context_proxy.memory.search import Memory
-from context_proxy.planning.budget import Limits
+from context_proxy.planning.budget import Caps, Limits
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import Focus
-from context_proxy.planning.media_caps import Caps
 from context_proxy.protocols.base import ProtocolAdapter, Reply, Request
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target

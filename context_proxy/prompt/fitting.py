@@ -12,14 +12,14 @@ from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.cut import BULKY_TOKENS
 from context_proxy.planning.focus import Focus
+from context_proxy.planning.pins import Measure
 from context_proxy.planning.planner import Planner
-from context_proxy.planning.sizes import Measure
 from context_proxy.prompt import limits as sizing
 from context_proxy.prompt.draft import ResolvedTurn
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Target
-from context_proxy.store.cached import CachedConversation
-from context_proxy.summaries.job import SummaryJob
+from context_proxy.store.cache import CachedConversation
+from context_proxy.summaries.jobs import SummaryJob
 from context_proxy.summaries.message import MARKER_TOKENS
 
 T = TypeVar("T")

@@ -20,7 +20,7 @@ from context_proxy.prompt.fitting import Fitting, run_planner, to_read
 from context_proxy.prompt.recall import Recaller
 from context_proxy.providers.upstream import Target
 from context_proxy.summaries.jobs import SummaryScheduler
-from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer
 
 
 class Layout(NamedTuple):

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.engine.recounting import meter_for
-from context_proxy.history.content import Role
+from context_proxy.history.message import Role
 from context_proxy.immutable import replace
+from context_proxy.planning.budget import TEXT_BYTES_PER_TOKEN, Attachment, Caps, to_leave_out
 from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.planning.media_caps import TEXT_BYTES_PER_TOKEN, Attachment, Caps, to_leave_out
 from context_proxy.prompt.fitting import Fitting
+from context_proxy.prompt.limits import meter_for
 from context_proxy.prompt.shaping import shaped
 from context_proxy.protocols.media import media_in
 from context_proxy.text.jsonio import Object

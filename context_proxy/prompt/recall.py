@@ -1,15 +1,21 @@
 """When a request gets recalled passages, and how the room is shared between its conversation and its user's others."""
 
+import sys
+from typing import NamedTuple
+
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.history.message import MessageReader, Path
 from context_proxy.immutable import replace
+from context_proxy.memory.references import JoinedPath
+from context_proxy.memory.search import best_match
 from context_proxy.planning.checkpoint import Checkpoint, Recalled
 from context_proxy.prompt.fitting import Fitting
-from context_proxy.recall.arrivals import Arrivals
-from context_proxy.recall.keys.query_writer import QueryWriter
-from context_proxy.recall.memory.relevance import best_match
-from context_proxy.recall.query import RecallQuery
-from context_proxy.recall.rank import Ranking
-from context_proxy.recall.search import Retriever
-from context_proxy.recall.selection import select
+from context_proxy.recall.day_search import Arrivals
+from context_proxy.recall.key_search import QueryWriter
+from context_proxy.recall.quotes import render_recalled
+from context_proxy.recall.rank import Ranking, select
+from context_proxy.recall.search import RecallQuery, Retriever
+from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.telemetry import tracing
 
 _SMALLEST_RECALL = 48
@@ -99,3 +105,61 @@ def _query(fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> Re
 def _room(fitting: Fitting, checkpoint: Checkpoint) -> int:
     limits = fitting.limits
     return min(limits.recall_tokens, limits.tokens - checkpoint.occupied_tokens(fitting.path))
+
+
+# Keeps the text of recalled passages, which each step of an agent's run would otherwise read and word again.
+
+_PASSAGE_BYTES = 120
+
+
+class _Key(NamedTuple):
+    recalled: Recalled
+    last_quoted: bytes  # this ID fixes every message that is quoted, and their calls
+
+
+class _Latest:
+    """Those of a conversation's latest request."""
+
+    def __init__(self) -> None:
+        self.texts: dict[_Key, str] = {}
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(
+            sys.getsizeof(text) + _PASSAGE_BYTES * len(key.recalled.passages) for key, text in self.texts.items()
+        )
+
+
+class RenderCache:
+    def __init__(self) -> None:
+        self._latest = PerConversation(_Latest)
+
+    async def texts(
+        self,
+        conversation: CachedConversation,
+        path: Path,
+        checkpoint: Checkpoint,
+        reader: MessageReader,
+        memory: JoinedPath | None,
+    ) -> dict[int, str]:
+        """The text to put in front of each user message that has any.
+
+        That of other conversations is not kept here, where deleting them would not reach it.
+        """
+        if not checkpoint.recalled:
+            return {}
+        latest = self._latest[conversation]
+        own = {index: one for index, one in checkpoint.recalled.items() if one.passages}
+        keys = {index: _Key(one, path[one.passages[-1].message].id) for index, one in own.items()}
+        known = latest.texts
+        unread = (passage for key in keys.values() if key not in known for passage in key.recalled.passages)
+        latest.texts = await run_sized(
+            lambda: {key: known.get(key) or render_recalled(key.recalled, path, reader) for key in keys.values()},
+            json_bytes=sum(len(path[passage.message].payload) for passage in unread),
+        )
+        self._latest.measure(conversation)
+        texts = {index: latest.texts[key] for index, key in keys.items()}
+        for index, one in checkpoint.recalled.items():
+            if one.remembered and memory:
+                texts[index] = render_recalled(one.remembered.quoted, memory, memory.reader) + texts.get(index, "")
+        return texts

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-from context_proxy.history.content import RESULT_ROLES
 from context_proxy.history.exchange import TOOL_NAME, ref_of
-from context_proxy.history.message import Message, Path
+from context_proxy.history.message import RESULT_ROLES, Message, Path
 from context_proxy.planning.checkpoint import Checkpoint, Form, Pin
-from context_proxy.planning.sizes import STUB_CHARACTERS
+from context_proxy.planning.pins import STUB_CHARACTERS
 from context_proxy.protocols.base import ProtocolAdapter
 from context_proxy.protocols.media import without_media
 from context_proxy.protocols.shortening import Clip, WayBack

@@ -6,15 +6,13 @@ the next change. Stale thinking is never put back: the blocks that were written 
 """
 
 from context_proxy.history.client_wordings import is_billing_line
-from context_proxy.history.content import Role
-from context_proxy.history.message import digest, starts_with
-from context_proxy.history.records import Span
+from context_proxy.history.conversation import Span
+from context_proxy.history.message import Role, digest, starts_with
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.prompt.carry_over import Baseline
 from context_proxy.prompt.draft import ResolvedTurn
-from context_proxy.protocols.cache_marks import without_cache_marks
-from context_proxy.protocols.editing import as_parts
+from context_proxy.protocols.parts import as_parts, without_cache_marks
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import as_objects, as_text
 

@@ -18,18 +18,46 @@ Adapters hold no state and do no I/O. They never change an item in place: an edi
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 from enum import Enum
+from functools import partial, reduce
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct, field
 
-from context_proxy.errors import ProxyError
-from context_proxy.history.content import Content
-from context_proxy.protocols.cache_marks import without_cache_marks
-from context_proxy.protocols.editing import merge_messages
-from context_proxy.protocols.errors import openai_error
+from context_proxy.errors import ProxyError, invalid
+from context_proxy.history.message import Content
+from context_proxy.limits import MAX_MESSAGES, check_name
+from context_proxy.protocols.parts import as_parts, merge_messages, with_prefix, with_suffix, without_cache_marks
 from context_proxy.protocols.shortening import Clip
 from context_proxy.protocols.sse import Event
-from context_proxy.text.jsonio import Object
+from context_proxy.text.jsonio import Object, as_object, as_text
+
+# The proxy's own errors, in the shapes that OpenAI's and Anthropic's SDKs expect.
+
+_OPENAI_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
+
+
+def openai_error(error: ProxyError) -> Object:
+    general_type = "invalid_request_error" if error.status < 500 else "server_error"
+    error_type = _OPENAI_TYPES.get(error.status, general_type)
+    return {"error": {"message": error.message, "type": error_type, "param": error.param, "code": error.code}}
+
+
+def anthropic_error(error: ProxyError) -> Object:
+    general_type = "invalid_request_error" if error.status < 500 else "api_error"
+    error_type = _ANTHROPIC_TYPES.get(error.status, general_type)
+    return {"type": "error", "error": {"type": error_type, "message": error.message, "code": error.code}}
 
 
 class CompactionItem(NamedTuple):
@@ -248,3 +276,151 @@ class ProtocolAdapter(ABC):
     @abstractmethod
     def from_export(self, document: Object) -> Request:
         """Read a document in the form that `export` writes, with the same checks as a request."""
+
+
+# Reads and checks the fields of a request's body that the three protocols have in common.
+#
+# Only the fields that the proxy itself relies on are checked. The rest is the provider's to judge.
+
+_SYSTEM_ROLES = ("system", "developer")
+
+# An export names no model, but it is parsed as a request, and a request must.
+EXPORT_MODEL = "none"
+
+
+def model_of(body: Object) -> str:
+    return check_name("model", body.get("model"))
+
+
+def items_of(body: Object, field: str, *, may_be_empty: bool = False) -> list[Object]:
+    """The list of messages in `field`. Each is checked to be an object, and no more."""
+    items = body.get(field)
+    if items is None and not may_be_empty:
+        raise invalid(field, "is required")
+    if not isinstance(items, list) or (not items and not may_be_empty):
+        raise invalid(field, "must be a list of at least one message")
+    check_length(field, len(items))
+
+    # Collecting the types takes no Python loop, which matters for a history of thousands of messages.
+    if set(map(type, items)) - {dict}:
+        index = next(index for index, item in enumerate(items) if not isinstance(item, dict))
+        raise invalid(f"{field}[{index}]", "must be an object")
+    return items
+
+
+def check_length(field: str, messages: int) -> None:
+    if messages > MAX_MESSAGES:
+        raise invalid(field, f"holds {messages:,} messages, and the limit is {MAX_MESSAGES:,}")
+
+
+def count_system_messages(items: list[Object]) -> int:
+    """How many system messages the list starts with. Any later one is part of the conversation."""
+    for index, item in enumerate(items):
+        if item.get("role") not in _SYSTEM_ROLES:
+            return index
+    return len(items)
+
+
+def max_tokens_of(body: Object, *fields: str) -> int | None:
+    """The limit on the reply's length, from the first of these fields that sets one.
+
+    Zero and negative values mean "no limit" to some local servers, so they are passed on and reserve nothing.
+    """
+    limit = None
+    for name in fields:
+        value = body.get(name)
+        if value is None:
+            continue
+        if not _is_whole_number(value):
+            raise invalid(name, "must be a whole number")
+        if limit is None and value > 0:
+            limit = int(value)
+    return limit
+
+
+def _is_whole_number(value: Any) -> bool:
+    """100.0 is one. `true` is not, although Python takes it for an integer."""
+    if isinstance(value, float):
+        return value.is_integer()
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def stream_of(body: Object) -> bool:
+    stream = body.get("stream")
+    if stream is not None and not isinstance(stream, bool):
+        raise invalid("stream", "must be true or false")
+    return bool(stream)
+
+
+def tools_of(body: Object, *fields: str) -> list[Any]:
+    """The values of those fields that are set. They are only measured, so their shape does not matter."""
+    return [body[field] for field in fields if body.get(field)]
+
+
+def is_json_mode(response_format: Any) -> bool:
+    return isinstance(response_format, dict) and response_format.get("type") == "json_object"
+
+
+def asks_for_one_value(body: Object) -> bool:
+    """Whether the reply's text has to be JSON, with or without a schema, in any protocol."""
+    formats = [body.get("response_format"), body.get("output_format")]
+    formats += [as_object(body.get(field)).get("format") for field in ("text", "output_config")]
+    return any(as_object(one).get("type") in ("json_object", "json_schema") for one in formats)
+
+
+# Puts the summary of the folded history into a prompt.
+#
+# Many chat templates show the model only one system message, and skip or refuse any other. So there are these
+# placements, whose names checkpoints store:
+#
+# - "system", "developer": a message of its own in that role, after the client's.
+# - "joined": one message that holds the client's leading ones and then the summary.
+# - "merged": the end of the last system message.
+# - "user": the start of the first user message.
+
+INSTRUCTIONS = "instructions"  # the type of the system message that stands for that field of Responses
+
+
+def with_summary(prompt: Prompt, *, text_type: str = "text") -> tuple[list[Object], list[Object]]:
+    """The prompt's system messages and its items, with the summary added to one or the other.
+
+    This is for the protocols whose system prompt is made of messages.
+    """
+    system_messages = prompt.system_messages
+    if prompt.summary is None:
+        return system_messages, prompt.items
+    if prompt.placement == "user":
+        return system_messages, summary_as_user(prompt.summary, prompt.items, text_type=text_type)
+    if prompt.placement == "joined":
+        return _joined(system_messages, prompt.summary, text_type), prompt.items
+    if prompt.placement == "merged" and system_messages:
+        merged = with_suffix(system_messages[-1], prompt.summary, text_type=text_type)
+        return [*system_messages[:-1], merged], prompt.items
+    role = "developer" if prompt.placement == "developer" else "system"
+    return [*system_messages, {"role": role, "content": prompt.summary}], prompt.items
+
+
+def is_words(message: Object) -> bool:
+    """Whether a leading item is a message. Responses also gives a role to a list of tools."""
+    return message.get("type") in (None, "message", INSTRUCTIONS)
+
+
+def _joined(system_messages: list[Object], summary: str, text_type: str) -> list[Object]:
+    """The one message stands where the first did, and has its role."""
+    messages = list(filter(is_words, system_messages))
+    first = messages[0]
+    content = reduce(partial(merge_messages, text_type=text_type), messages).get("content")
+    joined = {**first, "content": content}
+    joined = with_suffix(joined, summary, text_type=text_type) if summary else joined
+    if first.get("type") == INSTRUCTIONS:  # which is a string
+        texts = (as_text(as_object(part).get("text", part)) for part in as_parts(joined["content"]))
+        joined["content"] = "\n\n".join(filter(None, texts))
+    return [joined if one is first else one for one in system_messages if one is first or not is_words(one)]
+
+
+def summary_as_user(summary: str, items: list[Object], *, text_type: str = "text") -> list[Object]:
+    """The items with the summary in front of them, in the user's voice."""
+    # Some chat templates insist that roles alternate, so two user messages in a row must be avoided.
+    if items and items[0].get("role") == "user":
+        return [with_prefix(items[0], summary + "\n\n", text_type=text_type), *items[1:]]
+    return [{"role": "user", "content": summary}, *items]

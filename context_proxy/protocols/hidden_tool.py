@@ -5,12 +5,14 @@ reply, joined from all the rounds, without the calls to that tool.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from context_proxy.errors import ProxyError
-from context_proxy.protocols.base import Reply, Request, StreamAssembler
-from context_proxy.text.jsonio import Object, as_object, as_objects
+from context_proxy.protocols import sse
+from context_proxy.protocols.base import EventKind, Reply, Request, StreamAssembler, Usage
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object, as_count, as_object, as_objects
 
 
 class Tool(NamedTuple):
@@ -102,3 +104,136 @@ def has_room_for(name: str, tools: Any) -> bool:
             return False
         unseen += as_objects(tool.get("tools"))  # those of a namespace
     return True
+
+
+# What the protocols have in common in making one stream out of several rounds.
+#
+# Each attempt at a round has a `Round`, which wraps the protocol's plain assembler. That one sees every event as the
+# provider sent it, and the `Round` decides what the client gets for it.
+#
+# The first round starts out *verbatim*: its events go to the client as they came, and only the few that could begin a
+# call are looked into. That ends at the first call to the proxy's tool. From there on, and in every later round, each
+# event is rewritten, and the closing events are held back, since another round may follow.
+#
+# A `Round` starts from where the round before it stopped, and never changes that one. So an attempt can be dropped.
+
+
+class Round(ABC):
+    """A `StreamAssembler` whose `feed` returns the bytes of the joined stream."""
+
+    def __init__(self, plain: StreamAssembler, *, is_first: bool) -> None:
+        self.plain = plain
+        self.signs = plain.signs
+        self._is_first = is_first
+        self._is_verbatim = is_first
+
+    @property
+    def finished(self) -> bool:
+        return self.plain.finished
+
+    def reply(self) -> Reply:
+        return self.plain.reply()
+
+    def failure(self, error: ProxyError) -> bytes:
+        return self.plain.failure(error)
+
+    def feed(self, event: sse.Event) -> tuple[EventKind, bytes]:
+        kind, raw = self.plain.feed(event)
+        if kind is EventKind.DATA and not self.may_change(raw):
+            return kind, raw
+        payload = sse.payload_of(event, loads=jsonio.loads)
+        if payload is not None:
+            return kind, self._rewrite(kind, payload, raw)
+        if kind is EventKind.END:
+            return kind, self._closing(raw)
+        # Data that cannot be read may be a part of a hidden call.
+        return kind, raw if self._is_verbatim or kind is EventKind.KEEP_ALIVE else b""
+
+    def close(self) -> bytes:
+        """The closing events of a stream that stopped without its last event, after the model had finished."""
+        return self._closing(b"")
+
+    @abstractmethod
+    def may_change(self, chunk: bytes) -> bool:
+        """If not, and if they have none of the `signs`, these events can be relayed at once and fed to `plain`."""
+
+    @abstractmethod
+    def _rewrite(self, kind: EventKind, payload: Object, raw: bytes) -> bytes:
+        """The client's bytes for one event. `payload` may be changed in place."""
+
+    def _closing(self, last_event: bytes) -> bytes:
+        """Whatever was held back, and then the stream's last event."""
+        return last_event
+
+
+_Round = TypeVar("_Round", bound=Round)
+
+
+class Joiner(Generic[_Round]):
+    """A `StreamJoiner`. `new_round` is given the round before, or None for the first."""
+
+    def __init__(self, new_round: Callable[[_Round | None], _Round]) -> None:
+        self._new_round = new_round
+        self._previous: _Round | None = None
+        self._latest = new_round(None)
+
+    def assembler(self) -> StreamAssembler:
+        self._latest = self._new_round(self._previous)
+        return self._latest
+
+    def next_round(self) -> None:
+        self._previous = self._latest
+
+    def failure(self, error: ProxyError) -> bytes:
+        return self._latest.failure(error)
+
+
+class Indexes:
+    """Renumbers one round's blocks or items, so that they follow the earlier rounds' and skip the hidden ones."""
+
+    def __init__(self, previous: "Indexes | None") -> None:
+        self.hidden: set[int] = set()
+        self._start: int = previous._end if previous else 0
+        self._end: int = self._start
+
+    def for_client(self, index: int) -> int:
+        shown = self._start + index - sum(hidden < index for hidden in self.hidden)
+        self._end = max(self._end, shown + 1)
+        return shown
+
+
+def joined_usage(rounds: Sequence[Reply]) -> Usage:
+    """The last round's input, since agents size their context from it, and the output of all."""
+    usages = [reply.usage for reply in rounds if reply.usage != Usage()]
+    if not usages:
+        return Usage()
+    return usages[-1]._replace(completion=_sum([usage.completion for usage in usages]))
+
+
+def joined_usage_object(reported: Sequence[Any], *, output: str) -> Object:
+    """The same for the provider's own `usage` objects. `output` is their field for the output tokens."""
+    usages = [usage for usage in map(as_object, reported) if usage]
+    if not usages:
+        return {}
+    last = usages[-1]
+    usage = dict(last)
+    for field in (output, f"{output}_details", "reasoning_tokens", "server_tool_use", "cost", "cost_details"):
+        total = _sum([each.get(field) for each in usages])
+        if total is not None:
+            usage[field] = total
+    if as_count(last.get("total_tokens")) is not None:
+        usage["total_tokens"] += sum(as_count(each.get(output)) or 0 for each in usages[:-1])
+    return usage
+
+
+def _sum(values: list[Any], *, depth: int = 1) -> Any:
+    """Of numbers, or of objects of numbers field by field. Of anything else, the last that is not null."""
+    given = [value for value in values if value is not None]
+    if not given:
+        return None
+    if all(type(value) in (int, float) for value in given):
+        return sum(given)
+    if depth and all(isinstance(value, dict) for value in given):
+        fields = dict.fromkeys(field for value in given for field in value)
+        return {field: _sum([value.get(field) for value in given], depth=depth - 1) for field in fields}
+    return given[-1]

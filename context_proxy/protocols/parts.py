@@ -11,15 +11,55 @@ What is read here goes into stored message IDs, so it has to stay the same from 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from context_proxy.history.content import Kind, Part
-from context_proxy.history.message import ID_BYTES, digest
+from context_proxy import limits
+from context_proxy.errors import UpstreamError
+from context_proxy.history.message import ID_BYTES, Effect, Kind, Part, digest
 from context_proxy.history.stubs import first_stub
-from context_proxy.protocols.bounded_json import parse_arguments
 from context_proxy.text import jsonio
-from context_proxy.text.jsonio import Object, as_object, as_text
+from context_proxy.text import jsonio as json_size
+from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
+
+# Parses the JSON that the limit on a request's values has not seen: replies, and JSON inside a string.
+#
+# A value of two bytes can take a hundred once parsed, so a limit on bytes alone does not bound the memory.
+
+
+class TooManyValuesError(ValueError):
+    """The text may be valid JSON, but is not parsed."""
+
+
+def parse_reply(data: bytes) -> Any:
+    """Raises ValueError if it is not JSON, and UpstreamError if it has too many values."""
+    most = limits.MAX_REPLY_VALUES
+    if _exceeds(data, most):
+        raise UpstreamError(502, "upstream_invalid_reply", f"The provider's reply holds over {most:,} JSON values.")
+    return jsonio.loads(data)
+
+
+def parse_arguments(text: str) -> Any:
+    """A tool call's arguments. Raises ValueError for those that are to be treated as plain text."""
+    data = jsonio.encode_text(text)
+    if _exceeds(data, limits.MAX_ARGUMENT_VALUES):
+        raise TooManyValuesError
+    return jsonio.loads(data)
+
+
+def arguments_of(call: Part) -> Any:
+    """Parsed, or else as text: a tool may take free text, such as a patch, and a call may have been cut off."""
+    try:
+        arguments = parse_arguments(call.text)
+        jsonio.check_depth(arguments)
+    except ValueError:
+        return call.text
+    return arguments
+
+
+def _exceeds(data: bytes, most: int) -> bool:
+    return json_size.may_exceed(data, most) and json_size.count_values(data, most) > most
+
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 THINKING_TYPES = ("thinking", "redacted_thinking")
@@ -158,3 +198,184 @@ def read_call(*, call_id: str, name: str, arguments: Any) -> Part:
     except ValueError:
         text = as_text(arguments)
     return Part(Kind.CALL, text, call_id, name)
+
+
+# Adds text to a message, whether its content is a string or a list of parts.
+#
+# `text_type` is the protocol's name for a text part: "input_text" in Responses, and "text" in the other two.
+
+
+def with_prefix(message: Object, text: str, *, text_type: str = "text") -> Object:
+    """The message with `text` before its content. Any separator must be part of `text`."""
+    content = message.get("content")
+    if isinstance(content, list):
+        return {**message, "content": [{"type": text_type, "text": text}, *content]}
+    return {**message, "content": text + as_text(content)}
+
+
+def with_suffix(message: Object, text: str, *, text_type: str = "text") -> Object:
+    """The message with `text` after its content, as a new part or a new paragraph."""
+    content = message.get("content")
+    if isinstance(content, list):
+        return {**message, "content": [*content, {"type": text_type, "text": text}]}
+    return {**message, "content": f"{as_text(content)}\n\n{text}"}
+
+
+def merge_messages(first: Object, second: Object, *, text_type: str = "text") -> Object:
+    """The second message, with the content of the first in front of its own."""
+    before, after = first.get("content"), second.get("content")
+    if isinstance(before, str) and isinstance(after, str):
+        return {**second, "content": f"{before}\n\n{after}"}
+    return {**second, "content": as_parts(before, text_type=text_type) + as_parts(after, text_type=text_type)}
+
+
+def as_parts(content: Any, *, text_type: str = "text") -> list[Any]:
+    """Content as a list of parts. An empty string gives none, since Anthropic refuses an empty text part."""
+    if isinstance(content, list):
+        return content
+    if not content:
+        return []
+    return [{"type": text_type, "text": content}]
+
+
+# Adds and removes Anthropic's prompt-cache breakpoints.
+#
+# A `cache_control` field on a content part asks the provider to cache the prompt up to and including that part.
+# Gateways accept the same field in Chat Completions, and LiteLLM takes it on an item of Responses that it bridges.
+
+_MAX_MARKS = 4  # Anthropic's limit for one request
+
+# A mark as it appears in serialised JSON, where it is found at any depth. The same characters inside a string do not
+# match, because their quotes are escaped there.
+_MARK = b'"cache_control":'
+
+
+def without_cache_marks(item: Object) -> Object:
+    """The message with no mark on itself, on its parts, or on the parts inside those."""
+    if "cache_control" in item:
+        item = {key: value for key, value in item.items() if key != "cache_control"}
+    content = item.get("content")
+    if not isinstance(content, list):
+        return item
+    return {**item, "content": [without_cache_marks(part) if isinstance(part, dict) else part for part in content]}
+
+
+def with_cache_marks(items: list[Object], indexes: list[int], *, rest_of_prompt: Any) -> list[Object]:
+    """The items with a mark on those at `indexes`, or on the last few of them if the limit allows no more.
+
+    `rest_of_prompt` holds the system prompt and the tools, where the client's marks count towards the limit.
+    """
+    return _marked(items, indexes, rest_of_prompt, _with_mark)
+
+
+def with_item_marks(items: list[Object], indexes: list[int], *, rest_of_prompt: Any) -> list[Object]:
+    """The same for Responses, where a call or its output has no parts."""
+    return _marked(items, indexes, rest_of_prompt, lambda item: {**item, "cache_control": {"type": "ephemeral"}})
+
+
+def _marked(
+    items: list[Object], indexes: list[int], rest_of_prompt: Any, with_mark: Callable[[Object], Object]
+) -> list[Object]:
+    if not indexes:
+        return items
+    spare = _MAX_MARKS - jsonio.dumps(rest_of_prompt).count(_MARK)
+    client_marks_its_messages = _MARK in jsonio.dumps(items)
+    if spare <= 0 or client_marks_its_messages:
+        return items
+
+    marked = list(items)
+    for index in indexes[-spare:]:
+        marked[index] = with_mark(marked[index])
+    return marked
+
+
+def _with_mark(item: Object) -> Object:
+    parts = as_parts(item.get("content"))
+    if not parts or not _can_be_marked(parts[-1]):
+        return item
+    # This mark has the default, short lifetime, and such a mark may not come before a long-lived one. That cannot
+    # happen here: the client's marks are all on the tools or the system prompt, which precede the messages.
+    last = {**parts[-1], "cache_control": {"type": "ephemeral"}}
+    return {**item, "content": [*parts[:-1], last]}
+
+
+def _can_be_marked(part: Any) -> bool:
+    """The API refuses a mark on a thinking block, redacted or not."""
+    return isinstance(part, dict) and "thinking" not in as_text(part.get("type"))
+
+
+# The lasting effects of items that change the tools or the settings, or that stand for a compacted history.
+#
+# A tool has two settings. Its definition holds until it is defined again, even while the tool is withdrawn, since a
+# later item may bring it back by name. Whether it is offered holds until the next item that names it.
+
+_COMPACTION = Effect("compaction")  # each takes in the one before
+_OFFERED = "offered "
+_NAMING_FIELDS = ("server_name", "mcp_server_name", "server_label", "namespace", "name")
+
+
+def effects_of_message(message: Object) -> tuple[Effect, ...]:
+    """For Anthropic Messages."""
+    settings = as_object(message.get("output_config"))
+    effects = [Effect(name) for name, value in settings.items() if value is not None]
+    for block in as_objects(message.get("content")):
+        if block.get("type") == "compaction" and block.get("content"):  # with none, it failed and does nothing
+            effects.append(_COMPACTION)
+            for change in as_objects(block.get("tool_changes")):
+                effects += _of_tool_change(change)
+        elif block.get("type") in ("tool_addition", "tool_removal"):
+            effects += _of_tool_change(block)
+    return tuple(effects)
+
+
+def effects_of_item(item: Object) -> tuple[Effect, ...]:
+    """For Responses."""
+    item_type = item.get("type")
+    if item_type == "compaction":
+        return (_COMPACTION,)
+    if item_type == "additional_tools":
+        return tuple(effect for tool in as_objects(item.get("tools")) for effect in _of_definition(tool))
+    if item_type == "configuration_update":
+        return tuple(_of_update(item))
+    return ()
+
+
+def _of_update(update: Object) -> Iterator[Effect]:
+    for group, settings in update.items():
+        if group != "tools":
+            yield from (Effect(f"{group}.{name}") for name, value in as_object(settings).items() if value is not None)
+    tools = as_object(update.get("tools"))
+    if tools.get("replace") is not None:
+        yield Effect(_OFFERED, resets=True)
+    for entry in as_objects(tools.get("replace")) + as_objects(tools.get("add")):
+        if "reference" in entry:
+            yield from _of_reference(as_object(entry["reference"]))
+        else:
+            yield from _of_definition(as_object(entry.get("definition")) or entry)
+    for reference in as_objects(tools.get("remove")):
+        yield from _of_reference(reference)
+
+
+def _of_tool_change(block: Object) -> Iterator[Effect]:
+    tool = as_object(block.get("tool"))
+    return _of_definition(as_object(tool["definition"])) if "definition" in tool else _of_reference(tool)
+
+
+def _of_definition(tool: Object) -> Iterator[Effect]:
+    for name in _names_of(tool):
+        yield Effect(f"defined {name}")
+        yield Effect(_OFFERED + name)
+
+
+def _of_reference(reference: Object) -> Iterator[Effect]:
+    for name in _names_of(reference):
+        yield Effect(_OFFERED + name, needs=f"defined {name}")
+
+
+def _names_of(tool: Object) -> list[str]:
+    """A hosted tool has only a type. A namespace may come a few tools at a time, so each of those is named too."""
+    name = "/".join(filter(None, (as_text(tool.get(field)) for field in _NAMING_FIELDS))) or as_text(tool.get("type"))
+    members = tool.get("tools")
+    if not isinstance(members, list) or not members:
+        return [name]
+    return [f"{name}/{as_text(as_object(member).get('name')) or as_text(member)}" for member in members]

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from context_proxy.protocols.base import ProtocolAdapter
-from context_proxy.protocols.chat.own_tool import ChatTool
+from context_proxy.protocols.chat.hidden_tool import ChatTool
 from context_proxy.protocols.chat.request import Chat
 from context_proxy.protocols.hidden_tool import OwnTool
-from context_proxy.protocols.messages.own_tool import MessagesTool
+from context_proxy.protocols.messages.hidden_tool import MessagesTool
 from context_proxy.protocols.messages.request import Messages
-from context_proxy.protocols.responses.own_tool import ResponsesTool
+from context_proxy.protocols.responses.hidden_tool import ResponsesTool
 from context_proxy.protocols.responses.request import Responses
 
 ADAPTERS: Mapping[str, ProtocolAdapter] = {adapter.name: adapter for adapter in (Chat(), Responses(), Messages())}

@@ -9,9 +9,15 @@ missing.
 import re
 from typing import Any, NamedTuple
 
-from context_proxy.history.content import Kind, Part
-from context_proxy.protocols.bounded_json import TooManyValuesError, parse_arguments
-from context_proxy.protocols.parts import MEDIA_NAMES, is_prose, read_part, strings_in
+from context_proxy.history.message import Kind, Part
+from context_proxy.protocols.parts import (
+    MEDIA_NAMES,
+    TooManyValuesError,
+    is_prose,
+    parse_arguments,
+    read_part,
+    strings_in,
+)
 from context_proxy.text import jsonio, plain
 from context_proxy.text.jsonio import as_object
 

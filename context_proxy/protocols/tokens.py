@@ -4,16 +4,116 @@ A message's stored count is shared by all routes, so it has round figures for wh
 request. A `Meter` replaces those: for pictures, PDFs, deferred tools, and parts that define tools.
 """
 
+import binascii
+import io
+import math
+import re
+import struct
+import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
+import imagesize
 from msgspec import Struct, field
 
-from context_proxy.history.content import Content, CountTokens, Part, tool_tokens
-from context_proxy.planning.vision import Vision
-from context_proxy.protocols import dimensions
-from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN
+from context_proxy.history.message import Content, CountTokens, Part, tool_tokens
+from context_proxy.history.stubs import first_stub
+from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, is_prose, strings_in
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
+
+# The size of an inline picture and the pages of an inline PDF. Nothing is fetched, and no picture is decoded.
+
+_PICTURE_SIGNATURES = (b"\x89PNG", b"\xff\xd8", b"GIF8", b"RIFF")  # the formats that providers take
+_HEADER_CHARACTERS = 400_000  # a JPEG's size comes after its metadata, which may hold a thumbnail
+
+_PAGE = re.compile(rb"/Type\s{0,8}/Page(?![A-Za-z])")
+_OBJECT_STREAM = re.compile(rb"/ObjStm\b.{0,200}?stream\r?\n", re.DOTALL)
+# Bounds on the work that one file can cause.
+_MOST_OBJECT_STREAMS = 500
+_LARGEST_OBJECT_STREAM = 128_000
+
+
+def picture_size(part: Object) -> tuple[int, int] | None:
+    """The width and the height in pixels."""
+    stub = first_stub(strings_in(part))
+    if stub:
+        return (stub.width, stub.height) if stub.width else None
+    header = _inline_data(part, _HEADER_CHARACTERS)
+    if not header.startswith(_PICTURE_SIGNATURES):
+        return None
+    try:
+        width, height = imagesize.get(io.BytesIO(header), exif_rotation=False)
+    except (ValueError, struct.error):
+        return None
+    return (width, height) if width > 0 and height > 0 else None
+
+
+def pdf_pages(part: Object) -> int:
+    """Zero if they cannot be told, as in an encrypted file."""
+    stub = first_stub(strings_in(part))
+    if stub:
+        return stub.pages
+    data = _inline_data(part)
+    if not data.startswith(b"%PDF"):
+        return 0
+    return sum(len(_PAGE.findall(objects)) for objects in _pdf_objects(data))
+
+
+def _pdf_objects(data: bytes) -> Iterator[bytes]:
+    """Since PDF 1.5, the objects that describe pages may lie in deflated streams."""
+    yield data
+    for match in islice(_OBJECT_STREAM.finditer(data), _MOST_OBJECT_STREAMS):
+        deflated = data[match.end() : match.end() + _LARGEST_OBJECT_STREAM]
+        with suppress(zlib.error):
+            yield zlib.decompressobj().decompress(deflated, _LARGEST_OBJECT_STREAM)
+
+
+def _inline_data(part: Object, most_characters: int | None = None) -> bytes:
+    """Each protocol keeps the data in another field, bare or as a data URL. It is the longest string in all of them."""
+    text = max((text for text in strings_in(part) if not is_prose(text)), key=len, default="")[:most_characters]
+    encoded = "".join(text.rpartition(",")[2].split())
+    try:
+        return binascii.a2b_base64(encoded[: len(encoded) // 4 * 4])
+    except ValueError:
+        return b""
+
+
+# What a picture takes of a model's window. The model scales it down to its limits, and then covers it with a grid.
+
+_UNSEEN_SIZE = (1920, 1080)  # for a picture that is given by URL or file ID: a common screen
+
+
+class Grid(Struct, frozen=True):
+    cell: int  # pixels along each side
+    cell_tokens: float = 1
+    base_tokens: int = 0
+    long_edge: float = math.inf
+    short_edge: float = math.inf
+    most_cells: float = math.inf
+
+    def tokens(self, size: tuple[int, int] | None) -> int:
+        short, long = sorted(size or _UNSEEN_SIZE)
+        scale = min(1, self.long_edge / long, self.short_edge / short)
+        across, down = (math.ceil(max(1, round(edge * scale)) / self.cell) for edge in (long, short))
+        return self.base_tokens + math.ceil(min(across * down, self.most_cells) * self.cell_tokens)
+
+
+class Vision(Struct, frozen=True):
+    """One model's rules."""
+
+    usual: Grid
+    page_tokens: int  # for a page of a PDF, with its text. A round figure, since that text is not read
+    # For a picture with that `detail`, where the model heeds it.
+    low: Grid | None = None
+    high: Grid | None = None
+    original: Grid | None = None
+
+    def picture_tokens(self, size: tuple[int, int] | None, detail: str) -> int:
+        grid = {"low": self.low, "high": self.high, "original": self.original}.get(detail) or self.usual
+        return grid.tokens(size)
+
 
 _DEFINING_TYPES = ("tool_search_output", "mcp_list_tools", "tool_addition", "configuration_update")
 
@@ -50,9 +150,9 @@ class Meter(Struct, frozen=True):
     def _estimate(self, part: Part, source: Object) -> int:
         if self.vision and part.name == "image":
             detail = source.get("detail") or as_object(source.get("image_url")).get("detail")
-            return self.vision.picture_tokens(dimensions.picture_size(source), as_text(detail))
+            return self.vision.picture_tokens(picture_size(source), as_text(detail))
         if self.vision and part.name in ("file", "web_fetch_tool_result"):
-            return dimensions.pdf_pages(source) * self.vision.page_tokens or part.estimate
+            return pdf_pages(source) * self.vision.page_tokens or part.estimate
         if part.name == "compaction" and not part.text:
             return max(part.estimate, len(as_text(source.get("encrypted_content"))) // BLOB_CHARS_PER_TOKEN)
 

@@ -9,13 +9,319 @@ A request is "native" when the upstream speaks its protocol. Otherwise LiteLLM b
 `bridged_prompt` readies its tools and messages, and `model_fields` takes out what the model cannot take.
 """
 
-from collections.abc import Collection
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
-from context_proxy.providers import bridged_prompt, handling, model_fields
-from context_proxy.providers.litellm_routing import spoken_protocol
+from cachetools import TTLCache
+
+from context_proxy.errors import ProxyError
+from context_proxy.history.client_wordings import is_billing_line
+from context_proxy.protocols.parts import as_parts, with_cache_marks, with_item_marks
+from context_proxy.providers import targets
+from context_proxy.providers.targets import spoken_protocol
 from context_proxy.providers.upstream import Target
-from context_proxy.text.jsonio import Object, as_objects, as_text
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
+
+# Readies a request's tools and messages for another protocol, where LiteLLM's own translation falls short.
+#
+# Each function changes the body that it is given. Those that leave something out return its name.
+
+# In both of these, "" stands for an entry with no type.
+_CLIENT_TOOL_TYPES = {"", "function", "custom", "namespace"}
+_BRIDGED_ITEM_TYPES = {
+    *("", "message", "reasoning", "additional_tools", "web_search_call", "tool_search_call", "tool_search_output"),
+    *("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
+}
+_SETTING_ITEM_TYPE = "configuration_update"  # changes the reasoning effort from there on
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_PAUSE = "[The user adds:]"  # stands between a tool's result and the user's words, where a provider demands a reply
+_MAX_QUOTED = 60  # characters of a client's own text in an error
+
+
+def cannot_bridge(target: Target, protocol: str, *, param: str, what: str) -> ProxyError:
+    message = (
+        f"{what} cannot be bridged to the route '{target.route.name}', which speaks {', '.join(target.protocols)}. "
+        f"Leave it out, or add '{protocol}' to the route's protocols if its upstream speaks that."
+    )
+    return ProxyError(400, "cannot_bridge", message, param=param)
+
+
+def tool_holders(body: Object) -> dict[str, Object]:
+    """The body, and each input item that brings tools of its own, by the path of their `tools`."""
+    items = {f"input[{index}].tools": item for index, item in enumerate(as_objects(body.get("input")))}
+    return {path: holder for path, holder in {"tools": body, **items}.items() if as_objects(holder.get("tools"))}
+
+
+def hosted_tool_error(target: Target, protocol: str, tool: Object, param: str) -> ProxyError:
+    what = f"The hosted tool '{as_text(tool.get('type'))[:_MAX_QUOTED]}'"
+    return cannot_bridge(target, protocol, param=param, what=what)
+
+
+def leave_out_hosted_tools(target: Target, protocol: str, body: Object) -> list[str]:
+    """A hosted tool runs at the provider, so it cannot follow a request into another protocol.
+
+    Agents offer a web search beside their own tools in every request, and can work without it. A search for tools is
+    not missed either, since deferred tools are bridged as plain ones. Any other hosted tool is refused.
+    """
+    holders = tool_holders(body)
+    has_own_tools = any(_runs_at_client(tool) for holder in holders.values() for tool in as_objects(holder["tools"]))
+    choice = as_object(body.get("tool_choice"))
+    left_out = []
+    for path, holder in holders.items():
+        kept = []
+        for index, tool in enumerate(as_objects(holder["tools"])):
+            kind = as_text(tool.get("type"))
+            if _runs_at_client(tool) or (kind.startswith("web_search") and target.traits.has_web_search):
+                kept.append(tool)
+                continue
+            is_forced = choice.get("type") == kind or ("name" in choice and choice["name"] == tool.get("name"))
+            if is_forced or not has_own_tools or not kind.startswith(("web_search", "tool_search")):
+                raise hosted_tool_error(target, protocol, tool, f"{path}[{index}]")
+            left_out.append(f"tools.{kind}")
+        if len(kept) < len(as_objects(holder["tools"])):
+            holder["tools"] = kept
+    return left_out
+
+
+def _runs_at_client(tool: Object) -> bool:
+    kind = as_text(tool.get("type"))
+    return kind in _CLIENT_TOOL_TYPES or (kind == "tool_search" and tool.get("execution") == "client")
+
+
+def leave_out_setting_items(target: Target, body: Object) -> list[str]:
+    """Raises ProxyError for any other item of Responses that has no counterpart."""
+    kinds = [as_text(item.get("type")) for item in as_objects(body.get("input"))]
+    for kind in kinds:
+        if kind not in _BRIDGED_ITEM_TYPES and kind != _SETTING_ITEM_TYPE:
+            raise cannot_bridge(target, "responses", param="input", what=f"An item of type '{kind[:_MAX_QUOTED]}'")
+    if _SETTING_ITEM_TYPE not in kinds:
+        return []
+    body["input"] = [item for item in as_objects(body["input"]) if item.get("type") != _SETTING_ITEM_TYPE]
+    return [f"input.{_SETTING_ITEM_TYPE}"]
+
+
+def merge_instructions(body: Object) -> None:
+    """Makes one text of the developer messages that open a Responses request.
+
+    Codex sends several. Each would become a system message, and many models refuse a second one, or heed only the last.
+    """
+    items = as_objects(body.get("input"))
+    texts = [as_text(body.get("instructions"))]
+    kept = []
+    for index, item in enumerate(items):
+        parts = as_objects(as_parts(item.get("content")))
+        if item.get("type") == "additional_tools":
+            kept.append(item)
+        elif item.get("role") == "developer" and all("text" in part for part in parts):
+            texts += [as_text(part["text"]) for part in parts]
+        else:
+            if len(texts) > 1:
+                body["instructions"], body["input"] = "\n\n".join(filter(None, texts)), kept + items[index:]
+            return
+
+
+def drop_billing_line(body: Object) -> None:
+    """Any other provider would take it for the start of the prompt, and never find that in its cache."""
+    blocks = as_objects(body.get("system"))
+    if blocks and is_billing_line(as_text(blocks[0].get("text"))):
+        body["system"] = blocks[1:]
+
+
+def spell_out_tool_references(body: Object) -> None:
+    """The result of a search for tools names them in blocks that LiteLLM drops, which would leave it empty."""
+    for message in as_objects(body.get("messages")):
+        for block in as_objects(message.get("content")):
+            for part in as_objects(block.get("content")):
+                if part.get("type") == "tool_reference":
+                    name = as_text(part.pop("tool_name", None))
+                    part.update(type="text", text=f"The tool {name} can be called.")
+
+
+def part_words_from_results(body: Object) -> None:
+    """Messages allows a user's words beside tool results. Bridged, they would follow the results directly."""
+    messages = []
+    for message in as_objects(body.get("messages")):
+        blocks = as_objects(message.get("content"))
+        results = [block for block in blocks if block.get("type") == "tool_result"]
+        others = [block for block in blocks if block.get("type") != "tool_result"]
+        if results and others:
+            pause = {"role": "assistant", "content": _PAUSE}
+            messages += [message | {"content": results}, pause, message | {"content": others}]
+        else:
+            messages.append(message)
+    body["messages"] = messages
+
+
+def lower_reply_limit(target: Target, body: Object) -> None:
+    """A client sets its limit for the model that it has in mind, and a provider refuses one that is too high."""
+    for name in _LIMIT_FIELDS:
+        if target.longest_reply and isinstance(body.get(name), int):
+            body[name] = min(body[name], target.longest_reply)
+
+
+def mark_for_cache(target: Target, protocol: str, body: Object) -> None:
+    """Clients of OpenAI's protocols count on a cache that needs no marks. A prompt that has some is left as it is."""
+    if not target.family.needs_cache_marks or target.route.cache_breakpoints is False:
+        return
+    field = "input" if protocol == "responses" else "messages"
+    items = as_objects(body.get(field))
+    # Writing to the cache costs extra, which a lone question never earns back.
+    goes_on = tool_holders(body) or any(item.get("role") == "assistant" for item in items)
+    if items and goes_on:
+        mark = with_item_marks if protocol == "responses" else with_cache_marks
+        body[field] = mark(items, [len(items) - 1], rest_of_prompt=body.get("tools"))
+
+
+# Leaves out the fields that a route's model cannot take, or refuses the request if it needs one of them.
+#
+# What a model takes is LiteLLM's knowledge, and depends on values too: some models take a temperature, but only of 1.
+# So each field is put to LiteLLM by itself, in the form that it has in Chat Completions, through which every bridge
+# leads.
+
+Takes = Callable[[str, Any], bool]  # whether the model takes this value in this field of Chat Completions
+
+# Without one of these the answer would be wrong, unless it has one of the values that ask for nothing.
+_ESSENTIAL_MODEL_FIELDS: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "tool_choice": ("auto",),
+    "function_call": ("auto",),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "stop": ([], ""),
+    "logit_bias": ({},),
+    "tools": ([],),
+    "functions": ([],),
+    "audio": (),
+    "web_search_options": (),
+}
+_ORDINARY = frozenset(
+    """
+    temperature top_p presence_penalty frequency_penalty seed prediction parallel_tool_calls reasoning_effort thinking
+    verbosity user safety_identifier service_tier store prompt_cache_key prompt_cache_retention
+    """.split()  # noqa: SIM905
+)
+_REASONING = ("reasoning_effort", "thinking")
+# These stand in for values that LiteLLM has yet to translate, or that are too large to be translated twice.
+_ANY_TOOLS = [{"type": "function", "function": {"name": "any", "parameters": {"type": "object", "properties": {}}}}]
+_ANY_SCHEMA = {"type": "json_schema", "json_schema": {"name": "any", "schema": {"type": "object", "properties": {}}}}
+_ANY_EFFORT = "high"  # the one level that every reasoning model has
+_OPTIONS_THAT_MATTER = ("allowed_openai_params", "base_model", "api_version")
+_MOST_ANSWERS = 4096
+_ANSWER_SECONDS = 600  # an answer may rest on what a server said, or on a table that a host program changes
+
+
+class UnsupportedFieldError(ProxyError):
+    """The model cannot take a field that the answer depends on."""
+
+
+class _Field(NamedTuple):
+    path: str  # in the client's body, such as text.verbosity
+    chat_name: str
+    chat_value: Any
+
+
+class FieldSupport:
+    """Asks LiteLLM what a model takes. Each answer costs most of a millisecond, so it is kept."""
+
+    def __init__(self) -> None:
+        self._answers: TTLCache[int, bool] = TTLCache(_MOST_ANSWERS, _ANSWER_SECONDS)
+        self._lock = threading.Lock()
+
+    def of(self, litellm: Any, options: Object) -> Takes:
+        """`options` are those of the call. The function may block, as LiteLLM asks some servers about their models."""
+        provider, _, model = options["model"].partition("/")
+        about = {name: value for name, value in options.items() if name in _OPTIONS_THAT_MATTER}
+        about |= {"model": model.removeprefix("responses/"), "custom_llm_provider": provider, "drop_params": False}
+
+        def takes(name: str, value: Any) -> bool:
+            key = hash(jsonio.dumps([about, name, value], default=str))  # a client's value may be large
+            with self._lock:
+                answer = self._answers.get(key)
+            if answer is None:
+                answer = _is_accepted(litellm, {**about, name: value})
+                with self._lock:
+                    self._answers[key] = answer
+            return answer
+
+        return takes
+
+
+def _is_accepted(litellm: Any, arguments: Object) -> bool:
+    try:
+        litellm.get_optional_params(**arguments)
+    except Exception as error:  # noqa: BLE001 - the call itself reports a malformed value
+        return not isinstance(error, litellm.UnsupportedParamsError)
+    return True
+
+
+def leave_out_unsupported(target: Target, protocol: str, body: Object, takes: Takes) -> list[str]:
+    """Changes `body`, and returns the paths of the fields that it has lost."""
+    left_out = []
+    for field in list(_fields(protocol, body)):
+        is_refused = target.refuses_reasoning and field.chat_name in _REASONING
+        if not is_refused and takes(field.chat_name, field.chat_value):
+            continue
+        is_essential = (
+            field.chat_name in _ESSENTIAL_MODEL_FIELDS
+            and field.chat_value not in _ESSENTIAL_MODEL_FIELDS[field.chat_name]
+        )
+        if is_essential and not target.route.litellm_params.get("drop_params"):
+            message = (
+                f"The model of the route '{target.route.name}' does not support {field.path} as it was sent, and the "
+                "answer would be wrong without it. Leave it out, or use another route."
+            )
+            raise UnsupportedFieldError(400, "cannot_bridge", message, param=field.path)
+        _remove(body, field.path)
+        left_out.append(field.path)
+    return left_out
+
+
+def _fields(protocol: str, body: Object) -> Iterator[_Field]:
+    for name, value in body.items():
+        if name == "tools" and value:
+            yield _Field(name, name, _ANY_TOOLS)
+        elif protocol == "chat":
+            if name in _ORDINARY or name in _ESSENTIAL_MODEL_FIELDS:
+                yield _Field(name, name, value)
+        elif name == "tool_choice":
+            yield _Field(name, name, _choice_in_chat(value))
+        elif name == "stop_sequences":
+            yield _Field(name, "stop", value)
+        elif name == "output_format":
+            yield _Field(name, "response_format", _ANY_SCHEMA)
+        elif name in ("thinking", "reasoning"):
+            yield _Field(name, "reasoning_effort", as_object(value).get("effort") or _ANY_EFFORT)
+        elif name in ("text", "output_config"):
+            yield from _output_fields(name, as_object(value))
+        elif name in _ORDINARY:
+            yield _Field(name, name, value)
+
+
+def _output_fields(name: str, settings: Object) -> Iterator[_Field]:
+    if settings.get("verbosity"):
+        yield _Field(f"{name}.verbosity", "verbosity", settings["verbosity"])
+    if settings.get("effort"):
+        yield _Field(f"{name}.effort", "reasoning_effort", _ANY_EFFORT)
+    kind = as_text(as_object(settings.get("format")).get("type"))
+    if kind:
+        yield _Field(f"{name}.format", "response_format", _ANY_SCHEMA if kind == "json_schema" else {"type": kind})
+
+
+def _choice_in_chat(choice: Any) -> str:
+    kind = as_text(as_object(choice).get("type") or choice)
+    return kind if kind in ("auto", "none") else "required"
+
+
+def _remove(body: Object, path: str) -> None:
+    name, _, inner = path.partition(".")
+    if inner:
+        del body[name][inner]
+    if not inner or not body[name]:
+        del body[name]
 
 
 def _names(text: str) -> frozenset[str]:
@@ -52,9 +358,7 @@ class Arguments(NamedTuple):
     ignored: list[str]
 
 
-def arguments(
-    target: Target, protocol: str, body: Object, *, reserved: Collection[str], takes: model_fields.Takes
-) -> Arguments:
+def arguments(target: Target, protocol: str, body: Object, *, reserved: Collection[str], takes: Takes) -> Arguments:
     """`reserved` are the names that LiteLLM takes for its own. The objects inside `body` may be changed."""
     native = target.speaks(protocol)
     _check_for_litellms_own_tools(target, protocol, body)
@@ -64,25 +368,25 @@ def arguments(
     if handled:
         passed["extra_body"] = passed.get("extra_body", {}) | handled
     if not native or target.name != target.model:
-        bridged_prompt.lower_reply_limit(target, passed)
+        lower_reply_limit(target, passed)
     if protocol == "embeddings" or (native and protocol != "chat"):
         return Arguments(passed, sorted(ignored))
 
     # LiteLLM takes Chat Completions for any provider, so even a native request may be translated.
     if protocol != "chat":
-        ignored += bridged_prompt.leave_out_hosted_tools(target, protocol, passed)
+        ignored += leave_out_hosted_tools(target, protocol, passed)
     if protocol == "responses":
-        ignored += bridged_prompt.leave_out_setting_items(target, passed)
+        ignored += leave_out_setting_items(target, passed)
         if not target.family.needs_cache_marks:  # merging would lose the client's marks
-            bridged_prompt.merge_instructions(passed)
+            merge_instructions(passed)
     if protocol == "messages":
-        bridged_prompt.drop_billing_line(passed)
-        bridged_prompt.spell_out_tool_references(passed)
+        drop_billing_line(passed)
+        spell_out_tool_references(passed)
         if target.traits.refuses_user_after_tool:
-            bridged_prompt.part_words_from_results(passed)
+            part_words_from_results(passed)
     else:
-        bridged_prompt.mark_for_cache(target, protocol, passed)
-    ignored += model_fields.leave_out_unsupported(target, protocol, passed, takes)
+        mark_for_cache(target, protocol, passed)
+    ignored += leave_out_unsupported(target, protocol, passed, takes)
     # Some fields are refused only together, such as a temperature beside reasoning. LiteLLM settles those.
     return Arguments(passed | {"drop_params": True}, sorted(set(ignored)))
 
@@ -93,8 +397,8 @@ def _handling_fields(target: Target, protocol: str, body: Object) -> Object:
     if protocol == "rerank" or not (target.direct or target.traits.takes_any_field):
         return {}
     spoken = spoken_protocol(target, protocol)
-    carried = handling.carried(fields, protocol, target, spoken)
-    if handling.is_for_gateway(fields, target):
+    carried = targets.carried(fields, protocol, target, spoken)
+    if targets.is_for_gateway(fields, target):
         return carried
     # LiteLLM knows which models take the fields that it knows, except `user`, which it keeps from all but OpenAI's.
     known = _ALLOWED[protocol] - {"user"} if spoken == protocol else _ALLOWED[protocol]
@@ -126,14 +430,14 @@ def _allowed_fields(
 
     for name in _ESSENTIAL:
         if others.get(name):
-            raise bridged_prompt.cannot_bridge(target, protocol, param=name, what=f"The field '{name}'")
+            raise cannot_bridge(target, protocol, param=name, what=f"The field '{name}'")
     # The proxy honours `store` itself, so it is not reported as ignored.
     return Arguments(passed, ignored=sorted(others.keys() - {"store"}))
 
 
 def _check_for_litellms_own_tools(target: Target, protocol: str, body: Object) -> None:
     """LiteLLM would call such a tool itself, from inside the proxy's process."""
-    for path, holder in bridged_prompt.tool_holders(body).items():
+    for path, holder in tool_holders(body).items():
         for index, tool in enumerate(as_objects(holder["tools"])):
             if tool.get("type") == "mcp" and as_text(tool.get("server_url")).startswith("litellm_proxy"):
-                raise bridged_prompt.hosted_tool_error(target, protocol, tool, f"{path}[{index}]")
+                raise hosted_tool_error(target, protocol, tool, f"{path}[{index}]")

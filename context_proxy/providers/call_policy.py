@@ -10,18 +10,114 @@ Summaries, index notes, query words and embeddings each have a `Lane` to their m
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from cachetools import LRUCache
 from msgspec import Struct
 
-from context_proxy.concurrency.backoff import LONGEST_RETRY_AFTER, Backoff
-from context_proxy.concurrency.slots import FairSlots
 from context_proxy.providers.helper_model import ModelDownError
 from context_proxy.providers.upstream import Caller, Target
-from context_proxy.telemetry.observer import DegradedMode
+from context_proxy.telemetry.logs import DegradedMode
+
+# Shares a bounded number of model calls between tenants.
+#
+# A slot that comes free goes to a call that a request is waiting for, if there is one. Among equals it goes to the
+# tenant that holds the fewest, then to the one that was served longest ago, and then to that tenant's oldest call. A
+# call is ranked at that moment and not when it joins the queue, so a job moves up as soon as a request starts to wait
+# for it. No slot stands idle while a call is queued, and none is taken away.
+
+# After this long a background call ranks with the awaited ones, or a busy tenant could keep others degraded for ever.
+_OVERDUE_SECONDS = 30.0
+
+
+class Claim(NamedTuple):
+    tenant: str
+    is_awaited: Callable[[], bool] = lambda: False
+
+
+class FairSlots:
+    def __init__(self, most: int, at_first: int | None = None) -> None:
+        self._most = most
+        self._size = min(at_first or most, most)
+        self._queue: dict[asyncio.Event, tuple[Claim, float]] = {}  # oldest first, each with the time that it came
+        self._held: Counter[str] = Counter()
+        self._last_served: dict[str, float] = {}  # forgotten whenever the queue is empty
+
+    def narrow(self) -> None:
+        """Halve the slots. The calls that hold one go on."""
+        self._size = max(self._size // 2, 1)
+
+    def widen(self) -> None:
+        self._size = min(self._size + 1, self._most)
+        self._hand_out()
+
+    @asynccontextmanager
+    async def hold(self, claim: Claim) -> AsyncIterator[None]:
+        granted = asyncio.Event()
+        self._queue[granted] = claim, time.monotonic()
+        self._hand_out()
+        try:
+            await granted.wait()
+            yield
+        finally:
+            if granted.is_set():
+                self._held -= Counter([claim.tenant])  # this also drops a tenant that holds none
+                self._hand_out()
+            else:
+                del self._queue[granted]
+
+    def _hand_out(self) -> None:
+        now = time.monotonic()
+
+        def rank(call: asyncio.Event) -> tuple[bool, int, float]:
+            claim, queued = self._queue[call]
+            can_wait = not claim.is_awaited() and now - queued < _OVERDUE_SECONDS
+            return can_wait, self._held[claim.tenant], self._last_served.get(claim.tenant, 0.0)
+
+        while self._queue and self._held.total() < self._size:
+            call = min(self._queue, key=rank)
+            claim, _ = self._queue.pop(call)
+            self._held[claim.tenant] += 1
+            self._last_served[claim.tenant] = now
+            call.set()
+        if not self._queue:
+            self._last_served.clear()
+
+
+# A pause after a failure, which doubles while the failures go on.
+
+FIRST_SECONDS = 1.0
+LONGEST_SECONDS = 30.0
+LONGEST_RETRY_AFTER = 3600.0  # a provider that asks for more is tried again after this long
+
+
+class Backoff:
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._until = 0.0
+
+    @property
+    def waiting(self) -> bool:
+        return time.monotonic() < self._until
+
+    def fail(self) -> None:
+        if self.waiting:
+            return  # calls that ran side by side count as one failure
+        self._seconds = min(max(self._seconds * 2, FIRST_SECONDS), LONGEST_SECONDS)
+        self.wait(self._seconds)
+
+    def wait(self, seconds: float) -> None:
+        """Pause for at least so long from now."""
+        self._until = max(self._until, time.monotonic() + min(seconds, LONGEST_RETRY_AFTER))
+
+    def succeed(self) -> None:
+        self._seconds = 0.0
+
 
 _SETTINGS = {
     DegradedMode.SUMMARISER: "summary.route to a route with an API key that is accepted, or to none",

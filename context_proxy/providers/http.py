@@ -6,22 +6,28 @@ never followed, because the key would go with it.
 """
 
 import asyncio
+import io
 import os
+import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
-from urllib.parse import urlsplit
+from typing import IO, NamedTuple
+from urllib.parse import quote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
 from context_proxy import __version__, limits
-from context_proxy.errors import UpstreamError
-from context_proxy.providers import wire
-from context_proxy.providers.addresses import PATHS
-from context_proxy.providers.spans import traced
-from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
-from context_proxy.text import verbatim
+from context_proxy.errors import UpstreamError, invalid
+from context_proxy.immutable import replace
+from context_proxy.protocols import sse
+from context_proxy.providers import upstream
+from context_proxy.providers.spans import traced, traced_passthrough
+from context_proxy.providers.upstream import PATHS, Caller, Headers, Target, UpstreamResponse
+from context_proxy.text import jsonio
+from context_proxy.text import jsonio as verbatim
 from context_proxy.text.jsonio import Object
 
 # An idle connection is dropped before the server would drop it: local servers do so after five seconds.
@@ -41,12 +47,12 @@ class DirectTransport:
 
     @traced
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
-        wire.demand_key(target, caller)
+        upstream.demand_key(target, caller)
         body = {**body, "model": target.model}
         try:
             async with asyncio.timeout(target.route.timeout):
-                response = await self._post(target, PATHS[protocol], caller, verbatim.pieces(body))
-                headers = wire.response_headers(response.headers.items())
+                response = await self._post(target, PATHS[protocol], caller, jsonio.pieces(body))
+                headers = upstream.response_headers(response.headers.items())
                 if response.status == 200 and _is_stream(response, body):
                     chunks = read_chunks(target, response)
                     return UpstreamResponse(200, headers, chunks=chunks, close=partial(close_reply, response, chunks))
@@ -54,7 +60,7 @@ class DirectTransport:
         except NETWORK_ERRORS as error:
             raise failure(target, error) from None
         if 300 <= response.status < 400:
-            raise wire.redirected(target, response.status)
+            raise upstream.redirected(target, response.status)
         return UpstreamResponse(response.status, headers, body=content)
 
     async def request(
@@ -77,7 +83,7 @@ class DirectTransport:
         all_headers = {
             **({} if data is None else {"content-type": "application/json"}),
             **(headers or {}),
-            **wire.direct_headers(target, path, caller),
+            **upstream.direct_headers(target, path, caller),
         }
         scheme, proxy = _scheme_and_proxy(address.base)
         return await self._session(scheme).request(
@@ -193,11 +199,269 @@ async def close_reply(response: aiohttp.ClientResponse, chunks: AsyncGenerator[b
 def failure(target: Target, error: Exception) -> UpstreamError:
     """The exception's own text is not used, because it gives the upstream's address away."""
     if isinstance(error, aiohttp.ConnectionTimeoutError):
-        return wire.unreachable(target, f"no connection in {_CONNECT_SECONDS} seconds")
+        return upstream.unreachable(target, f"no connection in {_CONNECT_SECONDS} seconds")
     if isinstance(error, TimeoutError):
-        return wire.timed_out(target)
+        return upstream.timed_out(target)
     # A failed DNS lookup has a negative number, and a TLS error has one of OpenSSL's, usually 1. Neither is an errno.
     number = getattr(error, "errno", None)
     if isinstance(number, int) and number > 1 and not isinstance(error, aiohttp.ClientSSLError):
-        return wire.unreachable(target, os.strerror(number))
-    return wire.unreachable(target, type(error).__name__)
+        return upstream.unreachable(target, os.strerror(number))
+    return upstream.unreachable(target, type(error).__name__)
+
+
+# Removes the provider's key from its reply. Some providers quote it, in a body of any status, an event or a header.
+#
+# The operator's keys are removed everywhere. A caller's own key is no secret from that caller, and is removed only from
+# errors, which get logged. A key that the request itself holds stays in a successful reply: an agent that has read it
+# from a file may have to write it back.
+#
+# A stream is cut anywhere, so the end of a chunk waits for the next if a key could start there. An event ends in a line
+# break, which is no part of a key, so a whole event never waits.
+
+_ERROR = b'"error"'
+# What people write for a server that checks no key: a few letters, or some of these words. A reply may well hold it.
+_PLACEHOLDER = re.compile(
+    r"""
+    .{0,7}
+    | (?: (?: sk|lm|studio|llama|ollama|cpp|vllm|local|not|none|no|api|key|token|needed|required|used|unused|dummy|fake
+            | empty|placeholder|your|here|anything|any|whatever|something|password|changeme|test ) [-_. ]? ){1,8}+
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def spellings(keys: Iterable[str | None]) -> tuple[bytes, ...]:
+    """The keys that are no placeholders, also as JSON and URLs escape them. One that may hold another comes first."""
+    found = set()
+    for key in keys:
+        if key and not _PLACEHOLDER.fullmatch(key):
+            in_json = jsonio.dumps(key)[1:-1]
+            found |= {jsonio.encode_text(key), in_json, in_json.replace(b"/", b"\\/")}
+            found |= {in_json.replace(b"+", b"\\u002B"), in_json.replace(b"=", b"\\u003d")}
+            found.add(quote(jsonio.encode_text(key), safe="").encode())
+    return tuple(sorted((key for key in found if b"\n" not in key), key=len, reverse=True))
+
+
+def without_keys(response: UpstreamResponse, target: Target, caller: Caller, request: object) -> UpstreamResponse:
+    """`request` is the JSON that was sent, or None."""
+    own_key = caller.provider_key if target.route.forward_key else None
+    if not target.secrets and not own_key:
+        return response
+    headers = _headers_without(response.headers, target.secrets)
+    remover = _Remover(target.secrets, own_key, request if response.status < 300 else None)
+    if response.chunks is not None:
+        chunks = _cleaned(response.chunks, remover)
+        return replace(response, headers=headers, chunks=chunks, close=partial(_close, response, chunks))
+    return replace(response, headers=headers, body=remover.clean(response.body, is_error=response.status >= 300))
+
+
+def _headers_without(headers: Headers, keys: Sequence[bytes]) -> Headers:
+    removed = upstream.KEY_REMOVED.decode()
+    for key in map(jsonio.decode_text, keys):
+        headers = [(name, value.replace(key, removed)) for name, value in headers]
+    return headers
+
+
+class _Remover:
+    def __init__(self, secrets: Sequence[bytes], own_key: str | None, request: object) -> None:
+        self.signs = (*secrets, _ERROR) if own_key else secrets  # data with none of these is clean
+        self._secrets = secrets
+        self._own_key = own_key
+        self._request = request
+        self._was_sent: dict[bytes, bool] = {}
+
+    def clean(self, data: bytes, *, is_error: bool = False) -> bytes:
+        keys = self._secrets
+        if self._own_key and (is_error or _ERROR in data):
+            keys = (*keys, *spellings([self._own_key]))
+        for key in keys:
+            if key in data and not self._is_in_request(key):
+                data = data.replace(key, upstream.KEY_REMOVED)
+        return data
+
+    def start_of_key(self, data: bytes) -> int:
+        """Where the data ends in the start of a key, or else its length."""
+        earliest = len(data)
+        for key in self._secrets:
+            start = data.find(key[0], max(len(data) - len(key) + 1, 0), earliest)
+            while start >= 0 and not key.startswith(data[start:]):
+                start = data.find(key[0], start + 1, earliest)
+            if start >= 0:
+                earliest = start
+        return earliest
+
+    def _is_in_request(self, key: bytes) -> bool:
+        if key not in self._was_sent:
+            self._was_sent[key] = key in b"".join(verbatim.pieces(self._request))
+        return self._was_sent[key]
+
+
+async def _cleaned(chunks: AsyncIterator[bytes], remover: _Remover) -> AsyncGenerator[bytes, None]:
+    held, signs = b"", remover.signs
+    async for chunk in chunks:
+        data, held = held + chunk, b""
+        for sign in signs:  # this runs for every event, and most need no more than this
+            if sign in data:
+                data = remover.clean(data)
+                break
+        if data[-1:] != b"\n":
+            end = remover.start_of_key(data)
+            data, held = data[:end], data[end:]
+        if data:
+            yield data
+    if held:
+        yield held
+
+
+async def _close(response: UpstreamResponse, cleaned: AsyncGenerator[bytes, None]) -> None:
+    if response.close:
+        await response.close()
+    await cleaned.aclose()
+
+
+# Ends a stream that only keeps its connection alive. The transports time each silence, and a keep-alive is none.
+#
+# Parsing every event for this would double the cost of relaying it. So after an event that says something, the stream
+# passes unread for a moment, and the route's timeout counts from then. Only time spent waiting for the provider counts.
+
+_UNREAD_SECONDS = 0.5
+
+
+def unless_stalled(response: UpstreamResponse, target: Target) -> UpstreamResponse:
+    """For a reply whose chunks, if it has any, are server-sent events."""
+    return response if response.chunks is None else replace(response, chunks=_Watched(response.chunks, target))
+
+
+class _Watched(AsyncIterator[bytes]):
+    def __init__(self, chunks: AsyncIterator[bytes], target: Target) -> None:
+        self._chunks = chunks
+        self._route = target.route
+        self._waited = -_UNREAD_SECONDS
+        self._splitter = sse.Splitter()
+
+    async def __anext__(self) -> bytes:
+        started = time.monotonic()
+        chunk = await anext(self._chunks)
+        self._waited += time.monotonic() - started
+        if self._waited < 0:
+            return chunk
+        # An event whose start passed unread has no data here, and so says nothing.
+        if not all(map(sse.says_nothing, self._splitter.feed(chunk))):
+            self._waited, self._splitter = -_UNREAD_SECONDS, sse.Splitter()
+        elif self._waited > self._route.timeout:
+            problem = f"The provider of the route '{self._route.name}' sent only keep-alives"
+            limit = f"for {self._route.timeout:g} seconds. The route's timeout sets that limit."
+            raise UpstreamError(504, "upstream_timeout", f"{problem} {limit}")
+        return chunk
+
+
+# Sends a request that is not a conversation to a provider's own HTTP API, and hands the reply on unparsed.
+#
+# The route's timeout covers the wait for the reply, and each silence in it or in a streamed upload. So a large file may
+# take any time, as long as it keeps moving.
+
+_MAX_ERROR_BYTES = 2**20
+
+
+class FormFile(NamedTuple):
+    content: IO[bytes]
+    name: str
+    content_type: str
+
+
+Form = list[tuple[str, str | FormFile]]  # the parts of a multipart body, in order; a name may repeat
+
+
+class RawRequest(NamedTuple):
+    method: str
+    path: str  # relative to the provider's API base, like "audio/speech"
+    body: Object | Form | AsyncIterator[bytes] | None
+    headers: Mapping[str, str] = {}
+    query: str = ""
+
+
+async def send(transport: DirectTransport, target: Target, request: RawRequest, caller: Caller) -> UpstreamResponse:
+    """A success has `chunks`, and an error has `body`. Raises UpstreamError if no reply comes."""
+    sending = partial(_send, transport, target, request)
+    names_model = isinstance(request.body, dict | list)  # an account's request is not parsed
+    return await traced_passthrough(sending, target, caller, path=request.path, names_model=names_model)
+
+
+async def _send(transport: DirectTransport, target: Target, request: RawRequest, caller: Caller) -> UpstreamResponse:
+    upstream.demand_key(target, caller)
+    try:
+        async with asyncio.timeout(target.route.timeout) as deadline:
+
+            def extend_deadline() -> None:
+                deadline.reschedule(asyncio.get_running_loop().time() + target.route.timeout)
+
+            data, headers = _encode(request, on_progress=extend_deadline)
+            response = await transport.request(
+                request.method, target, request.path, caller, data=data, headers=headers, query=request.query
+            )
+            reply_headers = upstream.response_headers(response.headers.items())
+            if response.status < 300:
+                chunks = read_chunks(target, response)
+                close = partial(close_reply, response, chunks)
+                return UpstreamResponse(response.status, reply_headers, chunks=chunks, close=close)
+            error = await _read_error(response)
+    except NETWORK_ERRORS as cause:
+        raise failure(target, cause) from None
+    if response.status < 400 and not target.route.is_transparent:  # a program follows its own provider's redirects
+        raise upstream.redirected(target, response.status)
+    return UpstreamResponse(response.status, reply_headers, body=error)
+
+
+def why_unreachable(target: Target, what: str) -> str:
+    return (
+        f"The route '{target.route.name}' is reached only through LiteLLM, which cannot pass {what} on unchanged. "
+        "If its provider has an OpenAI-compatible API, give a route that api_base and a model like openai/NAME."
+    )
+
+
+def _encode(request: RawRequest, on_progress: Callable[[], None]) -> tuple[aiohttp.Payload | None, Mapping[str, str]]:
+    body = request.body
+    payload: aiohttp.Payload
+    if body is None:
+        return None, request.headers
+    if isinstance(body, dict):
+        payload = aiohttp.BytesIOPayload(io.BytesIO(jsonio.dumps(body)), disposition=None)
+        content_type = "application/json"
+    elif isinstance(body, list):
+        payload = _multipart(body)
+        content_type = payload.content_type
+    else:
+        payload = aiohttp.AsyncIterablePayload(_reporting(body, on_progress))
+        content_type = payload.content_type
+    return payload, {"content-type": content_type, **request.headers}
+
+
+def _multipart(form: Form) -> aiohttp.Payload:
+    # Quoting would turn the name `image[]` into `image%5B%5D`, which providers do not undo.
+    data = aiohttp.FormData(quote_fields=False, default_to_multipart=True)
+    for name, value in form:
+        try:
+            if isinstance(value, str):
+                data.add_field(name, value)
+            else:
+                data.add_field(name, value.content, filename=value.name, content_type=value.content_type)
+        except ValueError:
+            raise invalid(name[:100], "has a control character in its name, its file's name or its type") from None
+    return data()
+
+
+async def _reporting(chunks: AsyncIterator[bytes], on_progress: Callable[[], None]) -> AsyncIterator[bytes]:
+    async for chunk in chunks:
+        # A provider may answer before the upload ends, and there is then no deadline left to extend.
+        with suppress(RuntimeError):
+            on_progress()
+        yield chunk
+
+
+async def _read_error(response: aiohttp.ClientResponse) -> bytes:
+    """Whole, because a key that is split between two chunks would escape redaction."""
+    async with response:
+        try:
+            return await response.content.readexactly(_MAX_ERROR_BYTES)
+        except asyncio.IncompleteReadError as ended:
+            return ended.partial

@@ -7,14 +7,13 @@ acted on it has been answered.
 from cachetools import TTLCache
 
 from context_proxy.errors import StoreError
-from context_proxy.planning.budget import Window
-from context_proxy.planning.media_caps import Caps
+from context_proxy.planning.budget import Caps, Window
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.store.sql import SqlStore
-from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer
 
 REMEMBERED_SECONDS = 3600
 

@@ -21,12 +21,59 @@ from context_proxy import limits
 from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.errors import ProxyError, UpstreamError
 from context_proxy.protocols import sse
-from context_proxy.providers import bridge, litellm_errors, model_fields, wire
-from context_proxy.providers.litellm_routing import KnownModels, route_options, spoken_protocol
+from context_proxy.providers import bridge, upstream
+from context_proxy.providers import bridge as model_fields
 from context_proxy.providers.spans import traced
+from context_proxy.providers.targets import KnownModels, route_options, spoken_protocol
 from context_proxy.providers.upstream import Caller, Headers, Target, UpstreamResponse
-from context_proxy.text import json_size, jsonio
+from context_proxy.text import jsonio
+from context_proxy.text import jsonio as json_size
 from context_proxy.text.jsonio import Object, as_objects
+
+# Turns what LiteLLM raises into the proxy's own errors, with any key removed.
+#
+# LiteLLM wraps the exceptions of several HTTP libraries, sometimes in a class that hides the cause. So the whole chain
+# of causes is examined, and by class name, which needs none of those libraries to be imported.
+
+_CONNECTION_ERRORS = ("ConnectError", "ClientConnectorError", "ServerDisconnectedError", "RemoteProtocolError")
+_SECRET_VARIABLE = re.compile("_(KEY|TOKEN|SECRET)")
+_MAX_CAUSES = 12  # a chain can be a loop
+_MAX_MESSAGE_CHARACTERS = 4000
+
+
+def translate(target: Target, error: Exception, key: str | None) -> ProxyError:
+    """An UpstreamError if no reply came, and a plain ProxyError if the request was refused."""
+    names = _class_names(error)
+    if any("Timeout" in name for name in names):
+        return upstream.timed_out(target)
+    for name in names:
+        if name in _CONNECTION_ERRORS:
+            return upstream.unreachable(target, name)
+
+    status = getattr(error, "status_code", None)
+    if not (isinstance(status, int) and 400 <= status < 600):
+        status = 502
+    code = "context_length_exceeded" if "ContextWindowExceededError" in names else "provider_error"
+    return ProxyError(status, code, _safe_message(target, error, key))
+
+
+def _class_names(error: BaseException | None) -> list[str]:
+    names: list[str] = []
+    while error is not None and len(names) < _MAX_CAUSES:
+        names.append(type(error).__name__)
+        error = error.__cause__ or error.__context__
+    return names
+
+
+def _safe_message(target: Target, error: Exception, key: str | None) -> str:
+    message = str(getattr(error, "message", None) or error)
+    message = message.partition("Traceback (most recent")[0]
+    # LiteLLM also finds keys in the environment by itself, so any of those could be quoted.
+    from_environment = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+    from_settings = upstream.secrets_in(target.route.litellm_params)
+    safe = upstream.redact(jsonio.encode_text(message), key, *from_settings, *from_environment)
+    return jsonio.decode_text(safe)[:_MAX_MESSAGE_CHARACTERS]  # cut last, or half a key could be left
+
 
 _FUNCTIONS = {
     "chat": "acompletion",
@@ -81,7 +128,7 @@ class LiteLLMTransport:
 
     @traced
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
-        key = wire.key_for(target, caller)
+        key = upstream.key_for(target, caller)
         litellm = await asyncio.shield(self.load())  # a client that leaves must not cancel the import for the others
         self._known_models.enter(litellm, target)
         options = route_options(litellm, target, protocol, caller)
@@ -100,7 +147,7 @@ class LiteLLMTransport:
                 result = await getattr(litellm, _FUNCTIONS[protocol])(**passed | options)
                 opened = await _open(result) if hasattr(result, "__aiter__") else None
         except Exception as error:  # noqa: BLE001 - LiteLLM raises plain Exception and ValueError too
-            failure = litellm_errors.translate(target, error, key)
+            failure = translate(target, error, key)
             if isinstance(failure, UpstreamError):
                 raise failure from None
             return _refusal(failure, _error_headers(error))
@@ -228,7 +275,7 @@ async def _chunks(
             else:
                 yield sse.encode(chunk, None)
     except Exception as error:  # noqa: BLE001 - LiteLLM raises plain Exception and ValueError too
-        failure = litellm_errors.translate(target, error, key)
+        failure = translate(target, error, key)
         raise UpstreamError(failure.status, failure.code, failure.message) from None
     if protocol == "chat":
         yield b"data: [DONE]\n\n"
@@ -265,4 +312,4 @@ def _limit_headers(headers: Any) -> Headers:
         plain_name = str(name).lower().removeprefix("llm_provider-")
         if _LIMIT_HEADER.fullmatch(plain_name):
             kept[plain_name] = str(value)
-    return wire.response_headers(kept.items())
+    return upstream.response_headers(kept.items())

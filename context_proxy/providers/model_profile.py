@@ -7,11 +7,8 @@ the model table or the provider has named, and a count that the provider made of
 from msgspec import Struct
 
 from context_proxy.immutable import replace
-from context_proxy.planning.budget import PromptRoom, Window, prompt_room
-from context_proxy.planning.calibration import LARGEST_SCALE
-from context_proxy.planning.media_caps import TEXT_BYTES_PER_TOKEN, Caps
-from context_proxy.providers.field_refusals import RefusedFields
-from context_proxy.providers.refusals import BrokenRule, Overflow, Quirk, TooManyBytes, TooManyImages
+from context_proxy.planning.budget import LARGEST_SCALE, TEXT_BYTES_PER_TOKEN, Caps, PromptRoom, Window, prompt_room
+from context_proxy.providers.refusals import BrokenRule, Overflow, Quirk, RefusedFields, TooManyBytes, TooManyImages
 
 SMALLEST_WINDOW = 64
 

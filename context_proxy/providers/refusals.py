@@ -7,12 +7,53 @@ A refusal whose wording also stands in the request is marked as `echoed`: see `e
 """
 
 import re
+import string
+from collections.abc import Iterable
 from enum import Enum
 
 from msgspec import Struct
 
 from context_proxy.immutable import replace
-from context_proxy.providers.echoes import Echoes, readable
+
+# Tells a provider's own words from those that it quotes.
+#
+# An error may quote the request, as a validation error does, and anyone can write "maximum context length is 100" in a
+# message. What is learned from a refusal applies to every tenant, so a wording that also stands in the request counts
+# as an echo. Such a refusal may still be real: people do ask about these errors. It is worth a retry, but teaches
+# nothing.
+
+_END_LETTERS = 12  # about two words
+_NOT_ALPHANUMERIC = bytes(set(range(128)) - set((string.ascii_lowercase + string.digits).encode()))
+_ESCAPED_SPACE = re.compile(rb"\\(?:[nrtbf]|u00[01][0-9a-f])")
+
+
+class Echoes:
+    """Tells whether words of an error came from the request. Only letters and digits count, as quoting is lossy."""
+
+    def __init__(self, request: bytes) -> None:
+        # An error may quote a line break as its escape, which holds a letter, or as a space.
+        spellings = (readable(request), _ESCAPED_SPACE.sub(b"", readable(request)))
+        self._letters = b" ".join(spelling.translate(None, _NOT_ALPHANUMERIC) for spelling in spellings)
+
+    def holds(self, match: re.Match[str]) -> bool:
+        return match.group().encode().translate(None, _NOT_ALPHANUMERIC) in self._letters
+
+    def holds_an_end_of(self, match: re.Match[str]) -> bool:
+        letters = match.group().encode().translate(None, _NOT_ALPHANUMERIC)
+        return letters[:_END_LETTERS] in self._letters or letters[-_END_LETTERS:] in self._letters
+
+    def holds_all(self, matches: Iterable[re.Match[str]]) -> bool:
+        return all(map(self.holds, matches))
+
+    def best(self, matches: Iterable[re.Match[str]]) -> re.Match[str] | None:
+        """The first match that is the provider's own, or else the first."""
+        return min(matches, key=self.holds, default=None)
+
+
+def readable(data: bytes) -> bytes:
+    """In lower case, and without the JSON escapes that some servers use for plain characters."""
+    return data.lower().replace(b"\\u003e", b">").replace(b"\\u003c", b"<").replace(b"\\u0027", b"'")
+
 
 _REFUSING_STATUSES = (400, 404, 413, 422, 500)
 _LONGEST_ERROR = 8000  # bytes that are looked at
@@ -272,3 +313,41 @@ def _number(match: re.Match[str] | None) -> int | None:
         return None
     digits = next(group for group in match.groups() if group)
     return int(digits.replace(",", "")) or None
+
+
+# What a provider's refusal says about the fields of a bridged request, for a model that is not in the model table.
+#
+# An Azure deployment has a name of its owner's choosing, and LiteLLM takes every model of Ollama's to reason. Agents
+# always ask for reasoning and for a long reply, so without this they could not use such a model at all.
+
+_LONGEST_REPLY = re.compile(
+    r"supports at most (\d{1,9}) completion tokens"
+    r"|valid range of max_tokens is \[1, (\d{1,9})\]"
+    r"|> (\d{1,9}), which is the maximum allowed number of output tokens"
+    r"|max_(?:completion_)?tokens\W{0,2} must be less than or equal to \W?(\d{1,9})"
+)
+_NO_REASONING = re.compile(
+    r"does not support (?:thinking|reasoning)"
+    r"|(?:unsupported parameter|unrecognized request argument supplied): \W{0,2}reasoning"
+    r"|reasoning.effort\W{0,2} is not supported with this model"
+)
+
+
+class RefusedFields(Struct, frozen=True):
+    longest_reply: int | None
+    reasoning: bool
+    echoed: bool
+
+
+def read_refused_fields(error: bytes, request: bytes) -> RefusedFields | None:
+    """`request` is all that the caller had a hand in, as for `read_refusal`."""
+    text = error_text(error)
+    limit, reasoning = _LONGEST_REPLY.search(text), _NO_REASONING.search(text)
+    wordings = [match for match in (limit, reasoning) if match]
+    if not wordings:
+        return None
+    return RefusedFields(
+        longest_reply=int("".join(limit.groups(""))) if limit else None,
+        reasoning=reasoning is not None,
+        echoed=any(map(Echoes(request).holds, wordings)),
+    )

@@ -10,18 +10,13 @@ from itertools import groupby
 from operator import attrgetter
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.history.content import RESULT_ROLES
-from context_proxy.history.message import Message
+from context_proxy.history.message import RESULT_ROLES, Message
 from context_proxy.planning.checkpoint import Passage
-from context_proxy.recall.calls import Calls
-from context_proxy.recall.index import Scores
-from context_proxy.recall.keywords import Keyword
-from context_proxy.recall.passages import split_passages, text_of
-from context_proxy.recall.query import RecallQuery
+from context_proxy.recall.passages import Calls, Scores, split_passages, text_of
 from context_proxy.recall.rank import Ranking
-from context_proxy.recall.source import Source
+from context_proxy.recall.search import RecallQuery, Source
 from context_proxy.recall.word_search import LexicalSearch
-from context_proxy.recall.words import DEFINING_WORDS
+from context_proxy.recall.words import DEFINING_WORDS, Keyword
 
 _WEIGHT = 12.0  # enough to outweigh a short message that every other source puts first
 _ELSEWHERE_SHARE = 0.5  # for a definition outside the files that the question names

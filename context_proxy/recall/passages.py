@@ -1,14 +1,29 @@
 """Splitting messages into the passages that are searched and recalled."""
 
+import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
-from context_proxy.history.content import Content, Kind, Role
-from context_proxy.history.message import Message, MessageReader
-from context_proxy.planning.checkpoint import Passage
-from context_proxy.recall.keywords import plain_terms
-from context_proxy.recall.words import fold
+from msgspec import Struct
+
+from context_proxy.history.exchange import Ref
+from context_proxy.history.message import (
+    RESULT_ROLES,
+    Content,
+    Kind,
+    Message,
+    MessageReader,
+    Part,
+    Path,
+    Role,
+    unknown_tail,
+)
+from context_proxy.planning.checkpoint import Checkpoint, Passage
+from context_proxy.protocols.parts import arguments_of
+from context_proxy.recall.words import fold, plain_terms
+from context_proxy.text import jsonio
 from context_proxy.text.credentials import masked
 from context_proxy.text.plain import split
 
@@ -81,3 +96,254 @@ def split_passages(message: Message, text: str) -> list[Passage]:
     if len(text) > characters:
         return [Passage(message.index, start, end) for start, end in split(text, characters)]
     return [Passage(message.index)] if text.strip() else []
+
+
+# Which passage each row of a search engine stands for.
+
+Scores = dict[Passage, float]
+
+# Memory.
+_ROW_BYTES = 80
+_PARTIAL_ROW_BYTES = 200
+
+
+class PassageIndex:
+    """Rows are numbered from zero, in the order in which they were added to the engine.
+
+    All the branches of a conversation share one index, and a search keeps only the hits on its own.
+    """
+
+    def __init__(self) -> None:
+        # By row. The messages themselves would keep their media in memory.
+        self._indexes: list[int] = []
+        self._ids: list[bytes] = []
+        self._partial: dict[int, Passage] = {}  # by row, for those that are not a whole message
+        self._message_ids: set[bytes] = set()
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    @property
+    def message_count(self) -> int:
+        return len(self._message_ids)
+
+    @property
+    def memory_bytes(self) -> int:
+        return _ROW_BYTES * len(self._ids) + _PARTIAL_ROW_BYTES * len(self._partial)
+
+    def message_index(self, row: int) -> int:
+        return self._indexes[row]
+
+    def has(self, message: Message) -> bool:
+        return message.id in self._message_ids
+
+    def unknown_tail(self, path: Path, end: int) -> list[Message]:
+        """The messages before `end` that are still to be added, in an index that is filled in order."""
+        return unknown_tail(path, self._message_ids, end)
+
+    def add(self, messages: Iterable[Message], passages: Sequence[PassageText]) -> None:
+        """Call it after adding the same passages to the engine. A message with no text has none."""
+        for found in passages:
+            if not found.passage.is_whole:
+                self._partial[len(self._ids)] = found.passage
+            self._indexes.append(found.message.index)
+            self._ids.append(found.message.id)
+        self._message_ids.update(message.id for message in messages)
+
+    def hidden_hits(self, rows: Mapping[int, float], path: Path, checkpoint: Checkpoint) -> Scores:
+        """The hits that are on this path, and that the model does not already have."""
+        hits = {}
+        for row, score in rows.items():
+            index = self._indexes[row]
+            if checkpoint.is_hidden(index) and path[index].id == self._ids[row]:
+                hits[self._partial.get(row) or Passage(index)] = score
+        return hits
+
+
+# Which call a tool result answers, and a few words that say what the call was for.
+
+_LONGEST_NAME = 40
+_NOT_IN_A_NAME = re.compile(r"[^\w.-]+")
+_LONGEST_SUBJECT = 100  # characters
+_MOST_SUBJECTS = 2  # a search has both a pattern and a place
+_SUBJECT_ARGUMENT = re.compile(r"(?:path|file|file_?name|cmd|command|pattern|query|url)s?\Z", re.IGNORECASE)
+_FENCE = re.compile("<{3,}")
+
+_MANY_MESSAGES = 64
+
+
+class Call(NamedTuple):
+    message: int
+    part: Part
+
+
+class Calls:
+    """The calls on one path. A message that makes several is read only once."""
+
+    def __init__(self, path: Path, reader: MessageReader) -> None:
+        self._path = path
+        self._reader = reader
+        self._by_message: dict[int, dict[str, Part]] = {}
+
+    def answered_by(self, result: Message, call_id: str) -> Call | None:
+        """None if the call is not on the path."""
+        earliest = result.index - result.depends_on
+        # Among very many results each is a message of its own, whose call is the earliest that it depends on.
+        likeliest = [earliest] if result.depends_on > _MANY_MESSAGES else []
+        for index in chain(likeliest, reversed(range(earliest, result.index))):
+            part = self._made_in(index).get(call_id)
+            if part:
+                return Call(index, part)
+        return None
+
+    def answered_at(self, message: Message, content: Content, offset: int) -> Call | None:
+        """The call whose result holds this place in the message's plain text."""
+        for speech in content.speeches(by_result=True):
+            if speech.call_id is not None and speech.start <= offset < speech.end:
+                return self.answered_by(message, speech.call_id)
+        return None
+
+    def results_of(self, index: int, most_tokens: int) -> Iterator[Message]:
+        """The messages of at most so many tokens that answer this message's calls."""
+        for later in range(index + 1, len(self._path)):
+            message = self._path[later]
+            if not message.depends_on:
+                return
+            may_answer = message.role in RESULT_ROLES and later - message.depends_on <= index
+            if may_answer and message.tokens <= most_tokens:
+                answered = self._reader.content(message).ids(Kind.RESULT)
+                if not answered.isdisjoint(self._made_in(index)):
+                    yield message
+
+    def _made_in(self, index: int) -> dict[str, Part]:
+        if index not in self._by_message:
+            message = self._path[index]
+            parts = self._reader.content(message).parts if message.role is Role.ASSISTANT else []
+            self._by_message[index] = {part.id: part for part in parts if part.kind is Kind.CALL}
+        return self._by_message[index]
+
+
+def safe_name(name: str) -> str:
+    """A name with nothing in it that could end a label."""
+    return _NOT_IN_A_NAME.sub(" ", name[:_LONGEST_NAME]).strip()
+
+
+def in_brief(call: Part, gap: str = "…") -> str:
+    """Such as `read "src/app.py"`. A model wrote the arguments, so each is cut to one line and quoted as JSON."""
+    subjects = _subjects(arguments_of(call))[:_MOST_SUBJECTS]
+    return " ".join([safe_name(call.name), *(_quoted(subject, gap) for subject in subjects)]).strip()
+
+
+def _subjects(arguments: Any) -> list[str]:
+    """The arguments that name a file, a command or a search. Failing those, the first that is text or a number."""
+    named = arguments if isinstance(arguments, dict) else {"": arguments}
+    texts = {name: text for name, value in named.items() if (text := _as_text(value))}
+    return [text for name, text in texts.items() if _SUBJECT_ARGUMENT.search(name)] or list(texts.values())[:1]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):  # a command's words, or several paths
+        return " ".join(word for word in value if isinstance(word, str))
+    return str(value) if type(value) in (str, int, float) else ""
+
+
+def _quoted(text: str, gap: str) -> str:
+    if len(text) > _LONGEST_SUBJECT:  # a command is known by its start, and a path by its end
+        text = f"{text[: _LONGEST_SUBJECT // 2]}{gap}{text[-_LONGEST_SUBJECT // 2 :]}"
+    if not text.isprintable():
+        text = "".join(character if character.isprintable() else " " for character in text)
+    return jsonio.dumps(_FENCE.sub("<<", " ".join(text.split()))).decode()
+
+
+# A message as the recall tool searches and shows it: in sections, each with one speaker.
+#
+# Each tool result is a section, and so is what stands between or around them. A call's arguments are decoded, so that
+# code has its real line breaks and quotes:
+#
+#     [calls edit]
+#     path:
+#     src/app.py
+#     edits[0].old:
+#     print("hello")
+#
+# That is why the tool's offsets are not those of `Content.text()`. They count through the sections, one after another.
+
+
+class Section(Struct, frozen=True, eq=False):
+    ref: Ref  # the narrowest one that reads it
+    offset: int  # where it starts in the text that this ref reads
+    text: str
+    role: Role
+    name: str  # of the speaker, if the message gives one
+    result: Part | None  # the part that opens it, if it is a tool result
+
+
+def sections_of(content: Content, index: int) -> list[Section]:
+    """A result has a section even if it is empty, so that results keep their numbers."""
+    groups = _grouped(content)
+    has_one_section = len(groups) == 1
+    sections = []
+    offset = results = 0
+    for result, texts in groups:
+        text = "\n".join(texts)
+        role = content.role
+        if role is Role.MIXED:
+            role = Role.TOOL if result else Role.USER
+        if result and not has_one_section:
+            results += 1
+            sections.append(Section(Ref(index, results), 0, text, role, content.name, result))
+        else:
+            sections.append(Section(Ref(index), offset, text, role, content.name, result))
+        offset += len(text)
+    return sections
+
+
+def tool_name(section: Section, path: Path, reader: MessageReader) -> str:
+    """The tool whose result this is; empty if it is none, or if its call is not on the path."""
+    if section.result is None:
+        return ""
+    call = Calls(path, reader).answered_by(path[section.ref.message], section.result.id)
+    return call.part.name if call else ""
+
+
+def _grouped(content: Content) -> list[tuple[Part | None, list[str]]]:
+    # Only the Messages protocol nests a result's parts. In the others, the whole message is the result.
+    nests = content.role is Role.MIXED or any(part.in_result for part in content.parts)
+    groups: list[tuple[Part | None, list[str]]] = []
+    for part in content.parts:
+        if part.kind is Kind.RESULT:
+            groups.append((part, []))
+            continue
+        text = _call_text(part) if part.kind is Kind.CALL else part.plain_text()
+        if not text:
+            continue
+        if not groups or (nests and groups[-1][0] and not part.in_result):
+            groups.append((None, []))
+        groups[-1][1].append(text)
+    return groups
+
+
+def _call_text(call: Part) -> str:
+    values = (spelt(name, value) for name, value in named_values(arguments_of(call)))
+    return "\n".join([call_heading(call), *values])
+
+
+def call_heading(call: Part) -> str:
+    return f"[calls {call.name}]"
+
+
+def named_values(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of a call's arguments, in order. A list that holds no text is one leaf."""
+    if isinstance(value, dict) and value:
+        for key, child in value.items():
+            yield from named_values(child, f"{name}.{key}" if name else key)
+    elif isinstance(value, list) and any(isinstance(child, str | dict | list) for child in value):
+        for place, child in enumerate(value):
+            yield from named_values(child, f"{name}[{place}]")
+    else:
+        yield name, value
+
+
+def spelt(name: str, value: Any) -> str:
+    text = value if isinstance(value, str) else jsonio.dumps(value).decode()
+    return f"{name}:\n{text}" if name else text

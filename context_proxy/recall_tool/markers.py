@@ -14,13 +14,13 @@ from cachetools import LRUCache
 
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import UpstreamError
-from context_proxy.history.content import Kind, Role
 from context_proxy.history.exchange import TOOL_NAME
+from context_proxy.history.message import Kind, Role
 from context_proxy.prompt.draft import Plan, ResolvedTurn
 from context_proxy.prompt.shaping import shaped
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import Reply
-from context_proxy.protocols.deltas import CALL_SIGNS, CallDeltas, text_pieces
+from context_proxy.protocols.sse import CALL_SIGNS, CallDeltas, text_pieces
 from context_proxy.text import jsonio
 
 COPIED_MARKER = "copied_marker"

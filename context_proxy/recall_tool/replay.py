@@ -14,23 +14,20 @@ from itertools import groupby, takewhile
 from operator import attrgetter
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.engine.offering import recall_tool
 from context_proxy.errors import StoreError
-from context_proxy.history.content import RESULT_ROLES, Role
-from context_proxy.history.damage import UNDECODABLE
+from context_proxy.history.conversation import RequestRecord
 from context_proxy.history.exchange import Exchange, Round, decode_exchange, reply_key
-from context_proxy.history.message import MessageReader, Path, starts_with
-from context_proxy.history.records import RequestRecord
+from context_proxy.history.message import RESULT_ROLES, MessageReader, Path, Role, starts_with
+from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
-from context_proxy.memory.references import JoinedPath
+from context_proxy.memory.references import JoinedPath, with_quotations, without_lost_results
 from context_proxy.planning.checkpoint import Checkpoint, Replay
 from context_proxy.prompt.draft import Pending, ResolvedTurn
 from context_proxy.protocols.hidden_tool import OwnTool, Result
-from context_proxy.recall.memory.quotations import with_quotations, without_lost_results
-from context_proxy.store.cache import PerConversation
-from context_proxy.store.cached import CachedConversation
+from context_proxy.recall_tool.definition import recall_tool
+from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.sql import SqlStore
-from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text.jsonio import Object
 
 Exchanges = Mapping[str, Exchange]  # by the ID of the request that holds each

@@ -6,23 +6,48 @@ Such a reply calls only the recall tool, or has copied one of the proxy's marker
 from collections.abc import Sequence
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.engine.offering import recall_tool
-from context_proxy.history.content import Kind, Part
 from context_proxy.history.exchange import TOOL_NAME, Exchange, Lookup, Round, ref_of, reply_key
-from context_proxy.planning.budget import SMALLEST_TOOL_RESULT, tool_result_share
-from context_proxy.planning.rounds import messages_for_rounds, tokens_for_rounds
+from context_proxy.history.message import Kind, Part, Path
+from context_proxy.planning.budget import SMALLEST_TOOL_RESULT, Limits, tool_result_share
+from context_proxy.planning.checkpoint import Checkpoint, added_messages, find_joins
+from context_proxy.planning.cut import safe_cuts
+from context_proxy.planning.focus import Focus
 from context_proxy.prompt.draft import Answered, Pending, Plan, ResolvedTurn
-from context_proxy.protocols.base import Reply
-from context_proxy.protocols.envelope import asks_for_one_value
-from context_proxy.recall.query import Scope
+from context_proxy.protocols.base import Reply, asks_for_one_value
 from context_proxy.recall.quotes import CLOSING
+from context_proxy.recall.search import Scope
+from context_proxy.recall_tool.definition import recall_tool
 from context_proxy.recall_tool.markers import Markers, copied_marker
 from context_proxy.recall_tool.replay import result_items, round_items
 from context_proxy.recall_tool.results import Answer, Answerer, Outcome
-from context_proxy.store.cached import CachedConversation
+from context_proxy.store.cache import CachedConversation
 from context_proxy.telemetry import tracing
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
+
+# How much a turn's rounds with the recall tool may add to its prompt, if that is compressed to make room for them.
+
+
+def tokens_for_rounds(history: Path, checkpoint: Checkpoint, limits: Limits, focus: Focus) -> int:
+    """What the prompt leaves, or what a compression could free without losing a pin: two thirds of the room at most."""
+    room = limits.tokens
+    needed = {*checkpoint.pins, *(index for index in focus.essentials() if index >= checkpoint.cut)}
+    last_step = {*range(next(safe_cuts(history, checkpoint.cut)), len(history))} - needed
+    beside_pins = room - limits.summary_tokens - sum(checkpoint.tokens_of(history[index]) for index in needed)
+    beside_step = beside_pins - sum(checkpoint.tokens_of(history[index]) for index in last_step) - room // 16
+    # The model is about to act on the last step. It is clipped only to give look-ups a fifth, and keeps an eighth.
+    could_be_freed = min(room * 2 // 3, max(beside_step, room // 5), beside_pins - room // 8)
+    return max(room - checkpoint.occupied_tokens(history), could_be_freed)
+
+
+def messages_for_rounds(history: Path, checkpoint: Checkpoint, limits: Limits, focus: Focus) -> int:
+    """What `max_messages` leaves beside the summary, the pins and the last step."""
+    last_step = next(safe_cuts(history, checkpoint.cut))
+    pins = sorted(index for index in {*checkpoint.pins, *focus.essentials()} if index < last_step)
+    joins = find_joins(history, [*pins, last_step], checkpoint.start)
+    fewest = len(pins) + added_messages(joins) + len(history) - last_step
+    return limits.messages - limits.message_count(fewest, folds=True)
+
 
 NONE_LEFT = "No look-ups are left for this reply. Go on with what you have."
 _NO_ROOM = "There is no room for this result."

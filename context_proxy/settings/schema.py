@@ -1,13 +1,32 @@
 """Every setting, with its type, default and meaning. docs/settings.md is checked against these models."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Annotated, Any, ClassVar, Literal, get_args
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from context_proxy.settings.patterns import searcher
+# An operator's regular expressions, which run on users' text. Rust's engine, in pydantic, never backtracks.
+
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+# Python reads these as the end of the text and as plain characters. Rust has \z, and reads the others as word edges.
+_RESPELT = {"Z": r"\z", "<": "<", ">": ">"}
+
+
+@lru_cache(maxsize=256)
+def searcher(pattern: str) -> Callable[[str], bool]:
+    """Says whether a text holds a match, in time that is proportional to its length. Raises ValueError."""
+    respelt = _ESCAPE.sub(lambda escape: _RESPELT.get(escape[1], escape[0]), pattern)
+    try:
+        validator = SchemaValidator(core_schema.str_schema(pattern=respelt, regex_engine="rust-regex"))
+    except SchemaError as error:
+        raise ValueError(str(error).rpartition("error: ")[2]) from None
+    return lambda text: validator.isinstance_python(text.encode(errors="replace"))
+
 
 _AMOUNT = re.compile(
     r"(?P<whole>\d{1,3}(?:[, _]\d{3})+|[1-9]\d*|0)(?P<fraction>\.\d+)? ?(?P<unit>[km]?)", re.IGNORECASE
@@ -264,3 +283,57 @@ def setting_paths(section: type[BaseModel] = Settings) -> Iterator[tuple[str, ..
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 for path in setting_paths(kind):
                     yield (name, *path)
+
+
+# Which route serves a model name.
+
+
+def match(routes: Sequence[Route], name: str) -> Route | None:
+    """An exact name wins, then the first glob."""
+    for route in routes:
+        if route.name == name:
+            return route
+    for route in routes:
+        if route.is_glob and fnmatchcase(name, route.name):
+            return route
+    return None
+
+
+class RouteTable:
+    """What the settings now say of a name that a stored request was sent to. A reload replaces `routes`."""
+
+    def __init__(self, routes: Sequence[Route]) -> None:
+        self.routes = routes
+
+    def has_memory(self, name: str) -> bool:
+        route = match(self.routes, name)
+        return route is not None and has_memory(route)
+
+    def is_shared(self, name: str | None) -> bool:
+        route = match(self.routes, name) if name else None
+        return route is not None and route.shared_conversations
+
+
+def has_memory(route: Route) -> bool:
+    """What a model says from one user's memory, the others in a group would read."""
+    return route.recall.scope == "user" and not route.shared_conversations
+
+
+def has_summariser(route: Route) -> bool:
+    """`summary.route: none` names no route, in any letter case."""
+    return (route.summary.route or "").lower() != "none"
+
+
+def model_for(route: Route, name: str) -> str:
+    """The LiteLLM model string.
+
+    A `*` in the route's model stands for what the `*` in its name matched: with the name `my-*` and the model `groq/*`,
+    `my-llama` becomes `groq/llama`.
+    """
+    if not route.model:
+        return name
+    prefix, star, suffix = route.name.partition("*")
+    matched = name
+    if star:
+        matched = name.removeprefix(prefix).removesuffix(suffix)
+    return route.model.replace("*", matched)

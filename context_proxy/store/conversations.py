@@ -4,10 +4,24 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from context_proxy.history.conversation import GROUP
-from context_proxy.store import searching
-from context_proxy.store.driver import Access, Driver, Query, Script
-from context_proxy.store.rows import Overview, Position
+from context_proxy.history.conversation import GROUP, MADE, OLD, ConversationKey, ConversationState
+from context_proxy.store import driver, users
+from context_proxy.store.driver import (
+    BY_KEY,
+    LIGHT_ROWS,
+    OF_TENANT,
+    STATE_COLUMNS,
+    Access,
+    Driver,
+    Overview,
+    Position,
+    Query,
+    Script,
+    batches,
+    marks,
+    operation,
+    state_of,
+)
 from context_proxy.store.users import WRITTEN_BY
 from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import decode_text
@@ -62,7 +76,7 @@ class OverviewStore(Driver):
         if shared:
             conditions[f"({_OVERVIEW_COLUMNS['is_shared']})"] = ()
         if search:
-            conditions |= searching.condition("name || ' ' || route || ' ' || title", search)
+            conditions |= driver.condition("name || ' ' || route || ' ' || title", search)
         if costliest_since is not None:
             conditions["requests > 0 AND updated >= ?"] = (costliest_since,)
         if before:
@@ -82,3 +96,112 @@ class OverviewStore(Driver):
 
 def _rows(query: Query) -> Script[Sequence[Sequence[Any]]]:
     return (yield query)
+
+
+# Deleting conversations: by name, by user or by age. A count of deletions lets other processes notice.
+
+# It comes last in its transaction, since every other deletion waits for this row.
+_COUNT_DELETION = Query("UPDATE cp_deletions SET total = total + 1")
+_KEYS = "RETURNING tenant, name, scope"
+
+
+class DeletionStore(Driver):
+    @operation(Access.ERASE)
+    def delete(self, key: ConversationKey) -> Script[bool]:
+        """The rows of every other table go with it, by their foreign keys."""
+        return bool((yield from delete_where(BY_KEY, key)))
+
+    @operation(Access.ERASE)
+    def erase_user(self, tenant: str | None, user: str) -> Script[list[ConversationKey]]:
+        """Delete every conversation in which the user has written, or has begun to. With no tenant, in every one."""
+        yield from users.record_erasure(tenant, user)
+        return (yield from delete_where(f"tenant = COALESCE(?, tenant) AND {WRITTEN_BY}", (tenant, user)))
+
+    @operation(Access.ERASE)
+    def expire(self, *, used_before: float, empty_before: float, limit: int) -> Script[list[ConversationKey]]:
+        """Delete some of the conversations that were last used before a time, and what else has run out."""
+        yield Query("DELETE FROM cp_leases WHERE expires < $NOW")
+        yield Query("DELETE FROM cp_lessons WHERE expires < $NOW")
+        yield from users.expire_erasures()
+        deleted = []
+        # An import counts as a use, however old its messages are.
+        old = "updated < ? AND imported < ?"
+        for condition, time in ((old, used_before), (f"{UNUSED} AND {old}", empty_before)):
+            # The condition stands twice, so that PostgreSQL checks it again on a row that a turn has just updated.
+            rows = yield Query(
+                f"""DELETE FROM cp_conversations WHERE {condition}
+                AND uid IN (SELECT uid FROM cp_conversations WHERE {condition} LIMIT ?) {_KEYS}""",
+                (time, time, time, time, limit),
+            )
+            deleted += [ConversationKey(*row) for row in rows]
+        if deleted:
+            yield _COUNT_DELETION
+        return deleted
+
+    @operation(Access.READ, light=True)
+    def deletions(self) -> Script[int]:
+        """A number that changes whenever a conversation is deleted."""
+        [(total,)] = yield Query("SELECT total FROM cp_deletions")
+        return int(total)
+
+    @operation(Access.READ)
+    def existing(self, uids: Sequence[int]) -> Script[set[int]]:
+        found: set[int] = set()
+        for batch in batches(uids):
+            rows = yield Query(f"SELECT uid FROM cp_conversations WHERE uid IN ({marks(len(batch))})", batch)
+            found.update(uid for (uid,) in rows)
+        return found
+
+
+def delete_where(condition: str, arguments: Sequence[Any]) -> Script[list[ConversationKey]]:
+    rows = yield Query(f"DELETE FROM cp_conversations WHERE {condition} {_KEYS}", arguments)
+    if rows:
+        yield _COUNT_DELETION
+    return [ConversationKey(*row) for row in rows]
+
+
+# What a request may belong to: a conversation with its name or its anchors, or the summaries of a failed attempt.
+
+MOST_ANCHORS = 200  # in one call of `holders`
+# Two are enough to show that an anchor is not one conversation's alone. One with no user from before there were scopes
+# may be any user's.
+_HOLDERS = f"""SELECT * FROM (SELECT node, name, scope FROM cp_anchors {OF_TENANT} AND node = ? AND shared = 0
+    AND (COALESCE(end_user, '') = ? OR (end_user IS NULL AND scope = '{OLD}')) LIMIT 2) h"""
+
+
+class FindingStore(Driver):
+    @operation(Access.READ, light=True)
+    def states(self, tenant: str, name: str, scopes: Sequence[str]) -> Script[dict[str, ConversationState]]:
+        """By scope, of those that have this name."""
+        rows = yield Query(
+            f"""SELECT scope, {STATE_COLUMNS} FROM cp_conversations
+            WHERE tenant = ? AND name = ? AND scope IN ({marks(len(scopes))})""",
+            (tenant, name, *scopes),
+        )
+        return {scope: state_of(row) for scope, *row in rows}
+
+    async def holders(
+        self, tenant: str, user: str | None, anchors: Sequence[bytes]
+    ) -> list[tuple[bytes, ConversationKey]]:
+        """For each anchor, up to two conversations that have it and may be this user's."""
+        return await self.run(partial(_holders, tenant, user, anchors), Access.READ, light=len(anchors) <= LIGHT_ROWS)
+
+    @operation(Access.READ)
+    def unanswered_summaries(
+        self, tenant: str, user: str | None, *, since: float, conversations: int
+    ) -> Script[list[tuple[str, int, bytes]]]:
+        """Each one's conversation, end and last message, in the latest conversations that have nothing else."""
+        rows = yield Query(
+            f"""SELECT name, span_end, node FROM (
+                SELECT uid, name FROM cp_conversations WHERE messages = 0 AND summaries > 0 AND scope = '{MADE}'
+                AND tenant || '' = ? AND COALESCE(end_user, '') = ? AND updated > ? ORDER BY updated DESC LIMIT ?
+            ) c CROSS JOIN cp_summaries WHERE conversation = uid""",  # `|| ''` keeps it to the index of empty ones
+            (tenant, user or "", since, conversations),
+        )
+        return [(name, end, last_message) for name, end, last_message in rows]
+
+
+def _holders(tenant: str, user: str | None, anchors: Sequence[bytes]) -> Script[list[tuple[bytes, ConversationKey]]]:
+    arguments = [value for anchor in anchors for value in (tenant, anchor, user or "")]
+    rows = yield Query(" UNION ALL ".join([_HOLDERS] * len(anchors)), arguments)
+    return [(bytes(anchor), ConversationKey(tenant, name, scope)) for anchor, name, scope in rows]

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.store import usage
-from context_proxy.store.deleting import delete_where
+from context_proxy.store.conversations import delete_where
 from context_proxy.store.driver import BY_KEY, Access, Query, Script, insert, marks
 from context_proxy.store.schema import OWNED_TABLES
 from context_proxy.store.sql import SqlStore

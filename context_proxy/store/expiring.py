@@ -4,8 +4,7 @@ The store's own clock decides when they run out, so the replicas' clocks need no
 """
 
 from context_proxy.store import turns
-from context_proxy.store.driver import Access, Driver, Query, Script, operation
-from context_proxy.store.rows import LeaseId
+from context_proxy.store.driver import Access, Driver, LeaseId, Query, Script, operation
 
 
 class ExpiringStore(Driver):

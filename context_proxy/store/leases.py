@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from context_proxy.concurrency import in_flight
-from context_proxy.concurrency.background import Background
+from context_proxy.concurrency.tasks import Background
 from context_proxy.errors import ProxyError, StoreError
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.message import digest
-from context_proxy.store.rows import LeaseId
+from context_proxy.store.driver import LeaseId
 from context_proxy.store.sql import SqlStore
-from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text import jsonio
 
 LEASE_SECONDS = 6.0  # so long does a dead holder keep the others waiting

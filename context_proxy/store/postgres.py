@@ -8,22 +8,129 @@ not reused. A watchdog cuts those timeouts short when the whole server is silent
 
 import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import parse_qsl, quote, urlencode
 
 import asyncpg
 
 from context_proxy.errors import StoreError, StoreFullError, UsageError
 from context_proxy.store import schema
 from context_proxy.store.driver import READS, Access, Script
-from context_proxy.store.postgres_url import read_url
 from context_proxy.store.sql import SqlStore
-from context_proxy.store.watchdog import Watchdog
+
+# Reads a PostgreSQL URL as hosting services and other frameworks write it.
+#
+# asyncpg sends the server every option that it does not know as a setting, and the server refuses the connection.
+
+_DEFAULT_POOL_SIZE = 10
+_DEFAULT_CONNECT_SECONDS = 3
+
+# Options of libpq, Prisma and poolers that asyncpg has no use for, or no way to honour.
+_IGNORED = frozenset(
+    (
+        *("channel_binding", "gssencmode", "sslsni", "sslcompression", "load_balance_hosts", "tcp_user_timeout"),
+        *("keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "fallback_application_name"),
+        *("pgbouncer", "pool_timeout", "socket_timeout", "statement_cache_size", "prepared_statement_cache_size"),
+        *("pool_mode", "supa", "uselibpqcompat"),
+    )
+)
+# Other names for options that there are.
+_ALIASES = {"connection_limit": "pool_size", "schema": "search_path", "currentSchema": "search_path"}
+_SSL_MODES = {"true": "require", "false": "disable"}
+
+
+class PostgresAddress(NamedTuple):
+    dsn: str
+    pool_size: int
+    connect_seconds: int
+
+
+def read_url(url: str) -> PostgresAddress:
+    address, _, query = url.partition("?")
+    options = {_ALIASES.get(name, name): value for name, value in parse_qsl(query) if name not in _IGNORED}
+    pool_size = _whole_number(options, "pool_size", _DEFAULT_POOL_SIZE)
+    if pool_size < 1:
+        raise UsageError("The store's pool_size must be a positive whole number.")
+    # To libpq, zero means for ever, which would hang every request.
+    connect_seconds = _whole_number(options, "connect_timeout", 0) or _DEFAULT_CONNECT_SECONDS
+    if "ssl" in options:
+        mode = options.pop("ssl")
+        options.setdefault("sslmode", _SSL_MODES.get(mode, mode))
+    if options.get("search_path") == "public":
+        del options["search_path"]  # it is the default, and a pooler refuses the setting
+
+    dsn = "postgresql://" + address.partition("://")[2]  # without SQLAlchemy's "+asyncpg" and the like
+    return PostgresAddress(
+        f"{dsn}?{urlencode(options, quote_via=quote)}" if options else dsn, pool_size, connect_seconds
+    )
+
+
+def _whole_number(options: dict[str, str], name: str, default: int) -> int:
+    """Takes the option out."""
+    value = options.pop(name, str(default))
+    if not value.isdecimal():
+        raise UsageError(f"The store's {name} must be a positive whole number.")
+    return int(value)
+
+
+# Notices a database that has gone silent, so that requests do not each wait for it.
+#
+# A query that takes long proves nothing: it may be large, or be waiting for a lock or a connection. So when operations
+# are waiting and none has ended for a while, a probe decides. If that gets no answer either, the waiting operations
+# fail, and later ones fail at once. The probe is then repeated until it is answered.
 
 T = TypeVar("T")
+CHECK_SECONDS = 0.5
+
+
+class Watchdog:
+    def __init__(self, probe: Callable[[], Awaitable[bool]]) -> None:
+        """`probe` says whether the database answers, and has its own timeout."""
+        self._probe = probe
+        self._waiting: set[asyncio.Timeout] = set()
+        self._is_silent = False
+        self._has_answered = False  # since the last check
+
+    async def guard(self, operation: Callable[[], Awaitable[T]]) -> T:
+        """Raises StoreError if the database is silent, or is found to be meanwhile."""
+        if self._is_silent:
+            raise _silent()
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._waiting.add(deadline)
+                try:
+                    result = await operation()
+                finally:
+                    self._waiting.discard(deadline)
+        except TimeoutError:
+            raise _silent() from None
+        self._has_answered = True
+        return result
+
+    async def watch_forever(self) -> None:
+        while True:
+            was_waiting, self._has_answered = bool(self._waiting), False
+            await asyncio.sleep(CHECK_SECONDS)
+            if was_waiting and not self._has_answered and not await self._probe() and not self._has_answered:
+                await self._wait_for_an_answer()
+
+    async def _wait_for_an_answer(self) -> None:
+        self._is_silent = True
+        while self._waiting:
+            self._waiting.pop().reschedule(0)
+        while not await self._probe():
+            await asyncio.sleep(CHECK_SECONDS)
+        self._is_silent = False
+
+
+def _silent() -> StoreError:
+    return StoreError("the database has stopped answering")
+
+
 _WORDS = {
     "$SERIAL": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     "$FLOAT": "DOUBLE PRECISION",

@@ -6,8 +6,18 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from context_proxy.history.conversation import ConversationKey
-from context_proxy.store.driver import LIGHT_ROWS, Access, Driver, Query, Script, batches, marks
-from context_proxy.store.rows import Position
+from context_proxy.store.driver import (
+    LIGHT_ROWS,
+    Access,
+    Driver,
+    Position,
+    Query,
+    Script,
+    Vector,
+    batches,
+    marks,
+    operation,
+)
 
 _ROWS = "messages + requests + noted_spans"
 _SELECTED = """FROM cp_conversations WHERE tenant = ? AND end_user = ? AND (updated, uid) >= (?, ?)
@@ -97,3 +107,54 @@ def _keys(tenant: str, uids: Sequence[int]) -> Script[dict[int, ConversationKey]
         sql = f"SELECT uid, tenant, name, scope FROM cp_conversations WHERE shared = 0 AND uid IN ({marks(len(batch))})"
         found.update((uid, ConversationKey(*key)) for uid, *key in (yield Query(sql, batch)) if key[0] == tenant)
     return found
+
+
+# The embeddings of passages.
+
+
+class VectorStore(Driver):
+    @operation(Access.READ)
+    def vectors(self, uid: int, model: str, message_ids: Sequence[bytes]) -> Script[list[Vector]]:
+        found = []
+        for batch in batches(message_ids):
+            rows = yield Query(
+                f"""SELECT node, start, data FROM cp_vectors
+                WHERE conversation = ? AND model = ? AND node IN ({marks(len(batch))})""",
+                (uid, model, *batch),
+            )
+            found += [Vector(message, start, data) for message, start, data in rows]
+        return found
+
+    @operation(Access.WRITE)
+    def add_vectors(self, uid: int, model: str, vectors: Sequence[Vector]) -> Script[None]:
+        # The update changes nothing. It locks the row, so that a delete comes wholly before or after the insert.
+        exists = yield Query("UPDATE cp_conversations SET habit = habit WHERE uid = ? RETURNING uid", (uid,))
+        if exists:
+            yield Query(
+                """INSERT INTO cp_vectors (conversation, model, node, start, data) VALUES (?, ?, ?, ?, ?)
+                ON CONFLICT DO NOTHING""",
+                [(uid, model, vector.message, vector.start, vector.data) for vector in vectors],
+                many=True,
+            )
+
+
+# When a conversation's requests were made, and how far each one reached.
+
+
+class RequestTime(NamedTuple):
+    time: float
+    length: int  # of its history, in messages
+    reply: bytes  # the ID of the last message of its reply
+
+
+async def request_times(store: Driver, uid: int, *, start: int, end: int) -> list[RequestTime]:
+    """Oldest first. Requests are numbered from zero."""
+    return await store.run(partial(_read, uid, start, end), Access.READ)
+
+
+def _read(uid: int, start: int, end: int) -> Script[list[RequestTime]]:
+    rows = yield Query(
+        "SELECT time, length, reply FROM cp_requests WHERE conversation = ? AND seq >= ? AND seq < ? ORDER BY seq",
+        (uid, start, end),
+    )
+    return [RequestTime(time, length, bytes(reply)) for time, length, reply in rows]

@@ -8,7 +8,7 @@ from context_proxy.errors import StoreError
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.sql import SqlStore
 from context_proxy.telemetry import logs
-from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer
 
 SWEEP_SECONDS = 60
 WATCH_SECONDS = 2  # so long may a conversation that another process has deleted stay in memory

@@ -14,22 +14,26 @@ from time import time as now
 
 from context_proxy.concurrency import in_flight
 from context_proxy.errors import StoreFullError
-from context_proxy.history.conversation import Changes, Conversation, ConversationKey, SystemPrompt
-from context_proxy.history.records import NotedSpan, RequestRecord, Spend, Summary
+from context_proxy.history.conversation import (
+    Changes,
+    Conversation,
+    ConversationKey,
+    NotedSpan,
+    RequestRecord,
+    Spend,
+    Summary,
+    SystemPrompt,
+)
 from context_proxy.history.tree import Entry, stored_bytes
 from context_proxy.store import turns, usage
-from context_proxy.store.conversations import OverviewStore
-from context_proxy.store.deleting import DeletionStore
-from context_proxy.store.driver import LIGHT_ROWS, Access, Query, Script, batches, marks, operation
+from context_proxy.store.conversations import DeletionStore, FindingStore, OverviewStore
+from context_proxy.store.driver import LIGHT_ROWS, Access, Commit, LeaseId, Query, Script, batches, marks, operation
 from context_proxy.store.expiring import ExpiringStore
-from context_proxy.store.finding import FindingStore
-from context_proxy.store.items import ItemStore
-from context_proxy.store.logs import MESSAGES, NOTED_SPANS, REQUESTS, SUMMARIES
-from context_proxy.store.responses import ResponseStore, read_preamble_size
-from context_proxy.store.rows import Commit, LeaseId
+from context_proxy.store.recall import VectorStore
+from context_proxy.store.responses import ItemStore, ResponseStore, read_preamble_size
+from context_proxy.store.turns import MESSAGES, NOTED_SPANS, REQUESTS, SUMMARIES
 from context_proxy.store.usage import Account
 from context_proxy.store.users import User, WriterStore
-from context_proxy.store.vectors import VectorStore
 
 _LIGHT_BYTES = 32_000  # of a commit
 _LONG_LOAD_MESSAGES = 1000

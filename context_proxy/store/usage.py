@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from context_proxy.history.records import RequestRecord, Spend
+from context_proxy.history.conversation import RequestRecord, Spend
 from context_proxy.store.driver import Access, Driver, Query, Script, batches, marks
 from context_proxy.store.users import HASHED
 from context_proxy.text.jsonio import decode_text

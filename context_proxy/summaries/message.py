@@ -4,13 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from context_proxy.history.content import Role
-from context_proxy.history.message import Message, MessageReader, Path
-from context_proxy.history.records import Span, Summary
+from context_proxy.history.conversation import Span, Summary
+from context_proxy.history.message import Message, MessageReader, Path, Role
 from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.summaries.digest import digest
-from context_proxy.summaries.shortening import without_middle
-from context_proxy.summaries.trail import render_trail
+from context_proxy.summaries.digest import digest, render_trail, without_middle
 from context_proxy.summaries.tree import gaps
 from context_proxy.text import jsonio
 from context_proxy.text.plain import trim

@@ -5,14 +5,11 @@ from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from context_proxy.history.content import Content, CountTokens
-from context_proxy.history.message import digest
+from context_proxy.history.message import Content, CountTokens, digest
+from context_proxy.summaries.digest import without_middle
 from context_proxy.summaries.message import without_marker
-from context_proxy.summaries.shortening import without_middle
 from context_proxy.text import jsonio
-from context_proxy.text.fences import fence_for
-from context_proxy.text.plain import whole_sentences
-from context_proxy.text.replies import is_refusal, without_reasoning
+from context_proxy.text.plain import fence_for, is_refusal, whole_sentences, without_reasoning
 
 _KEEP = (
     "Keep goals, standing instructions, decisions, open work, and exact names, numbers, dates and file paths. "

@@ -9,15 +9,13 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
-from context_proxy.concurrency.slots import Claim
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.history.content import CountTokens
-from context_proxy.history.records import Spend
+from context_proxy.history.conversation import Spend
+from context_proxy.history.message import CountTokens
 from context_proxy.immutable import replace
-from context_proxy.planning.budget import Window
-from context_proxy.planning.calibration import calibrate
+from context_proxy.planning.budget import Window, calibrate
 from context_proxy.protocols.base import Usage
-from context_proxy.providers.call_policy import CallPolicy, Lane, RestingError
+from context_proxy.providers.call_policy import CallPolicy, Claim, Lane, RestingError
 from context_proxy.providers.helper_model import Completion, CompletionError, PromptTooLongError, TextModel
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.model_profile import ModelProfile
@@ -26,7 +24,7 @@ from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.summaries import prompts
 from context_proxy.summaries.prompts import BadSummaryError, Source, Task
-from context_proxy.telemetry.observer import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text.credentials import masked
 from context_proxy.text.plain import split
 

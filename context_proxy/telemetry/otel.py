@@ -21,7 +21,7 @@ from opentelemetry.util.types import AttributeValue
 
 from context_proxy import __version__
 from context_proxy.errors import ProxyError, UsageError
-from context_proxy.telemetry.observer import RequestTrace
+from context_proxy.telemetry.logs import RequestTrace
 from context_proxy.telemetry.tracing import CURRENT, NO_SPAN, Attributes, Span
 
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}  # entry points, by protocol

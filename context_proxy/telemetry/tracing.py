@@ -10,7 +10,7 @@ No attribute may hold message text, a query, the text of an error, a key or an e
 from collections.abc import Mapping
 from contextvars import ContextVar
 
-from context_proxy.telemetry.observer import RequestTrace
+from context_proxy.telemetry.logs import RequestTrace
 
 Attributes = Mapping[str, str | int | float | list[str] | None]  # None and "" are left out
 

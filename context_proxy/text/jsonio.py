@@ -10,10 +10,12 @@ The `as_*` functions read a field that a peer may have got wrong. Each returns a
 
 import json
 import math
+import secrets
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, overload
 
 import orjson
 
@@ -160,3 +162,134 @@ def encode_text(text: str) -> bytes:
 def decode_text(data: bytes) -> str:
     """The inverse of `encode_text`."""
     return data.decode("utf-8", "surrogatepass")
+
+
+# How many values a JSON document holds, found without parsing it.
+#
+# A value of two bytes can take a hundred times that once parsed, so a document's length says little of its cost. Every
+# value but the outermost follows a comma or an opening bracket, and those marks are what is counted. An empty array or
+# object therefore counts twice.
+
+_ALL_BUT_MARKS = bytes(set(range(256)) - set(b",[{"))
+_SLICE_BYTES_JSON_SIZE = 2**16  # bounds the memory that counting takes, and the time for which it holds the GIL
+
+
+def estimate_values(data: bytes, start: int, stride: int) -> int:
+    """From a sample, in which marks inside strings count too."""
+    return stride * _marks(data[start::stride])
+
+
+def count_values(data: bytes, most: int) -> int:
+    """Exact, but it stops once it is past `most`."""
+    count = 0
+    in_string = False
+    open_escape = b""  # a backslash whose character is in the next slice
+    for start in range(0, len(data), _SLICE_BYTES_JSON_SIZE):
+        end = start + _SLICE_BYTES_JSON_SIZE
+        if in_string and data.find(b'"', start, end) < 0 and not data.endswith(b"\\", start, end):
+            open_escape = b""
+            continue  # the middle of an image, say
+        piece = open_escape + data[start:end]
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        open_escape = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.split(b'"')  # by turns outside a string and inside one
+        count += _marks(b"".join(parts[int(in_string) :: 2]))
+        if count > most:
+            break
+        if len(parts) % 2 == 0:
+            in_string = not in_string
+    return count
+
+
+def may_exceed(data: bytes, most: int) -> bool:
+    """In valid JSON each value takes two bytes or more, so a short document needs no counting."""
+    return len(data) > 2 * most
+
+
+def _marks(data: bytes) -> int:
+    return len(data.translate(None, _ALL_BUT_MARKS))
+
+
+# JSON that is passed on as its bytes, without being parsed and written again.
+
+_PLACE = secrets.token_hex(16)  # no client can know it, so it stands in no request
+
+
+class Verbatim:
+    """In a list, it stands for some valid JSON values with commas between them."""
+
+    def __init__(self, data: memoryview) -> None:
+        self.data = data
+
+    def values(self) -> list[Any]:
+        values: list[Any] = loads(b"".join((b"[", self.data, b"]")))
+        return values
+
+
+def pieces(value: Any) -> list[bytes | memoryview]:
+    """The JSON of a value that may hold one `Verbatim`, whose bytes are not copied."""
+    found: list[Verbatim] = []
+
+    def mark(verbatim: Verbatim) -> str:
+        found.append(verbatim)
+        return _PLACE
+
+    data = dumps(value, default=mark)
+    if not found:
+        return [data]
+    before, _, after = data.partition(dumps(_PLACE))
+    return [before, found[0].data, after]
+
+
+def expanded(values: Any) -> Any:
+    """A list with its `Verbatim` parsed."""
+    if not isinstance(values, list):
+        return values
+    return [one for value in values for one in (value.values() if isinstance(value, Verbatim) else [value])]
+
+
+class Block(NamedTuple):
+    """Some whole messages in a row. Its offsets count from the first message's first byte."""
+
+    start: int
+    end: int
+    messages_end: int  # how many messages it and the blocks before it hold
+    digest: int  # of its bytes, and of the comma before them
+
+
+class ResentItems(Sequence[Object]):
+    """A request's messages. The first ones are known from an earlier request, and are parsed only if they are read."""
+
+    def __init__(
+        self, data: memoryview, blocks: Sequence[Block], new: list[Object], fingerprints: "array[int]"
+    ) -> None:
+        """`data` is the bytes of the blocks. `fingerprints` are those of all the messages."""
+        self.known = Verbatim(data)
+        self.new = new
+        self.fingerprints = fingerprints
+        self._blocks = blocks
+        self._known_length = blocks[-1].messages_end if blocks else 0
+        self._parsed: dict[int, Object] = {}
+
+    def __len__(self) -> int:
+        return self._known_length + len(self.new)
+
+    @overload
+    def __getitem__(self, where: int) -> Object: ...
+
+    @overload
+    def __getitem__(self, where: slice) -> list[Object]: ...
+
+    def __getitem__(self, where: int | slice) -> Object | list[Object]:
+        if isinstance(where, slice):
+            return [self[index] for index in range(len(self))[where]]
+        if where >= self._known_length:
+            return self.new[where - self._known_length]
+        if where < 0:
+            return self[range(len(self))[where]]
+        if where not in self._parsed:
+            block = self._blocks[bisect_right(self._blocks, where, key=lambda block: block.messages_end)]
+            items = Verbatim(self.known.data[block.start : block.end]).values()
+            self._parsed.update(enumerate(items, block.messages_end - len(items)))
+        return self._parsed[where]

@@ -9,20 +9,19 @@ from starlette.routing import Match
 from starlette.routing import Route as Endpoint
 from starlette.types import Scope
 
-from context_proxy.archive.conversations import NOTHING_ERASED, Archive, Choice
-from context_proxy.archive.describing import describe_conversation
+from context_proxy.archive.conversations import NOTHING_ERASED, Archive, Choice, describe_conversation
 from context_proxy.archive.export_import import Exporter
-from context_proxy.archive.pages import Selection
 from context_proxy.engine.identity import user_of
 from context_proxy.errors import invalid
-from context_proxy.history.records import Span
+from context_proxy.history.conversation import Span
+from context_proxy.inspector.pages import Selection
 from context_proxy.inspector.reasons import FATES, STATUSES
 from context_proxy.inspector.views import Inspection
 from context_proxy.limits import check_name
-from context_proxy.store.rows import Overview
+from context_proxy.store.driver import Overview
 from context_proxy.telemetry import logs
 from context_proxy.web.access import Access, headers_of
-from context_proxy.web.replies import LARGEST_NUMBER, json_response, json_stream, query_number
+from context_proxy.web.bodies import LARGEST_NUMBER, json_response, json_stream, query_number
 
 
 class _AnyText(PathConvertor):

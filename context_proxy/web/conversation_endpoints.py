@@ -9,21 +9,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route as Endpoint
 
-from context_proxy.archive.responses import StoredResponses
-from context_proxy.archive.responses_api import ManagedConversations
+from context_proxy.archive.responses_api import ManagedConversations, StoredResponses
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine.identity import user_of
-from context_proxy.engine.parsing import parse_body
+from context_proxy.engine.resent_bytes import parse_body
 from context_proxy.errors import invalid
 from context_proxy.limits import check_name
-from context_proxy.protocols import envelope
+from context_proxy.protocols import base
 from context_proxy.providers.upstream import Caller
 from context_proxy.store.users import Writer
 from context_proxy.telemetry import logs
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access, headers_of
-from context_proxy.web.bodies import Bodies
-from context_proxy.web.replies import json_response, json_stream, query_number
+from context_proxy.web.bodies import Bodies, json_response, json_stream, query_number
 
 # The API's own limits on metadata.
 _MOST_PAIRS = 16
@@ -66,7 +64,7 @@ class ConversationEndpoints:
     async def _create(self, request: Request) -> Response:
         caller, writer = self._caller(request), _writer(request)
         async with self._read(request) as (body, size):
-            items = [] if body.get("items") is None else envelope.items_of(body, "items", may_be_empty=True)
+            items = [] if body.get("items") is None else base.items_of(body, "items", may_be_empty=True)
             metadata = _metadata(body.get("metadata"))
             return json_response(await self._conversations.create(caller, metadata, items, size, writer))
 
@@ -92,7 +90,7 @@ class ConversationEndpoints:
     async def _add_items(self, request: Request) -> Response:
         named, writer = self._named(request), _writer(request)
         async with self._read(request) as (body, size):
-            items = envelope.items_of(body, "items")
+            items = base.items_of(body, "items")
             return await json_stream(await self._conversations.add_items(*named, items, size, writer))
 
     async def _show_item(self, request: Request) -> Response:

@@ -5,26 +5,33 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route as Endpoint
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from context_proxy.errors import ProxyError
-from context_proxy.gateway.client import ClientRequest, ResponseWriter
-from context_proxy.gateway.gateway import Gateway
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.engine.resent_bytes import parse_body
+from context_proxy.errors import ContextLengthError, ProxyError, invalid
+from context_proxy.gateway.gateway import Gateway, Preview
+from context_proxy.gateway.relay import ClientRequest, ResponseWriter
+from context_proxy.limits import check_name
 from context_proxy.prompt.draft import new_request_id
 from context_proxy.protocols.base import ProtocolAdapter
 from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Headers
+from context_proxy.settings.schema import Route
 from context_proxy.telemetry import tracing
-from context_proxy.telemetry.observer import Observer, RequestTrace
+from context_proxy.telemetry.logs import Observer, RequestTrace
 from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
-from context_proxy.web.bodies import Bodies
-from context_proxy.web.connection import limit_unread
-from context_proxy.web.draining import report_cut_short
-from context_proxy.web.replies import adapter_for
+from context_proxy.web.bodies import Bodies, adapter_for, json_response
+from context_proxy.web.connection import limit_unread, report_cut_short
 
 Handler = Callable[[ClientRequest, ResponseWriter], Awaitable[None]]
 
@@ -194,3 +201,104 @@ async def until_the_client_leaves(
         trace.error = "client_left"
     finally:
         watcher.cancel()
+
+
+# /context/preview, and the two endpoints that count tokens, which are previews too.
+
+
+class PreviewEndpoints:
+    def __init__(self, access: Access, gateway: Gateway, bodies: Bodies, first_model: str | None) -> None:
+        """`first_model` is the route that counts a request which names none."""
+        self._access = access
+        self._gateway = gateway
+        self._bodies = bodies
+        self._first_model = first_model
+
+    def endpoints(self) -> list[Endpoint]:
+        return [
+            Endpoint("/context/preview", self._preview, methods=["POST"]),
+            Endpoint("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
+            Endpoint("/v1/responses/input_tokens", self._input_tokens, methods=["POST"]),
+        ]
+
+    async def _preview(self, request: Request) -> Response:
+        protocol = request.query_params.get("protocol", "chat")
+        if protocol not in ADAPTERS:
+            raise invalid("protocol", f"must be one of {', '.join(ADAPTERS)}")
+        async with self._read(request) as data:
+            plan, headers = await self._dry_run(request, protocol, data)
+            return json_response({**plan.body, "model": plan.target.model}, headers=dict(headers))
+
+    async def _count_tokens(self, request: Request) -> Response:
+        async with self._read(request) as data:
+            return await self._count(request, "messages", data, {})
+
+    async def _input_tokens(self, request: Request) -> Response:
+        async with self._read(request) as data:
+            filled = await run_sized(lambda: _with_defaults(data, self._first_model), json_bytes=2 * len(data))
+            return await self._count(request, "responses", filled, {"object": "response.input_tokens"})
+
+    async def _count(self, request: Request, protocol: str, body: bytes, fields: Object) -> Response:
+        """What would be forwarded, so that an agent does not compact a history which the proxy keeps in bounds."""
+        try:
+            plan, headers = await self._dry_run(request, protocol, body)
+        except ContextLengthError as error:
+            return json_response({**fields, "input_tokens": error.original_tokens})
+        tokens = round(plan.forwarded_tokens * (plan.profile.scale or 1))
+        return json_response({**fields, "input_tokens": tokens}, headers=dict(headers))
+
+    def _read(self, request: Request) -> AbstractAsyncContextManager[bytes]:
+        return self._bodies.read(self._access.admit(request.scope).caller, request.receive)
+
+    async def _dry_run(self, request: Request, protocol: str, body: bytes) -> Preview:
+        caller = self._access.admit(request.scope).caller
+        trace = RequestTrace(new_request_id(), protocol)
+        return await self._gateway.preview(ClientRequest(caller, ADAPTERS[protocol], body, trace))
+
+
+def _with_defaults(data: bytes, model: str | None) -> bytes:
+    """A count needs neither a model nor any input, where a response needs both."""
+    body = parse_body(data, messages_field="input")
+    if body.get("model") is None:
+        body["model"] = model
+    if not any(map(body.get, ("input", "conversation", "previous_response_id"))):
+        body["input"] = ""
+    return jsonio.dumps(body)
+
+
+# The list of models, which the proxy answers by itself.
+
+
+class LookupEndpoints:
+    def __init__(self, access: Access, providers: Providers, routes: Sequence[Route]) -> None:
+        self._access = access
+        self._providers = providers
+        self._names = [route.name for route in routes if not route.is_glob]
+
+    def endpoints(self) -> list[Endpoint]:
+        return [
+            Endpoint("/v1/models", self._models),
+            Endpoint("/v1/models/{name:path}", self._model),
+        ]
+
+    async def _models(self, request: Request) -> Response:
+        self._access.admit(request.scope)
+        listing = {
+            "object": "list",
+            "data": [_describe_model(name) for name in self._names],
+            "has_more": False,
+            "first_id": self._names[0] if self._names else None,
+            "last_id": self._names[-1] if self._names else None,
+        }
+        return json_response(listing)
+
+    async def _model(self, request: Request) -> Response:
+        self._access.admit(request.scope)
+        target = self._providers.resolve(check_name("model", request.path_params["name"]))
+        return json_response(_describe_model(target.name))
+
+
+def _describe_model(name: str) -> Object:
+    """With the fields of both OpenAI's and Anthropic's listings."""
+    openai = {"id": name, "object": "model", "created": 0, "owned_by": "context-proxy"}
+    return {**openai, "type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}

@@ -14,20 +14,18 @@ from starlette.routing import Route as Endpoint
 from starlette.types import Receive, Scope
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.engine.parsing import parse_body
+from context_proxy.engine.resent_bytes import parse_body
 from context_proxy.errors import ProxyError
-from context_proxy.gateway.client import ClientRequest, ResponseWriter
 from context_proxy.gateway.passthrough import MESSAGE_BATCHES, Passthrough
-from context_proxy.providers.passthrough import Form, RawRequest
+from context_proxy.gateway.relay import ClientRequest, ResponseWriter
+from context_proxy.providers.http import Form, RawRequest
 from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Route
-from context_proxy.telemetry.observer import Observer, RequestTrace
+from context_proxy.telemetry.logs import Observer, RequestTrace
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
-from context_proxy.web.bodies import Bodies, body_chunks
+from context_proxy.web.bodies import Bodies, SharedReceive, adapter_for, body_chunks, describe_call, read_form
 from context_proxy.web.model_endpoints import AsgiWriter, TracedEndpoint, until_the_client_leaves
-from context_proxy.web.replies import adapter_for, describe_call
-from context_proxy.web.uploads import SharedReceive, read_form
 
 # These name a model, and leave nothing behind at the provider.
 _MODEL_PATHS = (

@@ -1,17 +1,72 @@
 """/healthz, /readyz, /metrics and /context/status."""
 
+import asyncio
+import time
+from contextlib import suppress
+
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route as Endpoint
 
 from context_proxy.concurrency.tasks import run_heavy
-from context_proxy.errors import ProxyError
+from context_proxy.errors import ProxyError, StoreError
 from context_proxy.providers.routes import Providers
 from context_proxy.store.sql import SqlStore
+from context_proxy.telemetry.logs import DegradedMode
 from context_proxy.telemetry.metrics import Telemetry
+from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
-from context_proxy.web.replies import json_response
-from context_proxy.web.troubles import Troubles
+from context_proxy.web.bodies import json_response
+
+# The degraded modes that are in force, in any process that shares the store.
+#
+# Each process notes when it last met each mode on each route, and writes that to the store with an expiry. Only the
+# mode and the route's name are shared: a warning's text may name another tenant's request.
+
+SHARE_SECONDS = 2
+_SUBJECT = "degraded"  # among the learned limits, whose own subjects have spaces
+_IN_FORCE_SECONDS = 300
+_LEARNED_SECONDS = 3600  # these are reported once, and then worked around for as long as they are remembered
+_LEARNED = (DegradedMode.OVERFLOW, DegradedMode.QUIRK)
+
+
+class Troubles:
+    def __init__(self, store: SqlStore, telemetry: Telemetry) -> None:
+        self._store = store
+        self._last_seen = telemetry.last_degraded
+        self._shared: dict[tuple[DegradedMode, str], float] = {}
+
+    async def in_force(self) -> list[Object]:
+        """The latest first. While the store is down, those of this process alone."""
+        now = time.time()
+        found = {
+            (mode.value, route): seen for (mode, route), seen in self._last_seen.items() if now < seen + _lasts(mode)
+        }
+        try:
+            for name, seen in (await self._store.learned_limits(_SUBJECT)).items():
+                kind, _, route = name.partition(" ")
+                found[kind, route] = max(seen, found.get((kind, route), 0))
+        except StoreError:
+            found[DegradedMode.STORE.value, ""] = now
+        latest_first = sorted(found, key=found.__getitem__, reverse=True)
+        return [{"kind": kind, "route": route or None, "last_seen": found[kind, route]} for kind, route in latest_first]
+
+    async def share_forever(self) -> None:
+        while True:
+            await asyncio.sleep(SHARE_SECONDS)
+            with suppress(StoreError):  # whatever else uses the store reports that, and this is tried again
+                await self._share()
+
+    async def _share(self) -> None:
+        for (mode, route), seen in list(self._last_seen.items()):
+            left = seen + _lasts(mode) - time.time()
+            if left > 0 and self._shared.get((mode, route)) != seen:
+                await self._store.learn_limit(_SUBJECT, f"{mode.value} {route}", int(seen), left)
+                self._shared[mode, route] = seen
+
+
+def _lasts(mode: DegradedMode) -> int:
+    return _LEARNED_SECONDS if mode in _LEARNED else _IN_FORCE_SECONDS
 
 
 class StatusEndpoints:

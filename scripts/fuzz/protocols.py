@@ -6,11 +6,10 @@ from contextlib import suppress
 from unittest import mock
 
 from context_proxy.engine import resent_bytes
-from context_proxy.engine.parsing import parse_body, parse_request
+from context_proxy.engine.resent_bytes import parse_body, parse_request
 from context_proxy.errors import ProxyError
-from context_proxy.history.content import Kind
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.message import MessageReader
+from context_proxy.history.message import Kind, MessageReader
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import Prompt, Request
 from context_proxy.protocols.registry import ADAPTERS

@@ -4,12 +4,11 @@ import base64
 from contextlib import suppress
 from datetime import date
 
-from context_proxy.protocols.dimensions import pdf_pages, picture_size
+from context_proxy.protocols.tokens import pdf_pages, picture_size
 from context_proxy.providers.refusals import read_refusal
-from context_proxy.recall.arguments import BadArgumentsError, read_arguments
-from context_proxy.recall.key_prompts import Entry
-from context_proxy.recall.keys.replies import read_notes, read_query_words
-from context_proxy.recall.named_days import days_named
+from context_proxy.recall.dates import days_named
+from context_proxy.recall.key_prompts import Entry, read_notes, read_query_words
+from context_proxy.recall_tool.definition import BadArgumentsError, read_arguments
 
 _ENTRIES = [Entry(1, "user", "I moved to Lisbon."), Entry(2, "assistant", "When?")]
 

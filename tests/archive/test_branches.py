@@ -2,13 +2,12 @@ import json
 
 import pytest
 
-from context_proxy.archive.export_import import Exporter
-from context_proxy.archive.importing import Importer
+from context_proxy.archive.export_import import Exporter, Importer
 from context_proxy.cli.main import main
 from context_proxy.errors import ProxyError
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.protocols.registry import ADAPTERS
-from context_proxy.providers import bundled
+from context_proxy.providers import catalog
 from testbed.replies import Say
 from tests.support.clients import assistant, prose, system, turns, user
 from tests.support.database import rows_of, run_script
@@ -89,7 +88,7 @@ def test_a_faulty_message_of_a_plain_import_is_named(start):
     request = adapter.parse({"model": "chat", "messages": [system("Be brief."), user("Hi."), {"content": "No role."}]})
     with pytest.raises(ProxyError, match=r"'messages\[2\]' is not a valid message"):
         rig.run(
-            Importer(rig.store, rig.engine.cache, bundled.count).add(
+            Importer(rig.store, rig.engine.cache, catalog.count).add(
                 ConversationKey.of_user("a", "b", None), adapter, request
             )
         )

@@ -1,11 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from context_proxy.archive.matches import Matches
-from context_proxy.history.conversation import ConversationKey
-from context_proxy.history.records import Note, NotedSpan, Spend
-from context_proxy.planning.checkpoint import Checkpoint, Clue, Passage, Recalled
-from context_proxy.planning.encoding import decode_checkpoint, encode_checkpoint
+from context_proxy.history.conversation import ConversationKey, Note, NotedSpan, Spend
+from context_proxy.inspector.reasons import Matches
+from context_proxy.planning.checkpoint import Checkpoint, Clue, Passage, Recalled, decode_checkpoint, encode_checkpoint
 from context_proxy.providers.upstream import ANONYMOUS
 from tests.support.clients import assistant, call, result, turns, user
 from tests.support.database import run_script

@@ -137,8 +137,8 @@ def test_the_log_line_names_the_tenant(start, caplog):
 
 
 def test_a_degraded_mode_shows_on_every_replica_while_it_lasts(start, provider, store_url, monkeypatch):
-    monkeypatch.setattr("context_proxy.web.troubles.SHARE_SECONDS", 0.02)
-    monkeypatch.setattr("context_proxy.web.troubles._IN_FORCE_SECONDS", 1)
+    monkeypatch.setattr("context_proxy.web.status.SHARE_SECONDS", 0.02)
+    monkeypatch.setattr("context_proxy.web.status._IN_FORCE_SECONDS", 1)
     busy, idle = (start({"store": store_url}) for _ in range(2))
 
     def degraded(rig):

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
+from context_proxy.cli import check_live as samples
 from context_proxy.cli.check_live import check_live
-from context_proxy.cli.live import samples
 from context_proxy.cli.main import main
 from context_proxy.errors import UsageError
 from context_proxy.settings.schema import Settings

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from context_proxy.cli import settings_file
-from context_proxy.cli.reload import Reloader
-from context_proxy.cli.settings_file import SettingsFile
+from context_proxy.cli import reload
+from context_proxy.cli.reload import Reloader, SettingsFile
 from context_proxy.errors import UsageError
 from context_proxy.telemetry import logs
 from context_proxy.telemetry.metrics import ReloadOutcome
@@ -21,7 +20,7 @@ AUTH = "auth:\n  admin_key: admin-secret\n"
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(settings_file, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(reload, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(logs, "set_format", lambda _: None)  # the handlers are pytest's
     return tmp_path / "proxy.yaml"
 
@@ -67,10 +66,10 @@ def test_a_file_that_is_being_written_is_read_once_it_has_settled(path, monkeypa
     lines = [ROUTES, "  - {name: last, model: openai/mock}\n"]
     path.write_text(AUTH)
     with path.open("a", buffering=1) as writer:
-        monkeypatch.setattr(settings_file.time, "sleep", lambda _: lines and writer.write(lines.pop(0)))
+        monkeypatch.setattr(reload.time, "sleep", lambda _: lines and writer.write(lines.pop(0)))
         assert [route.name for route in file.read_again().settings.routes] == ["chat", "last"]
         numbers = count()
-        monkeypatch.setattr(settings_file.time, "sleep", lambda _: writer.write(f"# {next(numbers)}\n"))
+        monkeypatch.setattr(reload.time, "sleep", lambda _: writer.write(f"# {next(numbers)}\n"))
         with pytest.raises(UsageError, match="still being written"):
             file.read_again()
 

@@ -3,7 +3,7 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from context_proxy.concurrency.budget import ByteBudget, Claim
+from context_proxy.concurrency.in_flight import ByteBudget, Claim
 
 
 def test_a_tenant_that_takes_all_it_can_leaves_room_for_another():

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from context_proxy.concurrency.slots import Claim, FairSlots
+from context_proxy.providers.call_policy import Claim, FairSlots
 from testbed.process import eventually
 from testbed.provider import Provider, note_tags
 from tests.support.clients import turns, user
@@ -48,7 +48,7 @@ def test_a_cancelled_call_leaves_its_slot_or_its_place_in_the_queue():
 def test_an_awaited_call_goes_before_background_work_that_is_not_overdue(monkeypatch):
     claims = by_tenant("a1 b1") | {"a2": Claim("a", lambda: True)}
     assert order_of(claims) == "a1 a2 b1"
-    monkeypatch.setattr("context_proxy.concurrency.slots._OVERDUE_SECONDS", 0)
+    monkeypatch.setattr("context_proxy.providers.call_policy._OVERDUE_SECONDS", 0)
     assert order_of(claims) == "a1 b1 a2"
 
 

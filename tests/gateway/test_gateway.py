@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from context_proxy.protocols import sse
 from context_proxy.protocols.registry import ADAPTERS
-from context_proxy.providers.bundled import count
+from context_proxy.providers.catalog import count
 from testbed import replies
 from testbed.process import ProxyProcess
 from testbed.provider import Raw

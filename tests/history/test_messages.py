@@ -4,7 +4,7 @@ import pytest
 
 from context_proxy.history.message import MessageReader
 from context_proxy.protocols.registry import READERS
-from context_proxy.recall.calls import Calls
+from context_proxy.recall.passages import Calls
 from tests.support.clients import assistant, call, result, user
 
 IDS = [f"c{number}" for number in range(600)]

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from context_proxy.history.message import MessageReader
 from context_proxy.history.removals import Removed, without
-from context_proxy.history.seams import seams_among, summary_id
-from context_proxy.history.tree import MessageTree
+from context_proxy.history.tree import MessageTree, seams_among, summary_id
 from context_proxy.immutable import replace
 from context_proxy.protocols.registry import READERS
 from tests.support.clients import assistant, turns, user

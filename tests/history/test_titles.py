@@ -1,7 +1,7 @@
 import pytest
 
+from context_proxy.engine.commit import title_of
 from context_proxy.history.message import MessageReader
-from context_proxy.history.titles import title_of
 from context_proxy.protocols.registry import READERS
 from tests.support.clients import user
 

@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from context_proxy.history.content import Role
-from context_proxy.history.message import Message, total_tokens
-from context_proxy.history.totals import PathTotals
+from context_proxy.history.conversation import PathTotals
+from context_proxy.history.message import Message, Role, total_tokens
 
 LONGEST = 150
 PATH = tuple(Message(b"", b"", index, Role.USER, index % 7, 0, 0, b"{}", index) for index in range(LONGEST))

@@ -1,6 +1,6 @@
 import pytest
 
-from context_proxy.history.records import Span
+from context_proxy.history.conversation import Span
 from context_proxy.planning.checkpoint import (
     Checkpoint,
     Clue,
@@ -11,8 +11,9 @@ from context_proxy.planning.checkpoint import (
     Reason,
     Recalled,
     Shortened,
+    decode_checkpoint,
+    encode_checkpoint,
 )
-from context_proxy.planning.encoding import decode_checkpoint, encode_checkpoint
 
 FULL = Checkpoint(
     length=12,

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from context_proxy.history.content import Role
+from context_proxy.history.message import Role
 from context_proxy.planning.budget import Limits, recall_share, summary_share
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.cut import CannotFitError

@@ -6,10 +6,9 @@ import tracemalloc
 import pytest
 
 from context_proxy import limits
-from context_proxy.history.content import Kind, Part
-from context_proxy.protocols import envelope
-from context_proxy.protocols.bounded_json import arguments_of
-from context_proxy.protocols.parts import read_call
+from context_proxy.history.message import Kind, Part
+from context_proxy.protocols import base
+from context_proxy.protocols.parts import arguments_of, read_call
 from context_proxy.protocols.responses.compaction import pack
 from context_proxy.protocols.shortening import WHOLE_ARGUMENTS, Clip, shorten_arguments
 from testbed import replies
@@ -46,7 +45,7 @@ def test_dense_arguments_are_still_an_object_once_shortened(monkeypatch):
 
 def test_compaction_items_share_the_limits_on_values_and_on_messages(start, monkeypatch):
     monkeypatch.setattr(limits, "MAX_VALUES", 100)
-    monkeypatch.setattr(envelope, "MAX_MESSAGES", 25)
+    monkeypatch.setattr(base, "MAX_MESSAGES", 25)
     rig = start()
 
     def post(*lengths):

@@ -1,6 +1,6 @@
 import pytest
 
-from context_proxy.protocols.cache_marks import with_cache_marks, without_cache_marks
+from context_proxy.protocols.parts import with_cache_marks, without_cache_marks
 from tests.support.clients import assistant, user
 
 MARK = {"cache_control": {"type": "ephemeral"}}

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from context_proxy.errors import UpstreamError
-from context_proxy.history.content import Kind
+from context_proxy.history.message import Kind
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import Usage
 from context_proxy.protocols.registry import ADAPTERS

@@ -2,7 +2,7 @@
 
 import pytest
 
-from context_proxy.history.content import Kind
+from context_proxy.history.message import Kind
 from context_proxy.protocols.hidden_tool import Result
 from context_proxy.protocols.registry import ADAPTERS
 from tests.protocols.rounds import OWN, TOOLS

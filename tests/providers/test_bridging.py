@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from context_proxy.providers import model_fields
+from context_proxy.providers import bridge
 from testbed.provider import error
 from testbed.replies import Say
 from tests.support.clients import MARKER, assistant, call, result, system, turns, user
@@ -214,8 +214,8 @@ def test_litellm_is_not_given_strings_that_it_would_parse_into_too_many_values(s
 
 
 def test_litellm_is_asked_once_about_each_model_and_value(start, provider, monkeypatch):
-    asked, is_accepted = [], model_fields._is_accepted
-    monkeypatch.setattr(model_fields, "_is_accepted", lambda *given: asked.append(given) or is_accepted(*given))
+    asked, is_accepted = [], bridge._is_accepted
+    monkeypatch.setattr(bridge, "_is_accepted", lambda *given: asked.append(given) or is_accepted(*given))
     rig = start(routes=[{"name": "o3", **MINI, "model": "openai/o3"}], **MINI)
     kept = []
     for model, temperature in [("chat", 0.2), ("o3", 0.2), ("o3", 1)] * 2:

@@ -6,7 +6,7 @@ import tiktoken
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from context_proxy.providers import bundled
+from context_proxy.providers import catalog
 
 
 @pytest.fixture(scope="module")
@@ -21,9 +21,9 @@ def reference():
 @given(st.text(max_size=200) | st.text(" \t\r\n'sSlLtdve019.,é日", max_size=200))
 @example("I'LL pay 1234567 for <|endoftext|>, won't I?\r\n\r\n   Yes.  ")
 def test_counts_are_those_of_cl100k_base(reference, text):
-    assert bundled.count(text) == len(reference.encode_ordinary(text))
+    assert catalog.count(text) == len(reference.encode_ordinary(text))
 
 
 def test_long_text_is_sliced_between_words(reference):
     text = "An extraordinarily uncharacteristic sentence. " * 500
-    assert bundled.count(text) == len(reference.encode_ordinary(text))
+    assert catalog.count(text) == len(reference.encode_ordinary(text))

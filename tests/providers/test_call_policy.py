@@ -8,14 +8,13 @@ from email.utils import formatdate
 import pytest
 from aiohttp import web
 
-from context_proxy.concurrency import backoff
-from context_proxy.concurrency.slots import Claim
-from context_proxy.providers.call_policy import CallPolicy
+from context_proxy.providers import call_policy
+from context_proxy.providers.call_policy import CallPolicy, Claim
 from context_proxy.providers.helper_model import ModelDownError
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Route
-from context_proxy.telemetry.observer import DegradedMode
+from context_proxy.telemetry.logs import DegradedMode
 from testbed.provider import error, note_tags
 from tests.support.clients import turns, user
 
@@ -26,7 +25,7 @@ TOKEN = "sk-ant-oat01-dummy"
 @pytest.fixture(autouse=True)
 def no_rest(monkeypatch):
     """So that only what the provider has said keeps a call from being made."""
-    monkeypatch.setattr(backoff, "FIRST_SECONDS", 0)
+    monkeypatch.setattr(call_policy, "FIRST_SECONDS", 0)
 
 
 def action(rig, name, key, **headers):

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from context_proxy.providers.call_style import CallStyle
+from context_proxy.providers.helper_model import CallStyle
 from context_proxy.providers.targets import resolve
 from context_proxy.settings.schema import Route
-from context_proxy.text.replies import without_reasoning
+from context_proxy.text.plain import without_reasoning
 from testbed.provider import error
 from testbed.replies import Say
 from tests.support.clients import turns, user

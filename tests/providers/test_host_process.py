@@ -21,7 +21,7 @@ async def main(url, owns_process):
     await litellm.acompletion(model="openai/m", api_base=url, api_key="k", messages=messages)
     before = snapshot()
 
-    from context_proxy.providers.configuration import load_settings
+    from context_proxy.providers.routes import load_settings
     from context_proxy.providers.routes import Providers
     from context_proxy.providers.upstream import ANONYMOUS, Caller
 
@@ -55,7 +55,7 @@ print(json.dumps({"tokens": bundled.count("Hello, world!"), "effects": effects})
 LOG_EVENTS = """
 import json, logging.handlers, sys
 from context_proxy.telemetry.logs import LogObserver
-from context_proxy.telemetry.observer import DegradedMode, RequestTrace
+from context_proxy.telemetry.logs import DegradedMode, RequestTrace
 
 handler = logging.handlers.BufferingHandler(capacity=10)
 logging.basicConfig(handlers=[handler], level=logging.DEBUG)

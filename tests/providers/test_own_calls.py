@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from pydantic import ValidationError
 
-from context_proxy.providers import handling
+from context_proxy.providers import targets
 from context_proxy.providers.targets import resolve
 from context_proxy.settings.schema import Route
 from testbed.process import eventually
@@ -128,7 +128,7 @@ def test_another_address_gets_none_of_them_but_a_fallbacks_does(start, provider)
 def test_a_vendors_own_address_gets_only_what_is_valid_there(model, written_in, protocol, fields, expected):
     """Nothing is called."""
     target = resolve(Route(name="chat", model=model), "chat", {})
-    assert handling.carried(fields, written_in, target, protocol) == expected
+    assert targets.carried(fields, written_in, target, protocol) == expected
 
 
 def test_a_request_that_meets_anothers_job_sends_its_own_text_under_its_own_fields(start, provider):

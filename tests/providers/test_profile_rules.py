@@ -5,7 +5,7 @@ import json
 import pytest
 from botocore.eventstream import EventStreamBuffer
 
-from context_proxy.providers import bundled
+from context_proxy.providers import catalog
 from testbed.profiles import PROFILES
 from testbed.profiles.agents import CHATGPT, CLAUDE_SUBSCRIPTION
 from testbed.profiles.formats import LISTINGS, thought_signature
@@ -238,4 +238,4 @@ def test_bedrocks_stream_is_one_that_the_aws_sdk_can_read():
 @pytest.mark.parametrize("profile", PROFILES.values(), ids=PROFILES)
 def test_its_count_is_not_the_proxys_but_is_near_it(profile):
     text = prose(1, 200)
-    assert 0.01 < abs(profile.counting.text(text) / bundled.count(text) - 1) < 0.35
+    assert 0.01 < abs(profile.counting.text(text) / catalog.count(text) - 1) < 0.35

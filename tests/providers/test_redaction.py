@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from context_proxy.providers.redaction import without_keys
+from context_proxy.providers.http import without_keys
 from context_proxy.providers.targets import resolve
 from context_proxy.providers.upstream import Caller, UpstreamResponse
 from context_proxy.settings.schema import Route

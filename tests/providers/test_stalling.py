@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from context_proxy.errors import UpstreamError
-from context_proxy.providers import stalling
+from context_proxy.providers import http
 from context_proxy.providers.upstream import UpstreamResponse
 from testbed.provider import Raw
 from tests.support.clients import user
@@ -24,7 +24,7 @@ KEEP_ALIVES = [
 @pytest.fixture
 def clock(monkeypatch):
     """Each chunk takes a second, and so does the client between two."""
-    monkeypatch.setattr(stalling, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    monkeypatch.setattr(http, "time", SimpleNamespace(monotonic=itertools.count().__next__))
 
 
 def relayed(chunks, timeout):
@@ -34,9 +34,7 @@ def relayed(chunks, timeout):
 
     async def read():
         target = SimpleNamespace(route=SimpleNamespace(name="chat", timeout=timeout))
-        return [
-            one async for one in stalling.unless_stalled(UpstreamResponse(200, [], chunks=provide()), target).chunks
-        ]
+        return [one async for one in http.unless_stalled(UpstreamResponse(200, [], chunks=provide()), target).chunks]
 
     return asyncio.run(read())
 
@@ -51,8 +49,8 @@ def test_keep_alives_may_last_for_the_timeout_between_any_two_words(clock, keep_
 
 
 def test_the_client_is_told_of_a_stream_that_only_keeps_alive(start, provider, monkeypatch):
-    monkeypatch.setattr(stalling, "_UNREAD_SECONDS", 0)
-    monkeypatch.setattr(stalling, "time", SimpleNamespace(monotonic=itertools.count(step=601).__next__))
+    monkeypatch.setattr(http, "_UNREAD_SECONDS", 0)
+    monkeypatch.setattr(http, "time", SimpleNamespace(monotonic=itertools.count(step=601).__next__))
     rig = start()
     provider.answer = lambda _: Raw(200, [b": still working\n\n"] * 3)
     assert rig.client().post([user("Go.")], stream=True).status_code == 504

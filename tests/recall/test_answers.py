@@ -7,18 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from context_proxy.concurrency.background import Background
+from context_proxy.concurrency.tasks import Background
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.planning.checkpoint import Checkpoint, Form, Passage, Pin, Reason, Recalled, Shortened
-from context_proxy.providers.bundled import count
 from context_proxy.providers.call_policy import CallPolicy
+from context_proxy.providers.catalog import count
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import ANONYMOUS, Caller
-from context_proxy.recall.arrivals import Arrivals
-from context_proxy.recall.embedder import Embedder
-from context_proxy.recall.embeddings import SemanticSearch
-from context_proxy.recall.query import Scope
-from context_proxy.recall.search import Retriever
+from context_proxy.recall.day_search import Arrivals
+from context_proxy.recall.embeddings import Embedder, SemanticSearch
+from context_proxy.recall.search import Retriever, Scope
 from context_proxy.recall.word_search import ConversationWords, LexicalSearch
 from context_proxy.recall_tool.results import Answerer, Outcome
 from context_proxy.telemetry.logs import LogObserver

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from context_proxy.history.conversation import RECENT_REQUESTS
-from context_proxy.recall import arrivals
+from context_proxy.recall import day_search
 from tests.recall.test_retriever import recalled
 from tests.support.clients import call, prose, result, turns, user
 from tests.support.database import run_script
@@ -59,7 +59,7 @@ def test_a_date_stays_the_same_past_midnight_after_a_restart_and_in_the_inspecto
 @pytest.mark.parametrize("protocol", ["responses", "messages"])
 def test_a_warm_turn_dates_passages_with_no_query(start, provider, set_day, protocol, monkeypatch):
     client = talk_until_friday(start(), set_day, protocol=protocol)
-    monkeypatch.delattr(arrivals, "request_times")
+    monkeypatch.delattr(day_search, "request_times")
     client.say("What opens the side gate?")
     assert DATED_FACT in recalled(provider)
 
@@ -89,7 +89,7 @@ def test_recall_goes_on_without_dates_when_they_cannot_be_read(start, provider, 
     rig = start()
     client = talk_until_friday(rig, set_day)
     rig.restart()
-    read = arrivals.request_times
+    read = day_search.request_times
 
     async def without_the_table(*arguments, **keywords):
         run_script(rig.settings.store, "ALTER TABLE cp_requests RENAME TO away")
@@ -99,7 +99,7 @@ def test_recall_goes_on_without_dates_when_they_cannot_be_read(start, provider, 
             run_script(rig.settings.store, "ALTER TABLE away RENAME TO cp_requests")
 
     with monkeypatch.context() as patch:
-        patch.setattr(arrivals, "request_times", without_the_table)
+        patch.setattr(day_search, "request_times", without_the_table)
         client.say("What opens the side gate?")
     assert FACT in recalled(provider)
     assert "2026" not in recalled(provider)

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from context_proxy.history.records import NotedSpan
+from context_proxy.history.conversation import NotedSpan
 from context_proxy.recall.note_spans import Coverage
 
 

@@ -2,9 +2,8 @@ import random
 
 import pytest
 
-from context_proxy.recall.key_prompts import Entry, notes_prompt, query_prompt
-from context_proxy.recall.keys import replies
-from context_proxy.recall.keys.replies import read_notes, read_query_words
+from context_proxy.recall import key_prompts
+from context_proxy.recall.key_prompts import Entry, notes_prompt, query_prompt, read_notes, read_query_words
 
 ENTRIES = [
     Entry(1, "user", "My ferret saw the vet."),
@@ -112,10 +111,10 @@ def test_a_small_model_that_loses_count_keeps_the_notes_that_cite_its_entries():
 def test_a_model_that_runs_on_is_cut_short():
     assert read_notes("1: Odile has a ferret" + " and a vet" * 200, ENTRIES)[0][0].startswith("Odile has a ferret and")
     assert len(read_notes("1: ferret" + " vet" * 200, ENTRIES)[0][0]) < 20
-    assert len(read_notes("1: " + "貂" * 900, ENTRIES)[0][0]) == replies.MOST_NOTE_CHARACTERS
+    assert len(read_notes("1: " + "貂" * 900, ENTRIES)[0][0]) == key_prompts.MOST_NOTE_CHARACTERS
     many = read_notes("\n".join(f"1: fact {number}" for number in range(500)), ENTRIES)
-    assert len(many) == replies.SPARE_NOTES + replies.MOST_NOTES_PER_ENTRY * len(ENTRIES)
-    assert len(read_query_words(" ".join(f"word{number}" for number in range(100)))) == replies.MOST_WORDS
+    assert len(many) == key_prompts.SPARE_NOTES + key_prompts.MOST_NOTES_PER_ENTRY * len(ENTRIES)
+    assert len(read_query_words(" ".join(f"word{number}" for number in range(100)))) == key_prompts.MOST_WORDS
 
 
 @pytest.mark.parametrize(
@@ -170,5 +169,5 @@ def test_any_reply_gives_keys_within_the_bounds():
         assert all(word.encode() for word in read_query_words(reply) or ())
     assert notes
     for text, cited in notes:
-        assert 0 < len(text) <= replies.MOST_NOTE_CHARACTERS and b"\0" not in text.encode()
+        assert 0 < len(text) <= key_prompts.MOST_NOTE_CHARACTERS and b"\0" not in text.encode()
         assert cited and set(cited) <= {1, 2, 3, 4}

@@ -2,7 +2,7 @@ from datetime import date
 
 import pytest
 
-from context_proxy.recall.named_days import days_named
+from context_proxy.recall.dates import days_named
 
 FRIDAY = date(2026, 5, 8)
 

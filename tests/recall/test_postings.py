@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from context_proxy.recall.postings import InvertedIndex
+from context_proxy.recall.word_search import InvertedIndex
 
 texts = st.lists(st.sampled_from("abcdef"), max_size=40)
 

@@ -3,11 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from context_proxy.planning.checkpoint import Checkpoint, Clue, DateLine, Passage, Recalled
-from context_proxy.providers.bundled import count
+from context_proxy.providers.catalog import count
 from context_proxy.recall.dates import Dating
 from context_proxy.recall.quotes import Frame, render_recalled
-from context_proxy.recall.rank import Ranking
-from context_proxy.recall.selection import select
+from context_proxy.recall.rank import Ranking, select
 from tests.support.clients import assistant, body_for, call, prose, result, system, user
 from tests.support.paths import path_of, reader_for
 
@@ -60,7 +59,7 @@ def recall(path, passages, protocol="chat", tokens=10**6, ages=None):
     reader, hits = reader_for(protocol), {passage: 1 - place / 1000 for place, passage in enumerate(passages)}
     checkpoint = Checkpoint(cut=len(path))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("context_proxy.recall.selection.rank", lambda *_: list(hits))
+        patch.setattr("context_proxy.recall.rank.rank", lambda *_: list(hits))
         recalled = select([Ranking("words", hits)], path, checkpoint, reader, tokens, ages and dating(path, ages))
     if recalled is None:
         return ""

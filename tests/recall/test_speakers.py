@@ -2,9 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from context_proxy.history.content import Role
-from context_proxy.recall.keywords import keywords_of
-from context_proxy.recall.speakers import Speakers
+from context_proxy.history.message import Role
+from context_proxy.recall.words import Speakers, keywords_of
 
 
 def is_named(name, question):

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from context_proxy.recall.keywords import keywords_of, matching_words
-from context_proxy.recall.word_index import WordIndex
+from context_proxy.recall.word_search import WordIndex
+from context_proxy.recall.words import keywords_of, matching_words
 
 OTHER_FORMS = {
     "Russian case": ("Ключ от гаража потерян", "Где гараж?"),

@@ -3,13 +3,11 @@ from types import MappingProxyType
 
 import pytest
 
-from context_proxy.cli.settings_file import check_exposure
+from context_proxy.cli.reload import check_exposure
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.planning.budget import Window
-from context_proxy.providers.configuration import load_settings
-from context_proxy.providers.routes import Providers
-from context_proxy.settings.patterns import searcher
-from context_proxy.settings.schema import Settings
+from context_proxy.providers.routes import Providers, load_settings
+from context_proxy.settings.schema import Settings, searcher
 
 PLAIN = "routes:\n  - name: chat\n    model: openai/gpt-4o\n    context_window: 128000\n    api_key: ${KEY}\n"
 

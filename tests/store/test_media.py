@@ -11,10 +11,9 @@ from contextlib import closing
 import pytest
 
 from context_proxy.history.message import MessageReader
-from context_proxy.protocols import dimensions
-from context_proxy.protocols.media import media_in
+from context_proxy.protocols import tokens
+from context_proxy.protocols.media import media_in, with_stubs
 from context_proxy.protocols.registry import READERS
-from context_proxy.protocols.stubbing import with_stubs
 from tests.support.clients import assistant, turns, user
 from tests.support.database import run_script
 
@@ -69,7 +68,7 @@ def test_a_message_with_stubs_is_read_and_measured_as_the_whole_one(protocol, it
     def facts(message):
         content = reader.content(message)
         sizes = [
-            dimensions.picture_size(part.source) if part.name == "image" else dimensions.pdf_pages(part.source)
+            tokens.picture_size(part.source) if part.name == "image" else tokens.pdf_pages(part.source)
             for part in content.parts
             if part.source
         ]

@@ -1,7 +1,7 @@
 import pytest
 
 from context_proxy.errors import UsageError
-from context_proxy.store.postgres_url import read_url
+from context_proxy.store.postgres import read_url
 from tests.support.clients import user
 
 

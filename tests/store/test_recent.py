@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from context_proxy.settings.schema import Server
-from context_proxy.store.recent import Recent
+from context_proxy.store.cache import Recent
 
 MB = 2**20
 

@@ -13,17 +13,18 @@ from context_proxy.history.conversation import (
     Conversation,
     ConversationKey,
     ConversationState,
+    RequestRecord,
+    Spend,
+    Summary,
     SystemPrompt,
 )
-from context_proxy.history.records import RequestRecord, Spend, Summary
 from context_proxy.protocols.registry import READERS
 from context_proxy.store import schema
 from context_proxy.store.cache import ConversationCache
-from context_proxy.store.driver import Access, Query
-from context_proxy.store.finding import MOST_ANCHORS
+from context_proxy.store.conversations import MOST_ANCHORS
+from context_proxy.store.driver import Access, Commit, LeaseId, Position, Query, ResponseRef, Vector
 from context_proxy.store.opening import make_store, opened
 from context_proxy.store.responses import split_response
-from context_proxy.store.rows import Commit, LeaseId, Position, ResponseRef, Vector
 from context_proxy.store.users import User, Writer, record_erasure
 from context_proxy.text import jsonio
 from tests.support.clients import assistant, user

@@ -18,7 +18,7 @@ def relay(cluster):
 
 @pytest.fixture
 def rig(relay, start, postgres, cluster, monkeypatch):
-    monkeypatch.setattr("context_proxy.store.watchdog.CHECK_SECONDS", 0.05)
+    monkeypatch.setattr("context_proxy.store.postgres.CHECK_SECONDS", 0.05)
     url = postgres.replace(f":{cluster.port}/", f":{relay.port}/")
     return start({"store": f"{url}?connect_timeout=1&pool_size=1"})
 

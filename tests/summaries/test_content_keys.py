@@ -5,9 +5,8 @@ import re
 
 import pytest
 
-from context_proxy.history.records import Span, Summary
-from context_proxy.summaries.content_keys import ContentKeys, joined, key_of
-from context_proxy.summaries.tree import SummaryTree
+from context_proxy.history.conversation import Span, Summary
+from context_proxy.summaries.tree import ContentKeys, SummaryTree, joined, key_of
 from testbed.replies import Say
 from tests.support.clients import MARKER, assistant, prose, turns, user
 from tests.support.paths import path_of, reader_for

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from context_proxy.history.records import Span, Summary
+from context_proxy.history.conversation import Span, Summary
 from context_proxy.summaries.tree import SummaryTree, next_size
 from tests.support.clients import user
 from tests.support.paths import path_of

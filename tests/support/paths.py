@@ -2,12 +2,12 @@
 
 from context_proxy.history.message import MessageReader
 from context_proxy.protocols.registry import ADAPTERS
-from context_proxy.providers import bundled
+from context_proxy.providers import catalog
 
 
-def reader_for(protocol="chat", count=bundled.count):
+def reader_for(protocol="chat", count=catalog.count):
     return MessageReader(protocol, ADAPTERS[protocol].read, count)
 
 
-def path_of(items, protocol="chat", count=bundled.count):
+def path_of(items, protocol="chat", count=catalog.count):
     return reader_for(protocol, count).extended((), items)

@@ -2,9 +2,8 @@
 
 import math
 
-from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.planning.checkpoint import GAP_TEXT, Checkpoint, Join
 from context_proxy.planning.focus import find_focus
-from context_proxy.planning.joins import GAP_TEXT, Join
 from context_proxy.planning.pins import PinSettings
 from context_proxy.planning.planner import Planner
 from context_proxy.prompt.shaping import ItemMeasure, shaped

@@ -4,7 +4,7 @@ from unittest.mock import patch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from context_proxy.text import json_size
+from context_proxy.text import jsonio
 
 texts = st.text('\\",[{a\n')
 documents = st.recursive(
@@ -21,5 +21,5 @@ def values_in(value):
 
 @given(documents, st.integers(1, 9))
 def test_the_count_ignores_strings_wherever_the_slices_end(document, slice_bytes):
-    with patch.object(json_size, "_SLICE_BYTES", slice_bytes):
-        assert json_size.count_values(json.dumps(document).encode(), most=10**6) == values_in(document)
+    with patch.object(jsonio, "_SLICE_BYTES", slice_bytes):
+        assert jsonio.count_values(json.dumps(document).encode(), most=10**6) == values_in(document)

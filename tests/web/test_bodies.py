@@ -12,7 +12,7 @@ import pytest
 
 from context_proxy import limits
 from context_proxy.concurrency import in_flight
-from context_proxy.concurrency.budget import Claim
+from context_proxy.concurrency.in_flight import Claim
 from context_proxy.text import jsonio
 from context_proxy.web import bodies
 from context_proxy.web.access import ANONYMOUS

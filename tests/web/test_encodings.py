@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from context_proxy.web.encodings import decoded, zstd
+from context_proxy.web.bodies import decoded, zstd
 from tests.support.clients import user
 
 CHAT = "/v1/chat/completions"

@@ -19,7 +19,7 @@ import pytest
 
 from context_proxy.cli.main import main
 from context_proxy.errors import UsageError
-from context_proxy.providers.configuration import load_settings
+from context_proxy.providers.routes import load_settings
 from testbed.process import eventually
 from tests.support.rig import Rig
 

@@ -10,7 +10,7 @@ import pytest
 from opentelemetry import trace
 
 from context_proxy.telemetry import otel
-from context_proxy.web.tracing import wants_tracing
+from context_proxy.web.app import wants_tracing
 from testbed import replies
 from testbed.process import ProxyProcess, eventually
 from testbed.provider import Raw, error, note_tags

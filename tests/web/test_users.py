@@ -10,7 +10,7 @@ from context_proxy.engine.identity import user_named
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.memory.cache import Owner
-from context_proxy.store.cached import CachedConversation
+from context_proxy.store.cache import CachedConversation
 from testbed.process import eventually
 from testbed.provider import error
 from testbed.replies import Say

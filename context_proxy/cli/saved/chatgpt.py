@@ -7,9 +7,8 @@ An assistant's message with a `recipient` is a tool call, and the messages of th
 import re
 from collections.abc import Iterator
 
-from context_proxy.cli.saved import turns
-from context_proxy.cli.saved.conversation import Saved, Skipped, foreign, latest_leaf, of_type, path_to, read_time
-from context_proxy.cli.saved.turns import Turn
+from context_proxy.cli.saved import conversation
+from context_proxy.cli.saved.conversation import Saved, Skipped, Turn, foreign, latest_leaf, of_type, path_to, read_time
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
 _THINKING_TYPES = ("thoughts", "reasoning_recap")
@@ -32,14 +31,14 @@ def read(chat: Object, skipped: Skipped) -> Saved | None:
         elif as_object(message.get("metadata")).get("is_visually_hidden_from_conversation"):
             skipped["hidden messages"] += 1
         elif as_object(message.get("content")).get("content_type") in _THINKING_TYPES:
-            skipped[turns.THINKING] += 1
+            skipped[conversation.THINKING] += 1
         elif not (text := _text(message, skipped)):
             continue
         elif _role(message) == "system":
             system.append(text)
         else:
             said.append((message, text))
-    document, times = turns.as_chat(system, _turns(said, skipped), skipped)
+    document, times = conversation.as_chat(system, _turns(said, skipped), skipped)
     own_id = chat.get("conversation_id") or chat.get("id")
     return foreign(document, times, own_id=own_id, title=chat.get("title"), began=read_time(chat.get("create_time")))
 
@@ -52,7 +51,7 @@ def _shown_branch(chat: Object, skipped: Skipped) -> list[Object]:
     if leaf not in nodes:
         leaf = latest_leaf(parents, (read_time(message.get("create_time")) for message in messages.values()))
     branch = [messages.pop(node_id) for node_id in path_to(leaf, parents)]
-    skipped.update(turns.OTHER_BRANCHES for message in messages.values() if message)
+    skipped.update(conversation.OTHER_BRANCHES for message in messages.values() if message)
     return [message for message in branch if message]
 
 
@@ -75,14 +74,14 @@ def _turns(said: list[tuple[Object, str]], skipped: Skipped) -> Iterator[Turn]:
         if role == "tool" and result:
             result["content"] += f"\n\n{text}"
         elif role == "tool":
-            result = turns.result_block(call_id, text)
+            result = conversation.result_block(call_id, text)
             yield Turn("user", [result], time)
         elif role == "assistant" and message.get("recipient") not in (None, "all"):
             call_id, result = f"call_{number}", {}
-            yield Turn("assistant", [turns.call_block(call_id, message["recipient"], text)], time)
+            yield Turn("assistant", [conversation.call_block(call_id, message["recipient"], text)], time)
         elif role in ("user", "assistant"):
             call_id, result = "", {}
-            yield Turn(str(role), turns.text_blocks(text), time)
+            yield Turn(str(role), conversation.text_blocks(text), time)
         else:
             skipped[of_type("messages", role)] += 1
 
@@ -101,10 +100,10 @@ def _text(message: Object, skipped: Skipped) -> str:
     for attachment in as_objects(as_object(message.get("metadata")).get("attachments")):
         is_among_parts = "width" in attachment or as_text(attachment.get("mime_type")).startswith("image/")
         if not is_among_parts:
-            texts.append(turns.left_out(attachment.get("name"), skipped))
+            texts.append(conversation.left_out(attachment.get("name"), skipped))
     text = _NAME.sub(r"\1", _CITATION.sub("", "\n".join(filter(None, texts))))
     if not text.strip():
-        skipped[turns.EMPTY_MESSAGES] += 1
+        skipped[conversation.EMPTY_MESSAGES] += 1
         return ""
     return text
 
@@ -116,6 +115,6 @@ def _text_of_part(part: object, skipped: Skipped) -> str:
     if "text" in fields:  # what was said aloud
         return as_text(fields["text"])
     if fields.get("content_type") == "image_asset_pointer":
-        return turns.left_out("image", skipped)
+        return conversation.left_out("image", skipped)
     skipped[of_type("parts", fields.get("content_type"))] += 1
     return ""

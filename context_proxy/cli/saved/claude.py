@@ -6,9 +6,8 @@ a whole run of calls, results and text, which the API wants as several messages.
 
 from collections.abc import Iterator
 
-from context_proxy.cli.saved import turns
-from context_proxy.cli.saved.conversation import Saved, Skipped, foreign, latest_leaf, of_type, path_to, read_time
-from context_proxy.cli.saved.turns import Turn
+from context_proxy.cli.saved import conversation
+from context_proxy.cli.saved.conversation import Saved, Skipped, Turn, foreign, latest_leaf, of_type, path_to, read_time
 from context_proxy.text.jsonio import Object, as_objects, as_text
 
 _ROLES = {"human": "user", "user": "user", "assistant": "assistant"}
@@ -28,10 +27,10 @@ def read(chat: Object, skipped: Skipped) -> Saved | None:
             continue
         blocks = [*_attachments(message, skipped), *_content(message, number, skipped)]
         if not blocks:
-            skipped[turns.EMPTY_MESSAGES] += 1
+            skipped[conversation.EMPTY_MESSAGES] += 1
         time = read_time(message.get("created_at"))
         said += [Turn("user" if block["type"] == "tool_result" else role, [block], time) for block in blocks]
-    document, times = turns.as_messages(said, skipped)
+    document, times = conversation.as_messages(said, skipped)
     began = read_time(chat.get("created_at"))
     return foreign(document, times, own_id=chat.get("uuid"), title=chat.get("name"), began=began)
 
@@ -51,7 +50,7 @@ def _shown_branch(chat: Object, skipped: Skipped) -> list[Object]:
     if not leaf or leaf not in messages:
         leaf = latest_leaf(parents, (read_time(message.get("created_at")) for message in listed))
     branch = [messages.pop(uuid) for uuid in path_to(leaf, parents)]
-    skipped.update(turns.OTHER_BRANCHES for _ in messages)
+    skipped.update(conversation.OTHER_BRANCHES for _ in messages)
     return branch
 
 
@@ -62,12 +61,12 @@ def _attachments(message: Object, skipped: Skipped) -> Iterator[Object]:
         name, text = as_text(attachment.get("file_name")), as_text(attachment.get("extracted_content"))
         names.add(name)
         if text.strip():
-            yield from turns.text_blocks(f"[attached: {name or 'pasted text'}]\n{text}")
+            yield from conversation.text_blocks(f"[attached: {name or 'pasted text'}]\n{text}")
         else:
-            yield from turns.text_blocks(turns.left_out(name, skipped))
+            yield from conversation.text_blocks(conversation.left_out(name, skipped))
     for file in as_objects(message.get("files")):
         if as_text(file.get("file_name")) not in names:
-            yield from turns.text_blocks(turns.left_out(file.get("file_name"), skipped))
+            yield from conversation.text_blocks(conversation.left_out(file.get("file_name"), skipped))
 
 
 def _content(message: Object, number: int, skipped: Skipped) -> list[Object]:
@@ -78,21 +77,21 @@ def _content(message: Object, number: int, skipped: Skipped) -> list[Object]:
     for place, block in enumerate(given):
         kind = block.get("type")
         if kind in _TEXT_TYPES:
-            blocks += turns.text_blocks(block.get("text"))
+            blocks += conversation.text_blocks(block.get("text"))
         elif kind == "tool_use":
             call_id = as_text(block.get("id")) or f"toolu_{number}_{place}"  # many exports have no IDs
             unanswered.append(call_id)
-            blocks.append(turns.call_block(call_id, block.get("name"), block.get("input")))
+            blocks.append(conversation.call_block(call_id, block.get("name"), block.get("input")))
         elif kind == "tool_result":
             call_id = as_text(block.get("tool_use_id")) or next(iter(unanswered), "")
             unanswered = [other for other in unanswered if other != call_id]
-            result = turns.result_block(call_id, _result_text(block.get("content"), skipped))
+            result = conversation.result_block(call_id, _result_text(block.get("content"), skipped))
             blocks.append({**result, "is_error": True} if block.get("is_error") else result)
         else:
-            skipped[turns.THINKING if kind == "thinking" else of_type("parts", kind)] += 1
+            skipped[conversation.THINKING if kind == "thinking" else of_type("parts", kind)] += 1
     if blocks or any(block.get("type") == "thinking" for block in given):
         return blocks
-    return turns.text_blocks(message.get("text"))
+    return conversation.text_blocks(message.get("text"))
 
 
 def _result_text(content: object, skipped: Skipped) -> str:

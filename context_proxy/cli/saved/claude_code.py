@@ -9,8 +9,21 @@ Its rows form a tree by `parentUuid`, and the conversation is the path to the la
 - Some rows name a parent that was never written. They follow the row before them.
 """
 
-from context_proxy.cli.saved.conversation import Saved, Skipped, foreign, is_readable, of_type, path_to, read_time
-from context_proxy.cli.saved.turns import EMPTY_MESSAGES, OTHER_BRANCHES, SUMMARIES, Turn, as_messages, text_blocks
+from context_proxy.cli.saved.conversation import (
+    EMPTY_MESSAGES,
+    OTHER_BRANCHES,
+    SUMMARIES,
+    Saved,
+    Skipped,
+    Turn,
+    as_messages,
+    foreign,
+    is_readable,
+    of_type,
+    path_to,
+    read_time,
+    text_blocks,
+)
 from context_proxy.history import client_wordings
 from context_proxy.protocols.parts import THINKING_TYPES
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text

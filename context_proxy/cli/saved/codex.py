@@ -9,9 +9,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from context_proxy.cli.saved.conversation import Saved, Skipped, foreign, is_readable, of_type, persons_texts, read_time
-from context_proxy.cli.saved.turns import EMPTY_MESSAGES, LONE_CALLS, LONE_RESULTS, OTHER_BRANCHES, SUMMARIES, THINKING
-from context_proxy.history.content import Kind, Role
+from context_proxy.cli.saved.conversation import (
+    EMPTY_MESSAGES,
+    LONE_CALLS,
+    LONE_RESULTS,
+    OTHER_BRANCHES,
+    SUMMARIES,
+    THINKING,
+    Saved,
+    Skipped,
+    foreign,
+    is_readable,
+    of_type,
+    persons_texts,
+    read_time,
+)
+from context_proxy.history.message import Kind, Role
 from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text, without_nulls
 

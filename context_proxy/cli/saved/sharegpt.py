@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from context_proxy.cli.saved import turns
-from context_proxy.cli.saved.conversation import Saved, Skipped, foreign, of_type
-from context_proxy.cli.saved.turns import Turn
+from context_proxy.cli.saved import conversation
+from context_proxy.cli.saved.conversation import Saved, Skipped, Turn, foreign, of_type
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
@@ -36,19 +35,21 @@ def read(chat: Object, skipped: Skipped) -> Saved | None:
         if role is None:
             skipped[of_type("messages", speaker)] += 1
         elif not text.strip():
-            skipped[turns.EMPTY_MESSAGES] += 1
+            skipped[conversation.EMPTY_MESSAGES] += 1
         elif role == "system":
             system.append(text)
-        elif role == "call" and "name" in (call := as_object(turns.parsed(text))):
+        elif role == "call" and "name" in (call := as_object(conversation.parsed(text))):
             unanswered.append(f"call_{number}")
-            said.append(Turn("assistant", [turns.call_block(unanswered[-1], call["name"], call.get("arguments"))]))
+            said.append(
+                Turn("assistant", [conversation.call_block(unanswered[-1], call["name"], call.get("arguments"))])
+            )
         elif role == "result" and unanswered:
-            said.append(Turn("user", [turns.result_block(unanswered.pop(0), text)]))
+            said.append(Turn("user", [conversation.result_block(unanswered.pop(0), text)]))
         else:
             # Where a call is written in the reply's text, its result is a user's message, as such agents send it.
             unanswered = []
-            said.append(Turn("user" if role in ("user", "result") else "assistant", turns.text_blocks(text)))
-    document, times = turns.as_chat(system, said, skipped)
+            said.append(Turn("user" if role in ("user", "result") else "assistant", conversation.text_blocks(text)))
+    document, times = conversation.as_chat(system, said, skipped)
     return foreign(document, times, own_id=chat.get("id", chat.get("conversation_id")), title=chat.get("title"))
 
 

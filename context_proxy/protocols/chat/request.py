@@ -6,15 +6,11 @@ no call IDs, so the function's name stands in for one. Reasoning is not part of 
 that add it do so under several names.
 """
 
-from context_proxy.history.content import Content, Kind, Part, Role
-from context_proxy.protocols import envelope
-from context_proxy.protocols.base import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler
-from context_proxy.protocols.cache_marks import with_cache_marks
-from context_proxy.protocols.chat.reply import read_reply, read_usage
-from context_proxy.protocols.chat.stream import ChatAssembler
-from context_proxy.protocols.editing import with_prefix
-from context_proxy.protocols.parts import read_call, read_content, read_part
-from context_proxy.protocols.placement import with_summary
+from context_proxy.history.message import Content, Kind, Part, Role
+from context_proxy.protocols import base
+from context_proxy.protocols.base import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler, with_summary
+from context_proxy.protocols.chat.reply import ChatAssembler, read_reply, read_usage
+from context_proxy.protocols.parts import read_call, read_content, read_part, with_cache_marks, with_prefix
 from context_proxy.protocols.shortening import Clip, shorten_arguments, shorten_content
 from context_proxy.text import jsonio, plain
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
@@ -40,18 +36,18 @@ class Chat(ProtocolAdapter):
     summary_is_message = True
 
     def parse(self, body: Object) -> Request:
-        messages = envelope.items_of(body, "messages")
-        offset = envelope.count_system_messages(messages)
+        messages = base.items_of(body, "messages")
+        offset = base.count_system_messages(messages)
         return Request(
             body=body,
             system_messages=messages[:offset],
             items=messages[offset:],
             offset=offset,
-            tools=envelope.tools_of(body, "tools", "functions", "response_format"),
-            max_tokens=envelope.max_tokens_of(body, *_MAX_TOKENS_FIELDS),
-            stream=envelope.stream_of(body),
-            json_mode=envelope.is_json_mode(body.get("response_format")),
-            model=envelope.model_of(body),
+            tools=base.tools_of(body, "tools", "functions", "response_format"),
+            max_tokens=base.max_tokens_of(body, *_MAX_TOKENS_FIELDS),
+            stream=base.stream_of(body),
+            json_mode=base.is_json_mode(body.get("response_format")),
+            model=base.model_of(body),
         )
 
     def read(self, item: Object) -> Content:
@@ -145,7 +141,7 @@ class Chat(ProtocolAdapter):
         return {"messages": system_messages + items}
 
     def from_export(self, document: Object) -> Request:
-        body = {"model": envelope.EXPORT_MODEL, "messages": document.get("messages"), "tools": document.get("tools")}
+        body = {"model": base.EXPORT_MODEL, "messages": document.get("messages"), "tools": document.get("tools")}
         return self.parse(body)
 
 

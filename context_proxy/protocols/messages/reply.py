@@ -1,8 +1,14 @@
 """Reads an Anthropic message, whether it came whole or was put together from a stream."""
 
+from contextlib import suppress
 from typing import Any
 
-from context_proxy.protocols.base import Reply, Usage
+from context_proxy.errors import ProxyError
+from context_proxy.protocols import sse
+from context_proxy.protocols.base import KEEP_ALIVE_TYPES, EventKind, Reply, Usage, anthropic_error
+from context_proxy.protocols.parts import parse_reply
+from context_proxy.protocols.sse import Fragments, joined
+from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text, without_nulls
 
 
@@ -47,3 +53,87 @@ def _prompt_tokens(usage: Object) -> int | None:
         return None
     cache_fields = ("cache_read_input_tokens", "cache_creation_input_tokens")
     return uncached + sum(as_count(usage.get(field)) or 0 for field in cache_fields)
+
+
+# Puts a streamed Anthropic message back together.
+#
+# After `message_start`, each content block opens with `content_block_start` and grows by `content_block_delta` events,
+# which name it by its index. `message_delta` brings the stop reason and the final usage, and `message_stop` closes the
+# stream. A tool call's input arrives as pieces of JSON text, which can be parsed only once they are all there.
+
+# Every other type of event is data.
+_EVENT_KINDS = {
+    "message_stop": EventKind.END,
+    "error": EventKind.ERROR,
+    **dict.fromkeys(KEEP_ALIVE_TYPES, EventKind.KEEP_ALIVE),
+}
+
+
+class MessagesAssembler:
+    """A `StreamAssembler`."""
+
+    signs: tuple[bytes, ...] = (b"message_stop", b"error")
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, Object] = {}  # by index
+        self.usage: Object = {}
+        self.stop_reason: Any = None
+
+    @property
+    def finished(self) -> bool:
+        return self.stop_reason is not None
+
+    def feed(self, event: sse.Event) -> tuple[EventKind, bytes]:
+        payload = sse.payload_of(event)
+        if payload is None:
+            kind = EventKind.KEEP_ALIVE if event.is_keep_alive else EventKind.DATA
+            return kind, event.raw
+
+        event_type = as_text(payload.get("type"))
+        index = as_count(payload.get("index")) or 0
+        if event_type == "content_block_delta":
+            # A block that was never opened is taken to be text.
+            block = self._blocks.setdefault(index, {"type": "text"})
+            _add_delta(block, as_object(payload.get("delta")))
+        elif event_type == "content_block_start":
+            self._blocks[index] = as_object(payload.get("content_block"))
+        elif event_type in ("message_start", "message_delta"):
+            self._update_message(payload)
+        return _EVENT_KINDS.get(event_type, EventKind.DATA), event.raw
+
+    def reply(self) -> Reply:
+        blocks = [_finished_block(self._blocks[index]) for index in sorted(self._blocks)]
+        return read_reply(blocks, stop_reason=self.stop_reason, usage=self.usage)
+
+    def failure(self, error: ProxyError) -> bytes:
+        return sse.encode(anthropic_error(error), name="error")
+
+    def _update_message(self, payload: Object) -> None:
+        # `message_start` has the usage inside its message, and `message_delta` at the top.
+        message = as_object(payload.get("message", payload))
+        for key, count in as_object(message.get("usage")).items():
+            # A later zero or null does not erase a count that an earlier event gave.
+            if count or key not in self.usage:
+                self.usage[key] = count
+        self.stop_reason = as_object(payload.get("delta")).get("stop_reason") or self.stop_reason
+
+
+def _add_delta(block: Object, delta: Object) -> None:
+    """Each string in a delta continues the block's field of the same name: `text`, `thinking` and so on."""
+    for key, value in delta.items():
+        if key == "citation":
+            block["citations"] = [*as_objects(block.get("citations")), value]
+        elif key != "type" and isinstance(value, str):
+            if not isinstance(block.get(key), Fragments):
+                block[key] = Fragments([as_text(block.get(key))])
+            block[key].append(value)
+
+
+def _finished_block(streamed: Object) -> Object:
+    block: Object = joined(streamed)
+    input_json = as_text(block.pop("partial_json", ""))
+    if input_json:
+        # The JSON is incomplete if `max_tokens` cut it off. The call then keeps the empty input that it opened with.
+        with suppress(ValueError):
+            block["input"] = parse_reply(jsonio.encode_text(input_json))
+    return block

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from context_proxy import limits
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.message import digest
-from context_proxy.protocols import envelope, sse
+from context_proxy.protocols import base, sse
 from context_proxy.protocols.base import CompactionItem, Request
-from context_proxy.text import json_size, jsonio
+from context_proxy.text import jsonio
+from context_proxy.text import jsonio as json_size
 from context_proxy.text.jsonio import Object, as_object, as_text
 
 _PREFIX = "context-proxy.1."
@@ -93,9 +94,9 @@ def unpack(items: list[Object]) -> Unpacked:
             unpacked += contents
         else:
             unpacked.append(item)
-    if envelope.count_system_messages(items):
+    if base.count_system_messages(items):
         system_messages = []  # an agent sends its own afresh
-    envelope.check_length("input", len(system_messages) + len(unpacked))
+    base.check_length("input", len(system_messages) + len(unpacked))
     return Unpacked(system_messages + unpacked, last._replace(place=len(system_messages) + last.place))
 
 

@@ -7,12 +7,22 @@ until that call is done.
 """
 
 from collections.abc import Container, Sequence
+from functools import partial
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
-from context_proxy.protocols.base import EventKind
-from context_proxy.protocols.joining import Indexes, Round, joined_usage_object
-from context_proxy.protocols.responses.stream import ResponsesAssembler, failure_event
+from context_proxy.protocols.base import EventKind, Reply, Request
+from context_proxy.protocols.hidden_tool import (
+    Indexes,
+    Joiner,
+    OwnTool,
+    Result,
+    Round,
+    StreamJoiner,
+    has_room_for,
+    joined_usage_object,
+)
+from context_proxy.protocols.responses.reply import ResponsesAssembler, failure_event, read_reply
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text
 
 # These are the first round's. A later round may have been sent with another `tool_choice` than the client's.
@@ -180,3 +190,56 @@ class ResponsesRound(Round):
         if "sequence_number" in payload:
             payload["sequence_number"] = self._sequence_number
         return sse.encode(payload, name=as_text(payload.get("type")))
+
+
+# The proxy's own tool in OpenAI Responses.
+
+_CLIENT_TYPES = ("function", "custom", "namespace", "local_shell", "apply_patch", "computer", "computer_use_preview")
+_ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
+
+
+class ResponsesTool(OwnTool):
+    def has_function_tools(self, body: Object) -> bool:
+        return any(map(_is_run_by_client, as_objects(body.get("tools")) + _tools_in_input(body)))
+
+    def can_offer(self, body: Object) -> bool:
+        return has_room_for(self.tool.name, body.get("tools")) and has_room_for(self.tool.name, _tools_in_input(body))
+
+    def definition(self) -> Object:
+        # This API is strict by default, which would make every parameter a required one.
+        return {"type": "function", **self.tool._asdict(), "strict": False}
+
+    def forces_a_call(self, body: Object) -> bool:
+        choice = body.get("tool_choice")
+        if not isinstance(choice, dict):
+            return choice == "required"
+        if choice.get("type") == "allowed_tools":
+            return choice.get("mode") == "required"
+        return choice.get("type") not in ("auto", "none")
+
+    def forbidding_calls(self, body: Object) -> Object:
+        return {**body, "tool_choice": "none"}
+
+    def result_items(self, results: Sequence[Result]) -> list[Object]:
+        return [{"type": "function_call_output", "call_id": each.call_id, "output": each.text} for each in results]
+
+    def joined_reply(self, rounds: Sequence[Reply]) -> Reply:
+        # Each round's `whole` has the request's echo already.
+        return read_reply(self.joined_body([reply.whole or {} for reply in rounds]), echo={})
+
+    def joined_body(self, rounds: Sequence[Object]) -> Object:
+        return joined_response(rounds, self.tool.name)
+
+    def joiner(self, request: Request) -> StreamJoiner:
+        return Joiner(partial(ResponsesRound, self.tool.name, request.echo))
+
+
+def _tools_in_input(body: Object) -> list[Object]:
+    holders = [item for item in as_objects(body.get("input")) if item.get("type") in _ITEMS_WITH_TOOLS]
+    return [tool for item in holders for tool in as_objects(item.get("tools"))]
+
+
+def _is_run_by_client(tool: Object) -> bool:
+    if tool.get("type") == "shell":
+        return not as_text(as_object(tool.get("environment")).get("type")).startswith("container")
+    return tool.get("type") in _CLIENT_TYPES or tool.get("execution") == "client"

@@ -12,26 +12,111 @@ references. `parse` only reports those IDs. The proxy fills the history in from 
 sees them.
 """
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from context_proxy.errors import invalid
-from context_proxy.history.content import Content, Kind, Part, Role
-from context_proxy.history.message import digest
-from context_proxy.limits import check_name
-from context_proxy.protocols import envelope
-from context_proxy.protocols.base import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler
-from context_proxy.protocols.cache_marks import with_item_marks
-from context_proxy.protocols.editing import merge_messages, with_prefix
-from context_proxy.protocols.effects import effects_of_item
-from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, read_call, read_content, read_opaque
-from context_proxy.protocols.placement import INSTRUCTIONS, with_summary
+from context_proxy.history.message import Content, Kind, Part, Role, digest
+from context_proxy.limits import check_name, is_name
+from context_proxy.protocols import base
+from context_proxy.protocols.base import (
+    INSTRUCTIONS,
+    Prompt,
+    ProtocolAdapter,
+    Reply,
+    Request,
+    StreamAssembler,
+    with_summary,
+)
+from context_proxy.protocols.parts import (
+    BLOB_CHARS_PER_TOKEN,
+    effects_of_item,
+    merge_messages,
+    read_call,
+    read_content,
+    read_opaque,
+    with_item_marks,
+    with_prefix,
+)
 from context_proxy.protocols.responses.compaction import unpack
-from context_proxy.protocols.responses.items import is_reference, without_made_ids
-from context_proxy.protocols.responses.reply import read_reply
-from context_proxy.protocols.responses.stream import ResponsesAssembler
+from context_proxy.protocols.responses.reply import ResponsesAssembler, read_reply
 from context_proxy.protocols.shortening import Clip, clip_strings, shorten_arguments, shorten_content
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
+
+# Items as the API lists them.
+#
+# A client may send an item in short: a message with no type, a string for its content, and no ID. A list gives the full
+# form. An item that came with no ID gets one from the proxy, and loses it again on its way to a provider, which would
+# look it up and not find it.
+
+_MADE_ID = re.compile(r"(?:msg|item)_cp[0-9a-f]+")
+# The types whose status is optional in a request, and required in a list.
+_WITH_STATUS = (
+    *("message", "function_call", "function_call_output"),
+    *("custom_tool_call", "custom_tool_call_output", "computer_call_output"),
+)
+
+
+def given_id(item: Object) -> str | None:
+    return item["id"] if is_name(item.get("id")) else None
+
+
+def made_id(item: Object, unique: bytes) -> str:
+    return f"{'msg' if 'role' in item else 'item'}_cp{unique.hex()}"
+
+
+def without_made_ids(items: list[Object]) -> list[Object]:
+    return [_without_id(item) if "id" in item and _has_made_id(item) else item for item in items]
+
+
+def is_reference(item: Object) -> bool:
+    """Whether it only names a stored item. The API lets a reference leave its type out."""
+    if "role" in item:
+        return False
+    return item["type"] == "item_reference" if "type" in item else "id" in item
+
+
+def in_full(item: Object, item_id: str) -> Object:
+    full = {**item, "id": item_id}
+    if "role" in item:
+        full |= {"type": "message", "content": _parts_of(item)}
+    if full.get("type") in _WITH_STATUS and not full.get("status"):
+        full["status"] = "completed"
+    return full
+
+
+def item_list(items: Sequence[Object], *, has_more: bool) -> Object:
+    return {
+        "object": "list",
+        "data": items,
+        "first_id": items[0]["id"] if items else None,
+        "last_id": items[-1]["id"] if items else None,
+        "has_more": has_more,
+    }
+
+
+def _has_made_id(item: Object) -> bool:
+    return _MADE_ID.fullmatch(as_text(item["id"])) is not None and not is_reference(item)
+
+
+def _without_id(item: Object) -> Object:
+    return {field: value for field, value in item.items() if field != "id"}
+
+
+def _parts_of(message: Object) -> list[Object]:
+    content = message.get("content")
+    if isinstance(content, str):
+        content = [{"type": "output_text" if message["role"] == "assistant" else "input_text", "text": content}]
+    return [_part_in_full(part) for part in as_objects(content)]
+
+
+def _part_in_full(part: Object) -> Object:
+    if part.get("type") == "output_text":
+        return {"annotations": [], **part}
+    return {"detail": "auto", **part} if part.get("type") == "input_image" else part
+
 
 # Any other role is read as the user's.
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "assistant": Role.ASSISTANT}
@@ -67,7 +152,7 @@ class Responses(ProtocolAdapter):
         instructions = _instructions_of(body)
 
         # After a stored reply, even a leading system message is in the middle of the conversation.
-        offset = 0 if is_appended else envelope.count_system_messages(all_items)
+        offset = 0 if is_appended else base.count_system_messages(all_items)
         items = all_items[offset:]
         if compaction:
             compaction = compaction._replace(place=compaction.place - offset)
@@ -83,11 +168,11 @@ class Responses(ProtocolAdapter):
             echo=echo,
             references=_references_in(items, offset=offset),
             retrievable=body.get("store") is not False,
-            tools=envelope.tools_of(body, "tools", "text"),
-            max_tokens=envelope.max_tokens_of(body, "max_output_tokens"),
-            stream=envelope.stream_of(body),
-            json_mode=envelope.is_json_mode(as_object(body.get("text")).get("format")),
-            model=envelope.model_of(body),
+            tools=base.tools_of(body, "tools", "text"),
+            max_tokens=base.max_tokens_of(body, "max_output_tokens"),
+            stream=base.stream_of(body),
+            json_mode=base.is_json_mode(as_object(body.get("text")).get("format")),
+            model=base.model_of(body),
         )
 
     def read(self, item: Object) -> Content:
@@ -207,7 +292,7 @@ class Responses(ProtocolAdapter):
 
     def from_export(self, document: Object) -> Request:
         body = {
-            "model": envelope.EXPORT_MODEL,
+            "model": base.EXPORT_MODEL,
             "input": document.get("messages"),
             "instructions": document.get("instructions"),
             "tools": document.get("tools"),
@@ -228,7 +313,7 @@ def _input_of(body: Object, *, may_be_empty: bool) -> list[Object]:
         return [{"role": "user", "content": given}]
     if given is None and may_be_empty:
         return []
-    return envelope.items_of(body, "input", may_be_empty=may_be_empty)
+    return base.items_of(body, "input", may_be_empty=may_be_empty)
 
 
 def _instructions_of(body: Object) -> list[Object]:

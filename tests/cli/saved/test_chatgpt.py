@@ -1,6 +1,6 @@
 import pytest
 
-from context_proxy.cli.saved.turns import EMPTY_MESSAGES, LONE_RESULTS, OTHER_BRANCHES, THINKING
+from context_proxy.cli.saved.conversation import EMPTY_MESSAGES, LONE_RESULTS, OTHER_BRANCHES, THINKING
 from tests.support.saved import chatgpt_chat, may, node, outline, read
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from context_proxy.cli.saved.turns import EMPTY_MESSAGES, OTHER_BRANCHES, THINKING
+from context_proxy.cli.saved.conversation import EMPTY_MESSAGES, OTHER_BRANCHES, THINKING
 from tests.support.saved import iso, may, outline, read
 
 ROOT = "00000000-0000-4000-8000-000000000000"

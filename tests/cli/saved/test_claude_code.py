@@ -1,6 +1,6 @@
 import pytest
 
-from context_proxy.cli.saved.turns import LONE_CALLS, LONE_RESULTS, OTHER_BRANCHES, SUMMARIES, THINKING
+from context_proxy.cli.saved.conversation import LONE_CALLS, LONE_RESULTS, OTHER_BRANCHES, SUMMARIES, THINKING
 from tests.support.saved import code_row as row
 from tests.support.saved import iso, jsonl, may, outline, read
 

@@ -1,4 +1,4 @@
-from context_proxy.cli.saved.turns import LONE_CALLS, LONE_RESULTS, OTHER_BRANCHES, SUMMARIES, THINKING
+from context_proxy.cli.saved.conversation import LONE_CALLS, LONE_RESULTS, OTHER_BRANCHES, SUMMARIES, THINKING
 from tests.support.saved import iso, jsonl, may, outline, read
 
 RULES = "# AGENTS.md instructions for /app"

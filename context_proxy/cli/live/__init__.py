@@ -1,1 +1,0 @@
-"""`context-proxy check --live`: a few small requests to each route's real provider."""
