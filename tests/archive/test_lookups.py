@@ -4,7 +4,7 @@ import pytest
 
 from testbed.provider import error
 from testbed.replies import Say
-from tests.gateway.test_recall_tool import RUN, SECRET, WINDOW, lookup, results, script
+from tests.recall_tool.test_rounds import RUN, SECRET, WINDOW, lookup, results, script
 from tests.support.clients import PATHS, call, prose, result, user
 from tests.support.sdks import SdkAgent
 

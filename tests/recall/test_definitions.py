@@ -1,6 +1,6 @@
 import pytest
 
-from tests.recall.test_retriever import recalled
+from tests.recall.test_search import recalled
 from tests.support.clients import PATHS, assistant, call, prose, result, turns, user
 
 DEFINITIONS = {

@@ -3,7 +3,7 @@
 import pytest
 from aiohttp import web
 
-from tests.recall.test_retriever import around, by_meaning, recalled
+from tests.recall.test_search import around, by_meaning, recalled
 from tests.support.clients import assistant, user
 
 FACT = [user("Our puppy is Biscuit."), assistant("Sweet.")]

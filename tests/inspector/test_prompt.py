@@ -14,8 +14,8 @@ import pytest
 
 from testbed.provider import error
 from testbed.replies import Say
-from tests.gateway.test_caps import cap_images, shots
-from tests.gateway.test_recall_tool import script
+from tests.prompt.test_media_caps import cap_images, shots
+from tests.recall_tool.test_rounds import script
 from tests.support.clients import PATHS, assistant, body_for, call, prose, result, system, turns, user
 from tests.support.sdks import TOOLS
 

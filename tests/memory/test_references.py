@@ -10,7 +10,7 @@ import pytest
 from context_proxy.history.exchange import TOOL_NAME
 from testbed.prompts import broken_pairs
 from testbed.replies import Say
-from tests.recall.memory.test_search import FACT, client, delete, edit
+from tests.memory.test_search import FACT, client, delete, edit
 from tests.support.clients import PATHS, call, prose, result, user
 from tests.support.sdks import CLIENT_KEY, TOOLS, SdkAgent
 

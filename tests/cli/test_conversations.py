@@ -9,7 +9,7 @@ from context_proxy.cli.main import main
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.retention import Retention
 from context_proxy.telemetry.logs import LogObserver
-from tests.recall.test_retriever import recalled
+from tests.recall.test_search import recalled
 from tests.support.clients import prose, user
 from tests.support.saved import chatgpt_chat, may, node, sharegpt_chat
 

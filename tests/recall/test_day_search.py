@@ -7,7 +7,7 @@ import pytest
 
 from context_proxy.history.conversation import RECENT_REQUESTS
 from context_proxy.recall import day_search
-from tests.recall.test_retriever import recalled
+from tests.recall.test_search import recalled
 from tests.support.clients import call, prose, result, turns, user
 from tests.support.database import run_script
 

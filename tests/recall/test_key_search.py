@@ -9,8 +9,8 @@ from context_proxy.providers import call_policy
 from context_proxy.recall import key_search
 from testbed.provider import error
 from testbed.replies import Say
-from tests.recall.test_notebook import FACT, NOTE, chat, note_the_pet, previewing
-from tests.recall.test_retriever import around, recalled
+from tests.recall.test_notes import FACT, NOTE, chat, note_the_pet, previewing
+from tests.recall.test_search import around, recalled
 from tests.support.clients import user
 
 KEYS = [{"name": "keys", "model": "openai/gpt-4o-mini"}]

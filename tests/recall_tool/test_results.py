@@ -20,7 +20,7 @@ from context_proxy.recall.search import Retriever, Scope
 from context_proxy.recall.word_search import ConversationWords, LexicalSearch
 from context_proxy.recall_tool.results import Answerer, Outcome
 from context_proxy.telemetry.logs import LogObserver
-from tests.recall.test_retriever import around, by_meaning
+from tests.recall.test_search import around, by_meaning
 from tests.support.clients import assistant, body_for, call, prose, result, turns, user
 from tests.support.database import run_script
 from tests.support.paths import path_of, reader_for

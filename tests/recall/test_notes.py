@@ -16,7 +16,7 @@ from context_proxy.store import copy as transfer
 from testbed.process import eventually
 from testbed.provider import error
 from testbed.replies import Say
-from tests.recall.test_retriever import around, recalled
+from tests.recall.test_search import around, recalled
 from tests.support.clients import assistant, call, prose, result, turns, user
 from tests.support.database import query
 
