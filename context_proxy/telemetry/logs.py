@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Protocol
 
+from context_proxy.errors import StoreError
+
 # What the proxy reports to its logs and metrics. Nothing that passes through here holds message text or a key.
 
 
@@ -68,6 +70,22 @@ class Observer(Protocol):
     def summarised(self, route: str, input_tokens: int, output_tokens: int, dollars: float) -> None: ...
 
     def degraded(self, kind: DegradedMode, route: str, message: str) -> None: ...
+
+
+class store_optional:
+    """Around work that can go on without the store: a StoreError ends the block, and is reported with what follows."""
+
+    def __init__(self, observer: Observer, consequence: str) -> None:
+        self._observer = observer
+        self._consequence = consequence
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, StoreError):
+            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} {self._consequence}")
+        return isinstance(error, StoreError)
 
 
 logger = logging.getLogger("context_proxy")

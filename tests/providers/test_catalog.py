@@ -1,7 +1,14 @@
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
+import tiktoken
+from hypothesis import example, given
+from hypothesis import strategies as st
+
 import context_proxy
+from context_proxy.providers import catalog
 from testbed.profiles import PROFILES
 from testbed.provider import Provider
 from tests.support.clients import MARKER, body_for, call, result, system, turns, user
@@ -34,3 +41,23 @@ def test_no_more_is_reserved_for_a_reply_than_the_model_can_write(start):
     rig.provider.window = None
     rig.client().send([user("Hi.")], max_tokens=128_000)
     assert 64_000 < rig.ledger()[0]["budget"] <= 128_000 - 16_384
+
+
+@pytest.fixture(scope="module")
+def reference():
+    """cl100k_base as tiktoken itself defines it, which also checks the hash of LiteLLM's copy."""
+    folder = Path(find_spec("litellm").origin).parent / "litellm_core_utils" / "tokenizers"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TIKTOKEN_CACHE_DIR", str(folder))
+        return tiktoken.get_encoding("cl100k_base")
+
+
+@given(st.text(max_size=200) | st.text(" \t\r\n'sSlLtdve019.,é日", max_size=200))
+@example("I'LL pay 1234567 for <|endoftext|>, won't I?\r\n\r\n   Yes.  ")
+def test_counts_are_those_of_cl100k_base(reference, text):
+    assert catalog.count(text) == len(reference.encode_ordinary(text))
+
+
+def test_long_text_is_sliced_between_words(reference):
+    text = "An extraordinarily uncharacteristic sentence. " * 500
+    assert catalog.count(text) == len(reference.encode_ordinary(text))

@@ -2,7 +2,12 @@
 
 import pytest
 from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
 
+from context_proxy.history.message import MessageReader
+from context_proxy.protocols.registry import READERS
+from context_proxy.recall.embeddings import PassageVectors
 from tests.recall.test_search import around, by_meaning, recalled
 from tests.support.clients import assistant, user
 
@@ -67,3 +72,17 @@ def test_a_route_that_refuses_everything_is_down_and_no_text_is_given_up(start, 
     rig.settle()
     client.say("Name of my dog?")
     assert "Biscuit" in recalled(provider)
+
+
+READER = MessageReader("chat", READERS["chat"], len)
+paths = st.text("ab", max_size=5).map(lambda letters: READER.extended((), map(user, letters)))
+
+
+@given(st.lists(st.tuples(paths, st.sets(st.integers(0, 4)))))
+def test_it_knows_which_messages_lack_vectors_across_gaps_and_branches(turns):
+    vectors, embedded = PassageVectors(), set()
+    for path, indexes in turns:
+        added = [message for message in path if message.index in indexes]
+        vectors.add(added, passages=[], packed={})
+        embedded.update(message.id for message in added)
+        assert vectors.missing(path) == [message for message in path if message.id not in embedded]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from context_proxy.recall.word_search import WordIndex
+from context_proxy.recall.word_search import InvertedIndex, WordIndex
 from context_proxy.recall.words import keywords_of, matching_words
 
 OTHER_FORMS = {
@@ -123,3 +123,32 @@ def test_an_index_built_at_once_finds_the_same_forms_as_one_that_grew():
     rows = grown.search(keywords_of("versich")).scores
     assert rows
     assert {texts[row] for row in rows} == set(found(texts, "versich"))
+
+
+texts = st.lists(st.sampled_from("abcdef"), max_size=40)
+
+
+@given(st.lists(st.lists(texts, max_size=12), max_size=12), st.integers(1, 30))
+def test_it_finds_what_a_scan_does_however_the_texts_were_added(batches, most):
+    in_batches, at_once, every = InvertedIndex(), InvertedIndex(), [text for batch in batches for text in batch]
+    at_once.add(every)
+    for batch in batches:
+        in_batches.add(batch)
+    for term in "abz":
+        rows = [row for row in reversed(range(len(every))) if term in every[row]]
+        assert len(in_batches.postings(term, most)) == len(rows[:most])
+        assert list(in_batches.matches([term], most)) == rows[:most]
+    assert in_batches.matches("abz", most) == at_once.matches("abz", most)
+
+
+def test_a_text_scores_more_for_repeating_a_term_and_for_being_short():
+    index = InvertedIndex()
+    index.add([list("aabc"), list("abcd"), list("abcdefgh"), ["a"] * 40 + ["b"]])
+    scores = index.matches("a", 9)
+    assert scores[3] > scores[0] > scores[1] > scores[2]
+
+
+def test_a_text_with_several_of_the_terms_counts_for_the_one_that_it_has_most_often():
+    index = InvertedIndex()
+    index.add([list("abbb"), list("aaab")])
+    assert index.matches("ab", 9) == {1: index.matches("a", 9)[1], 0: index.matches("b", 9)[0]}
