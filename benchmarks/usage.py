@@ -16,9 +16,8 @@ from pathlib import Path
 
 from benchmarks import contenders
 from benchmarks.overhead.markdown import table, verdict
-from context_proxy.store import usage
+from context_proxy.store import opened, usage
 from context_proxy.store.driver import Access, Query, Script
-from context_proxy.store.opening import opened
 from context_proxy.store.usage import DAY_SECONDS, GROUPS, Account, Totals
 
 _DAYS, _TENANTS, _ROUTES, _USERS = 365, 20, 5, 10_000

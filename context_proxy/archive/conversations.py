@@ -19,9 +19,19 @@ from context_proxy.providers.catalog import Prices
 from context_proxy.recall.dates import as_date
 from context_proxy.store import usage
 from context_proxy.store.cache import ConversationCache
-from context_proxy.store.driver import Driver, Overview, Position
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.conversations import (
+    Overview,
+    Position,
+    delete_conversation,
+    erase_user,
+    existing_uids,
+    list_overviews,
+    read_message_log,
+    read_request_log,
+)
+from context_proxy.store.driver import Store
 from context_proxy.store.usage import DAY_SECONDS, GROUPS, Group, Totals
+from context_proxy.store.users import read_tenants
 from context_proxy.text.jsonio import Object
 
 # A conversation's totals and its ledger, as the API and the command line give them.
@@ -107,7 +117,7 @@ def describe_dollars(cost: float | None, saved: float | None) -> Object:
 _EPOCH = as_date(0)
 
 
-async def usage_report(store: Driver, tenant: str | None, *, by: str, first: str, last: str) -> Object:
+async def usage_report(store: Store, tenant: str | None, *, by: str, first: str, last: str) -> Object:
     """`first` and `last` are days or months, both included; an empty one is no bound."""
     if by not in GROUPS:
         raise invalid("by", f"must be one of {', '.join(GROUPS)}")
@@ -190,14 +200,15 @@ class Choice(NamedTuple):
 class Archive:
     """A tenant of None stands for every tenant."""
 
-    def __init__(self, store: SqlStore, cache: ConversationCache) -> None:
+    def __init__(self, store: Store, cache: ConversationCache) -> None:
         self._store = store
         self._cache = cache
 
     async def page(self, tenant: str | None, *, search: str, after: str, limit: int, user: str = "") -> Object:
         """`after` is the `next` of the page before, or empty."""
         printable = "".join(filter(str.isprintable, search))
-        found = await self._store.overviews(
+        found = await list_overviews(
+            self._store,
             tenant=tenant,
             user=user_named(user).id if user else None,
             search=printable,
@@ -216,7 +227,7 @@ class Archive:
     async def costliest(self, tenant: str | None, *, first: str, limit: int) -> Object:
         """Of those that were used on the day `first` or later. Their totals are for all time."""
         since = days_between(first, "").start * DAY_SECONDS
-        found = await self._store.overviews(tenant=tenant, costliest_since=since, limit=limit)
+        found = await list_overviews(self._store, tenant=tenant, costliest_since=since, limit=limit)
         return {"object": "list", "data": [describe_conversation(overview) for overview in found]}
 
     async def usage(self, tenant: str | None, *, by: str, first: str, last: str) -> Object:
@@ -235,7 +246,7 @@ class Archive:
                 return 1
             raise
         for overview in found:
-            await self._store.delete(overview.key)
+            await delete_conversation(self._store, overview.key)
             self._cache.forget(overview.key)
         self._cache.forget_unstored(found[0].tenant, name=choice.name, user=user)
         return len(found)
@@ -244,7 +255,13 @@ class Archive:
         """Latest first. One user has two only if the store was down when they came back to an older release's."""
         name, user = choice.name, user_named(choice.user).id if choice.user else choice.user
         search = partial(
-            self._store.overviews, name=name, user=user, shared=choice.shared, limit=_NAMESAKES, with_empty=with_empty
+            list_overviews,
+            self._store,
+            name=name,
+            user=user,
+            shared=choice.shared,
+            limit=_NAMESAKES,
+            with_empty=with_empty,
         )
         found = await search(tenant=choice.tenant) if is_name(name) else []
         if not found:
@@ -265,7 +282,7 @@ class Archive:
         """Returns how many conversations went. Erasing somebody of whom nothing is stored is no error."""
         user = user_named(user).id
         # Even if no tenant has them yet, their first request may be on its way in.
-        erased = await self._store.erase_user(await tenant_of(self._store, tenant, user), user)
+        erased = await erase_user(self._store, await tenant_of(self._store, tenant, user), user)
         self._cache.forget_unstored(tenant, user=user)
         for key in erased:
             self._cache.forget(key)
@@ -279,9 +296,9 @@ async def snapshot_of(cache: ConversationCache, overview: Overview) -> Conversat
     return snapshot
 
 
-async def tenant_of(store: SqlStore, chosen: str | None, user: str) -> str | None:
+async def tenant_of(store: Store, chosen: str | None, user: str) -> str | None:
     """None if none is chosen, and none has such a user."""
-    tenants = [chosen] if chosen else await store.tenants_of(user)
+    tenants = [chosen] if chosen else await read_tenants(store, user)
     if len(tenants) > 1:
         raise ProxyError(409, "ambiguous_user", "Several tenants have a user with this ID. Name the tenant.")
     return tenants[0] if tenants else None
@@ -306,17 +323,17 @@ def _position(after: str) -> Position | None:
 _MOST_NUMBERS = 20  # that one sentence lists
 
 
-async def newest_remains(store: SqlStore, overview: Overview, conversation: Conversation) -> Remains:
+async def newest_remains(store: Store, overview: Overview, conversation: Conversation) -> Remains:
     if not conversation.is_broken:
         return Remains(conversation.branch, missing=[])
-    log = await store.message_log(overview.uid, end=conversation.state.messages)
+    log = await read_message_log(store, overview.uid, end=conversation.state.messages)
     return await run_heavy(lambda: remains(log, conversation.state.head, overview.length))
 
 
-async def damage_field(store: SqlStore, overview: Overview, conversation: Conversation, newest: Remains) -> Object:
+async def damage_field(store: Store, overview: Overview, conversation: Conversation, newest: Remains) -> Object:
     """The field that names what is lost, if anything is."""
-    requests = await store.request_log(overview.uid, start=0, end=conversation.state.requests)
-    if None in requests and not await store.existing([overview.uid]):
+    requests = await read_request_log(store, overview.uid, start=0, end=conversation.state.requests)
+    if None in requests and not await existing_uids(store, [overview.uid]):
         return {}  # it has just been deleted
     sentences = await run_heavy(lambda: _sentences(conversation, requests, newest.missing))
     return {"damage": sentences} if sentences else {}

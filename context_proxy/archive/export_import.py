@@ -24,8 +24,9 @@ from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.settings.schema import Route, RouteTable
 from context_proxy.store import media
 from context_proxy.store.cache import ConversationCache
-from context_proxy.store.driver import Overview
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.conversations import Overview, list_overviews
+from context_proxy.store.driver import Store
+from context_proxy.store.users import read_writers
 from context_proxy.text import jsonio
 from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import Object, as_count, as_objects, as_text
@@ -136,7 +137,7 @@ def _at_any_seam(message: Message, starts: Mapping[int | None, int | None]) -> M
 
 
 class Exporter:
-    def __init__(self, store: SqlStore, cache: ConversationCache) -> None:
+    def __init__(self, store: Store, cache: ConversationCache) -> None:
         self._store = store
         self._cache = cache
 
@@ -155,7 +156,7 @@ class Exporter:
         damage = document.get("damage", [])
         if not all_branches:
             return damage, media.written(self._store, conversation, document, size)
-        writers = await self._store.writers(overview.uid) if overview.is_shared else []
+        writers = await read_writers(self._store, overview.uid) if overview.is_shared else []
         whole = {
             "id": overview.name,
             "tenant": overview.tenant,
@@ -191,7 +192,7 @@ class Exporter:
         """The number of conversations, and one JSON document, a conversation at a time. Shared ones are only named."""
         stored_as = user_named(user).id
         tenant = await tenant_of(self._store, tenant, stored_as)
-        found = await self._store.overviews(tenant=tenant, user=stored_as, limit=LARGEST_UID) if tenant else []
+        found = await list_overviews(self._store, tenant=tenant, user=stored_as, limit=LARGEST_UID) if tenant else []
 
         async def chunks() -> AsyncIterator[bytes]:
             # It goes with the first conversation, so that a lack of room for that is an error with a status.
@@ -250,7 +251,7 @@ def likeness(stored: Conversation, adapter: ProtocolAdapter, items: Sequence[Obj
 
 
 class Importer:
-    def __init__(self, store: SqlStore, cache: ConversationCache, count: CountTokens) -> None:
+    def __init__(self, store: Store, cache: ConversationCache, count: CountTokens) -> None:
         self._cache = cache
         self._count = count
         self._ownership = Ownership(store, cache, RouteTable(()))

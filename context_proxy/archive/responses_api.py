@@ -30,10 +30,22 @@ from context_proxy.protocols.responses.request import given_id, in_full, item_li
 from context_proxy.providers.upstream import Caller
 from context_proxy.store import media
 from context_proxy.store.cache import CachedConversation, ConversationCache
-from context_proxy.store.driver import FoundResponse
+from context_proxy.store.conversations import delete_conversation
+from context_proxy.store.driver import Store
 from context_proxy.store.leases import CHANGE_WAIT_SECONDS, Leases
-from context_proxy.store.responses import Items, Managed
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.responses import (
+    FoundResponse,
+    Items,
+    Managed,
+    create_managed,
+    find_managed,
+    read_item,
+    read_item_page,
+    read_items_from,
+    read_response,
+    set_metadata,
+)
+from context_proxy.store.turns import read_system_prompt
 from context_proxy.store.users import Writer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -49,7 +61,7 @@ class ManagedConversations:
 
     def __init__(
         self,
-        store: SqlStore,
+        store: Store,
         cache: ConversationCache,
         leases: Leases,
         ownership: Ownership,
@@ -68,7 +80,7 @@ class ManagedConversations:
     ) -> Object:
         key = ConversationKey(caller.tenant, f"conv_{secrets.token_hex(16)}", MADE)
         path = await self._extended((), caller, key, items, body_bytes)  # a bad item must leave no conversation behind
-        if not await self._store.create_managed(key, _ADAPTER.name, jsonio.dumps(metadata), time.time(), writer):
+        if not await create_managed(self._store, key, _ADAPTER.name, jsonio.dumps(metadata), time.time(), writer):
             raise _erased()
         if path:
             await self._append(await self._open(key), path, start=0)
@@ -83,12 +95,12 @@ class ManagedConversations:
         found = await self._find(caller, name)
         if writer:
             await _enter(await self._open(found.key), found, writer)
-        await self._store.set_metadata(found.uid, jsonio.dumps(metadata), time.time())
+        await set_metadata(self._store, found.uid, jsonio.dumps(metadata), time.time())
         return await self.describe(caller, name)
 
     async def delete(self, caller: Caller, name: str) -> Object:
         key = (await self._find(caller, name)).key
-        await self._store.delete(key)
+        await delete_conversation(self._store, key)
         self._cache.forget(key)
         return {"id": name, "object": "conversation.deleted", "deleted": True}
 
@@ -104,14 +116,16 @@ class ManagedConversations:
             await in_flight.hold("media", max(sizes, default=0))
             await _enter(conversation, found, writer)
             await self._append(conversation, path, start=len(branch))
-            added = await self._store.items_from(found.uid, len(conversation.snapshot.branch) - len(path) + len(branch))
+            added = await read_items_from(
+                self._store, found.uid, len(conversation.snapshot.branch) - len(path) + len(branch)
+            )
         return await self._written(found.key, added, partial(item_list, has_more=False))
 
     async def page(
         self, caller: Caller, name: str, *, after: str | None, descending: bool, limit: int
     ) -> AsyncIterator[bytes]:
         found = await self._find(caller, name)
-        items = await self._store.item_page(found.uid, after=after, descending=descending, limit=limit + 1)
+        items = await read_item_page(self._store, found.uid, after=after, descending=descending, limit=limit + 1)
         if items is None:
             raise no_such_item(after or "", param="after")
         shown = items._replace(places=items.places[:limit])
@@ -138,7 +152,7 @@ class ManagedConversations:
             yield found, await self._open(found.key)
 
     async def _find(self, caller: Caller, name: str) -> Managed:
-        found = await self._store.managed(caller.tenant, name) if is_name(name) else None
+        found = await find_managed(self._store, caller.tenant, name) if is_name(name) else None
         if found is None or not self._ownership.admits(found.key, found.state, caller.user, route=None):
             raise no_such_conversation(name[:MAX_NAME])
         return found
@@ -152,7 +166,7 @@ class ManagedConversations:
         return conversation
 
     async def _find_item(self, uid: int, item_id: str) -> Items:
-        found = await self._store.item(uid, item_id) if is_name(item_id) else None
+        found = await read_item(self._store, uid, item_id) if is_name(item_id) else None
         if found is None or not found.places:
             raise no_such_item(item_id)
         return found
@@ -215,13 +229,13 @@ def no_such_item(item_id: str, param: str | None = None) -> ProxyError:
 
 
 class StoredResponses:
-    def __init__(self, store: SqlStore, references: References) -> None:
+    def __init__(self, store: Store, references: References) -> None:
         self._store = store
         self._references = references
 
     async def body(self, caller: Caller, response_id: str) -> bytes:
         uid = (await self._find(caller, response_id)).state.uid
-        body = await self._store.whole_response(uid, response_id) if uid else None
+        body = await read_response(self._store, uid, response_id) if uid else None
         if body is None:
             raise _no_such_response(response_id)
         return body
@@ -237,8 +251,8 @@ class StoredResponses:
         conversation, uid = await self._references.open(found), found.state.uid
         if conversation is None or uid is None:
             raise _no_such_response(response_id)
-        system_prompt = await self._store.system_prompt(uid, found.ref.system_id)
-        listed = await self._store.items_from(uid, 0)
+        system_prompt = await read_system_prompt(self._store, uid, found.ref.system_id)
+        listed = await read_items_from(self._store, uid, 0)
         await conversation.refresh()  # those may be newer than the snapshot
         snapshot, output = conversation.snapshot, await self._references.output(found)
         path = await self._references.history(snapshot, found.ref, but_last=len(output))

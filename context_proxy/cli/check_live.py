@@ -23,7 +23,7 @@ from context_proxy.providers.routes import Providers
 from context_proxy.providers.targets import may_use_variable, usual_key
 from context_proxy.providers.upstream import ANONYMOUS, Caller, Headers, Target
 from context_proxy.settings.schema import Route, Settings, has_summariser
-from context_proxy.store.opening import make_store
+from context_proxy.store import make_store
 from context_proxy.telemetry.logs import DegradedMode, RequestTrace
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text

@@ -19,9 +19,9 @@ from context_proxy.protocols.registry import READERS
 from context_proxy.providers import catalog
 from context_proxy.providers.routes import load_settings
 from context_proxy.settings.schema import Settings
+from context_proxy.store import check_exists, opened
 from context_proxy.store.cache import ConversationCache
-from context_proxy.store.opening import check_exists, opened
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.driver import Store
 from context_proxy.telemetry import logs
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
@@ -115,7 +115,7 @@ async def _run(settings: Settings, options: Namespace) -> None:
         await _actions(store, settings)[options.action](options)
 
 
-def _actions(store: SqlStore, settings: Settings) -> dict[str, Callable[[Namespace], Awaitable[None]]]:
+def _actions(store: Store, settings: Settings) -> dict[str, Callable[[Namespace], Awaitable[None]]]:
     cache = ConversationCache(store, settings.server.cache_bytes, READERS)
     archive, exporter = Archive(store, cache), Exporter(store, cache)
     return {

@@ -8,8 +8,8 @@ from pydantic import ValidationError
 
 from context_proxy.errors import UsageError
 from context_proxy.settings.schema import Settings
+from context_proxy.store import check_exists, opened
 from context_proxy.store.copy import Outcome, copy
-from context_proxy.store.opening import check_exists, opened
 from context_proxy.telemetry import logs
 
 

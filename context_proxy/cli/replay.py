@@ -32,7 +32,8 @@ from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.recall.words import plain_terms
 from context_proxy.settings.schema import Settings
-from context_proxy.store.opening import make_store
+from context_proxy.store import make_store
+from context_proxy.store.conversations import list_overviews, read_requests
 from context_proxy.telemetry.logs import LogObserver
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -126,10 +127,10 @@ class Player:
                 yield None
 
     async def requests(self, key: ConversationKey) -> list[RequestRecord]:
-        found = await self._store.overviews(tenant=key.tenant, name=key.name, limit=1)
+        found = await list_overviews(self._store, tenant=key.tenant, name=key.name, limit=1)
         if not found:
             return []
-        return await self._store.requests(found[0].uid, start=0, limit=found[0].requests)
+        return await read_requests(self._store, found[0].uid, start=0, limit=found[0].requests)
 
 
 def replies(saved: Saved) -> Iterator[Span]:

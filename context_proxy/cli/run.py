@@ -29,7 +29,8 @@ from context_proxy.history.conversation import RequestRecord
 from context_proxy.providers.routes import load_settings
 from context_proxy.settings.loader import DEFAULT_FILE
 from context_proxy.settings.schema import ProgramRoute, Route, Settings
-from context_proxy.store.opening import opened
+from context_proxy.store import opened
+from context_proxy.store.conversations import list_overviews, read_requests
 from context_proxy.telemetry import logs
 from context_proxy.web.app import Application
 
@@ -298,9 +299,9 @@ def _report(settings: Settings, request_ids: set[str], started: float, store_fil
 async def _recorded(settings: Settings, request_ids: set[str], started: float) -> list[RequestRecord]:
     async with opened(settings.store) as store:
         records = []
-        for overview in await store.overviews(tenant=None, limit=_LATEST_CONVERSATIONS):
+        for overview in await list_overviews(store, tenant=None, limit=_LATEST_CONVERSATIONS):
             if overview.updated >= started:
-                records += await store.requests(overview.uid, start=0, limit=overview.requests)
+                records += await read_requests(store, overview.uid, start=0, limit=overview.requests)
         return [record for record in records if record.id in request_ids]
 
 

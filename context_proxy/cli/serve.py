@@ -25,7 +25,7 @@ from context_proxy.concurrency import tasks
 from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.settings.schema import Settings
-from context_proxy.store.opening import make_store
+from context_proxy.store import make_store
 from context_proxy.telemetry import logs
 from context_proxy.telemetry.metrics import MULTIPROCESS_VARIABLE
 from context_proxy.web.app import Application

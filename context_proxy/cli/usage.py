@@ -11,7 +11,7 @@ from context_proxy.archive.conversations import usage_report
 from context_proxy.cli import tables
 from context_proxy.limits import check_name
 from context_proxy.providers.routes import load_settings
-from context_proxy.store.opening import check_exists, opened
+from context_proxy.store import check_exists, opened
 from context_proxy.text.jsonio import Object
 
 # What a spreadsheet would not leave as it is: a formula, or digits that lose something as a number. Where the list

@@ -21,8 +21,9 @@ from context_proxy.limits import is_name
 from context_proxy.protocols.base import Reply
 from context_proxy.protocols.responses.request import given_id, made_id
 from context_proxy.store.cache import CachedConversation, Update
-from context_proxy.store.driver import Commit, ItemPlace, LeaseId, NewItem, ResponseRef
-from context_proxy.store.responses import split_response
+from context_proxy.store.leases import LeaseId
+from context_proxy.store.responses import ItemPlace, NewItem, ResponseRef, split_response
+from context_proxy.store.turns import Commit
 from context_proxy.text import jsonio
 from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import as_objects, as_text

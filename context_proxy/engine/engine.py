@@ -46,9 +46,9 @@ from context_proxy.recall_tool.replay import Replayer
 from context_proxy.recall_tool.results import Answerer
 from context_proxy.settings.schema import RouteTable, Settings
 from context_proxy.store.cache import ConversationCache
+from context_proxy.store.driver import Store
 from context_proxy.store.leases import Leases
 from context_proxy.store.retention import Retention
-from context_proxy.store.sql import SqlStore
 from context_proxy.summaries.jobs import SummaryScheduler
 from context_proxy.summaries.writer import SummaryClient
 from context_proxy.telemetry.logs import DegradedMode, Observer
@@ -61,7 +61,7 @@ class EngineCore:
         self,
         settings: Settings,
         *,
-        store: SqlStore,
+        store: Store,
         providers: Providers,
         observer: Observer,
         summary_model: TextModel | None = None,

@@ -37,8 +37,8 @@ from context_proxy.prompt.draft import TurnRequest
 from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Route, RouteTable
 from context_proxy.store.cache import CachedConversation, ConversationCache
-from context_proxy.store.conversations import MOST_ANCHORS
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.driver import Store
+from context_proxy.store.turns import MOST_ANCHORS, read_holders, read_states, read_unanswered_summaries
 from context_proxy.store.users import HASHED, User
 from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text import jsonio
@@ -147,7 +147,7 @@ class Found(NamedTuple):
 class ConversationFinder:
     """Asking the store may mean hashing the whole history. Hints from recent requests spare a steady turn that."""
 
-    def __init__(self, store: SqlStore, cache: ConversationCache, observer: Observer) -> None:
+    def __init__(self, store: Store, cache: ConversationCache, observer: Observer) -> None:
         self._store = store
         self._cache = cache
         self._observer = observer
@@ -189,7 +189,7 @@ class ConversationFinder:
             if key and snapshot and _extends(incoming, snapshot, length):
                 ends = [anchors.of_user(end, asked.caller.user) for end in _ends_of(snapshot.branch, incoming)]
                 try:
-                    holders = await self._store.holders(key.tenant, asked.caller.user, ends)
+                    holders = await read_holders(self._store, key.tenant, asked.caller.user, ends)
                 except StoreError as error:
                     self._report(error, asked)
                     return Found(key)
@@ -245,7 +245,7 @@ class ConversationFinder:
             if not cached.deleted and cached.key.is_volatile != asked.stores and cached.unstored.user == user
         ]
         try:
-            rows += await self._store.holders(tenant, user, stored) if asked.stores and stored else ()
+            rows += await read_holders(self._store, tenant, user, stored) if asked.stores and stored else ()
         except StoreError as error:
             if not self._cache.unstored_holders:
                 raise
@@ -354,7 +354,7 @@ def _hint(caller: Caller, incoming: IncomingMessages, length: int) -> int:
 
 
 class Ownership:
-    def __init__(self, store: SqlStore, cache: ConversationCache, routes: RouteTable) -> None:
+    def __init__(self, store: Store, cache: ConversationCache, routes: RouteTable) -> None:
         self._store = store
         self._cache = cache
         self._routes = routes
@@ -391,7 +391,7 @@ class Ownership:
             state = cached.snapshot.state
             if (state.messages or cached.unstored.requests) and self.goes_on_in(cached.key, state, user, route):
                 return cached.key
-        states = await self._store.states(tenant, name, [key.scope for key in keys])
+        states = await read_states(self._store, tenant, name, [key.scope for key in keys])
         for key in keys:
             if key.scope not in states:
                 continue
@@ -431,7 +431,7 @@ _MOST_FAILURES = 64  # of one tenant and user, latest first, that are looked at
 
 
 async def copy_summaries(
-    store: SqlStore,
+    store: Store,
     cache: ConversationCache,
     conversation: CachedConversation,
     path: Path,
@@ -450,8 +450,8 @@ async def copy_summaries(
     await conversation.refresh()
 
 
-async def _failed_attempt(store: SqlStore, tenant: str, path: Path, user: str | None) -> list[ConversationKey]:
+async def _failed_attempt(store: Store, tenant: str, path: Path, user: str | None) -> list[ConversationKey]:
     since = time.time() - _RETRY_SECONDS
-    left_behind = await store.unanswered_summaries(tenant, user, since=since, conversations=_MOST_FAILURES)
+    left_behind = await read_unanswered_summaries(store, tenant, user, since=since, conversations=_MOST_FAILURES)
     usable = Counter(name for name, end, last_message in left_behind if starts_with(path, end, last_message))
     return [ConversationKey(tenant, name, MADE) for name, _ in usable.most_common(1)]

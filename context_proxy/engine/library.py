@@ -22,7 +22,7 @@ from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers.routes import Providers, load_settings
 from context_proxy.providers.upstream import ANONYMOUS, Caller, Origin
 from context_proxy.recall_tool.markers import copied_marker
-from context_proxy.store.opening import make_store
+from context_proxy.store import make_store
 from context_proxy.store.users import Writer
 from context_proxy.telemetry.logs import LogObserver
 from context_proxy.text import jsonio

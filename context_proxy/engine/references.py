@@ -29,9 +29,17 @@ from context_proxy.providers.upstream import Caller, Target
 from context_proxy.settings.schema import Route
 from context_proxy.store import media
 from context_proxy.store.cache import CachedConversation, ConversationCache
-from context_proxy.store.driver import FoundResponse, ResponseRef
+from context_proxy.store.driver import Store
 from context_proxy.store.leases import CHANGE_WAIT_SECONDS, Leases
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.responses import (
+    FoundResponse,
+    ResponseRef,
+    delete_refs,
+    find_responses,
+    has_twin,
+    read_removals,
+    read_response,
+)
 from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -45,7 +53,7 @@ def key_at(key: str, target: Target) -> str:
 class References:
     def __init__(
         self,
-        store: SqlStore,
+        store: Store,
         cache: ConversationCache,
         leases: Leases,
         ownership: Ownership,
@@ -61,7 +69,7 @@ class References:
 
     async def find(self, caller: Caller, ids: Sequence[str], route: Route | None) -> dict[str, FoundResponse]:
         """Those that the caller may use. Of two with one ID, it is the user's own, and then the one used last."""
-        stored = await self._store.responses(caller.tenant, list(filter(is_name, ids)))
+        stored = await find_responses(self._store, caller.tenant, list(filter(is_name, ids)))
         usable = [one for one in stored if self._ownership.admits(one.key, one.state, caller.user, route)]
         return {one.ref.id: one for one in sorted(usable, key=lambda one: one.state.user == caller.user)}
 
@@ -71,7 +79,7 @@ class References:
         return conversation if conversation.snapshot.state.uid == found.state.uid else None
 
     async def output(self, found: FoundResponse) -> list[Object]:
-        body = await self._store.whole_response(found.state.uid or 0, found.ref.id) or b"{}"
+        body = await read_response(self._store, found.state.uid or 0, found.ref.id) or b"{}"
         return await run_sized(lambda: read_reply(jsonio.loads(body), echo={}).items, json_bytes=len(body))
 
     async def history(self, conversation: Conversation, ref: ResponseRef, *, but_last: int = 0) -> Path:
@@ -80,7 +88,7 @@ class References:
         path = path[: max(0, len(path) - but_last)]
         if state.uid is None or ref.removals >= state.removals:
             return path
-        removals = await self._store.removals(state.uid, start=ref.removals, end=state.removals)
+        removals = await read_removals(self._store, state.uid, start=ref.removals, end=state.removals)
         return await run_heavy(lambda: without(path, removals, self._reader, conversation.messages))
 
     async def delete_response(self, found: FoundResponse) -> None:
@@ -94,7 +102,7 @@ class References:
             for removed in await self._removals_for(found.state.uid, snapshot, found.ref, len(output)):
                 await remove(conversation, self._reader, removed)
             item_ids = [item["id"] for item in output if is_name(item.get("id"))]
-            await self._store.delete_refs(found.state.uid, [found.ref.id, *item_ids])
+            await delete_refs(self._store, found.state.uid, [found.ref.id, *item_ids])
 
     async def _removals_for(self, uid: int, snapshot: Conversation, ref: ResponseRef, output: int) -> list[Removed]:
         """There is always one, so that `copy-store` sees a change."""
@@ -102,11 +110,11 @@ class References:
         path = await self.history(snapshot, ref)
         start = len(await self.history(snapshot, ref, but_last=added))
         items = snapshot.branch if snapshot.state.is_managed else ()
-        if start >= len(path) or contains(items, path[-1]) or await self._store.has_twin(uid, ref):
+        if start >= len(path) or contains(items, path[-1]) or await has_twin(self._store, uid, ref):
             return [Removed(0, 0, b"")]
         start, last_step = _step_start(path, start), _step_start(path, len(path) - 1)
         removals = [Removed(start, len(path), path[-1].id, takes_results=True)]
-        earlier = await self._store.removals(uid, start=ref.removals, end=snapshot.state.removals)
+        earlier = await read_removals(self._store, uid, start=ref.removals, end=snapshot.state.removals)
         if start < last_step and any(one.start == last_step for one in earlier):
             # Its calls have gone with their results, so later responses hold only what came before those.
             removals.append(Removed(start, last_step, path[last_step - 1].id))

@@ -24,8 +24,9 @@ from context_proxy.history.resolve import HistoryMode, ResolvedHistory, resolve_
 from context_proxy.immutable import replace
 from context_proxy.prompt.draft import ResolvedTurn, TurnRequest
 from context_proxy.store.cache import CachedConversation, ConversationCache
+from context_proxy.store.driver import Store
 from context_proxy.store.leases import Lease, Leases
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.turns import read_system_prompt
 from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -51,7 +52,7 @@ class _Place(NamedTuple):
 class Intake:
     def __init__(
         self,
-        store: SqlStore,
+        store: Store,
         cache: ConversationCache,
         leases: Leases,
         ownership: Ownership,
@@ -233,7 +234,7 @@ class Intake:
 
         system_prompt = snapshot.system_prompt
         if found.ref.system_id != snapshot.state.system_id:
-            system_prompt = await self._store.system_prompt(snapshot.state.uid, found.ref.system_id)
+            system_prompt = await read_system_prompt(self._store, snapshot.state.uid, found.ref.system_id)
         system_messages = await _inherited(asked, system_prompt)
         stored = await self._references.history(snapshot, found.ref)
         history = await run_sized(

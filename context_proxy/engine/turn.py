@@ -27,7 +27,7 @@ from context_proxy.recall_tool.results import Answerer
 from context_proxy.recall_tool.rounds import Lookups
 from context_proxy.store import usage
 from context_proxy.store.cache import Update
-from context_proxy.store.driver import ResponseRef
+from context_proxy.store.responses import ResponseRef
 from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object

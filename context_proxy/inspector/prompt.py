@@ -21,7 +21,7 @@ from context_proxy.recall_tool.definition import recall_tool
 from context_proxy.recall_tool.replay import round_items
 from context_proxy.store import recall
 from context_proxy.store.cache import ConversationCache
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.driver import Store
 from context_proxy.summaries.message import RenderedSummary, render_summary
 from context_proxy.text.jsonio import Object
 
@@ -147,7 +147,7 @@ def sources_of(request: RequestRecord, checkpoint: Checkpoint, replayed: Mapping
 
 
 async def read_sources(
-    store: SqlStore, cache: ConversationCache, tenant: str, sources: Iterable[QuotedUpTo], count: CountTokens
+    store: Store, cache: ConversationCache, tenant: str, sources: Iterable[QuotedUpTo], count: CountTokens
 ) -> Pasts:
     """Each as far as it was quoted, on the branch that was its newest then."""
     furthest = {conversation_of(source.address): source for source in sorted(sources)}

@@ -26,8 +26,9 @@ from context_proxy.inspector.reasons import Explanation
 from context_proxy.planning.checkpoint import decode_checkpoint
 from context_proxy.protocols.registry import READERS
 from context_proxy.store.cache import ConversationCache
-from context_proxy.store.driver import Overview
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.conversations import Overview, read_exchanges, read_request_ends, read_request_log
+from context_proxy.store.driver import Store
+from context_proxy.store.turns import read_system_prompt
 from context_proxy.text.jsonio import Object
 
 # A conversation's branches, named for people, and the stored messages of each.
@@ -163,14 +164,14 @@ def _reader(path: Path, conversation: Conversation, count: CountTokens) -> Messa
 
 
 class Inspection:
-    def __init__(self, store: SqlStore, cache: ConversationCache, count: CountTokens) -> None:
+    def __init__(self, store: Store, cache: ConversationCache, count: CountTokens) -> None:
         self._store = store
         self._cache = cache
         self._count = count
 
     async def ledger(self, overview: Overview, *, start: int, limit: int) -> Object:
         end = min(start + limit, overview.requests)
-        requests = await self._store.request_log(overview.uid, start=start, end=end)
+        requests = await read_request_log(self._store, overview.uid, start=start, end=end)
         numbered = [(number, request) for number, request in enumerate(requests, start + 1) if request]
         rows = await run_heavy(lambda: [describe_request(number, request) for number, request in numbered])
         return {"object": "list", "data": rows, "has_more": end < overview.requests}
@@ -185,17 +186,17 @@ class Inspection:
     async def _explain(self, overview: Overview, number: int, describe: Callable[[Explanation], Object]) -> Object:
         if not 0 < number <= overview.requests:
             raise ProxyError(404, "request_not_found", f"This conversation's requests are 1 to {overview.requests}.")
-        (request,) = await self._store.request_log(overview.uid, start=number - 1, end=number)
+        (request,) = await read_request_log(self._store, overview.uid, start=number - 1, end=number)
         conversation = await snapshot_of(self._cache, overview)
         lost = [part for part in await run_heavy(lambda: damaged_parts(request)) if part != "bill"]
         if request is None or lost:
             raise damaged(f"This request's {' and '.join(lost)} cannot be read.")
         if conversation.losses.messages and not await run_heavy(lambda: conversation.path_to(request.reply)):
             raise damaged("A message of this request is lost.")
-        system_prompt = await self._store.system_prompt(overview.uid, request.system_id)
+        system_prompt = await read_system_prompt(self._store, overview.uid, request.system_id)
         checkpoint = await run_heavy(lambda: decode_checkpoint(request.checkpoint))
         replayed = [replay.request for replay in checkpoint.replays.values()]
-        exchanges = await self._store.exchanges(overview.uid, replayed) if replayed else {}
+        exchanges = await read_exchanges(self._store, overview.uid, replayed) if replayed else {}
         try:
             await run_heavy(lambda: list(map(decode_exchange, exchanges.values())))
         except UNDECODABLE:
@@ -212,7 +213,7 @@ class Inspection:
 
     async def branches(self, overview: Overview) -> Object:
         conversation = await snapshot_of(self._cache, overview)
-        ends = await self._store.request_ends(overview.uid)
+        ends = await read_request_ends(self._store, overview.uid)
         listed = await run_heavy(lambda: list_branches(conversation, [reply for reply, _ in ends], self._count))
         return listed | await self._damage(overview, conversation)
 
@@ -231,8 +232,8 @@ class Inspection:
         if path is conversation.branch and conversation.is_broken:
             raise damaged("This branch has lost a message. The export has the others.")
         if path is not conversation.branch:
-            system_id = dict(await self._store.request_ends(overview.uid)).get(path[-1].id, b"")
-            system_prompt = await self._store.system_prompt(overview.uid, system_id)
+            system_id = dict(await read_request_ends(self._store, overview.uid)).get(path[-1].id, b"")
+            system_prompt = await read_system_prompt(self._store, overview.uid, system_id)
         return await run_heavy(
             lambda: stored_messages(conversation, path, system_prompt.messages(), selection, self._count)
         )

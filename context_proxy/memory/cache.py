@@ -24,9 +24,9 @@ from context_proxy.recall.word_search import MessageWords
 from context_proxy.settings.schema import RouteTable
 from context_proxy.store import recall
 from context_proxy.store.cache import CachedConversation, ConversationCache, Recent
-from context_proxy.store.driver import Position
+from context_proxy.store.conversations import Position, count_deletions, existing_uids
+from context_proxy.store.driver import Store
 from context_proxy.store.recall import Checksum, Listed, Listing
-from context_proxy.store.sql import SqlStore
 
 # The search indexes of one user's memory. Each is built when it is first needed, and then only added to.
 #
@@ -220,7 +220,7 @@ class UserMemory:
 class Memories:
     def __init__(
         self,
-        store: SqlStore,
+        store: Store,
         cache: ConversationCache,
         arrivals: Arrivals,
         background: Background,
@@ -260,10 +260,10 @@ class Memories:
         self._recent.drop_idle()
         if not self._recent.values():
             return
-        deletions = await self._store.deletions()
+        deletions = await count_deletions(self._store)
         suspects = {memory: memory.pasts for memory in self._recent.values() if memory.found_at != deletions}
         uids = [uid for pasts in suspects.values() for uid in pasts]
-        existing = await self._store.existing(uids) if uids else set()
+        existing = await existing_uids(self._store, uids) if uids else set()
         for memory, pasts in suspects.items():
             if memory.pasts is pasts:
                 memory.found_at = deletions

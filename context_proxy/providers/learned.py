@@ -12,7 +12,8 @@ from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.driver import Store
+from context_proxy.store.leases import read_limits, write_limit
 from context_proxy.telemetry.logs import DegradedMode, Observer
 
 REMEMBERED_SECONDS = 3600
@@ -26,7 +27,7 @@ _LONGEST_REPLY = "longest_reply"
 
 
 class LearnedLimits:
-    def __init__(self, store: SqlStore, providers: Providers, observer: Observer) -> None:
+    def __init__(self, store: Store, providers: Providers, observer: Observer) -> None:
         self._store = store
         self._providers = providers
         self._observer = observer
@@ -37,7 +38,7 @@ class LearnedLimits:
         window = await self._providers.window(target, ask_upstream, caller)
         learned = dict(self._unshared.get(target.subject, {}))
         try:
-            learned |= await self._store.learned_limits(target.subject)
+            learned |= await read_limits(self._store, target.subject)
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Learned windows cannot be read.")
         if not learned:
@@ -84,7 +85,7 @@ class LearnedLimits:
 
     async def _remember(self, target: Target, name: str, value: int) -> None:
         try:
-            await self._store.learn_limit(target.subject, name, value, REMEMBERED_SECONDS)
+            await write_limit(self._store, target.subject, name, value, REMEMBERED_SECONDS)
         except StoreError as error:
             self._unshared[target.subject] = {**self._unshared.get(target.subject, {}), name: value}
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} A learned limit is not shared.")

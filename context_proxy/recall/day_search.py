@@ -25,8 +25,8 @@ from context_proxy.recall.rank import Ranking
 from context_proxy.recall.search import RecallQuery, Scope, Source
 from context_proxy.recall.words import plain_terms
 from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.store.driver import Store
 from context_proxy.store.recall import RequestTime, request_times
-from context_proxy.store.sql import SqlStore
 from context_proxy.store.turns import message_times
 from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text.plain import clip
@@ -53,7 +53,7 @@ class _Log:
 
 
 class Arrivals:
-    def __init__(self, store: SqlStore, observer: Observer) -> None:
+    def __init__(self, store: Store, observer: Observer) -> None:
         self._store = store
         self._observer = observer
         self._logs = PerConversation(_Log)

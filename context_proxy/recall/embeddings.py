@@ -21,8 +21,8 @@ from context_proxy.recall.passages import PassageIndex, PassageText, masked_text
 from context_proxy.recall.rank import Ranking
 from context_proxy.recall.search import RecallQuery, Scope, Source
 from context_proxy.store.cache import CachedConversation, PerConversation
-from context_proxy.store.driver import Vector
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.driver import Store
+from context_proxy.store.recall import Vector, add_vectors, read_vectors
 from context_proxy.telemetry import tracing
 from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text import jsonio
@@ -182,7 +182,7 @@ class SemanticSearch(Source):
         embedder: Embedder,
         providers: Providers,
         policy: CallPolicy,
-        store: SqlStore,
+        store: Store,
         background: Background,
         observer: Observer,
     ) -> None:
@@ -286,7 +286,7 @@ class SemanticSearch(Source):
             if not missing:
                 return False
             try:
-                stored = await self._store.vectors(uid, model, [message.id for message in missing])
+                stored = await read_vectors(self._store, uid, model, [message.id for message in missing])
             except StoreError as error:
                 self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Stored embeddings cannot be read.")
                 return False
@@ -319,7 +319,7 @@ class SemanticSearch(Source):
         if uid is None or not made:
             return
         try:
-            await self._store.add_vectors(uid, model, made)
+            await add_vectors(self._store, uid, model, made)
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Embeddings are kept in memory alone.")
 

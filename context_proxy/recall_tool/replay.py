@@ -26,7 +26,8 @@ from context_proxy.prompt.draft import Pending, ResolvedTurn
 from context_proxy.protocols.hidden_tool import OwnTool, Result
 from context_proxy.recall_tool.definition import recall_tool
 from context_proxy.store.cache import CachedConversation, PerConversation
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.conversations import read_exchanges
+from context_proxy.store.driver import Store
 from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text.jsonio import Object
 
@@ -46,7 +47,7 @@ class _InUse:
 
 
 class Replayer:
-    def __init__(self, store: SqlStore, observer: Observer) -> None:
+    def __init__(self, store: Store, observer: Observer) -> None:
         self._store = store
         self._observer = observer
         self._in_use = PerConversation(_InUse)
@@ -83,7 +84,7 @@ class Replayer:
         uid, older = turn.snapshot.state.uid, list(unknown - stored.keys())
         if older and uid is not None:
             try:
-                stored |= await self._store.exchanges(uid, older)
+                stored |= await read_exchanges(self._store, uid, older)
             except StoreError as error:
                 self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Earlier look-ups are left out.")
         known |= await run_sized(lambda: _decoded(stored), json_bytes=_DEFLATED_TO * sum(map(len, stored.values())))

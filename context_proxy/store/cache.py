@@ -35,10 +35,12 @@ from context_proxy.history.conversation import (
 from context_proxy.history.message import Path, starts_with
 from context_proxy.history.tree import MessageTree, Readers, has_runs
 from context_proxy.immutable import replace
-from context_proxy.store import media, usage
-from context_proxy.store.driver import Commit
+from context_proxy.store import media, turns, usage, users
+from context_proxy.store.conversations import count_deletions, existing_uids
+from context_proxy.store.driver import Store
 from context_proxy.store.media import pack
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.turns import Commit
+from context_proxy.store.usage import add_usage
 from context_proxy.store.users import User, Writer
 from context_proxy.telemetry.logs import DegradedMode, Observer
 
@@ -97,7 +99,7 @@ class Update(NamedTuple):
 class CachedConversation:
     """After a delete this one stays `deleted`, writes nothing more, and the name gets a new one."""
 
-    def __init__(self, key: ConversationKey, store: SqlStore, cache: "ConversationCache") -> None:
+    def __init__(self, key: ConversationKey, store: Store, cache: "ConversationCache") -> None:
         self.key = key
         self.is_volatile = key.is_volatile
         self._host: CachedConversation | None = None  # of a copy that a new user works in
@@ -137,7 +139,7 @@ class CachedConversation:
         """Refresh, and make sure of a row in the store, for summaries that are written before a first turn is."""
         async with self._lock:
             if not (self._snapshot.state.messages or self.deleted or self.is_volatile):
-                await self._store.reserve(self.key, time.time(), self._snapshot.state.uid)
+                await turns.reserve(self._store, self.key, time.time(), self._snapshot.state.uid)
             await self._catch_up()
 
     async def for_writer(self, writer: Writer | None) -> "CachedConversation":
@@ -151,7 +153,7 @@ class CachedConversation:
         state, user = self._snapshot.state, writer.user.id
         is_known = user == state.user or user in self._unerased_since
         may_be_others = state.messages or state.is_managed or self.key.scope == GROUP
-        if not is_known and may_be_others and not (state.uid and await self._store.has_written(state.uid, user)):
+        if not is_known and may_be_others and not (state.uid and await users.has_written(self._store, state.uid, user)):
             copy = self._copy()
             copy._host, copy.is_volatile = self, True
             return copy
@@ -186,7 +188,7 @@ class CachedConversation:
                 if update is None:
                     return False
                 packed = await pack(update.commit, self._snapshot, self._store, self._cache.stubber)
-                uid = await self._store.commit(self.key, packed.for_store)
+                uid = await turns.write_commit(self._store, self.key, packed.for_store)
                 if uid is not None:
                     await self._take_in(uid, packed.for_snapshot, update.new_branch)
                     return True
@@ -194,7 +196,7 @@ class CachedConversation:
         raise StoreError("other replicas keep writing to this conversation")
 
     async def commit_all(
-        self, make_updates: Sequence[Callable[[Conversation], Update | None]], users: Sequence[User]
+        self, make_updates: Sequence[Callable[[Conversation], Update | None]], writers: Sequence[User]
     ) -> bool:
         """Write several updates and their users in one transaction. False if another replica came first."""
         async with self._lock:
@@ -205,7 +207,7 @@ class CachedConversation:
                     packed = await pack(update.commit, draft.snapshot, self._store, self._cache.stubber)
                     commits.append(packed.for_store)
                     await draft._take_in(draft.snapshot.state.uid, packed.for_snapshot, update.new_branch)
-            return not commits or await self._store.commit_all(self.key, commits, users)
+            return not commits or await turns.write_commits(self._store, self.key, commits, writers)
 
     async def add_summary(self, summary: Summary | None, spend: Spend, route: str) -> None:
         """Store a summary, and charge its cost to a route. The snapshot gets it at the next refresh."""
@@ -216,7 +218,7 @@ class CachedConversation:
             return
         is_stored = False
         try:
-            await self._add(lambda uid: self._store.add_summary(uid, summary, spend, route))
+            await self._add(lambda uid: turns.add_summary(self._store, uid, summary, spend, route))
             is_stored = self._snapshot.state.uid is not None
         finally:
             if not is_stored:
@@ -225,7 +227,7 @@ class CachedConversation:
     async def charge(self, route: str, totals: usage.Totals) -> None:
         """Add what a volatile conversation has cost to its tenant's totals. Raises StoreError."""
         if any(totals):
-            await self._store.add_usage(self.key.tenant, route, totals)
+            await add_usage(self._store, self.key.tenant, route, totals)
 
     def keep_unstored(self, request: RequestRecord, anchors: Sequence[bytes], user: str | None) -> None:
         """Remember a turn that was not stored, so that the next one can find it and start from its checkpoint."""
@@ -259,7 +261,7 @@ class CachedConversation:
             return
         if self._snapshot.state.uid is None:
             await self.reserve()
-        await self._add(lambda uid: self._store.add_notes(uid, spans, spend, route))
+        await self._add(lambda uid: turns.add_notes(self._store, uid, spans, spend, route))
 
     async def _add(self, write: Callable[[int], Awaitable[bool]]) -> None:
         uid = self._snapshot.state.uid
@@ -288,8 +290,8 @@ class CachedConversation:
 
     async def _let_in(self, writer: Writer, *, shares: bool) -> bool:
         if writer.user.id == self._snapshot.state.user:
-            return not await self._store.is_erased(self.key.tenant, writer)
-        uid = await self._store.add_writer(self.key, writer, time.time(), shares=shares)
+            return not await users.is_erased(self._store, self.key.tenant, writer)
+        uid = await users.add_writer(self._store, self.key, writer, time.time(), shares=shares)
         if uid is None:
             return False
         await self._catch_up()
@@ -299,7 +301,11 @@ class CachedConversation:
 
     async def _catch_up(self) -> None:
         known = self._snapshot.state
-        changes = None if self.deleted or self.is_volatile else await self._store.changes(self.key, self._snapshot)
+        changes = (
+            None
+            if self.deleted or self.is_volatile
+            else await turns.read_changes(self._store, self.key, self._snapshot)
+        )
         if changes and changes.messages and changes.state.uid is not None:
             messages = await media.loaded(
                 self._store,
@@ -416,7 +422,7 @@ class Recent(Generic[K, V]):
 class ConversationCache:
     def __init__(
         self,
-        store: SqlStore,
+        store: Store,
         most_bytes: int,
         readers: Readers,
         observer: Observer | None = None,
@@ -499,10 +505,10 @@ class ConversationCache:
         """Forget what other processes have deleted. While nothing is deleted or loaded, that reads a single row."""
         if not self._in_use:
             return
-        deletions = await self._store.deletions()
+        deletions = await count_deletions(self._store)
         suspects = self._loaded if deletions == self._deletions else self._in_use.values()
         uids = {cached: uid for cached in suspects if (uid := cached.snapshot.state.uid) is not None}
-        existing = await self._store.existing(list(uids.values())) if uids else set()
+        existing = await existing_uids(self._store, list(uids.values())) if uids else set()
         for cached, uid in uids.items():
             self._loaded.discard(cached)
             if uid not in existing and self.holds(cached):

@@ -2,29 +2,63 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from context_proxy.history.conversation import GROUP, MADE, OLD, ConversationKey, ConversationState
+from context_proxy.history.conversation import GROUP, ConversationKey, RequestRecord
+from context_proxy.history.tree import Entry
 from context_proxy.store import driver, users
 from context_proxy.store.driver import (
     BY_KEY,
-    LIGHT_ROWS,
-    OF_TENANT,
-    STATE_COLUMNS,
     Access,
-    Driver,
-    Overview,
-    Position,
     Query,
     Script,
+    Store,
     batches,
     marks,
     operation,
-    state_of,
 )
+from context_proxy.store.turns import MESSAGES, REQUESTS
 from context_proxy.store.users import WRITTEN_BY
 from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import decode_text
+
+
+class Overview(NamedTuple):
+    """A conversation's totals."""
+
+    uid: int
+    tenant: str
+    name: str
+    scope: str
+    title: str
+    route: str
+    protocol: str
+    created: float
+    updated: float
+    length: int
+    requests: int
+    compressions: int
+    user: str | None  # as the application sent it
+    is_shared: bool
+    original_tokens: int
+    forwarded_tokens: int
+    summariser_input_tokens: int
+    summariser_output_tokens: int
+    saved_dollars: float | None
+    cost_dollars: float | None
+    estimated_requests: int
+
+    @property
+    def key(self) -> ConversationKey:
+        return ConversationKey(self.tenant, self.name, self.scope)
+
+
+class Position(NamedTuple):
+    """A place in the list of conversations, which is ordered by these two, latest first."""
+
+    updated: float
+    uid: int
+
 
 # By the field of `Overview` that each fills.
 _OVERVIEW_COLUMNS = {
@@ -45,55 +79,6 @@ _USER_AS_SENT = "(SELECT as_sent FROM cp_writers w WHERE conversation = uid AND 
 UNUSED = "messages = 0 AND metadata IS NULL"
 
 
-class OverviewStore(Driver):
-    async def overviews(
-        self,
-        *,
-        tenant: str | None,
-        limit: int,
-        name: str | None = None,
-        user: str | None = None,
-        shared: bool = False,
-        search: str = "",
-        before: Position | None = None,
-        with_empty: bool = False,
-        costliest_since: float | None = None,
-    ) -> list[Overview]:
-        """Latest first. With no tenant, those of every tenant. An empty `user` stands for those that have none.
-
-        With `costliest_since`, those that were used since then, by their cost and then their tokens.
-        """
-        order = "updated DESC" if costliest_since is None else "cost DESC, forwarded DESC"
-        conditions: dict[str, Sequence[Any]] = {"TRUE" if with_empty else f"NOT ({UNUSED})": ()}
-        if tenant is not None:
-            conditions["tenant = ?"] = (tenant,)
-        if name is not None:
-            conditions["name = ?"] = (name,)
-        if user:
-            conditions[WRITTEN_BY] = (user,)
-        elif user is not None:
-            conditions["end_user IS NULL"] = ()
-        if shared:
-            conditions[f"({_OVERVIEW_COLUMNS['is_shared']})"] = ()
-        if search:
-            conditions |= driver.condition("name || ' ' || route || ' ' || title", search)
-        if costliest_since is not None:
-            conditions["requests > 0 AND updated >= ?"] = (costliest_since,)
-        if before:
-            conditions["(updated, uid) < (?, ?)"] = (before.updated, before.uid)
-        query = Query(
-            f"""SELECT {", ".join(_OVERVIEW_COLUMNS.values())}, {_USER_AS_SENT} FROM cp_conversations
-            WHERE {" AND ".join(conditions)} ORDER BY {order}, uid DESC LIMIT ?""",
-            (*(value for values in conditions.values() for value in values), limit),
-        )
-        rows = await self.run(partial(_rows, query), Access.SCAN if name is None else Access.READ)
-        found = [(Overview(**dict(zip(_OVERVIEW_COLUMNS, row, strict=True))), as_sent) for *row, as_sent in rows]
-        # An earlier release may have stored a title with a credential in it.
-        return [
-            one._replace(title=masked(one.title), user=decode_text(sent) if sent else one.user) for one, sent in found
-        ]
-
-
 def _rows(query: Query) -> Script[Sequence[Sequence[Any]]]:
     return (yield query)
 
@@ -105,54 +90,6 @@ _COUNT_DELETION = Query("UPDATE cp_deletions SET total = total + 1")
 _KEYS = "RETURNING tenant, name, scope"
 
 
-class DeletionStore(Driver):
-    @operation(Access.ERASE)
-    def delete(self, key: ConversationKey) -> Script[bool]:
-        """The rows of every other table go with it, by their foreign keys."""
-        return bool((yield from delete_where(BY_KEY, key)))
-
-    @operation(Access.ERASE)
-    def erase_user(self, tenant: str | None, user: str) -> Script[list[ConversationKey]]:
-        """Delete every conversation in which the user has written, or has begun to. With no tenant, in every one."""
-        yield from users.record_erasure(tenant, user)
-        return (yield from delete_where(f"tenant = COALESCE(?, tenant) AND {WRITTEN_BY}", (tenant, user)))
-
-    @operation(Access.ERASE)
-    def expire(self, *, used_before: float, empty_before: float, limit: int) -> Script[list[ConversationKey]]:
-        """Delete some of the conversations that were last used before a time, and what else has run out."""
-        yield Query("DELETE FROM cp_leases WHERE expires < $NOW")
-        yield Query("DELETE FROM cp_lessons WHERE expires < $NOW")
-        yield from users.expire_erasures()
-        deleted = []
-        # An import counts as a use, however old its messages are.
-        old = "updated < ? AND imported < ?"
-        for condition, time in ((old, used_before), (f"{UNUSED} AND {old}", empty_before)):
-            # The condition stands twice, so that PostgreSQL checks it again on a row that a turn has just updated.
-            rows = yield Query(
-                f"""DELETE FROM cp_conversations WHERE {condition}
-                AND uid IN (SELECT uid FROM cp_conversations WHERE {condition} LIMIT ?) {_KEYS}""",
-                (time, time, time, time, limit),
-            )
-            deleted += [ConversationKey(*row) for row in rows]
-        if deleted:
-            yield _COUNT_DELETION
-        return deleted
-
-    @operation(Access.READ, light=True)
-    def deletions(self) -> Script[int]:
-        """A number that changes whenever a conversation is deleted."""
-        [(total,)] = yield Query("SELECT total FROM cp_deletions")
-        return int(total)
-
-    @operation(Access.READ)
-    def existing(self, uids: Sequence[int]) -> Script[set[int]]:
-        found: set[int] = set()
-        for batch in batches(uids):
-            rows = yield Query(f"SELECT uid FROM cp_conversations WHERE uid IN ({marks(len(batch))})", batch)
-            found.update(uid for (uid,) in rows)
-        return found
-
-
 def delete_where(condition: str, arguments: Sequence[Any]) -> Script[list[ConversationKey]]:
     rows = yield Query(f"DELETE FROM cp_conversations WHERE {condition} {_KEYS}", arguments)
     if rows:
@@ -162,46 +99,138 @@ def delete_where(condition: str, arguments: Sequence[Any]) -> Script[list[Conver
 
 # What a request may belong to: a conversation with its name or its anchors, or the summaries of a failed attempt.
 
-MOST_ANCHORS = 200  # in one call of `holders`
 # Two are enough to show that an anchor is not one conversation's alone. One with no user from before there were scopes
 # may be any user's.
-_HOLDERS = f"""SELECT * FROM (SELECT node, name, scope FROM cp_anchors {OF_TENANT} AND node = ? AND shared = 0
-    AND (COALESCE(end_user, '') = ? OR (end_user IS NULL AND scope = '{OLD}')) LIMIT 2) h"""
 
 
-class FindingStore(Driver):
-    @operation(Access.READ, light=True)
-    def states(self, tenant: str, name: str, scopes: Sequence[str]) -> Script[dict[str, ConversationState]]:
-        """By scope, of those that have this name."""
+@operation(Access.READ)
+def read_requests(uid: int, *, start: int, limit: int) -> Script[list[RequestRecord]]:
+    return list(filter(None, (yield from REQUESTS.read(uid, start, start + limit))))
+
+
+@operation(Access.LOAD)
+def read_request_log(uid: int, *, start: int, end: int) -> Script[list[RequestRecord | None]]:
+    """With None for each that is lost."""
+    return (yield from REQUESTS.read(uid, start, end))
+
+
+@operation(Access.LOAD)
+def read_message_log(uid: int, *, end: int) -> Script[list[Entry | None]]:
+    """With None for each entry that is lost."""
+    return (yield from MESSAGES.read(uid, 0, end))
+
+
+@operation(Access.LOAD)
+def read_request_ends(uid: int) -> Script[list[tuple[bytes, bytes]]]:
+    """For each request, the IDs of its reply and of its system prompt."""
+    rows = yield Query("SELECT reply, preamble FROM cp_requests WHERE conversation = ? ORDER BY seq", (uid,))
+    return [(bytes(reply), bytes(system_id)) for reply, system_id in rows]
+
+
+@operation(Access.READ)
+def read_exchanges(uid: int, request_ids: Sequence[str]) -> Script[dict[str, bytes]]:
+    found = {}
+    for batch in batches(request_ids):
         rows = yield Query(
-            f"""SELECT scope, {STATE_COLUMNS} FROM cp_conversations
-            WHERE tenant = ? AND name = ? AND scope IN ({marks(len(scopes))})""",
-            (tenant, name, *scopes),
+            f"SELECT id, exchange FROM cp_requests WHERE conversation = ? AND id IN ({marks(len(batch))})",
+            (uid, *batch),
         )
-        return {scope: state_of(row) for scope, *row in rows}
+        found.update({request_id: bytes(exchange) for request_id, exchange in rows if exchange})
+    return found
 
-    async def holders(
-        self, tenant: str, user: str | None, anchors: Sequence[bytes]
-    ) -> list[tuple[bytes, ConversationKey]]:
-        """For each anchor, up to two conversations that have it and may be this user's."""
-        return await self.run(partial(_holders, tenant, user, anchors), Access.READ, light=len(anchors) <= LIGHT_ROWS)
 
-    @operation(Access.READ)
-    def unanswered_summaries(
-        self, tenant: str, user: str | None, *, since: float, conversations: int
-    ) -> Script[list[tuple[str, int, bytes]]]:
-        """Each one's conversation, end and last message, in the latest conversations that have nothing else."""
+async def list_overviews(
+    store: Store,
+    *,
+    tenant: str | None,
+    limit: int,
+    name: str | None = None,
+    user: str | None = None,
+    shared: bool = False,
+    search: str = "",
+    before: Position | None = None,
+    with_empty: bool = False,
+    costliest_since: float | None = None,
+) -> list[Overview]:
+    """Latest first. With no tenant, those of every tenant. An empty `user` stands for those that have none.
+
+    With `costliest_since`, those that were used since then, by their cost and then their tokens.
+    """
+    order = "updated DESC" if costliest_since is None else "cost DESC, forwarded DESC"
+    conditions: dict[str, Sequence[Any]] = {"TRUE" if with_empty else f"NOT ({UNUSED})": ()}
+    if tenant is not None:
+        conditions["tenant = ?"] = (tenant,)
+    if name is not None:
+        conditions["name = ?"] = (name,)
+    if user:
+        conditions[WRITTEN_BY] = (user,)
+    elif user is not None:
+        conditions["end_user IS NULL"] = ()
+    if shared:
+        conditions[f"({_OVERVIEW_COLUMNS['is_shared']})"] = ()
+    if search:
+        conditions |= driver.condition("name || ' ' || route || ' ' || title", search)
+    if costliest_since is not None:
+        conditions["requests > 0 AND updated >= ?"] = (costliest_since,)
+    if before:
+        conditions["(updated, uid) < (?, ?)"] = (before.updated, before.uid)
+    query = Query(
+        f"""SELECT {", ".join(_OVERVIEW_COLUMNS.values())}, {_USER_AS_SENT} FROM cp_conversations
+        WHERE {" AND ".join(conditions)} ORDER BY {order}, uid DESC LIMIT ?""",
+        (*(value for values in conditions.values() for value in values), limit),
+    )
+    rows = await store.run(partial(_rows, query), Access.SCAN if name is None else Access.READ)
+    found = [(Overview(**dict(zip(_OVERVIEW_COLUMNS, row, strict=True))), as_sent) for *row, as_sent in rows]
+    # An earlier release may have stored a title with a credential in it.
+    return [one._replace(title=masked(one.title), user=decode_text(sent) if sent else one.user) for one, sent in found]
+
+
+@operation(Access.ERASE)
+def delete_conversation(key: ConversationKey) -> Script[bool]:
+    """The rows of every other table go with it, by their foreign keys."""
+    return bool((yield from delete_where(BY_KEY, key)))
+
+
+@operation(Access.ERASE)
+def erase_user(tenant: str | None, user: str) -> Script[list[ConversationKey]]:
+    """Delete every conversation in which the user has written, or has begun to. With no tenant, in every one."""
+    yield from users.record_erasure(tenant, user)
+    return (yield from delete_where(f"tenant = COALESCE(?, tenant) AND {WRITTEN_BY}", (tenant, user)))
+
+
+@operation(Access.ERASE)
+def expire(*, used_before: float, empty_before: float, limit: int) -> Script[list[ConversationKey]]:
+    """Delete some of the conversations that were last used before a time, and what else has run out."""
+    yield Query("DELETE FROM cp_leases WHERE expires < $NOW")
+    yield Query("DELETE FROM cp_lessons WHERE expires < $NOW")
+    yield from users.expire_erasures()
+    deleted = []
+    # An import counts as a use, however old its messages are.
+    old = "updated < ? AND imported < ?"
+    for condition, time in ((old, used_before), (f"{UNUSED} AND {old}", empty_before)):
+        # The condition stands twice, so that PostgreSQL checks it again on a row that a turn has just updated.
         rows = yield Query(
-            f"""SELECT name, span_end, node FROM (
-                SELECT uid, name FROM cp_conversations WHERE messages = 0 AND summaries > 0 AND scope = '{MADE}'
-                AND tenant || '' = ? AND COALESCE(end_user, '') = ? AND updated > ? ORDER BY updated DESC LIMIT ?
-            ) c CROSS JOIN cp_summaries WHERE conversation = uid""",  # `|| ''` keeps it to the index of empty ones
-            (tenant, user or "", since, conversations),
+            f"""DELETE FROM cp_conversations WHERE {condition}
+            AND uid IN (SELECT uid FROM cp_conversations WHERE {condition} LIMIT ?) {_KEYS}""",
+            (time, time, time, time, limit),
         )
-        return [(name, end, last_message) for name, end, last_message in rows]
+        deleted += [ConversationKey(*row) for row in rows]
+    if deleted:
+        yield _COUNT_DELETION
+    return deleted
 
 
-def _holders(tenant: str, user: str | None, anchors: Sequence[bytes]) -> Script[list[tuple[bytes, ConversationKey]]]:
-    arguments = [value for anchor in anchors for value in (tenant, anchor, user or "")]
-    rows = yield Query(" UNION ALL ".join([_HOLDERS] * len(anchors)), arguments)
-    return [(bytes(anchor), ConversationKey(tenant, name, scope)) for anchor, name, scope in rows]
+@operation(Access.READ, light=True)
+def count_deletions() -> Script[int]:
+    """A number that changes whenever a conversation is deleted."""
+    [(total,)] = yield Query("SELECT total FROM cp_deletions")
+    return int(total)
+
+
+@operation(Access.READ)
+def existing_uids(uids: Sequence[int]) -> Script[set[int]]:
+    found: set[int] = set()
+    for batch in batches(uids):
+        rows = yield Query(f"SELECT uid FROM cp_conversations WHERE uid IN ({marks(len(batch))})", batch)
+        found.update(uid for (uid,) in rows)
+    return found

@@ -18,10 +18,9 @@ from typing import Any, NamedTuple
 
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.store import usage
-from context_proxy.store.conversations import delete_where
-from context_proxy.store.driver import BY_KEY, Access, Query, Script, insert, marks
+from context_proxy.store.conversations import count_deletions, delete_where, existing_uids
+from context_proxy.store.driver import BY_KEY, Access, Query, Script, Store, insert, marks
 from context_proxy.store.schema import OWNED_TABLES
-from context_proxy.store.sql import SqlStore
 
 # The columns that are copied. That is all but a conversation's `uid`, and the `conversation` column that refers to it,
 # because the target numbers its conversations itself.
@@ -78,12 +77,12 @@ class Outcome(Enum):
     KEPT = "deleted in the source, but continued in the target"
 
 
-async def copy(source: SqlStore, target: SqlStore) -> AsyncIterator[tuple[ConversationKey, Outcome]]:
+async def copy(source: Store, target: Store) -> AsyncIterator[tuple[ConversationKey, Outcome]]:
     # The count is read before each conversation is, so any later delete raises it.
-    origin = _Source(await source.run(_identity, Access.WRITE), await source.deletions())
+    origin = _Source(await source.run(_identity, Access.WRITE), await count_deletions(source))
     last_uid = 0
     while copied := await target.run(partial(_copies_after, origin, last_uid), Access.READ):
-        for uid in sorted(set(copied) - await source.existing(copied)):
+        for uid in sorted(set(copied) - await existing_uids(source, copied)):
             removal = await target.run(partial(_remove, origin, uid), Access.ERASE)
             if removal:
                 yield removal

@@ -11,33 +11,29 @@ that yields each query, is sent that query's rows, and returns its result.
 The decorator makes that a coroutine method, `await store.count()`, which hands the script to the store's driver.
 """
 
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from enum import Enum
 from functools import partial
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from msgspec import Struct
-
 from context_proxy.history.conversation import (
     ClientStyle,
-    ConversationKey,
     ConversationState,
-    RequestRecord,
-    SystemPrompt,
 )
-from context_proxy.history.removals import Removed
-from context_proxy.history.tree import Entry
 
 T = TypeVar("T")
 P = ParamSpec("P")
-D = TypeVar("D", bound="Driver")
 LIGHT_ROWS = 16  # the most that a light script touches
 # It follows a table that conversations own. SQLite keeps the order of a CROSS JOIN. Left to itself, it may walk all of
 # a tenant's conversations first.
 OF_TENANT = "CROSS JOIN cp_conversations c WHERE c.uid = conversation AND c.tenant = ?"
 BY_KEY = "tenant = ? AND name = ? AND scope = ?"  # a condition on conversations, for a `ConversationKey`
 _BATCH = 500  # values in one IN (...)
+# A store that was full is ready again once it takes the commit that it last refused, up to a size, and this much more.
+_SPARE_BYTES = 64_000
+_LARGEST_TRIAL_BYTES = 1_000_000
 
 
 class Query(NamedTuple):
@@ -61,7 +57,26 @@ class Access(Enum):
 READS = (Access.READ, Access.LOAD, Access.SCAN)
 
 
-class Driver(ABC):
+class Store(ABC):
+    """A database, as one of the two drivers reaches it."""
+
+    has_lacked_room = False  # a driver sets it when a write finds no room
+    refused_bytes = 0  # of the last commit that found none
+
+    @abstractmethod
+    async def open(self) -> None:
+        """Connect, and bring the format up to date. Raises UsageError for a store that cannot be used."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def ping(self) -> None:
+        """Raises StoreError unless it can be written to. Even a full store may take a small row."""
+        size = min(self.refused_bytes, _LARGEST_TRIAL_BYTES) + _SPARE_BYTES if self.has_lacked_room else 0
+        await self.run(partial(_trial_write, size), Access.WRITE)
+        if size:
+            self.has_lacked_room = False
+
     @abstractmethod
     async def run(self, script: Callable[[], Script[T]], access: Access, light: bool = False) -> T:
         """Run a script, all or nothing.
@@ -73,16 +88,22 @@ class Driver(ABC):
 
 def operation(
     access: Access, light: bool = False
-) -> Callable[[Callable[Concatenate[D, P], Script[T]]], Callable[Concatenate[D, P], Coroutine[Any, Any, T]]]:
-    """Turns a script method of a Driver into a coroutine method with the same arguments."""
+) -> Callable[[Callable[P, Script[T]]], Callable[Concatenate[Store, P], Coroutine[Any, Any, T]]]:
+    """Turns a script into a coroutine function that takes the store, and then the script's own arguments."""
 
-    def decorate(script: Callable[Concatenate[D, P], Script[T]]) -> Callable[Concatenate[D, P], Coroutine[Any, Any, T]]:
-        def method(self: D, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
-            return self.run(partial(script, self, *args, **kwargs), access, light=light)
+    def decorate(script: Callable[P, Script[T]]) -> Callable[Concatenate[Store, P], Coroutine[Any, Any, T]]:
+        def run(store: Store, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+            return store.run(partial(script, *args, **kwargs), access, light=light)
 
-        return method
+        return run
 
     return decorate
+
+
+def _trial_write(size: int) -> Script[None]:
+    name, filler = secrets.token_hex(8), secrets.token_hex(size // 2)  # random, or it would be compressed
+    yield Query("INSERT INTO cp_leases (name, holder, expires) VALUES (?, ?, 0)", (name, filler))
+    yield Query("DELETE FROM cp_leases WHERE name = ?", (name,))
 
 
 def marks(count: int) -> str:
@@ -127,112 +148,6 @@ def state_of(row: Sequence[Any]) -> ConversationState:
         removals=removals,
         head_route=head_route,
     )
-
-
-class ResponseRef(NamedTuple):
-    """A provider's ID for a response or one of its items, by which a later request may name it."""
-
-    id: str
-    message: bytes
-    system_id: bytes = b""
-    body: bytes | None = None  # the response, with null for each of its `echoes`; None for an item
-    echoes: Sequence[tuple[str, bytes]] = ()  # each a field's name and JSON; given only when it is written
-    removals: int = 0  # how many of the conversation's deletes its path had been through
-    added: int | None = None  # the messages of a response's own input and output; version 2 stored no count
-
-
-class FoundResponse(NamedTuple):
-    key: ConversationKey
-    state: ConversationState
-    ref: ResponseRef  # without its body
-    size: int | None  # of that body; None for an item
-
-
-class Vector(NamedTuple):
-    """The embedding of the passage that starts at this offset in a message."""
-
-    message: bytes
-    start: int
-    data: bytes
-
-
-class NewItem(NamedTuple):
-    """A message that a managed conversation gains."""
-
-    place: int  # its index on the newest branch
-    message: bytes
-    given_id: str | None
-    made_id: str  # in case it has none, or that one is taken
-
-
-class ItemPlace(NamedTuple):
-    id: str
-    place: int
-
-
-class LeaseId(NamedTuple):
-    name: str
-    holder: str
-
-
-class Commit(Struct, frozen=True):
-    """One turn's rows. They are written only if the conversation is still in the state `before`."""
-
-    before: ConversationState
-    after: ConversationState
-    time: float
-    title: str
-    length: int  # of the newest branch
-    messages: Sequence[Entry]
-    system_prompt: SystemPrompt
-    request: RequestRecord | None  # None for an import
-    new_anchors: Sequence[bytes] = ()  # by which a conversation with no ID is found
-    response_refs: Sequence[ResponseRef] = ()
-    lookup_tokens: int = 0  # the input of the request's rounds before its last, which count as forwarded too
-    lookup_cached_tokens: int = 0
-    user: str | None = None  # whose request it is
-    ended_lease: LeaseId | None = None  # given back in the same transaction, which saves one
-    new_items: Sequence[NewItem] = ()
-    message_times: Mapping[bytes, float] | None = None  # by ID, where an imported file gives them
-    removed: Removed | None = None
-    removed_item: ItemPlace | None = None
-
-
-class Overview(NamedTuple):
-    """A conversation's totals."""
-
-    uid: int
-    tenant: str
-    name: str
-    scope: str
-    title: str
-    route: str
-    protocol: str
-    created: float
-    updated: float
-    length: int
-    requests: int
-    compressions: int
-    user: str | None  # as the application sent it
-    is_shared: bool
-    original_tokens: int
-    forwarded_tokens: int
-    summariser_input_tokens: int
-    summariser_output_tokens: int
-    saved_dollars: float | None
-    cost_dollars: float | None
-    estimated_requests: int
-
-    @property
-    def key(self) -> ConversationKey:
-        return ConversationKey(self.tenant, self.name, self.scope)
-
-
-class Position(NamedTuple):
-    """A place in the list of conversations, which is ordered by these two, latest first."""
-
-    updated: float
-    uid: int
 
 
 # A search in any case, in SQL that gives the same answer in both stores.

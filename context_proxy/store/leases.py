@@ -10,6 +10,7 @@ import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from context_proxy.concurrency import in_flight
@@ -17,15 +18,20 @@ from context_proxy.concurrency.tasks import Background
 from context_proxy.errors import ProxyError, StoreError
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.message import digest
-from context_proxy.store.driver import LeaseId
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.driver import Access, Query, Script, Store, operation
 from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text import jsonio
 
+RELEASE = "DELETE FROM cp_leases WHERE name = ? AND holder = ?"
 LEASE_SECONDS = 6.0  # so long does a dead holder keep the others waiting
 CHANGE_WAIT_SECONDS = 600.0  # for a request that has no route, and so no timeout of its own
 _FIRST_POLL_SECONDS = 0.005
 _LONGEST_POLL_SECONDS = 0.2
+
+
+class LeaseId(NamedTuple):
+    name: str
+    holder: str
 
 
 @dataclass(slots=True)
@@ -47,7 +53,7 @@ class Lease:
 
 
 class Leases:
-    def __init__(self, store: SqlStore, background: Background, observer: Observer) -> None:
+    def __init__(self, store: Store, background: Background, observer: Observer) -> None:
         self._store = store
         self._background = background
         self._observer = observer
@@ -84,7 +90,7 @@ class Leases:
     async def _acquire(self, lease: Lease) -> None:
         pause = _FIRST_POLL_SECONDS
         try:
-            while not await self._store.take_lease(lease.id, LEASE_SECONDS):
+            while not await take_lease(self._store, lease.id, LEASE_SECONDS):
                 with in_flight.blocked():
                     await asyncio.sleep(pause)
                 pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
@@ -104,14 +110,14 @@ class Leases:
             return
         self._renew_later(lease)
         try:
-            await self._store.take_lease(lease.id, LEASE_SECONDS)
+            await take_lease(self._store, lease.id, LEASE_SECONDS)
         except StoreError as error:
             self._report(error, "A lease could not be renewed.")
 
     async def _release(self, lease: Lease) -> None:
         lease.held = False
         try:
-            await self._store.release_lease(lease.id)
+            await release_lease(self._store, lease.id)
         except StoreError as error:
             self._report(error, "A lease is left to run out.")
         finally:
@@ -119,3 +125,35 @@ class Leases:
 
     def _report(self, error: StoreError, consequence: str) -> None:
         self._observer.degraded(DegradedMode.STORE, "", f"{error.message} {consequence}")
+
+
+@operation(Access.SINGLE, light=True)
+def take_lease(lease: LeaseId, seconds: float) -> Script[bool]:
+    """Take or renew a lease. False while another holder has it."""
+    rows = yield Query(
+        """INSERT INTO cp_leases (name, holder, expires) VALUES (?, ?, $NOW + ?)
+        ON CONFLICT (name) DO UPDATE SET holder = excluded.holder, expires = excluded.expires
+        WHERE cp_leases.holder = excluded.holder OR cp_leases.expires < $NOW RETURNING name""",
+        (lease.name, lease.holder, seconds),
+    )
+    return bool(rows)
+
+
+@operation(Access.SINGLE, light=True)
+def release_lease(lease: LeaseId) -> Script[None]:
+    yield Query(RELEASE, lease)
+
+
+@operation(Access.READ, light=True)
+def read_limits(subject: str) -> Script[dict[str, int]]:
+    rows = yield Query("SELECT name, value FROM cp_lessons WHERE subject = ? AND expires > $NOW", (subject,))
+    return {str(name): int(value) for name, value in rows}
+
+
+@operation(Access.SINGLE, light=True)
+def write_limit(subject: str, name: str, value: int, seconds: float) -> Script[None]:
+    yield Query(
+        """INSERT INTO cp_lessons (subject, name, value, expires) VALUES (?, ?, ?, $NOW + ?)
+        ON CONFLICT (subject, name) DO UPDATE SET value = excluded.value, expires = excluded.expires""",
+        (subject, name, value, seconds),
+    )

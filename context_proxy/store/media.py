@@ -25,8 +25,8 @@ from context_proxy.history.stubs import (
 )
 from context_proxy.history.tree import Entry
 from context_proxy.immutable import replace
-from context_proxy.store.driver import Access, Commit, Driver, Query, Script, batches, marks
-from context_proxy.store.turns import UNREAD_PAYLOAD
+from context_proxy.store.driver import Access, Query, Script, Store, batches, marks
+from context_proxy.store.turns import UNREAD_PAYLOAD, Commit
 from context_proxy.text import jsonio
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ async def stubbed(entries: Sequence[Entry], stubber: Stubber, protocol: str) -> 
 
 
 async def loaded(
-    store: Driver, uid: int, entries: Sequence[Entry], *, first_seq: int, stubber: Stubber, protocol: str
+    store: Store, uid: int, entries: Sequence[Entry], *, first_seq: int, stubber: Stubber, protocol: str
 ) -> Sequence[Entry] | None:
     """The entries with the payloads that `MESSAGES_BUT_MEDIA` left out. None if the conversation has gone."""
     unread = {
@@ -68,7 +68,7 @@ async def loaded(
     return None if unread else complete
 
 
-async def filled(store: Driver, conversation: Conversation, value: T, *, is_held: bool = False) -> T:
+async def filled(store: Store, conversation: Conversation, value: T, *, is_held: bool = False) -> T:
     """A JSON value that was made from this snapshot's messages, with the data in the place of each stub.
 
     With `is_held`, the caller has counted that data as in flight.
@@ -94,7 +94,7 @@ async def filled(store: Driver, conversation: Conversation, value: T, *, is_held
     return whole
 
 
-async def written(store: Driver, conversation: Conversation, value: object, size: int) -> AsyncIterator[bytes]:
+async def written(store: Store, conversation: Conversation, value: object, size: int) -> AsyncIterator[bytes]:
     """The JSON of what `filled` would give, with one message's media at a time. `size` is about that of the value."""
     texts, stubs = await run_sized(lambda: split_at_stubs(jsonio.dumps(value)), json_bytes=size)
     by_message: dict[int, set[Stub]] = {}
@@ -111,7 +111,7 @@ async def written(store: Driver, conversation: Conversation, value: object, size
 
 
 async def as_stored(
-    store: Driver, conversation: Conversation, entries: Sequence[Entry], originals: Sequence[Entry]
+    store: Store, conversation: Conversation, entries: Sequence[Entry], originals: Sequence[Entry]
 ) -> list[Entry]:
     """The entries with no stubs. `originals` are the same messages before `stubbed`, so most need no fetching."""
     by_id = {entry.id: entry for entry in originals if _has_media(entry)}
@@ -126,7 +126,7 @@ def _has_media(entry: Entry) -> TypeGuard[Message]:
     return isinstance(entry, Message) and entry.estimated_tokens > 0
 
 
-async def _data_of(store: Driver, conversation: Conversation, stubs: Iterable[Stub]) -> dict[Stub, str]:
+async def _data_of(store: Store, conversation: Conversation, stubs: Iterable[Stub]) -> dict[Stub, str]:
     wanted: dict[int, list[Stub]] = {}
     for stub in stubs:
         wanted.setdefault(stub.payload_hash, []).append(stub)
@@ -146,7 +146,7 @@ async def _data_of(store: Driver, conversation: Conversation, stubs: Iterable[St
     return data
 
 
-async def _payloads(store: Driver, uid: int, seqs: Sequence[int]) -> AsyncIterator[dict[int, bytes]]:
+async def _payloads(store: Store, uid: int, seqs: Sequence[int]) -> AsyncIterator[dict[int, bytes]]:
     for batch in batches(seqs):
         for group in await store.run(partial(_group_by_size, uid, batch), Access.READ):
             yield await store.run(partial(_read_payloads, uid, group), Access.READ)
@@ -181,7 +181,7 @@ class Packed(NamedTuple):
     for_store: Commit
 
 
-async def pack(commit: Commit, snapshot: Conversation, store: Driver, stubber: Stubber) -> Packed:
+async def pack(commit: Commit, snapshot: Conversation, store: Store, stubber: Stubber) -> Packed:
     new = commit.messages
     entries = await stubbed(new, stubber, commit.after.protocol)
     if entries is new and not snapshot.messages.has_stubs:

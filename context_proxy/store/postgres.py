@@ -19,8 +19,7 @@ import asyncpg
 
 from context_proxy.errors import StoreError, StoreFullError, UsageError
 from context_proxy.store import schema
-from context_proxy.store.driver import READS, Access, Script
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.driver import READS, Access, Script, Store
 
 # Reads a PostgreSQL URL as hosting services and other frameworks write it.
 #
@@ -158,7 +157,7 @@ _CONNECTION_LOST = (
 )
 
 
-class PostgresStore(SqlStore):
+class PostgresStore(Store):
     def __init__(self, url: str) -> None:
         self._url = url
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
@@ -214,7 +213,7 @@ class PostgresStore(SqlStore):
                     await self._pool.expire_connections()
                 return await self._attempt(script(), access)
         except asyncpg.DiskFullError as error:
-            self._has_lacked_room = True
+            self.has_lacked_room = True
             raise StoreFullError(_cause(error)) from None
         except _FAILURES as error:
             raise StoreError(_cause(error)) from None

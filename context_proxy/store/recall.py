@@ -6,22 +6,20 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from context_proxy.history.conversation import ConversationKey
-from context_proxy.store.driver import (
-    LIGHT_ROWS,
-    Access,
-    Driver,
-    Position,
-    Query,
-    Script,
-    Vector,
-    batches,
-    marks,
-    operation,
-)
+from context_proxy.store.conversations import Position
+from context_proxy.store.driver import LIGHT_ROWS, Access, Query, Script, Store, batches, marks, operation
 
 _ROWS = "messages + requests + noted_spans"
 _SELECTED = """FROM cp_conversations WHERE tenant = ? AND end_user = ? AND (updated, uid) >= (?, ?)
     AND shared = 0 AND length > 0 AND head_route IS NOT NULL AND uid <> ?"""
+
+
+class Vector(NamedTuple):
+    """The embedding of the passage that starts at this offset in a message."""
+
+    message: bytes
+    start: int
+    data: bytes
 
 
 class Listing(NamedTuple):
@@ -61,7 +59,7 @@ class Checksum(NamedTuple):
         )
 
 
-async def checksum(store: Driver, listing: Listing, has_memory: Callable[[str], bool]) -> tuple[list[str], Checksum]:
+async def checksum(store: Store, listing: Listing, has_memory: Callable[[str], bool]) -> tuple[list[str], Checksum]:
     """The routes of those that count, and their checksum."""
     by_route = await store.run(partial(_checksums, listing), Access.READ, light=True)
     routes = list(filter(has_memory, by_route))
@@ -74,14 +72,14 @@ async def checksum(store: Driver, listing: Listing, has_memory: Callable[[str], 
     )
 
 
-async def newest(store: Driver, listing: Listing, routes: Sequence[str], limit: int) -> list[Listed]:
+async def newest(store: Store, listing: Listing, routes: Sequence[str], limit: int) -> list[Listed]:
     """Latest first."""
     if not routes:
         return []
     return await store.run(partial(_newest, listing, routes, limit), Access.READ, light=limit <= LIGHT_ROWS)
 
 
-async def keys(store: Driver, tenant: str, uids: Sequence[int]) -> dict[int, ConversationKey]:
+async def keys(store: Store, tenant: str, uids: Sequence[int]) -> dict[int, ConversationKey]:
     """Of those that exist and are not shared."""
     return await store.run(partial(_keys, tenant, uids), Access.READ) if uids else {}
 
@@ -112,32 +110,6 @@ def _keys(tenant: str, uids: Sequence[int]) -> Script[dict[int, ConversationKey]
 # The embeddings of passages.
 
 
-class VectorStore(Driver):
-    @operation(Access.READ)
-    def vectors(self, uid: int, model: str, message_ids: Sequence[bytes]) -> Script[list[Vector]]:
-        found = []
-        for batch in batches(message_ids):
-            rows = yield Query(
-                f"""SELECT node, start, data FROM cp_vectors
-                WHERE conversation = ? AND model = ? AND node IN ({marks(len(batch))})""",
-                (uid, model, *batch),
-            )
-            found += [Vector(message, start, data) for message, start, data in rows]
-        return found
-
-    @operation(Access.WRITE)
-    def add_vectors(self, uid: int, model: str, vectors: Sequence[Vector]) -> Script[None]:
-        # The update changes nothing. It locks the row, so that a delete comes wholly before or after the insert.
-        exists = yield Query("UPDATE cp_conversations SET habit = habit WHERE uid = ? RETURNING uid", (uid,))
-        if exists:
-            yield Query(
-                """INSERT INTO cp_vectors (conversation, model, node, start, data) VALUES (?, ?, ?, ?, ?)
-                ON CONFLICT DO NOTHING""",
-                [(uid, model, vector.message, vector.start, vector.data) for vector in vectors],
-                many=True,
-            )
-
-
 # When a conversation's requests were made, and how far each one reached.
 
 
@@ -147,7 +119,7 @@ class RequestTime(NamedTuple):
     reply: bytes  # the ID of the last message of its reply
 
 
-async def request_times(store: Driver, uid: int, *, start: int, end: int) -> list[RequestTime]:
+async def request_times(store: Store, uid: int, *, start: int, end: int) -> list[RequestTime]:
     """Oldest first. Requests are numbered from zero."""
     return await store.run(partial(_read, uid, start, end), Access.READ)
 
@@ -158,3 +130,29 @@ def _read(uid: int, start: int, end: int) -> Script[list[RequestTime]]:
         (uid, start, end),
     )
     return [RequestTime(time, length, bytes(reply)) for time, length, reply in rows]
+
+
+@operation(Access.READ)
+def read_vectors(uid: int, model: str, message_ids: Sequence[bytes]) -> Script[list[Vector]]:
+    found = []
+    for batch in batches(message_ids):
+        rows = yield Query(
+            f"""SELECT node, start, data FROM cp_vectors
+            WHERE conversation = ? AND model = ? AND node IN ({marks(len(batch))})""",
+            (uid, model, *batch),
+        )
+        found += [Vector(message, start, data) for message, start, data in rows]
+    return found
+
+
+@operation(Access.WRITE)
+def add_vectors(uid: int, model: str, vectors: Sequence[Vector]) -> Script[None]:
+    # The update changes nothing. It locks the row, so that a delete comes wholly before or after the insert.
+    exists = yield Query("UPDATE cp_conversations SET habit = habit WHERE uid = ? RETURNING uid", (uid,))
+    if exists:
+        yield Query(
+            """INSERT INTO cp_vectors (conversation, model, node, start, data) VALUES (?, ?, ?, ?, ?)
+            ON CONFLICT DO NOTHING""",
+            [(uid, model, vector.message, vector.start, vector.data) for vector in vectors],
+            many=True,
+        )

@@ -18,13 +18,9 @@ from context_proxy.store.driver import (
     OF_TENANT,
     STATE_COLUMNS,
     Access,
-    Driver,
-    FoundResponse,
-    ItemPlace,
-    NewItem,
     Query,
-    ResponseRef,
     Script,
+    Store,
     batches,
     marks,
     operation,
@@ -33,60 +29,28 @@ from context_proxy.store.driver import (
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
+
+class ResponseRef(NamedTuple):
+    """A provider's ID for a response or one of its items, by which a later request may name it."""
+
+    id: str
+    message: bytes
+    system_id: bytes = b""
+    body: bytes | None = None  # the response, with null for each of its `echoes`; None for an item
+    echoes: Sequence[tuple[str, bytes]] = ()  # each a field's name and JSON; given only when it is written
+    removals: int = 0  # how many of the conversation's deletes its path had been through
+    added: int | None = None  # the messages of a response's own input and output; version 2 stored no count
+
+
+class FoundResponse(NamedTuple):
+    key: ConversationKey
+    state: ConversationState
+    ref: ResponseRef  # without its body
+    size: int | None  # of that body; None for an item
+
+
 _ECHOED_FIELDS = ("instructions", "tools")
 _SMALLEST_ECHO = 512  # bytes; a shorter one is not worth a query
-
-
-class ResponseStore(Driver):
-    @operation(Access.READ)
-    def responses(self, tenant: str, ids: Sequence[str]) -> Script[list[FoundResponse]]:
-        """A provider may have used one ID twice. Those of the conversation that was used last come last."""
-        found = []
-        for batch in batches(ids):
-            rows = yield Query(
-                f"""SELECT h.id, h.node, h.system_id, h.size, h.applied, h.added, name, scope, {STATE_COLUMNS} FROM (
-                    SELECT conversation, id, node, preamble AS system_id, length(body) AS size,
-                        removals AS applied, added
-                    FROM cp_handles WHERE id IN ({marks(len(batch))})
-                ) h {OF_TENANT} ORDER BY c.updated""",
-                (*batch, tenant),
-            )
-            for ref_id, message, system_id, size, removals, added, name, scope, *state in rows:
-                ref = ResponseRef(ref_id, message, system_id, removals=removals, added=added)
-                found.append(FoundResponse(ConversationKey(tenant, name, scope), state_of(state), ref, size))
-        return found
-
-    async def whole_response(self, uid: int, response_id: str) -> bytes | None:
-        await in_flight.hold("response", await self.run(partial(_read_size, uid, response_id), Access.READ))
-        stored = await self.run(partial(_read, uid, response_id), Access.READ)
-        return await _joined(*stored) if stored else None
-
-    @operation(Access.READ)
-    def has_twin(self, uid: int, ref: ResponseRef) -> Script[bool]:
-        """Whether another response has the same history and output, as after a retry."""
-        sql = "SELECT 1 FROM cp_handles WHERE conversation = ? AND node = ? AND id <> ? AND body IS NOT NULL"
-        return bool((yield Query(sql, (uid, ref.message, ref.id))))
-
-    @operation(Access.ERASE)
-    def delete_refs(self, uid: int, ids: Sequence[str]) -> Script[bool]:
-        """Those of a managed conversation's items stay, until the items are deleted."""
-        yield Query(
-            """DELETE FROM cp_handles WHERE conversation = ? AND id = ? AND NOT EXISTS (
-                SELECT 1 FROM cp_items i
-                WHERE i.conversation = cp_handles.conversation AND i.id = cp_handles.id AND depth IS NOT NULL)""",
-            [(uid, ref_id) for ref_id in ids],
-            many=True,
-        )
-        return True
-
-    @operation(Access.READ)
-    def removals(self, uid: int, *, start: int, end: int) -> Script[list[Removed]]:
-        rows = yield Query(
-            """SELECT span_start, span_end, node, takes_results FROM cp_removals
-            WHERE conversation = ? AND seq >= ? AND seq < ? ORDER BY seq""",
-            (uid, start, end),
-        )
-        return [Removed(first, after, bytes(last), bool(takes_results)) for first, after, last, takes_results in rows]
 
 
 def log_removal(uid: int, seq: int, removed: Removed) -> Script[None]:
@@ -177,6 +141,20 @@ def _read(uid: int, response_id: str) -> Script[tuple[bytes, dict[str, bytes]] |
 # a client which deletes while it pages can still ask for what comes after it.
 
 
+class NewItem(NamedTuple):
+    """A message that a managed conversation gains."""
+
+    place: int  # its index on the newest branch
+    message: bytes
+    given_id: str | None
+    made_id: str  # in case it has none, or that one is taken
+
+
+class ItemPlace(NamedTuple):
+    id: str
+    place: int
+
+
 class Managed(NamedTuple):
     key: ConversationKey
     uid: int
@@ -190,59 +168,6 @@ class Items(NamedTuple):
 
     places: list[ItemPlace]
     head: bytes
-
-
-class ItemStore(Driver):
-    @operation(Access.WRITE, light=True)
-    def create_managed(
-        self, key: ConversationKey, protocol: str, metadata: bytes, time: float, writer: users.Writer | None
-    ) -> Script[bool]:
-        """False if the writer has been erased since the request arrived."""
-        if writer and not (yield from users.may_enter(key.tenant, writer)):
-            return False
-        rows = yield Query(
-            """INSERT INTO cp_conversations (tenant, name, scope, protocol, metadata, created, updated)
-            VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING uid""",
-            (*key, protocol, metadata, time, time),
-        )
-        if writer and rows:
-            yield from users.enter(rows[0][0], [writer.user])
-        return True
-
-    @operation(Access.READ, light=True)
-    def managed(self, tenant: str, name: str) -> Script[Managed | None]:
-        rows = yield Query(
-            f"""SELECT scope, uid, created, metadata, {STATE_COLUMNS} FROM cp_conversations
-            WHERE tenant = ? AND name = ? AND metadata IS NOT NULL""",
-            (tenant, name),
-        )
-        for scope, uid, created, metadata, *state in rows:
-            return Managed(ConversationKey(tenant, name, scope), uid, created, metadata, state_of(state))
-        return None
-
-    @operation(Access.SINGLE, light=True)
-    def set_metadata(self, uid: int, metadata: bytes, time: float) -> Script[None]:
-        yield Query("UPDATE cp_conversations SET metadata = ?, updated = ? WHERE uid = ?", (metadata, time, uid))
-
-    @operation(Access.READ, light=True)
-    def item(self, uid: int, item_id: str) -> Script[Items]:
-        return (yield from _read_items(uid, "id = ?", item_id))
-
-    @operation(Access.READ)
-    def items_from(self, uid: int, index: int) -> Script[Items]:
-        return (yield from _read_items(uid, "depth >= ? ORDER BY seq", index))
-
-    @operation(Access.READ, light=True)
-    def item_page(self, uid: int, *, after: str | None, descending: bool, limit: int) -> Script[Items | None]:
-        """None if no item ever had the ID `after`."""
-        order, beyond = ("DESC", "<") if descending else ("ASC", ">")
-        if after is None:
-            return (yield from _read_items(uid, f"TRUE ORDER BY seq {order} LIMIT ?", limit))
-        rows = yield Query("SELECT seq FROM cp_items WHERE conversation = ? AND id = ?", (uid, after))
-        if not rows:
-            return None
-        (seq,) = rows[0]
-        return (yield from _read_items(uid, f"seq {beyond} ? ORDER BY seq {order} LIMIT ?", seq, limit))
 
 
 def add_items(uid: int, items: Sequence[NewItem]) -> Script[None]:
@@ -288,3 +213,115 @@ def _read_items(uid: int, condition: str, *arguments: object) -> Script[Items]:
     )
     places = [ItemPlace(item_id, place) for item_id, place, _ in rows]
     return Items(places, head=next((head for _, _, head in rows), b""))
+
+
+@operation(Access.READ)
+def find_responses(tenant: str, ids: Sequence[str]) -> Script[list[FoundResponse]]:
+    """A provider may have used one ID twice. Those of the conversation that was used last come last."""
+    found = []
+    for batch in batches(ids):
+        rows = yield Query(
+            f"""SELECT h.id, h.node, h.system_id, h.size, h.applied, h.added, name, scope, {STATE_COLUMNS} FROM (
+                SELECT conversation, id, node, preamble AS system_id, length(body) AS size,
+                    removals AS applied, added
+                FROM cp_handles WHERE id IN ({marks(len(batch))})
+            ) h {OF_TENANT} ORDER BY c.updated""",
+            (*batch, tenant),
+        )
+        for ref_id, message, system_id, size, removals, added, name, scope, *state in rows:
+            ref = ResponseRef(ref_id, message, system_id, removals=removals, added=added)
+            found.append(FoundResponse(ConversationKey(tenant, name, scope), state_of(state), ref, size))
+    return found
+
+
+async def read_response(store: Store, uid: int, response_id: str) -> bytes | None:
+    await in_flight.hold("response", await store.run(partial(_read_size, uid, response_id), Access.READ))
+    stored = await store.run(partial(_read, uid, response_id), Access.READ)
+    return await _joined(*stored) if stored else None
+
+
+@operation(Access.READ)
+def has_twin(uid: int, ref: ResponseRef) -> Script[bool]:
+    """Whether another response has the same history and output, as after a retry."""
+    sql = "SELECT 1 FROM cp_handles WHERE conversation = ? AND node = ? AND id <> ? AND body IS NOT NULL"
+    return bool((yield Query(sql, (uid, ref.message, ref.id))))
+
+
+@operation(Access.ERASE)
+def delete_refs(uid: int, ids: Sequence[str]) -> Script[bool]:
+    """Those of a managed conversation's items stay, until the items are deleted."""
+    yield Query(
+        """DELETE FROM cp_handles WHERE conversation = ? AND id = ? AND NOT EXISTS (
+            SELECT 1 FROM cp_items i
+            WHERE i.conversation = cp_handles.conversation AND i.id = cp_handles.id AND depth IS NOT NULL)""",
+        [(uid, ref_id) for ref_id in ids],
+        many=True,
+    )
+    return True
+
+
+@operation(Access.READ)
+def read_removals(uid: int, *, start: int, end: int) -> Script[list[Removed]]:
+    rows = yield Query(
+        """SELECT span_start, span_end, node, takes_results FROM cp_removals
+        WHERE conversation = ? AND seq >= ? AND seq < ? ORDER BY seq""",
+        (uid, start, end),
+    )
+    return [Removed(first, after, bytes(last), bool(takes_results)) for first, after, last, takes_results in rows]
+
+
+@operation(Access.WRITE, light=True)
+def create_managed(
+    key: ConversationKey, protocol: str, metadata: bytes, time: float, writer: users.Writer | None
+) -> Script[bool]:
+    """False if the writer has been erased since the request arrived."""
+    if writer and not (yield from users.may_enter(key.tenant, writer)):
+        return False
+    rows = yield Query(
+        """INSERT INTO cp_conversations (tenant, name, scope, protocol, metadata, created, updated)
+        VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING uid""",
+        (*key, protocol, metadata, time, time),
+    )
+    if writer and rows:
+        yield from users.enter(rows[0][0], [writer.user])
+    return True
+
+
+@operation(Access.READ, light=True)
+def find_managed(tenant: str, name: str) -> Script[Managed | None]:
+    rows = yield Query(
+        f"""SELECT scope, uid, created, metadata, {STATE_COLUMNS} FROM cp_conversations
+        WHERE tenant = ? AND name = ? AND metadata IS NOT NULL""",
+        (tenant, name),
+    )
+    for scope, uid, created, metadata, *state in rows:
+        return Managed(ConversationKey(tenant, name, scope), uid, created, metadata, state_of(state))
+    return None
+
+
+@operation(Access.SINGLE, light=True)
+def set_metadata(uid: int, metadata: bytes, time: float) -> Script[None]:
+    yield Query("UPDATE cp_conversations SET metadata = ?, updated = ? WHERE uid = ?", (metadata, time, uid))
+
+
+@operation(Access.READ, light=True)
+def read_item(uid: int, item_id: str) -> Script[Items]:
+    return (yield from _read_items(uid, "id = ?", item_id))
+
+
+@operation(Access.READ)
+def read_items_from(uid: int, index: int) -> Script[Items]:
+    return (yield from _read_items(uid, "depth >= ? ORDER BY seq", index))
+
+
+@operation(Access.READ, light=True)
+def read_item_page(uid: int, *, after: str | None, descending: bool, limit: int) -> Script[Items | None]:
+    """None if no item ever had the ID `after`."""
+    order, beyond = ("DESC", "<") if descending else ("ASC", ">")
+    if after is None:
+        return (yield from _read_items(uid, f"TRUE ORDER BY seq {order} LIMIT ?", limit))
+    rows = yield Query("SELECT seq FROM cp_items WHERE conversation = ? AND id = ?", (uid, after))
+    if not rows:
+        return None
+    (seq,) = rows[0]
+    return (yield from _read_items(uid, f"seq {beyond} ? ORDER BY seq {order} LIMIT ?", seq, limit))

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 
 from context_proxy.errors import StoreError
 from context_proxy.store.cache import ConversationCache
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.conversations import expire
+from context_proxy.store.driver import Store
 from context_proxy.telemetry import logs
 from context_proxy.telemetry.logs import DegradedMode, Observer
 
@@ -20,7 +21,7 @@ _BATCH = 100
 
 
 class Retention:
-    def __init__(self, store: SqlStore, cache: ConversationCache, observer: Observer, days: float | None) -> None:
+    def __init__(self, store: Store, cache: ConversationCache, observer: Observer, days: float | None) -> None:
         self._store = store
         self._cache = cache
         self._observer = observer
@@ -36,8 +37,8 @@ class Retention:
         used_before = now - self._seconds if self._seconds else 0.0
         try:
             while True:
-                keys = await self._store.expire(
-                    used_before=used_before, empty_before=now - _EMPTY_SECONDS, limit=_BATCH
+                keys = await expire(
+                    self._store, used_before=used_before, empty_before=now - _EMPTY_SECONDS, limit=_BATCH
                 )
                 if not keys:
                     return

@@ -30,8 +30,7 @@ from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.errors import StoreError, StoreFullError, UsageError
 from context_proxy.store import driver, schema
 from context_proxy.store.disk import Disk, is_lack_of_room
-from context_proxy.store.driver import READS, Access, Query, Script, marks
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.driver import READS, Access, Query, Script, Store, marks
 
 # One SQLite connection: its settings, its format, and running a script on it. Every call here blocks.
 
@@ -226,7 +225,7 @@ _Queue = SimpleQueue[_Job | None]  # None tells the thread to stop
 _BatchRunner = Callable[[sqlite3.Connection, list[_Job]], list[Any]]
 
 
-class SqliteStore(SqlStore):
+class SqliteStore(Store):
     def __init__(self, url: str) -> None:
         path, _, options = url.removeprefix("sqlite:///").partition("?")
         self.path = Path(path).expanduser().absolute()
@@ -413,7 +412,7 @@ class SqliteStore(SqlStore):
         checkpoint(connection, "PASSIVE")
         (result,) = self._transact(connection, [job])
         if isinstance(result, StoreFullError):
-            self._has_lacked_room = True
+            self.has_lacked_room = True
         return result
 
 

@@ -8,11 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import itemgetter
+from time import time as now
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, field
 
+from context_proxy.concurrency import in_flight
+from context_proxy.errors import StoreFullError
 from context_proxy.history.conversation import (
+    MADE,
+    OLD,
     RECENT_REQUESTS,
     Bill,
     Changes,
@@ -27,32 +32,61 @@ from context_proxy.history.conversation import (
     SystemPrompt,
 )
 from context_proxy.history.message import ID_BYTES, Message, Role, digest
+from context_proxy.history.removals import Removed
 from context_proxy.history.stubs import LARGE_PAYLOAD_BYTES
-from context_proxy.history.tree import UNDECODABLE, Entry, Losses, Run, salvaged, unpack_positions
+from context_proxy.history.tree import UNDECODABLE, Entry, Losses, Run, salvaged, stored_bytes, unpack_positions
 from context_proxy.immutable import replace
 from context_proxy.store import responses, usage
 from context_proxy.store import users as writers
 from context_proxy.store.driver import (
     BY_KEY,
+    LIGHT_ROWS,
+    OF_TENANT,
     STATE_COLUMNS,
     Access,
-    Commit,
-    Driver,
-    LeaseId,
     Query,
     Script,
+    Store,
     marks,
+    operation,
     state_of,
 )
-from context_proxy.store.responses import add_items, remove_item
+from context_proxy.store.leases import RELEASE, LeaseId
+from context_proxy.store.responses import ItemPlace, NewItem, ResponseRef, add_items, read_preamble_size, remove_item
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import decode_text, encode_text
 
 # A conversation's four append-only logs, and how each entry maps to the columns of its table.
 
+_LIGHT_BYTES = 32_000  # of a commit
+_LONG_LOAD_MESSAGES = 1000
+
 T = TypeVar("T")
 Row = dict[str, Any]
 _ROLES = {role.value: role for role in Role}  # quicker than calling the enum for each of many rows
+
+
+class Commit(Struct, frozen=True):
+    """One turn's rows. They are written only if the conversation is still in the state `before`."""
+
+    before: ConversationState
+    after: ConversationState
+    time: float
+    title: str
+    length: int  # of the newest branch
+    messages: Sequence[Entry]
+    system_prompt: SystemPrompt
+    request: RequestRecord | None  # None for an import
+    new_anchors: Sequence[bytes] = ()  # by which a conversation with no ID is found
+    response_refs: Sequence[ResponseRef] = ()
+    lookup_tokens: int = 0  # the input of the request's rounds before its last, which count as forwarded too
+    lookup_cached_tokens: int = 0
+    user: str | None = None  # whose request it is
+    ended_lease: LeaseId | None = None  # given back in the same transaction, which saves one
+    new_items: Sequence[NewItem] = ()
+    message_times: Mapping[bytes, float] | None = None  # by ID, where an imported file gives them
+    removed: Removed | None = None
+    removed_item: ItemPlace | None = None
 
 
 class Log(Struct, Generic[T], frozen=True):
@@ -280,7 +314,7 @@ def add_message_times(uid: int, times: Mapping[bytes, float], *, imported: float
     )
 
 
-async def message_times(store: Driver, uid: int) -> dict[bytes, float]:
+async def message_times(store: Store, uid: int) -> dict[bytes, float]:
     """By message ID."""
     return await store.run(partial(_read, uid), Access.READ)
 
@@ -299,7 +333,7 @@ def read_state(key: ConversationKey) -> Script[ConversationState]:
     return state_of(rows[0]) if rows else ConversationState()
 
 
-def read_changes(snapshot: Conversation, state: ConversationState) -> Script[Changes]:
+def _read_changes(snapshot: Conversation, state: ConversationState) -> Script[Changes]:
     """The rows that bring a snapshot to this state. A result with no `uid` means that the snapshot is void."""
     known = snapshot.state
     if state.uid is None or known.uid not in (None, state.uid):
@@ -314,7 +348,7 @@ def read_changes(snapshot: Conversation, state: ConversationState) -> Script[Cha
     requests = yield from REQUESTS.read(state.uid, first_request, state.requests)
     system_prompt = None
     if state.system_id != known.system_id:
-        system_prompt = yield from read_system_prompt(state.uid, state.system_id)
+        system_prompt = yield from _read_system_prompt(state.uid, state.system_id)
     losses = Losses(
         messages=frozenset(position for position, entry in enumerate(messages, known.messages) if entry is None),
         summaries=summaries.count(None),
@@ -346,7 +380,7 @@ def read_sizes(state: ConversationState) -> Script[tuple[int, int]]:
     return (text or 0) + (yield from responses.read_preamble_size(state.uid, state.system_id)), largest_media or 0
 
 
-def read_system_prompt(uid: int, system_id: bytes) -> Script[SystemPrompt]:
+def _read_system_prompt(uid: int, system_id: bytes) -> Script[SystemPrompt]:
     rows = yield Query("SELECT payload FROM cp_preambles WHERE conversation = ? AND id = ?", (uid, system_id))
     for (payload,) in rows:
         if isinstance(payload, bytes) and digest(payload) == system_id:
@@ -354,7 +388,7 @@ def read_system_prompt(uid: int, system_id: bytes) -> Script[SystemPrompt]:
     return SystemPrompt()
 
 
-def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
+def _write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
     """Returns the conversation's `uid`, or None if it is no longer in the state `commit.before`."""
     uid = commit.before.uid
     if uid is None:
@@ -367,7 +401,7 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
 
     yield from MESSAGES.append(uid, commit.before.messages, commit.messages)
     if commit.request:
-        request = yield from _charge(uid, commit.request, owed)
+        request = yield from _with_owed(uid, commit.request, owed)
         yield from REQUESTS.append(uid, commit.before.requests, [request])
     system_id = commit.system_prompt.id
     if system_id and system_id != commit.before.system_id:
@@ -389,7 +423,7 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
     if commit.removed_item:
         yield from remove_item(uid, commit.removed_item)
     if commit.ended_lease:
-        yield from release_lease(commit.ended_lease)
+        yield Query(RELEASE, commit.ended_lease)
     if commit.request:
         account = usage.Account(uid, key.tenant, commit.user, commit.request.route)
         totals = usage.of_request(commit.request, commit.lookup_tokens, commit.lookup_cached_tokens)
@@ -397,20 +431,16 @@ def write_commit(key: ConversationKey, commit: Commit) -> Script[int | None]:
     return uid
 
 
-def write_commits(key: ConversationKey, commits: Sequence[Commit], users: Sequence[writers.User]) -> Script[bool]:
+def _write_commits(key: ConversationKey, commits: Sequence[Commit], users: Sequence[writers.User]) -> Script[bool]:
     """Each follows the one before. False if the conversation is no longer in the state that the first one expects."""
     first, *later = commits
-    uid = yield from write_commit(key, first)
+    uid = yield from _write_commit(key, first)
     if uid is None:
         return False
     for commit in later:  # the first has locked the row, so these meet no conflict
-        yield from write_commit(key, replace(commit, before=commit.before._replace(uid=uid)))
+        yield from _write_commit(key, replace(commit, before=commit.before._replace(uid=uid)))
     yield from writers.enter(uid, users)
     return True
-
-
-def release_lease(lease: LeaseId) -> Script[None]:
-    yield Query("DELETE FROM cp_leases WHERE name = ? AND holder = ?", (lease.name, lease.holder))
 
 
 def _create(key: ConversationKey, time: float) -> Script[int | None]:
@@ -468,7 +498,7 @@ def _advance(uid: int, commit: Commit) -> Script[Spend | None]:
     return Spend(input_tokens=owed_input, output_tokens=owed_output, dollars=owed_cost)
 
 
-def _charge(uid: int, request: RequestRecord, owed: Spend) -> Script[RequestRecord]:
+def _with_owed(uid: int, request: RequestRecord, owed: Spend) -> Script[RequestRecord]:
     """Summaries are made between requests, so each request is charged for those made since the one before."""
     if owed == Spend():
         return request
@@ -483,3 +513,156 @@ def _charge(uid: int, request: RequestRecord, owed: Spend) -> Script[RequestReco
         summariser_input_tokens=owed.input_tokens,
         summariser_output_tokens=owed.output_tokens,
     )
+
+
+async def read_changes(store: Store, key: ConversationKey, snapshot: Conversation) -> Changes | None:
+    """What the snapshot lacks, if anything. A state with no `uid` means that the snapshot is void."""
+    known = snapshot.state
+    state = await store.run(partial(read_state, key), Access.READ, light=True)
+    if state == known:
+        return None
+    access = Access.LOAD if state.messages - known.messages > _LONG_LOAD_MESSAGES else Access.READ
+    if known.uid is None and state.messages and in_flight.largest():
+        text, largest_media = await store.run(partial(read_sizes, state), access)
+        await in_flight.hold("snapshot", text)
+        await in_flight.hold("media", largest_media)
+    no_new_messages = known.uid is not None and state.messages == known.messages
+    return await store.run(partial(_read_changes, snapshot, state), access, light=no_new_messages)
+
+
+async def write_commit(store: Store, key: ConversationKey, commit: Commit) -> int | None:
+    """All or nothing. Returns the `uid`, or None if the conversation is no longer in the state `commit.before`."""
+    sizes = [stored_bytes(entry) for entry in commit.messages]
+    sizes += [len(ref.body or b"") for ref in commit.response_refs]
+    sizes += [len(echo) for ref in commit.response_refs for _, echo in ref.echoes]
+    if commit.request and commit.request.exchange:
+        sizes.append(len(commit.request.exchange))
+    if commit.system_prompt.id != commit.before.system_id:
+        sizes.append(len(commit.system_prompt.payload))
+    rows = len(sizes) + len(commit.new_items)
+    light = not commit.removed and rows <= LIGHT_ROWS and sum(sizes) <= _LIGHT_BYTES
+    try:
+        return await store.run(partial(_write_commit, key, commit), Access.WRITE, light=light)
+    except StoreFullError:
+        store.refused_bytes = sum(sizes)
+        raise
+
+
+@operation(Access.WRITE)
+def write_commits(key: ConversationKey, commits: Sequence[Commit], users: Sequence[writers.User]) -> Script[bool]:
+    return (yield from _write_commits(key, commits, users))
+
+
+@operation(Access.SINGLE, light=True)
+def reserve(key: ConversationKey, time: float, uid: int | None = None) -> Script[None]:
+    """Make an empty conversation, or keep an empty one from expiring. It is not listed until it has a message.
+
+    With a `uid` none is made, so a job cannot bring back the name of one that has been deleted.
+    """
+    if uid is not None:
+        yield Query("UPDATE cp_conversations SET updated = ? WHERE uid = ? AND messages = 0", (time, uid))
+        return
+    yield Query(
+        """INSERT INTO cp_conversations (tenant, name, scope, created, updated) VALUES (?, ?, ?, ?, ?)
+        ON CONFLICT (tenant, name, scope)
+        DO UPDATE SET updated = excluded.updated WHERE cp_conversations.messages = 0""",
+        (*key, time, time),
+    )
+
+
+@operation(Access.WRITE, light=True)
+def add_summary(uid: int, summary: Summary | None, spend: Spend, route: str) -> Script[bool]:
+    """Charge summariser calls, and keep their result if they had one. False if the conversation was deleted."""
+    added = [summary] if summary else []
+    summaries = yield from _charge(uid, spend, route, log="summaries", added=len(added))
+    if summaries is None:
+        return False
+    yield from SUMMARIES.append(uid, summaries - len(added), added)
+    return True
+
+
+@operation(Access.WRITE, light=True)
+def add_notes(uid: int, spans: Sequence[NotedSpan], spend: Spend, route: str) -> Script[bool]:
+    """Charge calls for search keys, and keep any notes that they gave. False if the conversation was deleted."""
+    length = yield from _charge(uid, spend, route, log="noted_spans", added=len(spans))
+    if length is None:
+        return False
+    yield from NOTED_SPANS.append(uid, length - len(spans), spans)
+    return True
+
+
+async def read_system_prompt(store: Store, uid: int, system_id: bytes) -> SystemPrompt:
+    size = await store.run(partial(read_preamble_size, uid, system_id), Access.READ, light=True)
+    await in_flight.hold("system prompt", size)
+    return await store.run(partial(_read_system_prompt, uid, system_id), Access.READ)
+
+
+@operation(Access.READ, light=True)
+def read_states(tenant: str, name: str, scopes: Sequence[str]) -> Script[dict[str, ConversationState]]:
+    """By scope, of those that have this name."""
+    rows = yield Query(
+        f"""SELECT scope, {STATE_COLUMNS} FROM cp_conversations
+        WHERE tenant = ? AND name = ? AND scope IN ({marks(len(scopes))})""",
+        (tenant, name, *scopes),
+    )
+    return {scope: state_of(row) for scope, *row in rows}
+
+
+async def read_holders(
+    store: Store, tenant: str, user: str | None, anchors: Sequence[bytes]
+) -> list[tuple[bytes, ConversationKey]]:
+    """For each anchor, up to two conversations that have it and may be this user's."""
+    return await store.run(partial(_holders, tenant, user, anchors), Access.READ, light=len(anchors) <= LIGHT_ROWS)
+
+
+@operation(Access.READ)
+def read_unanswered_summaries(
+    tenant: str, user: str | None, *, since: float, conversations: int
+) -> Script[list[tuple[str, int, bytes]]]:
+    """Each one's conversation, end and last message, in the latest conversations that have nothing else."""
+    rows = yield Query(
+        f"""SELECT name, span_end, node FROM (
+            SELECT uid, name FROM cp_conversations WHERE messages = 0 AND summaries > 0 AND scope = '{MADE}'
+            AND tenant || '' = ? AND COALESCE(end_user, '') = ? AND updated > ? ORDER BY updated DESC LIMIT ?
+        ) c CROSS JOIN cp_summaries WHERE conversation = uid""",  # `|| ''` keeps it to the index of empty ones
+        (tenant, user or "", since, conversations),
+    )
+    return [(name, end, last_message) for name, end, last_message in rows]
+
+
+def _charge(uid: int, spend: Spend, route: str, *, log: str, added: int) -> Script[int | None]:
+    """Charge the proxy's own calls, and lengthen a log. Returns its new length, or None if the conversation is gone."""
+    increments = {
+        log: added,
+        "summariser_input": spend.input_tokens,
+        "summariser_output": spend.output_tokens,
+        "cost": spend.dollars,
+        "saved": -spend.dollars,
+        "owed_input": spend.input_tokens,
+        "owed_output": spend.output_tokens,
+        "owed_cost": spend.dollars,
+    }
+    assignments = ", ".join(f"{column} = {column} + ?" for column in increments)
+    rows = yield Query(
+        f"UPDATE cp_conversations SET {assignments} WHERE uid = ? RETURNING {log}, tenant, end_user",
+        (*increments.values(), uid),
+    )
+    if not rows:
+        return None
+    length, tenant, user = rows[0]
+    if any(spend):
+        yield from usage.add(usage.Account(uid, tenant, user, route), now(), usage.of_spend(spend))
+    return int(length)
+
+
+_HOLDERS = f"""SELECT * FROM (SELECT node, name, scope FROM cp_anchors {OF_TENANT} AND node = ? AND shared = 0
+    AND (COALESCE(end_user, '') = ? OR (end_user IS NULL AND scope = '{OLD}')) LIMIT 2) h"""
+
+
+MOST_ANCHORS = 200  # in one call of `holders`
+
+
+def _holders(tenant: str, user: str | None, anchors: Sequence[bytes]) -> Script[list[tuple[bytes, ConversationKey]]]:
+    arguments = [value for anchor in anchors for value in (tenant, anchor, user or "")]
+    rows = yield Query(" UNION ALL ".join([_HOLDERS] * len(anchors)), arguments)
+    return [(bytes(anchor), ConversationKey(tenant, name, scope)) for anchor, name, scope in rows]

@@ -6,10 +6,11 @@ Those by tenant and route belong to no conversation, and outlive a delete. Those
 import secrets
 from collections.abc import Sequence
 from functools import partial
+from time import time as now
 from typing import Any, NamedTuple
 
 from context_proxy.history.conversation import RequestRecord, Spend
-from context_proxy.store.driver import Access, Driver, Query, Script, batches, marks
+from context_proxy.store.driver import Access, Query, Script, Store, batches, marks, operation
 from context_proxy.store.users import HASHED
 from context_proxy.text.jsonio import decode_text
 
@@ -98,7 +99,7 @@ def add(account: Account, time: float, totals: Totals) -> Script[None]:
         yield Query(_ADD_FOR_USER, (account.uid, day, account.tenant, account.user, *totals))
 
 
-async def totals(store: Driver, by: str, *, tenant: str | None, days: range) -> list[Group]:
+async def totals(store: Store, by: str, *, tenant: str | None, days: range) -> list[Group]:
     """`by` is one of `GROUPS`. With no tenant, those of every tenant."""
     return await store.run(partial(_totals, by, tenant, days), Access.SCAN)
 
@@ -125,3 +126,9 @@ def _as_sent(hashed: Sequence[str]) -> Script[dict[str, str]]:
         sql = f"SELECT DISTINCT end_user, as_sent FROM cp_writers WHERE end_user IN ({marks(len(batch))})"
         found.update((user, decode_text(as_sent)) for user, as_sent in (yield Query(sql, batch)) if as_sent)
     return found
+
+
+@operation(Access.WRITE, light=True)
+def add_usage(tenant: str, route: str, totals: Totals) -> Script[None]:
+    """For what was spent on no stored conversation."""
+    yield from add(Account(0, tenant, None, route), now(), totals)

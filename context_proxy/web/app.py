@@ -38,8 +38,8 @@ from context_proxy.providers import catalog
 from context_proxy.providers.helper_model import TextModel
 from context_proxy.providers.routes import Providers
 from context_proxy.settings.schema import Settings
-from context_proxy.store.opening import make_store
-from context_proxy.store.sql import SqlStore
+from context_proxy.store import make_store
+from context_proxy.store.driver import Store
 from context_proxy.telemetry import tracing
 from context_proxy.telemetry.logs import Observer, RequestTrace
 from context_proxy.telemetry.metrics import Telemetry
@@ -214,7 +214,7 @@ class Application:
         self,
         settings: Settings,
         *,
-        store: SqlStore | None = None,
+        store: Store | None = None,
         providers: Providers | None = None,
         summary_model: TextModel | None = None,
     ) -> None:

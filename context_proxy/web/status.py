@@ -11,7 +11,8 @@ from starlette.routing import Route as Endpoint
 from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.errors import ProxyError, StoreError
 from context_proxy.providers.routes import Providers
-from context_proxy.store.sql import SqlStore
+from context_proxy.store.driver import Store
+from context_proxy.store.leases import read_limits, write_limit
 from context_proxy.telemetry.logs import DegradedMode
 from context_proxy.telemetry.metrics import Telemetry
 from context_proxy.text.jsonio import Object
@@ -31,7 +32,7 @@ _LEARNED = (DegradedMode.OVERFLOW, DegradedMode.QUIRK)
 
 
 class Troubles:
-    def __init__(self, store: SqlStore, telemetry: Telemetry) -> None:
+    def __init__(self, store: Store, telemetry: Telemetry) -> None:
         self._store = store
         self._last_seen = telemetry.last_degraded
         self._shared: dict[tuple[DegradedMode, str], float] = {}
@@ -43,7 +44,7 @@ class Troubles:
             (mode.value, route): seen for (mode, route), seen in self._last_seen.items() if now < seen + _lasts(mode)
         }
         try:
-            for name, seen in (await self._store.learned_limits(_SUBJECT)).items():
+            for name, seen in (await read_limits(self._store, _SUBJECT)).items():
                 kind, _, route = name.partition(" ")
                 found[kind, route] = max(seen, found.get((kind, route), 0))
         except StoreError:
@@ -61,7 +62,7 @@ class Troubles:
         for (mode, route), seen in list(self._last_seen.items()):
             left = seen + _lasts(mode) - time.time()
             if left > 0 and self._shared.get((mode, route)) != seen:
-                await self._store.learn_limit(_SUBJECT, f"{mode.value} {route}", int(seen), left)
+                await write_limit(self._store, _SUBJECT, f"{mode.value} {route}", int(seen), left)
                 self._shared[mode, route] = seen
 
 
@@ -71,7 +72,7 @@ def _lasts(mode: DegradedMode) -> int:
 
 class StatusEndpoints:
     def __init__(
-        self, access: Access, providers: Providers, store: SqlStore, telemetry: Telemetry, troubles: Troubles
+        self, access: Access, providers: Providers, store: Store, telemetry: Telemetry, troubles: Troubles
     ) -> None:
         self._access = access
         self._providers = providers

@@ -276,12 +276,12 @@ def test_a_delete_stops_the_job_and_leaves_no_note(noting, provider, postgres):
     assert counts == [[(0,)], [(0,)]]
 
 
-def test_notes_that_cannot_be_stored_are_used_and_not_paid_for_again(noting, provider):
+def test_notes_that_cannot_be_stored_are_used_and_not_paid_for_again(noting, provider, monkeypatch):
     async def refuse(*_):
         raise StoreError("the disk is full")
 
     rig = noting()
-    rig.store.add_notes = refuse
+    monkeypatch.setattr("context_proxy.store.turns.add_notes", refuse)
     chat(rig, around(*FACT), "Thanks.", QUESTION)
     assert "Biscuit" in recalled(provider)
     assert (stored_notes(rig), set(tags(provider.notes).values())) == ([], {1})

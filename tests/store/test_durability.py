@@ -12,6 +12,7 @@ import pytest
 
 from context_proxy.errors import StoreError
 from context_proxy.store.driver import Access, Query
+from context_proxy.store.turns import write_commit
 from testbed import replies
 from testbed.process import ProxyProcess, eventually
 from testbed.provider import Raw, error, note_tags
@@ -114,21 +115,16 @@ def test_with_the_store_down_a_whole_history_is_served_and_an_appended_turn_gets
     assert (len(rig.export("appended")), len(rig.export())) == (4, len(LONG) + 3)
 
 
-def test_a_streamed_turn_is_committed_before_its_last_event(start):
+def test_a_streamed_turn_is_committed_before_its_last_event(start, monkeypatch):
     committing, go_on = threading.Event(), threading.Event()
 
-    def hold_commits(store):
-        commit = store.commit
+    async def held(*arguments):
+        committing.set()
+        await asyncio.to_thread(go_on.wait)
+        return await write_commit(*arguments)
 
-        async def held(*arguments):
-            committing.set()
-            await asyncio.to_thread(go_on.wait)
-            return await commit(*arguments)
-
-        store.commit = held
-        return store
-
-    client, received = start(wrap=hold_commits).client(), []
+    monkeypatch.setattr("context_proxy.store.turns.write_commit", held)
+    client, received = start().client(), []
     with ThreadPoolExecutor(1) as pool, client.http.stream(**client.request([user("Hello.")], stream=True)) as response:
         reading = pool.submit(lambda: [received.append(line) for line in response.iter_lines()])
         eventually(lambda: committing.is_set() and any('"stop"' in line for line in received))

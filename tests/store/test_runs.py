@@ -10,9 +10,9 @@ from context_proxy.engine.commit import Addition
 from context_proxy.history.conversation import ConversationKey, SystemPrompt
 from context_proxy.protocols.registry import READERS
 from context_proxy.store import copy as transfer
+from context_proxy.store import opened
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.driver import Access, Query
-from context_proxy.store.opening import opened
 from tests.support.clients import assistant, body_for, call, prose, result, turns, user
 from tests.support.paths import reader_for
 

@@ -6,8 +6,7 @@ import sqlite3
 
 import pytest
 
-from context_proxy.store import schema
-from context_proxy.store.opening import make_store
+from context_proxy.store import make_store, schema
 from testbed.provider import error
 from tests.formats.record import FOLDER, ROUTE, prepare
 from tests.support.clients import assistant, body_for, turns, user

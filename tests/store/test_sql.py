@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial, wraps
 from time import monotonic
+from unittest.mock import patch
 
 import pytest
 from msgspec.structs import astuple, replace
@@ -19,13 +20,30 @@ from context_proxy.history.conversation import (
     SystemPrompt,
 )
 from context_proxy.protocols.registry import READERS
-from context_proxy.store import schema
+from context_proxy.store import make_store, opened, schema
 from context_proxy.store.cache import ConversationCache
-from context_proxy.store.conversations import MOST_ANCHORS
-from context_proxy.store.driver import Access, Commit, LeaseId, Position, Query, ResponseRef, Vector
-from context_proxy.store.opening import make_store, opened
-from context_proxy.store.responses import split_response
-from context_proxy.store.users import User, Writer, record_erasure
+from context_proxy.store.conversations import (
+    Position,
+    delete_conversation,
+    erase_user,
+    expire,
+    list_overviews,
+    read_requests,
+)
+from context_proxy.store.driver import Access, Query
+from context_proxy.store.leases import LeaseId, read_limits, release_lease, take_lease, write_limit
+from context_proxy.store.recall import Vector, add_vectors, read_vectors
+from context_proxy.store.responses import ResponseRef, delete_refs, find_responses, read_response, split_response
+from context_proxy.store.turns import (
+    MOST_ANCHORS,
+    Commit,
+    add_summary,
+    read_changes,
+    read_holders,
+    reserve,
+    write_commit,
+)
+from context_proxy.store.users import User, Writer, add_writer, is_erased, record_erasure
 from context_proxy.text import jsonio
 from tests.support.clients import assistant, user
 from tests.support.database import query
@@ -86,16 +104,16 @@ def turn(before=ConversationState(), text=ODD, time=100.0, **more):  # noqa: B00
 
 @with_store
 async def test_a_commit_is_read_back_whole_and_only_what_is_new_is_read_again(store):
-    assert await store.changes(KEY, Conversation()) is None
+    assert await read_changes(store, KEY, Conversation()) is None
     first = turn()
-    state = first.after._replace(uid=await store.commit(KEY, first))
-    changes = await store.changes(KEY, Conversation())
+    state = first.after._replace(uid=await write_commit(store, KEY, first))
+    changes = await read_changes(store, KEY, Conversation())
     assert (changes.state, changes.requests, changes.system_prompt) == (state, [first.request], SYSTEM)
     assert list(map(astuple, changes.messages)) == list(map(astuple, first.messages))
     assert changes.messages[0].item() == user(ODD)
-    assert await store.changes(KEY, Conversation(state)) is None
-    await store.commit(KEY, turn(state, "More."))
-    assert [node.item()["content"] for node in (await store.changes(KEY, Conversation(state))).messages] == [
+    assert await read_changes(store, KEY, Conversation(state)) is None
+    await write_commit(store, KEY, turn(state, "More."))
+    assert [node.item()["content"] for node in (await read_changes(store, KEY, Conversation(state))).messages] == [
         "More.",
         "Yes.",
     ]
@@ -103,11 +121,14 @@ async def test_a_commit_is_read_back_whole_and_only_what_is_new_is_read_again(st
 
 @with_store
 async def test_of_racing_commits_one_wins(store):
-    uids = await asyncio.gather(*(store.commit(KEY, turn(text=str(number))) for number in range(6)))
+    uids = await asyncio.gather(*(write_commit(store, KEY, turn(text=str(number))) for number in range(6)))
     assert len(list(filter(None, uids))) == 1
-    state = (await store.changes(KEY, Conversation())).state
+    state = (await read_changes(store, KEY, Conversation())).state
     assert (
-        len(list(filter(None, await asyncio.gather(*(store.commit(KEY, turn(state, str(n))) for n in range(6)))))) == 1
+        len(
+            list(filter(None, await asyncio.gather(*(write_commit(store, KEY, turn(state, str(n))) for n in range(6)))))
+        )
+        == 1
     )
 
 
@@ -115,40 +136,40 @@ async def test_of_racing_commits_one_wins(store):
 async def test_a_commit_that_fails_halfway_leaves_nothing_and_harms_no_other(store):
     broken = replace(turn(), response_refs=[ResponseRef("id", None, b"", None)])
     results = await asyncio.gather(
-        store.commit(KEY, broken),
-        store.commit(ConversationKey.of_user("bob", "talk", None), turn()),
+        write_commit(store, KEY, broken),
+        write_commit(store, ConversationKey.of_user("bob", "talk", None), turn()),
         return_exceptions=True,
     )
     assert isinstance(results[0], StoreError)
-    assert [overview.tenant for overview in await store.overviews(tenant=None, limit=9)] == ["bob"]
-    assert await store.changes(KEY, Conversation()) is None
+    assert [overview.tenant for overview in await list_overviews(store, tenant=None, limit=9)] == ["bob"]
+    assert await read_changes(store, KEY, Conversation()) is None
 
 
 @with_store
 async def test_a_summarys_cost_is_charged_to_the_next_request_once(store):
-    await store.reserve(KEY, 1.0)
-    assert await store.overviews(tenant=None, limit=9) == []
-    state, summary = (await store.changes(KEY, Conversation())).state, Summary(0, 2, b"node", 1, 5, ODD)
-    assert await store.add_summary(state.uid, summary, Spend(30, 4, 2.0), "chat")
-    assert (await store.changes(KEY, Conversation(state))).summaries == [summary]
-    await store.commit(KEY, first := turn(state))
-    await store.commit(KEY, turn(first.after, "More."))
+    await reserve(store, KEY, 1.0)
+    assert await list_overviews(store, tenant=None, limit=9) == []
+    state, summary = (await read_changes(store, KEY, Conversation())).state, Summary(0, 2, b"node", 1, 5, ODD)
+    assert await add_summary(store, state.uid, summary, Spend(30, 4, 2.0), "chat")
+    assert (await read_changes(store, KEY, Conversation(state))).summaries == [summary]
+    await write_commit(store, KEY, first := turn(state))
+    await write_commit(store, KEY, turn(first.after, "More."))
     assert [
-        (r.summariser_input_tokens, r.saved_dollars) for r in await store.requests(state.uid, start=0, limit=9)
+        (r.summariser_input_tokens, r.saved_dollars) for r in await read_requests(store, state.uid, start=0, limit=9)
     ] == [(30, -1.5), (0, 0.5)]
-    assert (await store.overviews(tenant="ann", name="talk", search="tITLE", limit=9))[0].saved_dollars == -1.0
+    assert (await list_overviews(store, tenant="ann", name="talk", search="tITLE", limit=9))[0].saved_dollars == -1.0
 
 
 @with_store
 async def test_after_a_delete_a_copy_is_void_and_late_writes_do_nothing(store):
-    state = turn().after._replace(uid=await store.commit(KEY, turn()))
-    assert [await store.delete(KEY), await store.delete(KEY)] == [True, False]
-    assert await store.commit(KEY, turn()) != state.uid
-    assert (await store.changes(KEY, Conversation(state))).state.uid is None
-    assert await store.commit(KEY, turn(state)) is None
-    assert not await store.add_summary(state.uid, Summary(0, 1, b"n", 0, 1, "late"), Spend(), "chat")
-    await store.add_vectors(state.uid, "model", [Vector(b"n", 0, b"v")])
-    assert await store.vectors(state.uid, "model", [b"n"]) == []
+    state = turn().after._replace(uid=await write_commit(store, KEY, turn()))
+    assert [await delete_conversation(store, KEY), await delete_conversation(store, KEY)] == [True, False]
+    assert await write_commit(store, KEY, turn()) != state.uid
+    assert (await read_changes(store, KEY, Conversation(state))).state.uid is None
+    assert await write_commit(store, KEY, turn(state)) is None
+    assert not await add_summary(store, state.uid, Summary(0, 1, b"n", 0, 1, "late"), Spend(), "chat")
+    await add_vectors(store, state.uid, "model", [Vector(b"n", 0, b"v")])
+    assert await read_vectors(store, state.uid, "model", [b"n"]) == []
 
 
 @with_store
@@ -157,11 +178,11 @@ async def test_what_responses_echo_is_stored_once_and_each_comes_back_whole(stor
     sent = [{"id": f"r{n}", "instructions": f"Rule {n // 2}. " * 100, "tools": tools, "output": []} for n in range(4)]
     refs = [ResponseRef(one["id"], b"node", b"p", *split_response(one)) for one in sent]
     unsplit = ResponseRef("old", b"node", b"p", jsonio.dumps(sent[0]))  # as version 1 wrote it
-    uid = await store.commit(KEY, first := turn(response_refs=[refs[0], unsplit, ResponseRef("item", b"node")]))
-    await store.commit(KEY, turn(first.after._replace(uid=uid), "More.", response_refs=refs[1:]))
-    found = [await store.whole_response(uid, name) for name in ("r0", "r1", "r2", "r3", "old", "item")]
+    uid = await write_commit(store, KEY, first := turn(response_refs=[refs[0], unsplit, ResponseRef("item", b"node")]))
+    await write_commit(store, KEY, turn(first.after._replace(uid=uid), "More.", response_refs=refs[1:]))
+    found = [await read_response(store, uid, name) for name in ("r0", "r1", "r2", "r3", "old", "item")]
     assert found == [*map(jsonio.dumps, sent), unsplit.body, None]
-    assert await store.whole_response(uid + 1, "r0") is None
+    assert await read_response(store, uid + 1, "r0") is None
     assert all(len(ref.body) < 100 for ref in refs)
     rows = await store.run(lambda: (yield Query("SELECT 1 FROM cp_preambles")), Access.READ)
     assert len(rows) == 4  # the system prompt, two instructions and the tools
@@ -170,18 +191,18 @@ async def test_what_responses_echo_is_stored_once_and_each_comes_back_whole(stor
 @with_store
 async def test_anchors_refs_and_vectors_are_found_by_their_owner_alone(store):
     ref = ResponseRef("resp", b"node", b"p", b"{}")
-    uid = await store.commit(KEY, first := turn(new_anchors=[b"old"], response_refs=[ref]))
-    await store.commit(KEY, turn(first.after._replace(uid=uid), "More.", new_anchors=[b"new"]))
+    uid = await write_commit(store, KEY, first := turn(new_anchors=[b"old"], response_refs=[ref]))
+    await write_commit(store, KEY, turn(first.after._replace(uid=uid), "More.", new_anchors=[b"new"]))
     many = [str(number).encode() for number in range(MOST_ANCHORS - 2)]
-    assert await store.holders("ann", None, [*many, b"new", b"old"]) == [(b"new", KEY), (b"old", KEY)]
-    assert await store.holders("bob", None, [b"new"]) == await store.holders("ann", "cy", [b"new"]) == []
-    (found,) = await store.responses("ann", ["resp", "other"])
+    assert await read_holders(store, "ann", None, [*many, b"new", b"old"]) == [(b"new", KEY), (b"old", KEY)]
+    assert await read_holders(store, "bob", None, [b"new"]) == await read_holders(store, "ann", "cy", [b"new"]) == []
+    (found,) = await find_responses(store, "ann", ["resp", "other"])
     assert (found.key, found.ref, found.size) == (KEY, ref._replace(body=None), 2)
-    assert await store.responses("bob", ["resp"]) == []
-    await store.delete_refs(uid, ["resp"])
-    assert await store.responses("ann", ["resp"]) == []
-    await store.add_vectors(uid, "model", [Vector(b"n", 0, b"\0v")] * 2)
-    assert (await store.vectors(uid, "model", [b"n"]), await store.vectors(uid, "other", [b"n"])) == (
+    assert await find_responses(store, "bob", ["resp"]) == []
+    await delete_refs(store, uid, ["resp"])
+    assert await find_responses(store, "ann", ["resp"]) == []
+    await add_vectors(store, uid, "model", [Vector(b"n", 0, b"\0v")] * 2)
+    assert (await read_vectors(store, uid, "model", [b"n"]), await read_vectors(store, uid, "other", [b"n"])) == (
         [Vector(b"n", 0, b"\0v")],
         [],
     )
@@ -190,27 +211,29 @@ async def test_anchors_refs_and_vectors_are_found_by_their_owner_alone(store):
 @with_store
 async def test_paging_and_expiry_go_by_last_use(store):
     for name, time in (("a", 1.0), ("b", 2.0), ("c", 2.0)):
-        await store.commit(ConversationKey.of_user("ann", name, None), turn(time=time))
-    (latest,) = await store.overviews(tenant="ann", limit=1)
-    rest = await store.overviews(tenant="ann", before=Position(latest.updated, latest.uid), limit=9)
+        await write_commit(store, ConversationKey.of_user("ann", name, None), turn(time=time))
+    (latest,) = await list_overviews(store, tenant="ann", limit=1)
+    rest = await list_overviews(store, tenant="ann", before=Position(latest.updated, latest.uid), limit=9)
     assert [overview.name for overview in (latest, *rest)] == ["c", "b", "a"]
-    assert await store.expire(used_before=1.5, empty_before=9.0, limit=9) == [ConversationKey.of_user("ann", "a", None)]
+    assert await expire(store, used_before=1.5, empty_before=9.0, limit=9) == [
+        ConversationKey.of_user("ann", "a", None)
+    ]
 
 
 @with_store
 async def test_leases_and_learned_limits_run_out(store):
-    assert [await store.take_lease(LeaseId("job", holder), 60) for holder in ("one", "two", "one")] == [
+    assert [await take_lease(store, LeaseId("job", holder), 60) for holder in ("one", "two", "one")] == [
         True,
         False,
         True,
     ]
-    await store.release_lease(LeaseId("job", "two"))
-    assert not await store.take_lease(LeaseId("job", "two"), 60)
-    await store.take_lease(LeaseId("job", "one"), -1)
-    assert await store.take_lease(LeaseId("job", "two"), 60)
-    await store.learn_limit("model", "window", -4096, 60)
-    await store.learn_limit("model", "stale", 1, -1)
-    assert await store.learned_limits("model") == {"window": -4096}
+    await release_lease(store, LeaseId("job", "two"))
+    assert not await take_lease(store, LeaseId("job", "two"), 60)
+    await take_lease(store, LeaseId("job", "one"), -1)
+    assert await take_lease(store, LeaseId("job", "two"), 60)
+    await write_limit(store, "model", "window", -4096, 60)
+    await write_limit(store, "model", "stale", 1, -1)
+    assert await read_limits(store, "model") == {"window": -4096}
 
 
 def open_together(url, count):
@@ -218,7 +241,7 @@ def open_together(url, count):
         stores = [make_store(url) for _ in range(count)]
         try:
             await asyncio.gather(*(store.open() for store in stores))
-            return await stores[0].overviews(tenant=None, limit=9)
+            return await list_overviews(stores[0], tenant=None, limit=9)
         finally:
             await asyncio.gather(*(store.close() for store in stores))
 
@@ -227,8 +250,8 @@ def open_together(url, count):
 
 def test_replicas_that_start_together_migrate_once_and_a_newer_format_is_refused(store_url, monkeypatch):
     assert open_together(store_url, 5) == []
-    with monkeypatch.context() as patch:
-        patch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, "ALTER TABLE cp_leases ADD COLUMN added TEXT"])
+    with monkeypatch.context() as later_release:
+        later_release.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, "ALTER TABLE cp_leases ADD COLUMN added TEXT"])
         assert open_together(store_url, 5) == []
     with pytest.raises(UsageError, match="Upgrade context-proxy"):
         open_together(store_url, 1)
@@ -253,9 +276,9 @@ async def test_a_writer_who_races_their_erasure_is_erased_or_refused(store):
     for number in range(30):
         writer = Writer(User(f"user-{number}"), arrived=monotonic() - 1)
         await asyncio.gather(
-            store.add_writer(KEY, writer, 1.0, shares=False), store.erase_user(KEY.tenant, writer.user.id)
+            add_writer(store, KEY, writer, 1.0, shares=False), erase_user(store, KEY.tenant, writer.user.id)
         )
-        assert await store.overviews(tenant=None, limit=1, with_empty=True) == []
+        assert await list_overviews(store, tenant=None, limit=1, with_empty=True) == []
 
 
 @with_store
@@ -263,9 +286,9 @@ async def test_an_erasure_is_told_from_requests_that_arrive_just_before_and_just
     for _ in range(100):
         before = Writer(User("ann"), arrived=monotonic())
         await store.run(partial(record_erasure, KEY.tenant, "ann"), Access.WRITE, light=True)
-        assert await store.is_erased(KEY.tenant, before)
-        await store.erase_user(KEY.tenant, "ann")
-        assert not await store.is_erased(KEY.tenant, Writer(User("ann"), arrived=monotonic()))
+        assert await is_erased(store, KEY.tenant, before)
+        await erase_user(store, KEY.tenant, "ann")
+        assert not await is_erased(store, KEY.tenant, Writer(User("ann"), arrived=monotonic()))
 
 
 @with_store
@@ -275,12 +298,12 @@ async def test_a_conversation_that_is_erased_as_it_is_entered_or_summarised_does
     summarised = await (await cache.open(KEY)).for_writer(writer)
 
     async def add_writer_and_erase(*arguments, **options):
-        uid = await type(store).add_writer(store, *arguments, **options)
-        await store.erase_user(KEY.tenant, "ann")
+        uid = await add_writer(*arguments, **options)
+        await erase_user(store, KEY.tenant, "ann")
         return uid
 
-    store.add_writer = add_writer_and_erase
-    entered = await (await cache.open(KEY._replace(name="other"))).for_writer(writer)
+    with patch("context_proxy.store.users.add_writer", add_writer_and_erase):
+        entered = await (await cache.open(KEY._replace(name="other"))).for_writer(writer)
     for conversation in (entered, summarised):
         await conversation.reserve()
-    assert await store.overviews(tenant=None, limit=1, with_empty=True) == []
+    assert await list_overviews(store, tenant=None, limit=1, with_empty=True) == []

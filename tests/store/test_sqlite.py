@@ -39,7 +39,7 @@ def test_turns_reports_and_long_loads_do_not_wait_for_each_other(start, monkeypa
     with held_up(rig, Access.READ, Access.LOAD):
         assert len(rig.http.get("/context/conversations?search=hello").json()["data"]) == 1
         rig.http.get("/context/usage").raise_for_status()
-    monkeypatch.setattr("context_proxy.store.sql._LONG_LOAD_MESSAGES", 2)
+    monkeypatch.setattr("context_proxy.store.turns._LONG_LOAD_MESSAGES", 2)
     rig.restart()
     with held_up(rig, Access.READ, Access.SCAN):
         rig.client().send([user("Once more.")])

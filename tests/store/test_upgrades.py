@@ -9,8 +9,7 @@ from contextlib import closing, contextmanager
 import asyncpg
 
 from benchmarks import upgrade
-from context_proxy.store import schema, sqlite
-from context_proxy.store.opening import opened
+from context_proxy.store import opened, schema, sqlite
 from testbed.process import ProxyProcess, answers, eventually
 from tests.formats.record import FOLDER
 from tests.support.database import query, rows_of, run_script

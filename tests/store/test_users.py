@@ -14,7 +14,7 @@ QUICK = (0.0001, 0.0001)
 def test_a_slow_store_does_not_change_whether_an_erasure_came_after_a_request(monkeypatch, delays, erased, expected):
     now = ARRIVED + 1
     monkeypatch.setattr(users, "time", SimpleNamespace(monotonic=lambda: now))
-    script = users.is_erased("tenant", Writer(User("ann"), ARRIVED))
+    script = users._is_erased("tenant", Writer(User("ann"), ARRIVED))
     next(script)
     with pytest.raises(StopIteration) as stop:
         for there, back in (delays, QUICK):

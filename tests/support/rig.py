@@ -9,7 +9,7 @@ import uvicorn
 
 from context_proxy.cli.serve import listen
 from context_proxy.settings.schema import Settings
-from context_proxy.store.opening import make_store
+from context_proxy.store import make_store
 from context_proxy.web.app import Application
 from context_proxy.web.connection import Connection
 from testbed.process import eventually

@@ -11,6 +11,9 @@ from context_proxy.errors import StoreError
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.memory.cache import Owner
 from context_proxy.store.cache import CachedConversation
+from context_proxy.store.conversations import list_overviews
+from context_proxy.store.leases import take_lease
+from context_proxy.store.users import add_writer
 from testbed.process import eventually
 from testbed.provider import error
 from testbed.replies import Say
@@ -33,7 +36,7 @@ def erase(rig, name, key="app"):
 
 
 def stored(rig):
-    return sorted(row.name for row in rig.run(rig.store.overviews(tenant=None, limit=100, with_empty=True)))
+    return sorted(row.name for row in rig.run(list_overviews(rig.store, tenant=None, limit=100, with_empty=True)))
 
 
 def test_the_first_source_that_a_request_has_names_its_user(start):
@@ -184,17 +187,14 @@ def test_a_request_that_was_being_read_during_the_erasure_is_answered_and_not_st
     assert rows_of(store_url, "SELECT * FROM cp_erasures") == []
 
 
-def test_a_turn_that_waited_for_an_earlier_one_is_not_stored_after_the_erasure(start, provider, store_url):
+def test_a_turn_that_waited_for_an_earlier_one_is_not_stored_after_the_erasure(start, provider, store_url, monkeypatch):
     asked, refused, erased = Event(), Event(), Event()
 
-    def noting_refusals(store):
-        async def take_lease(*arguments):
-            return await type(store).take_lease(store, *arguments) or refused.set()
+    async def noting_refusals(*arguments):
+        return await take_lease(*arguments) or refused.set()
 
-        store.take_lease = take_lease
-        return store
-
-    one, two = start({"store": store_url}), start({"store": store_url}, wrap=noting_refusals)
+    monkeypatch.setattr("context_proxy.store.leases.take_lease", noting_refusals)
+    one, two = start({"store": store_url}), start({"store": store_url})
     provider.answer = lambda _: asked.set() or (erased.wait(20) and Say("Understood."))
     with ThreadPoolExecutor() as pool:
         first = pool.submit(one.client(key="app", user="ann", history="append").send, [user("One.")])
@@ -207,21 +207,18 @@ def test_a_turn_that_waited_for_an_earlier_one_is_not_stored_after_the_erasure(s
     assert stored(one) == []
 
 
-def test_a_writer_is_entered_once_even_if_the_store_was_down_when_their_turn_began(start, store_url):
+def test_a_writer_is_entered_once_even_if_the_store_was_down_when_their_turn_began(start, store_url, monkeypatch):
     entered = []
 
-    def failing_once(store):
-        async def add_writer(key, writer, time, shares):
-            entered.append(writer.user.id)
-            if len(entered) == 1:
-                raise StoreError("it is down")
-            return await type(store).add_writer(store, key, writer, time, shares=shares)
+    async def failing_once(store, key, writer, time, shares):
+        entered.append(writer.user.id)
+        if len(entered) == 1:
+            raise StoreError("it is down")
+        return await add_writer(store, key, writer, time, shares=shares)
 
-        store.add_writer = add_writer
-        store.is_erased = None  # a warm turn asks nothing either
-        return store
-
-    rig = start({"store": store_url}, wrap=failing_once, history="full")
+    monkeypatch.setattr("context_proxy.store.users.add_writer", failing_once)
+    monkeypatch.setattr("context_proxy.store.users.is_erased", None)  # a warm turn asks nothing either
+    rig = start({"store": store_url}, history="full")
     for who in ("ann", "ann", "bob", "bob", "ann"):
         rig.client(key="app", user=who).say("Hi.")
         assert list(of_user(rig, who)) == ["talk"]
