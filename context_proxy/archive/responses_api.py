@@ -21,11 +21,9 @@ from context_proxy.errors import ProxyError, lost_history, lost_lease, no_such_c
 from context_proxy.history.conversation import MADE, Conversation, ConversationKey, SystemPrompt
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.message import CountTokens, MessageReader, Path, contains, digest
-from context_proxy.history.removals import Removed
-from context_proxy.history.tree import seams_among, superseded_in
+from context_proxy.history.tree import Removed, seams_among, superseded_in
 from context_proxy.limits import MAX_NAME, is_name
-from context_proxy.protocols import base
-from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols import ADAPTERS, base
 from context_proxy.protocols.responses.request import given_id, in_full, item_list, made_id, without_instructions
 from context_proxy.providers.upstream import Caller
 from context_proxy.store import media

@@ -15,9 +15,8 @@ from context_proxy.errors import ProxyError, UsageError
 from context_proxy.gateway.gateway import Gateway
 from context_proxy.gateway.relay import ClientRequest
 from context_proxy.prompt.draft import new_request_id
-from context_proxy.protocols import sse
+from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.protocols.base import EventKind, Reply
-from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers import catalog
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.targets import may_use_variable, usual_key
@@ -202,11 +201,11 @@ def _json(collector: _Collector) -> Object:
 
 
 def _read_stream(body: Object, pieces: list[bytes]) -> Reply:
-    assembler, splitter = _CHAT.assembler(_CHAT.parse(body)), sse.Splitter()
-    for event in splitter.feed(b"".join(pieces)):
+    assembler = _CHAT.assembler(_CHAT.parse(body))
+    for event in sse.read(b"".join(pieces)):
         kind, _ = assembler.feed(event)
         if kind is EventKind.ERROR:
-            raise RefusedError(200, f"The stream broke: {_message_of(jsonio.dumps(sse.payload_of(event)))}")
+            raise RefusedError(200, f"The stream broke: {_message_of(jsonio.dumps(event.payload()))}")
     if not assembler.finished:
         raise RefusedError(200, "The reply is not a whole stream of events.")
     return assembler.reply()

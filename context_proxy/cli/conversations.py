@@ -15,7 +15,7 @@ from context_proxy.cli import saved, tables
 from context_proxy.cli.saved.conversation import Saved
 from context_proxy.errors import UsageError
 from context_proxy.inspector.views import Inspection
-from context_proxy.protocols.registry import READERS
+from context_proxy.protocols import READERS
 from context_proxy.providers import catalog
 from context_proxy.providers.routes import load_settings
 from context_proxy.settings.schema import Settings

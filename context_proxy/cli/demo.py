@@ -20,8 +20,7 @@ from context_proxy.cli.saved.conversation import Saved
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.history.conversation import ConversationKey, RequestRecord
 from context_proxy.history.exchange import TOOL_NAME
-from context_proxy.protocols import sse
-from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import ANONYMOUS, Caller, Target, UpstreamResponse
 from context_proxy.recall.quotes import CLOSING, OPENING

@@ -40,7 +40,7 @@ class Caching(NamedTuple):
     applies: bool  # and so it is taken to have for this one
 
 
-class Call(NamedTuple):
+class RoundUsage(NamedTuple):
     """One round, in the provider's tokens."""
 
     prompt: int
@@ -138,7 +138,9 @@ def cacheable_prefix(turn: ResolvedTurn, plan: Plan) -> int:
     return _shared_prefixes(turn, plan, turn.system_prompt().id)[0]
 
 
-def _calls(turn: ResolvedTurn, rounds: Sequence[Answered], outputs: Sequence[int], caching: Caching) -> list[Call]:
+def _calls(
+    turn: ResolvedTurn, rounds: Sequence[Answered], outputs: Sequence[int], caching: Caching
+) -> list[RoundUsage]:
     """`outputs` are the proxy's own counts of the replies."""
     shared = [caching.shared]
     for before, one in pairwise(rounds):
@@ -149,7 +151,7 @@ def _calls(turn: ResolvedTurn, rounds: Sequence[Answered], outputs: Sequence[int
     ]
 
 
-def _call(turn: ResolvedTurn, answered: Answered, output: int, shared: int, caching: Caching) -> Call:
+def _call(turn: ResolvedTurn, answered: Answered, output: int, shared: int, caching: Caching) -> RoundUsage:
     plan, usage = answered.plan, answered.reply.usage
     reported = None if is_truncated(turn, plan, usage) else _prompt_size(turn, usage)
     ratio = reported / plan.forwarded_tokens if reported else plan.profile.scale or 1
@@ -160,7 +162,7 @@ def _call(turn: ResolvedTurn, answered: Answered, output: int, shared: int, cach
     written = usage.cache_written
     if written is None:  # a provider that does not say is taken to write whatever it did not read
         written = max(prompt - cached, 0) if caching.was_seen and prompt >= CACHE_MINIMUM else 0
-    return Call(
+    return RoundUsage(
         prompt=prompt,
         cached=min(cached, prompt),
         written=written,
@@ -191,7 +193,7 @@ def _caching(turn: ResolvedTurn, first: Answered, system_id: bytes, now: float) 
     return Caching(shared, shared_without_proxy, was_seen, applies=was_seen and is_fresh)
 
 
-def _dollars_without_proxy(prices: Prices, plan: Plan, calls: Sequence[Call], caching: Caching) -> float:
+def _dollars_without_proxy(prices: Prices, plan: Plan, calls: Sequence[RoundUsage], caching: Caching) -> float:
     """The first round with the whole history for its prompt, and the last one's reply."""
     call = calls[0]._replace(output=calls[-1].output)
     added = (plan.original_tokens - plan.forwarded_tokens) * call.ratio
@@ -208,7 +210,7 @@ def _dollars_without_proxy(prices: Prices, plan: Plan, calls: Sequence[Call], ca
     return prompt + call.output * prices.output
 
 
-def _with_figures(exchange: Exchange, calls: Sequence[Call]) -> Exchange:
+def _with_figures(exchange: Exchange, calls: Sequence[RoundUsage]) -> Exchange:
     rounds = (
         one._replace(input_tokens=call.prompt, cached_tokens=call.cached, output_tokens=call.output)
         for one, call in zip(exchange.rounds, calls, strict=True)

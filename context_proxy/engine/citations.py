@@ -29,8 +29,8 @@ class Citations:
         if not self._may_differ(plan) or not request.cites_by_number(events):
             return events
         numbers, written = await self._numbers(plan), []
-        for event in sse.Splitter().feed(events):
-            payload = sse.payload_of(event, loads=jsonio.loads) if request.cites_by_number(event.raw) else None
+        for event in sse.read(events):
+            payload = event.payload(exact=True) if request.cites_by_number(event.raw) else None
             if payload is None:
                 written.append(event.raw)
             elif payload := request.renumbered(payload, numbers):

@@ -16,7 +16,7 @@ from context_proxy.errors import lost_lease
 from context_proxy.history import client_wordings
 from context_proxy.history.conversation import ClientStyle, Conversation, RequestRecord, SystemPrompt
 from context_proxy.history.message import Message, MessageReader, Path, Role, contains, starts_with, unknown_tail
-from context_proxy.history.removals import Removed, without
+from context_proxy.history.tree import Removed, without
 from context_proxy.limits import is_name
 from context_proxy.protocols.base import Reply
 from context_proxy.protocols.responses.request import given_id, made_id

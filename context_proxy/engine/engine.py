@@ -27,8 +27,8 @@ from context_proxy.memory.search import MemoryRecall
 from context_proxy.prompt.draft import TurnRequest
 from context_proxy.prompt.fold import Fitter
 from context_proxy.prompt.recall import Recaller
-from context_proxy.protocols.media import with_stubs
-from context_proxy.protocols.registry import READERS
+from context_proxy.protocols import READERS
+from context_proxy.protocols.media import with_handles
 from context_proxy.providers import catalog
 from context_proxy.providers.call_policy import CallPolicy
 from context_proxy.providers.helper_model import ProviderTextModel, TextModel
@@ -79,7 +79,7 @@ class EngineCore:
             most_large_bytes=settings.server.large_cache_bytes,
             readers=READERS,
             observer=observer,
-            stubber=with_stubs,
+            add_handles=with_handles,
             on_oversize=partial(_warn_of_size, observer, "A conversation", "cache_mb"),
         )
         self.recogniser = Recogniser(settings.server.cache_bytes, settings.server.large_cache_bytes)

@@ -16,9 +16,8 @@ from context_proxy.errors import UsageError, invalid
 from context_proxy.history.resolve import HistoryMode
 from context_proxy.limits import check_name
 from context_proxy.prompt.draft import Plan, TurnRequest
-from context_proxy.protocols import sse
+from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.protocols.base import EventKind, Reply
-from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers.routes import Providers, load_settings
 from context_proxy.providers.upstream import ANONYMOUS, Caller, Origin
 from context_proxy.recall_tool.markers import copied_marker

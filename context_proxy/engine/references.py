@@ -13,16 +13,14 @@ from context_proxy.engine.commit import remove
 from context_proxy.engine.identity import Ownership
 from context_proxy.errors import ProxyError, StoreError, invalid
 from context_proxy.history.conversation import Conversation, ConversationKey
-from context_proxy.history.message import CountTokens, Message, MessageReader, Path, Role, contains
-from context_proxy.history.removals import Removed, without
+from context_proxy.history.message import CountTokens, Message, MessageReader, Path, Role, contains, whole_size
 from context_proxy.history.resolve import Replaced
-from context_proxy.history.stubs import whole_size
-from context_proxy.history.tree import seams_among
+from context_proxy.history.tree import Removed, seams_among, without
 from context_proxy.immutable import replace
 from context_proxy.limits import is_name
 from context_proxy.prompt.draft import TurnRequest
+from context_proxy.protocols import READERS
 from context_proxy.protocols.base import CompactionItem, Request
-from context_proxy.protocols.registry import READERS
 from context_proxy.protocols.responses.compaction import is_compaction
 from context_proxy.protocols.responses.reply import read_reply
 from context_proxy.providers.upstream import Caller, Target

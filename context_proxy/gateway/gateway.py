@@ -39,7 +39,7 @@ from context_proxy.text.jsonio import Object, as_object
 # Gets a provider's answer to the client, and commits the turn before its last byte.
 #
 # A reply that calls only the recall tool is a round, and not the answer. Whatever else it holds is kept for the client,
-# or streamed to it at once, and the provider is asked again. The protocol's `OwnTool` joins the rounds into one reply.
+# or streamed to it at once, and the provider is asked again. A `HiddenTool` joins the rounds into one reply.
 #
 # A round may also be *withdrawn*, so that the client gets none of it: one that has copied a marker into a call, or one
 # with words before a JSON answer. Where that is likely, a stream is held back until its round is over.

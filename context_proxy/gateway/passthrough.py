@@ -171,10 +171,10 @@ async def relay(
 
 async def _pass_on(chunks: AsyncIterator[bytes], client: ClientRequest, writer: ResponseWriter) -> None:
     """Only whole events are passed on, so that an error event can follow any of them."""
-    splitter = sse.Splitter()
+    reader = sse.Reader()
     try:
         async for chunk in chunks:
-            await writer.write(b"".join(event.raw for event in splitter.feed(chunk)), last=False)
+            await writer.write(b"".join(event.raw for event in reader.feed(chunk)), last=False)
     except ProxyError as error:
         client.trace.error = error.code
         await writer.write(_error_event(client, error), last=True)
@@ -182,7 +182,7 @@ async def _pass_on(chunks: AsyncIterator[bytes], client: ClientRequest, writer: 
         await writer.write(_error_event(client, shutting_down()), last=True)  # for a client that is still there
         raise
     else:
-        rest = splitter.finish()
+        rest = reader.finish()
         await writer.write(rest.raw if rest else b"", last=True)
 
 

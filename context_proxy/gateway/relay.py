@@ -20,11 +20,10 @@ from context_proxy.errors import UpstreamError
 from context_proxy.prompt.draft import Plan
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import EventKind, ProtocolAdapter, StreamAssembler
-from context_proxy.protocols.hidden_tool import Round
+from context_proxy.protocols.hidden_tool import RoundAssembler
 from context_proxy.providers.upstream import Caller, Headers, UpstreamResponse
 from context_proxy.telemetry.logs import RequestTrace
 from context_proxy.text import jsonio
-from context_proxy.text.jsonio import as_object, as_objects
 
 # Passing a keep-alive on fixes the response's headers, which a retry would change. Most refusals come sooner than this.
 KEEP_ALIVE_HOLD_SECONDS = 2.0
@@ -38,8 +37,10 @@ class Relay:
         self.error: bytes | None = None  # the data of that event, if it is the provider's error
         self._chunks = chunks
         self._assembler = assembler
-        self._round = assembler if isinstance(assembler, Round) else None  # it may hold events back, or drop them
-        self._splitter = sse.Splitter()
+        self._round = (
+            assembler if isinstance(assembler, RoundAssembler) else None
+        )  # it may hold events back, or drop them
+        self._reader = sse.Reader()
         self._has_begun = False
         self._size = 0
         self._held: list[tuple[EventKind, bytes]] = []  # read, but not yet passed on
@@ -54,7 +55,7 @@ class Relay:
         """The assembler, once it has seen all that was passed on."""
         if self._unread:
             plain = self._round.plain if self._round else self._assembler
-            for event in self._splitter.feed(b"".join(self._unread)):
+            for event in self._reader.feed(b"".join(self._unread)):
                 plain.feed(event)
             self._unread.clear()
         return self._assembler
@@ -108,7 +109,7 @@ class Relay:
 
     def _is_plain(self, chunk: bytes) -> bool:
         """Whether a chunk is whole events that cannot end the stream or be changed, and so need not be read yet."""
-        is_whole = self._splitter.is_empty and chunk.endswith(b"\n\n") and not chunk.endswith((b"\n\n\n", b"\r\n\n"))
+        is_whole = self._reader.is_empty and chunk.endswith(b"\n\n") and not chunk.endswith((b"\n\n\n", b"\r\n\n"))
         has_room = len(self._unread) < _MOST_UNREAD_CHUNKS
         if not is_whole or not has_room or any(map(chunk.__contains__, self._assembler.signs)):
             return False
@@ -120,20 +121,20 @@ class Relay:
         if chunk is None:
             self._finish()
             return
-        for event in self._splitter.feed(chunk):
+        for event in self._reader.feed(chunk):
             kind, raw = assembler.feed(event)
             if kind in _LAST_KINDS:
                 self.ending = raw
                 self.error = event.data if kind is EventKind.ERROR else None
                 return
-            if kind is EventKind.DATA and not self._has_begun and not _only_announces(event):
+            if kind is EventKind.DATA and not self._has_begun and not sse.only_announces(event):
                 self._has_begun = True
             if raw:
                 self._held.append((kind, raw))
 
     def _finish(self) -> None:
         """Some servers close with no blank line, or no closing event. That is an end only if the model said so."""
-        rest = self._splitter.finish()
+        rest = self._reader.finish()
         if rest and rest.raw.strip():
             rest = rest._replace(raw=rest.raw + b"\n\n")
         kind, raw = self._assembler.feed(rest) if rest else (EventKind.DATA, b"")
@@ -143,17 +144,6 @@ class Relay:
             raw += self._round.close()
         self.ending = raw
         self.error = rest.data if rest and kind is EventKind.ERROR else None
-
-
-def _only_announces(event: sse.Event) -> bool:
-    """Anthropic's `message_start`, or a chat chunk with just a role. Gateways send these before they call the model."""
-    payload = sse.payload_of(event) or {}
-    if payload.get("type") == "message_start":
-        return True
-    choices = as_objects(payload.get("choices"))
-    if len(choices) != 1 or choices[0].get("finish_reason"):
-        return False
-    return {name for name, value in as_object(choices[0].get("delta")).items() if value} == {"role"}
 
 
 # The client's side of an exchange: its request, and the way back to it.

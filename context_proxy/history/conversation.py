@@ -18,7 +18,6 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from context_proxy.history.message import Message, Path, Role, contains, digest, starts_with, total_tokens
-from context_proxy.history.pruning import PrunedMessage
 from context_proxy.history.tree import Entry, Losses, MessageTree, Seam, seams_among
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -161,7 +160,7 @@ class PathTotals(Struct, frozen=True, eq=False):
         same = _common_length(path, self.path)
         new = path[same:]
         tokens = accumulate((message.tokens for message in new), initial=self.tokens_before[same])
-        pruned = (one.index for one in new if isinstance(one, PrunedMessage))
+        pruned = (one.index for one in new if one.unpruned() is not one)
         metered = (one.index for one in new if one.estimated_tokens or one.role is Role.SYSTEM)
         return PathTotals(
             path=path,
@@ -263,7 +262,7 @@ class ConversationState(NamedTuple):
     user: str | None = None  # the end user whose it is; the first of them, if it is shared
     is_shared: bool = False
     found_by_content: bool = False  # the proxy made its name up, so its client's next request may not carry it
-    removals: int = 0  # the length of that log too: see removals.py
+    removals: int = 0  # the length of that log too: see `Removed`
     # The route that the newest branch was sent to, as the client named it, which decides whether the user's memory
     # holds that branch. It is empty for an import, and None while no memory may.
     head_route: str | None = None
@@ -342,7 +341,7 @@ class Conversation(Struct, frozen=True):
         messages = self.messages.with_messages(changes.messages)
         if branch_as_sent is None:
             branch_as_sent = messages.path_to(head, along=self.branch_as_sent)
-        branch_as_sent = tuple(messages.with_stubs(branch_as_sent))
+        branch_as_sent = tuple(messages.with_handles(branch_as_sent))
         head_requests = [request for request in changes.requests if request.reply == head]
         return Conversation(
             state=changes.state,

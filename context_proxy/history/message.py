@@ -8,6 +8,7 @@ A *path* is a list of messages from a conversation's first to some later one.
 """
 
 import re
+import secrets
 from collections.abc import Callable, Container, Iterable, Sequence
 from enum import Enum, IntEnum
 from hashlib import blake2b
@@ -34,6 +35,11 @@ _RESULT_OVERHEAD = 4
 _TOOLS_OVERHEAD = 16
 
 _LONGEST_NAME = 64
+
+LARGE_PAYLOAD_BYTES = 16_000  # a smaller message keeps its media, since fetching it would cost more than holding it
+_HANDLE_PREFIX = f"handle-{secrets.token_hex(12)}"
+_HANDLE_PREFIX_BYTES = _HANDLE_PREFIX.encode()
+_HANDLE_IN_JSON = re.compile(b'"(%b[^"]*)"' % _HANDLE_PREFIX_BYTES)
 
 
 class Role(IntEnum):
@@ -310,7 +316,7 @@ class Message(Struct, frozen=True, eq=False):
     tokens: int
     estimated_tokens: int  # the share of `tokens` that stands for media
     depends_on: int  # how many messages before it must be kept if it is
-    payload: bytes  # its JSON as it was first sent; in a snapshot, with stubs for its media: see stubs.py
+    payload: bytes  # its JSON as it was first sent; in a snapshot, with a `MediaHandle` for the data of its media
     fingerprint: int  # of the exact JSON that `tokens` was counted from
 
     def item(self) -> Object:
@@ -319,7 +325,7 @@ class Message(Struct, frozen=True, eq=False):
         return item
 
     def unpruned(self) -> "Message":
-        """The message as it is stored: see pruning.py."""
+        """The message as it is stored: see `PrunedMessage`."""
         return self
 
 
@@ -486,3 +492,51 @@ class _CallSearch:
             self._beyond_the_step += 1
         self._has_met_a_reply |= role is Role.ASSISTANT
         self._user_messages += role is Role.USER
+
+
+class MediaHandle(NamedTuple):
+    """What stands for the data of a picture, recording or file in a message that is kept in memory.
+
+    The data stays in the store. Its handle holds all that planning needs to know of it, so a message with handles has
+    the same ID, text and token counts as the whole one. Whatever leaves the process, or is stored, has its handles
+    filled first: see store/media.py. A handle starts with a secret of this process, so no client can write one.
+    """
+
+    payload_hash: int  # of the whole message, by which the tree finds its row
+    place: int  # of the data among that message's strings
+    length: int  # of the data
+    identity: int  # this field and the rest describe the part that holds the data
+    estimate: int
+    width: int  # zero where it is not known
+    height: int
+    pages: int
+
+    def text(self) -> str:
+        return ":".join(map(str, (_HANDLE_PREFIX, *self)))
+
+
+def read_handle(text: str) -> MediaHandle | None:
+    return MediaHandle(*map(int, text.split(":")[1:])) if text.startswith(_HANDLE_PREFIX) else None
+
+
+def first_handle(strings: Iterable[str]) -> MediaHandle | None:
+    return next(filter(None, map(read_handle, strings)), None)
+
+
+def whole_hash(payload: bytes) -> int | None:
+    """The hash of the payload that this one stands for. None if it has no handle."""
+    start = payload.find(_HANDLE_PREFIX_BYTES)
+    if start < 0:
+        return None
+    return MediaHandle(*map(int, payload[start : payload.index(b'"', start)].split(b":")[1:])).payload_hash
+
+
+def split_at_handles(data: bytes) -> tuple[list[bytes], list[MediaHandle]]:
+    """The handles in some JSON, and the text before, between and after their strings."""
+    pieces = _HANDLE_IN_JSON.split(data)
+    return pieces[::2], list(filter(None, (read_handle(piece.decode()) for piece in pieces[1::2])))
+
+
+def whole_size(payload: bytes) -> int:
+    """About the length that it has once it is filled."""
+    return len(payload) + sum(handle.length for handle in split_at_handles(payload)[1])

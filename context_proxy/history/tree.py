@@ -13,8 +13,17 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from context_proxy.history.message import Content, Message, Path, Role, contains, digest
-from context_proxy.history.stubs import whole_hash
+from context_proxy.history.message import (
+    Content,
+    Message,
+    MessageReader,
+    Path,
+    Role,
+    contains,
+    digest,
+    starts_with,
+    whole_hash,
+)
 from context_proxy.immutable import replace
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
@@ -63,7 +72,7 @@ class MessageTree(Struct, frozen=True):
     readers: Readers = field(default_factory=dict)
     _log: list[Entry] = field(default_factory=list)
     _positions: dict[bytes, int] = field(default_factory=dict)
-    _stubbed: dict[int, int] = field(default_factory=dict)  # positions, by the hash of the whole payload
+    _handle_rows: dict[int, int] = field(default_factory=dict)  # positions, by the hash of the whole payload
     _length: int = 0
     _entry_bytes: int = 0
     _has_runs: bool = False
@@ -75,20 +84,22 @@ class MessageTree(Struct, frozen=True):
         return self._entry_bytes * (_COPIES_WITH_RUNS if self._has_runs else 1)
 
     @property
-    def has_stubs(self) -> bool:
-        return bool(self._stubbed)
+    def has_handles(self) -> bool:
+        return bool(self._handle_rows)
+
+    has_stubs = has_handles
 
     def position_of_whole(self, payload_hash: int) -> int:
-        """The row that has the payload which a stub names."""
-        return self._stubbed[payload_hash]
+        """The row that has the payload which a handle names."""
+        return self._handle_rows[payload_hash]
 
-    def with_stubs(self, path: Path) -> Path:
-        """The path with the log's own payload for each message that the log has with stubs."""
-        if not self._stubbed:
+    def with_handles(self, path: Path) -> Path:
+        """The path with the log's own payload for each message that the log has with handles."""
+        if not self._handle_rows:
             return path
         lighter = list(path)
         for message in filter(attrgetter("estimated_tokens"), path):
-            position = self._stubbed.get(hash(message.payload))
+            position = self._handle_rows.get(hash(message.payload))
             if position is not None and isinstance(logged := self._log[position], Message):
                 lighter[message.index] = replace(message, payload=logged.payload)
         return lighter
@@ -125,18 +136,18 @@ class MessageTree(Struct, frozen=True):
 
     def with_messages(self, entries: Sequence[Entry]) -> "MessageTree":
         """With a run among the entries, this tree's log is left alone, so the call may be made in a thread."""
-        log, positions, stubbed = self._log, self._positions, self._stubbed
+        log, positions, handle_rows = self._log, self._positions, self._handle_rows
         adds_runs = has_runs(entries)
         # If the log is longer than this tree, another has already grown from it, and the rest is that one's.
         if adds_runs or len(log) > self._length:
-            log, positions, stubbed = [], {}, {}
-            _append(log, positions, stubbed, self._log[: self._length])
-        _append(log, positions, stubbed, entries)
+            log, positions, handle_rows = [], {}, {}
+            _append(log, positions, handle_rows, self._log[: self._length])
+        _append(log, positions, handle_rows, entries)
         return MessageTree(
             readers=self.readers,
             _log=log,
             _positions=positions,
-            _stubbed=stubbed,
+            _handle_rows=handle_rows,
             _length=len(log),
             _entry_bytes=self._entry_bytes + sum(_ENTRY_BYTES + stored_bytes(entry) for entry in entries),
             _has_runs=self._has_runs or adds_runs,
@@ -232,13 +243,15 @@ def stored_bytes(entry: Entry) -> int:
     return len(entry.payload if isinstance(entry, Message) else entry.sources)
 
 
-def _append(log: list[Entry], positions: dict[bytes, int], stubbed: dict[int, int], entries: Iterable[Entry]) -> None:
+def _append(
+    log: list[Entry], positions: dict[bytes, int], handle_rows: dict[int, int], entries: Iterable[Entry]
+) -> None:
     for entry in entries:
         if isinstance(entry, Message):
             positions.setdefault(entry.id, len(log))
             payload_hash = whole_hash(entry.payload) if entry.estimated_tokens else None
             if payload_hash is not None:
-                stubbed.setdefault(payload_hash, len(log))
+                handle_rows.setdefault(payload_hash, len(log))
         else:
             positions.setdefault(entry.first, len(log))
             positions.setdefault(entry.last, len(log))
@@ -403,3 +416,66 @@ def remains(log: Sequence[Entry | None], head: bytes, length: int) -> Remains:
 
 def _first_index(entry: Entry) -> int:
     return entry.start if isinstance(entry, Run) else entry.index
+
+
+class Removed(NamedTuple):
+    """Messages `start` to `end`, of any path that has the ID `last_message` at the end of them."""
+
+    start: int
+    end: int
+    last_message: bytes
+    takes_results: bool = False  # so do the results of its calls, which no provider takes alone
+
+
+def without(path: Path, removals: Iterable[Removed], reader: MessageReader, tree: MessageTree) -> tuple[Message, ...]:
+    rest = _Remainder(path, reader, tree)
+    for removed in removals:
+        if rest.reaches(removed.end) and starts_with(rest.placed, removed.end, removed.last_message):
+            end = removed.end
+            while removed.takes_results and rest.reaches(end + 1) and end - rest.placed[end].depends_on < removed.end:
+                end += 1
+            rest.remove(removed.start, end)
+    rest.reaches(len(path))
+    return tuple(rest.placed)
+
+
+class _Remainder:
+    """A path from which messages are removed. Those after a gap get their new IDs only once these are asked for.
+
+    So many deletes in a row, in either direction, cost no more than one. A message is read and counted again only if
+    it leans on what has gone.
+    """
+
+    def __init__(self, path: Path, reader: MessageReader, tree: MessageTree) -> None:
+        self.placed = list(path)
+        self._reader = reader
+        self._tree = tree
+        self._since_gap = len(path)  # how many of the messages before the next are those that it had there
+        self._unplaced: list[Message | int] = []  # the next one last. A number is the most for `_since_gap` there
+
+    def remove(self, start: int, end: int) -> None:
+        self._unplaced += [self._since_gap, *reversed(self.placed[end:])]
+        del self.placed[start:]
+        self._since_gap = 0
+
+    def reaches(self, length: int) -> bool:
+        """Place so many messages, if there are."""
+        while len(self.placed) < length and self._unplaced:
+            entry = self._unplaced.pop()
+            if isinstance(entry, int):
+                self._since_gap = min(self._since_gap, entry)
+            else:
+                self.placed.append(self._moved(entry))
+                self._since_gap += 1
+        return len(self.placed) >= length
+
+    def _moved(self, old: Message) -> Message:
+        reader, is_clear = self._reader, max(1, old.depends_on) <= self._since_gap
+        if is_clear and (moved := self._tree.moved(old, self.placed[-1], reader.protocol)):
+            return moved
+        item = old.item()
+        message = reader.new_message(self.placed, item, reader.read(item))
+        for seam in seams_among([old]):
+            if old.index - seam.start <= self._since_gap:
+                return replace(message, id=summary_id(message.id, old.index - seam.start))
+        return message

@@ -22,7 +22,7 @@ from context_proxy.history.message import Content, Kind, Message, MessageReader,
 from context_proxy.prompt.render import Origin
 from context_proxy.protocols.parts import arguments_of
 from context_proxy.protocols.shortening import WHOLE_ARGUMENTS, kept_stretches
-from context_proxy.recall.passages import Call, Calls, call_heading, in_brief, named_values, sections_of, spelt
+from context_proxy.recall.passages import Calls, ToolCall, call_heading, in_brief, named_values, sections_of, spelt
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -177,7 +177,7 @@ class Readable:
                     if f"\n\n{one.text}\n\n" in paragraphs:
                         one.mark(0, len(one.text), via)
 
-    def describe(self, search: str = "", call_of: Callable[[str], Call | None] = lambda _: None) -> list[Object]:
+    def describe(self, search: str = "", call_of: Callable[[str], ToolCall | None] = lambda _: None) -> list[Object]:
         """`call_of` finds the call that a result answers. The long stretches of a very long message are cut."""
         sizes = [len(run[0]) for one in self._fields() for run in _RUN.finditer(one.marks)]
         most = LONGEST_TEXT
@@ -232,7 +232,7 @@ def _find_value(arguments: str, spelling: str, position: int) -> int:
     return place
 
 
-def _heading(block: _Block, call_of: Callable[[str], Call | None]) -> Object:
+def _heading(block: _Block, call_of: Callable[[str], ToolCall | None]) -> Object:
     part = block.part
     if part is None:
         return {"type": "text"}

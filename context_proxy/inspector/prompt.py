@@ -13,9 +13,9 @@ from context_proxy.inspector.pages import Readable, excerpt
 from context_proxy.memory.references import JoinedPath, PastConversation, Pasts, addressed, with_quotations
 from context_proxy.planning.checkpoint import Checkpoint, Recalled, Remembered
 from context_proxy.prompt.render import Materials, Origin, Piece, lay_out, with_opening
+from context_proxy.protocols import ADAPTERS, READERS
 from context_proxy.protocols.base import ProtocolAdapter
-from context_proxy.protocols.registry import ADAPTERS, READERS
-from context_proxy.recall.passages import Call
+from context_proxy.recall.passages import ToolCall
 from context_proxy.recall.quotes import render_recalled
 from context_proxy.recall_tool.definition import recall_tool
 from context_proxy.recall_tool.replay import round_items
@@ -291,10 +291,10 @@ class StoredPrompt:
             source["remembered_from"] = describe_sources(remembered, self._memory) if remembered else []
         return source
 
-    def _call_before(self, position: int, call_id: str) -> Call | None:
+    def _call_before(self, position: int, call_id: str) -> ToolCall | None:
         for earlier in reversed(range(position)):
             content: Content = self._content(earlier)
             for part in content.parts:
                 if part.kind is Kind.CALL and part.id == call_id:
-                    return Call(self._pieces[earlier].message, part)
+                    return ToolCall(self._pieces[earlier].message, part)
         return None

@@ -13,7 +13,7 @@ from context_proxy.memory.references import JoinedPath, Pasts
 from context_proxy.planning.checkpoint import Checkpoint, Clue, Form, Passage, Reason
 from context_proxy.prompt.render import Origin
 from context_proxy.prompt.shaping import shaped
-from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols import ADAPTERS
 from context_proxy.recall.passages import Calls, text_of
 from context_proxy.recall.rank import TOPIC_MESSAGES
 from context_proxy.recall.words import matching_words

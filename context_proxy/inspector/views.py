@@ -24,7 +24,7 @@ from context_proxy.inspector.pages import Pages, Selection
 from context_proxy.inspector.prompt import read_sources, role_name, sources_of
 from context_proxy.inspector.reasons import Explanation
 from context_proxy.planning.checkpoint import decode_checkpoint
-from context_proxy.protocols.registry import READERS
+from context_proxy.protocols import READERS
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.conversations import Overview, read_exchanges, read_request_ends, read_request_log
 from context_proxy.store.driver import Store

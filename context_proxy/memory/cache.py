@@ -309,7 +309,7 @@ class Memories:
             most_bytes=1,
             readers=self._cache.readers,
             observer=self._cache.observer,
-            stubber=self._cache.stubber,
+            add_handles=self._cache.add_handles,
         )
         kept, read, size = {selected.but}, [], Size()
         newest = await recall.newest(self._store, selected, routes, BOUND.conversations)

@@ -13,7 +13,6 @@ from context_proxy.planning.checkpoint import GAP_TEXT, Checkpoint, Join
 from context_proxy.prompt.draft import Pending, ResolvedTurn
 from context_proxy.prompt.shaping import shaped
 from context_proxy.protocols.base import Prompt, ProtocolAdapter
-from context_proxy.protocols.hidden_tool import OwnTool
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.upstream import Target
@@ -245,7 +244,11 @@ def build_body(
     if known:
         listed = body[turn.adapter.field]
         body[turn.adapter.field] = [*listed[: -len(items)], known, *items]
-    return _with_tool(body, recall_tool(turn.adapter.name, has_memory), must_answer) if checkpoint.offers_tool else body
+    return (
+        recall_tool(turn.adapter.name, has_memory).offered_in(body, must_answer=must_answer)
+        if checkpoint.offers_tool
+        else body
+    )
 
 
 def binds_thinking(target: Target, profile: ModelProfile) -> bool:
@@ -269,13 +272,6 @@ def _stale_thinking(checkpoint: Checkpoint, target: Target, profile: ModelProfil
     if Quirk.BOUND_THINKING in profile.quirks and (checkpoint.changes_prompt or checkpoint.stale_thinking):
         return lambda _: True
     return checkpoint.has_stale_thinking
-
-
-def _with_tool(body: Object, tool: OwnTool, must_answer: bool) -> Object:
-    if must_answer and tool.forces_a_call(body):
-        return body  # the client counts on a call, so its own tools are the only ones left
-    body = {**body, "tools": [*(body.get("tools") or ()), tool.definition()]}
-    return tool.forbidding_calls(body) if must_answer else body
 
 
 def _marks_cache(turn: ResolvedTurn, checkpoint: Checkpoint, target: Target) -> bool:

@@ -19,7 +19,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 from enum import Enum
 from functools import partial, reduce
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from msgspec import Struct, field
 
@@ -30,6 +30,9 @@ from context_proxy.protocols.parts import as_parts, merge_messages, with_prefix,
 from context_proxy.protocols.shortening import Clip
 from context_proxy.protocols.sse import Event
 from context_proxy.text.jsonio import Object, as_object, as_text
+
+if TYPE_CHECKING:
+    from context_proxy.protocols.hidden_tool import HiddenTool
 
 # The proxy's own errors, in the shapes that OpenAI's and Anthropic's SDKs expect.
 
@@ -169,6 +172,8 @@ class ProtocolAdapter(ABC):
     field: str  # the body's field that holds the list of messages
     summary_is_message: bool  # whether a summary in the system prompt adds an entry to that list
 
+    hidden_tool: "type[HiddenTool]"
+
     # Reading a request
 
     @abstractmethod
@@ -184,6 +189,10 @@ class ProtocolAdapter(ABC):
 
         Stored message IDs are hashes of the result. If it changes, resent histories stop matching the stored ones.
         """
+
+    @abstractmethod
+    def has_client_tools(self, body: Object) -> bool:
+        """Whether the client offers any tool that it runs itself."""
 
     @abstractmethod
     def count_messages(self, system_messages: list[Object]) -> int:
@@ -230,7 +239,6 @@ class ProtocolAdapter(ABC):
         return items
 
     def unmarked(self, item: Object) -> Object:
-        """The item without its cache breakpoints."""
         return without_cache_marks(item)
 
     @abstractmethod

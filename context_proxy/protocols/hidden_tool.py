@@ -6,12 +6,11 @@ reply, joined from all the rounds, without the calls to that tool.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import EventKind, Reply, Request, StreamAssembler, Usage
-from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects
 
 
@@ -43,17 +42,15 @@ class StreamJoiner(Protocol):
         """The event that ends the client's stream in an error, during a round or between two."""
 
 
-class OwnTool(ABC):
+class HiddenTool(ABC):
     """One tool, in one protocol. It holds no state, and never changes what it is given."""
+
+    no_call: ClassVar[Any] = "none"  # the `tool_choice` that allows none
 
     def __init__(self, tool: Tool) -> None:
         self.tool = tool
 
     # The request
-
-    @abstractmethod
-    def has_function_tools(self, body: Object) -> bool:
-        """Whether the client offers any tool that it runs itself."""
 
     @abstractmethod
     def can_offer(self, body: Object) -> bool:
@@ -67,9 +64,14 @@ class OwnTool(ABC):
     def forces_a_call(self, body: Object) -> bool:
         """Whether the body's `tool_choice` forbids a reply with no call."""
 
-    @abstractmethod
-    def forbidding_calls(self, body: Object) -> Object:
-        """The body with a `tool_choice` that allows no call."""
+    def offered_in(self, body: Object, *, must_answer: bool) -> Object:
+        """The body with this tool after the client's. With `must_answer`, the model cannot call it again."""
+        if must_answer and self.forces_a_call(body):
+            return body  # the client counts on a call, so its own tools are the only ones left
+        offered = {**body, "tools": [*(body.get("tools") or ()), self.definition()]}
+        if must_answer:
+            offered["tool_choice"] = self.no_call
+        return offered
 
     @abstractmethod
     def result_items(self, results: Sequence[Result]) -> list[Object]:
@@ -108,17 +110,17 @@ def has_room_for(name: str, tools: Any) -> bool:
 
 # What the protocols have in common in making one stream out of several rounds.
 #
-# Each attempt at a round has a `Round`, which wraps the protocol's plain assembler. That one sees every event as the
-# provider sent it, and the `Round` decides what the client gets for it.
+# Each attempt at a round has a `RoundAssembler`, which wraps the plain one. That one sees every event as the
+# provider sent it, and the `RoundAssembler` decides what the client gets for it.
 #
 # The first round starts out *verbatim*: its events go to the client as they came, and only the few that could begin a
 # call are looked into. That ends at the first call to the proxy's tool. From there on, and in every later round, each
 # event is rewritten, and the closing events are held back, since another round may follow.
 #
-# A `Round` starts from where the round before it stopped, and never changes that one. So an attempt can be dropped.
+# Each starts from where the round before it stopped, and never changes that one. So an attempt can be dropped.
 
 
-class Round(ABC):
+class RoundAssembler(ABC):
     """A `StreamAssembler` whose `feed` returns the bytes of the joined stream."""
 
     def __init__(self, plain: StreamAssembler, *, is_first: bool) -> None:
@@ -141,7 +143,7 @@ class Round(ABC):
         kind, raw = self.plain.feed(event)
         if kind is EventKind.DATA and not self.may_change(raw):
             return kind, raw
-        payload = sse.payload_of(event, loads=jsonio.loads)
+        payload = event.payload(exact=True)
         if payload is not None:
             return kind, self._rewrite(kind, payload, raw)
         if kind is EventKind.END:
@@ -166,7 +168,7 @@ class Round(ABC):
         return last_event
 
 
-_Round = TypeVar("_Round", bound=Round)
+_Round = TypeVar("_Round", bound=RoundAssembler)
 
 
 class Joiner(Generic[_Round]):

@@ -7,15 +7,13 @@ from collections.abc import Container, Iterator
 from itertools import count
 from typing import Any, NamedTuple
 
-from context_proxy.history.message import Content, Message, Part
-from context_proxy.history.stubs import Stub, map_strings, read_stub
+from context_proxy.history.message import Content, MediaHandle, Message, Part, read_handle
 from context_proxy.history.tree import has_normal_form
 from context_proxy.immutable import replace
-from context_proxy.protocols import tokens
+from context_proxy.protocols import READERS, tokens
 from context_proxy.protocols.parts import MEDIA_NAMES, is_blob, strings_in
-from context_proxy.protocols.registry import READERS
 from context_proxy.text import jsonio
-from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
+from context_proxy.text.jsonio import Object, as_object, as_objects, as_text, map_strings
 
 _FIELDS_WITH_PARTS = ("content", "output")
 
@@ -59,8 +57,8 @@ def without_media(item: Object, places: Container[int], protocol: str) -> Object
 
 
 def _length(text: str) -> int:
-    stub = read_stub(text)
-    return stub.length if stub else len(text)
+    handle = read_handle(text)
+    return handle.length if handle else len(text)
 
 
 def _name_of(part: Object) -> str | None:
@@ -73,10 +71,10 @@ def _name_of(part: Object) -> str | None:
     return next((name for name in MEDIA_NAMES if name in words), None)
 
 
-# Puts stubs in the place of a message's media data. history/stubs.py says what they are for.
+# Puts handles in the place of a message's media data. `MediaHandle` says what they are for.
 
 
-def with_stubs(message: Message, likeliest_protocol: str) -> Message:
+def with_handles(message: Message, likeliest_protocol: str) -> Message:
     """A stored message does not name its protocol. That is the one in which it has its ID."""
     try:
         item = message.item()
@@ -88,14 +86,14 @@ def with_stubs(message: Message, likeliest_protocol: str) -> Message:
         except ValueError:
             continue
         if has_normal_form(message, content.normal_form()):
-            stubbed = _stubbed(item, content, hash(message.payload))
+            light = _item_with_handles(item, content, hash(message.payload))
             # A client may have put the data where the reader takes it for something else too.
-            is_faithful = READERS[protocol](stubbed).normal_form() == content.normal_form()
-            return replace(message, payload=jsonio.dumps(stubbed)) if is_faithful else message
+            is_faithful = READERS[protocol](light).normal_form() == content.normal_form()
+            return replace(message, payload=jsonio.dumps(light)) if is_faithful else message
     return message
 
 
-def _stubbed(item: Object, content: Content, payload_hash: int) -> Object:
+def _item_with_handles(item: Object, content: Content, payload_hash: int) -> Object:
     # A part's source shares its strings with the item, so they are told apart without being compared.
     holders = {
         id(text): part
@@ -108,17 +106,17 @@ def _stubbed(item: Object, content: Content, payload_hash: int) -> Object:
 
     def change(text: str) -> str:
         place, part = next(places), holders.get(id(text))
-        return _stub(part, payload_hash, place, len(text)).text() if part else text
+        return _handle(part, payload_hash, place, len(text)).text() if part else text
 
-    stubbed: Object = map_strings(item, change)
-    return stubbed
+    light: Object = map_strings(item, change)
+    return light
 
 
-def _stub(part: Part, payload_hash: int, place: int, length: int) -> Stub:
+def _handle(part: Part, payload_hash: int, place: int, length: int) -> MediaHandle:
     source = part.source or {}
     size = tokens.picture_size(source) if part.name == "image" else None
     width, height = size or (0, 0)
-    return Stub(
+    return MediaHandle(
         payload_hash=payload_hash,
         place=place,
         length=length,

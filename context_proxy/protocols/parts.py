@@ -16,8 +16,7 @@ from typing import Any
 
 from context_proxy import limits
 from context_proxy.errors import UpstreamError
-from context_proxy.history.message import ID_BYTES, Effect, Kind, Part, digest
-from context_proxy.history.stubs import first_stub
+from context_proxy.history.message import ID_BYTES, Effect, Kind, Part, digest, first_handle
 from context_proxy.text import jsonio
 from context_proxy.text import jsonio as json_size
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
@@ -145,9 +144,9 @@ def read_opaque(part: Object) -> Part:
         blob_tokens = min(blob_length // BLOB_CHARS_PER_TOKEN, _IMAGE_TOKENS)
         estimate = _UNKNOWN_BASE_TOKENS + short_length // _SHORT_STRING_CHARS_PER_TOKEN + blob_tokens
 
-    stub = first_stub(strings)
-    if stub:
-        identity, estimate = stub.identity.to_bytes(ID_BYTES).hex(), stub.estimate
+    handle = first_handle(strings)
+    if handle:
+        identity, estimate = handle.identity.to_bytes(ID_BYTES).hex(), handle.estimate
     else:
         # The strings are sorted so that the order of the part's keys makes no difference.
         identity = digest(jsonio.dumps(sorted(strings))).hex()

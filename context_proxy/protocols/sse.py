@@ -9,7 +9,7 @@ token of every reply, so both the splitting and the parsing try that case first.
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from context_proxy.errors import UpstreamError
@@ -35,8 +35,21 @@ class Event(NamedTuple):
         """Whether it only holds the connection open: a comment, an event with no data, or one named `ping`."""
         return not self.data or self.data.isspace() or self.raw.startswith((b"event: ping", b"event:ping"))
 
+    def payload(self, *, exact: bool = False) -> Object | None:
+        """Its data if that is a JSON object, and otherwise None. Each caller gets its own, and may change it.
 
-class Splitter:
+        Unless it is `exact`, a huge integer may be rounded. That is harmless in a delta, where arguments are text.
+        """
+        if not self.data:
+            return None
+        try:
+            payload = jsonio.loads(self.data) if exact else jsonio.loads_loosely(self.data)
+        except ValueError:
+            return None
+        return payload if isinstance(payload, dict) else None
+
+
+class Reader:
     """Turns the chunks of one stream into events."""
 
     def __init__(self) -> None:
@@ -83,7 +96,7 @@ def says_nothing(event: Event) -> bool:
     """Whether it is a keep-alive, or one of the empty events that some servers send as such."""
     if event.is_keep_alive:
         return True
-    payload = payload_of(event) or {}
+    payload = event.payload() or {}
     if "choices" not in payload:
         return payload.get("type") in _EMPTY_TYPES
     said = [payload.get("usage"), payload.get("error")]
@@ -91,6 +104,17 @@ def says_nothing(event: Event) -> bool:
         said += [choice.get("finish_reason"), choice.get("text")]
         said += [value for name, value in jsonio.as_object(choice.get("delta")).items() if name != "role"]
     return not any(said)
+
+
+def only_announces(event: Event) -> bool:
+    """Anthropic's `message_start`, or a chat chunk with just a role. Gateways send these before they call the model."""
+    payload = event.payload() or {}
+    if payload.get("type") == "message_start":
+        return True
+    choices = as_objects(payload.get("choices"))
+    if len(choices) != 1 or choices[0].get("finish_reason"):
+        return False
+    return {name for name, value in as_object(choices[0].get("delta")).items() if value} == {"role"}
 
 
 def broken_stream(cause: str) -> UpstreamError:
@@ -131,18 +155,13 @@ def _parse(raw: bytes) -> Event:
     return Event(raw, b"\n".join(values))
 
 
-def payload_of(event: Event, *, loads: Callable[[bytes], Any] = jsonio.loads_loosely) -> Object | None:
-    """The event's data if that is a JSON object, and otherwise None.
-
-    The default parser may round a huge integer. That is harmless in a delta, where a call's arguments are still text.
-    """
-    if not event.data:
-        return None
-    try:
-        payload = loads(event.data)
-    except ValueError:
-        return None
-    return payload if isinstance(payload, dict) else None
+def read(data: bytes) -> list[Event]:
+    """The events of a whole stream, or of a part that starts with an event. The last may lack its blank line."""
+    reader = Reader()
+    events = reader.feed(data)
+    if rest := reader.finish():
+        events.append(rest)
+    return events
 
 
 def encode(payload: Any, name: str | None = None) -> bytes:

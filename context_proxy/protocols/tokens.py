@@ -18,8 +18,7 @@ from typing import Any
 import imagesize
 from msgspec import Struct, field
 
-from context_proxy.history.message import Content, CountTokens, Part, tool_tokens
-from context_proxy.history.stubs import first_stub
+from context_proxy.history.message import Content, CountTokens, Part, first_handle, tool_tokens
 from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, is_prose, strings_in
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
@@ -37,9 +36,9 @@ _LARGEST_OBJECT_STREAM = 128_000
 
 def picture_size(part: Object) -> tuple[int, int] | None:
     """The width and the height in pixels."""
-    stub = first_stub(strings_in(part))
-    if stub:
-        return (stub.width, stub.height) if stub.width else None
+    handle = first_handle(strings_in(part))
+    if handle:
+        return (handle.width, handle.height) if handle.width else None
     header = _inline_data(part, _HEADER_CHARACTERS)
     if not header.startswith(_PICTURE_SIGNATURES):
         return None
@@ -52,9 +51,9 @@ def picture_size(part: Object) -> tuple[int, int] | None:
 
 def pdf_pages(part: Object) -> int:
     """Zero if they cannot be told, as in an encrypted file."""
-    stub = first_stub(strings_in(part))
-    if stub:
-        return stub.pages
+    handle = first_handle(strings_in(part))
+    if handle:
+        return handle.pages
     data = _inline_data(part)
     if not data.startswith(b"%PDF"):
         return 0

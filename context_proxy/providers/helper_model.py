@@ -18,10 +18,9 @@ from context_proxy.errors import ProxyError
 from context_proxy.history.message import Kind
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import Window
-from context_proxy.protocols import sse
+from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.protocols.base import EventKind, ProtocolAdapter, Reply, StreamAssembler, Usage
 from context_proxy.protocols.parts import parse_reply
-from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers import catalog, targets, upstream
 from context_proxy.providers.catalog import LOW_EFFORTS
 from context_proxy.providers.learned import REMEMBERED_SECONDS
@@ -332,15 +331,15 @@ def _adapter_for(target: Target, preferred: str | None) -> ProtocolAdapter:
 
 
 async def _read_stream(chunks: AsyncIterator[bytes], assembler: StreamAssembler) -> Reply | UpstreamResponse:
-    splitter = sse.Splitter()
+    reader = sse.Reader()
     async for chunk in chunks:
-        for event in splitter.feed(chunk):
+        for event in reader.feed(chunk):
             kind, _ = assembler.feed(event)
             if kind is EventKind.ERROR:
                 return UpstreamResponse(500, [], body=event.data or b"")
             if kind is EventKind.END:
                 return assembler.reply()
-    rest = splitter.finish()
+    rest = reader.finish()
     if rest:
         assembler.feed(rest)
     if not assembler.finished:

@@ -337,7 +337,7 @@ class _Watched(AsyncIterator[bytes]):
         self._chunks = chunks
         self._route = target.route
         self._waited = -_UNREAD_SECONDS
-        self._splitter = sse.Splitter()
+        self._reader = sse.Reader()
 
     async def __anext__(self) -> bytes:
         started = time.monotonic()
@@ -346,8 +346,8 @@ class _Watched(AsyncIterator[bytes]):
         if self._waited < 0:
             return chunk
         # An event whose start passed unread has no data here, and so says nothing.
-        if not all(map(sse.says_nothing, self._splitter.feed(chunk))):
-            self._waited, self._splitter = -_UNREAD_SECONDS, sse.Splitter()
+        if not all(map(sse.says_nothing, self._reader.feed(chunk))):
+            self._waited, self._reader = -_UNREAD_SECONDS, sse.Reader()
         elif self._waited > self._route.timeout:
             problem = f"The provider of the route '{self._route.name}' sent only keep-alives"
             limit = f"for {self._route.timeout:g} seconds. The route's timeout sets that limit."

@@ -55,7 +55,7 @@ class ReplyFacts:
         return chat.read_usage(self._usage)
 
     def feed(self, event: sse.Event) -> None:
-        payload = sse.payload_of(event) or {}
+        payload = event.payload() or {}
         self.read(payload)
         if self.is_error or payload.get("type") in _CLOSING_TYPES or (event.data or b"").strip() == b"[DONE]":
             self.is_closed = True
@@ -123,7 +123,7 @@ def traced(send: Send[Transport]) -> Send[Transport]:
         limit = next(filter(None, map(body.get, _REPLY_LIMITS)), None)
         span.set({"gen_ai.request.max_tokens": as_count(limit), "gen_ai.request.stream": bool(body.get("stream"))})
         sending = send(transport, target, protocol, body, _under(span, caller))
-        return _Call(span, ReplyFacts(protocol)).watch(sending)
+        return _TracedResponse(span, ReplyFacts(protocol)).watch(sending)
 
     return send_in_span
 
@@ -141,7 +141,7 @@ def traced_passthrough(
         return send(caller)
     operation = path if names_model else path.partition("/")[0]  # the rest of an account's path holds IDs
     span = _open(target, operation, names_model=names_model)
-    return _Call(span, facts=None).watch(send(_under(span, caller)))
+    return _TracedResponse(span, facts=None).watch(send(_under(span, caller)))
 
 
 def _open(target: Target, endpoint: str, *, names_model: bool) -> Span:
@@ -169,7 +169,7 @@ def _under(span: Span, caller: Caller) -> Caller:
     return caller._replace(headers={**caller.headers, **changed})
 
 
-class _Call:
+class _TracedResponse:
     """Follows a call to its end. For a stream, it stands in for the response's `chunks`."""
 
     _response: UpstreamResponse
@@ -178,7 +178,7 @@ class _Call:
     def __init__(self, span: Span, facts: ReplyFacts | None) -> None:
         self._span = span
         self._facts = facts
-        self._splitter = sse.Splitter()
+        self._reader = sse.Reader()
         self._started = time.perf_counter()
         self._first_chunk_seconds: float | None = None
 
@@ -231,7 +231,7 @@ class _Call:
         if self._first_chunk_seconds is None:
             self._first_chunk_seconds = time.perf_counter() - self._started
         try:
-            for event in self._splitter.feed(chunk):
+            for event in self._reader.feed(chunk):
                 facts.feed(event)
         except UpstreamError:  # an event is too large, which the stream's reader finds too
             facts.is_closed = True
@@ -242,7 +242,7 @@ class _Call:
     def _end_stream(self, facts: ReplyFacts | None) -> None:
         """Some servers close with no blank line, or no closing event. That is an end only if the model said so."""
         if facts and not facts.is_closed:
-            if rest := self._splitter.finish():
+            if rest := self._reader.finish():
                 facts.feed(rest)
             if not facts.is_closed and not facts.finish_reasons:
                 self._span.fail("upstream_stream_broken")

@@ -172,7 +172,7 @@ _FENCE = re.compile("<{3,}")
 _MANY_MESSAGES = 64
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     message: int
     part: Part
 
@@ -185,7 +185,7 @@ class Calls:
         self._reader = reader
         self._by_message: dict[int, dict[str, Part]] = {}
 
-    def answered_by(self, result: Message, call_id: str) -> Call | None:
+    def answered_by(self, result: Message, call_id: str) -> ToolCall | None:
         """None if the call is not on the path."""
         earliest = result.index - result.depends_on
         # Among very many results each is a message of its own, whose call is the earliest that it depends on.
@@ -193,10 +193,10 @@ class Calls:
         for index in chain(likeliest, reversed(range(earliest, result.index))):
             part = self._made_in(index).get(call_id)
             if part:
-                return Call(index, part)
+                return ToolCall(index, part)
         return None
 
-    def answered_at(self, message: Message, content: Content, offset: int) -> Call | None:
+    def answered_at(self, message: Message, content: Content, offset: int) -> ToolCall | None:
         """The call whose result holds this place in the message's plain text."""
         for speech in content.speeches(by_result=True):
             if speech.call_id is not None and speech.start <= offset < speech.end:

@@ -11,8 +11,8 @@ from context_proxy.history.conversation import address, index_of
 from context_proxy.history.exchange import TOOL_NAME, Ref
 from context_proxy.history.message import CountTokens, tool_tokens
 from context_proxy.prompt.draft import ResolvedTurn
-from context_proxy.protocols.hidden_tool import OwnTool, Tool
-from context_proxy.protocols.registry import OWN_TOOLS
+from context_proxy.protocols import ADAPTERS
+from context_proxy.protocols.hidden_tool import HiddenTool, Tool
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.settings.schema import Route
@@ -118,9 +118,11 @@ def _read_offset(value: Any) -> int:
 
 
 @cache
-def recall_tool(protocol: str, with_memory: bool = False) -> OwnTool:
+def recall_tool(protocol: str, with_memory: bool = False) -> HiddenTool:
     """Only its definition depends on `with_memory`."""
-    return OWN_TOOLS[protocol](Tool(TOOL_NAME, DESCRIPTION_WITH_MEMORY if with_memory else DESCRIPTION, PARAMETERS))
+    return ADAPTERS[protocol].hidden_tool(
+        Tool(TOOL_NAME, DESCRIPTION_WITH_MEMORY if with_memory else DESCRIPTION, PARAMETERS)
+    )
 
 
 @cache
@@ -133,4 +135,4 @@ def may_offer(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> bool:
     if not turn.asked.answers_tool or route.recall.tool == "never" or Quirk.NO_TOOLS in profile.quirks:
         return False
     tool, body = recall_tool(turn.adapter.name), turn.request.body
-    return (route.recall.tool == "always" or tool.has_function_tools(body)) and tool.can_offer(body)
+    return (route.recall.tool == "always" or turn.adapter.has_client_tools(body)) and tool.can_offer(body)

@@ -179,8 +179,8 @@ class Watch:
         if not self._reads_words and not any(map(events.__contains__, CALL_SIGNS)):
             return False
         added: dict[int | None, list[str]] = {}
-        for event in sse.Splitter().feed(events):
-            payload = sse.payload_of(event) or {}
+        for event in sse.read(events):
+            payload = event.payload() or {}
             for index, piece in (*self._calls.pieces(payload), *(text_pieces(payload) if self._reads_words else ())):
                 if piece:
                     added.setdefault(index, [self._tails.get(index, "")]).append(piece)

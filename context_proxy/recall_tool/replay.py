@@ -23,7 +23,7 @@ from context_proxy.immutable import replace
 from context_proxy.memory.references import JoinedPath, with_quotations, without_lost_results
 from context_proxy.planning.checkpoint import Checkpoint, Replay
 from context_proxy.prompt.draft import Pending, ResolvedTurn
-from context_proxy.protocols.hidden_tool import OwnTool, Result
+from context_proxy.protocols.hidden_tool import HiddenTool, Result
 from context_proxy.recall_tool.definition import recall_tool
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.conversations import read_exchanges
@@ -112,17 +112,17 @@ async def _whole(stored: Exchanges, memory: JoinedPath | None) -> Exchanges:
     return whole
 
 
-def result_items(one: Round, tool: OwnTool) -> list[Object]:
+def result_items(one: Round, tool: HiddenTool) -> list[Object]:
     if one.note:
         return [{"role": "user", "content": one.note}]
     return tool.result_items([Result(lookup.call_id, lookup.result) for lookup in one.lookups]) if one.lookups else []
 
 
-def round_items(one: Round, tool: OwnTool) -> list[Object]:
+def round_items(one: Round, tool: HiddenTool) -> list[Object]:
     return [*one.items, *result_items(one, tool)]
 
 
-def as_it_stands(pending: Pending, memory: JoinedPath | None, tool: OwnTool) -> Pending:
+def as_it_stands(pending: Pending, memory: JoinedPath | None, tool: HiddenTool) -> Pending:
     """Without the results that quote what has been deleted since."""
     rounds = tuple(without_lost_results(one, memory) for one in pending.rounds)
     return replace(pending, rounds=rounds, items=[round_items(one, tool) for one in rounds])
@@ -136,7 +136,7 @@ def without_calls(pending: Pending) -> Pending | None:
     return replace(pending, rounds=tuple(one for one, _ in kept), items=[items for _, items in kept])
 
 
-def replayed_items(exchange: Exchange, tool: OwnTool) -> tuple[list[Object], list[Object]]:
+def replayed_items(exchange: Exchange, tool: HiddenTool) -> tuple[list[Object], list[Object]]:
     """The exchange's items up to its last reply; and that reply's results, which have to join the client's own."""
     *earlier, last = exchange.rounds
     items = [item for one in earlier for item in round_items(one, tool)]

@@ -17,7 +17,7 @@ from context_proxy.history.exchange import Ref
 from context_proxy.history.message import Role
 from context_proxy.memory.references import JoinedPath
 from context_proxy.planning.checkpoint import Checkpoint, Form, Passage
-from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.shortening import Clip
 from context_proxy.recall.passages import Section, sections_of, text_of
 from context_proxy.recall.words import fold, plain_terms

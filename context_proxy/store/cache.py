@@ -187,7 +187,7 @@ class CachedConversation:
                 update = None if self.deleted else make_update(self._snapshot)
                 if update is None:
                     return False
-                packed = await pack(update.commit, self._snapshot, self._store, self._cache.stubber)
+                packed = await pack(update.commit, self._snapshot, self._store, self._cache.add_handles)
                 uid = await turns.write_commit(self._store, self.key, packed.for_store)
                 if uid is not None:
                     await self._take_in(uid, packed.for_snapshot, update.new_branch)
@@ -204,7 +204,7 @@ class CachedConversation:
             for make_update in make_updates:
                 update = make_update(draft.snapshot)
                 if update:
-                    packed = await pack(update.commit, draft.snapshot, self._store, self._cache.stubber)
+                    packed = await pack(update.commit, draft.snapshot, self._store, self._cache.add_handles)
                     commits.append(packed.for_store)
                     await draft._take_in(draft.snapshot.state.uid, packed.for_snapshot, update.new_branch)
             return not commits or await turns.write_commits(self._store, self.key, commits, writers)
@@ -312,7 +312,7 @@ class CachedConversation:
                 changes.state.uid,
                 changes.messages,
                 first_seq=known.messages,
-                stubber=self._cache.stubber,
+                add_handles=self._cache.add_handles,
                 protocol=changes.state.protocol,
             )
             changes = Changes(ConversationState()) if messages is None else replace(changes, messages=messages)
@@ -428,11 +428,11 @@ class ConversationCache:
         observer: Observer | None = None,
         *,
         most_large_bytes: int = 0,
-        stubber: media.Stubber = lambda message, _: message,
+        add_handles: media.AddHandles = lambda message, _: message,
         on_oversize: Callable[[int], None] = lambda _: None,
     ) -> None:
         self.readers = readers
-        self.stubber = stubber
+        self.add_handles = add_handles
         self.observer = observer
         self._store = store
         # A conversation that a request or a job is using is found here even after it was evicted, so that a process

@@ -1,6 +1,6 @@
 """Keeps the data of pictures, recordings and files in the store, and fetches it for whatever needs it whole.
 
-A snapshot's messages have stubs in its place: see history/stubs.py. Rows with much media are read a few at a time, so
+A snapshot's messages have handles in its place: see `MediaHandle`. Rows with much media are read a few at a time, so
 loading a conversation never holds all of it. What is fetched for a request counts as in flight.
 """
 
@@ -13,14 +13,12 @@ from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import Conversation
-from context_proxy.history.message import Message
-from context_proxy.history.stubs import (
+from context_proxy.history.message import (
     LARGE_PAYLOAD_BYTES,
-    Stub,
-    all_strings,
-    map_strings,
-    read_stub,
-    split_at_stubs,
+    MediaHandle,
+    Message,
+    read_handle,
+    split_at_handles,
     whole_hash,
 )
 from context_proxy.history.tree import Entry
@@ -28,29 +26,30 @@ from context_proxy.immutable import replace
 from context_proxy.store.driver import Access, Query, Script, Store, batches, marks
 from context_proxy.store.turns import UNREAD_PAYLOAD, Commit
 from context_proxy.text import jsonio
+from context_proxy.text.jsonio import all_strings, map_strings
 
 T = TypeVar("T")
-Stubber = Callable[[Message, str], Message]  # it is also given the message's likeliest protocol
+AddHandles = Callable[[Message, str], Message]  # it is also given the message's likeliest protocol
 
 _BYTES_AT_ONCE = 4 * 2**20  # or one row
-_PASSES = 4  # stubbing a message takes about as long as parsing it so many times
+_PASSES = 4  # putting handles into a message takes about as long as parsing it so many times
 
 
-async def stubbed(entries: Sequence[Entry], stubber: Stubber, protocol: str) -> Sequence[Entry]:
-    def needs_stubs(entry: Entry) -> TypeGuard[Message]:
+async def entries_with_handles(entries: Sequence[Entry], add_handles: AddHandles, protocol: str) -> Sequence[Entry]:
+    def needs_handles(entry: Entry) -> TypeGuard[Message]:
         return _has_media(entry) and len(entry.payload) > LARGE_PAYLOAD_BYTES and whole_hash(entry.payload) is None
 
-    size = sum(len(entry.payload) for entry in entries if needs_stubs(entry))
+    size = sum(len(entry.payload) for entry in entries if needs_handles(entry))
     if not size:
         return entries
     return await run_sized(
-        lambda: [stubber(entry, protocol) if needs_stubs(entry) else entry for entry in entries],
+        lambda: [add_handles(entry, protocol) if needs_handles(entry) else entry for entry in entries],
         json_bytes=_PASSES * size,
     )
 
 
 async def loaded(
-    store: Store, uid: int, entries: Sequence[Entry], *, first_seq: int, stubber: Stubber, protocol: str
+    store: Store, uid: int, entries: Sequence[Entry], *, first_seq: int, add_handles: AddHandles, protocol: str
 ) -> Sequence[Entry] | None:
     """The entries with the payloads that `MESSAGES_BUT_MEDIA` left out. None if the conversation has gone."""
     unread = {
@@ -63,32 +62,32 @@ async def loaded(
     complete = list(entries)
     async for payloads in _payloads(store, uid, list(unread)):
         whole = [replace(unread.pop(seq), payload=data, fingerprint=hash(data)) for seq, data in payloads.items()]
-        for seq, entry in zip(payloads, await stubbed(whole, stubber, protocol), strict=True):
+        for seq, entry in zip(payloads, await entries_with_handles(whole, add_handles, protocol), strict=True):
             complete[seq - first_seq] = entry
     return None if unread else complete
 
 
 async def filled(store: Store, conversation: Conversation, value: T, *, is_held: bool = False) -> T:
-    """A JSON value that was made from this snapshot's messages, with the data in the place of each stub.
+    """A JSON value that was made from this snapshot's messages, with the data in the place of each handle.
 
     With `is_held`, the caller has counted that data as in flight.
     """
     tree, uid = conversation.messages, conversation.state.uid
-    if not tree.has_stubs or uid is None:
+    if not tree.has_handles or uid is None:
         return value
     walk = partial(run_sized, messages_walked=4 * conversation.state.messages)
-    stubs = await walk(lambda: list(filter(None, map(read_stub, all_strings(value)))))
-    if not stubs:
+    handles = await walk(lambda: list(filter(None, map(read_handle, all_strings(value)))))
+    if not handles:
         return value
     if not is_held:
-        size = sum(stub.length for stub in stubs)  # a picture that is there twice is written out twice
+        size = sum(handle.length for handle in handles)  # a picture that is there twice is written out twice
         in_flight.check_size(size, "the stored pictures and files that it needs")
         await in_flight.hold("media", size)
-    data = await _data_of(store, conversation, stubs)
+    data = await _data_of(store, conversation, handles)
 
     def fill(text: str) -> str:
-        stub = read_stub(text)
-        return data[stub] if stub else text
+        handle = read_handle(text)
+        return data[handle] if handle else text
 
     whole: T = await walk(lambda: map_strings(value, fill))
     return whole
@@ -96,24 +95,24 @@ async def filled(store: Store, conversation: Conversation, value: T, *, is_held:
 
 async def written(store: Store, conversation: Conversation, value: object, size: int) -> AsyncIterator[bytes]:
     """The JSON of what `filled` would give, with one message's media at a time. `size` is about that of the value."""
-    texts, stubs = await run_sized(lambda: split_at_stubs(jsonio.dumps(value)), json_bytes=size)
-    by_message: dict[int, set[Stub]] = {}
-    for stub in stubs:
-        by_message.setdefault(stub.payload_hash, set()).add(stub)
+    texts, handles = await run_sized(lambda: split_at_handles(jsonio.dumps(value)), json_bytes=size)
+    by_message: dict[int, set[MediaHandle]] = {}
+    for handle in handles:
+        by_message.setdefault(handle.payload_hash, set()).add(handle)
     await in_flight.hold("media", max((sum(one.length for one in own) for own in by_message.values()), default=0))
-    data: dict[Stub, str] = {}
-    for text, stub in zip(texts, stubs, strict=False):
-        if stub not in data:
+    data: dict[MediaHandle, str] = {}
+    for text, handle in zip(texts, handles, strict=False):
+        if handle not in data:
             data.clear()
-            data = await _data_of(store, conversation, by_message[stub.payload_hash])
-        yield text + await run_sized(partial(jsonio.dumps, data[stub]), json_bytes=stub.length)
+            data = await _data_of(store, conversation, by_message[handle.payload_hash])
+        yield text + await run_sized(partial(jsonio.dumps, data[handle]), json_bytes=handle.length)
     yield texts[-1]
 
 
 async def as_stored(
     store: Store, conversation: Conversation, entries: Sequence[Entry], originals: Sequence[Entry]
 ) -> list[Entry]:
-    """The entries with no stubs. `originals` are the same messages before `stubbed`, so most need no fetching."""
+    """The entries with no handles. `originals` are the same messages while whole, so most need no fetching."""
     by_id = {entry.id: entry for entry in originals if _has_media(entry)}
     whole = [by_id[entry.id] if _has_media(entry) else entry for entry in entries]
     for place, entry in enumerate(whole):
@@ -126,17 +125,17 @@ def _has_media(entry: Entry) -> TypeGuard[Message]:
     return isinstance(entry, Message) and entry.estimated_tokens > 0
 
 
-async def _data_of(store: Store, conversation: Conversation, stubs: Iterable[Stub]) -> dict[Stub, str]:
-    wanted: dict[int, list[Stub]] = {}
-    for stub in stubs:
-        wanted.setdefault(stub.payload_hash, []).append(stub)
+async def _data_of(store: Store, conversation: Conversation, handles: Iterable[MediaHandle]) -> dict[MediaHandle, str]:
+    wanted: dict[int, list[MediaHandle]] = {}
+    for handle in handles:
+        wanted.setdefault(handle.payload_hash, []).append(handle)
 
-    def take(payload: bytes) -> dict[Stub, str]:
+    def take(payload: bytes) -> dict[MediaHandle, str]:
         own = wanted.pop(hash(payload), ())
         strings = all_strings(jsonio.loads(payload)) if own else []
-        return {stub: strings[stub.place] for stub in own}
+        return {handle: strings[handle.place] for handle in own}
 
-    data: dict[Stub, str] = {}
+    data: dict[MediaHandle, str] = {}
     seqs = sorted(map(conversation.messages.position_of_whole, wanted))
     async for payloads in _payloads(store, conversation.state.uid or 0, seqs):
         for payload in payloads.values():
@@ -172,7 +171,7 @@ def _read_payloads(uid: int, seqs: Sequence[int]) -> Script[dict[int, bytes]]:
 
 # A commit's messages in the two forms in which they are kept.
 #
-# In both, the messages that a new branch repeats give way to runs. The snapshot has stubs for media, and the store has
+# In both, the messages that a branch repeats give way to runs. The snapshot has handles for media, and the store has
 # the data.
 
 
@@ -181,10 +180,10 @@ class Packed(NamedTuple):
     for_store: Commit
 
 
-async def pack(commit: Commit, snapshot: Conversation, store: Store, stubber: Stubber) -> Packed:
+async def pack(commit: Commit, snapshot: Conversation, store: Store, add_handles: AddHandles) -> Packed:
     new = commit.messages
-    entries = await stubbed(new, stubber, commit.after.protocol)
-    if entries is new and not snapshot.messages.has_stubs:
+    entries = await entries_with_handles(new, add_handles, commit.after.protocol)
+    if entries is new and not snapshot.messages.has_handles:
         commit = await _with_runs(snapshot, commit)
         return Packed(commit, commit)
     commit = await _with_runs(snapshot, replace(commit, messages=entries))

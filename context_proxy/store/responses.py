@@ -12,7 +12,7 @@ from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history.conversation import ConversationKey, ConversationState
 from context_proxy.history.message import digest
-from context_proxy.history.removals import Removed
+from context_proxy.history.tree import Removed
 from context_proxy.store import users
 from context_proxy.store.driver import (
     OF_TENANT,

@@ -31,10 +31,17 @@ from context_proxy.history.conversation import (
     Summary,
     SystemPrompt,
 )
-from context_proxy.history.message import ID_BYTES, Message, Role, digest
-from context_proxy.history.removals import Removed
-from context_proxy.history.stubs import LARGE_PAYLOAD_BYTES
-from context_proxy.history.tree import UNDECODABLE, Entry, Losses, Run, salvaged, stored_bytes, unpack_positions
+from context_proxy.history.message import ID_BYTES, LARGE_PAYLOAD_BYTES, Message, Role, digest
+from context_proxy.history.tree import (
+    UNDECODABLE,
+    Entry,
+    Losses,
+    Removed,
+    Run,
+    salvaged,
+    stored_bytes,
+    unpack_positions,
+)
 from context_proxy.immutable import replace
 from context_proxy.store import responses, usage
 from context_proxy.store import users as writers

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from context_proxy.history.conversation import Span, Summary
 from context_proxy.history.message import Content, Message, Path, Role, root_id, starts_with
-from context_proxy.protocols.registry import READERS
+from context_proxy.protocols import READERS
 
 # A key for what a span of messages says, whatever comes before it.
 #

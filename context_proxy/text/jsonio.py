@@ -127,6 +127,23 @@ def check_depth(value: Any) -> None:
     raise TooDeepError
 
 
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value with each string changed, in the order of `all_strings`. Keys stay as they are."""
+    if isinstance(value, dict):
+        return {key: map_strings(child, change) for key, child in value.items()}
+    if isinstance(value, list):
+        return [map_strings(child, change) for child in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def all_strings(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [text for child in value for text in all_strings(child)]
+    return [value] if isinstance(value, str) else []
+
+
 def without_nulls(value: Object) -> Object:
     """A copy of the object without its null fields. Nested objects keep theirs."""
     return {key: child for key, child in value.items() if child is not None}

@@ -20,8 +20,8 @@ from context_proxy.gateway.gateway import Gateway, Preview
 from context_proxy.gateway.relay import ClientRequest, ResponseWriter
 from context_proxy.limits import check_name
 from context_proxy.prompt.draft import new_request_id
+from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.base import ProtocolAdapter
-from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Headers
 from context_proxy.settings.schema import Route

@@ -10,9 +10,8 @@ from context_proxy.engine.resent_bytes import parse_body, parse_request
 from context_proxy.errors import ProxyError
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.message import Kind, MessageReader
-from context_proxy.protocols import sse
+from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.protocols.base import Prompt, Request
-from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.protocols.shortening import Clip
 from context_proxy.providers.refusals import read_refusal
 from context_proxy.text import jsonio
@@ -78,11 +77,11 @@ async def _outcome(parsing: Awaitable[Request]) -> object:
 def stream(data: bytes) -> None:
     """No byte is lost, where the chunks end makes no difference, and nothing raises but ValueError."""
     adapter, size, raw = _ADAPTERS[sum(data[:1]) % 3], 1 + sum(data[1:2]) ** 2 // 16, data[9:]
-    splitter = sse.Splitter()
-    events = [event for start in range(0, len(raw), size) for event in splitter.feed(raw[start : start + size])]
-    events += filter(None, [splitter.finish()])
+    reader = sse.Reader()
+    events = [event for start in range(0, len(raw), size) for event in reader.feed(raw[start : start + size])]
+    events += filter(None, [reader.finish()])
     assert b"".join(event.raw for event in events) == raw
-    whole = sse.Splitter()
+    whole = sse.Reader()
     assert [e.data for e in [*whole.feed(raw), whole.finish()] if e and e.data] == [e.data for e in events if e.data]
     parsed = adapter.parse({"model": "m", adapter.field: [{"role": "user"}], "previous_response_id": "r"})
     assembler = adapter.assembler(parsed)

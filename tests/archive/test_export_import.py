@@ -6,7 +6,7 @@ from context_proxy.archive.export_import import Exporter, Importer
 from context_proxy.cli.main import main
 from context_proxy.errors import ProxyError
 from context_proxy.history.conversation import ConversationKey
-from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols import ADAPTERS
 from context_proxy.providers import catalog
 from testbed.replies import Say
 from tests.support.clients import assistant, prose, system, turns, user

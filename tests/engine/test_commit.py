@@ -2,7 +2,7 @@ import pytest
 
 from context_proxy.engine.commit import title_of
 from context_proxy.history.message import MessageReader
-from context_proxy.protocols.registry import READERS
+from context_proxy.protocols import READERS
 from tests.support.clients import user
 
 TASK = "Fix the <b> tag."

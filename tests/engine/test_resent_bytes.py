@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from context_proxy.engine import resent_bytes
 from context_proxy.engine.resent_bytes import Recogniser, parse_request
 from context_proxy.errors import ProxyError
-from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols import ADAPTERS
 from context_proxy.text import jsonio
 from testbed.provider import error
 from testbed.replies import Say

@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from context_proxy.protocols import sse
-from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.providers.catalog import count
 from testbed import replies
 from testbed.process import ProxyProcess
@@ -75,11 +74,11 @@ def test_a_stream_split_anywhere_assembles_to_the_whole_reply(protocol, text, ar
     request = adapter.parse({"model": "m", **body_for(protocol, [user("x")])})
     stream = b"".join(replies.events(protocol, whole)).replace(b"\n", newline)
     edges = sorted(data.draw(st.sets(st.integers(0, len(stream)), max_size=30)))
-    splitter, assembler = sse.Splitter(), adapter.assembler(request)
+    reader, assembler = sse.Reader(), adapter.assembler(request)
     found = [
         event
         for start, end in zip([0, *edges], [*edges, None], strict=True)
-        for event in splitter.feed(stream[start:end])
+        for event in reader.feed(stream[start:end])
     ]
     assert b"".join(assembler.feed(event)[1] for event in found) == stream
     assert assembler.reply() == adapter.reply(whole, request)

@@ -7,7 +7,7 @@ import pytest
 from context_proxy.engine import resolve
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.resolve import Case
-from context_proxy.protocols.registry import READERS
+from context_proxy.protocols import READERS
 from testbed.replies import Say
 from tests.support.clients import PATHS, assistant, call, prose, result, system, turns, user
 

@@ -4,7 +4,7 @@ import pytest
 
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.message import MessageReader
-from context_proxy.protocols.registry import READERS
+from context_proxy.protocols import READERS
 from tests.support.clients import call, result, user
 
 IDS = [f"c{number}" for number in range(200)]

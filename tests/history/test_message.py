@@ -3,7 +3,7 @@
 import pytest
 
 from context_proxy.history.message import MessageReader
-from context_proxy.protocols.registry import READERS
+from context_proxy.protocols import READERS
 from context_proxy.recall.passages import Calls
 from tests.support.clients import assistant, call, result, user
 

@@ -4,10 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from context_proxy.history.message import MessageReader
-from context_proxy.history.removals import Removed, without
-from context_proxy.history.tree import MessageTree, seams_among, summary_id
+from context_proxy.history.tree import MessageTree, Removed, seams_among, summary_id, without
 from context_proxy.immutable import replace
-from context_proxy.protocols.registry import READERS
+from context_proxy.protocols import READERS
 from tests.support.clients import assistant, turns, user
 
 READER = MessageReader("responses", READERS["responses"], len)

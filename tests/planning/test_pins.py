@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from context_proxy.planning.budget import Limits, recall_share, summary_share
-from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.shortening import Clip
 from testbed.prompts import broken_pairs, lines_of
 from tests.support.clients import assistant, call, prose, result, turns, user

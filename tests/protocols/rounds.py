@@ -14,12 +14,11 @@ from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import ResponseStreamEvent
 
 from context_proxy.gateway.relay import Relay
-from context_proxy.protocols import sse
+from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.protocols.hidden_tool import Tool
-from context_proxy.protocols.registry import ADAPTERS, OWN_TOOLS
 
 OWN = "context_recall"
-TOOLS = {name: kind(Tool(OWN, "Looks back.", {"type": "object"})) for name, kind in OWN_TOOLS.items()}
+TOOLS = {name: adapter.hidden_tool(Tool(OWN, "Looks back.", {"type": "object"})) for name, adapter in ADAPTERS.items()}
 
 
 def request_for(protocol, **fields):
@@ -82,7 +81,7 @@ def split(data, cuts):
 
 
 def payloads(stream):
-    events = sse.Splitter().feed(stream)
+    events = sse.read(stream)
     return [json.loads(event.data) for event in events if event.data and event.data != b"[DONE]"]
 
 

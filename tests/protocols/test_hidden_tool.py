@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from context_proxy.errors import UpstreamError
 from context_proxy.history.message import Kind
-from context_proxy.protocols import sse
+from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.protocols.base import Usage
 from context_proxy.protocols.hidden_tool import Result
-from context_proxy.protocols.registry import ADAPTERS
 from testbed import replies
 from testbed.replies import Say
 from tests.protocols.rounds import (
@@ -131,7 +130,7 @@ def test_text_and_arguments_need_not_be_read_before_they_are_relayed(protocol):
             assert not assembler.may_change(raw)
             assert not any(sign in raw for sign in assembler.signs)
             checked += 1
-        assembler.feed(*sse.Splitter().feed(raw))
+        assembler.feed(*sse.read(raw))
     assert checked == 2
 
 
@@ -142,7 +141,7 @@ def test_each_piece_of_text_and_of_a_clients_call_goes_out_at_once_in_a_later_ro
     joiner.next_round()
     assembler = joiner.assembler()
     events = events_of(protocol, Say("a word b", [("hidden_2", OWN, {}), ("call_1", "ls", {"a": "a word b"})]), 1)
-    sent = {raw: assembler.feed(*sse.Splitter().feed(raw))[1] for raw in events}
+    sent = {raw: assembler.feed(*sse.read(raw))[1] for raw in events}
     assert [b'" word"' in out for raw, out in sent.items() if b'" word"' in raw] == [True, True]
 
 
@@ -400,7 +399,7 @@ def test_a_later_rounds_citation_of_a_page_keeps_its_characters():
     ],
 )
 def test_only_tools_that_the_client_runs_count(protocol, tool, expected):
-    assert TOOLS[protocol].has_function_tools({"tools": [tool]}) is expected
+    assert ADAPTERS[protocol].has_client_tools({"tools": [tool]}) is expected
 
 
 @pytest.mark.parametrize("protocol", TOOLS)
@@ -444,7 +443,7 @@ def test_the_tool_is_not_offered_where_it_cannot_be_kept_apart(protocol, body):
 )
 def test_a_forced_call_is_recognised_and_can_be_forbidden(protocol, choice, expected):
     tool, body = TOOLS[protocol], {"tool_choice": choice}
-    assert not tool.forces_a_call(tool.forbidding_calls(body))
+    assert not tool.forces_a_call({**body, "tool_choice": tool.no_call})
     assert tool.forces_a_call(body) is expected
 
 

@@ -5,9 +5,8 @@ import json
 import pytest
 
 from context_proxy.errors import ProxyError
-from context_proxy.protocols import sse
+from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.protocols.base import EventKind
-from context_proxy.protocols.registry import ADAPTERS
 from testbed import replies
 
 FILTER_RESULTS = {"choices": [], "prompt_filter_results": [{"prompt_index": 0}]}
@@ -27,7 +26,7 @@ def assembler_for(protocol):
 
 
 def event_of(raw):
-    (event,) = sse.Splitter().feed(raw)
+    (event,) = sse.read(raw)
     return event
 
 
@@ -50,7 +49,7 @@ def chat_message_from(*chunks):
 def test_a_keep_alive_is_recognised_anywhere_and_adds_nothing_to_the_reply(protocol, raw):
     whole = replies.whole(protocol, replies.Say("Hello there.", [("c", "f", {"a": 1})]), 9)
     assembler = assembler_for(protocol)
-    for event in sse.Splitter().feed(b"".join(replies.events(protocol, whole))):
+    for event in sse.read(b"".join(replies.events(protocol, whole))):
         assert assembler.feed(event_of(raw)) == (EventKind.KEEP_ALIVE, raw)
         assert assembler.feed(event)[0] is not EventKind.KEEP_ALIVE
     assert assembler.reply() == ADAPTERS[protocol].reply(whole, None)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from context_proxy.history.message import MessageReader
-from context_proxy.protocols.registry import READERS
+from context_proxy.protocols import READERS
 from context_proxy.recall.embeddings import PassageVectors
 from tests.recall.test_search import around, by_meaning, recalled
 from tests.support.clients import assistant, user

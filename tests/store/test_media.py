@@ -11,9 +11,8 @@ from contextlib import closing
 import pytest
 
 from context_proxy.history.message import MessageReader
-from context_proxy.protocols import tokens
-from context_proxy.protocols.media import media_in, with_stubs
-from context_proxy.protocols.registry import READERS
+from context_proxy.protocols import READERS, tokens
+from context_proxy.protocols.media import media_in, with_handles
 from tests.support.clients import assistant, turns, user
 from tests.support.database import run_script
 
@@ -36,7 +35,7 @@ def input_picture(seed):
 def stored_copies(rig, seed):
     with closing(sqlite3.connect(rig.path)) as database:
         payloads = [payload for (payload,) in database.execute("SELECT payload FROM cp_messages")]
-    assert not any(b"stub-" in payload for payload in payloads)
+    assert not any(b"handle-" in payload for payload in payloads)
     return sum(data(seed).encode() in payload for payload in payloads)
 
 
@@ -60,10 +59,10 @@ PDF = {"type": "file", "file": {"file_data": data(1, b"%PDF /Type /Page /Type /P
         ("responses", {"type": "image_generation_call", "id": "ig_1", "result": data(1)}),
     ],
 )
-def test_a_message_with_stubs_is_read_and_measured_as_the_whole_one(protocol, item):
+def test_a_message_with_handles_is_read_and_measured_as_the_whole_one(protocol, item):
     reader = MessageReader(protocol, READERS[protocol], len)
     (whole,) = reader.extended((), [item])
-    light = with_stubs(whole, "chat")
+    light = with_handles(whole, "chat")
 
     def facts(message):
         content = reader.content(message)

@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 
 from context_proxy.engine.commit import Addition
 from context_proxy.history.conversation import ConversationKey, SystemPrompt
-from context_proxy.protocols.registry import READERS
+from context_proxy.protocols import READERS
 from context_proxy.store import copy as transfer
 from context_proxy.store import opened
 from context_proxy.store.cache import ConversationCache

@@ -19,7 +19,7 @@ from context_proxy.history.conversation import (
     Summary,
     SystemPrompt,
 )
-from context_proxy.protocols.registry import READERS
+from context_proxy.protocols import READERS
 from context_proxy.store import make_store, opened, schema
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.conversations import (

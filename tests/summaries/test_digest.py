@@ -11,7 +11,7 @@ from context_proxy.cli.main import main
 from context_proxy.history.conversation import Span, Summary
 from context_proxy.history.message import MessageReader
 from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols import ADAPTERS
 from context_proxy.providers.catalog import count
 from context_proxy.summaries.digest import digest
 from context_proxy.summaries.message import render_summary

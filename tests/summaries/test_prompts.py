@@ -1,6 +1,6 @@
 import pytest
 
-from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols import ADAPTERS
 from context_proxy.providers.catalog import count
 from context_proxy.summaries.prompts import BadSummaryError, Source, Task, accept, prompt, transcript
 from tests.support.clients import MARKER, prose, result, user

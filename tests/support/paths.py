@@ -1,7 +1,7 @@
 """Histories as the pure modules take them."""
 
 from context_proxy.history.message import MessageReader
-from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols import ADAPTERS
 from context_proxy.providers import catalog
 
 

@@ -25,7 +25,7 @@ from context_proxy.cli.saved.conversation import (
     read_time,
 )
 from context_proxy.history.message import Kind, Role
-from context_proxy.protocols.registry import ADAPTERS
+from context_proxy.protocols import ADAPTERS
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text, without_nulls
 
 _ADAPTER = ADAPTERS["responses"]

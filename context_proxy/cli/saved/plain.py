@@ -11,8 +11,8 @@ from context_proxy.cli.saved.conversation import Saved, one_line
 from context_proxy.cli.saved.files import Value
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.immutable import replace
+from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.base import ProtocolAdapter
-from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 

@@ -16,10 +16,10 @@ from context_proxy.protocols import sse
 from context_proxy.protocols.base import EventKind, Reply, Request
 from context_proxy.protocols.chat.reply import ChatAssembler, read_reply
 from context_proxy.protocols.hidden_tool import (
+    HiddenTool,
     Joiner,
-    OwnTool,
     Result,
-    Round,
+    RoundAssembler,
     StreamJoiner,
     has_room_for,
     joined_usage,
@@ -127,7 +127,7 @@ def _amend_details(message: Object, *, start: int, hidden_ids: Container[Any]) -
 
 
 @dataclass(slots=True)
-class _Call:
+class _StreamedCall:
     given_index: int | None
     id: str = ""
     name: list[str] = field(default_factory=list)  # its pieces
@@ -139,16 +139,16 @@ class _Call:
 class _Chunk(NamedTuple):
     payload: Object
     raw: bytes
-    pieces: list[tuple[_Call, Object]]  # of calls
+    pieces: list[tuple[_StreamedCall, Object]]  # of calls
 
 
-class ChatRound(Round):
+class ChatRound(RoundAssembler):
     def __init__(self, name: str, previous: "ChatRound | None") -> None:
         super().__init__(ChatAssembler(), is_first=previous is None)
         self._name = name
-        self._calls: list[_Call] = []
-        self._open_calls: list[_Call] = []  # from the first whose owner is not known
-        self._latest_call_at: dict[int | None, _Call] = {}
+        self._calls: list[_StreamedCall] = []
+        self._open_calls: list[_StreamedCall] = []  # from the first whose owner is not known
+        self._latest_call_at: dict[int | None, _StreamedCall] = {}
         self._queue: list[_Chunk] = []
         self._envelope: Object = {}  # the latest chunk's fields, other than its choices and usage
         self._last_choice: Object = {}  # the one with the finish reason
@@ -187,12 +187,12 @@ class ChatRound(Round):
         self._queue.append(_Chunk(payload, raw, [(self._add_to_call(piece), piece) for piece in pieces]))
         return self._release(is_over=self.finished)
 
-    def _add_to_call(self, piece: Object) -> _Call:
+    def _add_to_call(self, piece: Object) -> _StreamedCall:
         """Pieces are matched to calls, and names put together, as the plain assembler does it."""
         index, call_id = as_count(piece.get("index")), as_text(piece.get("id"))
         call = self._latest_call_at.get(index)
         if call is None or (call_id and call.id not in ("", call_id)):
-            call = self._latest_call_at[index] = _Call(index)
+            call = self._latest_call_at[index] = _StreamedCall(index)
             self._calls.append(call)
             self._open_calls.append(call)
 
@@ -221,7 +221,7 @@ class ChatRound(Round):
         queue, self._queue = self._queue, []
         return b"".join(chunk.raw if self._is_verbatim else self._shown(chunk) for chunk in queue)
 
-    def _settle(self, call: _Call, *, is_own: bool) -> None:
+    def _settle(self, call: _StreamedCall, *, is_own: bool) -> None:
         call.is_own = is_own
         if is_own:
             self._is_verbatim = False
@@ -253,7 +253,7 @@ class ChatRound(Round):
             choice["logprobs"] = None  # they may spell out a hidden call
         return sse.encode({**self._envelope, "choices": [{**choice, "delta": delta, "finish_reason": None}]})
 
-    def _shown_delta(self, delta: Object, pieces: list[tuple[_Call, Object]]) -> Object:
+    def _shown_delta(self, delta: Object, pieces: list[tuple[_StreamedCall, Object]]) -> Object:
         if not self._is_first:
             delta.pop("role", None)
         delta.pop("tool_calls", None)
@@ -300,10 +300,7 @@ def _choice_of(chunk: Object) -> Object:
 # The proxy's own tool in Chat Completions.
 
 
-class ChatTool(OwnTool):
-    def has_function_tools(self, body: Object) -> bool:
-        return any(tool.get("function") or tool.get("custom") for tool in as_objects(body.get("tools")))
-
+class ChatTool(HiddenTool):
     def can_offer(self, body: Object) -> bool:
         # The API does not take `tools` beside the older `functions`.
         if body.get("n") not in (None, 1) or body.get("functions"):
@@ -320,9 +317,6 @@ class ChatTool(OwnTool):
         if choice.get("type") == "allowed_tools":
             return as_object(choice.get("allowed_tools")).get("mode") == "required"
         return choice.get("type") not in ("auto", "none")
-
-    def forbidding_calls(self, body: Object) -> Object:
-        return {**body, "tool_choice": "none"}
 
     def result_items(self, results: Sequence[Result]) -> list[Object]:
         return [{"role": "tool", "tool_call_id": result.call_id, "content": result.text} for result in results]

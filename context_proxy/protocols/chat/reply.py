@@ -108,7 +108,7 @@ class ChatAssembler:
     def feed(self, event: sse.Event) -> tuple[EventKind, bytes]:
         if event.data == _DONE:
             return EventKind.END, event.raw
-        chunk = sse.payload_of(event)
+        chunk = event.payload()
         if chunk is None:
             return _kind_without_payload(event), event.raw
         if chunk.get("error"):
@@ -243,9 +243,7 @@ def without_usage_chunk(events: bytes) -> bytes:
     """`events` are whole. A client that did not ask may take the first choice of every chunk, and this one has none."""
     if b"prompt_tokens" not in events:
         return events
-    splitter = sse.Splitter()
-    split = [*splitter.feed(events), splitter.finish()]
-    return b"".join(event.raw for event in split if event and not _is_only_usage(sse.payload_of(event) or {}))
+    return b"".join(event.raw for event in sse.read(events) if not _is_only_usage(event.payload() or {}))
 
 
 def _is_only_usage(chunk: Object) -> bool:

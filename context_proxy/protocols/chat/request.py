@@ -9,6 +9,7 @@ that add it do so under several names.
 from context_proxy.history.message import Content, Kind, Part, Role
 from context_proxy.protocols import base
 from context_proxy.protocols.base import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler, with_summary
+from context_proxy.protocols.chat.hidden_tool import ChatTool
 from context_proxy.protocols.chat.reply import ChatAssembler, read_reply, read_usage
 from context_proxy.protocols.parts import read_call, read_content, read_part, with_cache_marks, with_prefix
 from context_proxy.protocols.shortening import Clip, shorten_arguments, shorten_content
@@ -32,6 +33,7 @@ _THINKING_BYTES_PER_TOKEN = 6
 
 class Chat(ProtocolAdapter):
     name = "chat"
+    hidden_tool = ChatTool
     field = "messages"
     summary_is_message = True
 
@@ -71,6 +73,9 @@ class Chat(ProtocolAdapter):
             if audio := as_text(as_object(item.get("audio")).get("id")):
                 parts.append(Part(Kind.TEXT, detail=audio))  # the provider plays it to the model
         return Content(role, parts, name)
+
+    def has_client_tools(self, body: Object) -> bool:
+        return any(tool.get("function") or tool.get("custom") for tool in as_objects(body.get("tools")))
 
     def count_messages(self, system_messages: list[Object]) -> int:
         return len(system_messages)

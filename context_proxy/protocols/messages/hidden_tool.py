@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import EventKind, Reply, Request
 from context_proxy.protocols.hidden_tool import (
+    HiddenTool,
     Indexes,
     Joiner,
-    OwnTool,
     Result,
-    Round,
+    RoundAssembler,
     StreamJoiner,
     has_room_for,
     joined_usage,
@@ -44,7 +44,7 @@ def usage_of(reported: Sequence[Any]) -> Object:
     return usage
 
 
-class MessagesRound(Round):
+class MessagesRound(RoundAssembler):
     plain: MessagesAssembler
 
     def __init__(self, name: str, previous: "MessagesRound | None") -> None:
@@ -101,14 +101,9 @@ class MessagesRound(Round):
 
 # The proxy's own tool in Anthropic Messages.
 
-# Besides the client's own tools, those that Anthropic defines and the client runs. Their types end in a date.
-_CLIENT_TYPE_PREFIXES = ("custom", "bash_", "text_editor_", "computer_", "memory_")
 
-
-class MessagesTool(OwnTool):
-    def has_function_tools(self, body: Object) -> bool:
-        types = [as_text(tool.get("type")) or "custom" for tool in as_objects(body.get("tools"))]
-        return any(tool_type.startswith(_CLIENT_TYPE_PREFIXES) for tool_type in types)
+class MessagesTool(HiddenTool):
+    no_call: ClassVar[Object] = {"type": "none"}
 
     def can_offer(self, body: Object) -> bool:
         # A thread would keep the hidden calls, and the client would continue it from the wrong round's ID.
@@ -119,9 +114,6 @@ class MessagesTool(OwnTool):
 
     def forces_a_call(self, body: Object) -> bool:
         return as_object(body.get("tool_choice")).get("type") in ("any", "tool")
-
-    def forbidding_calls(self, body: Object) -> Object:
-        return {**body, "tool_choice": {"type": "none"}}
 
     def result_items(self, results: Sequence[Result]) -> list[Object]:
         blocks = [{"type": "tool_result", "tool_use_id": result.call_id, "content": result.text} for result in results]

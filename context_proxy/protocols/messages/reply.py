@@ -84,7 +84,7 @@ class MessagesAssembler:
         return self.stop_reason is not None
 
     def feed(self, event: sse.Event) -> tuple[EventKind, bytes]:
-        payload = sse.payload_of(event)
+        payload = event.payload()
         if payload is None:
             kind = EventKind.KEEP_ALIVE if event.is_keep_alive else EventKind.DATA
             return kind, event.raw

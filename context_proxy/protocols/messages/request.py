@@ -21,6 +21,7 @@ from context_proxy.protocols.base import (
     anthropic_error,
     summary_as_user,
 )
+from context_proxy.protocols.messages.hidden_tool import MessagesTool
 from context_proxy.protocols.messages.reply import MessagesAssembler, read_reply
 from context_proxy.protocols.parts import (
     SEALED_TYPES,
@@ -221,11 +222,15 @@ _ROLES = {"system": Role.SYSTEM, "assistant": Role.ASSISTANT}
 
 _LEADING_TYPES = ("tool_result", "compaction")  # the API wants these first in their message
 
+# Besides the client's own tools, those that Anthropic defines and the client runs. Their types end in a date.
+_CLIENT_TYPE_PREFIXES = ("custom", "bash_", "text_editor_", "computer_", "memory_")
+
 _MIN_THINKING_BUDGET = 1024  # the smallest `budget_tokens` that the API accepts
 
 
 class Messages(ProtocolAdapter):
     name = "messages"
+    hidden_tool = MessagesTool
     field = "messages"
     summary_is_message = False
 
@@ -268,6 +273,10 @@ class Messages(ProtocolAdapter):
         return Content(
             role, parts, settings=settings, effects=effects, is_passing=is_passing, opens=opens, resumes=resumes
         )
+
+    def has_client_tools(self, body: Object) -> bool:
+        types = [as_text(tool.get("type")) or "custom" for tool in as_objects(body.get("tools"))]
+        return any(tool_type.startswith(_CLIENT_TYPE_PREFIXES) for tool_type in types)
 
     def count_messages(self, system_messages: list[Object]) -> int:
         return 0

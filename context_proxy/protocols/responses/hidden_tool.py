@@ -13,11 +13,11 @@ from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import EventKind, Reply, Request
 from context_proxy.protocols.hidden_tool import (
+    HiddenTool,
     Indexes,
     Joiner,
-    OwnTool,
     Result,
-    Round,
+    RoundAssembler,
     StreamJoiner,
     has_room_for,
     joined_usage_object,
@@ -85,7 +85,7 @@ def _with_free_id(holder: Object, field: str, taken: Container[str]) -> Object:
     return {**holder, field: f"{given}_{number}"}
 
 
-class ResponsesRound(Round):
+class ResponsesRound(RoundAssembler):
     plain: ResponsesAssembler
 
     def __init__(self, name: str, echo: Object, previous: "ResponsesRound | None") -> None:
@@ -194,16 +194,12 @@ class ResponsesRound(Round):
 
 # The proxy's own tool in OpenAI Responses.
 
-_CLIENT_TYPES = ("function", "custom", "namespace", "local_shell", "apply_patch", "computer", "computer_use_preview")
 _ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
 
 
-class ResponsesTool(OwnTool):
-    def has_function_tools(self, body: Object) -> bool:
-        return any(map(_is_run_by_client, as_objects(body.get("tools")) + _tools_in_input(body)))
-
+class ResponsesTool(HiddenTool):
     def can_offer(self, body: Object) -> bool:
-        return has_room_for(self.tool.name, body.get("tools")) and has_room_for(self.tool.name, _tools_in_input(body))
+        return has_room_for(self.tool.name, body.get("tools")) and has_room_for(self.tool.name, tools_in_input(body))
 
     def definition(self) -> Object:
         # This API is strict by default, which would make every parameter a required one.
@@ -216,9 +212,6 @@ class ResponsesTool(OwnTool):
         if choice.get("type") == "allowed_tools":
             return choice.get("mode") == "required"
         return choice.get("type") not in ("auto", "none")
-
-    def forbidding_calls(self, body: Object) -> Object:
-        return {**body, "tool_choice": "none"}
 
     def result_items(self, results: Sequence[Result]) -> list[Object]:
         return [{"type": "function_call_output", "call_id": each.call_id, "output": each.text} for each in results]
@@ -234,12 +227,6 @@ class ResponsesTool(OwnTool):
         return Joiner(partial(ResponsesRound, self.tool.name, request.echo))
 
 
-def _tools_in_input(body: Object) -> list[Object]:
+def tools_in_input(body: Object) -> list[Object]:
     holders = [item for item in as_objects(body.get("input")) if item.get("type") in _ITEMS_WITH_TOOLS]
     return [tool for item in holders for tool in as_objects(item.get("tools"))]
-
-
-def _is_run_by_client(tool: Object) -> bool:
-    if tool.get("type") == "shell":
-        return not as_text(as_object(tool.get("environment")).get("type")).startswith("container")
-    return tool.get("type") in _CLIENT_TYPES or tool.get("execution") == "client"

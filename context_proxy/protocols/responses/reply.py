@@ -3,7 +3,6 @@
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import KEEP_ALIVE_TYPES, EventKind, Reply, Usage, openai_error
-from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text, without_nulls
 
 
@@ -79,7 +78,7 @@ class ResponsesAssembler:
 
     def feed(self, event: sse.Event) -> tuple[EventKind, bytes]:
         # These payloads are stored and may be written out again, so they need the exact parser.
-        payload = sse.payload_of(event, loads=jsonio.loads)
+        payload = event.payload(exact=True)
         if payload is None:
             kind = EventKind.KEEP_ALIVE if event.is_keep_alive else EventKind.DATA
             return kind, event.raw

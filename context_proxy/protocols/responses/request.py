@@ -40,6 +40,7 @@ from context_proxy.protocols.parts import (
     with_prefix,
 )
 from context_proxy.protocols.responses.compaction import unpack
+from context_proxy.protocols.responses.hidden_tool import ResponsesTool, tools_in_input
 from context_proxy.protocols.responses.reply import ResponsesAssembler, read_reply
 from context_proxy.protocols.shortening import Clip, clip_strings, shorten_arguments, shorten_content
 from context_proxy.text import jsonio
@@ -126,11 +127,14 @@ _ARGUMENT_FIELDS = ("arguments", "input", "action", "operation")  # each type of
 _BULKY_FIELDS = ("input", "output", "action", "operation", "results", "code")  # of custom and built-in tools' items
 _UNEDITED_TYPES = ("reasoning", "program", "additional_tools")  # these have to go back exactly as they came
 
+_CLIENT_TYPES = ("function", "custom", "namespace", "local_shell", "apply_patch", "computer", "computer_use_preview")
+
 _MIN_OUTPUT_TOKENS = 16  # the smallest `max_output_tokens` that the API accepts
 
 
 class Responses(ProtocolAdapter):
     name = "responses"
+    hidden_tool = ResponsesTool
     field = "input"
     summary_is_message = True
 
@@ -209,6 +213,9 @@ class Responses(ProtocolAdapter):
             opens=_opened_by(item),
             resumes=_resumed_by(item),
         )
+
+    def has_client_tools(self, body: Object) -> bool:
+        return any(map(_is_run_by_client, as_objects(body.get("tools")) + tools_in_input(body)))
 
     def count_messages(self, system_messages: list[Object]) -> int:
         return len(without_instructions(system_messages))
@@ -298,6 +305,12 @@ class Responses(ProtocolAdapter):
             "tools": document.get("tools"),
         }
         return self.parse(body)
+
+
+def _is_run_by_client(tool: Object) -> bool:
+    if tool.get("type") == "shell":
+        return not as_text(as_object(tool.get("environment")).get("type")).startswith("container")
+    return tool.get("type") in _CLIENT_TYPES or tool.get("execution") == "client"
 
 
 def _conversation_of(body: Object) -> str | None:
