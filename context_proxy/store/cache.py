@@ -4,11 +4,9 @@ Other parts of the program keep their own state for a conversation, such as a se
 That state is dropped when the conversation leaves the cache or is deleted, and counts toward the cache's size.
 """
 
-import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -106,7 +104,7 @@ class CachedConversation:
         self._store = store
         self._cache = cache
         self._snapshot = Conversation(messages=MessageTree(cache.readers))
-        self._lock = asyncio.Lock()  # held while the snapshot is being replaced
+        self._lock = in_flight.Lock()  # held while the snapshot is being replaced
         self.unstored = Unstored()
         self._attached_bytes: dict[object, int] = {}
         self._unerased_since: dict[str, float] = {}  # by user: when the earliest request that was let in had arrived
@@ -124,12 +122,8 @@ class CachedConversation:
         return _ENTRY_BYTES + self._snapshot.memory_bytes + sum(self._attached_bytes.values())
 
     async def refresh(self) -> None:
-        with in_flight.blocked() if self._lock.locked() else nullcontext():
-            await self._lock.acquire()
-        try:
+        async with self._lock:
             await self._catch_up()
-        finally:
-            self._lock.release()
 
     async def filled(self, value: T) -> T:
         """A JSON value that was made from its messages, with the data of their media. Raises StoreError."""

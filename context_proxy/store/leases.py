@@ -8,7 +8,7 @@ lost without them: commits check for conflicts by themselves.
 import asyncio
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -37,7 +37,7 @@ class LeaseId(NamedTuple):
 @dataclass(slots=True)
 class Lease:
     id: LeaseId
-    lock: asyncio.Lock | None  # keeps this process's other tasks out, until it is let go
+    lock: in_flight.Lock | None  # keeps this process's other tasks out, until it is let go
     held: bool = False  # in the store
     failure: StoreError | None = None  # with the store down, only this process is kept out
     renewal: asyncio.TimerHandle | None = None
@@ -59,13 +59,13 @@ class Leases:
         self._observer = observer
         self._holder = secrets.token_hex(8)
         # All tasks of a process are one holder, so they take turns among themselves first.
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, in_flight.Lock] = WeakValueDictionary()
 
     @asynccontextmanager
     async def hold(self, purpose: str, key: ConversationKey, wait_seconds: float | None = None) -> AsyncIterator[Lease]:
         """Raises ProxyError after `wait_seconds`. A background job, which no client waits for, gives none."""
         name = digest(jsonio.dumps([purpose, *key])).hex()
-        lock = self._locks.setdefault(name, asyncio.Lock())
+        lock = self._locks.setdefault(name, in_flight.Lock())
         lease = Lease(LeaseId(name, self._holder), lock=None)
         try:
             await self._wait_for(lease, lock, wait_seconds)
@@ -76,11 +76,10 @@ class Leases:
             else:
                 lease.let_go()
 
-    async def _wait_for(self, lease: Lease, lock: asyncio.Lock, seconds: float | None) -> None:
+    async def _wait_for(self, lease: Lease, lock: in_flight.Lock, seconds: float | None) -> None:
         try:
             async with asyncio.timeout(seconds):
-                with in_flight.blocked() if lock.locked() else nullcontext():
-                    await lock.acquire()
+                await lock.acquire()
                 lease.lock = lock
                 await self._acquire(lease)
         except TimeoutError:

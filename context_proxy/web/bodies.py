@@ -13,7 +13,7 @@ import sys
 import time
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Protocol
 from urllib.parse import quote
 
@@ -24,7 +24,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from context_proxy import limits
-from context_proxy.concurrency.in_flight import LARGEST_IN_BUDGET, ByteBudget, Claim, Room, room_for
+from context_proxy.concurrency.in_flight import LARGEST_IN_BUDGET, ByteBudget, Claim, Room
 from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.protocols.base import ProtocolAdapter
@@ -130,8 +130,8 @@ class Bodies:
                 await room.hold("body", await _cost_of(data, room.largest))
             yield data
 
-    def room(self, tenant: str) -> AbstractContextManager[Room]:
-        return room_for(self.working, tenant, self._overloaded)
+    def room(self, tenant: str) -> Room:
+        return Room(self.working, tenant, self._overloaded)
 
     @contextmanager
     def upload(self, caller: Caller) -> Iterator[Callable[[int], None]]:

@@ -1,9 +1,11 @@
 import asyncio
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from context_proxy.concurrency.in_flight import ByteBudget, Claim
+from context_proxy.concurrency.in_flight import ByteBudget, Claim, Lock, Room
+from context_proxy.errors import ProxyError
 
 
 def test_a_tenant_that_takes_all_it_can_leaves_room_for_another():
@@ -31,34 +33,54 @@ def test_released_room_goes_to_the_first_that_still_waits():
     asyncio.run(play())
 
 
-SIZES = st.integers(1, 250)
+async def serve(budget, lock, first, second, tenant="a", delay=0):
+    """Whether a request finds room, which holds `first` bytes when it asks for the lock and `second` once it has it."""
+    await steps(delay)
+    with Room(budget, tenant, lambda _: ProxyError(503, "overloaded", "")) as room:
+        await room.hold("body", first)
+        await steps(1)
+        async with lock:
+            await steps(2)
+            try:
+                await room.hold("body", second)
+            except ProxyError:
+                return False
+            assert budget.used <= budget.capacity
+            return True
 
 
-@given(st.lists(st.tuples(st.sampled_from("ab"), SIZES, SIZES, st.booleans()), min_size=2, max_size=20))
-def test_requests_that_grow_and_take_turns_never_wait_for_each_other(requests):
-    async def grow(budget, claim, size):
-        has_room = budget.try_grow(claim, size) or await budget.wait_to_grow(claim, size)
-        assert budget.used <= budget.capacity
+async def steps(count):
+    for _ in range(count):
         await asyncio.sleep(0)
-        return has_room
 
-    async def serve(budget, lock, tenant, first, second, takes_lock):
-        claim, lock = Claim(tenant), lock if takes_lock else asyncio.Lock()
-        assert await grow(budget, claim, min(first, second))
-        with budget.blocked(claim):
-            await lock.acquire()
-        has_room = await grow(budget, claim, max(first, second))
-        lock.release()
-        budget.release(claim)
-        return has_room
 
+async def outcomes(requests):
+    served = asyncio.gather(*requests)
+    await steps(30 * len(requests))
+    assert served.done()
+    return served.result()
+
+
+@pytest.mark.parametrize("delay", range(5))
+def test_a_request_that_comes_while_the_lock_changes_hands_is_known_to_wait(delay):
     async def play():
-        budget, lock = ByteBudget(1000), asyncio.Lock()
-        served = asyncio.gather(*(serve(budget, lock, *request) for request in requests))
-        for _ in range(20 * len(requests)):
-            await asyncio.sleep(0)
-        assert served.done()
-        assert any(served.result())
+        budget, lock = ByteBudget(1000), Lock()
+        late = [serve(budget, lock, 130, 130, delay=delay) for _ in range(2)]
+        return await outcomes([serve(budget, lock, 1, 1), serve(budget, lock, 1, 250), *late])
+
+    assert asyncio.run(play()) == [True, False, True, True]
+
+
+SIZES = st.integers(0, 250)
+
+
+@given(
+    st.lists(st.tuples(st.booleans(), SIZES, SIZES, st.sampled_from("ab"), st.integers(0, 9)), min_size=2, max_size=20)
+)
+def test_requests_that_grow_and_take_turns_never_wait_for_each_other(requests):
+    async def play():
+        budget, lock = ByteBudget(1000), Lock()
+        assert any(await outcomes([serve(budget, lock if shares else Lock(), *rest) for shares, *rest in requests]))
         assert budget.used == 0
 
     asyncio.run(play())

@@ -10,6 +10,7 @@ import tracemalloc
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -248,31 +249,42 @@ def test_a_compaction_item_counts_as_the_history_that_it_stands_for(tmp_path):
     assert (refused.status_code, "compaction item" in refused.text) == (413, True)
 
 
-def test_a_turn_does_not_wait_for_room_that_the_turns_behind_it_hold(start, provider, monkeypatch):
+@pytest.fixture
+def patient(start, provider, monkeypatch):
+    """A proxy in which a request that waits for room in vain never ends, and whose conversation "talk" is large."""
     monkeypatch.setattr(in_flight, "WAIT_SECONDS", 3600)
     provider.window = None
     rig = start(SMALL, context_window=1_000_000)
-    appended = {"x-conversation-id": "talk", "x-context-history": "append"}
     rig.client(history="append").send([user("word " * 20_000)])
+    assert_all_released(rig)  # a client has its reply before its request has ended
+    return rig
 
-    def turn(padding):
-        body = {"model": "chat", "messages": [user("Go.")], "padding": "x" * padding}
-        return rig.http.post(CHAT, json=body, headers=appended).status_code
 
-    holder = Claim(ANONYMOUS)
-    rig.run(_call(rig.app.bodies.working.try_grow, holder, 120_000))
+def appended_turn(rig, padding):
+    body = {"model": "chat", "messages": [user("Go.")], "padding": "x" * padding}
+    return rig.http.post(CHAT, json=body, headers={"x-conversation-id": "talk", "x-context-history": "append"})
+
+
+@pytest.mark.parametrize("has_body", [True, False], ids=["a turn", "a read that loads it"])
+def test_a_request_does_not_wait_for_room_that_the_turns_behind_it_hold(patient, has_body):
+    send_first = partial(appended_turn, patient, 0)
+    if not has_body:
+        patient.restart()
+        send_first = partial(patient.http.get, "/context/conversations/talk/export")
+    budget, holder = patient.app.bodies.working, Claim(ANONYMOUS)
+    assert patient.run(_call(budget.try_grow, holder, 120_000))
     with ThreadPoolExecutor(7) as threads:
-        first = threads.submit(turn, 0)
-        eventually(lambda: rig.app.bodies.working._asking)
-        behind = [threads.submit(turn, 25_000) for _ in range(6)]
-        assert first.result() == 503
-        rig.run(_call(rig.app.bodies.working.release, holder))
-        assert 200 in [one.result() for one in behind]
-    assert_all_released(rig)
+        first = threads.submit(send_first)
+        eventually(lambda: budget._asking)
+        behind = [threads.submit(appended_turn, patient, 25_000) for _ in range(6)]
+        assert first.result().status_code == 503
+        patient.run(_call(budget.release, holder))
+        assert 200 in [one.result().status_code for one in behind]
+    assert_all_released(patient)
 
 
 async def _call(function, *arguments):
-    function(*arguments)
+    return function(*arguments)
 
 
 @pytest.mark.parametrize("escaped", [True, False])
