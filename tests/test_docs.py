@@ -1,5 +1,6 @@
 """The manual is true: its examples run, its links lead somewhere, and its settings are the schema's."""
 
+import json
 import os
 import re
 import shutil
@@ -14,15 +15,29 @@ import yaml
 from context_proxy.providers.routes import load_settings
 from context_proxy.settings import loader
 from context_proxy.settings.schema import Route, Settings
+from testbed.process import answers, capped, eventually
 from tests.support.programs import require
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 LIBRARY = ROOT / "docs/library.md"
+HOW_IT_WORKS = ROOT / "docs/guide/how-it-works.md"
+PRINTED_URL = "http://127.0.0.1:8000"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def run_shell_examples(page, url, folder):
+    script = "".join(blocks(page, "sh")).replace(PRINTED_URL, url)
+    if "curl" in script:
+        require("curl")
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    command = ["bash", "-o", "pipefail", "-euc", script]
+    run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
 
 
 def test_the_settings_reference_has_every_setting_and_its_default():
@@ -66,7 +81,7 @@ def test_every_file_that_the_architecture_names_exists():
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page != LIBRARY and (blocks(page, "python") or blocks(page, "sh"))],
+    [page for page in PAGES if page not in (LIBRARY, HOW_IT_WORKS) and (blocks(page, "python") or blocks(page, "sh"))],
     ids=lambda page: page.name,
 )
 def test_the_examples_run(start, tmp_path, page):
@@ -74,13 +89,32 @@ def test_the_examples_run(start, tmp_path, page):
     url = start(context_window=1900).url
     for code in blocks(page, "python"):
         if "langchain" not in code or find_spec("langchain_openai"):
-            exec(code.replace("http://127.0.0.1:8000", url), {})
-    script = "".join(blocks(page, "sh")).replace("http://127.0.0.1:8000", url)
-    if "curl" in script:
-        require("curl")
-    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    run = subprocess.run(["bash", "-euc", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+            exec(code.replace(PRINTED_URL, url), {})
+    run_shell_examples(page, url, tmp_path)
+
+
+@pytest.fixture
+def demo(tmp_path):
+    """The address of a running `context-proxy demo`."""
+    command = capped([sys.executable, "-m", "context_proxy", "demo", "--port", "0", "--no-browser"])
+    log = tmp_path / "demo.log"
+    with log.open("w") as output, subprocess.Popen(command, cwd=tmp_path, stdout=output) as process:
+        try:
+            address = eventually(lambda: re.search(r"(http://127.0.0.1:(\d+))/ui/", log.read_text()), 60)
+            eventually(lambda: answers(int(address[2]), "/readyz"))
+            yield address[1]
+        finally:
+            process.terminate()
+
+
+def test_the_guide_shows_the_prompt_that_the_demo_makes(demo, tmp_path):
+    messages = json.loads(run_shell_examples(HOW_IT_WORKS, demo, tmp_path))["messages"]
+    assert f"the model would get {len(messages)}." in HOW_IT_WORKS.read_text()
+    rest = " ".join(f"{message['role']} {message['content']}" for message in messages)
+    for line in blocks(HOW_IT_WORKS, "text")[0].splitlines():
+        shown = " ".join(line.removesuffix("...").split())
+        assert shown in rest
+        rest = rest[rest.index(shown) :]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
