@@ -34,13 +34,8 @@ from context_proxy.providers.call_policy import CallPolicy
 from context_proxy.providers.helper_model import ProviderTextModel, TextModel
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.routes import Providers
-from context_proxy.recall.day_search import Arrivals, DaySearch
-from context_proxy.recall.definitions import DefinitionSearch
-from context_proxy.recall.embeddings import Embedder, SemanticSearch, load_numpy
-from context_proxy.recall.key_search import ConversationNotes, NoteSearch, QueryWordSearch, QueryWriter
-from context_proxy.recall.notes import KeyClient, Notebook, NoteClient
-from context_proxy.recall.search import Retriever
-from context_proxy.recall.word_search import ConversationWords, LexicalSearch
+from context_proxy.recall import build_retriever
+from context_proxy.recall.embeddings import load_numpy
 from context_proxy.recall_tool.markers import Copiers
 from context_proxy.recall_tool.replay import Replayer
 from context_proxy.recall_tool.results import Answerer
@@ -98,46 +93,24 @@ class EngineCore:
             policy=policy,
         )
         scheduler = SummaryScheduler(summary_client, leases, background, observer)
-        semantic_search = SemanticSearch(Embedder(providers, observer), providers, policy, store, background, observer)
-        key_client = KeyClient(text_model, providers, policy, observer, catalog.count)
-        note_client = NoteClient(key_client, self.learned_limits, scheduler.give_way)
-        arrivals = Arrivals(store, observer)
-        notebook = Notebook(note_client, arrivals, leases, background, observer)
-        query_writer = QueryWriter(key_client, background, observer)
-        lexical_search, note_search = LexicalSearch(ConversationWords().open), NoteSearch(ConversationNotes(notebook))
-        sources = [
-            lexical_search,
-            DefinitionSearch(lexical_search),
-            DaySearch(arrivals),
-            note_search,
-            QueryWordSearch(query_writer, lexical_search, note_search),
-            semantic_search,
-        ]
-        retriever = Retriever(sources)
-        memory_bytes = int(settings.server.user_memory_mb * 2**20)
+        retriever = build_retriever(
+            store, leases, providers, policy, self.learned_limits, background, observer, scheduler.give_way
+        )
         self.memories = Memories(
             store,
             self.cache,
-            arrivals,
+            retriever.arrivals,
             background,
+            observer,
             routes=self._routes,
-            count=catalog.count,
-            most_bytes=memory_bytes,
+            most_bytes=int(settings.server.user_memory_mb * 2**20),
             on_oversize=partial(_warn_of_size, observer, "A user's memory", "user_memory_mb"),
         )
-        memory = MemoryRecall(
-            self.memories,
-            notebook=notebook,
-            query_writer=query_writer,
-            semantic=semantic_search,
-            background=background,
-            observer=observer,
-        )
-        fitter = Fitter(scheduler, Recaller(retriever, arrivals, query_writer), observer)
-        self._preparer = Preparer(fitter, scheduler, Replayer(store, observer), memory)
+        fitter = Fitter(scheduler, Recaller(retriever), observer)
+        self._preparer = Preparer(fitter, scheduler, Replayer(store, observer), MemoryRecall(self.memories))
         self._foresight = Foresight(scheduler, retriever, background)
         self._copiers = Copiers()
-        self._answerer = Answerer(retriever, arrivals)
+        self._answerer = Answerer(retriever)
         self.ownership = ownership = Ownership(store, self.cache, self._routes)
         self.references = References(store, self.cache, leases, ownership, observer, catalog.count)
         self._intake = Intake(store, self.cache, leases, ownership, self.references, observer, catalog.count)

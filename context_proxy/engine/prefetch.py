@@ -11,7 +11,7 @@ from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.planning.focus import find_focus
 from context_proxy.prompt.draft import Plan, ResolvedTurn
 from context_proxy.prompt.fitting import Fitting, run_planner, to_read
-from context_proxy.recall.search import Retriever, Scope
+from context_proxy.recall.search import RecallQuery, Retriever
 from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.jobs import SummaryScheduler
 
@@ -49,7 +49,7 @@ class Foresight:
 
     def _index_ahead(self, fitting: Fitting, checkpoint: Checkpoint) -> None:
         if fitting.limits.recall_tokens or fitting.offers_tool:
-            scope = Scope(
+            query = RecallQuery(
                 conversation=fitting.conversation,
                 path=fitting.unpruned_path(),
                 reader=fitting.turn.reader,
@@ -58,7 +58,7 @@ class Foresight:
                 caller=fitting.turn.asked.caller,
                 route=fitting.target.name,
             )
-            self._retriever.index_ahead(scope)
+            self._retriever.index_ahead(query)
 
     async def _summarise_ahead(self, fitting: Fitting, plan: Plan, last_turn_tokens: int) -> None:
         current = plan.checkpoint

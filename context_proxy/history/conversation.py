@@ -414,7 +414,6 @@ def noted_bytes(span: NotedSpan) -> int:
 # addresses. Checkpoints and exchanges store them, which makes the layout part of the store's format.
 
 _INDEX_BITS = 24
-END = 2**62  # above every address
 
 
 class QuotedUpTo(NamedTuple):

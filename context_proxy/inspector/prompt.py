@@ -10,13 +10,14 @@ from context_proxy.history.conversation import Conversation, QuotedUpTo, Request
 from context_proxy.history.exchange import Lookup, Round, Stretch, decode_exchange
 from context_proxy.history.message import USER_ROLES, Content, CountTokens, Kind, MessageReader, Role, root_id
 from context_proxy.inspector.pages import Readable, excerpt
-from context_proxy.memory.references import JoinedPath, PastConversation, Pasts, addressed, with_quotations
+from context_proxy.memory.references import JoinedHistory, addressed, with_quotations
 from context_proxy.planning.checkpoint import Checkpoint, Recalled, Remembered
 from context_proxy.prompt.render import Materials, Origin, Piece, lay_out, with_opening
 from context_proxy.protocols import ADAPTERS, READERS
 from context_proxy.protocols.base import ProtocolAdapter
 from context_proxy.recall.passages import ToolCall
 from context_proxy.recall.quotes import render_recalled
+from context_proxy.recall.search import PastConversation, Pasts
 from context_proxy.recall_tool.definition import recall_tool
 from context_proxy.recall_tool.replay import round_items
 from context_proxy.store import recall
@@ -30,7 +31,7 @@ from context_proxy.text.jsonio import Object
 
 class RequestLookups:
     def __init__(
-        self, request: RequestRecord, checkpoint: Checkpoint, exchanges: Mapping[str, bytes], memory: JoinedPath
+        self, request: RequestRecord, checkpoint: Checkpoint, exchanges: Mapping[str, bytes], memory: JoinedHistory
     ) -> None:
         """`exchanges` are those that the checkpoint replays, by request ID."""
         self._adapter = ADAPTERS[request.protocol]
@@ -169,13 +170,15 @@ def _up_to(source: QuotedUpTo, name: str, snapshot: Conversation, count: CountTo
     return PastConversation(uid, name, MessageReader(protocol, READERS[protocol], count), addressed(uid, branch))
 
 
-def remembered_text(remembered: Remembered, path: JoinedPath) -> str:
+def remembered_text(remembered: Remembered, path: JoinedHistory) -> str:
     """Without the passages of conversations that are gone."""
     passages = tuple(one for one in remembered.quoted.passages if conversation_of(one.message) in path.pasts)
-    return render_recalled(remembered.quoted._replace(passages=passages), path, path.reader) if passages else ""
+    return (
+        render_recalled(remembered.quoted._replace(passages=passages), path.messages, path.reader) if passages else ""
+    )
 
 
-def describe_sources(remembered: Remembered, path: JoinedPath) -> list[Object]:
+def describe_sources(remembered: Remembered, path: JoinedHistory) -> list[Object]:
     """A conversation that has been deleted since, or is shared now, has no ID."""
     counts = Counter(conversation_of(passage.message) for passage in remembered.quoted.passages)
     return [
@@ -198,7 +201,7 @@ class StoredPrompt:
         adapter: ProtocolAdapter,
         checkpoint: Checkpoint,
         system_messages: list[Object],
-        memory: JoinedPath,
+        memory: JoinedHistory,
         summaries: Sequence[Summary],
         lookups: RequestLookups,
     ) -> None:

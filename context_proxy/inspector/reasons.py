@@ -9,13 +9,14 @@ from context_proxy.history.conversation import Conversation, Note, RequestRecord
 from context_proxy.history.message import Content, CountTokens, Kind, Message, MessageReader, Path, Role
 from context_proxy.inspector.pages import Pages, Readable, Selection, excerpt
 from context_proxy.inspector.prompt import RequestLookups, StoredPrompt, describe_sources, role_name
-from context_proxy.memory.references import JoinedPath, Pasts
+from context_proxy.memory.references import JoinedHistory
 from context_proxy.planning.checkpoint import Checkpoint, Clue, Form, Passage, Reason
 from context_proxy.prompt.render import Origin
 from context_proxy.prompt.shaping import shaped
 from context_proxy.protocols import ADAPTERS
 from context_proxy.recall.passages import Calls, text_of
 from context_proxy.recall.rank import TOPIC_MESSAGES
+from context_proxy.recall.search import Pasts
 from context_proxy.recall.words import matching_words
 from context_proxy.summaries.message import quoted_stretches
 from context_proxy.summaries.tree import SummaryTree
@@ -141,7 +142,7 @@ class Explanation:
         self._reply = with_reply[request.length :]
         self._checkpoint = checkpoint
         self._system_messages = system_messages
-        self._memory = JoinedPath(self._path, self._reader, pasts)
+        self._memory = JoinedHistory(self._path, self._reader, pasts)
         self._lookups = RequestLookups(request, checkpoint, exchanges, self._memory)
         self._summaries = SummaryTree(conversation.summaries).find_all(self._path, self._checkpoint.spans)
         # For each recalled message, the question that it was put in front of.

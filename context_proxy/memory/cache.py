@@ -7,124 +7,27 @@ changed are read.
 
 import asyncio
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from context_proxy.concurrency.tasks import Background, run_sized
-from context_proxy.history.conversation import Note
-from context_proxy.history.message import CountTokens, Message, MessageReader
-from context_proxy.memory.references import JoinedPath, PastConversation, Pasts, common_length, read_past
+from context_proxy.history.conversation import Note, NotedSpan, address
+from context_proxy.history.message import MessageReader, Path
+from context_proxy.memory.references import addressed
+from context_proxy.providers import catalog
+from context_proxy.recall.dates import Times
 from context_proxy.recall.day_search import Arrivals
-from context_proxy.recall.embeddings import PassageVectors
-from context_proxy.recall.key_search import NoteIndex
-from context_proxy.recall.word_search import MessageWords
+from context_proxy.recall.note_spans import Digests, find_coverage
+from context_proxy.recall.search import PastConversation, Pasts
 from context_proxy.settings.schema import RouteTable
 from context_proxy.store import recall
 from context_proxy.store.cache import CachedConversation, ConversationCache, Recent
 from context_proxy.store.conversations import Position, count_deletions, existing_uids
 from context_proxy.store.driver import Store
 from context_proxy.store.recall import Checksum, Listed, Listing
-
-# The search indexes of one user's memory. Each is built when it is first needed, and then only added to.
-#
-# A hit counts only if its message is still at its address, so the rows of an edited branch can stay. Those of a deleted
-# conversation may not: then all the indexes are thrown away.
-
-# Whether a word is rare decides whether anything is recalled at all, and a new user's few messages cannot tell.
-_ASSUMED_ROWS = 100
-_MESSAGES_AT_ONCE = 2000  # in one thread
-_ID_BYTES = 100  # memory
-
-
-class WordsOfUser:
-    def __init__(self) -> None:
-        self.index = MessageWords(_ASSUMED_ROWS)
-        self.made_from: Pasts = {}
-        # Conversations that open in the same way have the same messages, which are indexed once.
-        self._indexed: set[bytes] = set()
-        self._repeated: set[bytes] = set()
-
-    @property
-    def memory_bytes(self) -> int:
-        return self.index.memory_bytes + _ID_BYTES * len(self._indexed)
-
-    async def update(self, pasts: Pasts, reader: MessageReader) -> None:
-        """Hold the index's lock, and let it run to its end."""
-        changed = _changed(pasts, self.made_from)
-        edited_away = {message.id for past in changed for message in self._edited_away(past)}
-        self._indexed -= edited_away
-        if edited_away & self._repeated or self.index.passages.message_count > 2 * len(self._indexed) + _ASSUMED_ROWS:
-            self.index.clear()
-            self.made_from, self._indexed, self._repeated = {}, set(), set()
-            changed = _changed(pasts, {})
-        path = JoinedPath((), reader, pasts)
-        new = (message for past in changed for message in self._new_in(past))
-        while batch := list(islice(new, _MESSAGES_AT_ONCE)):
-            await self.index.add(batch, path, path.reader)
-        self.made_from = pasts
-
-    def _edited_away(self, past: PastConversation) -> Iterable[Message]:
-        before = self.made_from.get(past.uid)
-        return before.messages[common_length(before.messages, past.messages) :] if before else ()
-
-    def _new_in(self, past: PastConversation) -> Iterator[Message]:
-        before = self.made_from.get(past.uid)
-        for message in past.messages[common_length(before.messages, past.messages) if before else 0 :]:
-            if message.id in self._indexed:
-                self._repeated.add(message.id)
-            else:
-                self._indexed.add(message.id)
-                yield message
-
-
-class NotesOfUser:
-    def __init__(self) -> None:
-        self.index = NoteIndex(_ASSUMED_ROWS)
-        self.made_from: Pasts = {}
-
-    async def update(self, pasts: Pasts) -> None:
-        """Hold the index's lock, and let it run to its end."""
-        changed = _changed(pasts, self.made_from)
-        before = {note for past in changed if past.uid in self.made_from for note in self.made_from[past.uid].notes}
-        notes: list[Note] = [note for past in changed for note in past.notes]
-        if before.difference(notes):  # an edit has ended some
-            self.index.clear()
-            before, notes = set(), [note for past in _changed(pasts, {}) for note in past.notes]
-        new = [note for note in notes if note not in before]
-        if new:
-            await self.index.add(new)
-        self.made_from = pasts
-
-
-class VectorsOfUser:
-    """By one model."""
-
-    def __init__(self) -> None:
-        self.index = PassageVectors()
-        self.asked_for: dict[int, PastConversation] = {}  # those whose stored vectors have been read
-        self.incomplete: dict[int, None] = {}  # those of them that lacked some, the latest last
-
-
-class Indexes:
-    def __init__(self) -> None:
-        self.words = WordsOfUser()
-        self.notes = NotesOfUser()
-        self.vectors: defaultdict[str, VectorsOfUser] = defaultdict(VectorsOfUser)
-
-    @property
-    def memory_bytes(self) -> int:
-        vectors = sum(of_model.index.memory_bytes for of_model in self.vectors.values())
-        return self.words.memory_bytes + self.notes.index.memory_bytes + vectors
-
-
-def _changed(pasts: Pasts, before: Pasts) -> list[PastConversation]:
-    """Oldest first: of a word that is in too many rows, a search reads the last."""
-    changed = [past for uid, past in pasts.items() if before.get(uid) is not past]
-    return sorted(changed, key=lambda past: (past.times[-1], past.uid))
-
+from context_proxy.telemetry.logs import Observer
+from context_proxy.text.credentials import masked
 
 _EVER = Position(-math.inf, 0)
 _FEW = 8  # conversations that are likely to have changed since a user's last turn
@@ -171,7 +74,7 @@ class UserMemory:
         self.owner = owner
         self.lock = asyncio.Lock()  # held while it catches up
         self.pasts: Pasts = {}  # replaced at each change, so that a turn can keep the one that it got
-        self.indexes = Indexes()
+        self.states: dict[type, Any] = {}  # what the sources of recall keep of it, such as their indexes
         self.listed: dict[int, Listed] = {}
         self.broken: dict[int, Listed] = {}  # left out, and not read again until they change
         self.size = Size()
@@ -185,7 +88,7 @@ class UserMemory:
     def memory_bytes(self) -> int:
         size = self.size
         parts = _CONVERSATION_BYTES * size.conversations + _MESSAGE_BYTES * size.messages + _NOTE_BYTES * size.notes
-        return _USER_BYTES + size.text_bytes + parts + self.indexes.memory_bytes
+        return _USER_BYTES + size.text_bytes + parts + sum(state.memory_bytes for state in self.states.values())
 
     def put(self, read: Sequence[tuple[Listed, PastConversation]]) -> None:
         pasts = dict(self.pasts)
@@ -208,7 +111,7 @@ class UserMemory:
             del self.listed[uid]
             self.sent_for_notes.pop(uid, None)
         self.pasts = {uid: past for uid, past in self.pasts.items() if uid not in gone}
-        self.indexes = Indexes()
+        self.states = {}
         self.checked = None
 
     def checksum(self, but: int, changed: Sequence[Listed] = ()) -> Checksum:
@@ -224,18 +127,19 @@ class Memories:
         cache: ConversationCache,
         arrivals: Arrivals,
         background: Background,
+        observer: Observer,
         *,
         routes: RouteTable,
-        count: CountTokens,
         most_bytes: int,
         on_oversize: Callable[[int], None],
     ) -> None:
         self._store = store
         self._cache = cache
         self._arrivals = arrivals
-        self._background = background
+        self.background = background
+        self.observer = observer
         self._routes = routes
-        self._readers = {name: MessageReader(name, read, count) for name, read in cache.readers.items()}
+        self._readers = {name: MessageReader(name, read, catalog.count) for name, read in cache.readers.items()}
         self._cold_reads = asyncio.Semaphore(_READS_AT_ONCE)
         self._recent: Recent[Owner, UserMemory] = Recent(most_bytes, on_oversize)
 
@@ -247,7 +151,7 @@ class Memories:
             routes, checksum = await recall.checksum(self._store, Listing(*owner, memory.since, but), self._is_fed_by)
         if memory.checked != (but, checksum):
             # It goes on if the client leaves, or a retry after a timeout would never find it done.
-            await self._background.finish(self._catch_up(memory, but, routes, checksum))
+            await self.background.finish(self._catch_up(memory, but, routes, checksum))
         return memory
 
     def measure(self, memory: UserMemory) -> None:
@@ -344,7 +248,7 @@ class Memories:
         if snapshot.state.uid != listed.uid or snapshot.state.is_shared or not snapshot.branch:
             return None
         read = partial(
-            read_past,
+            _read_past,
             listed.uid,
             listed.key.name,
             self._readers[snapshot.state.protocol],
@@ -362,3 +266,41 @@ class Memories:
         listed = memory.listed.get(past.uid)
         cached = await self._cache.open(listed.key) if listed else None
         return cached if cached and cached.snapshot.state.uid == past.uid else None
+
+
+def _read_past(
+    uid: int,
+    name: str,
+    reader: MessageReader,
+    branch: Path,
+    *,
+    noted_spans: Sequence[NotedSpan],
+    times: Times,
+    updated: float,
+    before: PastConversation | None,
+) -> PastConversation:
+    """What has not changed since `before` is taken from there."""
+    kept = before.messages[: before.shared_with(branch)] if before else ()
+    messages = kept + addressed(uid, branch[len(kept) :])
+    known_times = before.times[: len(kept)] if before else ()
+    holding = find_coverage(noted_spans, branch, Digests(), reader).holding
+    notes = dict.fromkeys(note for span in holding for note in span.notes)
+    return PastConversation(
+        uid=uid,
+        name=name,
+        reader=reader,
+        messages=messages,
+        times=(*known_times, *_saved(branch[len(kept) :], times, updated)),
+        notes=tuple(Note(masked(note.text), tuple(address(uid, index) for index in note.messages)) for note in notes),
+        lacks_notes=all(span.end < len(branch) or span.failed_on for span in holding),
+        text_bytes=sum(len(message.payload) for message in messages),
+    )
+
+
+def _saved(messages: Path, times: Times, updated: float) -> list[float]:
+    """A message that came in bulk has no time of its own. It was saved with the next one that has."""
+    saved = []
+    for message in reversed(messages):
+        updated = times.get(message.id) or updated
+        saved.append(updated)
+    return saved[::-1]

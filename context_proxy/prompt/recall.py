@@ -6,14 +6,10 @@ from typing import NamedTuple
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history.message import MessageReader, Path
 from context_proxy.immutable import replace
-from context_proxy.memory.references import JoinedPath
-from context_proxy.memory.search import best_match
+from context_proxy.memory.references import JoinedHistory
 from context_proxy.planning.checkpoint import Checkpoint, Recalled
 from context_proxy.prompt.fitting import Fitting
-from context_proxy.recall.day_search import Arrivals
-from context_proxy.recall.key_search import QueryWriter
 from context_proxy.recall.quotes import render_recalled
-from context_proxy.recall.rank import Ranking, select
 from context_proxy.recall.search import RecallQuery, Retriever
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.telemetry import tracing
@@ -22,16 +18,14 @@ _SMALLEST_RECALL = 48
 
 
 class Recaller:
-    def __init__(self, retriever: Retriever, arrivals: Arrivals, query_writer: QueryWriter) -> None:
+    def __init__(self, retriever: Retriever) -> None:
         self._retriever = retriever
-        self._arrivals = arrivals
-        self._query_writer = query_writer
 
     def ask_for_query_words(self, fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> None:
         """So that a request waits for its words and its summary at once."""
         query = _query(fitting, previous, checkpoint)
         if query:
-            self._query_writer.start(query)
+            self._retriever.start(query)
 
     async def with_passages(self, fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
         if fitting.turn.asked.compacts:
@@ -40,7 +34,7 @@ class Recaller:
         if query is None:
             return checkpoint
         with tracing.span("retrieval history") as span:
-            recalled = await self._recall(fitting, query, _room(fitting, checkpoint))
+            recalled = await self._retriever.recall(query, _room(fitting, checkpoint), fitting.memory)
             span.set(
                 {
                     "gen_ai.operation.name": "retrieval",
@@ -51,27 +45,6 @@ class Recaller:
         if recalled is None:
             return checkpoint
         return replace(checkpoint, recalled={**checkpoint.recalled, query.question_index: recalled})
-
-    async def _recall(self, fitting: Fitting, query: RecallQuery, tokens: int) -> Recalled | None:
-        memory = fitting.memory
-        own = await self._retriever.search(query) if query.checkpoint.can_recall else []
-        elsewhere = await memory.search(query) if memory else []
-        remembered = memory.select(elsewhere, int(tokens * _share(elsewhere, own))) if memory and elsewhere else None
-        taken = remembered.quoted.tokens if remembered else 0
-
-        recalled = None
-        if own:
-            dating = await self._arrivals.dating(query)
-            recalled = select(own, query.path, query.checkpoint, query.reader, tokens - taken, dating)
-        if remembered is None:
-            return recalled
-        recalled = recalled or Recalled(passages=(), tokens=0)
-        return recalled._replace(tokens=recalled.tokens + taken, remembered=remembered)
-
-
-def _share(elsewhere: list[Ranking], own: list[Ranking]) -> float:
-    """Of the room, for other conversations. The side with the better match gets most of it."""
-    return best_match(elsewhere) ** 2 / (best_match(elsewhere) ** 2 + best_match(own) ** 2)
 
 
 def _query(fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> RecallQuery | None:
@@ -140,7 +113,7 @@ class RenderCache:
         path: Path,
         checkpoint: Checkpoint,
         reader: MessageReader,
-        memory: JoinedPath | None,
+        memory: JoinedHistory | None,
     ) -> dict[int, str]:
         """The text to put in front of each user message that has any.
 
@@ -161,5 +134,7 @@ class RenderCache:
         texts = {index: latest.texts[key] for index, key in keys.items()}
         for index, one in checkpoint.recalled.items():
             if one.remembered and memory:
-                texts[index] = render_recalled(one.remembered.quoted, memory, memory.reader) + texts.get(index, "")
+                texts[index] = render_recalled(one.remembered.quoted, memory.messages, memory.reader) + texts.get(
+                    index, ""
+                )
         return texts

@@ -38,6 +38,10 @@ def day_of(time: float) -> int:
     return int(time // _DAY_SECONDS)
 
 
+def end_of_day(time: float) -> float:
+    return (day_of(time) + 1) * _DAY_SECONDS
+
+
 def as_date(day: int) -> date:
     return _EPOCH + timedelta(days=day)
 

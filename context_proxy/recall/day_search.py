@@ -5,30 +5,31 @@ import math
 import time
 from collections import ChainMap
 from collections.abc import Sequence
+from itertools import chain
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.errors import StoreError
 from context_proxy.history.conversation import Conversation
-from context_proxy.history.message import Message, Role
+from context_proxy.history.message import Message, Path, Role
 from context_proxy.recall.dates import (
     Dating,
     Times,
     as_date,
     day_of,
     days_named,
+    end_of_day,
     names_a_day,
     note_request,
     without_days,
 )
-from context_proxy.recall.passages import read_passages
+from context_proxy.recall.passages import Corpus, read_passages
 from context_proxy.recall.rank import Ranking
-from context_proxy.recall.search import RecallQuery, Scope, Source
+from context_proxy.recall.search import RecallQuery, Source
 from context_proxy.recall.words import plain_terms
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.driver import Store
 from context_proxy.store.recall import RequestTime, request_times
 from context_proxy.store.turns import message_times
-from context_proxy.telemetry.logs import DegradedMode, Observer
+from context_proxy.telemetry.logs import Observer, store_optional
 from context_proxy.text.plain import clip
 
 # Keeps the times of each conversation's messages, as dates.py works them out from its requests.
@@ -45,7 +46,7 @@ class _Log:
         self.times: Times = {}
         self.requests = 0  # how many of the conversation's are in `times`
         self.message_rows = 0  # how many it had by then
-        self.earliest = math.inf  # of their times
+        self.first_midnight = math.inf  # the end of the day of the earliest of their times
 
     @property
     def memory_bytes(self) -> int:
@@ -64,29 +65,32 @@ class Arrivals:
         if not log.requests:
             state = conversation.snapshot.state
             return not state.requests and not state.messages
-        return day_of(log.earliest) >= day_of(time.time())
+        return time.time() < log.first_midnight
 
     async def dating(self, query: RecallQuery) -> Dating | None:
-        """None if no message is known to be from a day before the question's."""
+        """None for a conversation in which no message is known to be from a day before the question's."""
+        if query.memory:
+            return Dating(day_of(time.time()), query.memory.time_of)
         if self.began_today(query.conversation):
             return None
         log = await self._caught_up(query.conversation)
         asked = None
         if query.question_index < len(query.path) - 1:  # an agent may have worked on it past midnight
             asked = log.times.get(query.path[query.question_index].id)
-        today = day_of(time.time() if asked is None else asked)
-        if not log.times or day_of(log.earliest) >= today:
+        if asked is None:
+            asked = time.time()
+        if not log.times or asked < log.first_midnight:
             return None
-        return Dating(today, lambda message: log.times.get(message.id))
+        return Dating(day_of(asked), lambda message: log.times.get(message.id))
 
     async def stored_times(self, conversation: CachedConversation) -> Times:
         return (await self._caught_up(conversation)).times
 
-    async def times(self, scope: Scope) -> Times:
+    async def times(self, query: RecallQuery) -> Times:
         """With the messages of the request in hand, which is not stored yet."""
-        log = await self._caught_up(scope.conversation)
+        log = await self._caught_up(query.conversation)
         times: Times = ChainMap({}, log.times)
-        path, now = scope.path, time.time()
+        path, now = query.path, time.time()
         await run_sized(lambda: note_request(times, reversed(path), len(path), now), messages_walked=len(path))
         return times
 
@@ -94,19 +98,16 @@ class Arrivals:
         log = self._logs[conversation]
         async with log.lock:
             snapshot = conversation.snapshot
-            try:
+            requests = []
+            with store_optional(self._observer, "Recalled messages are shown without their dates."):
                 await self._read_imported(log, conversation)
                 requests = await self._requests(snapshot, start=log.requests)
-            except StoreError as error:
-                problem = f"{error.message} Recalled messages are shown without their dates."
-                self._observer.degraded(DegradedMode.STORE, "", problem)
-                return log
             if requests:
                 new_rows = snapshot.state.messages - log.message_rows
                 added = await run_sized(lambda: _added(log.times, requests, snapshot), messages_walked=4 * new_rows)
                 log.times.update(added)
                 log.requests, log.message_rows = snapshot.state.requests, snapshot.state.messages
-                log.earliest = min(log.earliest, *(request.time for request in requests))
+                log.first_midnight = min(log.first_midnight, end_of_day(min(request.time for request in requests)))
                 self._logs.measure(conversation)
         return log
 
@@ -118,7 +119,7 @@ class Arrivals:
         imported = await message_times(self._store, state.uid)
         if imported:
             log.times.update(imported)
-            log.earliest = min(imported.values())
+            log.first_midnight = end_of_day(min(imported.values()))
             self._logs.measure(conversation)
         if not state.requests:
             log.message_rows = state.messages
@@ -158,42 +159,35 @@ class DaySearch(Source):
         self._arrivals = arrivals
 
     def applies(self, query: RecallQuery) -> bool:
-        return not self._arrivals.began_today(query.conversation) and asks_by_day(query)
+        has_earlier_days = query.memory is not None or not self._arrivals.began_today(query.conversation)
+        return has_earlier_days and names_a_day(clip(query.question, _QUESTION_CHARACTERS))
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
         dating = await self._arrivals.dating(query)
         if dating is None:
             return []
-        return await rank_by_day(query, dating, query.path[: query.checkpoint.hidden_end])
+        question, corpus = clip(query.question, _QUESTION_CHARACTERS), query.corpus
+        days = days_named(question, as_date(dating.today))
+        # In a memory every message has a time, so most of its conversations can be passed over.
+        branches = (one for one in corpus.branches() if not corpus.is_memory or _spans_any(one, days, dating))
+        candidates = list(chain.from_iterable(branches))
+        messages = await run_sized(lambda: _arrived(candidates, days, dating, corpus), messages_walked=len(candidates))
+        openings = await run_sized(
+            lambda: [found for message in messages for found in read_passages([message], corpus.reader)[:1]],
+            text_bytes=sum(len(message.payload) for message in messages),
+        )
+        scores = {found.passage: _SCORES[found.message.role] for found in openings}
+        has_subject = len(plain_terms(without_days(question))) > 1
+        weight = _WEIGHT_BESIDE_A_SUBJECT if has_subject else _WEIGHT_ALONE
+        return [Ranking("day", scores, weight, match=_MATCH * weight)] if scores else []
 
 
-def asks_by_day(query: RecallQuery) -> bool:
-    return names_a_day(_question(query))
+def _spans_any(branch: Path, days: set[int], dating: Dating) -> bool:
+    first, last = dating.days_ago(branch[0]) or 0, dating.days_ago(branch[-1]) or 0
+    return any(first >= days_ago >= last for days_ago in days)
 
 
-def days_asked_for(query: RecallQuery, dating: Dating) -> set[int]:
-    """Counted back from the question's day."""
-    return days_named(_question(query), as_date(dating.today))
-
-
-async def rank_by_day(query: RecallQuery, dating: Dating, candidates: Sequence[Message]) -> list[Ranking]:
-    messages = await run_sized(lambda: _arrived(candidates, dating, query), messages_walked=len(candidates))
-    openings = await run_sized(
-        lambda: [found for message in messages for found in read_passages([message], query.reader)[:1]],
-        text_bytes=sum(len(message.payload) for message in messages),
-    )
-    scores = {found.passage: _SCORES[found.message.role] for found in openings}
-    has_subject = len(plain_terms(without_days(_question(query)))) > 1
-    weight = _WEIGHT_BESIDE_A_SUBJECT if has_subject else _WEIGHT_ALONE
-    return [Ranking("day", scores, weight, match=_MATCH * weight)] if scores else []
-
-
-def _question(query: RecallQuery) -> str:
-    return clip(query.question, _QUESTION_CHARACTERS)
-
-
-def _arrived(candidates: Sequence[Message], dating: Dating, query: RecallQuery) -> list[Message]:
-    """The hidden messages of the days that are asked for. Of too many, what people wrote is taken first."""
-    days, is_hidden = days_asked_for(query, dating), query.checkpoint.is_hidden
-    messages = [message for message in candidates if dating.days_ago(message) in days and is_hidden(message.index)]
+def _arrived(candidates: Path, days: set[int], dating: Dating, corpus: Corpus) -> list[Message]:
+    """The hidden messages of so many days ago. Of too many, what people wrote is taken first."""
+    messages = [one for one in candidates if dating.days_ago(one) in days and corpus.is_hidden(one.index)]
     return sorted(messages, key=lambda message: -_SCORES[message.role])[:_MOST_MESSAGES]

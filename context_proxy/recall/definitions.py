@@ -15,7 +15,7 @@ from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall.passages import Calls, Scores, split_passages, text_of
 from context_proxy.recall.rank import Ranking
 from context_proxy.recall.search import RecallQuery, Source
-from context_proxy.recall.word_search import LexicalSearch
+from context_proxy.recall.word_search import WordSearch
 from context_proxy.recall.words import DEFINING_WORDS, Keyword
 
 _WEIGHT = 12.0  # enough to outweigh a short message that every other source puts first
@@ -48,16 +48,16 @@ _DEFINITION = rf"""
 
 
 class DefinitionSearch(Source):
-    def __init__(self, lexical: LexicalSearch) -> None:
-        self._lexical = lexical
+    def __init__(self, words: WordSearch) -> None:
+        self._words = words
 
     def applies(self, query: RecallQuery) -> bool:
         return bool(_names_in(query))
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
-        async with self._lexical.index_of(query) as index:
-            places = {name: index.hidden_with(name.term, query, _MOST_PASSAGES) for name in _names_in(query)}
-        messages = {query.path[passage.message] for passages in places.values() for passage in passages}
+        async with self._words.open(query) as index:
+            places = {name: index.hidden_with(name.term, query.corpus, _MOST_PASSAGES) for name in _names_in(query)}
+        messages = {query.corpus.messages[passage.message] for passages in places.values() for passage in passages}
         if not messages:
             return []
         ranking = await run_sized(
@@ -105,7 +105,7 @@ def _ranking(places: dict[Keyword, list[Passage]], query: RecallQuery) -> Rankin
     for name, passages in places.items():
         share = 1 if name.is_identifier else _PLAIN_WORD_SHARE
         for index, of_message in groupby(passages, attrgetter("message")):
-            for passage, score in finder.matches(name.spelling, query.path[index], of_message):
+            for passage, score in finder.matches(name.spelling, query.corpus.messages[index], of_message):
                 scores[passage] = max(scores.get(passage, 0), score * share)
                 keys[index] = name.spelling
     best = max(scores.values(), default=0)
@@ -114,8 +114,8 @@ def _ranking(places: dict[Keyword, list[Passage]], query: RecallQuery) -> Rankin
 
 class _Finder:
     def __init__(self, query: RecallQuery) -> None:
-        self._reader = query.reader
-        self._calls = Calls(query.path, query.reader)
+        self._reader = query.corpus.reader
+        self._calls = Calls(query.corpus.messages, query.corpus.reader)
         self._files = _FOLDER_AND_FILE.findall(query.question)
         self._shares: dict[str, float] = {}  # by origin, which may be long
 

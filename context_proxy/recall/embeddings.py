@@ -6,8 +6,10 @@ another replica, recalls the same as the one that made them.
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from importlib import import_module
+from itertools import islice
 from typing import Any
 
 from context_proxy.concurrency.tasks import Background, run_sized
@@ -19,7 +21,7 @@ from context_proxy.providers.helper_model import ModelDownError, failure_of
 from context_proxy.providers.routes import Providers
 from context_proxy.recall.passages import PassageIndex, PassageText, masked_texts, read_passages
 from context_proxy.recall.rank import Ranking
-from context_proxy.recall.search import RecallQuery, Scope, Source
+from context_proxy.recall.search import CAUGHT_UP_AT_ONCE, MemoryCorpus, PastConversation, Pasts, RecallQuery, Source
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.driver import Store
 from context_proxy.store.recall import Vector, add_vectors, read_vectors
@@ -117,6 +119,7 @@ class Embedder:
 
 
 _BATCH = 32
+_MOST_EMBEDDED_MESSAGES = 10_000  # of a memory; docs/memory.md states it
 _REFUSED = b""  # stored in the place of a vector, so that the passage is not sent again
 
 _Packed = Mapping[tuple[bytes, int], bytes]  # by a passage's message and start
@@ -176,7 +179,27 @@ class _ByModel(dict[str, PassageVectors]):
         return sum(vectors.memory_bytes for vectors in self.values())
 
 
+class _MemoryVectors:
+    """By one model."""
+
+    def __init__(self) -> None:
+        self.index = PassageVectors()
+        self.asked_for: dict[int, PastConversation] = {}  # those whose stored vectors have been read
+        self.incomplete: dict[int, None] = {}  # those of them that lacked some, the latest last
+
+
+class _MemoryByModel:
+    def __init__(self) -> None:
+        self.vectors: defaultdict[str, _MemoryVectors] = defaultdict(_MemoryVectors)
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(of_model.index.memory_bytes for of_model in self.vectors.values())
+
+
 class SemanticSearch(Source):
+    setting = "embedding_route"
+
     def __init__(
         self,
         embedder: Embedder,
@@ -195,12 +218,14 @@ class SemanticSearch(Source):
         self._indexes = PerConversation(_ByModel)
 
     def applies(self, query: RecallQuery) -> bool:
-        return query.may_call_models and query.settings.embedding_route is not None
+        return query.may_call_models
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
         route = self.route_of(query)
         if route is None:
             return []
+        if query.memory:
+            return await self.rank(query, await self._of_memory(query.memory, query, route.target.model), route)
         vectors = self._vectors_of(query, route)
         missing = vectors.missing(query.path)
         if missing and missing[0].index < query.checkpoint.hidden_end:
@@ -212,7 +237,26 @@ class SemanticSearch(Source):
                 return []
         return await self.rank(query, vectors, route)
 
-    def route_of(self, scope: Scope) -> Lane | None:
+    async def _of_memory(self, memory: MemoryCorpus, query: RecallQuery, model: str) -> PassageVectors:
+        """Vectors are stored some time after their turn, so the latest conversations that lacked any are read again."""
+        vectors = memory.state(_MemoryByModel).vectors[model]
+
+        async def update(pasts: Pasts) -> None:
+            again = set(islice(reversed(vectors.incomplete), CAUGHT_UP_AT_ONCE))
+            for past in reversed(_latest(pasts, _MOST_EMBEDDED_MESSAGES)):
+                if vectors.asked_for.get(past.uid) is not past or past.uid in again:
+                    await self.load(vectors.index, past.uid, past.messages, past.reader, model)
+                    vectors.asked_for[past.uid] = past
+                    vectors.incomplete.pop(past.uid, None)
+                    if not vectors.index.passages.has(past.messages[-1]):
+                        vectors.incomplete[past.uid] = None
+
+        await memory.update(update)
+        latest = islice(reversed(vectors.incomplete), CAUGHT_UP_AT_ONCE)
+        memory.catch_up([vectors.asked_for[uid] for uid in latest], query, self.index_ahead)
+        return vectors.index
+
+    def route_of(self, scope: RecallQuery) -> Lane | None:
         """None if there is none, or while it rests after a failure."""
         name = scope.settings.embedding_route
         if not name:
@@ -233,7 +277,7 @@ class SemanticSearch(Source):
         except EMBEDDING_FAILURES as error:
             self._embedder.report_failure(route, error)
             return []
-        hits = vectors.passages.hidden_hits(rows, query.path, query.checkpoint)
+        hits = vectors.passages.hidden_hits(rows, query.corpus)
         return [Ranking("meaning", hits, match=vectors.engine.match(max(hits.values(), default=0)))]
 
     async def _embedded_question(self, query: RecallQuery, route: Lane) -> bytes | None:
@@ -246,8 +290,10 @@ class SemanticSearch(Source):
         own.question = question, own.engine.pack(embedding)
         return own.question[1]
 
-    def index_ahead(self, scope: Scope) -> None:
+    def index_ahead(self, scope: RecallQuery) -> None:
         """Start embedding the messages of a path that have no vectors yet."""
+        if scope.memory:
+            return  # its search catches up
         route = self.route_of(scope)
         if route is None:
             return
@@ -256,10 +302,10 @@ class SemanticSearch(Source):
             vectors.is_embedding = True
             self._background.start(self._catch_up(scope, route))
 
-    def _vectors_of(self, scope: Scope, route: Lane) -> PassageVectors:
+    def _vectors_of(self, scope: RecallQuery, route: Lane) -> PassageVectors:
         return self._indexes[scope.conversation][route.target.model]
 
-    async def _catch_up(self, scope: Scope, route: Lane) -> None:
+    async def _catch_up(self, scope: RecallQuery, route: Lane) -> None:
         vectors = self._vectors_of(scope, route)
         try:
             await self._load(scope, route)
@@ -274,7 +320,7 @@ class SemanticSearch(Source):
         finally:
             vectors.is_embedding = False
 
-    async def _load(self, scope: Scope, route: Lane) -> None:
+    async def _load(self, scope: RecallQuery, route: Lane) -> None:
         vectors, uid = self._vectors_of(scope, route), scope.conversation.snapshot.state.uid
         if uid is not None and await self.load(vectors, uid, scope.path, scope.reader, route.target.model):
             self._indexes.measure(scope.conversation)
@@ -297,7 +343,7 @@ class SemanticSearch(Source):
                 )
             return bool(stored)
 
-    async def _embed(self, messages: Path, scope: Scope, route: Lane) -> None:
+    async def _embed(self, messages: Path, scope: RecallQuery, route: Lane) -> None:
         conversation, reader, vectors = scope.conversation, scope.reader, self._vectors_of(scope, route)
         passages = await run_sized(lambda: read_passages(messages, reader), indexed_tokens=total_tokens(messages))
         texts = await run_sized(lambda: masked_texts(passages, reader), indexed_tokens=total_tokens(messages))
@@ -322,6 +368,17 @@ class SemanticSearch(Source):
             await add_vectors(self._store, uid, model, made)
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Embeddings are kept in memory alone.")
+
+
+def _latest(pasts: Pasts, messages: int) -> list[PastConversation]:
+    """Latest first, up to the one that reaches so many messages."""
+    latest = []
+    for past in sorted(pasts.values(), key=lambda past: past.times[-1], reverse=True):
+        if messages <= 0:
+            break
+        latest.append(past)
+        messages -= len(past.messages)
+    return latest
 
 
 def _key_of(found: PassageText) -> tuple[bytes, int]:

@@ -2,8 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Protocol
+from contextlib import asynccontextmanager
 
 from cachetools import LRUCache
 
@@ -16,10 +15,10 @@ from context_proxy.providers.call_policy import Lane, RestingError
 from context_proxy.providers.helper_model import CompletionError
 from context_proxy.recall.key_prompts import query_prompt, read_query_words
 from context_proxy.recall.notes import KeyClient, Notebook
-from context_proxy.recall.passages import Scores, closest_passage, may_be_split
+from context_proxy.recall.passages import Corpus, Scores, closest_passage, may_be_split
 from context_proxy.recall.rank import Ranking
-from context_proxy.recall.search import RecallQuery, Scope, Source
-from context_proxy.recall.word_search import LexicalSearch, WordIndex
+from context_proxy.recall.search import CAUGHT_UP_AT_ONCE, MemoryIndex, Pasts, RecallQuery, Source
+from context_proxy.recall.word_search import WordIndex, WordSearch
 from context_proxy.recall.words import Keywords, keywords_of
 from context_proxy.store.cache import PerConversation
 from context_proxy.telemetry import tracing
@@ -65,7 +64,7 @@ class QueryWriter:
         """The call for this question, which may have ended already. None if there is to be none."""
         name = query.settings.query_route
         # A model that calls the recall tool chooses its own words.
-        if name is None or query.text is not None or not query.checkpoint.cut:
+        if name is None or query.text is not None or not (query.memory or query.checkpoint.cut):
             return None
         question, turn_before = query.masked_question, query.turn_before()
         calls = self._recent[query.conversation].calls
@@ -154,72 +153,86 @@ class NoteIndex:
         self.cited.update(*(note.messages for note in notes))
 
 
-class Notes(Protocol):
-    """Where a search gets its notes."""
+class _MemoryNotes(MemoryIndex):
+    def __init__(self) -> None:
+        super().__init__()
+        self.index = NoteIndex(self.ASSUMED_ROWS)
 
-    def open(self, scope: Scope) -> AbstractAsyncContextManager[NoteIndex]:
-        """The index, locked and up to date."""
+    @property
+    def memory_bytes(self) -> int:
+        return self.index.memory_bytes
 
-    def write_ahead(self, scope: Scope) -> None: ...
+    async def update(self, pasts: Pasts, corpus: Corpus) -> None:
+        changed = self.changed(pasts)
+        before = {note for past in changed if past.uid in self.made_from for note in self.made_from[past.uid].notes}
+        notes = [note for past in changed for note in past.notes]
+        if before.difference(notes):  # an edit has ended some
+            self.index.clear()
+            self.made_from = {}
+            before, notes = set(), [note for past in self.changed(pasts) for note in past.notes]
+        new = [note for note in notes if note not in before]
+        if new:
+            await self.index.add(new)
 
 
-class ConversationNotes:
+class NoteSearch(Source):
+    setting = "notes_route"
+
     def __init__(self, notebook: Notebook) -> None:
         self._notebook = notebook
         self._indexes = PerConversation(NoteIndex)
 
     @asynccontextmanager
-    async def open(self, scope: Scope) -> AsyncIterator[NoteIndex]:
-        index = self._indexes[scope.conversation]
+    async def _open(self, query: RecallQuery) -> AsyncIterator[NoteIndex]:
+        """The index, locked and up to date."""
+        if query.memory:
+            async with query.memory.open(_MemoryNotes) as of_user:
+                yield of_user.index
+            return
+        index = self._indexes[query.conversation]
         async with index.lock:
-            notes = await self._notebook.notes(scope)
+            notes = await self._notebook.notes(query)
             if notes is not index.made_from:
                 await index.update(notes)
-                self._indexes.measure(scope.conversation)
+                self._indexes.measure(query.conversation)
             yield index
-
-    def write_ahead(self, scope: Scope) -> None:
-        self._notebook.write_ahead(scope)
-
-
-class NoteSearch(Source):
-    def __init__(self, notes: Notes) -> None:
-        self._notes = notes
-
-    def applies(self, query: RecallQuery) -> bool:
-        return query.settings.notes_route is not None and bool(query.keywords.words)
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
         ranking = await self.ranking(query.keywords, query)
         # Notes that match nothing may be nonsense, so what they cite is not favoured either.
         return [ranking] if ranking.scores else []
 
-    def index_ahead(self, scope: Scope) -> None:
-        self._notes.write_ahead(scope)
+    def index_ahead(self, query: RecallQuery) -> None:
+        if query.memory:
+            query.memory.catch_up(query.memory.take_unnoted(CAUGHT_UP_AT_ONCE), query, self._notebook.write_ahead)
+        else:
+            self._notebook.write_ahead(query)
 
-    async def ranking(self, keywords: Keywords, scope: Scope) -> Ranking:
+    async def ranking(self, keywords: Keywords, query: RecallQuery) -> Ranking:
         """Each hidden message that a matching note cites has the score of its best note, and that note's key."""
-        async with self._notes.open(scope) as index:
+        async with self._open(query) as index:
             found = index.words.search(keywords)
             best: dict[int, tuple[Note, float]] = {}
             for row in sorted(found.scores, key=found.scores.__getitem__, reverse=True):
-                for cited in filter(scope.checkpoint.is_hidden, index.rows[row].messages):
+                for cited in filter(query.corpus.is_hidden, index.rows[row].messages):
                     best.setdefault(cited, (index.rows[row], found.scores[row]))
             favoured = index.cited
-        scores = await _by_passage(best, scope)
+        scores = await _by_passage(best, query.corpus)
         keys = {cited: note.key for cited, (note, _) in best.items()}
         match = found.match(max(scores.values(), default=0))
         return Ranking("notes", scores, keys=keys, favoured=favoured, favour=_CITED_FAVOUR, match=match)
 
 
 class QueryWordSearch(Source):
-    def __init__(self, writer: QueryWriter, lexical: LexicalSearch, notes: NoteSearch) -> None:
+    setting = "query_route"
+
+    def __init__(self, writer: QueryWriter, lexical: WordSearch, notes: NoteSearch) -> None:
         self._writer = writer
         self._lexical = lexical
         self._notes = notes
 
-    def applies(self, query: RecallQuery) -> bool:
-        return query.settings.query_route is not None and bool(query.keywords.words)
+    def start(self, query: RecallQuery) -> None:
+        self._writer.start(query)
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
         written = keywords_of(" ".join(await self._writer.words(query)))
@@ -234,15 +247,15 @@ class QueryWordSearch(Source):
         return [replace(ranking, weight=_QUERY_WORDS_WEIGHT, favoured=frozenset()) for ranking in rankings]
 
 
-async def _by_passage(best: dict[int, tuple[Note, float]], scope: Scope) -> Scores:
+async def _by_passage(best: dict[int, tuple[Note, float]], corpus: Corpus) -> Scores:
     """`best` is by message, the best first. In a long message, a note stands for the passage with most of its words."""
-    scores = {Passage(index): score for index, (_, score) in best.items() if not may_be_split(scope.path[index])}
-    long = [scope.path[index] for index in best if may_be_split(scope.path[index])][:_MOST_LONG_MESSAGES]
+    scores = {Passage(index): score for index, (_, score) in best.items() if not may_be_split(corpus.messages[index])}
+    long = [corpus.messages[index] for index in best if may_be_split(corpus.messages[index])][:_MOST_LONG_MESSAGES]
 
     def locate() -> None:
         for message in long:
             note, score = best[message.index]
-            scores[closest_passage(message, scope.reader.text(message), note.text)] = score
+            scores[closest_passage(message, corpus.reader.text(message), note.text)] = score
 
     await run_sized(locate, text_bytes=sum(len(message.payload) for message in long))
     return scores

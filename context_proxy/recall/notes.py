@@ -43,7 +43,7 @@ from context_proxy.recall.note_spans import (
     size_of,
     to_compare,
 )
-from context_proxy.recall.search import Scope
+from context_proxy.recall.search import RecallQuery
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.leases import Leases
 from context_proxy.telemetry import tracing
@@ -133,12 +133,12 @@ class NoteClient:
         self._learned_limits = learned_limits
         self._give_way = give_way
 
-    def route(self, scope: Scope) -> Lane | None:
+    def route(self, scope: RecallQuery) -> Lane | None:
         """None while the model is being left alone after a failure."""
         name = scope.settings.notes_route
         return self._client.route(name, scope.caller, DegradedMode.NOTES) if name else None
 
-    async def open(self, scope: Scope, route: Lane) -> "NoteSession":
+    async def open(self, scope: RecallQuery, route: Lane) -> "NoteSession":
         profile = await self._learned_limits.profile(route.target, scope.caller)
         return NoteSession(scope, route, profile, client=self._client, give_way=self._give_way)
 
@@ -146,7 +146,7 @@ class NoteClient:
 class NoteSession:
     def __init__(
         self,
-        scope: Scope,
+        scope: RecallQuery,
         route: Lane,
         profile: ModelProfile,
         *,
@@ -288,7 +288,7 @@ class _State:
 
 
 class _Queued(NamedTuple):
-    scope: Scope
+    scope: RecallQuery
     context: Context  # that of its request, whose routes may be newer than those that the job began with
 
 
@@ -305,7 +305,7 @@ class Notebook:
         # For each conversation that has a job, what it is to do next.
         self._next: dict[CachedConversation, _Queued | None] = {}
 
-    async def notes(self, scope: Scope) -> Sequence[Note]:
+    async def notes(self, scope: RecallQuery) -> Sequence[Note]:
         """Those that hold on the path, by the order of their spans. It is the same object until they change."""
         holding = (await self._coverage(scope)).holding
         state = self._states[scope.conversation]
@@ -316,7 +316,7 @@ class Notebook:
             state.holding = holding
         return state.notes
 
-    def write_ahead(self, scope: Scope) -> None:
+    def write_ahead(self, scope: RecallQuery) -> None:
         """Start writing the notes that are missing before the scope's cut."""
         if scope.settings.notes_route is None or not scope.checkpoint.cut:
             return
@@ -335,7 +335,7 @@ class Notebook:
         finally:
             del self._next[conversation]
 
-    async def _catch_up(self, scope: Scope) -> None:
+    async def _catch_up(self, scope: RecallQuery) -> None:
         route = self._client.route(scope)
         if route is None or not await self._gaps(scope, route.target.subject):
             return
@@ -360,7 +360,7 @@ class Notebook:
             with tracing.span("index_notes", conversation=scope.conversation.key.name):
                 await asyncio.gather(*(self._write(scope, session, queue) for _ in range(_BATCHES_AT_ONCE)))
 
-    def _in_order(self, scope: Scope, batches: Sequence[Batch]) -> Iterator[Batch]:
+    def _in_order(self, scope: RecallQuery, batches: Sequence[Batch]) -> Iterator[Batch]:
         """Rejected ones come last. Each job starts at another batch, in case one of them brings the provider down."""
         state = self._states[scope.conversation]
         rotated = deque(batches)
@@ -368,14 +368,14 @@ class Notebook:
         state.jobs_begun += 1
         return iter(sorted(rotated, key=lambda batch: batch.failures))
 
-    async def _write(self, scope: Scope, session: NoteSession, queue: Iterator[Batch]) -> None:
+    async def _write(self, scope: RecallQuery, session: NoteSession, queue: Iterator[Batch]) -> None:
         for batch in queue:
             outcome = await session.write(batch)
             if outcome.rejected:
                 self._states[scope.conversation].backoff.fail()
             await self._keep(scope, batch, outcome, session.model)
 
-    async def _keep(self, scope: Scope, batch: Batch, outcome: Outcome, model: str) -> None:
+    async def _keep(self, scope: RecallQuery, batch: Batch, outcome: Outcome, model: str) -> None:
         conversation, state = scope.conversation, self._states[scope.conversation]
         spans = []
         if outcome.noted.end > outcome.noted.start:
@@ -393,13 +393,13 @@ class Notebook:
             state.unstored += spans
             self._states.measure(conversation)
 
-    async def _record(self, scope: Scope, span: Span, notes: tuple[Note, ...]) -> NotedSpan:
+    async def _record(self, scope: RecallQuery, span: Span, notes: tuple[Note, ...]) -> NotedSpan:
         messages = scope.path[span.start : span.end]
         await self._read_digests(scope, messages)
         digests = self._states[scope.conversation].digests.of(messages, scope.reader)
         return NotedSpan(span.start, span.end, messages[-1].id, digests, notes)
 
-    async def _gaps(self, scope: Scope, model: str) -> list[Gap]:
+    async def _gaps(self, scope: RecallQuery, model: str) -> list[Gap]:
         """Those that were rejected are left out while the conversation rests."""
         coverage = await self._coverage(scope)
         unnoted = sum(map(len, coverage.unnoted()))
@@ -408,13 +408,13 @@ class Notebook:
             return [gap for gap in gaps if not gap.failures]
         return gaps
 
-    async def _coverage(self, scope: Scope) -> Coverage:
+    async def _coverage(self, scope: RecallQuery) -> Coverage:
         state = self._states[scope.conversation]
         spans = [*scope.conversation.snapshot.noted_spans, *state.unstored]
         await self._read_digests(scope, to_compare(spans, scope.path))
         return find_coverage(spans, scope.path, state.digests, scope.reader)
 
-    async def _read_digests(self, scope: Scope, messages: Path) -> None:
+    async def _read_digests(self, scope: RecallQuery, messages: Path) -> None:
         digests = self._states[scope.conversation].digests
         unread = digests.unread(messages)
         if unread:
@@ -426,7 +426,7 @@ class Notebook:
             self._states.measure(scope.conversation)
 
 
-def _reaches_further(scope: Scope, other: Scope) -> bool:
+def _reaches_further(scope: RecallQuery, other: RecallQuery) -> bool:
     """Whether it folds more of the same branch."""
     cut = scope.checkpoint.cut
     return cut > other.checkpoint.cut and starts_with(other.path, cut, scope.path[cut - 1].id)

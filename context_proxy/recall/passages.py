@@ -1,10 +1,11 @@
 """Splitting messages into the passages that are searched and recalled."""
 
 import re
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -30,6 +31,53 @@ from context_proxy.text.plain import split
 # Stored vectors are keyed by a passage's start, so these sizes are part of the store's format.
 _PASSAGE_BYTES = {Role.USER: 3000, Role.SYSTEM: 3000, Role.ASSISTANT: 1600, Role.TOOL: 900, Role.MIXED: 900}
 _MATCHED_LETTERS = 5
+
+
+class Messages(Protocol):
+    """Messages by address (see history/conversation.py). A path is such, since its addresses are its indexes."""
+
+    def __getitem__(self, address: int, /) -> Message: ...
+
+
+class Corpus(ABC):
+    """What a search looks through: one conversation, or a user's others."""
+
+    is_memory: bool
+    messages: Messages
+    reader: MessageReader
+    is_hidden: Callable[[int], bool]  # whether there is a message at this address whose full text the model lacks
+
+    @abstractmethod
+    def following(self, message: Message) -> Message | None:
+        """The next one in its conversation."""
+
+    @abstractmethod
+    def around(self, address: int, distance: int) -> Path:
+        """A message, and so many on either side of it in its conversation."""
+
+    @abstractmethod
+    def branches(self) -> Iterable[Path]:
+        """One for each conversation, from its start. Together they have every hidden message."""
+
+
+class ConversationCorpus(Corpus):
+    is_memory = False
+
+    def __init__(self, path: Path, reader: MessageReader, checkpoint: Checkpoint) -> None:
+        self.messages = self._path = path
+        self.reader = reader
+        self.is_hidden = checkpoint.is_hidden
+        self._checkpoint = checkpoint
+        self._last = len(path) - 1
+
+    def following(self, message: Message) -> Message | None:
+        return self._path[message.index + 1] if message.index < self._last else None
+
+    def around(self, address: int, distance: int) -> Path:
+        return self._path[max(address - distance, 0) : address + distance + 1]
+
+    def branches(self) -> Iterable[Path]:
+        return [self._path[: self._checkpoint.hidden_end]]
 
 
 class PassageText(NamedTuple):
@@ -150,12 +198,13 @@ class PassageIndex:
             self._ids.append(found.message.id)
         self._message_ids.update(message.id for message in messages)
 
-    def hidden_hits(self, rows: Mapping[int, float], path: Path, checkpoint: Checkpoint) -> Scores:
-        """The hits that are on this path, and that the model does not already have."""
+    def hidden_hits(self, rows: Mapping[int, float], corpus: Corpus) -> Scores:
+        """The hits whose message is still at its address, and that the model does not already have."""
+        is_hidden, messages = corpus.is_hidden, corpus.messages
         hits = {}
         for row, score in rows.items():
             index = self._indexes[row]
-            if checkpoint.is_hidden(index) and path[index].id == self._ids[row]:
+            if is_hidden(index) and messages[index].id == self._ids[row]:
                 hits[self._partial.get(row) or Passage(index)] = score
         return hits
 
@@ -178,10 +227,10 @@ class ToolCall(NamedTuple):
 
 
 class Calls:
-    """The calls on one path. A message that makes several is read only once."""
+    """Which call a tool result answers. A message that makes several is read only once."""
 
-    def __init__(self, path: Path, reader: MessageReader) -> None:
-        self._path = path
+    def __init__(self, messages: Messages, reader: MessageReader) -> None:
+        self._messages = messages
         self._reader = reader
         self._by_message: dict[int, dict[str, Part]] = {}
 
@@ -203,21 +252,15 @@ class Calls:
                 return self.answered_by(message, speech.call_id)
         return None
 
-    def results_of(self, index: int, most_tokens: int) -> Iterator[Message]:
-        """The messages of at most so many tokens that answer this message's calls."""
-        for later in range(index + 1, len(self._path)):
-            message = self._path[later]
-            if not message.depends_on:
-                return
-            may_answer = message.role in RESULT_ROLES and later - message.depends_on <= index
-            if may_answer and message.tokens <= most_tokens:
-                answered = self._reader.content(message).ids(Kind.RESULT)
-                if not answered.isdisjoint(self._made_in(index)):
-                    yield message
+    def answers(self, result: Message, index: int) -> bool:
+        """Whether it holds a result of any call that the message at `index` makes."""
+        if result.role not in RESULT_ROLES or result.index - result.depends_on > index:
+            return False
+        return not self._reader.content(result).ids(Kind.RESULT).isdisjoint(self._made_in(index))
 
     def _made_in(self, index: int) -> dict[str, Part]:
         if index not in self._by_message:
-            message = self._path[index]
+            message = self._messages[index]
             parts = self._reader.content(message).parts if message.role is Role.ASSISTANT else []
             self._by_message[index] = {part.id: part for part in parts if part.kind is Kind.CALL}
         return self._by_message[index]
@@ -298,11 +341,11 @@ def sections_of(content: Content, index: int) -> list[Section]:
     return sections
 
 
-def tool_name(section: Section, path: Path, reader: MessageReader) -> str:
+def tool_name(section: Section, messages: Messages, reader: MessageReader) -> str:
     """The tool whose result this is; empty if it is none, or if its call is not on the path."""
     if section.result is None:
         return ""
-    call = Calls(path, reader).answered_by(path[section.ref.message], section.result.id)
+    call = Calls(messages, reader).answered_by(messages[section.ref.message], section.result.id)
     return call.part.name if call else ""
 
 

@@ -11,15 +11,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import islice
 from operator import attrgetter
-from typing import NamedTuple
 
 from msgspec import Struct, field
 
 from context_proxy.history.conversation import conversation_of
-from context_proxy.history.message import RESULT_ROLES, Message, MessageReader, Path, Role
-from context_proxy.planning.checkpoint import Checkpoint, Clue, DateLine, Passage, Recalled
+from context_proxy.history.message import RESULT_ROLES, Message, Role
+from context_proxy.planning.checkpoint import Clue, DateLine, Passage, Recalled
 from context_proxy.recall.dates import Dating
-from context_proxy.recall.passages import Scores
+from context_proxy.recall.passages import Corpus, Scores
 from context_proxy.recall.quotes import Frame, Quoter, may_need_long_fence
 from context_proxy.text.plain import LONG_FENCE_EXTRA_TOKENS
 
@@ -59,6 +58,10 @@ class Ranking(Struct, frozen=True):
         return self.weight / (max(self.scores.values(), default=0) or 1)
 
 
+def best_match(rankings: Sequence[Ranking]) -> float:
+    return max((ranking.match for ranking in rankings), default=0)
+
+
 def _fuse(rankings: Iterable[Ranking]) -> Scores:
     """Each ranking's best passage scores its weight, and the scores add up."""
     fused: Scores = {}
@@ -69,12 +72,10 @@ def _fuse(rankings: Iterable[Ranking]) -> Scores:
     return fused
 
 
-def rank(
-    rankings: Sequence[Ranking], path: Path, checkpoint: Checkpoint, tokens: int, *, with_topics: bool = True
-) -> list[Passage]:
+def rank(rankings: Sequence[Ranking], corpus: Corpus, tokens: int, *, with_topics: bool = True) -> list[Passage]:
     """The passages and neighbours that are worth showing, best first."""
-    hits = _weigh(_fuse(rankings), path, tokens)
-    gains = _lift_neighbours(hits, path, with_topics)
+    hits = _weigh(_fuse(rankings), corpus, tokens)
+    gains = _lift_neighbours(hits, corpus, with_topics)
     for ranking in rankings:
         if ranking.favoured:
             hits.update({hit: hits[hit] * ranking.favour for hit in hits if hit.message in ranking.favoured})
@@ -85,18 +86,18 @@ def rank(
     weakest = max(scores[0] * _WEAKEST_SHARE, scores[-1]) if scores else 0
     ranked = {hit: score for hit, score in hits.items() if score >= weakest}
     for index, gain in gains.items():
-        if gain >= weakest and _may_be_neighbour(index, path, checkpoint):
+        if gain >= weakest and _may_be_neighbour(index, corpus):
             ranked[Passage(index)] = gain
     return sorted(ranked, key=ranked.__getitem__, reverse=True)
 
 
-def _weigh(hits: Scores, path: Path, tokens: int) -> Scores:
+def _weigh(hits: Scores, corpus: Corpus, tokens: int) -> Scores:
     """What people wrote is asked about more than a long reply is, and a long passage takes the room of several."""
     scores: Scores = {}
     for passage, score in hits.items():
-        message = path[passage.message]
+        message = corpus.messages[passage.message]
         if message.tokens <= _LONG_TOKENS:
-            scores[passage] = score * _CALL_WEIGHT if _is_call(message, path) else score
+            scores[passage] = score * _CALL_WEIGHT if _is_call(message, corpus) else score
             continue
         size: float = message.tokens
         if message.tokens <= tokens * _WHOLE_SHARES.get(message.role, 0):
@@ -110,12 +111,12 @@ def _weigh(hits: Scores, path: Path, tokens: int) -> Scores:
     return scores
 
 
-def _is_call(message: Message, path: Path) -> bool:
-    after = message.index + 1
-    return after < len(path) and path[after].role in RESULT_ROLES and message.role is Role.ASSISTANT
+def _is_call(message: Message, corpus: Corpus) -> bool:
+    after = corpus.following(message)
+    return after is not None and after.role in RESULT_ROLES and message.role is Role.ASSISTANT
 
 
-def _lift_neighbours(hits: Scores, path: Path, with_topics: bool) -> dict[int, float]:
+def _lift_neighbours(hits: Scores, corpus: Corpus, with_topics: bool) -> dict[int, float]:
     """An answer often shares no word with the question, but stands near a message that does.
 
     Raises the scores of hits that are near others, and returns the scores of the neighbours that are not hits.
@@ -127,28 +128,28 @@ def _lift_neighbours(hits: Scores, path: Path, with_topics: bool) -> dict[int, f
     gains: defaultdict[int, float] = defaultdict(float)
     for place, (centre, passage) in enumerate(islice(best_of.items(), _MOST_CENTRES)):
         score = hits[passage]
-        is_topic = with_topics and place < _MOST_TOPICS and not _is_among_steps(centre, path)
+        is_topic = with_topics and place < _MOST_TOPICS and not _is_among_steps(centre, corpus)
         for distance, share in (_TOPIC_SHARES if is_topic else _NEIGHBOUR_SHARES).items():
             gains[centre + distance] += score * share
 
     for index in gains.keys() & best_of.keys():
-        gain, passage, message = gains.pop(index), best_of[index], path[index]
-        if message.role in RESULT_ROLES or (passage.is_whole and not _is_call(message, path)):
+        gain, passage, message = gains.pop(index), best_of[index], corpus.messages[index]
+        if message.role in RESULT_ROLES or (passage.is_whole and not _is_call(message, corpus)):
             hits[passage] += gain
     return gains
 
 
-def _is_among_steps(index: int, path: Path) -> bool:
+def _is_among_steps(index: int, corpus: Corpus) -> bool:
     """There, nearness says little: one step reads a file, and the next another."""
-    nearby = path[max(index - TOPIC_MESSAGES, 0) : index + TOPIC_MESSAGES + 1]
-    return Role.TOOL in map(attrgetter("role"), nearby)
+    return Role.TOOL in map(attrgetter("role"), corpus.around(index, TOPIC_MESSAGES))
 
 
-def _may_be_neighbour(index: int, path: Path, checkpoint: Checkpoint) -> bool:
+def _may_be_neighbour(index: int, corpus: Corpus) -> bool:
     """A call is worth showing only for its own words."""
-    if index < 0 or not checkpoint.is_hidden(index):
+    if index < 0 or not corpus.is_hidden(index):
         return False
-    return path[index].tokens <= _LONG_TOKENS and not _is_call(path[index], path)
+    message = corpus.messages[index]
+    return message.tokens <= _LONG_TOKENS and not _is_call(message, corpus)
 
 
 # Which of the ranked passages fit in the room that there is, with their dates and what found them.
@@ -161,53 +162,42 @@ _SECOND_CLUE_SHARE = 0.33  # of what the first source gave
 _LONGEST_KEY = 80
 
 
-def select(
-    rankings: Sequence[Ranking],
-    path: Path,
-    checkpoint: Checkpoint,
-    reader: MessageReader,
-    tokens: int,
-    dating: Dating | None = None,
-) -> Recalled | None:
+def select(rankings: Sequence[Ranking], corpus: Corpus, tokens: int, dating: Dating | None = None) -> Recalled | None:
     """The best passages and their neighbours that fit in so many tokens, in the order in which they were said."""
-    ranked = rank(rankings, path, checkpoint, tokens)
-    is_memory = bool(ranked) and conversation_of(ranked[0].message) != 0
-    if is_memory:
-        ranked = _without_copies(ranked, path)
-    room = _Room(path, checkpoint, Quoter(path, reader), tokens, dating)
-    recalled = _fill(ranked, room, Frame(is_memory))
-    if recalled and may_need_long_fence(path[passage.message] for passage in recalled.passages):
-        recalled = _fill(ranked, room, Frame(is_memory, LONG_FENCE_EXTRA_TOKENS))
+    ranked = rank(rankings, corpus, tokens)
+    if corpus.is_memory:
+        ranked = _without_copies(ranked, corpus)
+    quoter = Quoter(corpus.messages, corpus.reader)
+
+    def fitted(frame: Frame) -> Recalled | None:
+        return _dated(_fill(ranked, corpus, quoter, frame, tokens, dating), corpus, frame, tokens, dating)
+
+    recalled = fitted(Frame(corpus.is_memory))
+    if recalled and may_need_long_fence([corpus.messages[passage.message] for passage in recalled.passages]):
+        recalled = fitted(Frame(corpus.is_memory, LONG_FENCE_EXTRA_TOKENS))
     return recalled._replace(clues=_clues(rankings, recalled.passages)) if recalled else None
 
 
-class _Room(NamedTuple):
-    path: Path
-    checkpoint: Checkpoint
-    quoter: Quoter
-    tokens: int
-    dating: Dating | None
-
-
-def _without_copies(ranked: list[Passage], path: Path) -> list[Passage]:
+def _without_copies(ranked: list[Passage], corpus: Corpus) -> list[Passage]:
     """Conversations that open in the same way have messages with the same IDs."""
     first: dict[bytes, int] = {}
-    return [one for one in ranked if first.setdefault(path[one.message].id, one.message) == one.message]
+    return [one for one in ranked if first.setdefault(corpus.messages[one.message].id, one.message) == one.message]
 
 
-def _fill(ranked: list[Passage], room: _Room, frame: Frame) -> Recalled | None:
-    """Takes the best first, and passes over any that is too long for what is left. A call brings its short results."""
-    path, quoter, dating = room.path, room.quoter, room.dating
-    costs: dict[Passage, int] = {}  # best first
+def _fill(
+    ranked: list[Passage], corpus: Corpus, quoter: Quoter, frame: Frame, tokens: int, dating: Dating | None
+) -> dict[Passage, int]:
+    """The passages that fit, best first, with their tokens. One that is too long for what is left is passed over."""
+    costs: dict[Passage, int] = {}
     is_whole: dict[int, bool] = {}  # by chosen message
     days: set[int | None] = set()
     conversations: set[int] = set()
-    left = room.tokens - frame.tokens
+    left = tokens - frame.tokens
     waiting = ranked[::-1]
     while waiting and left >= _SMALLEST_QUOTE_TOKENS:
         passage = waiting.pop()
         index = passage.message
-        message = path[index]
+        message = corpus.messages[index]
         if index in is_whole and (is_whole[index] or not passage.end):
             continue  # it overlaps one that is chosen
         if passage.end and message.tokens * (passage.end - passage.start) / len(message.payload) > left:
@@ -226,36 +216,49 @@ def _fill(ranked: list[Passage], room: _Room, frame: Frame) -> Recalled | None:
         days.add(days_ago)
         if frame.is_memory:
             conversations.add(conversation_of(index))
-        if index + 1 < len(path) and path[index + 1].depends_on and message.role is Role.ASSISTANT:
-            results = quoter.calls.results_of(index, _SHORT_RESULT_TOKENS)
-            waiting += [Passage(result.index) for result in results if room.checkpoint.is_hidden(result.index)][::-1]
-    return _dated(costs, room, frame)
+        if message.role is Role.ASSISTANT:
+            waiting += _short_results(message, corpus, quoter)[::-1]
+    return costs
 
 
-def _dated(costs: dict[Passage, int], room: _Room, frame: Frame) -> Recalled | None:
+def _short_results(call: Message, corpus: Corpus, quoter: Quoter) -> list[Passage]:
+    """The hidden ones that answer a message's calls, which come with it."""
+    results = []
+    later = corpus.following(call)
+    while later and later.depends_on:
+        is_wanted = later.tokens <= _SHORT_RESULT_TOKENS and corpus.is_hidden(later.index)
+        if is_wanted and quoter.calls.answers(later, call.index):
+            results.append(Passage(later.index))
+        later = corpus.following(later)
+    return results
+
+
+def _dated(
+    costs: dict[Passage, int], corpus: Corpus, frame: Frame, most_tokens: int, dating: Dating | None
+) -> Recalled | None:
     """One line for each day has been allowed for. A day needs another after an undated message, so a passage may go."""
     while costs:
         passages = tuple(sorted(costs))
-        lines = _date_lines(passages, room.path, room.dating, frame) if room.dating else ()
+        lines = _date_lines(passages, corpus, dating) if dating else ()
         tokens = frame.tokens + sum(costs.values()) + sum(frame.date_line_tokens(line.days_ago) for line in lines)
         if frame.is_memory:
             further = len({conversation_of(passage.message) for passage in passages}) - 1
             tokens += further * frame.conversation_line_tokens
-        if tokens <= room.tokens:
-            return Recalled(passages, tokens, dates=lines, today=room.dating.today if room.dating and lines else 0)
+        if tokens <= most_tokens:
+            return Recalled(passages, tokens, dates=lines, today=dating.today if dating and lines else 0)
         costs.popitem()
     return None
 
 
-def _date_lines(passages: Iterable[Passage], path: Path, dating: Dating, frame: Frame) -> tuple[DateLine, ...]:
+def _date_lines(passages: Iterable[Passage], corpus: Corpus, dating: Dating) -> tuple[DateLine, ...]:
     """They begin at the first passage of an earlier day. From there on each change is marked, to end the day before.
 
     Passages of other conversations are dated from the first, even if that is of today.
     """
     lines: list[DateLine] = []
     for passage in passages:
-        days_ago = dating.days_ago(path[passage.message])
-        is_change = days_ago != lines[-1].days_ago if lines else bool(days_ago) or frame.is_memory
+        days_ago = dating.days_ago(corpus.messages[passage.message])
+        is_change = days_ago != lines[-1].days_ago if lines else bool(days_ago) or corpus.is_memory
         if is_change:
             lines.append(DateLine(passage.message, days_ago))
     return tuple(lines)

@@ -1,33 +1,47 @@
-"""Finds the folded passages that bear on a question, with every source that applies to it."""
+"""A search for the passages that bear on a question: what is asked, the sources that answer, and what comes of it.
+
+The same sources search a conversation and its user's memory. Each gives a ranking, and rank.py makes one of them all.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import cached_property
+from itertools import chain, zip_longest
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 
-from context_proxy.history import message as voices
-from context_proxy.history.message import MessageReader, Path, Role
-from context_proxy.planning.checkpoint import Checkpoint, Passage
+from context_proxy.history.conversation import Note, QuotedUpTo, conversation_of
+from context_proxy.history.message import Message, MessageReader, Path, Role, spoken_texts
+from context_proxy.immutable import replace
+from context_proxy.planning.checkpoint import Checkpoint, Passage, Recalled, Remembered
 from context_proxy.providers.upstream import Caller
-from context_proxy.recall import rank
-from context_proxy.recall.rank import Ranking
+from context_proxy.recall.passages import ConversationCorpus, Corpus
+from context_proxy.recall.rank import Ranking, best_match, rank, select
 from context_proxy.recall.words import Keywords, asks, keywords_of
 from context_proxy.settings.schema import Recall
-from context_proxy.store.cache import CachedConversation
+from context_proxy.store.cache import CachedConversation, Sized
 from context_proxy.text.credentials import masked
 from context_proxy.text.plain import clip
 
-# What a search is asked.
+if TYPE_CHECKING:
+    from context_proxy.recall.day_search import Arrivals
 
 _QUESTION_CHARACTERS = 4000
 _CONTEXT_CHARACTERS = 600
 _CONTEXT_MESSAGES = 200  # how far back the turn before is looked for
+# The tool's hits are ranked as for this much room, whatever a result has, so that its pages follow one order.
+_RANKING_TOKENS = 2000
+
+# A memory's conversations that lack notes or vectors, as imported ones do, get them so many at each question.
+# docs/memory.md states it.
+CAUGHT_UP_AT_ONCE = 8
 
 
-class Scope(Struct, frozen=True):
-    """What may be searched, what the model has of it, and under whose settings."""
+class RecallQuery(Struct, frozen=True, dict=True):
+    """A request's conversation and settings, and what is to be found for it. Work ahead has no question."""
 
     conversation: CachedConversation
     path: Path  # with the real text of what the client has pruned
@@ -36,20 +50,15 @@ class Scope(Struct, frozen=True):
     settings: Recall
     caller: Caller
     route: str  # the one that search keys are charged to
-
-    def asking(self, text: str) -> "RecallQuery":
-        """A search for what the model has asked the recall tool."""
-        scope = {name: getattr(self, name) for name in Scope.__struct_fields__}
-        return RecallQuery(**scope, question_index=len(self.path), text=text)
-
-
-class RecallQuery(Scope, frozen=True, dict=True):
-    """A search of the messages that a checkpoint hides, for the user message at `question_index`."""
-
-    question_index: int
+    question_index: int = -1  # of the user's message
     task_index: int | None = None  # a message inside a run of tool steps is read together with the task
     text: str | None = None  # what the model asked the recall tool for, in place of any message
     may_call_models: bool = True  # a preview may not
+    memory: "MemoryCorpus | None" = None  # searched in the place of the conversation
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return self.memory or ConversationCorpus(self.path, self.reader, self.checkpoint)
 
     @cached_property
     def question(self) -> str:
@@ -81,7 +90,7 @@ class RecallQuery(Scope, frozen=True, dict=True):
         if simple is not None:
             return [simple]
         content = self.reader.content(message)
-        return voices.spoken_texts(content) or [content.text()]
+        return spoken_texts(content) or [content.text()]
 
     def turn_before(self) -> str:
         """The question before this one and the reply that came last, with credentials masked."""
@@ -96,41 +105,185 @@ class RecallQuery(Scope, frozen=True, dict=True):
         return "\n".join(texts)
 
 
-# What the retriever asks of each way of finding passages.
-
-
 class Source(ABC):
-    @abstractmethod
+    """One way of finding passages in `query.corpus`. They are listed in this package's `__init__.py`."""
+
+    setting: str | None = None  # the field of a route's `recall` that turns it on; with none, it is always on
+
     def applies(self, query: RecallQuery) -> bool:
-        """Whether it is turned on and has anything to search for. Every question asks this, so it must be quick."""
+        """Whether the question gives it anything to search for. Every question asks this, so it must be quick."""
+        return bool(query.keywords.words)
 
     @abstractmethod
     async def search(self, query: RecallQuery) -> list[Ranking]:
         """A source that fails reports that itself and finds nothing, so that recall goes on with the others."""
 
-    def index_ahead(self, scope: Scope) -> None:  # noqa: B027
-        """Start on whatever is too slow to build while a question waits. Most sources have nothing."""
+    def start(self, query: RecallQuery) -> None:  # noqa: B027
+        """The search will follow. Begin any call that it waits for, while the request waits for its summary."""
 
-
-# The tool's hits are ranked as for this much room, whatever a result has, so that its pages follow one order.
-_RANKING_TOKENS = 2000
+    def index_ahead(self, query: RecallQuery) -> None:  # noqa: B027
+        """Start on whatever is too slow to build while a question waits."""
 
 
 class Retriever:
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[Source], arrivals: "Arrivals") -> None:
         self._sources = sources
+        self.arrivals = arrivals
 
-    async def search(self, query: RecallQuery) -> list[Ranking]:
-        sources = [source for source in self._sources if source.applies(query)]
+    async def recall(self, query: RecallQuery, tokens: int, memory: "MemoryCorpus | None") -> Recalled | None:
+        """The passages to put in front of the question, in so many tokens."""
+        own = await self._search(query) if query.checkpoint.can_recall else []
+        remembered = None
+        if memory and memory.pasts:
+            remembered = await self._remember(replace(query, memory=memory), memory, tokens, own)
+        taken = remembered.quoted.tokens if remembered else 0
+
+        recalled = None
+        if own:
+            recalled = select(own, query.corpus, tokens - taken, await self.arrivals.dating(query))
+        if remembered is None:
+            return recalled
+        recalled = recalled or Recalled(passages=(), tokens=0)
+        return recalled._replace(tokens=recalled.tokens + taken, remembered=remembered)
+
+    async def look_up(self, query: RecallQuery, text: str, memory: "MemoryCorpus | None") -> list[Passage]:
+        """The passages for a call of the recall tool, best first. The model has asked, so even weak ones count."""
+
+        async def ranked(query: RecallQuery) -> list[Passage]:
+            # The model can read on around a hit by its ref, so a topic's other messages are left out.
+            return rank(await self._search(query), query.corpus, _RANKING_TOKENS, with_topics=False)
+
+        query = replace(query, question_index=len(query.path), text=text)
+        own = await ranked(query) if query.checkpoint.hidden_end else []
+        remembered = await ranked(replace(query, memory=memory)) if memory and memory.pasts else []
+        # Their scores come from different indexes, so the two take turns.
+        return list(filter(None, chain.from_iterable(zip_longest(own, remembered))))
+
+    def start(self, query: RecallQuery) -> None:
+        for source in self._turned_on(query):
+            source.start(query)
+
+    def index_ahead(self, query: RecallQuery) -> None:
+        for source in self._turned_on(query):
+            source.index_ahead(query)
+
+    async def _remember(
+        self, query: RecallQuery, memory: "MemoryCorpus", tokens: int, own: Sequence[Ranking]
+    ) -> Remembered | None:
+        """Of the conversation and the memory, the one with the better match gets most of the room."""
+        if query.may_call_models:
+            self.index_ahead(query)
+        rankings = await self._search(query)
+        if not memory.is_relevant(query.question, rankings):
+            return None
+        share = best_match(rankings) ** 2 / (best_match(rankings) ** 2 + best_match(own) ** 2)
+        quoted = select(rankings, memory, int(tokens * share), await self.arrivals.dating(query))
+        if quoted is None:
+            return None
+        last_quoted = {conversation_of(one.message): memory.messages[one.message] for one in quoted.passages}
+        sources = tuple(QuotedUpTo(message.index, message.id) for message in last_quoted.values())
+        return Remembered(quoted._replace(clues=()), sources)  # a note's key or a query word would be a trace of them
+
+    async def _search(self, query: RecallQuery) -> list[Ranking]:
+        sources = [source for source in self._turned_on(query) if source.applies(query)]
         if len(sources) == 1:
             return await sources[0].search(query)  # the usual case, which needs no task
         found = await asyncio.gather(*(source.search(query) for source in sources))
         return [one for rankings in found for one in rankings]
 
-    async def look_up(self, query: RecallQuery) -> list[Passage]:
-        """The passages for a call of the recall tool, best first. The model can read on around a hit by its ref."""
-        return rank.rank(await self.search(query), query.path, query.checkpoint, _RANKING_TOKENS, with_topics=False)
+    def _turned_on(self, query: RecallQuery) -> list[Source]:
+        return [one for one in self._sources if one.setting is None or getattr(query.settings, one.setting)]
 
-    def index_ahead(self, scope: Scope) -> None:
-        for source in self._sources:
-            source.index_ahead(scope)
+
+# What a source that has an index of its own needs of a user's memory. The package `memory` provides it.
+
+
+class PastConversation(Struct, frozen=True, eq=False):
+    """The newest branch of one of a user's other conversations."""
+
+    uid: int
+    name: str
+    reader: MessageReader
+    messages: tuple[Message, ...]  # each has its address for an index
+    times: Sequence[float] = ()  # for each message, when it was saved
+    notes: tuple[Note, ...] = ()  # they cite addresses
+    lacks_notes: bool = False  # on its last message
+    text_bytes: int = 0
+
+    def shared_with(self, branch: Path) -> int:
+        """How many messages the two have in common. An ID fixes all before it, so the search starts at the end."""
+        length = min(len(self.messages), len(branch))
+        while length and self.messages[length - 1].id != branch[length - 1].id:
+            length -= 1
+        return length
+
+
+Pasts = Mapping[int, PastConversation]  # by `uid`
+
+
+class MemoryIndex(ABC):
+    """An index of one user's conversations. It is built when it is first needed, and then only added to.
+
+    A hit counts only if its message is still at its address, so the rows of an edited branch can stay. Those of a
+    deleted conversation may not: then the whole index is thrown away.
+    """
+
+    # Whether a word is rare decides whether anything is recalled at all, and a new user's few messages cannot tell.
+    ASSUMED_ROWS = 100
+
+    def __init__(self) -> None:
+        self.lock = asyncio.Lock()
+        self.made_from: Pasts = {}
+
+    @property
+    @abstractmethod
+    def memory_bytes(self) -> int: ...
+
+    @abstractmethod
+    async def update(self, pasts: Pasts, corpus: Corpus) -> None:
+        """Add what has changed since `made_from`. `corpus` reads all of `pasts`."""
+
+    def changed(self, pasts: Pasts) -> list[PastConversation]:
+        """Oldest first: of a word that is in too many rows, a search reads the last."""
+        changed = [past for uid, past in pasts.items() if self.made_from.get(uid) is not past]
+        return sorted(changed, key=lambda past: (past.times[-1], past.uid))
+
+
+Index = TypeVar("Index", bound=MemoryIndex)
+State = TypeVar("State", bound=Sized)
+
+
+class MemoryCorpus(Corpus):
+    """A user's other conversations, as one turn sees them."""
+
+    pasts: Pasts
+
+    @abstractmethod
+    def time_of(self, message: Message) -> float | None:
+        """When it was saved."""
+
+    @abstractmethod
+    def is_relevant(self, question: str, rankings: Sequence[Ranking]) -> bool:
+        """Whether these hits are good enough to be shown unasked."""
+
+    @abstractmethod
+    def open(self, kind: type[Index]) -> AbstractAsyncContextManager[Index]:
+        """The user's index of this kind, locked and up to date."""
+
+    @abstractmethod
+    def state(self, kind: type[State]) -> State:
+        """The user's one object of this kind. It goes when any of their conversations does."""
+
+    @abstractmethod
+    async def update(self, work: Callable[[Pasts], Coroutine[Any, Any, None]]) -> None:
+        """Add to a state from all of the user's conversations. The work runs to its end, even if the client leaves."""
+
+    @abstractmethod
+    def take_unnoted(self, most: int) -> list[PastConversation]:
+        """The latest that lack index notes. None is given again until it changes."""
+
+    @abstractmethod
+    def catch_up(
+        self, pasts: Sequence[PastConversation], asking: RecallQuery, work: Callable[[RecallQuery], None]
+    ) -> None:
+        """Start work on the whole of each conversation, under the settings and the key of the one that is asking."""

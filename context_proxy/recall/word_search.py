@@ -6,17 +6,17 @@ import re
 from array import array
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from itertools import accumulate, chain, pairwise
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from itertools import accumulate, chain, islice, pairwise
 from typing import NamedTuple
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.history.message import Message, MessageReader, Path, total_tokens
+from context_proxy.history.message import Message, total_tokens
 from context_proxy.planning.checkpoint import Passage
-from context_proxy.recall.passages import Calls, PassageIndex, PassageText, in_brief, read_passages
+from context_proxy.recall.passages import Calls, Corpus, PassageIndex, PassageText, in_brief, read_passages
 from context_proxy.recall.rank import Ranking
-from context_proxy.recall.search import RecallQuery, Scope, Source
+from context_proxy.recall.search import MemoryIndex, PastConversation, Pasts, RecallQuery, Source
 from context_proxy.recall.words import DEFINING_WORDS, Keyword, Keywords, Speakers, Vocabulary, analyse, index_stems
 from context_proxy.store.cache import PerConversation
 
@@ -276,6 +276,8 @@ def _best_totals(matches: list[_Matches]) -> dict[int, float]:
 
 
 _EMPTY_BYTES = 3000
+_ID_BYTES = 100
+_MESSAGES_AT_ONCE = 2000  # of a memory, in one thread
 _SPEAKER_WEIGHT = 2.0  # of the messages of somebody whom the question names
 # A call's arguments are JSON, where "\nretry" at the start of a line would give the term "nretry".
 _ESCAPE = re.compile(r"\\[\\nrt]")
@@ -285,7 +287,6 @@ class MessageWords:
     """The index of one conversation, or of one user's."""
 
     def __init__(self, assumed_rows: int = 0) -> None:
-        self.lock = asyncio.Lock()  # held to use it, since a thread may be adding to it
         self._assumed_rows = assumed_rows
         self.clear()
 
@@ -298,12 +299,12 @@ class MessageWords:
         self.passages = PassageIndex()
         self.speakers = Speakers()
 
-    async def add(self, messages: Sequence[Message], path: Path, reader: MessageReader) -> None:
+    async def add(self, messages: Sequence[Message], corpus: Corpus) -> None:
         words, passages, speakers = self.words, self.passages, self.speakers
 
         def add() -> None:
-            found = read_passages(messages, reader)
-            calls = Calls(path, reader)
+            found = read_passages(messages, corpus.reader)
+            calls = Calls(corpus.messages, corpus.reader)
             words.add([_searched_text(passage, calls) for passage in found])
             passages.add(messages, found)
             for passage in found:
@@ -316,59 +317,97 @@ class MessageWords:
             self.clear()  # the client left, and the thread may still be writing to the old index
             raise
 
-    def hidden_with(self, term: str, scope: Scope, most: int) -> list[Passage]:
+    def hidden_with(self, term: str, corpus: Corpus, most: int) -> list[Passage]:
         """The newest passages that have a term, and that the model lacks."""
         rows = dict.fromkeys(self.words.rows_with(term, most), 1.0)
-        return list(self.passages.hidden_hits(rows, scope.path, scope.checkpoint))
+        return list(self.passages.hidden_hits(rows, corpus))
 
 
-OpenWords = Callable[[Scope], AbstractAsyncContextManager[MessageWords]]
-"""Gives the index, locked, with every message that the scope hides."""
-
-
-class ConversationWords:
+class _ConversationWords(MessageWords):
     def __init__(self) -> None:
-        self._indexes = PerConversation(MessageWords)
-
-    @asynccontextmanager
-    async def open(self, scope: Scope) -> AsyncIterator[MessageWords]:
-        index = self._indexes[scope.conversation]
-        hidden_end = scope.checkpoint.hidden_end
-        async with index.lock:
-            missing = index.passages.unknown_tail(scope.path, hidden_end)
-            if index.passages.message_count > 2 * len(missing) > hidden_end:
-                # Most of this path is new and most of the index is of other branches, as after early edits.
-                index.clear()
-                missing = list(scope.path[:hidden_end])
-            if missing:
-                await index.add(missing, scope.path, scope.reader)
-                self._indexes.measure(scope.conversation)
-            yield index
+        super().__init__()
+        self.lock = asyncio.Lock()  # held to use it, since a thread may be adding to it
 
 
-class LexicalSearch(Source):
-    def __init__(self, index_of: OpenWords) -> None:
-        self.index_of = index_of
+class _MemoryWords(MemoryIndex):
+    def __init__(self) -> None:
+        super().__init__()
+        self.index = MessageWords(self.ASSUMED_ROWS)
+        # Conversations that open in the same way have the same messages, which are indexed once.
+        self._indexed: set[bytes] = set()
+        self._repeated: set[bytes] = set()
 
-    def applies(self, query: RecallQuery) -> bool:
-        return bool(query.keywords.words)
+    @property
+    def memory_bytes(self) -> int:
+        return self.index.memory_bytes + _ID_BYTES * len(self._indexed)
+
+    async def update(self, pasts: Pasts, corpus: Corpus) -> None:
+        changed = self.changed(pasts)
+        edited_away = {message.id for past in changed for message in self._edited_away(past)}
+        self._indexed -= edited_away
+        is_mostly_stale = self.index.passages.message_count > 2 * len(self._indexed) + self.ASSUMED_ROWS
+        if is_mostly_stale or edited_away & self._repeated:
+            self.index.clear()
+            self.made_from, self._indexed, self._repeated = {}, set(), set()
+            changed = self.changed(pasts)
+        new = (message for past in changed for message in self._new_in(past))
+        while batch := list(islice(new, _MESSAGES_AT_ONCE)):
+            await self.index.add(batch, corpus)
+
+    def _edited_away(self, past: PastConversation) -> Iterable[Message]:
+        before = self.made_from.get(past.uid)
+        return before.messages[before.shared_with(past.messages) :] if before else ()
+
+    def _new_in(self, past: PastConversation) -> Iterator[Message]:
+        before = self.made_from.get(past.uid)
+        for message in past.messages[before.shared_with(past.messages) if before else 0 :]:
+            if message.id in self._indexed:
+                self._repeated.add(message.id)
+            else:
+                self._indexed.add(message.id)
+                yield message
+
+
+class WordSearch(Source):
+    def __init__(self) -> None:
+        self._indexes = PerConversation(_ConversationWords)
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
-        async with self.index_of(query) as index:
+        async with self.open(query) as index:
             found = index.words.search(query.keywords)
-            hits = index.passages.hidden_hits(found.scores, query.path, query.checkpoint)
+            hits = index.passages.hidden_hits(found.scores, query.corpus)
             named = index.speakers.named_by(keyword.term for keyword in query.keywords.words)
         match = found.match(max(hits.values(), default=0))
         return [Ranking("words", hits, favoured=named, favour=_SPEAKER_WEIGHT, match=match)]
 
-    async def ranking(self, source: str, keywords: Keywords, scope: Scope) -> Ranking:
+    async def ranking(self, source: str, keywords: Keywords, query: RecallQuery) -> Ranking:
         """For words that are not the question's own. Its keys are the ones that each message matched."""
-        async with self.index_of(scope) as index:
+        async with self.open(query) as index:
             found = index.words.search(keywords)
-            hits = index.passages.hidden_hits(found.scores, scope.path, scope.checkpoint)
+            hits = index.passages.hidden_hits(found.scores, query.corpus)
             worst_first = sorted(found.scores, key=found.scores.__getitem__)
             keys = {index.passages.message_index(row): found.rarest_keyword(row) for row in worst_first}
         return Ranking(source, hits, keys=keys, match=found.match(max(hits.values(), default=0)))
+
+    @asynccontextmanager
+    async def open(self, query: RecallQuery) -> AsyncIterator["MessageWords"]:
+        """The index of the query's corpus, locked, with every message that is hidden."""
+        if query.memory:
+            async with query.memory.open(_MemoryWords) as words:
+                yield words.index
+            return
+        index = self._indexes[query.conversation]
+        hidden_end = query.checkpoint.hidden_end
+        async with index.lock:
+            missing = index.passages.unknown_tail(query.path, hidden_end)
+            if index.passages.message_count > 2 * len(missing) > hidden_end:
+                # Most of this path is new and most of the index is of other branches, as after early edits.
+                index.clear()
+                missing = list(query.path[:hidden_end])
+            if missing:
+                await index.add(missing, query.corpus)
+                self._indexes.measure(query.conversation)
+            yield index
 
 
 def _searched_text(passage: PassageText, calls: Calls) -> str:

@@ -20,7 +20,7 @@ from context_proxy.history.exchange import Exchange, Round, decode_exchange, rep
 from context_proxy.history.message import RESULT_ROLES, MessageReader, Path, Role, starts_with
 from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
-from context_proxy.memory.references import JoinedPath, with_quotations, without_lost_results
+from context_proxy.memory.references import JoinedHistory, with_quotations, without_lost_results
 from context_proxy.planning.checkpoint import Checkpoint, Replay
 from context_proxy.prompt.draft import Pending, ResolvedTurn
 from context_proxy.protocols.hidden_tool import HiddenTool, Result
@@ -53,7 +53,7 @@ class Replayer:
         self._in_use = PerConversation(_InUse)
 
     async def carry_on(
-        self, turn: ResolvedTurn, conversation: CachedConversation, previous: Checkpoint, memory: JoinedPath | None
+        self, turn: ResolvedTurn, conversation: CachedConversation, previous: Checkpoint, memory: JoinedHistory | None
     ) -> tuple[Checkpoint, Exchanges]:
         """The previous checkpoint with the replays that hold for this history, that of its own reply included."""
         candidates = _answered_with_lookups(turn, previous)
@@ -103,11 +103,11 @@ def _decoded(stored: dict[str, bytes]) -> dict[str, Exchange]:
     return exchanges
 
 
-async def _whole(stored: Exchanges, memory: JoinedPath | None) -> Exchanges:
+async def _whole(stored: Exchanges, memory: JoinedHistory | None) -> Exchanges:
     whole = {request_id: exchange for request_id, exchange in stored.items() if not exchange.sources}
     for request_id, exchange in stored.items():
         if exchange.sources and memory and memory.holds(exchange.sources):
-            quoted_bytes = sum(len(memory[source.address].payload) for source in exchange.sources)
+            quoted_bytes = sum(len(memory.messages[source.address].payload) for source in exchange.sources)
             whole[request_id] = await run_sized(partial(with_quotations, exchange, memory), json_bytes=quoted_bytes)
     return whole
 
@@ -122,7 +122,7 @@ def round_items(one: Round, tool: HiddenTool) -> list[Object]:
     return [*one.items, *result_items(one, tool)]
 
 
-def as_it_stands(pending: Pending, memory: JoinedPath | None, tool: HiddenTool) -> Pending:
+def as_it_stands(pending: Pending, memory: JoinedHistory | None, tool: HiddenTool) -> Pending:
     """Without the results that quote what has been deleted since."""
     rounds = tuple(without_lost_results(one, memory) for one in pending.rounds)
     return replace(pending, rounds=rounds, items=[round_items(one, tool) for one in rounds])

@@ -7,20 +7,18 @@ the request's own path, or its user's memory if it has one, and paging.py fits i
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from enum import Enum
-from itertools import chain, islice, zip_longest
+from itertools import islice
 from typing import NamedTuple
 
 from context_proxy.concurrency.tasks import run_heavy, run_sized
 from context_proxy.history.conversation import QuotedUpTo, conversation_of
 from context_proxy.history.exchange import TOOL_NAME, Quotation, Ref, Stretch
-from context_proxy.history.message import CountTokens
-from context_proxy.memory.references import JoinedPath
+from context_proxy.history.message import CountTokens, Message
+from context_proxy.memory.references import JoinedHistory
 from context_proxy.memory.search import Memory
-from context_proxy.planning.checkpoint import Passage
-from context_proxy.recall.day_search import Arrivals
 from context_proxy.recall.passages import Section, safe_name, tool_name
 from context_proxy.recall.quotes import CLOSING
-from context_proxy.recall.search import Retriever, Scope
+from context_proxy.recall.search import RecallQuery, Retriever
 from context_proxy.recall_tool.definition import Arguments, BadArgumentsError, read_arguments
 from context_proxy.recall_tool.search import FIRST_MARGIN, MARGIN, WIDEST_MARGIN, Branch, Hit, Search
 from context_proxy.text import jsonio
@@ -57,7 +55,7 @@ class Excerpt(NamedTuple):
 
 
 class Wording:
-    def __init__(self, branch: Branch, time_of: Callable[[int], float | None], tokens: int) -> None:
+    def __init__(self, branch: Branch, time_of: Callable[[Message], float | None], tokens: int) -> None:
         self._branch = branch
         self._time_of = time_of
         self._is_roomy = tokens >= _ROOMY_TOKENS
@@ -75,7 +73,7 @@ class Wording:
         for excerpt in excerpts:
             label = f"{self._label(excerpt)}\n"
             position = record.index(label + excerpt.text, position) + len(label)
-            message = self._branch.path[excerpt.section.ref.message]
+            message = self._branch.messages[excerpt.section.ref.message]
             if conversation_of(message.index):
                 source = QuotedUpTo(message.index, message.id)
                 section = self._branch.sections(message.index).index(excerpt.section)
@@ -104,12 +102,15 @@ class Wording:
         """For a text that is only in messages that the model has."""
         most = _MOST_PLACES if self._is_roomy else 1
         places = "; ".join(f"{section.ref} {self._speaker(section)}" for section in sections[:most])
-        last = len(self._branch.path.own)
+        last = len(self._branch.history.own)
         return f"That exact text is only in what you already have: {places} (the latest message is m{last})."
 
     def _label(self, excerpt: Excerpt) -> str:
         section = excerpt.section
-        fields = [f"{section.ref} {self._speaker(section)}", _date(self._time_of(section.ref.message))]
+        fields = [
+            f"{section.ref} {self._speaker(section)}",
+            _date(self._time_of(self._branch.messages[section.ref.message])),
+        ]
         if conversation_of(section.ref.message):
             fields.append("another conversation")
         offset = section.offset + excerpt.start
@@ -125,7 +126,7 @@ class Wording:
             if self._is_roomy:
                 # A label is stored, so it names no person of another conversation.
                 person = "" if conversation_of(section.ref.message) else section.name
-                name = tool_name(section, self._branch.path, self._branch.reader) or person
+                name = tool_name(section, self._branch.messages, self._branch.reader) or person
                 notes.append(safe_name(name))
             if section.result and section.result.failed:
                 notes.append("failed")
@@ -276,45 +277,38 @@ class Answer(NamedTuple):
 
 
 class Answerer:
-    def __init__(self, retriever: Retriever, arrivals: Arrivals) -> None:
+    def __init__(self, retriever: Retriever) -> None:
         self._retriever = retriever
-        self._arrivals = arrivals
 
-    async def answer(self, arguments: str, scope: Scope, tokens: int, memory: Memory | None = None) -> Answer:
+    async def answer(self, arguments: str, query: RecallQuery, tokens: int, memory: Memory | None = None) -> Answer:
         """`arguments` is the call's JSON as the model wrote it. The answer fits in `tokens`, which is 100 or more."""
         try:
-            asked = read_arguments(arguments, len(scope.path))
-            path = memory.path if memory else JoinedPath(scope.path, scope.reader, {})
-            branch = Branch(path, scope.checkpoint)
-            times = await self._arrivals.times(scope)
-            wording = Wording(branch, lambda index: path.time_of(index) or times.get(path[index].id), tokens)
-            pager = Pager(wording, scope.reader.count, tokens)
+            asked = read_arguments(arguments, len(query.path))
+            history = memory or JoinedHistory(query.path, query.reader, {})
+            branch = Branch(history, query.checkpoint)
+            times = await self._retriever.arrivals.times(query)
+            wording = Wording(branch, lambda message: history.time_of(message) or times.get(message.id), tokens)
+            pager = Pager(wording, query.reader.count, tokens)
             ref = asked.ref
             if ref:
-                await run_sized(lambda: _check(ref, branch), text_bytes=len(path[ref.message].payload))
+                await _check(ref, branch)
             if ref and not asked.query:
                 return await run_heavy(lambda: _read(ref, asked.offset, branch, wording, pager))
 
             search = Search(asked.query, branch, within=ref)
-            hits = await self._hits(search, asked, scope, memory)
+            hits = await self._hits(search, asked, query, memory)
             answer = await run_heavy(lambda: _show(hits[asked.offset :], search, asked, wording, pager))
             return answer._replace(text=MISS_WITH_MEMORY) if memory and answer.text == MISS else answer
         except BadArgumentsError as error:
             return Answer(str(error), Outcome.ERROR)
 
-    async def _hits(self, search: Search, asked: Arguments, scope: Scope, memory: Memory | None) -> list[Hit]:
+    async def _hits(self, search: Search, asked: Arguments, query: RecallQuery, memory: Memory | None) -> list[Hit]:
         """Those before this page, enough to fill it, and one more to show that there is another."""
         wanted = asked.offset + MOST_HITS + 1
         hits = await _first(search.exact_hits(), wanted)
         if len(hits) == wanted or not search.wants_words:
             return hits
-        passages: list[Passage] = []
-        if asked.ref is None:
-            query = scope.asking(asked.query)
-            own = await self._retriever.look_up(query) if scope.checkpoint.hidden_end else []
-            remembered = await memory.look_up(query) if memory else []
-            # Their scores come from different indexes, so the two take turns.
-            passages = list(filter(None, chain.from_iterable(zip_longest(own, remembered))))
+        passages = [] if asked.ref else await self._retriever.look_up(query, asked.query, memory)
         return hits + await _first(search.word_hits(passages), wanted - len(hits))
 
 
@@ -322,10 +316,11 @@ async def _first(hits: Iterator[Hit], count: int) -> list[Hit]:
     return await run_heavy(lambda: list(islice(hits, count)))
 
 
-def _check(ref: Ref, branch: Branch) -> None:
-    if branch.path[ref.message].index != ref.message:
+async def _check(ref: Ref, branch: Branch) -> None:
+    message = branch.history.get(ref.message)
+    if message is None:
         raise BadArgumentsError("There is no such message in this user's other conversations. Give a query.")
-    if ref.result is not None and not branch.sections_at(ref):
+    if ref.result is not None and not await run_sized(lambda: branch.sections_at(ref), text_bytes=len(message.payload)):
         raise BadArgumentsError(f'That message has no such tool result. Read all of it with ref="{Ref(ref.message)}".')
 
 

@@ -15,7 +15,7 @@ from context_proxy.planning.focus import Focus
 from context_proxy.prompt.draft import Answered, Pending, Plan, ResolvedTurn
 from context_proxy.protocols.base import Reply, asks_for_one_value
 from context_proxy.recall.quotes import CLOSING
-from context_proxy.recall.search import Scope
+from context_proxy.recall.search import RecallQuery
 from context_proxy.recall_tool.definition import recall_tool
 from context_proxy.recall_tool.markers import Markers, copied_marker
 from context_proxy.recall_tool.replay import result_items, round_items
@@ -237,9 +237,9 @@ class Lookups:
             )
         return lookups
 
-    def _scope(self, plan: Plan) -> Scope:
+    def _scope(self, plan: Plan) -> RecallQuery:
         turn = self._turn
-        return Scope(
+        return RecallQuery(
             conversation=self._conversation,
             path=turn.history.unpruned_path,
             reader=turn.reader,

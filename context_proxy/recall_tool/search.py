@@ -15,7 +15,7 @@ from typing import NamedTuple
 from context_proxy.history.conversation import conversation_of
 from context_proxy.history.exchange import Ref
 from context_proxy.history.message import Role
-from context_proxy.memory.references import JoinedPath
+from context_proxy.memory.references import JoinedHistory
 from context_proxy.planning.checkpoint import Checkpoint, Form, Passage
 from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.shortening import Clip
@@ -100,9 +100,10 @@ _NOTHING = range(0)
 class Branch:
     """A path as one look-up reads it. No message is decoded twice."""
 
-    def __init__(self, path: JoinedPath, checkpoint: Checkpoint) -> None:
-        self.path = path
-        self.reader = path.reader
+    def __init__(self, history: JoinedHistory, checkpoint: Checkpoint) -> None:
+        self.history = history
+        self.messages = history.messages
+        self.reader = history.reader
         self._checkpoint = checkpoint
         self._sections: dict[int, list[Section]] = {}
         self._hidden: dict[Section, range] = {}
@@ -111,12 +112,12 @@ class Branch:
             passage.message
             for recalled in checkpoint.recalled.values()
             for passage in recalled.passages
-            if passage.is_whole and path[passage.message].role is not Role.ASSISTANT
+            if passage.is_whole and history.messages[passage.message].role is not Role.ASSISTANT
         }
 
     def sections(self, index: int) -> list[Section]:
         if index not in self._sections:
-            self._sections[index] = sections_of(self.reader.content(self.path[index]), index)
+            self._sections[index] = sections_of(self.reader.content(self.messages[index]), index)
         return self._sections[index]
 
     def sections_at(self, ref: Ref) -> list[Section]:
@@ -148,7 +149,9 @@ class Branch:
         is_forwarded = pin.form is Form.WHOLE if pin else index >= checkpoint.cut
         if not is_forwarded or index in checkpoint.pruned:
             return whole
-        item = ADAPTERS[self.reader.protocol].shorten(self.path[index].item(), Clip(checkpoint.shortened[index].keep))
+        item = ADAPTERS[self.reader.protocol].shorten(
+            self.messages[index].item(), Clip(checkpoint.shortened[index].keep)
+        )
         shortened = sections_of(self.reader.read(item), index)
         if len(shortened) != len(sections):
             return whole
@@ -231,7 +234,9 @@ class Search:
                 yield hit
 
     def _candidates(self) -> list[int]:
-        return [message.index for message in reversed(self._branch.path) if self._needle.may_be_in(message.payload)]
+        return [
+            message.index for message in self._branch.history.newest_first() if self._needle.may_be_in(message.payload)
+        ]
 
     def _sections(self, indexes: Sequence[int]) -> Iterator[Section]:
         if self._within:
@@ -284,7 +289,7 @@ class Search:
         sections = self._branch.sections(passage.message)
         if passage.is_whole:
             return [_word_hit(section, 0, len(section.text)) for section in sections if section.text]
-        plain = self._branch.reader.text(self._branch.path[passage.message])
+        plain = self._branch.reader.text(self._branch.messages[passage.message])
         text = text_of(passage, plain)
         for section in sections:
             start = section.text.find(text)

@@ -253,7 +253,7 @@ def test_a_request_goes_on_if_the_memory_cannot_be_read(start, monkeypatch):
     async def fail(*_):
         raise StoreError("down")
 
-    monkeypatch.setattr(cache.listing, "checksum", fail)
+    monkeypatch.setattr(cache.recall, "checksum", fail)
     assert prompt_for(rig, "new") == QUESTION
     assert rig.metric('troubles_total{kind="store_failure"') == 1
 

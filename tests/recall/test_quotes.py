@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from context_proxy.planning.checkpoint import Checkpoint, Clue, DateLine, Passage, Recalled
 from context_proxy.providers.catalog import count
 from context_proxy.recall.dates import Dating
+from context_proxy.recall.passages import ConversationCorpus
 from context_proxy.recall.quotes import Frame, render_recalled
 from context_proxy.recall.rank import Ranking, select
 from tests.support.clients import assistant, body_for, call, prose, result, system, user
@@ -26,7 +27,9 @@ messages = st.one_of(
 def test_each_quote_is_whole_under_its_own_speaker_and_costs_no_more_than_was_counted(items):
     path, reader = path_of(items), reader_for()
     hits = {Passage(message.index): 1.0 for message in path}
-    recalled = select([Ranking("words", hits)], path, Checkpoint(cut=len(path)), reader, tokens=10**6)
+    recalled = select(
+        [Ranking("words", hits)], ConversationCorpus(path, reader, Checkpoint(cut=len(path))), tokens=10**6
+    )
     text = render_recalled(recalled, path, reader)
     fence = text.partition("Only ")[2].partition(" ")[0]
     _, *quotes, _ = (quote.partition("\n") for quote in text.split(f"\n{fence} "))
@@ -60,7 +63,9 @@ def recall(path, passages, protocol="chat", tokens=10**6, ages=None):
     checkpoint = Checkpoint(cut=len(path))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("context_proxy.recall.rank.rank", lambda *_: list(hits))
-        recalled = select([Ranking("words", hits)], path, checkpoint, reader, tokens, ages and dating(path, ages))
+        recalled = select(
+            [Ranking("words", hits)], ConversationCorpus(path, reader, checkpoint), tokens, ages and dating(path, ages)
+        )
     if recalled is None:
         return ""
     text = render_recalled(recalled, path, reader)
@@ -168,6 +173,6 @@ def test_clues_are_kept_for_the_strongest_sources_of_chosen_passages():
         Ranking("notes", {first: 0.1, second: 1.0, third: 1.0, too_long: 1.0}, keys={0: "a", 1: "b", 2: "c", 3: "d"}),
         Ranking("meaning", {second: 0.5, third: 0.9, too_long: 1.0}),
     ]
-    recalled = select(rankings, path, Checkpoint(cut=4), reader_for(), tokens=2000)
+    recalled = select(rankings, ConversationCorpus(path, reader_for(), Checkpoint(cut=4)), tokens=2000)
     assert recalled.clues == (Clue(2, "meaning"), Clue(1, "notes", "b"), Clue(2, "notes", "c"))
     assert select(rankings[:1], path, Checkpoint(cut=4), reader_for(), tokens=2000).clues == ()

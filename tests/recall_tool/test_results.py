@@ -16,8 +16,8 @@ from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import ANONYMOUS, Caller
 from context_proxy.recall.day_search import Arrivals
 from context_proxy.recall.embeddings import Embedder, SemanticSearch
-from context_proxy.recall.search import Retriever, Scope
-from context_proxy.recall.word_search import ConversationWords, LexicalSearch
+from context_proxy.recall.search import RecallQuery, Retriever
+from context_proxy.recall.word_search import WordSearch
 from context_proxy.recall_tool.results import Answerer, Outcome
 from context_proxy.telemetry.logs import LogObserver
 from tests.recall.test_search import around, by_meaning
@@ -67,7 +67,7 @@ class Model:
         embedder = Embedder(self.providers, LogObserver())
         semantic = SemanticSearch(embedder, self.providers, CallPolicy(8), rig.store, Background(), LogObserver())
         arrivals = Arrivals(rig.store, LogObserver())
-        self.answerer = Answerer(Retriever([LexicalSearch(ConversationWords().open), semantic]), arrivals)
+        self.answerer = Answerer(Retriever([WordSearch(), semantic], arrivals))
 
     def has(self, messages, protocol="chat", **layout):
         """Everything is folded, unless `layout` says otherwise."""
@@ -76,7 +76,9 @@ class Model:
         conversation = self.rig.run(self.rig.engine.cache.open(ConversationKey.of_user(ANONYMOUS, "talk", None)))
         checkpoint = Checkpoint(**{"length": len(path), "cut": len(path), **layout})
         recall = self.rig.settings.routes[0].recall
-        self.scope = Scope(conversation, path, reader_for(protocol), checkpoint, recall, Caller(ANONYMOUS), "chat")
+        self.scope = RecallQuery(
+            conversation, path, reader_for(protocol), checkpoint, recall, Caller(ANONYMOUS), "chat"
+        )
 
     def sends(self, arguments, tokens=4000):
         answer = self.rig.run(self.answerer.answer(arguments, self.scope, tokens))
