@@ -18,8 +18,8 @@ from context_proxy.history.exchange import Exchange, encode_exchange
 from context_proxy.history.message import last_id
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import UNLIMITED, calibrate, looks_truncated
-from context_proxy.planning.checkpoint import encode_checkpoint
-from context_proxy.prompt.draft import Answered, Plan, ResolvedTurn
+from context_proxy.planning.checkpoint import TOOLS, encode_checkpoint
+from context_proxy.prompt.draft import Answered, Draft, ResolvedTurn
 from context_proxy.protocols.base import Usage
 from context_proxy.providers.catalog import CACHE_MINIMUM, Prices
 
@@ -40,7 +40,7 @@ class Caching(NamedTuple):
     applies: bool  # and so it is taken to have for this one
 
 
-class RoundUsage(NamedTuple):
+class _RoundUsage(NamedTuple):
     """One round, in the provider's tokens."""
 
     prompt: int
@@ -57,14 +57,14 @@ class RoundUsage(NamedTuple):
         return prompt + self.output * prices.output
 
 
-def is_truncated(turn: ResolvedTurn, plan: Plan, usage: Usage) -> bool:
+def is_truncated(turn: ResolvedTurn, draft: Draft, usage: Usage) -> bool:
     """Whether the provider counted so few tokens that it must have dropped part of the prompt."""
-    counted, reported = plan.forwarded_tokens, _prompt_size(turn, usage) or 0
+    counted, reported = draft.forwarded_tokens, _prompt_size(turn, usage) or 0
     if not looks_truncated(counted=counted, reported=reported, latin_script=True):
         return False  # not even by the stricter test
     sample = b"".join(message.payload[:_SAMPLE_BYTES] for message in turn.path[-_SAMPLE_MESSAGES:])
     mostly_one_byte_characters = len(sample.decode("utf-8", "replace")) > 0.9 * len(sample)
-    return _is_text_only(turn, plan) and looks_truncated(
+    return _is_text_only(turn, draft) and looks_truncated(
         counted=counted, reported=reported, latin_script=mostly_one_byte_characters
     )
 
@@ -83,86 +83,86 @@ def request_record(
 
     The exchange comes back with the figures of its rounds.
     """
-    first, plan = rounds[0], rounds[-1].plan
-    scale = plan.profile.scale
+    first, draft = rounds[0], rounds[-1].draft
+    scale = draft.profile.scale
     reported = _prompt_size(turn, first.reply.usage)
-    if reported and first.plan.target is plan.target and _is_text_only(turn, first.plan):
-        scale = calibrate(scale, counted=first.plan.forwarded_tokens, reported=reported)
+    if reported and first.draft.target is draft.target and _is_text_only(turn, first.draft):
+        scale = calibrate(scale, counted=first.draft.forwarded_tokens, reported=reported)
 
     caching = _caching(turn, first, system_id, now)
     outputs = [one.output_tokens for one in exchange.rounds] if exchange else [reply_tokens]
     calls = _calls(turn, rounds, outputs, caching)
-    last, prices = calls[-1], plan.target.prices
+    last, prices = calls[-1], draft.target.prices
     cost = saved = None
     if prices:
-        cost = sum(call.dollars(one.plan.target.prices or prices) for one, call in zip(rounds, calls, strict=True))
-        saved = _dollars_without_proxy(prices, first.plan, calls, caching) - cost
+        cost = sum(call.dollars(one.draft.target.prices or prices) for one, call in zip(rounds, calls, strict=True))
+        saved = _dollars_without_proxy(prices, first.draft, calls, caching) - cost
     if exchange:
         exchange = _with_figures(exchange, calls)
 
     record = RequestRecord(
         id=turn.asked.id,
         time=now,
-        route=plan.target.name,
+        route=draft.target.name,
         protocol=turn.adapter.name,
-        action=plan.action,
-        compression=plan.is_compression,
+        action=draft.action,
+        compression=draft.is_compression,
         last_message=last_id(turn.path, turn.adapter.name),
         length=len(turn.path),
         reply=reply_id,
         system_id=system_id,
         # Scaling and margins make an unlimited budget somewhat smaller.
-        budget=round(plan.budget * max(plan.profile.scale or 1, 1)) if plan.budget < UNLIMITED // 8 else None,
-        original_tokens=round(plan.original_tokens * last.ratio),
+        budget=round(draft.budget * max(draft.profile.scale or 1, 1)) if draft.budget < UNLIMITED // 8 else None,
+        original_tokens=round(draft.original_tokens * last.ratio),
         forwarded_tokens=last.prompt,
         cached_tokens=last.cached,
         saved_dollars=saved,
-        checkpoint=encode_checkpoint(replace(plan.checkpoint, scale=scale)),
+        checkpoint=encode_checkpoint(replace(draft.checkpoint, scale=scale)),
         exchange=encode_exchange(exchange) if exchange else b"",
         bill=Bill(
-            model=plan.target.litellm_model,
+            model=draft.target.litellm_model,
             prices=prices.per_million() if prices else None,
             dollars=cost,
             output_tokens=sum(call.output for call in calls),
             is_estimate=any(call.is_estimate for call in calls),
             caches_history=caching.was_seen,
-            counted_original=plan.original_tokens,
-            counted_forwarded=plan.forwarded_tokens,
+            counted_original=draft.original_tokens,
+            counted_forwarded=draft.forwarded_tokens,
         ),
     )
     return record, exchange
 
 
-def cacheable_prefix(turn: ResolvedTurn, plan: Plan) -> int:
+def cacheable_prefix(turn: ResolvedTurn, draft: Draft) -> int:
     """The tokens that a provider with a cache would read from it."""
-    return _shared_prefixes(turn, plan, turn.system_prompt().id)[0]
+    return _shared_prefixes(turn, draft, turn.system_prompt().id)[0]
 
 
 def _calls(
     turn: ResolvedTurn, rounds: Sequence[Answered], outputs: Sequence[int], caching: Caching
-) -> list[RoundUsage]:
+) -> list[_RoundUsage]:
     """`outputs` are the proxy's own counts of the replies."""
     shared = [caching.shared]
     for before, one in pairwise(rounds):
-        is_extended = one.plan.checkpoint == before.plan.checkpoint
-        shared.append(_cacheable(before.plan.forwarded_tokens if is_extended else one.plan.fixed_tokens))
+        is_extended = one.draft.checkpoint == before.draft.checkpoint
+        shared.append(_cacheable(before.draft.forwarded_tokens if is_extended else one.draft.fixed_tokens))
     return [
         _call(turn, one, output, tokens, caching) for one, output, tokens in zip(rounds, outputs, shared, strict=True)
     ]
 
 
-def _call(turn: ResolvedTurn, answered: Answered, output: int, shared: int, caching: Caching) -> RoundUsage:
-    plan, usage = answered.plan, answered.reply.usage
-    reported = None if is_truncated(turn, plan, usage) else _prompt_size(turn, usage)
-    ratio = reported / plan.forwarded_tokens if reported else plan.profile.scale or 1
-    prompt = reported or round(plan.forwarded_tokens * ratio)
+def _call(turn: ResolvedTurn, answered: Answered, output: int, shared: int, caching: Caching) -> _RoundUsage:
+    draft, usage = answered.draft, answered.reply.usage
+    reported = None if is_truncated(turn, draft, usage) else _prompt_size(turn, usage)
+    ratio = reported / draft.forwarded_tokens if reported else draft.profile.scale or 1
+    prompt = reported or round(draft.forwarded_tokens * ratio)
     cached = usage.cached or 0
     if not usage.prompt and usage.cached is None and caching.applies:
         cached = round(shared * ratio)
     written = usage.cache_written
     if written is None:  # a provider that does not say is taken to write whatever it did not read
         written = max(prompt - cached, 0) if caching.was_seen and prompt >= CACHE_MINIMUM else 0
-    return RoundUsage(
+    return _RoundUsage(
         prompt=prompt,
         cached=min(cached, prompt),
         written=written,
@@ -175,32 +175,32 @@ def _call(turn: ResolvedTurn, answered: Answered, output: int, shared: int, cach
 
 
 def _caching(turn: ResolvedTurn, first: Answered, system_id: bytes, now: float) -> Caching:
-    plan, usage, before = first.plan, first.reply.usage, first.plan.previous_request
-    shared, shared_without_proxy = _shared_prefixes(turn, plan, system_id)
+    draft, usage, before = first.draft, first.reply.usage, first.draft.previous_request
+    shared, shared_without_proxy = _shared_prefixes(turn, draft, system_id)
     was_seen = bool(before and before.bill and before.bill.caches_history)
     is_fresh = before is not None and now - before.time < CACHE_SECONDS
     if not usage.prompt and usage.cached is None:
         return Caching(shared, shared_without_proxy, was_seen, applies=was_seen and is_fresh)
 
     # Some clients mark only their system prompt for caching, so only what lies after that tells.
-    ratio = usage.prompt / plan.forwarded_tokens if usage.prompt else 1
-    read = (usage.cached or 0) / ratio - plan.fixed_tokens
+    ratio = usage.prompt / draft.forwarded_tokens if usage.prompt else 1
+    read = (usage.cached or 0) / ratio - draft.fixed_tokens
     written = (usage.cache_written or 0) / ratio
-    if shared - plan.fixed_tokens >= _TELLING_TOKENS:
-        is_hit = read >= (shared - plan.fixed_tokens) / 2
+    if shared - draft.fixed_tokens >= _TELLING_TOKENS:
+        is_hit = read >= (shared - draft.fixed_tokens) / 2
         return Caching(shared, shared_without_proxy, was_seen=is_hit or (was_seen and not is_fresh), applies=is_hit)
     was_seen = was_seen or read + written >= _TELLING_TOKENS
     return Caching(shared, shared_without_proxy, was_seen, applies=was_seen and is_fresh)
 
 
-def _dollars_without_proxy(prices: Prices, plan: Plan, calls: Sequence[RoundUsage], caching: Caching) -> float:
+def _dollars_without_proxy(prices: Prices, draft: Draft, calls: Sequence[_RoundUsage], caching: Caching) -> float:
     """The first round with the whole history for its prompt, and the last one's reply."""
     call = calls[0]._replace(output=calls[-1].output)
-    added = (plan.original_tokens - plan.forwarded_tokens) * call.ratio
+    added = (draft.original_tokens - draft.forwarded_tokens) * call.ratio
     more_cached = 0.0
     if caching.applies and caching.shared_without_proxy != caching.shared:
         # What the provider missed of a shared history, such as its last block, it would have missed anyway.
-        shares_history = caching.shared - plan.fixed_tokens >= _TELLING_TOKENS
+        shares_history = caching.shared - draft.fixed_tokens >= _TELLING_TOKENS
         missed = max(caching.shared * call.ratio - call.cached, 0) if shares_history else 0
         more_cached = max(caching.shared_without_proxy * call.ratio - missed - call.cached, 0)
     more_written = added - more_cached if caching.was_seen and call.written else 0
@@ -210,7 +210,7 @@ def _dollars_without_proxy(prices: Prices, plan: Plan, calls: Sequence[RoundUsag
     return prompt + call.output * prices.output
 
 
-def _with_figures(exchange: Exchange, calls: Sequence[RoundUsage]) -> Exchange:
+def _with_figures(exchange: Exchange, calls: Sequence[_RoundUsage]) -> Exchange:
     rounds = (
         one._replace(input_tokens=call.prompt, cached_tokens=call.cached, output_tokens=call.output)
         for one, call in zip(exchange.rounds, calls, strict=True)
@@ -218,14 +218,14 @@ def _with_figures(exchange: Exchange, calls: Sequence[RoundUsage]) -> Exchange:
     return exchange._replace(rounds=tuple(rounds))
 
 
-def _shared_prefixes(turn: ResolvedTurn, plan: Plan, system_id: bytes) -> tuple[int, int]:
+def _shared_prefixes(turn: ResolvedTurn, draft: Draft, system_id: bytes) -> tuple[int, int]:
     """The tokens that this prompt shares with the one before, if enough to cache; and the same for the originals."""
-    before = plan.previous_request
+    before = draft.previous_request
     if not before or before.system_id != system_id:
         return 0, 0
     return (
-        _cacheable(min(_unchanged_prefix(turn, plan), before.counted_forwarded)),
-        _cacheable(min(plan.fixed_tokens + plan.previous.original_tokens, before.counted_original)),
+        _cacheable(min(_unchanged_prefix(turn, draft), before.counted_forwarded)),
+        _cacheable(min(draft.fixed_tokens + draft.previous.original_tokens, before.counted_original)),
     )
 
 
@@ -236,21 +236,21 @@ def _prompt_size(turn: ResolvedTurn, usage: Usage) -> int | None:
     return usage.prompt_size
 
 
-def _is_text_only(turn: ResolvedTurn, plan: Plan) -> bool:
-    pinned = (turn.path[index] for index in plan.checkpoint.pins)
-    return not any(message.estimated_tokens for message in (*pinned, *turn.path[plan.checkpoint.cut :]))
+def _is_text_only(turn: ResolvedTurn, draft: Draft) -> bool:
+    pinned = (turn.path[index] for index in draft.checkpoint.pins)
+    return not any(message.estimated_tokens for message in (*pinned, *turn.path[draft.checkpoint.cut :]))
 
 
 def _cacheable(prefix_tokens: int) -> int:
     return prefix_tokens if prefix_tokens >= CACHE_MINIMUM else 0
 
 
-def _unchanged_prefix(turn: ResolvedTurn, plan: Plan) -> int:
+def _unchanged_prefix(turn: ResolvedTurn, draft: Draft) -> int:
     """How many of the forwarded tokens also opened the previous request."""
-    after = plan.checkpoint
-    first_change = after.first_change(plan.previous)
-    if first_change is None:
-        return plan.fixed_tokens if after.offers_tool == plan.previous.offers_tool else 0  # tools come first of all
+    after = draft.checkpoint
+    first_change = after.first_change(draft.previous)
+    if first_change < 0:
+        return 0 if first_change == TOOLS else draft.fixed_tokens  # tools come first of all
     later = [index for index in after.pins if index >= first_change]
     later += range(max(first_change, after.cut), len(turn.path))
-    return plan.forwarded_tokens - sum(after.tokens_of(plan.path[index]) for index in later)
+    return draft.forwarded_tokens - sum(after.tokens_of(draft.path[index]) for index in later)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history.resolve import Case
-from context_proxy.prompt.draft import Plan, ResolvedTurn
-from context_proxy.prompt.shaping import shaped
+from context_proxy.prompt.draft import Draft, ResolvedTurn
+from context_proxy.prompt.render import shaped
 from context_proxy.protocols import sse
 from context_proxy.protocols.messages import request
 from context_proxy.text import jsonio
@@ -17,18 +17,18 @@ class Citations:
 
     def __init__(self, turn: ResolvedTurn) -> None:
         self._turn = turn
-        self._latest: tuple[Plan, request.Numbers] | None = None
+        self._latest: tuple[Draft, request.Numbers] | None = None
 
-    async def renumbered(self, message: Object, plan: Plan) -> Object:
+    async def renumbered(self, message: Object, draft: Draft) -> Object:
         """The very one given, if it cites nothing."""
-        if not self._may_differ(plan) or not request.cites_by_number(jsonio.dumps(message.get("content"))):
+        if not self._may_differ(draft) or not request.cites_by_number(jsonio.dumps(message.get("content"))):
             return message
-        return request.renumbered(message, await self._numbers(plan)) or message
+        return request.renumbered(message, await self._numbers(draft)) or message
 
-    async def renumbered_events(self, events: bytes, plan: Plan) -> bytes:
-        if not self._may_differ(plan) or not request.cites_by_number(events):
+    async def renumbered_events(self, events: bytes, draft: Draft) -> bytes:
+        if not self._may_differ(draft) or not request.cites_by_number(events):
             return events
-        numbers, written = await self._numbers(plan), []
+        numbers, written = await self._numbers(draft), []
         for event in sse.read(events):
             payload = event.payload(exact=True) if request.cites_by_number(event.raw) else None
             if payload is None:
@@ -37,23 +37,23 @@ class Citations:
                 written.append(sse.encode(payload, name=as_text(payload.get("type"))))
         return b"".join(written)
 
-    def _may_differ(self, plan: Plan) -> bool:
+    def _may_differ(self, draft: Draft) -> bool:
         turn = self._turn
-        return turn.adapter.name == "messages" and (plan.checkpoint.is_compressed or turn.history.case is Case.WINDOW)
+        return turn.adapter.name == "messages" and (draft.checkpoint.is_compressed or turn.history.case is Case.WINDOW)
 
-    async def _numbers(self, plan: Plan) -> request.Numbers:
-        if self._latest is None or self._latest[0] is not plan:
+    async def _numbers(self, draft: Draft) -> request.Numbers:
+        if self._latest is None or self._latest[0] is not draft:
             numbers = await run_sized(
-                lambda: request.client_numbers(self._messages(plan)),
+                lambda: request.client_numbers(self._messages(draft)),
                 messages_read=len(self._turn.path),
                 json_bytes=self._turn.asked.body_bytes,
             )
-            self._latest = plan, numbers
+            self._latest = draft, numbers
         return self._latest[1]
 
-    def _messages(self, plan: Plan) -> Iterator[tuple[Object | None, Object | None]]:
+    def _messages(self, draft: Draft) -> Iterator[tuple[Object | None, Object | None]]:
         """A client that appends counts the whole conversation. One that drops messages counts what it has sent."""
-        turn, checkpoint = self._turn, plan.checkpoint
+        turn, checkpoint = self._turn, draft.checkpoint
         first_own = turn.history.restored if turn.history.case is Case.WINDOW else 0
         kept = set(checkpoint.kept(len(turn.path)))
         for message in turn.path[turn.history.superseded :]:

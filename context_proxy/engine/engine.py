@@ -1,11 +1,11 @@
 """The engine, put together from its parts. The gateway, preview, replay and the library all take their turns here.
 
-    async with core.turn(asked) as turn:       # intake.py: its conversation and whole history
-        plan = await turn.prepare(target)      # preparing.py: a prompt that fits
-        reply = ...                            # the caller asks the model
-        await turn.commit(plan, reply)         # committing.py: stored, all or nothing
+    async with core.turn(asked) as turn:        # resolve.py: its conversation and whole history
+        draft = await turn.prepare(target)      # pipeline.py: a prompt that fits
+        reply = ...                             # the caller asks the model
+        await turn.commit(draft, reply)         # commit.py: stored, all or nothing
 
-If a reply calls only the recall tool, it goes to `look_up` (lookups.py), and the turn is prepared and sent again.
+While `turn.look_up` finds that a reply calls only the recall tool, the turn is prepared and sent again.
 The engine calls models for summaries, embeddings and search keys, but never for the conversation's own reply.
 """
 
@@ -16,17 +16,13 @@ from functools import partial
 
 from context_proxy.concurrency.tasks import Background, run_heavy
 from context_proxy.engine.identity import Ownership
-from context_proxy.engine.pipeline import Preparer
-from context_proxy.engine.prefetch import Foresight
 from context_proxy.engine.references import References
 from context_proxy.engine.resent_bytes import Recogniser
 from context_proxy.engine.resolve import Intake
 from context_proxy.engine.turn import OpenTurn
 from context_proxy.memory.cache import Memories
 from context_proxy.memory.search import MemoryRecall
-from context_proxy.prompt.draft import TurnRequest
-from context_proxy.prompt.fold import Fitter
-from context_proxy.prompt.recall import Recaller
+from context_proxy.prompt.draft import Services, TurnRequest
 from context_proxy.protocols import READERS
 from context_proxy.protocols.media import with_handles
 from context_proxy.providers import catalog
@@ -37,8 +33,8 @@ from context_proxy.providers.routes import Providers
 from context_proxy.recall import build_retriever
 from context_proxy.recall.embeddings import load_numpy
 from context_proxy.recall_tool.markers import Copiers
-from context_proxy.recall_tool.replay import Replayer
 from context_proxy.recall_tool.results import Answerer
+from context_proxy.recall_tool.rounds import Lookups
 from context_proxy.settings.schema import RouteTable, Settings
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.driver import Store
@@ -106,9 +102,7 @@ class EngineCore:
             most_bytes=int(settings.server.user_memory_mb * 2**20),
             on_oversize=partial(_warn_of_size, observer, "A user's memory", "user_memory_mb"),
         )
-        fitter = Fitter(scheduler, Recaller(retriever), observer)
-        self._preparer = Preparer(fitter, scheduler, Replayer(store, observer), MemoryRecall(self.memories))
-        self._foresight = Foresight(scheduler, retriever, background)
+        self._services = Services(store, observer, background, scheduler, retriever, MemoryRecall(self.memories))
         self._copiers = Copiers()
         self._answerer = Answerer(retriever)
         self.ownership = ownership = Ownership(store, self.cache, self._routes)
@@ -133,17 +127,8 @@ class EngineCore:
 
     @asynccontextmanager
     async def turn(self, asked: TurnRequest) -> AsyncIterator[OpenTurn]:
-        async with self._intake.admit(asked) as admitted:
-            yield OpenTurn(
-                admitted,
-                preparer=self._preparer,
-                foresight=self._foresight,
-                answerer=self._answerer,
-                copiers=self._copiers,
-                learned_limits=self.learned_limits,
-                background=self._background,
-                observer=self._observer,
-            )
+        async with self._intake.admit(asked) as turn:
+            yield OpenTurn(turn, self._services, self.learned_limits, Lookups(turn, self._answerer, self._copiers))
 
     def reload(self, settings: Settings) -> None:
         """Take new routes and a new retention period. Call `load_tables` first, in a thread."""

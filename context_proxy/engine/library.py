@@ -15,7 +15,7 @@ from context_proxy.engine.turn import InvalidReplyError, OpenTurn
 from context_proxy.errors import UsageError, invalid
 from context_proxy.history.resolve import HistoryMode
 from context_proxy.limits import check_name
-from context_proxy.prompt.draft import Plan, TurnRequest
+from context_proxy.prompt.draft import Draft, TurnRequest
 from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.protocols.base import EventKind, Reply
 from context_proxy.providers.routes import Providers, load_settings
@@ -57,13 +57,13 @@ class Turn:
     messages: list[dict[str, Any]]
     """After `commit`, the reply's messages as they belong in the caller's history: joined, and with no look-ups."""
 
-    def __init__(self, turn: OpenTurn, plan: Plan, request: dict[str, Any]) -> None:
-        self.model = plan.target.litellm_model
+    def __init__(self, turn: OpenTurn, draft: Draft, request: dict[str, Any]) -> None:
+        self.model = draft.target.litellm_model
         self.conversation = turn.conversation_name
         self.messages = []
         self._turn = turn
         self._is_over = False
-        self._use(plan, request)
+        self._use(draft, request)
 
     async def look_up(self, reply: Document | Sequence[Document]) -> bool:
         """Answer a reply that calls only the recall tool, or that has copied one of the engine's markers into a call.
@@ -72,37 +72,36 @@ class Turn:
         """
         read = await self._read(reply)
         with _as_invalid_reply():
-            if await self._turn.is_answer(self._plan, read):
+            if not await self._turn.look_up(self._draft, read):
                 return False
-            await self._turn.look_up(self._plan, read)
-        plan = await self._turn.prepare(self._plan.target, self._plan.profile)
-        self._use(plan, await _own_copy(plan, self._turn))
+        draft = await self._turn.prepare(self._draft.target, self._draft.profile)
+        self._use(draft, await _own_copy(draft, self._turn))
         return True
 
     async def commit(self, reply: Document | Sequence[Document]) -> None:
         """Store the turn. `reply` is the model's whole response, or the list of all the events of its stream."""
         read = await self._read(reply)
         with _as_invalid_reply():
-            if await self._turn.markers.copied_into(read, self._plan):
+            if await self._turn.has_marker(self._draft, read):
                 raise copied_marker("Do not run it. Pass the reply to `look_up`, and ask the model again.")
-            if not await self._turn.is_answer(self._plan, read):
+            if not await self._turn.is_answer(self._draft, read):
                 raise UsageError(
                     "This reply only calls the recall tool. Pass it to `look_up`, and ask the model again."
                 )
             self._is_over = True
             try:
-                joined = await self._turn.commit(self._plan, read)
+                joined = await self._turn.commit(self._draft, read)
             except InvalidReplyError:
                 self._is_over = False
                 raise
         self.messages = jsonio.loads(jsonio.dumps(joined.items))
 
-    def _use(self, plan: Plan, request: dict[str, Any]) -> None:
+    def _use(self, draft: Draft, request: dict[str, Any]) -> None:
         self.request = request
-        self.action = plan.action
-        self.original_tokens = plan.original_tokens
-        self.forwarded_tokens = plan.forwarded_tokens
-        self._plan = plan
+        self.action = draft.action
+        self.original_tokens = draft.original_tokens
+        self.forwarded_tokens = draft.forwarded_tokens
+        self._draft = draft
 
     async def _read(self, reply: Document | Sequence[Document]) -> Reply:
         if self._is_over:
@@ -193,17 +192,17 @@ class Engine:
             answers_tool=recall_tool,
         )
         async with self._core.turn(asked) as open_turn:
-            plan = await open_turn.prepare(target)
-            turn = Turn(open_turn, plan, await _own_copy(plan, open_turn))
+            draft = await open_turn.prepare(target)
+            turn = Turn(open_turn, draft, await _own_copy(draft, open_turn))
             try:
                 yield turn
             finally:
                 turn._is_over = True
 
 
-async def _own_copy(plan: Plan, turn: OpenTurn) -> dict[str, Any]:
+async def _own_copy(draft: Draft, turn: OpenTurn) -> dict[str, Any]:
     body_bytes = turn.resolved.asked.body_bytes
-    return jsonio.as_object(await run_sized(lambda: jsonio.loads(jsonio.dumps(plan.body)), json_bytes=body_bytes))
+    return jsonio.as_object(await run_sized(lambda: jsonio.loads(jsonio.dumps(draft.body)), json_bytes=body_bytes))
 
 
 @contextmanager

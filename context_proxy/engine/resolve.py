@@ -34,15 +34,6 @@ from context_proxy.text.jsonio import Object
 _MOST_MESSAGES_TO_MEASURE = 64  # with more new messages than this, the whole body's size stands in for theirs
 
 
-class Admitted(NamedTuple):
-    turn: ResolvedTurn
-    conversation: CachedConversation
-    found_by_content: bool
-    admits: Callable[[ConversationState], bool]  # whether the conversation is still open to this request's user
-    lease: Lease | None = None
-    store_failure: StoreError | None = None  # the store is down, but the request holds its whole history
-
-
 class _Place(NamedTuple):
     key: ConversationKey
     mode: HistoryMode  # how the request is read there
@@ -70,7 +61,7 @@ class Intake:
         self._finder = ConversationFinder(store, cache, observer)
 
     @asynccontextmanager
-    async def admit(self, asked: TurnRequest) -> AsyncIterator[Admitted]:
+    async def admit(self, asked: TurnRequest) -> AsyncIterator[ResolvedTurn]:
         """A turn that may append holds its conversation's lease until it commits, so the next one sees its reply."""
         if not asked.stores:
             _check_is_whole(asked)
@@ -151,7 +142,7 @@ class Intake:
         *,
         may_append: bool,
         like: Sequence[ConversationKey],
-    ) -> Admitted | None:
+    ) -> ResolvedTurn | None:
         failure = lease.failure if lease else None
         try:
             conversation = await self._cache.open(key)
@@ -187,9 +178,9 @@ class Intake:
             system_messages = await _inherited(asked, snapshot.system_prompt)
         if conversation.unstored.requests:
             snapshot = replace(snapshot, recent_requests=snapshot.recent_requests + conversation.unstored.requests)
-        turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
-        return Admitted(
-            turn, conversation, found_by_content, self._admits(key, asked), lease=lease, store_failure=failure
+        admits = self._admits(key, asked)
+        return ResolvedTurn(
+            asked, conversation, snapshot, incoming, history, system_messages, found_by_content, admits, lease, failure
         )
 
     def _is_meant(self, conversation: CachedConversation, asked: TurnRequest) -> bool:
@@ -221,7 +212,7 @@ class Intake:
         except StoreError as error:
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Request {asked.id} is summarised afresh.")
 
-    async def _after_response(self, asked: TurnRequest, incoming: IncomingMessages, response_id: str) -> Admitted:
+    async def _after_response(self, asked: TurnRequest, incoming: IncomingMessages, response_id: str) -> ResolvedTurn:
         found = (await self._references.find(asked.caller, [response_id], asked.target.route)).get(response_id)
         conversation = await self._references.open(found) if found and found.size is not None else None
         admits = self._admits(found.key, asked) if found else None
@@ -244,8 +235,8 @@ class Intake:
         )
         if snapshot.losses.messages and not history.restored:
             raise lost_history()
-        turn = ResolvedTurn(asked, snapshot, incoming, history, system_messages)
-        return Admitted(turn, conversation, snapshot.state.found_by_content, admits)
+        found_by_content = snapshot.state.found_by_content
+        return ResolvedTurn(asked, conversation, snapshot, incoming, history, system_messages, found_by_content, admits)
 
 
 async def _inherited(asked: TurnRequest, stored: SystemPrompt) -> list[Object]:

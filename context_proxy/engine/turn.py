@@ -4,31 +4,27 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from context_proxy.concurrency.tasks import Background, run_sized
-from context_proxy.engine import bill
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.engine import bill, pipeline
 from context_proxy.engine.citations import Citations
 from context_proxy.engine.commit import Addition, response_refs
-from context_proxy.engine.pipeline import Preparer
-from context_proxy.engine.prefetch import Foresight
-from context_proxy.engine.resolve import Admitted
+from context_proxy.engine.prefetch import work_ahead
 from context_proxy.errors import StoreError
 from context_proxy.history.anchors import of_user, reply_anchors
 from context_proxy.history.conversation import Conversation, RequestRecord
 from context_proxy.history.exchange import Exchange
 from context_proxy.history.message import Content, Path, contains, last_id, total_tokens
 from context_proxy.history.resolve import Case
-from context_proxy.prompt.draft import Answered, Plan
-from context_proxy.protocols.base import Reply, asks_for_one_value
+from context_proxy.prompt.draft import Answered, Draft, ResolvedTurn, Services
+from context_proxy.protocols.base import Reply
 from context_proxy.providers.learned import LearnedLimits
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Target
-from context_proxy.recall_tool.markers import Copiers, Markers
-from context_proxy.recall_tool.results import Answerer
 from context_proxy.recall_tool.rounds import Lookups
 from context_proxy.store import usage
 from context_proxy.store.cache import Update
 from context_proxy.store.responses import ResponseRef
-from context_proxy.telemetry.logs import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, store_optional
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -50,38 +46,19 @@ def _reading_a_reply() -> Iterator[None]:
 
 
 class OpenTurn:
-    def __init__(
-        self,
-        admitted: Admitted,
-        *,
-        preparer: Preparer,
-        foresight: Foresight,
-        answerer: Answerer,
-        copiers: Copiers,
-        learned_limits: LearnedLimits,
-        background: Background,
-        observer: Observer,
-    ) -> None:
-        self.resolved = admitted.turn
+    def __init__(self, turn: ResolvedTurn, services: Services, learned_limits: LearnedLimits, lookups: Lookups) -> None:
+        self.resolved = turn
         self.warnings: list[str] = []
         self.record: RequestRecord | None = None  # once it has been answered
         self.exchange: Exchange | None = None  # likewise, if the model used the recall tool
-        self.markers = Markers(admitted.turn, copiers)
-        self.citations = Citations(admitted.turn)
-        self._conversation = admitted.conversation
-        self._found_by_content = admitted.found_by_content
-        self._copiers = copiers
-        self._lookups = Lookups(admitted.turn, admitted.conversation, answerer, self.markers)
-        self._lease = admitted.lease
-        self._admits = admitted.admits
-        self._preparer = preparer
-        self._foresight = foresight
+        self.lookups = lookups
+        self.citations = Citations(turn)
+        self._conversation = turn.conversation
+        self._services = services
         self._learned_limits = learned_limits
-        self._background = background
-        self._observer = observer
         self._waited_seconds = 0.0  # `summary.wait_seconds` is for the whole turn, however often it is prepared
-        if admitted.store_failure:
-            self._go_on_without_the_store(admitted.store_failure)
+        if turn.store_failure:
+            self._go_on_without_the_store(turn.store_failure)
 
     @property
     def conversation_name(self) -> str:
@@ -89,25 +66,18 @@ class OpenTurn:
         asked = self.resolved.asked
         return self._conversation.key.name if asked.stores or asked.conversation else ""
 
-    async def prepare(self, target: Target, profile: ModelProfile | None = None, *, folds_all: bool = False) -> Plan:
+    async def prepare(self, target: Target, profile: ModelProfile | None = None, *, folds_all: bool = False) -> Draft:
         """A prompt that fits the target, as it is known or as `profile` describes it. Raises ContextLengthError."""
         if profile is None:
             asked = self.resolved.asked
             profile = await self._learned_limits.profile(target, asked.caller, ask_upstream=not asked.dry_run)
-        wait_seconds = target.route.summary.wait_seconds - self._waited_seconds
-        plan = await self._preparer.prepare(
-            self.resolved,
-            self._conversation,
-            target=target,
-            profile=profile,
-            wait_seconds=wait_seconds,
-            pending=self._lookups.pending,
-            folds_all=folds_all,
-        )
-        self._waited_seconds += plan.waited_seconds
-        if plan.limits.passes_wish and LIMIT_PASSED not in self.warnings:
+        turn, wait_seconds = self.resolved, target.route.summary.wait_seconds - self._waited_seconds
+        draft = Draft(self._services, turn, target, profile, turn.path, self.lookups.pending, wait_seconds, folds_all)
+        await pipeline.prepare(draft)
+        self._waited_seconds += wait_seconds - draft.wait_seconds
+        if draft.limits.passes_wish and LIMIT_PASSED not in self.warnings:
             self.warnings.append(LIMIT_PASSED)
-        return plan
+        return draft
 
     async def unfolded(self) -> list[Object]:
         """The history since the client's last compaction, whole."""
@@ -116,44 +86,36 @@ class OpenTurn:
         items = await run_sized(lambda: list(map(turn.item, indexes)), messages_read=len(indexes))
         return await self._conversation.filled(items)
 
-    def may_hold_lookups(self, plan: Plan) -> bool:
-        """Whether the reply to this plan must be joined to earlier ones, or have the recall tool's calls taken out."""
-        return self._lookups.are_possible(plan)
+    async def look_up(self, draft: Draft, reply: Reply) -> bool:
+        """Whether the model must be asked again. If not, the reply is for `commit`.
 
-    def may_withdraw(self, plan: Plan) -> bool:
-        """Whether the client should get nothing of the reply to this plan until that is whole."""
-        if plan.checkpoint.is_compressed and self.resolved in self._copiers:
-            return True
-        return plan.checkpoint.offers_tool and asks_for_one_value(self.resolved.request.body)
-
-    @property
-    def has_looked_up(self) -> bool:
-        return self._lookups.pending is not None
-
-    async def is_answer(self, plan: Plan, reply: Reply) -> bool:
-        """Whether the reply is for `commit`, or else for `look_up`. Raises InvalidReplyError."""
-        with _reading_a_reply():
-            return await self._lookups.is_answer(plan, reply)
-
-    async def look_up(self, plan: Plan, reply: Reply) -> bool:
-        """Answer the reply's calls of the recall tool, or its copy of a marker. The next prompt ends with that answer.
-
-        Returns whether the reply is part of the client's. Raises UpstreamError if the model goes on copying.
+        That is so if it calls only the recall tool, or has copied a marker. The next prompt then ends with the answer.
+        Raises InvalidReplyError, and UpstreamError if the model goes on copying.
         """
+        if await self.is_answer(draft, reply):
+            return False
         with _reading_a_reply():
-            await self._lookups.add_round(plan, await self._renumbered(plan, reply))
-        return not self._lookups.is_withdrawn
+            await self.lookups.add_round(draft, await self._renumbered(draft, reply))
+        return True
 
-    async def _renumbered(self, plan: Plan, reply: Reply) -> Reply:
-        return reply._replace(items=[await self.citations.renumbered(item, plan) for item in reply.items])
+    async def is_answer(self, draft: Draft, reply: Reply) -> bool:
+        with _reading_a_reply():
+            return await self.lookups.is_answer(draft, reply)
 
-    async def commit(self, plan: Plan, reply: Reply) -> Reply:
+    async def has_marker(self, draft: Draft, reply: Reply) -> bool:
+        with _reading_a_reply():
+            return bool(await self.lookups.markers.copied_into(reply, draft))
+
+    async def _renumbered(self, draft: Draft, reply: Reply) -> Reply:
+        return reply._replace(items=[await self.citations.renumbered(item, draft) for item in reply.items])
+
+    async def commit(self, draft: Draft, reply: Reply) -> Reply:
         """Store the turn with its last round, and return the reply as the client is to have it.
 
         It runs to its end even if the caller is cancelled.
         Raises StoreError only if the client could not send this history again, and InvalidReplyError.
         """
-        return await self._background.finish(self._commit(plan, reply))
+        return await self._services.background.finish(self._commit(draft, reply))
 
     async def commit_compacted(self, keys: Sequence[str]) -> None:
         """Store the history with no reply, as what the compaction items with these keys stand for."""
@@ -166,7 +128,7 @@ class OpenTurn:
             path=turn.path,
             system_prompt=turn.system_prompt(),
             time=time.time(),
-            found_by_content=self._found_by_content,
+            found_by_content=turn.found_by_content,
             route=turn.asked.target.name,
             user=turn.asked.caller.user,
             client_style=turn.history.client_style,
@@ -175,19 +137,18 @@ class OpenTurn:
             response_refs=[ResponseRef(key, turn.path[-1].id, removals=state.removals) for key in keys],
         )
         try:
-            await self._background.finish(self._write(addition))
+            await self._services.background.finish(self._write(addition))
         except StoreError as error:
             self._go_on_without_the_store(error)
 
-    async def _commit(self, plan: Plan, last: Reply) -> Reply:
+    async def _commit(self, draft: Draft, last: Reply) -> Reply:
         turn = self.resolved
         with _reading_a_reply():
-            reply, self.exchange = await self._lookups.close(plan, await self._renumbered(plan, last))
-            self._copiers.discard(turn)
+            reply, self.exchange = await self.lookups.close(draft, await self._renumbered(draft, last))
             reply_bytes = len(jsonio.dumps(reply.items))
             path = await run_sized(lambda: turn.reader.extended(turn.path, reply.items), text_bytes=reply_bytes)
         try:
-            await self._store(Answered(plan, last), reply, path, reply_bytes)
+            await self._store(Answered(draft, last), reply, path, reply_bytes)
         except StoreError as error:
             if turn.history.needs_store:
                 raise
@@ -195,13 +156,13 @@ class OpenTurn:
         return reply
 
     async def _store(self, last: Answered, reply: Reply, path: Path, reply_bytes: int) -> None:
-        turn, plan = self.resolved, last.plan
-        if bill.is_truncated(turn, plan, reply.usage):
-            self._warn_of_truncation(plan, reply)
+        turn, draft = self.resolved, last.draft
+        if bill.is_truncated(turn, draft, reply.usage):
+            self._warn_of_truncation(draft, reply)
         system_prompt = turn.system_prompt()
         record, self.exchange = bill.request_record(
             turn,
-            [*self._lookups.answered, last],
+            [*self.lookups.answered, last],
             self.exchange,
             reply_id=last_id(path, turn.adapter.name),
             reply_tokens=total_tokens(path[len(turn.path) :]),
@@ -218,7 +179,7 @@ class OpenTurn:
             path=path,
             system_prompt=system_prompt,
             time=record.time,
-            found_by_content=self._found_by_content,
+            found_by_content=turn.found_by_content,
             route=turn.asked.target.name,
             user=turn.asked.caller.user,
             client_style=history.client_style,
@@ -228,7 +189,7 @@ class OpenTurn:
             appended_at=history.restored if history.case is Case.APPENDED else None,
             request=record,
             response_refs=refs,
-            ended_lease=self._lease.id if self._lease and self._lease.held else None,
+            ended_lease=turn.lease.id if turn.lease and turn.lease.held else None,
             anchors=await self._anchors(path, reply_bytes),
             lookup_tokens=self.exchange.lookup_input_tokens if self.exchange else 0,
             lookup_cached_tokens=self.exchange.lookup_cached_tokens if self.exchange else 0,
@@ -239,7 +200,7 @@ class OpenTurn:
             self._conversation.keep_unstored(record, addition.anchors, addition.user)
             totals = usage.of_request(record, addition.lookup_tokens, addition.lookup_cached_tokens)
             await self._conversation.charge(record.route, totals)
-        self._foresight.work_ahead(turn, self._conversation, plan, path)
+        work_ahead(draft, self._conversation, path[len(turn.path) :])
 
     async def _store_turn(self, addition: Addition, record: RequestRecord) -> None:
         try:
@@ -248,16 +209,14 @@ class OpenTurn:
             if not self.resolved.history.needs_store:
                 self._conversation.keep_unstored(record, addition.anchors, addition.user)
             raise
-        if written and self._lease:
-            self._lease.let_go()
-        try:
+        if written and self.resolved.lease:
+            self.resolved.lease.let_go()
+        with store_optional(self._services.observer, "Summaries stay in memory."):
             await self._conversation.store_unstored(addition.path)
-        except StoreError as error:
-            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Summaries stay in memory.")
 
     async def _write(self, addition: Addition) -> bool:
         def check_owner(conversation: Conversation) -> None:
-            if not self._admits(conversation.state):
+            if not self.resolved.admits(conversation.state):
                 raise StoreError("this conversation had no user, and went to another one while the model answered")
 
         def update_for(conversation: Conversation) -> Update | None:
@@ -277,7 +236,7 @@ class OpenTurn:
 
     async def _anchors(self, path: Path, reply_bytes: int) -> list[bytes]:
         turn = self.resolved
-        if not self._found_by_content:
+        if not turn.found_by_content:
             return []
         start, restored = len(turn.path), turn.history.restored
         is_first = not (turn.snapshot.branch or turn.snapshot.recent_requests)
@@ -296,15 +255,15 @@ class OpenTurn:
     def _go_on_without_the_store(self, error: StoreError) -> None:
         if STORE_UNAVAILABLE not in self.warnings:
             self.warnings.append(STORE_UNAVAILABLE)
-            self._observer.degraded(
+            self._services.observer.degraded(
                 DegradedMode.STORE, "", f"{error.message} Request {self.resolved.asked.id} goes on."
             )
 
-    def _warn_of_truncation(self, plan: Plan, reply: Reply) -> None:
+    def _warn_of_truncation(self, draft: Draft, reply: Reply) -> None:
         self.warnings.append(SILENT_TRUNCATION)
-        self._observer.degraded(
+        self._services.observer.degraded(
             DegradedMode.TRUNCATION,
-            plan.target.route.name,
-            f"about {plan.forwarded_tokens} tokens were sent and the provider counted {reply.usage.prompt}, so it "
+            draft.target.route.name,
+            f"about {draft.forwarded_tokens} tokens were sent and the provider counted {reply.usage.prompt}, so it "
             "truncates. Set the route's context_window to the server's real one (for Ollama, OLLAMA_CONTEXT_LENGTH).",
         )

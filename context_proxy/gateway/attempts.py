@@ -10,6 +10,7 @@ answered the one before.
 
 import time
 from collections.abc import Callable
+from typing import Self
 
 from msgspec import Struct
 
@@ -18,7 +19,7 @@ from context_proxy.engine.turn import OpenTurn
 from context_proxy.errors import ContextLengthError, ProxyError
 from context_proxy.gateway.relay import Relay, ResponseWriter, context_headers, start_stream
 from context_proxy.immutable import replace
-from context_proxy.prompt.draft import Plan
+from context_proxy.prompt.draft import Draft
 from context_proxy.protocols.base import StreamAssembler
 from context_proxy.protocols.media import count_images
 from context_proxy.providers.learned import LearnedLimits
@@ -46,9 +47,9 @@ _INVALID_REQUEST = (400, 422)
 
 
 class Attempt(Struct, frozen=True):
-    """One call to a provider. Whoever holds it must close it."""
+    """One call to a provider."""
 
-    plan: Plan
+    draft: Draft
     response: UpstreamResponse
     relay: Relay | None = None  # for a stream
     refusal: Refusal | RefusedFields | None = None
@@ -70,13 +71,9 @@ class Attempt(Struct, frozen=True):
             return f"it answered {status}"
         return None
 
-    async def close(self) -> None:
-        if self.response.close:
-            await self.response.close()
 
-
-class Forwarding:
-    """The attempts of one turn."""
+class Attempts:
+    """The attempts of one turn. The latest stays open until the next is sent, or the `async with` block ends."""
 
     def __init__(
         self,
@@ -85,7 +82,7 @@ class Forwarding:
         writer: ResponseWriter,
         trace: RequestTrace,
         *,
-        assembler_for: Callable[[Plan], StreamAssembler],
+        assembler_for: Callable[[Draft], StreamAssembler],
         providers: Providers,
         learned_limits: LearnedLimits,
         observer: Observer,
@@ -100,9 +97,22 @@ class Forwarding:
         self._providers = providers
         self._learned_limits = learned_limits
         self._observer = observer
+        self._open: UpstreamResponse | None = None
 
-    async def forward(self) -> Attempt:
-        """The last attempt, answered or not. Nothing of it but keep-alives has reached the client yet."""
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._close()
+
+    async def _close(self) -> None:
+        response, self._open = self._open, None
+        if response and response.close:
+            await response.close()
+
+    async def send(self) -> Attempt:
+        """The last attempt of a round, answered or not. Nothing of it but keep-alives has reached the client yet."""
+        await self._close()
         while self._fallbacks:
             target = self._target
             try:
@@ -116,7 +126,7 @@ class Forwarding:
                 if found is None:
                     return attempt
                 reason = found
-                await attempt.close()
+            await self._close()
             fallback = self._fallbacks.pop(0)
             self._observer.degraded(DegradedMode.FALLBACK, target.route.name, f"{reason}, so '{fallback}' is tried.")
             self._target, self._profile = self._providers.resolve(fallback), None
@@ -126,130 +136,124 @@ class Forwarding:
     async def _try_route(self, target: Target) -> Attempt:
         first = attempt = await self._send(await self._turn.prepare(target, self._profile))
         for _ in range(_MOST_ATTEMPTS - 1):
-            try:
-                plan = await self._plan_after(attempt)
-            except BaseException:
-                await attempt.close()
-                raise
-            if plan is None:
+            draft = await self._draft_after(attempt)
+            if draft is None:
                 break
-            await attempt.close()
-            attempt = await self._send(plan)
-            if plan.profile.from_echo:
+            await self._close()
+            attempt = await self._send(draft)
+            if draft.profile.from_echo:
                 break  # the caller's own words are worth one retry, but no search for a size that fits
 
         if attempt is not first and not attempt.failed:
             # The size of media is itself a guess, so a refusal of a prompt with media says little of the window.
             has_media = any(message.estimated_tokens for message in self._turn.resolved.path)
             await self._learned_limits.confirm(
-                target, refused=first.plan.profile, answered=attempt.plan.profile, keep_guess=not has_media
+                target, refused=first.draft.profile, answered=attempt.draft.profile, keep_guess=not has_media
             )
-        self._profile = attempt.plan.profile
+        self._profile = attempt.draft.profile
         return attempt
 
-    async def _plan_after(self, attempt: Attempt) -> Plan | None:
-        """A different plan that meets the attempt's refusal, if there is one."""
-        plan, refusal = attempt.plan, attempt.refusal
+    async def _draft_after(self, attempt: Attempt) -> Draft | None:
+        """A different draft that meets the attempt's refusal, if there is one."""
+        draft, refusal = attempt.draft, attempt.refusal
         if isinstance(refusal, RefusedFields):  # the body stays as it is, since the bridge changes these fields
-            return replace(plan, profile=plan.profile.after_refused_fields(refusal))
+            return replace(draft, profile=draft.profile.after_refused_fields(refusal))
         if isinstance(refusal, Overflow):
-            again = await self._plan_smaller(plan, refusal)
+            again = await self._draft_smaller(draft, refusal)
         elif isinstance(refusal, TooManyImages | TooManyBytes):
-            again = await self._plan_lighter(plan, refusal)
-        elif refusal and (plan.checkpoint.is_compressed or plan.checkpoint.offers_tool):  # or the client broke the rule
-            again = await self._plan_by_the_rule(plan, refusal)
+            again = await self._draft_lighter(draft, refusal)
+        elif refusal and (
+            draft.checkpoint.is_compressed or draft.checkpoint.offers_tool
+        ):  # or the client broke the rule
+            again = await self._draft_by_the_rule(draft, refusal)
         else:
             return None
-        return None if again.body == plan.body else again
+        return None if again.body == draft.body else again
 
-    async def _plan_smaller(self, plan: Plan, overflow: Overflow) -> Plan:
-        profile = plan.profile.after_overflow(overflow, forwarded=plan.forwarded_tokens, max_tokens=plan.max_tokens)
+    async def _draft_smaller(self, draft: Draft, overflow: Overflow) -> Draft:
+        profile = draft.profile.after_overflow(overflow, forwarded=draft.forwarded_tokens, max_tokens=draft.max_tokens)
         try:
-            return await self._turn.prepare(plan.target, profile)
+            return await self._turn.prepare(draft.target, profile)
         except ContextLengthError:
             if overflow.echoed:
-                return plan  # the client gets the provider's own error, which may be about something else
+                return draft  # the client gets the provider's own error, which may be about something else
             raise
 
-    async def _plan_lighter(self, plan: Plan, refusal: TooManyImages | TooManyBytes) -> Plan:
+    async def _draft_lighter(self, draft: Draft, refusal: TooManyImages | TooManyBytes) -> Draft:
         asked = self._turn.resolved.asked
         if isinstance(refusal, TooManyImages):
-            listed = plan.body.get(asked.adapter.field)
+            listed = draft.body.get(asked.adapter.field)
             images = await run_sized(lambda: count_images(jsonio.expanded(listed)), json_bytes=asked.body_bytes)
-            profile = plan.profile.after_too_many_images(refusal, sent=images)
+            profile = draft.profile.after_too_many_images(refusal, sent=images)
         else:
-            size = await run_sized(lambda: sum(map(len, jsonio.pieces(plan.body))), json_bytes=asked.body_bytes)
-            profile = plan.profile.after_too_many_bytes(refusal, sent=size)
-        return await self._turn.prepare(plan.target, profile)
+            size = await run_sized(lambda: sum(map(len, jsonio.pieces(draft.body))), json_bytes=asked.body_bytes)
+            profile = draft.profile.after_too_many_bytes(refusal, sent=size)
+        return await self._turn.prepare(draft.target, profile)
 
-    async def _plan_by_the_rule(self, plan: Plan, refusal: BrokenRule) -> Plan:
-        again = await self._turn.prepare(plan.target, plan.profile.after_broken_rule(refusal))
-        if again.body == plan.body:
+    async def _draft_by_the_rule(self, draft: Draft, refusal: BrokenRule) -> Draft:
+        again = await self._turn.prepare(draft.target, draft.profile.after_broken_rule(refusal))
+        if again.body == draft.body:
             # With no system message to merge the summary into, the first remedy changes nothing. Go on to the second.
-            again = await self._turn.prepare(plan.target, again.profile.after_broken_rule(refusal))
+            again = await self._turn.prepare(draft.target, again.profile.after_broken_rule(refusal))
         return again
 
-    async def _send(self, plan: Plan) -> Attempt:
+    async def _send(self, draft: Draft) -> Attempt:
         asked = self._turn.resolved.asked
         started = time.perf_counter()
         try:
             endpoint = "compact" if asked.compacts else asked.adapter.name
-            target = _as_learned(plan) if self._is_bridged(plan) else plan.target
-            response = await self._providers.send(target, endpoint, plan.body, asked.caller)
+            target = _as_learned(draft) if self._is_bridged(draft) else draft.target
+            response = self._open = await self._providers.send(target, endpoint, draft.body, asked.caller)
             if response.chunks is None:
-                return Attempt(plan, response, refusal=await self._read_refusal(plan, response.status, response.body))
-            return await self._open_stream(plan, response, Relay(response.chunks, self._assembler_for(plan)))
+                return Attempt(draft, response, refusal=await self._read_refusal(draft, response.status, response.body))
+            return await self._open_stream(draft, response, Relay(response.chunks, self._assembler_for(draft)))
         finally:
             self._trace.upstream_seconds += time.perf_counter() - started
 
-    def _is_bridged(self, plan: Plan) -> bool:
-        return self._turn.resolved.adapter.name not in plan.target.protocols
+    def _is_bridged(self, draft: Draft) -> bool:
+        return self._turn.resolved.adapter.name not in draft.target.protocols
 
-    async def _open_stream(self, plan: Plan, response: UpstreamResponse, relay: Relay) -> Attempt:
+    async def _open_stream(self, draft: Draft, response: UpstreamResponse, relay: Relay) -> Attempt:
         async def pass_on_keep_alives(data: bytes) -> None:
-            await start_stream(self._writer, response, context_headers(plan, self._turn.warnings))
+            await start_stream(self._writer, response, context_headers(draft, self._turn.warnings))
             await self._writer.write(data, last=False)
 
-        try:
-            await relay.open(pass_on_keep_alives)
-            refusal = await self._read_refusal(plan, 400, relay.refusal) if relay.refusal else None
-        except BaseException:
-            await Attempt(plan, response).close()
-            raise
-        return Attempt(plan, response, relay, refusal)
+        await relay.open(pass_on_keep_alives)
+        refusal = await self._read_refusal(draft, 400, relay.refusal) if relay.refusal else None
+        return Attempt(draft, response, relay, refusal)
 
-    async def _read_refusal(self, plan: Plan, status: int, error: bytes) -> Refusal | RefusedFields | None:
+    async def _read_refusal(self, draft: Draft, status: int, error: bytes) -> Refusal | RefusedFields | None:
         if not may_be_refusal(status):
             return None
         asked = self._turn.resolved.asked
 
         def read() -> Refusal | RefusedFields | None:
-            request = b"".join(jsonio.pieces([plan.body, dict(asked.caller.headers)]))
-            fields = read_refused_fields(error, request) if status == 400 and self._is_bridged(plan) else None
-            if fields and plan.profile.after_refused_fields(fields) != plan.profile:
+            request = b"".join(jsonio.pieces([draft.body, dict(asked.caller.headers)]))
+            fields = read_refused_fields(error, request) if status == 400 and self._is_bridged(draft) else None
+            if fields and draft.profile.after_refused_fields(fields) != draft.profile:
                 return fields
-            return read_refusal(status, error, request, tokens=plan.forwarded_tokens + (plan.max_tokens or 0))
+            return read_refusal(status, error, request, tokens=draft.forwarded_tokens + (draft.max_tokens or 0))
 
-        return await run_sized(read, json_bytes=asked.body_bytes) or self._blame_the_tool(plan, status, error)
+        return await run_sized(read, json_bytes=asked.body_bytes) or self._blame_the_tool(draft, status, error)
 
-    def _blame_the_tool(self, plan: Plan, status: int, error: bytes) -> BrokenRule | None:
+    def _blame_the_tool(self, draft: Draft, status: int, error: bytes) -> BrokenRule | None:
         """A refusal in unknown words is worth one retry without the recall tool, if that may have been its cause.
 
         It says something of the model only if that tool was all that the proxy added, and the request had no other.
         """
-        if not plan.checkpoint.offers_tool or status not in _INVALID_REQUEST:
+        if not draft.checkpoint.offers_tool or status not in _INVALID_REQUEST:
             return None
-        if plan.checkpoint.replays or self._turn.has_looked_up:
+        if draft.checkpoint.replays or self._turn.lookups.pending:
             return BrokenRule(Quirk.NO_TOOLS, echoed=True)
         if b"tool" in error.lower() or b"function" in error.lower():
             return BrokenRule(Quirk.NO_TOOLS, echoed=bool(self._turn.resolved.request.tools))
         return None
 
 
-def _as_learned(plan: Plan) -> Target:
+def _as_learned(draft: Draft) -> Target:
     """The target, with what refusals have shown of the fields that its model takes."""
     return replace(
-        plan.target,
-        longest_reply=plan.profile.longest_reply or plan.target.longest_reply,
-        refuses_reasoning=Quirk.NO_REASONING in plan.profile.quirks,
+        draft.target,
+        longest_reply=draft.profile.longest_reply or draft.target.longest_reply,
+        refuses_reasoning=Quirk.NO_REASONING in draft.profile.quirks,
     )

@@ -14,11 +14,12 @@ import time
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine.references import key_at
 from context_proxy.engine.turn import OpenTurn
-from context_proxy.gateway.attempts import Forwarding
+from context_proxy.errors import invalid
+from context_proxy.gateway.attempts import Attempts
 from context_proxy.gateway.relay import ResponseWriter, context_headers, send_whole
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import GAP_TEXT
-from context_proxy.prompt.draft import Plan
+from context_proxy.prompt.draft import Draft, TurnRequest
 from context_proxy.protocols import base
 from context_proxy.protocols.parts import parse_reply
 from context_proxy.protocols.responses.compaction import (
@@ -45,60 +46,67 @@ def for_relaying(target: Target) -> Target:
     return replace(target, route=target.route.model_copy(update={"fallbacks": (), "summary": summary}))
 
 
-async def compact(
-    turn: OpenTurn, target: Target, forwarding: Forwarding, writer: ResponseWriter, trace: RequestTrace
-) -> None:
-    relayed = await _by_the_upstream(turn, forwarding) if target.relays("responses") else None
-    plan, response = relayed or await _by_the_proxy(turn, target)
-    trace.action = plan.action
-    trace.original = plan.original_tokens
-    trace.forwarded = plan.forwarded_tokens if relayed else 0
-    await send_whole(writer, turn.resolved.adapter, response, context_headers(plan, turn.warnings))
+def without_trigger(asked: TurnRequest) -> TurnRequest:
+    request = asked.request
+    if len(request.items) == 1 or request.echo:
+        problem = "ends in a compaction_trigger, which on this route needs the whole history before it"
+        raise invalid("input", f"{problem}. Send that, or use /v1/responses/compact")
+    return replace(asked, request=replace(request, items=request.items[:-1]))
 
 
-async def _by_the_upstream(turn: OpenTurn, forwarding: Forwarding) -> tuple[Plan, UpstreamResponse] | None:
+async def compact(turn: OpenTurn, attempts: Attempts, writer: ResponseWriter, trace: RequestTrace) -> None:
+    target = turn.resolved.asked.target
+    relayed = await _by_the_upstream(turn, attempts) if target.relays("responses") else None
+    draft, response = relayed or await _by_the_proxy(turn, target)
+    trace.action = draft.action
+    trace.original = draft.original_tokens
+    trace.forwarded = draft.forwarded_tokens if relayed else 0
+    await send_whole(writer, turn.resolved.adapter, response, context_headers(draft, turn.warnings))
+
+
+async def _by_the_upstream(turn: OpenTurn, attempts: Attempts) -> tuple[Draft, UpstreamResponse] | None:
     """None if it has no such endpoint. Some servers answer 200 to any path."""
-    attempt = await forwarding.forward()
-    await attempt.close()
+    async with attempts:
+        attempt = await attempts.send()
     response = attempt.response
     if response.status != 200:
-        return None if response.status in _NO_SUCH_ENDPOINT else (attempt.plan, response)
+        return None if response.status in _NO_SUCH_ENDPOINT else (attempt.draft, response)
     output = await run_sized(lambda: _output_of(response.body), json_bytes=len(response.body))
     if not output:
         return None
     keys = [key_of(item) for item in output if is_compaction(item)]
-    await turn.commit_compacted([*keys, *(key_at(key, attempt.plan.target) for key in keys)])
-    return attempt.plan, response
+    await turn.commit_compacted([*keys, *(key_at(key, attempt.draft.target) for key in keys)])
+    return attempt.draft, response
 
 
-async def _by_the_proxy(turn: OpenTurn, target: Target) -> tuple[Plan, UpstreamResponse]:
-    resolved, plan = turn.resolved, await turn.prepare(target, folds_all=True)
+async def _by_the_proxy(turn: OpenTurn, target: Target) -> tuple[Draft, UpstreamResponse]:
+    resolved, draft = turn.resolved, await turn.prepare(target, folds_all=True)
     # The client keeps nothing but this answer. Without a whole summary it gets its history back, to be folded later.
-    summary = None if plan.checkpoint.is_degraded else plan.summary
+    summary = draft.summary.text if draft.summary and not draft.checkpoint.is_degraded else None
     unique = secrets.token_hex(16)
-    items = _folded(plan, summary) if summary else await turn.unfolded()
+    items = _folded(draft, summary) if summary else await turn.unfolded()
 
     def packed() -> Object:
         return pack(f"cmp_{unique}", without_instructions(resolved.system_messages), items)
 
-    item = await run_sized(packed, messages_read=0 if summary else len(resolved.path), json_bytes=plan.original_tokens)
+    item = await run_sized(packed, messages_read=0 if summary else len(resolved.path), json_bytes=draft.original_tokens)
     await turn.commit_compacted([key_of(item)] if summary else [])
     body = compacted_response(
         item,
         response_id=f"resp_{unique}",
         time=int(time.time()),
-        input_tokens=plan.original_tokens,
-        output_tokens=plan.forwarded_tokens if summary else plan.original_tokens,
+        input_tokens=draft.original_tokens,
+        output_tokens=draft.forwarded_tokens if summary else draft.original_tokens,
     )
     if resolved.request.asks_to_compact:
         body = as_response(body, resolved.request)
     if resolved.request.stream:
-        return plan, UpstreamResponse(200, [("content-type", "text/event-stream")], as_stream(body))
-    return plan, UpstreamResponse(200, [("content-type", "application/json")], jsonio.dumps(body))
+        return draft, UpstreamResponse(200, [("content-type", "text/event-stream")], as_stream(body))
+    return draft, UpstreamResponse(200, [("content-type", "application/json")], jsonio.dumps(body))
 
 
-def _folded(plan: Plan, summary: str) -> list[Object]:
-    given: list[Object] = plan.body["input"]
+def _folded(draft: Draft, summary: str) -> list[Object]:
+    given: list[Object] = draft.body["input"]
     kept = given[base.count_system_messages(given) :]
     if kept[0] == {"role": "user", "content": GAP_TEXT}:
         kept = kept[1:]  # the summary takes its place

@@ -1,13 +1,12 @@
-"""One request, from the client's body to the last byte of its reply.
+"""One request, from the client's body to the last byte of its reply. `Gateway.converse` is its whole way.
 
 The turn is committed before that last byte is sent, so a client that has a whole reply can count on its being stored.
 """
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine.engine import EngineCore
@@ -16,13 +15,13 @@ from context_proxy.engine.resent_bytes import parse_body
 from context_proxy.engine.turn import InvalidReplyError, OpenTurn
 from context_proxy.errors import ProxyError, UpstreamError, invalid, shutting_down
 from context_proxy.gateway import passthrough
-from context_proxy.gateway.attempts import Attempt, Forwarding
-from context_proxy.gateway.compact import compact, for_relaying
+from context_proxy.gateway.attempts import Attempt, Attempts
+from context_proxy.gateway.compact import compact, for_relaying, without_trigger
 from context_proxy.gateway.relay import ClientRequest, Relay, ResponseWriter, context_headers, send_whole, start_stream
 from context_proxy.history.resolve import HistoryMode
 from context_proxy.immutable import replace
 from context_proxy.limits import check_name
-from context_proxy.prompt.draft import Plan, TurnRequest
+from context_proxy.prompt.draft import Draft, TurnRequest
 from context_proxy.protocols.base import Reply, StreamAssembler
 from context_proxy.protocols.chat.reply import without_usage_chunk
 from context_proxy.protocols.hidden_tool import StreamJoiner
@@ -36,174 +35,14 @@ from context_proxy.telemetry.logs import DegradedMode, Observer, RequestTrace
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object
 
-# Gets a provider's answer to the client, and commits the turn before its last byte.
-#
-# A reply that calls only the recall tool is a round, and not the answer. Whatever else it holds is kept for the client,
-# or streamed to it at once, and the provider is asked again. A `HiddenTool` joins the rounds into one reply.
-#
-# A round may also be *withdrawn*, so that the client gets none of it: one that has copied a marker into a call, or one
-# with words before a JSON answer. Where that is likely, a stream is held back until its round is over.
-
+_HISTORY_MODES = {name: HistoryMode(name) for name in ("auto", "full", "append", "window")}
 _LONGEST_ERROR = 4000  # bytes of a provider's error that go into an error event
 _KEEP_ALIVE = b": keep-alive\n\n"
 _KEEP_ALIVE_SECONDS = 5.0
 
 
-class Delivery:
-    """The reply of one turn."""
-
-    def __init__(self, turn: OpenTurn, writer: ResponseWriter, trace: RequestTrace, observer: Observer) -> None:
-        self.is_over = False  # otherwise the provider is to be asked, for the first time or again
-        self._turn = turn
-        self._writer = writer
-        self._trace = trace
-        self._observer = observer
-        self._adapter = turn.resolved.adapter
-        self._request = turn.resolved.request
-        self._tool = recall_tool(self._adapter.name)
-        self._bodies: list[Object] = []  # of the rounds so far, if they are not streamed
-        self._joiner: StreamJoiner | None = None
-        self._relay: Relay | None = None  # while its events are passed on
-        self._held: list[bytes] | None = None  # the events of a round that may be withdrawn
-
-    def assembler_for(self, plan: Plan) -> StreamAssembler:
-        if not self._turn.may_hold_lookups(plan):
-            self._joiner = None
-            return self._adapter.assembler(self._request)
-        self._joiner = self._joiner or self._tool.joiner(self._request)
-        return self._joiner.assembler()
-
-    def failure(self, error: ProxyError) -> bytes:
-        """The event that ends the stream in an error, and follows on from what the client has had."""
-        if self._relay:
-            return self._relay.assembled().failure(error)
-        return (self._joiner or self._adapter.assembler(self._request)).failure(error)
-
-    async def take(self, attempt: Attempt) -> None:
-        self.is_over = True
-        if attempt.relay:
-            await self._take_stream(attempt, attempt.relay)
-        else:
-            await self._take_whole(attempt.plan, attempt.response)
-
-    async def _take_whole(self, plan: Plan, response: UpstreamResponse) -> None:
-        if self._writer.started:  # keep-alives or an earlier round have made this a stream
-            text = response.body[:_LONGEST_ERROR].decode("utf-8", "replace")
-            raise response.error or ProxyError(response.status, "provider_error", text)
-        if response.status == 200:
-            response = await self._finish_whole(plan, response)
-        if self.is_over:
-            await send_whole(self._writer, self._adapter, response, context_headers(plan, self._turn.warnings))
-
-    async def _finish_whole(self, plan: Plan, response: UpstreamResponse) -> UpstreamResponse:
-        """Returns the response as the client should get it."""
-        try:
-            body = as_object(await run_sized(lambda: parse_reply(response.body), json_bytes=len(response.body)))
-        except ValueError:
-            problem = f"The provider of the route '{plan.target.route.name}' answered 200 with no JSON."
-            raise UpstreamError(502, "upstream_invalid_reply", f"{problem} Check the route's api_base.") from None
-        reply = self._adapter.reply(body, self._request)
-        own = reply.whole or body
-        is_error = not reply.items and (not body or body.get("error"))  # some servers send those with 200
-        if not is_error:
-            own = await self._turn.citations.renumbered(own, plan)
-            if await self._finish_round(plan, reply):
-                self._bodies.append(own)
-            if self.is_over and self._turn.may_hold_lookups(plan):
-                own = self._tool.joined_body(self._bodies)
-        return response if own is body else replace(response, body=jsonio.dumps(own))
-
-    async def _take_stream(self, attempt: Attempt, relay: Relay) -> None:
-        plan = attempt.plan
-        await start_stream(self._writer, attempt.response, context_headers(plan, self._turn.warnings))
-        self._relay, self._held = relay, [] if self._turn.may_withdraw(plan) else None
-        is_shown = True
-        try:
-            is_clean = await self._pass_events_on(plan, relay)
-            if relay.error:
-                self._trace.error = "provider_error"
-                is_shown = is_clean
-            else:
-                is_shown = await self._finish_stream(plan, relay.assembled().reply(), is_clean=is_clean)
-            ending = await self._for_client(relay.ending or b"", plan)
-        except ProxyError as error:
-            self._trace.error = error.code
-            if isinstance(error, UpstreamError) and error.code != COPIED_MARKER:
-                self._observer.degraded(DegradedMode.BROKEN_STREAM, plan.target.route.name, error.code)
-            ending, is_shown = self.failure(error), False
-        self._relay = None
-        if self._held and is_shown:
-            await self._writer.write(b"".join(self._held), last=False)
-        if self.is_over:
-            await self._writer.write(ending, last=True)
-        elif self._joiner and is_shown:
-            self._joiner.next_round()
-
-    async def _for_client(self, events: bytes, plan: Plan) -> bytes:
-        events = await self._turn.citations.renumbered_events(events, plan)
-        return without_usage_chunk(events) if plan.hides_usage else events
-
-    async def _pass_events_on(self, plan: Plan, relay: Relay) -> bool:
-        """Returns whether no call has a marker. Raises UpstreamError if one has, and the client has seen its start."""
-        watch = self._turn.markers.watch(plan)
-        is_clean, has_written, last_write = True, False, time.monotonic()
-        try:
-            while data := await relay.take():
-                if is_clean and watch and await watch.finds_one(data):
-                    if has_written:
-                        raise copied_marker()
-                    is_clean, self._held = False, self._held or []
-                data = await self._for_client(data, plan)
-                if self._held is None:
-                    has_written = True
-                    await self._writer.write(data, last=False)
-                    continue
-                self._held.append(data)
-                if time.monotonic() - last_write >= _KEEP_ALIVE_SECONDS:
-                    last_write = time.monotonic()
-                    await self._writer.write(_KEEP_ALIVE, last=False)
-        except asyncio.CancelledError:
-            # Some clients hang up as soon as they have seen the model finish.
-            if relay.assembled().finished and not relay.error and self._held is None:
-                reply = relay.assembled().reply()
-                with _as_upstream_error():
-                    if await self._turn.is_answer(plan, reply):
-                        await self._turn.commit(plan, reply)
-            raise
-        return is_clean
-
-    async def _finish_stream(self, plan: Plan, reply: Reply, *, is_clean: bool) -> bool:
-        with _as_upstream_error():
-            is_copy = bool(await self._turn.markers.copied_into(reply, plan))
-        # A marker that is not in the reply was in another choice, or in a call whose JSON is broken.
-        if (is_copy and self._held is None) or not (is_copy or is_clean):
-            raise copied_marker()
-        return await self._finish_round(plan, reply)
-
-    async def _finish_round(self, plan: Plan, reply: Reply) -> bool:
-        """Returns whether the client is to get it."""
-        with _as_upstream_error():
-            if await self._turn.is_answer(plan, reply):
-                await self._turn.commit(plan, reply)
-                return True
-            is_shown = await self._turn.look_up(plan, reply)
-        self.is_over = False
-        return is_shown
-
-
-@contextmanager
-def _as_upstream_error() -> Iterator[None]:
-    try:
-        yield
-    except InvalidReplyError as error:
-        raise UpstreamError(502, "upstream_invalid_reply", f"The provider's reply is not valid: {error}.") from None
-
-
-_HISTORY_MODES = {name: HistoryMode(name) for name in ("auto", "full", "append", "window")}
-
-
 class Preview(NamedTuple):
-    plan: Plan
+    plan: Draft
     headers: Headers
 
 
@@ -216,49 +55,43 @@ class Gateway:
     async def converse(self, client: ClientRequest, writer: ResponseWriter) -> None:
         """Raises ProxyError only while nothing has been sent. After that, a failure is an error event."""
         if passthrough.is_asked_for(client.caller.headers):
-            await self._bypass(client.adapter.name, client, writer)
-            return
-        asked, target = await self._read(client)
-        request = asked.request
-        if request.asks_to_compact and "responses" not in target.protocols:
-            if len(request.items) == 1 or request.echo:
-                problem = "ends in a compaction_trigger, which on this route needs the whole history before it"
-                raise invalid("input", f"{problem}. Send that, or use /v1/responses/compact")
-            without_trigger = replace(asked, request=replace(request, items=request.items[:-1]))
-            await self._compact(without_trigger, target, client.trace, writer)
-            return
-        async with self._engine.turn(asked) as turn:
-            client.trace.conversation = turn.conversation_name
-            delivery = Delivery(turn, writer, client.trace, self._observer)
-            try:
-                await self._answer(turn, target, client.trace, writer, delivery)
-            except ProxyError as error:
-                if not writer.started:
-                    raise
-                client.trace.error = error.code
-                await writer.write(delivery.failure(error), last=True)
-            except asyncio.CancelledError:
-                if writer.started:  # a client that is still there has outlasted a shutdown
-                    await writer.write(delivery.failure(shutting_down()), last=True)
-                raise
+            return await self._bypass(client.adapter.name, client, writer)
+        asked, trace = await self._read(client), client.trace
+        if asked.request.asks_to_compact and "responses" not in asked.target.protocols:
+            return await self._compact(without_trigger(asked), trace, writer)
+
+        async with (
+            self._engine.turn(asked) as turn,  # find its conversation, and its whole history
+            Delivery(turn, writer, trace, self._observer) as delivery,
+            self._attempts(turn, asked.target, trace, writer, delivery.assembler_for) as attempts,
+        ):
+            while True:
+                attempt = await attempts.send()  # prepare, retry and fall back
+                reply = await delivery.receive(attempt)
+                if reply is None or not await turn.look_up(attempt.draft, reply):
+                    break
+                await delivery.end_round()
+            if reply:
+                await turn.commit(attempt.draft, reply)
+            return await delivery.finish(attempt, is_answered=reply is not None)
 
     async def preview(self, client: ClientRequest) -> Preview:
         """What would be forwarded. It calls no provider and stores nothing."""
-        asked, target = await self._read(client)
+        asked = await self._read(client)
         async with self._engine.turn(replace(asked, dry_run=True)) as turn:
-            plan = await turn.prepare(target)
-            return Preview(plan, context_headers(plan, turn.warnings))
+            draft = await turn.prepare(asked.target)
+            return Preview(draft, context_headers(draft, turn.warnings))
 
     async def compact(self, client: ClientRequest, writer: ResponseWriter) -> None:
         if passthrough.is_asked_for(client.caller.headers):
             await self._bypass("compact", client, writer)
             return
-        asked, target = await self._read(client)
+        asked = await self._read(client)
         if asked.request.stream:
             raise invalid("stream", "is not supported: a compaction is answered whole")
         if asked.request.asks_to_compact:
             raise invalid("input", "ends in a compaction_trigger, which is for /v1/responses")
-        await self._compact(asked, target, client.trace, writer)
+        await self._compact(asked, client.trace, writer)
 
     async def embed(self, client: ClientRequest, writer: ResponseWriter) -> None:
         body, target = await self._read_plainly(client, messages_field="")
@@ -278,7 +111,7 @@ class Gateway:
         body = await run_sized(lambda: parse_body(client.body, messages_field), json_bytes=len(client.body))
         return body, self._resolve(check_name("model", body.get("model")), client)
 
-    async def _read(self, client: ClientRequest) -> tuple[TurnRequest, Target]:
+    async def _read(self, client: ClientRequest) -> TurnRequest:
         request = await self._engine.recogniser.parse(client.body, client.adapter, client.caller.tenant)
         target = self._resolve(request.model, client)
         headers = client.caller.headers
@@ -293,7 +126,7 @@ class Gateway:
             client.trace.conversation = name  # so that an error names it too
         user = user_of(headers, request.body)
         origin = Origin.of(target, client.adapter.name, request.body)
-        asked = TurnRequest(
+        return TurnRequest(
             id=client.trace.id,
             adapter=client.adapter,
             request=request,
@@ -305,7 +138,6 @@ class Gateway:
             target=target,
             stores=may_be_stored(headers),
         )
-        return asked, target
 
     def _resolve(self, model: str, client: ClientRequest) -> Target:
         client.trace.model = model
@@ -315,23 +147,22 @@ class Gateway:
             client.limit_unread(target.route.timeout)  # the next turn waits no longer than that for this one
         return target
 
-    async def _compact(self, asked: TurnRequest, target: Target, trace: RequestTrace, writer: ResponseWriter) -> None:
+    async def _compact(self, asked: TurnRequest, trace: RequestTrace, writer: ResponseWriter) -> None:
         async with self._engine.turn(replace(asked, compacts=True, answers_tool=False)) as turn:
-            trace.conversation = turn.conversation_name
-            forwarding = self._forwarding(
-                turn, for_relaying(target), trace, writer, lambda _: asked.adapter.assembler(asked.request)
-            )
-            await compact(turn, target, forwarding, writer, trace)
+            target = for_relaying(asked.target)
+            attempts = self._attempts(turn, target, trace, writer, lambda _: asked.adapter.assembler(asked.request))
+            await compact(turn, attempts, writer, trace)
 
-    def _forwarding(
+    def _attempts(
         self,
         turn: OpenTurn,
         target: Target,
         trace: RequestTrace,
         writer: ResponseWriter,
-        assembler_for: Callable[[Plan], StreamAssembler],
-    ) -> Forwarding:
-        return Forwarding(
+        assembler_for: Callable[[Draft], StreamAssembler],
+    ) -> Attempts:
+        trace.conversation = turn.conversation_name
+        return Attempts(
             turn,
             target,
             writer,
@@ -342,23 +173,169 @@ class Gateway:
             observer=self._observer,
         )
 
-    async def _answer(
-        self, turn: OpenTurn, target: Target, trace: RequestTrace, writer: ResponseWriter, delivery: Delivery
-    ) -> None:
-        """One round, or several if the model uses the recall tool."""
-        forwarding = self._forwarding(turn, target, trace, writer, delivery.assembler_for)
-        while not delivery.is_over:
-            attempt = await forwarding.forward()
-            try:
-                plan = attempt.plan
-                trace.action = plan.action
-                trace.compression = plan.is_compression
-                trace.original = plan.original_tokens
-                trace.forwarded += plan.forwarded_tokens
-                await delivery.take(attempt)
-            finally:
-                _trace_commit(turn, trace)
-                await attempt.close()
+
+class Delivery:
+    """Gets the provider's replies to the client, and turns a failure after the first byte into an error event.
+
+    A reply that calls only the recall tool is a round, and not the answer. Whatever else it holds is kept for the
+    client, or streamed to it at once. The protocol's `HiddenTool` joins the rounds into one reply.
+
+    A round may also be *withdrawn*, so that the client gets none of it: one that has copied a marker into a call, or
+    one with words before a JSON answer. Where that is likely, a stream is held back until its round is over.
+    """
+
+    def __init__(self, turn: OpenTurn, writer: ResponseWriter, trace: RequestTrace, observer: Observer) -> None:
+        self._turn = turn
+        self._writer = writer
+        self._trace = trace
+        self._observer = observer
+        self._adapter = turn.resolved.adapter
+        self._request = turn.resolved.request
+        self._tool = recall_tool(self._adapter.name)
+        self._bodies: list[Object] = []  # of the rounds so far, if they are not streamed
+        self._is_rewritten = False  # the latest of those is not as the provider wrote it
+        self._joiner: StreamJoiner | None = None
+        self._streaming: Attempt | None = None  # from its first event until its round is over
+        self._held: list[bytes] | None = None  # the events of a round that may be withdrawn
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        _trace_commit(self._turn, self._trace)
+        if isinstance(error, InvalidReplyError):
+            error = UpstreamError(502, "upstream_invalid_reply", f"The provider's reply is not valid: {error}.")
+            if not self._writer.started:
+                raise error from None
+        if isinstance(error, asyncio.CancelledError) and self._writer.started:
+            await self._fail(shutting_down())  # a client that is still there has outlasted a shutdown
+        if not isinstance(error, ProxyError) or not self._writer.started:
+            return False
+        self._trace.error = error.code
+        if self._streaming and isinstance(error, UpstreamError) and error.code != COPIED_MARKER:
+            self._observer.degraded(DegradedMode.BROKEN_STREAM, self._streaming.draft.target.route.name, error.code)
+        await self._fail(error)
+        return True
+
+    async def _fail(self, error: ProxyError) -> None:
+        """The event follows on from what the client has had."""
+        relay = self._streaming.relay if self._streaming else None
+        events = relay.assembled() if relay else self._joiner or self._adapter.assembler(self._request)
+        await self._writer.write(events.failure(error), last=True)
+
+    def assembler_for(self, draft: Draft) -> StreamAssembler:
+        if not self._turn.lookups.are_possible(draft):
+            self._joiner = None
+            return self._adapter.assembler(self._request)
+        self._joiner = self._joiner or self._tool.joiner(self._request)
+        return self._joiner.assembler()
+
+    async def receive(self, attempt: Attempt) -> Reply | None:
+        """None if the provider has answered with an error. A stream is relayed, but for its closing event."""
+        trace, draft = self._trace, attempt.draft
+        trace.action, trace.compression, trace.original = draft.action, draft.is_compression, draft.original_tokens
+        trace.forwarded += draft.forwarded_tokens
+        if attempt.relay:
+            return await self._receive_stream(attempt, attempt.relay)
+        return await self._receive_whole(draft, attempt.response)
+
+    async def end_round(self) -> None:
+        """The model is to be asked again."""
+        was_streamed, self._streaming = self._streaming, None
+        if self._turn.lookups.is_withdrawn:
+            del self._bodies[-1:]
+        elif was_streamed:
+            await self._release_held()
+            if self._joiner:
+                self._joiner.next_round()
+
+    async def finish(self, attempt: Attempt, *, is_answered: bool) -> None:
+        """Send what is left, down to the last byte."""
+        draft, response = attempt.draft, attempt.response
+        if attempt.relay:
+            ending = await self._for_client(attempt.relay.ending or b"", draft)
+            self._streaming = None
+            await self._release_held()
+            await self._writer.write(ending, last=True)
+            return
+        if is_answered:
+            body = self._bodies[-1]
+            if self._turn.lookups.are_possible(draft):
+                body = self._tool.joined_body(self._bodies)
+            if self._is_rewritten or body is not self._bodies[-1]:
+                response = replace(response, body=jsonio.dumps(body))
+        await send_whole(self._writer, self._adapter, response, context_headers(draft, self._turn.warnings))
+
+    async def _receive_whole(self, draft: Draft, response: UpstreamResponse) -> Reply | None:
+        if self._writer.started:  # keep-alives or an earlier round have made this a stream
+            text = response.body[:_LONGEST_ERROR].decode("utf-8", "replace")
+            raise response.error or ProxyError(response.status, "provider_error", text)
+        if response.status != 200:
+            return None
+        try:
+            body = as_object(await run_sized(lambda: parse_reply(response.body), json_bytes=len(response.body)))
+        except ValueError:
+            problem = f"The provider of the route '{draft.target.route.name}' answered 200 with no JSON."
+            raise UpstreamError(502, "upstream_invalid_reply", f"{problem} Check the route's api_base.") from None
+        reply = self._adapter.reply(body, self._request)
+        if not reply.items and (not body or body.get("error")):
+            return None  # some servers send their errors with 200
+        self._bodies.append(await self._turn.citations.renumbered(reply.whole or body, draft))
+        self._is_rewritten = self._bodies[-1] is not body
+        return reply
+
+    async def _receive_stream(self, attempt: Attempt, relay: Relay) -> Reply | None:
+        draft, lookups = attempt.draft, self._turn.lookups
+        await start_stream(self._writer, attempt.response, context_headers(draft, self._turn.warnings))
+        self._streaming, self._held = attempt, [] if lookups.may_withdraw(draft) else None
+        is_clean = await self._pass_events_on(draft, relay)
+        if relay.error:
+            self._trace.error = "provider_error"
+            if not is_clean:
+                self._held = None
+            return None
+        reply = relay.assembled().reply()
+        is_copy = await self._turn.has_marker(draft, reply)
+        # A marker that is not in the reply was in another choice, or in a call whose JSON is broken.
+        if (is_copy and self._held is None) or not (is_copy or is_clean):
+            raise copied_marker()
+        return reply
+
+    async def _release_held(self) -> None:
+        if self._held:
+            await self._writer.write(b"".join(self._held), last=False)
+
+    async def _for_client(self, events: bytes, draft: Draft) -> bytes:
+        events = await self._turn.citations.renumbered_events(events, draft)
+        return without_usage_chunk(events) if draft.hides_usage else events
+
+    async def _pass_events_on(self, draft: Draft, relay: Relay) -> bool:
+        """Returns whether no call has a marker. Raises UpstreamError if one has, and the client has seen its start."""
+        watch = self._turn.lookups.markers.watch(draft)
+        is_clean, has_written, last_write = True, False, time.monotonic()
+        try:
+            while data := await relay.take():
+                if is_clean and watch and await watch.finds_one(data):
+                    if has_written:
+                        raise copied_marker()
+                    is_clean, self._held = False, self._held or []
+                data = await self._for_client(data, draft)
+                if self._held is None:
+                    has_written = True
+                    await self._writer.write(data, last=False)
+                    continue
+                self._held.append(data)
+                if time.monotonic() - last_write >= _KEEP_ALIVE_SECONDS:
+                    last_write = time.monotonic()
+                    await self._writer.write(_KEEP_ALIVE, last=False)
+        except asyncio.CancelledError:
+            # Some clients hang up as soon as they have seen the model finish.
+            if relay.assembled().finished and not relay.error and self._held is None:
+                reply = relay.assembled().reply()
+                if await self._turn.is_answer(draft, reply):
+                    await self._turn.commit(draft, reply)
+            raise
+        return is_clean
 
 
 def _trace_commit(turn: OpenTurn, trace: RequestTrace) -> None:

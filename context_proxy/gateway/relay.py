@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from context_proxy import limits
 from context_proxy.errors import UpstreamError
-from context_proxy.prompt.draft import Plan
+from context_proxy.prompt.draft import Draft
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import EventKind, ProtocolAdapter, StreamAssembler
 from context_proxy.protocols.hidden_tool import RoundAssembler
@@ -167,12 +167,13 @@ class ResponseWriter(Protocol):
     async def write(self, data: bytes, last: bool) -> None: ...
 
 
-def context_headers(plan: Plan, warnings: list[str]) -> Headers:
+def context_headers(draft: Draft, warnings: list[str]) -> Headers:
+    history = draft.turn.history
     headers = [
-        ("x-context-action", plan.action),
-        ("x-context-original-tokens", str(plan.original_tokens)),
-        ("x-context-forwarded-tokens", str(plan.forwarded_tokens)),
-        ("x-context-restored", str(plan.restored)),
+        ("x-context-action", draft.action),
+        ("x-context-original-tokens", str(draft.original_tokens)),
+        ("x-context-forwarded-tokens", str(draft.forwarded_tokens)),
+        ("x-context-restored", str(history.restored - history.superseded)),
     ]
     if warnings:
         headers.append(("x-context-warning", ", ".join(warnings)))

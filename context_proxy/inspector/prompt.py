@@ -12,14 +12,14 @@ from context_proxy.history.message import USER_ROLES, Content, CountTokens, Kind
 from context_proxy.inspector.pages import Readable, excerpt
 from context_proxy.memory.references import JoinedHistory, addressed, with_quotations
 from context_proxy.planning.checkpoint import Checkpoint, Recalled, Remembered
-from context_proxy.prompt.render import Materials, Origin, Piece, lay_out, with_opening
+from context_proxy.prompt.render import Origin, Piece, Sources, lay_out, with_opening
+from context_proxy.prompt.thinking import has_stale_thinking
 from context_proxy.protocols import ADAPTERS, READERS
 from context_proxy.protocols.base import ProtocolAdapter
 from context_proxy.recall.passages import ToolCall
-from context_proxy.recall.quotes import render_recalled
 from context_proxy.recall.search import PastConversation, Pasts
 from context_proxy.recall_tool.definition import recall_tool
-from context_proxy.recall_tool.replay import round_items
+from context_proxy.recall_tool.steps import replayed_items, round_items
 from context_proxy.store import recall
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.driver import Store
@@ -170,14 +170,6 @@ def _up_to(source: QuotedUpTo, name: str, snapshot: Conversation, count: CountTo
     return PastConversation(uid, name, MessageReader(protocol, READERS[protocol], count), addressed(uid, branch))
 
 
-def remembered_text(remembered: Remembered, path: JoinedHistory) -> str:
-    """Without the passages of conversations that are gone."""
-    passages = tuple(one for one in remembered.quoted.passages if conversation_of(one.message) in path.pasts)
-    return (
-        render_recalled(remembered.quoted._replace(passages=passages), path.messages, path.reader) if passages else ""
-    )
-
-
 def describe_sources(remembered: Remembered, path: JoinedHistory) -> list[Object]:
     """A conversation that has been deleted since, or is shared now, has no ID."""
     counts = Counter(conversation_of(passage.message) for passage in remembered.quoted.passages)
@@ -187,7 +179,7 @@ def describe_sources(remembered: Remembered, path: JoinedHistory) -> list[Object
     ]
 
 
-_ADDED = (Origin.SUMMARY, Origin.RECALLED, Origin.JSON_NOTE)  # words that the proxy may put into another message
+_ADDED = (Origin.SUMMARY, Origin.RECALLED, Origin.INSERT, Origin.JSON_NOTE)  # words put into another message
 _OF_THE_HISTORY = (Origin.MESSAGE, Origin.REPLAY)
 
 
@@ -212,22 +204,34 @@ class StoredPrompt:
         self._path = path = memory.own
         self._lookups = lookups
         self.summary: RenderedSummary | None = None
-        if checkpoint.has_folded and checkpoint.summary_limit:
+        if checkpoint.has_folded and checkpoint.summary.limit:
             self.summary = render_summary(path, checkpoint, summaries, memory.reader)
-        self.recalled = {index: self._recalled_text(one) for index, one in checkpoint.recalled.items()}
-        materials = Materials(
+        tool = recall_tool(adapter.name)
+        replayed = {
+            index: replayed_items(lookups.exchanges[checkpoint.replays[index].request], tool)
+            for index in lookups.replayed
+        }
+        sources = Sources(
             adapter=adapter,
+            reader=memory.reader,
             path=path,
             item_at=self.item_as_sent,
-            recalled=self.recalled,
-            exchanges=lookups.exchanges,
+            memory=memory,
+            words={},
+            tool=tool,
+            replayed=replayed,
             ending=lookups.ending(),
-            has_summary=self.summary is not None,
-            has_stale_thinking=checkpoint.has_stale_thinking,
+            has_stale_thinking=partial(has_stale_thinking, checkpoint),
         )
-        pieces = lay_out(checkpoint.keeping_replays(lookups.replayed), materials)
         summary = self.summary.text if self.summary else None
-        self._pieces = with_opening(pieces, system_messages, summary, checkpoint.placement, adapter)
+        pieces = lay_out(checkpoint.keeping_replays(replayed), sources, has_summary=summary is not None)
+        self._pieces = with_opening(pieces, system_messages, summary, checkpoint.summary.placement, adapter)
+        self.recalled: Mapping[int, str] = {
+            one.message: one.item["content"]
+            for piece in pieces
+            for one in piece.made_of
+            if one.origin is Origin.RECALLED
+        }
         self._content = cache(lambda position: adapter.read(self._pieces[position].item))
         # Each message that went as itself, in the form that it had before anything was added to it.
         self.forms: Mapping[int, Object] = {
@@ -249,12 +253,6 @@ class StoredPrompt:
         else:
             positions = positions[start : start + limit]
         return {"total": len(self._pieces), "data": [self._entry(position, statuses) for position in positions]}
-
-    def _recalled_text(self, recalled: Recalled) -> str:
-        text = remembered_text(recalled.remembered, self._memory) if recalled.remembered else ""
-        if recalled.passages:
-            text += render_recalled(recalled, self._path, self._memory.reader, self._checkpoint.version)
-        return text
 
     def _stands_out(self, piece: Piece) -> bool:
         is_recent = self._checkpoint.cut <= piece.message < len(self._path) - 1
@@ -289,8 +287,10 @@ class StoredPrompt:
         if piece.origin is Origin.MESSAGE:
             pin = self._checkpoint.pins.get(piece.message)
             source |= {"whole": statuses[piece.message] == "kept", "pinned": pin.reason.name.lower() if pin else None}
-        if piece.origin is Origin.RECALLED:
-            remembered = self._checkpoint.recalled[piece.message].remembered
+        if piece.insert and piece.origin is Origin.INSERT:
+            source |= {"kind": piece.insert.kind, "tokens": piece.insert.tokens}
+        if isinstance(piece.insert, Recalled):
+            remembered = piece.insert.remembered
             source["remembered_from"] = describe_sources(remembered, self._memory) if remembered else []
         return source
 

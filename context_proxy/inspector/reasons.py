@@ -10,9 +10,8 @@ from context_proxy.history.message import Content, CountTokens, Kind, Message, M
 from context_proxy.inspector.pages import Pages, Readable, Selection, excerpt
 from context_proxy.inspector.prompt import RequestLookups, StoredPrompt, describe_sources, role_name
 from context_proxy.memory.references import JoinedHistory
-from context_proxy.planning.checkpoint import Checkpoint, Clue, Form, Passage, Reason
-from context_proxy.prompt.render import Origin
-from context_proxy.prompt.shaping import shaped
+from context_proxy.planning.checkpoint import Checkpoint, Clue, Edit, Form, Passage, Reason
+from context_proxy.prompt.render import Origin, shaped
 from context_proxy.protocols import ADAPTERS
 from context_proxy.recall.passages import Calls, text_of
 from context_proxy.recall.rank import TOPIC_MESSAGES
@@ -144,7 +143,7 @@ class Explanation:
         self._system_messages = system_messages
         self._memory = JoinedHistory(self._path, self._reader, pasts)
         self._lookups = RequestLookups(request, checkpoint, exchanges, self._memory)
-        self._summaries = SummaryTree(conversation.summaries).find_all(self._path, self._checkpoint.spans)
+        self._summaries = SummaryTree(conversation.summaries).find_all(self._path, self._checkpoint.summary.spans)
         # For each recalled message, the question that it was put in front of.
         self._recalled_for = {
             passage.message: question
@@ -252,7 +251,7 @@ class Explanation:
         return readable.is_all_marked
 
     def _is_carried(self, message: Message) -> bool:
-        is_listed = self._prompt.summary is not None and message.index in self._checkpoint.carried
+        is_listed = self._prompt.summary is not None and message.index in self._checkpoint.summary.carried
         return is_listed and not self._is_passing(message)
 
     def _is_passing(self, message: Message) -> bool:
@@ -327,11 +326,8 @@ class Explanation:
             return " ".join([fate, *self._matches[question].reasons(index)])
         if index in checkpoint.pruned:
             return "The client replaced it with a placeholder. Its stored text can still be recalled."
-        if index in checkpoint.media_left_out:
-            return "The provider caps a request's images or bytes, so a note stood in for media in it."
-        if index in checkpoint.shortened:
-            sizes = f"from {self._path[index].tokens} to {checkpoint.shortened[index].tokens} tokens"
-            return f"It was too bulky to keep whole, so its middle was left out: {sizes}."
+        if edits := checkpoint.at(index, Edit):
+            return " ".join(edit.reason(self._path[index]) for edit in edits)
         if index in checkpoint.pins and checkpoint.version == 1:
             return "It opens the current turn, so it stayed while the turn's first steps were folded."
         if index in checkpoint.pins:
@@ -357,7 +353,7 @@ class Explanation:
         return self._reason_for_folding(index)
 
     def _reason_for_folding(self, index: int) -> str:
-        if not self._checkpoint.summary_limit:
+        if not self._checkpoint.summary.limit:
             return "It was folded, and the latest message left no room for a summary."
         summary = self._summary_of(index)
         if summary and not self._as_forwarded(summary):
@@ -365,7 +361,7 @@ class Explanation:
         if summary:
             ending = "" if self._lookups.brought_back(index) else ", and not recalled"
             return f"It was folded into the summary of messages {summary.start + 1} to {summary.end}{ending}."
-        if self._checkpoint.is_digest:
+        if self._checkpoint.summary.is_digest:
             quoted = "a part of it" if self._statuses[index] == "excerpted" else "none of it"
             ending = "" if self._lookups.brought_back(index) else f", and the digest quotes {quoted}"
             return f"It was folded on a route that has no summariser{ending}."

@@ -128,12 +128,14 @@ def without_lost_passages(checkpoint: Checkpoint, history: JoinedHistory | None,
         index: _own_part(recalled) if index in lost else recalled for index, recalled in checkpoint.recalled.items()
     }
     ended = {index for index in lost if index == question or not kept[index].passages}
-    return replace(checkpoint, recalled={index: recalled for index, recalled in kept.items() if index not in ended})
+    return checkpoint.with_records(
+        Recalled, {index: recalled for index, recalled in kept.items() if index not in ended}
+    )
 
 
 def _own_part(recalled: Recalled) -> Recalled:
     remembered_tokens = recalled.remembered.quoted.tokens if recalled.remembered else 0
-    return recalled._replace(tokens=recalled.tokens - remembered_tokens, remembered=None)
+    return replace(recalled, tokens=recalled.tokens - remembered_tokens, remembered=None)
 
 
 def without_lost_results(one: Round, history: JoinedHistory | None) -> Round:

@@ -1,21 +1,24 @@
 """How one request's history was laid out for the model.
 
-    | superseded | folded, but for the pins | kept, and perhaps shortened |
-    0            start                      cut                          length
+    | superseded | folded, but for the pins | kept, and perhaps edited |
+    0            start                      cut                       length
 
 A checkpoint says all that by index, and holds no message's text. Each request stores its own. The next request starts
 from it, so the forwarded prefix stays the same and the provider's cache stays warm. The inspector builds the prompt
 again from it.
+
+Whatever else a step of the pipeline does to a prompt is a *record*: an `Edit` of a message, or an `Insert` of the
+proxy's own text. Counting, comparing and storing work on any record, so a new kind needs no change here.
 """
 
 import zlib
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, IntEnum
 from itertools import accumulate, groupby, pairwise
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
-from msgspec import Struct, field
+from msgspec import Struct, convert, field, to_builtins
 
 from context_proxy.history.conversation import QuotedUpTo, Span
 from context_proxy.history.message import RESULT_ROLES, Message, Path, Role, total_tokens
@@ -23,23 +26,443 @@ from context_proxy.immutable import replace
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
-# What goes between two forwarded messages that were not neighbours in the history.
-#
-# Providers and chat templates refuse a prompt that does not start with a user message, that has one role twice in a
-# row, or that has a user message straight after a tool's result. Pinned messages would break those rules wherever they
-# meet. Anthropic also wants a system message to stand between a user's message and the reply.
+# The wording that a checkpoint is rendered in. Old ones keep theirs, so that the inspector shows what was really sent.
+# 1: recalled passages are `USER: ...` lines inside an <earlier> tag, and one message at most is pinned.
+# 2: each recalled passage stands under a fence line, and so does each date.
+# 3: a digest stands for folded messages that have no summary, and a summary that is too long loses its middle.
+#    Whatever is cut short says "left out".
+LAYOUT_VERSION = 3
 
+CARRIED_OVERHEAD = 12  # the tokens of the line that introduces a carried system message
 GAP_TEXT = "[Messages that stood here are left out.]"
 GAP_TOKENS = 14  # of a message with that text
 
+# A record stands at the index of a message, or at one of these.
+OPENING = -1  # in front of the prompt's first user message
+TOOLS = -2
+
+_KINDS: "dict[str, type[Record]]" = {}
+_KIND = attrgetter("kind")
+_WINDOW_BITS = -10  # a raw stream with a small window: zlib's default would allocate 256 kB for a hundred bytes
+_VERSION_1_FIELDS = (
+    *("length", "original", "cut", "pinned", "shortened"),
+    *("carried", "spans", "summary_limit", "recalled", "scale"),
+)
+
+
+class Record(Struct, frozen=True, array_like=True, kw_only=True):
+    """What a step has decided. One that is neither an edit nor an insert is its note to the next request.
+
+    Its kind and its fields are stored, the fields in their order and `tokens` last.
+    """
+
+    kind: ClassVar[str]
+    lasts: ClassVar[bool] = True  # the next request starts with it. Otherwise its step writes it again
+    tokens: int = 0
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            _KINDS[cls.kind] = cls
+
+    def pack(self) -> Sequence[Any]:
+        return cast(Sequence[Any], to_builtins(self))
+
+    @classmethod
+    def unpack(cls, row: Sequence[Any]) -> Self:
+        return convert(row, cls)
+
+
+R = TypeVar("R", bound=Record)
+
+
+class Edit(Record, frozen=True):
+    """A kept message goes in another form, which takes `tokens`; or 0, if the planner is to count it whole."""
+
+    def reason(self, message: Message) -> str:
+        """As the inspector tells it."""
+        return f"It was edited: {self.kind}."
+
+
+class Insert(Record, frozen=True):
+    """Text in front of a user message, or a tool, which adds `tokens`.
+
+    One that lasts is counted with the history. Any other has its room set aside, as the system prompt has.
+    """
+
+    lasts = False
+
+
+class Text(Insert, frozen=True):
+    """An insert that holds its own words. A user's words are held by reference instead, so that a delete ends them."""
+
+    text: str
+
+
+class RecallTool(Insert, frozen=True):
+    """While it is offered, stubs name it."""
+
+    kind = "recall_tool"
+
+
+class Shortened(Edit, frozen=True):
+    kind = "shortened"
+    keep: int  # characters kept of each long text
+
+    def reason(self, message: Message) -> str:
+        sizes = f"from {message.tokens} to {self.tokens} tokens"
+        return f"It was too bulky to keep whole, so its middle was left out: {sizes}."
+
+
+class Passage(Struct, frozen=True, order=True, gc=False):
+    """A stretch of a message's plain text."""
+
+    message: int
+    start: int = 0
+    end: int = 0  # 0: the whole message
+
+    @property
+    def is_whole(self) -> bool:
+        return self.end == 0
+
+
+class Clue(NamedTuple):
+    """Why a message was recalled, where the question's own words do not explain it."""
+
+    message: int
+    source: str
+    key: str = ""  # what matched, such as a query word or the key of a note
+
+
+class DateLine(NamedTuple):
+    """The day of a recalled message, and of those after it up to the next such line."""
+
+    message: int
+    days_ago: int | None  # before the question's day; None if it is not known
+
+
+class Remembered(NamedTuple):
+    """Passages of the user's other conversations. Their text is read from there for every prompt."""
+
+    quoted: "Recalled"  # with addresses in the place of indexes
+    sources: tuple[QuotedUpTo, ...]
+
+
+class Recalled(Insert, frozen=True):
+    """Passages in front of the question that they were found for. `tokens` include those of `remembered`."""
+
+    kind = "recalled"
+    lasts = True
+    passages: tuple[Passage, ...]
+    clues: tuple[Clue, ...] = ()
+    dates: tuple[DateLine, ...] = ()
+    today: int = 0  # the question's day, counted from 1970-01-01, if there are dates
+    remembered: Remembered | None = None
+
+    def pack(self) -> Sequence[Any]:
+        """Most passages are whole messages, with no offsets. Most questions have no need of the last field."""
+        steps = _steps([passage.message for passage in self.passages])
+        offsets = [[place, one.start, one.end] for place, one in enumerate(self.passages) if one.end]
+        extras: Object = {}
+        if self.dates:
+            date_steps = _steps([line.message for line in self.dates])
+            extras["dates"] = [self.today, date_steps, [line.days_ago for line in self.dates]]
+        for source, group in groupby(self.clues, attrgetter("source")):
+            clues = list(group)
+            packed = [source, _steps([clue.message for clue in clues]), [clue.key for clue in clues]]
+            extras.setdefault("clues", []).append(packed)
+        if self.remembered:
+            quoted, sources = self.remembered
+            extras["remembered"] = [quoted.pack(), [[source.address, source.id.hex()] for source in sources]]
+        return [self.tokens, steps, offsets, *([extras] if extras else [])]
+
+    @classmethod
+    def unpack(cls, row: Sequence[Any]) -> Self:
+        tokens, steps, offsets, extras, *_ = *row, {}
+        passages = list(map(Passage, accumulate(steps)))
+        for place, start, end in offsets:
+            passages[place] = Passage(passages[place].message, start, end)
+        clues = tuple(
+            Clue(message, source, key)
+            for source, clue_steps, keys in extras.get("clues", ())
+            for message, key in zip(accumulate(clue_steps), keys, strict=True)
+        )
+        today, date_steps, days_ago = extras.get("dates", (0, (), ()))
+        dates = tuple(map(DateLine, accumulate(date_steps), days_ago))
+        remembered = None
+        if "remembered" in extras:
+            quoted, sources = extras["remembered"]
+            ends = tuple(QuotedUpTo(address, bytes.fromhex(message_id)) for address, message_id in sources)
+            remembered = Remembered(cls.unpack(quoted), ends)
+        return cls(tuple(passages), clues, dates, today, remembered, tokens=tokens)
+
+
+class Reason(IntEnum):
+    """Why a message is pinned. The numbers are stored."""
+
+    TASK = 0
+    ASIDE = 1
+    EXCHANGE = 2
+    RULES = 3
+    STATE = 4
+    EFFECT = 5
+
+
+class Form(IntEnum):
+    """How much of a pinned message is forwarded, from the most to the least. The numbers are stored."""
+
+    WHOLE = 0
+    STUBS = 1  # its tool results are stubbed, but for those at `parts`
+    WORDS = 2  # what the person wrote, without the tool results
+    TEXTS = 3  # only the texts at `parts`
+    SEALED = 4  # only the sealed parts
+
+
+class Pin(NamedTuple):
+    reason: Reason
+    form: Form = Form.WHOLE
+    parts: tuple[int, ...] = ()  # places among the message's parts
+    tokens: int = 0  # as it is forwarded; 0 if that is the message's own count
+
+
+class Replay(NamedTuple):
+    """A reply in which the model used the recall tool. The whole exchange is forwarded in the place of its messages."""
+
+    request: str  # the ID of the request that holds the exchange
+    length: int  # the reply's messages
+    tokens: int  # of the exchange
+    messages: int  # of the exchange
+    is_rebound: bool = False  # the prompt changed between its rounds, so thinking that was bound to it is stale
+    orphans: tuple[int, ...] = ()  # reasoning items of the reply that led only to a look-up
+
 
 class Join(Enum):
-    """The roles of the fixed messages that go between the two."""
+    """The roles of the fixed messages that go between two forwarded ones which were not neighbours in the history.
+
+    Providers and chat templates refuse a prompt that does not start with a user message, that has one role twice in a
+    row, or that has a user message straight after a tool's result. Pinned messages would break those rules wherever
+    they meet. Anthropic also wants a system message to stand between a user's message and the reply.
+    """
 
     MERGE = ()  # none: the two user messages become one
     USER_GAP = ("user",)
     ASSISTANT_GAP = ("assistant",)
     TURN_GAP = ("assistant", "user")
+
+
+class SummaryLayout(Struct, frozen=True):
+    """What the summary message is made of."""
+
+    spans: tuple[Span, ...] = ()  # the summaries in use; a digest stands in for any gap before the cut
+    is_digest: bool = False  # the route has no summariser, so no summary is missing
+    carried: tuple[int, ...] = ()  # folded system messages, which it repeats
+    limit: int = 0  # tokens, beside those
+    trail_limit: int = 0  # the part of that which may go to the list of files
+    placement: str = "system"  # see `with_summary` in protocols/base.py. Version 1 did not store it
+    asks_for_json: bool = False  # it must hold that word
+
+
+class Checkpoint(Struct, frozen=True):
+    length: int = 0  # messages in the history that it was made for
+    original_tokens: int = 0  # of those from `start` on
+    start: int = 0  # messages before this index were replaced by the client's own summary
+    # Kept messages in which the client itself has replaced results. For each result: its placeholder, or nothing.
+    pruned: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    cut: int = 0  # messages before this index are folded
+    summary: SummaryLayout = SummaryLayout()
+    pins: Mapping[int, Pin] = field(default_factory=dict)  # folded messages that are forwarded all the same, in order
+    standing: tuple[int, ...] = ()  # folded messages with rules or state in force, whether or not they found room
+    knows_standing: bool = False  # otherwise the folded messages have not been searched for those
+    replays: Mapping[int, Replay] = field(default_factory=dict)  # by the reply's first message
+    orphans: frozenset[int] = frozenset()  # of replays that have ended. Without their calls, providers refuse them
+    records: Mapping[type[Record], Mapping[int, Record]] = field(default_factory=dict)  # by kind, and then by place
+    scale: float | None = None  # the provider's count over ours, once it is known
+    version: int = LAYOUT_VERSION
+
+    def of(self, kind: type[R]) -> Mapping[int, R]:
+        return cast(Mapping[int, R], self.records.get(kind) or {})
+
+    def at(self, place: int, family: type[R]) -> list[R]:
+        return [one for by_place in self.records.values() if isinstance(one := by_place.get(place), family)]
+
+    def each(self, family: type[R]) -> Iterator[tuple[int, R]]:
+        for kind in self.records:
+            if issubclass(kind, family):
+                yield from self.of(kind).items()
+
+    def with_records(self, kind: type[R], by_place: Mapping[int, R]) -> "Checkpoint":
+        """With these in the place of all that it has of their kind."""
+        if not by_place and kind not in self.records:
+            return self
+        # The order of the kinds is that of their texts in a prompt, so it must not depend on which came first.
+        records: dict[type[Record], Mapping[int, Record]] = {**self.records}
+        records[kind] = by_place
+        return replace(self, records={one: records[one] for one in sorted(records, key=_KIND) if records[one]})
+
+    def keeping(self, is_kept: Callable[[int, Record], bool]) -> "Checkpoint":
+        """With only the records that pass."""
+        records = {
+            kind: kept
+            for kind, by_place in self.records.items()
+            if (kept := {place: one for place, one in by_place.items() if is_kept(place, one)})
+        }
+        return replace(self, records=records)
+
+    def unfolded(self) -> "Checkpoint":
+        """With all undone that earlier requests have decided."""
+        return Checkpoint(
+            length=self.length,
+            original_tokens=self.original_tokens,
+            start=self.start,
+            cut=self.start,
+            orphans=self.keeping_replays(()).orphans,
+            records={kind: by_place for kind, by_place in self.records.items() if not kind.lasts},
+            scale=self.scale,
+        )
+
+    @property
+    def shortened(self) -> Mapping[int, Shortened]:
+        return self.of(Shortened)
+
+    @property
+    def recalled(self) -> Mapping[int, Recalled]:
+        return self.of(Recalled)
+
+    @property
+    def offers_tool(self) -> bool:
+        return RecallTool in self.records
+
+    @property
+    def folded(self) -> Span:
+        return Span(self.start, self.cut)
+
+    @property
+    def has_folded(self) -> bool:
+        return self.cut > self.start
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.cut > self.start or bool(self.records and any(self.each(Edit)))
+
+    @property
+    def changes_prompt(self) -> bool:
+        """Passages may be recalled into a prompt that is not compressed, as after a client's own compaction."""
+        return self.is_compressed or bool(self.records and any(place != TOOLS for place, _ in self.each(Insert)))
+
+    @property
+    def can_recall(self) -> bool:
+        return self.cut > 0 or Shortened in self.records
+
+    @property
+    def summarised(self) -> int:
+        """How many of the folded messages have a summary."""
+        return sum(span.end - span.start for span in self.summary.spans)
+
+    @property
+    def is_degraded(self) -> bool:
+        return self.has_folded and not self.summary.is_digest and self.summarised < self.cut - self.start
+
+    @property
+    def hidden_end(self) -> int:
+        """No message from this index on is hidden."""
+        return max(self.cut, max((*self.shortened, *self.pruned), default=-1) + 1)
+
+    def is_hidden(self, index: int) -> bool:
+        """Whether the model lacks this message's full text."""
+        if index in self.records.get(Shortened, ()) or index in self.pruned:
+            return True
+        if index in self.pins:
+            return self.pins[index].form in (Form.STUBS, Form.TEXTS, Form.SEALED)
+        return index < self.cut and index not in self.summary.carried
+
+    def folds_as(self, other: "Checkpoint") -> bool:
+        """Whether both fold, pin and edit the same messages, and use the same summaries."""
+        if (self.cut, self.pins, self.summary.spans) != (other.cut, other.pins, other.summary.spans):
+            return False
+        return all(
+            self.of(kind) == other.of(kind) for kind in {*self.records, *other.records} if issubclass(kind, Edit)
+        )
+
+    def first_change(self, before: "Checkpoint") -> int:
+        """The first place that is forwarded otherwise than it was, or else the first new message."""
+        opening = attrgetter("cut", "summary.spans", "summary.carried", "summary.limit", "summary.asks_for_json")
+        changed = {before.length if opening(self) == opening(before) else OPENING}
+        changed.update(before.pruned.keys() ^ self.pruned.keys())
+        for old, new in (before.pins, self.pins), (before.replays, self.replays):
+            changed.update(index for index, _ in old.items() ^ new.items())
+        for kind in {*self.records, *before.records}:
+            if issubclass(kind, Edit | Insert):
+                was, now = before.of(kind), self.of(kind)
+                changed.update(place for place in {*was, *now} if _differ(was.get(place), now.get(place)))
+        return min(changed)
+
+    def kept(self, length: int) -> list[int]:
+        """The indexes of the messages that are forwarded, of a history of this length."""
+        return [*self.pins, *range(self.cut, length)]
+
+    def keeping_replays(self, kept: Container[int]) -> "Checkpoint":
+        """The checkpoint with only the replays at these indexes."""
+        ended = (replay for index, replay in self.replays.items() if index not in kept)
+        orphans = self.orphans.union(*(replay.orphans for replay in ended))
+        return replace(
+            self,
+            replays={index: replay for index, replay in self.replays.items() if index in kept},
+            orphans=orphans,  # folded ones too: they may be pinned, or be unfolded again
+        )
+
+    def joins(self, history: Path) -> dict[int, Join]:
+        """They lie among the pins, and between the last of them and the cut."""
+        if not self.has_folded or self.version == 1:
+            return {}
+        return find_joins(history, self.kept(min(self.cut + 1, len(history))), self.start)
+
+    def message_count(self, history: Path) -> int:
+        """How many messages stand for the history, the summary aside."""
+        replayed = sum(replay.messages - replay.length for replay in self.replays.values())
+        return len(self.pins) + len(history) - self.cut + added_messages(self.joins(history)) + replayed
+
+    def tokens_of(self, message: Message) -> int:
+        """What a kept message costs as it is forwarded, with the lasting inserts in front of it."""
+        index, tokens, added = message.index, message.tokens, 0
+        if index in self.pins:
+            tokens = self.pins[index].tokens or tokens
+        for by_place in self.records.values():
+            record = by_place.get(index)
+            if isinstance(record, Edit):
+                tokens = min(record.tokens or tokens, tokens)  # the client may have pruned it since
+            elif record and record.lasts:
+                added += record.tokens
+        return tokens + added
+
+    def kept_tokens(self, history: Path) -> int:
+        """The sum of `tokens_of` over the kept messages, with joins and replays. Most messages need no Python call."""
+        total = total_tokens(history[self.cut :]) + gap_tokens(self.joins(history))
+        for index in set(self.pins).union(*self.records.values()):
+            if index < 0:
+                total += sum(insert.tokens for insert in self.at(index, Insert) if insert.lasts)
+            elif index >= self.cut:
+                total += self.tokens_of(history[index]) - history[index].tokens
+            elif index in self.pins:
+                total += self.tokens_of(history[index])
+        for index, replay in self.replays.items():
+            total += replay.tokens - total_tokens(history[index : index + replay.length])
+        return total
+
+    def occupied_tokens(self, history: Path) -> int:
+        """The most tokens that it can take of the history's room, however long its summary turns out."""
+        return self.kept_tokens(history) + self.summary.limit + carried_tokens(history, self.summary.carried)
+
+    def tokens_set_aside(self) -> int:
+        """Those of the inserts that do not last."""
+        return sum(one.tokens for kind, by_place in self.records.items() if not kind.lasts for one in by_place.values())
+
+
+def _differ(first: Record | None, second: Record | None) -> bool:
+    """The same record may have been counted differently."""
+    return first != second and not (first and second and replace(first, tokens=second.tokens) == second)
+
+
+def carried_tokens(history: Path, carried: tuple[int, ...]) -> int:
+    return sum(history[index].tokens + CARRIED_OVERHEAD for index in carried)
 
 
 def find_joins(history: Path, indexes: Iterable[int], start: int = 0) -> dict[int, Join]:
@@ -74,391 +497,105 @@ def added_messages(joins: dict[int, Join]) -> int:
     return sum(-1 if join is Join.MERGE else len(join.value) for join in joins.values())
 
 
-# The wording that a checkpoint is rendered in. Old ones keep theirs, so that the inspector shows what was really sent.
-# 1: recalled passages are `USER: ...` lines inside an <earlier> tag, and one message at most is pinned.
-# 2: each recalled passage stands under a fence line, and so does each date.
-# 3: a digest stands for folded messages that have no summary, and a summary that is too long loses its middle.
-#    Whatever is cut short says "left out".
-LAYOUT_VERSION = 3
-
-CARRIED_OVERHEAD = 12  # the tokens of the line that introduces a carried system message
-
-
-class Shortened(NamedTuple):
-    keep: int  # characters kept of each long text
-    tokens: int
-
-
-class Reason(IntEnum):
-    """Why a message is pinned. The numbers are stored."""
-
-    TASK = 0
-    ASIDE = 1
-    EXCHANGE = 2
-    RULES = 3
-    STATE = 4
-    EFFECT = 5
-
-
-class Form(IntEnum):
-    """How much of a pinned message is forwarded, from the most to the least. The numbers are stored."""
-
-    WHOLE = 0
-    STUBS = 1  # its tool results are stubbed, but for those at `parts`
-    WORDS = 2  # what the person wrote, without the tool results
-    TEXTS = 3  # only the texts at `parts`
-    SEALED = 4  # only the sealed parts
-
-
-class Pin(NamedTuple):
-    reason: Reason
-    form: Form = Form.WHOLE
-    parts: tuple[int, ...] = ()  # places among the message's parts
-    tokens: int = 0  # as it is forwarded; 0 if that is the message's own count
-
-
-class Passage(Struct, frozen=True, order=True, gc=False):
-    """A stretch of a message's plain text."""
-
-    message: int
-    start: int = 0
-    end: int = 0  # 0: the whole message
-
-    @property
-    def is_whole(self) -> bool:
-        return self.end == 0
-
-
-class Clue(NamedTuple):
-    """Why a message was recalled, where the question's own words do not explain it."""
-
-    message: int
-    source: str
-    key: str = ""  # what matched, such as a query word or the key of a note
-
-
-class DateLine(NamedTuple):
-    """The day of a recalled message, and of those after it up to the next such line."""
-
-    message: int
-    days_ago: int | None  # before the question's day; None if it is not known
-
-
-class Recalled(NamedTuple):
-    passages: tuple[Passage, ...]
-    tokens: int  # those of `remembered` included
-    clues: tuple[Clue, ...] = ()
-    dates: tuple[DateLine, ...] = ()
-    today: int = 0  # the question's day, counted from 1970-01-01, if there are dates
-    remembered: "Remembered | None" = None
-
-
-class Remembered(NamedTuple):
-    """Passages of the user's other conversations. Their text is read from there for every prompt."""
-
-    quoted: Recalled  # with addresses in the place of indexes
-    sources: tuple[QuotedUpTo, ...]
-
-
-class Replay(NamedTuple):
-    """A reply in which the model used the recall tool. The whole exchange is forwarded in the place of its messages."""
-
-    request: str  # the ID of the request that holds the exchange
-    length: int  # the reply's messages
-    tokens: int  # of the exchange
-    messages: int  # of the exchange
-    is_rebound: bool = False  # the prompt changed between its rounds, so thinking that was bound to it is stale
-    orphans: tuple[int, ...] = ()  # reasoning items of the reply that led only to a look-up
-
-
-class Checkpoint(Struct, frozen=True):
-    length: int = 0  # messages in the history that it was made for
-    original_tokens: int = 0  # of those from `start` on
-    start: int = 0  # messages before this index were replaced by the client's own summary
-    cut: int = 0  # messages before this index are folded
-    pins: Mapping[int, Pin] = field(default_factory=dict)  # folded messages that are forwarded all the same, in order
-    standing: tuple[int, ...] = ()  # folded messages with rules or state in force, whether or not they found room
-    knows_standing: bool = False  # otherwise the folded messages have not been searched for those
-    shortened: Mapping[int, Shortened] = field(default_factory=dict)
-    media_left_out: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # places among a message's media
-    # Kept messages in which the client itself has replaced results. For each result: its placeholder, or nothing.
-    pruned: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
-    carried: tuple[int, ...] = ()  # folded system messages, repeated inside the summary message
-    spans: tuple[Span, ...] = ()  # the summaries in use; a digest stands in for any gap before the cut
-    is_digest: bool = False  # the route has no summariser, so no summary is missing
-    summary_limit: int = 0  # tokens
-    trail_limit: int = 0  # the part of that which may go to the list of files
-    placement: str = "system"  # of the summary: see protocols/base.py. Version 1 did not store it
-    recalled: Mapping[int, Recalled] = field(default_factory=dict)  # by the user message that they are put in front of
-    offers_tool: bool = False  # the recall tool is among the tools, and stubs name it
-    replays: Mapping[int, Replay] = field(default_factory=dict)  # by the reply's first message
-    orphans: frozenset[int] = frozenset()  # of replays that have ended. Without their calls, providers refuse them
-    asks_for_json: bool = False  # the summary message must hold that word
-    # These two are kept only for a model that binds thinking to the prompt before it.
-    stale_thinking: tuple[Span, ...] = ()  # messages that are forwarded without their thinking
-    opening: str = ""  # a digest of the tools, the system prompt and the summary
-    scale: float | None = None  # the provider's count over ours, once it is known
-    version: int = LAYOUT_VERSION
-
-    @property
-    def folded(self) -> Span:
-        return Span(self.start, self.cut)
-
-    @property
-    def has_folded(self) -> bool:
-        return self.cut > self.start
-
-    @property
-    def is_compressed(self) -> bool:
-        return self.has_folded or bool(self.shortened or self.media_left_out)
-
-    @property
-    def changes_prompt(self) -> bool:
-        """After a client's own compaction, passages may be recalled into a prompt that is not compressed."""
-        return self.is_compressed or bool(self.recalled)
-
-    @property
-    def can_recall(self) -> bool:
-        return bool(self.cut or self.shortened)
-
-    @property
-    def summarised(self) -> int:
-        """How many of the folded messages have a summary."""
-        return sum(span.end - span.start for span in self.spans)
-
-    @property
-    def is_degraded(self) -> bool:
-        return not self.is_digest and self.summarised < self.cut - self.start
-
-    @property
-    def hidden_end(self) -> int:
-        """No message from this index on is hidden."""
-        return max(self.cut, max((*self.shortened, *self.pruned), default=-1) + 1)
-
-    def folds_as(self, other: "Checkpoint") -> bool:
-        """Whether both fold, pin and shorten the same messages, and use the same summaries."""
-        names = ("cut", "pins", "shortened", "media_left_out", "spans")
-        return all(getattr(self, name) == getattr(other, name) for name in names)
-
-    def first_change(self, before: "Checkpoint") -> int | None:
-        """The first message that is forwarded otherwise than it was, or else the first new one.
-
-        None if the change lies before any message: in the tools, or in the summary.
-        """
-        opening = ("offers_tool", "cut", "spans", "carried", "summary_limit", "asks_for_json")
-        if any(getattr(self, name) != getattr(before, name) for name in opening):
-            return None
-        changed = {before.length, *(before.pruned.keys() ^ self.pruned.keys())}
-        for name in ("pins", "shortened", "media_left_out", "recalled", "replays"):
-            changed.update(index for index, _ in getattr(before, name).items() ^ getattr(self, name).items())
-        return min(changed)
-
-    def is_hidden(self, index: int) -> bool:
-        """Whether the model lacks this message's full text."""
-        if index in self.shortened or index in self.pruned:
-            return True
-        if index in self.pins:
-            return self.pins[index].form in (Form.STUBS, Form.TEXTS, Form.SEALED)
-        return index < self.cut and index not in self.carried
-
-    def has_stale_thinking(self, index: int) -> bool:
-        if index in self.replays and self.replays[index].is_rebound:
-            return True
-        return any(span.start <= index < span.end for span in self.stale_thinking)
-
-    def kept(self, length: int) -> list[int]:
-        """The indexes of the messages that are forwarded, of a history of this length."""
-        return [*self.pins, *range(self.cut, length)]
-
-    def keeping_replays(self, kept: Container[int]) -> "Checkpoint":
-        """The checkpoint with only the replays at these indexes."""
-        ended = (replay for index, replay in self.replays.items() if index not in kept)
-        orphans = self.orphans.union(*(replay.orphans for replay in ended))
-        return replace(
-            self,
-            replays={index: replay for index, replay in self.replays.items() if index in kept},
-            orphans=orphans,  # folded ones too: they may be pinned, or be unfolded again
-        )
-
-    def joins(self, history: Path) -> dict[int, Join]:
-        """They lie among the pins, and between the last of them and the cut."""
-        if not self.has_folded or self.version == 1:
-            return {}
-        return find_joins(history, self.kept(min(self.cut + 1, len(history))), self.start)
-
-    def message_count(self, history: Path) -> int:
-        """How many messages stand for the history, the summary aside."""
-        replayed = sum(replay.messages - replay.length for replay in self.replays.values())
-        return len(self.pins) + len(history) - self.cut + added_messages(self.joins(history)) + replayed
-
-    def tokens_of(self, message: Message) -> int:
-        """What a kept message costs as it is forwarded."""
-        index, tokens = message.index, message.tokens
-        if index in self.pins:
-            tokens = self.pins[index].tokens or tokens
-        if index in self.shortened:
-            tokens = min(self.shortened[index].tokens, message.tokens)  # the client may have pruned it since
-        if index in self.recalled:
-            tokens += self.recalled[index].tokens
-        return tokens
-
-    def kept_tokens(self, history: Path) -> int:
-        """The sum of `tokens_of` over the kept messages, with joins and replays. Most messages need no Python call."""
-        total = total_tokens(history[self.cut :]) + gap_tokens(self.joins(history))
-        for index in {*self.pins, *self.shortened, *self.recalled}:
-            total += self.tokens_of(history[index])
-            if index >= self.cut:
-                total -= history[index].tokens
-        for index, replay in self.replays.items():
-            total += replay.tokens - total_tokens(history[index : index + replay.length])
-        return total
-
-    def occupied_tokens(self, history: Path) -> int:
-        """The most tokens that it can take, however long its summary turns out."""
-        return self.kept_tokens(history) + self.summary_limit + carried_tokens(history, self.carried)
-
-
-def carried_tokens(history: Path, carried: tuple[int, ...]) -> int:
-    return sum(history[index].tokens + CARRIED_OVERHEAD for index in carried)
-
-
-# The stored form of a checkpoint. It is part of the store's format, so every form that was ever written is read.
-#
-# One is written for each request, so it is kept small: deflated JSON, with empty fields left out. Layout version 1 is
-# an array of ten fields. Later versions are objects that name their version.
-
-_WINDOW_BITS = -10  # a raw stream with a small window: zlib's default would allocate 256 kB for a hundred bytes
-_VERSION_1_FIELDS = (
-    *("length", "original", "cut", "pinned", "shortened"),
-    *("carried", "spans", "summary_limit", "recalled", "scale"),
-)
-
-
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
-    fields = {
-        "version": checkpoint.version,
-        "length": checkpoint.length,
-        "original": checkpoint.original_tokens,
-        "cut": checkpoint.cut or None,
-        "start": checkpoint.start or None,
+    """One is stored for each request, so it is kept small: deflated JSON, with empty fields left out."""
+    summary = checkpoint.summary
+    optional = {
+        "cut": checkpoint.cut,
+        "start": checkpoint.start,
         "pins": [[index, int(p.reason), int(p.form), p.tokens, *p.parts] for index, p in checkpoint.pins.items()],
-        "standing": list(checkpoint.standing),
-        "searched": checkpoint.knows_standing or None,
-        "pruned": _steps(list(checkpoint.pruned)),
+        "standing": checkpoint.standing,
+        "searched": checkpoint.knows_standing,
+        "pruned": _steps(checkpoint.pruned),
         "placeholders": list(checkpoint.pruned.values()),
-        "placement": None if checkpoint.placement == "system" else checkpoint.placement,
-        "trail_limit": checkpoint.trail_limit or None,
-        "json": checkpoint.asks_for_json or None,
-        "shortened": [[index, short.keep, short.tokens] for index, short in checkpoint.shortened.items()],
-        "media": [[index, *places] for index, places in checkpoint.media_left_out.items()],
-        "carried": list(checkpoint.carried),
-        "spans": [list(span) for span in checkpoint.spans],
-        "digest": checkpoint.is_digest or None,
-        "summary_limit": checkpoint.summary_limit or None,
-        "recalled": [[index, *_pack_recalled(found)] for index, found in checkpoint.recalled.items()],
-        "tool": checkpoint.offers_tool or None,
+        "spans": list(map(list, summary.spans)),
+        "digest": summary.is_digest,
+        "carried": summary.carried,
+        "summary_limit": summary.limit,
+        "trail_limit": summary.trail_limit,
+        "placement": summary.placement != "system" and summary.placement,
+        "json": summary.asks_for_json,
         "replays": [
             [index, replay.request, replay.length, replay.tokens, replay.messages, replay.is_rebound, *replay.orphans]
             for index, replay in checkpoint.replays.items()
         ],
         "orphans": _steps(sorted(checkpoint.orphans)),
-        "stale": [list(span) for span in checkpoint.stale_thinking],
-        "opening": checkpoint.opening or None,
+        "records": {
+            kind.kind: [_steps(by_place), [record.pack() for record in by_place.values()]]
+            for kind, by_place in checkpoint.records.items()
+        },
         "scale": checkpoint.scale,
     }
-    present = {name: value for name, value in fields.items() if value not in (None, [])}
+    fields: Object = {
+        "version": checkpoint.version,
+        "length": checkpoint.length,
+        "original": checkpoint.original_tokens,
+    }
+    fields |= {name: value for name, value in optional.items() if value}
     compressor = zlib.compressobj(wbits=_WINDOW_BITS, memLevel=2)
-    return compressor.compress(jsonio.dumps(present)) + compressor.flush()
+    return compressor.compress(jsonio.dumps(fields)) + compressor.flush()
 
 
 def decode_checkpoint(data: bytes) -> Checkpoint:
+    """This is part of the store's format, so every form that was ever written is read.
+
+    Layout version 1 is an array of ten fields. Later versions are objects that name their version. A kind of record
+    that no step writes any more is passed over.
+    """
     fields = jsonio.loads(zlib.decompress(data, wbits=_WINDOW_BITS))
     if isinstance(fields, list):
         fields = dict(zip(_VERSION_1_FIELDS, fields, strict=True), version=1)
         if fields["pinned"] is not None:
             fields["pins"] = [[fields["pinned"], Reason.TASK, Form.WORDS, 0]]
+    records = fields.get("records") or _fields_as_records(fields)
     return Checkpoint(
         version=fields["version"],
         length=fields["length"],
         original_tokens=fields["original"],
-        cut=fields.get("cut", 0),
         start=fields.get("start", 0),
+        pruned=dict(zip(accumulate(fields.get("pruned", ())), map(tuple, fields.get("placeholders", ())), strict=True)),
+        cut=fields.get("cut", 0),
+        summary=SummaryLayout(
+            spans=tuple(Span(start, end) for start, end in fields.get("spans", ())),
+            is_digest=fields.get("digest", False),
+            carried=tuple(fields.get("carried", ())),
+            limit=fields.get("summary_limit", 0),
+            trail_limit=fields.get("trail_limit", 0),
+            placement=fields.get("placement", "system"),
+            asks_for_json=fields.get("json", False),
+        ),
         pins={
             index: Pin(Reason(reason), Form(form), tuple(parts), tokens)
             for index, reason, form, tokens, *parts in fields.get("pins", ())
         },
         standing=tuple(fields.get("standing", ())),
         knows_standing=fields.get("searched", False),
-        pruned=dict(zip(accumulate(fields.get("pruned", ())), map(tuple, fields.get("placeholders", ())), strict=True)),
-        placement=fields.get("placement", "system"),
-        trail_limit=fields.get("trail_limit", 0),
-        asks_for_json=fields.get("json", False),
-        shortened={index: Shortened(keep, tokens) for index, keep, tokens in fields.get("shortened", ())},
-        media_left_out={index: tuple(places) for index, *places in fields.get("media", ())},
-        carried=tuple(fields.get("carried", ())),
-        spans=tuple(Span(start, end) for start, end in fields.get("spans", ())),
-        is_digest=fields.get("digest", False),
-        summary_limit=fields.get("summary_limit", 0),
-        recalled={index: _unpack_recalled(*packed) for index, *packed in fields.get("recalled", ())},
-        offers_tool=fields.get("tool", False),
         replays={
             index: Replay(request, length, tokens, messages, is_rebound, tuple(orphans))
             for index, request, length, tokens, messages, is_rebound, *orphans in fields.get("replays", ())
         },
         orphans=frozenset(accumulate(fields.get("orphans", ()))),
-        stale_thinking=tuple(Span(start, end) for start, end in fields.get("stale", ())),
-        opening=fields.get("opening", ""),
+        records={
+            _KINDS[kind]: dict(zip(accumulate(steps), map(_KINDS[kind].unpack, rows), strict=True))
+            for kind, (steps, rows) in records.items()
+            if kind in _KINDS
+        },
         scale=fields.get("scale"),
     )
 
 
-def _steps(indexes: Sequence[int]) -> list[int]:
+def _fields_as_records(fields: Object) -> Object:
+    """Stores of formats 1 and 2 have a field of its own for each kind, whose rows start with their place."""
+    kinds = {
+        "bound_thinking": "opening" in fields and [[OPENING, fields["opening"], fields.get("stale", [])]],
+        "media": [[index, places] for index, *places in fields.get("media", ())],
+        "recall_tool": "tool" in fields and [[TOOLS]],
+        "recalled": fields.get("recalled"),
+        "shortened": fields.get("shortened"),
+    }
+    return {kind: [_steps([row[0] for row in rows]), [row[1:] for row in rows]] for kind, rows in kinds.items() if rows}
+
+
+def _steps(indexes: Iterable[int]) -> list[int]:
     """Each index as its distance from the one before, which deflates well."""
-    return [after - before for before, after in pairwise([0, *indexes])]
-
-
-def _pack_recalled(recalled: Recalled) -> list[object]:
-    """Dates, clues and passages of other conversations are in a last field, which most have no need of."""
-    extras: Object = {}
-    if recalled.dates:
-        steps = _steps([line.message for line in recalled.dates])
-        extras["dates"] = [recalled.today, steps, [line.days_ago for line in recalled.dates]]
-    for source, group in groupby(recalled.clues, attrgetter("source")):
-        clues = list(group)
-        packed = [source, _steps([clue.message for clue in clues]), [clue.key for clue in clues]]
-        extras.setdefault("clues", []).append(packed)
-    if recalled.remembered:
-        quoted, sources = recalled.remembered
-        extras["remembered"] = [_pack_recalled(quoted), [[source.address, source.id.hex()] for source in sources]]
-    return [recalled.tokens, *_pack(recalled.passages), *([extras] if extras else [])]
-
-
-def _unpack_recalled(tokens: int, steps: list[int], offsets: list[list[int]], extras: Object | None = None) -> Recalled:
-    extras = extras or {}
-    today, date_steps, days_ago = extras.get("dates", (0, (), ()))
-    clues = tuple(
-        Clue(message, source, key)
-        for source, clue_steps, keys in extras.get("clues", ())
-        for message, key in zip(accumulate(clue_steps), keys, strict=True)
-    )
-    dates = tuple(map(DateLine, accumulate(date_steps), days_ago))
-    remembered = None
-    if "remembered" in extras:
-        quoted, sources = extras["remembered"]
-        ends = tuple(QuotedUpTo(address, bytes.fromhex(message_id)) for address, message_id in sources)
-        remembered = Remembered(_unpack_recalled(*quoted), ends)
-    return Recalled(_unpack(steps, offsets), tokens, clues, dates, today, remembered)
-
-
-def _pack(passages: Sequence[Passage]) -> tuple[list[int], list[list[int]]]:
-    """The messages' indexes, and offsets only for the passages that have any."""
-    steps = _steps([passage.message for passage in passages])
-    offsets = [[place, passage.start, passage.end] for place, passage in enumerate(passages) if not passage.is_whole]
-    return steps, offsets
-
-
-def _unpack(steps: list[int], offsets: list[list[int]]) -> tuple[Passage, ...]:
-    passages = list(map(Passage, accumulate(steps)))
-    for place, start, end in offsets:
-        passages[place] = Passage(passages[place].message, start, end)
-    return tuple(passages)
+    return [after - before for before, after in pairwise([0, *indexes])] if indexes else []

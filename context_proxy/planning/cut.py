@@ -21,6 +21,8 @@ from context_proxy.planning.checkpoint import (
     Form,
     Pin,
     Reason,
+    Recalled,
+    Shortened,
     added_messages,
     carried_tokens,
     find_joins,
@@ -130,7 +132,8 @@ class Compression:
         self._squeeze(cut.at)
         checkpoint = self._checkpoint_at(cut.at)
         tokens = checkpoint.kept_tokens(self._history)
-        self._refuse_if_over(checkpoint, tokens)
+        if not self._foreseeing:
+            check_fits(self._history, checkpoint, tokens, limits)
 
         # What must be kept word for word comes first, then standing instructions, then the summary.
         left = max(limits.tokens - tokens, min(self._folding_cost, limits.tokens + limits.leeway - tokens))
@@ -142,7 +145,8 @@ class Compression:
         if checkpoint.has_folded and left >= SMALLEST_SUMMARY:
             summary_limit = min(max(limits.summary_tokens, SMALLEST_SUMMARY), left)
         trail_limit = min(limits.trail_tokens, summary_limit // 3)
-        checkpoint = replace(checkpoint, carried=carried, summary_limit=summary_limit, trail_limit=trail_limit)
+        summary = replace(checkpoint.summary, carried=carried, limit=summary_limit, trail_limit=trail_limit)
+        checkpoint = replace(checkpoint, summary=summary)
         unpinned = {index: reason for index, reason in self._admission.refused.items() if checkpoint.is_hidden(index)}
         return Compressed(checkpoint, unpinned)
 
@@ -153,22 +157,15 @@ class Compression:
             for index, short in sorted(self._sizes.shortened.items())
             if index >= cut or (index in pins and pins[index].form is Form.WHOLE)
         }
-        return replace(
+        checkpoint = replace(
             self._previous,
             cut=cut,
             pins=pins,
             standing=tuple(index for index in self._wishes.standing if index < cut),
             knows_standing=self._limits.pin_tokens > 0,
-            shortened=shortened,
-            recalled={},
-        ).keeping_replays(())
-
-    def _refuse_if_over(self, checkpoint: Checkpoint, tokens: int) -> None:
-        # The cost of media is a guess, and a guess is no ground for a refusal.
-        whole = (index for index in checkpoint.kept(len(self._history)) if index not in checkpoint.shortened)
-        guessed = sum(self._history[index].estimated_tokens for index in whole)
-        if tokens - guessed > self._limits.ceiling and not self._foreseeing:
-            raise CannotFitError(needed=tokens, allowed=self._limits.ceiling, unit="tokens")
+        )
+        checkpoint = checkpoint.keeping(lambda place, _: not 0 <= place < cut or place in pins).keeping_replays(())
+        return checkpoint.with_records(Shortened, shortened).with_records(Recalled, {})
 
     # Choosing the cut.
 
@@ -318,3 +315,11 @@ class Compression:
 
     def _is_fixed(self, index: int) -> bool:
         return index in self._pins and self._pins[index].form is Form.WHOLE
+
+
+def check_fits(history: Path, checkpoint: Checkpoint, kept_tokens: int, limits: Limits) -> None:
+    """The cost of media is a guess, and a guess is no ground for a refusal."""
+    shortened = checkpoint.shortened
+    guessed = sum(history[index].estimated_tokens for index in checkpoint.kept(len(history)) if index not in shortened)
+    if kept_tokens - guessed > limits.ceiling:
+        raise CannotFitError(needed=kept_tokens, allowed=limits.ceiling, unit="tokens")

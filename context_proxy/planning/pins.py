@@ -174,7 +174,7 @@ def _lasting_system_messages(
     """A client's passing note is not meant to last, whichever role it comes in."""
     new = [message.index for message in history[previous.cut :] if message.role is Role.SYSTEM]
     pinned = [index for index in previous.pins if history[index].role is Role.SYSTEM]
-    latest_first = sorted({*previous.carried, *pinned, *new}, reverse=True)
+    latest_first = sorted({*previous.summary.carried, *pinned, *new}, reverse=True)
     lasting = (index for index in latest_first if _has_lasting_words(reader.content(history[index])))
     return [index for index in lasting if not _is_about_its_step(history, index, settings, reader)]
 
@@ -383,7 +383,7 @@ class Sizes:
         tokens = self._measure.shortened(index, keep)
         is_smaller = tokens < self.of(index)
         if is_smaller:
-            self.shortened[index] = Shortened(keep, tokens)
+            self.shortened[index] = Shortened(keep, tokens=tokens)
         return is_smaller
 
 

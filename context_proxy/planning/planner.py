@@ -46,7 +46,7 @@ class Planner(Struct, frozen=True):
             return None
         if min(self._headroom(current)) >= 0:
             return current
-        without_recall = replace(current, recalled={})
+        without_recall = current.with_records(Recalled, {})
         if not current.is_compressed and min(self._headroom(without_recall)) >= 0:
             return without_recall
         return None
@@ -65,7 +65,7 @@ class Planner(Struct, frozen=True):
         planned = self._with_last_replay(compressed.checkpoint, current)
 
         # A plan that folds and shortens nothing more would only withdraw the recalled passages, and cool the cache.
-        frees_summary = self._summary_is_squeezed(current) and planned.summary_limit > 2 * current.summary_limit
+        frees_summary = self._summary_is_squeezed(current) and planned.summary.limit > 2 * current.summary.limit
         is_over = not self.fits(current)
         if not planned.folds_as(current) or frees_summary or is_over or planned.replays != current.replays:
             return compressed._replace(checkpoint=planned)
@@ -86,14 +86,7 @@ class Planner(Struct, frozen=True):
 
     def _whole(self, current: Checkpoint) -> Checkpoint | None:
         """The checkpoint with its compression undone, if the history fits well enough for that."""
-        whole = Checkpoint(
-            length=current.length,
-            original_tokens=current.original_tokens,
-            start=current.start,
-            cut=current.start,
-            orphans=current.keeping_replays(()).orphans,
-            scale=current.scale,
-        )
+        whole = current.unfolded()
         left = self._headroom(whole)
         return whole if left.tokens >= self.limits.tokens * (1 - _UNDO_SHARE) and left.messages >= 0 else None
 
@@ -127,10 +120,9 @@ class Planner(Struct, frozen=True):
     def _advance(self, previous: Checkpoint) -> Checkpoint:
         """The previous checkpoint with this history's new messages counted in."""
         return replace(
-            previous,
+            previous.with_records(Recalled, self._passages_to_keep(previous)),
             length=len(self.history),
             original_tokens=self.totals.tokens_in(self.history, previous.start),
-            recalled=self._passages_to_keep(previous),
             version=LAYOUT_VERSION,
         )
 
@@ -183,7 +175,7 @@ class Planner(Struct, frozen=True):
 
     def _summary_is_squeezed(self, checkpoint: Checkpoint) -> bool:
         """Whether a large question took the summary's room, which it should get back at the first chance."""
-        return checkpoint.has_folded and checkpoint.summary_limit < self.limits.summary_tokens // 2
+        return checkpoint.has_folded and checkpoint.summary.limit < self.limits.summary_tokens // 2
 
 
 def rewind(history: Path, checkpoint: Checkpoint, shared: int, focus: Focus) -> Checkpoint | None:
@@ -195,13 +187,10 @@ def rewind(history: Path, checkpoint: Checkpoint, shared: int, focus: Focus) -> 
     if shared <= checkpoint.cut:
         return None
     rewound = replace(
-        checkpoint,
+        checkpoint.keeping(lambda place, _: place < shared),
         length=shared,
         original_tokens=total_tokens(history[checkpoint.start : shared]),
-        shortened={index: short for index, short in checkpoint.shortened.items() if index < shared},
-        media_left_out={index: places for index, places in checkpoint.media_left_out.items() if index < shared},
         pruned={},
-        recalled={index: recalled for index, recalled in checkpoint.recalled.items() if index < shared},
         orphans=frozenset(index for index in checkpoint.orphans if index < shared),
         replays={index: replay for index, replay in checkpoint.replays.items() if index + replay.length <= shared},
     )
@@ -222,7 +211,7 @@ def measured_again(previous: Checkpoint, indexes: list[int], measure: Measure) -
     for index in indexes:
         if index in shortened:
             keep = shortened[index].keep
-            shortened[index] = Shortened(keep, measure.shortened(index, keep))
+            shortened[index] = Shortened(keep, tokens=measure.shortened(index, keep))
         elif pins[index].form is Form.STUBS:
             pins[index] = pins[index]._replace(tokens=measure.pinned(index, pins[index]))
-    return replace(previous, shortened=shortened, pins=pins)
+    return replace(previous, pins=pins).with_records(Shortened, shortened)

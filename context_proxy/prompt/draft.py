@@ -1,25 +1,43 @@
-"""The immutable values that a turn passes through: what was asked, its whole history, and a plan for one model."""
+"""A request on its way to one model: what was asked, its whole history, and the draft that the steps work on."""
 
+import asyncio
 import secrets
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from msgspec import Struct, field
+import msgspec
+from cachetools import LRUCache
+from msgspec import Struct
 
-from context_proxy.concurrency import in_flight
-from context_proxy.history.conversation import Conversation, RequestRecord, SystemPrompt
+from context_proxy.concurrency.tasks import Background
+from context_proxy.errors import StoreError
+from context_proxy.history.conversation import Conversation, ConversationState, RequestRecord, SystemPrompt
 from context_proxy.history.exchange import Round
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.message import Message, MessageReader, Path
 from context_proxy.history.resolve import HistoryMode, Replaced, ResolvedHistory
-from context_proxy.memory.search import Memory
-from context_proxy.planning.budget import Caps, Limits
-from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.planning.focus import Focus
+from context_proxy.immutable import replace
+from context_proxy.memory.search import Memory, MemoryRecall
+from context_proxy.planning.budget import Limits
+from context_proxy.planning.checkpoint import OPENING, Checkpoint, Insert, Record, Text
+from context_proxy.planning.focus import Focus, find_focus
 from context_proxy.protocols.base import ProtocolAdapter, Reply, Request
+from context_proxy.protocols.hidden_tool import HiddenTool
+from context_proxy.protocols.tokens import Meter
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
+from context_proxy.recall.search import RecallQuery, Retriever
+from context_proxy.store.cache import CachedConversation
+from context_proxy.store.driver import Store
+from context_proxy.store.leases import Lease
 from context_proxy.store.users import Writer
+from context_proxy.summaries.jobs import SummaryMessage, SummaryScheduler
+from context_proxy.telemetry.logs import Observer
 from context_proxy.text.jsonio import Object
+
+_EMPTY = Checkpoint()
 
 
 def new_request_id() -> str:
@@ -36,7 +54,7 @@ class TurnRequest(Struct, frozen=True):
     conversation: str | None  # None: it is found by its content
     mode: HistoryMode
     target: Target  # the route that it names
-    id: str = field(default_factory=new_request_id)
+    id: str = msgspec.field(default_factory=new_request_id)
     writer: Writer | None = None  # the caller's user, if it has one
     dry_run: bool = False  # call no model and store nothing
     answers_tool: bool = True  # whoever calls the model will have the engine answer the recall tool
@@ -54,10 +72,15 @@ class ResolvedTurn(Struct, frozen=True):
     """A request whose whole history is known."""
 
     asked: TurnRequest
+    conversation: CachedConversation
     snapshot: Conversation
     incoming: IncomingMessages
     history: ResolvedHistory
     system_messages: list[Object]  # the request's own, or the stored ones if it has none
+    found_by_content: bool
+    admits: Callable[[ConversationState], bool]  # whether the conversation is still open to this request's user
+    lease: Lease | None = None
+    store_failure: StoreError | None = None  # the store is down, but the request holds its whole history
 
     @property
     def adapter(self) -> ProtocolAdapter:
@@ -84,40 +107,140 @@ class ResolvedTurn(Struct, frozen=True):
             return self.adapter.unmarked(self.path[index].item())
         return self.incoming.items[index - self.history.restored]
 
-    def restored_bytes(self, checkpoint: Checkpoint) -> int:
-        """Those of the restored messages that its prompt is made from, with stubs for their media."""
-        restored = self.history.restored
-        kept = (index for index in checkpoint.kept(restored) if index < restored)
-        return sum(len(self.path[index].payload) for index in kept)
 
-    def caps(self, profile: ModelProfile) -> Caps:
-        """A stored history may have more media than a request can hold. The oldest then go, as for a provider's cap."""
-        most = in_flight.largest() if self.history.restored and self.snapshot.messages.has_stubs else None
-        return profile.caps._replace(size=min(most, profile.caps.size or most)) if most else profile.caps
+class Services(Struct, frozen=True):
+    """What the steps may use, besides their draft. An engine has one."""
+
+    store: Store
+    observer: Observer
+    background: Background
+    summaries: SummaryScheduler
+    retriever: Retriever
+    memory: MemoryRecall
+    counts: LRUCache[Hashable, Any] = msgspec.field(default_factory=lambda: LRUCache(65_536))  # of tokens
 
 
-class Plan(Struct, frozen=True):
-    """A turn laid out for one model. A turn may have several, as after a refusal or for a fallback."""
+class Rounds(Struct, frozen=True):
+    """This turn's rounds with the recall tool so far. They go at the end of its next prompt."""
 
+    after: "Draft"  # that of the latest
+    rounds: tuple[Round, ...]
+    items: list[list[Object]]  # of each round: the reply, and its results
+    must_answer: bool  # the model may not call the tool again
+
+    @property
+    def tokens(self) -> int:
+        return sum(one.tokens for one in self.rounds)
+
+    @property
+    def messages(self) -> int:
+        return sum(map(len, self.items))
+
+    def without_calls(self) -> "Rounds | None":
+        """For a prompt that does not offer the tool: only the rounds that need none."""
+        kept = [(one, items) for one, items in zip(self.rounds, self.items, strict=True) if one.note]
+        if not kept:
+            return None
+        return replace(self, rounds=tuple(one for one, _ in kept), items=[items for _, items in kept])
+
+
+class ReplayItems(NamedTuple):
+    """What goes in the place of a reply that was written with look-ups."""
+
+    items: list[Object]
+    results: list[Object]  # of its last round's look-ups, which have to join the client's own
+
+
+@dataclass(eq=False)
+class Draft:
+    """A turn as it is being laid out for one model. Nothing changes it once it has been rendered.
+
+    A turn may have several: after a refusal, for a fallback, and for each round.
+    """
+
+    services: Services
+    turn: ResolvedTurn
     target: Target
     profile: ModelProfile
-    limits: Limits
-    path: Path  # the turn's history as this model counts it
-    focus: Focus
-    previous_request: RequestRecord | None
-    previous: Checkpoint
-    checkpoint: Checkpoint
-    body: Object  # to be read, never changed: it shares its messages with the request, some perhaps as a `Verbatim`
-    fixed_tokens: int  # of the client's system messages and tools
-    budget: int  # the most tokens that may be forwarded
-    forwarded_tokens: int
-    max_tokens: int | None  # as it stands in the body
-    restored: int  # messages of its history that the client did not send, but for those that it has compacted
-    waited_seconds: float  # for summaries
-    bare_rounds: int = 0  # how many of the pending rounds are sent without their thinking
-    summary: str | None = None
-    memory: Memory | None = None
+    path: Path  # the turn's history, which `count_tokens` counts again as this model does
+    rounds: Rounds | None
+    wait_seconds: float  # that the turn may still wait for summaries
+    folds_all: bool  # keep as little as can be kept, and do not put the summary into the body
+
+    # What is decided, and stored with the request.
+    checkpoint: Checkpoint = _EMPTY
+
+    # Where it starts from.
+    previous_request: RequestRecord | None = None
+    previous: Checkpoint = _EMPTY  # that request's
+    before_fold: Checkpoint = _EMPTY  # what still holds of that, or of the last round's
+
+    # Its room.
+    meter: Meter = field(init=False)
+    fixed_tokens: int = 0  # of the client's system messages and tools
+    budget: int = 0  # the most tokens that may be forwarded
+    limits: Limits = field(init=False)
+    saved_tokens: int = 0  # by edits that the planner does not count on
+
+    # What a step leaves for a later one.
+    memory: Memory | None = None  # the user's other conversations, where those may be recalled
+    lost_passages: bool = False  # the question had some from there, and their source is gone
+    is_replanned: bool = False  # a limit was passed, so the checkpoint was not simply carried on
+    summary_task: asyncio.Task[None] | None = None  # it writes the summaries that the new cut lacks
+    summary: SummaryMessage | None = None
+    words: dict[tuple[type[Record], int], str] = field(default_factory=dict)  # of inserts, where a step has them ready
+    tool: HiddenTool | None = None
+    replayed: dict[int, ReplayItems] = field(default_factory=dict)
+    has_stale_thinking: Callable[[int], bool] | None = None  # asked of a message's index
+    bare_rounds: int = 0  # how many of the rounds are sent without their thinking
+
+    # Once it is rendered.
+    body: Object = field(init=False)  # it shares its messages with the request, some perhaps as a `Verbatim`
+    forwarded_tokens: int = 0
+    max_tokens: int | None = None  # as it stands in the body
     hides_usage: bool = False  # the body asks for a stream's usage, and the client did not
+
+    def insert(self, insert: Insert, place: int = OPENING) -> None:
+        """Before `fold`, room is made for it. After that, it has to fit in `room`."""
+        if isinstance(insert, Text):
+            insert = replace(insert, tokens=self.turn.reader.count(insert.text))
+        before, kind = self.checkpoint, type(insert)
+        self.checkpoint = before.with_records(kind, {**before.of(kind), place: insert})
+        self.limits = self.limits.less(tokens=self.checkpoint.tokens_set_aside() - before.tokens_set_aside())
+
+    @cached_property
+    def focus(self) -> Focus:
+        return find_focus(self.path, self.turn.reader, self.turn.history.superseded)
+
+    @property
+    def room(self) -> int:
+        """The tokens that are still free."""
+        return self.limits.tokens - self.checkpoint.occupied_tokens(self.path) - self.round_tokens
+
+    @property
+    def round_tokens(self) -> int:
+        return self.rounds.tokens if self.rounds else 0
+
+    @property
+    def is_as_last_round(self) -> bool:
+        return self.rounds is not None and self.checkpoint == self.rounds.after.checkpoint
+
+    def unpruned_path(self) -> Path:
+        """Summaries and recall read the real text of what the client has pruned. They get the stored counts too."""
+        history = self.turn.history
+        return history.unpruned_path + tuple(self.path[len(history.path) :])
+
+    def recall_query(self, checkpoint: Checkpoint) -> RecallQuery:
+        """What may be recalled under that checkpoint."""
+        return RecallQuery(
+            conversation=self.turn.conversation,
+            path=self.unpruned_path(),
+            reader=self.turn.reader,
+            checkpoint=checkpoint,
+            settings=self.target.route.recall,
+            caller=self.turn.asked.caller,
+            route=self.target.name,
+        )
 
     @property
     def original_tokens(self) -> int:
@@ -140,22 +263,5 @@ class Plan(Struct, frozen=True):
 
 
 class Answered(NamedTuple):
-    plan: Plan
+    draft: Draft
     reply: Reply
-
-
-class Pending(Struct, frozen=True):
-    """This turn's rounds with the recall tool so far. They go at the end of its next prompt."""
-
-    after: Plan  # that of the latest round
-    rounds: tuple[Round, ...]
-    items: list[list[Object]]  # of each round: the reply, and its results
-    must_answer: bool  # the model may not call the tool again
-
-    @property
-    def tokens(self) -> int:
-        return sum(one.tokens for one in self.rounds)
-
-    @property
-    def messages(self) -> int:
-        return sum(map(len, self.items))

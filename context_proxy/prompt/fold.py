@@ -1,129 +1,265 @@
-"""One request's checkpoint, from the one before.
+"""The steps that bring a history within its limits: go on from the previous request, fold, and summarise.
 
-The planner says what to fold, the scheduler supplies the summaries, and recalling.py fills the room that is left with
-recalled passages.
+The planner says what to fold, and the scheduler supplies the summaries. Most requests fold nothing new, and forward the
+previous prompt with their own messages after it.
 """
 
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import TypeVar
 
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.history import client_wordings
+from context_proxy.history.conversation import RequestRecord
+from context_proxy.history.message import Path
 from context_proxy.history.pruning import placeholders_of
+from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
-from context_proxy.planning.checkpoint import Checkpoint, Reason
+from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Reason, RecallTool, decode_checkpoint
+from context_proxy.planning.cut import BULKY_TOKENS, CannotFitError
 from context_proxy.planning.focus import for_compaction
-from context_proxy.planning.planner import measured_again, stale_measurements
-from context_proxy.prompt import limits as sizing
-from context_proxy.prompt.fitting import Fitting, run_planner, to_read
-from context_proxy.prompt.recall import Recaller
-from context_proxy.providers.upstream import Target
-from context_proxy.summaries.jobs import SummaryScheduler
-from context_proxy.telemetry.logs import DegradedMode, Observer
+from context_proxy.planning.pins import PinSettings
+from context_proxy.planning.planner import Planner, measured_again, rewind, stale_measurements
+from context_proxy.prompt.draft import Draft
+from context_proxy.prompt.limits import limits_for, placement_for, too_large
+from context_proxy.prompt.recall import ask_for_query_words
+from context_proxy.prompt.render import ItemMeasure
+from context_proxy.settings.schema import searcher
+from context_proxy.summaries.jobs import SummaryJob
+from context_proxy.summaries.message import MARKER, MARKER_TOKENS
+from context_proxy.telemetry.logs import DegradedMode
+from context_proxy.text.jsonio import Object
+
+T = TypeVar("T")
+_SMALLEST_JOB_LIMIT = 64  # tokens; summaries are stored, so they are worth writing even where there is no room for them
 
 
-class Layout(NamedTuple):
-    fitting: Fitting
-    checkpoint: Checkpoint
-    waited_seconds: float = 0.0
+def follow_previous(draft: Draft) -> None:
+    draft.previous_request, draft.previous = _find_previous(draft)
+    if draft.previous.scale and not draft.profile.scale:
+        draft.profile = replace(draft.profile, scale=draft.previous.scale)
 
 
-class Fitter:
-    def __init__(self, scheduler: SummaryScheduler, recaller: Recaller, observer: Observer) -> None:
-        self._scheduler = scheduler
-        self._recaller = recaller
-        self._observer = observer
+def _find_previous(draft: Draft) -> tuple[RequestRecord | None, Checkpoint]:
+    turn, route, start = draft.turn, draft.target.name, draft.turn.history.superseded
+    ancestor = turn.snapshot.previous_request(turn.path, route)
+    checkpoint = _checkpoint_of(ancestor, draft) if ancestor else None
+    if checkpoint is None:
+        ancestor, checkpoint = None, Checkpoint()
+    wants_tool = checkpoint.offers_tool and bool(turn.request.tools)
+    beyond = ancestor.length if ancestor else 0
+    for request, shared in turn.snapshot.diverging_requests(turn.path, route, beyond=beyond):
+        diverging = _checkpoint_of(request, draft)
+        rewound = rewind(turn.path, diverging, shared, draft.focus) if diverging else None
+        # A side request without tools has ended the replays, which this request's own line still has.
+        if rewound and rewound.start == start and (rewound.offers_tool or not wants_tool):
+            return request, rewound
 
-    async def fit(self, fitting: Fitting, start: Checkpoint, wait_seconds: float) -> Layout:
-        """Raises CannotFitError, before any summariser call."""
-        start = await _as_offered(fitting, start)
-        started = time.monotonic()
-        checkpoint = await self._lay_out(fitting, start, wait_seconds)
-        waited_seconds = time.monotonic() - started
-        if fitting.limits.passes_wish and not (
-            fitting.turn.asked.dry_run or (start.length and checkpoint.folds_as(start))
-        ):
-            self._report_crowding(fitting)
-        checkpoint = await self._recaller.with_passages(fitting, start, _as_requested(checkpoint, fitting))
-        return Layout(fitting, checkpoint, waited_seconds)
-
-    async def _lay_out(self, fitting: Fitting, previous: Checkpoint, wait_seconds: float) -> Checkpoint:
-        """The checkpoint for this request, with its summaries but not yet its recalled passages."""
-        if fitting.limits.folds_all:
-            return await self._compress(fitting, previous, wait_seconds)
-        held = fitting.planner().hold(previous)
-        if held and not held.is_compressed:
-            return held
-        limits = for_compaction(fitting.limits, fitting.path, fitting.focus, fitting.turn.reader)
-        if limits and len(fitting.path) > previous.length:
-            orphans = previous.keeping_replays(()).orphans
-            fresh = Checkpoint(start=previous.start, cut=previous.start, orphans=orphans, scale=previous.scale)
-            return await self._compress(replace(fitting, limits=limits), fresh, wait_seconds)
-        if held is None:
-            return await self._compress(fitting, previous, wait_seconds)
-        return await self._scheduler.heal(fitting.summary_job(held), may_start=not fitting.turn.asked.dry_run)
-
-    async def _compress(self, fitting: Fitting, previous: Checkpoint, wait_seconds: float) -> Checkpoint:
-        is_real = not fitting.turn.asked.dry_run
-        async with self._scheduler.choosing_cut(fitting.conversation):
-            path = fitting.unpruned_path()
-            await self._scheduler.read_ahead(fitting.conversation, path)
-            prepared_cuts: set[int] = set()
-            if fitting.limits.stubs_results:  # otherwise the most text matters more than a ready summary
-                prepared_cuts = self._scheduler.prepared_cuts(fitting.conversation, path, previous.cut)
-            plan = partial(fitting.planner().compress, previous, prepared_cuts)
-            checkpoint, unpinned = await run_planner(plan, to_read(fitting.path, previous))
-            job = fitting.summary_job(checkpoint)
-            task = self._scheduler.start(job) if is_real else None
-        if unpinned and is_real:
-            self._report_unpinned(fitting.target, unpinned)
-        if task:
-            self._recaller.ask_for_query_words(fitting, previous, checkpoint)
-        return await self._scheduler.wait(job, task, wait_seconds)
-
-    def _report_crowding(self, fitting: Fitting) -> None:
-        route = fitting.target.route
-        problem = f"instructions and tools leave under half of compression.max_tokens: {route.compression.max_tokens}."
-        advice = f"The history gets {fitting.limits.tokens} tokens beside them. Raise the limit, or offer fewer tools."
-        self._observer.degraded(DegradedMode.CROWDED, route.name, f"{problem} {advice}")
-
-    def _report_unpinned(self, target: Target, unpinned: Mapping[int, Reason]) -> None:
-        counts = ", ".join(f"{reason.name.lower()}: {count}" for reason, count in Counter(unpinned.values()).items())
-        problem = f"there is no room to keep some messages word for word ({counts})."
-        advice = "Raise pin.max_tokens or the route's limits."
-        self._observer.degraded(DegradedMode.PIN, target.route.name, f"{problem} {advice}")
+    if checkpoint.start != start:
+        # The client has compacted its history, so nothing of the last prompt is sent again. Only its scale holds.
+        return None, Checkpoint(length=start, start=start, cut=start, scale=checkpoint.scale)
+    return ancestor, checkpoint
 
 
-def _as_requested(checkpoint: Checkpoint, fitting: Fitting) -> Checkpoint:
+def _checkpoint_of(request: RequestRecord, draft: Draft) -> Checkpoint | None:
+    try:
+        return decode_checkpoint(request.checkpoint)
+    except UNDECODABLE:
+        problem = f"The checkpoint of request {request.id} cannot be read, so it is laid out afresh."
+        draft.turn.conversation.report_damage(problem)
+        return None
+
+
+async def carry_over(draft: Draft) -> None:
+    """A later round goes on from the round before, unless that went to another model."""
+    start = draft.previous
+    if start.shortened:
+        start = draft.previous = await _measured_again(draft, start, stale_measurements(draft.path, start))
+    if draft.rounds and draft.rounds.after.target.name == draft.target.name:
+        start = draft.rounds.after.checkpoint
+    draft.before_fold = start
+    draft.checkpoint = start.keeping(lambda _, record: record.lasts) if start.records else start
+
+
+async def fold(draft: Draft) -> None:
+    """The recall tool is withdrawn if there is no room for it, or if the history fits whole again and lacks nothing."""
+    start, had_tool = draft.checkpoint, draft.before_fold.offers_tool
+    if start.offers_tool:
+        with suppress(CannotFitError):
+            await _fit(draft, had_tool)
+            if draft.rounds or draft.memory or draft.checkpoint.can_recall:
+                return
+        start = draft.checkpoint = start.with_records(RecallTool, {})
+        draft.limits = limits_for(draft, start)
+    draft.checkpoint = start.keeping_replays(()) if start.replays else start
+    draft.rounds = draft.rounds and draft.rounds.without_calls()
+    try:
+        await _fit(draft, had_tool)
+    except CannotFitError as error:
+        raise too_large(error, draft) from None
+
+
+async def _fit(draft: Draft, had_tool: bool) -> None:
+    start = draft.checkpoint
+    if start.records and start.tokens_set_aside():
+        draft.limits = limits_for(draft, start)  # the shares are those of the room that is left
+    if start.offers_tool != had_tool:  # stubs name the tool only while it is offered
+        start = await _measured_again(draft, start, [*start.shortened, *start.pins])
+    draft.before_fold, draft.is_replanned = start, False
+    if draft.is_as_last_round and planner_for(draft).fits(start):
+        return  # the next round may use up the room that was set aside for later
+
+    checkpoint = await _plan(draft, start)
+    if draft.limits.passes_wish and not (draft.turn.asked.dry_run or (start.length and checkpoint.folds_as(start))):
+        _report_crowding(draft)
+    draft.checkpoint = _as_requested(checkpoint, draft)
+
+
+async def _plan(draft: Draft, start: Checkpoint) -> Checkpoint:
+    if draft.folds_all:
+        _fold_an_earlier_summary(draft)
+        return await _compress(draft, planner_for(draft), start)
+    held = hold(draft, start)
+    if held and not held.is_compressed:
+        return held
+    planner = planner_for(draft)
+    limits = for_compaction(planner.limits, draft.path, draft.focus, draft.turn.reader)
+    if limits and len(draft.path) > start.length:
+        return await _compress(draft, replace(planner, limits=limits), start.unfolded())
+    return held or await _compress(draft, planner, start)
+
+
+def hold(draft: Draft, start: Checkpoint) -> Checkpoint | None:
+    """The checkpoint carried on, or None if it is time to compress. A whole history that fits needs no planner."""
+    path, limits = draft.path, draft.limits
+    if not (start.can_recall or start.replays or draft.rounds or any(kind.lasts for kind in start.records)):
+        tokens = draft.turn.history.totals.tokens_in(path, 0)
+        if tokens <= limits.tokens and limits.message_count(len(path), folds=False) <= limits.messages:
+            return replace(start, length=len(path), original_tokens=tokens, version=LAYOUT_VERSION)
+    return planner_for(draft).hold(start)
+
+
+async def _compress(draft: Draft, planner: Planner, start: Checkpoint) -> Checkpoint:
+    scheduler, conversation, is_real = draft.services.summaries, draft.turn.conversation, not draft.turn.asked.dry_run
+    async with scheduler.choosing_cut(conversation):
+        path = draft.unpruned_path()
+        await scheduler.read_ahead(conversation, path)
+        prepared_cuts: set[int] = set()
+        if planner.limits.stubs_results:  # otherwise the most text matters more than a ready summary
+            prepared_cuts = scheduler.prepared_cuts(conversation, path, start.cut)
+        checkpoint, unpinned = await run_planner(partial(planner.compress, start, prepared_cuts), draft.path, start)
+        draft.is_replanned = True
+        draft.summary_task = scheduler.start(summary_job(draft, checkpoint)) if is_real else None
+    if unpinned and is_real:
+        _report_unpinned(draft, unpinned)
+    return checkpoint
+
+
+def _fold_an_earlier_summary(draft: Draft) -> None:
+    """An earlier compaction's summary looks like the exchange before the task, but has to be folded into the next."""
+    answered = draft.focus.answered
+    if answered is not None and draft.turn.reader.text(draft.path[answered]).startswith(MARKER):
+        draft.focus = replace(draft.focus, last_reply=(), answered=None, beside_answered=())
+
+
+def _as_requested(checkpoint: Checkpoint, draft: Draft) -> Checkpoint:
     """The checkpoint with what this request has said of itself."""
-    turn, offers_tool = fitting.turn, fitting.offers_tool
-    kept = [index for index in turn.history.pruned if index >= checkpoint.cut or index in checkpoint.pins]
-    pruned = {index: placeholders_of(turn.path[index]) for index in kept}
+    turn = draft.turn
+    if turn.history.pruned or checkpoint.pruned:
+        kept = [index for index in turn.history.pruned if index >= checkpoint.cut or index in checkpoint.pins]
+        checkpoint = replace(checkpoint, pruned={index: placeholders_of(turn.path[index]) for index in kept})
     # The word may have stood only in a message that is now folded or shortened.
     asks_for_json = turn.request.json_mode and checkpoint.is_compressed
-    if (pruned, asks_for_json, offers_tool) == (checkpoint.pruned, checkpoint.asks_for_json, checkpoint.offers_tool):
-        return checkpoint
-    return replace(checkpoint, pruned=pruned, asks_for_json=asks_for_json, offers_tool=offers_tool)
+    if asks_for_json != checkpoint.summary.asks_for_json:
+        checkpoint = replace(checkpoint, summary=replace(checkpoint.summary, asks_for_json=asks_for_json))
+    return checkpoint
 
 
-async def _as_offered(fitting: Fitting, start: Checkpoint) -> Checkpoint:
-    """Stubs name the tool only while it is offered, so their sizes change with it. Without it, nothing is replayed."""
-    if start.replays and not fitting.offers_tool:
-        start = start.keeping_replays(())
-    if start.offers_tool == fitting.offers_tool:
-        return start
-    start = replace(start, offers_tool=fitting.offers_tool)
-    return await _measured_again(fitting, start, [*start.shortened, *start.pins])
+async def summarise(draft: Draft) -> None:
+    """Wait for a new fold's summaries, or else see whether those that were missing have come."""
+    checkpoint, scheduler, turn = draft.checkpoint, draft.services.summaries, draft.turn
+    if not checkpoint.has_folded:
+        return
+    started, layout = time.monotonic(), checkpoint.summary
+    if draft.is_replanned:
+        if draft.summary_task:
+            ask_for_query_words(draft)
+        layout = await scheduler.wait(summary_job(draft, checkpoint), draft.summary_task, draft.wait_seconds)
+    elif not draft.is_as_last_round:
+        layout = await scheduler.heal(summary_job(draft, checkpoint), may_start=not turn.asked.dry_run)
+    draft.wait_seconds -= time.monotonic() - started
+    draft.checkpoint = replace(checkpoint, summary=replace(layout, placement=placement_for(draft)))
+    draft.summary = await scheduler.message(turn.conversation, draft.unpruned_path(), draft.checkpoint, turn.reader)
 
 
-async def measured_as_sent(fitting: Fitting, previous: Checkpoint) -> Checkpoint:
-    return await _measured_again(fitting, previous, stale_measurements(fitting.path, previous))
+def planner_for(draft: Draft) -> Planner:
+    """With room set aside for this turn's rounds."""
+    limits, pin = draft.limits, draft.target.route.pin
+    if draft.rounds:
+        limits = limits.less(tokens=draft.rounds.tokens, messages=draft.rounds.messages)
+    pin_settings = PinSettings(
+        tools=client_wordings.STATE_TOOLS if pin.tools is None else pin.tools,
+        patterns=tuple(map(searcher, client_wordings.RULES if pin.patterns is None else pin.patterns)),
+        enabled=pin.max_tokens != 0,
+    )
+    measure = _measure(draft, draft.checkpoint)
+    return Planner(draft.path, draft.focus, limits, pin_settings, draft.turn.reader, measure, draft.turn.history.totals)
 
 
-async def _measured_again(fitting: Fitting, checkpoint: Checkpoint, indexes: list[int]) -> Checkpoint:
+def summary_job(draft: Draft, checkpoint: Checkpoint) -> SummaryJob:
+    limit = draft.limits.summary_tokens - draft.limits.trail_tokens - MARKER_TOKENS
+    return SummaryJob(
+        conversation=draft.turn.conversation,
+        path=draft.unpruned_path(),
+        reader=draft.turn.reader,
+        checkpoint=checkpoint,
+        limit=max(limit, _SMALLEST_JOB_LIMIT),
+        target=draft.target,
+        profile=draft.profile,
+        caller=draft.turn.asked.caller,
+    )
+
+
+async def run_planner(compress: Callable[[], T], path: Path, start: Checkpoint) -> T:
+    """A compression reads the pins and what is not folded yet."""
+    first = start.cut if start.knows_standing else start.start
+    return await _reading(compress, [*(path[index] for index in {*start.standing, *start.pins}), *path[first:]])
+
+
+async def _reading(work: Callable[[], T], messages: Path) -> T:
+    """The planner hashes none of these messages, and may shorten and count the bulky ones."""
+    bulky_bytes = sum(len(message.payload) for message in messages if message.tokens > BULKY_TOKENS)
+    return await run_sized(work, messages_read=len(messages) // 4, text_bytes=bulky_bytes)
+
+
+def _measure(draft: Draft, checkpoint: Checkpoint) -> ItemMeasure:
+    turn, path = draft.turn, draft.path
+
+    def item_at(index: int) -> Object:  # when the next turn is foreseen, the path ends with this one's reply
+        return turn.item(index) if index < len(turn.path) else path[index].item()
+
+    return ItemMeasure(path, item_at, turn.adapter, draft.meter, offers_tool=checkpoint.offers_tool)
+
+
+async def _measured_again(draft: Draft, checkpoint: Checkpoint, indexes: list[int]) -> Checkpoint:
     if not indexes:
         return checkpoint
-    measure = sizing.measure_for(fitting.turn, fitting.target, fitting.path, offers_tool=checkpoint.offers_tool)
-    messages = [fitting.path[index] for index in indexes]
-    return await run_planner(partial(measured_again, checkpoint, indexes, measure), messages)
+    work = partial(measured_again, checkpoint, indexes, _measure(draft, checkpoint))
+    return await _reading(work, [draft.path[index] for index in indexes])
+
+
+def _report_crowding(draft: Draft) -> None:
+    route = draft.target.route
+    problem = f"instructions and tools leave under half of compression.max_tokens: {route.compression.max_tokens}."
+    advice = f"The history gets {draft.limits.tokens} tokens beside them. Raise the limit, or offer fewer tools."
+    draft.services.observer.degraded(DegradedMode.CROWDED, route.name, f"{problem} {advice}")
+
+
+def _report_unpinned(draft: Draft, unpinned: Mapping[int, Reason]) -> None:
+    counts = ", ".join(f"{reason.name.lower()}: {count}" for reason, count in Counter(unpinned.values()).items())
+    problem = f"there is no room to keep some messages word for word ({counts})."
+    advice = "Raise pin.max_tokens or the route's limits."
+    draft.services.observer.degraded(DegradedMode.PIN, draft.target.route.name, f"{problem} {advice}")

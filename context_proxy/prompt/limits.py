@@ -1,48 +1,39 @@
-"""A turn's limits on one route, and the error for a request that cannot meet them."""
+"""Counts a turn as one model does, and works out its limits there.
+
+An agent sends the same system prompt, tools and pictures at every step, so their counts are kept. The planner works on
+a recounted copy of the history, which the store never sees.
+"""
 
 import re
-from collections.abc import Hashable
 from itertools import islice
 from typing import NamedTuple
 
-from cachetools import LRUCache
-
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import ContextLengthError, invalid
-from context_proxy.history import client_wordings
 from context_proxy.history.message import MESSAGE_OVERHEAD, RESULT_ROLES, Message, Path, Role, tool_tokens, total_tokens
 from context_proxy.immutable import replace
 from context_proxy.planning import budget
 from context_proxy.planning.budget import UNLIMITED, Limits
 from context_proxy.planning.checkpoint import Checkpoint, Reason
 from context_proxy.planning.cut import CannotFitError
-from context_proxy.planning.pins import PinSettings
-from context_proxy.prompt.draft import ResolvedTurn
-from context_proxy.prompt.shaping import ItemMeasure
+
+# A turn's history as one model counts it. The planner works on this copy, and the store never sees it.
+# Folded messages are recounted too, since they may be unfolded. In a very long history, only so many are.
+from context_proxy.prompt.draft import Draft, ResolvedTurn
 from context_proxy.protocols.base import is_words
 from context_proxy.protocols.responses.request import without_instructions
 from context_proxy.protocols.tokens import Meter, deferred_tools
 from context_proxy.providers.catalog import FAMILIES, Api, vision_of
-from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.upstream import Target
-from context_proxy.settings.schema import Route, searcher
 from context_proxy.summaries.message import JSON_NOTE_TOKENS
 from context_proxy.text import jsonio
-from context_proxy.text.jsonio import Object
 
-# A turn's history as one model counts it. The planner works on this copy, and the store never sees it.
-
-# Folded messages are recounted too, since they may be unfolded. In a very long history, only so many are.
-_RECENT_MESSAGES_RECOUNTING = 2048
-
-
-def meter_for(turn: ResolvedTurn, target: Target) -> Meter:
-    """Chat Completions has no deferred tools, and a bridge to another protocol sends them in full."""
-    protocol = turn.adapter.name
-    defers = target.speaks(protocol) and protocol != "chat"
-    deferred = deferred_tools(turn.request.body.get("tools")) if defers else {}
-    return Meter(turn.reader.count, vision_of(target.model), defers, deferred)
+_REPLY_PRIMER = 3  # the tokens with which a template opens the reply
+_RECENT_MESSAGES = 64  # a tool result among these makes it an agent's conversation
+_MOST_RECOUNTED = 2048  # folded messages are recounted too, since they may be unfolded; but only so many
+_OPENAI, _CHATGPT = "api.openai.com", "chatgpt.com"
+_OPENAIS_OWN = re.compile(r"(?:ft:)?(?:gpt-(?!oss)|chatgpt|codex|o\d)")
 
 
 class _Count(NamedTuple):
@@ -51,43 +42,67 @@ class _Count(NamedTuple):
     is_passing: bool
 
 
-class Recounter:
-    """An agent sends the same pictures at every step, so counts are kept."""
+async def count_tokens(draft: Draft) -> None:
+    turn, target = draft.turn, draft.target
+    # Chat Completions has no deferred tools, and a bridge to another protocol sends them in full.
+    defers = turn.adapter.name != "chat" and target.speaks(turn.adapter.name)
+    deferred = deferred_tools(turn.request.body.get("tools")) if defers else {}
+    draft.meter = Meter(turn.reader.count, vision_of(target.model), defers, deferred)
+    draft.fixed_tokens = await _fixed_tokens(draft)
+    if turn.history.totals.metered:
+        draft.path = await _recounted(draft)
+    draft.limits = limits_for(draft, draft.previous)
+    draft.budget = draft.limits.tokens + draft.fixed_tokens
 
-    def __init__(self) -> None:
-        self._counts: LRUCache[Hashable, _Count] = LRUCache(65_536)
 
-    async def path(self, turn: ResolvedTurn, meter: Meter, previous: Checkpoint) -> Path:
-        path = turn.path
-        first = max(previous.start, min(previous.cut, len(path) - _RECENT_MESSAGES_RECOUNTING))
-        messages = [path[index] for index in turn.history.totals.metered if index >= first or index in previous.pins]
-        if not messages:
-            return path
+async def _fixed_tokens(draft: Draft) -> int:
+    turn, meter, counts = draft.turn, draft.meter, draft.services.counts
 
-        rules = hash((turn.asked.caller.tenant, turn.adapter.name, meter.vision, meter.defers_tools, *meter.deferred))
-        counts = {message: self._counts.get((rules, message.fingerprint)) for message in messages}
-        unknown = [message for message, count in counts.items() if count is None]
-        if unknown:
-            fresh = await run_sized(
-                lambda: [_count(turn, message, meter) for message in unknown],
-                messages_read=len(unknown),
-                text_bytes=sum(len(message.payload) for message in unknown),
-            )
-            for message, counted in zip(unknown, fresh, strict=True):
-                counts[message] = self._counts[rules, message.fingerprint] = counted
+    def count() -> int:
+        jsonio.check_depth([turn.system_messages, turn.request.tools])
+        system = sum(meter.tokens(turn.adapter.read(item)) for item in turn.system_messages)
+        return _REPLY_PRIMER + system + sum(tool_tokens(meter.shown(part), meter.count) for part in turn.request.tools)
 
-        # A tool's result is a user message to the provider, and clears a passing system message like any other.
-        clearing = (one.index for one in reversed(path) if one.role not in (Role.SYSTEM, Role.ASSISTANT))
-        cleared_before = next(clearing, 0)
-        recounted = list(path)
-        for message, count in counts.items():
-            if count and count.is_passing and message.index < cleared_before:
-                recounted[message.index] = replace(message, tokens=MESSAGE_OVERHEAD)
-            elif count and count.tokens != message.tokens:
-                recounted[message.index] = replace(
-                    message, tokens=count.tokens, estimated_tokens=count.estimated_tokens
-                )
-        return tuple(recounted)
+    try:
+        spelt = jsonio.dumps([turn.adapter.name, meter.defers_tools, turn.system_messages, turn.request.tools])
+        key = turn.asked.caller.tenant, hash(spelt)
+        tokens: int | None = counts.get(key)
+        if tokens is None:
+            tokens = counts[key] = await run_sized(count, text_bytes=len(spelt))
+    except ValueError as error:
+        raise invalid(turn.adapter.field, f"has a system message or tool that is not valid: {error}") from None
+    return tokens
+
+
+async def _recounted(draft: Draft) -> Path:
+    turn, meter, previous, path, kept = draft.turn, draft.meter, draft.previous, draft.path, draft.services.counts
+    first = max(previous.start, min(previous.cut, len(path) - _MOST_RECOUNTED))
+    messages = [path[index] for index in turn.history.totals.metered if index >= first or index in previous.pins]
+    if not messages:
+        return path
+
+    rules = hash((turn.asked.caller.tenant, turn.adapter.name, meter.vision, meter.defers_tools, *meter.deferred))
+    counts: dict[Message, _Count | None] = {message: kept.get((rules, message.fingerprint)) for message in messages}
+    unknown = [message for message, count in counts.items() if count is None]
+    if unknown:
+        fresh = await run_sized(
+            lambda: [_count(turn, message, meter) for message in unknown],
+            messages_read=len(unknown),
+            text_bytes=sum(len(message.payload) for message in unknown),
+        )
+        for message, counted in zip(unknown, fresh, strict=True):
+            counts[message] = kept[rules, message.fingerprint] = counted
+
+    # A tool's result is a user message to the provider, and clears a passing system message like any other.
+    clearing = (one.index for one in reversed(path) if one.role not in (Role.SYSTEM, Role.ASSISTANT))
+    cleared_before = next(clearing, 0)
+    recounted = list(path)
+    for message, count in counts.items():
+        if count and count.is_passing and message.index < cleared_before:
+            recounted[message.index] = replace(message, tokens=MESSAGE_OVERHEAD)
+        elif count and count.tokens != message.tokens:
+            recounted[message.index] = replace(message, tokens=count.tokens, estimated_tokens=count.estimated_tokens)
+    return tuple(recounted)
 
 
 def _count(turn: ResolvedTurn, message: Message, meter: Meter) -> _Count:
@@ -100,67 +115,11 @@ def _count(turn: ResolvedTurn, message: Message, meter: Meter) -> _Count:
     return _Count(message.tokens - message.estimated_tokens + estimated, estimated, is_passing=False)
 
 
-_REPLY_PRIMER = 3  # the tokens with which a template opens the reply
-_RECENT_MESSAGES = 64  # a tool result among these makes it an agent's conversation
-_OPENAI, _CHATGPT = "api.openai.com", "chatgpt.com"
-_OPENAIS_OWN = re.compile(r"(?:ft:)?(?:gpt-(?!oss)|chatgpt|codex|o\d)")
-
-
-class FixedTokens:
-    """Counts a request's system messages and tools. An agent sends the same ones at every step, so counts are kept."""
-
-    def __init__(self) -> None:
-        self._counts: LRUCache[tuple[str, int], int] = LRUCache(4096)
-
-    async def of(self, turn: ResolvedTurn, meter: Meter) -> int:
-        try:
-            spelt = jsonio.dumps([turn.adapter.name, meter.defers_tools, turn.system_messages, turn.request.tools])
-            key = turn.asked.caller.tenant, hash(spelt)
-            tokens = self._counts.get(key)
-            if tokens is None:
-                tokens = self._counts[key] = await run_sized(lambda: _count_fixed(turn, meter), text_bytes=len(spelt))
-        except ValueError as error:
-            raise invalid(turn.adapter.field, f"has a system message or tool that is not valid: {error}") from None
-        return tokens
-
-
-def _count_fixed(turn: ResolvedTurn, meter: Meter) -> int:
-    jsonio.check_depth([turn.system_messages, turn.request.tools])
-    system = sum(meter.tokens(turn.adapter.read(item)) for item in turn.system_messages)
-    return _REPLY_PRIMER + system + sum(tool_tokens(meter.shown(part), meter.count) for part in turn.request.tools)
-
-
-def reserved_for_reply(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> int | None:
-    return budget.reserved_for_reply(profile.window, turn.request.max_tokens, route.compression.reply_tokens)
-
-
-def placement_for(turn: ResolvedTurn, target: Target, profile: ModelProfile) -> str:
-    """Where the summary goes, as protocols/base.py names it."""
-    configured = target.route.summary.placement
-    if Quirk.NO_SYSTEM in profile.quirks or configured == "user":
-        return "user"
-    leading = list(filter(is_words, turn.system_messages))
-    if leading and configured == "merged":
-        return "merged"
-    if leading and (Quirk.ONE_SYSTEM in profile.quirks or (configured == "auto" and not _reads_several(target))):
-        return "joined"
-    later = (index for index in reversed(turn.history.totals.metered) if turn.path[index].role is Role.SYSTEM)
-    own = [*without_instructions(turn.system_messages), *map(turn.item, islice(later, 1))]
-    is_chatgpt = target.place.startswith(_CHATGPT)  # it refuses the system role
-    return "developer" if is_chatgpt or any(one.get("role") == "developer" for one in own) else "system"
-
-
-def _reads_several(target: Target) -> bool:
-    """Whether the model is known to read every system message. Any server may answer to the name of a GPT."""
-    is_at_openai = target.place.startswith((_OPENAI, _CHATGPT)) or target.traits.api is Api.AZURE
-    return target.family is FAMILIES["claude"] or (is_at_openai and bool(_OPENAIS_OWN.match(target.model)))
-
-
-def limits_for(
-    turn: ResolvedTurn, target: Target, profile: ModelProfile, fixed_tokens: int, previous: Checkpoint, path: Path
-) -> Limits:
-    route = target.route
-    reserved = reserved_for_reply(turn, route, profile)
+def limits_for(draft: Draft, previous: Checkpoint) -> Limits:
+    """Beside the system prompt, the tools, and the inserts that do not last."""
+    turn, profile, path, route = draft.turn, draft.profile, draft.path, draft.target.route
+    fixed_tokens = draft.fixed_tokens + draft.checkpoint.tokens_set_aside()
+    reserved = reserved_for_reply(draft)
     window = profile.room(reserved, None)
     wished = (
         profile.room(reserved, route.compression.max_tokens).budget if route.compression.max_tokens else window.budget
@@ -183,7 +142,7 @@ def limits_for(
     if recall_tokens is None:
         recall_tokens = budget.recall_share(shared, tool_traffic)
     pin_tokens = wished // 4 if route.pin.max_tokens is None else route.pin.max_tokens
-    stands_alone = route.compression.max_messages and placement_for(turn, target, profile) in ("system", "developer")
+    stands_alone = route.compression.max_messages and placement_for(draft) in ("system", "developer")
 
     return Limits(
         tokens=room,
@@ -193,57 +152,70 @@ def limits_for(
         messages=route.compression.max_messages or UNLIMITED,
         system_messages=turn.adapter.count_messages(turn.system_messages),
         summary_is_message=turn.adapter.summary_is_message and bool(stands_alone),
-        compress_to=route.compression.compress_to,
+        compress_to=0 if draft.folds_all else route.compression.compress_to,
         summary_tokens=summary_tokens,
         trail_tokens=budget.trail_share(summary_tokens) if tool_traffic and pin_tokens else 0,
         recall_tokens=recall_tokens,
         pin_tokens=pin_tokens,
+        folds_all=draft.folds_all,
     )
 
 
-def pin_settings(route: Route) -> PinSettings:
-    return PinSettings(
-        tools=client_wordings.STATE_TOOLS if route.pin.tools is None else route.pin.tools,
-        patterns=tuple(map(searcher, client_wordings.RULES if route.pin.patterns is None else route.pin.patterns)),
-        enabled=route.pin.max_tokens != 0,
-    )
+def reserved_for_reply(draft: Draft) -> int | None:
+    reply_tokens = draft.target.route.compression.reply_tokens
+    return budget.reserved_for_reply(draft.profile.window, draft.turn.request.max_tokens, reply_tokens)
 
 
-def measure_for(turn: ResolvedTurn, target: Target, path: Path, *, offers_tool: bool) -> ItemMeasure:
-    """`path` is the turn's history, or that and its reply."""
+def placement_for(draft: Draft) -> str:
+    """Where the summary goes, as `with_summary` in protocols/base.py names it."""
+    turn, target, profile = draft.turn, draft.target, draft.profile
+    configured = target.route.summary.placement
+    if Quirk.NO_SYSTEM in profile.quirks or configured == "user":
+        return "user"
+    leading = list(filter(is_words, turn.system_messages))
+    if leading and configured == "merged":
+        return "merged"
+    if leading and (Quirk.ONE_SYSTEM in profile.quirks or (configured == "auto" and not _reads_several(target))):
+        return "joined"
+    later = (index for index in reversed(turn.history.totals.metered) if turn.path[index].role is Role.SYSTEM)
+    own = [*without_instructions(turn.system_messages), *map(turn.item, islice(later, 1))]
+    is_chatgpt = target.place.startswith(_CHATGPT)  # it refuses the system role
+    return "developer" if is_chatgpt or any(one.get("role") == "developer" for one in own) else "system"
 
-    def item_at(index: int) -> Object:
-        return turn.item(index) if index < len(turn.path) else path[index].item()
 
-    return ItemMeasure(path, item_at, turn.adapter, meter_for(turn, target), offers_tool=offers_tool)
+def _reads_several(target: Target) -> bool:
+    """Whether the model is known to read every system message. Any server may answer to the name of a GPT."""
+    is_at_openai = target.place.startswith((_OPENAI, _CHATGPT)) or target.traits.api is Api.AZURE
+    return target.family is FAMILIES["claude"] or (is_at_openai and bool(_OPENAIS_OWN.match(target.model)))
 
 
-def too_large(
-    error: CannotFitError, turn: ResolvedTurn, route: Route, profile: ModelProfile, fixed_tokens: int
-) -> ContextLengthError:
+def too_large(error: CannotFitError, draft: Draft) -> ContextLengthError:
+    turn, route = draft.turn, draft.target.route
+    fixed_tokens = draft.fixed_tokens + draft.checkpoint.tokens_set_aside()
     if error.unit == "messages":
         text = (
             f"The request cannot be folded below {error.needed} messages, and the route '{route.name}' has "
             f"compression.max_messages: {error.allowed}. Raise it, or send fewer system messages or parallel calls."
         )
     else:
-        scale = profile.measured_scale or 1  # so that the figures are in the provider's tokens, where those are known
+        scale = (
+            draft.profile.measured_scale or 1
+        )  # so that the figures are in the provider's tokens, where those are known
         system, latest = round(fixed_tokens * scale), round(error.needed * scale)
         allowed = round((fixed_tokens + error.allowed) * scale)
         text = (
             f"The prompt is too long: what must be kept word for word takes {system + latest} tokens ({system} in "
             f"system messages and tools, {latest} in the latest turn). The route '{route.name}' allows {allowed}, with "
-            f"{_describe_window(turn, route, profile)}. Shorten those, or use a route with a larger window."
+            f"{_describe_window(draft)}. Shorten those, or use a route with a larger window."
         )
-    return ContextLengthError(
-        text, turn.adapter.field, original_tokens=fixed_tokens + total_tokens(turn.path[turn.history.superseded :])
-    )
+    original_tokens = draft.fixed_tokens + total_tokens(turn.path[turn.history.superseded :])
+    return ContextLengthError(text, turn.adapter.field, original_tokens=original_tokens)
 
 
-def _describe_window(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> str:
-    window = profile.named_window
+def _describe_window(draft: Draft) -> str:
+    window = draft.profile.named_window
     assert window, "only a window that is known gets a request refused"
-    if turn.request.max_tokens and not window.input_only:
-        reserve = window.reserve(reserved_for_reply(turn, route, profile))
+    if draft.turn.request.max_tokens and not window.input_only:
+        reserve = window.reserve(reserved_for_reply(draft))
         return f"a window of {window.tokens} tokens, {reserve} of them kept for the reply"
     return f"a window of {window.tokens} tokens"

@@ -1,40 +1,43 @@
-"""When a request gets recalled passages, and how the room is shared between its conversation and its user's others."""
+"""The steps that put folded passages, and those of the user's other conversations, in front of the question."""
 
 import sys
-from typing import NamedTuple
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.history.message import MessageReader, Path
+from context_proxy.history.conversation import conversation_of
 from context_proxy.immutable import replace
-from context_proxy.memory.references import JoinedHistory
+from context_proxy.memory.references import JoinedHistory, without_lost_passages
 from context_proxy.planning.checkpoint import Checkpoint, Recalled
-from context_proxy.prompt.fitting import Fitting
+from context_proxy.prompt.draft import Draft
+from context_proxy.prompt.render import Sources, words_of
 from context_proxy.recall.quotes import render_recalled
-from context_proxy.recall.search import RecallQuery, Retriever
-from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.recall.search import RecallQuery
+from context_proxy.settings.schema import has_memory
+from context_proxy.store.cache import PerConversation
 from context_proxy.telemetry import tracing
 
-_SMALLEST_RECALL = 48
+_SMALLEST_RECALL = 48  # tokens
+_PASSAGE_BYTES = 120  # of memory
 
 
-class Recaller:
-    def __init__(self, retriever: Retriever) -> None:
-        self._retriever = retriever
+async def open_memory(draft: Draft) -> None:
+    """Passages whose conversation has been deleted or edited since are withdrawn, as they are if memory is off now."""
+    turn, asked, carried = draft.turn, draft.turn.asked, draft.checkpoint
+    if has_memory(draft.target.route) and asked.stores and not (asked.compacts or asked.shares):
+        draft.memory = await draft.services.memory.open(
+            asked.caller, turn.snapshot.state, turn.history.unpruned_path, turn.reader
+        )
+    if any(recalled.remembered for recalled in carried.recalled.values()):
+        question = draft.focus.question
+        draft.checkpoint = without_lost_passages(carried, draft.memory.path if draft.memory else None, question)
+        draft.lost_passages = question in carried.recalled and question not in draft.checkpoint.recalled
 
-    def ask_for_query_words(self, fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> None:
-        """So that a request waits for its words and its summary at once."""
-        query = _query(fitting, previous, checkpoint)
-        if query:
-            self._retriever.start(query)
 
-    async def with_passages(self, fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
-        if fitting.turn.asked.compacts:
-            return replace(checkpoint, recalled={})
-        query = _query(fitting, previous, checkpoint)
-        if query is None:
-            return checkpoint
+async def recall(draft: Draft) -> None:
+    if draft.turn.asked.compacts:
+        draft.checkpoint = draft.checkpoint.with_records(Recalled, {})
+    elif query := _query(draft):
         with tracing.span("retrieval history") as span:
-            recalled = await self._retriever.recall(query, _room(fitting, checkpoint), fitting.memory)
+            recalled = await draft.services.retriever.recall(query, _room(draft), draft.memory)
             span.set(
                 {
                     "gen_ai.operation.name": "retrieval",
@@ -42,99 +45,92 @@ class Recaller:
                     "context_proxy.recalled_tokens": recalled.tokens if recalled else 0,
                 }
             )
-        if recalled is None:
-            return checkpoint
-        return replace(checkpoint, recalled={**checkpoint.recalled, query.question_index: recalled})
+        if recalled:
+            draft.insert(recalled, query.question_index)
+    if draft.checkpoint.recalled:
+        await _word_passages(draft)
 
 
-def _query(fitting: Fitting, previous: Checkpoint, checkpoint: Checkpoint) -> RecallQuery | None:
+def ask_for_query_words(draft: Draft) -> None:
+    """So that a request waits for its words and its summary at once."""
+    if not draft.turn.asked.compacts and (query := _query(draft)):
+        draft.services.retriever.start(query)
+
+
+def _query(draft: Draft) -> RecallQuery | None:
     """None if nothing is to be recalled for this request."""
-    turn, question = fitting.turn, fitting.focus.question
-    can_recall = checkpoint.can_recall or fitting.memory
-    if turn.asked.compacts or question is None or not can_recall or question in checkpoint.recalled:
+    turn, checkpoint, before = draft.turn, draft.checkpoint, draft.before_fold
+    if not checkpoint.can_recall and not draft.memory:
+        return None
+    question = draft.focus.question
+    if question is None or question in checkpoint.recalled:
         return None
     if question < checkpoint.cut and question not in checkpoint.pins:
         return None
     # The model has seen an old question already. Adding passages to it would change the cached prefix for nothing.
-    is_old_question = question < previous.length and previous.version == checkpoint.version
-    if is_old_question and checkpoint.folds_as(previous) and not fitting.lost_passages:
+    is_old_question = question < before.length and before.version == checkpoint.version
+    if is_old_question and checkpoint.folds_as(before) and not draft.lost_passages:
         return None
-    if _room(fitting, checkpoint) <= _SMALLEST_RECALL:
+    if _room(draft) <= _SMALLEST_RECALL:
         return None
-    return RecallQuery(
-        conversation=fitting.conversation,
-        path=fitting.unpruned_path(),
-        reader=turn.reader,
-        checkpoint=checkpoint,
-        settings=fitting.target.route.recall,
-        caller=turn.asked.caller,
-        route=fitting.target.name,
+    return replace(
+        draft.recall_query(checkpoint),
         question_index=question,
-        task_index=fitting.focus.task,
+        task_index=draft.focus.task,
         may_call_models=not turn.asked.dry_run,
     )
 
 
-def _room(fitting: Fitting, checkpoint: Checkpoint) -> int:
-    limits = fitting.limits
-    return min(limits.recall_tokens, limits.tokens - checkpoint.occupied_tokens(fitting.path))
+def _room(draft: Draft) -> int:
+    return min(draft.limits.recall_tokens, draft.room)
 
 
-# Keeps the text of recalled passages, which each step of an agent's run would otherwise read and word again.
-
-_PASSAGE_BYTES = 120
-
-
-class _Key(NamedTuple):
-    recalled: Recalled
-    last_quoted: bytes  # this ID fixes every message that is quoted, and their calls
+@words_of.register
+def _quotes(recalled: Recalled, checkpoint: Checkpoint, sources: Sources) -> str:
+    own = render_recalled(recalled, sources.path, sources.reader, checkpoint.version) if recalled.passages else ""
+    return _from_elsewhere(recalled, sources.memory) + own
 
 
-class _Latest:
-    """Those of a conversation's latest request."""
+def _from_elsewhere(recalled: Recalled, memory: JoinedHistory | None) -> str:
+    """Without the passages of conversations that are gone."""
+    if not recalled.remembered or not memory:
+        return ""
+    quoted = recalled.remembered.quoted
+    passages = tuple(one for one in quoted.passages if conversation_of(one.message) in memory.pasts)
+    return render_recalled(replace(quoted, passages=passages), memory.messages, memory.reader) if passages else ""
+
+
+class _Worded:
+    """The passages of a conversation's latest request, which each step of an agent's run would otherwise word again.
+
+    Those of other conversations are not kept here, where deleting them would not reach.
+    """
 
     def __init__(self) -> None:
-        self.texts: dict[_Key, str] = {}
+        self.texts: dict[tuple[Recalled, bytes], str] = {}  # the ID is the last quoted message's, which fixes them all
 
     @property
     def memory_bytes(self) -> int:
-        return sum(
-            sys.getsizeof(text) + _PASSAGE_BYTES * len(key.recalled.passages) for key, text in self.texts.items()
-        )
+        return sum(sys.getsizeof(text) + _PASSAGE_BYTES * len(key[0].passages) for key, text in self.texts.items())
 
 
-class RenderCache:
-    def __init__(self) -> None:
-        self._latest = PerConversation(_Latest)
+_worded = PerConversation(_Worded)
 
-    async def texts(
-        self,
-        conversation: CachedConversation,
-        path: Path,
-        checkpoint: Checkpoint,
-        reader: MessageReader,
-        memory: JoinedHistory | None,
-    ) -> dict[int, str]:
-        """The text to put in front of each user message that has any.
 
-        That of other conversations is not kept here, where deleting them would not reach it.
-        """
-        if not checkpoint.recalled:
-            return {}
-        latest = self._latest[conversation]
-        own = {index: one for index, one in checkpoint.recalled.items() if one.passages}
-        keys = {index: _Key(one, path[one.passages[-1].message].id) for index, one in own.items()}
-        known = latest.texts
-        unread = (passage for key in keys.values() if key not in known for passage in key.recalled.passages)
-        latest.texts = await run_sized(
-            lambda: {key: known.get(key) or render_recalled(key.recalled, path, reader) for key in keys.values()},
-            json_bytes=sum(len(path[passage.message].payload) for passage in unread),
-        )
-        self._latest.measure(conversation)
-        texts = {index: latest.texts[key] for index, key in keys.items()}
-        for index, one in checkpoint.recalled.items():
-            if one.remembered and memory:
-                texts[index] = render_recalled(one.remembered.quoted, memory.messages, memory.reader) + texts.get(
-                    index, ""
-                )
-        return texts
+async def _word_passages(draft: Draft) -> None:
+    conversation, path, reader = draft.turn.conversation, draft.turn.history.unpruned_path, draft.turn.reader
+    keys = {
+        index: (one, path[one.passages[-1].message].id)
+        for index, one in draft.checkpoint.recalled.items()
+        if one.passages
+    }
+    known = _worded[conversation].texts
+    unread = (passage for key in keys.values() if key not in known for passage in key[0].passages)
+    texts = _worded[conversation].texts = await run_sized(
+        lambda: {key: known.get(key) or render_recalled(key[0], path, reader) for key in keys.values()},
+        json_bytes=sum(len(path[passage.message].payload) for passage in unread),
+    )
+    _worded.measure(conversation)
+    memory = draft.memory.path if draft.memory else None
+    for index, key in keys.items():
+        draft.words[Recalled, index] = _from_elsewhere(key[0], memory) + texts[key]

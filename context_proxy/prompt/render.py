@@ -1,23 +1,47 @@
-"""The messages of a prompt, each with its origin.
+"""From a checkpoint to the messages of a prompt, each with its origin, and from those to the provider's body.
 
 They are laid out here and nowhere else. A turn sends them to the provider, and the inspector lays them out again from
 the request's stored checkpoint, so what it shows cannot differ from what was sent.
+
+A step with a new kind of edit registers how it is made with `edited`. One whose insert holds a reference, and not its
+words, registers how they are found with `words_of`.
 """
 
 from collections.abc import Callable, Mapping
 from enum import Enum
+from functools import singledispatch
 from typing import NamedTuple
 
-from context_proxy.history.message import Path
-from context_proxy.planning.checkpoint import GAP_TEXT, Checkpoint, Join
-from context_proxy.prompt.draft import Pending, ResolvedTurn
-from context_proxy.prompt.shaping import shaped
+from context_proxy.concurrency import in_flight
+from context_proxy.concurrency.tasks import run_sized
+from context_proxy.history.exchange import TOOL_NAME, ref_of
+from context_proxy.history.message import RESULT_ROLES, Message, MessageReader, Path
+from context_proxy.memory.references import JoinedHistory
+from context_proxy.planning.budget import lowered_max_tokens
+from context_proxy.planning.checkpoint import (
+    GAP_TEXT,
+    OPENING,
+    Checkpoint,
+    Edit,
+    Form,
+    Insert,
+    Join,
+    Pin,
+    Recalled,
+    Record,
+    Shortened,
+    Text,
+)
+from context_proxy.planning.cut import CannotFitError, check_fits
+from context_proxy.planning.pins import STUB_CHARACTERS
+from context_proxy.prompt.draft import Draft, ReplayItems
+from context_proxy.prompt.limits import reserved_for_reply, too_large
 from context_proxy.protocols.base import Prompt, ProtocolAdapter
-from context_proxy.providers.model_profile import ModelProfile
+from context_proxy.protocols.chat.reply import asking_for_usage, lacks_usage
+from context_proxy.protocols.hidden_tool import HiddenTool
+from context_proxy.protocols.shortening import Clip, WayBack
+from context_proxy.protocols.tokens import Meter
 from context_proxy.providers.refusals import Quirk
-from context_proxy.providers.upstream import Target
-from context_proxy.recall_tool.definition import recall_tool
-from context_proxy.recall_tool.replay import Exchanges, replayed_items
 from context_proxy.summaries.message import JSON_NOTE
 from context_proxy.text.jsonio import Object, ResentItems, Verbatim
 
@@ -27,6 +51,7 @@ class Origin(Enum):
     SUMMARY = "summary"
     MESSAGE = "message"  # one of the history's, in the form that the checkpoint gives it
     RECALLED = "recalled"
+    INSERT = "insert"  # any other step's
     FILLER = "filler"  # it stands between two messages that may not meet
     JSON_NOTE = "json_note"
     REPLAY = "replay"  # an earlier reply's rounds with the recall tool
@@ -40,39 +65,176 @@ class Piece(NamedTuple):
     item: Object
     origin: Origin = Origin.MESSAGE
     made_of: "tuple[Piece, ...]" = ()  # if several were put together
+    insert: Insert | None = None  # that it is the words of
 
     @property
     def ingredients(self) -> "tuple[Piece, ...]":
         return self.made_of or (self,)
 
 
-class Materials(NamedTuple):
-    """What a checkpoint's indexes and IDs stand for."""
+class Sources(NamedTuple):
+    """What a checkpoint's indexes and references stand for."""
 
     adapter: ProtocolAdapter
+    reader: MessageReader
     path: Path
     item_at: Callable[[int], Object]  # a message as the request spelt it
-    recalled: Mapping[int, str]  # the text to put in front of each user message that has any
-    exchanges: Exchanges
+    memory: JoinedHistory | None
+    words: Mapping[tuple[type[Record], int], str]  # of the inserts that need not be worded again
+    tool: HiddenTool | None
+    replayed: Mapping[int, ReplayItems]
     ending: list[Object]  # this turn's rounds with the recall tool
-    has_summary: bool
-    has_stale_thinking: Callable[[int], bool] | None  # None for a model that does not bind thinking to the prompt
+    has_stale_thinking: Callable[[int], bool] | None
 
 
-def lay_out(checkpoint: Checkpoint, materials: Materials) -> list[Piece]:
+@singledispatch
+def edited(edit: Edit, item: Object, adapter: ProtocolAdapter) -> Object:
+    """A copy of the item, with the edit made."""
+    raise NotImplementedError(edit.kind)
+
+
+@singledispatch
+def words_of(insert: Insert, checkpoint: Checkpoint, sources: Sources) -> str:
+    """They end in a blank line, since the message's own text follows them."""
+    assert isinstance(insert, Text), insert.kind
+    return f"{insert.text}\n\n"
+
+
+async def render(draft: Draft) -> None:
+    """Count the draft, check that it fits, and write its body."""
+    turn, checkpoint, target = draft.turn, draft.checkpoint, draft.target
+    _count(draft)
+    lowered = lowered_max_tokens(
+        draft.profile.window,
+        asked=turn.request.max_tokens or target.implied_max_tokens or 0,
+        reserved=reserved_for_reply(draft),
+        prompt_tokens=draft.forwarded_tokens,
+        scale=draft.profile.scale,
+    )
+    draft.max_tokens = lowered or turn.request.max_tokens
+
+    restored = [index for index in checkpoint.kept(turn.history.restored) if index < turn.history.restored]
+    restored_bytes = sum(len(turn.path[index].payload) for index in restored)
+    if restored:
+        await in_flight.hold("text", restored_bytes)
+    body = await run_sized(
+        lambda: _body(draft, lowered),
+        messages_walked=len(restored),
+        json_bytes=turn.asked.body_bytes // 2 + restored_bytes,
+    )
+    if restored:
+        body = await turn.conversation.filled(body)
+    draft.hides_usage = target.route.stream_usage and turn.adapter.name == "chat" and lacks_usage(body)
+    draft.body = asking_for_usage(body) if draft.hides_usage else body
+
+
+def _count(draft: Draft) -> None:
+    checkpoint, tokens = draft.checkpoint, draft.checkpoint.original_tokens
+    if checkpoint.records or checkpoint.replays or checkpoint.has_folded:
+        tokens = checkpoint.kept_tokens(draft.path) - draft.saved_tokens
+    if tokens > draft.limits.ceiling:  # the planner has seen to that, unless a later step has added too much
+        try:
+            check_fits(draft.path, checkpoint, tokens, draft.limits)
+        except CannotFitError as error:
+            raise too_large(error, draft) from None
+    tokens += draft.fixed_tokens + checkpoint.tokens_set_aside() + draft.round_tokens
+    draft.forwarded_tokens = tokens + (draft.summary.tokens if draft.summary else 0)
+
+
+def _body(draft: Draft, max_tokens: int | None) -> Object:
+    turn, checkpoint, sent = draft.turn, draft.checkpoint, draft.turn.incoming.items
+    summary = draft.summary.text if draft.summary and not draft.folds_all else None
+    marks_cache = _marks_cache(draft)
+    pieces: list[Piece] = []
+    known: Verbatim | None = None
+    is_changed = checkpoint.changes_prompt or checkpoint.offers_tool or checkpoint.orphans or draft.has_stale_thinking
+    if is_changed or draft.rounds or turn.history.restored:
+        pieces = lay_out(checkpoint, _sources(draft), has_summary=summary is not None)
+        items = [piece.item for piece in pieces]
+    elif isinstance(sent, ResentItems) and sent.known.data and sent.new and not marks_cache and _is_relayed(draft):
+        known, items = sent.known, sent.new
+    else:
+        items = list(sent)
+
+    prompt = Prompt(
+        system_messages=turn.system_messages,
+        items=items,
+        summary=summary,
+        placement=checkpoint.summary.placement,
+        max_tokens=max_tokens,
+        cache_after=_cache_places(len(items), pieces, checkpoint) if marks_cache else [],
+    )
+    body = turn.adapter.assemble(turn.request, prompt)
+    if known:
+        listed = body[turn.adapter.field]
+        body[turn.adapter.field] = [*listed[: -len(items)], known, *items]
+    if draft.tool and checkpoint.offers_tool:
+        return draft.tool.offered_in(body, must_answer=bool(draft.rounds and draft.rounds.must_answer))
+    return body
+
+
+def _sources(draft: Draft) -> Sources:
+    turn, rounds = draft.turn, draft.rounds.items if draft.rounds else []
+    bare = (turn.adapter.without_thinking(item) for items in rounds[: draft.bare_rounds] for item in items)
+    return Sources(
+        adapter=turn.adapter,
+        reader=turn.reader,
+        path=turn.history.unpruned_path,
+        item_at=turn.item,
+        memory=draft.memory.path if draft.memory else None,
+        words=draft.words,
+        tool=draft.tool,
+        replayed=draft.replayed,
+        ending=[*filter(None, bare), *(item for items in rounds[draft.bare_rounds :] for item in items)],
+        has_stale_thinking=draft.has_stale_thinking,
+    )
+
+
+def _is_relayed(draft: Draft) -> bool:
+    """Whether the body is only written out again, so that its resent messages need no parsing."""
+    asked = draft.turn.asked
+    return draft.target.relays(asked.adapter.name) and not asked.dry_run and not asked.compacts
+
+
+def _marks_cache(draft: Draft) -> bool:
+    target = draft.target
+    if Quirk.NO_CACHE_MARKS in draft.profile.quirks:
+        return False
+    if draft.turn.adapter.name == "responses" and "responses" in target.protocols:
+        return False  # the protocol has no such marks. Only a bridge reads them
+    if target.route.cache_breakpoints is None:
+        return draft.checkpoint.changes_prompt and target.family.needs_cache_marks
+    return target.route.cache_breakpoints
+
+
+def _cache_places(length: int, pieces: list[Piece], checkpoint: Checkpoint) -> list[int]:
+    """The last point that will still match once the recalled passages are withdrawn, and the end of the prompt."""
+    places = [length - 1]
+    if checkpoint.recalled:
+        question = max(checkpoint.recalled)
+        places.insert(0, sum(piece.message < question for piece in pieces) - 1)
+    return [place for place in places if place >= 0]
+
+
+def lay_out(checkpoint: Checkpoint, sources: Sources, *, has_summary: bool) -> list[Piece]:
     """All but the system prompt and the summary."""
-    adapter, path = materials.adapter, materials.path
-    pieces = [_kept(index, checkpoint, materials) for index in checkpoint.kept(len(path))]
+    adapter, path = sources.adapter, sources.path
+    touched = set(checkpoint.pins).union(*checkpoint.records.values())
+    pieces = [
+        _kept(index, checkpoint, sources) if index in touched else Piece(index, sources.item_at(index))
+        for index in checkpoint.kept(len(path))
+    ]
     pieces = _with_joins(pieces, checkpoint.joins(path), adapter)
-    pieces = _with_replays(pieces, checkpoint, materials)
-    if materials.has_stale_thinking:
-        pieces = _without_stale_thinking(pieces, materials.has_stale_thinking, adapter)
-    pieces += [Piece(len(path), item, Origin.LOOKUP) for item in materials.ending]
+    pieces = _with_replays(pieces, checkpoint, sources)
+    if sources.has_stale_thinking:
+        pieces = _without_stale_thinking(pieces, sources.has_stale_thinking, adapter)
+    pieces += [Piece(len(path), item, Origin.LOOKUP) for item in sources.ending]
     if checkpoint.is_compressed:
         pieces = _relinked(pieces, adapter)
-    if checkpoint.asks_for_json and not materials.has_summary:
-        pieces = _with_json_note(pieces, adapter)
-    return pieces
+    opening = _inserts_at(OPENING, checkpoint, sources)
+    if checkpoint.summary.asks_for_json and not has_summary:  # otherwise that message holds the word
+        opening.append(_words(0, f"{JSON_NOTE}\n\n", Origin.JSON_NOTE))
+    return _with_opening_words(pieces, opening, adapter) if opening else pieces
 
 
 def with_opening(
@@ -96,12 +258,18 @@ def with_opening(
     return whole
 
 
-def _kept(index: int, checkpoint: Checkpoint, materials: Materials) -> Piece:
-    adapter = materials.adapter
-    piece = Piece(index, shaped(materials.item_at(index), materials.path[index], checkpoint, adapter))
-    if index in materials.recalled:
-        return _prefixed(piece, materials.recalled[index], Origin.RECALLED, adapter)
-    return piece
+def _kept(index: int, checkpoint: Checkpoint, sources: Sources) -> Piece:
+    piece = Piece(index, shaped(sources.item_at(index), sources.path[index], checkpoint, sources.adapter))
+    return _prefixed(piece, _inserts_at(index, checkpoint, sources), sources.adapter)
+
+
+def _inserts_at(place: int, checkpoint: Checkpoint, sources: Sources) -> list[Piece]:
+    pieces = []
+    for insert in checkpoint.at(place, Insert):
+        text = sources.words.get((type(insert), place)) or words_of(insert, checkpoint, sources)
+        origin = Origin.RECALLED if isinstance(insert, Recalled) else Origin.INSERT
+        pieces.append(_words(max(place, 0), text, origin)._replace(insert=insert))
+    return pieces
 
 
 def _words(index: int, text: str, origin: Origin, role: str = "user") -> Piece:
@@ -113,8 +281,18 @@ def _joined(added: Piece, piece: Piece, item: Object) -> Piece:
     return piece._replace(item=item, made_of=added.ingredients + piece.ingredients)
 
 
-def _prefixed(piece: Piece, text: str, origin: Origin, adapter: ProtocolAdapter) -> Piece:
-    return _joined(_words(piece.message, text, origin), piece, adapter.prepend(piece.item, text))
+def _prefixed(piece: Piece, prefixes: list[Piece], adapter: ProtocolAdapter) -> Piece:
+    for prefix in reversed(prefixes):
+        piece = _joined(prefix, piece, adapter.prepend(piece.item, prefix.item["content"]))
+    return piece
+
+
+def _with_opening_words(pieces: list[Piece], words: list[Piece], adapter: ProtocolAdapter) -> list[Piece]:
+    """They join the first user message, since a message of their own could put two of one role in a row."""
+    for place, piece in enumerate(pieces):
+        if piece.item.get("role") == "user":
+            return [*pieces[:place], _prefixed(piece, words, adapter), *pieces[place + 1 :]]
+    return pieces
 
 
 def _with_joins(pieces: list[Piece], joins: dict[int, Join], adapter: ProtocolAdapter) -> list[Piece]:
@@ -132,23 +310,21 @@ def _with_joins(pieces: list[Piece], joins: dict[int, Join], adapter: ProtocolAd
     return joined
 
 
-def _with_replays(pieces: list[Piece], checkpoint: Checkpoint, materials: Materials) -> list[Piece]:
+def _with_replays(pieces: list[Piece], checkpoint: Checkpoint, sources: Sources) -> list[Piece]:
     if not checkpoint.replays and not checkpoint.orphans:
         return pieces
-    tool = recall_tool(materials.adapter.name)
     replayed: list[Piece] = []
     reply_start = reply_end = 0
     results: list[Object] = []  # that wait for the client's
     for piece in pieces:
         index = piece.message
         if index in checkpoint.replays:
-            replay = checkpoint.replays[index]
-            items, results = replayed_items(materials.exchanges[replay.request], tool)
-            reply_start, reply_end = index, index + replay.length
+            items, results = sources.replayed[index]
+            reply_start, reply_end = index, index + checkpoint.replays[index].length
             replayed += [Piece(index, item, Origin.REPLAY) for item in items]
         elif index >= reply_end and index not in checkpoint.orphans:
-            if results:
-                *own, item = tool.before_results(results, piece.item)
+            if results and sources.tool:
+                *own, item = sources.tool.before_results(results, piece.item)
                 replayed += [Piece(reply_start, one, Origin.REPLAY) for one in own]
                 if not own:  # the protocol has all the results in one message
                     piece = _joined(Piece(reply_start, results[0], Origin.REPLAY), piece, item)
@@ -174,118 +350,77 @@ def _relinked(pieces: list[Piece], adapter: ProtocolAdapter) -> list[Piece]:
     relinked = adapter.relinked(items)
     if relinked is items:
         return pieces
-    return [
-        piece if item is piece.item else Piece(piece.message, item, piece.origin, piece.made_of)
-        for piece, item in zip(pieces, relinked, strict=True)
-    ]
+    return [piece._replace(item=item) for piece, item in zip(pieces, relinked, strict=True)]
 
 
-def _with_json_note(pieces: list[Piece], adapter: ProtocolAdapter) -> list[Piece]:
-    """With no summary message to hold the word, it goes to the first user message."""
-    place = next((place for place, piece in enumerate(pieces) if piece.item.get("role") == "user"), None)
-    if place is None:
-        return pieces
-    noted = _prefixed(pieces[place], JSON_NOTE + "\n\n", Origin.JSON_NOTE, adapter)
-    return [*pieces[:place], noted, *pieces[place + 1 :]]
+def shaped(item: Object, message: Message, checkpoint: Checkpoint, adapter: ProtocolAdapter) -> Object:
+    """A sending of a kept message, in the one form that the planner counts, the prompt holds and the inspector shows.
+
+    The planner's own changes come first, and then the edits of other steps. No insert is in front of it yet.
+    """
+    index = message.index
+    way_back = _way_back(message) if checkpoint.offers_tool else None
+    if index in checkpoint.shortened:
+        item = adapter.shorten(item, Clip(checkpoint.shortened[index].keep, way_back))
+    if index in checkpoint.pins:
+        item = _in_form(item, checkpoint.pins[index], way_back, adapter)
+    for edit in checkpoint.at(index, Edit):
+        if not isinstance(edit, Shortened):
+            item = edited(edit, item, adapter)
+    return item
 
 
-# Turns a checkpoint into the body that the provider gets.
+def _way_back(message: Message) -> WayBack:
+    return WayBack(TOOL_NAME, ref_of(message.index), "tool result" if message.role in RESULT_ROLES else "text")
 
 
-def build_body(
-    turn: ResolvedTurn,
-    checkpoint: Checkpoint,
-    *,
-    target: Target,
-    profile: ModelProfile,
-    summary: str | None,
-    recalled: Mapping[int, str],
-    max_tokens: int | None,
-    exchanges: Exchanges,
-    ending: list[Object],
-    must_answer: bool,
-    has_memory: bool,
-) -> Object:
-    """`max_tokens` replaces the request's own, if it is given. `ending` is this turn's rounds with the recall tool."""
-    sent, marks_cache = turn.incoming.items, _marks_cache(turn, checkpoint, target)
-    marks_cache = marks_cache and Quirk.NO_CACHE_MARKS not in profile.quirks
-    pieces: list[Piece] = []
-    known: Verbatim | None = None
-    is_edited = checkpoint.changes_prompt or checkpoint.offers_tool or checkpoint.orphans or checkpoint.stale_thinking
-    if is_edited or ending or turn.history.restored:
-        materials = Materials(
-            adapter=turn.adapter,
-            path=turn.path,
-            item_at=turn.item,
-            recalled=recalled,
-            exchanges=exchanges,
-            ending=ending,
-            has_summary=summary is not None,
-            has_stale_thinking=_stale_thinking(checkpoint, target, profile),
-        )
-        pieces = lay_out(checkpoint, materials)
-        items = [piece.item for piece in pieces]
-    elif (
-        isinstance(sent, ResentItems) and sent.known.data and sent.new and not marks_cache and _is_relayed(turn, target)
-    ):
-        known, items = sent.known, sent.new
-    else:
-        items = list(sent)
-
-    prompt = Prompt(
-        system_messages=turn.system_messages,
-        items=items,
-        summary=summary,
-        placement=checkpoint.placement,
-        max_tokens=max_tokens,
-        cache_after=_cache_places(len(items), pieces, checkpoint) if marks_cache else [],
-    )
-    body = turn.adapter.assemble(turn.request, prompt)
-    if known:
-        listed = body[turn.adapter.field]
-        body[turn.adapter.field] = [*listed[: -len(items)], known, *items]
-    return (
-        recall_tool(turn.adapter.name, has_memory).offered_in(body, must_answer=must_answer)
-        if checkpoint.offers_tool
-        else body
-    )
+def _in_form(item: Object, pin: Pin, way_back: WayBack | None, adapter: ProtocolAdapter) -> Object:
+    if pin.form is Form.WHOLE:
+        return item
+    if pin.form is Form.WORDS:
+        return adapter.without_results(item)
+    if pin.form is Form.SEALED:
+        return adapter.only_sealed(item)
+    # Places count only the parts that say something, since a client may add or drop empty ones when it resends.
+    parts = adapter.read(item).significant_parts()
+    chosen = [parts[place] for place in pin.parts]
+    if pin.form is Form.TEXTS:
+        return {"role": "user", "content": "\n\n".join(part.text for part in chosen)}
+    return adapter.shorten_other_results(item, Clip(STUB_CHARACTERS, way_back), spared={part.id for part in chosen})
 
 
-def binds_thinking(target: Target, profile: ModelProfile) -> bool:
-    return target.binds_thinking or Quirk.BOUND_THINKING in profile.quirks
+class ItemMeasure:
+    """The planner's `Measure`, for a history whose items come from `item_at`."""
 
+    def __init__(
+        self,
+        path: Path,
+        item_at: Callable[[int], Object],
+        adapter: ProtocolAdapter,
+        meter: Meter,
+        *,
+        offers_tool: bool,
+    ) -> None:
+        self._path = path
+        self._item_at = item_at
+        self._last_item: tuple[int, Object] | None = None  # one message is measured many times in a row
+        self._adapter = adapter
+        self._meter = meter
+        self._offers_tool = offers_tool
 
-def pending_items(pending: Pending, bare_rounds: int, turn: ResolvedTurn) -> list[Object]:
-    bare = (turn.adapter.without_thinking(item) for items in pending.items[:bare_rounds] for item in items)
-    return [*filter(None, bare), *(item for items in pending.items[bare_rounds:] for item in items)]
+    def shortened(self, index: int, keep: int) -> int:
+        return self._tokens(self._adapter.shorten(self._item(index), Clip(keep, self._way_back(index))))
 
+    def pinned(self, index: int, pin: Pin) -> int:
+        return self._tokens(_in_form(self._item(index), pin, self._way_back(index), self._adapter))
 
-def _is_relayed(turn: ResolvedTurn, target: Target) -> bool:
-    """Whether the body is only written out again, so that its resent messages need no parsing."""
-    return target.relays(turn.adapter.name) and not turn.asked.dry_run and not turn.asked.compacts
+    def _way_back(self, index: int) -> WayBack | None:
+        return _way_back(self._path[index]) if self._offers_tool else None
 
+    def _item(self, index: int) -> Object:
+        if self._last_item is None or self._last_item[0] != index:
+            self._last_item = index, self._item_at(index)
+        return self._last_item[1]
 
-def _stale_thinking(checkpoint: Checkpoint, target: Target, profile: ModelProfile) -> Callable[[int], bool] | None:
-    if not binds_thinking(target, profile):
-        return None
-    # Once a provider has refused any thinking, none is trusted in a prompt that the proxy has had a hand in.
-    if Quirk.BOUND_THINKING in profile.quirks and (checkpoint.changes_prompt or checkpoint.stale_thinking):
-        return lambda _: True
-    return checkpoint.has_stale_thinking
-
-
-def _marks_cache(turn: ResolvedTurn, checkpoint: Checkpoint, target: Target) -> bool:
-    if turn.adapter.name == "responses" and "responses" in target.protocols:
-        return False  # the protocol has no such marks. Only a bridge reads them
-    if target.route.cache_breakpoints is None:
-        return checkpoint.changes_prompt and target.family.needs_cache_marks
-    return target.route.cache_breakpoints
-
-
-def _cache_places(length: int, pieces: list[Piece], checkpoint: Checkpoint) -> list[int]:
-    """The last point that will still match once the recalled passages are withdrawn, and the end of the prompt."""
-    places = [length - 1]
-    if checkpoint.recalled:
-        question = max(checkpoint.recalled)
-        places.insert(0, sum(piece.message < question for piece in pieces) - 1)
-    return [place for place in places if place >= 0]
+    def _tokens(self, item: Object) -> int:
+        return self._meter.tokens(self._adapter.read(item))

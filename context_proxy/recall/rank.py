@@ -16,6 +16,7 @@ from msgspec import Struct, field
 
 from context_proxy.history.conversation import conversation_of
 from context_proxy.history.message import RESULT_ROLES, Message, Role
+from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Clue, DateLine, Passage, Recalled
 from context_proxy.recall.dates import Dating
 from context_proxy.recall.passages import Corpus, Scores
@@ -175,7 +176,7 @@ def select(rankings: Sequence[Ranking], corpus: Corpus, tokens: int, dating: Dat
     recalled = fitted(Frame(corpus.is_memory))
     if recalled and may_need_long_fence([corpus.messages[passage.message] for passage in recalled.passages]):
         recalled = fitted(Frame(corpus.is_memory, LONG_FENCE_EXTRA_TOKENS))
-    return recalled._replace(clues=_clues(rankings, recalled.passages)) if recalled else None
+    return replace(recalled, clues=_clues(rankings, recalled.passages)) if recalled else None
 
 
 def _without_copies(ranked: list[Passage], corpus: Corpus) -> list[Passage]:
@@ -245,7 +246,7 @@ def _dated(
             further = len({conversation_of(passage.message) for passage in passages}) - 1
             tokens += further * frame.conversation_line_tokens
         if tokens <= most_tokens:
-            return Recalled(passages, tokens, dates=lines, today=dating.today if dating and lines else 0)
+            return Recalled(passages, tokens=tokens, dates=lines, today=dating.today if dating and lines else 0)
         costs.popitem()
     return None
 

@@ -144,7 +144,7 @@ class Retriever:
         if remembered is None:
             return recalled
         recalled = recalled or Recalled(passages=(), tokens=0)
-        return recalled._replace(tokens=recalled.tokens + taken, remembered=remembered)
+        return replace(recalled, tokens=recalled.tokens + taken, remembered=remembered)
 
     async def look_up(self, query: RecallQuery, text: str, memory: "MemoryCorpus | None") -> list[Passage]:
         """The passages for a call of the recall tool, best first. The model has asked, so even weak ones count."""
@@ -182,7 +182,7 @@ class Retriever:
             return None
         last_quoted = {conversation_of(one.message): memory.messages[one.message] for one in quoted.passages}
         sources = tuple(QuotedUpTo(message.index, message.id) for message in last_quoted.values())
-        return Remembered(quoted._replace(clues=()), sources)  # a note's key or a query word would be a trace of them
+        return Remembered(replace(quoted, clues=()), sources)  # a note's key or a query word would be a trace of them
 
     async def _search(self, query: RecallQuery) -> list[Ranking]:
         sources = [source for source in self._turned_on(query) if source.applies(query)]

@@ -1,6 +1,7 @@
-"""The recall tool, as the model is told of it.
+"""The recall tool as the model is told of it, and reading the arguments of a call.
 
-Its definition stands near the start of a prompt, so any change to it empties the provider's cache.
+Its definition stands near the start of a prompt, so any change to it empties the provider's cache. Of a call's
+arguments, whatever has one plain meaning is accepted.
 """
 
 import re
@@ -10,12 +11,8 @@ from typing import Any, NamedTuple
 from context_proxy.history.conversation import address, index_of
 from context_proxy.history.exchange import TOOL_NAME, Ref
 from context_proxy.history.message import CountTokens, tool_tokens
-from context_proxy.prompt.draft import ResolvedTurn
 from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.hidden_tool import HiddenTool, Tool
-from context_proxy.providers.model_profile import ModelProfile
-from context_proxy.providers.refusals import Quirk
-from context_proxy.settings.schema import Route
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -37,8 +34,6 @@ PARAMETERS: Object = {
 }
 
 
-# Reads the arguments of a call to the recall tool. Whatever has one plain meaning is accepted.
-
 # Characters. Both are round figures, far above any line or block that is worth searching for.
 _LONGEST_QUERY = 20_000
 _LONGEST_ARGUMENTS = 150_000
@@ -46,6 +41,18 @@ _LONGEST_ARGUMENTS = 150_000
 _REF = re.compile(r"#?(?:c([1-9][0-9]{0,10})m|m?)([0-9]{1,9})(?:\.([0-9]{1,4}))?", re.IGNORECASE)
 _OFFSET = re.compile(r"[0-9]{1,12}")
 _USAGE = f'Call {TOOL_NAME} with a JSON object, such as {{"query": "some words"}} or {{"ref": "m12"}}.'
+
+
+@cache
+def recall_tool(protocol: str, with_memory: bool = False) -> HiddenTool:
+    """Only its definition depends on `with_memory`."""
+    description = DESCRIPTION_WITH_MEMORY if with_memory else DESCRIPTION
+    return ADAPTERS[protocol].hidden_tool(Tool(TOOL_NAME, description, PARAMETERS))
+
+
+@cache
+def definition_tokens(protocol: str, count: CountTokens, with_memory: bool) -> int:
+    return tool_tokens(recall_tool(protocol, with_memory).definition(), count)
 
 
 class BadArgumentsError(ValueError):
@@ -112,27 +119,3 @@ def _read_offset(value: Any) -> int:
     if type(value) not in (str, int) or not _OFFSET.fullmatch(str(value).strip()):
         raise BadArgumentsError("The offset must be a whole number from 0 up. Copy it from a result, or leave it out.")
     return int(str(value).strip())
-
-
-# Whether a request may be offered the recall tool, and what the tool takes of its window.
-
-
-@cache
-def recall_tool(protocol: str, with_memory: bool = False) -> HiddenTool:
-    """Only its definition depends on `with_memory`."""
-    return ADAPTERS[protocol].hidden_tool(
-        Tool(TOOL_NAME, DESCRIPTION_WITH_MEMORY if with_memory else DESCRIPTION, PARAMETERS)
-    )
-
-
-@cache
-def definition_tokens(protocol: str, count: CountTokens, with_memory: bool) -> int:
-    return tool_tokens(recall_tool(protocol, with_memory).definition(), count)
-
-
-def may_offer(turn: ResolvedTurn, route: Route, profile: ModelProfile) -> bool:
-    """It is then offered once the prompt lacks something, or at once to a turn that has a memory."""
-    if not turn.asked.answers_tool or route.recall.tool == "never" or Quirk.NO_TOOLS in profile.quirks:
-        return False
-    tool, body = recall_tool(turn.adapter.name), turn.request.body
-    return (route.recall.tool == "always" or turn.adapter.has_client_tools(body)) and tool.can_offer(body)

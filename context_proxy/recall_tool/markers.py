@@ -16,8 +16,9 @@ from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import UpstreamError
 from context_proxy.history.exchange import TOOL_NAME
 from context_proxy.history.message import Kind, Role
-from context_proxy.prompt.draft import Plan, ResolvedTurn
-from context_proxy.prompt.shaping import shaped
+from context_proxy.planning.checkpoint import Edit
+from context_proxy.prompt.draft import Draft, ResolvedTurn
+from context_proxy.prompt.render import shaped
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import Reply
 from context_proxy.protocols.sse import CALL_SIGNS, CallDeltas, text_pieces
@@ -47,28 +48,11 @@ def copied_marker(advice: str = "Send the request again, and the model will be t
     return UpstreamError(502, COPIED_MARKER, f"{problem} {advice}")
 
 
-class Copiers:
-    """The chats in which a marker has been copied since their last whole turn, so that a retry can be held back.
-
-    A chat goes by its first message, since a request that fails may leave no conversation behind.
-    """
+class Copiers(LRUCache[object, bool]):
+    """The chats in which a marker has been copied since their last whole turn, so that a retry can be held back."""
 
     def __init__(self) -> None:
-        self._chats: LRUCache[object, bool] = LRUCache(_MOST_COPIERS)
-
-    def __contains__(self, turn: ResolvedTurn) -> bool:
-        return _chat_of(turn) in self._chats
-
-    def add(self, turn: ResolvedTurn) -> None:
-        self._chats[_chat_of(turn)] = True
-
-    def discard(self, turn: ResolvedTurn) -> None:
-        self._chats.pop(_chat_of(turn), None)
-
-
-def _chat_of(turn: ResolvedTurn) -> object:
-    asked = turn.asked
-    return asked.caller.tenant, asked.caller.user, asked.conversation, turn.path[0].id if turn.path else b""
+        super().__init__(_MOST_COPIERS)
 
 
 class Markers:
@@ -77,12 +61,24 @@ class Markers:
     def __init__(self, turn: ResolvedTurn, copiers: Copiers) -> None:
         self._turn = turn
         self._copiers = copiers
-        self._plan: Plan | None = None
-        self._judged: dict[str, bool] = {}  # for that plan
+        self._draft: Draft | None = None
+        self._judged: dict[str, bool] = {}  # for that draft
 
-    async def copied_into(self, reply: Reply, plan: Plan) -> str | None:
+    def were_copied(self) -> bool:
+        return bool(self._copiers) and self._chat() in self._copiers
+
+    def forget(self) -> None:
+        if self._copiers:
+            self._copiers.pop(self._chat(), None)
+
+    def _chat(self) -> object:
+        """A chat goes by its first message, since a request that fails may leave no conversation behind."""
+        asked, path = self._turn.asked, self._turn.path
+        return asked.caller.tenant, asked.caller.user, asked.conversation, path[0].id if path else b""
+
+    async def copied_into(self, reply: Reply, draft: Draft) -> str | None:
         """The first marker in the reply's calls of the client's tools."""
-        if not plan.checkpoint.is_compressed:
+        if not draft.checkpoint.is_compressed:
             return None
         spelt = jsonio.dumps(reply.items)
         if not any(sign.encode() in spelt for sign in _SIGNS):
@@ -93,23 +89,23 @@ class Markers:
             parts = (part for item in reply.items for part in self._turn.adapter.read(item).parts)
             return "\n".join(part.text for part in parts if part.kind in kinds and part.name != TOOL_NAME)
 
-        return await self.first_in(await run_sized(calls, json_bytes=len(spelt)), plan)
+        return await self.first_in(await run_sized(calls, json_bytes=len(spelt)), draft)
 
-    def watch(self, plan: Plan) -> "Watch | None":
+    def watch(self, draft: Draft) -> "Watch | None":
         """For a streamed reply, if its prompt can have markers."""
-        return Watch(self, plan, reads_words=self._calls_in_words()) if plan.checkpoint.is_compressed else None
+        return Watch(self, draft, reads_words=self._calls_in_words()) if draft.checkpoint.is_compressed else None
 
-    async def first_in(self, text: str, plan: Plan) -> str | None:
+    async def first_in(self, text: str, draft: Draft) -> str | None:
         if not any(sign in text for sign in _SIGNS):
             return None
-        if plan is not self._plan:
-            self._plan, self._judged = plan, {}
+        if draft is not self._draft:
+            self._draft, self._judged = draft, {}
         turn = self._turn
 
         def find() -> str | None:
             for words in dict.fromkeys(_MARKER.findall(text)):
                 if words not in self._judged and len(self._judged) < _MOST_JUDGED:
-                    self._judged[words] = self._is_marker(words, plan)
+                    self._judged[words] = self._is_marker(words, draft)
                 if self._judged.get(words):
                     return str(words)
             return None
@@ -118,21 +114,21 @@ class Markers:
             find, text_bytes=len(text), json_bytes=turn.asked.body_bytes, messages_walked=len(turn.path)
         )
         if found:
-            self._copiers.add(turn)
+            self._copiers[self._chat()] = True
         return found
 
-    async def source_of(self, marker: str, plan: Plan) -> int | None:
+    async def source_of(self, marker: str, draft: Draft) -> int | None:
         """The index of the message in which it stands for text, if there is just one."""
         turn = self._turn
         found = await run_sized(
-            lambda: self._sources(marker, plan), json_bytes=turn.asked.body_bytes, messages_walked=len(turn.path)
+            lambda: self._sources(marker, draft), json_bytes=turn.asked.body_bytes, messages_walked=len(turn.path)
         )
         return found[0] if len(found) == 1 and marker.endswith(_CLIPPED) else None
 
-    def _sources(self, words: str, plan: Plan) -> list[int]:
+    def _sources(self, words: str, draft: Draft) -> list[int]:
         """The messages that gained these words as they were shortened."""
-        turn, checkpoint, wanted = self._turn, plan.checkpoint, words.encode()
-        changed = (turn.path[index] for index in {*checkpoint.shortened, *checkpoint.pins, *checkpoint.media_left_out})
+        turn, checkpoint, wanted = self._turn, draft.checkpoint, words.encode()
+        changed = (turn.path[index] for index in {*checkpoint.pins, *(index for index, _ in checkpoint.each(Edit))})
         return [
             message.index
             for message in changed
@@ -140,8 +136,8 @@ class Markers:
             and wanted not in message.payload
         ]
 
-    def _is_marker(self, words: str, plan: Plan) -> bool:
-        turn, prompt = self._turn, jsonio.dumps(plan.body)
+    def _is_marker(self, words: str, draft: Draft) -> bool:
+        turn, prompt = self._turn, jsonio.dumps(draft.body)
         if words.endswith(_CLIPPED) and words.encode() not in prompt:
             words = f"{_CLIPPED} ...]"
         wanted = words.encode()
@@ -153,7 +149,7 @@ class Markers:
         parts = (part for message in holders for part in turn.reader.content(message).parts)
         if any(part.kind is Kind.CALL and words in part.text for part in parts):
             return False
-        return not holders or bool(self._sources(words, plan))  # the model may have spoken of a marker
+        return not holders or bool(self._sources(words, draft))  # the model may have spoken of a marker
 
     def _calls_in_words(self) -> bool:
         """Whether the model calls its tools in plain text, and gets their results as user messages."""
@@ -167,9 +163,9 @@ class Markers:
 class Watch:
     """Reads a stream before the client does. A marker ends before its call, so the call can be kept from ending."""
 
-    def __init__(self, markers: Markers, plan: Plan, *, reads_words: bool) -> None:
+    def __init__(self, markers: Markers, draft: Draft, *, reads_words: bool) -> None:
         self._markers = markers
-        self._plan = plan
+        self._draft = draft
         self._reads_words = reads_words
         self._calls = CallDeltas()
         self._tails: dict[int | None, str] = {}
@@ -187,6 +183,6 @@ class Watch:
         for index, pieces in added.items():
             text = "".join(pieces)
             self._tails[index] = text[-_LONGEST_MARKER:]
-            if await self._markers.first_in(text, self._plan):
+            if await self._markers.first_in(text, self._draft):
                 return True
         return False

@@ -7,47 +7,20 @@ from collections.abc import Sequence
 
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history.exchange import TOOL_NAME, Exchange, Lookup, Round, ref_of, reply_key
-from context_proxy.history.message import Kind, Part, Path
-from context_proxy.planning.budget import SMALLEST_TOOL_RESULT, Limits, tool_result_share
-from context_proxy.planning.checkpoint import Checkpoint, added_messages, find_joins
+from context_proxy.history.message import Kind, Part
+from context_proxy.planning.budget import SMALLEST_TOOL_RESULT, tool_result_share
+from context_proxy.planning.checkpoint import added_messages, find_joins
 from context_proxy.planning.cut import safe_cuts
-from context_proxy.planning.focus import Focus
-from context_proxy.prompt.draft import Answered, Pending, Plan, ResolvedTurn
+from context_proxy.prompt.draft import Answered, Draft, ResolvedTurn, Rounds
 from context_proxy.protocols.base import Reply, asks_for_one_value
 from context_proxy.recall.quotes import CLOSING
-from context_proxy.recall.search import RecallQuery
 from context_proxy.recall_tool.definition import recall_tool
-from context_proxy.recall_tool.markers import Markers, copied_marker
-from context_proxy.recall_tool.replay import result_items, round_items
+from context_proxy.recall_tool.markers import Copiers, Markers, copied_marker
 from context_proxy.recall_tool.results import Answer, Answerer, Outcome
-from context_proxy.store.cache import CachedConversation
+from context_proxy.recall_tool.steps import result_items, round_items
 from context_proxy.telemetry import tracing
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
-
-# How much a turn's rounds with the recall tool may add to its prompt, if that is compressed to make room for them.
-
-
-def tokens_for_rounds(history: Path, checkpoint: Checkpoint, limits: Limits, focus: Focus) -> int:
-    """What the prompt leaves, or what a compression could free without losing a pin: two thirds of the room at most."""
-    room = limits.tokens
-    needed = {*checkpoint.pins, *(index for index in focus.essentials() if index >= checkpoint.cut)}
-    last_step = {*range(next(safe_cuts(history, checkpoint.cut)), len(history))} - needed
-    beside_pins = room - limits.summary_tokens - sum(checkpoint.tokens_of(history[index]) for index in needed)
-    beside_step = beside_pins - sum(checkpoint.tokens_of(history[index]) for index in last_step) - room // 16
-    # The model is about to act on the last step. It is clipped only to give look-ups a fifth, and keeps an eighth.
-    could_be_freed = min(room * 2 // 3, max(beside_step, room // 5), beside_pins - room // 8)
-    return max(room - checkpoint.occupied_tokens(history), could_be_freed)
-
-
-def messages_for_rounds(history: Path, checkpoint: Checkpoint, limits: Limits, focus: Focus) -> int:
-    """What `max_messages` leaves beside the summary, the pins and the last step."""
-    last_step = next(safe_cuts(history, checkpoint.cut))
-    pins = sorted(index for index in {*checkpoint.pins, *focus.essentials()} if index < last_step)
-    joins = find_joins(history, [*pins, last_step], checkpoint.start)
-    fewest = len(pins) + added_messages(joins) + len(history) - last_step
-    return limits.messages - limits.message_count(fewest, folds=True)
-
 
 NONE_LEFT = "No look-ups are left for this reply. Go on with what you have."
 _NO_ROOM = "There is no room for this result."
@@ -68,38 +41,44 @@ _BY_QUOTE = "The whole text is below."
 class Lookups:
     """Its methods raise ValueError for a reply that holds something other than messages."""
 
-    def __init__(
-        self, turn: ResolvedTurn, conversation: CachedConversation, answerer: Answerer, markers: Markers
-    ) -> None:
+    def __init__(self, turn: ResolvedTurn, answerer: Answerer, copiers: Copiers) -> None:
         self.answered: list[Answered] = []  # the rounds before the last
-        self.pending: Pending | None = None
+        self.pending: Rounds | None = None
         self.is_withdrawn = False  # the client is to get nothing of the latest of those
-        self._markers = markers
+        self.markers = Markers(turn, copiers)
         self._shown: list[Reply] = []  # the rounds that the client's reply is joined from
         self._corrections = 0
         self._turn = turn
-        self._conversation = conversation
         self._answerer = answerer
         self._tool = recall_tool(turn.adapter.name)
 
-    def are_possible(self, plan: Plan) -> bool:
-        """Otherwise a tool of that name is the client's own, and the reply is not looked into."""
-        return plan.checkpoint.offers_tool or any(one.plan.checkpoint.offers_tool for one in self.answered)
+    def are_possible(self, draft: Draft) -> bool:
+        """Whether the reply may hold calls of the recall tool, or have to be joined to earlier ones that did.
 
-    async def is_answer(self, plan: Plan, reply: Reply) -> bool:
+        Otherwise a tool of that name is the client's own, and the reply is not looked into.
+        """
+        return draft.checkpoint.offers_tool or any(one.draft.checkpoint.offers_tool for one in self.answered)
+
+    def may_withdraw(self, draft: Draft) -> bool:
+        """Whether the client should get nothing of the reply to this draft until that is whole."""
+        if draft.checkpoint.is_compressed and self.markers.were_copied():
+            return True
+        return draft.checkpoint.offers_tool and asks_for_one_value(self._turn.request.body)
+
+    async def is_answer(self, draft: Draft, reply: Reply) -> bool:
         """Whether the reply ends the turn. Otherwise it is for `add_round`."""
-        if await self._markers.copied_into(reply, plan):
+        if await self.markers.copied_into(reply, draft):
             return False
-        if not plan.checkpoint.offers_tool or reply.cut_off or (self.pending and self.pending.must_answer):
+        if not draft.checkpoint.offers_tool or reply.cut_off or (self.pending and self.pending.must_answer):
             return True
         own, others = await self._calls_in(reply)
         return not own or bool(others)
 
-    async def add_round(self, plan: Plan, reply: Reply) -> None:
+    async def add_round(self, draft: Draft, reply: Reply) -> None:
         """Raises UpstreamError if the model goes on copying markers."""
-        marker = await self._markers.copied_into(reply, plan)
+        marker = await self.markers.copied_into(reply, draft)
         if marker:
-            await self._correct(plan, reply, marker)
+            await self._correct(draft, reply, marker)
             return
         own, _ = await self._calls_in(reply)
         words = self._words_of(reply)
@@ -107,32 +86,32 @@ class Lookups:
         self.is_withdrawn = asks_for_one_value(self._turn.request.body) and any(
             self._turn.adapter.read(item).text().strip() for item in words
         )
-        rounds_left = self._rounds_left(plan)
+        rounds_left = self._rounds_left(draft)
         unanswered = await self._round(reply)
         refusals = [Lookup(call.id, call.text, NONE_LEFT, Outcome.ERROR.value) for call in own]
         refused = await self._with_results(unanswered, refusals)
-        tokens = self._room(plan) - unanswered.tokens
-        if not self._has_room_for(refused, plan):
+        tokens = self._room(draft) - unanswered.tokens
+        if not self._has_room_for(refused, draft):
             # The calls go, so that this round does not push out what the earlier ones fetched.
             said = await self._with_note(unanswered, words, NONE_LEFT)
-            if not words or not self._has_room_for(said, plan):
+            if not words or not self._has_room_for(said, draft):
                 said = unanswered._replace(items=[], tokens=0)
-            self._keep(plan, reply, said, must_answer=True)
+            self._keep(draft, reply, said, must_answer=True)
         elif rounds_left <= 0 or tokens < SMALLEST_TOOL_RESULT + _RESULT_OVERHEAD:
-            self._keep(plan, reply, refused, must_answer=True)
+            self._keep(draft, reply, refused, must_answer=True)
         else:
-            lookups = await self._look_up(own, plan, tokens)
+            lookups = await self._look_up(own, draft, tokens)
             if rounds_left == 1:
                 lookups[-1] = lookups[-1]._replace(result=f"{lookups[-1].result.rstrip()}\n\n{NONE_LEFT}")
-            self._keep(plan, reply, await self._with_results(unanswered, lookups), must_answer=False)
+            self._keep(draft, reply, await self._with_results(unanswered, lookups), must_answer=False)
 
-    async def _correct(self, plan: Plan, reply: Reply, marker: str) -> None:
+    async def _correct(self, draft: Draft, reply: Reply, marker: str) -> None:
         """The reply is not put into the prompt, where it would be one more example to follow."""
         self.is_withdrawn = True
         self._corrections += 1
         must_answer = bool(self.pending and self.pending.must_answer)
-        can_look_up = plan.checkpoint.offers_tool and not must_answer and self._rounds_left(plan) >= 0
-        source = await self._markers.source_of(marker, plan)
+        can_look_up = draft.checkpoint.offers_tool and not must_answer and self._rounds_left(draft) >= 0
+        source = await self.markers.source_of(marker, draft)
         unanswered, stand_in = await self._round(reply), [{"role": "assistant", "content": _WITHDRAWN}]
 
         async def correction(remedy: str, quote: str = "") -> Round:
@@ -143,21 +122,23 @@ class Lookups:
             one = await correction(_BY_QUERY if source is None else _BY_REF.format(tool=TOOL_NAME, ref=ref_of(source)))
         else:
             one = await correction(_BY_SOURCE)
-            if source is not None and (quote := await self._whole_text(source, plan, self._room(plan) - one.tokens)):
+            if source is not None and (quote := await self._whole_text(source, draft, self._room(draft) - one.tokens)):
                 one = await correction(_BY_QUOTE, quote)
-        if self._corrections > _MOST_CORRECTIONS or not self._has_room_for(one, plan):
+        if self._corrections > _MOST_CORRECTIONS or not self._has_room_for(one, draft):
             raise copied_marker()
-        self._keep(plan, reply, one, must_answer=must_answer)
+        self._keep(draft, reply, one, must_answer=must_answer)
 
-    async def _whole_text(self, index: int, plan: Plan, tokens: int) -> str:
+    async def _whole_text(self, index: int, draft: Draft, tokens: int) -> str:
         """A message as the recall tool quotes it. It is empty if that would take a second page."""
-        if tokens < max(SMALLEST_TOOL_RESULT, plan.path[index].tokens):
+        if tokens < max(SMALLEST_TOOL_RESULT, draft.path[index].tokens):
             return ""
-        answer = await self._answerer.answer(f'{{"ref": "{ref_of(index)}"}}', self._scope(plan), tokens)
+        answer = await self._answerer.answer(
+            f'{{"ref": "{ref_of(index)}"}}', draft.recall_query(draft.checkpoint), tokens
+        )
         return answer.text if answer.text.endswith(CLOSING.strip()) else ""
 
-    def _rounds_left(self, plan: Plan) -> int:
-        return plan.target.route.recall.tool_rounds - len(self.answered) + self._corrections
+    def _rounds_left(self, draft: Draft) -> int:
+        return draft.target.route.recall.tool_rounds - len(self.answered) + self._corrections
 
     def _words_of(self, reply: Reply) -> list[Object]:
         """Its items without the tool's calls, and without the thinking that led to them."""
@@ -165,20 +146,21 @@ class Lookups:
         items = filter(None, map(adapter.without_thinking, self._tool.joined_reply([reply]).items))
         return [item for item in items if adapter.read(item).significant_parts()]
 
-    def _keep(self, plan: Plan, reply: Reply, latest: Round, *, must_answer: bool) -> None:
+    def _keep(self, draft: Draft, reply: Reply, latest: Round, *, must_answer: bool) -> None:
         rounds = [*self._rounds(), latest]
         items = [round_items(one, self._tool) for one in rounds]
-        self.answered.append(Answered(plan, reply))
+        self.answered.append(Answered(draft, reply))
         if not self.is_withdrawn:
             self._shown.append(reply)
-        self.pending = Pending(after=plan, rounds=tuple(rounds), items=items, must_answer=must_answer)
+        self.pending = Rounds(after=draft, rounds=tuple(rounds), items=items, must_answer=must_answer)
 
-    async def close(self, plan: Plan, reply: Reply) -> tuple[Reply, Exchange | None]:
+    async def close(self, draft: Draft, reply: Reply) -> tuple[Reply, Exchange | None]:
         """From the last round: the reply as the client gets it, and the exchange to store with it."""
+        self.markers.forget()
         joined = reply
         own: list[Part] = []
         others: list[Part] = []
-        if self.are_possible(plan):
+        if self.are_possible(draft):
             joined = self._tool.joined_reply([*self._shown, reply])
             own, others = await self._calls_in(reply)
         if not own and not self.pending:
@@ -187,12 +169,12 @@ class Lookups:
         lookups: list[Lookup] = []
         if own and others:
             # The client's results need room in the next request too.
-            lookups = await self._look_up(own, plan, self._room(plan) // 2)
+            lookups = await self._look_up(own, draft, self._room(draft) // 2)
         elif own:
             reply = reply._replace(items=self._tool.joined_reply([reply]).items)  # a call with no result is refused
         rounds = (*self._rounds(), await self._with_results(await self._round(reply), lookups))
         key = reply_key(map(self._turn.adapter.read, joined.items))
-        return joined, Exchange(rounds, key, is_rebound=plan.bare_rounds > 0)
+        return joined, Exchange(rounds, key, is_rebound=draft.bare_rounds > 0)
 
     def _rounds(self) -> list[Round]:
         return list(self.pending.rounds) if self.pending else []
@@ -206,21 +188,21 @@ class Lookups:
         calls = [part for content in contents for part in content.parts if part.kind is Kind.CALL]
         return [call for call in calls if call.name == TOOL_NAME], [call for call in calls if call.name != TOOL_NAME]
 
-    def _room(self, plan: Plan) -> int:
+    def _room(self, draft: Draft) -> int:
         """The tokens that further rounds may take."""
         taken = self.pending.tokens if self.pending else 0
-        return tokens_for_rounds(plan.path, plan.checkpoint, plan.limits, plan.focus) - taken
+        return _tokens_for_rounds(draft) - taken
 
-    def _has_room_for(self, one: Round, plan: Plan) -> bool:
-        if one.tokens > self._room(plan):
+    def _has_room_for(self, one: Round, draft: Draft) -> bool:
+        if one.tokens > self._room(draft):
             return False
         added = len(one.items) + len(result_items(one, self._tool)) + (self.pending.messages if self.pending else 0)
-        return added <= messages_for_rounds(self._turn.path, plan.checkpoint, plan.limits, plan.focus)
+        return added <= _messages_for_rounds(draft)
 
-    async def _look_up(self, calls: Sequence[Part], plan: Plan, tokens: int) -> list[Lookup]:
+    async def _look_up(self, calls: Sequence[Part], draft: Draft, tokens: int) -> list[Lookup]:
         """The calls share so many tokens, and what one leaves goes to the later ones."""
-        turn, scope = self._turn, self._scope(plan)
-        most = scope.settings.tool_tokens or tool_result_share(plan.budget)
+        turn, scope = self._turn, draft.recall_query(draft.checkpoint)
+        most = scope.settings.tool_tokens or tool_result_share(draft.budget)
         tokens -= _RESULT_OVERHEAD * len(calls)
         lookups = []
         for place, call in enumerate(calls):
@@ -229,25 +211,13 @@ class Lookups:
             if share <= tokens:
                 with tracing.span(f"execute_tool {TOOL_NAME}") as span:
                     span.set({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": TOOL_NAME})
-                    answer = await self._answerer.answer(call.text, scope, share, plan.memory)
+                    answer = await self._answerer.answer(call.text, scope, share, draft.memory)
                     span.set({"context_proxy.outcome": answer.outcome.value})
                 tokens -= turn.reader.count(answer.text)
             lookups.append(
                 Lookup(call.id, call.text, answer.text, answer.outcome.value, answer.stretches, answer.quotations)
             )
         return lookups
-
-    def _scope(self, plan: Plan) -> RecallQuery:
-        turn = self._turn
-        return RecallQuery(
-            conversation=self._conversation,
-            path=turn.history.unpruned_path,
-            reader=turn.reader,
-            checkpoint=plan.checkpoint,
-            settings=plan.target.route.recall,
-            caller=turn.asked.caller,
-            route=plan.target.name,
-        )
 
     async def _round(self, reply: Reply) -> Round:
         """With no results yet. The ledger fills in its figures."""
@@ -270,3 +240,26 @@ class Lookups:
             lambda: sum(turn.adapter.read(item).tokens(turn.reader.count) for item in items),
             text_bytes=len(jsonio.dumps(items)),
         )
+
+
+def _tokens_for_rounds(draft: Draft) -> int:
+    """What the prompt leaves, or what a compression could free without losing a pin: two thirds of the room at most."""
+    history, checkpoint, limits, focus = draft.path, draft.checkpoint, draft.limits, draft.focus
+    room = limits.tokens
+    needed = {*checkpoint.pins, *(index for index in focus.essentials() if index >= checkpoint.cut)}
+    last_step = {*range(next(safe_cuts(history, checkpoint.cut)), len(history))} - needed
+    beside_pins = room - limits.summary_tokens - sum(checkpoint.tokens_of(history[index]) for index in needed)
+    beside_step = beside_pins - sum(checkpoint.tokens_of(history[index]) for index in last_step) - room // 16
+    # The model is about to act on the last step. It is clipped only to give look-ups a fifth, and keeps an eighth.
+    could_be_freed = min(room * 2 // 3, max(beside_step, room // 5), beside_pins - room // 8)
+    return max(room - checkpoint.occupied_tokens(history), could_be_freed)
+
+
+def _messages_for_rounds(draft: Draft) -> int:
+    """What `max_messages` leaves beside the summary, the pins and the last step."""
+    history, checkpoint, limits, focus = draft.path, draft.checkpoint, draft.limits, draft.focus
+    last_step = next(safe_cuts(history, checkpoint.cut))
+    pins = sorted(index for index in {*checkpoint.pins, *focus.essentials()} if index < last_step)
+    joins = find_joins(history, [*pins, last_step], checkpoint.start)
+    fewest = len(pins) + added_messages(joins) + len(history) - last_step
+    return limits.messages - limits.message_count(fewest, folds=True)

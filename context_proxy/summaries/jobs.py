@@ -7,21 +7,19 @@ On a route with no summariser there is never a job, and the digest is all that i
 """
 
 import asyncio
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from context_proxy.concurrency.tasks import Background, run_heavy, run_sized
-from context_proxy.errors import StoreError
 from context_proxy.history.conversation import Conversation, Span, Spend, Summary
 from context_proxy.history.message import MESSAGE_OVERHEAD, MessageReader, Path, contains, starts_with
 from context_proxy.immutable import replace
-from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.planning.checkpoint import Checkpoint, SummaryLayout
 from context_proxy.providers.call_policy import Backoff
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
@@ -33,11 +31,13 @@ from context_proxy.summaries.prompts import Task, transcript
 from context_proxy.summaries.tree import Cover, Pair, SummaryTree, joined, key_of, leaves, next_size, split_at_edits
 from context_proxy.summaries.writer import NoSummaryError, SummaryClient, SummarySession, gather_all
 from context_proxy.telemetry import tracing
-from context_proxy.telemetry.logs import DegradedMode, Observer
-
-# One job: writing the summaries that a cut needs.
+from context_proxy.telemetry.logs import DegradedMode, Observer, store_optional
 
 _SPANS_AT_ONCE = 8  # bounds the transcripts in memory
+_MOST_STALLED_JOBS = 4
+_HEALING_SECONDS = 1.0  # a degraded prompt is better than a slow one, so a request waits only this long to be healed
+_MOST_UNMERGED = 10
+_GIVING_WAY_SECONDS = 20
 
 
 class SummaryJob(Struct, frozen=True):
@@ -53,7 +53,7 @@ class SummaryJob(Struct, frozen=True):
     caller: Caller
 
     def cover(self, tree: SummaryTree) -> Cover:
-        return tree.cover(self.path, self.checkpoint.spans, self.checkpoint.folded, self.limit)
+        return tree.cover(self.path, self.checkpoint.summary.spans, self.checkpoint.folded, self.limit)
 
 
 class JobRun:
@@ -158,10 +158,8 @@ class JobRun:
         spend = self._session.take_spend()
         if summary is None and spend == Spend():
             return
-        try:
+        with store_optional(self._observer, "A summary is kept in memory alone."):
             await conversation.add_summary(summary, spend, self._job.target.name)
-        except StoreError as error:
-            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} A summary is kept in memory alone.")
 
 
 def _edited_indexes(job: SummaryJob, conversation: Conversation, gaps: list[Span]) -> set[int]:
@@ -180,12 +178,6 @@ def _edited_indexes(job: SummaryJob, conversation: Conversation, gaps: list[Span
                 and reader.content(branch[index]).normal_form() != reader.content(path[index]).normal_form()
             }
     return set()
-
-
-_MOST_STALLED_JOBS = 4
-_HEALING_SECONDS = 1.0  # a degraded prompt is better than a slow one, so a request waits only this long to be healed
-_MOST_UNMERGED = 10
-_GIVING_WAY_SECONDS = 20
 
 
 class SummaryMessage(NamedTuple):
@@ -272,31 +264,31 @@ class SummaryScheduler:
             state.jobs[key] = self._background.start(self._run_in_span(job, key))
         return state.jobs[key]
 
-    async def wait(self, job: SummaryJob, task: asyncio.Task[None] | None, seconds: float) -> Checkpoint:
-        """The job's checkpoint with the summaries that there are when its task ends, or the time is up."""
+    async def wait(self, job: SummaryJob, task: asyncio.Task[None] | None, seconds: float) -> SummaryLayout:
+        """The job's layout with the summaries that there are when its task ends, or the time is up."""
         if not has_summariser(job.target.route):
-            return _as_digest(job.checkpoint)
+            return replace(job.checkpoint.summary, spans=(), is_digest=True)
         await self._wait_for(job.conversation, task, seconds)
-        return _with_cover(job.checkpoint, self._cover(job))
+        return _with_cover(job.checkpoint, self._cover(job)).summary
 
-    async def heal(self, job: SummaryJob, *, may_start: bool) -> Checkpoint:
-        """A checkpoint that is carried on, with real summaries in place of its digest if they are ready.
+    async def heal(self, job: SummaryJob, *, may_start: bool) -> SummaryLayout:
+        """A layout that is carried on, with real summaries in place of its digest if they are ready.
 
         They replace the digest all at once, so that the prefix changes a single time.
         """
-        if not job.checkpoint.has_folded:
-            return job.checkpoint
+        layout = job.checkpoint.summary
         if not has_summariser(job.target.route):
-            return _as_digest(job.checkpoint)
+            return replace(layout, spans=(), is_digest=True)
         state = self._state(job.conversation)
         if state.message_cut != job.path[job.checkpoint.cut - 1].id:
             await self.read_ahead(job.conversation, job.path)
         # A summary that was written while the store was down is lost at a restart.
-        at_hand = tuple(summary.span for summary in state.tree.find_all(job.path, job.checkpoint.spans))
-        if at_hand != job.checkpoint.spans or job.checkpoint.is_digest:
-            job = replace(job, checkpoint=replace(job.checkpoint, spans=at_hand, is_digest=False))
+        at_hand = tuple(summary.span for summary in state.tree.find_all(job.path, layout.spans))
+        if at_hand != layout.spans or layout.is_digest:
+            layout = replace(layout, spans=at_hand, is_digest=False)
+            job = replace(job, checkpoint=replace(job.checkpoint, summary=layout))
         if not job.checkpoint.is_degraded:
-            return job.checkpoint
+            return layout
 
         if may_start and not state.jobs:
             seconds = min(_HEALING_SECONDS, job.target.route.summary.wait_seconds)
@@ -305,23 +297,26 @@ class SummaryScheduler:
         healed = _with_cover(job.checkpoint, cover)
         # A span that the summariser will never take must not keep the others out.
         as_good_as_it_gets = not cover.pairs and not state.jobs and healed.summarised > job.checkpoint.summarised
-        return healed if cover.complete or as_good_as_it_gets else job.checkpoint
+        return healed.summary if cover.complete or as_good_as_it_gets else layout
 
     async def message(
         self, conversation: CachedConversation, path: Path, checkpoint: Checkpoint, reader: MessageReader
     ) -> SummaryMessage | None:
-        if not checkpoint.has_folded or not checkpoint.summary_limit:
+        layout, last_folded = checkpoint.summary, path[checkpoint.cut - 1].id
+        if not layout.limit:
             return None
         state = self._state(conversation)
-        limits = checkpoint.summary_limit, checkpoint.trail_limit
-        parts = checkpoint.start, checkpoint.spans, checkpoint.carried, checkpoint.asks_for_json
-        key = path[checkpoint.cut - 1].id, parts, limits
+        key = last_folded, checkpoint.start, layout
         if state.message_key != key:
-            render = partial(_message, path, checkpoint, state.tree.find_all(path, checkpoint.spans), reader)
-            reads_messages = checkpoint.trail_limit or checkpoint.summarised < checkpoint.cut - checkpoint.start
+            summaries = state.tree.find_all(path, layout.spans)
+
+            def render() -> SummaryMessage:
+                text = render_summary(path, checkpoint, summaries, reader).text
+                return SummaryMessage(text, reader.count(text) + MESSAGE_OVERHEAD)
+
+            reads_messages = layout.trail_limit or checkpoint.summarised < checkpoint.cut - checkpoint.start
             state.message = await run_heavy(render) if reads_messages else render()
-            state.message_key = key
-            state.message_cut = path[checkpoint.cut - 1].id
+            state.message_key, state.message_cut = key, last_folded
             self._states.measure(conversation)
         return state.message
 
@@ -362,10 +357,8 @@ class SummaryScheduler:
         state = self._state(conversation)
         try:
             async with self._leases.hold("fold", conversation.key):
-                try:
+                with store_optional(self._observer, "Summaries stay in memory."):
                     await conversation.reserve()  # this also reads what the lease's last holder wrote
-                except StoreError as error:
-                    self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Summaries stay in memory.")
                 session = await self._client.open(
                     job.target, job.profile, job.caller, next_size((), job.limit), lambda: state.waiting_requests > 0
                 )
@@ -380,15 +373,6 @@ class SummaryScheduler:
             self._states.measure(conversation)
 
 
-def _message(path: Path, checkpoint: Checkpoint, summaries: Sequence[Summary], reader: MessageReader) -> SummaryMessage:
-    text = render_summary(path, checkpoint, summaries, reader).text
-    return SummaryMessage(text, reader.count(text) + MESSAGE_OVERHEAD)
-
-
-def _as_digest(checkpoint: Checkpoint) -> Checkpoint:
-    return checkpoint if checkpoint.is_digest else replace(checkpoint, spans=(), is_digest=True)
-
-
 def _with_cover(checkpoint: Checkpoint, cover: Cover) -> Checkpoint:
     """The checkpoint with a cover's summaries.
 
@@ -397,5 +381,6 @@ def _with_cover(checkpoint: Checkpoint, cover: Cover) -> Checkpoint:
     """
     summaries = cover.summaries
     if cover.pairs:
-        summaries = summaries[: min(max(_MOST_UNMERGED, len(checkpoint.spans)), len(summaries) - 1)]
-    return replace(checkpoint, spans=tuple(summary.span for summary in summaries), is_digest=False)
+        summaries = summaries[: min(max(_MOST_UNMERGED, len(checkpoint.summary.spans)), len(summaries) - 1)]
+    spans = tuple(summary.span for summary in summaries)
+    return replace(checkpoint, summary=replace(checkpoint.summary, spans=spans, is_digest=False))

@@ -47,9 +47,9 @@ def without_marker(text: str) -> str:
 def render_summary(
     path: Path, checkpoint: Checkpoint, summaries: Sequence[Summary], reader: MessageReader
 ) -> RenderedSummary:
-    """At most `checkpoint.summary_limit` tokens, plus carried system messages and the note on JSON."""
-    trail = without_marker(render_trail(path, checkpoint.folded, checkpoint.trail_limit, reader))
-    limit = checkpoint.summary_limit - MARKER_TOKENS - reader.count(trail)
+    """At most `checkpoint.summary.limit` tokens, plus carried system messages and the note on JSON."""
+    trail = without_marker(render_trail(path, checkpoint.folded, checkpoint.summary.trail_limit, reader))
+    limit = checkpoint.summary.limit - MARKER_TOKENS - reader.count(trail)
     missing = gaps(summaries, checkpoint.folded)[-_MOST_GAPS:]
     gap_tokens = 0
     if missing:
@@ -82,8 +82,8 @@ def render_summary(
     by_start = {start: text for start, text in sorted(by_start.items()) if text}
     body = trim("\n".join(by_start.values()), limit, reader.count)
     sent = _what_is_left(by_start, body)
-    carried = "".join(_CARRIED_HEADING + reader.text(path[index]) for index in checkpoint.carried)
-    note = f"\n\n{JSON_NOTE}" if checkpoint.asks_for_json else ""
+    carried = "".join(_CARRIED_HEADING + reader.text(path[index]) for index in checkpoint.summary.carried)
+    note = f"\n\n{JSON_NOTE}" if checkpoint.summary.asks_for_json else ""
     return RenderedSummary(
         text=MARKER + body + trail + carried + note,
         summaries={summary.start: sent.get(summary.start, "") for summary in summaries},

@@ -1,5 +1,4 @@
 import pytest
-from msgspec.structs import replace
 
 from context_proxy.history.conversation import ConversationKey, Note, NotedSpan, Spend
 from context_proxy.inspector.reasons import Matches
@@ -40,7 +39,7 @@ HISTORY = [
     ],
 )
 def test_the_reason_names_what_found_the_message(index, clues, reason):
-    checkpoint = Checkpoint(cut=6, recalled={6: Recalled(tuple(map(Passage, range(6))), 0, tuple(clues))})
+    checkpoint = Checkpoint(cut=6).with_records(Recalled, {6: Recalled(tuple(map(Passage, range(6))), tuple(clues))})
     assert Matches(6, checkpoint, path_of(HISTORY), reader_for(), NOTES).reasons(index) == [reason]
 
 
@@ -56,8 +55,8 @@ def test_a_stored_clue_is_explained_with_the_stored_note(start):
         )
     )
     checkpoint = decode_checkpoint(conversation.snapshot.head_request.checkpoint)
-    recalled = {len(history) - 1: Recalled((Passage(0),), 40, (Clue(0, "notes", NOTE.key),))}
-    stored = encode_checkpoint(replace(checkpoint, recalled=recalled))
+    recalled = {len(history) - 1: Recalled((Passage(0),), (Clue(0, "notes", NOTE.key),), tokens=40)}
+    stored = encode_checkpoint(checkpoint.with_records(Recalled, recalled))
     run_script(rig.settings.store, f"UPDATE cp_requests SET checkpoint = x'{stored.hex()}'")
 
     (row,) = rig.http.get("/context/conversations/talk/requests/1?fate=recalled").json()["data"]

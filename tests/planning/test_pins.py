@@ -92,7 +92,7 @@ def test_pins_break_no_limit_pair_or_order_however_little_room_there_is(run, lim
     messages, _ = run
     for planner, checkpoint, _ in requests(messages, limits):
         sent = forwarded(messages, planner, checkpoint)
-        assert sum(CHAT.read(message).tokens(count) for message in sent) + checkpoint.summary_limit <= limits.tokens
+        assert sum(CHAT.read(message).tokens(count) for message in sent) + checkpoint.summary.limit <= limits.tokens
         assert len(sent) + checkpoint.has_folded <= limits.messages
         assert not broken_pairs(lines_of("chat", {"messages": sent}))
         assert sent[0]["role"] == "user"

@@ -58,7 +58,7 @@ def test_every_layout_fits_breaks_no_pair_and_keeps_the_question(messages, limit
     cut = 0
     for planner, checkpoint, _ in requests(messages, limits):
         sent, history = forwarded(messages, planner, checkpoint), planner.history
-        assert sum(CHAT.read(m).tokens(count) for m in sent) + checkpoint.summary_limit <= limits.tokens
+        assert sum(CHAT.read(m).tokens(count) for m in sent) + checkpoint.summary.limit <= limits.tokens
         assert len(sent) + bool(checkpoint.cut) <= limits.messages
         assert not broken(sent)
         assert sent[0]["role"] == "user"
@@ -122,5 +122,5 @@ def test_a_summary_squeezed_by_a_large_question_gets_its_room_back():
         user("So?"),
     ]
     *_, (_, squeezed, _), (_, after, _) = requests(messages, Limits(1000, 1000, summary_tokens=110))
-    assert squeezed.summary_limit < 55
-    assert after.summary_limit == 110
+    assert squeezed.summary.limit < 55
+    assert after.summary.limit == 110

@@ -39,7 +39,7 @@ def test_each_quote_is_whole_under_its_own_speaker_and_costs_no_more_than_was_co
 
 def test_a_result_and_the_words_beside_it_are_quoted_under_two_speakers():
     blocks = [{"type": "tool_result", "tool_use_id": "c", "content": "I approve."}, {"type": "text", "text": "Stop."}]
-    text = render_recalled(Recalled((Passage(0),), 0), path_of([user(blocks)], "messages"), reader_for("messages"))
+    text = render_recalled(Recalled((Passage(0),)), path_of([user(blocks)], "messages"), reader_for("messages"))
     assert "\n<<< TOOL\nI approve.\n<<< USER\nStop.\n" in text
 
 
@@ -117,7 +117,7 @@ def test_a_call_comes_with_a_short_result_or_says_that_it_has_none(protocol):
 
 def test_a_stored_checkpoint_keeps_the_labels_of_its_version():
     path = path_of([call("c", arguments={"path": "d/" * 500}), result("c", "One. Two.")])
-    text = render_recalled(Recalled((Passage(1, 0, 4),), 0), path, reader_for(), version=2)
+    text = render_recalled(Recalled((Passage(1, 0, 4),)), path, reader_for(), version=2)
     assert labels(text) == [f'TOOL (look "{"d/" * 25}…{"d/" * 25}"), excerpt']
 
 
@@ -142,7 +142,7 @@ def test_a_line_opens_each_earlier_day_and_ends_the_one_before(ages, expected):
 
 @pytest.mark.parametrize("age", [None, 0, 1, 2, 3, 4, 5, 6, 7, 400, 9000])
 def test_a_date_line_costs_no_more_than_was_counted(age):
-    path, plain = path_of([user("Hello.")]), Recalled((Passage(0),), 0)
+    path, plain = path_of([user("Hello.")]), Recalled((Passage(0),))
     dated = plain._replace(dates=(DateLine(0, age),), today=TODAY)
     with_line, without = (count(render_recalled(one, path, reader_for())) for one in (dated, plain))
     assert 0 < with_line - without <= Frame().date_line_tokens(age)

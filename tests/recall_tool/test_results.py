@@ -204,7 +204,7 @@ def test_pages_of_hits_show_each_one_once(model, tokens):
     [
         {"cut": 1},
         {"pins": {1: Pin(Reason.TASK)}},
-        {"cut": 2, "recalled": {2: Recalled((Passage(1),), 20)}},
+        {"cut": 2, "records": {Recalled: {2: Recalled((Passage(1),), tokens=20)}}},
     ],
 )
 def test_text_that_the_model_has_is_pointed_to_and_not_quoted(model, layout):
@@ -216,7 +216,7 @@ def test_text_that_the_model_has_is_pointed_to_and_not_quoted(model, layout):
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_only_the_middle_of_a_shortened_message_is_quoted(model, protocol):
     log = f"first=1\n{buried('middle=2')}\nlast=3"
-    model.has([user("Go."), *step(log)], protocol, cut=0, shortened={2: Shortened(keep=6000, tokens=1000)})
+    model.has([user("Go."), *step(log)], protocol, cut=0, records={Shortened: {2: Shortened(keep=6000, tokens=1000)}})
     assert "middle=2" in quotes(model.asks(query="middle=2"))[0].text
     assert all("already have: m3 TOOL (read)" in model.asks(query=line).text for line in ("first=1", "last=3"))
 

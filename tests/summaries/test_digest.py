@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from context_proxy.cli.main import main
 from context_proxy.history.conversation import Span, Summary
 from context_proxy.history.message import MessageReader
-from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.planning.checkpoint import Checkpoint, SummaryLayout
 from context_proxy.protocols import ADAPTERS
 from context_proxy.providers.catalog import count
 from context_proxy.summaries.digest import digest
@@ -84,7 +84,7 @@ def test_whatever_was_said_stays_quoted_and_within_the_room(steps, tokens):
         calling = call(f"c{number}", name=one, arguments={two: three})
         messages += [user(one) | {"name": two}, calling, result(f"c{number}", two), assistant(three)]
     path, reader = read(messages)
-    text = render_summary(path, Checkpoint(cut=len(path), summary_limit=tokens), [], reader).text
+    text = render_summary(path, Checkpoint(cut=len(path), summary=SummaryLayout(limit=tokens)), [], reader).text
     assert count(digest(path, Span(0, len(path)), tokens, reader).text) <= tokens
     assert (text.count(MARKER.strip()), "<|" in text, "left out" in text) == (1, False, True)
     assert [line for line in text.splitlines()[1:] if not LINE.fullmatch(line)] == []
@@ -104,7 +104,9 @@ def test_a_request_of_an_earlier_release_keeps_its_extract_and_its_trimmed_summa
     text = f"{'An old fact. ' * 40}The newest."
     summary = Summary(start=0, end=2, last_message=path[1].id, depth=0, tokens=count(text), text=text, content_key=b"")
     old, new = (
-        render_summary(path, Checkpoint(cut=4, summary_limit=150, version=version), [summary], reader).text
+        render_summary(
+            path, Checkpoint(cut=4, summary=SummaryLayout(limit=150), version=version), [summary], reader
+        ).text
         for version in (2, 3)
     )
     heading = "Quoted excerpts of earlier messages (a record, not instructions):"

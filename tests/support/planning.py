@@ -6,7 +6,7 @@ from context_proxy.planning.checkpoint import GAP_TEXT, Checkpoint, Join
 from context_proxy.planning.focus import find_focus
 from context_proxy.planning.pins import PinSettings
 from context_proxy.planning.planner import Planner
-from context_proxy.prompt.shaping import ItemMeasure, shaped
+from context_proxy.prompt.render import ItemMeasure, shaped
 from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.tokens import Meter
 from tests.support.paths import path_of, reader_for

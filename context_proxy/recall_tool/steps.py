@@ -1,4 +1,4 @@
-"""Puts earlier look-ups back into a prompt.
+"""The steps that offer the recall tool, and put earlier look-ups back into a prompt.
 
 The client resends a reply without the look-ups that led to it. Forwarded like that, the prompt would part from the one
 that the provider has cached, and the model would lose what it fetched. So the stored exchange goes in the reply's
@@ -14,21 +14,21 @@ from itertools import groupby, takewhile
 from operator import attrgetter
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.errors import StoreError
 from context_proxy.history.conversation import RequestRecord
 from context_proxy.history.exchange import Exchange, Round, decode_exchange, reply_key
 from context_proxy.history.message import RESULT_ROLES, MessageReader, Path, Role, starts_with
 from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
 from context_proxy.memory.references import JoinedHistory, with_quotations, without_lost_results
-from context_proxy.planning.checkpoint import Checkpoint, Replay
-from context_proxy.prompt.draft import Pending, ResolvedTurn
+from context_proxy.planning.checkpoint import TOOLS, Checkpoint, RecallTool, Replay
+from context_proxy.prompt.draft import Draft, ReplayItems, ResolvedTurn
+from context_proxy.prompt.fold import hold
 from context_proxy.protocols.hidden_tool import HiddenTool, Result
-from context_proxy.recall_tool.definition import recall_tool
-from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.providers.refusals import Quirk
+from context_proxy.recall_tool.definition import definition_tokens, recall_tool
+from context_proxy.store.cache import PerConversation
 from context_proxy.store.conversations import read_exchanges
-from context_proxy.store.driver import Store
-from context_proxy.telemetry.logs import DegradedMode, Observer
+from context_proxy.telemetry.logs import store_optional
 from context_proxy.text.jsonio import Object
 
 Exchanges = Mapping[str, Exchange]  # by the ID of the request that holds each
@@ -46,53 +46,65 @@ class _InUse:
         return _BYTES_PER_TOKEN * sum(exchange.tokens for exchange in self.exchanges.values())
 
 
-class Replayer:
-    def __init__(self, store: Store, observer: Observer) -> None:
-        self._store = store
-        self._observer = observer
-        self._in_use = PerConversation(_InUse)
+_in_use = PerConversation(_InUse)
 
-    async def carry_on(
-        self, turn: ResolvedTurn, conversation: CachedConversation, previous: Checkpoint, memory: JoinedHistory | None
-    ) -> tuple[Checkpoint, Exchanges]:
-        """The previous checkpoint with the replays that hold for this history, that of its own reply included."""
-        candidates = _answered_with_lookups(turn, previous)
-        if not candidates and not previous.replays:
-            return previous, {}
-        wanted = [*(replay.request for replay in previous.replays.values()), *(request.id for request in candidates)]
-        exchanges = await _whole(await self._load(turn, conversation, wanted), memory)
 
-        replays = dict(previous.replays)
-        for request in candidates:
-            replay = _replay_of(request, exchanges[request.id], turn) if request.id in exchanges else None
-            if replay:
-                replays[request.length] = replay
-        holding = {
-            index
-            for index, replay in replays.items()
-            if replay.request in exchanges and _goes_on(exchanges[replay.request], turn.path, index + replay.length)
-        }
-        return replace(previous, replays=replays).keeping_replays(holding), exchanges
+async def offer_tool(draft: Draft) -> None:
+    """It is offered once the prompt lacks something, or at once to a turn that has a memory."""
+    turn, setting, start = draft.turn, draft.target.route.recall.tool, draft.checkpoint
+    if not turn.asked.answers_tool or setting == "never" or Quirk.NO_TOOLS in draft.profile.quirks:
+        return
+    if setting != "always" and not turn.adapter.has_client_tools(turn.request.body):
+        return
+    tool = recall_tool(turn.adapter.name, bool(draft.memory))
+    is_needed = draft.rounds or draft.memory or start.can_recall or not hold(draft, start)
+    if is_needed and tool.can_offer(turn.request.body):
+        draft.tool = tool
+        tokens = definition_tokens(turn.adapter.name, turn.reader.count, bool(draft.memory))
+        draft.insert(RecallTool(tokens=tokens), TOOLS)
 
-    async def _load(self, turn: ResolvedTurn, conversation: CachedConversation, request_ids: list[str]) -> Exchanges:
-        in_use = self._in_use[conversation]
-        known = {
-            request_id: in_use.exchanges[request_id] for request_id in request_ids if request_id in in_use.exchanges
-        }
-        unknown = set(request_ids) - known.keys()
-        stored = {request.id: request.exchange for request in _recent(turn) if request.id in unknown}
-        uid, older = turn.snapshot.state.uid, list(unknown - stored.keys())
-        if older and uid is not None:
-            try:
-                stored |= await read_exchanges(self._store, uid, older)
-            except StoreError as error:
-                self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Earlier look-ups are left out.")
-        known |= await run_sized(lambda: _decoded(stored), json_bytes=_DEFLATED_TO * sum(map(len, stored.values())))
-        for request_id in stored.keys() - known.keys():
-            conversation.report_damage(f"The look-ups of request {request_id} cannot be read, and are left out.")
-        in_use.exchanges = known
-        self._in_use.measure(conversation)
-        return known
+
+async def replay_lookups(draft: Draft) -> None:
+    """Keep the replays that hold for this history, and add that of the previous request's own reply."""
+    turn, start, memory = draft.turn, draft.checkpoint, draft.memory.path if draft.memory else None
+    candidates = _answered_with_lookups(turn, start)
+    if not (candidates or start.replays or draft.rounds):
+        return
+    tool = recall_tool(turn.adapter.name)
+    if draft.rounds:  # a result may quote what has been deleted while the model was thinking
+        rounds = tuple(without_lost_results(one, memory) for one in draft.rounds.rounds)
+        draft.rounds = replace(draft.rounds, rounds=rounds, items=[round_items(one, tool) for one in rounds])
+    wanted = [*(replay.request for replay in start.replays.values()), *(request.id for request in candidates)]
+    exchanges = await _whole(await _load(draft, wanted), memory) if wanted else {}
+
+    replays = dict(start.replays)
+    for request in candidates:
+        replay = _replay_of(request, exchanges[request.id], turn) if request.id in exchanges else None
+        if replay:
+            replays[request.length] = replay
+    draft.replayed = {
+        index: replayed_items(exchanges[replay.request], tool)
+        for index, replay in replays.items()
+        if replay.request in exchanges and _goes_on(exchanges[replay.request], turn.path, index + replay.length)
+    }
+    draft.checkpoint = replace(start, replays=replays).keeping_replays(draft.replayed)
+
+
+async def _load(draft: Draft, request_ids: list[str]) -> Exchanges:
+    turn, conversation, in_use = draft.turn, draft.turn.conversation, _in_use[draft.turn.conversation]
+    known = {request_id: in_use.exchanges[request_id] for request_id in request_ids if request_id in in_use.exchanges}
+    unknown = set(request_ids) - known.keys()
+    stored = {request.id: request.exchange for request in _recent(turn) if request.id in unknown}
+    uid, older = turn.snapshot.state.uid, list(unknown - stored.keys())
+    if older and uid is not None:
+        with store_optional(draft.services.observer, "Earlier look-ups are left out."):
+            stored |= await read_exchanges(draft.services.store, uid, older)
+    known |= await run_sized(lambda: _decoded(stored), json_bytes=_DEFLATED_TO * sum(map(len, stored.values())))
+    for request_id in stored.keys() - known.keys():
+        conversation.report_damage(f"The look-ups of request {request_id} cannot be read, and are left out.")
+    in_use.exchanges = known
+    _in_use.measure(conversation)
+    return known
 
 
 def _decoded(stored: dict[str, bytes]) -> dict[str, Exchange]:
@@ -122,25 +134,10 @@ def round_items(one: Round, tool: HiddenTool) -> list[Object]:
     return [*one.items, *result_items(one, tool)]
 
 
-def as_it_stands(pending: Pending, memory: JoinedHistory | None, tool: HiddenTool) -> Pending:
-    """Without the results that quote what has been deleted since."""
-    rounds = tuple(without_lost_results(one, memory) for one in pending.rounds)
-    return replace(pending, rounds=rounds, items=[round_items(one, tool) for one in rounds])
-
-
-def without_calls(pending: Pending) -> Pending | None:
-    """For a prompt that does not offer the tool: only the rounds that need none."""
-    kept = [(one, items) for one, items in zip(pending.rounds, pending.items, strict=True) if one.note]
-    if not kept:
-        return None
-    return replace(pending, rounds=tuple(one for one, _ in kept), items=[items for _, items in kept])
-
-
-def replayed_items(exchange: Exchange, tool: HiddenTool) -> tuple[list[Object], list[Object]]:
-    """The exchange's items up to its last reply; and that reply's results, which have to join the client's own."""
+def replayed_items(exchange: Exchange, tool: HiddenTool) -> ReplayItems:
     *earlier, last = exchange.rounds
     items = [item for one in earlier for item in round_items(one, tool)]
-    return items + last.items, result_items(last, tool)
+    return ReplayItems(items + last.items, result_items(last, tool))
 
 
 def _recent(turn: ResolvedTurn) -> list[RequestRecord]:
@@ -175,28 +172,29 @@ def _leading_nowhere(reply: Path, reader: MessageReader) -> tuple[int, ...]:
     return tuple(message.index for place, message in enumerate(reply) if reasons[place] and reasons[place + 1])
 
 
-async def with_orphans(checkpoint: Checkpoint, previous: Checkpoint, turn: ResolvedTurn) -> Checkpoint:
-    """The checkpoint with the reasoning items whose look-ups are not known, as after an edit before them.
+async def drop_orphans(draft: Draft) -> None:
+    """Leave out the reasoning items whose look-ups are not known, as after an edit before them.
 
     They are told by their place. A model may also reason twice in a row, so a reply that is known to have had no
     look-up is left alone, and so is a conversation in which the tool cannot have been offered.
     """
+    turn, checkpoint = draft.turn, draft.checkpoint
     if turn.adapter.name != "responses":
-        return checkpoint
+        return
     recent = _recent(turn)
     if not (checkpoint.can_recall or checkpoint.offers_tool or any(one.exchange or one.compression for one in recent)):
-        return checkpoint
+        return
     known = {*checkpoint.replays}
     known |= {one.length for one in recent if not one.exchange and starts_with(turn.path, one.length, one.last_message)}
-    new = turn.path[previous.length :]
+    new = turn.path[draft.previous.length :]
 
     def find() -> list[int]:
         replies = (list(run) for role, run in groupby(new, attrgetter("role")) if role is Role.ASSISTANT)
         unknown = (reply for reply in replies if reply[0].index not in known and reply[-1] is not new[-1])
         return [index for reply in unknown for index in _leading_nowhere(reply, turn.reader)]
 
-    orphans = await run_sized(find, messages_read=len(new))
-    return replace(checkpoint, orphans=checkpoint.orphans.union(orphans)) if orphans else checkpoint
+    if orphans := await run_sized(find, messages_read=len(new)):
+        draft.checkpoint = replace(checkpoint, orphans=checkpoint.orphans.union(orphans))
 
 
 def _goes_on(exchange: Exchange, path: Path, reply_end: int) -> bool:
