@@ -28,49 +28,16 @@ from context_proxy.text import jsonio
 from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import as_objects, as_text
 
-# A conversation's title: the first words that a person wrote in it, without what their client put around them.
-
-_CHARACTERS = 120
+_TITLE_CHARACTERS = 120
 _READ_CHARACTERS = 4096  # of each text; enough to know a credential that the title would cut
-_MESSAGES = 8  # how many are looked at
-_LARGEST_SOURCE = 128_000  # bytes; it is parsed at every turn, and an agent's rules may come in the same message
+_TITLE_MESSAGES = 8  # how many are looked at for one
+_LARGEST_SOURCE = 128_000  # bytes; it is parsed on the event loop, and an agent's rules may come in the same message
 _NO_TASK = (
     client_wordings.NOTE,
     client_wordings.CODEX_CONTEXT,
     client_wordings.LOCAL_COMMAND,
     client_wordings.BARE_COMMAND,
 )
-
-
-def title_of(messages: Path) -> str:
-    for message in messages[:_MESSAGES]:
-        if message.role is Role.USER and len(message.payload) < _LARGEST_SOURCE:
-            spoken = (masked(_spoken(text)[:_READ_CHARACTERS])[: 4 * _CHARACTERS] for text in _texts(message))
-            title = " ".join(" ".join(spoken).split())[:_CHARACTERS]
-            if title:
-                return title if title.isprintable() else "".join(filter(str.isprintable, title))
-    return ""
-
-
-def _texts(message: Message) -> Iterator[str]:
-    """Straight from the JSON, since reading the message would hash its media."""
-    content = jsonio.loads_loosely(message.payload).get("content")
-    if isinstance(content, str):
-        yield content
-    for part in as_objects(content):
-        yield as_text(part.get("text"))
-
-
-def _spoken(text: str) -> str:
-    text = text.lstrip()
-    while opening := client_wordings.NOTE_TAG.match(text):
-        text = text.partition(f"</{opening[1]}>")[2].lstrip()
-    if opening := client_wordings.PERSON_TAG.match(text):
-        return text[opening.end() :].partition(f"</{opening[0][1:]}")[0]
-    if any(wording.match(text) for wording in _NO_TASK):
-        return ""
-    note = client_wordings.NOTE_TAG.search(text, 0, 4 * _CHARACTERS)
-    return text[: note.start()] if note else text
 
 
 class Addition(Struct, frozen=True):
@@ -107,7 +74,7 @@ class Addition(Struct, frozen=True):
         path, new_messages = self._placed_in(conversation)
         after = before._replace(
             messages=before.messages + len(new_messages),
-            requests=before.requests + (1 if self.request else 0),
+            requests=before.requests + bool(self.request),
             protocol=before.protocol or self.reader.protocol,
             found_by_content=before.found_by_content or self.found_by_content,
         )
@@ -129,7 +96,7 @@ class Addition(Struct, frozen=True):
             before=before,
             after=after,
             time=self.time,
-            title=self.title or title_of(branch),
+            title=self.title or _changed_title(conversation, branch),
             length=len(branch),
             messages=new_messages,
             system_prompt=self.system_prompt,
@@ -188,7 +155,9 @@ async def remove(
         before = latest.state
         # A turn that follows a response takes no lease, so it may have moved the head.
         path = kept if before.head == planned.state.head else without(latest.branch, [removed], reader, latest.messages)
-        head = before.head if latest.is_broken else path[-1].id if path else b""
+        head = path[-1].id if path else b""
+        if latest.is_broken:
+            head = before.head
         if before.removals != planned.state.removals and before.head == head:
             return None  # it is stored already, and the store's answer was lost
         if before.removals != planned.state.removals or (item and before.head != planned.state.head):
@@ -198,7 +167,7 @@ async def remove(
             before=before,
             after=before._replace(messages=before.messages + len(messages), head=head, removals=before.removals + 1),
             time=time.time(),
-            title=title_of(path),
+            title=_changed_title(latest, path),
             length=len(path),
             messages=messages,
             system_prompt=latest.system_prompt,
@@ -230,3 +199,44 @@ def response_refs(
 def _new_item(message: Message) -> NewItem:
     item = message.item()
     return NewItem(message.index, message.id, given_id(item), made_id(item, secrets.token_bytes(12)))
+
+
+def title_of(messages: Path) -> str:
+    """The first words that a person wrote, without what their client put around them."""
+    for message in messages[:_TITLE_MESSAGES]:
+        if message.role is Role.USER and len(message.payload) < _LARGEST_SOURCE:
+            spoken = (masked(_spoken(text)[:_READ_CHARACTERS])[: 4 * _TITLE_CHARACTERS] for text in _texts(message))
+            title = " ".join(" ".join(spoken).split())[:_TITLE_CHARACTERS]
+            if title:
+                return title if title.isprintable() else "".join(filter(str.isprintable, title))
+    return ""
+
+
+def _changed_title(conversation: Conversation, branch: Path) -> str | None:
+    """None if the last turn has stored the title of the same opening."""
+    last, old = conversation.head_request, conversation.branch
+    is_titled = last and last.reply == conversation.state.head and len(old) >= _TITLE_MESSAGES
+    if is_titled and contains(branch, old[_TITLE_MESSAGES - 1]):
+        return None
+    return title_of(branch)
+
+
+def _texts(message: Message) -> Iterator[str]:
+    """Straight from the JSON, since reading the message would hash its media."""
+    content = jsonio.loads_loosely(message.payload).get("content")
+    if isinstance(content, str):
+        yield content
+    for part in as_objects(content):
+        yield as_text(part.get("text"))
+
+
+def _spoken(text: str) -> str:
+    text = text.lstrip()
+    while opening := client_wordings.NOTE_TAG.match(text):
+        text = text.partition(f"</{opening[1]}>")[2].lstrip()
+    if opening := client_wordings.PERSON_TAG.match(text):
+        return text[opening.end() :].partition(f"</{opening[0][1:]}")[0]
+    if any(wording.match(text) for wording in _NO_TASK):
+        return ""
+    note = client_wordings.NOTE_TAG.search(text, 0, 4 * _TITLE_CHARACTERS)
+    return text[: note.start()] if note else text

@@ -1,15 +1,16 @@
-"""Which conversation a request belongs to, when it has no ID that was meant for the proxy.
+"""Whose a request is, and which conversation it belongs to.
 
-Many clients already send an ID of their own. Failing that, the conversation is found by its content, through the
-*anchors* that each relayed reply leaves in the store. A request joins a conversation only if no other has the same
-claim to it, since people do get the same replies. docs/conversations.md gives the rules.
+A request may name its conversation, by an ID that was meant for the proxy or by one that its client sends anyway.
+Failing that, the conversation is found by its content, through the *anchors* that each relayed reply leaves in the
+store. A request joins a conversation only if no other has the same claim to it, since people do get the same replies.
 """
 
 import re
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -37,10 +38,10 @@ from context_proxy.prompt.draft import TurnRequest
 from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Route, RouteTable
 from context_proxy.store.cache import CachedConversation, ConversationCache
+from context_proxy.store.conversations import MOST_ANCHORS, read_holders, read_states, read_unanswered_summaries
 from context_proxy.store.driver import Store
-from context_proxy.store.turns import MOST_ANCHORS, read_holders, read_states, read_unanswered_summaries
 from context_proxy.store.users import HASHED, User
-from context_proxy.telemetry.logs import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer, store_optional
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, encode_text
 
@@ -62,6 +63,10 @@ _MOST_HINTS = 20_000
 _MOST_NEW_MESSAGES = 64  # in a request that is found by a hint
 _MOST_REPLIES = 32  # of a request, latest first, that are looked up
 _LATEST_MESSAGES = 256  # of a branch, among which a reply is looked for
+_RETRY_SECONDS = 3600
+_MOST_FAILURES = 64  # of one tenant and user, latest first, that are looked at
+
+# What a request says of itself.
 
 
 def name_and_mode(
@@ -71,6 +76,15 @@ def name_and_mode(
     if given:
         return given, HistoryMode.AUTO if mode is HistoryMode.WINDOW else mode
     return _implied_name(headers, body), HistoryMode.IMPLIED if mode is HistoryMode.AUTO else mode
+
+
+def _implied_name(headers: Mapping[str, str], body: Object) -> str | None:
+    candidates = [*map(headers.get, _ID_HEADERS), *map(body.get, _ID_FIELDS)]
+    name: str | None = next(filter(is_name, candidates), None)
+    subagent = headers.get(_SUBAGENT_HEADER)
+    if name and is_name(subagent):
+        return f"{name}:{subagent}"[-256:]
+    return name
 
 
 def may_be_stored(headers: Mapping[str, str]) -> bool:
@@ -122,6 +136,71 @@ def _id_text(value: object) -> str:
     return jsonio.dumps(value, sort=True).decode()
 
 
+# By name.
+
+
+class Ownership:
+    """Whose a conversation is, and which one a name means to a request.
+
+    A name that a client chose lies in a scope: its user's, that of requests with no user, or that of a route's group
+    chats. So two users' chats never meet, whatever they are called. Two kinds of name have no user in their scope, and
+    there the conversation's own `user` decides: names that the proxy made, and those stored before there were scopes.
+    If such a conversation has no user, it goes to the first one who is answered in it.
+    """
+
+    def __init__(self, store: Store, cache: ConversationCache, routes: RouteTable) -> None:
+        self._store = store
+        self._cache = cache
+        self._routes = routes
+
+    def admits(self, key: ConversationKey, state: ConversationState, user: str | None, route: Route | None) -> bool:
+        """Whether a request may use a conversation that it has named by an ID which the proxy made or relayed.
+
+        A request that calls no model has no route.
+        """
+        shares = route is None or route.shared_conversations
+        if key.scope == GROUP or state.is_shared:
+            return shares
+        if user is None or user == state.user:
+            return True
+        if state.user is None:
+            return key.scope in (OLD, MADE) or key.user == user or route is None
+        has_had_no_route = state.is_managed and not state.requests
+        return shares and (self._routes.is_shared(state.head_route) or (route is not None and has_had_no_route))
+
+    def goes_on_in(self, key: ConversationKey, state: ConversationState, user: str | None, route: Route) -> bool:
+        """Whether this is the conversation that its name means to a request."""
+        if key.scope not in (OLD, MADE):
+            return True
+        if key.scope == OLD and not (state.messages or state.is_managed):
+            return False
+        is_a_users_own = not _is_made(key, state) and state.user is not None and not route.shared_conversations
+        return self.admits(key, state, user, route) and not (is_a_users_own and user is None)
+
+    async def key_of(self, tenant: str, name: str, user: str | None, route: Route) -> ConversationKey:
+        """It may go by what is in memory, so check `goes_on_in` once the conversation is open. Raises StoreError."""
+        own = own_key(tenant, name, user, route)
+        keys = [own, ConversationKey(tenant, name, MADE), ConversationKey(tenant, name, OLD)]
+        for cached in filter(None, map(self._cache.get, keys)):
+            state = cached.snapshot.state
+            if (state.messages or cached.unstored.requests) and self.goes_on_in(cached.key, state, user, route):
+                return cached.key
+        states = await read_states(self._store, keys)
+        for key in filter(states.__contains__, keys):
+            if self.goes_on_in(key, states[key], user, route):
+                return key
+            if _is_made(key, states[key]):
+                raise _not_theirs(name, states[key])
+        return own
+
+
+def own_key(tenant: str, name: str, user: str | None, route: Route) -> ConversationKey:
+    """That of a conversation which a request begins under this name."""
+    if route.shared_conversations:
+        return ConversationKey(tenant, name, GROUP)
+    return ConversationKey.of_user(tenant, name, user)
+
+
 def new_key(asked: TurnRequest) -> ConversationKey:
     name = GENERATED_PREFIX + secrets.token_hex(10)
     if asked.stores:
@@ -129,19 +208,24 @@ def new_key(asked: TurnRequest) -> ConversationKey:
     return ConversationKey.volatile(asked.caller.tenant, name, asked.caller.user)
 
 
-def _implied_name(headers: Mapping[str, str], body: Object) -> str | None:
-    candidates = [*map(headers.get, _ID_HEADERS), *map(body.get, _ID_FIELDS)]
-    name: str | None = next(filter(is_name, candidates), None)
-    subagent = headers.get(_SUBAGENT_HEADER)
-    if name and is_name(subagent):
-        return f"{name}:{subagent}"[-256:]
-    return name
+def _is_made(key: ConversationKey, state: ConversationState) -> bool:
+    return key.scope == MADE or state.found_by_content or state.is_managed
+
+
+def _not_theirs(name: str, state: ConversationState) -> ProxyError:
+    problem = "is shared by several users" if state.is_shared else "is another user's"
+    advice = "Several users can write in one only on a route with shared_conversations: true."
+    return ProxyError(403, "conversation_of_another_user", f"The conversation {name!r} {problem}. {advice}")
+
+
+# By content.
 
 
 class Found(NamedTuple):
     key: ConversationKey
     by_two_replies: bool = False  # which is enough for `history: window` to restore messages
     rivals: frozenset[ConversationKey] = frozenset()  # with the same opening, so the request may only copy summaries
+    state: ConversationState | None = None  # if the store has just given it
 
 
 class ConversationFinder:
@@ -183,18 +267,26 @@ class ConversationFinder:
             self._hints[_hint(caller, incoming, len(incoming))] = key
 
     async def _hinted(self, asked: TurnRequest, incoming: IncomingMessages) -> Found | None:
+        if not asked.stores:
+            return None
         for length in range(len(incoming) - 1, max(0, len(incoming) - _MOST_NEW_MESSAGES), -1):
             key = self._hints.get(_hint(asked.caller, incoming, length))
-            snapshot = self._cache.peek(key).snapshot if key and asked.stores else None
-            if key and snapshot and _extends(incoming, snapshot, length):
-                ends = [anchors.of_user(end, asked.caller.user) for end in _ends_of(snapshot.branch, incoming)]
-                try:
-                    holders = await read_holders(self._store, key.tenant, asked.caller.user, ends)
-                except StoreError as error:
-                    self._report(error, asked)
-                    return Found(key)
-                return Found(key) if {holder for _, holder in holders} == {key} else None
+            cached = self._cache.get(key) if key else None
+            if cached and _extends(incoming, cached.snapshot, length):
+                return await self._if_alone(asked, incoming, cached)
         return None
+
+    async def _if_alone(
+        self, asked: TurnRequest, incoming: IncomingMessages, cached: CachedConversation
+    ) -> Found | None:
+        """The conversation whose newest branch the request extends, unless another has the same."""
+        key, branch, user = cached.key, cached.snapshot.branch, asked.caller.user
+        others = _other_ids(incoming, len(branch) - 1, lambda at: branch[at].role, lambda at: branch[at].parent)
+        ends = [anchors.of_user(end, user) for end in (branch[-1].id, *others)]
+        with store_optional(self._observer, f"Request {asked.id} goes by what is in memory."):
+            states = {holder.key: holder.state for holder in await read_holders(self._store, key.tenant, user, ends)}
+            return Found(key, state=states[key]) if states.keys() == {key} else None
+        return Found(key)
 
     async def _by_opening(
         self, asked: TurnRequest, openings: dict[int, list[bytes]]
@@ -211,8 +303,9 @@ class ConversationFinder:
         """The conversation that alone has this reply, and whether several have it."""
 
         def anchors_of_reply() -> list[list[bytes]]:
-            start, replies = _as_relayed(incoming, index)
-            before = anchors.previous_reply(lambda at: incoming.content(at).role, index)
+            role_at = partial(_role_at, incoming)
+            start, replies = _as_relayed(incoming, index, role_at)
+            before = anchors.previous_reply(role_at, index)
             steps = []
             if before is not None:
                 steps = [anchors.step_anchor([*map(incoming.content, range(before, start)), *one]) for one in replies]
@@ -245,11 +338,13 @@ class ConversationFinder:
             if not cached.deleted and cached.key.is_volatile != asked.stores and cached.unstored.user == user
         ]
         try:
-            rows += await read_holders(self._store, tenant, user, stored) if asked.stores and stored else ()
+            if asked.stores and stored:
+                rows += [(one.anchor, one.key) for one in await read_holders(self._store, tenant, user, stored)]
         except StoreError as error:
             if not self._cache.unstored_holders:
                 raise
-            self._report(error, asked)
+            consequence = f"Request {asked.id} goes by what is in memory."
+            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} {consequence}")
         holders: dict[bytes, set[ConversationKey]] = {}
         for anchor, key in rows:
             holders.setdefault(anchor, set()).add(key)
@@ -259,10 +354,11 @@ class ConversationFinder:
 
         return [holding(users) or holding(anyones) for users, anyones in zip(own, wanted, strict=True)]
 
-    def _report(self, error: StoreError, asked: TurnRequest) -> None:
-        self._observer.degraded(
-            DegradedMode.STORE, "", f"{error.message} Request {asked.id} goes by what is in memory."
-        )
+
+def _hint(caller: Caller, incoming: IncomingMessages, length: int) -> int:
+    """Stands for the request's first `length` messages, by three of them. A hint that is found is then checked."""
+    samples = (incoming.fingerprints[index] for index in (0, length // 2, length - 1))
+    return hash((caller.tenant, caller.user, incoming.reader.protocol, length, *samples))
 
 
 def _extends(incoming: IncomingMessages, snapshot: Conversation, hinted_length: int) -> bool:
@@ -274,11 +370,38 @@ def _extends(incoming: IncomingMessages, snapshot: Conversation, hinted_length: 
     return len(respelt) <= _MOST_NEW_MESSAGES and all(incoming.match(index, branch[index]) for index in respelt)
 
 
-def _ends_of(branch: Path, incoming: IncomingMessages) -> list[bytes]:
-    """The IDs that the last reply of a branch may have been stored under, in this conversation or in another."""
-    start = anchors.run_start(lambda at: branch[at].role is Role.ASSISTANT, len(branch))
-    _, *others = replies_as_relayed(list(map(incoming.content, range(start, len(branch)))))
-    return [branch[-1].id, *(anchors.opening_anchor(branch[start].parent, one) for one in others)]
+def _replies(incoming: IncomingMessages, *, most: int) -> list[int]:
+    """The indexes of the request's last replies, latest first."""
+    recent = islice(reversed(range(len(incoming))), most * _MOST_NEW_MESSAGES)
+    return list(islice((index for index in recent if incoming.content(index).role is Role.ASSISTANT), most))
+
+
+def _openings(incoming: IncomingMessages, replies: list[int]) -> dict[int, list[bytes]]:
+    """For each reply, the IDs that it may have been stored under."""
+    parents = [root_id(incoming.reader.protocol), *incoming.ids()]
+    openings = {index: [parents[index + 1]] for index in replies}
+    for index in replies:
+        if index + 1 not in openings:
+            openings[index] += _other_ids(incoming, index, partial(_role_at, incoming), parents.__getitem__)
+    return openings
+
+
+def _as_relayed(
+    incoming: IncomingMessages, index: int, role_at: Callable[[int], Role]
+) -> tuple[int, list[list[Content]]]:
+    """Where the reply starts that ends at this index, and what it may have been."""
+    start = anchors.run_start(lambda at: role_at(at) is Role.ASSISTANT, index)
+    return start, replies_as_relayed(list(map(incoming.content, range(start, index + 1))))
+
+
+def _other_ids(
+    incoming: IncomingMessages, index: int, role_at: Callable[[int], Role], parent_at: Callable[[int], bytes]
+) -> list[bytes]:
+    """The IDs that a reply may have been stored under, if the client has changed it."""
+    if role_at(index) is not Role.ASSISTANT:
+        return []
+    start, (_, *others) = _as_relayed(incoming, index, role_at)
+    return [anchors.opening_anchor(parent_at(start), one) for one in others]
 
 
 def _by_place(key: ConversationKey, snapshot: Conversation, incoming: IncomingMessages, index: int) -> Found | None:
@@ -290,7 +413,7 @@ def _by_place(key: ConversationKey, snapshot: Conversation, incoming: IncomingMe
         if stored is None:
             continue
         roles = [message.role for message in branch[: stored.index + 1]]
-        sent_before = anchors.previous_reply(lambda at: incoming.content(at).role, index)
+        sent_before = anchors.previous_reply(partial(_role_at, incoming), index)
         stored_before = anchors.previous_reply(roles.__getitem__, stored.index)
         if (
             sent_before is not None
@@ -312,122 +435,12 @@ def _is_resent(incoming: IncomingMessages, index: int, stored: Message) -> bool:
     return is_same_reply([incoming.reader.content(stored)], [incoming.content(index)])
 
 
-def _as_relayed(incoming: IncomingMessages, index: int) -> tuple[int, list[list[Content]]]:
-    """Where the reply starts that ends at this index, and what it may have been."""
-    start = anchors.run_start(lambda at: incoming.content(at).role is Role.ASSISTANT, index)
-    return start, replies_as_relayed(list(map(incoming.content, range(start, index + 1))))
-
-
-def _openings(incoming: IncomingMessages, replies: list[int]) -> dict[int, list[bytes]]:
-    """For each reply, the IDs that it may have been stored under."""
-    parents = [root_id(incoming.reader.protocol), *incoming.ids()]
-    openings = {index: [parents[index + 1]] for index in replies}
-    for index in replies:
-        if index + 1 not in openings:
-            start, (_, *others) = _as_relayed(incoming, index)
-            openings[index] += [anchors.opening_anchor(parents[start], one) for one in others]
-    return openings
+def _role_at(incoming: IncomingMessages, index: int) -> Role:
+    return incoming.content(index).role
 
 
 def _count_replies(roles: Iterable[Role]) -> int:
     return sum(role is Role.ASSISTANT for role, _ in groupby(roles))
-
-
-def _replies(incoming: IncomingMessages, *, most: int) -> list[int]:
-    """The indexes of the request's last replies, latest first."""
-    recent = islice(reversed(range(len(incoming))), most * _MOST_NEW_MESSAGES)
-    return list(islice((index for index in recent if incoming.content(index).role is Role.ASSISTANT), most))
-
-
-def _hint(caller: Caller, incoming: IncomingMessages, length: int) -> int:
-    """Stands for the request's first `length` messages, by three of them. A hint that is found is then checked."""
-    samples = (incoming.fingerprints[index] for index in (0, length // 2, length - 1))
-    return hash((caller.tenant, caller.user, incoming.reader.protocol, length, *samples))
-
-
-# Whose a conversation is, and which one a name means to a request.
-#
-# A name that a client chose lies in a scope: its user's, that of requests with no user, or that of a route's group
-# chats. So two users' chats never meet, whatever they are called. Two kinds of name have no user in their scope, and
-# there the conversation's own `user` decides: names that the proxy made, and those stored before there were scopes. If
-# such a conversation has no user, it goes to the first one who is answered in it.
-
-
-class Ownership:
-    def __init__(self, store: Store, cache: ConversationCache, routes: RouteTable) -> None:
-        self._store = store
-        self._cache = cache
-        self._routes = routes
-
-    def admits(self, key: ConversationKey, state: ConversationState, user: str | None, route: Route | None) -> bool:
-        """Whether a request may use a conversation that it has named by an ID which the proxy made or relayed.
-
-        A request that calls no model has no route.
-        """
-        shares = route is None or route.shared_conversations
-        if key.scope == GROUP or state.is_shared:
-            return shares
-        if user is None or user == state.user:
-            return True
-        if state.user is None:
-            return key.scope in (OLD, MADE) or key.user == user or route is None
-        has_had_no_route = state.is_managed and not state.requests
-        return shares and (self._routes.is_shared(state.head_route) or (route is not None and has_had_no_route))
-
-    def goes_on_in(self, key: ConversationKey, state: ConversationState, user: str | None, route: Route) -> bool:
-        """Whether this is the conversation that its name means to a request."""
-        if key.scope not in (OLD, MADE):
-            return True
-        if key.scope == OLD and not (state.messages or state.is_managed):
-            return False
-        is_a_users_own = not _is_made(key, state) and state.user is not None and not route.shared_conversations
-        return self.admits(key, state, user, route) and not (is_a_users_own and user is None)
-
-    async def key_of(self, tenant: str, name: str, user: str | None, route: Route) -> ConversationKey:
-        """It may go by what is in memory, so check `goes_on_in` once the conversation is open. Raises StoreError."""
-        own = own_key(tenant, name, user, route)
-        keys = [own, ConversationKey(tenant, name, MADE), ConversationKey(tenant, name, OLD)]
-        for cached in filter(None, map(self._cache.get, keys)):
-            state = cached.snapshot.state
-            if (state.messages or cached.unstored.requests) and self.goes_on_in(cached.key, state, user, route):
-                return cached.key
-        states = await read_states(self._store, tenant, name, [key.scope for key in keys])
-        for key in keys:
-            if key.scope not in states:
-                continue
-            if self.goes_on_in(key, states[key.scope], user, route):
-                return key
-            if _is_made(key, states[key.scope]):
-                raise _not_theirs(name, states[key.scope])
-        return own
-
-
-def own_key(tenant: str, name: str, user: str | None, route: Route) -> ConversationKey:
-    """That of a conversation which a request begins under this name."""
-    if route.shared_conversations:
-        return ConversationKey(tenant, name, GROUP)
-    return ConversationKey.of_user(tenant, name, user)
-
-
-def _is_made(key: ConversationKey, state: ConversationState) -> bool:
-    return key.scope == MADE or state.found_by_content or state.is_managed
-
-
-def _not_theirs(name: str, state: ConversationState) -> ProxyError:
-    problem = "is shared by several users" if state.is_shared else "is another user's"
-    advice = "Several users can write in one only on a route with shared_conversations: true."
-    return ProxyError(403, "conversation_of_another_user", f"The conversation {name!r} {problem}. {advice}")
-
-
-# Spares a request with no ID that begins a conversation the summaries of its history that were already paid for.
-#
-# It may retry a first request that failed, or open as several conversations do. It cannot take one of those: somebody
-# else may have sent the same text, and was told that conversation's name. So it gets a new one, with copies.
-# A summary is copied only if its last message is on the request's own path. That ID fixes all that was summarised, so a
-# copy tells nothing that the request did not send itself.
-
-_RETRY_SECONDS = 3600
-_MOST_FAILURES = 64  # of one tenant and user, latest first, that are looked at
 
 
 async def copy_summaries(
@@ -438,7 +451,13 @@ async def copy_summaries(
     user: str | None,
     like: Sequence[ConversationKey],
 ) -> None:
-    """`conversation` is new, and `like` are those with the same opening. Raises StoreError."""
+    """Spare a new conversation with no ID the summaries of its history that were already paid for. Raises StoreError.
+
+    Its request may retry a first one that failed, or open as the conversations `like` do. It cannot take one of those:
+    somebody else may have sent the same text, and was told that conversation's name. A summary is copied only if its
+    last message is on the request's own path. That ID fixes all that was summarised, so a copy tells nothing that the
+    request did not send itself.
+    """
     sources = like or await _failed_attempt(store, conversation.key.tenant, path, user)
     summaries = [summary for source in sources for summary in (await cache.open(source)).snapshot.summaries]
     usable = {summary.span: summary for summary in summaries if starts_with(path, summary.end, summary.last_message)}

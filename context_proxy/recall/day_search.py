@@ -27,8 +27,7 @@ from context_proxy.recall.search import RecallQuery, Source
 from context_proxy.recall.words import plain_terms
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.driver import Store
-from context_proxy.store.recall import RequestTime, request_times
-from context_proxy.store.turns import message_times
+from context_proxy.store.recall import RequestTime, message_times, request_times
 from context_proxy.telemetry.logs import Observer, store_optional
 from context_proxy.text.plain import clip
 

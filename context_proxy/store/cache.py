@@ -6,17 +6,16 @@ That state is dropped when the conversation leaves the cache or is deleted, and 
 
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from itertools import pairwise, takewhile
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
-from cachetools import TTLCache
-
 from context_proxy.concurrency import in_flight
-from context_proxy.concurrency.tasks import run_heavy
+from context_proxy.concurrency.tasks import run_heavy, run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import (
     GROUP,
@@ -30,63 +29,127 @@ from context_proxy.history.conversation import (
     Spend,
     Summary,
 )
-from context_proxy.history.message import Path, starts_with
+from context_proxy.history.message import Message, Path, starts_with
 from context_proxy.history.tree import MessageTree, Readers, has_runs
 from context_proxy.immutable import replace
 from context_proxy.store import media, turns, usage, users
 from context_proxy.store.conversations import count_deletions, existing_uids
 from context_proxy.store.driver import Store
-from context_proxy.store.media import pack
 from context_proxy.store.turns import Commit
 from context_proxy.store.usage import add_usage
 from context_proxy.store.users import User, Writer
 from context_proxy.telemetry.logs import DegradedMode, Observer
 
-# What a conversation keeps in memory while the store takes no writes, or its requests may not be stored.
-#
-# It holds no messages: the client resends those, and the first commit that succeeds stores them all. It holds what
-# would otherwise be paid for again at each turn, which is the summaries and the checkpoints. Both are found by message
-# IDs, so they serve only a request that itself holds every message that they were made from.
-
-_ENTRY_BYTES_UNSTORED = 700  # memory, besides the text
-
-
-class UnstoredSummary(NamedTuple):
-    summary: Summary | None  # None for calls that gave none, and are still to be charged
-    spend: Spend
-    route: str
-
-
-@dataclass(slots=True)
-class Unstored:
-    requests: tuple[RequestRecord, ...] = ()
-    anchors: tuple[WeakSet[Any], ...] = ()  # for each anchor of the latest turns, the conversations that have it
-    user: str | None = None  # of the latest turn
-    summaries: list[UnstoredSummary] = field(default_factory=list)
-
-    @property
-    def memory_bytes(self) -> int:
-        """A summary's text is counted by the scheduler, which holds it too."""
-        texts = sum(len(request.checkpoint) + len(request.exchange) for request in self.requests)
-        return texts + _ENTRY_BYTES_UNSTORED * (len(self.requests) + len(self.summaries) + len(self.anchors))
-
-
-# One conversation as a process keeps it in memory.
-#
-# A `CachedConversation` is the way to one conversation's rows. It holds the latest snapshot, and replaces it on a
-# refresh or a commit. One query shows whether the snapshot is current, so every use starts with that, and any replica
-# can serve any turn.
-#
-# A *volatile* one writes no text. It serves requests that may not be stored, and a user's first request in a
-# conversation that is not yet theirs, until that is answered.
-
-if TYPE_CHECKING:
-    pass
-
 T = TypeVar("T")
+K = TypeVar("K")
+V = TypeVar("V", bound="Sized")
 _MOST_CONFLICTS = 50
 _MOST_UNSTORED_ANCHORS = 16
 _ENTRY_BYTES = 3000  # the locks, maps and other fixed costs of one cached conversation
+_UNSTORED_ENTRY_BYTES = 700  # memory, besides the text
+_LARGE_BYTES = 2 * 2**20  # a conversation of about 2,000 messages
+_IDLE_SECONDS = 900
+
+
+class ConversationCache:
+    def __init__(
+        self,
+        store: Store,
+        most_bytes: int,
+        readers: Readers,
+        observer: Observer | None = None,
+        *,
+        most_large_bytes: int = 0,
+        add_handles: media.AddHandles = lambda message, _: message,
+        on_oversize: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self.readers = readers
+        self.add_handles = add_handles
+        self.observer = observer
+        self._store = store
+        # A conversation that a request or a job is using is found here even after it was evicted, so that a process
+        # never has two copies of it.
+        self._in_use: WeakValueDictionary[ConversationKey, CachedConversation] = WeakValueDictionary()
+        self._recent: Recent[ConversationKey, CachedConversation] = Recent(
+            most_bytes, on_oversize, most_large_bytes=most_large_bytes
+        )
+        # By tenant and anchor. It stands in for the store's anchors, for turns that were not stored. The conversations
+        # in each set keep it alive.
+        self.unstored_holders: WeakValueDictionary[tuple[str, bytes], WeakSet[CachedConversation]]
+        self.unstored_holders = WeakValueDictionary()
+        self._deletions: int | None = None  # the store's count, when all of these were last known to exist
+        self._loaded: WeakSet[CachedConversation] = WeakSet()  # since then; one may have been deleted as it was read
+
+    async def open(self, key: ConversationKey, seen: ConversationState | None = None) -> "CachedConversation":
+        """The conversation with an up-to-date snapshot, which is empty if nothing is stored.
+
+        `seen` is its state as the caller has just read it from the store. A snapshot in that state needs no query.
+        """
+        while True:
+            cached = self.peek(key)
+            if cached.snapshot.state != seen:
+                await cached.refresh()
+            if not cached.deleted:
+                return cached
+
+    def peek(self, key: ConversationKey) -> "CachedConversation":
+        """The conversation without asking the store, so its snapshot may be out of date or empty."""
+        cached = self._in_use.get(key)
+        if cached is None:
+            cached = self._in_use[key] = CachedConversation(key, self._store, self)
+        return cached
+
+    def get(self, key: ConversationKey) -> "CachedConversation | None":
+        """Only if it is in memory."""
+        return self._in_use.get(key)
+
+    def holds(self, cached: "CachedConversation") -> bool:
+        return self._in_use.get(cached.key) is cached
+
+    def keep(self, cached: "CachedConversation") -> None:
+        """Note that it has been used, and measure it again."""
+        if self.holds(cached):
+            self._recent.keep(cached.key, cached)
+
+    def note_loaded(self, cached: "CachedConversation") -> None:
+        self._loaded.add(cached)
+
+    def forget(self, key: ConversationKey) -> None:
+        """Call it after deleting the conversation from the store."""
+        self._in_use.pop(key, None)
+        self._recent.drop(key)
+
+    def forget_unstored(self, tenant: str | None, *, name: str | None = None, user: str | None = None) -> bool:
+        """Forget those of this name and user that have unstored turns, and say whether there were any.
+
+        An empty `user` stands for requests that have none.
+        """
+        keys = [
+            key
+            for key, cached in self._in_use.items()
+            if cached.unstored.requests and tenant in (None, key.tenant)
+            if name in (None, key.name) and user in (None, cached.unstored.user or "")
+        ]
+        for key in keys:
+            self.forget(key)
+        return bool(keys)
+
+    def drop_idle(self) -> None:
+        self._recent.drop_idle()
+
+    async def drop_deleted(self) -> None:
+        """Forget what other processes have deleted. While nothing is deleted or loaded, that reads a single row."""
+        if not self._in_use:
+            return
+        deletions = await count_deletions(self._store)
+        suspects = self._loaded if deletions == self._deletions else self._in_use.values()
+        uids = {cached: uid for cached in suspects if (uid := cached.snapshot.state.uid) is not None}
+        existing = await existing_uids(self._store, list(uids.values())) if uids else set()
+        for cached, uid in uids.items():
+            self._loaded.discard(cached)
+            if uid not in existing and self.holds(cached):
+                self.forget(cached.key)
+        self._deletions = deletions
 
 
 class Update(NamedTuple):
@@ -95,9 +158,16 @@ class Update(NamedTuple):
 
 
 class CachedConversation:
-    """After a delete this one stays `deleted`, writes nothing more, and the name gets a new one."""
+    """The way to one conversation's rows. It holds the latest snapshot, and replaces it on a refresh or a commit.
 
-    def __init__(self, key: ConversationKey, store: Store, cache: "ConversationCache") -> None:
+    One query shows whether the snapshot is current, so every use starts with that, and any replica can serve any turn.
+    After a delete this one stays `deleted`, writes nothing more, and the name gets a new one.
+
+    A *volatile* one writes no text. It serves requests that may not be stored, and a user's first request in a
+    conversation that is not yet theirs, until that is answered.
+    """
+
+    def __init__(self, key: ConversationKey, store: Store, cache: ConversationCache) -> None:
         self.key = key
         self.is_volatile = key.is_volatile
         self._host: CachedConversation | None = None  # of a copy that a new user works in
@@ -127,6 +197,8 @@ class CachedConversation:
 
     async def filled(self, value: T) -> T:
         """A JSON value that was made from its messages, with the data of their media. Raises StoreError."""
+        if not self._snapshot.messages.has_handles:
+            return value
         return await media.filled(self._store, self._snapshot, value)
 
     async def reserve(self) -> None:
@@ -181,10 +253,10 @@ class CachedConversation:
                 update = None if self.deleted else make_update(self._snapshot)
                 if update is None:
                     return False
-                packed = await pack(update.commit, self._snapshot, self._store, self._cache.add_handles)
-                uid = await turns.write_commit(self._store, self.key, packed.for_store)
+                for_snapshot, for_store = await self._packed(update.commit)
+                uid = await turns.write_commit(self._store, self.key, for_store)
                 if uid is not None:
-                    await self._take_in(uid, packed.for_snapshot, update.new_branch)
+                    await self._take_in(uid, for_snapshot, update.new_branch)
                     return True
                 await self._catch_up()
         raise StoreError("other replicas keep writing to this conversation")
@@ -198,9 +270,9 @@ class CachedConversation:
             for make_update in make_updates:
                 update = make_update(draft.snapshot)
                 if update:
-                    packed = await pack(update.commit, draft.snapshot, self._store, self._cache.add_handles)
-                    commits.append(packed.for_store)
-                    await draft._take_in(draft.snapshot.state.uid, packed.for_snapshot, update.new_branch)
+                    for_snapshot, for_store = await draft._packed(update.commit)
+                    commits.append(for_store)
+                    await draft._take_in(draft.snapshot.state.uid, for_snapshot, update.new_branch)
             return not commits or await turns.write_commits(self._store, self.key, commits, writers)
 
     async def add_summary(self, summary: Summary | None, spend: Spend, route: str) -> None:
@@ -319,6 +391,17 @@ class CachedConversation:
         elif known.uid is not None:
             self._cache.forget(self.key)
 
+    async def _packed(self, commit: Commit) -> tuple[Commit, Commit]:
+        """The commit for the snapshot, which has handles for media, and for the store, which has the data."""
+        snapshot, new = self._snapshot, commit.messages
+        has_media = any(isinstance(entry, Message) and entry.estimated_tokens for entry in new)
+        if not has_media:
+            commit = await _with_runs(snapshot, commit)
+            return commit, commit
+        entries = await media.entries_with_handles(new, self._cache.add_handles, commit.after.protocol)
+        commit = await _with_runs(snapshot, replace(commit, messages=entries))
+        return commit, replace(commit, messages=await media.as_stored(self._store, snapshot, commit.messages, new))
+
     async def _take_in(self, uid: int | None, commit: Commit, new_branch: Path | None) -> None:
         changes = Changes(
             commit.after._replace(uid=uid),
@@ -338,10 +421,55 @@ class CachedConversation:
         self._cache.keep(self)
 
 
-# A bounded set of recently used things, in which a single large one cannot push out the rest.
+async def _with_runs(snapshot: Conversation, commit: Commit) -> Commit:
+    """The commit with runs in place of the messages that a new branch repeats.
 
-IDLE_SECONDS = 900
-LARGE_BYTES = 2 * 2**20  # a conversation of about 2,000 messages
+    The reply keeps rows of its own, since a later request may name any of its items.
+    """
+    request, before = commit.request, commit.before
+    messages = [message for message in commit.messages if isinstance(message, Message)]
+    sent = list(takewhile(lambda message: not request or message.index < request.length, messages))
+    if len(sent) < 2 or not before.messages or sent[0].parent == before.head:
+        return commit
+    if any(message.parent != previous.id for previous, message in pairwise(messages)):
+        return commit  # they fork, and a message inside a run cannot be a parent
+    if snapshot.is_broken:
+        return commit  # stored requests and responses name these messages, and could not find them inside a run
+    entries = await run_sized(
+        partial(snapshot.messages.as_entries, sent, request.protocol if request else commit.after.protocol),
+        json_bytes=sum(len(message.payload) for message in sent),
+        messages_read=len(sent),
+        messages_walked=before.messages,
+    )
+    entries += messages[len(sent) :]
+    return replace(commit, messages=entries, after=commit.after._replace(messages=before.messages + len(entries)))
+
+
+class UnstoredSummary(NamedTuple):
+    summary: Summary | None  # None for calls that gave none, and are still to be charged
+    spend: Spend
+    route: str
+
+
+@dataclass(slots=True)
+class Unstored:
+    """What a conversation keeps in memory while the store takes no writes, or its requests may not be stored.
+
+    It holds no messages: the client resends those, and the first commit that succeeds stores them all. It holds what
+    would otherwise be paid for again at each turn, which is the summaries and the checkpoints. Both are found by
+    message IDs, so they serve only a request that itself holds every message that they were made from.
+    """
+
+    requests: tuple[RequestRecord, ...] = ()
+    anchors: tuple[WeakSet[Any], ...] = ()  # for each anchor of the latest turns, the conversations that have it
+    user: str | None = None  # of the latest turn
+    summaries: list[UnstoredSummary] = field(default_factory=list)
+
+    @property
+    def memory_bytes(self) -> int:
+        """A summary's text is counted by the scheduler, which holds it too."""
+        texts = sum(len(request.checkpoint) + len(request.exchange) for request in self.requests)
+        return texts + _UNSTORED_ENTRY_BYTES * (len(self.requests) + len(self.summaries) + len(self.anchors))
 
 
 class Sized(Protocol):
@@ -349,15 +477,30 @@ class Sized(Protocol):
     def memory_bytes(self) -> int: ...
 
 
-K = TypeVar("K")
-V = TypeVar("V", bound=Sized)
+class PerConversation(Generic[V]):
+    """One owner's private state for each conversation. A state must not refer to its conversation, or neither goes."""
+
+    def __init__(self, make_state: Callable[[], V]) -> None:
+        self._make_state = make_state
+        self._states: WeakKeyDictionary[CachedConversation, V] = WeakKeyDictionary()
+
+    def __getitem__(self, cached: CachedConversation) -> V:
+        state = self._states.get(cached)
+        if state is None:
+            state = self._states[cached] = self._make_state()
+        return state
+
+    def measure(self, cached: CachedConversation) -> None:
+        """Call it when the state has grown."""
+        cached.account_for(self, self[cached].memory_bytes)
 
 
 class Recent(Generic[K, V]):
-    """A value that takes more than half of the bound is held beside it, until the next such value takes its place.
+    """A bounded set of recently used things, in which a single large one cannot push out the rest.
 
-    Holding it inside would evict most others, and not holding it would have it read again at every turn.
-    `on_oversize` is told its size whenever one comes to that place.
+    A value that takes more than half of the bound is held beside it, until the next such value takes its place. Holding
+    it inside would evict most others, and not holding it would have it read again at every turn. `on_oversize` is told
+    its size whenever one comes to that place.
 
     With `most_large_bytes`, values over `large_bytes` have a second bound to themselves. They take long to read again,
     and small ones come in such numbers that they would fill any bound. Small ones give up to half of their room to
@@ -370,162 +513,62 @@ class Recent(Generic[K, V]):
         on_oversize: Callable[[int], None] = lambda _: None,
         *,
         most_large_bytes: int = 0,
-        large_bytes: int = LARGE_BYTES,
+        large_bytes: int = _LARGE_BYTES,
     ) -> None:
-        size_of = attrgetter("memory_bytes")
-        self._within: TTLCache[K, V] = TTLCache(most_bytes, IDLE_SECONDS, getsizeof=size_of)
-        self._large: TTLCache[K, V] = TTLCache(most_large_bytes, IDLE_SECONDS, getsizeof=size_of)
-        self._beside: TTLCache[K, V] = TTLCache(1, IDLE_SECONDS)
-        self._places = self._within, self._large, self._beside
-        self._on_oversize = on_oversize
+        self._most_bytes = most_bytes
+        self._most_large_bytes = most_large_bytes
         self._large_bytes = large_bytes
+        self._on_oversize = on_oversize
+        self._queues: tuple[_Queue[K, V], ...] = _Queue(), _Queue(), _Queue()  # small, large and oversize
 
     def get(self, key: K) -> V | None:
-        return self._within.get(key) or self._large.get(key) or self._beside.get(key)
+        for queue in self._queues:
+            if entry := queue.entries.get(key):
+                return entry[0]
+        return None
 
     def values(self) -> list[V]:
-        return [value for place in self._places for value in place.values()]
+        return [value for queue in self._queues for value, _, _ in queue.entries.values()]
 
     def keep(self, key: K, value: V) -> None:
         """Note that it has been used, and measure it again."""
-        size = value.memory_bytes
-        place = self._place_for(size)
-        if key not in place:
-            self.drop(key)
-            if place is self._beside:
+        small, large, oversize = self._queues
+        size, now = value.memory_bytes, time.monotonic()
+        if self._large_bytes < size <= self._most_large_bytes / 2:
+            queue = large
+        elif size <= self._most_bytes / 2:
+            queue = small
+        else:
+            queue = oversize
+            if key not in oversize.entries:
                 self._on_oversize(size)
-        place[key] = value
-        room = max(self._within.maxsize - self._large.currsize, self._within.maxsize / 2)
-        while self._within.currsize > room:
-            self._within.popitem()
+            oversize.trim(0, now)
+        self.drop(key)
+        queue.entries[key] = value, size, now
+        queue.total_bytes += size
+        large.trim(self._most_large_bytes, now)
+        small.trim(max(self._most_bytes - large.total_bytes, self._most_bytes / 2), now)
 
     def drop(self, key: K) -> None:
-        for place in self._places:
-            place.pop(key, None)
+        for queue in self._queues:
+            if entry := queue.entries.pop(key, None):
+                queue.total_bytes -= entry[1]
 
     def drop_idle(self) -> None:
-        for place in self._places:
-            place.expire()
-
-    def _place_for(self, size: int) -> "TTLCache[K, V]":
-        if self._large_bytes < size <= self._large.maxsize / 2:
-            return self._large
-        return self._within if size <= self._within.maxsize / 2 else self._beside
+        for queue in self._queues:
+            queue.trim(math.inf, time.monotonic())
 
 
-class ConversationCache:
-    def __init__(
-        self,
-        store: Store,
-        most_bytes: int,
-        readers: Readers,
-        observer: Observer | None = None,
-        *,
-        most_large_bytes: int = 0,
-        add_handles: media.AddHandles = lambda message, _: message,
-        on_oversize: Callable[[int], None] = lambda _: None,
-    ) -> None:
-        self.readers = readers
-        self.add_handles = add_handles
-        self.observer = observer
-        self._store = store
-        # A conversation that a request or a job is using is found here even after it was evicted, so that a process
-        # never has two copies of it.
-        self._in_use: WeakValueDictionary[ConversationKey, CachedConversation] = WeakValueDictionary()
-        self._recent: Recent[ConversationKey, CachedConversation] = Recent(
-            most_bytes, on_oversize, most_large_bytes=most_large_bytes
-        )
-        # By tenant and anchor. It stands in for the store's anchors, for turns that were not stored. The conversations
-        # in each set keep it alive.
-        self.unstored_holders: WeakValueDictionary[tuple[str, bytes], WeakSet[CachedConversation]]
-        self.unstored_holders = WeakValueDictionary()
-        self._deletions: int | None = None  # the store's count, when all of these were last known to exist
-        self._loaded: WeakSet[CachedConversation] = WeakSet()  # since then; one may have been deleted as it was read
+class _Queue(Generic[K, V]):
+    def __init__(self) -> None:
+        self.entries: OrderedDict[K, tuple[V, int, float]] = OrderedDict()  # with its size and last use; oldest first
+        self.total_bytes = 0
 
-    async def open(self, key: ConversationKey) -> CachedConversation:
-        """The conversation with an up-to-date snapshot, which is empty if nothing is stored."""
-        while True:
-            cached = self.peek(key)
-            await cached.refresh()
-            if not cached.deleted:
-                return cached
-
-    def peek(self, key: ConversationKey) -> CachedConversation:
-        """The conversation without asking the store, so its snapshot may be out of date or empty."""
-        cached = self._in_use.get(key)
-        if cached is None:
-            cached = self._in_use[key] = CachedConversation(key, self._store, self)
-        return cached
-
-    def get(self, key: ConversationKey) -> CachedConversation | None:
-        """Only if it is in memory."""
-        return self._in_use.get(key)
-
-    def holds(self, cached: CachedConversation) -> bool:
-        return self._in_use.get(cached.key) is cached
-
-    def keep(self, cached: CachedConversation) -> None:
-        """Note that it has been used, and measure it again."""
-        if self.holds(cached):
-            self._recent.keep(cached.key, cached)
-
-    def note_loaded(self, cached: CachedConversation) -> None:
-        self._loaded.add(cached)
-
-    def forget(self, key: ConversationKey) -> None:
-        """Call it after deleting the conversation from the store."""
-        self._in_use.pop(key, None)
-        self._recent.drop(key)
-
-    def forget_unstored(self, tenant: str | None, *, name: str | None = None, user: str | None = None) -> bool:
-        """Forget those of this name and user that have unstored turns, and say whether there were any.
-
-        An empty `user` stands for requests that have none.
-        """
-        keys = [
-            key
-            for key, cached in self._in_use.items()
-            if cached.unstored.requests and tenant in (None, key.tenant)
-            if name in (None, key.name) and user in (None, cached.unstored.user or "")
-        ]
-        for key in keys:
-            self.forget(key)
-        return bool(keys)
-
-    def drop_idle(self) -> None:
-        self._recent.drop_idle()
-
-    async def drop_deleted(self) -> None:
-        """Forget what other processes have deleted. While nothing is deleted or loaded, that reads a single row."""
-        if not self._in_use:
-            return
-        deletions = await count_deletions(self._store)
-        suspects = self._loaded if deletions == self._deletions else self._in_use.values()
-        uids = {cached: uid for cached in suspects if (uid := cached.snapshot.state.uid) is not None}
-        existing = await existing_uids(self._store, list(uids.values())) if uids else set()
-        for cached, uid in uids.items():
-            self._loaded.discard(cached)
-            if uid not in existing and self.holds(cached):
-                self.forget(cached.key)
-        self._deletions = deletions
-
-
-State = TypeVar("State", bound=Sized)
-
-
-class PerConversation(Generic[State]):
-    """One owner's private state for each conversation. A state must not refer to its conversation, or neither goes."""
-
-    def __init__(self, make_state: Callable[[], State]) -> None:
-        self._make_state = make_state
-        self._states: WeakKeyDictionary[CachedConversation, State] = WeakKeyDictionary()
-
-    def __getitem__(self, cached: CachedConversation) -> State:
-        state = self._states.get(cached)
-        if state is None:
-            state = self._states[cached] = self._make_state()
-        return state
-
-    def measure(self, cached: CachedConversation) -> None:
-        """Call it when the state has grown."""
-        cached.account_for(self, self[cached].memory_bytes)
+    def trim(self, most_bytes: float, now: float) -> None:
+        """Drop the oldest until the rest are within this size, and none of them is idle."""
+        while self.entries:
+            _, size, used = next(iter(self.entries.values()))
+            if self.total_bytes <= most_bytes and now - used < _IDLE_SECONDS:
+                return
+            self.entries.popitem(last=False)
+            self.total_bytes -= size

@@ -1,14 +1,17 @@
-"""The list of conversations, with the totals of each."""
+"""Queries on stored conversations as wholes: to list them, read their logs, find them and delete them."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from context_proxy.history.conversation import GROUP, ConversationKey, RequestRecord
+from context_proxy.history.conversation import GROUP, MADE, OLD, ConversationKey, ConversationState, RequestRecord
 from context_proxy.history.tree import Entry
-from context_proxy.store import driver, users
+from context_proxy.store import users
 from context_proxy.store.driver import (
     BY_KEY,
+    LIGHT_ROWS,
+    OF_TENANT,
+    STATE_COLUMNS,
     Access,
     Query,
     Script,
@@ -16,11 +19,35 @@ from context_proxy.store.driver import (
     batches,
     marks,
     operation,
+    state_of,
 )
 from context_proxy.store.turns import MESSAGES, REQUESTS
 from context_proxy.store.users import WRITTEN_BY
 from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import decode_text
+
+MOST_ANCHORS = 200  # in one call of `read_holders`
+# By the field of `Overview` that each fills.
+_OVERVIEW_COLUMNS = {
+    **{name: name for name in ("uid", "tenant", "name", "scope", "title", "route", "protocol", "created", "updated")},
+    **{name: name for name in ("length", "requests", "compressions")},
+    "user": "end_user",
+    "is_shared": f"shared = 1 OR scope = '{GROUP}'",
+    "original_tokens": "original",
+    "forwarded_tokens": "forwarded",
+    "summariser_input_tokens": "summariser_input",
+    "summariser_output_tokens": "summariser_output",
+    "saved_dollars": "CASE WHEN priced > 0 THEN saved END",
+    "cost_dollars": "CASE WHEN priced > 1 THEN cost END",  # version 1 kept no cost
+    "estimated_requests": "estimated",
+}
+_USER_AS_SENT = "(SELECT as_sent FROM cp_writers w WHERE conversation = uid AND w.end_user = cp_conversations.end_user)"
+# What a first request leaves if it fails. A conversation that a client has created is in use even while it is empty.
+_UNUSED = "messages = 0 AND metadata IS NULL"
+# It comes last in its transaction, since every other deletion waits for this row.
+_COUNT_DELETION = Query("UPDATE cp_deletions SET total = total + 1")
+_KEYS = "RETURNING tenant, name, scope"
+_FINAL_SIGMA = {"\N{GREEK SMALL LETTER FINAL SIGMA}": "\N{GREEK SMALL LETTER SIGMA}"}
 
 
 class Overview(NamedTuple):
@@ -60,47 +87,76 @@ class Position(NamedTuple):
     uid: int
 
 
-# By the field of `Overview` that each fills.
-_OVERVIEW_COLUMNS = {
-    **{name: name for name in ("uid", "tenant", "name", "scope", "title", "route", "protocol", "created", "updated")},
-    **{name: name for name in ("length", "requests", "compressions")},
-    "user": "end_user",
-    "is_shared": f"shared = 1 OR scope = '{GROUP}'",
-    "original_tokens": "original",
-    "forwarded_tokens": "forwarded",
-    "summariser_input_tokens": "summariser_input",
-    "summariser_output_tokens": "summariser_output",
-    "saved_dollars": "CASE WHEN priced > 0 THEN saved END",
-    "cost_dollars": "CASE WHEN priced > 1 THEN cost END",  # version 1 kept no cost
-    "estimated_requests": "estimated",
-}
-_USER_AS_SENT = "(SELECT as_sent FROM cp_writers w WHERE conversation = uid AND w.end_user = cp_conversations.end_user)"
-# What a first request leaves if it fails. A conversation that a client has created is in use even while it is empty.
-UNUSED = "messages = 0 AND metadata IS NULL"
+async def list_overviews(
+    store: Store,
+    *,
+    tenant: str | None,
+    limit: int,
+    name: str | None = None,
+    user: str | None = None,
+    shared: bool = False,
+    search: str = "",
+    before: Position | None = None,
+    with_empty: bool = False,
+    costliest_since: float | None = None,
+) -> list[Overview]:
+    """Latest first. With no tenant, those of every tenant. An empty `user` stands for those that have none.
+
+    With `costliest_since`, those that were used since then, by their cost and then their tokens.
+    """
+    order = "updated DESC" if costliest_since is None else "cost DESC, forwarded DESC"
+    conditions: dict[str, Sequence[Any]] = {"TRUE" if with_empty else f"NOT ({_UNUSED})": ()}
+    if tenant is not None:
+        conditions["tenant = ?"] = (tenant,)
+    if name is not None:
+        conditions["name = ?"] = (name,)
+    if user:
+        conditions[WRITTEN_BY] = (user,)
+    elif user is not None:
+        conditions["end_user IS NULL"] = ()
+    if shared:
+        conditions[f"({_OVERVIEW_COLUMNS['is_shared']})"] = ()
+    if search:
+        conditions |= _holds("name || ' ' || route || ' ' || title", search)
+    if costliest_since is not None:
+        conditions["requests > 0 AND updated >= ?"] = (costliest_since,)
+    if before:
+        conditions["(updated, uid) < (?, ?)"] = (before.updated, before.uid)
+    query = Query(
+        f"""SELECT {", ".join(_OVERVIEW_COLUMNS.values())}, {_USER_AS_SENT} FROM cp_conversations
+        WHERE {" AND ".join(conditions)} ORDER BY {order}, uid DESC LIMIT ?""",
+        (*(value for values in conditions.values() for value in values), limit),
+    )
+    rows = await store.run(partial(_rows, query), Access.SCAN if name is None else Access.READ)
+    found = [(Overview(**dict(zip(_OVERVIEW_COLUMNS, row, strict=True))), as_sent) for *row, as_sent in rows]
+    # An earlier release may have stored a title with a credential in it.
+    return [one._replace(title=masked(one.title), user=decode_text(sent) if sent else one.user) for one, sent in found]
 
 
 def _rows(query: Query) -> Script[Sequence[Sequence[Any]]]:
     return (yield query)
 
 
-# Deleting conversations: by name, by user or by age. A count of deletions lets other processes notice.
+def _holds(text: str, search: str) -> dict[str, Sequence[str]]:
+    """The condition that the SQL expression `text` holds the search in any case, and its arguments.
 
-# It comes last in its transaction, since every other deletion waits for this row.
-_COUNT_DELETION = Query("UPDATE cp_deletions SET total = total + 1")
-_KEYS = "RETURNING tenant, name, scope"
+    SQLite's `lower` knows only ASCII, and PostgreSQL's knows what the database's locale does, which may be no more. So
+    the other capitals are named, but only those that the search has need of.
+    """
+    small = "".join(map(_small, search))
+    escaped = small.replace("!", "!!").replace("%", "!%").replace("_", "!_")
+    forms = {*search, *search.upper(), *_FINAL_SIGMA}
+    others = "".join(sorted(one for one in forms if not one.isascii() and one != _small(one) and _small(one) in small))
+    if not others:
+        return {f"lower({text}) LIKE ? ESCAPE '!'": (f"%{escaped}%",)}
+    return {f"lower(translate({text}, ?, ?)) LIKE ? ESCAPE '!'": (others, "".join(map(_small, others)), f"%{escaped}%")}
 
 
-def delete_where(condition: str, arguments: Sequence[Any]) -> Script[list[ConversationKey]]:
-    rows = yield Query(f"DELETE FROM cp_conversations WHERE {condition} {_KEYS}", arguments)
-    if rows:
-        yield _COUNT_DELETION
-    return [ConversationKey(*row) for row in rows]
+def _small(letter: str) -> str:
+    return _FINAL_SIGMA.get(letter) or letter.lower()[0]
 
 
-# What a request may belong to: a conversation with its name or its anchors, or the summaries of a failed attempt.
-
-# Two are enough to show that an anchor is not one conversation's alone. One with no user from before there were scopes
-# may be any user's.
+# Reading the logs of one.
 
 
 @operation(Access.READ)
@@ -139,50 +195,56 @@ def read_exchanges(uid: int, request_ids: Sequence[str]) -> Script[dict[str, byt
     return found
 
 
-async def list_overviews(
-    store: Store,
-    *,
-    tenant: str | None,
-    limit: int,
-    name: str | None = None,
-    user: str | None = None,
-    shared: bool = False,
-    search: str = "",
-    before: Position | None = None,
-    with_empty: bool = False,
-    costliest_since: float | None = None,
-) -> list[Overview]:
-    """Latest first. With no tenant, those of every tenant. An empty `user` stands for those that have none.
+# Finding what a request may belong to.
 
-    With `costliest_since`, those that were used since then, by their cost and then their tokens.
+
+@operation(Access.READ, light=True)
+def read_states(keys: Sequence[ConversationKey]) -> Script[dict[ConversationKey, ConversationState]]:
+    """Of those that exist."""
+    one = f"SELECT tenant, name, scope, {STATE_COLUMNS} FROM cp_conversations WHERE {BY_KEY}"
+    rows = yield Query(" UNION ALL ".join([one] * len(keys)), [value for key in keys for value in key])
+    return {ConversationKey(*row[:3]): state_of(row[3:]) for row in rows}
+
+
+class Holder(NamedTuple):
+    anchor: bytes
+    key: ConversationKey
+    state: ConversationState
+
+
+async def read_holders(store: Store, tenant: str, user: str | None, anchors: Sequence[bytes]) -> list[Holder]:
+    """For each anchor, the conversations that have it and may be this user's.
+
+    Two are enough to show that it is not one conversation's alone. One with no user from before there were scopes may
+    be any user's.
     """
-    order = "updated DESC" if costliest_since is None else "cost DESC, forwarded DESC"
-    conditions: dict[str, Sequence[Any]] = {"TRUE" if with_empty else f"NOT ({UNUSED})": ()}
-    if tenant is not None:
-        conditions["tenant = ?"] = (tenant,)
-    if name is not None:
-        conditions["name = ?"] = (name,)
-    if user:
-        conditions[WRITTEN_BY] = (user,)
-    elif user is not None:
-        conditions["end_user IS NULL"] = ()
-    if shared:
-        conditions[f"({_OVERVIEW_COLUMNS['is_shared']})"] = ()
-    if search:
-        conditions |= driver.condition("name || ' ' || route || ' ' || title", search)
-    if costliest_since is not None:
-        conditions["requests > 0 AND updated >= ?"] = (costliest_since,)
-    if before:
-        conditions["(updated, uid) < (?, ?)"] = (before.updated, before.uid)
-    query = Query(
-        f"""SELECT {", ".join(_OVERVIEW_COLUMNS.values())}, {_USER_AS_SENT} FROM cp_conversations
-        WHERE {" AND ".join(conditions)} ORDER BY {order}, uid DESC LIMIT ?""",
-        (*(value for values in conditions.values() for value in values), limit),
+    one = f"""SELECT * FROM (SELECT node, name, scope, {STATE_COLUMNS} FROM cp_anchors {OF_TENANT} AND node = ?
+        AND shared = 0 AND (COALESCE(end_user, '') = ? OR (end_user IS NULL AND scope = '{OLD}')) LIMIT 2) h"""
+    arguments = [value for anchor in anchors for value in (tenant, anchor, user or "")]
+    query = Query(" UNION ALL ".join([one] * len(anchors)), arguments)
+    rows = await store.run(partial(_rows, query), Access.READ, light=len(anchors) <= LIGHT_ROWS)
+    return [
+        Holder(bytes(anchor), ConversationKey(tenant, name, scope), state_of(state))
+        for anchor, name, scope, *state in rows
+    ]
+
+
+@operation(Access.READ)
+def read_unanswered_summaries(
+    tenant: str, user: str | None, *, since: float, conversations: int
+) -> Script[list[tuple[str, int, bytes]]]:
+    """Each one's conversation, end and last message, in the latest conversations that have nothing else."""
+    rows = yield Query(
+        f"""SELECT name, span_end, node FROM (
+            SELECT uid, name FROM cp_conversations WHERE messages = 0 AND summaries > 0 AND scope = '{MADE}'
+            AND tenant || '' = ? AND COALESCE(end_user, '') = ? AND updated > ? ORDER BY updated DESC LIMIT ?
+        ) c CROSS JOIN cp_summaries WHERE conversation = uid""",  # `|| ''` keeps it to the index of empty ones
+        (tenant, user or "", since, conversations),
     )
-    rows = await store.run(partial(_rows, query), Access.SCAN if name is None else Access.READ)
-    found = [(Overview(**dict(zip(_OVERVIEW_COLUMNS, row, strict=True))), as_sent) for *row, as_sent in rows]
-    # An earlier release may have stored a title with a credential in it.
-    return [one._replace(title=masked(one.title), user=decode_text(sent) if sent else one.user) for one, sent in found]
+    return [(name, end, last_message) for name, end, last_message in rows]
+
+
+# Deleting: by name, by user or by age. A count of deletions lets other processes notice.
 
 
 @operation(Access.ERASE)
@@ -207,7 +269,7 @@ def expire(*, used_before: float, empty_before: float, limit: int) -> Script[lis
     deleted = []
     # An import counts as a use, however old its messages are.
     old = "updated < ? AND imported < ?"
-    for condition, time in ((old, used_before), (f"{UNUSED} AND {old}", empty_before)):
+    for condition, time in ((old, used_before), (f"{_UNUSED} AND {old}", empty_before)):
         # The condition stands twice, so that PostgreSQL checks it again on a row that a turn has just updated.
         rows = yield Query(
             f"""DELETE FROM cp_conversations WHERE {condition}
@@ -218,6 +280,13 @@ def expire(*, used_before: float, empty_before: float, limit: int) -> Script[lis
     if deleted:
         yield _COUNT_DELETION
     return deleted
+
+
+def delete_where(condition: str, arguments: Sequence[Any]) -> Script[list[ConversationKey]]:
+    rows = yield Query(f"DELETE FROM cp_conversations WHERE {condition} {_KEYS}", arguments)
+    if rows:
+        yield _COUNT_DELETION
+    return [ConversationKey(*row) for row in rows]
 
 
 @operation(Access.READ, light=True)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.store import usage
 from context_proxy.store.conversations import count_deletions, delete_where, existing_uids
-from context_proxy.store.driver import BY_KEY, Access, Query, Script, Store, insert, marks
+from context_proxy.store.driver import BY_KEY, Access, Query, Script, Store, marks
 from context_proxy.store.schema import OWNED_TABLES
 
 # The columns that are copied. That is all but a conversation's `uid`, and the `conversation` column that refers to it,
@@ -49,7 +49,6 @@ COLUMNS = {
     "cp_removals": "seq, span_start, span_end, node, takes_results",
 }
 _PAGE_SIZE = 200
-
 _Row = dict[str, Any]
 
 
@@ -224,5 +223,7 @@ def _insert(dump: _Dump) -> Script[int]:
         f"INSERT INTO cp_conversations ({columns}) VALUES ({marks(len(values))}) RETURNING uid", values
     )
     for table, rows in dump.owned.items():
-        yield from insert(f"{table} (conversation, {COLUMNS[table]})", [(uid, *row.values()) for row in rows])
+        if rows:
+            sql = f"INSERT INTO {table} (conversation, {COLUMNS[table]}) VALUES ({marks(len(rows[0]) + 1)})"
+            yield Query(f"{sql} ON CONFLICT DO NOTHING", [(uid, *row.values()) for row in rows], many=True)
     return int(uid)

@@ -1,14 +1,19 @@
-"""How one store operation runs on both SQLite and PostgreSQL.
+"""How one query runs on both SQLite and PostgreSQL.
 
 One driver is synchronous and the other is not, so an operation calls neither. It is written as a script: a generator
 that yields each query, is sent that query's rows, and returns its result.
 
     @operation(Access.READ)
-    def count(self) -> Script[int]:
+    def count() -> Script[int]:
         rows = yield Query("SELECT count(*) FROM cp_conversations")
         return rows[0][0]
 
-The decorator makes that a coroutine method, `await store.count()`, which hands the script to the store's driver.
+The decorator makes that `await count(store)`, which hands the script to the store's driver. A script with no decorator
+is a part of other operations. Every operation raises StoreError while the store is full, locked, gone or unreachable.
+
+The SQL is what both databases read, but for a few words that each driver spells: `$NOW` is the store's own clock, and a
+write that ends in `$COUNTED` gives one row for each that it changed. Some tables and columns have older names than the
+code does: schema.py lists them.
 """
 
 import secrets
@@ -30,6 +35,8 @@ LIGHT_ROWS = 16  # the most that a light script touches
 # a tenant's conversations first.
 OF_TENANT = "CROSS JOIN cp_conversations c WHERE c.uid = conversation AND c.tenant = ?"
 BY_KEY = "tenant = ? AND name = ? AND scope = ?"  # a condition on conversations, for a `ConversationKey`
+STATE_COLUMNS = """uid, messages, requests, summaries, noted_spans, protocol, head, preamble, habit,
+    metadata IS NOT NULL, end_user, shared, by_content, removals, head_route"""
 _BATCH = 500  # values in one IN (...)
 # A store that was full is ready again once it takes the commit that it last refused, up to a size, and this much more.
 _SPARE_BYTES = 64_000
@@ -100,35 +107,8 @@ def operation(
     return decorate
 
 
-def _trial_write(size: int) -> Script[None]:
-    name, filler = secrets.token_hex(8), secrets.token_hex(size // 2)  # random, or it would be compressed
-    yield Query("INSERT INTO cp_leases (name, holder, expires) VALUES (?, ?, 0)", (name, filler))
-    yield Query("DELETE FROM cp_leases WHERE name = ?", (name,))
-
-
-def marks(count: int) -> str:
-    """Placeholders for `count` arguments, like `?, ?, ?`."""
-    return ", ".join("?" * count)
-
-
-def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
-    for start in range(0, len(values), _BATCH):
-        yield values[start : start + _BATCH]
-
-
-def insert(table: str, rows: Sequence[Sequence[Any]]) -> Script[None]:
-    """Insert the rows whose keys are not there yet. `table` may be followed by a list of columns."""
-    if rows:
-        yield Query(f"INSERT INTO {table} VALUES ({marks(len(rows[0]))}) ON CONFLICT DO NOTHING", rows, many=True)
-
-
-# What goes into the store and comes out of it, besides a conversation's own logs.
-
-STATE_COLUMNS = """uid, messages, requests, summaries, noted_spans, protocol, head, preamble, habit,
-    metadata IS NOT NULL, end_user, shared, by_content, removals, head_route"""
-
-
 def state_of(row: Sequence[Any]) -> ConversationState:
+    """Of the `STATE_COLUMNS` of a conversation."""
     uid, messages, requests, summaries, noted_spans, protocol, head, system_id, client_style = row[:9]
     is_managed, user, is_shared, found_by_content, removals, head_route = row[9:]
     return ConversationState(
@@ -150,31 +130,17 @@ def state_of(row: Sequence[Any]) -> ConversationState:
     )
 
 
-# A search in any case, in SQL that gives the same answer in both stores.
-#
-# SQLite's `lower` knows only ASCII, and PostgreSQL's knows what the database's locale does, which may be no more. So
-# the other capitals are named, but only those that the search has need of.
-
-_FINAL_SIGMA = {"\N{GREEK SMALL LETTER FINAL SIGMA}": "\N{GREEK SMALL LETTER SIGMA}"}
+def marks(count: int) -> str:
+    """Placeholders for `count` arguments, like `?, ?, ?`."""
+    return ", ".join("?" * count)
 
 
-def condition(text: str, search: str) -> dict[str, Sequence[str]]:
-    """That the SQL expression `text` holds the search; and the condition's arguments."""
-    small = "".join(map(_small, search))
-    escaped = small.replace("!", "!!").replace("%", "!%").replace("_", "!_")
-    forms = {*search, *search.upper(), *_FINAL_SIGMA}
-    others = "".join(sorted(one for one in forms if not one.isascii() and one != _small(one) and _small(one) in small))
-    if not others:
-        return {f"lower({text}) LIKE ? ESCAPE '!'": (f"%{escaped}%",)}
-    return {f"lower(translate({text}, ?, ?)) LIKE ? ESCAPE '!'": (others, "".join(map(_small, others)), f"%{escaped}%")}
+def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
+    for start in range(0, len(values), _BATCH):
+        yield values[start : start + _BATCH]
 
 
-def translate(text: str, old: str, new: str) -> str:
-    """PostgreSQL's function of this name, for SQLite."""
-    for one, other in zip(old, new, strict=True):
-        text = text.replace(one, other)
-    return text
-
-
-def _small(letter: str) -> str:
-    return _FINAL_SIGMA.get(letter) or letter.lower()[0]
+def _trial_write(size: int) -> Script[None]:
+    name, filler = secrets.token_hex(8), secrets.token_hex(size // 2)  # random, or it would be compressed
+    yield Query("INSERT INTO cp_leases (name, holder, expires) VALUES (?, ?, 0)", (name, filler))
+    yield Query("DELETE FROM cp_leases WHERE name = ?", (name,))

@@ -1,8 +1,10 @@
-"""Taking turns across processes, without holding a database connection meanwhile.
+"""What processes share for a time: leases, by which they take turns, and the limits that they have learned.
 
-A lease is a row that names its holder and runs out after a few seconds. The holder renews it for as long as it works,
-so a process that dies keeps the others waiting only briefly. Leases save work and keep turns in order, but nothing is
-lost without them: commits check for conflicts by themselves.
+A lease is a row that names its holder and runs out after a few seconds, so it holds no database connection. The holder
+renews it for as long as it works, so a process that dies keeps the others waiting only briefly. Leases save work and
+keep turns in order, but nothing is lost without them: commits check for conflicts by themselves.
+
+The store's own clock decides when either runs out, so the replicas' clocks need not agree.
 """
 
 import asyncio
@@ -19,12 +21,12 @@ from context_proxy.errors import ProxyError, StoreError
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.message import digest
 from context_proxy.store.driver import Access, Query, Script, Store, operation
-from context_proxy.telemetry.logs import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer, store_optional
 from context_proxy.text import jsonio
 
-RELEASE = "DELETE FROM cp_leases WHERE name = ? AND holder = ?"
 LEASE_SECONDS = 6.0  # so long does a dead holder keep the others waiting
 CHANGE_WAIT_SECONDS = 600.0  # for a request that has no route, and so no timeout of its own
+RELEASE_LEASE = "DELETE FROM cp_leases WHERE name = ? AND holder = ?"
 _FIRST_POLL_SECONDS = 0.005
 _LONGEST_POLL_SECONDS = 0.2
 
@@ -37,7 +39,7 @@ class LeaseId(NamedTuple):
 @dataclass(slots=True)
 class Lease:
     id: LeaseId
-    lock: in_flight.Lock | None  # keeps this process's other tasks out, until it is let go
+    lock: in_flight.Lock | None = None  # keeps this process's other tasks out, until it is let go
     held: bool = False  # in the store
     failure: StoreError | None = None  # with the store down, only this process is kept out
     renewal: asyncio.TimerHandle | None = None
@@ -65,10 +67,10 @@ class Leases:
     async def hold(self, purpose: str, key: ConversationKey, wait_seconds: float | None = None) -> AsyncIterator[Lease]:
         """Raises ProxyError after `wait_seconds`. A background job, which no client waits for, gives none."""
         name = digest(jsonio.dumps([purpose, *key])).hex()
-        lock = self._locks.setdefault(name, in_flight.Lock())
-        lease = Lease(LeaseId(name, self._holder), lock=None)
+        lease = Lease(LeaseId(name, self._holder))
         try:
-            await self._wait_for(lease, lock, wait_seconds)
+            if not await self._take_if_free(lease):
+                await self._wait_for(lease, wait_seconds)
             yield lease
         finally:
             if lease.held:
@@ -76,29 +78,43 @@ class Leases:
             else:
                 lease.let_go()
 
-    async def _wait_for(self, lease: Lease, lock: in_flight.Lock, seconds: float | None) -> None:
+    async def _take_if_free(self, lease: Lease) -> bool:
+        """Nearly every lease is, and needs no timer."""
+        if lease.id.name in self._locks:
+            return False
+        await self._lock(lease)
+        return await self._take(lease)
+
+    async def _wait_for(self, lease: Lease, seconds: float | None) -> None:
+        pause = _FIRST_POLL_SECONDS
         try:
             async with asyncio.timeout(seconds):
-                await lock.acquire()
-                lease.lock = lock
-                await self._acquire(lease)
+                if lease.lock is None:
+                    await self._lock(lease)
+                while not await self._take(lease):
+                    with in_flight.blocked():
+                        await asyncio.sleep(pause)
+                    pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
         except TimeoutError:
             problem = f"This request has waited {seconds:g} seconds for an earlier one in its conversation to end."
             raise ProxyError(503, "conversation_busy", f"{problem} Send it again.") from None
 
-    async def _acquire(self, lease: Lease) -> None:
-        pause = _FIRST_POLL_SECONDS
+    async def _lock(self, lease: Lease) -> None:
+        lock = self._locks.setdefault(lease.id.name, in_flight.Lock())
+        await lock.acquire()
+        lease.lock = lock
+
+    async def _take(self, lease: Lease) -> bool:
+        """False while another process has it."""
         try:
-            while not await take_lease(self._store, lease.id, LEASE_SECONDS):
-                with in_flight.blocked():
-                    await asyncio.sleep(pause)
-                pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
+            lease.held = await take_lease(self._store, lease.id, LEASE_SECONDS)
         except StoreError as error:
             lease.failure = error
-            self._report(error, "A lease could not be taken.")
-        else:
-            lease.held = True
+            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} A lease could not be taken.")
+            return True
+        if lease.held:
             self._renew_later(lease)
+        return lease.held
 
     def _renew_later(self, lease: Lease) -> None:
         loop = asyncio.get_running_loop()
@@ -108,22 +124,16 @@ class Leases:
         if not lease.held:
             return
         self._renew_later(lease)
-        try:
+        with store_optional(self._observer, "A lease could not be renewed."):
             await take_lease(self._store, lease.id, LEASE_SECONDS)
-        except StoreError as error:
-            self._report(error, "A lease could not be renewed.")
 
     async def _release(self, lease: Lease) -> None:
         lease.held = False
         try:
-            await release_lease(self._store, lease.id)
-        except StoreError as error:
-            self._report(error, "A lease is left to run out.")
+            with store_optional(self._observer, "A lease is left to run out."):
+                await release_lease(self._store, lease.id)
         finally:
             lease.let_go()
-
-    def _report(self, error: StoreError, consequence: str) -> None:
-        self._observer.degraded(DegradedMode.STORE, "", f"{error.message} {consequence}")
 
 
 @operation(Access.SINGLE, light=True)
@@ -132,7 +142,7 @@ def take_lease(lease: LeaseId, seconds: float) -> Script[bool]:
     rows = yield Query(
         """INSERT INTO cp_leases (name, holder, expires) VALUES (?, ?, $NOW + ?)
         ON CONFLICT (name) DO UPDATE SET holder = excluded.holder, expires = excluded.expires
-        WHERE cp_leases.holder = excluded.holder OR cp_leases.expires < $NOW RETURNING name""",
+        WHERE cp_leases.holder = excluded.holder OR cp_leases.expires < $NOW $COUNTED""",
         (lease.name, lease.holder, seconds),
     )
     return bool(rows)
@@ -140,7 +150,7 @@ def take_lease(lease: LeaseId, seconds: float) -> Script[bool]:
 
 @operation(Access.SINGLE, light=True)
 def release_lease(lease: LeaseId) -> Script[None]:
-    yield Query(RELEASE, lease)
+    yield Query(RELEASE_LEASE, lease)
 
 
 @operation(Access.READ, light=True)

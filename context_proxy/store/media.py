@@ -6,8 +6,7 @@ loading a conversation never holds all of it. What is fetched for a request coun
 
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
-from itertools import pairwise, takewhile
-from typing import NamedTuple, TypeGuard, TypeVar
+from typing import TypeGuard, TypeVar
 
 from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.tasks import run_sized
@@ -24,13 +23,12 @@ from context_proxy.history.message import (
 from context_proxy.history.tree import Entry
 from context_proxy.immutable import replace
 from context_proxy.store.driver import Access, Query, Script, Store, batches, marks
-from context_proxy.store.turns import UNREAD_PAYLOAD, Commit
+from context_proxy.store.turns import UNREAD_PAYLOAD
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import all_strings, map_strings
 
 T = TypeVar("T")
 AddHandles = Callable[[Message, str], Message]  # it is also given the message's likeliest protocol
-
 _BYTES_AT_ONCE = 4 * 2**20  # or one row
 _PASSES = 4  # putting handles into a message takes about as long as parsing it so many times
 
@@ -51,7 +49,7 @@ async def entries_with_handles(entries: Sequence[Entry], add_handles: AddHandles
 async def loaded(
     store: Store, uid: int, entries: Sequence[Entry], *, first_seq: int, add_handles: AddHandles, protocol: str
 ) -> Sequence[Entry] | None:
-    """The entries with the payloads that `MESSAGES_BUT_MEDIA` left out. None if the conversation has gone."""
+    """The entries with the payloads that `read_changes` left unread. None if the conversation has gone."""
     unread = {
         seq: entry
         for seq, entry in enumerate(entries, first_seq)
@@ -167,49 +165,3 @@ def _group_by_size(uid: int, seqs: Sequence[int]) -> Script[list[list[int]]]:
 def _read_payloads(uid: int, seqs: Sequence[int]) -> Script[dict[int, bytes]]:
     sql = f"SELECT seq, payload FROM cp_messages WHERE conversation = ? AND seq IN ({marks(len(seqs))})"
     return {seq: bytes(payload) for seq, payload in (yield Query(sql, (uid, *seqs)))}
-
-
-# A commit's messages in the two forms in which they are kept.
-#
-# In both, the messages that a branch repeats give way to runs. The snapshot has handles for media, and the store has
-# the data.
-
-
-class Packed(NamedTuple):
-    for_snapshot: Commit
-    for_store: Commit
-
-
-async def pack(commit: Commit, snapshot: Conversation, store: Store, add_handles: AddHandles) -> Packed:
-    new = commit.messages
-    entries = await entries_with_handles(new, add_handles, commit.after.protocol)
-    if entries is new and not snapshot.messages.has_handles:
-        commit = await _with_runs(snapshot, commit)
-        return Packed(commit, commit)
-    commit = await _with_runs(snapshot, replace(commit, messages=entries))
-    whole = await as_stored(store, snapshot, commit.messages, originals=new)
-    return Packed(for_snapshot=commit, for_store=replace(commit, messages=whole))
-
-
-async def _with_runs(snapshot: Conversation, commit: Commit) -> Commit:
-    """The commit with runs in place of the messages that a new branch repeats.
-
-    The reply keeps rows of its own, since a later request may name any of its items.
-    """
-    request, before = commit.request, commit.before
-    messages = [message for message in commit.messages if isinstance(message, Message)]
-    sent = list(takewhile(lambda message: not request or message.index < request.length, messages))
-    if len(sent) < 2 or not before.messages or sent[0].parent == before.head:
-        return commit
-    if any(message.parent != previous.id for previous, message in pairwise(messages)):
-        return commit  # they fork, and a message inside a run cannot be a parent
-    if snapshot.is_broken:
-        return commit  # stored requests and responses name these messages, and could not find them inside a run
-    entries = await run_sized(
-        partial(snapshot.messages.as_entries, sent, request.protocol if request else commit.after.protocol),
-        json_bytes=sum(len(message.payload) for message in sent),
-        messages_read=len(sent),
-        messages_walked=before.messages,
-    )
-    entries += messages[len(sent) :]
-    return replace(commit, messages=entries, after=commit.after._replace(messages=before.messages + len(entries)))

@@ -21,115 +21,7 @@ from context_proxy.errors import StoreError, StoreFullError, UsageError
 from context_proxy.store import schema
 from context_proxy.store.driver import READS, Access, Script, Store
 
-# Reads a PostgreSQL URL as hosting services and other frameworks write it.
-#
-# asyncpg sends the server every option that it does not know as a setting, and the server refuses the connection.
-
-_DEFAULT_POOL_SIZE = 10
-_DEFAULT_CONNECT_SECONDS = 3
-
-# Options of libpq, Prisma and poolers that asyncpg has no use for, or no way to honour.
-_IGNORED = frozenset(
-    (
-        *("channel_binding", "gssencmode", "sslsni", "sslcompression", "load_balance_hosts", "tcp_user_timeout"),
-        *("keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "fallback_application_name"),
-        *("pgbouncer", "pool_timeout", "socket_timeout", "statement_cache_size", "prepared_statement_cache_size"),
-        *("pool_mode", "supa", "uselibpqcompat"),
-    )
-)
-# Other names for options that there are.
-_ALIASES = {"connection_limit": "pool_size", "schema": "search_path", "currentSchema": "search_path"}
-_SSL_MODES = {"true": "require", "false": "disable"}
-
-
-class PostgresAddress(NamedTuple):
-    dsn: str
-    pool_size: int
-    connect_seconds: int
-
-
-def read_url(url: str) -> PostgresAddress:
-    address, _, query = url.partition("?")
-    options = {_ALIASES.get(name, name): value for name, value in parse_qsl(query) if name not in _IGNORED}
-    pool_size = _whole_number(options, "pool_size", _DEFAULT_POOL_SIZE)
-    if pool_size < 1:
-        raise UsageError("The store's pool_size must be a positive whole number.")
-    # To libpq, zero means for ever, which would hang every request.
-    connect_seconds = _whole_number(options, "connect_timeout", 0) or _DEFAULT_CONNECT_SECONDS
-    if "ssl" in options:
-        mode = options.pop("ssl")
-        options.setdefault("sslmode", _SSL_MODES.get(mode, mode))
-    if options.get("search_path") == "public":
-        del options["search_path"]  # it is the default, and a pooler refuses the setting
-
-    dsn = "postgresql://" + address.partition("://")[2]  # without SQLAlchemy's "+asyncpg" and the like
-    return PostgresAddress(
-        f"{dsn}?{urlencode(options, quote_via=quote)}" if options else dsn, pool_size, connect_seconds
-    )
-
-
-def _whole_number(options: dict[str, str], name: str, default: int) -> int:
-    """Takes the option out."""
-    value = options.pop(name, str(default))
-    if not value.isdecimal():
-        raise UsageError(f"The store's {name} must be a positive whole number.")
-    return int(value)
-
-
-# Notices a database that has gone silent, so that requests do not each wait for it.
-#
-# A query that takes long proves nothing: it may be large, or be waiting for a lock or a connection. So when operations
-# are waiting and none has ended for a while, a probe decides. If that gets no answer either, the waiting operations
-# fail, and later ones fail at once. The probe is then repeated until it is answered.
-
 T = TypeVar("T")
-CHECK_SECONDS = 0.5
-
-
-class Watchdog:
-    def __init__(self, probe: Callable[[], Awaitable[bool]]) -> None:
-        """`probe` says whether the database answers, and has its own timeout."""
-        self._probe = probe
-        self._waiting: set[asyncio.Timeout] = set()
-        self._is_silent = False
-        self._has_answered = False  # since the last check
-
-    async def guard(self, operation: Callable[[], Awaitable[T]]) -> T:
-        """Raises StoreError if the database is silent, or is found to be meanwhile."""
-        if self._is_silent:
-            raise _silent()
-        try:
-            async with asyncio.timeout(None) as deadline:
-                self._waiting.add(deadline)
-                try:
-                    result = await operation()
-                finally:
-                    self._waiting.discard(deadline)
-        except TimeoutError:
-            raise _silent() from None
-        self._has_answered = True
-        return result
-
-    async def watch_forever(self) -> None:
-        while True:
-            was_waiting, self._has_answered = bool(self._waiting), False
-            await asyncio.sleep(CHECK_SECONDS)
-            if was_waiting and not self._has_answered and not await self._probe() and not self._has_answered:
-                await self._wait_for_an_answer()
-
-    async def _wait_for_an_answer(self) -> None:
-        self._is_silent = True
-        while self._waiting:
-            self._waiting.pop().reschedule(0)
-        while not await self._probe():
-            await asyncio.sleep(CHECK_SECONDS)
-        self._is_silent = False
-
-
-def _silent() -> StoreError:
-    return StoreError("the database has stopped answering")
-
-
 _WORDS = {
     "$SERIAL": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     "$FLOAT": "DOUBLE PRECISION",
@@ -137,8 +29,10 @@ _WORDS = {
     "$NOW": "date_part('epoch', clock_timestamp())",
     "$SKIP_LOCKED": "FOR UPDATE SKIP LOCKED",
     "$LOCK": "pg_advisory_xact_lock",
+    "$COUNTED": "RETURNING 1",
     "$POSTGRES": "",
 }
+CHECK_SECONDS = 0.5
 _MIGRATION_LOCK = 0x63747870  # "ctxp": an advisory lock, so that replicas that start together migrate in turn
 _MIGRATION_POLL_SECONDS = 0.1
 # A hosting service may set these for the role. Only PostgreSQL 17 and later have the last.
@@ -155,13 +49,27 @@ _CONNECTION_LOST = (
     asyncpg.InterfaceError,
     ConnectionResetError,
 )
+_DEFAULT_POOL_SIZE = 10
+_DEFAULT_CONNECT_SECONDS = 3
+# Options of libpq, Prisma and poolers that asyncpg has no use for, or no way to honour.
+_IGNORED = frozenset(
+    (
+        *("channel_binding", "gssencmode", "sslsni", "sslcompression", "load_balance_hosts", "tcp_user_timeout"),
+        *("keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "fallback_application_name"),
+        *("pgbouncer", "pool_timeout", "socket_timeout", "statement_cache_size", "prepared_statement_cache_size"),
+        *("pool_mode", "supa", "uselibpqcompat"),
+    )
+)
+# Other names for options that there are.
+_ALIASES = {"connection_limit": "pool_size", "schema": "search_path", "currentSchema": "search_path"}
+_SSL_MODES = {"true": "require", "false": "disable"}
 
 
 class PostgresStore(Store):
     def __init__(self, url: str) -> None:
         self._url = url
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
-        self._watchdog = Watchdog(self._answers)
+        self._watchdog = _Watchdog(self._answers)
         self._watching: asyncio.Task[None] | None = None
         self._scanning = asyncio.Lock()  # one scan at a time, so that scans cannot take the whole pool
 
@@ -322,3 +230,90 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, OSError):
         return f"the database cannot be reached ({type(error).__name__})"
     return str(error).partition("\n")[0]  # the lines after the first quote rows
+
+
+class _Watchdog:
+    """Notices a database that has gone silent, so that requests do not each wait for it.
+
+    A query that takes long proves nothing: it may be large, or be waiting for a lock or a connection. So when
+    operations are waiting and none has ended for a while, a probe decides. If that gets no answer either, the waiting
+    operations fail, and later ones fail at once. The probe is then repeated until it is answered.
+    """
+
+    def __init__(self, probe: Callable[[], Awaitable[bool]]) -> None:
+        """`probe` says whether the database answers, and has its own timeout."""
+        self._probe = probe
+        self._waiting: set[asyncio.Timeout] = set()
+        self._is_silent = False
+        self._has_answered = False  # since the last check
+
+    async def guard(self, operation: Callable[[], Awaitable[T]]) -> T:
+        """Raises StoreError if the database is silent, or is found to be meanwhile."""
+        if self._is_silent:
+            raise _silent()
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._waiting.add(deadline)
+                try:
+                    result = await operation()
+                finally:
+                    self._waiting.discard(deadline)
+        except TimeoutError:
+            raise _silent() from None
+        self._has_answered = True
+        return result
+
+    async def watch_forever(self) -> None:
+        while True:
+            was_waiting, self._has_answered = bool(self._waiting), False
+            await asyncio.sleep(CHECK_SECONDS)
+            if was_waiting and not self._has_answered and not await self._probe() and not self._has_answered:
+                await self._wait_for_an_answer()
+
+    async def _wait_for_an_answer(self) -> None:
+        self._is_silent = True
+        while self._waiting:
+            self._waiting.pop().reschedule(0)
+        while not await self._probe():
+            await asyncio.sleep(CHECK_SECONDS)
+        self._is_silent = False
+
+
+def _silent() -> StoreError:
+    return StoreError("the database has stopped answering")
+
+
+class _Address(NamedTuple):
+    dsn: str
+    pool_size: int
+    connect_seconds: int
+
+
+def read_url(url: str) -> _Address:
+    """As hosting services and other frameworks write it.
+
+    asyncpg sends the server every option that it does not know as a setting, and the server refuses the connection.
+    """
+    address, _, query = url.partition("?")
+    options = {_ALIASES.get(name, name): value for name, value in parse_qsl(query) if name not in _IGNORED}
+    pool_size = _whole_number(options, "pool_size", _DEFAULT_POOL_SIZE)
+    if pool_size < 1:
+        raise UsageError("The store's pool_size must be a positive whole number.")
+    # To libpq, zero means for ever, which would hang every request.
+    connect_seconds = _whole_number(options, "connect_timeout", 0) or _DEFAULT_CONNECT_SECONDS
+    if "ssl" in options:
+        mode = options.pop("ssl")
+        options.setdefault("sslmode", _SSL_MODES.get(mode, mode))
+    if options.get("search_path") == "public":
+        del options["search_path"]  # it is the default, and a pooler refuses the setting
+
+    dsn = "postgresql://" + address.partition("://")[2]  # without SQLAlchemy's "+asyncpg" and the like
+    return _Address(f"{dsn}?{urlencode(options, quote_via=quote)}" if options else dsn, pool_size, connect_seconds)
+
+
+def _whole_number(options: dict[str, str], name: str, default: int) -> int:
+    """Takes the option out."""
+    value = options.pop(name, str(default))
+    if not value.isdecimal():
+        raise UsageError(f"The store's {name} must be a positive whole number.")
+    return int(value)

@@ -9,7 +9,7 @@ from context_proxy.store.cache import ConversationCache
 from context_proxy.store.conversations import expire
 from context_proxy.store.driver import Store
 from context_proxy.telemetry import logs
-from context_proxy.telemetry.logs import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer, store_optional
 
 SWEEP_SECONDS = 60
 WATCH_SECONDS = 2  # so long may a conversation that another process has deleted stay in memory
@@ -35,7 +35,7 @@ class Retention:
         self._cache.drop_idle()
         now = time.time()
         used_before = now - self._seconds if self._seconds else 0.0
-        try:
+        with store_optional(self._observer, "Old conversations are removed later."):
             while True:
                 keys = await expire(
                     self._store, used_before=used_before, empty_before=now - _EMPTY_SECONDS, limit=_BATCH
@@ -45,8 +45,6 @@ class Retention:
                 for key in keys:
                     self._cache.forget(key)
                 logs.audit("delete", "expired conversations", by="the proxy", conversations=len(keys))
-        except StoreError as error:
-            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Old conversations are removed later.")
 
     async def sweep_forever(self) -> None:
         while True:

@@ -5,7 +5,7 @@ Some names in the tables differ from those in the code:
     node        a message's ID                      preamble    a request's system messages, or their hash
     depth       a message's index                   habit       `ClientStyle`
     reach       `Message.depends_on`                cp_handles  `ResponseRef`
-    owed_*      summariser spend that the next      cp_lessons  `LearnedLimits`
+    owed_*      summariser spend that the next      cp_lessons  learned limits
                 request will be charged for
 """
 

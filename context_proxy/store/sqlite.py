@@ -11,7 +11,7 @@ often the loop asks the writer thread for the checkpoint that it has skipped.
 
 Deleted text can be read in the log until that is truncated, which a read that is under way prevents. A checkpoint that
 waits for the read keeps every write waiting too. So it gives up soon and is made again until it succeeds, and only the
-delete's caller waits for that, for a while. A delete that finds no room is made again in steps: see orphans.py.
+delete's caller waits for that, for a while. A delete that finds no room is made again in steps: see disk.py.
 """
 
 import asyncio
@@ -19,8 +19,8 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -28,11 +28,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.errors import StoreError, StoreFullError, UsageError
-from context_proxy.store import driver, schema
-from context_proxy.store.disk import Disk, is_lack_of_room
-from context_proxy.store.driver import READS, Access, Query, Script, Store, marks
-
-# One SQLite connection: its settings, its format, and running a script on it. Every call here blocks.
+from context_proxy.store import schema
+from context_proxy.store.disk import Disk, checkpoint, is_lack_of_room, with_note_of_orphans
+from context_proxy.store.driver import READS, Access, Query, Script, Store
 
 T = TypeVar("T")
 _WORDS = {
@@ -42,176 +40,21 @@ _WORDS = {
     "$NOW": "clock()",
     "$SKIP_LOCKED": "",
     "$LOCK": "",  # writes take turns anyway
+    "$COUNTED": "",  # `RETURNING` would make a temporary table, and `_drive` has the count without it
     "$SQLITE": "",
 }
-_WAL_CHECKPOINT_PAGES = 250  # about 1 MB
-_WAL_SIZE_LIMIT_BYTES = 1_100_000  # a log that has grown past its usual size is cut back to this
-_WAL_SWITCH_ATTEMPTS = 50
-_WAL_SWITCH_PAUSE_SECONDS = 0.05
-
-
-def connect(path: Path, *, synchronous: str, busy_ms: int) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, timeout=busy_ms / 1000, isolation_level=None, check_same_thread=False)
-    connection.create_function("translate", 3, driver.translate, deterministic=True)
-    # SQLite's own clock ticks in milliseconds, which is too coarse to tell whether a request came before an erasure.
-    connection.create_function("clock", 0, time.time)
-    connection.execute("PRAGMA foreign_keys = ON")
-    connection.execute("PRAGMA secure_delete = ON")
-    connection.execute(f"PRAGMA journal_size_limit = {_WAL_SIZE_LIMIT_BYTES}")
-    connection.execute(f"PRAGMA synchronous = {synchronous}")
-    return connection
-
-
-def drive(connection: sqlite3.Connection, script: Script[T]) -> T:
-    """Run each query that the script yields and send it the rows, until it returns."""
-    try:
-        query = next(script)
-        while True:
-            execute = connection.executemany if query.many else connection.execute
-            rows = execute(_in_dialect(query.sql), query.arguments).fetchall()
-            query = script.send(rows)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-
-
-def checkpoint(connection: sqlite3.Connection, mode: str) -> bool:
-    """Says whether another connection stood in its way, so that it is worth making again. A failure is ignored."""
-    with suppress(sqlite3.Error):
-        is_blocked, _, _ = connection.execute(f"PRAGMA wal_checkpoint({mode})").fetchone()
-        return bool(is_blocked)
-    return False
-
-
-def allow_waiting(connection: sqlite3.Connection, milliseconds: int) -> None:
-    connection.execute(f"PRAGMA busy_timeout = {milliseconds}")
-    connection.execute(f"PRAGMA wal_autocheckpoint = {_WAL_CHECKPOINT_PAGES}")
-
-
-def forbid_waiting(connection: sqlite3.Connection) -> None:
-    """Make a connection safe for the event loop: it waits neither for a lock nor for a checkpoint's disk flush."""
-    connection.execute("PRAGMA busy_timeout = 0")
-    connection.execute("PRAGMA wal_autocheckpoint = 0")
-
-
-def switch_to_wal(connection: sqlite3.Connection) -> None:
-    """This pragma ignores the busy timeout, and several workers may be opening a new file at once."""
-    for attempt in range(1, _WAL_SWITCH_ATTEMPTS + 1):
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if attempt == _WAL_SWITCH_ATTEMPTS or error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
-                raise
-            time.sleep(_WAL_SWITCH_PAUSE_SECONDS)
-
-
-def migrate(connection: sqlite3.Connection) -> None:
-    if not schema.statements(_version(connection), but="$POSTGRES"):
-        return
-    connection.execute("PRAGMA foreign_keys = OFF")  # or a table that is made again would take all other rows with it
-    progress = schema.Progress()
-    with progress.reported():
-        _lock_for_migrating(connection)
-        # Another process may have migrated while this one waited for the lock.
-        for statement in progress.steps(_version(connection), but="$POSTGRES"):
-            connection.execute(_in_dialect(statement))
-        connection.execute(f"PRAGMA user_version = {len(schema.MIGRATIONS)}")
-        (conversations,) = connection.execute("SELECT count(*) FROM cp_conversations").fetchone()
-        connection.execute("COMMIT")
-    connection.execute("PRAGMA foreign_keys = ON")
-    progress.committed(conversations)
-
-
-def _lock_for_migrating(connection: sqlite3.Connection) -> None:
-    """Another process that upgrades an older store holds the lock for longer than the busy timeout."""
-    while True:
-        try:
-            connection.execute("BEGIN IMMEDIATE")
-            return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not _version(connection):
-                raise
-
-
-def _version(connection: sqlite3.Connection) -> int:
-    (version,) = connection.execute("PRAGMA user_version").fetchone()
-    return int(version)
-
-
-@cache
-def _in_dialect(sql: str) -> str:
-    return schema.in_dialect(sql, _WORDS)
-
-
-# Deleting from an SQLite store whose disk is full.
-#
-# One transaction for all of a conversation's rows may need more room in the log than there is. So a delete that finds
-# no room is made again in steps: first the conversation's own row, which takes it out of sight, and then the rows that
-# this has orphaned, a few at a time. disk.py keeps room for one such step.
-
-_ROWS_PER_STEP = 256
-_SUBJECT = "orphans"  # of a row among the learned limits, which is there for as long as any may be left
-
-
-@contextmanager
-def allowed(connection: sqlite3.Connection, disk: Disk) -> Iterator[None]:
-    """Make what room there can be, and let a delete leave the rows that refer to its own."""
-    disk.release_reserve()
-    checkpoint(connection, "RESTART")
-    connection.execute("PRAGMA foreign_keys = OFF")
-    try:
-        yield
-    finally:
-        connection.execute("PRAGMA foreign_keys = ON")
-
-
-def noting(delete: Callable[[], Script[T]]) -> Script[T]:
-    """The delete, with a note that never expires. After a crash, it has the next sweep finish the work."""
-    yield Query("INSERT OR REPLACE INTO cp_lessons VALUES (?, '', 0, 9e999)", (_SUBJECT,))
-    return (yield from delete())
-
-
-def clear(connection: sqlite3.Connection, disk: Disk) -> None:
-    """What cannot be cleared is left for the next delete or sweep."""
-    with suppress(sqlite3.Error):
-        note = connection.execute("SELECT rowid FROM cp_lessons WHERE subject = ?", (_SUBJECT,)).fetchone()
-        if not note:
-            return
-        disk.release_reserve()
-        cleared = []
-        for table in schema.OWNED_TABLES:
-            rows = [row for _, row, *_ in connection.execute(f"PRAGMA foreign_key_check({table})")]
-            for start in range(0, len(rows), _ROWS_PER_STEP):
-                cleared.append(_delete_rows(connection, table, rows[start : start + _ROWS_PER_STEP]))
-        if all(cleared):
-            _delete_rows(connection, "cp_lessons", note)
-        checkpoint(connection, "TRUNCATE")
-        disk.keep_room(connection)
-
-
-def _delete_rows(connection: sqlite3.Connection, table: str, rows: Sequence[int]) -> bool:
-    """In as many transactions as it takes. False if there is a row for which the log has no room."""
-    checkpoint(connection, "RESTART")
-    try:
-        connection.execute(f"DELETE FROM {table} WHERE rowid IN ({marks(len(rows))})", rows)
-        return True
-    except sqlite3.Error as error:
-        if not is_lack_of_room(error):
-            raise
-    half = len(rows) // 2
-    if not half:
-        return False
-    return _delete_rows(connection, table, rows[:half]) & _delete_rows(connection, table, rows[half:])
-
-
 _MIN_SQLITE_VERSION = (3, 35)  # for RETURNING
 _BUSY_MS = 3000
 _STILL_BUSY_MS = 50  # once a write has timed out, the next ones do not each wait as long
 _TRUNCATE_BUSY_MS = 20  # enough for the reads of a turn to end
 _TRUNCATE_PAUSE_SECONDS = 0.2
 _MAX_BATCH_SIZE = 128
-_LIGHT_WRITES_PER_CHECKPOINT = 32  # together they write about 1 MB, at which the thread makes one too
+_PAGES_OF_A_STATEMENT = 2  # about what a light write adds to the log
+_PAGES_OF_A_TRANSACTION = 8
+_WAL_CHECKPOINT_PAGES = 250  # about 1 MB
+_WAL_SIZE_LIMIT_BYTES = 1_100_000  # a log that has grown past its usual size is cut back to this
+_WAL_SWITCH_ATTEMPTS = 50
+_WAL_SWITCH_PAUSE_SECONDS = 0.05
 
 
 class _Job(NamedTuple):
@@ -230,7 +73,7 @@ class SqliteStore(Store):
         path, _, options = url.removeprefix("sqlite:///").partition("?")
         self.path = Path(path).expanduser().absolute()
         self._synchronous = "FULL" if options == "synchronous=full" else "NORMAL"
-        self._connect = partial(connect, self.path, synchronous=self._synchronous, busy_ms=_BUSY_MS)
+        self._connect = partial(_connect, self.path, synchronous=self._synchronous, busy_ms=_BUSY_MS)
         self._disk = Disk(self.path)
         self._reads: dict[Access, _Queue] = {access: SimpleQueue() for access in READS}
         self._writes: _Queue = SimpleQueue()
@@ -239,7 +82,7 @@ class SqliteStore(Store):
         self._writer: sqlite3.Connection | None = None
         self._lock_timed_out = False  # whether the last batch of writes failed to get the lock
         self._queued_writes = 0  # while there are none, the event loop may use the writer's connection
-        self._light_writes = 0
+        self._light_pages = 0  # about how many the event loop has written since it asked for a checkpoint
         self._log_holds_deleted = False  # only the writer thread sets it
         self._truncating: asyncio.Task[None] | None = None
 
@@ -268,10 +111,12 @@ class SqliteStore(Store):
     async def run(self, script: Callable[[], Script[T]], access: Access, light: bool = False) -> T:
         if not self._threads or not self._writer:
             raise StoreError("it is closed")
-        waits_for_disk = access not in READS and self._synchronous == "FULL"
+        waits_for_disk = self._synchronous == "FULL" and access not in READS
         if light and not waits_for_disk and self._queued_writes == 0:
-            with suppress(sqlite3.Error, OSError):  # the thread will wait for the lock, or report the failure
+            try:
                 return self._run_on_loop(self._writer, script(), access)
+            except (sqlite3.Error, OSError):
+                pass  # the thread will wait for the lock, or report the failure
         result = await self._enqueue(script, access)
         if access is Access.ERASE and result and self._truncating:
             await asyncio.wait([self._truncating], timeout=_BUSY_MS / 1000)
@@ -280,12 +125,17 @@ class SqliteStore(Store):
     def _run_on_loop(self, connection: sqlite3.Connection, script: Script[T], access: Access) -> T:
         self._check_file()
         if access in READS:
-            return drive(connection, script)
-        connection.execute("BEGIN IMMEDIATE")
-        with connection:
-            result = drive(connection, script)
-        self._light_writes += 1
-        if self._light_writes % _LIGHT_WRITES_PER_CHECKPOINT == 0:
+            return _drive(connection, script)
+        if access is Access.SINGLE:
+            result = _drive(connection, script)
+            self._light_pages += _PAGES_OF_A_STATEMENT
+        else:
+            connection.execute("BEGIN IMMEDIATE")
+            with connection:
+                result = _drive(connection, script)
+            self._light_pages += _PAGES_OF_A_TRANSACTION
+        if self._light_pages >= _WAL_CHECKPOINT_PAGES:
+            self._light_pages = 0
             # The job still runs. Cancelling its future only says that nobody waits for the result.
             self._enqueue(_restart_log, Access.WRITE).cancel()
         return result
@@ -344,9 +194,9 @@ class SqliteStore(Store):
             self.path.touch(mode=0o600)
         self._inode = self.path.stat().st_ino
         connection = self._connect()
-        switch_to_wal(connection)
-        migrate(connection)
-        forbid_waiting(connection)
+        _switch_to_wal(connection)
+        _migrate(connection)
+        _forbid_waiting(connection)
         return connection
 
     def _start_thread(self, queue: _Queue, connection: sqlite3.Connection, run_batch: _BatchRunner) -> None:
@@ -374,7 +224,7 @@ class SqliteStore(Store):
         connection.close()
 
     def _write_batch(self, connection: sqlite3.Connection, jobs: list[_Job]) -> list[Any]:
-        allow_waiting(connection, _STILL_BUSY_MS if self._lock_timed_out else _BUSY_MS)
+        _allow_waiting(connection, _STILL_BUSY_MS if self._lock_timed_out else _BUSY_MS)
         try:
             if any(job.script is _restart_log for job in jobs):
                 checkpoint(connection, "PASSIVE")
@@ -384,14 +234,14 @@ class SqliteStore(Store):
                 if isinstance(results[place], StoreFullError):
                     results[place] = self._try_alone(connection, job)
             if any(job.access is Access.ERASE for job in jobs):
-                clear(connection, self._disk)
+                self._disk.clear_orphans(connection)
             has_deleted = any(job.access is Access.ERASE and result for job, result in zip(jobs, results, strict=True))
             if has_deleted or any(job.script is _truncate_log for job in jobs):
-                allow_waiting(connection, _TRUNCATE_BUSY_MS)
+                _allow_waiting(connection, _TRUNCATE_BUSY_MS)
                 self._log_holds_deleted = checkpoint(connection, "TRUNCATE")
             return results
         finally:
-            forbid_waiting(connection)
+            _forbid_waiting(connection)
 
     def _transact(self, connection: sqlite3.Connection, jobs: list[_Job]) -> list[Any]:
         try:
@@ -406,8 +256,8 @@ class SqliteStore(Store):
     def _try_alone(self, connection: sqlite3.Connection, job: _Job) -> Any:
         """It may have been another job of its batch that found no room, or only the log that was full."""
         if job.access is Access.ERASE:
-            with allowed(connection, self._disk):
-                (result,) = self._transact(connection, [job._replace(script=partial(noting, job.script))])
+            with self._disk.orphans_allowed(connection):
+                (result,) = self._transact(connection, [job._replace(script=partial(with_note_of_orphans, job.script))])
             return result
         checkpoint(connection, "PASSIVE")
         (result,) = self._transact(connection, [job])
@@ -465,8 +315,104 @@ def _run_in_savepoints(connection: sqlite3.Connection, jobs: list[_Job]) -> list
 def _outcome(connection: sqlite3.Connection, job: _Job) -> Any:
     """The script's result, or the exception for its caller."""
     try:
-        return drive(connection, job.script())
+        return _drive(connection, job.script())
     except sqlite3.Error as error:
         return _store_error(error)
     except Exception as error:  # noqa: BLE001 - raised again in the caller, and this thread must live on
         return error
+
+
+# One connection. Every call here blocks.
+
+
+def _connect(path: Path, *, synchronous: str, busy_ms: int) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, timeout=busy_ms / 1000, isolation_level=None, check_same_thread=False)
+    connection.create_function("translate", 3, _translate, deterministic=True)
+    # SQLite's own clock ticks in milliseconds, which is too coarse to tell whether a request came before an erasure.
+    connection.create_function("clock", 0, time.time)
+    connection.execute("PRAGMA foreign_keys = ON")
+    connection.execute("PRAGMA secure_delete = ON")
+    connection.execute(f"PRAGMA journal_size_limit = {_WAL_SIZE_LIMIT_BYTES}")
+    connection.execute(f"PRAGMA synchronous = {synchronous}")
+    return connection
+
+
+def _drive(connection: sqlite3.Connection, script: Script[T]) -> T:
+    """Run each query that the script yields and send it the rows, until it returns."""
+    try:
+        query = next(script)
+        while True:
+            execute = connection.executemany if query.many else connection.execute
+            cursor = execute(_in_dialect(query.sql), query.arguments)
+            query = script.send(cursor.fetchall() if cursor.description else [()] * cursor.rowcount)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+def _allow_waiting(connection: sqlite3.Connection, milliseconds: int) -> None:
+    connection.execute(f"PRAGMA busy_timeout = {milliseconds}")
+    connection.execute(f"PRAGMA wal_autocheckpoint = {_WAL_CHECKPOINT_PAGES}")
+
+
+def _forbid_waiting(connection: sqlite3.Connection) -> None:
+    """Make a connection safe for the event loop: it waits neither for a lock nor for a checkpoint's disk flush."""
+    connection.execute("PRAGMA busy_timeout = 0")
+    connection.execute("PRAGMA wal_autocheckpoint = 0")
+
+
+def _switch_to_wal(connection: sqlite3.Connection) -> None:
+    """This pragma ignores the busy timeout, and several workers may be opening a new file at once."""
+    for attempt in range(1, _WAL_SWITCH_ATTEMPTS + 1):
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if attempt == _WAL_SWITCH_ATTEMPTS or error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise
+            time.sleep(_WAL_SWITCH_PAUSE_SECONDS)
+
+
+def _migrate(connection: sqlite3.Connection) -> None:
+    if not schema.statements(_version(connection), but="$POSTGRES"):
+        return
+    connection.execute("PRAGMA foreign_keys = OFF")  # or a table that is made again would take all other rows with it
+    progress = schema.Progress()
+    with progress.reported():
+        _lock_for_migrating(connection)
+        # Another process may have migrated while this one waited for the lock.
+        for statement in progress.steps(_version(connection), but="$POSTGRES"):
+            connection.execute(_in_dialect(statement))
+        connection.execute(f"PRAGMA user_version = {len(schema.MIGRATIONS)}")
+        (conversations,) = connection.execute("SELECT count(*) FROM cp_conversations").fetchone()
+        connection.execute("COMMIT")
+    connection.execute("PRAGMA foreign_keys = ON")
+    progress.committed(conversations)
+
+
+def _lock_for_migrating(connection: sqlite3.Connection) -> None:
+    """Another process that upgrades an older store holds the lock for longer than the busy timeout."""
+    while True:
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not _version(connection):
+                raise
+
+
+def _version(connection: sqlite3.Connection) -> int:
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    return int(version)
+
+
+@cache
+def _in_dialect(sql: str) -> str:
+    return schema.in_dialect(sql, _WORDS)
+
+
+def _translate(text: str, old: str, new: str) -> str:
+    """PostgreSQL's function of this name, for SQLite."""
+    for one, other in zip(old, new, strict=True):
+        text = text.replace(one, other)
+    return text

@@ -5,12 +5,11 @@ Those by tenant and route belong to no conversation, and outlive a delete. Those
 
 import secrets
 from collections.abc import Sequence
-from functools import partial
 from time import time as now
 from typing import Any, NamedTuple
 
 from context_proxy.history.conversation import RequestRecord, Spend
-from context_proxy.store.driver import Access, Query, Script, Store, batches, marks, operation
+from context_proxy.store.driver import Access, Query, Script, batches, marks, operation
 from context_proxy.store.users import HASHED
 from context_proxy.text.jsonio import decode_text
 
@@ -53,7 +52,7 @@ _MARKS = marks(len(Totals._fields))
 # In PostgreSQL, a row that another transaction is adding to is passed over, and a day gets one more row instead. So the
 # turns of one tenant never wait for each other's commits.
 _ADD = f"""UPDATE cp_usage SET {", ".join(f"{name} = {name} + ?" for name in Totals._fields)} WHERE id = (
-    SELECT id FROM cp_usage WHERE tenant = ? AND day = ? AND route = ? LIMIT 1 $SKIP_LOCKED) RETURNING day"""
+    SELECT id FROM cp_usage WHERE tenant = ? AND day = ? AND route = ? LIMIT 1 $SKIP_LOCKED) $COUNTED"""
 _BEGIN = f"INSERT INTO cp_usage (id, tenant, day, route, {COLUMNS}) VALUES (?, ?, ?, ?, {_MARKS})"
 _ADD_FOR_USER = f"""INSERT INTO cp_user_usage (conversation, day, tenant, end_user, {COLUMNS})
     VALUES (?, ?, ?, ?, {_MARKS}) ON CONFLICT (conversation, day, end_user)
@@ -99,12 +98,15 @@ def add(account: Account, time: float, totals: Totals) -> Script[None]:
         yield Query(_ADD_FOR_USER, (account.uid, day, account.tenant, account.user, *totals))
 
 
-async def totals(store: Store, by: str, *, tenant: str | None, days: range) -> list[Group]:
+@operation(Access.WRITE, light=True)
+def add_usage(tenant: str, route: str, totals: Totals) -> Script[None]:
+    """For what was spent on no stored conversation."""
+    yield from add(Account(0, tenant, None, route), now(), totals)
+
+
+@operation(Access.SCAN)
+def totals(by: str, *, tenant: str | None, days: range) -> Script[list[Group]]:
     """`by` is one of `GROUPS`. With no tenant, those of every tenant."""
-    return await store.run(partial(_totals, by, tenant, days), Access.SCAN)
-
-
-def _totals(by: str, tenant: str | None, days: range) -> Script[list[Group]]:
     condition = "day >= ? AND day < ?"
     arguments: list[Any] = [days.start, days.stop]
     if tenant is not None:
@@ -126,9 +128,3 @@ def _as_sent(hashed: Sequence[str]) -> Script[dict[str, str]]:
         sql = f"SELECT DISTINCT end_user, as_sent FROM cp_writers WHERE end_user IN ({marks(len(batch))})"
         found.update((user, decode_text(as_sent)) for user, as_sent in (yield Query(sql, batch)) if as_sent)
     return found
-
-
-@operation(Access.WRITE, light=True)
-def add_usage(tenant: str, route: str, totals: Totals) -> Script[None]:
-    """For what was spent on no stored conversation."""
-    yield from add(Account(0, tenant, None, route), now(), totals)

@@ -35,6 +35,49 @@ class Writer(NamedTuple):
     arrived: float  # by `time.monotonic`, before the body was read
 
 
+@operation(Access.WRITE, light=True)
+def add_writer(key: ConversationKey, writer: Writer, time: float, *, shares: bool) -> Script[int | None]:
+    """Note that a user is about to write in a conversation, which is made empty if there is none.
+
+    Returns its `uid`, or None if the user has been erased since the request arrived. One that is another user's is
+    left as it is, unless the writer `shares` it.
+    """
+    if not (yield from may_enter(key.tenant, writer)):
+        return None
+    [(uid, owner)] = yield Query(
+        """INSERT INTO cp_conversations (tenant, name, scope, created, updated) VALUES (?, ?, ?, ?, ?)
+        ON CONFLICT (tenant, name, scope) DO UPDATE SET created = cp_conversations.created
+        RETURNING uid, end_user""",
+        (*key, time, time),
+    )
+    if shares or owner is None:
+        yield from enter(uid, [writer.user])
+    return int(uid)
+
+
+@operation(Access.READ, light=True)
+def has_written(uid: int, user: str) -> Script[bool]:
+    return bool((yield Query("SELECT 1 FROM cp_writers WHERE conversation = ? AND end_user = ?", (uid, user))))
+
+
+@operation(Access.READ, light=True)
+def is_erased(tenant: str, writer: Writer) -> Script[bool]:
+    return (yield from _is_erased(tenant, writer))
+
+
+@operation(Access.READ)
+def read_writers(uid: int) -> Script[list[str]]:
+    """Their IDs, as the application sent them."""
+    rows = yield Query("SELECT end_user, as_sent FROM cp_writers WHERE conversation = ? ORDER BY end_user", (uid,))
+    return [jsonio.decode_text(as_sent) if as_sent else str(user) for user, as_sent in rows]
+
+
+@operation(Access.READ)
+def read_tenants(user: str) -> Script[list[str]]:
+    rows = yield Query(f"SELECT DISTINCT tenant FROM cp_conversations WHERE {WRITTEN_BY}", (user,))
+    return [str(tenant) for (tenant,) in rows]
+
+
 def enter(uid: int, users: Sequence[User]) -> Script[None]:
     """The first user of all becomes the conversation's own."""
     for user in users:
@@ -96,46 +139,3 @@ def _lock(user: str) -> Script[None]:
 
 def _subject(tenant: str | None, user: str) -> int:
     return int.from_bytes(digest(jsonio.dumps([tenant, user]))[:8], signed=True)
-
-
-@operation(Access.WRITE, light=True)
-def add_writer(key: ConversationKey, writer: Writer, time: float, *, shares: bool) -> Script[int | None]:
-    """Note that a user is about to write in a conversation, which is made empty if there is none.
-
-    Returns its `uid`, or None if the user has been erased since the request arrived. One that is another user's is
-    left as it is, unless the writer `shares` it.
-    """
-    if not (yield from may_enter(key.tenant, writer)):
-        return None
-    [(uid, owner)] = yield Query(
-        """INSERT INTO cp_conversations (tenant, name, scope, created, updated) VALUES (?, ?, ?, ?, ?)
-        ON CONFLICT (tenant, name, scope) DO UPDATE SET created = cp_conversations.created
-        RETURNING uid, end_user""",
-        (*key, time, time),
-    )
-    if shares or owner is None:
-        yield from enter(uid, [writer.user])
-    return int(uid)
-
-
-@operation(Access.READ, light=True)
-def has_written(uid: int, user: str) -> Script[bool]:
-    return bool((yield Query("SELECT 1 FROM cp_writers WHERE conversation = ? AND end_user = ?", (uid, user))))
-
-
-@operation(Access.READ, light=True)
-def is_erased(tenant: str, writer: Writer) -> Script[bool]:
-    return (yield from _is_erased(tenant, writer))
-
-
-@operation(Access.READ)
-def read_writers(uid: int) -> Script[list[str]]:
-    """Their IDs, as the application sent them."""
-    rows = yield Query("SELECT end_user, as_sent FROM cp_writers WHERE conversation = ? ORDER BY end_user", (uid,))
-    return [jsonio.decode_text(as_sent) if as_sent else str(user) for user, as_sent in rows]
-
-
-@operation(Access.READ)
-def read_tenants(user: str) -> Script[list[str]]:
-    rows = yield Query(f"SELECT DISTINCT tenant FROM cp_conversations WHERE {WRITTEN_BY}", (user,))
-    return [str(tenant) for (tenant,) in rows]

@@ -23,11 +23,13 @@ from context_proxy.protocols import READERS
 from context_proxy.store import make_store, opened, schema
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.conversations import (
+    MOST_ANCHORS,
     Position,
     delete_conversation,
     erase_user,
     expire,
     list_overviews,
+    read_holders,
     read_requests,
 )
 from context_proxy.store.driver import Access, Query
@@ -35,11 +37,9 @@ from context_proxy.store.leases import LeaseId, read_limits, release_lease, take
 from context_proxy.store.recall import Vector, add_vectors, read_vectors
 from context_proxy.store.responses import ResponseRef, delete_refs, find_responses, read_response, split_response
 from context_proxy.store.turns import (
-    MOST_ANCHORS,
     Commit,
     add_summary,
     read_changes,
-    read_holders,
     reserve,
     write_commit,
 )
@@ -194,7 +194,9 @@ async def test_anchors_refs_and_vectors_are_found_by_their_owner_alone(store):
     uid = await write_commit(store, KEY, first := turn(new_anchors=[b"old"], response_refs=[ref]))
     await write_commit(store, KEY, turn(first.after._replace(uid=uid), "More.", new_anchors=[b"new"]))
     many = [str(number).encode() for number in range(MOST_ANCHORS - 2)]
-    assert await read_holders(store, "ann", None, [*many, b"new", b"old"]) == [(b"new", KEY), (b"old", KEY)]
+    state = (await read_changes(store, KEY, Conversation())).state
+    holders = await read_holders(store, "ann", None, [*many, b"new", b"old"])
+    assert holders == [(b"new", KEY, state), (b"old", KEY, state)]
     assert await read_holders(store, "bob", None, [b"new"]) == await read_holders(store, "ann", "cy", [b"new"]) == []
     (found,) = await find_responses(store, "ann", ["resp", "other"])
     assert (found.key, found.ref, found.size) == (KEY, ref._replace(body=None), 2)
