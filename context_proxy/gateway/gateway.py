@@ -5,7 +5,7 @@ The turn is committed before that last byte is sent, so a client that has a whol
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 from context_proxy.concurrency.tasks import run_sized
@@ -40,6 +40,8 @@ _LONGEST_ERROR = 4000  # bytes of a provider's error that go into an error event
 _KEEP_ALIVE = b": keep-alive\n\n"
 _KEEP_ALIVE_SECONDS = 5.0
 
+_BYPASS_VALUES = {"": False, "false": False, "0": False, "true": True, "1": True}
+
 
 class Preview(NamedTuple):
     plan: Draft
@@ -54,7 +56,7 @@ class Gateway:
 
     async def converse(self, client: ClientRequest, writer: ResponseWriter) -> None:
         """Raises ProxyError only while nothing has been sent. After that, a failure is an error event."""
-        if passthrough.is_asked_for(client.caller.headers):
+        if _asks_to_bypass(client.caller.headers):
             return await self._bypass(client.adapter.name, client, writer)
         asked, trace = await self._read(client), client.trace
         if asked.request.asks_to_compact and "responses" not in asked.target.protocols:
@@ -83,7 +85,7 @@ class Gateway:
             return Preview(draft, context_headers(draft, turn.warnings))
 
     async def compact(self, client: ClientRequest, writer: ResponseWriter) -> None:
-        if passthrough.is_asked_for(client.caller.headers):
+        if _asks_to_bypass(client.caller.headers):
             await self._bypass("compact", client, writer)
             return
         asked = await self._read(client)
@@ -104,7 +106,7 @@ class Gateway:
 
     async def _bypass(self, endpoint: str, client: ClientRequest, writer: ResponseWriter) -> None:
         body, target = await self._read_plainly(client, messages_field=client.adapter.field)
-        await passthrough.relay(self._providers, target, endpoint, body, client, writer)
+        await passthrough.bypass(self._providers, target, endpoint, body, client, writer)
 
     async def _read_plainly(self, client: ClientRequest, *, messages_field: str) -> tuple[Object, Target]:
         """For a request that takes no turn, and so needs only its model looked at."""
@@ -353,3 +355,11 @@ def _trace_commit(turn: OpenTurn, trace: RequestTrace) -> None:
         trace.forwarded += exchange.lookup_input_tokens
         trace.cached += exchange.lookup_cached_tokens
         trace.lookups = [lookup.outcome for one in exchange.rounds for lookup in one.lookups]
+
+
+def _asks_to_bypass(headers: Mapping[str, str]) -> bool:
+    """A misspelt value is refused, since its sender counts on nothing being stored."""
+    value = _BYPASS_VALUES.get(headers.get("x-context-bypass", "").strip().lower())
+    if value is None:
+        raise invalid("X-Context-Bypass", "must be true or false")
+    return value

@@ -3,11 +3,13 @@
 A request that names a model goes to that model's route. One about files, batches and the like names none, and concerns
 an account at a provider. It goes to the route that the setting `passthrough` names. Under `run`, a request for any
 other path goes to the program's own provider.
+
+So does a conversation with `X-Context-Bypass: true`: it goes as it is, and the store is neither read nor written.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from urllib.parse import quote, urlsplit
 
@@ -31,6 +33,9 @@ _ADDED_HEADERS = [
     ("content-security-policy", "sandbox"),
     ("x-content-type-options", "nosniff"),
 ]
+
+_NAMES_HISTORY = ("previous_response_id", "conversation")
+_BYPASS_HEADERS = [("x-context-action", "none")]
 
 
 class Passthrough:
@@ -129,22 +134,7 @@ async def _with_own_results_urls(chunks: AsyncIterator[bytes]) -> AsyncIterator[
     yield jsonio.dumps(reply) if ended else content
 
 
-# `X-Context-Bypass: true`: the request goes to its route as it is, once, and the store is neither read nor written.
-
-_VALUES = {"": False, "false": False, "0": False, "true": True, "1": True}
-_NAMES_HISTORY = ("previous_response_id", "conversation")
-_HEADERS = [("x-context-action", "none")]
-
-
-def is_asked_for(headers: Mapping[str, str]) -> bool:
-    """A misspelt value is refused, since its sender counts on nothing being stored."""
-    value = _VALUES.get(headers.get("x-context-bypass", "").strip().lower())
-    if value is None:
-        raise invalid("X-Context-Bypass", "must be true or false")
-    return value
-
-
-async def relay(
+async def bypass(
     providers: Providers, target: Target, endpoint: str, body: Object, client: ClientRequest, writer: ResponseWriter
 ) -> None:
     """`endpoint` is the client's protocol, or "compact"."""
@@ -160,9 +150,9 @@ async def relay(
     client.trace.upstream_seconds = time.perf_counter() - started
     try:
         if response.chunks is None:
-            await send_whole(writer, client.adapter, response, _HEADERS)
+            await send_whole(writer, client.adapter, response, _BYPASS_HEADERS)
         else:
-            await start_stream(writer, response, _HEADERS)
+            await start_stream(writer, response, _BYPASS_HEADERS)
             await _pass_on(response.chunks, client, writer)
     finally:
         if response.close:

@@ -1,4 +1,4 @@
-"""Relays a provider's stream event by event.
+"""The way back to the client: its headers, a whole reply, and relaying a provider's stream event by event.
 
 A stream has three stages. Until the reply begins, events are held back, because the provider may still refuse the
 request and it can then be sent again unseen. Once it has begun, each event is passed on as it comes, and nothing is
@@ -29,6 +29,57 @@ from context_proxy.text import jsonio
 KEEP_ALIVE_HOLD_SECONDS = 2.0
 _MOST_UNREAD_CHUNKS = 256
 _LAST_KINDS = (EventKind.END, EventKind.ERROR)
+
+
+class ClientRequest(Struct, frozen=True):
+    caller: Caller
+    adapter: ProtocolAdapter
+    body: bytes
+    trace: RequestTrace
+    limit_unread: Callable[[float], None] | None = None  # sets the seconds for which it may leave its reply unread
+
+
+class ResponseWriter(Protocol):
+    @property
+    def started(self) -> bool:
+        """Whether the status and headers have gone out."""
+
+    async def start(self, status: int, headers: Headers, length: int | None) -> None: ...
+
+    async def write(self, data: bytes, last: bool) -> None: ...
+
+
+def context_headers(draft: Draft, warnings: list[str]) -> Headers:
+    history = draft.turn.history
+    headers = [
+        ("x-context-action", draft.action),
+        ("x-context-original-tokens", str(draft.original_tokens)),
+        ("x-context-forwarded-tokens", str(draft.forwarded_tokens)),
+        ("x-context-restored", str(history.restored - history.superseded)),
+    ]
+    if warnings:
+        headers.append(("x-context-warning", ", ".join(warnings)))
+    return headers
+
+
+async def start_stream(writer: ResponseWriter, response: UpstreamResponse, headers: Headers) -> None:
+    """It has started already if keep-alives were passed on."""
+    if writer.started:
+        return
+    if "x-accel-buffering" not in dict(response.headers):
+        headers = [("x-accel-buffering", "no"), *headers]  # or nginx would hold the events back
+    await writer.start(200, [*response.headers, *headers], None)
+
+
+async def send_whole(
+    writer: ResponseWriter, adapter: ProtocolAdapter, response: UpstreamResponse, headers: Headers
+) -> None:
+    body = response.body
+    if response.error:
+        body = jsonio.dumps(adapter.error(response.error))
+        headers = [("content-type", "application/json"), *headers]
+    await writer.start(response.status, [*response.headers, *headers], len(body))
+    await writer.write(body, last=True)
 
 
 class Relay:
@@ -144,57 +195,3 @@ class Relay:
             raw += self._round.close()
         self.ending = raw
         self.error = rest.data if rest and kind is EventKind.ERROR else None
-
-
-# The client's side of an exchange: its request, and the way back to it.
-
-
-class ClientRequest(Struct, frozen=True):
-    caller: Caller
-    adapter: ProtocolAdapter
-    body: bytes
-    trace: RequestTrace
-    limit_unread: Callable[[float], None] | None = None  # sets the seconds for which it may leave its reply unread
-
-
-class ResponseWriter(Protocol):
-    @property
-    def started(self) -> bool:
-        """Whether the status and headers have gone out."""
-
-    async def start(self, status: int, headers: Headers, length: int | None) -> None: ...
-
-    async def write(self, data: bytes, last: bool) -> None: ...
-
-
-def context_headers(draft: Draft, warnings: list[str]) -> Headers:
-    history = draft.turn.history
-    headers = [
-        ("x-context-action", draft.action),
-        ("x-context-original-tokens", str(draft.original_tokens)),
-        ("x-context-forwarded-tokens", str(draft.forwarded_tokens)),
-        ("x-context-restored", str(history.restored - history.superseded)),
-    ]
-    if warnings:
-        headers.append(("x-context-warning", ", ".join(warnings)))
-    return headers
-
-
-async def start_stream(writer: ResponseWriter, response: UpstreamResponse, headers: Headers) -> None:
-    """It has started already if keep-alives were passed on."""
-    if writer.started:
-        return
-    if "x-accel-buffering" not in dict(response.headers):
-        headers = [("x-accel-buffering", "no"), *headers]  # or nginx would hold the events back
-    await writer.start(200, [*response.headers, *headers], None)
-
-
-async def send_whole(
-    writer: ResponseWriter, adapter: ProtocolAdapter, response: UpstreamResponse, headers: Headers
-) -> None:
-    body = response.body
-    if response.error:
-        body = jsonio.dumps(adapter.error(response.error))
-        headers = [("content-type", "application/json"), *headers]
-    await writer.start(response.status, [*response.headers, *headers], len(body))
-    await writer.write(body, last=True)

@@ -26,43 +26,14 @@ from context_proxy.recall.passages import Calls, ToolCall, call_heading, in_brie
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
-# As much of a text as an explanation shows, and where a search matches it.
-
-LONGEST_TEXT = 20_000
-_LEAD_EXCERPTS = 1000  # characters shown before a match that lies deep in a longer text
-_WHERE_IT_IS = " The export has the whole text."
-
-
-def folded(text: str) -> str:
-    """The same for any case, and whether or not an accent is a character of its own."""
-    return unicodedata.normalize("NFC", text).casefold()
-
-
-def find_text(text: str, search: str) -> re.Match[str] | None:
-    return re.search(re.escape(search), text, re.IGNORECASE) if search else None
-
-
-def excerpt(text: str, search: str = "", *, is_exported: bool = True) -> str:
-    """A very long text's opening, or the part that matches. The note differs from a shortened message's on purpose."""
-    if len(text) <= LONGEST_TEXT:
-        return text
-    match = find_text(text, search)
-    start = max(0, match.start() - _LEAD_EXCERPTS) if match and match.end() > LONGEST_TEXT else 0
-    end = start + LONGEST_TEXT
-    note = "[{:,} more characters are not shown here.{}]"
-    advice = _WHERE_IT_IS if is_exported else ""
-    lines = [text[start:end]]
-    if start:
-        lines.insert(0, note.format(start, advice))
-    if end < len(text):
-        lines.append(note.format(len(text) - end, advice))
-    return "\n".join(lines)
-
-
 _MARKS = (None, *Origin)
 _RUN = re.compile(b"|".join(re.escape(bytes([code])) + b"+" for code in range(len(_MARKS))))
 _SHORT_STRETCH = 400  # characters; one that is no longer than this is always shown whole
 _LEAD = 200  # characters shown before a match
+
+LONGEST_TEXT = 20_000
+_EXCERPT_LEAD = 1000  # characters shown before a match that lies deep in a longer text
+_WHERE_IT_IS = " The export has the whole text."
 
 
 class _Field:
@@ -266,7 +237,30 @@ def _stretches(one: _Field, most: int, search: str) -> Iterator[Object]:
             yield {"text": "", "via": via, "skipped": last - end}
 
 
-# A page of a branch's messages, as they are searched for and shown.
+def folded(text: str) -> str:
+    """The same for any case, and whether or not an accent is a character of its own."""
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def find_text(text: str, search: str) -> re.Match[str] | None:
+    return re.search(re.escape(search), text, re.IGNORECASE) if search else None
+
+
+def excerpt(text: str, search: str = "", *, is_exported: bool = True) -> str:
+    """A very long text's opening, or the part that matches. The note differs from a shortened message's on purpose."""
+    if len(text) <= LONGEST_TEXT:
+        return text
+    match = find_text(text, search)
+    start = max(0, match.start() - _EXCERPT_LEAD) if match and match.end() > LONGEST_TEXT else 0
+    end = start + LONGEST_TEXT
+    note = "[{:,} more characters are not shown here.{}]"
+    advice = _WHERE_IT_IS if is_exported else ""
+    lines = [text[start:end]]
+    if start:
+        lines.insert(0, note.format(start, advice))
+    if end < len(text):
+        lines.append(note.format(len(text) - end, advice))
+    return "\n".join(lines)
 
 
 class Selection(Struct, frozen=True):
@@ -285,6 +279,8 @@ class Selection(Struct, frozen=True):
 
 
 class Pages:
+    """A page of a branch's messages, as they are searched for and shown."""
+
     def __init__(self, path: Path, reader: MessageReader, selection: Selection) -> None:
         self._path = path
         self._reader = reader

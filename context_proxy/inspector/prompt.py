@@ -26,10 +26,13 @@ from context_proxy.store.driver import Store
 from context_proxy.summaries.message import RenderedSummary, render_summary
 from context_proxy.text.jsonio import Object
 
-# The look-ups of one stored request: its own, and those of earlier replies that were replayed in its prompt.
+_ADDED = (Origin.SUMMARY, Origin.RECALLED, Origin.INSERT, Origin.JSON_NOTE)  # words put into another message
+_OF_THE_HISTORY = (Origin.MESSAGE, Origin.REPLAY)
 
 
 class RequestLookups:
+    """The look-ups of one stored request: its own, and those of earlier replies that were replayed in its prompt."""
+
     def __init__(
         self, request: RequestRecord, checkpoint: Checkpoint, exchanges: Mapping[str, bytes], memory: JoinedHistory
     ) -> None:
@@ -120,71 +123,6 @@ class RequestLookups:
             "lookups": [_describe_lookup(lookup) for lookup in one.lookups],
             "results_forwarded": is_forwarded and bool(one.lookups),
         }
-
-
-def _describe_lookup(lookup: Lookup) -> Object:
-    return {
-        "arguments": excerpt(lookup.arguments, is_exported=False),
-        "outcome": lookup.outcome,
-        "result": excerpt(lookup.result, is_exported=False),
-        "messages": lookup.messages,
-    }
-
-
-def _quoted(rounds: Iterable[Round]) -> set[int]:
-    return {index for one in rounds for lookup in one.lookups for index in lookup.messages}
-
-
-# What a stored request quoted from its user's other conversations, read again from those that are still there.
-
-
-def sources_of(request: RequestRecord, checkpoint: Checkpoint, replayed: Mapping[str, bytes]) -> list[QuotedUpTo]:
-    sources: list[QuotedUpTo] = []
-    for recalled in checkpoint.recalled.values():
-        sources += recalled.remembered.sources if recalled.remembered else ()
-    for data in filter(None, (request.exchange, *replayed.values())):
-        sources += decode_exchange(data).sources
-    return sources
-
-
-async def read_sources(
-    store: Store, cache: ConversationCache, tenant: str, sources: Iterable[QuotedUpTo], count: CountTokens
-) -> Pasts:
-    """Each as far as it was quoted, on the branch that was its newest then."""
-    furthest = {conversation_of(source.address): source for source in sorted(sources)}
-    pasts = {}
-    for uid, key in (await recall.keys(store, tenant, list(furthest))).items():
-        snapshot = (await cache.open(key)).snapshot
-        read = partial(_up_to, furthest[uid], key.name, snapshot, count)
-        past = await run_heavy(read) if snapshot.state.uid == uid else None
-        if past:
-            pasts[uid] = past
-    return pasts
-
-
-def _up_to(source: QuotedUpTo, name: str, snapshot: Conversation, count: CountTokens) -> PastConversation | None:
-    branch, uid = snapshot.path_to(source.id), conversation_of(source.address)
-    protocol = next((one for one in READERS if branch and branch[0].parent == root_id(one)), None)
-    if protocol is None:
-        return None
-    return PastConversation(uid, name, MessageReader(protocol, READERS[protocol], count), addressed(uid, branch))
-
-
-def describe_sources(remembered: Remembered, path: JoinedHistory) -> list[Object]:
-    """A conversation that has been deleted since, or is shared now, has no ID."""
-    counts = Counter(conversation_of(passage.message) for passage in remembered.quoted.passages)
-    return [
-        {"conversation": path.pasts[uid].name if uid in path.pasts else None, "passages": passages}
-        for uid, passages in counts.items()
-    ]
-
-
-_ADDED = (Origin.SUMMARY, Origin.RECALLED, Origin.INSERT, Origin.JSON_NOTE)  # words put into another message
-_OF_THE_HISTORY = (Origin.MESSAGE, Origin.REPLAY)
-
-
-def role_name(role: Role) -> str:
-    return "user" if role in USER_ROLES else role.name.lower()
 
 
 class StoredPrompt:
@@ -301,3 +239,62 @@ class StoredPrompt:
                 if part.kind is Kind.CALL and part.id == call_id:
                     return ToolCall(self._pieces[earlier].message, part)
         return None
+
+
+def role_name(role: Role) -> str:
+    return "user" if role in USER_ROLES else role.name.lower()
+
+
+def _describe_lookup(lookup: Lookup) -> Object:
+    return {
+        "arguments": excerpt(lookup.arguments, is_exported=False),
+        "outcome": lookup.outcome,
+        "result": excerpt(lookup.result, is_exported=False),
+        "messages": lookup.messages,
+    }
+
+
+def _quoted(rounds: Iterable[Round]) -> set[int]:
+    return {index for one in rounds for lookup in one.lookups for index in lookup.messages}
+
+
+def sources_of(request: RequestRecord, checkpoint: Checkpoint, replayed: Mapping[str, bytes]) -> list[QuotedUpTo]:
+    """What a stored request quoted from its user's other conversations."""
+    sources: list[QuotedUpTo] = []
+    for recalled in checkpoint.recalled.values():
+        sources += recalled.remembered.sources if recalled.remembered else ()
+    for data in filter(None, (request.exchange, *replayed.values())):
+        sources += decode_exchange(data).sources
+    return sources
+
+
+async def read_sources(
+    store: Store, cache: ConversationCache, tenant: str, sources: Iterable[QuotedUpTo], count: CountTokens
+) -> Pasts:
+    """Each as far as it was quoted, on the branch that was its newest then."""
+    furthest = {conversation_of(source.address): source for source in sorted(sources)}
+    pasts = {}
+    for uid, key in (await recall.keys(store, tenant, list(furthest))).items():
+        snapshot = (await cache.open(key)).snapshot
+        read = partial(_up_to, furthest[uid], key.name, snapshot, count)
+        past = await run_heavy(read) if snapshot.state.uid == uid else None
+        if past:
+            pasts[uid] = past
+    return pasts
+
+
+def _up_to(source: QuotedUpTo, name: str, snapshot: Conversation, count: CountTokens) -> PastConversation | None:
+    branch, uid = snapshot.path_to(source.id), conversation_of(source.address)
+    protocol = next((one for one in READERS if branch and branch[0].parent == root_id(one)), None)
+    if protocol is None:
+        return None
+    return PastConversation(uid, name, MessageReader(protocol, READERS[protocol], count), addressed(uid, branch))
+
+
+def describe_sources(remembered: Remembered, path: JoinedHistory) -> list[Object]:
+    """A conversation that has been deleted since, or is shared now, has no ID."""
+    counts = Counter(conversation_of(passage.message) for passage in remembered.quoted.passages)
+    return [
+        {"conversation": path.pasts[uid].name if uid in path.pasts else None, "passages": passages}
+        for uid, passages in counts.items()
+    ]

@@ -6,7 +6,8 @@
 
 A route's `compression.max_tokens` lowers the budget, to save money. It never lowers the ceiling.
 
-All three are in the proxy's own tokens. `scale` converts them: see calibration.py.
+All three are in the proxy's own tokens: every model's text is counted with one vocabulary. A conversation's *scale* is
+the provider's count divided by ours, as its `usage` has shown. Until there is one, a wider margin stands in for it.
 """
 
 import math
@@ -15,44 +16,6 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from context_proxy.immutable import replace
-
-# How far the proxy's own count can be trusted.
-#
-# Every model's text is counted with one vocabulary. A conversation's *scale* is the provider's count divided by ours,
-# as its `usage` has shown. Until there is one, a wider margin stands in for it.
-
-MARGIN = 0.10
-CALIBRATED_MARGIN = 0.04
-# Calibration may use up the margin and no more, so a server that truncates silently cannot talk us past its window.
-SMALLEST_SCALE = 1 - CALIBRATED_MARGIN
-LARGEST_SCALE = 5.0
-_FEWEST_TOKENS_TO_CALIBRATE = 400  # below this, a template's fixed overhead swamps the ratio
-
-# A provider that reports less than this share of our count has dropped part of the prompt. Outside Latin script a newer
-# vocabulary can need a third of our count, so the bar is lower there.
-_TRUNCATED_LATIN_SHARE = 0.65
-_TRUNCATED_OTHER_SHARE = 0.25
-_FEWEST_TOKENS_TO_JUDGE = 1000
-
-
-def margin_for(scale: float | None) -> float:
-    return MARGIN if scale is None else CALIBRATED_MARGIN
-
-
-def calibrate(scale: float | None, *, counted: int, reported: int) -> float | None:
-    """Rise at once, since an undercount gets a request refused. Fall by halves, so that one odd `usage` fades."""
-    if counted < _FEWEST_TOKENS_TO_CALIBRATE or reported < counted / 2:
-        return scale
-    ratio = min(max(reported / counted, SMALLEST_SCALE), LARGEST_SCALE)
-    if scale is not None and ratio < scale:
-        ratio = (scale + ratio) / 2
-    return round(ratio, 3)
-
-
-def looks_truncated(*, counted: int, reported: int, latin_script: bool) -> bool:
-    share = _TRUNCATED_LATIN_SHARE if latin_script else _TRUNCATED_OTHER_SHARE
-    return counted >= _FEWEST_TOKENS_TO_JUDGE and 0 < reported < counted * share
-
 
 UNLIMITED = 2**40
 _LARGEST_DEFAULT_RESERVE = 4096
@@ -66,6 +29,21 @@ _LARGEST_RECALL = 4000
 _LARGEST_AGENT_RECALL = 800
 _LARGEST_TOOL_RESULT = 4000
 SMALLEST_TOOL_RESULT = 100
+
+TEXT_BYTES_PER_TOKEN = 6  # on the high side, with the JSON around it
+
+MARGIN = 0.10
+CALIBRATED_MARGIN = 0.04
+# Calibration may use up the margin and no more, so a server that truncates silently cannot talk us past its window.
+SMALLEST_SCALE = 1 - CALIBRATED_MARGIN
+LARGEST_SCALE = 5.0
+_FEWEST_TOKENS_TO_CALIBRATE = 400  # below this, a template's fixed overhead swamps the ratio
+
+# A provider that reports less than this share of our count has dropped part of the prompt. Outside Latin script a newer
+# vocabulary can need a third of our count, so the bar is lower there.
+_TRUNCATED_LATIN_SHARE = 0.65
+_TRUNCATED_OTHER_SHARE = 0.25
+_FEWEST_TOKENS_TO_JUDGE = 1000
 
 
 class Window(NamedTuple):
@@ -128,7 +106,7 @@ def prompt_room(window: Window | None, max_tokens: int | None, cap: int | None, 
     budget = ceiling = UNLIMITED
     if window:
         ceiling = int((window.tokens - window.reserve(max_tokens)) / ratio)
-        budget = int(ceiling * (1 - margin_for(scale)))
+        budget = int(ceiling * (1 - _margin_for(scale)))
         if max_tokens is None and not window.input_only:
             # Nobody asked for the default reserve, so it is no reason to refuse a prompt.
             ceiling = int(window.tokens / ratio) - 1
@@ -176,14 +154,30 @@ def lowered_max_tokens(
     reserve = window.reserve(reserved)
     if asked <= reserve:
         return None
-    most_prompt_tokens = math.ceil(prompt_tokens * (scale or 1) / (1 - margin_for(scale)))
+    most_prompt_tokens = math.ceil(prompt_tokens * (scale or 1) / (1 - _margin_for(scale)))
     left = window.tokens - most_prompt_tokens - _TEMPLATE_TOKENS
     return max(left, reserve) if left < asked else None
-
-
-TEXT_BYTES_PER_TOKEN = 6  # on the high side, with the JSON around it
 
 
 class Caps(NamedTuple):
     images: int | None = None
     size: int | None = None  # bytes
+
+
+def _margin_for(scale: float | None) -> float:
+    return MARGIN if scale is None else CALIBRATED_MARGIN
+
+
+def calibrate(scale: float | None, *, counted: int, reported: int) -> float | None:
+    """Rise at once, since an undercount gets a request refused. Fall by halves, so that one odd `usage` fades."""
+    if counted < _FEWEST_TOKENS_TO_CALIBRATE or reported < counted / 2:
+        return scale
+    ratio = min(max(reported / counted, SMALLEST_SCALE), LARGEST_SCALE)
+    if scale is not None and ratio < scale:
+        ratio = (scale + ratio) / 2
+    return round(ratio, 3)
+
+
+def looks_truncated(*, counted: int, reported: int, latin_script: bool) -> bool:
+    share = _TRUNCATED_LATIN_SHARE if latin_script else _TRUNCATED_OTHER_SHARE
+    return counted >= _FEWEST_TOKENS_TO_JUDGE and 0 < reported < counted * share

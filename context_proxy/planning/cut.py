@@ -9,9 +9,9 @@
 6. Share what is left between carried system messages and the summary.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import dropwhile, takewhile
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from context_proxy.history.message import RESULT_ROLES, Path, Role, total_tokens
 from context_proxy.immutable import replace
@@ -28,31 +28,21 @@ from context_proxy.planning.checkpoint import (
     find_joins,
     gap_tokens,
 )
-from context_proxy.planning.pins import SMALLEST_SUMMARY, Admission, Claim, Measure, Sizes, Wanted, Wishes, in_force
-
-# Where a history may be cut.
-#
-# Everything before a cut is folded. Providers refuse a tool result without its call, so a cut is allowed only where no
-# kept message depends on a folded one. It falls before a user message, or between two steps of an agent's run.
-
-
-def safe_cuts(history: Path, earliest: int) -> Iterator[int]:
-    """Every allowed cut, from the one that keeps least back to `earliest`, which is the cut already made."""
-    earliest_needed = len(history)
-    for index in reversed(range(earliest + 1, len(history))):
-        message = history[index]
-        earliest_needed = min(earliest_needed, index - message.depends_on)
-        opens_a_step = message.role is Role.ASSISTANT and history[index - 1].role is not Role.USER
-        if earliest_needed == index and (message.role is Role.USER or opens_a_step):
-            yield index
-    yield earliest
-
+from context_proxy.planning.pins import Claim, Wanted, Wishes, in_force
 
 BULKY_TOKENS = 200  # a smaller tool result is not worth a stub
 
 # How far past the target a cut may be, as a share of the way to the limit.
 _SLACK_FOR_A_READY_SUMMARY = 0.6  # a smaller step is better than making the client wait
 _SLACK_WHEN_FORESEEING = 0.25  # nobody is waiting yet
+
+STUB_CHARACTERS = 160
+
+_MOST_CHARACTERS_PER_TOKEN = 8
+
+_SMALLEST_SUMMARY = 24
+
+_SMALLEST_EXCERPT = 64  # tokens; a message that cannot have so many is left to the summary
 
 
 class Growth(NamedTuple):
@@ -70,6 +60,16 @@ class CannotFitError(Exception):
         self.needed = needed
         self.allowed = allowed
         self.unit = unit
+
+
+class Measure(Protocol):
+    """Counts a message as it would be forwarded. The planner itself knows no protocol."""
+
+    def shortened(self, index: int, keep: int) -> int:
+        """The tokens of the message at an index, once its texts are cut down to so many characters."""
+
+    def pinned(self, index: int, pin: Pin) -> int:
+        """Its tokens in that pin's form."""
 
 
 class _Cut(NamedTuple):
@@ -101,9 +101,9 @@ class Compression:
         self._growth = growth or Growth()
         self._foreseeing = any(self._growth)
         self._stubbed: list[int] = []  # newest first
-        self._sizes = Sizes(history, previous.shortened, measure)
+        self._sizes = _Sizes(history, previous.shortened, measure)
         self._last_step = self._find_last_step()  # from here on is the least that can be kept
-        self._admission = Admission(
+        self._admission = _Admission(
             history, limits, self._sizes, measure, start=previous.start, last_step=self._last_step
         )
         self._effect_pins = {index: self._effect_pin(index, measure) for index in wishes.carriers}
@@ -137,13 +137,13 @@ class Compression:
 
         # What must be kept word for word comes first, then standing instructions, then the summary.
         left = max(limits.tokens - tokens, min(self._folding_cost, limits.tokens + limits.leeway - tokens))
-        if left < SMALLEST_SUMMARY:
-            left = min(limits.ceiling - tokens, SMALLEST_SUMMARY)
-        carried = self._choose_carried(cut.at, min(limits.tokens // 4, left - SMALLEST_SUMMARY))
+        if left < _SMALLEST_SUMMARY:
+            left = min(limits.ceiling - tokens, _SMALLEST_SUMMARY)
+        carried = self._choose_carried(cut.at, min(limits.tokens // 4, left - _SMALLEST_SUMMARY))
         left -= carried_tokens(self._history, carried)
         summary_limit = 0
-        if checkpoint.has_folded and left >= SMALLEST_SUMMARY:
-            summary_limit = min(max(limits.summary_tokens, SMALLEST_SUMMARY), left)
+        if checkpoint.has_folded and left >= _SMALLEST_SUMMARY:
+            summary_limit = min(max(limits.summary_tokens, _SMALLEST_SUMMARY), left)
         trail_limit = min(limits.trail_tokens, summary_limit // 3)
         summary = replace(checkpoint.summary, carried=carried, limit=summary_limit, trail_limit=trail_limit)
         checkpoint = replace(checkpoint, summary=summary)
@@ -317,9 +317,171 @@ class Compression:
         return index in self._pins and self._pins[index].form is Form.WHOLE
 
 
+def safe_cuts(history: Path, earliest: int) -> Iterator[int]:
+    """Every allowed cut, from the one that keeps least back to `earliest`, which is the cut already made.
+
+    Providers refuse a tool result without its call, so a cut is allowed only where no kept message depends on a folded
+    one. It falls before a user message, or between two steps of an agent's run.
+    """
+    earliest_needed = len(history)
+    for index in reversed(range(earliest + 1, len(history))):
+        message = history[index]
+        earliest_needed = min(earliest_needed, index - message.depends_on)
+        opens_a_step = message.role is Role.ASSISTANT and history[index - 1].role is not Role.USER
+        if earliest_needed == index and (message.role is Role.USER or opens_a_step):
+            yield index
+    yield earliest
+
+
 def check_fits(history: Path, checkpoint: Checkpoint, kept_tokens: int, limits: Limits) -> None:
     """The cost of media is a guess, and a guess is no ground for a refusal."""
     shortened = checkpoint.shortened
     guessed = sum(history[index].estimated_tokens for index in checkpoint.kept(len(history)) if index not in shortened)
     if kept_tokens - guessed > limits.ceiling:
         raise CannotFitError(needed=kept_tokens, allowed=limits.ceiling, unit="tokens")
+
+
+class _Sizes:
+    """The sizes of messages during one compression, as it stubs and clips them."""
+
+    def __init__(self, history: Path, shortened: Mapping[int, Shortened], measure: Measure) -> None:
+        self.shortened = dict(shortened)
+        self._history = history
+        self._measure = measure
+
+    def of(self, index: int) -> int:
+        whole = self._history[index].tokens
+        return min(self.shortened[index].tokens, whole) if index in self.shortened else whole
+
+    def as_stub(self, index: int) -> int:
+        return min(self.of(index), self._measure.shortened(index, STUB_CHARACTERS))
+
+    def stub(self, index: int) -> bool:
+        """Whether that made it smaller."""
+        return self._shorten(index, STUB_CHARACTERS)
+
+    def restore(self, index: int) -> None:
+        self.shortened.pop(index, None)
+
+    def clip(self, index: int, tokens: int) -> None:
+        """Keep about as much of a message as fits in so many tokens, by bisection. Half a stub is always kept."""
+        if self.of(index) <= tokens:
+            return
+        fits, too_long = STUB_CHARACTERS // 2, max(tokens, 0) * _MOST_CHARACTERS_PER_TOKEN
+        while too_long - fits > max(16, fits // 16):
+            middle = (fits + too_long) // 2
+            if self._measure.shortened(index, middle) <= tokens:
+                fits = middle
+            else:
+                too_long = middle
+        self._shorten(index, fits)
+
+    def _shorten(self, index: int, keep: int) -> bool:
+        tokens = self._measure.shortened(index, keep)
+        is_smaller = tokens < self.of(index)
+        if is_smaller:
+            self.shortened[index] = Shortened(keep, tokens=tokens)
+        return is_smaller
+
+
+class _Admission:
+    """Which of the wanted pins there is room for.
+
+    Room is judged on the smallest prompt that could be sent: the summary, the pins admitted so far, and the last step.
+    Any cut that keeps more is then optional, so the choice of a cut can never cost a pin.
+    """
+
+    def __init__(
+        self, history: Path, limits: Limits, sizes: _Sizes, measure: Measure, *, start: int, last_step: int
+    ) -> None:
+        self.pins: dict[int, Pin] = {}
+        self.allowance_used = 0
+        self.refused: dict[int, Reason] = {}  # what should have stayed whole, and cannot
+        self._history = history
+        self._limits = limits
+        self._sizes = sizes
+        self._measure = measure
+        self._start = start
+        self._last_step = last_step
+        # The tokens of each message of the smallest prompt.
+        self._costs = {index: sizes.as_stub(index) for index in range(last_step, len(history))}
+        # The allowance must not leave the model with only a stub of the result that it has just asked for.
+        unstubbed = sum(history[index].tokens - stub for index, stub in self._costs.items())
+        self._last_step_reserve = min(unstubbed, limits.tokens // 4)
+
+    def admit(self, wanted: Sequence[Wanted]) -> None:
+        for claim, wished in wanted:
+            if self._limits.clips_latest and self._last_step in wished:
+                continue  # without a pin, it is clipped like any other message of the last step
+            pins = {index: self._measured(index, pin) for index, pin in wished.items() if self._adds_to(index, pin)}
+            costs = {index: pin.tokens or self._history[index].tokens for index, pin in pins.items()}
+            added = sum(max(0, cost - self._costs.get(index, 0)) for index, cost in costs.items())
+            if not pins:
+                continue
+            if claim is Claim.ALWAYS or added <= self._room_for(claim, pins):
+                for index, pin in pins.items():
+                    self._take(index, pin, costs[index])
+                    self._sizes.restore(index)
+                if claim not in (Claim.ALWAYS, Claim.BUDGET, Claim.WINDOW):
+                    self.allowance_used += added
+            elif claim in (Claim.BUDGET, Claim.WINDOW, Claim.ALLOWANCE):
+                self.refused.update({index: pin.reason for index, pin in pins.items()})
+                if claim is Claim.BUDGET:
+                    self._admit_excerpt(pins)
+
+    def _adds_to(self, index: int, pin: Pin) -> bool:
+        """A message may be wanted for several reasons. The form that keeps most of it wins."""
+        return index not in self.pins or pin.form < self.pins[index].form
+
+    def _measured(self, index: int, pin: Pin) -> Pin:
+        return pin if pin.form is Form.WHOLE else pin._replace(tokens=self._measure.pinned(index, pin))
+
+    def _take(self, index: int, pin: Pin, cost: int) -> None:
+        if index in self.pins:
+            pin = pin._replace(reason=self.pins[index].reason)
+        self.pins[index] = pin
+        self._costs[index] = max(cost, self._costs.get(index, 0))
+
+    def _room_for(self, claim: Claim, pins: Mapping[int, Pin]) -> int:
+        """The tokens that these pins may add. It is negative if they would make too many messages."""
+        limits = self._limits
+        indexes = sorted({*self._costs, *pins})
+        joins = find_joins(self._history, [index for index in indexes if index <= self._last_step], self._start)
+        folds = self._last_step > self._start
+        if limits.message_count(len(indexes) + added_messages(joins), folds=folds) > limits.messages:
+            return -1
+        room = limits.tokens - sum(self._costs.values()) - gap_tokens(joins)
+        if claim is Claim.BUDGET:
+            # The task comes even before the summary. The exchange stands beside it.
+            is_exchange = any(pin.reason is Reason.EXCHANGE for pin in pins.values())
+            summary = limits.summary_tokens if is_exchange else 0
+            return room - max(summary, _SMALLEST_SUMMARY) if folds else room
+        room -= limits.summary_tokens + self._last_step_reserve
+        if claim is Claim.WINDOW:
+            return room + limits.leeway
+        allowance = limits.pin_tokens // 4 if claim is Claim.FIRST_SHARE else limits.pin_tokens
+        return min(room, allowance - self.allowance_used)
+
+    def _admit_excerpt(self, pins: Mapping[int, Pin]) -> None:
+        """The start and the end of a message are worth more than nothing: a long reply ends in its question."""
+        if any(pin.form is not Form.WHOLE for pin in pins.values()):
+            return
+        if self._limits.leeway and min(pins) >= self._last_step:
+            return  # the last step is clipped only to fit the window
+        room = self._room_for(Claim.BUDGET, pins)
+        share = min(room // 2, self._limits.tokens // 4) // len(pins)
+        if share < _SMALLEST_EXCERPT:
+            return
+        for index in pins:
+            self._sizes.clip(index, share)
+        if sum(map(self._sizes.of, pins)) <= room:  # signed thinking, for one, cannot be clipped
+            for index, pin in pins.items():
+                self._take(index, pin, self._sizes.of(index))
+
+    def keeps_whole(self, index: int) -> bool:
+        """Whether a message must not be shortened while it is among the recent ones."""
+        pin = self.pins.get(index)
+        if pin is None or pin.form is Form.SEALED or (pin.form is Form.STUBS and not pin.parts):
+            return False
+        # Shortening a mixed message cuts only its tool results, and leaves the person's words.
+        return self._history[index].role is not Role.MIXED or pin.form in (Form.WHOLE, Form.STUBS)

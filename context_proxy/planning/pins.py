@@ -1,6 +1,6 @@
 """Which messages should stay word for word when those around them are folded.
 
-This module only lists what is wanted, the most important first. compression.py decides what there is room for.
+This module only lists what is wanted, the most important first. cut.py decides what there is room for.
 
 The task and the exchange follow from the end of the history: see focus.py. Rules and state may lie anywhere in it. So
 that a compression need not read the whole history again, each checkpoint lists the folded messages that hold any, and
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from fnmatch import fnmatchcase
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -29,64 +29,13 @@ from context_proxy.history.message import (
     Path,
     Role,
 )
-from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import (
     Checkpoint,
     Form,
     Pin,
     Reason,
-    Shortened,
-    added_messages,
-    find_joins,
-    gap_tokens,
 )
 from context_proxy.planning.focus import Focus, earlier_task, step_around
-
-# Which folded messages must still be forwarded, because they change a setting that no later folded one does.
-#
-# Messages after the cut supersede nothing here. The turns before them were made under the old setting, and the client
-# may yet take them back.
-
-
-class Carrier(NamedTuple):
-    """A message with effects."""
-
-    effects: tuple[Effect, ...]
-    form: Form  # the least of it that has them
-
-
-def find_carriers(history: Path, indexes: Iterable[int], reader: MessageReader) -> dict[int, Carrier]:
-    """By index, the latest first."""
-    carriers = {}
-    for index in sorted(indexes, reverse=True):
-        message = history[index]
-        if message.role is not Role.SYSTEM and not message.estimated_tokens:
-            continue  # elsewhere, an effect is in an opaque part
-        content = reader.content(message)
-        if content.effects:
-            is_whole = message.role in (Role.SYSTEM, Role.USER) or all(part.sealed for part in content.parts)
-            carriers[index] = Carrier(content.effects, Form.WHOLE if is_whole else Form.SEALED)
-    return carriers
-
-
-def in_force(carriers: Mapping[int, Carrier], cut: int) -> list[int]:
-    """Of the carriers before the cut, those whose effects add up to the same settings as all of them do."""
-    kept = []
-    settled: set[str] = set()
-    reset: tuple[str, ...] = ()
-    for index, carrier in carriers.items():
-        keys = [effect.key for effect in carrier.effects]
-        if index >= cut or all(key in settled or key.startswith(reset) for key in keys):
-            continue
-        kept.append(index)
-        for effect in reversed(carrier.effects):
-            settled.add(effect.key)
-            if effect.needs:  # the provider refuses a reference that comes before any definition
-                settled = {key for key in settled if not f"{key}/".startswith(f"{effect.needs}/")}
-            if effect.resets:
-                reset += (effect.key,)
-    return kept
-
 
 _MOST_OF_A_KIND = 64  # rules, calls or asides. More would not fit, and each costs a reading at every compression
 _MOST_COMPANIONS = 3  # more user messages in a row are a history of their own, such as a group chat's
@@ -111,6 +60,13 @@ class Wanted(NamedTuple):
 
     claim: Claim
     pins: Mapping[int, Pin]
+
+
+class Carrier(NamedTuple):
+    """A message with effects."""
+
+    effects: tuple[Effect, ...]
+    form: Form  # the least of it that has them
 
 
 class Wishes(NamedTuple):
@@ -330,164 +286,38 @@ def _step_pins(history: Path, step: range, call_ids: set[str], reason: Reason, r
     return pins
 
 
-# The sizes of messages during one compression, as it shortens them.
-
-STUB_CHARACTERS = 160
-_MOST_CHARACTERS_PER_TOKEN = 8
-
-
-class Measure(Protocol):
-    """Counts a message as it would be forwarded. The planner itself knows no protocol."""
-
-    def shortened(self, index: int, keep: int) -> int:
-        """The tokens of the message at an index, once its texts are cut down to so many characters."""
-
-    def pinned(self, index: int, pin: Pin) -> int:
-        """Its tokens in that pin's form."""
+def find_carriers(history: Path, indexes: Iterable[int], reader: MessageReader) -> dict[int, Carrier]:
+    """By index, the latest first."""
+    carriers = {}
+    for index in sorted(indexes, reverse=True):
+        message = history[index]
+        if message.role is not Role.SYSTEM and not message.estimated_tokens:
+            continue  # elsewhere, an effect is in an opaque part
+        content = reader.content(message)
+        if content.effects:
+            is_whole = message.role in (Role.SYSTEM, Role.USER) or all(part.sealed for part in content.parts)
+            carriers[index] = Carrier(content.effects, Form.WHOLE if is_whole else Form.SEALED)
+    return carriers
 
 
-class Sizes:
-    def __init__(self, history: Path, shortened: Mapping[int, Shortened], measure: Measure) -> None:
-        self.shortened = dict(shortened)
-        self._history = history
-        self._measure = measure
+def in_force(carriers: Mapping[int, Carrier], cut: int) -> list[int]:
+    """Of the carriers before the cut, those whose effects add up to the same settings as all of them do.
 
-    def of(self, index: int) -> int:
-        whole = self._history[index].tokens
-        return min(self.shortened[index].tokens, whole) if index in self.shortened else whole
-
-    def as_stub(self, index: int) -> int:
-        return min(self.of(index), self._measure.shortened(index, STUB_CHARACTERS))
-
-    def stub(self, index: int) -> bool:
-        """Whether that made it smaller."""
-        return self._shorten(index, STUB_CHARACTERS)
-
-    def restore(self, index: int) -> None:
-        self.shortened.pop(index, None)
-
-    def clip(self, index: int, tokens: int) -> None:
-        """Keep about as much of a message as fits in so many tokens, by bisection. Half a stub is always kept."""
-        if self.of(index) <= tokens:
-            return
-        fits, too_long = STUB_CHARACTERS // 2, max(tokens, 0) * _MOST_CHARACTERS_PER_TOKEN
-        while too_long - fits > max(16, fits // 16):
-            middle = (fits + too_long) // 2
-            if self._measure.shortened(index, middle) <= tokens:
-                fits = middle
-            else:
-                too_long = middle
-        self._shorten(index, fits)
-
-    def _shorten(self, index: int, keep: int) -> bool:
-        tokens = self._measure.shortened(index, keep)
-        is_smaller = tokens < self.of(index)
-        if is_smaller:
-            self.shortened[index] = Shortened(keep, tokens=tokens)
-        return is_smaller
-
-
-# Which of the wanted pins there is room for.
-#
-# Room is judged on the smallest prompt that could be sent: the summary, the pins admitted so far, and the last step.
-# Any cut that keeps more is then optional, so the choice of a cut can never cost a pin.
-
-SMALLEST_SUMMARY = 24
-_SMALLEST_EXCERPT = 64  # tokens; a message that cannot have so many is left to the summary
-
-
-class Admission:
-    def __init__(
-        self, history: Path, limits: Limits, sizes: Sizes, measure: Measure, *, start: int, last_step: int
-    ) -> None:
-        self.pins: dict[int, Pin] = {}
-        self.allowance_used = 0
-        self.refused: dict[int, Reason] = {}  # what should have stayed whole, and cannot
-        self._history = history
-        self._limits = limits
-        self._sizes = sizes
-        self._measure = measure
-        self._start = start
-        self._last_step = last_step
-        # The tokens of each message of the smallest prompt.
-        self._costs = {index: sizes.as_stub(index) for index in range(last_step, len(history))}
-        # The allowance must not leave the model with only a stub of the result that it has just asked for.
-        unstubbed = sum(history[index].tokens - stub for index, stub in self._costs.items())
-        self._last_step_reserve = min(unstubbed, limits.tokens // 4)
-
-    def admit(self, wanted: Sequence[Wanted]) -> None:
-        for claim, wished in wanted:
-            if self._limits.clips_latest and self._last_step in wished:
-                continue  # without a pin, it is clipped like any other message of the last step
-            pins = {index: self._measured(index, pin) for index, pin in wished.items() if self._adds_to(index, pin)}
-            costs = {index: pin.tokens or self._history[index].tokens for index, pin in pins.items()}
-            added = sum(max(0, cost - self._costs.get(index, 0)) for index, cost in costs.items())
-            if not pins:
-                continue
-            if claim is Claim.ALWAYS or added <= self._room_for(claim, pins):
-                for index, pin in pins.items():
-                    self._take(index, pin, costs[index])
-                    self._sizes.restore(index)
-                if claim not in (Claim.ALWAYS, Claim.BUDGET, Claim.WINDOW):
-                    self.allowance_used += added
-            elif claim in (Claim.BUDGET, Claim.WINDOW, Claim.ALLOWANCE):
-                self.refused.update({index: pin.reason for index, pin in pins.items()})
-                if claim is Claim.BUDGET:
-                    self._admit_excerpt(pins)
-
-    def _adds_to(self, index: int, pin: Pin) -> bool:
-        """A message may be wanted for several reasons. The form that keeps most of it wins."""
-        return index not in self.pins or pin.form < self.pins[index].form
-
-    def _measured(self, index: int, pin: Pin) -> Pin:
-        return pin if pin.form is Form.WHOLE else pin._replace(tokens=self._measure.pinned(index, pin))
-
-    def _take(self, index: int, pin: Pin, cost: int) -> None:
-        if index in self.pins:
-            pin = pin._replace(reason=self.pins[index].reason)
-        self.pins[index] = pin
-        self._costs[index] = max(cost, self._costs.get(index, 0))
-
-    def _room_for(self, claim: Claim, pins: Mapping[int, Pin]) -> int:
-        """The tokens that these pins may add. It is negative if they would make too many messages."""
-        limits = self._limits
-        indexes = sorted({*self._costs, *pins})
-        joins = find_joins(self._history, [index for index in indexes if index <= self._last_step], self._start)
-        folds = self._last_step > self._start
-        if limits.message_count(len(indexes) + added_messages(joins), folds=folds) > limits.messages:
-            return -1
-        room = limits.tokens - sum(self._costs.values()) - gap_tokens(joins)
-        if claim is Claim.BUDGET:
-            # The task comes even before the summary. The exchange stands beside it.
-            is_exchange = any(pin.reason is Reason.EXCHANGE for pin in pins.values())
-            summary = limits.summary_tokens if is_exchange else 0
-            return room - max(summary, SMALLEST_SUMMARY) if folds else room
-        room -= limits.summary_tokens + self._last_step_reserve
-        if claim is Claim.WINDOW:
-            return room + limits.leeway
-        allowance = limits.pin_tokens // 4 if claim is Claim.FIRST_SHARE else limits.pin_tokens
-        return min(room, allowance - self.allowance_used)
-
-    def _admit_excerpt(self, pins: Mapping[int, Pin]) -> None:
-        """The start and the end of a message are worth more than nothing: a long reply ends in its question."""
-        if any(pin.form is not Form.WHOLE for pin in pins.values()):
-            return
-        if self._limits.leeway and min(pins) >= self._last_step:
-            return  # the last step is clipped only to fit the window
-        room = self._room_for(Claim.BUDGET, pins)
-        share = min(room // 2, self._limits.tokens // 4) // len(pins)
-        if share < _SMALLEST_EXCERPT:
-            return
-        for index in pins:
-            self._sizes.clip(index, share)
-        if sum(map(self._sizes.of, pins)) <= room:  # signed thinking, for one, cannot be clipped
-            for index, pin in pins.items():
-                self._take(index, pin, self._sizes.of(index))
-
-    def keeps_whole(self, index: int) -> bool:
-        """Whether a message must not be shortened while it is among the recent ones."""
-        pin = self.pins.get(index)
-        if pin is None or pin.form is Form.SEALED or (pin.form is Form.STUBS and not pin.parts):
-            return False
-        # Shortening a mixed message cuts only its tool results, and leaves the person's words.
-        return self._history[index].role is not Role.MIXED or pin.form in (Form.WHOLE, Form.STUBS)
+    Messages after the cut supersede nothing here. The turns before them were made under the old setting, and the client
+    may yet take them back.
+    """
+    kept = []
+    settled: set[str] = set()
+    reset: tuple[str, ...] = ()
+    for index, carrier in carriers.items():
+        keys = [effect.key for effect in carrier.effects]
+        if index >= cut or all(key in settled or key.startswith(reset) for key in keys):
+            continue
+        kept.append(index)
+        for effect in reversed(carrier.effects):
+            settled.add(effect.key)
+            if effect.needs:  # the provider refuses a reference that comes before any definition
+                settled = {key for key in settled if not f"{key}/".startswith(f"{effect.needs}/")}
+            if effect.resets:
+                reset += (effect.key,)
+    return kept

@@ -16,9 +16,9 @@ from context_proxy.history.message import RESULT_ROLES, MessageReader, Path, Rol
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Form, Recalled, Shortened
-from context_proxy.planning.cut import CannotFitError, Compressed, Compression, Growth
+from context_proxy.planning.cut import CannotFitError, Compressed, Compression, Growth, Measure
 from context_proxy.planning.focus import Focus
-from context_proxy.planning.pins import Measure, PinSettings, find_wishes
+from context_proxy.planning.pins import PinSettings, find_wishes
 
 # A compression is undone only when the whole history fits in this share of the limit. Otherwise a small change in
 # calibration could flip it to and fro.

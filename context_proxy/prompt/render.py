@@ -32,8 +32,7 @@ from context_proxy.planning.checkpoint import (
     Shortened,
     Text,
 )
-from context_proxy.planning.cut import CannotFitError, check_fits
-from context_proxy.planning.pins import STUB_CHARACTERS
+from context_proxy.planning.cut import STUB_CHARACTERS, CannotFitError, check_fits
 from context_proxy.prompt.draft import Draft, ReplayItems
 from context_proxy.prompt.limits import reserved_for_reply, too_large
 from context_proxy.protocols.base import Prompt, ProtocolAdapter

@@ -33,7 +33,6 @@ PARAMETERS: Object = {
     },
 }
 
-
 # Characters. Both are round figures, far above any line or block that is worth searching for.
 _LONGEST_QUERY = 20_000
 _LONGEST_ARGUMENTS = 150_000

@@ -1,13 +1,20 @@
 """The text of the one message that stands for everything folded."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from context_proxy.history.conversation import Span, Summary
-from context_proxy.history.message import Message, MessageReader, Path, Role
+from context_proxy.history.message import (
+    Kind,
+    Message,
+    MessageReader,
+    Path,
+    Role,
+)
 from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.summaries.digest import digest, render_trail, without_middle
+from context_proxy.protocols.parts import arguments_of
+from context_proxy.summaries.digest import COMMAND_ARGUMENT, PATH_ARGUMENT, digest, without_middle
 from context_proxy.summaries.tree import gaps
 from context_proxy.text import jsonio
 from context_proxy.text.plain import trim
@@ -30,6 +37,19 @@ _QUOTE_TOKENS = 40
 _LABEL_TOKENS = 8
 _SMALLEST_LINE_TOKENS = 12
 
+_TRAIL_HEADING = "\nFiles named in earlier tool calls, latest first: "
+
+_MOST_MESSAGES = 600  # how far back from the cut it looks
+
+_LONGEST_PATH = 260
+
+_COMMAND_CHARACTERS = 2000  # the rest of a longer command is the text that it writes
+
+_PATCHED_FILE = re.compile(r"^\*\*\* (?:Add|Update|Delete) File: (.+)$", re.MULTILINE)
+
+# A word of a command that ends in a file's extension.
+_FILE_IN_COMMAND = re.compile(r"""(?<![^\s"'<>=])[\w./~@-]{0,250}\w\.[A-Za-z]\w{0,5}(?![^\s"';|&)])""")
+
 
 class RenderedSummary(NamedTuple):
     text: str
@@ -48,7 +68,7 @@ def render_summary(
     path: Path, checkpoint: Checkpoint, summaries: Sequence[Summary], reader: MessageReader
 ) -> RenderedSummary:
     """At most `checkpoint.summary.limit` tokens, plus carried system messages and the note on JSON."""
-    trail = without_marker(render_trail(path, checkpoint.folded, checkpoint.summary.trail_limit, reader))
+    trail = without_marker(_trail(path, checkpoint.folded, checkpoint.summary.trail_limit, reader))
     limit = checkpoint.summary.limit - MARKER_TOKENS - reader.count(trail)
     missing = gaps(summaries, checkpoint.folded)[-_MOST_GAPS:]
     gap_tokens = 0
@@ -143,3 +163,48 @@ def quoted_stretches(text: str, quote: str) -> list[range]:
 def _line(message: Message, quote: str) -> str:
     """The quote is a JSON string, so that nothing in it can pass for an instruction of the message that holds it."""
     return f"{message.role.name}: {jsonio.dumps(quote).decode()}"
+
+
+def _trail(path: Path, folded: Span, tokens: int, reader: MessageReader) -> str:
+    """The files that an agent's folded calls named, in a line of at most so many tokens.
+
+    They are taken from the arguments, so no model can garble them. Each is a JSON string, so none can pass for an
+    instruction.
+    """
+    left = tokens - reader.count(_TRAIL_HEADING)
+    quoted: dict[str, str] = {}
+    for name in _names(path, folded, reader) if left > 0 else ():
+        if name not in quoted:
+            quote = jsonio.dumps(name).decode()
+            left -= reader.count(quote) + 1
+            if left < 0:
+                break
+            quoted[name] = quote
+    return _TRAIL_HEADING + ", ".join(quoted.values()) if quoted else ""
+
+
+def _names(path: Path, folded: Span, reader: MessageReader) -> Iterator[str]:
+    for message in reversed(path[max(folded.start, folded.end - _MOST_MESSAGES) : folded.end]):
+        if message.role is not Role.ASSISTANT:
+            continue
+        for part in reversed(reader.content(message).parts):
+            if part.kind is Kind.CALL:
+                names = _names_in(arguments_of(part), argument="")
+                yield from (name for name in names if 0 < len(name) <= _LONGEST_PATH and name.isprintable())
+
+
+def _names_in(value: Any, argument: str) -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, child in value.items():
+            yield from _names_in(child, name)
+    elif isinstance(value, list):
+        for child in value:
+            yield from _names_in(child, argument)
+    elif not isinstance(value, str):
+        return
+    elif PATH_ARGUMENT.search(argument):
+        yield value
+    elif "*** " in value:
+        yield from _PATCHED_FILE.findall(value)
+    elif COMMAND_ARGUMENT.search(argument):
+        yield from _FILE_IN_COMMAND.findall(value[:_COMMAND_CHARACTERS].partition("\n")[0])
