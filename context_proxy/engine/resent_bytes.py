@@ -29,27 +29,6 @@ from context_proxy.store.cache import Recent
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Block, Object, ResentItems
 
-# From the bytes of a request to its parts.
-
-
-async def parse_request(data: bytes, adapter: ProtocolAdapter) -> Request:
-    return await run_sized(lambda: adapter.parse(parse_body(data, adapter.field)), json_bytes=len(data))
-
-
-def parse_body(data: bytes, messages_field: str) -> Object:
-    try:
-        body = jsonio.loads(data)
-        if isinstance(body, dict):
-            # Messages and tools are resent at every turn, so each is checked only when it is first read.
-            jsonio.check_depth([value for key, value in body.items() if key not in (messages_field, "tools")])
-    except ValueError as error:
-        cause = "it is not UTF-8" if isinstance(error, UnicodeDecodeError) else error
-        raise ProxyError(400, "invalid_json", f"The request body is not valid JSON: {cause}.") from None
-    if not isinstance(body, dict):
-        raise ProxyError(400, "invalid_json", "The request body must be a JSON object.")
-    return body
-
-
 BLOCK_BYTES = 8192  # a block ends with the message that reaches this. What follows the last one is parsed every time
 _SAMPLE_BYTES = 64
 # Memory. Most histories have two keys, and are counted twice.
@@ -77,7 +56,7 @@ class _History(NamedTuple):
         )
 
 
-class _Reading(NamedTuple):
+class _Parsed(NamedTuple):
     request: Request
     history: _History | None  # what is known now, if that is more than before
 
@@ -100,20 +79,38 @@ class Recogniser:
         keys = (_key(owner, data, anchor, distance) for distance in _distances_up_to(len(data) - anchor))
         known = next(filter(None, map(self._histories.get, keys)), None)
 
-        reading = await _read_rest(data, adapter, anchor, known) if known else None
-        if reading is None:
+        parsed = await _read_rest(data, adapter, anchor, known) if known else None
+        if parsed is None:
             request = await parse_request(data, adapter)
-            reading = await run_sized(lambda: _read_all(data, adapter, anchor, request), json_bytes=len(data))
-        if reading.history:
+            parsed = await run_sized(lambda: _read_all(data, adapter, anchor, request), json_bytes=len(data))
+        if parsed.history:
             for key in _keys_of(known, owner, data, anchor) if known else ():
                 if self._histories.get(key) is known:
                     self._histories.drop(key)
-            for key in _keys_of(reading.history, owner, data, anchor):
-                self._histories.keep(key, reading.history)
-        return reading.request
+            for key in _keys_of(parsed.history, owner, data, anchor):
+                self._histories.keep(key, parsed.history)
+        return parsed.request
 
 
-async def _read_rest(data: bytes, adapter: ProtocolAdapter, anchor: int, known: _History) -> _Reading | None:
+async def parse_request(data: bytes, adapter: ProtocolAdapter) -> Request:
+    return await run_sized(lambda: adapter.parse(parse_body(data, adapter.field)), json_bytes=len(data))
+
+
+def parse_body(data: bytes, messages_field: str) -> Object:
+    try:
+        body = jsonio.loads(data)
+        if isinstance(body, dict):
+            # Messages and tools are resent at every turn, so each is checked only when it is first read.
+            jsonio.check_depth([value for key, value in body.items() if key not in (messages_field, "tools")])
+    except ValueError as error:
+        cause = "it is not UTF-8" if isinstance(error, UnicodeDecodeError) else error
+        raise ProxyError(400, "invalid_json", f"The request body is not valid JSON: {cause}.") from None
+    if not isinstance(body, dict):
+        raise ProxyError(400, "invalid_json", "The request body must be a JSON object.")
+    return body
+
+
+async def _read_rest(data: bytes, adapter: ProtocolAdapter, anchor: int, known: _History) -> _Parsed | None:
     """None if the request does not open with any of that history."""
     start = anchor - known.lead
     if start < 0:
@@ -125,7 +122,7 @@ async def _read_rest(data: bytes, adapter: ProtocolAdapter, anchor: int, known: 
     end, length = blocks[-1].end, blocks[-1].messages_end
     rest = b"".join((data[:start], _STAND_IN_JSON, view[end:]))
 
-    def read() -> _Reading | None:
+    def read() -> _Parsed | None:
         try:
             request = adapter.parse(parse_body(rest, adapter.field))
         except ProxyError:
@@ -142,12 +139,12 @@ async def _read_rest(data: bytes, adapter: ProtocolAdapter, anchor: int, known: 
         spellings = _spellings(rest, request, adapter)[1:] if may_fill_a_block else []
         more = _blocks(data, start, spellings, after=blocks[-1])
         history = _History(known.lead, [*blocks, *more], fingerprints[: more[-1].messages_end]) if more else None
-        return _Reading(replace(request, body=body, items=items), history)
+        return _Parsed(replace(request, body=body, items=items), history)
 
     return await run_sized(read, json_bytes=2 * len(rest))
 
 
-def _read_all(data: bytes, adapter: ProtocolAdapter, anchor: int, request: Request) -> _Reading:
+def _read_all(data: bytes, adapter: ProtocolAdapter, anchor: int, request: Request) -> _Parsed:
     spellings = _spellings(data, request, adapter) if _is_plain(request, adapter) else []
     # The first message is seldom far from the anchor. If these bytes stand elsewhere too, the next request shows that.
     start = data.find(spellings[0], max(anchor - len(spellings[0]), 0)) if spellings else -1
@@ -155,11 +152,11 @@ def _read_all(data: bytes, adapter: ProtocolAdapter, anchor: int, request: Reque
         start = data.find(spellings[0])
     blocks = _blocks(data, start, spellings, after=None) if start >= 0 else []
     if not blocks:
-        return _Reading(request, None)
+        return _Parsed(request, None)
     fingerprints = jsonio.fingerprints(request.items)
     items = ResentItems(memoryview(b""), (), list(request.items), fingerprints)
     history = _History(anchor - start, blocks, fingerprints[: blocks[-1].messages_end])
-    return _Reading(replace(request, items=items), history)
+    return _Parsed(replace(request, items=items), history)
 
 
 def _is_plain(request: Request, adapter: ProtocolAdapter) -> bool:

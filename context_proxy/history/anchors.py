@@ -1,8 +1,15 @@
 """The hashes by which a conversation with no ID is found. They are part of the store's format.
 
 Each reply that the proxy relays leaves up to three: the ID of its last message, which fixes the whole opening up to
-there; a hash of the reply alone, if that is long; and a hash of the step from the reply before it. It leaves them again
-for each other way in which its turn may be resent: see resending.py.
+there; a hash of the reply alone, if that is long; and a hash of the step from the reply before it.
+
+It leaves them again for each other *spelling* in which its turn may be resent. A client may drop the thinking that a
+reply has in its text, put the speaker's name before the reply, and leave out a reminder that it had added to the
+request. Each gives the messages new IDs, so that no prompt gets the dropped text back. But the turn is the same one,
+and its conversation has to be found by it.
+
+What a client may drop is taken out of the stored turn, and what it may add out of the resent one. Neither is done on
+both sides, or two people's turns that differ only in a name or a note would pass for one.
 """
 
 import re
@@ -10,18 +17,18 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from itertools import islice, product
 
-from context_proxy.history import message
-from context_proxy.history.message import Content, CountTokens, Kind, Part, Path, Role, digest, message_id
+from context_proxy.history.message import (
+    Content,
+    CountTokens,
+    Kind,
+    Part,
+    Path,
+    Role,
+    digest,
+    looks_like_note,
+    message_id,
+)
 from context_proxy.text import jsonio
-
-# How clients change a turn when they send it again.
-#
-# A client may drop the thinking that a reply has in its text, put the speaker's name before the reply, and leave out a
-# reminder that it had added to the request. Each gives the messages new IDs, so that no prompt gets the dropped text
-# back. But the turn is the same one, and its conversation has to be found by it.
-#
-# What a client may drop is taken out of the stored turn, and what it may add out of the resent one. Neither is done on
-# both sides, or two people's turns that differ only in a name or a note would pass for one.
 
 # Where the chat template opens the tag, the reply has only its end.
 _END_OF_THINKING = re.compile(r"</(?:seed:)?(?:think|thinking|thought|reasoning)>|\[/THINK\]|◁/think▷")
@@ -36,22 +43,101 @@ _SPEAKER = re.compile(
 _CLOSING_TAG = re.compile(r"</([\w-]{1,40})>\Z")
 _LONGEST_CLOSING_TAG = 43
 
-Spelling = list[Content]
+_Spelling = list[Content]
+
+# A shorter reply, such as a greeting, is said to many people.
+_DISTINCTIVE_TOKENS = 20
+_COUNTED_CHARACTERS = 1000  # enough to hold that many tokens
+_LONGEST_STEP = 64  # messages
+_MOST_BROUGHT = 256  # replies of a first request that are anchored; an app's examples come first
 
 
-def replies_as_resent(reply: Sequence[Content]) -> list[Spelling]:
+def reply_anchors(
+    path: Path, start: int, content_at: Callable[[int], Content], count: CountTokens, *, is_first: bool
+) -> list[bytes]:
+    """Those of the reply from `start` on. The replies that a first request brings along are marked as such."""
+    if start == len(path):
+        return []
+    replies = _replies_as_resent(list(map(content_at, range(start, len(path)))))
+    asked_at = run_start(lambda index: path[index].role is not Role.ASSISTANT, start)
+    questions = questions_as_resent(list(map(content_at, range(asked_at, start))))
+    parents = [path[start].parent, *(opening_anchor(path[asked_at].parent, asked) for asked in questions[1:])]
+    found = [path[-1].id, *(opening_anchor(*turn) for turn in islice(product(parents, replies), 1, None))]
+
+    before = previous_reply(lambda index: path[index].role, len(path) - 1)
+    if before is not None:
+        earlier = list(map(content_at, range(before, asked_at)))
+        found += [step_anchor([*earlier, *asked, *reply]) for asked, reply in product(questions, replies)]
+    found += [relayed_anchor(one.normal_form()) for reply in replies for one in reply if is_distinctive(one, count)]
+    if is_first:
+        indexes = islice((message.index for message in path[:start] if message.role is Role.ASSISTANT), _MOST_BROUGHT)
+        brought = (content for content in map(content_at, indexes) if is_distinctive(content, count))
+        found += [brought_anchor(content.normal_form()) for content in brought]
+    return list(dict.fromkeys(found))
+
+
+def opening_anchor(parent: bytes, contents: Iterable[Content]) -> bytes:
+    """The ID of the last of these messages."""
+    return reduce(message_id, contents, parent)
+
+
+def relayed_anchor(normal_form: bytes) -> bytes:
+    """A reply that the proxy relayed in the conversation."""
+    return digest(b"relayed" + normal_form)
+
+
+def brought_anchor(normal_form: bytes) -> bytes:
+    """A reply that the conversation's first request brought along, such as an example that an app gives everyone."""
+    return digest(b"brought" + normal_form)
+
+
+def step_anchor(contents: Iterable[Content]) -> bytes:
+    """Two replies in a row that the proxy relayed, with the messages between them."""
+    return digest(b"step" + b"".join(content.normal_form() for content in contents if not content.is_reasoning))
+
+
+def of_user(anchor: bytes, user: str | None) -> bytes:
+    """As it is stored. Thousands of people may open with "hi", and a look-up then reads the rows of only one."""
+    return digest(anchor + jsonio.encode_text(user)) if user else anchor
+
+
+def is_distinctive(content: Content, count: CountTokens) -> bool:
+    """Whether it is a reply that is long enough to identify a conversation, without the thinking that clients drop."""
+    if content.role is not Role.ASSISTANT:
+        return False
+    said = [part for part in content.parts if part.kind in (Kind.TEXT, Kind.CALL)]
+    text = " ".join(filter(None, (field.strip() for part in said for field in (part.id, part.name, part.text))))
+    return count(text[:_COUNTED_CHARACTERS]) >= _DISTINCTIVE_TOKENS
+
+
+def run_start(belongs: Callable[[int], bool], end: int) -> int:
+    """The index of the first of the messages in a row before `end` that belong together, as far as they are near."""
+    earliest = max(end - _LONGEST_STEP, 0)
+    return next((index + 1 for index in range(end - 1, earliest - 1, -1) if not belongs(index)), earliest)
+
+
+def previous_reply(role_at: Callable[[int], Role], index: int) -> int | None:
+    """The index of the last message of the reply before the one that has this index, if that is near."""
+    earlier = range(index - 1, max(index - _LONGEST_STEP, -1), -1)
+    return next((at for at in earlier if role_at(at) is Role.ASSISTANT and role_at(at + 1) is not Role.ASSISTANT), None)
+
+
+# How clients change a turn when they send it again
+
+
+def _replies_as_resent(reply: Sequence[Content]) -> list[_Spelling]:
     """The items of a relayed reply, and what a client may make of them."""
     spoken = [content for content in reply if not content.is_reasoning]
     return _distinct([list(reply), spoken, [one for one in map(_without_thinking, spoken) if not one.is_reasoning]])
 
 
-def replies_as_relayed(reply: Sequence[Content]) -> list[Spelling]:
+def replies_as_relayed(reply: Sequence[Content]) -> list[_Spelling]:
     """The items of a resent reply, and what they may have been."""
     unnamed = [content._replace(name="") for content in reply]
     return _distinct([list(reply), unnamed, list(map(_without_speaker, unnamed))])
 
 
-def questions_as_resent(asked: Sequence[Content]) -> list[Spelling]:
+def questions_as_resent(asked: Sequence[Content]) -> list[_Spelling]:
     """The messages between two replies: as they came, without the reminder at their end, and without any."""
     if not asked:
         return [[]]
@@ -60,14 +146,14 @@ def questions_as_resent(asked: Sequence[Content]) -> list[Spelling]:
 
 
 def is_same_reply(relayed: Sequence[Content], resent: Sequence[Content]) -> bool:
-    return not set(map(form_of, replies_as_resent(relayed))).isdisjoint(map(form_of, replies_as_relayed(resent)))
+    return not set(map(form_of, _replies_as_resent(relayed))).isdisjoint(map(form_of, replies_as_relayed(resent)))
 
 
 def form_of(spelling: Iterable[Content]) -> bytes:
     return b"".join(content.normal_form() for content in spelling)
 
 
-def _distinct(spellings: list[Spelling]) -> list[Spelling]:
+def _distinct(spellings: list[_Spelling]) -> list[_Spelling]:
     """An empty one would be anybody's."""
     return [one for place, one in enumerate(spellings) if not place or (one and one not in spellings[:place])]
 
@@ -93,7 +179,7 @@ def _with_text(content: Content, place: int, text: str) -> Content:
     return content._replace(parts=[part for part in parts if part.is_significant])
 
 
-def _without_reminders(asked: Sequence[Content], most: int | None = None) -> Spelling:
+def _without_reminders(asked: Sequence[Content], most: int | None = None) -> _Spelling:
     """A reminder is a system message, or is in a tag: a message, a part, or the last lines of a text.
 
     Only the `most` last parts of each message are looked at.
@@ -118,81 +204,4 @@ def _without_last_note(part: Part) -> Part:
 
 
 def _is_note(part: Part) -> bool:
-    return message.looks_like_note(Content(Role.USER, [part]))
-
-
-# A shorter reply, such as a greeting, is said to many people.
-_DISTINCTIVE_TOKENS = 20
-_COUNTED_CHARACTERS = 1000  # enough to hold that many tokens
-_LONGEST_STEP = 64  # messages
-_MOST_BROUGHT = 256  # replies of a first request that are anchored; an app's examples come first
-
-
-def reply_anchors(
-    path: Path, start: int, content_at: Callable[[int], Content], count: CountTokens, *, is_first: bool
-) -> list[bytes]:
-    """Those of the reply from `start` on. The replies that a first request brings along are marked as such."""
-    if start == len(path):
-        return []
-    replies = replies_as_resent(list(map(content_at, range(start, len(path)))))
-    asked_at = run_start(lambda index: path[index].role is not Role.ASSISTANT, start)
-    questions = questions_as_resent(list(map(content_at, range(asked_at, start))))
-    parents = [path[start].parent, *(opening_anchor(path[asked_at].parent, asked) for asked in questions[1:])]
-    found = [path[-1].id, *(opening_anchor(*turn) for turn in islice(product(parents, replies), 1, None))]
-
-    before = previous_reply(lambda index: path[index].role, len(path) - 1)
-    if before is not None:
-        earlier = list(map(content_at, range(before, asked_at)))
-        found += [step_anchor([*earlier, *asked, *reply]) for asked, reply in product(questions, replies)]
-    found += [relayed_anchor(one.normal_form()) for reply in replies for one in reply if is_distinctive(one, count)]
-    if is_first:
-        indexes = islice((message.index for message in path[:start] if message.role is Role.ASSISTANT), _MOST_BROUGHT)
-        brought = (content for content in map(content_at, indexes) if is_distinctive(content, count))
-        found += [brought_anchor(content.normal_form()) for content in brought]
-    return list(dict.fromkeys(found))
-
-
-def run_start(belongs: Callable[[int], bool], end: int) -> int:
-    """The index of the first of the messages in a row before `end` that belong together, as far as they are near."""
-    earliest = max(end - _LONGEST_STEP, 0)
-    return next((index + 1 for index in range(end - 1, earliest - 1, -1) if not belongs(index)), earliest)
-
-
-def opening_anchor(parent: bytes, contents: Iterable[Content]) -> bytes:
-    """The ID of the last of these messages."""
-    return reduce(message_id, contents, parent)
-
-
-def is_distinctive(content: Content, count: CountTokens) -> bool:
-    """Whether it is a reply that is long enough to identify a conversation, without the thinking that clients drop."""
-    if content.role is not Role.ASSISTANT:
-        return False
-    said = [part for part in content.parts if part.kind in (Kind.TEXT, Kind.CALL)]
-    text = " ".join(filter(None, (field.strip() for part in said for field in (part.id, part.name, part.text))))
-    return count(text[:_COUNTED_CHARACTERS]) >= _DISTINCTIVE_TOKENS
-
-
-def relayed_anchor(normal_form: bytes) -> bytes:
-    """A reply that the proxy relayed in the conversation."""
-    return digest(b"relayed" + normal_form)
-
-
-def brought_anchor(normal_form: bytes) -> bytes:
-    """A reply that the conversation's first request brought along, such as an example that an app gives everyone."""
-    return digest(b"brought" + normal_form)
-
-
-def step_anchor(contents: Iterable[Content]) -> bytes:
-    """Two replies in a row that the proxy relayed, with the messages between them."""
-    return digest(b"step" + b"".join(content.normal_form() for content in contents if not content.is_reasoning))
-
-
-def previous_reply(role_at: Callable[[int], Role], index: int) -> int | None:
-    """The index of the last message of the reply before the one that has this index, if that is near."""
-    earlier = range(index - 1, max(index - _LONGEST_STEP, -1), -1)
-    return next((at for at in earlier if role_at(at) is Role.ASSISTANT and role_at(at + 1) is not Role.ASSISTANT), None)
-
-
-def of_user(anchor: bytes, user: str | None) -> bytes:
-    """As it is stored. Thousands of people may open with "hi", and a look-up then reads the rows of only one."""
-    return digest(anchor + jsonio.encode_text(user)) if user else anchor
+    return looks_like_note(Content(Role.USER, [part]))

@@ -49,7 +49,7 @@ RESULT_AS_USER = re.compile(
     r"|(?P<plain>Observation|OBSERVATION|Tool (?:result|output)):"  # a person might write these too
 )
 # What a reply must hold for a message in such plain words to count as a result.
-TEXT_CALL = re.compile(r"^[ \t]*Action\b.*:|</[\w.-]+>\s*\Z|(?:```|\})\s*\Z", re.MULTILINE)
+_TEXT_CALL = re.compile(r"^[ \t]*Action\b.*:|</[\w.-]+>\s*\Z|(?:```|\})\s*\Z", re.MULTILINE)
 
 # What clients put in the place of an old tool result, to save room. Whoever writes another may want it gone.
 PRUNED_RESULTS = (
@@ -80,7 +80,40 @@ CONVERSATION_WORD = re.compile(
 # The opening of a request for a summary that has the whole conversation in one message, which may be of any size.
 COMPACTION_TRANSCRIPT = re.compile(r"Here is the conversation so far:\s*<conversation>")  # OpenCode
 
+_OPENING = 300  # characters that are looked at
+_TAG_AROUND = re.compile(r"<[A-Za-z][\w-]*(?: [^<>\n]*)?>.*</[\w-]+>\Z", re.DOTALL)
+_CLOSING_TAG = re.compile(r"</([\w.-]+)>\s*\Z")
+
 
 def is_billing_line(text: str) -> bool:
     """Claude Code opens its system prompt with a block that is meant for Anthropic's servers, and that changes."""
     return text.startswith("x-anthropic-billing-header:") and "\n" not in text.strip()
+
+
+def is_note(text: str) -> bool:
+    return bool(NOTE.match(text.strip()))
+
+
+def is_tagged(text: str) -> bool:
+    """Whether it is wrapped in a tag that is not known to hold a person's words."""
+    text = text.strip()
+    return text.endswith(">") and bool(_TAG_AROUND.match(text)) and not PERSON_TAG.search(text)
+
+
+def may_be_text_result(text: str, reply_payload: bytes) -> bool:
+    """A cheap first test, which spares most messages the reading of the reply before them."""
+    return b"</" in reply_payload[-_OPENING:] or bool(RESULT_AS_USER.match(text.lstrip()))
+
+
+def is_text_result(text: str, reply: str) -> bool:
+    """Whether a user message is the result of a tool that the reply before it called in plain text."""
+    opening = text.lstrip()[:_OPENING]
+    if PERSON_TAG.search(opening):
+        return False  # the tool asked the person something
+    called = _CLOSING_TAG.search(reply[-_OPENING:])
+    if called and re.match(rf"[\[<(](?:\w+[ _])?{re.escape(called[1])}", opening):
+        return True  # the reply ends in a tag, and this opens with a label that names it
+    result = RESULT_AS_USER.match(text.lstrip())
+    if result and result["plain"]:
+        return bool(_TEXT_CALL.search(reply))
+    return result is not None

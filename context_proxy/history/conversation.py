@@ -11,8 +11,8 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from itertools import accumulate, compress, count
-from operator import ne
+from itertools import compress, count
+from operator import attrgetter, ne
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -22,173 +22,7 @@ from context_proxy.history.tree import Entry, Losses, MessageTree, Seam, seams_a
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
-# What a conversation's log holds besides its messages: summaries, notes, and a record of each answered request.
-
-
-class Span(NamedTuple):
-    """Message indexes, from `start` up to but not including `end`."""
-
-    start: int
-    end: int
-
-
-class Summary(NamedTuple):
-    start: int
-    end: int
-    last_message: bytes  # this ID fixes every message that it covers, so no summary outlives an edit
-    depth: int  # how many times its oldest fact has been rewritten
-    tokens: int
-    text: str
-    content_key: bytes = b""  # finds it on other branches with the same messages in its span; version 1 stored none
-
-    @property
-    def span(self) -> Span:
-        return Span(self.start, self.end)
-
-
-class Note(NamedTuple):
-    """A fact, as a model worded it for search. It is never shown to the conversation's own model."""
-
-    text: str
-    messages: tuple[int, ...]  # the indexes of those that it cites
-
-    @property
-    def key(self) -> str:
-        """Tells it from the other notes on the same message. Checkpoints store this."""
-        return f"{zlib.crc32(jsonio.encode_text(self.text)) & 0xFFFF:x}"
-
-
-class NotedSpan(NamedTuple):
-    """A span that a model was asked for notes on. It may have found nothing to note."""
-
-    start: int
-    end: int
-    last_message: bytes
-    digests: bytes  # of each message's normal form, end to end: the notes hold on any branch with the same ones
-    notes: tuple[Note, ...]
-    failed_on: str = ""  # the model, if it refused or talked nonsense; these are counted, so that its attempts end
-
-
-class Spend(NamedTuple):
-    """What the proxy's own calls have cost: those for summaries, index notes and query words."""
-
-    input_tokens: int = 0
-    output_tokens: int = 0
-    dollars: float = 0.0
-
-    def plus(self, other: "Spend") -> "Spend":
-        return Spend(
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            self.dollars + other.dollars,
-        )
-
-
-class Bill(NamedTuple):
-    """What a request cost, and how that is known. It is stored as a list, in this order."""
-
-    model: str
-    prices: Sequence[float] | None  # for a million tokens: input, output, cache read and cache write
-    dollars: float | None  # every round's input and output, and the summariser's since the request before
-    output_tokens: int  # of every round
-    is_estimate: bool  # the provider reported no count of the prompt
-    caches_history: bool  # the provider was seen to, when that could last be seen
-    counted_original: int  # in the proxy's own tokens
-    counted_forwarded: int
-
-
-class RequestRecord(Struct, frozen=True):
-    """One answered request: a row of the ledger, and all that is needed to build its prompt again."""
-
-    id: str
-    time: float
-    route: str
-    protocol: str
-    action: str
-    compression: bool  # whether this request folded or shortened anything more
-    last_message: bytes  # of its history
-    length: int  # of its history, in messages
-    reply: bytes  # the ID of the last message of its reply
-    system_id: bytes  # the hash of its system messages
-    budget: int | None
-    original_tokens: int  # these three are in the provider's tokens, as far as those are known
-    forwarded_tokens: int
-    cached_tokens: int
-    saved_dollars: float | None  # None where the model has no known price
-    checkpoint: bytes
-    summariser_input_tokens: int = 0  # spent since the request before, and taken off the saving
-    summariser_output_tokens: int = 0
-    exchange: bytes = b""  # its rounds with the recall tool, if it had any: see exchange.py
-    bill: Bill | None = None  # version 1 stored none
-    has_lost_bill: bool = False  # one was stored, and cannot be read
-
-    @property
-    def cost_dollars(self) -> float | None:
-        return self.bill.dollars if self.bill else None
-
-    @property
-    def is_estimate(self) -> bool:
-        return self.bill is None or self.bill.is_estimate
-
-    @property
-    def counted_original(self) -> int:
-        return self.bill.counted_original if self.bill else self.original_tokens
-
-    @property
-    def counted_forwarded(self) -> int:
-        return self.bill.counted_forwarded if self.bill else self.forwarded_tokens
-
-
-# What every turn asks of its whole path, kept in arrays so that only new messages have to be looked at.
-#
-# Thousands of messages lie all over memory, and each walk over them costs a twentieth of a turn.
-
 _CHANGING_END = 64  # messages; a client that changes anything mostly does so among its last few
-
-
-class PathTotals(Struct, frozen=True, eq=False):
-    path: Path = ()
-    fingerprints: "array[int]" = field(default_factory=lambda: array("q"))
-    tokens_before: "array[int]" = field(default_factory=lambda: array("q", [0]))  # each message, and the end
-    pruned: tuple[int, ...] = ()  # the indexes of results that the client has replaced with a placeholder
-    metered: tuple[int, ...] = ()  # of messages whose count depends on the model: system ones, and those with media
-
-    def of(self, path: Path) -> "PathTotals":
-        """Those of another path. As far as it has the same messages, these are used."""
-        if path is self.path:
-            return self
-        same = _common_length(path, self.path)
-        new = path[same:]
-        tokens = accumulate((message.tokens for message in new), initial=self.tokens_before[same])
-        pruned = (one.index for one in new if one.unpruned() is not one)
-        metered = (one.index for one in new if one.estimated_tokens or one.role is Role.SYSTEM)
-        return PathTotals(
-            path=path,
-            fingerprints=self.fingerprints[:same] + array("q", [message.fingerprint for message in new]),
-            tokens_before=self.tokens_before[:same] + array("q", tokens),
-            pruned=(*self.pruned[: bisect_left(self.pruned, same)], *pruned),
-            metered=(*self.metered[: bisect_left(self.metered, same)], *metered),
-        )
-
-    def tokens_in(self, path: Path, start: int) -> int:
-        """From `start` to the end. A path that has been counted again, or made longer, is added up."""
-        if path is not self.path:
-            return total_tokens(path[start:])
-        return self.tokens_before[-1] - self.tokens_before[min(start, len(path))]
-
-    def identical_to(self, fingerprints: "array[int]", start: int) -> int:
-        """How many of these fingerprints are those of the messages from `start` on."""
-        return _common_length(fingerprints, self.fingerprints[start:])
-
-
-def _common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Of their starts. Comparing slices is several times quicker than a loop, so all but the end is tried that way."""
-    length = min(len(first), len(second))
-    settled = max(length - _CHANGING_END, 0)
-    if first[:settled] != second[:settled]:
-        settled = 0
-    return next(compress(count(settled), map(ne, first[settled:length], second[settled:length])), length)
-
 
 RECENT_REQUESTS = 16  # how many a snapshot holds; older ones stay in the store
 GENERATED_PREFIX = "auto-"
@@ -200,11 +34,12 @@ _BASE_BYTES = 4000 + RECENT_REQUESTS * 700
 _SUMMARY_BYTES = 300
 _NOTE_BYTES = 250
 
-
 # The scopes of names that are not one user's. They are stored.
 OLD = ""  # the conversation was stored in a format before version 3, which had no scopes
 MADE = "!"  # the proxy made the name up
 GROUP = "*"  # on a route with `shared_conversations`
+
+_INDEX_BITS = 24
 
 
 class ConversationKey(NamedTuple):
@@ -286,6 +121,171 @@ class SystemPrompt(NamedTuple):
         return messages
 
 
+# What the logs hold besides messages
+
+
+class Span(NamedTuple):
+    """Message indexes, from `start` up to but not including `end`."""
+
+    start: int
+    end: int
+
+
+class Summary(NamedTuple):
+    start: int
+    end: int
+    last_message: bytes  # this ID fixes every message that it covers, so no summary outlives an edit
+    depth: int  # how many times its oldest fact has been rewritten
+    tokens: int
+    text: str
+    content_key: bytes = b""  # finds it on other branches with the same messages in its span; version 1 stored none
+
+    @property
+    def span(self) -> Span:
+        return Span(self.start, self.end)
+
+
+class Note(NamedTuple):
+    """A fact, as a model worded it for search. It is never shown to the conversation's own model."""
+
+    text: str
+    messages: tuple[int, ...]  # the indexes of those that it cites
+
+    @property
+    def key(self) -> str:
+        """Tells it from the other notes on the same message. Checkpoints store this."""
+        return f"{zlib.crc32(jsonio.encode_text(self.text)) & 0xFFFF:x}"
+
+
+class NotedSpan(NamedTuple):
+    """A span that a model was asked for notes on. It may have found nothing to note."""
+
+    start: int
+    end: int
+    last_message: bytes
+    digests: bytes  # of each message's normal form, end to end: the notes hold on any branch with the same ones
+    notes: tuple[Note, ...]
+    failed_on: str = ""  # the model, if it refused or talked nonsense; these are counted, so that its attempts end
+
+
+def noted_bytes(span: NotedSpan) -> int:
+    """The memory that it takes."""
+    return _NOTE_BYTES + len(span.digests) + sum(_NOTE_BYTES + len(note.text) for note in span.notes)
+
+
+class Spend(NamedTuple):
+    """What the proxy's own calls have cost: those for summaries, index notes and query words."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    dollars: float = 0.0
+
+    def plus(self, other: "Spend") -> "Spend":
+        return Spend(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.dollars + other.dollars,
+        )
+
+
+class Bill(NamedTuple):
+    """What a request cost, and how that is known. It is stored as a list, in this order."""
+
+    model: str
+    prices: Sequence[float] | None  # for a million tokens: input, output, cache read and cache write
+    dollars: float | None  # every round's input and output, and the summariser's since the request before
+    output_tokens: int  # of every round
+    is_estimate: bool  # the provider reported no count of the prompt
+    caches_history: bool  # the provider was seen to, when that could last be seen
+    counted_original: int  # in the proxy's own tokens
+    counted_forwarded: int
+
+
+class RequestRecord(Struct, frozen=True):
+    """One answered request: a row of the ledger, and all that is needed to build its prompt again."""
+
+    id: str
+    time: float
+    route: str
+    protocol: str
+    action: str
+    compression: bool  # whether this request folded or shortened anything more
+    last_message: bytes  # of its history
+    length: int  # of its history, in messages
+    reply: bytes  # the ID of the last message of its reply
+    system_id: bytes  # the hash of its system messages
+    budget: int | None
+    original_tokens: int  # these three are in the provider's tokens, as far as those are known
+    forwarded_tokens: int
+    cached_tokens: int
+    saved_dollars: float | None  # None where the model has no known price
+    checkpoint: bytes
+    summariser_input_tokens: int = 0  # spent since the request before, and taken off the saving
+    summariser_output_tokens: int = 0
+    exchange: bytes = b""  # its rounds with the recall tool, if it had any: see exchange.py
+    bill: Bill | None = None  # version 1 stored none
+    has_lost_bill: bool = False  # one was stored, and cannot be read
+
+    @property
+    def cost_dollars(self) -> float | None:
+        return self.bill.dollars if self.bill else None
+
+    @property
+    def is_estimate(self) -> bool:
+        return self.bill is None or self.bill.is_estimate
+
+    @property
+    def counted_original(self) -> int:
+        return self.bill.counted_original if self.bill else self.original_tokens
+
+    @property
+    def counted_forwarded(self) -> int:
+        return self.bill.counted_forwarded if self.bill else self.forwarded_tokens
+
+
+# The snapshot
+
+
+class PathTotals(Struct, frozen=True, eq=False):
+    """What every turn asks of its whole path, kept in arrays so that only new messages have to be looked at.
+
+    Thousands of messages lie all over memory, and each walk over them costs a twentieth of a turn.
+    """
+
+    path: Path = ()
+    fingerprints: "array[int]" = field(default_factory=lambda: array("q"))
+    tokens_before: "array[int]" = field(default_factory=lambda: array("q", [0]))  # each message, and the end
+    pruned: tuple[int, ...] = ()  # the indexes of results that the client has replaced with a placeholder
+    metered: tuple[int, ...] = ()  # of messages whose count depends on the model: system ones, and those with media
+
+    def of(self, path: Path) -> "PathTotals":
+        """Those of another path. As far as it has the same messages, these are used."""
+        if path is self.path:
+            return self
+        same = _common_length(path, self.path)
+        fingerprints, tokens_before = self.fingerprints[:same], self.tokens_before[: same + 1]
+        pruned = list(self.pruned[: bisect_left(self.pruned, same)])
+        metered = list(self.metered[: bisect_left(self.metered, same)])
+        for message in path[same:]:
+            fingerprints.append(message.fingerprint)
+            tokens_before.append(tokens_before[-1] + message.tokens)
+            if message.unpruned() is not message:
+                pruned.append(message.index)
+            if message.estimated_tokens or message.role is Role.SYSTEM:
+                metered.append(message.index)
+        return PathTotals(path, fingerprints, tokens_before, tuple(pruned), tuple(metered))
+
+    def tokens_in(self, path: Path, start: int) -> int:
+        """From `start` to the end. A path that has been counted again, or made longer, is added up."""
+        if path is not self.path:
+            return total_tokens(path[start:])
+        return self.tokens_before[-1] - self.tokens_before[min(start, len(path))]
+
+    def identical_to(self, fingerprints: "array[int]", start: int) -> int:
+        """How many of these fingerprints are those of the messages from `start` on."""
+        return _common_length(fingerprints, self.fingerprints[start:])
+
+
 class Changes(Struct, frozen=True):
     """The rows that a snapshot lacks."""
 
@@ -313,13 +313,13 @@ class Conversation(Struct, frozen=True):
     recent_requests: tuple[RequestRecord, ...] = ()
     head_request: RequestRecord | None = None  # the one that ends the newest branch, however many side requests follow
     losses: Losses = field(default_factory=Losses)
-    _summary_bytes: int = 0
-    _note_bytes: int = 0
+    _exchange_bytes: int = 0  # of the recent requests
+    _summary_and_note_bytes: int = 0
 
     @property
     def memory_bytes(self) -> int:
-        texts = len(self.system_prompt.payload) + sum(len(request.exchange) for request in self.recent_requests)
-        return _BASE_BYTES + self.messages.memory_bytes + texts + self._summary_bytes + self._note_bytes
+        texts = len(self.system_prompt.payload) + self._exchange_bytes + self._summary_and_note_bytes
+        return _BASE_BYTES + self.messages.memory_bytes + texts
 
     @property
     def is_broken(self) -> bool:
@@ -343,6 +343,9 @@ class Conversation(Struct, frozen=True):
             branch_as_sent = messages.path_to(head, along=self.branch_as_sent)
         branch_as_sent = tuple(messages.with_handles(branch_as_sent))
         head_requests = [request for request in changes.requests if request.reply == head]
+        recent_requests = (*self.recent_requests, *changes.requests)[-RECENT_REQUESTS:]
+        new_bytes = sum(map(noted_bytes, changes.noted_spans))
+        new_bytes += sum(_SUMMARY_BYTES + len(summary.text) for summary in changes.summaries)
         return Conversation(
             state=changes.state,
             system_prompt=self.system_prompt if changes.system_prompt is None else changes.system_prompt,
@@ -353,11 +356,11 @@ class Conversation(Struct, frozen=True):
             seams=self.seams + seams_among(changes.messages),
             summaries=self.summaries + tuple(changes.summaries),
             noted_spans=self.noted_spans + tuple(changes.noted_spans),
-            recent_requests=(*self.recent_requests, *changes.requests)[-RECENT_REQUESTS:],
+            recent_requests=recent_requests,
             head_request=head_requests[-1] if head_requests else self.head_request,
             losses=self.losses.plus(changes.losses) if changes.losses else self.losses,
-            _summary_bytes=self._summary_bytes + sum(_SUMMARY_BYTES + len(new.text) for new in changes.summaries),
-            _note_bytes=self._note_bytes + sum(map(noted_bytes, changes.noted_spans)),
+            _exchange_bytes=sum(map(len, map(attrgetter("exchange"), recent_requests))),
+            _summary_and_note_bytes=self._summary_and_note_bytes + new_bytes,
         )
 
     def path_to(self, message_id: bytes) -> tuple[Message, ...]:
@@ -402,18 +405,21 @@ class Conversation(Struct, frozen=True):
                 message = self.messages.get(message.parent)
 
 
-def noted_bytes(span: NotedSpan) -> int:
-    """The memory that it takes."""
-    return _NOTE_BYTES + len(span.digests) + sum(_NOTE_BYTES + len(note.text) for note in span.notes)
+def _common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of their starts. Comparing slices is several times quicker than a loop, so that is tried first.
+
+    Mostly one of them only adds to the other. A tuple's slice of its whole length is not even a copy.
+    """
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    settled = max(length - _CHANGING_END, 0)
+    if first[:settled] != second[:settled]:
+        settled = 0
+    return next(compress(count(settled), map(ne, first[settled:length], second[settled:length])), length)
 
 
-# One number for a message of any of a user's conversations.
-#
-# A message of the turn's own conversation is addressed by its index. One of another conversation has that
-# conversation's `uid` in the bits above. So neighbours stay neighbours, and whatever works with indexes works with
-# addresses. Checkpoints and exchanges store them, which makes the layout part of the store's format.
-
-_INDEX_BITS = 24
+# Messages of a user's other conversations
 
 
 class QuotedUpTo(NamedTuple):
@@ -424,6 +430,12 @@ class QuotedUpTo(NamedTuple):
 
 
 def address(uid: int, index: int) -> int:
+    """One number for a message of any of a user's conversations.
+
+    A message of the turn's own conversation is addressed by its index. One of another conversation has that
+    conversation's `uid` in the bits above. So neighbours stay neighbours, and whatever works with indexes works with
+    addresses. Checkpoints and exchanges store them, which makes the layout part of the store's format.
+    """
     return uid << _INDEX_BITS | index
 
 

@@ -1,4 +1,4 @@
-"""What passed between the model and the recall tool during one request. The client never sees it.
+"""What passed between the model and the hidden tool during one request. The client never sees it.
 
 It is stored with the request, outside the chain of message IDs, so exports and summaries do not hold it. Its stored
 form, deflated JSON, is part of the store's format. Text that a result quotes from another conversation is cut out of

@@ -1,4 +1,4 @@
-"""A request's messages, before they are matched to a conversation.
+"""A request's messages, and finding them among the stored ones.
 
 Most clients send the whole history again at every turn. Reading, hashing and counting all of it would make a turn's
 cost grow with the conversation. So each message first gets a fingerprint of its exact JSON, which is cheap, and only a
@@ -7,7 +7,7 @@ message with an unknown fingerprint is read.
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from context_proxy.errors import invalid
 from context_proxy.history.client_wordings import PRUNED_RESULTS
@@ -32,6 +32,11 @@ from context_proxy.immutable import replace
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, ResentItems
 
+# A message such as "Continue." may occur thousands of times. Only so many are tried as the start of a window.
+_MOST_STARTS = 64
+_MOST_SEAMS = 32
+_MOST_NEW_NOTES = 8  # messages that an opening may have gained
+
 
 class IncomingMessages:
     """The messages after the leading system ones. `field` and `offset` say where they stand, for error messages."""
@@ -46,7 +51,7 @@ class IncomingMessages:
         self._normal_forms: dict[int, bytes] = {}
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self.fingerprints)
 
     def content(self, index: int) -> Content:
         if index not in self._contents:
@@ -135,7 +140,7 @@ class IncomingMessages:
 
     def _pruned_after_an_edit(self, index: int, path: Path, before_edit: Path, unedited: range) -> Message | None:
         place = len(path)
-        if place >= len(before_edit) or not has_placeholder(self.content(index)):
+        if place >= len(before_edit) or not _has_placeholder(self.content(index)):
             return None
         found = self.match(index, before_edit[place])
         if not isinstance(found, PrunedMessage) or not 0 < found.depends_on <= index:
@@ -150,26 +155,26 @@ class IncomingMessages:
 
     def _as_pruned(self, index: int, known: Message) -> Message | None:
         content = self.content(index)
-        if not has_placeholder(content):
+        if not _has_placeholder(content):
             return None
-        if not has_normal_form(known, with_results_of(self.reader.content(known), content).normal_form()):
+        if not has_normal_form(known, _with_results_of(self.reader.content(known), content).normal_form()):
             return None
-        return PrunedMessage.of(
-            known,
+        return PrunedMessage(
+            id=known.id,
+            parent=known.parent,
+            index=known.index,
+            role=known.role,
+            depends_on=known.depends_on,
+            original=known,
             fingerprint=self.fingerprints[index],
             tokens=content.tokens(self.reader.count),
             estimated_tokens=content.estimated_tokens(),
             payload=jsonio.dumps(self.items[index]),
-            placeholders=placeholders_in(content),
+            placeholders=_placeholders_in(content),
         )
 
 
-# Finding a request's messages among the stored ones.
-
-# A message such as "Continue." may occur thousands of times. Only so many are tried as the start of a window.
-_MOST_STARTS = 64
-_MOST_SEAMS = 32
-_MOST_NEW_NOTES = 8  # messages that an opening may have gained
+# Finding them among the stored ones
 
 
 class Window(NamedTuple):
@@ -187,37 +192,36 @@ def identical_prefix(conversation: Conversation, incoming: IncomingMessages) -> 
 
 def follow(
     conversation: Conversation, incoming: IncomingMessages, start: Path, restored: int = 0, *, allow_pruned: bool = True
-) -> list[Message]:
+) -> Path:
     """Extend a path along stored messages, for as long as they are the request's.
 
     The first `restored` messages of `start` are not in the request.
     """
-    path = list(start)
+    followed = []
+    parent = last_id(start, incoming.reader.protocol)
     likeliest: Path = conversation.branch_as_sent
-    for index in range(len(path) - restored, len(incoming)):
-        parent = last_id(path, incoming.reader.protocol)
-        found = None
-        if len(path) < len(likeliest) and likeliest[len(path)].parent == parent:
-            found = incoming.match(index, likeliest[len(path)], allow_pruned=allow_pruned)
+    for place in range(len(start), len(incoming) + restored):
+        index, found = place - restored, None
+        if place < len(likeliest) and likeliest[place].parent == parent:
+            found = incoming.match(index, likeliest[place], allow_pruned=allow_pruned)
         if found is None:
             on_another_branch = conversation.messages.get(message_id(parent, incoming.content(index)))
             found = incoming.match(index, on_another_branch) if on_another_branch else None
-        if found is None and allow_pruned and has_placeholder(incoming.content(index)):
+        if found is None and allow_pruned and _has_placeholder(incoming.content(index)):
             # The ID of a pruned message cannot be worked out from it, so the branches in use are tried in turn.
             for likeliest in conversation.recent_branches():
-                if len(path) < len(likeliest) and likeliest[len(path)].parent == parent:
-                    found = incoming.match(index, likeliest[len(path)])
+                if place < len(likeliest) and likeliest[place].parent == parent:
+                    found = incoming.match(index, likeliest[place])
                 if found:
                     break
         if found is None:
             break
-        path.append(found)
-    return path
+        followed.append(found)
+        parent = found.id
+    return tuple(start) + tuple(followed)  # which copies nothing if all the rest is new
 
 
-def follow_seam(
-    conversation: Conversation, incoming: IncomingMessages, identical: int
-) -> tuple[Seam, list[Message]] | None:
+def follow_seam(conversation: Conversation, incoming: IncomingMessages, identical: int) -> tuple[Seam, Path] | None:
     """The stored compaction that the request opens with, and the stored path through it that the request follows."""
     newest = conversation.branch
     latest_first = conversation.seams[::-1]
@@ -303,16 +307,18 @@ def _apart_from_notes(contents: Iterable[Content]) -> Iterator[tuple[int, bytes]
             yield index, content.normal_form()
 
 
+# Tool results that a client has pruned
+
+
 class PrunedMessage(Message, frozen=True, eq=False, kw_only=True):
-    """A stored message with the payload and counts of a sending that has placeholders. It is never stored itself."""
+    """A stored message with the payload and counts of a sending that has placeholders. It is never stored itself.
+
+    To save room, a client may replace an old tool result with a placeholder. That is not an edit. The message keeps its
+    ID, so the messages after it and the summaries over it stay valid, and the store keeps its real text.
+    """
 
     original: Message
     placeholders: tuple[str, ...]  # for each of its results; empty for one that has its real text
-
-    @classmethod
-    def of(cls, original: Message, **as_sent: Any) -> "PrunedMessage":
-        stored = {name: getattr(original, name) for name in Message.__struct_fields__}
-        return cls(**(stored | as_sent), original=original)
 
     def unpruned(self) -> Message:
         return self.original
@@ -326,16 +332,16 @@ def placeholders_of(message: Message) -> tuple[str, ...]:
     return message.placeholders if isinstance(message, PrunedMessage) else ()
 
 
-def placeholders_in(content: Content) -> tuple[str, ...]:
+def _placeholders_in(content: Content) -> tuple[str, ...]:
     results = (group for group in _groups(content, nested=_is_nested(content)) if group[0].kind is Kind.RESULT)
     return tuple(group[1].text if _is_placeholder(group) else "" for group in results)
 
 
-def has_placeholder(content: Content) -> bool:
+def _has_placeholder(content: Content) -> bool:
     return content.role in RESULT_ROLES and any(map(_is_placeholder, _groups(content, nested=_is_nested(content))))
 
 
-def with_results_of(stored: Content, sent: Content) -> Content:
+def _with_results_of(stored: Content, sent: Content) -> Content:
     """The sent message, with the stored result of the same call in the place of each placeholder."""
     nested = _is_nested(sent)
     results = {group[0].id: group for group in _groups(stored, nested=nested) if group[0].kind is Kind.RESULT}

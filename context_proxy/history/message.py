@@ -10,21 +10,16 @@ A *path* is a list of messages from a conversation's first to some later one.
 import re
 import secrets
 from collections.abc import Callable, Container, Iterable, Sequence
-from enum import Enum, IntEnum
+from enum import IntEnum, StrEnum
 from hashlib import blake2b
 from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from context_proxy.history import client_wordings
+from context_proxy.history.client_wordings import RESULT_AS_USER, is_note, is_tagged, is_text_result, may_be_text_result
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
-
-# What a message says, whatever protocol carried it.
-#
-# Each protocol's adapter reads its JSON into a `Content`: a role and a flat list of parts. A message's identity, its
-# size and its plain text all derive from that one form, so nothing else needs to know the protocols.
 
 CountTokens = Callable[[str], int]
 
@@ -41,6 +36,15 @@ _HANDLE_PREFIX = f"handle-{secrets.token_hex(12)}"
 _HANDLE_PREFIX_BYTES = _HANDLE_PREFIX.encode()
 _HANDLE_IN_JSON = re.compile(b'"(%b[^"]*)"' % _HANDLE_PREFIX_BYTES)
 
+ID_BYTES = 12
+
+# How far a result's call is looked for before its own step, which is the results in a row and the reply before them,
+# however many those are. Beyond that, the result counts as having no call.
+_CALL_SEARCH_MESSAGES = 256
+_CALL_SEARCH_USER_MESSAGES = 2
+
+_tokens_of, _detail_of, _estimate_of = map(attrgetter, ("tokens", "detail", "estimate"))
+
 
 class Role(IntEnum):
     """The numbers are stored."""
@@ -56,7 +60,76 @@ USER_ROLES = (Role.USER, Role.MIXED)
 RESULT_ROLES = (Role.TOOL, Role.MIXED)
 
 
-class Kind(Enum):
+class Message(Struct, frozen=True, eq=False):
+    id: bytes
+    parent: bytes
+    index: int  # its place in any path that holds it
+    role: Role  # as it acts: a tool's result is TOOL even where a client sends it as a user message
+    tokens: int
+    estimated_tokens: int  # the share of `tokens` that stands for media
+    depends_on: int  # how many messages before it must be kept if it is
+    payload: bytes  # its JSON as it was first sent; in a snapshot, with a `MediaHandle` for the data of its media
+    fingerprint: int  # of the exact JSON that `tokens` was counted from
+
+    def item(self) -> Object:
+        """The message as its protocol spells it."""
+        item: Object = jsonio.loads(self.payload)
+        return item
+
+    def unpruned(self) -> "Message":
+        """The message as it is stored: see `PrunedMessage`."""
+        return self
+
+
+Path = Sequence[Message]
+
+
+def digest(data: bytes) -> bytes:
+    return blake2b(data, digest_size=ID_BYTES).digest()
+
+
+def root_id(protocol: str) -> bytes:
+    """The parent of a first message. Each protocol has its own, so a path never mixes message formats."""
+    return digest(protocol.encode())
+
+
+def message_id(parent: bytes, content: "Content") -> bytes:
+    return digest(parent + content.normal_form())
+
+
+def last_id(path: Path, protocol: str) -> bytes:
+    return path[-1].id if path else root_id(protocol)
+
+
+def starts_with(path: Path, length: int, last: bytes) -> bool:
+    """Whether the first `length` messages of the path are the ones that end in the ID `last`."""
+    return 0 < length <= len(path) and path[length - 1].id == last
+
+
+def contains(path: Path, message: Message) -> bool:
+    return starts_with(path, message.index + 1, message.id)
+
+
+def total_tokens(messages: Iterable[Message]) -> int:
+    return sum(map(_tokens_of, messages))
+
+
+def unknown_tail(path: Path, known_ids: Container[bytes], end: int | None = None) -> list[Message]:
+    """The messages before `end` whose IDs are not known, with the real text of any that are pruned.
+
+    A known one's ancestors are known too, so these come last.
+    """
+    end = len(path) if end is None else end
+    start = end
+    while start and path[start - 1].id not in known_ids:
+        start -= 1
+    return [message.unpruned() for message in path[start:end]]
+
+
+# What a message says
+
+
+class Kind(StrEnum):
     """The values are part of the normal form, and so of every stored ID."""
 
     TEXT = "text"
@@ -64,11 +137,6 @@ class Kind(Enum):
     RESULT = "result"  # names the call that the parts after it answer
     MEDIA = "media"
     THINKING = "thinking"
-
-
-def tool_tokens(definitions: object, count: CountTokens) -> int:
-    """Providers spell tools out at more length than compact JSON takes."""
-    return count(jsonio.dumps(definitions).decode()) * 6 // 5 + _TOOLS_OVERHEAD
 
 
 class Part(NamedTuple):
@@ -122,6 +190,12 @@ class Effect(NamedTuple):
 
 
 class Content(NamedTuple):
+    """What a message says, whatever protocol carried it.
+
+    Each protocol's adapter reads its JSON into this: a role and a flat list of parts. A message's identity, its size
+    and its plain text all derive from that one form, so nothing else needs to know the protocols.
+    """
+
     role: Role
     parts: list[Part]
     name: str = ""
@@ -150,19 +224,20 @@ class Content(NamedTuple):
 
     def normal_form(self) -> bytes:
         """Bytes that are equal for two sendings of one message. This is part of the store's format."""
-        details = [part.detail for part in self.parts if part.detail]
-        if not (details or self.tools or self.settings):
+        if not (self.tools or self.settings or any(map(_detail_of, self.parts))):
             return self.form_without_details()
+        details = [part.detail for part in self.parts if part.detail]
         places = [place for place, part in enumerate(self.significant_parts()) if part.detail]
         return self.form_without_details() + jsonio.dumps([places, details, self.tools, self.settings], sort=True)
 
     def form_without_details(self) -> bytes:
         """The normal form of most messages, and of all in stores before version 3."""
         parts = [
-            (part.kind.value, part.id, part.name, "" if part.kind is Kind.THINKING else part.text.strip())
-            for part in self.significant_parts()
+            (part.kind, part.id, part.name, "" if part.kind is Kind.THINKING else part.text.strip())
+            for part in self.parts
+            if part.is_significant
         ]
-        return jsonio.dumps([self.role.value, self.name, parts])
+        return jsonio.dumps([self.role, self.name, parts])
 
     def tokens(self, count: CountTokens) -> int:
         total = MESSAGE_OVERHEAD
@@ -185,7 +260,7 @@ class Content(NamedTuple):
 
     def estimated_tokens(self) -> int:
         """The share of `tokens` that is a guess, because it stands for media or sealed thinking."""
-        return sum(part.estimate for part in self.parts)
+        return sum(map(_estimate_of, self.parts))
 
     def ids(self, kind: Kind) -> set[str]:
         return {part.id for part in self.parts if part.kind is kind}
@@ -230,11 +305,12 @@ class Content(NamedTuple):
         return f"{role.name} ({name_on_one_line})"
 
 
-# Who is really speaking in the user's role: a person, the client itself, or a tool.
+def tool_tokens(definitions: object, count: CountTokens) -> int:
+    """Providers spell tools out at more length than compact JSON takes."""
+    return count(jsonio.dumps(definitions).decode()) * 6 // 5 + _TOOLS_OVERHEAD
 
-_OPENING = 300  # characters that are looked at
-_TAG_AROUND = re.compile(r"<[A-Za-z][\w-]*(?: [^<>\n]*)?>.*</[\w-]+>\Z", re.DOTALL)
-_CLOSING_TAG = re.compile(r"</([\w.-]+)>\s*\Z")
+
+# Who is really speaking in the user's role: a person, the client itself, or a tool
 
 
 def own_texts(content: Content) -> dict[int, str]:
@@ -249,11 +325,11 @@ def own_texts(content: Content) -> dict[int, str]:
 def is_known_note(content: Content) -> bool:
     """Whether all of its text is in the words of a client's note."""
     texts = own_texts(content).values()
-    return bool(texts) and all(client_wordings.NOTE.match(text.strip()) for text in texts)
+    return bool(texts) and all(map(is_note, texts))
 
 
 def without_known_notes(content: Content) -> Content:
-    notes = {place for place, text in own_texts(content).items() if client_wordings.NOTE.match(text.strip())}
+    notes = {place for place, text in own_texts(content).items() if is_note(text)}
     return content._replace(
         parts=[part for place, part in enumerate(content.significant_parts()) if place not in notes]
     )
@@ -261,117 +337,23 @@ def without_known_notes(content: Content) -> Content:
 
 def has_result_label(content: Content) -> bool:
     """Whether it opens as a tool's result does. It may still hold a person's words, such as an answer to the tool."""
-    label = client_wordings.RESULT_AS_USER.match(next(iter(own_texts(content).values()), "").lstrip())
+    label = RESULT_AS_USER.match(next(iter(own_texts(content).values()), "").lstrip())
     return label is not None and not label["plain"]
 
 
 def looks_like_note(content: Content) -> bool:
     """Clients wrap their notes in a tag. But so do some applications with a person's words, so this is only a hint."""
-    texts = [text.strip() for text in own_texts(content).values()]
-    return bool(texts) and all(client_wordings.NOTE.match(text) or _is_tagged(text) for text in texts)
+    texts = own_texts(content).values()
+    return bool(texts) and all(is_note(text) or is_tagged(text) for text in texts)
 
 
 def spoken_texts(content: Content) -> list[str]:
     """Its own texts without the notes among them. A text in an unknown tag counts only if there is no other."""
-    texts = [text for text in own_texts(content).values() if not client_wordings.NOTE.match(text.strip())]
-    return [text for text in texts if not _is_tagged(text.strip())] or texts
+    texts = [text for text in own_texts(content).values() if not is_note(text)]
+    return [text for text in texts if not is_tagged(text)] or texts
 
 
-def may_be_text_result(text: str, reply_payload: bytes) -> bool:
-    """A cheap first test, which spares most messages the reading of the reply before them."""
-    return b"</" in reply_payload[-_OPENING:] or bool(client_wordings.RESULT_AS_USER.match(text.lstrip()))
-
-
-def is_text_result(text: str, reply: str) -> bool:
-    """Whether a user message is the result of a tool that the reply before it called in plain text."""
-    opening = text.lstrip()[:_OPENING]
-    if client_wordings.PERSON_TAG.search(opening):
-        return False  # the tool asked the person something
-    called = _CLOSING_TAG.search(reply[-_OPENING:])
-    if called and re.match(rf"[\[<(](?:\w+[ _])?{re.escape(called[1])}", opening):
-        return True  # the reply ends in a tag, and this opens with a label that names it
-    result = client_wordings.RESULT_AS_USER.match(text.lstrip())
-    if result and result["plain"]:
-        return bool(client_wordings.TEXT_CALL.search(reply))
-    return result is not None
-
-
-def _is_tagged(text: str) -> bool:
-    return text.endswith(">") and bool(_TAG_AROUND.match(text)) and not client_wordings.PERSON_TAG.search(text)
-
-
-ID_BYTES = 12
-
-# How far a result's call is looked for before its own step, which is the results in a row and the reply before them,
-# however many those are. Beyond that, the result counts as having no call.
-_CALL_SEARCH_MESSAGES = 256
-_CALL_SEARCH_USER_MESSAGES = 2
-
-
-class Message(Struct, frozen=True, eq=False):
-    id: bytes
-    parent: bytes
-    index: int  # its place in any path that holds it
-    role: Role  # as it acts: a tool's result is TOOL even where a client sends it as a user message
-    tokens: int
-    estimated_tokens: int  # the share of `tokens` that stands for media
-    depends_on: int  # how many messages before it must be kept if it is
-    payload: bytes  # its JSON as it was first sent; in a snapshot, with a `MediaHandle` for the data of its media
-    fingerprint: int  # of the exact JSON that `tokens` was counted from
-
-    def item(self) -> Object:
-        """The message as its protocol spells it."""
-        item: Object = jsonio.loads(self.payload)
-        return item
-
-    def unpruned(self) -> "Message":
-        """The message as it is stored: see `PrunedMessage`."""
-        return self
-
-
-Path = Sequence[Message]
-
-
-def digest(data: bytes) -> bytes:
-    return blake2b(data, digest_size=ID_BYTES).digest()
-
-
-def root_id(protocol: str) -> bytes:
-    """The parent of a first message. Each protocol has its own, so a path never mixes message formats."""
-    return digest(protocol.encode())
-
-
-def message_id(parent: bytes, content: Content) -> bytes:
-    return digest(parent + content.normal_form())
-
-
-def last_id(path: Path, protocol: str) -> bytes:
-    return path[-1].id if path else root_id(protocol)
-
-
-def starts_with(path: Path, length: int, last: bytes) -> bool:
-    """Whether the first `length` messages of the path are the ones that end in the ID `last`."""
-    return 0 < length <= len(path) and path[length - 1].id == last
-
-
-def contains(path: Path, message: Message) -> bool:
-    return starts_with(path, message.index + 1, message.id)
-
-
-def total_tokens(messages: Iterable[Message]) -> int:
-    return sum(map(attrgetter("tokens"), messages))
-
-
-def unknown_tail(path: Path, known_ids: Container[bytes], end: int | None = None) -> list[Message]:
-    """The messages before `end` whose IDs are not known, with the real text of any that are pruned.
-
-    A known one's ancestors are known too, so these come last.
-    """
-    end = len(path) if end is None else end
-    start = end
-    while start and path[start - 1].id not in known_ids:
-        start -= 1
-    return [message.unpruned() for message in path[start:end]]
+# From a protocol's JSON to a message
 
 
 class MessageReader(Struct, frozen=True, eq=False):
@@ -492,6 +474,9 @@ class _CallSearch:
             self._beyond_the_step += 1
         self._has_met_a_reply |= role is Role.ASSISTANT
         self._user_messages += role is Role.USER
+
+
+# Media that stays in the store
 
 
 class MediaHandle(NamedTuple):

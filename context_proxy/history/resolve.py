@@ -119,37 +119,6 @@ def resolve_after(conversation: Conversation, incoming: IncomingMessages, stored
     return history
 
 
-def _append(conversation: Conversation, incoming: IncomingMessages, client_style: ClientStyle) -> ResolvedHistory:
-    branch = conversation.branch
-    held_in, sent_in = conversation.state.protocol, incoming.reader.protocol
-    if branch and held_in != sent_in:
-        raise ProxyError(
-            400,
-            "protocol_mismatch",
-            f"This conversation is held in the '{held_in}' protocol, so '{sent_in}' messages cannot be appended. "
-            "Send the whole history, or use a new ID.",
-        )
-    return _after(conversation, incoming, branch, Case.APPENDED, client_style)
-
-
-def _after(
-    conversation: Conversation, incoming: IncomingMessages, stored: Path, case: Case, client_style: ClientStyle
-) -> ResolvedHistory:
-    path = incoming.complete(stored, restored=len(stored))
-    superseded, totals = superseded_in(stored, conversation.seams), conversation.totals.of(path)
-    return ResolvedHistory(case, path, client_style, restored=len(stored), superseded=superseded, totals=totals)
-
-
-def _has_reply(messages: Path) -> bool:
-    return any(message.role is Role.ASSISTANT for message in messages)
-
-
-def _quotes(text: str, message: str) -> bool:
-    """Whether the text has words of its own, and then the whole message."""
-    message = message.strip()
-    return len(message) >= _SHORTEST_QUOTE and text.lstrip().find(message) > 0
-
-
 class _Resolver:
     def __init__(
         self, conversation: Conversation, incoming: IncomingMessages, mode: HistoryMode, identical: int
@@ -347,7 +316,7 @@ class _Resolver:
 
     # What the cases ask.
 
-    def _follow_from_the_root(self) -> list[Message]:
+    def _follow_from_the_root(self) -> Path:
         branch, identical = self._conversation.branch_as_sent, self._identical
         if superseded_in(branch, self._conversation.seams):
             # The caller's count starts at the seam.
@@ -408,3 +377,34 @@ class _Resolver:
             if self._incoming.content(index).role is Role.ASSISTANT:
                 return any(self._incoming.match(index, one) for one in (self._newest[-1], *self._newest[index:][:1]))
         return False
+
+
+def _append(conversation: Conversation, incoming: IncomingMessages, client_style: ClientStyle) -> ResolvedHistory:
+    branch = conversation.branch
+    held_in, sent_in = conversation.state.protocol, incoming.reader.protocol
+    if branch and held_in != sent_in:
+        raise ProxyError(
+            400,
+            "protocol_mismatch",
+            f"This conversation is held in the '{held_in}' protocol, so '{sent_in}' messages cannot be appended. "
+            "Send the whole history, or use a new ID.",
+        )
+    return _after(conversation, incoming, branch, Case.APPENDED, client_style)
+
+
+def _after(
+    conversation: Conversation, incoming: IncomingMessages, stored: Path, case: Case, client_style: ClientStyle
+) -> ResolvedHistory:
+    path = incoming.complete(stored, restored=len(stored))
+    superseded, totals = superseded_in(stored, conversation.seams), conversation.totals.of(path)
+    return ResolvedHistory(case, path, client_style, restored=len(stored), superseded=superseded, totals=totals)
+
+
+def _has_reply(messages: Path) -> bool:
+    return any(message.role is Role.ASSISTANT for message in messages)
+
+
+def _quotes(text: str, message: str) -> bool:
+    """Whether the text has words of its own, and then the whole message."""
+    message = message.strip()
+    return len(message) >= _SHORTEST_QUOTE and text.lstrip().find(message) > 0

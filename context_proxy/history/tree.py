@@ -28,38 +28,43 @@ from context_proxy.immutable import replace
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
-# Messages that a branch repeats from other branches.
-#
-# An edit gives every later message a new ID, though not a new text. A client that rewrites an early message at each
-# turn would have its whole history stored again each time. So such messages are logged as a `Run`, which names the
-# entries that hold their text. Their IDs are worked out again when the branch is needed.
+Readers = Mapping[str, Callable[[Object], Content]]  # by protocol
+
+_ENTRY_BYTES = 400  # the memory that an entry takes besides its JSON
+_COPIES_WITH_RUNS = 3  # each text is also held in its normal form, and as the newest branch was sent
+
+# The end of the ID that marks a `Seam`.
+_SEAM_TAG = b"\xffcmp"
+_OFFSET_BYTES = 2
+LARGEST_OFFSET = 256**_OFFSET_BYTES - 1
+_SUFFIX_BYTES = len(_SEAM_TAG) + _OFFSET_BYTES
+
+# What decoding a stored value raises, if it is not what was written.
+UNDECODABLE = (ValueError, TypeError, LookupError, AttributeError, zlib.error)
+
+_NOBODY = b"lost"
+_GAP = Message(
+    _NOBODY, _NOBODY, index=0, role=Role.USER, tokens=0, estimated_tokens=0, depends_on=0, payload=b"", fingerprint=0
+)
 
 
 class Run(NamedTuple):
-    """Consecutive messages of one path, each equal to an earlier entry of the log but for its place."""
+    """Consecutive messages of one path, each equal to an earlier entry of the log but for its place.
+
+    An edit gives every later message a new ID, though not a new text. A client that rewrites an early message at each
+    turn would have its whole history stored again each time. So such messages are logged as a run, which names the
+    entries that hold their text. Their IDs are worked out again when the branch is needed.
+    """
 
     parent: bytes  # of its first message
     start: int  # the index of that message
     first: bytes  # the IDs of its first and last message
     last: bytes
     protocol: str
-    sources: bytes  # as `pack_positions` gives them
-
-
-def pack_positions(positions: Sequence[int]) -> bytes:
-    """Each as a step from the one before. Turns are much alike, so thousands of steps deflate to a few dozen bytes."""
-    return zlib.compress(jsonio.dumps([after - before for before, after in pairwise([0, *positions])]))
-
-
-def unpack_positions(packed: bytes) -> list[int]:
-    return list(accumulate(jsonio.loads(zlib.decompress(packed))))
+    sources: bytes  # as `_pack_positions` gives them
 
 
 Entry = Message | Run
-Readers = Mapping[str, Callable[[Object], Content]]  # by protocol
-
-_ENTRY_BYTES = 400  # the memory that an entry takes besides its JSON
-_COPIES_WITH_RUNS = 3  # each text is also held in its normal form, and as the newest branch was sent
 
 
 class MessageTree(Struct, frozen=True):
@@ -183,7 +188,7 @@ class MessageTree(Struct, frozen=True):
         for repeated, group in groupby(messages, is_repeated):
             stretch = list(group)
             if repeated:
-                sources = pack_positions([positions[_but_for_place(message)] for message in stretch])
+                sources = _pack_positions([positions[_but_for_place(message)] for message in stretch])
                 first, last = stretch[0], stretch[-1]
                 entries.append(Run(first.parent, first.index, first.id, last.id, protocol, sources))
             else:
@@ -243,6 +248,15 @@ def stored_bytes(entry: Entry) -> int:
     return len(entry.payload if isinstance(entry, Message) else entry.sources)
 
 
+def _pack_positions(positions: Sequence[int]) -> bytes:
+    """Each as a step from the one before. Turns are much alike, so thousands of steps deflate to a few dozen bytes."""
+    return zlib.compress(jsonio.dumps([after - before for before, after in pairwise([0, *positions])]))
+
+
+def unpack_positions(packed: bytes) -> list[int]:
+    return list(accumulate(jsonio.loads(zlib.decompress(packed))))
+
+
 def _append(
     log: list[Entry], positions: dict[bytes, int], handle_rows: dict[int, int], entries: Iterable[Entry]
 ) -> None:
@@ -276,27 +290,25 @@ def _but_for_place(message: Message) -> Hashable:
     return message.payload, message.role, message.tokens, message.estimated_tokens, message.depends_on
 
 
-# Where a client's own compaction joins the history that it replaced.
-#
-# The new history is stored as a continuation of the old branch, so that the old messages can still be recalled. The
-# join is a *seam*. It is recorded in the ID of the message that quotes the summary: that ID ends in a tag, and in the
-# number of messages of the new history that come before it. Any copy of the messages therefore has the seams too, and
-# they are found without reading a message. This is part of the store's format.
-
-_TAG = b"\xffcmp"
-_OFFSET_BYTES = 2
-LARGEST_OFFSET = 256**_OFFSET_BYTES - 1
-_SUFFIX_BYTES = len(_TAG) + _OFFSET_BYTES
+# A client's own compaction
 
 
 class Seam(NamedTuple):
+    """Where a client's own compaction joins the history that it replaced.
+
+    The new history is stored as a continuation of the old branch, so that the old messages can still be recalled. The
+    join is recorded in the ID of the message that quotes the summary: that ID ends in a tag, and in the number of
+    messages of the new history that come before it. Any copy of the messages therefore has the seams too, and they are
+    found without reading a message. This is part of the store's format.
+    """
+
     start: int  # the index of the new history's first message
     summary: Message  # the one that quotes the summary
 
 
 def summary_id(plain_id: bytes, offset: int) -> bytes:
     """The ID of a message that quotes the summary, and has `offset` messages of the new history before it."""
-    return plain_id[:-_SUFFIX_BYTES] + _TAG + offset.to_bytes(_OFFSET_BYTES, "big")
+    return plain_id[:-_SUFFIX_BYTES] + _SEAM_TAG + offset.to_bytes(_OFFSET_BYTES, "big")
 
 
 def has_normal_form(message: Message, normal_form: bytes) -> bool:
@@ -307,7 +319,7 @@ def has_normal_form(message: Message, normal_form: bytes) -> bool:
 def seams_among(entries: Iterable[Entry]) -> tuple[Seam, ...]:
     """A run holds none: its IDs are worked out from the text alone."""
     messages = (entry for entry in entries if isinstance(entry, Message))
-    tagged = (message for message in messages if message.id[-_SUFFIX_BYTES:-_OFFSET_BYTES] == _TAG)
+    tagged = (message for message in messages if message.id[-_SUFFIX_BYTES:-_OFFSET_BYTES] == _SEAM_TAG)
     return tuple(Seam(one.index - _offset(one), one) for one in tagged if _offset(one) < one.index)
 
 
@@ -320,22 +332,80 @@ def _offset(message: Message) -> int:
     return int.from_bytes(message.id[-_OFFSET_BYTES:], "big")
 
 
-# A conversation of which some stored rows are missing or cannot be read.
-#
-# The tree relies on every message's ancestors being there. So a message that is lost takes all that follow it out of
-# the tree: they are *cut off*. To a request, none of these was ever stored, and a client that resends its history
-# stores them again. Runs name entries by their position, so each keeps its place in the log, under an ID that nothing
-# refers to.
-#
-# What was cut off never reaches a prompt. An export gives it, by `remains`.
+# Messages that a client has deleted by their ID
 
-# What decoding a stored value raises, if it is not what was written.
-UNDECODABLE = (ValueError, TypeError, LookupError, AttributeError, zlib.error)
 
-_NOBODY = b"lost"
-_GAP = Message(
-    _NOBODY, _NOBODY, index=0, role=Role.USER, tokens=0, estimated_tokens=0, depends_on=0, payload=b"", fingerprint=0
-)
+class Removed(NamedTuple):
+    """Messages `start` to `end`, of any path that has the ID `last_message` at the end of them."""
+
+    start: int
+    end: int
+    last_message: bytes
+    takes_results: bool = False  # so do the results of its calls, which no provider takes alone
+
+
+def without(path: Path, removals: Iterable[Removed], reader: MessageReader, tree: MessageTree) -> tuple[Message, ...]:
+    """The path after these deletes, each of an item of `/v1/conversations` or of a response.
+
+    A delete makes a new newest branch at once. But stored responses name the messages that they ended in, on branches
+    that still hold the deleted text. So each delete is also logged, and a path that is reached through an older
+    response goes through the deletes since, in their order. That gives it the same IDs as the newest branch got, so
+    summaries are shared.
+    """
+    rest = _Remainder(path, reader, tree)
+    for removed in removals:
+        if rest.reaches(removed.end) and starts_with(rest.placed, removed.end, removed.last_message):
+            end = removed.end
+            while removed.takes_results and rest.reaches(end + 1) and end - rest.placed[end].depends_on < removed.end:
+                end += 1
+            rest.remove(removed.start, end)
+    rest.reaches(len(path))
+    return tuple(rest.placed)
+
+
+class _Remainder:
+    """A path from which messages are removed. Those after a gap get their new IDs only once these are asked for.
+
+    So many deletes in a row, in either direction, cost no more than one. A message is read and counted again only if
+    it leans on what has gone.
+    """
+
+    def __init__(self, path: Path, reader: MessageReader, tree: MessageTree) -> None:
+        self.placed = list(path)
+        self._reader = reader
+        self._tree = tree
+        self._since_gap = len(path)  # how many of the messages before the next are those that it had there
+        self._unplaced: list[Message | int] = []  # the next one last. A number is the most for `_since_gap` there
+
+    def remove(self, start: int, end: int) -> None:
+        self._unplaced += [self._since_gap, *reversed(self.placed[end:])]
+        del self.placed[start:]
+        self._since_gap = 0
+
+    def reaches(self, length: int) -> bool:
+        """Place so many messages, if there are."""
+        while len(self.placed) < length and self._unplaced:
+            entry = self._unplaced.pop()
+            if isinstance(entry, int):
+                self._since_gap = min(self._since_gap, entry)
+            else:
+                self.placed.append(self._moved(entry))
+                self._since_gap += 1
+        return len(self.placed) >= length
+
+    def _moved(self, old: Message) -> Message:
+        reader, is_clear = self._reader, max(1, old.depends_on) <= self._since_gap
+        if is_clear and (moved := self._tree.moved(old, self.placed[-1], reader.protocol)):
+            return moved
+        item = old.item()
+        message = reader.new_message(self.placed, item, reader.read(item))
+        for seam in seams_among([old]):
+            if old.index - seam.start <= self._since_gap:
+                return replace(message, id=summary_id(message.id, old.index - seam.start))
+        return message
+
+
+# Rows that are missing or cannot be read
 
 
 class Losses(NamedTuple):
@@ -361,7 +431,13 @@ class Remains(NamedTuple):
 
 
 def salvaged(entries: Sequence[Entry | None], known: Container[bytes], lost: Container[int]) -> list[Entry]:
-    """New entries as the tree can take them. `known` has the IDs before them, and `lost` all positions with no text."""
+    """New entries as the tree can take them. `known` has the IDs before them, and `lost` all positions with no text.
+
+    The tree relies on every message's ancestors being there. So a message that is lost takes all that follow it out of
+    the tree: they are *cut off*. To a request, none of these was ever stored, and a client that resends its history
+    stores them again. Runs name entries by their position, so each keeps its place in the log, under an ID that nothing
+    refers to. What was cut off never reaches a prompt. An export gives it, by `remains`.
+    """
     whole: set[bytes] = set()
     kept: list[Entry] = []
     for entry in entries:
@@ -416,66 +492,3 @@ def remains(log: Sequence[Entry | None], head: bytes, length: int) -> Remains:
 
 def _first_index(entry: Entry) -> int:
     return entry.start if isinstance(entry, Run) else entry.index
-
-
-class Removed(NamedTuple):
-    """Messages `start` to `end`, of any path that has the ID `last_message` at the end of them."""
-
-    start: int
-    end: int
-    last_message: bytes
-    takes_results: bool = False  # so do the results of its calls, which no provider takes alone
-
-
-def without(path: Path, removals: Iterable[Removed], reader: MessageReader, tree: MessageTree) -> tuple[Message, ...]:
-    rest = _Remainder(path, reader, tree)
-    for removed in removals:
-        if rest.reaches(removed.end) and starts_with(rest.placed, removed.end, removed.last_message):
-            end = removed.end
-            while removed.takes_results and rest.reaches(end + 1) and end - rest.placed[end].depends_on < removed.end:
-                end += 1
-            rest.remove(removed.start, end)
-    rest.reaches(len(path))
-    return tuple(rest.placed)
-
-
-class _Remainder:
-    """A path from which messages are removed. Those after a gap get their new IDs only once these are asked for.
-
-    So many deletes in a row, in either direction, cost no more than one. A message is read and counted again only if
-    it leans on what has gone.
-    """
-
-    def __init__(self, path: Path, reader: MessageReader, tree: MessageTree) -> None:
-        self.placed = list(path)
-        self._reader = reader
-        self._tree = tree
-        self._since_gap = len(path)  # how many of the messages before the next are those that it had there
-        self._unplaced: list[Message | int] = []  # the next one last. A number is the most for `_since_gap` there
-
-    def remove(self, start: int, end: int) -> None:
-        self._unplaced += [self._since_gap, *reversed(self.placed[end:])]
-        del self.placed[start:]
-        self._since_gap = 0
-
-    def reaches(self, length: int) -> bool:
-        """Place so many messages, if there are."""
-        while len(self.placed) < length and self._unplaced:
-            entry = self._unplaced.pop()
-            if isinstance(entry, int):
-                self._since_gap = min(self._since_gap, entry)
-            else:
-                self.placed.append(self._moved(entry))
-                self._since_gap += 1
-        return len(self.placed) >= length
-
-    def _moved(self, old: Message) -> Message:
-        reader, is_clear = self._reader, max(1, old.depends_on) <= self._since_gap
-        if is_clear and (moved := self._tree.moved(old, self.placed[-1], reader.protocol)):
-            return moved
-        item = old.item()
-        message = reader.new_message(self.placed, item, reader.read(item))
-        for seam in seams_among([old]):
-            if old.index - seam.start <= self._since_gap:
-                return replace(message, id=summary_id(message.id, old.index - seam.start))
-        return message

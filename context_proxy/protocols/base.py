@@ -34,8 +34,8 @@ from context_proxy.text.jsonio import Object, as_object, as_text
 if TYPE_CHECKING:
     from context_proxy.protocols.hidden_tool import HiddenTool
 
-# The proxy's own errors, in the shapes that OpenAI's and Anthropic's SDKs expect.
 
+# The type of one of the proxy's own errors, by its status.
 _OPENAI_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -50,17 +50,15 @@ _ANTHROPIC_TYPES = {
     504: "timeout_error",
 }
 
+# The `type` of the events that only hold a connection open: Anthropic's, and that of the Responses API.
+KEEP_ALIVE_TYPES = ("ping", "keepalive")
 
-def openai_error(error: ProxyError) -> Object:
-    general_type = "invalid_request_error" if error.status < 500 else "server_error"
-    error_type = _OPENAI_TYPES.get(error.status, general_type)
-    return {"error": {"message": error.message, "type": error_type, "param": error.param, "code": error.code}}
+_SYSTEM_ROLES = ("system", "developer")
 
+# An export names no model, but it is parsed as a request, and a request must.
+EXPORT_MODEL = "none"
 
-def anthropic_error(error: ProxyError) -> Object:
-    general_type = "invalid_request_error" if error.status < 500 else "api_error"
-    error_type = _ANTHROPIC_TYPES.get(error.status, general_type)
-    return {"type": "error", "error": {"type": error_type, "message": error.message, "code": error.code}}
+INSTRUCTIONS = "instructions"  # the type of the system message that stands for that field of Responses
 
 
 class CompactionItem(NamedTuple):
@@ -99,7 +97,7 @@ class Prompt(Struct, frozen=True):
     system_messages: list[Object]
     items: list[Object]
     summary: str | None = None
-    placement: str = "system"  # where the summary goes: see `placement.py`
+    placement: str = "system"  # where the summary goes: see `place_summary`
     max_tokens: int | None = None  # replaces the client's
     cache_after: list[int] = field(default_factory=list)  # the indexes of items that end a prefix worth caching
 
@@ -140,10 +138,6 @@ class EventKind(Enum):
     ERROR = "error"
 
 
-# The `type` of the events that only hold a connection open: Anthropic's, and that of the Responses API.
-KEEP_ALIVE_TYPES = ("ping", "keepalive")
-
-
 class StreamAssembler(Protocol):
     """Follows one streamed reply, event by event, and puts it back together."""
 
@@ -166,12 +160,13 @@ class StreamAssembler(Protocol):
 
 
 class ProtocolAdapter(ABC):
-    """One client protocol. A method has a body here when at least two of the protocols agree on it."""
+    """One client protocol. A method has a body here when most protocols agree on it."""
 
     name: str
     field: str  # the body's field that holds the list of messages
-    summary_is_message: bool  # whether a summary in the system prompt adds an entry to that list
-
+    system_field: str | None = None  # one that may hold the first system message, outside that list
+    summary_is_message = True  # whether a summary in the system prompt adds an entry to that list
+    text_type = "text"  # of a part of the user's text
     hidden_tool: "type[HiddenTool]"
 
     # Reading a request
@@ -194,9 +189,9 @@ class ProtocolAdapter(ABC):
     def has_client_tools(self, body: Object) -> bool:
         """Whether the client offers any tool that it runs itself."""
 
-    @abstractmethod
     def count_messages(self, system_messages: list[Object]) -> int:
         """How many of these go into the body's list of messages, and so count towards a limit on its length."""
+        return len(system_messages)
 
     def inherit(self, system_messages: list[Object], stored: list[Object]) -> list[Object]:
         """The system prompt of a request whose history came from the store: its own, or else the stored one."""
@@ -217,7 +212,7 @@ class ProtocolAdapter(ABC):
 
     def merged(self, first: Object, second: Object) -> Object:
         """Two user messages as one."""
-        return merge_messages(first, second)
+        return merge_messages(first, second, text_type=self.text_type)
 
     def without_results(self, item: Object) -> Object:
         """What the person wrote, out of a message that also answers tool calls which have been folded.
@@ -241,9 +236,9 @@ class ProtocolAdapter(ABC):
     def unmarked(self, item: Object) -> Object:
         return without_cache_marks(item)
 
-    @abstractmethod
     def prepend(self, item: Object, text: str) -> Object:
         """The user message with `text` in front of what the person wrote."""
+        return with_prefix(item, text, text_type=self.text_type)
 
     @abstractmethod
     def without_thinking(self, item: Object) -> Object | None:
@@ -251,9 +246,31 @@ class ProtocolAdapter(ABC):
 
     # Calling the provider
 
-    @abstractmethod
     def place_summary(self, prompt: Prompt) -> tuple[list[Object], list[Object]]:
-        """The prompt's system messages and its items, with the summary added to one or the other."""
+        """The prompt's system messages and its items, with the summary added to one or the other.
+
+        Many chat templates show the model only one system message, and skip or refuse any other. So there are these
+        placements, whose names checkpoints store:
+
+        - "system", "developer": a message of its own in that role, after the client's.
+        - "joined": one message that holds the client's leading ones and then the summary.
+        - "merged": the end of the last system message.
+        - "user": the start of the first user message.
+        """
+        system_messages, items, summary = prompt.system_messages, prompt.items, prompt.summary
+        if summary is None:
+            return system_messages, items
+        if prompt.placement == "user":
+            # Some chat templates insist that roles alternate, so two user messages in a row must be avoided.
+            if items and items[0].get("role") == "user":
+                return system_messages, [with_prefix(items[0], summary + "\n\n", text_type=self.text_type), *items[1:]]
+            return system_messages, [{"role": "user", "content": summary}, *items]
+        if prompt.placement == "joined":
+            return _joined(system_messages, summary, self.text_type), items
+        if prompt.placement == "merged" and system_messages:
+            return [*system_messages[:-1], with_suffix(system_messages[-1], summary, text_type=self.text_type)], items
+        role = "developer" if prompt.placement == "developer" else "system"
+        return [*system_messages, {"role": role, "content": summary}], items
 
     @abstractmethod
     def assemble(self, request: Request, prompt: Prompt) -> Object:
@@ -277,23 +294,56 @@ class ProtocolAdapter(ABC):
 
     # Exporting and importing
 
-    @abstractmethod
     def export(self, system_messages: list[Object], items: list[Object]) -> Object:
         """A conversation as a JSON document, with its items under "messages"."""
+        document: Object = {"protocol": self.name}
+        unlisted = len(system_messages) - self.count_messages(system_messages)
+        if self.system_field and unlisted:
+            document[self.system_field] = system_messages[0]["content"]
+        return {**document, "messages": system_messages[unlisted:] + items}
 
-    @abstractmethod
     def from_export(self, document: Object) -> Request:
         """Read a document in the form that `export` writes, with the same checks as a request."""
+        body = {"model": EXPORT_MODEL, self.field: document.get("messages"), "tools": document.get("tools")}
+        if self.system_field:
+            body[self.system_field] = document.get(self.system_field)
+        return self.parse(body)
 
 
-# Reads and checks the fields of a request's body that the three protocols have in common.
-#
-# Only the fields that the proxy itself relies on are checked. The rest is the provider's to judge.
+def is_words(message: Object) -> bool:
+    """Whether a leading item is a message. Responses also gives a role to a list of tools."""
+    return message.get("type") in (None, "message", INSTRUCTIONS)
 
-_SYSTEM_ROLES = ("system", "developer")
 
-# An export names no model, but it is parsed as a request, and a request must.
-EXPORT_MODEL = "none"
+def _joined(system_messages: list[Object], summary: str, text_type: str) -> list[Object]:
+    """The one message stands where the first did, and has its role."""
+    messages = list(filter(is_words, system_messages))
+    first = messages[0]
+    content = reduce(partial(merge_messages, text_type=text_type), messages).get("content")
+    joined = {**first, "content": content}
+    joined = with_suffix(joined, summary, text_type=text_type) if summary else joined
+    if first.get("type") == INSTRUCTIONS:  # which is a string
+        texts = (as_text(as_object(part).get("text", part)) for part in as_parts(joined["content"]))
+        joined["content"] = "\n\n".join(filter(None, texts))
+    return [joined if one is first else one for one in system_messages if one is first or not is_words(one)]
+
+
+# The proxy's own errors, in the shapes that OpenAI's and Anthropic's SDKs expect
+
+
+def openai_error(error: ProxyError) -> Object:
+    general_type = "invalid_request_error" if error.status < 500 else "server_error"
+    error_type = _OPENAI_TYPES.get(error.status, general_type)
+    return {"error": {"message": error.message, "type": error_type, "param": error.param, "code": error.code}}
+
+
+def anthropic_error(error: ProxyError) -> Object:
+    general_type = "invalid_request_error" if error.status < 500 else "api_error"
+    error_type = _ANTHROPIC_TYPES.get(error.status, general_type)
+    return {"type": "error", "error": {"type": error_type, "message": error.message, "code": error.code}}
+
+
+# The fields of a body that the protocols share. Only what the proxy itself relies on is checked
 
 
 def model_of(body: Object) -> str:
@@ -374,61 +424,3 @@ def asks_for_one_value(body: Object) -> bool:
     formats = [body.get("response_format"), body.get("output_format")]
     formats += [as_object(body.get(field)).get("format") for field in ("text", "output_config")]
     return any(as_object(one).get("type") in ("json_object", "json_schema") for one in formats)
-
-
-# Puts the summary of the folded history into a prompt.
-#
-# Many chat templates show the model only one system message, and skip or refuse any other. So there are these
-# placements, whose names checkpoints store:
-#
-# - "system", "developer": a message of its own in that role, after the client's.
-# - "joined": one message that holds the client's leading ones and then the summary.
-# - "merged": the end of the last system message.
-# - "user": the start of the first user message.
-
-INSTRUCTIONS = "instructions"  # the type of the system message that stands for that field of Responses
-
-
-def with_summary(prompt: Prompt, *, text_type: str = "text") -> tuple[list[Object], list[Object]]:
-    """The prompt's system messages and its items, with the summary added to one or the other.
-
-    This is for the protocols whose system prompt is made of messages.
-    """
-    system_messages = prompt.system_messages
-    if prompt.summary is None:
-        return system_messages, prompt.items
-    if prompt.placement == "user":
-        return system_messages, summary_as_user(prompt.summary, prompt.items, text_type=text_type)
-    if prompt.placement == "joined":
-        return _joined(system_messages, prompt.summary, text_type), prompt.items
-    if prompt.placement == "merged" and system_messages:
-        merged = with_suffix(system_messages[-1], prompt.summary, text_type=text_type)
-        return [*system_messages[:-1], merged], prompt.items
-    role = "developer" if prompt.placement == "developer" else "system"
-    return [*system_messages, {"role": role, "content": prompt.summary}], prompt.items
-
-
-def is_words(message: Object) -> bool:
-    """Whether a leading item is a message. Responses also gives a role to a list of tools."""
-    return message.get("type") in (None, "message", INSTRUCTIONS)
-
-
-def _joined(system_messages: list[Object], summary: str, text_type: str) -> list[Object]:
-    """The one message stands where the first did, and has its role."""
-    messages = list(filter(is_words, system_messages))
-    first = messages[0]
-    content = reduce(partial(merge_messages, text_type=text_type), messages).get("content")
-    joined = {**first, "content": content}
-    joined = with_suffix(joined, summary, text_type=text_type) if summary else joined
-    if first.get("type") == INSTRUCTIONS:  # which is a string
-        texts = (as_text(as_object(part).get("text", part)) for part in as_parts(joined["content"]))
-        joined["content"] = "\n\n".join(filter(None, texts))
-    return [joined if one is first else one for one in system_messages if one is first or not is_words(one)]
-
-
-def summary_as_user(summary: str, items: list[Object], *, text_type: str = "text") -> list[Object]:
-    """The items with the summary in front of them, in the user's voice."""
-    # Some chat templates insist that roles alternate, so two user messages in a row must be avoided.
-    if items and items[0].get("role") == "user":
-        return [with_prefix(items[0], summary + "\n\n", text_type=text_type), *items[1:]]
-    return [{"role": "user", "content": summary}, *items]

@@ -1,12 +1,12 @@
-"""What a protocol must do for a tool that the proxy offers and answers itself, unseen by the client.
+"""What a protocol must do for a *hidden tool*: one that the proxy offers and answers itself, unseen by the client.
 
-The model may call that tool several times before it answers. Each of its replies is a *round*. The client gets one
-reply, joined from all the rounds, without the calls to that tool.
+The model may call it several times before it answers. Each of its replies is a *round*. The client gets one reply,
+joined from all the rounds, without the hidden calls.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
@@ -25,23 +25,6 @@ class Result(NamedTuple):
     text: str
 
 
-class StreamJoiner(Protocol):
-    """Makes one stream for the client out of the streams of several rounds."""
-
-    def assembler(self) -> StreamAssembler:
-        """For an attempt at the current round. An attempt that is refused is dropped, and leaves no mark.
-
-        Its `reply` is the round's own, as the provider gave it. Its `feed` returns the bytes for the client, which may
-        be none. For the last event they are all the closing events, as they should be if this round is the last.
-        """
-
-    def next_round(self) -> None:
-        """The latest assembler's stream is over, and its closing events will not be sent."""
-
-    def failure(self, error: ProxyError) -> bytes:
-        """The event that ends the client's stream in an error, during a round or between two."""
-
-
 class HiddenTool(ABC):
     """One tool, in one protocol. It holds no state, and never changes what it is given."""
 
@@ -52,9 +35,9 @@ class HiddenTool(ABC):
 
     # The request
 
-    @abstractmethod
     def can_offer(self, body: Object) -> bool:
-        """Not where several replies are asked for, or where the client has a tool of this name."""
+        """Not where the client has a tool of this name. A protocol may have further reasons."""
+        return has_room_for(self.tool.name, body.get("tools"))
 
     @abstractmethod
     def definition(self) -> Object:
@@ -77,9 +60,9 @@ class HiddenTool(ABC):
     def result_items(self, results: Sequence[Result]) -> list[Object]:
         """The items that answer one round's calls."""
 
-    def before_results(self, own: list[Object], item: Object) -> list[Object]:
-        """`own` result items, and then the client's `item`, which answers other calls of the same reply."""
-        return [*own, item]
+    def before_results(self, hidden: list[Object], item: Object) -> list[Object]:
+        """The `hidden` result items, and then the client's `item`, which answers other calls of the same reply."""
+        return [*hidden, item]
 
     # The reply
 
@@ -92,36 +75,22 @@ class HiddenTool(ABC):
         """The same as a response's body, from those of the rounds."""
 
     @abstractmethod
-    def joiner(self, request: Request) -> StreamJoiner: ...
-
-
-def has_room_for(name: str, tools: Any) -> bool:
-    """Whether a tool of this name can be added to a body's `tools`: a list without that name at any depth, or null."""
-    if not isinstance(tools, list | None):
-        return False
-    unseen = as_objects(tools)
-    while unseen:
-        tool = unseen.pop()
-        if as_object(tool.get("function") or tool.get("custom") or tool).get("name") == name:
-            return False
-        unseen += as_objects(tool.get("tools"))  # those of a namespace
-    return True
-
-
-# What the protocols have in common in making one stream out of several rounds.
-#
-# Each attempt at a round has a `RoundAssembler`, which wraps the plain one. That one sees every event as the
-# provider sent it, and the `RoundAssembler` decides what the client gets for it.
-#
-# The first round starts out *verbatim*: its events go to the client as they came, and only the few that could begin a
-# call are looked into. That ends at the first call to the proxy's tool. From there on, and in every later round, each
-# event is rewritten, and the closing events are held back, since another round may follow.
-#
-# Each starts from where the round before it stopped, and never changes that one. So an attempt can be dropped.
+    def joiner(self, request: Request) -> "StreamJoiner": ...
 
 
 class RoundAssembler(ABC):
-    """A `StreamAssembler` whose `feed` returns the bytes of the joined stream."""
+    """A `StreamAssembler` for one attempt at a round, whose `feed` returns the bytes of the joined stream.
+
+    Those may be none. For the last event they are all the closing events, as they should be if this round is the last.
+    The protocol's `plain` assembler sees every event as the provider sent it, so `reply` is the round's own.
+
+    The first round starts out *verbatim*: its events go to the client as they came, and only the few that could begin a
+    call are looked into. That ends at the first hidden call. From there on, and in every later round, each event is
+    rewritten, and the closing events are held back, since another round may follow.
+
+    An assembler starts from where that of the round before stopped, and never changes that one. So an attempt can be
+    dropped.
+    """
 
     def __init__(self, plain: StreamAssembler, *, is_first: bool) -> None:
         self.plain = plain
@@ -168,25 +137,26 @@ class RoundAssembler(ABC):
         return last_event
 
 
-_Round = TypeVar("_Round", bound=RoundAssembler)
+class StreamJoiner:
+    """Makes one stream for the client out of the streams of several rounds."""
 
-
-class Joiner(Generic[_Round]):
-    """A `StreamJoiner`. `new_round` is given the round before, or None for the first."""
-
-    def __init__(self, new_round: Callable[[_Round | None], _Round]) -> None:
+    def __init__(self, new_round: Callable[[Any], RoundAssembler]) -> None:
+        """`new_round` is given the assembler of the round before, or None for the first."""
         self._new_round = new_round
-        self._previous: _Round | None = None
+        self._previous: RoundAssembler | None = None
         self._latest = new_round(None)
 
     def assembler(self) -> StreamAssembler:
+        """For an attempt at the current round. An attempt that is refused is dropped, and leaves no mark."""
         self._latest = self._new_round(self._previous)
         return self._latest
 
     def next_round(self) -> None:
+        """The latest assembler's stream is over, and its closing events will not be sent."""
         self._previous = self._latest
 
     def failure(self, error: ProxyError) -> bytes:
+        """The event that ends the client's stream in an error, during a round or between two."""
         return self._latest.failure(error)
 
 
@@ -202,6 +172,19 @@ class Indexes:
         shown = self._start + index - sum(hidden < index for hidden in self.hidden)
         self._end = max(self._end, shown + 1)
         return shown
+
+
+def has_room_for(name: str, tools: Any) -> bool:
+    """Whether a tool of this name can be added to a body's `tools`: a list without that name at any depth, or null."""
+    if not isinstance(tools, list | None):
+        return False
+    unseen = as_objects(tools)
+    while unseen:
+        tool = unseen.pop()
+        if as_object(tool.get("function") or tool.get("custom") or tool).get("name") == name:
+            return False
+        unseen += as_objects(tool.get("tools"))  # those of a namespace
+    return True
 
 
 def joined_usage(rounds: Sequence[Reply]) -> Usage:

@@ -1,4 +1,4 @@
-"""Finds the images, recordings and files in a message, and puts a note in the place of some.
+"""The images, recordings and files in a message: finding them, and putting a note or a handle in their place.
 
 A piece is known by its place among the message's media, counting those inside its tool results.
 """
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from context_proxy.history.message import Content, MediaHandle, Message, Part, read_handle
 from context_proxy.history.tree import has_normal_form
 from context_proxy.immutable import replace
-from context_proxy.protocols import READERS, tokens
+from context_proxy.protocols import ADAPTERS, READERS, tokens
 from context_proxy.protocols.parts import MEDIA_NAMES, is_blob, strings_in
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text, map_strings
@@ -39,7 +39,7 @@ def count_images(items: Any) -> int:
 
 
 def without_media(item: Object, places: Container[int], protocol: str) -> Object:
-    text_type = "input_text" if protocol == "responses" else "text"
+    text_type = ADAPTERS[protocol].text_type
     next_place = count()
 
     def edit(holder: Object) -> Object:
@@ -56,26 +56,11 @@ def without_media(item: Object, places: Container[int], protocol: str) -> Object
     return edit(item)
 
 
-def _length(text: str) -> int:
-    handle = read_handle(text)
-    return handle.length if handle else len(text)
-
-
-def _name_of(part: Object) -> str | None:
-    part_type = as_text(part.get("type"))
-    if part_type == "document":
-        # Citations name a document by its number in the request, so one that may be cited has to stay.
-        is_citable = as_object(part.get("citations")).get("enabled")
-        return "file" if as_object(part.get("source")).get("type") == "base64" and not is_citable else None
-    words = part_type.split("_")
-    return next((name for name in MEDIA_NAMES if name in words), None)
-
-
-# Puts handles in the place of a message's media data. `MediaHandle` says what they are for.
-
-
 def with_handles(message: Message, likeliest_protocol: str) -> Message:
-    """A stored message does not name its protocol. That is the one in which it has its ID."""
+    """The message with a `MediaHandle` in the place of its media's data.
+
+    A stored message does not name its protocol. That is the one in which it has its ID.
+    """
     try:
         item = message.item()
     except ValueError:
@@ -91,6 +76,21 @@ def with_handles(message: Message, likeliest_protocol: str) -> Message:
             is_faithful = READERS[protocol](light).normal_form() == content.normal_form()
             return replace(message, payload=jsonio.dumps(light)) if is_faithful else message
     return message
+
+
+def _length(text: str) -> int:
+    handle = read_handle(text)
+    return handle.length if handle else len(text)
+
+
+def _name_of(part: Object) -> str | None:
+    part_type = as_text(part.get("type"))
+    if part_type == "document":
+        # Citations name a document by its number in the request, so one that may be cited has to stay.
+        is_citable = as_object(part.get("citations")).get("enabled")
+        return "file" if as_object(part.get("source")).get("type") == "base64" and not is_citable else None
+    words = part_type.split("_")
+    return next((name for name in MEDIA_NAMES if name in words), None)
 
 
 def _item_with_handles(item: Object, content: Content, payload_hash: int) -> Object:

@@ -1,4 +1,4 @@
-"""Reads a message's content parts, which the three protocols spell in much the same way.
+"""Reads and edits a message's content parts, which the protocols spell in much the same way.
 
 Text and thinking are recognised by their type. Every other part is opaque: media, or a type that did not exist when
 this was written. An opaque part is not fetched or decoded here. Its strings are collected, and each is one of:
@@ -18,47 +18,7 @@ from context_proxy import limits
 from context_proxy.errors import UpstreamError
 from context_proxy.history.message import ID_BYTES, Effect, Kind, Part, digest, first_handle
 from context_proxy.text import jsonio
-from context_proxy.text import jsonio as json_size
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
-
-# Parses the JSON that the limit on a request's values has not seen: replies, and JSON inside a string.
-#
-# A value of two bytes can take a hundred once parsed, so a limit on bytes alone does not bound the memory.
-
-
-class TooManyValuesError(ValueError):
-    """The text may be valid JSON, but is not parsed."""
-
-
-def parse_reply(data: bytes) -> Any:
-    """Raises ValueError if it is not JSON, and UpstreamError if it has too many values."""
-    most = limits.MAX_REPLY_VALUES
-    if _exceeds(data, most):
-        raise UpstreamError(502, "upstream_invalid_reply", f"The provider's reply holds over {most:,} JSON values.")
-    return jsonio.loads(data)
-
-
-def parse_arguments(text: str) -> Any:
-    """A tool call's arguments. Raises ValueError for those that are to be treated as plain text."""
-    data = jsonio.encode_text(text)
-    if _exceeds(data, limits.MAX_ARGUMENT_VALUES):
-        raise TooManyValuesError
-    return jsonio.loads(data)
-
-
-def arguments_of(call: Part) -> Any:
-    """Parsed, or else as text: a tool may take free text, such as a patch, and a call may have been cut off."""
-    try:
-        arguments = parse_arguments(call.text)
-        jsonio.check_depth(arguments)
-    except ValueError:
-        return call.text
-    return arguments
-
-
-def _exceeds(data: bytes, most: int) -> bool:
-    return json_size.may_exceed(data, most) and json_size.count_values(data, most) > most
-
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 THINKING_TYPES = ("thinking", "redacted_thinking")
@@ -66,7 +26,7 @@ MEDIA_NAMES = ("image", "audio", "video", "file")
 SEALED_TYPES = ("compaction", "configuration_update", "tool_addition", "tool_removal")
 
 # Token estimates for what cannot be counted as text. They are round figures that hold for any model, and are the ones
-# stored. `metering.py` replaces them where the model's own rule is known.
+# stored. `tokens.py` replaces them where the model's own rule is known.
 _IMAGE_TOKENS = 800
 _LOW_DETAIL_IMAGE_TOKENS = 100
 _AUDIO_BASE_TOKENS = 100
@@ -86,6 +46,16 @@ _WRAPPED_BASE64 = re.compile(r"data:[^,]*;base64,|([A-Za-z0-9+/]{60,}\r?\n){2}")
 
 # A client may change these between two sendings of the same part.
 _VOLATILE_FIELDS = ("cache_control", "status")
+
+_MAX_MARKS = 4  # Anthropic's limit for one request
+
+# A mark as it appears in serialised JSON, where it is found at any depth. The same characters inside a string do not
+# match, because their quotes are escaped there.
+_MARK = b'"cache_control":'
+
+_COMPACTION = Effect("compaction")  # each takes in the one before
+_OFFERED = "offered "
+_NAMING_FIELDS = ("server_name", "mcp_server_name", "server_label", "namespace", "name")
 
 
 def read_content(content: Any) -> list[Part]:
@@ -185,6 +155,9 @@ def is_blob(text: str) -> bool:
     return len(text) > _BLOB_LENGTH and not is_prose(text)
 
 
+# Calls, and JSON whose size nothing has checked yet
+
+
 def read_call(*, call_id: str, name: str, arguments: Any) -> Part:
     """Read a tool call, whose arguments may be JSON text or a parsed value.
 
@@ -199,13 +172,46 @@ def read_call(*, call_id: str, name: str, arguments: Any) -> Part:
     return Part(Kind.CALL, text, call_id, name)
 
 
-# Adds text to a message, whether its content is a string or a list of parts.
-#
-# `text_type` is the protocol's name for a text part: "input_text" in Responses, and "text" in the other two.
+def arguments_of(call: Part) -> Any:
+    """Parsed, or else as text: a tool may take free text, such as a patch, and a call may have been cut off."""
+    try:
+        arguments = parse_arguments(call.text)
+        jsonio.check_depth(arguments)
+    except ValueError:
+        return call.text
+    return arguments
+
+
+class TooManyValuesError(ValueError):
+    """The text may be valid JSON, but is not parsed."""
+
+
+def parse_arguments(text: str) -> Any:
+    """A tool call's arguments. Raises ValueError for those that are to be treated as plain text."""
+    data = jsonio.encode_text(text)
+    if _exceeds(data, limits.MAX_ARGUMENT_VALUES):
+        raise TooManyValuesError
+    return jsonio.loads(data)
+
+
+def parse_reply(data: bytes) -> Any:
+    """Raises ValueError if it is not JSON, and UpstreamError if it has too many values."""
+    most = limits.MAX_REPLY_VALUES
+    if _exceeds(data, most):
+        raise UpstreamError(502, "upstream_invalid_reply", f"The provider's reply holds over {most:,} JSON values.")
+    return jsonio.loads(data)
+
+
+def _exceeds(data: bytes, most: int) -> bool:
+    """The limit on a request's values has seen neither replies nor the JSON inside a string."""
+    return jsonio.may_exceed(data, most) and jsonio.count_values(data, most) > most
+
+
+# Adding text to a message, whether its content is a string or a list of parts
 
 
 def with_prefix(message: Object, text: str, *, text_type: str = "text") -> Object:
-    """The message with `text` before its content. Any separator must be part of `text`."""
+    """The message with `text`, which has any separator, before its content. `text_type` is that of a text part."""
     content = message.get("content")
     if isinstance(content, list):
         return {**message, "content": [{"type": text_type, "text": text}, *content]}
@@ -237,16 +243,23 @@ def as_parts(content: Any, *, text_type: str = "text") -> list[Any]:
     return [{"type": text_type, "text": content}]
 
 
-# Adds and removes Anthropic's prompt-cache breakpoints.
-#
-# A `cache_control` field on a content part asks the provider to cache the prompt up to and including that part.
-# Gateways accept the same field in Chat Completions, and LiteLLM takes it on an item of Responses that it bridges.
+# Breakpoints of the provider's prompt cache
 
-_MAX_MARKS = 4  # Anthropic's limit for one request
 
-# A mark as it appears in serialised JSON, where it is found at any depth. The same characters inside a string do not
-# match, because their quotes are escaped there.
-_MARK = b'"cache_control":'
+def with_cache_marks(items: list[Object], indexes: list[int], *, rest_of_prompt: Any) -> list[Object]:
+    """The items with a mark on those at `indexes`, or on the last few of them if the limit allows no more.
+
+    A mark is a `cache_control` field on a content part, and asks Anthropic to cache the prompt up to and including
+    that part. Gateways accept it in Chat Completions, and LiteLLM on an item of Responses that it bridges.
+
+    `rest_of_prompt` holds the system prompt and the tools, where the client's marks count towards the limit.
+    """
+    return _marked(items, indexes, rest_of_prompt, _with_mark)
+
+
+def with_item_marks(items: list[Object], indexes: list[int], *, rest_of_prompt: Any) -> list[Object]:
+    """The same for Responses, where a call or its output has no parts."""
+    return _marked(items, indexes, rest_of_prompt, lambda item: {**item, "cache_control": {"type": "ephemeral"}})
 
 
 def without_cache_marks(item: Object) -> Object:
@@ -257,19 +270,6 @@ def without_cache_marks(item: Object) -> Object:
     if not isinstance(content, list):
         return item
     return {**item, "content": [without_cache_marks(part) if isinstance(part, dict) else part for part in content]}
-
-
-def with_cache_marks(items: list[Object], indexes: list[int], *, rest_of_prompt: Any) -> list[Object]:
-    """The items with a mark on those at `indexes`, or on the last few of them if the limit allows no more.
-
-    `rest_of_prompt` holds the system prompt and the tools, where the client's marks count towards the limit.
-    """
-    return _marked(items, indexes, rest_of_prompt, _with_mark)
-
-
-def with_item_marks(items: list[Object], indexes: list[int], *, rest_of_prompt: Any) -> list[Object]:
-    """The same for Responses, where a call or its output has no parts."""
-    return _marked(items, indexes, rest_of_prompt, lambda item: {**item, "cache_control": {"type": "ephemeral"}})
 
 
 def _marked(
@@ -303,14 +303,7 @@ def _can_be_marked(part: Any) -> bool:
     return isinstance(part, dict) and "thinking" not in as_text(part.get("type"))
 
 
-# The lasting effects of items that change the tools or the settings, or that stand for a compacted history.
-#
-# A tool has two settings. Its definition holds until it is defined again, even while the tool is withdrawn, since a
-# later item may bring it back by name. Whether it is offered holds until the next item that names it.
-
-_COMPACTION = Effect("compaction")  # each takes in the one before
-_OFFERED = "offered "
-_NAMING_FIELDS = ("server_name", "mcp_server_name", "server_label", "namespace", "name")
+# The lasting effects of items that change the tools or the settings, or that stand for a compacted history
 
 
 def effects_of_message(message: Object) -> tuple[Effect, ...]:
@@ -361,6 +354,11 @@ def _of_tool_change(block: Object) -> Iterator[Effect]:
 
 
 def _of_definition(tool: Object) -> Iterator[Effect]:
+    """A tool has two settings.
+
+    Its definition holds until it is defined again, even while the tool is withdrawn, since a later item may bring it
+    back by name. Whether it is offered holds until the next item that names it.
+    """
     for name in _names_of(tool):
         yield Effect(f"defined {name}")
         yield Effect(_OFFERED + name)

@@ -31,7 +31,6 @@ _CHARS_PER_TOKEN = 4  # the usual rule of thumb for English
 _ARGUMENTS_FACTOR = 3
 _ARGUMENTS_MARGIN = 300
 
-
 # What `Clip.applied_to` adds to a text.
 _ADDED = re.compile(rf'{plain.NOTE_PATTERN}|\nThis [a-z ]+ had \d+ \w+\. To read all of it: \w+\(ref="[\w.]+"\)')
 WHOLE_ARGUMENTS = "shortened_arguments"  # the one argument that is left of a call whose structure had to go
@@ -68,24 +67,6 @@ class Clip(NamedTuple):
         return short if len(short) < len(text) else text
 
 
-def kept_stretches(text: str, short: str) -> list[range]:
-    """Where the text has what clipping left of it. There is nothing if a note has taken the place of all of it."""
-    if short == text:
-        return [range(len(text))]
-    notes = [note for note in _ADDED.finditer(short) if note[0] not in text]
-    if not notes or not text.startswith(short[: notes[0].start()]):
-        return []
-    ends = [*(note.start() for note in notes[1:]), len(short)]
-    later = [short[note.end() : end] for note, end in zip(notes, ends, strict=True) if note.end() < end]
-    kept = [range(notes[0].start())]
-    for place, piece in enumerate(later, 1):
-        find = text.rfind if place == len(later) else text.find  # the last is the text's own end
-        start = find(piece, kept[-1].stop)
-        if start >= 0:
-            kept.append(range(start, start + len(piece)))
-    return kept
-
-
 def shorten_content(content: Any, clip: Clip, *, text_type: str = "text") -> Any:
     """Shorten a message's `content`. `text_type` is the protocol's name for a text part."""
     if isinstance(content, str):
@@ -104,6 +85,61 @@ def shorten_content(content: Any, clip: Clip, *, text_type: str = "text") -> Any
         else:
             shortened.append(part)
     return shortened
+
+
+def shorten_arguments(text: Any, clip: Clip) -> Any:
+    """Shorten a call's arguments, given as JSON text. Valid JSON stays valid."""
+    if not isinstance(text, str):
+        return text
+    clipped = clip.applied_to(text)
+    if clipped == text:
+        return text
+    try:
+        arguments = parse_arguments(text)
+        jsonio.check_depth(arguments)
+    except TooManyValuesError:
+        return jsonio.dumps({WHOLE_ARGUMENTS: clipped}).decode()
+    except ValueError:
+        return clipped
+    return jsonio.dumps(shorten_parsed_arguments(arguments, clip)).decode()
+
+
+def shorten_parsed_arguments(arguments: Any, clip: Clip) -> Any:
+    """Shorten a call's arguments, given as a JSON value. An object stays an object, as providers require."""
+    shortened = clip_strings(arguments, clip, prose_only=False)
+    if len(jsonio.dumps(shortened)) <= _ARGUMENTS_FACTOR * clip.keep + _ARGUMENTS_MARGIN:
+        return shortened
+    # The bulk is in many small values, such as a long array of numbers, so the structure itself has to go.
+    return {WHOLE_ARGUMENTS: clip.applied_to(jsonio.dumps(arguments).decode())}
+
+
+def clip_strings(value: Any, clip: Clip, *, prose_only: bool = True) -> Any:
+    """The same JSON structure with each string clipped. By default data is left whole, since it may be signed."""
+    if isinstance(value, dict):
+        return {key: clip_strings(child, clip, prose_only=prose_only) for key, child in value.items()}
+    if isinstance(value, list):
+        return [clip_strings(child, clip, prose_only=prose_only) for child in value]
+    if isinstance(value, str) and (not prose_only or is_prose(value)):
+        return clip.applied_to(value)
+    return value
+
+
+def kept_stretches(text: str, short: str) -> list[range]:
+    """Where the text has what clipping left of it. There is nothing if a note has taken the place of all of it."""
+    if short == text:
+        return [range(len(text))]
+    notes = [note for note in _ADDED.finditer(short) if note[0] not in text]
+    if not notes or not text.startswith(short[: notes[0].start()]):
+        return []
+    ends = [*(note.start() for note in notes[1:]), len(short)]
+    later = [short[note.end() : end] for note, end in zip(notes, ends, strict=True) if note.end() < end]
+    kept = [range(notes[0].start())]
+    for place, piece in enumerate(later, 1):
+        find = text.rfind if place == len(later) else text.find  # the last is the text's own end
+        start = find(piece, kept[-1].stop)
+        if start >= 0:
+            kept.append(range(start, start + len(piece)))
+    return kept
 
 
 def _read_unless_tool_block(part: Any) -> Part:
@@ -139,40 +175,3 @@ def _shorten_opaque(part: Any, reading: Part, *, clip: Clip, text_type: str) -> 
     if reading.name in MEDIA_NAMES and reading.estimate > clip.keep // _CHARS_PER_TOKEN:
         return {"type": text_type, "text": f"[{reading.name} left out]"}
     return part
-
-
-def clip_strings(value: Any, clip: Clip, *, prose_only: bool = True) -> Any:
-    """The same JSON structure with each string clipped. By default data is left whole, since it may be signed."""
-    if isinstance(value, dict):
-        return {key: clip_strings(child, clip, prose_only=prose_only) for key, child in value.items()}
-    if isinstance(value, list):
-        return [clip_strings(child, clip, prose_only=prose_only) for child in value]
-    if isinstance(value, str) and (not prose_only or is_prose(value)):
-        return clip.applied_to(value)
-    return value
-
-
-def shorten_parsed_arguments(arguments: Any, clip: Clip) -> Any:
-    """Shorten a call's arguments, given as a JSON value. An object stays an object, as providers require."""
-    shortened = clip_strings(arguments, clip, prose_only=False)
-    if len(jsonio.dumps(shortened)) <= _ARGUMENTS_FACTOR * clip.keep + _ARGUMENTS_MARGIN:
-        return shortened
-    # The bulk is in many small values, such as a long array of numbers, so the structure itself has to go.
-    return {WHOLE_ARGUMENTS: clip.applied_to(jsonio.dumps(arguments).decode())}
-
-
-def shorten_arguments(text: Any, clip: Clip) -> Any:
-    """Shorten a call's arguments, given as JSON text. Valid JSON stays valid."""
-    if not isinstance(text, str):
-        return text
-    clipped = clip.applied_to(text)
-    if clipped == text:
-        return text
-    try:
-        arguments = parse_arguments(text)
-        jsonio.check_depth(arguments)
-    except TooManyValuesError:
-        return jsonio.dumps({WHOLE_ARGUMENTS: clipped}).decode()
-    except ValueError:
-        return clipped
-    return jsonio.dumps(shorten_parsed_arguments(arguments, clip)).decode()

@@ -1,7 +1,7 @@
-"""Splits a server-sent event stream into events, keeping each one's bytes so that it can be relayed unchanged.
+"""Reads and writes server-sent events. Each keeps its bytes, so that it can be relayed unchanged.
 
 An event is a run of lines that ends in a blank one. A line may end in LF, CR LF or a lone CR, and a network chunk may
-end anywhere, even between a CR and its LF. `Splitter` therefore buffers whatever follows the last complete event.
+end anywhere, even between a CR and its LF. A `Reader` therefore buffers whatever follows the last complete event.
 
 Providers nearly always send whole events that consist of one `data:` line with LF endings. This code runs for every
 token of every reply, so both the splitting and the parsing try that case first.
@@ -24,6 +24,14 @@ _BLANK_LINE = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
 _OVERLAP = 3
 _LINE_FEED = ord("\n")
 _EMPTY_TYPES = ("ping", "keepalive", "response.queued", "response.in_progress")
+
+# A guard against runaway recursion. The assemblers never put Fragments anywhere near this deep.
+_MAX_DEPTH = 24
+
+# An event with none of these adds nothing to a call.
+CALL_SIGNS = (b"_call", b'"call_id"', b"tool_use", b"partial_json")
+
+_Piece = tuple[int | None, str]  # the index of a call or block, and more of its text
 
 
 class Event(NamedTuple):
@@ -92,29 +100,21 @@ class Reader:
         return _parse(bytes(self._pending))
 
 
-def says_nothing(event: Event) -> bool:
-    """Whether it is a keep-alive, or one of the empty events that some servers send as such."""
-    if event.is_keep_alive:
-        return True
-    payload = event.payload() or {}
-    if "choices" not in payload:
-        return payload.get("type") in _EMPTY_TYPES
-    said = [payload.get("usage"), payload.get("error")]
-    for choice in jsonio.as_objects(payload["choices"]):
-        said += [choice.get("finish_reason"), choice.get("text")]
-        said += [value for name, value in jsonio.as_object(choice.get("delta")).items() if name != "role"]
-    return not any(said)
+def read(data: bytes) -> list[Event]:
+    """The events of a whole stream, or of a part that starts with an event. The last may lack its blank line."""
+    reader = Reader()
+    events = reader.feed(data)
+    if rest := reader.finish():
+        events.append(rest)
+    return events
 
 
-def only_announces(event: Event) -> bool:
-    """Anthropic's `message_start`, or a chat chunk with just a role. Gateways send these before they call the model."""
-    payload = event.payload() or {}
-    if payload.get("type") == "message_start":
-        return True
-    choices = as_objects(payload.get("choices"))
-    if len(choices) != 1 or choices[0].get("finish_reason"):
-        return False
-    return {name for name, value in as_object(choices[0].get("delta")).items() if value} == {"role"}
+def encode(payload: Any, name: str | None = None) -> bytes:
+    """An event with this JSON value as its data, and an `event:` line if it has a name."""
+    data = b"data: " + jsonio.dumps(payload) + b"\n\n"
+    if name:
+        return f"event: {name}\n".encode() + data
+    return data
 
 
 def broken_stream(cause: str) -> UpstreamError:
@@ -155,51 +155,32 @@ def _parse(raw: bytes) -> Event:
     return Event(raw, b"\n".join(values))
 
 
-def read(data: bytes) -> list[Event]:
-    """The events of a whole stream, or of a part that starts with an event. The last may lack its blank line."""
-    reader = Reader()
-    events = reader.feed(data)
-    if rest := reader.finish():
-        events.append(rest)
-    return events
+# What an event says, in any protocol. Their events share no field
 
 
-def encode(payload: Any, name: str | None = None) -> bytes:
-    """An event with this JSON value as its data, and an `event:` line if it has a name."""
-    data = b"data: " + jsonio.dumps(payload) + b"\n\n"
-    if name:
-        return f"event: {name}\n".encode() + data
-    return data
+def says_nothing(event: Event) -> bool:
+    """Whether it is a keep-alive, or one of the empty events that some servers send as such."""
+    if event.is_keep_alive:
+        return True
+    payload = event.payload() or {}
+    if "choices" not in payload:
+        return payload.get("type") in _EMPTY_TYPES
+    said = [payload.get("usage"), payload.get("error")]
+    for choice in as_objects(payload["choices"]):
+        said += [choice.get("finish_reason"), choice.get("text")]
+        said += [value for name, value in as_object(choice.get("delta")).items() if name != "role"]
+    return not any(said)
 
 
-# Text that arrives in pieces, joined once at the end so that a long reply takes linear time.
-
-# A guard against runaway recursion. The assemblers never put Fragments anywhere near this deep.
-_MAX_DEPTH = 24
-
-
-class Fragments(list[str]):
-    """The pieces of one string. It has a type of its own so that it can be told from a JSON array."""
-
-
-def joined(value: Any, depth: int = 0) -> Any:
-    """A copy of a JSON value in which every Fragments has become a string."""
-    if isinstance(value, Fragments):
-        # A surrogate pair may have been split between two pieces. The trip through UTF-16 makes it one character.
-        return "".join(value).encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
-    if isinstance(value, dict) and depth < _MAX_DEPTH:
-        return {key: joined(child, depth + 1) for key, child in value.items()}
-    if isinstance(value, list) and depth < _MAX_DEPTH:
-        return [joined(child, depth + 1) for child in value]
-    return value
-
-
-# What one event of a stream adds to the reply's calls, or to its words. The protocols' events share no field.
-
-# An event with none of these adds nothing to a call.
-CALL_SIGNS = (b"_call", b'"call_id"', b"tool_use", b"partial_json")
-
-Piece = tuple[int | None, str]  # the index of a call or block, and more of its text
+def only_announces(event: Event) -> bool:
+    """Anthropic's `message_start`, or a chat chunk with just a role. Gateways send these before they call the model."""
+    payload = event.payload() or {}
+    if payload.get("type") == "message_start":
+        return True
+    choices = as_objects(payload.get("choices"))
+    if len(choices) != 1 or choices[0].get("finish_reason"):
+        return False
+    return {name for name, value in as_object(choices[0].get("delta")).items() if value} == {"role"}
 
 
 class CallDeltas:
@@ -208,7 +189,7 @@ class CallDeltas:
     def __init__(self) -> None:
         self._hosted: set[int | None] = set()
 
-    def pieces(self, event: Object) -> Iterator[Piece]:
+    def pieces(self, event: Object) -> Iterator[_Piece]:
         for delta in _chat_deltas(event):
             for call in [*as_objects(delta.get("tool_calls")), {"function": delta.get("function_call")}]:
                 tool = as_object(call.get("function") or call.get("custom"))
@@ -226,7 +207,7 @@ class CallDeltas:
                 yield index, _spelt(event.get("delta") or event.get("arguments") or event.get("input"))
 
 
-def text_pieces(event: Object) -> Iterator[Piece]:
+def text_pieces(event: Object) -> Iterator[_Piece]:
     yield from ((-1, as_text(delta.get("content"))) for delta in _chat_deltas(event))
     is_responses = event.get("type") == "response.output_text.delta"
     yield -1, as_text(event.get("delta") if is_responses else as_object(event.get("delta")).get("text"))
@@ -238,3 +219,22 @@ def _chat_deltas(event: Object) -> list[Object]:
 
 def _spelt(value: Any) -> str:
     return as_text(value) if isinstance(value, str | None) else jsonio.dumps(value).decode()
+
+
+# Text that arrives in pieces
+
+
+class Fragments(list[str]):
+    """The pieces of one string, joined at the end so that a long reply takes linear time. This is no JSON array."""
+
+
+def joined(value: Any, depth: int = 0) -> Any:
+    """A copy of a JSON value in which every Fragments has become a string."""
+    if isinstance(value, Fragments):
+        # A surrogate pair may have been split between two pieces. The trip through UTF-16 makes it one character.
+        return "".join(value).encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+    if isinstance(value, dict) and depth < _MAX_DEPTH:
+        return {key: joined(child, depth + 1) for key, child in value.items()}
+    if isinstance(value, list) and depth < _MAX_DEPTH:
+        return [joined(child, depth + 1) for child in value]
+    return value

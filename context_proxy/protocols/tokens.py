@@ -22,8 +22,6 @@ from context_proxy.history.message import Content, CountTokens, Part, first_hand
 from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, is_prose, strings_in
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
-# The size of an inline picture and the pages of an inline PDF. Nothing is fetched, and no picture is decoded.
-
 _PICTURE_SIGNATURES = (b"\x89PNG", b"\xff\xd8", b"GIF8", b"RIFF")  # the formats that providers take
 _HEADER_CHARACTERS = 400_000  # a JPEG's size comes after its metadata, which may hold a thumbnail
 
@@ -33,58 +31,14 @@ _OBJECT_STREAM = re.compile(rb"/ObjStm\b.{0,200}?stream\r?\n", re.DOTALL)
 _MOST_OBJECT_STREAMS = 500
 _LARGEST_OBJECT_STREAM = 128_000
 
-
-def picture_size(part: Object) -> tuple[int, int] | None:
-    """The width and the height in pixels."""
-    handle = first_handle(strings_in(part))
-    if handle:
-        return (handle.width, handle.height) if handle.width else None
-    header = _inline_data(part, _HEADER_CHARACTERS)
-    if not header.startswith(_PICTURE_SIGNATURES):
-        return None
-    try:
-        width, height = imagesize.get(io.BytesIO(header), exif_rotation=False)
-    except (ValueError, struct.error):
-        return None
-    return (width, height) if width > 0 and height > 0 else None
-
-
-def pdf_pages(part: Object) -> int:
-    """Zero if they cannot be told, as in an encrypted file."""
-    handle = first_handle(strings_in(part))
-    if handle:
-        return handle.pages
-    data = _inline_data(part)
-    if not data.startswith(b"%PDF"):
-        return 0
-    return sum(len(_PAGE.findall(objects)) for objects in _pdf_objects(data))
-
-
-def _pdf_objects(data: bytes) -> Iterator[bytes]:
-    """Since PDF 1.5, the objects that describe pages may lie in deflated streams."""
-    yield data
-    for match in islice(_OBJECT_STREAM.finditer(data), _MOST_OBJECT_STREAMS):
-        deflated = data[match.end() : match.end() + _LARGEST_OBJECT_STREAM]
-        with suppress(zlib.error):
-            yield zlib.decompressobj().decompress(deflated, _LARGEST_OBJECT_STREAM)
-
-
-def _inline_data(part: Object, most_characters: int | None = None) -> bytes:
-    """Each protocol keeps the data in another field, bare or as a data URL. It is the longest string in all of them."""
-    text = max((text for text in strings_in(part) if not is_prose(text)), key=len, default="")[:most_characters]
-    encoded = "".join(text.rpartition(",")[2].split())
-    try:
-        return binascii.a2b_base64(encoded[: len(encoded) // 4 * 4])
-    except ValueError:
-        return b""
-
-
-# What a picture takes of a model's window. The model scales it down to its limits, and then covers it with a grid.
-
 _UNSEEN_SIZE = (1920, 1080)  # for a picture that is given by URL or file ID: a common screen
+
+_DEFINING_TYPES = ("tool_search_output", "mcp_list_tools", "tool_addition", "configuration_update")
 
 
 class Grid(Struct, frozen=True):
+    """What a picture takes of a model's window. The model scales it down to its limits, and covers it with a grid."""
+
     cell: int  # pixels along each side
     cell_tokens: float = 1
     base_tokens: int = 0
@@ -112,9 +66,6 @@ class Vision(Struct, frozen=True):
     def picture_tokens(self, size: tuple[int, int] | None, detail: str) -> int:
         grid = {"low": self.low, "high": self.high, "original": self.original}.get(detail) or self.usual
         return grid.tokens(size)
-
-
-_DEFINING_TYPES = ("tool_search_output", "mcp_list_tools", "tool_addition", "configuration_update")
 
 
 class Meter(Struct, frozen=True):
@@ -179,3 +130,51 @@ def _referenced(block: Object) -> Iterator[str]:
     for reference in references:
         if reference.get("type") == "tool_reference":
             yield as_text(reference.get("tool_name") or reference.get("name"))
+
+
+# The size of an inline picture and the pages of an inline PDF. Nothing is fetched, and no picture is decoded
+
+
+def picture_size(part: Object) -> tuple[int, int] | None:
+    """The width and the height in pixels."""
+    handle = first_handle(strings_in(part))
+    if handle:
+        return (handle.width, handle.height) if handle.width else None
+    header = _inline_data(part, _HEADER_CHARACTERS)
+    if not header.startswith(_PICTURE_SIGNATURES):
+        return None
+    try:
+        width, height = imagesize.get(io.BytesIO(header), exif_rotation=False)
+    except (ValueError, struct.error):
+        return None
+    return (width, height) if width > 0 and height > 0 else None
+
+
+def pdf_pages(part: Object) -> int:
+    """Zero if they cannot be told, as in an encrypted file."""
+    handle = first_handle(strings_in(part))
+    if handle:
+        return handle.pages
+    data = _inline_data(part)
+    if not data.startswith(b"%PDF"):
+        return 0
+    return sum(len(_PAGE.findall(objects)) for objects in _pdf_objects(data))
+
+
+def _pdf_objects(data: bytes) -> Iterator[bytes]:
+    """Since PDF 1.5, the objects that describe pages may lie in deflated streams."""
+    yield data
+    for match in islice(_OBJECT_STREAM.finditer(data), _MOST_OBJECT_STREAMS):
+        deflated = data[match.end() : match.end() + _LARGEST_OBJECT_STREAM]
+        with suppress(zlib.error):
+            yield zlib.decompressobj().decompress(deflated, _LARGEST_OBJECT_STREAM)
+
+
+def _inline_data(part: Object, most_characters: int | None = None) -> bytes:
+    """Each protocol keeps the data in another field, bare or as a data URL. It is the longest string in all of them."""
+    text = max((text for text in strings_in(part) if not is_prose(text)), key=len, default="")[:most_characters]
+    encoded = "".join(text.rpartition(",")[2].split())
+    try:
+        return binascii.a2b_base64(encoded[: len(encoded) // 4 * 4])
+    except ValueError:
+        return b""

@@ -22,7 +22,7 @@ import orjson
 Object = dict[str, Any]
 
 # Low enough that code which walks a checked value recursively stays well within Python's recursion limit.
-MAX_DEPTH = 128
+_MAX_DEPTH = 128
 
 # With every digit turned into a zero, a plain substring search finds a run of digits.
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
@@ -33,17 +33,22 @@ _LONG_NUMBER = b"0" * 19  # the shortest integers that do not fit, those just be
 _SAMPLE_STRIDE = 6
 _LONG_NUMBER_IN_SAMPLE = b"000"
 _SAMPLE_ABOVE_BYTES = 4096
-_SLICE_BYTES = 2**18
+_DIGIT_SLICE_BYTES = 2**18
 
 # orjson reserves 12 times a document's size to read it, and crashes the process when an allocation fails.
 _LARGEST_FOR_ORJSON = 16 * 2**20
 
 _COUNT_LIMIT = 2**31  # a count has to fit a database's 32-bit integer
 
+_ALL_BUT_MARKS = bytes(set(range(256)) - set(b",[{"))
+_COUNT_SLICE_BYTES = 2**16  # bounds the memory that counting takes, and the time for which it holds the GIL
+
+_PLACE = secrets.token_hex(16)  # no client can know it, so it stands in no request
+
 
 class TooDeepError(ValueError):
     def __init__(self) -> None:
-        super().__init__(f"it is nested more than {MAX_DEPTH} levels deep")
+        super().__init__(f"it is nested more than {_MAX_DEPTH} levels deep")
 
 
 def loads(data: bytes) -> Any:
@@ -59,26 +64,6 @@ def loads(data: bytes) -> Any:
         raise TooDeepError from None
 
 
-def _may_hold_a_long_number(data: bytes) -> bool:
-    """Digits inside a string count too. Such a false alarm only costs the slower parser."""
-    if len(data) > _SAMPLE_ABOVE_BYTES:
-        sample = data[::_SAMPLE_STRIDE]
-        if _LONG_NUMBER_IN_SAMPLE not in sample.translate(_DIGITS_TO_ZERO):
-            return False
-        # In overlapping slices, between which other threads can run.
-        slices = (data[start : start + _SLICE_BYTES + len(_LONG_NUMBER)] for start in range(0, len(data), _SLICE_BYTES))
-        return any(_LONG_NUMBER in piece.translate(_DIGITS_TO_ZERO) for piece in slices)
-    return _LONG_NUMBER in data.translate(_DIGITS_TO_ZERO)
-
-
-def _finite_float(text: str) -> float:
-    """The standard library accepts NaN, Infinity and 1e999, none of which could be written out as JSON again."""
-    number = float(text)
-    if not math.isfinite(number):
-        raise ValueError(f"{text[:20]} is not a finite number")
-    return number
-
-
 def loads_loosely(data: bytes) -> Any:
     """A quicker `loads` for what is not written out again: an integer past 64 bits may come back as a float."""
     try:
@@ -89,7 +74,9 @@ def loads_loosely(data: bytes) -> Any:
 
 def dumps(value: Any, *, sort: bool = False, default: Callable[[Any], Any] | None = None) -> bytes:
     """Compact UTF-8 JSON. With `sort`, the keys of each object are in order. `default` converts other types."""
-    write = partial(orjson.dumps, default=default, option=orjson.OPT_SORT_KEYS if sort else None)
+    write: Callable[[Any], bytes] = orjson.dumps
+    if sort or default:
+        write = partial(orjson.dumps, default=default, option=orjson.OPT_SORT_KEYS if sort else None)
     try:
         # orjson's result keeps its working buffer, which is up to 16 times as large, so it is copied. Through `map`,
         # that is one step in C, and no other thread can reserve such a buffer before this one is freed.
@@ -111,10 +98,71 @@ def fingerprints(values: Sequence[Any]) -> "array[int]":
         return array("q", [hash(dumps(value)) for value in values])
 
 
+def encode_text(text: str) -> bytes:
+    """UTF-8 that lets lone surrogates through, as a string read from JSON may hold them."""
+    return text.encode("utf-8", "surrogatepass")
+
+
+def decode_text(data: bytes) -> str:
+    """The inverse of `encode_text`."""
+    return data.decode("utf-8", "surrogatepass")
+
+
+def _may_hold_a_long_number(data: bytes) -> bool:
+    """Digits inside a string count too. Such a false alarm only costs the slower parser."""
+    if len(data) > _SAMPLE_ABOVE_BYTES:
+        sample = data[::_SAMPLE_STRIDE]
+        if _LONG_NUMBER_IN_SAMPLE not in sample.translate(_DIGITS_TO_ZERO):
+            return False
+        # In overlapping slices, between which other threads can run.
+        starts = range(0, len(data), _DIGIT_SLICE_BYTES)
+        slices = (data[start : start + _DIGIT_SLICE_BYTES + len(_LONG_NUMBER)] for start in starts)
+        return any(_LONG_NUMBER in piece.translate(_DIGITS_TO_ZERO) for piece in slices)
+    return _LONG_NUMBER in data.translate(_DIGITS_TO_ZERO)
+
+
+def _finite_float(text: str) -> float:
+    """The standard library accepts NaN, Infinity and 1e999, none of which could be written out as JSON again."""
+    number = float(text)
+    if not math.isfinite(number):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return number
+
+
+# Parsed values
+
+
+def as_object(value: Any) -> Object:
+    """The value if it is an object, and otherwise an empty one."""
+    return value if isinstance(value, dict) else {}
+
+
+def as_objects(value: Any) -> list[Object]:
+    """The entries that are objects, if the value is a list."""
+    if not isinstance(value, list):
+        return []
+    return [entry for entry in value if isinstance(entry, dict)]
+
+
+def as_text(value: Any) -> str:
+    """The value if it is a string, and otherwise an empty one."""
+    return value if isinstance(value, str) else ""
+
+
+def as_count(value: Any) -> int | None:
+    """The value if it is a plausible count or index, and otherwise None. A boolean is not one."""
+    return value if type(value) is int and 0 <= value < _COUNT_LIMIT else None
+
+
+def without_nulls(value: Object) -> Object:
+    """A copy of the object without its null fields. Nested objects keep theirs."""
+    return {key: child for key, child in value.items() if child is not None}
+
+
 def check_depth(value: Any) -> None:
     """Raise TooDeepError if the value is nested too deeply. It goes level by level, so it does not recurse itself."""
     level = [value]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(_MAX_DEPTH + 1):
         children: list[Any] = []
         for parent in level:
             if isinstance(parent, dict):
@@ -144,65 +192,21 @@ def all_strings(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def without_nulls(value: Object) -> Object:
-    """A copy of the object without its null fields. Nested objects keep theirs."""
-    return {key: child for key, child in value.items() if child is not None}
-
-
-def as_object(value: Any) -> Object:
-    """The value if it is an object, and otherwise an empty one."""
-    return value if isinstance(value, dict) else {}
-
-
-def as_objects(value: Any) -> list[Object]:
-    """The entries that are objects, if the value is a list."""
-    if not isinstance(value, list):
-        return []
-    return [entry for entry in value if isinstance(entry, dict)]
-
-
-def as_text(value: Any) -> str:
-    """The value if it is a string, and otherwise an empty one."""
-    return value if isinstance(value, str) else ""
-
-
-def as_count(value: Any) -> int | None:
-    """The value if it is a plausible count or index, and otherwise None. A boolean is not one."""
-    return value if type(value) is int and 0 <= value < _COUNT_LIMIT else None
-
-
-def encode_text(text: str) -> bytes:
-    """UTF-8 that lets lone surrogates through, as a string read from JSON may hold them."""
-    return text.encode("utf-8", "surrogatepass")
-
-
-def decode_text(data: bytes) -> str:
-    """The inverse of `encode_text`."""
-    return data.decode("utf-8", "surrogatepass")
-
-
-# How many values a JSON document holds, found without parsing it.
-#
-# A value of two bytes can take a hundred times that once parsed, so a document's length says little of its cost. Every
-# value but the outermost follows a comma or an opening bracket, and those marks are what is counted. An empty array or
-# object therefore counts twice.
-
-_ALL_BUT_MARKS = bytes(set(range(256)) - set(b",[{"))
-_SLICE_BYTES_JSON_SIZE = 2**16  # bounds the memory that counting takes, and the time for which it holds the GIL
-
-
-def estimate_values(data: bytes, start: int, stride: int) -> int:
-    """From a sample, in which marks inside strings count too."""
-    return stride * _marks(data[start::stride])
+# The size of a document
 
 
 def count_values(data: bytes, most: int) -> int:
-    """Exact, but it stops once it is past `most`."""
+    """How many values a document holds, found without parsing it. It stops once it is past `most`.
+
+    A value of two bytes can take a hundred times that once parsed, so a document's length says little of its cost.
+    Every value but the outermost follows a comma or an opening bracket, and those marks are what is counted. An empty
+    array or object therefore counts twice.
+    """
     count = 0
     in_string = False
     open_escape = b""  # a backslash whose character is in the next slice
-    for start in range(0, len(data), _SLICE_BYTES_JSON_SIZE):
-        end = start + _SLICE_BYTES_JSON_SIZE
+    for start in range(0, len(data), _COUNT_SLICE_BYTES):
+        end = start + _COUNT_SLICE_BYTES
         if in_string and data.find(b'"', start, end) < 0 and not data.endswith(b"\\", start, end):
             open_escape = b""
             continue  # the middle of an image, say
@@ -219,6 +223,11 @@ def count_values(data: bytes, most: int) -> int:
     return count
 
 
+def estimate_values(data: bytes, start: int, stride: int) -> int:
+    """As `count_values`, but from a sample, in which marks inside strings count too."""
+    return stride * _marks(data[start::stride])
+
+
 def may_exceed(data: bytes, most: int) -> bool:
     """In valid JSON each value takes two bytes or more, so a short document needs no counting."""
     return len(data) > 2 * most
@@ -228,9 +237,7 @@ def _marks(data: bytes) -> int:
     return len(data.translate(None, _ALL_BUT_MARKS))
 
 
-# JSON that is passed on as its bytes, without being parsed and written again.
-
-_PLACE = secrets.token_hex(16)  # no client can know it, so it stands in no request
+# JSON that is passed on as its bytes, without being parsed and written again
 
 
 class Verbatim:

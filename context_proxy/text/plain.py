@@ -1,4 +1,4 @@
-"""Ways to cut text: out of its middle, off its end, or into pieces."""
+"""Plain text: cutting it, fencing it off as a quotation, and finding the answer in a model's reply."""
 
 import re
 from collections.abc import Callable
@@ -21,6 +21,35 @@ _BREAKS = ("\n\n", "\n", "。", ". ", " ")
 # A little more than the length of the note that `clip` inserts, so that clipping never makes a text longer.
 _NOTE_LENGTH = 48
 NOTE_PATTERN = r"\n\[\.\.\. \d+ characters left out \.\.\.\]\n"
+
+SHORT_FENCE = "<<<"
+_SUFFIX_BYTES = 4
+LONG_FENCE_EXTRA_TOKENS = 2 * _SUFFIX_BYTES  # each hexadecimal digit is at worst a token of its own
+
+# How reasoning opens and closes, where the server has not taken it out of the reply.
+_TAGS = "think|thinking|thought|reasoning|seed:think|mm:think"
+_MARKUP = (
+    (f"<(?:{_TAGS})>", f"</(?:{_TAGS})>"),
+    (r"\[think\]", r"\[/think\]"),  # Magistral
+    ("◁think▷", "◁/think▷"),  # Kimi
+    (r"<\|start_thinking\|>", r"<\|end_thinking\|>"),  # Command
+    (r"<\|begin_of_thought\|>", r"<\|end_of_thought\|>"),
+    (r"<\|channel>thought", r"<channel\|>"),  # Gemma
+    (r"<\|channel\|>\s*(?:analysis|commentary)", r"<\|channel\|>\s*final[^<]{0,40}<\|message\|>"),  # Harmony
+    (r"\Aanalysis(?-i:(?=[A-Z]))", "assistantfinal"),  # Harmony, decoded without its special tokens
+)
+_OPENING = re.compile("|".join(opening for opening, _ in _MARKUP), re.IGNORECASE)
+_CLOSING = re.compile("|".join(closing for _, closing in _MARKUP), re.IGNORECASE)
+_AROUND_THE_ANSWER = re.compile(
+    r"<\|start\|>assistant|<\|(?:end|return|(?:start|end)_response|(?:begin|end)_of_solution)\|>"
+    r"|\A\s*<(?:answer|final)>|</(?:answer|final)>\s*\Z",
+    re.IGNORECASE,
+)
+_REFUSAL = re.compile(
+    r"(?:(?:i['’]m|i am) (?:so |very )?(?:sorry|afraid)|i apologi[sz]e|sorry|unfortunately|as an ai[\w ]*)?"
+    r"[,. ]*(?:but )?(?:i|i['’]m|i am) (?:can['’]?t|cannot|can not|won['’]t|will not|unable|not able|must decline)",
+    re.IGNORECASE,
+)
 
 
 def clip(text: str, keep: int) -> str:
@@ -82,50 +111,16 @@ def _best_break(text: str, *, earliest: int, latest: int) -> int:
     return latest
 
 
-# Quoting text that cannot be trusted, without changing a byte of it.
-#
-# A quotation is safe when the text inside cannot end it. So it is set between lines that start with a fence: a string
-# that the text does not contain.
-
-SHORT_FENCE = "<<<"
-_SUFFIX_BYTES = 4
-LONG_FENCE_EXTRA_TOKENS = 2 * _SUFFIX_BYTES  # each hexadecimal digit is at worst a token of its own
-
-
 def fence_for(text: str) -> str:
-    """A fence that is nowhere in the text. The same text always gets the same one, which keeps a prompt cache warm."""
+    """A string that is nowhere in the text. The same text always gets the same one, which keeps a prompt cache warm.
+
+    Text that cannot be trusted is quoted, with no byte changed, between lines that start with its fence. So nothing
+    inside the quotation can end it.
+    """
     fence = SHORT_FENCE
     while fence in text:
         fence = SHORT_FENCE + blake2b(encode_text(fence + text), digest_size=_SUFFIX_BYTES).hexdigest()
     return fence
-
-
-# What any model's reply may hold besides the answer.
-
-# How reasoning opens and closes, where the server has not taken it out of the reply.
-_TAGS = "think|thinking|thought|reasoning|seed:think|mm:think"
-_MARKUP = (
-    (f"<(?:{_TAGS})>", f"</(?:{_TAGS})>"),
-    (r"\[think\]", r"\[/think\]"),  # Magistral
-    ("◁think▷", "◁/think▷"),  # Kimi
-    (r"<\|start_thinking\|>", r"<\|end_thinking\|>"),  # Command
-    (r"<\|begin_of_thought\|>", r"<\|end_of_thought\|>"),
-    (r"<\|channel>thought", r"<channel\|>"),  # Gemma
-    (r"<\|channel\|>\s*(?:analysis|commentary)", r"<\|channel\|>\s*final[^<]{0,40}<\|message\|>"),  # Harmony
-    (r"\Aanalysis(?-i:(?=[A-Z]))", "assistantfinal"),  # Harmony, decoded without its special tokens
-)
-_OPENING = re.compile("|".join(opening for opening, _ in _MARKUP), re.IGNORECASE)
-_CLOSING = re.compile("|".join(closing for _, closing in _MARKUP), re.IGNORECASE)
-_AROUND_THE_ANSWER = re.compile(
-    r"<\|start\|>assistant|<\|(?:end|return|(?:start|end)_response|(?:begin|end)_of_solution)\|>"
-    r"|\A\s*<(?:answer|final)>|</(?:answer|final)>\s*\Z",
-    re.IGNORECASE,
-)
-_REFUSAL = re.compile(
-    r"(?:(?:i['’]m|i am) (?:so |very )?(?:sorry|afraid)|i apologi[sz]e|sorry|unfortunately|as an ai[\w ]*)?"
-    r"[,. ]*(?:but )?(?:i|i['’]m|i am) (?:can['’]?t|cannot|can not|won['’]t|will not|unable|not able|must decline)",
-    re.IGNORECASE,
-)
 
 
 def without_reasoning(reply: str) -> str:

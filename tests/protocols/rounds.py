@@ -17,8 +17,10 @@ from context_proxy.gateway.relay import Relay
 from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.protocols.hidden_tool import Tool
 
-OWN = "context_recall"
-TOOLS = {name: adapter.hidden_tool(Tool(OWN, "Looks back.", {"type": "object"})) for name, adapter in ADAPTERS.items()}
+HIDDEN = "context_recall"
+TOOLS = {
+    name: adapter.hidden_tool(Tool(HIDDEN, "Looks back.", {"type": "object"})) for name, adapter in ADAPTERS.items()
+}
 
 
 def request_for(protocol, **fields):

@@ -14,7 +14,7 @@ from context_proxy.protocols.hidden_tool import Result
 from testbed import replies
 from testbed.replies import Say
 from tests.protocols.rounds import (
-    OWN,
+    HIDDEN,
     TOOLS,
     Relayed,
     accumulated,
@@ -28,12 +28,12 @@ from tests.protocols.rounds import (
 
 DONE = b"data: [DONE]\n\n"
 BROKEN = UpstreamError(502, "broken", "It broke.")
-LOOK_UP = Say("Let me look.", [("hidden_1", OWN, {"query": "x"})])
+LOOK_UP = Say("Let me look.", [("hidden_1", HIDDEN, {"query": "x"})])
 ANSWER = Say("Found it.")
 
 every_protocol = pytest.mark.parametrize("protocol", ADAPTERS)
 texts = st.sampled_from(["", " ", "One two.", "Ünï 😀\n\nthree", 'An error in "name": "x", [DONE] message_stop'])
-client_names = st.sampled_from(["ls", "context", f"{OWN[:-1]}x"])
+client_names = st.sampled_from(["ls", "context", f"{HIDDEN[:-1]}x"])
 cuts = st.none() | st.lists(st.integers(0, 10_000), max_size=30)  # None is one chunk for each event
 
 
@@ -66,11 +66,11 @@ def stop_of(protocol, body):
 @st.composite
 def says(draw, names):
     """Rounds that call only the proxy's tool, and then a last one that calls any of `names`."""
-    rounds = [[OWN] * count for count in draw(st.lists(st.integers(1, 2), max_size=3))]
+    rounds = [[HIDDEN] * count for count in draw(st.lists(st.integers(1, 2), max_size=3))]
     rounds.append(draw(st.lists(names, max_size=4)))
     drawn = []
     for number, called in enumerate(rounds):
-        ids = [f"{'hidden' if name == OWN else 'call'}_{number}_{at}" for at, name in enumerate(called)]
+        ids = [f"{'hidden' if name == HIDDEN else 'call'}_{number}_{at}" for at, name in enumerate(called)]
         calls = [(call_id, name, {"name": draw(texts)}) for call_id, name in zip(ids, called, strict=True)]
         drawn.append(Say(draw(texts), calls))
     drawn[-1].cut_off = draw(st.booleans())
@@ -79,7 +79,7 @@ def says(draw, names):
 
 @every_protocol
 @settings(max_examples=60)
-@given(rounds=says(st.just(OWN) | client_names), cuts=cuts, line_end=st.sampled_from([b"\n", b"\r\n"]))
+@given(rounds=says(st.just(HIDDEN) | client_names), cuts=cuts, line_end=st.sampled_from([b"\n", b"\r\n"]))
 def test_the_client_gets_one_valid_reply_however_the_bytes_are_split(protocol, rounds, cuts, line_end):
     adapter, tool = ADAPTERS[protocol], TOOLS[protocol]
     bodies = [body_of(protocol, say, number) for number, say in enumerate(rounds)]
@@ -87,13 +87,13 @@ def test_the_client_gets_one_valid_reply_however_the_bytes_are_split(protocol, r
     streams = [[event.replace(b"\n", line_end) for event in replies.events(protocol, body)] for body in bodies]
     relayed = relay_rounds(protocol, *(each if cuts is None else split(b"".join(each), cuts) for each in streams))
 
-    assert OWN.encode() not in relayed.stream
+    assert HIDDEN.encode() not in relayed.stream
     assert b"hidden_" not in relayed.stream
     for reply, body in zip(relayed.rounds, bodies, strict=True):
         assert normal_forms(protocol, reply) == normal_forms(protocol, adapter.reply(body, None))
 
     joined = tool.joined_reply(relayed.rounds)
-    calls = [call for call in rounds[-1].calls if call[1] != OWN]
+    calls = [call for call in rounds[-1].calls if call[1] != HIDDEN]
     assert [part.id for part in parts_of(protocol, joined, Kind.CALL)] == [call[0] for call in calls]
     text = "\n\n".join(part.text for part in parts_of(protocol, joined, Kind.TEXT))
     assert text == "\n\n".join(say.text for say in rounds if say.text)
@@ -140,7 +140,7 @@ def test_each_piece_of_text_and_of_a_clients_call_goes_out_at_once_in_a_later_ro
     relay_round(joiner, events_of(protocol, LOOK_UP), Relayed())
     joiner.next_round()
     assembler = joiner.assembler()
-    events = events_of(protocol, Say("a word b", [("hidden_2", OWN, {}), ("call_1", "ls", {"a": "a word b"})]), 1)
+    events = events_of(protocol, Say("a word b", [("hidden_2", HIDDEN, {}), ("call_1", "ls", {"a": "a word b"})]), 1)
     sent = {raw: assembler.feed(*sse.read(raw))[1] for raw in events}
     assert [b'" word"' in out for raw, out in sent.items() if b'" word"' in raw] == [True, True]
 
@@ -193,19 +193,19 @@ MIXED_REPLIES = {
         piece(1, "call_1", "l"), piece(1, name="s"), piece(1, arguments="{}"),
     ),
     "names after the IDs": in_pieces(
-        piece(0, "hidden_1"), piece(1, "call_1"), piece(1, name="ls", arguments="{}"), piece(0, name=OWN)
+        piece(0, "hidden_1"), piece(1, "call_1"), piece(1, name="ls", arguments="{}"), piece(0, name=HIDDEN)
     ),
-    "no index": in_pieces(piece(None, "hidden_1", OWN, "{"), piece(arguments="}"), piece(None, "call_1", "ls", "{}")),
-    "one index for all": in_pieces(piece(0, "call_1", "ls", "{}"), piece(0, "hidden_1", OWN), piece(0, arguments="{}")),
+    "no index": in_pieces(piece(None, "hidden_1", HIDDEN, "{"), piece(arguments="}"), piece(None, "call_1", "ls", "{}"),),
+    "one index for all": in_pieces(piece(0, "call_1", "ls", "{}"), piece(0, "hidden_1", HIDDEN), piece(0, arguments="{}"),),
     "repeated IDs and names": in_pieces(
-        piece(0, "hidden_1", OWN, "{"), piece(0, "hidden_1", OWN, "}"),
+        piece(0, "hidden_1", HIDDEN, "{"), piece(0, "hidden_1", HIDDEN, "}"),
         piece(1, "call_1", "ls", "{"), piece(1, "call_1", "ls", "}"),
     ),
     "all in one chunk": [
         chunk(
             role="assistant",
             content="Both.",
-            tool_calls=[piece(0, "hidden_1", OWN, "{}"), piece(1, "call_1", "ls", "{}")],
+            tool_calls=[piece(0, "hidden_1", HIDDEN, "{}"), piece(1, "call_1", "ls", "{}")],
             reasoning_details=[{"type": "reasoning.encrypted", "id": "hidden_1", "index": 0, "data": "x"}],
             finish_reason="tool_calls",
         ),
@@ -229,20 +229,23 @@ def test_chat_calls_are_told_apart_however_they_are_sent(case):
 
 def test_the_closing_chunks_are_not_modelled_on_one_with_filter_results():
     filter_results = sse.encode({"id": "", "object": "", "choices": [{"index": 0, "content_filter_results": {}}]})
-    *chunks, done = in_pieces(piece(0, "hidden_1", OWN, "{}"))
+    *chunks, done = in_pieces(piece(0, "hidden_1", HIDDEN, "{}"))
     (closing,) = payloads(relay_rounds("chat", [*chunks, filter_results, done]).ending)
     assert closing["object"] == "chat.completion.chunk"
 
 
 def test_a_chat_call_is_found_behind_other_events_in_one_chunk():
     role, opening, *rest = in_pieces(
-        piece(0, "call_1", "ls", "{"), piece(0, arguments="}"), piece(1, "hidden_1"), piece(1, name=OWN, arguments="{}")
+        piece(0, "call_1", "ls", "{"),
+        piece(0, arguments="}"),
+        piece(1, "hidden_1"),
+        piece(1, name=HIDDEN, arguments="{}"),
     )
     assert b"hidden_" not in relay_rounds("chat", [role, opening, rest[0] + rest[1], *rest[2:]]).stream
 
 
 def test_a_clients_call_whose_name_begins_as_the_tools_does_is_not_changed():
-    chunks = in_pieces(piece(0, "call_1"), piece(0, name=OWN), piece(0, name="_all"), piece(0, arguments="{}"))
+    chunks = in_pieces(piece(0, "call_1"), piece(0, name=HIDDEN), piece(0, name="_all"), piece(0, arguments="{}"))
     assert relay_rounds("chat", chunks).stream == b"".join(chunks)
 
 
@@ -254,7 +257,7 @@ def test_chat_reasoning_and_usage_in_a_chunk_of_its_own_are_joined():
         opening = chunk(role="assistant", reasoning_content=text, reasoning_details=details)
         return [opening, chunk(finish_reason, **delta), chunk(usage=usage), DONE]
 
-    first = thinking("Hm.", 10, "tool_calls", tool_calls=[piece(0, "hidden_1", OWN, "{}")])
+    first = thinking("Hm.", 10, "tool_calls", tool_calls=[piece(0, "hidden_1", HIDDEN, "{}")])
     relayed = relay_rounds("chat", first, thinking("Ah.", 20, "stop", content="Yes."))
     body, joined = accumulated("chat", relayed.stream), TOOLS["chat"].joined_reply(relayed.rounds)
     for message in (body["choices"][0]["message"], joined.items[0]):
@@ -266,7 +269,7 @@ def test_chat_reasoning_and_usage_in_a_chunk_of_its_own_are_joined():
 
 
 def test_a_chat_chunk_that_ends_in_an_error_shows_no_hidden_call():
-    failing = chunk("error", tool_calls=[piece(0, "hidden_1", OWN, "{")])
+    failing = chunk("error", tool_calls=[piece(0, "hidden_1", HIDDEN, "{")])
     relayed = relay_rounds("chat", [chunk(role="assistant", content="So."), failing])
     assert payloads(relayed.ending)[0]["choices"] == [{"index": 0, "delta": {}, "finish_reason": "error"}]
 
@@ -311,7 +314,7 @@ def test_a_response_repeats_the_clients_own_request(rounds):
     tool, fields = TOOLS["responses"], {"previous_response_id": "resp_before"}
     bodies = [echoing(say, number, "none" if number else "required") for number, say in enumerate(rounds)]
     relayed = relay_rounds("responses", *(replies.events("responses", body) for body in bodies), **fields)
-    assert OWN.encode() not in relayed.stream
+    assert HIDDEN.encode() not in relayed.stream
     responses = [event["response"] for event in payloads(relayed.stream) if "response" in event]
     responses.append(tool.joined_reply(relayed.rounds).whole)
     responses.append(ADAPTERS["responses"].reply(tool.joined_body(bodies), request_for("responses", **fields)).whole)
@@ -329,7 +332,7 @@ def test_a_call_that_is_announced_without_its_name_is_told_apart_once_it_is_done
 
     chunks = nameless(("call_1", "ls", {}))
     assert relay_rounds("responses", chunks).stream == b"".join(chunks)
-    stream = relay_rounds("responses", nameless(("hidden_1", OWN, {}), ("call_1", "ls", {}))).stream
+    stream = relay_rounds("responses", nameless(("hidden_1", HIDDEN, {}), ("call_1", "ls", {}))).stream
     assert b"hidden_" not in stream
     assert [item.get("name") for item in accumulated("responses", stream)["output"]] == [None, "ls"]
 
@@ -379,7 +382,7 @@ def test_a_later_rounds_citation_of_a_page_keeps_its_characters():
         assert message["content"][span["start_index"] : span["end_index"]] == "Found"
 
 
-# What the proxy's own tool makes of a request, in each protocol.
+# The request, in each protocol
 
 
 @pytest.mark.parametrize(
@@ -406,7 +409,7 @@ def test_only_tools_that_the_client_runs_count(protocol, tool, expected):
 def test_the_tool_is_not_offered_twice_or_beside_what_is_no_list(protocol):
     tool = TOOLS[protocol]
     assert tool.can_offer({})
-    assert tool.can_offer({"tools": [{"name": "ls", "parameters": {"name": OWN}}]})
+    assert tool.can_offer({"tools": [{"name": "ls", "parameters": {"name": HIDDEN}}]})
     assert not tool.can_offer({"tools": [tool.definition()]})
     assert not tool.can_offer({"tools": [{"type": "namespace", "name": "n", "tools": [tool.definition()]}]})
     assert not tool.can_offer({"tools": {}})
@@ -417,7 +420,7 @@ def test_the_tool_is_not_offered_twice_or_beside_what_is_no_list(protocol):
     [
         ("chat", {"n": 2}),
         ("chat", {"functions": [{"name": "ls"}]}),
-        ("responses", {"input": [{"type": "tool_search_output", "tools": [{"type": "function", "name": OWN}]}]}),
+        ("responses", {"input": [{"type": "tool_search_output", "tools": [{"type": "function", "name": HIDDEN}]}]}),
     ],
 )
 def test_the_tool_is_not_offered_where_it_cannot_be_kept_apart(protocol, body):

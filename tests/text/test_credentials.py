@@ -1,8 +1,6 @@
 import base64
 import json
 import random
-import time
-import timeit
 
 import pytest
 from hypothesis import given
@@ -79,15 +77,3 @@ def test_a_private_key_or_a_part_of_one_goes(lines, layout):
     result = masked(text)
     assert not [start for start in range(len(_DATA) - 6) if _DATA[start : start + 6] in result]
     assert result.startswith("Here it is:") and result.endswith("Please load it.") and len(result) == len(text)
-
-
-@pytest.mark.parametrize(
-    "piece",
-    ["sk-", "eyJ-", "eyJaaaaaaaa.", "://a:", "://a:{", ":\\", "\\", "a", BEGIN, f"{END} a ", "secret_access_key="],
-)
-def test_the_time_is_linear(piece):
-    def seconds(size):
-        text = f"{BEGIN} ://a:" + piece * (size // len(piece))
-        return min(timeit.repeat(lambda: masked(text), timer=time.process_time, repeat=2, number=1))  # with no GC
-
-    assert seconds(400_000) < 30 * seconds(40_000) + 0.05

@@ -45,5 +45,5 @@ def values_in(value):
 
 @given(documents, st.integers(1, 9))
 def test_the_count_ignores_strings_wherever_the_slices_end(document, slice_bytes):
-    with patch.object(jsonio, "_SLICE_BYTES", slice_bytes):
+    with patch.object(jsonio, "_COUNT_SLICE_BYTES", slice_bytes):
         assert jsonio.count_values(json.dumps(document).encode(), most=10**6) == values_in(document)

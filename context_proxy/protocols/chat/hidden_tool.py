@@ -1,4 +1,4 @@
-"""Joins the rounds of a chat completion, streamed or whole.
+"""A hidden tool in Chat Completions, and joining the rounds of a completion, streamed or whole.
 
 A completion has one message, so the rounds' texts become its paragraphs, and their lists are put end to end.
 
@@ -17,11 +17,9 @@ from context_proxy.protocols.base import EventKind, Reply, Request
 from context_proxy.protocols.chat.reply import ChatAssembler, read_reply
 from context_proxy.protocols.hidden_tool import (
     HiddenTool,
-    Joiner,
     Result,
     RoundAssembler,
     StreamJoiner,
-    has_room_for,
     joined_usage,
     joined_usage_object,
 )
@@ -40,90 +38,51 @@ _CALLS = b'_calls"'
 _ID_OR_NAME = re.compile(rb'"(?:id|name)"\s*:\s*"[^"]')
 
 
-def own_calls(message: Object, name: str) -> list[Object]:
-    return [call for call in as_objects(message.get("tool_calls")) if _tool_of(call).get("name") == name]
+class ChatTool(HiddenTool):
+    def can_offer(self, body: Object) -> bool:
+        # The API does not take `tools` beside the older `functions`.
+        if body.get("n") not in (None, 1) or body.get("functions"):
+            return False
+        return super().can_offer(body)
 
+    def definition(self) -> Object:
+        return {"type": "function", "function": self.tool._asdict()}
 
-def joined_message(messages: Sequence[Object], name: str) -> Object:
-    """The rounds' messages as one, without the calls to the tool of this name."""
-    whole: Object = {}
-    for message in messages:
-        own = own_calls(message, name)
-        shown = {**message, "tool_calls": [call for call in as_objects(message.get("tool_calls")) if call not in own]}
-        _amend_details(shown, start=_end_of_details(whole), hidden_ids=[call.get("id") for call in own])
-        _shift_annotations(shown, by=_start_after(whole))
-        for key, value in shown.items():
-            whole[key] = _joined_field(key, whole.get(key), value)
+    def forces_a_call(self, body: Object) -> bool:
+        choice = body.get("tool_choice")
+        if not isinstance(choice, dict):
+            return choice in ("required", "any")  # the second is Mistral's
+        if choice.get("type") == "allowed_tools":
+            return as_object(choice.get("allowed_tools")).get("mode") == "required"
+        return choice.get("type") not in ("auto", "none")
 
-    calls = whole.pop("tool_calls", None)
-    if calls:
-        # Some providers number the calls of a whole message too.
-        whole["tool_calls"] = [{**call, "index": at} if "index" in call else call for at, call in enumerate(calls)]
-    elif not whole.get("content"):
-        whole["content"] = ""  # it may be null only beside a call
-    return whole
+    def result_items(self, results: Sequence[Result]) -> list[Object]:
+        return [{"role": "tool", "tool_call_id": result.call_id, "content": result.text} for result in results]
 
+    def joined_reply(self, rounds: Sequence[Reply]) -> Reply:
+        usage = joined_usage(rounds)
+        messages = [item for reply in rounds for item in reply.items]
+        if not messages:
+            return rounds[-1]._replace(usage=usage)
+        joined = read_reply(_joined_message(messages, self.tool.name), finish_reason=None, usage=usage)
+        return rounds[-1]._replace(items=joined.items, usage=usage)
 
-def with_finish_reason(choice: Object, *, has_calls: bool) -> Object:
-    """The choice with a finish reason that speaks of calls only if the client has some."""
-    reason = choice.get("finish_reason")
-    if reason and (has_calls or reason not in _CALL_REASONS):
-        return choice
-    reason = "tool_calls" if has_calls else "stop"
-    native = {"native_finish_reason": reason} if "native_finish_reason" in choice else {}  # OpenRouter's
-    return {**choice, **native, "finish_reason": reason}
+    def joined_body(self, rounds: Sequence[Object]) -> Object:
+        choices = [choice for body in rounds for choice in as_objects(body.get("choices"))[:1]]
+        messages = [as_object(choice.get("message")) for choice in choices]
+        if not choices or (len(rounds) == 1 and not _hidden_calls(messages[0], self.tool.name)):
+            return rounds[-1]
 
+        message = _joined_message(messages, self.tool.name)
+        choice = _with_finish_reason({**choices[-1], "message": message}, has_calls="tool_calls" in message)
+        body = {**rounds[-1], **_identity_of(rounds[0]), "choices": [choice]}
+        usage = joined_usage_object([each.get("usage") for each in rounds], output="completion_tokens")
+        if usage:
+            body["usage"] = usage
+        return body
 
-def identity_of(completion: Object) -> Object:
-    return {key: completion[key] for key in _IDENTITY_FIELDS if key in completion}
-
-
-def _joined_field(key: str, before: Any, after: Any) -> Any:
-    if not before or not after:
-        return before or after
-    if key in _TEXT_FIELDS and isinstance(before, str) and isinstance(after, str):
-        return before + _PARAGRAPH_BREAK + after
-    if isinstance(before, list) or isinstance(after, list):
-        return as_parts(before) + as_parts(after)
-    return after
-
-
-def _tool_of(call: Object) -> Object:
-    return as_object(call.get("function") or call.get("custom"))
-
-
-def _end_of_details(message: Object) -> int:
-    indexes = [as_count(detail.get("index")) for detail in as_objects(message.get("reasoning_details"))]
-    return max((index + 1 for index in indexes if index is not None), default=0)
-
-
-def _start_after(message: Object) -> int:
-    """Where the next round's words begin in the joined content."""
-    text = as_text(message.get("content"))
-    return len(text) + len(_PARAGRAPH_BREAK) if text else 0
-
-
-def _shift_annotations(message: Object, *, by: int) -> None:
-    """A citation of a web page names the characters of the content that it belongs to."""
-    if not by or not message.get("annotations"):
-        return
-    shifted = []
-    for annotation in as_objects(message["annotations"]):
-        cited = as_object(annotation.get("url_citation"))
-        ends = {end: cited[end] + by for end in ("start_index", "end_index") if as_count(cited.get(end)) is not None}
-        shifted.append({**annotation, "url_citation": cited | ends} if ends else annotation)
-    message["annotations"] = shifted
-
-
-def _amend_details(message: Object, *, start: int, hidden_ids: Container[Any]) -> None:
-    """Clients merge `reasoning_details` by their index. One that signs a call has that call's ID."""
-    details = as_objects(message.get("reasoning_details"))
-    if details:
-        message["reasoning_details"] = [
-            detail if as_count(detail.get("index")) is None else {**detail, "index": start + detail["index"]}
-            for detail in details
-            if not (detail.get("id") and detail["id"] in hidden_ids)
-        ]
+    def joiner(self, request: Request) -> StreamJoiner:
+        return StreamJoiner(partial(_Assembler, self.tool.name))
 
 
 @dataclass(slots=True)
@@ -132,7 +91,7 @@ class _StreamedCall:
     id: str = ""
     name: list[str] = field(default_factory=list)  # its pieces
     has_arguments: bool = False
-    is_own: bool | None = None  # None while its name leaves that open
+    is_hidden: bool | None = None  # None while its name leaves that open
     index: int = 0  # the client's
 
 
@@ -142,8 +101,8 @@ class _Chunk(NamedTuple):
     pieces: list[tuple[_StreamedCall, Object]]  # of calls
 
 
-class ChatRound(RoundAssembler):
-    def __init__(self, name: str, previous: "ChatRound | None") -> None:
+class _Assembler(RoundAssembler):
+    def __init__(self, name: str, previous: "_Assembler | None") -> None:
         super().__init__(ChatAssembler(), is_first=previous is None)
         self._name = name
         self._calls: list[_StreamedCall] = []
@@ -159,7 +118,7 @@ class ChatRound(RoundAssembler):
         self._next_index: int = previous._next_index if previous else 0
         self._earlier_usages: list[Any] = [*previous._earlier_usages, previous._usage] if previous else []
         self._earlier_messages: list[Object] = previous._earlier_messages + previous.reply().items if previous else []
-        earlier = joined_message(self._earlier_messages, name) if previous else {}
+        earlier = _joined_message(self._earlier_messages, name) if previous else {}
         self._needs_break = {key for key in _TEXT_FIELDS if earlier.get(key)}
         self._details_start = _end_of_details(earlier)
         self._text_start = _start_after(earlier)
@@ -217,13 +176,13 @@ class ChatRound(RoundAssembler):
             name_is_whole = is_over or is_followed or (name and call.has_arguments)
             if self._name.startswith(name) and not name_is_whole:
                 return b""
-            self._settle(self._open_calls.pop(0), is_own=name == self._name)
+            self._settle(self._open_calls.pop(0), is_hidden=name == self._name)
         queue, self._queue = self._queue, []
         return b"".join(chunk.raw if self._is_verbatim else self._shown(chunk) for chunk in queue)
 
-    def _settle(self, call: _StreamedCall, *, is_own: bool) -> None:
-        call.is_own = is_own
-        if is_own:
+    def _settle(self, call: _StreamedCall, *, is_hidden: bool) -> None:
+        call.is_hidden = is_hidden
+        if is_hidden:
             self._is_verbatim = False
             return
         call.index = self._next_index
@@ -236,7 +195,7 @@ class ChatRound(RoundAssembler):
         payload, choice = chunk.payload, _choice_of(chunk.payload)
         if payload.get("object") == "" and not (choice.get("delta") or choice.get("finish_reason")):
             return b""  # Azure's filter results, whose blank fields must not become those of the closing chunks
-        self._identity = self._identity or identity_of(payload)
+        self._identity = self._identity or _identity_of(payload)
         payload.update(self._identity)
         usage = payload.pop("usage", None)
         if usage:
@@ -257,19 +216,19 @@ class ChatRound(RoundAssembler):
         if not self._is_first:
             delta.pop("role", None)
         delta.pop("tool_calls", None)
-        shown_pieces = [{**piece, "index": call.index} for call, piece in pieces if not call.is_own]
+        shown_pieces = [{**piece, "index": call.index} for call, piece in pieces if not call.is_hidden]
         if shown_pieces:
             delta["tool_calls"] = shown_pieces
         for key in _TEXT_FIELDS:
             if key in self._needs_break and as_text(delta.get(key)):
                 delta[key] = _PARAGRAPH_BREAK + delta[key]
                 self._needs_break.remove(key)
-        _amend_details(delta, start=self._details_start, hidden_ids=[call.id for call in self._calls if call.is_own])
+        _amend_details(delta, start=self._details_start, hidden_ids=[call.id for call in self._calls if call.is_hidden])
         _shift_annotations(delta, by=self._text_start)
         return delta
 
     def _error(self, payload: Object, raw: bytes) -> bytes:
-        if self._is_verbatim and not own_calls(as_object(_choice_of(payload).get("delta")), self._name):
+        if self._is_verbatim and not _hidden_calls(as_object(_choice_of(payload).get("delta")), self._name):
             return raw
         if "choices" in payload:
             payload["choices"] = [{**choice, "delta": {}} for choice in as_objects(payload["choices"])]
@@ -282,7 +241,7 @@ class ChatRound(RoundAssembler):
             return released + last_event
 
         envelope = {"object": "chat.completion.chunk", **self._envelope, **self._identity}
-        choice = with_finish_reason({**self._last_choice, "index": 0, "delta": {}}, has_calls=self._next_index > 0)
+        choice = _with_finish_reason({**self._last_choice, "index": 0, "delta": {}}, has_calls=self._next_index > 0)
         chunks = [{**envelope, "choices": [choice]}]
         usage = joined_usage_object([*self._earlier_usages, self._usage], output="completion_tokens")
         if usage:
@@ -292,56 +251,95 @@ class ChatRound(RoundAssembler):
         return released + b"".join(map(sse.encode, chunks)) + _DONE
 
 
+def _hidden_calls(message: Object, name: str) -> list[Object]:
+    return [call for call in as_objects(message.get("tool_calls")) if _tool_of(call).get("name") == name]
+
+
+def _joined_message(messages: Sequence[Object], name: str) -> Object:
+    """The rounds' messages as one, without the calls to the tool of this name."""
+    whole: Object = {}
+    for message in messages:
+        hidden = _hidden_calls(message, name)
+        shown = {
+            **message,
+            "tool_calls": [call for call in as_objects(message.get("tool_calls")) if call not in hidden],
+        }
+        _amend_details(shown, start=_end_of_details(whole), hidden_ids=[call.get("id") for call in hidden])
+        _shift_annotations(shown, by=_start_after(whole))
+        for key, value in shown.items():
+            whole[key] = _joined_field(key, whole.get(key), value)
+
+    calls = whole.pop("tool_calls", None)
+    if calls:
+        # Some providers number the calls of a whole message too.
+        whole["tool_calls"] = [{**call, "index": at} if "index" in call else call for at, call in enumerate(calls)]
+    elif not whole.get("content"):
+        whole["content"] = ""  # it may be null only beside a call
+    return whole
+
+
+def _with_finish_reason(choice: Object, *, has_calls: bool) -> Object:
+    """The choice with a finish reason that speaks of calls only if the client has some."""
+    reason = choice.get("finish_reason")
+    if reason and (has_calls or reason not in _CALL_REASONS):
+        return choice
+    reason = "tool_calls" if has_calls else "stop"
+    native = {"native_finish_reason": reason} if "native_finish_reason" in choice else {}  # OpenRouter's
+    return {**choice, **native, "finish_reason": reason}
+
+
+def _identity_of(completion: Object) -> Object:
+    return {key: completion[key] for key in _IDENTITY_FIELDS if key in completion}
+
+
+def _joined_field(key: str, before: Any, after: Any) -> Any:
+    if not before or not after:
+        return before or after
+    if key in _TEXT_FIELDS and isinstance(before, str) and isinstance(after, str):
+        return before + _PARAGRAPH_BREAK + after
+    if isinstance(before, list) or isinstance(after, list):
+        return as_parts(before) + as_parts(after)
+    return after
+
+
+def _tool_of(call: Object) -> Object:
+    return as_object(call.get("function") or call.get("custom"))
+
+
+def _end_of_details(message: Object) -> int:
+    indexes = [as_count(detail.get("index")) for detail in as_objects(message.get("reasoning_details"))]
+    return max((index + 1 for index in indexes if index is not None), default=0)
+
+
+def _start_after(message: Object) -> int:
+    """Where the next round's words begin in the joined content."""
+    text = as_text(message.get("content"))
+    return len(text) + len(_PARAGRAPH_BREAK) if text else 0
+
+
+def _shift_annotations(message: Object, *, by: int) -> None:
+    """A citation of a web page names the characters of the content that it belongs to."""
+    if not by or not message.get("annotations"):
+        return
+    shifted = []
+    for annotation in as_objects(message["annotations"]):
+        cited = as_object(annotation.get("url_citation"))
+        ends = {end: cited[end] + by for end in ("start_index", "end_index") if as_count(cited.get(end)) is not None}
+        shifted.append({**annotation, "url_citation": cited | ends} if ends else annotation)
+    message["annotations"] = shifted
+
+
+def _amend_details(message: Object, *, start: int, hidden_ids: Container[Any]) -> None:
+    """Clients merge `reasoning_details` by their index. One that signs a call has that call's ID."""
+    details = as_objects(message.get("reasoning_details"))
+    if details:
+        message["reasoning_details"] = [
+            detail if as_count(detail.get("index")) is None else {**detail, "index": start + detail["index"]}
+            for detail in details
+            if not (detail.get("id") and detail["id"] in hidden_ids)
+        ]
+
+
 def _choice_of(chunk: Object) -> Object:
     choices = as_objects(chunk.get("choices"))
     return choices[0] if choices else {}
-
-
-# The proxy's own tool in Chat Completions.
-
-
-class ChatTool(HiddenTool):
-    def can_offer(self, body: Object) -> bool:
-        # The API does not take `tools` beside the older `functions`.
-        if body.get("n") not in (None, 1) or body.get("functions"):
-            return False
-        return has_room_for(self.tool.name, body.get("tools"))
-
-    def definition(self) -> Object:
-        return {"type": "function", "function": self.tool._asdict()}
-
-    def forces_a_call(self, body: Object) -> bool:
-        choice = body.get("tool_choice")
-        if not isinstance(choice, dict):
-            return choice in ("required", "any")  # the second is Mistral's
-        if choice.get("type") == "allowed_tools":
-            return as_object(choice.get("allowed_tools")).get("mode") == "required"
-        return choice.get("type") not in ("auto", "none")
-
-    def result_items(self, results: Sequence[Result]) -> list[Object]:
-        return [{"role": "tool", "tool_call_id": result.call_id, "content": result.text} for result in results]
-
-    def joined_reply(self, rounds: Sequence[Reply]) -> Reply:
-        usage = joined_usage(rounds)
-        messages = [item for reply in rounds for item in reply.items]
-        if not messages:
-            return rounds[-1]._replace(usage=usage)
-        joined = read_reply(joined_message(messages, self.tool.name), finish_reason=None, usage=usage)
-        return rounds[-1]._replace(items=joined.items, usage=usage)
-
-    def joined_body(self, rounds: Sequence[Object]) -> Object:
-        choices = [choice for body in rounds for choice in as_objects(body.get("choices"))[:1]]
-        messages = [as_object(choice.get("message")) for choice in choices]
-        if not choices or (len(rounds) == 1 and not own_calls(messages[0], self.tool.name)):
-            return rounds[-1]
-
-        message = joined_message(messages, self.tool.name)
-        choice = with_finish_reason({**choices[-1], "message": message}, has_calls="tool_calls" in message)
-        body = {**rounds[-1], **identity_of(rounds[0]), "choices": [choice]}
-        usage = joined_usage_object([each.get("usage") for each in rounds], output="completion_tokens")
-        if usage:
-            body["usage"] = usage
-        return body
-
-    def joiner(self, request: Request) -> StreamJoiner:
-        return Joiner(partial(ChatRound, self.tool.name))

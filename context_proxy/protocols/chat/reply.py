@@ -12,6 +12,31 @@ from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, a
 _SEARCH_COUNTERS = ("web_search_requests", "num_sources_used", "num_search_queries", "search_context_size")
 _SEARCH_FIELDS = ("annotations", "executed_tools")  # of a message: OpenAI's citations, and Groq's own tool calls
 
+_DONE = b"[DONE]"
+
+_STREAMED_FIELDS = {
+    # The reply
+    "content",
+    "refusal",
+    "text",
+    # Tool calls
+    "arguments",
+    "input",
+    # Audio
+    "data",
+    "transcript",
+    # Thinking
+    "reasoning",
+    "reasoning_content",
+    "signature",
+    "summary",
+    "thinking",
+}
+_STREAMED_BLOCK_TYPES = ("thinking", "text", "reasoning.text", "reasoning.summary")
+
+# A guard against runaway recursion. Whatever a delta nests deeper than this is relayed, but not stored.
+_MAX_DEPTH = 8
+
 
 def read_reply(message: Object, *, finish_reason: Any, usage: Usage) -> Reply:
     # Null and empty fields are left out, since strict providers refuse them when the reply is sent back.
@@ -50,45 +75,18 @@ def read_usage(reported: Any) -> Usage:
     )
 
 
-# Puts a streamed chat completion back together.
-#
-# Each chunk carries a delta, which has the shape of the message and holds a little more of it. The stream closes with
-# `data: [DONE]`. Providers add fields of their own, and some need those sent back on the next turn, so deltas are
-# merged by the type of each value and not against a schema:
-#
-# - A string in one of the fields known to be streamed is appended to what came before.
-# - An object is merged into the one that came before.
-# - A list is extended. Pieces of one thinking block are merged, and tool calls are matched by their index.
-# - Anything else replaces what came before.
-
-_DONE = b"[DONE]"
-
-_STREAMED_FIELDS = {
-    # The reply
-    "content",
-    "refusal",
-    "text",
-    # Tool calls
-    "arguments",
-    "input",
-    # Audio
-    "data",
-    "transcript",
-    # Thinking
-    "reasoning",
-    "reasoning_content",
-    "signature",
-    "summary",
-    "thinking",
-}
-_STREAMED_BLOCK_TYPES = ("thinking", "text", "reasoning.text", "reasoning.summary")
-
-# A guard against runaway recursion. Whatever a delta nests deeper than this is relayed, but not stored.
-_MAX_DEPTH = 8
-
-
 class ChatAssembler:
-    """A `StreamAssembler`. With `n` above one, the first choice is the one that is kept."""
+    """A `StreamAssembler`. With `n` above one, the first choice is the one that is kept.
+
+    Each chunk carries a delta, which has the shape of the message and holds a little more of it. The stream closes with
+    `data: [DONE]`. Providers add fields of their own, and some need those sent back on the next turn, so deltas are
+    merged by the type of each value and not against a schema:
+
+    - A string in one of the fields known to be streamed is appended to what came before.
+    - An object is merged into the one that came before.
+    - A list is extended. Pieces of one thinking block are merged, and tool calls are matched by their index.
+    - Anything else replaces what came before.
+    """
 
     signs: tuple[bytes, ...] = (_DONE, b"error")
 
@@ -178,7 +176,7 @@ def _kind_without_payload(event: sse.Event) -> EventKind:
 
 
 def _merge(whole: Object, delta: Object, depth: int = 0) -> None:
-    """Add a delta to `whole`, in place, by the rules at the top of this module."""
+    """Add a delta to `whole`, in place, by the rules of `ChatAssembler`."""
     if depth > _MAX_DEPTH:
         return
     for key, value in delta.items():
@@ -225,7 +223,7 @@ def _continues(block: Object, piece: Object) -> bool:
     return not joined(block.get("signature"))
 
 
-# A chat stream has no `usage` unless it is asked for. Under `stream_usage` the proxy asks, and keeps the answer.
+# A stream has no `usage` unless it is asked for. Under `stream_usage` the proxy asks, and keeps the answer
 
 
 def lacks_usage(body: Object) -> bool:

@@ -8,10 +8,10 @@ that add it do so under several names.
 
 from context_proxy.history.message import Content, Kind, Part, Role
 from context_proxy.protocols import base
-from context_proxy.protocols.base import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler, with_summary
+from context_proxy.protocols.base import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler
 from context_proxy.protocols.chat.hidden_tool import ChatTool
 from context_proxy.protocols.chat.reply import ChatAssembler, read_reply, read_usage
-from context_proxy.protocols.parts import read_call, read_content, read_part, with_cache_marks, with_prefix
+from context_proxy.protocols.parts import read_call, read_content, read_part, with_cache_marks
 from context_proxy.protocols.shortening import Clip, shorten_arguments, shorten_content
 from context_proxy.text import jsonio, plain
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
@@ -35,7 +35,6 @@ class Chat(ProtocolAdapter):
     name = "chat"
     hidden_tool = ChatTool
     field = "messages"
-    summary_is_message = True
 
     def parse(self, body: Object) -> Request:
         messages = base.items_of(body, "messages")
@@ -77,9 +76,6 @@ class Chat(ProtocolAdapter):
     def has_client_tools(self, body: Object) -> bool:
         return any(tool.get("function") or tool.get("custom") for tool in as_objects(body.get("tools")))
 
-    def count_messages(self, system_messages: list[Object]) -> int:
-        return len(system_messages)
-
     def shorten(self, item: Object, clip: Clip) -> Object:
         short = dict(item)
         if "content" in item:
@@ -100,9 +96,6 @@ class Chat(ProtocolAdapter):
         # In the older form, the message itself holds its one call.
         return _shorten_call(short, clip, field="function_call")
 
-    def prepend(self, item: Object, text: str) -> Object:
-        return with_prefix(item, text)
-
     def without_thinking(self, item: Object) -> Object | None:
         bare = {key: value for key, value in item.items() if key not in _THINKING_FIELDS}
         content = item.get("content")
@@ -110,9 +103,6 @@ class Chat(ProtocolAdapter):
             kept = [part for part in content if read_part(part).kind is not Kind.THINKING]
             bare["content"] = kept or ""  # an empty list is not valid content
         return bare
-
-    def place_summary(self, prompt: Prompt) -> tuple[list[Object], list[Object]]:
-        return with_summary(prompt)
 
     def assemble(self, request: Request, prompt: Prompt) -> Object:
         body = dict(request.body)
@@ -144,10 +134,6 @@ class Chat(ProtocolAdapter):
 
     def export(self, system_messages: list[Object], items: list[Object]) -> Object:
         return {"messages": system_messages + items}
-
-    def from_export(self, document: Object) -> Request:
-        body = {"model": base.EXPORT_MODEL, "messages": document.get("messages"), "tools": document.get("tools")}
-        return self.parse(body)
 
 
 def _read_calls(message: Object) -> list[Part]:

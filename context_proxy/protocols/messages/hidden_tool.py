@@ -1,4 +1,4 @@
-"""Joins the rounds of an Anthropic message. Their blocks follow one another, without the hidden calls."""
+"""A hidden tool in Anthropic Messages. The rounds' blocks follow one another, without the hidden calls."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,45 +9,71 @@ from context_proxy.protocols.base import EventKind, Reply, Request
 from context_proxy.protocols.hidden_tool import (
     HiddenTool,
     Indexes,
-    Joiner,
     Result,
     RoundAssembler,
     StreamJoiner,
-    has_room_for,
     joined_usage,
     joined_usage_object,
 )
-from context_proxy.protocols.messages.reply import MessagesAssembler
+from context_proxy.protocols.messages.reply import CACHE_FIELDS, MessagesAssembler
 from context_proxy.protocols.parts import as_parts
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text
 
-_CACHE_FIELDS = ("cache_read_input_tokens", "cache_creation_input_tokens")
+
+class MessagesTool(HiddenTool):
+    no_call: ClassVar[Object] = {"type": "none"}
+
+    def can_offer(self, body: Object) -> bool:
+        # A thread would keep the hidden calls, and the client would continue it from the wrong round's ID.
+        return not body.get("thread") and super().can_offer(body)
+
+    def definition(self) -> Object:
+        return {"name": self.tool.name, "description": self.tool.description, "input_schema": self.tool.parameters}
+
+    def forces_a_call(self, body: Object) -> bool:
+        return as_object(body.get("tool_choice")).get("type") in ("any", "tool")
+
+    def result_items(self, results: Sequence[Result]) -> list[Object]:
+        blocks = [{"type": "tool_result", "tool_use_id": result.call_id, "content": result.text} for result in results]
+        return [{"role": "user", "content": blocks}] if blocks else []
+
+    def before_results(self, hidden: list[Object], item: Object) -> list[Object]:
+        """The API wants all the results of one reply in one message, ahead of anything else in it."""
+        blocks = [block for message in (*hidden, item) for block in as_parts(message.get("content"))]
+        blocks.sort(key=lambda block: as_object(block).get("type") != "tool_result")
+        return [{**item, "content": blocks}]
+
+    def joined_reply(self, rounds: Sequence[Reply]) -> Reply:
+        blocks = self._shown_blocks([item for reply in rounds for item in reply.items])
+        items = [{"role": "assistant", "content": blocks}] if blocks else []
+        return rounds[-1]._replace(items=items, usage=joined_usage(rounds))
+
+    def joined_body(self, rounds: Sequence[Object]) -> Object:
+        first, last = rounds[0], rounds[-1]
+        blocks = self._shown_blocks(rounds)
+        if len(rounds) == 1 and len(blocks) == len(as_objects(first.get("content"))):
+            return first
+        has_calls = any(block.get("type") == "tool_use" for block in blocks)
+        return {
+            **last,
+            "id": first.get("id"),
+            "content": blocks,
+            "stop_reason": _stop_reason_for(last.get("stop_reason"), has_calls=has_calls),
+            "usage": _usage_of([body.get("usage") for body in rounds]),
+        }
+
+    def joiner(self, request: Request) -> StreamJoiner:
+        return StreamJoiner(partial(_Assembler, self.tool.name))
+
+    def _shown_blocks(self, messages: Sequence[Object]) -> list[Object]:
+        blocks = [block for message in messages for block in as_objects(message.get("content"))]
+        return [block for block in blocks if not _is_hidden_call(block, self.tool.name)]
 
 
-def is_own_call(block: Object, name: str) -> bool:
-    return block.get("type") == "tool_use" and block.get("name") == name
-
-
-def stop_reason_for(given: Any, *, has_calls: bool) -> Any:
-    """A stop reason that speaks of calls only if the client has some."""
-    if given and given != "tool_use":
-        return given
-    return "tool_use" if has_calls else "end_turn"
-
-
-def usage_of(reported: Sequence[Any]) -> Object:
-    usage = joined_usage_object(reported, output="output_tokens")
-    # A streaming client keeps the first round's figure for any that the closing event leaves out.
-    for field in _CACHE_FIELDS:
-        if as_object(reported[0]).get(field) and usage.get(field) is None:
-            usage[field] = 0
-    return usage
-
-
-class MessagesRound(RoundAssembler):
+class _Assembler(RoundAssembler):
     plain: MessagesAssembler
 
-    def __init__(self, name: str, previous: "MessagesRound | None") -> None:
+    def __init__(self, name: str, previous: "_Assembler | None") -> None:
         super().__init__(MessagesAssembler(), is_first=previous is None)
         self._name = name
         self._message_delta: Object = {}
@@ -75,7 +101,7 @@ class MessagesRound(RoundAssembler):
     def _block_event(self, payload: Object, raw: bytes) -> bytes:
         index = as_count(payload.get("index")) or 0
         block = as_object(payload.get("content_block"))
-        if is_own_call(block, self._name):
+        if _is_hidden_call(block, self._name):
             self._indexes.hidden.add(index)
             self._is_verbatim = False
         if index in self._indexes.hidden:
@@ -88,65 +114,32 @@ class MessagesRound(RoundAssembler):
     def _closing(self, last_event: bytes) -> bytes:
         if self._is_verbatim:
             return last_event
-        stop_reason = stop_reason_for(self.plain.stop_reason, has_calls=self._has_calls)
+        stop_reason = _stop_reason_for(self.plain.stop_reason, has_calls=self._has_calls)
         message_delta = {
             "type": "message_delta",
             **self._message_delta,
             "delta": {"stop_sequence": None, **as_object(self._message_delta.get("delta")), "stop_reason": stop_reason},
-            "usage": {"output_tokens": 0, **usage_of([*self._earlier_usages, self.plain.usage])},
+            "usage": {"output_tokens": 0, **_usage_of([*self._earlier_usages, self.plain.usage])},
         }
         message_stop = last_event or sse.encode({"type": "message_stop"}, name="message_stop")
         return sse.encode(message_delta, name="message_delta") + message_stop
 
 
-# The proxy's own tool in Anthropic Messages.
+def _is_hidden_call(block: Object, name: str) -> bool:
+    return block.get("type") == "tool_use" and block.get("name") == name
 
 
-class MessagesTool(HiddenTool):
-    no_call: ClassVar[Object] = {"type": "none"}
+def _stop_reason_for(given: Any, *, has_calls: bool) -> Any:
+    """A stop reason that speaks of calls only if the client has some."""
+    if given and given != "tool_use":
+        return given
+    return "tool_use" if has_calls else "end_turn"
 
-    def can_offer(self, body: Object) -> bool:
-        # A thread would keep the hidden calls, and the client would continue it from the wrong round's ID.
-        return not body.get("thread") and has_room_for(self.tool.name, body.get("tools"))
 
-    def definition(self) -> Object:
-        return {"name": self.tool.name, "description": self.tool.description, "input_schema": self.tool.parameters}
-
-    def forces_a_call(self, body: Object) -> bool:
-        return as_object(body.get("tool_choice")).get("type") in ("any", "tool")
-
-    def result_items(self, results: Sequence[Result]) -> list[Object]:
-        blocks = [{"type": "tool_result", "tool_use_id": result.call_id, "content": result.text} for result in results]
-        return [{"role": "user", "content": blocks}] if blocks else []
-
-    def before_results(self, own: list[Object], item: Object) -> list[Object]:
-        """The API wants all the results of one reply in one message, ahead of anything else in it."""
-        blocks = [block for message in (*own, item) for block in as_parts(message.get("content"))]
-        blocks.sort(key=lambda block: as_object(block).get("type") != "tool_result")
-        return [{**item, "content": blocks}]
-
-    def joined_reply(self, rounds: Sequence[Reply]) -> Reply:
-        blocks = self._shown_blocks([item for reply in rounds for item in reply.items])
-        items = [{"role": "assistant", "content": blocks}] if blocks else []
-        return rounds[-1]._replace(items=items, usage=joined_usage(rounds))
-
-    def joined_body(self, rounds: Sequence[Object]) -> Object:
-        first, last = rounds[0], rounds[-1]
-        blocks = self._shown_blocks(rounds)
-        if len(rounds) == 1 and len(blocks) == len(as_objects(first.get("content"))):
-            return first
-        has_calls = any(block.get("type") == "tool_use" for block in blocks)
-        return {
-            **last,
-            "id": first.get("id"),
-            "content": blocks,
-            "stop_reason": stop_reason_for(last.get("stop_reason"), has_calls=has_calls),
-            "usage": usage_of([body.get("usage") for body in rounds]),
-        }
-
-    def joiner(self, request: Request) -> StreamJoiner:
-        return Joiner(partial(MessagesRound, self.tool.name))
-
-    def _shown_blocks(self, messages: Sequence[Object]) -> list[Object]:
-        blocks = [block for message in messages for block in as_objects(message.get("content"))]
-        return [block for block in blocks if not is_own_call(block, self.tool.name)]
+def _usage_of(reported: Sequence[Any]) -> Object:
+    usage = joined_usage_object(reported, output="output_tokens")
+    # A streaming client keeps the first round's figure for any that the closing event leaves out.
+    for field in CACHE_FIELDS:
+        if as_object(reported[0]).get(field) and usage.get(field) is None:
+            usage[field] = 0
+    return usage

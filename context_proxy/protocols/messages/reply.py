@@ -11,6 +11,15 @@ from context_proxy.protocols.sse import Fragments, joined
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text, without_nulls
 
+CACHE_FIELDS = ("cache_read_input_tokens", "cache_creation_input_tokens")
+
+# Every other type of event is data.
+_EVENT_KINDS = {
+    "message_stop": EventKind.END,
+    "error": EventKind.ERROR,
+    **dict.fromkeys(KEEP_ALIVE_TYPES, EventKind.KEEP_ALIVE),
+}
+
 
 def read_reply(content: Any, *, stop_reason: Any, usage: Object) -> Reply:
     # The API refuses an empty text block or an empty message when the reply is sent back, so neither is kept.
@@ -24,53 +33,14 @@ def read_reply(content: Any, *, stop_reason: Any, usage: Object) -> Reply:
     )
 
 
-def _is_empty_text(block: Object) -> bool:
-    return block.get("type") == "text" and not block.get("text")
-
-
-def _read_usage(usage: Object, blocks: list[Object]) -> Usage:
-    read = Usage(
-        prompt=_prompt_tokens(usage),
-        completion=as_count(usage.get("output_tokens")),
-        cached=as_count(usage.get("cache_read_input_tokens")),
-        cache_written=as_count(usage.get("cache_creation_input_tokens")),
-    )
-    iterations = as_objects(usage.get("iterations"))
-    # Code execution and MCP tools have no counter in `server_tool_use`, and show only by their results.
-    has_results = any(as_text(block.get("type")).endswith(("_tool_result", "compaction")) for block in blocks)
-    if len(iterations) <= 1 and not has_results and not any(as_object(usage.get("server_tool_use")).values()):
-        return read
-    # Only the first call read the prompt as it was sent, and not even that one if a tool's result opens the reply.
-    opens_with_result = bool(blocks) and as_text(blocks[0].get("type")).endswith("_tool_result")
-    is_measured = bool(iterations) and iterations[0].get("type") == "message" and not opens_with_result
-    return read._replace(has_inner_calls=True, first_prompt=_prompt_tokens(iterations[0]) if is_measured else None)
-
-
-def _prompt_tokens(usage: Object) -> int | None:
-    """Unlike OpenAI's count, `input_tokens` leaves out what was read from the cache or written to it."""
-    uncached = as_count(usage.get("input_tokens"))
-    if uncached is None:
-        return None
-    cache_fields = ("cache_read_input_tokens", "cache_creation_input_tokens")
-    return uncached + sum(as_count(usage.get(field)) or 0 for field in cache_fields)
-
-
-# Puts a streamed Anthropic message back together.
-#
-# After `message_start`, each content block opens with `content_block_start` and grows by `content_block_delta` events,
-# which name it by its index. `message_delta` brings the stop reason and the final usage, and `message_stop` closes the
-# stream. A tool call's input arrives as pieces of JSON text, which can be parsed only once they are all there.
-
-# Every other type of event is data.
-_EVENT_KINDS = {
-    "message_stop": EventKind.END,
-    "error": EventKind.ERROR,
-    **dict.fromkeys(KEEP_ALIVE_TYPES, EventKind.KEEP_ALIVE),
-}
-
-
 class MessagesAssembler:
-    """A `StreamAssembler`."""
+    """A `StreamAssembler`.
+
+    After `message_start`, each content block opens with `content_block_start` and grows by `content_block_delta`
+    events, which name it by its index. `message_delta` brings the stop reason and the final usage, and `message_stop`
+    closes the stream. A tool call's input arrives as pieces of JSON text, which can be parsed only once they are all
+    there.
+    """
 
     signs: tuple[bytes, ...] = (b"message_stop", b"error")
 
@@ -116,6 +86,36 @@ class MessagesAssembler:
             if count or key not in self.usage:
                 self.usage[key] = count
         self.stop_reason = as_object(payload.get("delta")).get("stop_reason") or self.stop_reason
+
+
+def _is_empty_text(block: Object) -> bool:
+    return block.get("type") == "text" and not block.get("text")
+
+
+def _read_usage(usage: Object, blocks: list[Object]) -> Usage:
+    read = Usage(
+        prompt=_prompt_tokens(usage),
+        completion=as_count(usage.get("output_tokens")),
+        cached=as_count(usage.get("cache_read_input_tokens")),
+        cache_written=as_count(usage.get("cache_creation_input_tokens")),
+    )
+    iterations = as_objects(usage.get("iterations"))
+    # Code execution and MCP tools have no counter in `server_tool_use`, and show only by their results.
+    has_results = any(as_text(block.get("type")).endswith(("_tool_result", "compaction")) for block in blocks)
+    if len(iterations) <= 1 and not has_results and not any(as_object(usage.get("server_tool_use")).values()):
+        return read
+    # Only the first call read the prompt as it was sent, and not even that one if a tool's result opens the reply.
+    opens_with_result = bool(blocks) and as_text(blocks[0].get("type")).endswith("_tool_result")
+    is_measured = bool(iterations) and iterations[0].get("type") == "message" and not opens_with_result
+    return read._replace(has_inner_calls=True, first_prompt=_prompt_tokens(iterations[0]) if is_measured else None)
+
+
+def _prompt_tokens(usage: Object) -> int | None:
+    """Unlike OpenAI's count, `input_tokens` leaves out what was read from the cache or written to it."""
+    uncached = as_count(usage.get("input_tokens"))
+    if uncached is None:
+        return None
+    return uncached + sum(as_count(usage.get(field)) or 0 for field in CACHE_FIELDS)
 
 
 def _add_delta(block: Object, delta: Object) -> None:

@@ -7,7 +7,6 @@ which needs no store.
 """
 
 import base64
-from typing import NamedTuple
 
 from context_proxy import limits
 from context_proxy.errors import ProxyError, invalid
@@ -15,15 +14,9 @@ from context_proxy.history.message import digest
 from context_proxy.protocols import base, sse
 from context_proxy.protocols.base import CompactionItem, Request
 from context_proxy.text import jsonio
-from context_proxy.text import jsonio as json_size
 from context_proxy.text.jsonio import Object, as_object, as_text
 
 _PREFIX = "context-proxy.1."
-
-
-class Unpacked(NamedTuple):
-    items: list[Object]
-    last: CompactionItem | None  # its index is among those items
 
 
 def pack(item_id: str, system_messages: list[Object], items: list[Object]) -> Object:
@@ -71,10 +64,10 @@ def key_of(item: Object) -> str:
     return "compaction " + digest(jsonio.encode_text(as_text(item.get("encrypted_content")))).hex()
 
 
-def unpack(items: list[Object]) -> Unpacked:
-    """The items, with its contents in the place of each compaction item that the proxy made."""
+def unpack(items: list[Object]) -> tuple[list[Object], CompactionItem | None]:
+    """The items, with its contents in the place of each compaction item that the proxy made, and the last of any."""
     if not any("encrypted_content" in item and is_compaction(item) for item in items):
-        return Unpacked(items, None)
+        return items, None
     system_messages: list[Object] = []
     unpacked: list[Object] = []
     values = 0  # the body's own count took each item's contents for one string
@@ -86,7 +79,7 @@ def unpack(items: list[Object]) -> Unpacked:
         last = CompactionItem(len(unpacked), key_of(item), is_own=content.startswith(_PREFIX))
         if last.is_own:
             data = _decoded(content)
-            values += json_size.count_values(data, limits.MAX_VALUES)
+            values += jsonio.count_values(data, limits.MAX_VALUES)
             if values > limits.MAX_VALUES:
                 problem = f"The request's compaction items hold over {limits.MAX_VALUES:,} JSON values."
                 raise ProxyError(400, "too_many_values", problem)
@@ -97,7 +90,7 @@ def unpack(items: list[Object]) -> Unpacked:
     if base.count_system_messages(items):
         system_messages = []  # an agent sends its own afresh
     base.check_length("input", len(system_messages) + len(unpacked))
-    return Unpacked(system_messages + unpacked, last._replace(place=len(system_messages) + last.place))
+    return system_messages + unpacked, last._replace(place=len(system_messages) + last.place)
 
 
 def _decoded(content: str) -> bytes:

@@ -1,6 +1,6 @@
-"""Joins the rounds of a response. Their items follow one another, without the hidden calls.
+"""A hidden tool in Responses. The rounds' items follow one another, without the hidden calls.
 
-A response object repeats the request's `tools`, so it has to be amended even if the proxy's tool is never called.
+A response object repeats the request's `tools`, so it has to be amended even if the hidden tool is never called.
 
 A server that bridges to Chat Completions may announce a call before it knows the name. Events then wait in a queue
 until that call is done.
@@ -15,7 +15,6 @@ from context_proxy.protocols.base import EventKind, Reply, Request
 from context_proxy.protocols.hidden_tool import (
     HiddenTool,
     Indexes,
-    Joiner,
     Result,
     RoundAssembler,
     StreamJoiner,
@@ -28,67 +27,48 @@ from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, a
 # These are the first round's. A later round may have been sent with another `tool_choice` than the client's.
 _FIRST_ROUND_FIELDS = ("id", "created_at", "tool_choice")
 
-
-def joined_response(rounds: Sequence[Object], name: str) -> Object:
-    """The rounds' response objects as one, with no sign of the tool of this name. It may be the very one given."""
-    response = _without_tool(rounds[-1], name)
-    output = _joined_output(rounds, name)
-    if len(rounds) == 1 and len(output) == len(as_objects(response.get("output"))):
-        return response
-
-    response = {**response, "output": output}
-    for field in _FIRST_ROUND_FIELDS:
-        if field in rounds[0]:
-            response[field] = rounds[0][field]
-        else:
-            response.pop(field, None)
-    usage = joined_usage_object([each.get("usage") for each in rounds], output="output_tokens")
-    if usage:
-        response["usage"] = usage
-    if isinstance(response.get("output_text"), str):  # the SDKs work this out, but some servers send it
-        response["output_text"] = "".join(as_text(each.get("output_text")) for each in rounds)
-    return response
+_ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
 
 
-def _without_tool(response: Object, name: str) -> Object:
-    tools = as_objects(response.get("tools"))
-    # A server that bridges to Chat Completions may repeat the tools in that protocol's shape.
-    kept = [tool for tool in tools if as_object(tool.get("function") or tool).get("name") != name]
-    return response if len(kept) == len(tools) else {**response, "tools": kept}
+class ResponsesTool(HiddenTool):
+    def can_offer(self, body: Object) -> bool:
+        return super().can_offer(body) and has_room_for(self.tool.name, tools_in_input(body))
+
+    def definition(self) -> Object:
+        # This API is strict by default, which would make every parameter a required one.
+        return {"type": "function", **self.tool._asdict(), "strict": False}
+
+    def forces_a_call(self, body: Object) -> bool:
+        choice = body.get("tool_choice")
+        if not isinstance(choice, dict):
+            return choice == "required"
+        if choice.get("type") == "allowed_tools":
+            return choice.get("mode") == "required"
+        return choice.get("type") not in ("auto", "none")
+
+    def result_items(self, results: Sequence[Result]) -> list[Object]:
+        return [{"type": "function_call_output", "call_id": each.call_id, "output": each.text} for each in results]
+
+    def joined_reply(self, rounds: Sequence[Reply]) -> Reply:
+        # Each round's `whole` has the request's echo already.
+        return read_reply(self.joined_body([reply.whole or {} for reply in rounds]), echo={})
+
+    def joined_body(self, rounds: Sequence[Object]) -> Object:
+        return _joined_response(rounds, self.tool.name)
+
+    def joiner(self, request: Request) -> StreamJoiner:
+        return StreamJoiner(partial(_Assembler, self.tool.name, request.echo))
 
 
-def _joined_output(rounds: Sequence[Object], name: str) -> list[Object]:
-    output: list[Object] = []
-    for response in rounds:
-        taken = _ids_of(output)
-        items = as_objects(response.get("output"))
-        output += [_with_free_id(item, "id", taken) for item in items if not _is_own_call(item, name)]
-    return output
+def tools_in_input(body: Object) -> list[Object]:
+    holders = [item for item in as_objects(body.get("input")) if item.get("type") in _ITEMS_WITH_TOOLS]
+    return [tool for item in holders for tool in as_objects(item.get("tools"))]
 
 
-def _is_own_call(item: Object, name: str) -> bool:
-    return item.get("type") == "function_call" and item.get("name") == name
-
-
-def _ids_of(items: list[Object]) -> set[str]:
-    return {as_text(item.get("id")) for item in items} - {""}
-
-
-def _with_free_id(holder: Object, field: str, taken: Container[str]) -> Object:
-    """Some servers number the items of each response afresh, and clients tell items apart by their IDs."""
-    given = as_text(holder.get(field))
-    if given not in taken:
-        return holder
-    number = 2
-    while f"{given}_{number}" in taken:
-        number += 1
-    return {**holder, field: f"{given}_{number}"}
-
-
-class ResponsesRound(RoundAssembler):
+class _Assembler(RoundAssembler):
     plain: ResponsesAssembler
 
-    def __init__(self, name: str, echo: Object, previous: "ResponsesRound | None") -> None:
+    def __init__(self, name: str, echo: Object, previous: "_Assembler | None") -> None:
         super().__init__(ResponsesAssembler(echo), is_first=previous is None)
         self._name = name
         self._echo = echo
@@ -142,7 +122,7 @@ class ResponsesRound(RoundAssembler):
             self._unnamed_calls.discard(index)
         else:
             self._unnamed_calls.add(index)
-        if _is_own_call(item, self._name):
+        if _is_hidden_call(item, self._name):
             self._is_verbatim = False
             self._hidden_ids |= _ids_of([item])
             if index is not None:
@@ -157,7 +137,7 @@ class ResponsesRound(RoundAssembler):
         item = as_object(payload.get("item"))
         item_id = as_text(payload.get("item_id") or item.get("id"))
         is_hidden = item_id in self._hidden_ids if index is None else index in self._indexes.hidden
-        if is_hidden or _is_own_call(item, self._name):
+        if is_hidden or _is_hidden_call(item, self._name):
             return b""
 
         if index is not None:
@@ -174,11 +154,11 @@ class ResponsesRound(RoundAssembler):
 
     def _response_event(self, payload: Object, raw: bytes) -> bytes:
         given = payload["response"]
-        if any(_is_own_call(item, self._name) for item in as_objects(given.get("output"))):
+        if any(_is_hidden_call(item, self._name) for item in as_objects(given.get("output"))):
             self._is_verbatim = False
         if not self._is_verbatim:
             # This is the last event. It is not counted, since it is not sent if another round follows.
-            return self._encode({**payload, "response": joined_response(self._responses(), self._name)})
+            return self._encode({**payload, "response": _joined_response(self._responses(), self._name)})
 
         response = _without_tool(given, self._name)
         if response is given:
@@ -192,41 +172,57 @@ class ResponsesRound(RoundAssembler):
         return sse.encode(payload, name=as_text(payload.get("type")))
 
 
-# The proxy's own tool in OpenAI Responses.
+def _joined_response(rounds: Sequence[Object], name: str) -> Object:
+    """The rounds' response objects as one, with no sign of the tool of this name. It may be the very one given."""
+    response = _without_tool(rounds[-1], name)
+    output = _joined_output(rounds, name)
+    if len(rounds) == 1 and len(output) == len(as_objects(response.get("output"))):
+        return response
 
-_ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
-
-
-class ResponsesTool(HiddenTool):
-    def can_offer(self, body: Object) -> bool:
-        return has_room_for(self.tool.name, body.get("tools")) and has_room_for(self.tool.name, tools_in_input(body))
-
-    def definition(self) -> Object:
-        # This API is strict by default, which would make every parameter a required one.
-        return {"type": "function", **self.tool._asdict(), "strict": False}
-
-    def forces_a_call(self, body: Object) -> bool:
-        choice = body.get("tool_choice")
-        if not isinstance(choice, dict):
-            return choice == "required"
-        if choice.get("type") == "allowed_tools":
-            return choice.get("mode") == "required"
-        return choice.get("type") not in ("auto", "none")
-
-    def result_items(self, results: Sequence[Result]) -> list[Object]:
-        return [{"type": "function_call_output", "call_id": each.call_id, "output": each.text} for each in results]
-
-    def joined_reply(self, rounds: Sequence[Reply]) -> Reply:
-        # Each round's `whole` has the request's echo already.
-        return read_reply(self.joined_body([reply.whole or {} for reply in rounds]), echo={})
-
-    def joined_body(self, rounds: Sequence[Object]) -> Object:
-        return joined_response(rounds, self.tool.name)
-
-    def joiner(self, request: Request) -> StreamJoiner:
-        return Joiner(partial(ResponsesRound, self.tool.name, request.echo))
+    response = {**response, "output": output}
+    for field in _FIRST_ROUND_FIELDS:
+        if field in rounds[0]:
+            response[field] = rounds[0][field]
+        else:
+            response.pop(field, None)
+    usage = joined_usage_object([each.get("usage") for each in rounds], output="output_tokens")
+    if usage:
+        response["usage"] = usage
+    if isinstance(response.get("output_text"), str):  # the SDKs work this out, but some servers send it
+        response["output_text"] = "".join(as_text(each.get("output_text")) for each in rounds)
+    return response
 
 
-def tools_in_input(body: Object) -> list[Object]:
-    holders = [item for item in as_objects(body.get("input")) if item.get("type") in _ITEMS_WITH_TOOLS]
-    return [tool for item in holders for tool in as_objects(item.get("tools"))]
+def _without_tool(response: Object, name: str) -> Object:
+    tools = as_objects(response.get("tools"))
+    # A server that bridges to Chat Completions may repeat the tools in that protocol's shape.
+    kept = [tool for tool in tools if as_object(tool.get("function") or tool).get("name") != name]
+    return response if len(kept) == len(tools) else {**response, "tools": kept}
+
+
+def _joined_output(rounds: Sequence[Object], name: str) -> list[Object]:
+    output: list[Object] = []
+    for response in rounds:
+        taken = _ids_of(output)
+        items = as_objects(response.get("output"))
+        output += [_with_free_id(item, "id", taken) for item in items if not _is_hidden_call(item, name)]
+    return output
+
+
+def _is_hidden_call(item: Object, name: str) -> bool:
+    return item.get("type") == "function_call" and item.get("name") == name
+
+
+def _ids_of(items: list[Object]) -> set[str]:
+    return {as_text(item.get("id")) for item in items} - {""}
+
+
+def _with_free_id(holder: Object, field: str, taken: Container[str]) -> Object:
+    """Some servers number the items of each response afresh, and clients tell items apart by their IDs."""
+    given = as_text(holder.get(field))
+    if given not in taken:
+        return holder
+    number = 2
+    while f"{given}_{number}" in taken:
+        number += 1
+    return {**holder, field: f"{given}_{number}"}

@@ -5,6 +5,18 @@ from context_proxy.protocols import sse
 from context_proxy.protocols.base import KEEP_ALIVE_TYPES, EventKind, Reply, Usage, openai_error
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text, without_nulls
 
+# Every other type of event is data.
+_EVENT_KINDS = {
+    "response.created": EventKind.PRELUDE,
+    "response.queued": EventKind.PRELUDE,
+    "response.in_progress": EventKind.PRELUDE,
+    "response.completed": EventKind.END,
+    "response.incomplete": EventKind.END,
+    "response.failed": EventKind.ERROR,
+    "error": EventKind.ERROR,
+    **dict.fromkeys(KEEP_ALIVE_TYPES, EventKind.KEEP_ALIVE),
+}
+
 
 def read_reply(response: Object, *, echo: Object) -> Reply:
     """`echo` is the request's fields that the provider never saw, but that the client expects back."""
@@ -24,48 +36,12 @@ def read_reply(response: Object, *, echo: Object) -> Reply:
     )
 
 
-def _is_refusal(item: Object) -> bool:
-    return any(part.get("type") == "refusal" for part in as_objects(item.get("content")))
-
-
-def _is_hosted(item: Object) -> bool:
-    """Whether the provider did this itself. A call that the client is to answer has a `call_id`."""
-    item_type = as_text(item.get("type"))
-    if item_type.endswith("_call"):
-        return not item.get("call_id")
-    return item_type.endswith("_output") or item_type in ("mcp_list_tools", "compaction")
-
-
-def _read_usage(usage: Object) -> Usage:
-    details = as_object(usage.get("input_tokens_details"))
-    return Usage(
-        prompt=as_count(usage.get("input_tokens")),
-        completion=as_count(usage.get("output_tokens")),
-        cached=as_count(details.get("cached_tokens")),
-        cache_written=as_count(details.get("cache_write_tokens")),
-    )
-
-
-# Follows a streamed response to its last event.
-#
-# That event holds the whole response, so the deltas before it need not be merged. Some servers leave its `output`
-# empty, though, so each finished item is also collected as it goes by.
-
-# Every other type of event is data.
-_EVENT_KINDS = {
-    "response.created": EventKind.PRELUDE,
-    "response.queued": EventKind.PRELUDE,
-    "response.in_progress": EventKind.PRELUDE,
-    "response.completed": EventKind.END,
-    "response.incomplete": EventKind.END,
-    "response.failed": EventKind.ERROR,
-    "error": EventKind.ERROR,
-    **dict.fromkeys(KEEP_ALIVE_TYPES, EventKind.KEEP_ALIVE),
-}
-
-
 class ResponsesAssembler:
-    """A `StreamAssembler`. `echo` is the request's fields that the provider never saw, but the client expects back."""
+    """A `StreamAssembler`. `echo` is as for `read_reply`.
+
+    The last event holds the whole response, so the deltas before it need not be merged. Some servers leave its `output`
+    empty, though, so each finished item is also collected as it goes by.
+    """
 
     signs: tuple[bytes, ...] = (b'"response"', b"error")
 
@@ -123,3 +99,25 @@ def failure_event(error: ProxyError, sequence_number: int) -> bytes:
     details = openai_error(error)["error"]
     payload = {**details, "error": details, "type": "error", "sequence_number": sequence_number}
     return sse.encode(payload, name="error")
+
+
+def _is_refusal(item: Object) -> bool:
+    return any(part.get("type") == "refusal" for part in as_objects(item.get("content")))
+
+
+def _is_hosted(item: Object) -> bool:
+    """Whether the provider did this itself. A call that the client is to answer has a `call_id`."""
+    item_type = as_text(item.get("type"))
+    if item_type.endswith("_call"):
+        return not item.get("call_id")
+    return item_type.endswith("_output") or item_type in ("mcp_list_tools", "compaction")
+
+
+def _read_usage(usage: Object) -> Usage:
+    details = as_object(usage.get("input_tokens_details"))
+    return Usage(
+        prompt=as_count(usage.get("input_tokens")),
+        completion=as_count(usage.get("output_tokens")),
+        cached=as_count(details.get("cached_tokens")),
+        cache_written=as_count(details.get("cache_write_tokens")),
+    )

@@ -27,17 +27,14 @@ from context_proxy.protocols.base import (
     Reply,
     Request,
     StreamAssembler,
-    with_summary,
 )
 from context_proxy.protocols.parts import (
     BLOB_CHARS_PER_TOKEN,
     effects_of_item,
-    merge_messages,
     read_call,
     read_content,
     read_opaque,
     with_item_marks,
-    with_prefix,
 )
 from context_proxy.protocols.responses.compaction import unpack
 from context_proxy.protocols.responses.hidden_tool import ResponsesTool, tools_in_input
@@ -46,78 +43,12 @@ from context_proxy.protocols.shortening import Clip, clip_strings, shorten_argum
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
-# Items as the API lists them.
-#
-# A client may send an item in short: a message with no type, a string for its content, and no ID. A list gives the full
-# form. An item that came with no ID gets one from the proxy, and loses it again on its way to a provider, which would
-# look it up and not find it.
-
 _MADE_ID = re.compile(r"(?:msg|item)_cp[0-9a-f]+")
 # The types whose status is optional in a request, and required in a list.
 _WITH_STATUS = (
     *("message", "function_call", "function_call_output"),
     *("custom_tool_call", "custom_tool_call_output", "computer_call_output"),
 )
-
-
-def given_id(item: Object) -> str | None:
-    return item["id"] if is_name(item.get("id")) else None
-
-
-def made_id(item: Object, unique: bytes) -> str:
-    return f"{'msg' if 'role' in item else 'item'}_cp{unique.hex()}"
-
-
-def without_made_ids(items: list[Object]) -> list[Object]:
-    return [_without_id(item) if "id" in item and _has_made_id(item) else item for item in items]
-
-
-def is_reference(item: Object) -> bool:
-    """Whether it only names a stored item. The API lets a reference leave its type out."""
-    if "role" in item:
-        return False
-    return item["type"] == "item_reference" if "type" in item else "id" in item
-
-
-def in_full(item: Object, item_id: str) -> Object:
-    full = {**item, "id": item_id}
-    if "role" in item:
-        full |= {"type": "message", "content": _parts_of(item)}
-    if full.get("type") in _WITH_STATUS and not full.get("status"):
-        full["status"] = "completed"
-    return full
-
-
-def item_list(items: Sequence[Object], *, has_more: bool) -> Object:
-    return {
-        "object": "list",
-        "data": items,
-        "first_id": items[0]["id"] if items else None,
-        "last_id": items[-1]["id"] if items else None,
-        "has_more": has_more,
-    }
-
-
-def _has_made_id(item: Object) -> bool:
-    return _MADE_ID.fullmatch(as_text(item["id"])) is not None and not is_reference(item)
-
-
-def _without_id(item: Object) -> Object:
-    return {field: value for field, value in item.items() if field != "id"}
-
-
-def _parts_of(message: Object) -> list[Object]:
-    content = message.get("content")
-    if isinstance(content, str):
-        content = [{"type": "output_text" if message["role"] == "assistant" else "input_text", "text": content}]
-    return [_part_in_full(part) for part in as_objects(content)]
-
-
-def _part_in_full(part: Object) -> Object:
-    if part.get("type") == "output_text":
-        return {"annotations": [], **part}
-    return {"detail": "auto", **part} if part.get("type") == "input_image" else part
-
 
 # Any other role is read as the user's.
 _ROLES = {"system": Role.SYSTEM, "developer": Role.SYSTEM, "assistant": Role.ASSISTANT}
@@ -136,7 +67,8 @@ class Responses(ProtocolAdapter):
     name = "responses"
     hidden_tool = ResponsesTool
     field = "input"
-    summary_is_message = True
+    system_field = "instructions"
+    text_type = "input_text"
 
     def parse(self, body: Object) -> Request:
         if body.get("background"):
@@ -152,7 +84,7 @@ class Responses(ProtocolAdapter):
         is_appended = bool(follows or conversation)
         # An earlier response, or a prompt template kept by the provider, gives the model something to answer.
         all_items = _input_of(body, may_be_empty=is_appended or bool(body.get("prompt")))
-        all_items, compaction = unpack(without_made_ids(all_items))
+        all_items, compaction = unpack(_without_made_ids(all_items))
         instructions = _instructions_of(body)
 
         # After a stored reply, even a leading system message is in the middle of the conversation.
@@ -243,17 +175,8 @@ class Responses(ProtocolAdapter):
                     short[field] = clip_strings(item[field], clip)
         return short
 
-    def prepend(self, item: Object, text: str) -> Object:
-        return with_prefix(item, text, text_type="input_text")
-
-    def merged(self, first: Object, second: Object) -> Object:
-        return merge_messages(first, second, text_type="input_text")
-
     def without_thinking(self, item: Object) -> Object | None:
         return None if item.get("type") == "reasoning" else item
-
-    def place_summary(self, prompt: Prompt) -> tuple[list[Object], list[Object]]:
-        return with_summary(prompt, text_type="input_text")
 
     def assemble(self, request: Request, prompt: Prompt) -> Object:
         body = dict(request.body)
@@ -289,22 +212,9 @@ class Responses(ProtocolAdapter):
     def assembler(self, request: Request) -> StreamAssembler:
         return ResponsesAssembler(request.echo)
 
-    def export(self, system_messages: list[Object], items: list[Object]) -> Object:
-        document: Object = {"protocol": self.name}
-        messages = without_instructions(system_messages)
-        if len(messages) < len(system_messages):
-            document["instructions"] = system_messages[0]["content"]
-        document["messages"] = messages + items
-        return document
 
-    def from_export(self, document: Object) -> Request:
-        body = {
-            "model": base.EXPORT_MODEL,
-            "input": document.get("messages"),
-            "instructions": document.get("instructions"),
-            "tools": document.get("tools"),
-        }
-        return self.parse(body)
+def without_instructions(system_messages: list[Object]) -> list[Object]:
+    return [item for item in system_messages if item.get("type") != INSTRUCTIONS]
 
 
 def _is_run_by_client(tool: Object) -> bool:
@@ -339,17 +249,20 @@ def _instructions_of(body: Object) -> list[Object]:
     return [{"type": INSTRUCTIONS, "role": "system", "content": instructions}]
 
 
-def without_instructions(system_messages: list[Object]) -> list[Object]:
-    return [item for item in system_messages if item.get("type") != INSTRUCTIONS]
-
-
 def _references_in(items: list[Object], *, offset: int) -> dict[int, str]:
     """The ID in each item that only names a stored one, by the item's index."""
     references = {}
     for index, item in enumerate(items):
-        if "role" not in item and is_reference(item):
+        if "role" not in item and _is_reference(item):
             references[index] = check_name(f"input[{offset + index}].id", item.get("id"))
     return references
+
+
+def _is_reference(item: Object) -> bool:
+    """Whether it only names a stored item. The API lets a reference leave its type out."""
+    if "role" in item:
+        return False
+    return item["type"] == "item_reference" if "type" in item else "id" in item
 
 
 def _opened_by(item: Object) -> frozenset[str]:
@@ -385,3 +298,60 @@ def _arguments_of(call: Object) -> Any:
         if call.get(field):
             return call[field]
     return "{}"
+
+
+# Items as the API lists them
+
+
+def item_list(items: Sequence[Object], *, has_more: bool) -> Object:
+    return {
+        "object": "list",
+        "data": items,
+        "first_id": items[0]["id"] if items else None,
+        "last_id": items[-1]["id"] if items else None,
+        "has_more": has_more,
+    }
+
+
+def in_full(item: Object, item_id: str) -> Object:
+    """As a list gives it. A client may send a message with no type, a string for its content, and no ID."""
+    full = {**item, "id": item_id}
+    if "role" in item:
+        full |= {"type": "message", "content": _parts_of(item)}
+    if full.get("type") in _WITH_STATUS and not full.get("status"):
+        full["status"] = "completed"
+    return full
+
+
+def given_id(item: Object) -> str | None:
+    return item["id"] if is_name(item.get("id")) else None
+
+
+def made_id(item: Object, unique: bytes) -> str:
+    """For an item that came with no ID. It loses it again on its way to a provider, which would not find it."""
+    return f"{'msg' if 'role' in item else 'item'}_cp{unique.hex()}"
+
+
+def _without_made_ids(items: list[Object]) -> list[Object]:
+    return [_without_id(item) if "id" in item and _has_made_id(item) else item for item in items]
+
+
+def _has_made_id(item: Object) -> bool:
+    return _MADE_ID.fullmatch(as_text(item["id"])) is not None and not _is_reference(item)
+
+
+def _without_id(item: Object) -> Object:
+    return {field: value for field, value in item.items() if field != "id"}
+
+
+def _parts_of(message: Object) -> list[Object]:
+    content = message.get("content")
+    if isinstance(content, str):
+        content = [{"type": "output_text" if message["role"] == "assistant" else "input_text", "text": content}]
+    return [_part_in_full(part) for part in as_objects(content)]
+
+
+def _part_in_full(part: Object) -> Object:
+    if part.get("type") == "output_text":
+        return {"annotations": [], **part}
+    return {"detail": "auto", **part} if part.get("type") == "input_image" else part
