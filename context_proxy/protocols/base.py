@@ -50,9 +50,6 @@ _ANTHROPIC_TYPES = {
     504: "timeout_error",
 }
 
-# The `type` of the events that only hold a connection open: Anthropic's, and that of the Responses API.
-KEEP_ALIVE_TYPES = ("ping", "keepalive")
-
 _SYSTEM_ROLES = ("system", "developer")
 
 # An export names no model, but it is parsed as a request, and a request must.

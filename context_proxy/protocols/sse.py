@@ -23,7 +23,10 @@ _BLANK_LINE = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
 # The longest ending of an event, CR LF CR LF, may have left this many of its bytes in the previous chunk.
 _OVERLAP = 3
 _LINE_FEED = ord("\n")
-_EMPTY_TYPES = ("ping", "keepalive", "response.queued", "response.in_progress")
+
+# The `type` of the events that only hold a connection open: Anthropic's, and that of the Responses API.
+KEEP_ALIVE_TYPES = ("ping", "keepalive")
+_EMPTY_TYPES = (*KEEP_ALIVE_TYPES, "response.queued", "response.in_progress")
 
 # A guard against runaway recursion. The assemblers never put Fragments anywhere near this deep.
 _MAX_DEPTH = 24

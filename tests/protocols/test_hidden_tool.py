@@ -195,8 +195,12 @@ MIXED_REPLIES = {
     "names after the IDs": in_pieces(
         piece(0, "hidden_1"), piece(1, "call_1"), piece(1, name="ls", arguments="{}"), piece(0, name=HIDDEN)
     ),
-    "no index": in_pieces(piece(None, "hidden_1", HIDDEN, "{"), piece(arguments="}"), piece(None, "call_1", "ls", "{}"),),
-    "one index for all": in_pieces(piece(0, "call_1", "ls", "{}"), piece(0, "hidden_1", HIDDEN), piece(0, arguments="{}"),),
+    "no index": in_pieces(
+        piece(None, "hidden_1", HIDDEN, "{"), piece(arguments="}"), piece(None, "call_1", "ls", "{}")
+    ),
+    "one index for all": in_pieces(
+        piece(0, "call_1", "ls", "{}"), piece(0, "hidden_1", HIDDEN), piece(0, arguments="{}")
+    ),
     "repeated IDs and names": in_pieces(
         piece(0, "hidden_1", HIDDEN, "{"), piece(0, "hidden_1", HIDDEN, "}"),
         piece(1, "call_1", "ls", "{"), piece(1, "call_1", "ls", "}"),

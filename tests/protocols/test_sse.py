@@ -31,3 +31,15 @@ def test_an_event_that_never_ends_is_refused_at_the_limit(monkeypatch):
     assert reader.feed(b"x" * 2**20) == []
     with pytest.raises(UpstreamError, match="over 1 MB"):
         reader.feed(b"x")
+
+
+def test_a_whole_stream_is_read_to_its_last_byte_and_only_an_object_is_a_payload():
+    stream = b'data: {"a": 1}\r\n\r\n: ping\n\ndata: [1]\n\ndata: [DONE]\n\ndata: {"b": 2}'
+    events = sse.read(stream)
+    assert b"".join(event.raw for event in events) == stream
+    assert [event.payload() for event in events] == [{"a": 1}, None, None, None, {"b": 2}]
+
+
+def test_an_exact_payload_keeps_a_huge_integer():
+    (event,) = sse.read(sse.encode({"id": 2**64 + 1}))
+    assert event.payload(exact=True) == {"id": 2**64 + 1}

@@ -4,7 +4,7 @@ from typing import Any
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
-from context_proxy.protocols.base import KEEP_ALIVE_TYPES, EventKind, Reply, Usage, openai_error
+from context_proxy.protocols.base import EventKind, Reply, Usage, openai_error
 from context_proxy.protocols.sse import Fragments, joined
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text
 
@@ -140,7 +140,7 @@ class ChatAssembler:
             return EventKind.ERROR
         if chunk.get("choices") or chunk.get("usage"):
             return EventKind.DATA
-        if chunk.get("type") in KEEP_ALIVE_TYPES:
+        if chunk.get("type") in sse.KEEP_ALIVE_TYPES:
             return EventKind.KEEP_ALIVE
         # Azure opens its streams with a chunk that holds only `prompt_filter_results`.
         return EventKind.DATA if self._has_begun else EventKind.PRELUDE

@@ -5,7 +5,7 @@ from typing import Any
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
-from context_proxy.protocols.base import KEEP_ALIVE_TYPES, EventKind, Reply, Usage, anthropic_error
+from context_proxy.protocols.base import EventKind, Reply, Usage, anthropic_error
 from context_proxy.protocols.parts import parse_reply
 from context_proxy.protocols.sse import Fragments, joined
 from context_proxy.text import jsonio
@@ -17,7 +17,7 @@ CACHE_FIELDS = ("cache_read_input_tokens", "cache_creation_input_tokens")
 _EVENT_KINDS = {
     "message_stop": EventKind.END,
     "error": EventKind.ERROR,
-    **dict.fromkeys(KEEP_ALIVE_TYPES, EventKind.KEEP_ALIVE),
+    **dict.fromkeys(sse.KEEP_ALIVE_TYPES, EventKind.KEEP_ALIVE),
 }
 
 

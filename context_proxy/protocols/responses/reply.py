@@ -2,7 +2,7 @@
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
-from context_proxy.protocols.base import KEEP_ALIVE_TYPES, EventKind, Reply, Usage, openai_error
+from context_proxy.protocols.base import EventKind, Reply, Usage, openai_error
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text, without_nulls
 
 # Every other type of event is data.
@@ -14,7 +14,7 @@ _EVENT_KINDS = {
     "response.incomplete": EventKind.END,
     "response.failed": EventKind.ERROR,
     "error": EventKind.ERROR,
-    **dict.fromkeys(KEEP_ALIVE_TYPES, EventKind.KEEP_ALIVE),
+    **dict.fromkeys(sse.KEEP_ALIVE_TYPES, EventKind.KEEP_ALIVE),
 }
 
 
