@@ -57,7 +57,8 @@ class Record(Struct, frozen=True, array_like=True, kw_only=True):
     """
 
     kind: ClassVar[str]
-    lasts: ClassVar[bool] = True  # the next request starts with it. Otherwise its step writes it again
+    # One that lasts is carried on to later requests, until its message is folded or the whole history fits again.
+    lasts: ClassVar[bool] = False
     tokens: int = 0
 
     def __init_subclass__(cls) -> None:
@@ -89,8 +90,6 @@ class Insert(Record, frozen=True):
     One that lasts is counted with the history. Any other has its room set aside, as the system prompt has.
     """
 
-    lasts = False
-
 
 class Text(Insert, frozen=True):
     """An insert that holds its own words. A user's words are held by reference instead, so that a delete ends them."""
@@ -106,6 +105,7 @@ class RecallTool(Insert, frozen=True):
 
 class Shortened(Edit, frozen=True):
     kind = "shortened"
+    lasts = True
     keep: int  # characters kept of each long text
 
     def reason(self, message: Message) -> str:
@@ -453,7 +453,7 @@ class Checkpoint(Struct, frozen=True):
 
     def tokens_set_aside(self) -> int:
         """Those of the inserts that do not last."""
-        return sum(one.tokens for kind, by_place in self.records.items() if not kind.lasts for one in by_place.values())
+        return sum(insert.tokens for _, insert in self.each(Insert) if not insert.lasts) if self.records else 0
 
 
 def _differ(first: Record | None, second: Record | None) -> bool:

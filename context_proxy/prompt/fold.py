@@ -104,7 +104,7 @@ async def fold(draft: Draft) -> None:
 
 async def _fit(draft: Draft, had_tool: bool) -> None:
     start = draft.checkpoint
-    if start.records and start.tokens_set_aside():
+    if start.tokens_set_aside():
         draft.limits = limits_for(draft, start)  # the shares are those of the room that is left
     if start.offers_tool != had_tool:  # stubs name the tool only while it is offered
         start = await _measured_again(draft, start, [*start.shortened, *start.pins])

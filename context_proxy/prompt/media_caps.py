@@ -21,6 +21,7 @@ from context_proxy.text.jsonio import Object
 
 class MediaLeftOut(Edit, frozen=True):
     kind = "media"
+    lasts = True
     places: tuple[int, ...]  # among the message's media
 
     def reason(self, message: Message) -> str:

@@ -21,6 +21,7 @@ from context_proxy.text.jsonio import as_objects, as_text
 
 class BoundThinking(Record, frozen=True):
     kind = "bound_thinking"
+    lasts = True
     opening: str = ""  # a digest of the tools, the system prompt and the summary
     stale: tuple[Span, ...] = ()  # messages that are forwarded without their thinking
 

@@ -94,7 +94,10 @@ function headingOf({ role, sources, clears }, prompt) {
   const kind = own.every((source) => source.whole) ? "kept" : "shortened";
   const pins = [...new Set(own.map((source) => source.pinned))].map(pinBadge);
   const note = (own.length > 1 && "merged into one message") || (clears && "shown until the next user message");
-  return { kind, title, indexes: own.map((source) => source.index), badges: [badge(kind), pins], note };
+  const inserts = sources.filter((source) => source.origin === "insert");
+  const added = inserts.map((source) => `with ${source.kind.replaceAll("_", " ")}, ${count(source.tokens, "token")}`);
+  const notes = [note, ...added].filter(Boolean).join("; ");
+  return { kind, title, indexes: own.map((source) => source.index), badges: [badge(kind), pins], note: notes };
 }
 
 function promptMessage(entry, context) {

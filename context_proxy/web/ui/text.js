@@ -19,6 +19,7 @@ const SENT_AS = {
 const ADDED = {
   summary: ["summarised", "The summary"],
   recalled: ["recalled", "Recalled, and put in front of this message"],
+  insert: ["said", "Added by the proxy"],
   json_note: ["said", "Added, since the provider wants the word JSON"],
 };
 
