@@ -29,8 +29,8 @@ from context_proxy.store import make_store
 from context_proxy.telemetry import logs
 from context_proxy.telemetry.metrics import MULTIPROCESS_VARIABLE
 from context_proxy.web.app import Application
-from context_proxy.web.bodies import error_response, json_response
 from context_proxy.web.connection import Connection
+from context_proxy.web.replies import error_response, json_response
 
 _UNANSWERED_SECONDS = 3  # a request that comes while the store is being opened waits this long at most
 

@@ -1,1 +1,1 @@
-"""Threads, background tasks, the use of memory and pauses after a failure."""
+"""Threads, background tasks, and the memory that requests share."""

@@ -23,14 +23,18 @@ Part = Literal["body", "snapshot", "system prompt", "response", "text", "media"]
 _rooms: dict[asyncio.Task[Any] | None, "Room"] = {}
 
 
+def current_room() -> "Room | None":
+    return _rooms.get(asyncio.current_task())
+
+
 async def hold(part: Part, size: int) -> None:
-    if size > _UNCOUNTED_BYTES and (room := _rooms.get(asyncio.current_task())):
+    if size > _UNCOUNTED_BYTES and (room := current_room()):
         await room.hold(part, size)
 
 
 def largest() -> int | None:
     """The most bytes that this request may come to."""
-    room = _rooms.get(asyncio.current_task())
+    room = current_room()
     return room.largest if room else None
 
 
@@ -43,7 +47,7 @@ def check_size(size: int, what: str) -> None:
 
 def blocked() -> AbstractContextManager[None]:
     """Around a wait for something that another request has."""
-    room = _rooms.get(asyncio.current_task())
+    room = current_room()
     return room.budget.blocked(room.claim) if room else nullcontext()
 
 
@@ -61,7 +65,7 @@ class Lock(asyncio.Lock):
         except BaseException:
             self._takers -= 1
             raise
-        self._holder = _rooms.get(asyncio.current_task())
+        self._holder = current_room()
         if self._holder:
             self._holder.claim.locks += 1
         return True

@@ -1,8 +1,8 @@
-"""The one place that decides what runs in a thread.
+"""Work that leaves a request's own task: what runs in a thread, and what runs in the background.
 
 Work that holds the event loop delays every other request, but the hop to a thread costs more than most steps of a turn
-do. So a caller says how large its work is, and it gets a thread only if it would take more than a few milliseconds.
-The work must read only immutable data, or data that the caller holds a lock on.
+do. So a caller says how large its work is, and it gets a thread only if it would take more than a few milliseconds. The
+work must read only immutable data, or data that the caller holds a lock on.
 """
 
 import asyncio
@@ -29,6 +29,9 @@ _MESSAGES_WALKED = 2000
 # Parsing or writing JSON takes up to twenty times its size for a moment. It holds the GIL, so a queue loses nothing.
 _HUGE_JSON_BYTES = 16 * 2**20
 _ONE_AT_A_TIME = ThreadPoolExecutor(1, thread_name_prefix="huge")
+
+_M_ARENA_MAX = -8  # from malloc.h
+_TRIM_SECONDS = 10
 
 
 async def run_sized(
@@ -64,11 +67,8 @@ async def run_heavy(work: Callable[[], T]) -> T:
     return await asyncio.to_thread(work)
 
 
-# Tasks that outlive the request that started them.
-
-
 class Background:
-    """Holds on to its tasks, so that none is garbage-collected halfway and shutdown can wait for them."""
+    """Tasks that outlive the request that started them. None is garbage-collected, and shutdown can wait for them."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -108,19 +108,14 @@ def _log_failure(task: asyncio.Task[Any]) -> None:
         logging.getLogger("context_proxy").error("A background job failed.", exc_info=task.exception())
 
 
-# Keeps the memory of a long-running process level, where its C library is glibc. Elsewhere nothing here has an effect.
-#
-# glibc gives each thread an arena of its own, and memory that is freed in one arena is of no use to the others. An
-# index is built in whichever thread is free, so in time every arena grows to hold the whole cache. One arena avoids
-# that, and the threads hardly compete for it, since they take turns at the GIL. glibc also keeps freed pages that lie
-# below one in use, until it is asked to give them back.
-
-_M_ARENA_MAX = -8  # from malloc.h
-_TRIM_SECONDS = 10
-
-
 def keep_level() -> None:
-    """Call this before other threads start: an arena that exists stays in use."""
+    """Keep the memory of a long-running process level, where its C library is glibc. Call it before threads start.
+
+    glibc gives each thread an arena of its own, and memory that is freed in one arena is of no use to the others. An
+    index is built in whichever thread is free, so in time every arena grows to hold the whole cache. One arena avoids
+    that, and the threads hardly compete for it, since they take turns at the GIL. glibc also keeps freed pages that lie
+    below one in use, until it is asked to give them back.
+    """
     if platform.libc_ver()[0] != "glibc":
         return
     libc = ctypes.CDLL(None)

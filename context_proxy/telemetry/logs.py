@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import lru_cache
 from typing import Any, Protocol
 
 from context_proxy.errors import StoreError
 
-# What the proxy reports to its logs and metrics. Nothing that passes through here holds message text or a key.
+logger = logging.getLogger("context_proxy")
+_LONGEST_NAME = 256
 
 
 class DegradedMode(Enum):
@@ -65,6 +67,8 @@ class RequestTrace:
 
 
 class Observer(Protocol):
+    """What the proxy reports to its logs and metrics."""
+
     def request(self, trace: RequestTrace) -> None: ...
 
     def summarised(self, route: str, input_tokens: int, output_tokens: int, dollars: float) -> None: ...
@@ -88,15 +92,50 @@ class store_optional:
         return isinstance(error, StoreError)
 
 
-logger = logging.getLogger("context_proxy")
-_LONGEST_NAME = 256
-
-
 class LogObserver:
     """An Observer that only logs, for a library whose host has metrics of its own. It sets up no handler."""
 
     def request(self, trace: RequestTrace) -> None:
-        request(trace)
+        if not logger.isEnabledFor(logging.INFO):
+            return
+        fields = {
+            "request_id": trace.id,
+            "protocol": trace.protocol,
+            "status": trace.status,
+            "error": trace.error or None,
+            "model": trace.model,
+            "tenant": trace.tenant,
+            "conversation": trace.conversation,
+            "action": trace.action,
+            "original_tokens": trace.original,
+            "forwarded_tokens": trace.forwarded,
+            "cost_usd": trace.dollars,
+            "lookups": len(trace.lookups),
+            "ms": round(trace.seconds * 1000, 1),
+            "added_ms": round(trace.added_seconds * 1000, 1),
+        }
+        words = [trace.protocol, str(trace.status)]
+        if trace.error:
+            words.append(trace.error)
+        if trace.call:
+            fields["call"] = trace.call
+            words.append(trace.call)
+        if trace.model:
+            words.append(f"model={trace.model}")
+        if trace.conversation:
+            words.append(f"conversation={trace.conversation}")
+        if trace.action:
+            words.append(f"action={trace.action} tokens={trace.original}->{trace.forwarded}")
+        if trace.lookups:
+            words.append(f"lookups={len(trace.lookups)}")
+        words.append(f"ms={fields['ms']} added_ms={fields['added_ms']} id={trace.id}")
+        if trace.tenant:
+            words.append(f"tenant={trace.tenant}")
+
+        # `logger.info` would search the stack for its caller on every request, so the record is made here.
+        record = logger.makeRecord(logger.name, logging.INFO, "", 0, " ".join(words), (), None)
+        record.fields = fields
+        logger.handle(record)
 
     def summarised(self, route: str, input_tokens: int, output_tokens: int, dollars: float) -> None:
         fields = {"route": route, "input_tokens": input_tokens, "output_tokens": output_tokens}
@@ -105,7 +144,73 @@ class LogObserver:
         )
 
     def degraded(self, kind: DegradedMode, route: str, message: str) -> None:
-        degraded(kind, route, message)
+        where = f" on route '{route}'" if route else ""
+        fields = {"trouble": kind.value, "route": route}
+        logger.warning("%s%s: %s", kind.value, where, message, extra={"fields": fields})
+
+
+def audit(action: str, what: str, *, by: str, conversations: int) -> None:
+    """An export, delete, erasure, import or migration."""
+    fields = {"audit": action, "what": what, "by": by, "conversations": conversations}
+    logger.info("audit %s: %s, by %s, conversations=%d", action, what, by, conversations, extra={"fields": fields})
+
+
+def named(**names: str | None) -> str:
+    """For an audit line, as in `conversation '1' user 'ann'`. Clients choose these, so they are quoted and cut."""
+    return " ".join(f"{kind} {name[:_LONGEST_NAME]!r}" for kind, name in names.items() if name)
+
+
+def local_user() -> str:
+    """Who runs a command. A container's user may have no name."""
+    try:
+        return f"local user {getpass.getuser()!r}"
+    except (KeyError, OSError):
+        return "a local user"
+
+
+# Where the lines go, and in which format
+
+
+def configure(log_format: str) -> None:
+    """Take over the logging of the whole process. Commands call this, and a library must not."""
+    logging.basicConfig(stream=sys.stderr, level=logging.WARNING, force=True)
+    set_format(log_format)
+    logging.captureWarnings(True)
+    # Neither format shows these, and every record would look them up.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logger.setLevel(logging.INFO)
+
+
+def set_format(log_format: str) -> None:
+    """The handler stays in place, so no line that another thread logs meanwhile is lost."""
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(_FORMATTERS[log_format])
+
+
+@contextmanager
+def to_stderr(log_format: str = "text") -> Iterator[None]:
+    """For a command that works on the store, so that its audit lines are seen."""
+    handler, level = logging.StreamHandler(), logger.level
+    handler.setFormatter(_FORMATTERS[log_format])
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
+
+
+class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        is_one_line = not (record.exc_info or record.exc_text or record.stack_info)
+        text = record.getMessage() if is_one_line else super().format(record)
+        return f"{_local_time(int(record.created))} {record.levelname} {text}"
+
+
+@lru_cache(maxsize=1)
+def _local_time(second: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
 
 
 class _JsonFormatter(logging.Formatter):
@@ -122,105 +227,4 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
-def configure(log_format: str) -> None:
-    """Take over the logging of the whole process. Commands call this, and a library must not."""
-    logging.basicConfig(stream=sys.stderr, level=logging.WARNING, force=True)
-    set_format(log_format)
-    logging.captureWarnings(True)
-    # Neither format shows these, and every record would look them up.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logger.setLevel(logging.INFO)
-
-
-def set_format(log_format: str) -> None:
-    """The handler stays in place, so no line that another thread logs meanwhile is lost."""
-    for handler in logging.getLogger().handlers:
-        handler.setFormatter(_formatter(log_format))
-
-
-@contextmanager
-def to_stderr(log_format: str = "text") -> Iterator[None]:
-    """For a command that works on the store, so that its audit lines are seen."""
-    handler, level = logging.StreamHandler(), logger.level
-    handler.setFormatter(_formatter(log_format))
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-        logger.removeHandler(handler)
-
-
-def _formatter(log_format: str) -> logging.Formatter:
-    if log_format == "json":
-        return _JsonFormatter()
-    return logging.Formatter("%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-
-
-def request(trace: RequestTrace) -> None:
-    if not logger.isEnabledFor(logging.INFO):
-        return
-    fields = {
-        "request_id": trace.id,
-        "protocol": trace.protocol,
-        "status": trace.status,
-        "error": trace.error or None,
-        "model": trace.model,
-        "tenant": trace.tenant,
-        "conversation": trace.conversation,
-        "action": trace.action,
-        "original_tokens": trace.original,
-        "forwarded_tokens": trace.forwarded,
-        "cost_usd": trace.dollars,
-        "lookups": len(trace.lookups),
-        "ms": round(trace.seconds * 1000, 1),
-        "added_ms": round(trace.added_seconds * 1000, 1),
-    }
-    words = [trace.protocol, str(trace.status)]
-    if trace.error:
-        words.append(trace.error)
-    if trace.call:
-        fields["call"] = trace.call
-        words.append(trace.call)
-    if trace.model:
-        words.append(f"model={trace.model}")
-    if trace.conversation:
-        words.append(f"conversation={trace.conversation}")
-    if trace.action:
-        words.append(f"action={trace.action} tokens={trace.original}->{trace.forwarded}")
-    if trace.lookups:
-        words.append(f"lookups={len(trace.lookups)}")
-    words.append(f"ms={fields['ms']} added_ms={fields['added_ms']} id={trace.id}")
-    if trace.tenant:
-        words.append(f"tenant={trace.tenant}")
-
-    # `logger.info` would search the stack for its caller on every request, so the record is made here.
-    record = logger.makeRecord(
-        logger.name, logging.INFO, fn="", lno=0, msg=" ".join(words), args=(), exc_info=None, extra={"fields": fields}
-    )
-    logger.handle(record)
-
-
-def degraded(kind: DegradedMode, route: str, message: str) -> None:
-    where = f" on route '{route}'" if route else ""
-    logger.warning("%s%s: %s", kind.value, where, message, extra={"fields": {"trouble": kind.value, "route": route}})
-
-
-def local_user() -> str:
-    """Who runs a command. A container's user may have no name."""
-    try:
-        return f"local user {getpass.getuser()!r}"
-    except (KeyError, OSError):
-        return "a local user"
-
-
-def named(**names: str | None) -> str:
-    """For an audit line, as in `conversation '1' user 'ann'`. Clients choose these, so they are quoted and cut."""
-    return " ".join(f"{kind} {name[:_LONGEST_NAME]!r}" for kind, name in names.items() if name)
-
-
-def audit(action: str, what: str, *, by: str, conversations: int) -> None:
-    """An export, delete, erasure, import or migration."""
-    fields = {"audit": action, "what": what, "by": by, "conversations": conversations}
-    logger.info("audit %s: %s, by %s, conversations=%d", action, what, by, conversations, extra={"fields": fields})
+_FORMATTERS = {"text": _TextFormatter(), "json": _JsonFormatter()}

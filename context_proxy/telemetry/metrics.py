@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from context_proxy.telemetry import logs, tracing
-from context_proxy.telemetry.logs import DegradedMode, RequestTrace
+from context_proxy.telemetry import tracing
+from context_proxy.telemetry.logs import DegradedMode, LogObserver, RequestTrace
 
 MULTIPROCESS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
@@ -36,7 +36,7 @@ class ReloadCounts(Collector):
         yield family
 
 
-class Telemetry:
+class Telemetry(LogObserver):
     """The server's Observer: it logs each event, and counts it for /metrics."""
 
     def __init__(self) -> None:
@@ -50,13 +50,14 @@ class Telemetry:
         self._failures = self._counter("summariser_failures", "Summariser calls that failed or were rejected.", "route")
         self._lookups = self._counter("lookups", "Calls of the recall tool.", "route", "outcome")
         self._troubles = self._counter("troubles", "Degraded modes of every kind.", "route", "kind")
-        self._added_latency = Histogram(
+        added_latency = Histogram(
             "context_proxy_added_latency_seconds",
             "Time to the first byte of the reply, less the wait for the provider.",
             labelnames=["route"],
             registry=self._registry,
             buckets=_LATENCY_BUCKETS,
         )
+        self._added_latency = cache(added_latency.labels)
         self.reloads = ReloadCounts()
         self._registry.register(self.reloads)
 
@@ -66,11 +67,11 @@ class Telemetry:
             counter(route)
 
     def request(self, trace: RequestTrace) -> None:
-        logs.request(trace)
+        super().request(trace)
         self._requests(trace.route, trace.protocol, str(trace.status)).inc()
         if trace.status != 200 or not trace.action:
             return
-        self._added_latency.labels(trace.route).observe(trace.added_seconds)
+        self._added_latency(trace.route).observe(trace.added_seconds)
         self._tokens(trace.route, "original").inc(trace.original)
         self._tokens(trace.route, "forwarded").inc(trace.forwarded)
         self._tokens(trace.route, "cached").inc(trace.cached)
@@ -91,7 +92,7 @@ class Telemetry:
             self._dollars(route, "summariser").inc(dollars)
 
     def degraded(self, kind: DegradedMode, route: str, message: str) -> None:
-        logs.degraded(kind, route, message)
+        super().degraded(kind, route, message)
         self.last_degraded[kind, route] = time.time()
         tracing.current().add_event(f"context_proxy.{kind.value}", {"context_proxy.route": route})
         self._troubles(route, kind.value).inc()

@@ -8,7 +8,7 @@ other library in the process, such as LiteLLM, can add spans or attributes that 
 import asyncio
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
 
 from opentelemetry import propagate, trace
@@ -18,6 +18,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 from opentelemetry.util.types import AttributeValue
+from starlette.routing import BaseRoute, Match, Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from context_proxy import __version__
 from context_proxy.errors import ProxyError, UsageError
@@ -38,8 +40,43 @@ class Tracer:
             self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("context_proxy", __version__)
 
-    def request(self, name: str, headers: Mapping[str, str], attributes: Attributes) -> Span:
-        """The span of a request, under the trace that its headers name. NO_SPAN if the sampler leaves it out."""
+    async def serve(
+        self,
+        app: ASGIApp,
+        routes: Sequence[BaseRoute],
+        headers: Mapping[str, str],
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        """Serve a request to `/v1` in a span, under the trace that its headers name, unless the sampler leaves it out.
+
+        Starlette's own middleware would export queries, and the paths under `/context` that name end users.
+        """
+        CURRENT.set(NO_SPAN)  # a request's task may inherit the context of the one before it on the same connection
+        span = self._span_of(scope, routes, headers) if scope["path"].startswith("/v1/") else NO_SPAN
+
+        async def note_status(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                span.set({"http.response.status_code": message["status"]})
+                if message["status"] >= 500:
+                    span.fail(str(message["status"]))
+            await send(message)
+
+        with span:
+            await app(scope, receive, note_status if span.is_recorded else send)
+
+    def _span_of(self, scope: Scope, routes: Sequence[BaseRoute], headers: Mapping[str, str]) -> Span:
+        method = scope["method"]
+        matching = (one for one in routes if isinstance(one, Route) and one.matches(scope)[0] is Match.FULL)
+        route = next((one.path_format for one in matching), None)
+        attributes = {
+            "http.request.method": method,
+            "http.route": route,
+            "url.scheme": scope["scheme"],
+            "url.path": scope["path"] if route else None,  # any other path could hold anything
+        }
+        name = f"{method} {route}" if route else method
         span = self._tracer.start_span(name, propagate.extract(headers), SpanKind.SERVER, _known(attributes))
         return _RecordedSpan(self._tracer, span, conversation="") if span.is_recording() else NO_SPAN
 

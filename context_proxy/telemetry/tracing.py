@@ -12,6 +12,8 @@ from contextvars import ContextVar
 
 from context_proxy.telemetry.logs import RequestTrace
 
+_ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+
 Attributes = Mapping[str, str | int | float | list[str] | None]  # None and "" are left out
 
 
@@ -57,3 +59,11 @@ current = CURRENT.get
 
 def span(name: str, *, conversation: str = "") -> Span:
     return current().child(name, conversation=conversation)
+
+
+def is_wanted(environment: Mapping[str, str]) -> bool:
+    """Whether the `OTEL_*` variables ask for traces. The SDK is not asked, since it is imported only if so."""
+    exporter = environment.get("OTEL_TRACES_EXPORTER", "").strip().lower()
+    if exporter == "none" or environment.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return False
+    return bool(exporter or any(map(environment.get, _ENDPOINT_VARIABLES)))

@@ -22,7 +22,7 @@ from context_proxy.errors import ProxyError
 from context_proxy.providers.upstream import ADMIN, ANONYMOUS, Caller
 from context_proxy.settings.schema import Settings
 
-_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+_PROXY_HEADERS = {"forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip"}
 _PRIVATE_SUFFIXES = (".localhost", ".internal", ".cluster.local")
 _TENANT_HASH_DIGITS = 24
 _UNPARSABLE_HOST = "?.?"  # has a dot, so it does not pass for a name on the local network
@@ -99,7 +99,7 @@ class Access:
     def _is_local(self, scope: Scope, headers: Mapping[str, str]) -> bool:
         # A reverse proxy on this machine makes every caller look local. It shows in its headers or, as with nginx's
         # defaults, in speaking HTTP/1.0.
-        if any(name in headers for name in _PROXY_HEADERS) or scope.get("http_version") == "1.0":
+        if not _PROXY_HEADERS.isdisjoint(headers) or scope.get("http_version") == "1.0":
             return False
         client = scope.get("client")
         if not client:

@@ -1,30 +1,66 @@
-"""The deadlines of a client's connection, which uvicorn lacks: for a request's head, and for reading its reply.
+"""A client's connection: its deadlines, a client that leaves, and a shutdown that cuts its request short.
 
-A connection that misses one is broken off. To its request, that is a client that has left.
+uvicorn has no deadline for a request's head, nor for reading its reply. A connection that misses one is broken off. To
+its request, that is a client that has left.
 """
 
 import asyncio
 import math
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from context_proxy.errors import ProxyError, shutting_down
 from context_proxy.telemetry.logs import DegradedMode, Observer
-from context_proxy.web.bodies import error_response
+from context_proxy.web.replies import error_response
 
 UNREAD_SECONDS = 60.0  # in which a client takes none of what waits for it
 _LOOK_SECONDS = 0.5
-_UNREAD_KEY = "unread_seconds"
+_LAST_WORDS_SECONDS = 2  # a client that has stopped reading must not keep the process alive
+_PEER_KEY = "context_proxy.peer"
 
 
-def limit_unread(scope: Scope, seconds: float) -> None:
-    """Shorten the time for which this request's client may leave its reply unread."""
-    scope[_UNREAD_KEY] = min(seconds, UNREAD_SECONDS)
+class Peer:
+    """What a request knows of its client. Through ASGI alone, it would take a task and a timer to find that out."""
+
+    has_sent_all = False  # so one `receive` gives the rest of the body at once
+    has_left = False
+    unread_seconds = math.inf
+    _on_leaving: Callable[[], None] | None = None
+
+    def __init__(self, keep_reading: Callable[[], None]) -> None:
+        self._keep_reading = keep_reading
+
+    def limit_unread(self, seconds: float) -> None:
+        """Shorten the time for which it may leave its reply unread."""
+        self.unread_seconds = seconds
+
+    def watch(self, on_leaving: Callable[[], None] | None) -> None:
+        """Call this function if it leaves, in place of any earlier one."""
+        self._on_leaving = on_leaving
+        if on_leaving and self.has_left:
+            asyncio.get_running_loop().call_soon(self.note_leaving)
+        elif on_leaving:
+            self._keep_reading()  # a large body pauses the reading, and then nothing would notice
+
+    def note_end_of_request(self) -> None:
+        self.has_sent_all = True
+        self.watch(self._on_leaving)
+
+    def note_leaving(self) -> None:
+        self.has_left = True
+        if self._on_leaving:
+            self._on_leaving()
+
+
+def peer_of(scope: Mapping[str, Any]) -> Peer:
+    return scope.get(_PEER_KEY) or Peer(keep_reading=lambda: None)
 
 
 class Connection(HttpToolsProtocol):
+    _peer: Peer | None = None  # of the latest request
     _head_timer: asyncio.TimerHandle | None = None
     _reading_timer: asyncio.TimerHandle | None = None
     _unread_bytes = math.inf  # at the last look
@@ -44,7 +80,13 @@ class Connection(HttpToolsProtocol):
         if self._head_timer:
             self._head_timer.cancel()
             self._head_timer = None
+        self._peer = cast(Scope, self.scope)[_PEER_KEY] = Peer(self.flow.resume_reading)
         super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if self._peer:
+            self._peer.note_end_of_request()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -64,6 +106,8 @@ class Connection(HttpToolsProtocol):
         for timer in filter(None, (self._head_timer, self._reading_timer)):
             timer.cancel()
         super().connection_lost(exc)
+        if self._peer:
+            self._peer.note_leaving()
 
     def _expect_head(self) -> None:
         if not self._head_timer:
@@ -82,19 +126,13 @@ class Connection(HttpToolsProtocol):
         if unread < self._unread_bytes:
             self._last_read = now
         self._unread_bytes = unread
-        scope: Any = self.scope or {}
-        if now - self._last_read >= scope.get(_UNREAD_KEY, UNREAD_SECONDS):
+        if now - self._last_read >= min(peer_of(self.scope or {}).unread_seconds, UNREAD_SECONDS):
             self.transport.abort()
         else:
             self._reading_timer = self.loop.call_later(_LOOK_SECONDS, self._look)
 
 
-# What becomes of the requests that outlast `server.drain_seconds`.
-#
-# The server cancels them, and shuts the application down straight after. One that has had no reply gets a 503, which
-# its client can retry on another replica. A model's stream gets an error event, from the gateway.
-
-_LAST_WORDS_SECONDS = 2  # a client that has stopped reading must not keep the process alive
+# Shutdown
 
 
 def report_cut_short(observer: Observer, route: str = "") -> ProxyError:
@@ -110,7 +148,12 @@ async def wait_for_cancelled() -> None:
 
 
 class RefuseCancelled:
-    """Middleware for the endpoints that do not answer for their own failures."""
+    """Middleware for the endpoints that do not answer for their own failures.
+
+    The server cancels the requests that outlast `server.drain_seconds`, and shuts the application down straight after.
+    One that has had no reply gets a 503, which its client can retry on another replica. A model's stream gets an error
+    event, from the gateway.
+    """
 
     def __init__(self, app: ASGIApp, observer: Observer) -> None:
         self._app = app

@@ -1,10 +1,11 @@
-"""The /context endpoints for what is stored. openapi.json describes them."""
+"""The /context endpoints for what is stored, which openapi.json describes, and the inspector that calls them."""
 
 from pathlib import Path
 
 from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import FileResponse, Response
+from starlette.responses import FileResponse, RedirectResponse, Response
 from starlette.routing import Match
 from starlette.routing import Route as Endpoint
 from starlette.types import Scope
@@ -21,7 +22,18 @@ from context_proxy.limits import check_name
 from context_proxy.store.conversations import Overview
 from context_proxy.telemetry import logs
 from context_proxy.web.access import Access, headers_of
-from context_proxy.web.bodies import LARGEST_NUMBER, json_response, json_stream, query_number
+from context_proxy.web.replies import LARGEST_NUMBER, json_response, json_stream, query_number
+
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_PAGE_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",
+}
 
 
 class _AnyText(PathConvertor):
@@ -196,3 +208,19 @@ def _selection(request: Request) -> Selection:
         pinned=query.get("pinned") == "true",
         forwarded=query.get("forwarded") == "true",
     )
+
+
+def inspector_endpoints() -> list[Endpoint]:
+    """The inspector's files hold no data, so anyone may load them. What they fetch obeys auth."""
+    files = {path.name: path for path in Path(__file__).with_name("ui").iterdir() if path.suffix in _MEDIA_TYPES}
+
+    async def serve_file(request: Request) -> Response:
+        path = files.get(request.path_params["name"] or "index.html")
+        if path is None:
+            raise HTTPException(404)
+        return FileResponse(path, media_type=_MEDIA_TYPES[path.suffix], headers=_PAGE_HEADERS)
+
+    async def redirect(_: Request) -> Response:
+        return RedirectResponse("ui/")
+
+    return [Endpoint("/ui/{name:path}", serve_file), Endpoint("/", redirect), Endpoint("/ui", redirect)]

@@ -1,8 +1,6 @@
 """OpenAI's Conversations API and stored responses, which the proxy serves from its own store."""
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any, TypedDict
 
 from starlette.requests import Request
@@ -21,7 +19,8 @@ from context_proxy.store.users import Writer
 from context_proxy.telemetry import logs
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access, headers_of
-from context_proxy.web.bodies import Bodies, json_response, json_stream, query_number
+from context_proxy.web.bodies import Bodies
+from context_proxy.web.replies import json_response, json_stream, query_number
 
 # The API's own limits on metadata.
 _MOST_PAIRS = 16
@@ -63,20 +62,20 @@ class ConversationEndpoints:
 
     async def _create(self, request: Request) -> Response:
         caller, writer = self._caller(request), _writer(request)
-        async with self._read(request) as (body, size):
-            items = [] if body.get("items") is None else base.items_of(body, "items", may_be_empty=True)
-            metadata = _metadata(body.get("metadata"))
-            return json_response(await self._conversations.create(caller, metadata, items, size, writer))
+        body, size = await self._read(request)
+        items = [] if body.get("items") is None else base.items_of(body, "items", may_be_empty=True)
+        metadata = _metadata(body.get("metadata"))
+        return json_response(await self._conversations.create(caller, metadata, items, size, writer))
 
     async def _show(self, request: Request) -> Response:
         return json_response(await self._conversations.describe(*self._named(request)))
 
     async def _update(self, request: Request) -> Response:
         named, writer = self._named(request), _writer(request)
-        async with self._read(request) as (body, _):
-            if "metadata" not in body:
-                raise invalid("metadata", "is required")
-            return json_response(await self._conversations.update(*named, _metadata(body["metadata"]), writer))
+        body, _ = await self._read(request)
+        if "metadata" not in body:
+            raise invalid("metadata", "is required")
+        return json_response(await self._conversations.update(*named, _metadata(body["metadata"]), writer))
 
     async def _delete(self, request: Request) -> Response:
         caller, name = self._named(request)
@@ -89,9 +88,9 @@ class ConversationEndpoints:
 
     async def _add_items(self, request: Request) -> Response:
         named, writer = self._named(request), _writer(request)
-        async with self._read(request) as (body, size):
-            items = base.items_of(body, "items")
-            return await json_stream(await self._conversations.add_items(*named, items, size, writer))
+        body, size = await self._read(request)
+        items = base.items_of(body, "items")
+        return await json_stream(await self._conversations.add_items(*named, items, size, writer))
 
     async def _show_item(self, request: Request) -> Response:
         return await json_stream(await self._conversations.item(*self._named(request), request.path_params["item"]))
@@ -122,12 +121,11 @@ class ConversationEndpoints:
     def _named(self, request: Request) -> tuple[Caller, str]:
         return self._caller(request), request.path_params["id"]
 
-    @asynccontextmanager
-    async def _read(self, request: Request) -> AsyncIterator[tuple[Object, int]]:
+    async def _read(self, request: Request) -> tuple[Object, int]:
         """The body and its size. A conversation may be created with no body at all."""
-        async with self._bodies.read(self._access.admit(request.scope).caller, request.receive) as given:
-            data = given or b"{}"
-            yield await run_sized(lambda: parse_body(data, messages_field="items"), json_bytes=len(data)), len(data)
+        caller = self._access.admit(request.scope).caller
+        data = await self._bodies.read(caller, request.scope, request.receive) or b"{}"
+        return await run_sized(lambda: parse_body(data, messages_field="items"), json_bytes=len(data)), len(data)
 
 
 def _writer(request: Request) -> Writer | None:

@@ -1,17 +1,18 @@
-"""The endpoints that call a model. They speak ASGI directly, since every request's overhead counts."""
+"""The endpoints that call a model, those that preview such a call, and the list of models.
+
+Those that call a model speak ASGI directly, since every request's overhead counts.
+"""
 
 import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
-from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route as Endpoint
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine.resent_bytes import parse_body
@@ -30,8 +31,9 @@ from context_proxy.telemetry.logs import Observer, RequestTrace
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
-from context_proxy.web.bodies import Bodies, adapter_for, json_response
-from context_proxy.web.connection import limit_unread, report_cut_short
+from context_proxy.web.bodies import Bodies
+from context_proxy.web.connection import Peer, peer_of, report_cut_short
+from context_proxy.web.replies import adapter_for, json_response
 
 Handler = Callable[[ClientRequest, ResponseWriter], Awaitable[None]]
 
@@ -48,20 +50,6 @@ def model_endpoints(gateway: Gateway, access: Access, observer: Observer, bodies
         endpoint("/v1/messages", "messages", ADAPTERS["messages"], gateway.converse),
         endpoint("/v1/embeddings", "embeddings", ADAPTERS["chat"], gateway.embed),
     ]
-
-
-class Shortcut:
-    """Takes a POST straight to its model endpoint, which handles its own errors and needs no more of the framework."""
-
-    def __init__(self, app: ASGIApp, endpoints: Sequence[Endpoint]) -> None:
-        self._app = app
-        self._by_path = {endpoint.path: endpoint.app for endpoint in endpoints}
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope.get("method") == "POST":
-            app = self._by_path.get(scope["path"], app)
-        await app(scope, receive, send)
 
 
 class AsgiWriter:
@@ -168,30 +156,27 @@ class _ModelEndpoint(TracedEndpoint):
     async def serve(
         self, scope: Scope, receive: Receive, caller: Caller, trace: RequestTrace, writer: AsgiWriter
     ) -> None:
-        async with self._bodies.read(caller, receive) as body:
+        peer = peer_of(scope)
+        with self._bodies.room(caller.tenant):
+            body = await self._bodies.read(caller, scope, receive)
             writer.restart_clock()
-            client = ClientRequest(caller, self._adapter, body, trace, partial(limit_unread, scope))
-            work = self._handler(client, writer)
-            await until_the_client_leaves(work, trace, writer, receive)
+            client = ClientRequest(caller, self._adapter, body, trace, peer.limit_unread)
+            await until_the_client_leaves(self._handler(client, writer), trace, writer, peer)
 
 
-async def until_the_client_leaves(
-    work: Awaitable[None], trace: RequestTrace, writer: AsgiWriter, receive: Receive
-) -> None:
+async def until_the_client_leaves(work: Awaitable[None], trace: RequestTrace, writer: AsgiWriter, peer: Peer) -> None:
     """A client that leaves cancels the work, which closes the provider's call and frees the conversation."""
     task = asyncio.current_task()
     assert task
     client_left = False
 
-    async def watch() -> None:
+    def cancel() -> None:
         nonlocal client_left
-        while (await receive())["type"] != "http.disconnect":
-            pass
         if not writer.finished:
             client_left = True
             task.cancel()
 
-    watcher = asyncio.create_task(watch())
+    peer.watch(cancel)
     try:
         await work
     except asyncio.CancelledError:
@@ -200,13 +185,12 @@ async def until_the_client_leaves(
         trace.status = 499
         trace.error = "client_left"
     finally:
-        watcher.cancel()
-
-
-# /context/preview, and the two endpoints that count tokens, which are previews too.
+        peer.watch(None)
 
 
 class PreviewEndpoints:
+    """/context/preview, and the two endpoints that count tokens, which are previews too."""
+
     def __init__(self, access: Access, gateway: Gateway, bodies: Bodies, first_model: str | None) -> None:
         """`first_model` is the route that counts a request which names none."""
         self._access = access
@@ -225,18 +209,18 @@ class PreviewEndpoints:
         protocol = request.query_params.get("protocol", "chat")
         if protocol not in ADAPTERS:
             raise invalid("protocol", f"must be one of {', '.join(ADAPTERS)}")
-        async with self._read(request) as data:
-            plan, headers = await self._dry_run(request, protocol, data)
-            return json_response({**plan.body, "model": plan.target.model}, headers=dict(headers))
+        data = await self._read(request)
+        plan, headers = await self._dry_run(request, protocol, data)
+        return json_response({**plan.body, "model": plan.target.model}, headers=dict(headers))
 
     async def _count_tokens(self, request: Request) -> Response:
-        async with self._read(request) as data:
-            return await self._count(request, "messages", data, {})
+        data = await self._read(request)
+        return await self._count(request, "messages", data, {})
 
     async def _input_tokens(self, request: Request) -> Response:
-        async with self._read(request) as data:
-            filled = await run_sized(lambda: _with_defaults(data, self._first_model), json_bytes=2 * len(data))
-            return await self._count(request, "responses", filled, {"object": "response.input_tokens"})
+        data = await self._read(request)
+        filled = await run_sized(lambda: _with_defaults(data, self._first_model), json_bytes=2 * len(data))
+        return await self._count(request, "responses", filled, {"object": "response.input_tokens"})
 
     async def _count(self, request: Request, protocol: str, body: bytes, fields: Object) -> Response:
         """What would be forwarded, so that an agent does not compact a history which the proxy keeps in bounds."""
@@ -247,8 +231,8 @@ class PreviewEndpoints:
         tokens = round(plan.forwarded_tokens * (plan.profile.scale or 1))
         return json_response({**fields, "input_tokens": tokens}, headers=dict(headers))
 
-    def _read(self, request: Request) -> AbstractAsyncContextManager[bytes]:
-        return self._bodies.read(self._access.admit(request.scope).caller, request.receive)
+    async def _read(self, request: Request) -> bytes:
+        return await self._bodies.read(self._access.admit(request.scope).caller, request.scope, request.receive)
 
     async def _dry_run(self, request: Request, protocol: str, body: bytes) -> Preview:
         caller = self._access.admit(request.scope).caller
@@ -266,10 +250,9 @@ def _with_defaults(data: bytes, model: str | None) -> bytes:
     return jsonio.dumps(body)
 
 
-# The list of models, which the proxy answers by itself.
+class ModelList:
+    """The list of models, which the proxy answers by itself."""
 
-
-class LookupEndpoints:
     def __init__(self, access: Access, providers: Providers, routes: Sequence[Route]) -> None:
         self._access = access
         self._providers = providers

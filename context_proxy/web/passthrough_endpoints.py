@@ -24,8 +24,10 @@ from context_proxy.settings.schema import Route
 from context_proxy.telemetry.logs import Observer, RequestTrace
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
-from context_proxy.web.bodies import Bodies, SharedReceive, adapter_for, body_chunks, describe_call, read_form
+from context_proxy.web.bodies import Bodies, body_chunks
+from context_proxy.web.connection import peer_of
 from context_proxy.web.model_endpoints import AsgiWriter, TracedEndpoint, until_the_client_leaves
+from context_proxy.web.replies import adapter_for, describe_call
 
 # These name a model, and leave nothing behind at the provider.
 _MODEL_PATHS = (
@@ -75,14 +77,14 @@ class _ToModel(TracedEndpoint):
         body: Object | Form
         async with AsyncExitStack() as held:
             if caller.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-                body = await held.enter_async_context(read_form(caller, receive, self._bodies))
+                body = await held.enter_async_context(self._bodies.read_form(caller, receive))
             else:
-                data = await held.enter_async_context(self._bodies.read(caller, receive))
+                data = await self._bodies.read(caller, scope, receive)
                 body = await run_sized(lambda: parse_body(data, messages_field=""), json_bytes=len(data))
             writer.restart_clock()
             client = ClientRequest(caller, adapter_for(scope), b"", trace)
             work = self._passthrough.to_model(client, self._path, body, writer)
-            await until_the_client_leaves(work, trace, writer, receive)
+            await until_the_client_leaves(work, trace, writer, peer_of(scope))
 
 
 class _ToAccount(TracedEndpoint):
@@ -108,7 +110,7 @@ class _ToAccount(TracedEndpoint):
             query=caller.query,
         )
         client = ClientRequest(caller, adapter_for(scope), b"", trace)
-        await _stream_on(self._passthrough.to_account, client, request, receive, writer)
+        await _stream_on(self._passthrough.to_account, client, request, scope, receive, writer)
 
 
 class _ToProgramProvider(TracedEndpoint):
@@ -122,20 +124,20 @@ class _ToProgramProvider(TracedEndpoint):
         trace.call = describe_call(scope)
         about_body = {name: value for name, value in caller.headers.items() if name.startswith("content-")}
         request = RawRequest(scope["method"], scope["raw_path"].decode("latin-1"), None, about_body)
-        await _stream_on(self._send, ClientRequest(caller, adapter_for(scope), b"", trace), request, receive, writer)
+        client = ClientRequest(caller, adapter_for(scope), b"", trace)
+        await _stream_on(self._send, client, request, scope, receive, writer)
 
 
 async def _stream_on(
     send: Callable[[ClientRequest, RawRequest, ResponseWriter], Awaitable[None]],
     client: ClientRequest,
     request: RawRequest,
+    scope: Scope,
     receive: Receive,
     writer: AsgiWriter,
 ) -> None:
     """Sends the request with the client's body, which goes on as it comes, in whatever encoding it has."""
     headers = client.caller.headers
     if headers.get("content-length", "0") != "0" or "transfer-encoding" in headers:
-        shared = SharedReceive(receive)
-        request = request._replace(body=body_chunks({}, shared.body, most_mb=math.inf, is_held=False))
-        receive = shared.after_body
-    await until_the_client_leaves(send(client, request, writer), client.trace, writer, receive)
+        request = request._replace(body=body_chunks({}, receive, most_mb=math.inf, is_held=False))
+    await until_the_client_leaves(send(client, request, writer), client.trace, writer, peer_of(scope))

@@ -17,12 +17,7 @@ from context_proxy.telemetry.logs import DegradedMode
 from context_proxy.telemetry.metrics import Telemetry
 from context_proxy.text.jsonio import Object
 from context_proxy.web.access import Access
-from context_proxy.web.bodies import json_response
-
-# The degraded modes that are in force, in any process that shares the store.
-#
-# Each process notes when it last met each mode on each route, and writes that to the store with an expiry. Only the
-# mode and the route's name are shared: a warning's text may name another tenant's request.
+from context_proxy.web.replies import json_response
 
 SHARE_SECONDS = 2
 _SUBJECT = "degraded"  # among the learned limits, whose own subjects have spaces
@@ -32,6 +27,12 @@ _LEARNED = (DegradedMode.OVERFLOW, DegradedMode.QUIRK)
 
 
 class Troubles:
+    """The degraded modes that are in force, in any process that shares the store.
+
+    Each process notes when it last met each mode on each route, and writes that to the store with an expiry. Only the
+    mode and the route's name are shared: a warning's text may name another tenant's request.
+    """
+
     def __init__(self, store: Store, telemetry: Telemetry) -> None:
         self._store = store
         self._last_seen = telemetry.last_degraded

@@ -10,7 +10,7 @@ import pytest
 from opentelemetry import trace
 
 from context_proxy.telemetry import otel
-from context_proxy.web.app import wants_tracing
+from context_proxy.telemetry.tracing import is_wanted
 from testbed import replies
 from testbed.process import ProxyProcess, eventually
 from testbed.provider import Raw, error, note_tags
@@ -321,7 +321,7 @@ def test_a_collector_that_hangs_holds_up_no_request_and_no_shutdown(collector, s
     ],
 )
 def test_which_variables_turn_it_on(variables, wanted):
-    assert wants_tracing({f"OTEL_{name}": value for name, value in variables.items()}) == wanted
+    assert is_wanted({f"OTEL_{name}": value for name, value in variables.items()}) == wanted
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,8 @@ def connected(rig, data):
         yield client
 
 
-def streamed_turn():
-    body = json.dumps({"model": "chat", "stream": True, "messages": [user("Go.")]})
+def streamed_turn(padding=0):
+    body = json.dumps({"model": "chat", "stream": True, "messages": [user("Go.")], "padding": "x" * padding})
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\n{APPENDED}\r\nContent-Length: {len(body)}"
     return f"{head}\r\n\r\n{body}"
 
@@ -53,6 +53,15 @@ def test_a_reply_may_take_longer_than_a_head(start, provider):
     rig._server.config.timeout_keep_alive = 0.3
     provider.answer = lambda _: Say("Late.", delay=0.6)
     assert "Late." in rig.client().send([user("Go.")]).text
+
+
+@pytest.mark.parametrize("padding", [0, 70_000, 3_000_000])
+def test_a_client_that_leaves_is_noticed_though_its_body_paused_the_reading(start, provider, padding):
+    rig = start()
+    provider.answer = lambda _: Say("Late.", delay=60)
+    with connected(rig, streamed_turn(padding)):
+        eventually(lambda: provider.seen)
+    eventually(lambda: rig.metric('requests_total{protocol="chat",route="chat",status="499"') == 1)
 
 
 def test_a_stream_that_is_not_read_frees_its_conversation_within_the_routes_timeout(start, provider, monkeypatch):
