@@ -41,27 +41,27 @@ _MESSAGE_BYTES = 350
 _NOTE_BYTES = 350
 
 
-class Size(NamedTuple):
+class _Size(NamedTuple):
     conversations: int = 0
     messages: int = 0
     text_bytes: int = 0
     notes: int = 0
 
-    def plus(self, past: PastConversation, times: int = 1) -> "Size":
-        return Size(
+    def plus(self, past: PastConversation, times: int = 1) -> "_Size":
+        return _Size(
             self.conversations + times,
             self.messages + times * len(past.messages),
             self.text_bytes + times * past.text_bytes,
             self.notes + times * len(past.notes),
         )
 
-    def share_of(self, bound: "Size") -> float:
+    def share_of(self, bound: "_Size") -> float:
         return max(
             self.conversations / bound.conversations, self.messages / bound.messages, self.text_bytes / bound.text_bytes
         )
 
 
-BOUND = Size(conversations=2000, messages=100_000, text_bytes=32 * 2**20)  # docs/memory.md states it
+BOUND = _Size(conversations=2000, messages=100_000, text_bytes=32 * 2**20)  # docs/memory.md states it
 
 
 class Owner(NamedTuple):
@@ -77,7 +77,7 @@ class UserMemory:
         self.states: dict[type, Any] = {}  # what the sources of recall keep of it, such as their indexes
         self.listed: dict[int, Listed] = {}
         self.broken: dict[int, Listed] = {}  # left out, and not read again until they change
-        self.size = Size()
+        self.size = _Size()
         self.since = _EVER
         self.most_share = _GROWTH  # of the bound; more if one conversation took it far past that
         self.checked: tuple[int, Checksum] | None = None  # with the conversation that was left out
@@ -215,7 +215,7 @@ class Memories:
             observer=self._cache.observer,
             add_handles=self._cache.add_handles,
         )
-        kept, read, size = {selected.but}, [], Size()
+        kept, read, size = {selected.but}, [], _Size()
         newest = await recall.newest(self._store, selected, routes, BOUND.conversations)
         memory.broken = {listed.uid: listed for listed in newest if memory.broken.get(listed.uid) == listed}
         for listed in newest:

@@ -1,8 +1,9 @@
-"""When messages were said. They carry no time, so it is that of the request in which the proxy saw them arrive.
+"""When messages were said, and the past days that a question names, such as "yesterday" or "on 3 May".
 
-That holds only for a conversation that is passing through. A history that comes in bulk was written at some earlier
-time, which nobody knows: the first request of an old chat, or all that follows an edit. Of such a request, only the
-last message and the reply are dated. An import has the times that its file gives, if any.
+Messages carry no time, so it is that of the request in which the proxy saw them arrive. That holds only for a
+conversation that is passing through. A history that comes in bulk was written at some earlier time, which nobody knows:
+the first request of an old chat, or all that follows an edit. Of such a request, only the last message and the reply
+are dated. An import has the times that its file gives, if any.
 
 Days are those of UTC, counted from 1970-01-01.
 """
@@ -21,6 +22,33 @@ WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", 
 _EPOCH = date(1970, 1, 1)
 _DAY_SECONDS = 86400
 _MOST_LIVE_USER_MESSAGES = 4  # a question with a client's notes; more is a backlog, as in a group chat
+
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {name[:3]: number for number, name in enumerate(_MONTHS.split(), 1)}
+_NUMBERS = "one two three four five six seven eight nine ten eleven twelve"
+_COUNTS = {"a": 1, **{word: number for number, word in enumerate(_NUMBERS.split(), 1)}}
+_WEEKDAY_NAMES = [name.lower() for name in WEEKDAYS]
+
+_MONTH = "|".join([*_MONTHS.split(), *_MONTH_NUMBERS, "sept"])
+_ORDINAL = "(?:st|nd|rd|th)?"
+# docs/compression.md lists these. French "hier" is left out, since it is "here" in German and Dutch.
+_FORMS = re.compile(
+    rf"""\b(?:
+        (?P<two_days>day\ before\ yesterday|vorgestern|anteayer|anteontem|позавчера)
+      | (?P<one_day>yesterday|last\ night|gestern|gisteren|ayer|ontem|ieri|вчера)
+      | (?P<count>[0-9]{{1,3}}|{"|".join(_COUNTS)})\ (?P<unit>day|week)s?\ ago
+      | (?:last|on)\ (?P<weekday>{"|".join(_WEEKDAY_NAMES)})
+      | last\ (?P<period>weekend|week|month)
+      | (?P<iso>[0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}})
+      | (?:(?P<day>[0-9]{{1,2}}){_ORDINAL}\ (?:of\ )?(?P<month>{_MONTH})(?!\ (?:be|have|not)\b)
+          | (?P<month_first>{_MONTH})\.?\ (?P<day_last>[0-9]{{1,2}}){_ORDINAL}
+        )(?:,?\ (?P<year>[0-9]{{4}}))?
+    )\b
+    | (?P<unspaced_two_days>前天|一昨日|おととい|그저께)
+    | (?P<unspaced_one_day>昨天|昨日|きのう|어제)
+    """,
+    re.VERBOSE,
+)
 
 
 class Dating(NamedTuple):
@@ -62,36 +90,6 @@ def note_request(times: Times, latest_first: Iterable[Message], length: int, tim
         times.update((message.id, None) for message in sent[:-1])
     else:
         times.update((message.id, time_before) for message in reply_before)
-
-
-# The past days that a question names, such as "yesterday" or "on 3 May". docs/compression.md lists the forms.
-
-_MONTHS = "january february march april may june july august september october november december"
-_MONTH_NUMBERS = {name[:3]: number for number, name in enumerate(_MONTHS.split(), 1)}
-_NUMBERS = "one two three four five six seven eight nine ten eleven twelve"
-_COUNTS = {"a": 1, **{word: number for number, word in enumerate(_NUMBERS.split(), 1)}}
-_WEEKDAY_NAMES = [name.lower() for name in WEEKDAYS]
-
-_MONTH = "|".join([*_MONTHS.split(), *_MONTH_NUMBERS, "sept"])
-_ORDINAL = "(?:st|nd|rd|th)?"
-# French "hier" is left out, since it is "here" in German and Dutch.
-_FORMS = re.compile(
-    rf"""\b(?:
-        (?P<two_days>day\ before\ yesterday|vorgestern|anteayer|anteontem|позавчера)
-      | (?P<one_day>yesterday|last\ night|gestern|gisteren|ayer|ontem|ieri|вчера)
-      | (?P<count>[0-9]{{1,3}}|{"|".join(_COUNTS)})\ (?P<unit>day|week)s?\ ago
-      | (?:last|on)\ (?P<weekday>{"|".join(_WEEKDAY_NAMES)})
-      | last\ (?P<period>weekend|week|month)
-      | (?P<iso>[0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}})
-      | (?:(?P<day>[0-9]{{1,2}}){_ORDINAL}\ (?:of\ )?(?P<month>{_MONTH})(?!\ (?:be|have|not)\b)
-          | (?P<month_first>{_MONTH})\.?\ (?P<day_last>[0-9]{{1,2}}){_ORDINAL}
-        )(?:,?\ (?P<year>[0-9]{{4}}))?
-    )\b
-    | (?P<unspaced_two_days>前天|一昨日|おととい|그저께)
-    | (?P<unspaced_one_day>昨天|昨日|きのう|어제)
-    """,
-    re.VERBOSE,
-)
 
 
 def names_a_day(text: str) -> bool:

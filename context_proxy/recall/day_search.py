@@ -31,12 +31,56 @@ from context_proxy.store.recall import RequestTime, message_times, request_times
 from context_proxy.telemetry.logs import Observer, store_optional
 from context_proxy.text.plain import clip
 
-# Keeps the times of each conversation's messages, as dates.py works them out from its requests.
-#
-# The requests are read from the store once. After that the snapshot has the new ones, so a warm turn needs no query.
-# Imported messages have no request. Their times are stored, and are read again only if another import adds to them.
+_QUESTION_CHARACTERS = 600  # a day in the middle of a longer message is part of some pasted text
+_MOST_MESSAGES = 160
+_SCORES = {Role.USER: 1.0, Role.MIXED: 0.6, Role.ASSISTANT: 0.6, Role.SYSTEM: 0.3, Role.TOOL: 0.3}
 
-_ENTRY_BYTES = 60
+# "What did we discuss yesterday?" has only its day to go by. A question with a subject may mention a day in passing, so
+# there a day's messages, which all lift each other as neighbours, must stay below the best match of the words.
+_WEIGHT_ALONE = 1.0
+_WEIGHT_BESIDE_A_SUBJECT = 0.3
+_MATCH = 0.3  # a day says little by itself: "Is it going to rain today?" names one too
+
+_ENTRY_BYTES = 60  # memory, for one message's time
+
+
+class DaySearch(Source):
+    def __init__(self, arrivals: "Arrivals") -> None:
+        self._arrivals = arrivals
+
+    def applies(self, query: RecallQuery) -> bool:
+        has_earlier_days = query.memory is not None or not self._arrivals.began_today(query.conversation)
+        return has_earlier_days and names_a_day(clip(query.question, _QUESTION_CHARACTERS))
+
+    async def search(self, query: RecallQuery) -> list[Ranking]:
+        dating = await self._arrivals.dating(query)
+        if dating is None:
+            return []
+        question, corpus = clip(query.question, _QUESTION_CHARACTERS), query.corpus
+        days = days_named(question, as_date(dating.today))
+        # In a memory every message has a time, so most of its conversations can be passed over.
+        branches = (one for one in corpus.branches() if not corpus.is_memory or _spans_any(one, days, dating))
+        candidates = list(chain.from_iterable(branches))
+        messages = await run_sized(lambda: _arrived(candidates, days, dating, corpus), messages_walked=len(candidates))
+        openings = await run_sized(
+            lambda: [found for message in messages for found in read_passages([message], corpus.reader)[:1]],
+            text_bytes=sum(len(message.payload) for message in messages),
+        )
+        scores = {found.passage: _SCORES[found.message.role] for found in openings}
+        has_subject = len(plain_terms(without_days(question))) > 1
+        weight = _WEIGHT_BESIDE_A_SUBJECT if has_subject else _WEIGHT_ALONE
+        return [Ranking("day", scores, weight, match=_MATCH * weight)] if scores else []
+
+
+def _spans_any(branch: Path, days: set[int], dating: Dating) -> bool:
+    first, last = dating.days_ago(branch[0]) or 0, dating.days_ago(branch[-1]) or 0
+    return any(first >= days_ago >= last for days_ago in days)
+
+
+def _arrived(candidates: Path, days: set[int], dating: Dating, corpus: Corpus) -> list[Message]:
+    """The hidden messages of so many days ago. Of too many, what people wrote is taken first."""
+    messages = [one for one in candidates if dating.days_ago(one) in days and corpus.is_hidden(one.index)]
+    return sorted(messages, key=lambda message: -_SCORES[message.role])[:_MOST_MESSAGES]
 
 
 class _Log:
@@ -53,6 +97,12 @@ class _Log:
 
 
 class Arrivals:
+    """Keeps the times of each conversation's messages, as dates.py works them out from its requests.
+
+    The requests are read from the store once. After that the snapshot has the new ones, so a warm turn needs no query.
+    Imported messages have no request. Their times are stored, and are read again only if another import adds to them.
+    """
+
     def __init__(self, store: Store, observer: Observer) -> None:
         self._store = store
         self._observer = observer
@@ -140,53 +190,3 @@ def _added(known: Times, requests: Sequence[RequestTime], snapshot: Conversation
         # A run repeats the messages of another branch, so they came in bulk.
         note_request(times, snapshot.messages.ancestry_up_to_a_run(request.reply), request.length, request.time)
     return added
-
-
-_QUESTION_CHARACTERS = 600  # a day in the middle of a longer message is part of some pasted text
-_MOST_MESSAGES = 160
-_SCORES = {Role.USER: 1.0, Role.MIXED: 0.6, Role.ASSISTANT: 0.6, Role.SYSTEM: 0.3, Role.TOOL: 0.3}
-
-# "What did we discuss yesterday?" has only its day to go by. A question with a subject may mention a day in passing, so
-# there a day's messages, which all lift each other as neighbours, must stay below the best match of the words.
-_WEIGHT_ALONE = 1.0
-_WEIGHT_BESIDE_A_SUBJECT = 0.3
-_MATCH = 0.3  # a day says little by itself: "Is it going to rain today?" names one too
-
-
-class DaySearch(Source):
-    def __init__(self, arrivals: Arrivals) -> None:
-        self._arrivals = arrivals
-
-    def applies(self, query: RecallQuery) -> bool:
-        has_earlier_days = query.memory is not None or not self._arrivals.began_today(query.conversation)
-        return has_earlier_days and names_a_day(clip(query.question, _QUESTION_CHARACTERS))
-
-    async def search(self, query: RecallQuery) -> list[Ranking]:
-        dating = await self._arrivals.dating(query)
-        if dating is None:
-            return []
-        question, corpus = clip(query.question, _QUESTION_CHARACTERS), query.corpus
-        days = days_named(question, as_date(dating.today))
-        # In a memory every message has a time, so most of its conversations can be passed over.
-        branches = (one for one in corpus.branches() if not corpus.is_memory or _spans_any(one, days, dating))
-        candidates = list(chain.from_iterable(branches))
-        messages = await run_sized(lambda: _arrived(candidates, days, dating, corpus), messages_walked=len(candidates))
-        openings = await run_sized(
-            lambda: [found for message in messages for found in read_passages([message], corpus.reader)[:1]],
-            text_bytes=sum(len(message.payload) for message in messages),
-        )
-        scores = {found.passage: _SCORES[found.message.role] for found in openings}
-        has_subject = len(plain_terms(without_days(question))) > 1
-        weight = _WEIGHT_BESIDE_A_SUBJECT if has_subject else _WEIGHT_ALONE
-        return [Ranking("day", scores, weight, match=_MATCH * weight)] if scores else []
-
-
-def _spans_any(branch: Path, days: set[int], dating: Dating) -> bool:
-    first, last = dating.days_ago(branch[0]) or 0, dating.days_ago(branch[-1]) or 0
-    return any(first >= days_ago >= last for days_ago in days)
-
-
-def _arrived(candidates: Path, days: set[int], dating: Dating, corpus: Corpus) -> list[Message]:
-    """The hidden messages of so many days ago. Of too many, what people wrote is taken first."""
-    messages = [one for one in candidates if dating.days_ago(one) in days and corpus.is_hidden(one.index)]
-    return sorted(messages, key=lambda message: -_SCORES[message.role])[:_MOST_MESSAGES]

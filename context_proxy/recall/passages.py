@@ -1,4 +1,4 @@
-"""Splitting messages into the passages that are searched and recalled."""
+"""What recall reads: a corpus of messages, the passages that they split into, and the calls that results answer."""
 
 import re
 from abc import ABC, abstractmethod
@@ -31,6 +31,23 @@ from context_proxy.text.plain import split
 # Stored vectors are keyed by a passage's start, so these sizes are part of the store's format.
 _PASSAGE_BYTES = {Role.USER: 3000, Role.SYSTEM: 3000, Role.ASSISTANT: 1600, Role.TOOL: 900, Role.MIXED: 900}
 _MATCHED_LETTERS = 5
+_ASSISTANT = Role.ASSISTANT  # an enum is slow to give a member, and a ranking asks of hundreds of messages
+
+Scores = dict[Passage, float]
+
+# Memory.
+_ROW_BYTES = 80
+_PARTIAL_ROW_BYTES = 200
+
+# A call in brief.
+_LONGEST_NAME = 40
+_NOT_IN_A_NAME = re.compile(r"[^\w.-]+")
+_LONGEST_SUBJECT = 100  # characters
+_MOST_SUBJECTS = 2  # a search has both a pattern and a place
+_SUBJECT_ARGUMENT = re.compile(r"(?:path|file|file_?name|cmd|command|pattern|query|url)s?\Z", re.IGNORECASE)
+_FENCE = re.compile("<{3,}")
+
+_MANY_MESSAGES = 64  # between a call and its result
 
 
 class Messages(Protocol):
@@ -50,6 +67,11 @@ class Corpus(ABC):
     @abstractmethod
     def following(self, message: Message) -> Message | None:
         """The next one in its conversation."""
+
+    def is_call(self, message: Message) -> bool:
+        """Whether it is a reply with a tool's result after it."""
+        after = self.following(message) if message.role is _ASSISTANT else None
+        return after is not None and after.role in RESULT_ROLES
 
     @abstractmethod
     def around(self, address: int, distance: int) -> Path:
@@ -89,10 +111,6 @@ class PassageText(NamedTuple):
     answers: tuple[str, ...] = ()  # the IDs of the calls whose results start in it
 
 
-def text_of(passage: Passage, message_text: str) -> str:
-    return message_text if passage.is_whole else message_text[passage.start : passage.end]
-
-
 def read_passages(messages: Iterable[Message], reader: MessageReader) -> list[PassageText]:
     found: list[PassageText] = []
     for message in messages:
@@ -102,12 +120,6 @@ def read_passages(messages: Iterable[Message], reader: MessageReader) -> list[Pa
         else:
             found += [PassageText(message, one, text_of(one, text)) for one in split_passages(message, text)]
     return found
-
-
-def masked_texts(passages: Sequence[PassageText], reader: MessageReader) -> list[str]:
-    """Each message is masked as a whole, since a credential may reach over several of its passages."""
-    texts = {message: masked(reader.text(message)) for message in {found.message for found in passages}}
-    return [text_of(found.passage, texts[found.message]) for found in passages]
 
 
 def _with_parts(message: Message, content: Content) -> Iterator[PassageText]:
@@ -122,8 +134,27 @@ def _with_parts(message: Message, content: Content) -> Iterator[PassageText]:
         )
 
 
+def split_passages(message: Message, text: str) -> list[Passage]:
+    # Where a character takes several bytes it also takes more tokens, so passages hold fewer of them.
+    size_in_bytes = max(len(text.encode("utf-8", "replace")), 1)
+    characters = _PASSAGE_BYTES[message.role] * len(text) // size_in_bytes
+    if len(text) > characters:
+        return [Passage(message.index, start, end) for start, end in split(text, characters)]
+    return [Passage(message.index)] if text.strip() else []
+
+
 def may_be_split(message: Message) -> bool:
     return len(message.payload) > _PASSAGE_BYTES[message.role]
+
+
+def text_of(passage: Passage, message_text: str) -> str:
+    return message_text if passage.is_whole else message_text[passage.start : passage.end]
+
+
+def masked_texts(passages: Sequence[PassageText], reader: MessageReader) -> list[str]:
+    """Each message is masked as a whole, since a credential may reach over several of its passages."""
+    texts = {message: masked(reader.text(message)) for message in {found.message for found in passages}}
+    return [text_of(found.passage, texts[found.message]) for found in passages]
 
 
 def closest_passage(message: Message, text: str, words: str) -> Passage:
@@ -137,26 +168,8 @@ def closest_passage(message: Message, text: str, words: str) -> Passage:
     return max(split_passages(message, text), key=matches, default=Passage(message.index))
 
 
-def split_passages(message: Message, text: str) -> list[Passage]:
-    # Where a character takes several bytes it also takes more tokens, so passages hold fewer of them.
-    size_in_bytes = max(len(text.encode("utf-8", "replace")), 1)
-    characters = _PASSAGE_BYTES[message.role] * len(text) // size_in_bytes
-    if len(text) > characters:
-        return [Passage(message.index, start, end) for start, end in split(text, characters)]
-    return [Passage(message.index)] if text.strip() else []
-
-
-# Which passage each row of a search engine stands for.
-
-Scores = dict[Passage, float]
-
-# Memory.
-_ROW_BYTES = 80
-_PARTIAL_ROW_BYTES = 200
-
-
 class PassageIndex:
-    """Rows are numbered from zero, in the order in which they were added to the engine.
+    """Which passage each row of a search engine stands for. Rows count from zero, in the order of adding.
 
     All the branches of a conversation share one index, and a search keeps only the hits on its own.
     """
@@ -200,25 +213,16 @@ class PassageIndex:
 
     def hidden_hits(self, rows: Mapping[int, float], corpus: Corpus) -> Scores:
         """The hits whose message is still at its address, and that the model does not already have."""
-        is_hidden, messages = corpus.is_hidden, corpus.messages
+        is_hidden, messages, partial = corpus.is_hidden, corpus.messages, self._partial
         hits = {}
         for row, score in rows.items():
             index = self._indexes[row]
             if is_hidden(index) and messages[index].id == self._ids[row]:
-                hits[self._partial.get(row) or Passage(index)] = score
+                hits[partial[row] if row in partial else Passage(index)] = score
         return hits
 
 
-# Which call a tool result answers, and a few words that say what the call was for.
-
-_LONGEST_NAME = 40
-_NOT_IN_A_NAME = re.compile(r"[^\w.-]+")
-_LONGEST_SUBJECT = 100  # characters
-_MOST_SUBJECTS = 2  # a search has both a pattern and a place
-_SUBJECT_ARGUMENT = re.compile(r"(?:path|file|file_?name|cmd|command|pattern|query|url)s?\Z", re.IGNORECASE)
-_FENCE = re.compile("<{3,}")
-
-_MANY_MESSAGES = 64
+# Calls.
 
 
 class ToolCall(NamedTuple):
@@ -298,21 +302,24 @@ def _quoted(text: str, gap: str) -> str:
     return jsonio.dumps(_FENCE.sub("<<", " ".join(text.split()))).decode()
 
 
-# A message as the recall tool searches and shows it: in sections, each with one speaker.
-#
-# Each tool result is a section, and so is what stands between or around them. A call's arguments are decoded, so that
-# code has its real line breaks and quotes:
-#
-#     [calls edit]
-#     path:
-#     src/app.py
-#     edits[0].old:
-#     print("hello")
-#
-# That is why the tool's offsets are not those of `Content.text()`. They count through the sections, one after another.
+# Sections.
 
 
 class Section(Struct, frozen=True, eq=False):
+    """A message as the recall tool searches and shows it is in sections, each with one speaker.
+
+    Each tool result is a section, and so is what stands between or around them. A call's arguments are decoded, so that
+    code has its real line breaks and quotes:
+
+        [calls edit]
+        path:
+        src/app.py
+        edits[0].old:
+        print("hello")
+
+    That is why the tool's offsets are not those of `Content.text()`. They count through the sections, one by one.
+    """
+
     ref: Ref  # the narrowest one that reads it
     offset: int  # where it starts in the text that this ref reads
     text: str
@@ -339,14 +346,6 @@ def sections_of(content: Content, index: int) -> list[Section]:
             sections.append(Section(Ref(index), offset, text, role, content.name, result))
         offset += len(text)
     return sections
-
-
-def tool_name(section: Section, messages: Messages, reader: MessageReader) -> str:
-    """The tool whose result this is; empty if it is none, or if its call is not on the path."""
-    if section.result is None:
-        return ""
-    call = Calls(messages, reader).answered_by(messages[section.ref.message], section.result.id)
-    return call.part.name if call else ""
 
 
 def _grouped(content: Content) -> list[tuple[Part | None, list[str]]]:

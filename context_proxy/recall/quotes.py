@@ -22,7 +22,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from context_proxy.history.conversation import conversation_of
-from context_proxy.history.message import MESSAGE_OVERHEAD, Content, Kind, Message, MessageReader, Role
+from context_proxy.history.message import MESSAGE_OVERHEAD, RESULT_ROLES, Content, Kind, Message, MessageReader, Role
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Passage, Recalled
 from context_proxy.recall.dates import WEEKDAYS, as_date
 from context_proxy.recall.passages import Calls, Messages, in_brief, text_of
@@ -36,7 +36,7 @@ _NEXT_CONVERSATION = "Another conversation"
 CLOSING = "END OF RECORD\n\n"
 _UNANSWERED = " (call without its result)"
 
-# Tokens, with the short fence. tests/recall/test_rendering.py checks that they are enough.
+# Tokens, with the short fence. tests/recall/test_quotes.py checks that they are enough.
 _FRAME_TOKENS = 27
 _MEMORY_FRAME_TOKENS = 37
 _NEXT_CONVERSATION_TOKENS = 4
@@ -47,16 +47,40 @@ _UNDATED_LINE_TOKENS = 4
 
 _SPEAKERS = {role: role.name for role in Role}  # an enum's `name` is slow, and a turn may quote a hundred messages
 
-
 _CallKey = tuple[int, str]  # its message and its ID, since some providers use the same IDs in every reply
 
 
-class Quote(Struct, frozen=True):
-    speaker: str
-    text: str
-    is_excerpt: bool = False
-    makes: tuple[_CallKey, ...] = ()
-    answers: _CallKey | None = None
+def render_recalled(
+    recalled: Recalled, messages: Messages, reader: MessageReader, version: int = LAYOUT_VERSION
+) -> str:
+    """The text that goes in front of the user's message. It depends on no clock, so it stays the same."""
+    if version == 1:
+        return _render_version_1(recalled.passages, messages, reader)
+    quotes = Quoter(messages, reader, version).quotes(_joined(recalled.passages))
+    blocks = [f"{quote.speaker}\n{quote.text}" for quote in quotes]
+    fence = fence_for("\n".join(blocks))
+    answered = {quote.answers for quote in quotes}
+    dates = list(reversed(recalled.dates))
+    conversation = conversation_of(recalled.passages[0].message)
+    is_memory = conversation != 0
+    fenced = [f"{MEMORY_OPENING if is_memory else OPENING} Only {fence} lines name a speaker."]
+    for quote, block in zip(quotes, blocks, strict=True):
+        if is_memory and conversation_of(quote.message) != conversation:
+            conversation = conversation_of(quote.message)
+            fenced.append(_NEXT_CONVERSATION)
+        date = None
+        while dates and dates[-1].message <= quote.message:
+            date = dates.pop()
+        if date:
+            fenced.append(_day(date.days_ago, recalled.today, is_memory))
+        fenced.append(_labelled(quote, answered, version) if quote.makes or quote.is_excerpt else block)
+    return f"\n{fence} ".join([*fenced, CLOSING])
+
+
+def may_need_long_fence(messages: Iterable[Message]) -> bool:
+    """A call's arguments are decoded once more when they are read, so there the fence could hide behind an escape."""
+    payloads = b"".join([message.payload for message in messages])
+    return SHORT_FENCE.encode() in payloads or b"\\\\u003" in payloads
 
 
 class Frame(NamedTuple):
@@ -78,6 +102,15 @@ class Frame(NamedTuple):
         return (_DATE_LINE_TOKENS if days_ago or self.is_memory else _UNDATED_LINE_TOKENS) + self.fence_tokens
 
 
+class _Quote(Struct, frozen=True, gc=False):
+    message: int
+    speaker: str
+    text: str
+    is_excerpt: bool = False
+    makes: tuple[_CallKey, ...] = ()
+    answers: _CallKey | None = None
+
+
 class Quoter:
     def __init__(self, messages: Messages, reader: MessageReader, version: int = LAYOUT_VERSION) -> None:
         self._gap = " [middle left out] " if version > 2 else "…"
@@ -86,12 +119,19 @@ class Quoter:
         self.calls = Calls(messages, reader)
         self._briefs: dict[_CallKey, str] = {}
 
-    def quotes(self, passage: Passage) -> list[Quote]:
+    def quotes(self, passages: Iterable[Passage]) -> list[_Quote]:
+        quotes = []
+        for passage in passages:
+            message = self._messages[passage.message]
+            text = None if passage.end else self._reader.simple_text(message)
+            if text is None:
+                quotes += self._by_speaker(message, passage)
+            else:
+                quotes.append(_Quote(passage.message, _SPEAKERS[message.role], text))
+        return quotes
+
+    def _by_speaker(self, message: Message, passage: Passage) -> list[_Quote]:
         """One for each speaker and each result: a message may hold several results, and a person's words."""
-        message = self._messages[passage.message]
-        text = None if passage.end else self._reader.simple_text(message)
-        if text is not None:
-            return [Quote(_SPEAKERS[message.role], text)]
         content = self._reader.content(message)
         text = content.text()
         quotes = []
@@ -101,7 +141,9 @@ class Quoter:
             if start >= end:
                 continue
             makes = tuple((message.index, call_id) for call_id in _calls_between(start, end, content))
-            quote = Quote(speech.speaker, text[start:end], end - start < speech.end - speech.start, makes)
+            quote = _Quote(
+                message.index, speech.speaker, text[start:end], end - start < speech.end - speech.start, makes
+            )
             quotes.append(quote if speech.call_id is None else self._with_call(quote, message, speech.call_id))
         return quotes
 
@@ -111,68 +153,38 @@ class Quoter:
         A whole message has been counted before, so most need not even be read. A call was counted with a template's
         overhead, which is more than its label can add.
         """
-        message, count = self._messages[passage.message], self._reader.count
+        message = self._messages[passage.message]
         if passage.end or message.role not in _LABEL_TOKENS:
-            return sum(count(_spelt(quote, SHORT_FENCE, ())) + fence_tokens for quote in self.quotes(passage))
+            blocks = (f"{SHORT_FENCE} {_labelled(quote, ())}\n" for quote in self.quotes([passage]))
+            return sum(self._reader.count(block) + fence_tokens for block in blocks)
 
         text_tokens = message.tokens - MESSAGE_OVERHEAD - message.estimated_tokens
         if message.estimated_tokens:
             text_tokens += _PLACEHOLDER_TOKENS
-        if message.role is not Role.TOOL or text_tokens > most:
+        if message.role not in RESULT_ROLES or text_tokens > most:
             return text_tokens + _LABEL_TOKENS[message.role] + fence_tokens
-        labels = (f"{SHORT_FENCE} {quote.speaker}\n" for quote in self.quotes(passage))
-        return text_tokens + sum(count(label) + 1 + fence_tokens for label in labels)
+        labels = (f"{SHORT_FENCE} {quote.speaker}\n" for quote in self.quotes([passage]))
+        return text_tokens + sum(self._reader.count(label) + 1 + fence_tokens for label in labels)
 
-    def _with_call(self, quote: Quote, message: Message, call_id: str) -> Quote:
+    def _with_call(self, quote: _Quote, message: Message, call_id: str) -> _Quote:
         call = self.calls.answered_by(message, call_id)
         if call is None:
             return quote
         key = (call.message, call_id)
         if key not in self._briefs:
             self._briefs[key] = in_brief(call.part, self._gap)
-        return Quote(f"{quote.speaker} ({self._briefs[key]})", quote.text, quote.is_excerpt, answers=key)
+        return _Quote(
+            quote.message, f"{quote.speaker} ({self._briefs[key]})", quote.text, quote.is_excerpt, answers=key
+        )
 
 
-def render_recalled(
-    recalled: Recalled, messages: Messages, reader: MessageReader, version: int = LAYOUT_VERSION
-) -> str:
-    """The text that goes in front of the user's message. It depends on no clock, so it stays the same."""
-    if version == 1:
-        return _render_version_1(recalled.passages, messages, reader)
-    quoter = Quoter(messages, reader, version)
-    quotes = [(passage.message, quote) for passage in _joined(recalled.passages) for quote in quoter.quotes(passage)]
-    fence = fence_for("\n".join([f"{quote.speaker}\n{quote.text}" for _, quote in quotes]))
-    answered = {quote.answers for _, quote in quotes}
-    dates = list(reversed(recalled.dates))
-    conversation = conversation_of(recalled.passages[0].message)
-    is_memory = conversation != 0
-    lines = [f"{MEMORY_OPENING if is_memory else OPENING} Only {fence} lines name a speaker.\n"]
-    for index, quote in quotes:
-        if conversation_of(index) != conversation:
-            conversation = conversation_of(index)
-            lines.append(f"{fence} {_NEXT_CONVERSATION}\n")
-        date = None
-        while dates and dates[-1].message <= index:
-            date = dates.pop()
-        if date:
-            lines.append(f"{fence} {_day(date.days_ago, recalled.today, is_memory)}\n")
-        lines.append(_spelt(quote, fence, answered, version))
-    return "".join([*lines, f"{fence} {CLOSING}"])
-
-
-def may_need_long_fence(messages: Iterable[Message]) -> bool:
-    """A call's arguments are decoded once more when they are read, so there the fence could hide behind an escape."""
-    payloads = b"".join([message.payload for message in messages])
-    return SHORT_FENCE.encode() in payloads or b"\\\\u003" in payloads
-
-
-def _spelt(quote: Quote, fence: str, answered: Container[_CallKey | None], version: int = LAYOUT_VERSION) -> str:
+def _labelled(quote: _Quote, answered: Container[_CallKey | None], version: int = LAYOUT_VERSION) -> str:
     label = quote.speaker
     if quote.makes and not all(call in answered for call in quote.makes):
         label += _UNANSWERED
     if quote.is_excerpt:
         label += ", excerpt, rest left out" if version > 2 else ", excerpt"
-    return f"{fence} {label}\n{quote.text}\n"
+    return f"{label}\n{quote.text}"
 
 
 def _day(days_ago: int | None, today: int, is_memory: bool) -> str:

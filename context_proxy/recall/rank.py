@@ -1,13 +1,13 @@
 """From search hits to the passages that are put back.
 
 The sources' scores are scaled to their weights and added up. Long passages and calls are then marked down, and the best
-hits pass a share of their scores to the messages around them. Hits and neighbours are sorted together.
+hits pass a share of their scores to the messages around them. Hits and neighbours are sorted together,
+and the best are taken as far as they fit, with their dates and what found them.
 
 The weights here were chosen by evidence retention on the benchmarks' files: see docs/benchmarks.md.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import islice
 from operator import attrgetter
@@ -41,6 +41,13 @@ _MOST_TOPICS = 8
 _MOST_CANDIDATES = 180
 _WEAKEST_SHARE = 0.08  # of the best score
 
+_SMALLEST_QUOTE_TOKENS = 12
+_SHORT_RESULT_TOKENS = 200  # a result of this size comes with its call
+
+_OWN_WORDS = "words"  # the source that needs no clue: the inspector can match the question again
+_SECOND_CLUE_SHARE = 0.33  # of what the first source gave
+_LONGEST_KEY = 80
+
 
 class Ranking(Struct, frozen=True):
     """One source's hits. The scale of the scores does not matter: the best of them counts as `weight`."""
@@ -63,16 +70,6 @@ def best_match(rankings: Sequence[Ranking]) -> float:
     return max((ranking.match for ranking in rankings), default=0)
 
 
-def _fuse(rankings: Iterable[Ranking]) -> Scores:
-    """Each ranking's best passage scores its weight, and the scores add up."""
-    fused: Scores = {}
-    for ranking in rankings:
-        scale = ranking.scale
-        for passage, score in ranking.scores.items():
-            fused[passage] = fused.get(passage, 0) + score * scale
-    return fused
-
-
 def rank(rankings: Sequence[Ranking], corpus: Corpus, tokens: int, *, with_topics: bool = True) -> list[Passage]:
     """The passages and neighbours that are worth showing, best first."""
     hits = _weigh(_fuse(rankings), corpus, tokens)
@@ -87,9 +84,24 @@ def rank(rankings: Sequence[Ranking], corpus: Corpus, tokens: int, *, with_topic
     weakest = max(scores[0] * _WEAKEST_SHARE, scores[-1]) if scores else 0
     ranked = {hit: score for hit, score in hits.items() if score >= weakest}
     for index, gain in gains.items():
-        if gain >= weakest and _may_be_neighbour(index, corpus):
-            ranked[Passage(index)] = gain
+        if gain >= weakest and index >= 0 and corpus.is_hidden(index):
+            message = corpus.messages[index]
+            if message.tokens <= _LONG_TOKENS and not corpus.is_call(message):  # a call counts only by its own words
+                ranked[Passage(index)] = gain
     return sorted(ranked, key=ranked.__getitem__, reverse=True)
+
+
+def _fuse(rankings: Iterable[Ranking]) -> Scores:
+    """Each ranking's best passage scores its weight, and the scores add up."""
+    fused: Scores = {}
+    for ranking in rankings:
+        scale = ranking.scale
+        if not fused:
+            fused = {passage: score * scale for passage, score in ranking.scores.items()}
+            continue
+        for passage, score in ranking.scores.items():
+            fused[passage] = fused.get(passage, 0) + score * scale
+    return fused
 
 
 def _weigh(hits: Scores, corpus: Corpus, tokens: int) -> Scores:
@@ -98,7 +110,7 @@ def _weigh(hits: Scores, corpus: Corpus, tokens: int) -> Scores:
     for passage, score in hits.items():
         message = corpus.messages[passage.message]
         if message.tokens <= _LONG_TOKENS:
-            scores[passage] = score * _CALL_WEIGHT if _is_call(message, corpus) else score
+            scores[passage] = score * _CALL_WEIGHT if corpus.is_call(message) else score
             continue
         size: float = message.tokens
         if message.tokens <= tokens * _WHOLE_SHARES.get(message.role, 0):
@@ -112,11 +124,6 @@ def _weigh(hits: Scores, corpus: Corpus, tokens: int) -> Scores:
     return scores
 
 
-def _is_call(message: Message, corpus: Corpus) -> bool:
-    after = corpus.following(message)
-    return after is not None and after.role in RESULT_ROLES and message.role is Role.ASSISTANT
-
-
 def _lift_neighbours(hits: Scores, corpus: Corpus, with_topics: bool) -> dict[int, float]:
     """An answer often shares no word with the question, but stands near a message that does.
 
@@ -124,18 +131,23 @@ def _lift_neighbours(hits: Scores, corpus: Corpus, with_topics: bool) -> dict[in
     """
     best_of: dict[int, Passage] = {}  # by message, the best first
     for passage in sorted(hits, key=hits.__getitem__, reverse=True):
-        best_of.setdefault(passage.message, passage)
+        if passage.message not in best_of:
+            best_of[passage.message] = passage
 
-    gains: defaultdict[int, float] = defaultdict(float)
+    gains: dict[int, float] = {}
     for place, (centre, passage) in enumerate(islice(best_of.items(), _MOST_CENTRES)):
         score = hits[passage]
         is_topic = with_topics and place < _MOST_TOPICS and not _is_among_steps(centre, corpus)
         for distance, share in (_TOPIC_SHARES if is_topic else _NEIGHBOUR_SHARES).items():
-            gains[centre + distance] += score * share
+            index = centre + distance
+            if index in gains:
+                gains[index] += score * share
+            else:
+                gains[index] = score * share
 
     for index in gains.keys() & best_of.keys():
         gain, passage, message = gains.pop(index), best_of[index], corpus.messages[index]
-        if message.role in RESULT_ROLES or (passage.is_whole and not _is_call(message, corpus)):
+        if message.role in RESULT_ROLES or not (passage.end or corpus.is_call(message)):
             hits[passage] += gain
     return gains
 
@@ -143,24 +155,6 @@ def _lift_neighbours(hits: Scores, corpus: Corpus, with_topics: bool) -> dict[in
 def _is_among_steps(index: int, corpus: Corpus) -> bool:
     """There, nearness says little: one step reads a file, and the next another."""
     return Role.TOOL in map(attrgetter("role"), corpus.around(index, TOPIC_MESSAGES))
-
-
-def _may_be_neighbour(index: int, corpus: Corpus) -> bool:
-    """A call is worth showing only for its own words."""
-    if index < 0 or not corpus.is_hidden(index):
-        return False
-    message = corpus.messages[index]
-    return message.tokens <= _LONG_TOKENS and not _is_call(message, corpus)
-
-
-# Which of the ranked passages fit in the room that there is, with their dates and what found them.
-
-_SMALLEST_QUOTE_TOKENS = 12
-_SHORT_RESULT_TOKENS = 200  # a result of this size comes with its call
-
-_OWN_WORDS = "words"  # the source that needs no clue: the inspector can match the question again
-_SECOND_CLUE_SHARE = 0.33  # of what the first source gave
-_LONGEST_KEY = 80
 
 
 def select(rankings: Sequence[Ranking], corpus: Corpus, tokens: int, dating: Dating | None = None) -> Recalled | None:
@@ -214,10 +208,12 @@ def _fill(
         costs[passage] = cost
         is_whole[index] = not passage.end
         left -= cost + line_cost
-        days.add(days_ago)
+        if dating:
+            days.add(days_ago)
         if frame.is_memory:
             conversations.add(conversation_of(index))
-        if message.role is Role.ASSISTANT:
+        after = corpus.following(message)
+        if after and after.depends_on and message.role is Role.ASSISTANT:
             waiting += _short_results(message, corpus, quoter)[::-1]
     return costs
 

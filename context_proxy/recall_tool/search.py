@@ -23,10 +23,6 @@ from context_proxy.recall.passages import Section, sections_of, text_of
 from context_proxy.recall.words import fold, plain_terms
 from context_proxy.text.plain import split
 
-# Finding a query's own characters in a text. Each matcher takes time in proportion to the text, whatever the query.
-
-Matcher = Callable[[str], Iterator[range]]
-
 _ASCII_WORD = re.compile(r"[A-Za-z0-9]+")
 _TWO_WORD_CHARACTERS = re.compile(r"[A-Za-z0-9]{2}")
 _UNBROKEN = re.compile(r"\S+")
@@ -34,140 +30,6 @@ _DISTINCTIVE_CHARACTERS = 24  # about four words
 _FILTER_WORDS = 3
 # A call's arguments are JSON inside JSON, and the inner one may spell any character as an escape.
 _INNER_ESCAPE = b"\\\\u00"
-
-
-class Needle:
-    def __init__(self, query: str) -> None:
-        self._query = query
-        self._squeezed = _squeeze(query)
-        words = sorted(_ASCII_WORD.findall(query), key=len, reverse=True)
-        self._filter_words = [word.lower().encode() for word in words[:_FILTER_WORDS]]
-
-    def may_be_in(self, payload: bytes) -> bool:
-        """Rules out most messages without parsing them. JSON leaves ASCII letters and digits as they are."""
-        lowered = payload.lower()
-        return all(word in lowered for word in self._filter_words) or _INNER_ESCAPE in payload
-
-    def anywhere(self, text: str) -> Iterator[range]:
-        return _occurrences(self._query, text)
-
-    def exactly(self, text: str) -> Iterator[range]:
-        """Not inside a longer word, or "cat" would be buried under every "concatenate"."""
-        return (match for match in self.anywhere(text) if not _is_accidental(text, match))
-
-    def loosely(self, text: str) -> Iterator[range]:
-        """Whatever the case and the white space."""
-        squeezed = _squeeze(text)
-        if self._squeezed not in squeezed:
-            return
-        runs = [run.span() for run in _UNBROKEN.finditer(text)]
-        squeezed_starts = list(accumulate((end - start for start, end in runs), initial=0))
-
-        def in_text(position: int) -> int:
-            run = bisect_right(squeezed_starts, position) - 1
-            return runs[run][0] + position - squeezed_starts[run]
-
-        for found in _occurrences(self._squeezed, squeezed):
-            match = range(in_text(found.start), in_text(found.stop - 1) + 1)
-            if not _is_accidental(text, match):
-                yield match
-
-
-def _squeeze(text: str) -> str:
-    """Lower case with no white space. İ alone would become two characters, and Σ alone depends on its neighbours."""
-    return "".join(text.replace("İ", "i").lower().replace("ς", "σ").split())
-
-
-def _occurrences(needle: str, text: str) -> Iterator[range]:
-    start = text.find(needle)
-    while start >= 0:
-        yield range(start, start + len(needle))
-        start = text.find(needle, start + len(needle))
-
-
-def _is_accidental(text: str, match: range) -> bool:
-    """Whether a short match starts or ends inside a word."""
-    if len(match) >= _DISTINCTIVE_CHARACTERS:
-        return False
-    return any(edge and _TWO_WORD_CHARACTERS.match(text, edge - 1) for edge in (match.start, match.stop))
-
-
-# Which of a branch's text the model lacks, section by section.
-
-_NOTHING = range(0)
-
-
-class Branch:
-    """A path as one look-up reads it. No message is decoded twice."""
-
-    def __init__(self, history: JoinedHistory, checkpoint: Checkpoint) -> None:
-        self.history = history
-        self.messages = history.messages
-        self.reader = history.reader
-        self._checkpoint = checkpoint
-        self._sections: dict[int, list[Section]] = {}
-        self._hidden: dict[Section, range] = {}
-        # A recalled reply does not count, since its calls are quoted with their escapes.
-        self._recalled = {
-            passage.message
-            for recalled in checkpoint.recalled.values()
-            for passage in recalled.passages
-            if passage.is_whole and history.messages[passage.message].role is not Role.ASSISTANT
-        }
-
-    def sections(self, index: int) -> list[Section]:
-        if index not in self._sections:
-            self._sections[index] = sections_of(self.reader.content(self.messages[index]), index)
-        return self._sections[index]
-
-    def sections_at(self, ref: Ref) -> list[Section]:
-        """Empty for a result that the message does not have."""
-        sections = self.sections(ref.message)
-        if ref.result is None:
-            return sections
-        results = [section for section in sections if section.result]
-        return results[ref.result - 1 : ref.result] if ref.result else []
-
-    def hidden(self, section: Section) -> range:
-        """From the first character that the model lacks to the last."""
-        if section not in self._hidden:
-            self._hidden.update(self._hidden_in(section.ref.message))
-        return self._hidden[section]
-
-    def _hidden_in(self, index: int) -> dict[Section, range]:
-        checkpoint, sections = self._checkpoint, self.sections(index)
-        whole = {section: range(len(section.text)) for section in sections}
-        pin = checkpoint.pins.get(index)
-        if conversation_of(index):
-            return whole
-        if index in self._recalled:
-            return dict.fromkeys(sections, _NOTHING)
-        if not checkpoint.is_hidden(index):
-            lacks_results = pin is not None and pin.form is Form.WORDS
-            return {section: whole[section] if lacks_results and section.result else _NOTHING for section in sections}
-
-        is_forwarded = pin.form is Form.WHOLE if pin else index >= checkpoint.cut
-        if not is_forwarded or index in checkpoint.pruned:
-            return whole
-        item = ADAPTERS[self.reader.protocol].shorten(
-            self.messages[index].item(), Clip(checkpoint.shortened[index].keep)
-        )
-        shortened = sections_of(self.reader.read(item), index)
-        if len(shortened) != len(sections):
-            return whole
-        return {full: _left_out(full.text, short.text) for full, short in zip(sections, shortened, strict=True)}
-
-
-def _left_out(text: str, shortened: str) -> range:
-    head = _agreeing(text, shortened)
-    tail = _agreeing(reversed(text), reversed(shortened))
-    return range(head, len(text) - tail)
-
-
-def _agreeing(first: Iterable[str], second: Iterable[str]) -> int:
-    """How many characters are the same before the first that differs."""
-    return sum(takewhile(bool, map(eq, first, second)))
-
 
 # Characters on each side of an exact match, where they fit: about a function for the first, and a block for the rest.
 FIRST_MARGIN = 1500
@@ -181,6 +43,7 @@ _NEARBY_CHUNKS = 24  # decoding moves a passage by less than this many
 _STEM_LETTERS = 5
 _MOST_PLAIN_WORDS = 6
 _CODE = re.compile(r"[\n(){}\[\]<>=;:`|/\\_]")
+_NOTHING = range(0)
 
 
 class Hit(NamedTuple):
@@ -194,12 +57,12 @@ class Hit(NamedTuple):
 
 
 class Search:
-    def __init__(self, query: str, branch: Branch, within: Ref | None) -> None:
+    def __init__(self, query: str, branch: "Branch", within: Ref | None) -> None:
         """A message that is named is searched whole, whether or not the model has it."""
         self._query = query
         self._branch = branch
         self._within = within
-        self._needle = Needle(query)
+        self._needle = _Needle(query)
         self._stems = [term[:_STEM_LETTERS] for term in plain_terms(query)]
         self._taken: dict[Section, bytearray] = {}  # a one for each character that a hit shows
         self._seen_texts: set[str] = set()
@@ -244,7 +107,7 @@ class Search:
         for index in indexes:
             yield from reversed(self._branch.sections(index))
 
-    def _matching(self, matcher: Matcher, indexes: Sequence[int]) -> Iterator[Hit]:
+    def _matching(self, matcher: Callable[[str], Iterator[range]], indexes: Sequence[int]) -> Iterator[Hit]:
         for section in self._sections(indexes):
             shown_to = 0
             for match in matcher(section.text):
@@ -331,3 +194,133 @@ def _text(section: Section, stretch: range) -> str:
 
 def _overlap(first: range, second: range) -> int:
     return min(first.stop, second.stop) - max(first.start, second.start)
+
+
+class _Needle:
+    """Finds a query's own characters in a text, in time that is in proportion to the text, whatever the query."""
+
+    def __init__(self, query: str) -> None:
+        self._query = query
+        self._squeezed = _squeeze(query)
+        words = sorted(_ASCII_WORD.findall(query), key=len, reverse=True)
+        self._filter_words = [word.lower().encode() for word in words[:_FILTER_WORDS]]
+
+    def may_be_in(self, payload: bytes) -> bool:
+        """Rules out most messages without parsing them. JSON leaves ASCII letters and digits as they are."""
+        lowered = payload.lower()
+        return all(word in lowered for word in self._filter_words) or _INNER_ESCAPE in payload
+
+    def anywhere(self, text: str) -> Iterator[range]:
+        return _occurrences(self._query, text)
+
+    def exactly(self, text: str) -> Iterator[range]:
+        """Not inside a longer word, or "cat" would be buried under every "concatenate"."""
+        return (match for match in self.anywhere(text) if not _is_accidental(text, match))
+
+    def loosely(self, text: str) -> Iterator[range]:
+        """Whatever the case and the white space."""
+        squeezed = _squeeze(text)
+        if self._squeezed not in squeezed:
+            return
+        runs = [run.span() for run in _UNBROKEN.finditer(text)]
+        squeezed_starts = list(accumulate((end - start for start, end in runs), initial=0))
+
+        def in_text(position: int) -> int:
+            run = bisect_right(squeezed_starts, position) - 1
+            return runs[run][0] + position - squeezed_starts[run]
+
+        for found in _occurrences(self._squeezed, squeezed):
+            match = range(in_text(found.start), in_text(found.stop - 1) + 1)
+            if not _is_accidental(text, match):
+                yield match
+
+
+def _squeeze(text: str) -> str:
+    """Lower case with no white space. İ alone would become two characters, and Σ alone depends on its neighbours."""
+    return "".join(text.replace("İ", "i").lower().replace("ς", "σ").split())
+
+
+def _occurrences(needle: str, text: str) -> Iterator[range]:
+    start = text.find(needle)
+    while start >= 0:
+        yield range(start, start + len(needle))
+        start = text.find(needle, start + len(needle))
+
+
+def _is_accidental(text: str, match: range) -> bool:
+    """Whether a short match starts or ends inside a word."""
+    if len(match) >= _DISTINCTIVE_CHARACTERS:
+        return False
+    return any(edge and _TWO_WORD_CHARACTERS.match(text, edge - 1) for edge in (match.start, match.stop))
+
+
+class Branch:
+    """A history as one look-up reads it, and which of its text the model lacks. No message is decoded twice."""
+
+    def __init__(self, history: JoinedHistory, checkpoint: Checkpoint) -> None:
+        self.history = history
+        self.messages = history.messages
+        self.reader = history.reader
+        self._checkpoint = checkpoint
+        self._sections: dict[int, list[Section]] = {}
+        self._hidden: dict[Section, range] = {}
+        # A recalled reply does not count, since its calls are quoted with their escapes.
+        self._recalled = {
+            passage.message
+            for recalled in checkpoint.recalled.values()
+            for passage in recalled.passages
+            if passage.is_whole and history.messages[passage.message].role is not Role.ASSISTANT
+        }
+
+    def sections(self, index: int) -> list[Section]:
+        if index not in self._sections:
+            self._sections[index] = sections_of(self.reader.content(self.messages[index]), index)
+        return self._sections[index]
+
+    def sections_at(self, ref: Ref) -> list[Section]:
+        """Empty for a result that the message does not have."""
+        sections = self.sections(ref.message)
+        if ref.result is None:
+            return sections
+        results = [section for section in sections if section.result]
+        return results[ref.result - 1 : ref.result] if ref.result else []
+
+    def hidden(self, section: Section) -> range:
+        """From the first character that the model lacks to the last."""
+        if section not in self._hidden:
+            self._hidden.update(self._hidden_in(section.ref.message))
+        return self._hidden[section]
+
+    def _hidden_in(self, index: int) -> dict[Section, range]:
+        checkpoint, sections = self._checkpoint, self.sections(index)
+        whole = {section: range(len(section.text)) for section in sections}
+        pin = checkpoint.pins.get(index)
+        if conversation_of(index):
+            return whole
+        if index in self._recalled:
+            return dict.fromkeys(sections, _NOTHING)
+        if not checkpoint.is_hidden(index):
+            lacks_results = pin is not None and pin.form is Form.WORDS
+            return {section: whole[section] if lacks_results and section.result else _NOTHING for section in sections}
+
+        is_forwarded = pin.form is Form.WHOLE if pin else index >= checkpoint.cut
+        if not is_forwarded or index in checkpoint.pruned:
+            return whole
+        item = ADAPTERS[self.reader.protocol].shorten(
+            self.messages[index].item(), Clip(checkpoint.shortened[index].keep)
+        )
+        shortened = sections_of(self.reader.read(item), index)
+        if len(shortened) != len(sections):
+            return whole
+        return {full: _left_out(full.text, short.text) for full, short in zip(sections, shortened, strict=True)}
+
+
+def _left_out(text: str, shortened: str) -> range:
+    head = _agreeing(text, shortened)
+    tail = _agreeing(reversed(text), reversed(shortened))
+    return range(head, len(text) - tail)
+
+
+def _agreeing(first: Iterable[str], second: Iterable[str]) -> int:
+    """How many characters are the same before the first that differs."""
+    return sum(takewhile(bool, map(eq, first, second)))

@@ -175,4 +175,4 @@ def test_clues_are_kept_for_the_strongest_sources_of_chosen_passages():
     ]
     recalled = select(rankings, ConversationCorpus(path, reader_for(), Checkpoint(cut=4)), tokens=2000)
     assert recalled.clues == (Clue(2, "meaning"), Clue(1, "notes", "b"), Clue(2, "notes", "c"))
-    assert select(rankings[:1], path, Checkpoint(cut=4), reader_for(), tokens=2000).clues == ()
+    assert select(rankings[:1], ConversationCorpus(path, reader_for(), Checkpoint(cut=4)), tokens=2000).clues == ()

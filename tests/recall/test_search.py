@@ -3,7 +3,11 @@ import zlib
 
 import pytest
 
+from context_proxy import recall
+from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall.quotes import CLOSING, OPENING
+from context_proxy.recall.rank import Ranking
+from context_proxy.recall.search import Retriever, Source
 from tests.support.clients import assistant, call, prose, result, turns, user
 from tests.support.database import run_script
 
@@ -184,3 +188,37 @@ def test_the_same_passages_of_another_branch_are_quoted_in_its_own_words(start, 
     for port in (5433, 6544):
         client.send([*around(user(f"The port is {port}."), assistant("Noted.")), user("Which port?")])
         assert f"The port is {port}." in recalled(provider)
+
+
+class Shouts(Source):
+    """Finds what was written in capitals, whatever the question."""
+
+    async def search(self, query):
+        corpus = query.corpus
+        hidden = [message for branch in corpus.branches() for message in branch if corpus.is_hidden(message.index)]
+        scores = {Passage(message.index): 1.0 for message in hidden if corpus.reader.text(message).isupper()}
+        return [Ranking("shouts", scores, match=1.0)] if scores else []
+
+
+@pytest.fixture
+def shouts(monkeypatch):
+    source = Shouts()
+    monkeypatch.setattr(recall, "Retriever", lambda sources, arrivals: Retriever([*sources, source], arrivals))
+    return source
+
+
+@pytest.mark.parametrize("conversations", [1, 2])
+def test_one_more_source_in_the_list_serves_a_conversation_and_a_memory(start, provider, shouts, conversations):
+    rig = start(recall={"scope": "user"})
+    history = [*around(user("MIND THE GAP."), assistant("Duly filed.")), user("Anything zesty?")]
+    for name, messages in [("first", history), ("second", history[-1:])][:conversations]:
+        client = rig.client(name)
+        client.headers["x-user-id"] = "ann"
+        client.send(messages)
+    assert "<<< USER\nMIND THE GAP.\n" in recalled(provider)
+
+
+def test_a_source_is_not_asked_where_its_setting_is_off(start, provider, shouts):
+    shouts.setting = "notes_route"
+    start().client().send([*around(user("MIND THE GAP."), assistant("Duly filed.")), user("Anything zesty?")])
+    assert "MIND THE GAP." not in recalled(provider)
