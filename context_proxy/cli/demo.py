@@ -14,9 +14,10 @@ from argparse import Namespace
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from context_proxy.cli import hangups, saved, serve
+from context_proxy.cli import serve
 from context_proxy.cli.replay import KeywordSummariser, Player, offline_settings
 from context_proxy.cli.saved.conversation import Saved
+from context_proxy.cli.saved.files import read_saved
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.history.conversation import ConversationKey, RequestRecord
 from context_proxy.history.exchange import TOOL_NAME
@@ -32,12 +33,76 @@ from context_proxy.text.jsonio import Object
 from context_proxy.text.plain import SHORT_FENCE
 from context_proxy.web.app import Application
 
-# The demo's provider, which is no model at all. It answers with the recalled quote that is closest to the question.
-
 _STEM_CHARACTERS = 5
+_WINDOW = 1500
+_USUAL_PORT = 8000
+_KEY = ConversationKey.of_user(ANONYMOUS, "demo", None)
+# In the middle of the sample's last run, an invoice names a supplier whose quote was folded long before.
+_LOOKUP = {
+    "role": "assistant",
+    "content": None,
+    "tool_calls": [
+        {
+            "id": "call_recall",
+            "type": "function",
+            "function": {"name": TOOL_NAME, "arguments": '{"query": "Northside Event Hire"}'},
+        }
+    ],
+}
+_REQUEST = """\
+  curl {address}/v1/chat/completions -H 'X-Conversation-Id: demo' -H 'X-Context-History: append' \\
+    -d '{{"model": "demo", "messages": [{{"role": "user", "content": "Who is allergic to what?"}}]}}'"""
 
 
-class StandIn(Providers):
+def run(options: Namespace) -> None:
+    listener = _listen(options.port)
+    address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    inspector = f"{address}/ui/#/c/{_KEY.name}"
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the folder is removed
+    _stop_on_hangup()
+    logs.configure("text")
+    with tempfile.TemporaryDirectory(prefix="context-proxy-demo-") as folder:
+        settings = offline_settings(Path(folder), route="demo", model="gpt-4o", window=_WINDOW, tool="always")
+        (sample,) = read_saved(Path(__file__).with_name("demo.jsonl")).conversations
+        compressions = sum(request.compression for request in asyncio.run(_play(settings, sample)))
+        messages = len(sample.request.items)
+        print(f"A sample conversation of {messages} messages went through a window of {_WINDOW:,} tokens,")
+        print(f"with {compressions} compressions. The model is a built-in stand-in that only quotes.")
+        print("In the last request, it fetches a folded price with the recall tool.")
+        print(f"\nInspector: {inspector}\n\nAsk about something that was folded:\n{_REQUEST.format(address=address)}")
+        print("\nCtrl-C stops the demo, and nothing is kept.", flush=True)
+        if not options.no_browser and sys.stdout.isatty():
+            threading.Thread(target=webbrowser.open, args=(inspector,), daemon=True).start()
+        stand_in = _StandIn(settings.routes, environment={})
+        serve.serve(Application(settings, providers=stand_in, summary_model=KeywordSummariser()), settings, listener)
+
+
+def _listen(port: int | None) -> socket.socket:
+    if port is not None:
+        return serve.listen("127.0.0.1", port)
+    try:
+        return serve.listen("127.0.0.1", _USUAL_PORT)
+    except UsageError:
+        return serve.listen("127.0.0.1", 0)
+
+
+def _stop_on_hangup() -> None:
+    """It has nothing to reload, so it stops as it does for SIGTERM, unless it runs under nohup."""
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+
+
+async def _play(settings: Settings, sample: Saved) -> list[RequestRecord]:
+    async with Player(settings).running() as player:
+        async for refusal in player.play(sample, _KEY, lookups={len(sample.request.items) - 1: _LOOKUP}):
+            if refusal:
+                raise refusal
+        return await player.requests(_KEY)
+
+
+class _StandIn(Providers):
+    """The demo's provider, which is no model. It answers with the recalled quote that is closest to the question."""
+
     def start(self) -> None:
         """There is no transport to load."""
 
@@ -74,63 +139,3 @@ async def _stream(message: Object) -> AsyncIterator[bytes]:
     yield sse.encode(_envelope("chat.completion.chunk", {"delta": message, "finish_reason": None}))
     yield sse.encode(_envelope("chat.completion.chunk", {"delta": {}, "finish_reason": "stop"}))
     yield b"data: [DONE]\n\n"
-
-
-WINDOW = 1500
-_USUAL_PORT = 8000
-_KEY = ConversationKey.of_user(ANONYMOUS, "demo", None)
-# In the middle of the sample's last run, an invoice names a supplier whose quote was folded long before.
-_LOOKUP = {
-    "role": "assistant",
-    "content": None,
-    "tool_calls": [
-        {
-            "id": "call_recall",
-            "type": "function",
-            "function": {"name": TOOL_NAME, "arguments": '{"query": "Northside Event Hire"}'},
-        }
-    ],
-}
-_REQUEST = """\
-  curl {address}/v1/chat/completions -H 'X-Conversation-Id: demo' -H 'X-Context-History: append' \\
-    -d '{{"model": "demo", "messages": [{{"role": "user", "content": "Who is allergic to what?"}}]}}'"""
-
-
-def run(options: Namespace) -> None:
-    listener = _listen(options.port)
-    address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    inspector = f"{address}/ui/#/c/{_KEY.name}"
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the folder is removed
-    hangups.stop_on_hangup()
-    logs.configure("text")
-    with tempfile.TemporaryDirectory(prefix="context-proxy-demo-") as folder:
-        settings = offline_settings(Path(folder), route="demo", model="gpt-4o", window=WINDOW, tool="always")
-        (sample,) = saved.read(Path(__file__).with_name("demo.jsonl")).conversations
-        compressions = sum(request.compression for request in asyncio.run(_play(settings, sample)))
-        messages = len(sample.request.items)
-        print(f"A sample conversation of {messages} messages went through a window of {WINDOW:,} tokens,")
-        print(f"with {compressions} compressions. The model is a built-in stand-in that only quotes.")
-        print("In the last request, it fetches a folded price with the recall tool.")
-        print(f"\nInspector: {inspector}\n\nAsk about something that was folded:\n{_REQUEST.format(address=address)}")
-        print("\nCtrl-C stops the demo, and nothing is kept.", flush=True)
-        if not options.no_browser and sys.stdout.isatty():
-            threading.Thread(target=webbrowser.open, args=(inspector,), daemon=True).start()
-        stand_in = StandIn(settings.routes, environment={})
-        serve.serve(Application(settings, providers=stand_in, summary_model=KeywordSummariser()), settings, listener)
-
-
-def _listen(port: int | None) -> socket.socket:
-    if port is not None:
-        return serve.listen("127.0.0.1", port)
-    try:
-        return serve.listen("127.0.0.1", _USUAL_PORT)
-    except UsageError:
-        return serve.listen("127.0.0.1", 0)
-
-
-async def _play(settings: Settings, sample: Saved) -> list[RequestRecord]:
-    async with Player(settings).running() as player:
-        async for refusal in player.play(sample, _KEY, lookups={len(sample.request.items) - 1: _LOOKUP}):
-            if refusal:
-                raise refusal
-        return await player.requests(_KEY)

@@ -4,34 +4,54 @@ import argparse
 import importlib
 import io
 import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from context_proxy import __version__
-from context_proxy.cli import hangups
 from context_proxy.errors import ProxyError, UsageError
 
 _INTERRUPTED = 130  # the shell's exit status for Ctrl-C
+_STORE_COMMANDS = ("conversations", "usage", "copy-store")
 
 
-def _between(lowest: int, highest: int) -> Callable[[str], int]:
-    """An argparse type for a whole number, which may be written as in the settings: 8192, 8k or 128,000."""
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
+    try:
+        with _hangups_held() if options.command == "serve" else nullcontext():  # through the slow imports too
+            _run(options)
+        sys.stdout.flush()
+    except (UsageError, ProxyError) as error:
+        sys.exit(f"context-proxy: {error}")
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python flushes stdout again at exit, which must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
-    def number(text: str) -> int:
-        from context_proxy.settings.schema import amount  # pydantic is slow to import
 
-        with suppress(ValueError):
-            value = int(amount(text))
-            if lowest <= value <= highest:
-                return value
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from {lowest:,} to {highest:,}")
-
-    return number
+def _run(options: argparse.Namespace) -> None:
+    module, function = options.command, "run"
+    if options.command in _STORE_COMMANDS:
+        module, function = "store_commands", options.command.replace("-", "_")
+    getattr(importlib.import_module(f"context_proxy.cli.{module}"), function)(options)
 
 
-_port = _between(0, 65535)
+@contextmanager
+def _hangups_held() -> Iterator[None]:
+    """Enter this before any thread starts. A SIGHUP then waits for `reload_on_hangup`."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,31 +72,6 @@ def _parser() -> argparse.ArgumentParser:
     _add_usage(command("usage", help="show tokens, cost and saving by day, tenant, route or user"))
     _add_copy_store(command("copy-store", help="copy a store into another, such as SQLite into PostgreSQL"))
     return parser
-
-
-def _add_check(parser: argparse.ArgumentParser) -> None:
-    _add_config(parser)
-    parser.add_argument(
-        "--live",
-        nargs="?",
-        const="",
-        metavar="ROUTE",
-        help="send a few small requests to each route's provider, or only to this one's, and say what works",
-    )
-
-
-def _add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--config",
-        type=Path,
-        metavar="FILE",
-        default=argparse.SUPPRESS,  # or the default of `list` would undo `conversations --config FILE list`
-        help="the settings file (default: ./proxy.yaml if there is one, else built-in defaults)",
-    )
-
-
-def _add_json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:
@@ -103,6 +98,17 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
 
 
+def _add_check(parser: argparse.ArgumentParser) -> None:
+    _add_config(parser)
+    parser.add_argument(
+        "--live",
+        nargs="?",
+        const="",
+        metavar="ROUTE",
+        help="send a few small requests to each route's provider, or only to this one's, and say what works",
+    )
+
+
 def _add_replay(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="messages, a log of Claude Code or Codex, or a chat app's export")
     parser.add_argument("--id", help="replay only this conversation of the file (default: each of them)")
@@ -114,22 +120,6 @@ def _add_replay(parser: argparse.ArgumentParser) -> None:
 def _add_demo(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=_port, help="the port (default: 8000, or a free one if it is taken)")
     parser.add_argument("--no-browser", action="store_true", help="only print the inspector's address")
-
-
-def _add_usage(parser: argparse.ArgumentParser) -> None:
-    _add_config(parser)
-    parser.add_argument("--by", choices=("day", "tenant", "route", "user"), default="day", help="default: day")
-    parser.add_argument("--from", dest="first", default="", metavar="DAY", help="like 2026-05-01 or 2026-05, in UTC")
-    parser.add_argument("--to", dest="last", default="", metavar="DAY", help="the last day or month that is included")
-    parser.add_argument("--tenant", help="only this tenant's (default: every tenant's)")
-    formats = parser.add_mutually_exclusive_group()
-    formats.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    formats.add_argument("--csv", action="store_true", help="print CSV, for a spreadsheet")
-
-
-def _add_copy_store(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", help="like sqlite:///context-proxy.db")
-    parser.add_argument("target", help="like postgresql://user@host/database")
 
 
 def _add_conversations(parser: argparse.ArgumentParser) -> None:
@@ -175,19 +165,49 @@ def _add_conversations(parser: argparse.ArgumentParser) -> None:
     erase.add_argument("user")
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    options = _parser().parse_args(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
-    try:
-        with hangups.held() if options.command == "serve" else nullcontext():  # through the slow imports too
-            command = importlib.import_module(f"context_proxy.cli.{options.command.replace('-', '_')}")
-            command.run(options)
-        sys.stdout.flush()
-    except (UsageError, ProxyError) as error:
-        sys.exit(f"context-proxy: {error}")
-    except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python flushes stdout again at exit, which must not fail too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def _add_usage(parser: argparse.ArgumentParser) -> None:
+    _add_config(parser)
+    parser.add_argument("--by", choices=("day", "tenant", "route", "user"), default="day", help="default: day")
+    parser.add_argument("--from", dest="first", default="", metavar="DAY", help="like 2026-05-01 or 2026-05, in UTC")
+    parser.add_argument("--to", dest="last", default="", metavar="DAY", help="the last day or month that is included")
+    parser.add_argument("--tenant", help="only this tenant's (default: every tenant's)")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    formats.add_argument("--csv", action="store_true", help="print CSV, for a spreadsheet")
+
+
+def _add_copy_store(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="like sqlite:///context-proxy.db")
+    parser.add_argument("target", help="like postgresql://user@host/database")
+
+
+def _add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        default=argparse.SUPPRESS,  # or the default of `list` would undo `conversations --config FILE list`
+        help="the settings file (default: ./proxy.yaml if there is one, else built-in defaults)",
+    )
+
+
+def _add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+
+def _between(lowest: int, highest: int) -> Callable[[str], int]:
+    """An argparse type for a whole number, which may be written as in the settings: 8192, 8k or 128,000."""
+
+    def number(text: str) -> int:
+        from context_proxy.settings.schema import amount  # pydantic is slow to import
+
+        with suppress(ValueError):
+            value = int(amount(text))
+            if lowest <= value <= highest:
+                return value
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from {lowest:,} to {highest:,}")
+
+    return number
+
+
+_port = _between(0, 65535)

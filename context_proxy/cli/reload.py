@@ -1,10 +1,12 @@
-"""One reload: read the settings file, put it in force, and log and count what came of it.
+"""Reloading: at a SIGHUP, read the settings file, put it in force, and log and count what came of it.
 
 Only the process that was started reads the file. Workers are told what it found, so they cannot disagree.
 """
 
 import logging
 import os
+import signal
+import sys
 import threading
 import time
 from collections import Counter
@@ -13,7 +15,7 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 from context_proxy.errors import UsageError
 from context_proxy.providers import upstream
@@ -25,24 +27,92 @@ from context_proxy.telemetry import logs
 from context_proxy.telemetry.metrics import ReloadOutcome
 from context_proxy.web.access import is_loopback
 
-# The settings of a running server: its file with the flags laid over it, and what a new version of it may change.
-#
-# A reload is stricter than a start. A file that is being written is often valid as far as it goes, and what it lacks
-# would fall back on the built-in defaults: every model, and no auth. So the signs of such a file are faults here.
-
 # These size or open something that lasts as long as the process. So does `store`.
 _LASTING_SERVER_SETTINGS = ("host", "port", "cache_mb", "user_memory_mb", "summary_concurrency", "drain_seconds")
 _SETTLE_SECONDS = 0.05  # a file is taken only if it has stayed the same for this long
 _MOST_READS = 40
+_CONFIRM_SECONDS = 10
+_SPAWN_SECONDS = 60
+_WORKER_LOOK_SECONDS = 5  # for a worker that has died
+_CLOSING_SECONDS = 0.2  # a terminal emulator may send the signal just before it closes the terminal
+_TERMINAL_LOOK_SECONDS = 1
+
+logger = logging.getLogger("context_proxy")
 
 
-class Version(NamedTuple):
+class Revision(NamedTuple):
+    """What a serving process needs to know after a reload."""
+
+    settings: Settings
+    reloads: Mapping[ReloadOutcome, int]
+
+
+class Reloader:
+    def __init__(self, file: "SettingsFile", apply: Callable[[Revision], None]) -> None:
+        self._file = file
+        self._apply = apply
+        self._counts: Counter[ReloadOutcome] = Counter()
+
+    def reload(self) -> None:
+        """Never raises. Its line in the log comes last, so whoever sees that can rely on it."""
+        try:
+            self._reload()
+        except UsageError as error:
+            self._refuse(_without_keys(" ".join(str(error).splitlines()), self._file.settings))
+        except Exception as error:  # noqa: BLE001 - the next reload must still work
+            self._refuse(f"{type(error).__name__}.")  # its text may quote the file
+
+    def _reload(self) -> None:
+        old, version = self._file.settings, self._file.read_again()
+        outcome = ReloadOutcome.NEEDS_RESTART if version.awaiting_restart else ReloadOutcome.APPLIED
+        self._publish(version.settings, outcome)
+        self._file.accept(version)
+        logs.set_format(version.settings.server.log_format)
+
+        changed = [name for name, value in version.settings if value != getattr(old, name)]
+        message = f"Reloaded {self._file.path}. Changed: {', '.join(changed) or 'nothing'}."
+        level = logging.INFO
+        if version.awaiting_restart:
+            message += f" Not changed until a restart: {', '.join(version.awaiting_restart)}."
+            level = logging.WARNING
+        fields = {"reload": outcome.value, "changed": changed, "needs_restart": version.awaiting_restart}
+        logger.log(level, message, extra={"fields": fields})
+
+    def _refuse(self, problem: str) -> None:
+        self._publish(self._file.settings, ReloadOutcome.REFUSED)
+        fields = {"reload": ReloadOutcome.REFUSED.value}
+        logger.error("Not reloaded, and the settings stay as they were: %s", problem, extra={"fields": fields})
+
+    def _publish(self, settings: Settings, outcome: ReloadOutcome) -> None:
+        counts = self._counts + Counter([outcome])
+        self._apply(Revision(settings, counts))
+        self._counts = counts
+
+
+def _without_keys(message: str, settings: Settings) -> str:
+    """A message may quote a value, and a slip of the editor may have put a key in that value's place."""
+    keys = [settings.auth.admin_key, *(caller.key for caller in settings.auth.keys), *upstream.secrets_in(os.environ)]
+    for route in settings.routes:
+        keys += [route.api_key, *upstream.secrets_in(route.litellm_params)]
+    return upstream.redact(message.encode(errors="replace"), *keys).decode()
+
+
+# What a new file may change
+
+
+class _Version(NamedTuple):
     raw: bytes
     settings: Settings
     awaiting_restart: list[str]  # the settings whose new values are not in `settings`
 
 
 class SettingsFile:
+    """The settings of a running server: its file with the flags laid over it, and what a new version may change.
+
+    A reload is stricter than a start. A file that is being written is often valid as far as it goes, and what it lacks
+    would fall back on the built-in defaults: every model, and no auth. So the signs of such a file are faults here.
+    """
+
     def __init__(self, path: Path | None, flags: Mapping[str, object]) -> None:
         """`flags` are the command line's values for the `server` section. Raises UsageError."""
         self.path = path or DEFAULT_FILE
@@ -51,7 +121,7 @@ class SettingsFile:
         check_exposure(self.settings)
         self._raw = self._read() if self.path.is_file() else b""
 
-    def read_again(self) -> Version:
+    def read_again(self) -> _Version:
         """Raises UsageError for a file that must not be used. Nothing changes before `accept`."""
         raw, settings = self._load_settled()
         self._check_whole(raw)
@@ -62,9 +132,9 @@ class SettingsFile:
                 f"{self.path} has no auth, so the proxy would be open. If that is meant, restart it, or set "
                 "server.allow_unauthenticated."
             )
-        return Version(raw, settings, awaiting_restart)
+        return _Version(raw, settings, awaiting_restart)
 
-    def accept(self, version: Version) -> None:
+    def accept(self, version: _Version) -> None:
         self._raw, self.settings = version.raw, version.settings
 
     def _with_flags(self, settings: Settings) -> Settings:
@@ -116,128 +186,79 @@ def _with_lasting_values(new: Settings, running: Settings) -> tuple[Settings, li
     return new.model_copy(update={"store": running.store, "server": new.server.model_copy(update=lasting)}), names
 
 
-logger = logging.getLogger("context_proxy")
+# SIGHUP, which means "reload" from an operator and "stop" from a terminal that has closed. Windows has none.
 
 
-class Revision(NamedTuple):
-    """What a serving process needs to know after a reload."""
+def reload_on_hangup(reload: Callable[[], None]) -> None:
+    """Call `reload` in a thread after each SIGHUP. If the terminal has just closed, stop as for SIGTERM instead.
 
-    settings: Settings
-    reloads: Mapping[ReloadOutcome, int]
+    `serve` blocks the signal, and one thread takes it with `sigwait`. Every other thread and every worker inherits the
+    block from its first instruction. So a SIGHUP to the whole process group ends no worker, even one that is starting,
+    and uvicorn's supervisor, which would restart them all, never sees it. Signals that come during a reload merge into
+    one.
+    """
+    if sys.platform == "win32":
+        return
+    # A handler keeps macOS from discarding the signal under nohup, and a last one from ending the process at its exit.
+    is_nohup = signal.signal(signal.SIGHUP, lambda *_: None) == signal.SIG_IGN
+    has_terminal = threading.Event()
+    if not is_nohup and _terminal_is_open():
+        has_terminal.set()
+        threading.Thread(target=_clear_after_closing, args=(has_terminal,), daemon=True).start()
 
-
-class Reloader:
-    def __init__(self, file: SettingsFile, apply: Callable[[Revision], None]) -> None:
-        self._file = file
-        self._apply = apply
-        self._counts: Counter[ReloadOutcome] = Counter()
-
-    def reload(self) -> None:
-        """Never raises. Its line in the log comes last, so whoever sees that can rely on it."""
-        try:
-            self._reload()
-        except UsageError as error:
-            self._refuse(_without_keys(" ".join(str(error).splitlines()), self._file.settings))
-        except Exception as error:  # noqa: BLE001 - the next reload must still work
-            self._refuse(f"{type(error).__name__}.")  # its text may quote the file
-
-    def _reload(self) -> None:
-        old, version = self._file.settings, self._file.read_again()
-        outcome = ReloadOutcome.NEEDS_RESTART if version.awaiting_restart else ReloadOutcome.APPLIED
-        self._publish(version.settings, outcome)
-        self._file.accept(version)
-        logs.set_format(version.settings.server.log_format)
-
-        changed = [name for name, value in version.settings if value != getattr(old, name)]
-        message = f"Reloaded {self._file.path}. Changed: {', '.join(changed) or 'nothing'}."
-        level = logging.INFO
-        if version.awaiting_restart:
-            message += f" Not changed until a restart: {', '.join(version.awaiting_restart)}."
-            level = logging.WARNING
-        fields = {"reload": outcome.value, "changed": changed, "needs_restart": version.awaiting_restart}
-        logger.log(level, message, extra={"fields": fields})
-
-    def _refuse(self, problem: str) -> None:
-        self._publish(self._file.settings, ReloadOutcome.REFUSED)
-        fields = {"reload": ReloadOutcome.REFUSED.value}
-        logger.error("Not reloaded, and the settings stay as they were: %s", problem, extra={"fields": fields})
-
-    def _publish(self, settings: Settings, outcome: ReloadOutcome) -> None:
-        counts = self._counts + Counter([outcome])
-        self._apply(Revision(settings, counts))
-        self._counts = counts
-
-
-def _without_keys(message: str, settings: Settings) -> str:
-    """A message may quote a value, and a slip of the editor may have put a key in that value's place."""
-    keys = [settings.auth.admin_key, *(caller.key for caller in settings.auth.keys), *upstream.secrets_in(os.environ)]
-    for route in settings.routes:
-        keys += [route.api_key, *upstream.secrets_in(route.litellm_params)]
-    return upstream.redact(message.encode(errors="replace"), *keys).decode()
-
-
-# Keeps every worker process up to date with one value of the supervisor's.
-#
-# Each worker has a pipe, and a thread at either end of it. The worker says which value it has in force, and is answered
-# when there is a newer one. So a worker that is slow or stopped holds up no other, and one that starts late gets only
-# the latest. The value holds keys, which is why it goes through no file.
-
-T = TypeVar("T")
-
-_CONFIRM_SECONDS = 10
-_SPAWN_SECONDS = 60
-_LOOK_SECONDS = 5  # for a worker that has died
-
-
-class Subscription(Generic[T]):
-    """A worker's end."""
-
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe = pipe
-        self._number = -1  # of the value in force
-
-    def latest(self) -> T:
-        """Call this once, before `follow`."""
-        self._number, value = self._next()
-        return value
-
-    def follow(self, apply: Callable[[T], None]) -> None:
-        """Call `apply` in a thread with each newer value."""
-        threading.Thread(target=self._follow, args=(apply,), name="reload", daemon=True).start()
-
-    def _follow(self, apply: Callable[[T], None]) -> None:
+    def take_signals() -> None:
         while True:
-            try:
-                number, value = self._next()
-            except (EOFError, OSError):
-                return  # the supervisor has ended
-            try:
-                apply(value)
-                self._number = number
-            except Exception:
-                logger.exception("A worker could not take the new settings.")
+            signal.sigwait({signal.SIGHUP})
+            if has_terminal.is_set():
+                time.sleep(_CLOSING_SECONDS)
+                if not _terminal_is_open():
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    return
+            reload()
 
-    def _next(self) -> tuple[int, T]:
-        self._pipe.send(self._number)
-        return cast(tuple[int, T], self._pipe.recv())
+    threading.Thread(target=take_signals, name="reload", daemon=True).start()
 
 
-class Broadcast(Generic[T]):
-    """The supervisor's end."""
+def _clear_after_closing(has_terminal: threading.Event) -> None:
+    """A disowned process outlives its terminal, and a SIGHUP that comes later is an operator's."""
+    while _terminal_is_open():
+        time.sleep(_TERMINAL_LOOK_SECONDS)
+    time.sleep(_TERMINAL_LOOK_SECONDS)
+    has_terminal.clear()
 
-    def __init__(self, value: T) -> None:
+
+def _terminal_is_open() -> bool:
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+# Telling the workers
+
+
+class Broadcast:
+    """The supervisor's end of what keeps every worker process up to date.
+
+    Each worker has a pipe, and a thread at either end of it. The worker says which revision it has in force, and is
+    answered when there is a newer one. So a worker that is slow or stopped holds up no other, and one that starts late
+    gets only the latest. A revision holds keys, which is why it goes through no file.
+    """
+
+    def __init__(self, revision: Revision) -> None:
         self._changed = threading.Condition()
-        self._number, self._value = 0, value
-        self._in_force: dict[Connection, int] = {}  # for each worker that has been sent a value
+        self._number, self._revision = 0, revision
+        self._in_force: dict[Connection, int] = {}  # for each worker that has been sent a revision
 
     def subscription(self) -> Any:
         """Put this among a worker's arguments. It arrives as a `Subscription`, a new one in each worker."""
         return _Invitation(self._connect)
 
-    def publish(self, value: T) -> None:
+    def publish(self, revision: Revision) -> None:
         """Returns once every worker has it in force, or has had long enough."""
         with self._changed:
-            self._number, self._value = self._number + 1, value
+            self._number, self._revision = self._number + 1, revision
             self._changed.notify_all()
             if not self._changed.wait_for(lambda: not self._behind(), _CONFIRM_SECONDS):
                 logger.warning(
@@ -265,15 +286,48 @@ class Broadcast(Generic[T]):
                     self._in_force[pipe] = in_force
                     self._changed.notify_all()
                     while sent == self._number:
-                        self._changed.wait(_LOOK_SECONDS)
+                        self._changed.wait(_WORKER_LOOK_SECONDS)
                         if pipe.poll():  # a worker says nothing while it waits, so this is the end of the pipe
                             raise EOFError
-                    sent, value = self._number, self._value
-                pipe.send((sent, value))
+                    sent, revision = self._number, self._revision
+                pipe.send((sent, revision))
         with self._changed:
             self._in_force.pop(pipe, None)
             self._changed.notify_all()
         pipe.close()
+
+
+class Subscription:
+    """A worker's end."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+        self._number = -1  # of the revision in force
+
+    def latest(self) -> Revision:
+        """Call this once, before `follow`."""
+        self._number, revision = self._next()
+        return revision
+
+    def follow(self, apply: Callable[[Revision], None]) -> None:
+        """Call `apply` in a thread with each newer revision."""
+        threading.Thread(target=self._follow, args=(apply,), name="reload", daemon=True).start()
+
+    def _follow(self, apply: Callable[[Revision], None]) -> None:
+        while True:
+            try:
+                number, revision = self._next()
+            except (EOFError, OSError):
+                return  # the supervisor has ended
+            try:
+                apply(revision)
+                self._number = number
+            except Exception:
+                logger.exception("A worker could not take the new settings.")
+
+    def _next(self) -> tuple[int, Revision]:
+        self._pipe.send(self._number)
+        return cast(tuple[int, Revision], self._pipe.recv())
 
 
 class _Invitation:

@@ -13,8 +13,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from context_proxy.cli import saved, tables
+from context_proxy.cli import tables
 from context_proxy.cli.saved.conversation import Saved
+from context_proxy.cli.saved.files import describe_skipped, read_saved
 from context_proxy.engine.bill import cacheable_prefix
 from context_proxy.engine.engine import EngineCore
 from context_proxy.errors import ContextLengthError, UsageError
@@ -39,122 +40,19 @@ from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 from context_proxy.text.plain import trim
 
-# A summariser that is no model at all, for replay and the demo. It says so in everything that it writes.
-
-_LABEL = "Stand-in summary (keywords, no model):"
-_LABELS_AND_JSON_RESULTS = re.compile(r"^(TOOL: [\[{].*|[A-Z]+:)", re.MULTILINE)
-_LONG_WORD = re.compile(r"\b[^\W_]{4,}\b")
-
-
-class KeywordSummariser:
-    """Lists a transcript's most telling words, up to about the length that a model would write."""
-
-    def reply_limit(self, target: Target, max_tokens: int, window: Window | None) -> int:
-        return max_tokens
-
-    async def complete(
-        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, window: Window | None
-    ) -> Completion:
-        tokens = max_tokens * 5 // 7  # the rest of the limit is room to finish a sentence
-        transcript = prompt.rpartition("</transcript")[0].partition("\n<transcript")[2].replace(_LABEL, "")
-        uses = Counter(_LONG_WORD.findall(_LABELS_AND_JSON_RESULTS.sub("", transcript)))
-        ranked = sorted(filter(plain_terms, uses), key=lambda word: -uses[word] * len(word))
-        text = trim(f"{_LABEL} {', '.join(ranked[:tokens]) or 'none'}.", tokens, count)
-        if text.endswith("…"):
-            text = (text.rpartition(",")[0] or text) + "."
-        return Completion(text)
-
-
-# Plays a saved conversation through the engine, turn by turn, with its saved replies in place of a model's.
-
-
-def offline_settings(folder: Path, *, route: str, model: str, window: int, tool: str = "auto") -> Settings:
-    """One route with the default settings. The model gives it prices, and is never called."""
-    only_route = {"name": route, "model": model, "context_window": window, "cache_breakpoints": False}
-    only_route["recall"] = {"tool": tool}
-    return Settings.model_validate({"store": f"sqlite:///{folder / 'store.db'}", "routes": [only_route]})
-
-
-class Player:
-    def __init__(self, settings: Settings) -> None:
-        providers = Providers(settings.routes, environment={})
-        self._target = providers.resolve(settings.routes[0].name)
-        self._store = make_store(settings.store)
-        self._engine = EngineCore(
-            settings, store=self._store, providers=providers, observer=LogObserver(), summary_model=KeywordSummariser()
-        )
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator["Player"]:
-        async with self._engine.running():
-            yield self
-
-    async def play(
-        self, saved: Saved, key: ConversationKey, lookups: Mapping[int, Object] | None = None
-    ) -> AsyncIterator[ContextLengthError | None]:
-        """Takes one turn for each saved reply. It yields None, or the refusal of a request that cannot fit.
-
-        A saved conversation holds no look-ups. `lookups` has, by a reply's index, a call of the recall tool that the
-        model makes before that reply if the tool is offered.
-        """
-        items = list(saved.request.items)
-        stored = 0
-        for reply in replies(saved):
-            new_items = items[stored : reply.start]
-            asked = TurnRequest(
-                adapter=saved.adapter,
-                request=replace(saved.request, items=new_items, references={}, retrievable=False),
-                body_bytes=len(jsonio.dumps(new_items)),
-                caller=Caller(key.tenant),
-                conversation=key.name,
-                mode=HistoryMode.APPEND,
-                target=self._target,
-            )
-            try:
-                async with self._engine.turn(asked) as turn:
-                    plan = await turn.prepare(self._target)
-                    usage = Usage(cached=cacheable_prefix(turn.resolved, plan))  # as a provider with a cache has it
-                    if lookups and reply.start in lookups and plan.checkpoint.offers_tool:
-                        await turn.look_up(plan, Reply([lookups[reply.start]], usage))
-                        usage = Usage()  # so the ledger takes it that the cache goes on working
-                        plan = await turn.prepare(self._target)
-                    await turn.commit(plan, Reply(items[reply.start : reply.end], usage))
-            except ContextLengthError as refusal:
-                yield refusal
-            else:
-                stored = reply.end
-                await self._engine.idle()  # in a real conversation, summaries are written while the person reads
-                yield None
-
-    async def requests(self, key: ConversationKey) -> list[RequestRecord]:
-        found = await list_overviews(self._store, tenant=key.tenant, name=key.name, limit=1)
-        if not found:
-            return []
-        return await read_requests(self._store, found[0].uid, start=0, limit=found[0].requests)
-
-
-def replies(saved: Saved) -> Iterator[Span]:
-    """Where each reply starts and ends. A last question with none gets an empty one."""
-    contents = [saved.adapter.read(item) for item in saved.request.items]
-    end = 0
-    for start, content in enumerate(contents):
-        if content.role is Role.ASSISTANT and start > end:
-            end = start + 1
-            while end < len(contents) and contents[end].continues:
-                end += 1
-            yield Span(start, end)
-    if end < len(contents) and contents[-1].role is not Role.ASSISTANT:
-        yield Span(len(contents), len(contents))
-
-
 _NOTE = "Summary sizes are estimated: no model was called. Costs are for input, and assume a warm prompt cache."
 _ROUTE = "replay"
 _LARGEST_SHOWN = 10
 _TITLE_CHARACTERS = 40
 
 
+_LABEL = "Stand-in summary (keywords, no model):"
+_LABELS_AND_JSON_RESULTS = re.compile(r"^(TOOL: [\[{].*|[A-Z]+:)", re.MULTILINE)
+_LONG_WORD = re.compile(r"\b[^\W_]{4,}\b")
+
+
 def run(options: Namespace) -> None:
-    conversations, skipped = saved.read(options.file)
+    conversations, skipped = read_saved(options.file)
     if options.id:
         conversations = [conversation for conversation in conversations if conversation.id == options.id]
         if not conversations:
@@ -180,15 +78,15 @@ def run(options: Namespace) -> None:
     if len(named) > 1:
         _print_largest(named)
     if skipped:
-        print(f"\n{saved.describe_skipped(skipped)}")
+        print(f"\n{describe_skipped(skipped)}")
 
 
-async def _replay(player: Player, conversations: list[Saved], prices: Prices) -> list[Object]:
+async def _replay(player: "Player", conversations: list[Saved], prices: Prices) -> list[Object]:
     results = []
     console = Console(stderr=True)
     async with player.running():
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-            bar = progress.add_task("Replaying", total=sum(1 for one in conversations for _ in replies(one)))
+            bar = progress.add_task("Replaying", total=sum(1 for one in conversations for _ in _replies(one)))
             for number, conversation in enumerate(conversations):
                 key = ConversationKey.of_user(_ROUTE, str(number), None)
                 refused = 0
@@ -249,3 +147,106 @@ def _print_largest(results: list[Object]) -> None:
         for one in largest
     ]
     tables.show(["ID", "Title", "Largest prompt", "Net saving"], rows, left=2)
+
+
+# The engine with no provider, which the demo uses too
+
+
+def offline_settings(folder: Path, *, route: str, model: str, window: int, tool: str = "auto") -> Settings:
+    """One route with the default settings. The model gives it prices, and is never called."""
+    only_route = {"name": route, "model": model, "context_window": window, "cache_breakpoints": False}
+    only_route["recall"] = {"tool": tool}
+    return Settings.model_validate({"store": f"sqlite:///{folder / 'store.db'}", "routes": [only_route]})
+
+
+class Player:
+    """Plays a saved conversation through the engine, turn by turn, with its saved replies in place of a model's."""
+
+    def __init__(self, settings: Settings) -> None:
+        providers = Providers(settings.routes, environment={})
+        self._target = providers.resolve(settings.routes[0].name)
+        self._store = make_store(settings.store)
+        self._engine = EngineCore(
+            settings, store=self._store, providers=providers, observer=LogObserver(), summary_model=KeywordSummariser()
+        )
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Player"]:
+        async with self._engine.running():
+            yield self
+
+    async def play(
+        self, saved: Saved, key: ConversationKey, lookups: Mapping[int, Object] | None = None
+    ) -> AsyncIterator[ContextLengthError | None]:
+        """Takes one turn for each saved reply. It yields None, or the refusal of a request that cannot fit.
+
+        A saved conversation holds no look-ups. `lookups` has, by a reply's index, a call of the recall tool that the
+        model makes before that reply if the tool is offered.
+        """
+        items = list(saved.request.items)
+        stored = 0
+        for reply in _replies(saved):
+            new_items = items[stored : reply.start]
+            asked = TurnRequest(
+                adapter=saved.adapter,
+                request=replace(saved.request, items=new_items, references={}, retrievable=False),
+                body_bytes=len(jsonio.dumps(new_items)),
+                caller=Caller(key.tenant),
+                conversation=key.name,
+                mode=HistoryMode.APPEND,
+                target=self._target,
+            )
+            try:
+                async with self._engine.turn(asked) as turn:
+                    plan = await turn.prepare(self._target)
+                    usage = Usage(cached=cacheable_prefix(turn.resolved, plan))  # as a provider with a cache has it
+                    if lookups and reply.start in lookups and plan.checkpoint.offers_tool:
+                        await turn.look_up(plan, Reply([lookups[reply.start]], usage))
+                        usage = Usage()  # so the ledger takes it that the cache goes on working
+                        plan = await turn.prepare(self._target)
+                    await turn.commit(plan, Reply(items[reply.start : reply.end], usage))
+            except ContextLengthError as refusal:
+                yield refusal
+            else:
+                stored = reply.end
+                await self._engine.idle()  # in a real conversation, summaries are written while the person reads
+                yield None
+
+    async def requests(self, key: ConversationKey) -> list[RequestRecord]:
+        found = await list_overviews(self._store, tenant=key.tenant, name=key.name, limit=1)
+        if not found:
+            return []
+        return await read_requests(self._store, found[0].uid, start=0, limit=found[0].requests)
+
+
+def _replies(saved: Saved) -> Iterator[Span]:
+    """Where each reply starts and ends. A last question with none gets an empty one."""
+    contents = [saved.adapter.read(item) for item in saved.request.items]
+    end = 0
+    for start, content in enumerate(contents):
+        if content.role is Role.ASSISTANT and start > end:
+            end = start + 1
+            while end < len(contents) and contents[end].continues:
+                end += 1
+            yield Span(start, end)
+    if end < len(contents) and contents[-1].role is not Role.ASSISTANT:
+        yield Span(len(contents), len(contents))
+
+
+class KeywordSummariser:
+    """A summariser that is no model, and says so. It lists the most telling words, up to a summary's usual length."""
+
+    def reply_limit(self, target: Target, max_tokens: int, window: Window | None) -> int:
+        return max_tokens
+
+    async def complete(
+        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, window: Window | None
+    ) -> Completion:
+        tokens = max_tokens * 5 // 7  # the rest of the limit is room to finish a sentence
+        transcript = prompt.rpartition("</transcript")[0].partition("\n<transcript")[2].replace(_LABEL, "")
+        uses = Counter(_LONG_WORD.findall(_LABELS_AND_JSON_RESULTS.sub("", transcript)))
+        ranked = sorted(filter(plain_terms, uses), key=lambda word: -uses[word] * len(word))
+        text = trim(f"{_LABEL} {', '.join(ranked[:tokens]) or 'none'}.", tokens, count)
+        if text.endswith("…"):
+            text = (text.rpartition(",")[0] or text) + "."
+        return Completion(text)

@@ -1,4 +1,4 @@
-"""context-proxy run"""
+"""context-proxy run: one program behind a proxy of its own, and a report of what that saved."""
 
 import asyncio
 import ctypes
@@ -34,23 +34,107 @@ from context_proxy.store.conversations import list_overviews, read_requests
 from context_proxy.telemetry import logs
 from context_proxy.web.app import Application
 
-# The proxy that `run` keeps in a thread beside its program: one loopback port for each provider, over one store.
-
-HOST = "127.0.0.1"
+_HOST = "127.0.0.1"
 _DRAIN_SECONDS = 2  # the program has ended, so only something that it left running can still be waiting
 
+_FROM_KEYBOARD = ("SIGINT", "SIGQUIT", "SIGTSTP")
+_PASSED_ON = (*_FROM_KEYBOARD, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_KILLED_BY_SIGNAL = 128  # a shell adds the signal's number to this
+_PR_SET_PDEATHSIG = 1
 
-class Sidecar:
+_CANNOT_RUN, _NOT_FOUND = 126, 127  # the shell's exit statuses
+_LATEST_CONVERSATIONS = 10_000
+_LARGEST_LOG_BYTES = 2**23
+
+
+def run(options: Namespace) -> None:
+    command = _command(options.program)
+    folder = _data_folder()
+    settings, store_file = _settings(options, folder)
+    sidecar = _Sidecar(settings)
+    launch = point_at_proxy(Launch(command, os.environ), sidecar.address_for)
+    asyncio.run(serve.migrate(settings))
+
+    started, log_file = time.time(), folder / "run.log"
+    if log_file.exists() and log_file.stat().st_size > _LARGEST_LOG_BYTES:
+        log_file.replace(folder / "run.log.1")
+    # Only Python's streams are redirected. The program inherits the real ones, and has the screen to itself.
+    try:
+        with log_file.open("a", buffering=1) as log, redirect_stdout(log), redirect_stderr(log):
+            logs.configure(settings.server.log_format)
+            with sidecar.serving():
+                status = _Child(*launch).wait()
+    except OSError as error:
+        _fail(_CANNOT_RUN, f"Cannot run {command[0]}: {error}.")
+
+    with suppress(OSError):  # the terminal may be gone, and the status is still the program's
+        print(_report(settings, sidecar.request_ids, started, store_file), file=sys.stderr)
+        print(f"  Log: {log_file}", file=sys.stderr, flush=True)
+    sys.exit(status)
+
+
+def _command(arguments: list[str]) -> list[str]:
+    command = arguments[1:] if arguments[:1] == ["--"] else arguments
+    if os.name != "posix":
+        raise UsageError("run needs Linux, macOS or WSL. Use serve, and give the program its address.")
+    if not command:
+        raise UsageError("Name a program to run, like: context-proxy run -- claude")
+    if not shutil.which(command[0]):
+        if os.sep in command[0] and os.path.exists(command[0]):
+            _fail(_CANNOT_RUN, f"Cannot run {command[0]}: it is not an executable file.")
+        _fail(_NOT_FOUND, f"There is no program '{command[0]}'. Install it, or give its whole path.")
+    return command
+
+
+def _fail(status: int, problem: str) -> NoReturn:
+    print(f"context-proxy: {problem}", file=sys.stderr)
+    sys.exit(status)
+
+
+def _data_folder() -> Path:
+    folder = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share").absolute() / "context-proxy"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # conversations hold the user's source code
+    except OSError as error:
+        raise UsageError(f"Cannot make {folder}: {error.strerror}. XDG_DATA_HOME names another place.") from None
+    return folder
+
+
+def _settings(options: Namespace, folder: Path) -> tuple[Settings, Path]:
+    """The settings, and a settings file with which other commands find the same store."""
+    # An agent is started in other people's projects, and a file there must not decide where its key goes.
+    if options.config is None and DEFAULT_FILE.exists():
+        print(f"context-proxy: ./{DEFAULT_FILE} is not read unless --config names it.", file=sys.stderr)
+    settings = load_settings(options.config or {})
+    if options.max_tokens:
+        routes = []
+        for route in settings.routes:
+            compression = route.compression.model_copy(update={"max_tokens": options.max_tokens})
+            routes.append(route.model_copy(update={"compression": compression}))
+        settings = settings.model_copy(update={"routes": tuple(routes)})
+    if "store" in settings.model_fields_set:
+        return settings, options.config.absolute()
+    store, store_file = f"sqlite:///{folder / 'conversations.db'}", folder / "store.yaml"
+    try:
+        store_file.write_text(f"store: {json.dumps(store, ensure_ascii=False)}\n", encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"Cannot write {store_file}: {error.strerror}. XDG_DATA_HOME names another place.") from None
+    return settings.model_copy(update={"store": store}), store_file
+
+
+class _Sidecar:
+    """The proxy, in a thread beside the program: one loopback port for each provider, over one store."""
+
     def __init__(self, settings: Settings) -> None:
-        server = settings.server.model_copy(update={"host": HOST, "drain_seconds": _DRAIN_SECONDS})
+        server = settings.server.model_copy(update={"host": _HOST, "drain_seconds": _DRAIN_SECONDS})
         self._settings = settings.model_copy(update={"server": server})
         self._listeners: dict[Upstream, socket.socket] = {}
         self.request_ids: set[str] = set()  # which tell this run's requests from those of others in the store
 
     def address_for(self, upstream: Upstream) -> str:
         if upstream not in self._listeners:
-            self._listeners[upstream] = serve.listen(HOST, 0)
-        return f"http://{HOST}:{self._listeners[upstream].getsockname()[1]}"
+            self._listeners[upstream] = serve.listen(_HOST, 0)
+        return f"http://{_HOST}:{self._listeners[upstream].getsockname()[1]}"
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -139,20 +223,13 @@ def _leading_to(upstream: Upstream, route: Route) -> Route:
         ) from None
 
 
-# Runs a program as if the shell had started it: with the terminal, the signals and the exit status.
-#
-# The program stays in this process's group, so the terminal sends Ctrl-C, Ctrl-\\ and Ctrl-Z to both. This process
-# outlives them, and does not send them again, since a second Ctrl-C makes an agent quit. Any other signal was sent to
-# this process alone, and is passed on.
+class _Child:
+    """Runs a program as if the shell had started it: with the terminal, the signals and the exit status.
 
-_FROM_KEYBOARD = ("SIGINT", "SIGQUIT", "SIGTSTP")
-_PASSED_ON = (*_FROM_KEYBOARD, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-_KILLED_BY_SIGNAL = 128  # a shell adds the signal's number to this
-_PR_SET_PDEATHSIG = 1
-
-
-class Child:
-    """From its making on, no signal of `_PASSED_ON` ends this process, so that it can finish writing its store."""
+    The program stays in this process's group, so the terminal sends Ctrl-C, Ctrl-\\ and Ctrl-Z to both. This process
+    outlives them, and does not send them again, since a second Ctrl-C makes an agent quit. Any other signal was sent to
+    this process alone, and is passed on. None of them ends this process, so that it can finish writing its store.
+    """
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -203,84 +280,7 @@ def _ending_with_parent() -> Callable[[], object] | None:
     return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
-_CANNOT_RUN, _NOT_FOUND = 126, 127  # the shell's exit statuses
-_LATEST_CONVERSATIONS = 10_000
-_LARGEST_LOG_BYTES = 2**23
-
-
-def run(options: Namespace) -> None:
-    command = _command(options.program)
-    folder = _data_folder()
-    settings, store_file = _settings(options, folder)
-    sidecar = Sidecar(settings)
-    launch = point_at_proxy(Launch(command, os.environ), sidecar.address_for)
-    asyncio.run(serve.migrate(settings))
-
-    started, log_file = time.time(), folder / "run.log"
-    if log_file.exists() and log_file.stat().st_size > _LARGEST_LOG_BYTES:
-        log_file.replace(folder / "run.log.1")
-    # Only Python's streams are redirected. The program inherits the real ones, and has the screen to itself.
-    try:
-        with log_file.open("a", buffering=1) as log, redirect_stdout(log), redirect_stderr(log):
-            logs.configure(settings.server.log_format)
-            with sidecar.serving():
-                status = Child(*launch).wait()
-    except OSError as error:
-        _fail(_CANNOT_RUN, f"Cannot run {command[0]}: {error}.")
-
-    with suppress(OSError):  # the terminal may be gone, and the status is still the program's
-        print(_report(settings, sidecar.request_ids, started, store_file), file=sys.stderr)
-        print(f"  Log: {log_file}", file=sys.stderr, flush=True)
-    sys.exit(status)
-
-
-def _command(arguments: list[str]) -> list[str]:
-    command = arguments[1:] if arguments[:1] == ["--"] else arguments
-    if os.name != "posix":
-        raise UsageError("run needs Linux, macOS or WSL. Use serve, and give the program its address.")
-    if not command:
-        raise UsageError("Name a program to run, like: context-proxy run -- claude")
-    if not shutil.which(command[0]):
-        if os.sep in command[0] and os.path.exists(command[0]):
-            _fail(_CANNOT_RUN, f"Cannot run {command[0]}: it is not an executable file.")
-        _fail(_NOT_FOUND, f"There is no program '{command[0]}'. Install it, or give its whole path.")
-    return command
-
-
-def _fail(status: int, problem: str) -> NoReturn:
-    print(f"context-proxy: {problem}", file=sys.stderr)
-    sys.exit(status)
-
-
-def _data_folder() -> Path:
-    folder = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share").absolute() / "context-proxy"
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # conversations hold the user's source code
-    except OSError as error:
-        raise UsageError(f"Cannot make {folder}: {error.strerror}. XDG_DATA_HOME names another place.") from None
-    return folder
-
-
-def _settings(options: Namespace, folder: Path) -> tuple[Settings, Path]:
-    """The settings, and a settings file with which other commands find the same store."""
-    # An agent is started in other people's projects, and a file there must not decide where its key goes.
-    if options.config is None and DEFAULT_FILE.exists():
-        print(f"context-proxy: ./{DEFAULT_FILE} is not read unless --config names it.", file=sys.stderr)
-    settings = load_settings(options.config or {})
-    if options.max_tokens:
-        routes = []
-        for route in settings.routes:
-            compression = route.compression.model_copy(update={"max_tokens": options.max_tokens})
-            routes.append(route.model_copy(update={"compression": compression}))
-        settings = settings.model_copy(update={"routes": tuple(routes)})
-    if "store" in settings.model_fields_set:
-        return settings, options.config.absolute()
-    store, store_file = f"sqlite:///{folder / 'conversations.db'}", folder / "store.yaml"
-    try:
-        store_file.write_text(f"store: {json.dumps(store, ensure_ascii=False)}\n", encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"Cannot write {store_file}: {error.strerror}. XDG_DATA_HOME names another place.") from None
-    return settings.model_copy(update={"store": store}), store_file
+# The report at the end
 
 
 def _report(settings: Settings, request_ids: set[str], started: float, store_file: Path) -> str:
@@ -290,10 +290,10 @@ def _report(settings: Settings, request_ids: set[str], started: float, store_fil
         saving = _saving(asyncio.run(_recorded(settings, request_ids, started)))
     except (StoreError, UsageError) as error:
         saving = f"the saving is not known. {error}"
-    with serve.listen(HOST, 0) as free:
+    with serve.listen(_HOST, 0) as free:
         port = free.getsockname()[1]
-    inspect = [*_own_command(), "serve", "--config", str(store_file), "--host", HOST, "--port", str(port)]
-    return f"context-proxy: {saving}\n  To inspect, run: {shlex.join(inspect)}\n  and open: http://{HOST}:{port}/ui/"
+    inspect = [*_own_command(), "serve", "--config", str(store_file), "--host", _HOST, "--port", str(port)]
+    return f"context-proxy: {saving}\n  To inspect, run: {shlex.join(inspect)}\n  and open: http://{_HOST}:{port}/ui/"
 
 
 async def _recorded(settings: Settings, request_ids: set[str], started: float) -> list[RequestRecord]:

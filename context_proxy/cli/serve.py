@@ -19,8 +19,7 @@ import uvicorn
 from starlette.types import Receive, Scope, Send
 from uvicorn.supervisors import Multiprocess
 
-from context_proxy.cli import hangups
-from context_proxy.cli.reload import Broadcast, Reloader, Revision, SettingsFile, Subscription
+from context_proxy.cli.reload import Broadcast, Reloader, Revision, SettingsFile, Subscription, reload_on_hangup
 from context_proxy.concurrency import tasks
 from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.errors import ProxyError, UsageError
@@ -47,13 +46,13 @@ def run(options: Namespace) -> None:
     address = f"http://{f'[{server.host}]' if ':' in server.host else server.host}:{listener.getsockname()[1]}"
     logging.getLogger("context_proxy").info("Listening on %s. The API is at /v1 and the inspector at /ui/.", address)
     if options.workers == 1:
-        hangups.watch(Reloader(file, partial(_apply, app)).reload)
+        reload_on_hangup(Reloader(file, partial(_apply, app)).reload)
         serve(app, settings, listener)
         return
     with tempfile.TemporaryDirectory(prefix="context-proxy-metrics-") as folder:
         os.environ[MULTIPROCESS_VARIABLE] = folder
         broadcast = Broadcast(Revision(settings, reloads={}))
-        hangups.watch(Reloader(file, broadcast.publish).reload)
+        reload_on_hangup(Reloader(file, broadcast.publish).reload)
         config = server_config(
             partial(_start_worker, broadcast.subscription()),
             settings,
@@ -82,7 +81,7 @@ def serve(app: Application, settings: Settings, listener: socket.socket) -> None
     uvicorn.Server(server_config(app, settings)).run([listener])
 
 
-def _start_worker(subscription: Subscription[Revision]) -> Application:
+def _start_worker(subscription: Subscription) -> Application:
     """Builds the application inside a worker process."""
     tasks.keep_level()
     threading.Thread(target=_stop_with_parent, name="parent", daemon=True).start()

@@ -5,7 +5,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from context_proxy.cli import saved as reading
+from context_proxy.cli.saved.files import read_saved
 from context_proxy.errors import UsageError
 from scripts.fuzz.damage import damaged
 
@@ -23,7 +23,7 @@ def saved(data: bytes) -> None:
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(content)
         try:
-            conversations = reading.read(Path(file.name)).conversations
+            conversations = read_saved(Path(file.name)).conversations
         except UsageError:
             return
     for conversation in conversations:

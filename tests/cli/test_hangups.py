@@ -10,15 +10,15 @@ from contextlib import contextmanager
 # It takes the terminal on its standard input for its own, and so gets a SIGHUP when that closes.
 PROGRAM = """
 import fcntl, signal, sys, termios, time
-from context_proxy.cli import hangups
+from context_proxy.cli import main, reload
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-hangups._LOOK_SECONDS = 0.3
+reload._TERMINAL_LOOK_SECONDS = 0.3
 if "nohup" in sys.argv:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-with hangups.held():
-    hangups.watch(lambda: print("reloaded", flush=True))
+with main._hangups_held():
+    reload.reload_on_hangup(lambda: print("reloaded", flush=True))
     if "disowned" in sys.argv:  # no signal tells it that the terminal has gone
-        hangups._terminal_is_open = lambda: False
+        reload._terminal_is_open = lambda: False
         time.sleep(0.9)
     print("ready", flush=True)
     time.sleep(20)

@@ -3,7 +3,7 @@
 import json
 from datetime import UTC, datetime
 
-from context_proxy.cli import saved
+from context_proxy.cli.saved.files import read_saved
 from testbed.prompts import broken_pairs, lines_of
 
 
@@ -24,7 +24,7 @@ def read(folder, content, name=None):
     if not isinstance(content, str | bytes):
         content = json.dumps(content)
     (folder / "saved").write_bytes(content if isinstance(content, bytes) else content.encode())
-    conversations, skipped = saved.read(folder / "saved", name)
+    conversations, skipped = read_saved(folder / "saved", name)
     for one in conversations:
         assert not broken_pairs(lines_of(one.adapter.name, one.request.body))
     return conversations, dict(skipped)

@@ -1,4 +1,8 @@
-"""What every reader gives back, and the reading of the fields that their shapes have in common."""
+"""What every reader gives back, and how it makes a valid conversation of what it has picked out of a file.
+
+Skipping rows leaves gaps that a provider would refuse: one role twice, a call with no result, a result with no call.
+Readers give their turns with Anthropic's content blocks. Those are mended here, and written as Messages or as Chat.
+"""
 
 import re
 from collections import Counter
@@ -19,10 +23,22 @@ from context_proxy.text.jsonio import Object, as_text
 
 Skipped = Counter[str]  # by a description in the plural, as the user is shown it
 
+LONE_CALLS = "tool calls with no result"
+LONE_RESULTS = "tool results with no call"
+EMPTY_MESSAGES = "empty messages"
+OTHER_BRANCHES = "messages on branches that an edit, a retry or a rewind left behind"
+SUMMARIES = "summaries of a compaction"
+THINKING = "thoughts of the model"
+
 _TITLE_CHARACTERS = 120
 _LABEL_CHARACTERS = 40
 _JOINERS = "\u200c\u200d"  # not printable, but Persian words and many emoji need them
 _LARGEST_SECONDS = 1e11  # the year 5138; a larger number counts milliseconds
+
+_NO_OPENING = "[the start of this conversation was not saved]"
+_ID_FIELDS = {"tool_use": "id", "tool_result": "tool_use_id"}
+_NOT_IN_A_TOOL_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_LONGEST_TOOL_NAME = 64
 
 
 class Saved(NamedTuple):
@@ -72,6 +88,9 @@ def _without_gaps(times: Sequence[float | None], began: float | None) -> list[fl
         latest = time or latest
         filled.append(latest)
     return filled
+
+
+# Fields that the shapes have in common
 
 
 def persons_texts(content: Content) -> list[str]:
@@ -130,22 +149,15 @@ def one_line(text: str, characters: int) -> str:
     return "".join(character for character in words if character.isprintable() or character in _JOINERS)[:characters]
 
 
-# Makes a valid sequence of messages from what a reader has picked out of a file.
-#
-# Skipping rows leaves gaps that a provider would refuse: one role twice, a call with no result, a result with no call.
-# Readers give their turns with Anthropic's content blocks. Those are mended here, and written as Messages or as Chat.
+def parsed(value: Any) -> Any:
+    """The JSON in a string, if it holds any. Otherwise the value itself."""
+    try:
+        return jsonio.loads(jsonio.encode_text(value)) if isinstance(value, str) else value
+    except ValueError:
+        return value
 
-LONE_CALLS = "tool calls with no result"
-LONE_RESULTS = "tool results with no call"
-EMPTY_MESSAGES = "empty messages"
-OTHER_BRANCHES = "messages on branches that an edit, a retry or a rewind left behind"
-SUMMARIES = "summaries of a compaction"
-THINKING = "thoughts of the model"
 
-_NO_OPENING = "[the start of this conversation was not saved]"
-_ID_FIELDS = {"tool_use": "id", "tool_result": "tool_use_id"}
-_NOT_IN_A_TOOL_NAME = re.compile(r"[^A-Za-z0-9_-]")
-_LONGEST_TOOL_NAME = 64
+# Turns
 
 
 class Turn(NamedTuple):
@@ -176,14 +188,6 @@ def left_out(name: Any, skipped: Skipped) -> str:
     """What stands for a picture or a file, so that a message which held nothing else is not lost."""
     skipped["pictures and files, for which a note stands"] += 1
     return f"[{as_text(name) or 'file'} left out]"
-
-
-def parsed(value: Any) -> Any:
-    """The JSON in a string, if it holds any. Otherwise the value itself."""
-    try:
-        return jsonio.loads(jsonio.encode_text(value)) if isinstance(value, str) else value
-    except ValueError:
-        return value
 
 
 def as_messages(turns: Iterable[Turn], skipped: Skipped) -> tuple[Object, list[float | None]]:

@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from context_proxy.cli import saved
+from context_proxy.cli.saved.files import read_saved
 from context_proxy.errors import UsageError
 from tests.support.saved import chatgpt_chat, code_row, jsonl, node, outline, read
 
@@ -33,7 +33,7 @@ EXPORT = zipped(
 
 def test_an_export_is_read_as_a_zip_and_as_a_folder(tmp_path):
     zipfile.ZipFile(io.BytesIO(EXPORT)).extractall(tmp_path / "unpacked")
-    for found, skipped in (read(tmp_path, EXPORT), saved.read(tmp_path / "unpacked")):
+    for found, skipped in (read(tmp_path, EXPORT), read_saved(tmp_path / "unpacked")):
         assert ([one.id for one in found], skipped) == (["a", "b", "c"], {})
 
 
