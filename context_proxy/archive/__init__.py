@@ -1,1 +1,1 @@
-"""Stored conversations, for people: listed, explained, exported, imported and deleted."""
+"""Stored conversations outside a turn: listed, exported, imported, edited and deleted."""

@@ -1,4 +1,4 @@
-"""Listing, finding and deleting conversations, for the /context endpoints and the `conversations` command."""
+"""Stored conversations for the /context endpoints and the commands: finding, deleting, totals and damage."""
 
 import calendar
 from collections.abc import Callable, Sequence
@@ -34,153 +34,10 @@ from context_proxy.store.usage import DAY_SECONDS, GROUPS, Group, Totals
 from context_proxy.store.users import read_tenants
 from context_proxy.text.jsonio import Object
 
-# A conversation's totals and its ledger, as the API and the command line give them.
-
-
-def describe_conversation(overview: Overview) -> Object:
-    return {
-        "id": overview.name,
-        "tenant": overview.tenant,
-        "user": overview.user,
-        "shared": bool(overview.is_shared),
-        "title": overview.title,
-        "route": overview.route,
-        "protocol": overview.protocol,
-        "created": overview.created,
-        "updated": overview.updated,
-        "messages": overview.length,
-        "requests": overview.requests,
-        "compressions": overview.compressions,
-        "estimated_requests": overview.estimated_requests,
-        **_figures(overview),
-    }
-
-
-def describe_request(number: int, request: RequestRecord) -> Object:
-    """It decodes the request's exchange, which can be large."""
-    try:
-        exchange = decode_exchange(request.exchange) if request.exchange else None
-    except UNDECODABLE:
-        exchange = None
-    rounds = exchange.rounds if exchange else ()
-    bill = request.bill
-    return {
-        "number": number,
-        "id": request.id,
-        "time": request.time,
-        "route": request.route,
-        "protocol": request.protocol,
-        "action": request.action,
-        "compression": request.compression,
-        "messages": request.length,
-        "budget": request.budget,
-        "model": bill.model if bill else None,
-        "prices": dict(zip(Prices._fields, bill.prices, strict=True)) if bill and bill.prices else None,
-        "estimated": request.is_estimate,
-        "cached_tokens": request.cached_tokens,
-        "output_tokens": bill.output_tokens if bill else None,
-        **_figures(request, lookup_tokens=exchange.lookup_input_tokens if exchange else 0),
-        "lookups": sum(len(one.lookups) for one in rounds),
-        "rounds": [_round_figures(one) for one in rounds],
-    }
-
-
-def _round_figures(one: Round) -> Object:
-    return {
-        "input_tokens": one.input_tokens,
-        "cached_tokens": one.cached_tokens,
-        "output_tokens": one.output_tokens,
-        "lookups": len(one.lookups),
-    }
-
-
-def _figures(totals: Overview | RequestRecord, *, lookup_tokens: int = 0) -> Object:
-    """A conversation's forwarded tokens include every round. A request's leave out `lookup_tokens`."""
-    summariser_tokens = totals.summariser_input_tokens + totals.summariser_output_tokens
-    return {
-        "original_tokens": totals.original_tokens,
-        "forwarded_tokens": totals.forwarded_tokens,
-        "summariser_input_tokens": totals.summariser_input_tokens,
-        "summariser_output_tokens": totals.summariser_output_tokens,
-        "saved_tokens": totals.original_tokens - totals.forwarded_tokens - lookup_tokens - summariser_tokens,
-        **describe_dollars(totals.cost_dollars, totals.saved_dollars),
-    }
-
-
-def describe_dollars(cost: float | None, saved: float | None) -> Object:
-    without_proxy = None if cost is None or saved is None else cost + saved
-    return {"cost_usd": cost, "cost_without_proxy_usd": without_proxy, "saved_usd": saved}
-
-
-# Totals by day, tenant, route or user, as the API and the command line give them.
-
-_EPOCH = as_date(0)
-
-
-async def usage_report(store: Store, tenant: str | None, *, by: str, first: str, last: str) -> Object:
-    """`first` and `last` are days or months, both included; an empty one is no bound."""
-    if by not in GROUPS:
-        raise invalid("by", f"must be one of {', '.join(GROUPS)}")
-    groups = await usage.totals(store, by, tenant=tenant, days=days_between(first, last))
-
-    def report() -> Object:
-        groups.sort(key=(lambda group: group.key) if by == "day" else _costliest_first)
-        total = Totals(*map(sum, zip(*(group.totals for group in groups), strict=True)))
-        return {"object": "list", "by": by, "data": list(map(_row, groups)), "total": _figures_usage(total)}
-
-    return await run_sized(report, messages_read=len(groups) // 8)
-
-
-def days_between(first: str, last: str) -> range:
-    """Counted from 1970-01-01."""
-    start = _period(first, "from")[0] if first else date.min
-    end = _period(last, "to")[1] if last else date.max
-    if start > end:
-        raise invalid("from", "must not be later than 'to'")
-    return range((start - _EPOCH).days, (end - _EPOCH).days + 1)
-
-
-def _period(text: str, field: str) -> tuple[date, date]:
-    """Its first and its last day."""
-    with suppress(ValueError):
-        day = date.fromisoformat(text)
-        return day, day
-    with suppress(ValueError):
-        day = date.fromisoformat(f"{text}-01")
-        return day, day.replace(day=calendar.monthrange(day.year, day.month)[1])
-    raise invalid(field, "must be a day like 2026-05-31, or a month like 2026-05")
-
-
-def _costliest_first(group: Group) -> tuple[float, int, str]:
-    return -group.totals.cost, -group.totals.forwarded, str(group.key)
-
-
-def _row(group: Group) -> Object:
-    key = as_date(group.key).isoformat() if isinstance(group.key, int) else group.key
-    tenant = {} if group.tenant is None else {"tenant": group.tenant}
-    return {"key": key, **tenant, **_figures_usage(group.totals)}
-
-
-def _figures_usage(totals: Totals) -> Object:
-    """Where no request had a price, a sum of dollars is unknown, and not zero."""
-    cost = totals.cost if totals.costed or not totals.requests else None
-    saved = totals.saved if totals.priced or not totals.requests else None
-    return {
-        "requests": totals.requests,
-        "original_tokens": totals.original,
-        "forwarded_tokens": totals.forwarded,
-        "cached_tokens": totals.cached,
-        "output_tokens": totals.output,
-        "summariser_input_tokens": totals.summariser_input,
-        "summariser_output_tokens": totals.summariser_output,
-        **describe_dollars(cost, saved),
-        "estimated_requests": totals.estimated,
-        "unpriced_requests": totals.requests - totals.costed,
-    }
-
-
 LARGEST_UID = 2**62
 _NAMESAKES = 8  # enough to show that a name is ambiguous
+_MOST_NUMBERS = 20  # that one sentence lists
+_EPOCH = as_date(0)
 NOTHING_ERASED = (
     "Nothing was stored under this user. If they have had conversations, their requests named no user or another "
     "one, or came with another tenant's key."
@@ -226,7 +83,7 @@ class Archive:
 
     async def costliest(self, tenant: str | None, *, first: str, limit: int) -> Object:
         """Of those that were used on the day `first` or later. Their totals are for all time."""
-        since = days_between(first, "").start * DAY_SECONDS
+        since = _days_between(first, "").start * DAY_SECONDS
         found = await list_overviews(self._store, tenant=tenant, costliest_since=since, limit=limit)
         return {"object": "list", "data": [describe_conversation(overview) for overview in found]}
 
@@ -318,9 +175,150 @@ def _position(after: str) -> Position | None:
         raise invalid("after", "must be the 'next' value of an earlier page") from None
 
 
-# Names what a conversation has lost, for the export, the command and the inspector.
+# A conversation's totals and its ledger
 
-_MOST_NUMBERS = 20  # that one sentence lists
+
+def describe_conversation(overview: Overview) -> Object:
+    return {
+        "id": overview.name,
+        "tenant": overview.tenant,
+        "user": overview.user,
+        "shared": bool(overview.is_shared),
+        "title": overview.title,
+        "route": overview.route,
+        "protocol": overview.protocol,
+        "created": overview.created,
+        "updated": overview.updated,
+        "messages": overview.length,
+        "requests": overview.requests,
+        "compressions": overview.compressions,
+        "estimated_requests": overview.estimated_requests,
+        **_figures(overview),
+    }
+
+
+def describe_request(number: int, request: RequestRecord) -> Object:
+    """It decodes the request's exchange, which can be large."""
+    try:
+        exchange = decode_exchange(request.exchange) if request.exchange else None
+    except UNDECODABLE:
+        exchange = None
+    rounds = exchange.rounds if exchange else ()
+    bill = request.bill
+    return {
+        "number": number,
+        "id": request.id,
+        "time": request.time,
+        "route": request.route,
+        "protocol": request.protocol,
+        "action": request.action,
+        "compression": request.compression,
+        "messages": request.length,
+        "budget": request.budget,
+        "model": bill.model if bill else None,
+        "prices": dict(zip(Prices._fields, bill.prices, strict=True)) if bill and bill.prices else None,
+        "estimated": request.is_estimate,
+        "cached_tokens": request.cached_tokens,
+        "output_tokens": bill.output_tokens if bill else None,
+        **_figures(request, lookup_tokens=exchange.lookup_input_tokens if exchange else 0),
+        "lookups": sum(len(one.lookups) for one in rounds),
+        "rounds": [_round_figures(one) for one in rounds],
+    }
+
+
+def _round_figures(one: Round) -> Object:
+    return {
+        "input_tokens": one.input_tokens,
+        "cached_tokens": one.cached_tokens,
+        "output_tokens": one.output_tokens,
+        "lookups": len(one.lookups),
+    }
+
+
+def _figures(totals: Overview | RequestRecord, *, lookup_tokens: int = 0) -> Object:
+    """A conversation's forwarded tokens include every round. A request's leave out `lookup_tokens`."""
+    summariser_tokens = totals.summariser_input_tokens + totals.summariser_output_tokens
+    return {
+        "original_tokens": totals.original_tokens,
+        "forwarded_tokens": totals.forwarded_tokens,
+        "summariser_input_tokens": totals.summariser_input_tokens,
+        "summariser_output_tokens": totals.summariser_output_tokens,
+        "saved_tokens": totals.original_tokens - totals.forwarded_tokens - lookup_tokens - summariser_tokens,
+        **_dollars(totals.cost_dollars, totals.saved_dollars),
+    }
+
+
+def _dollars(cost: float | None, saved: float | None) -> Object:
+    without_proxy = None if cost is None or saved is None else cost + saved
+    return {"cost_usd": cost, "cost_without_proxy_usd": without_proxy, "saved_usd": saved}
+
+
+# Usage by day, tenant, route or user
+
+
+async def usage_report(store: Store, tenant: str | None, *, by: str, first: str, last: str) -> Object:
+    """`first` and `last` are days or months, both included; an empty one is no bound."""
+    if by not in GROUPS:
+        raise invalid("by", f"must be one of {', '.join(GROUPS)}")
+    groups = await usage.totals(store, by, tenant=tenant, days=_days_between(first, last))
+
+    def report() -> Object:
+        groups.sort(key=(lambda group: group.key) if by == "day" else _costliest_first)
+        total = Totals(*map(sum, zip(*(group.totals for group in groups), strict=True)))
+        return {"object": "list", "by": by, "data": list(map(_usage_row, groups)), "total": _usage_figures(total)}
+
+    return await run_sized(report, messages_read=len(groups) // 8)
+
+
+def _days_between(first: str, last: str) -> range:
+    """Counted from 1970-01-01."""
+    start = _period(first, "from")[0] if first else date.min
+    end = _period(last, "to")[1] if last else date.max
+    if start > end:
+        raise invalid("from", "must not be later than 'to'")
+    return range((start - _EPOCH).days, (end - _EPOCH).days + 1)
+
+
+def _period(text: str, field: str) -> tuple[date, date]:
+    """Its first and its last day."""
+    with suppress(ValueError):
+        day = date.fromisoformat(text)
+        return day, day
+    with suppress(ValueError):
+        day = date.fromisoformat(f"{text}-01")
+        return day, day.replace(day=calendar.monthrange(day.year, day.month)[1])
+    raise invalid(field, "must be a day like 2026-05-31, or a month like 2026-05")
+
+
+def _costliest_first(group: Group) -> tuple[float, int, str]:
+    return -group.totals.cost, -group.totals.forwarded, str(group.key)
+
+
+def _usage_row(group: Group) -> Object:
+    key = as_date(group.key).isoformat() if isinstance(group.key, int) else group.key
+    tenant = {} if group.tenant is None else {"tenant": group.tenant}
+    return {"key": key, **tenant, **_usage_figures(group.totals)}
+
+
+def _usage_figures(totals: Totals) -> Object:
+    """Where no request had a price, a sum of dollars is unknown, and not zero."""
+    cost = totals.cost if totals.costed or not totals.requests else None
+    saved = totals.saved if totals.priced or not totals.requests else None
+    return {
+        "requests": totals.requests,
+        "original_tokens": totals.original,
+        "forwarded_tokens": totals.forwarded,
+        "cached_tokens": totals.cached,
+        "output_tokens": totals.output,
+        "summariser_input_tokens": totals.summariser_input,
+        "summariser_output_tokens": totals.summariser_output,
+        **_dollars(cost, saved),
+        "estimated_requests": totals.estimated,
+        "unpriced_requests": totals.requests - totals.costed,
+    }
+
+
+# What a conversation has lost
 
 
 async def newest_remains(store: Store, overview: Overview, conversation: Conversation) -> Remains:

@@ -1,4 +1,9 @@
-"""Exports of a conversation, and of all that is stored of a user."""
+"""Exports a conversation, or all that is stored of a user, as JSON, and imports it again.
+
+A whole export is the plain one, whose `messages` are the newest branch, with more fields. In `branches`, the first
+entry stands for that branch. Each other one begins with the first `start` messages of the earlier entry `parent`, and
+has only its own `messages`. `compactions` are the places where a client's own summary replaced what came before.
+"""
 
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -31,109 +36,7 @@ from context_proxy.text import jsonio
 from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import Object, as_count, as_objects, as_text
 
-# Every branch of a conversation as JSON, and back.
-#
-# A whole export is the plain one, whose `messages` are the newest branch, with more fields. In `branches`, the first
-# entry stands for that branch. Each other one begins with the first `start` messages of the earlier entry `parent`, and
-# has only its own `messages`. `compactions` are the places where a client's own summary replaced what came before.
-
 _PROTOCOL_BY_ROOT = {root_id(protocol): protocol for protocol in ADAPTERS}
-
-
-class Branch(NamedTuple):
-    reader: MessageReader
-    path: Path
-
-
-class _Own(NamedTuple):
-    """A branch's own messages, and where they stand in the document."""
-
-    items: object
-    field: str
-    offset: int
-
-
-def protocol_of(path: Path, conversation: Conversation) -> str:
-    return _PROTOCOL_BY_ROOT[path[0].parent] if path else conversation.state.protocol
-
-
-def branch_ends(conversation: Conversation) -> list[bytes]:
-    """That of the newest branch, and then the others, oldest first."""
-    head = conversation.state.head
-    return [head, *(end for end in conversation.messages.ends() if end != head)]
-
-
-def describe_branches(conversation: Conversation) -> Iterator[tuple[Object, Path]]:
-    """Each with the messages that it has to list. Those of the newest are elsewhere in an export."""
-    first_held_by: dict[bytes, int] = {}  # by message
-    for number, end in enumerate(branch_ends(conversation)):
-        path = conversation.path_to(end)
-        own = [message for message in path if message.id not in first_held_by]
-        start = len(path) - len(own)
-        branch: Object = {"protocol": protocol_of(path, conversation)}
-        if start:
-            branch |= {"parent": first_held_by[path[start - 1].id], "start": start}
-        seams = [seam for seam in conversation.seams if seam.summary.index >= start and contains(path, seam.summary)]
-        if seams:
-            branch["compactions"] = [{"start": seam.start, "summary": seam.summary.index} for seam in seams]
-        first_held_by.update((message.id, number) for message in own)
-        yield branch, own if number else ()
-
-
-def read_branches(described: object, newest: Request, field: str, count: CountTokens) -> list[Branch]:
-    """The newest comes first, and has its messages in `field`. Raises ProxyError, naming what is at fault."""
-    entries = as_objects(described)
-    if not entries or entries != described:
-        raise invalid("branches", "must be a list of objects")
-    branches: list[Branch] = []
-    for number, entry in enumerate(entries):
-        own = _Own(entry.get("messages"), f"branches[{number}].messages", offset=0)
-        if number == 0:
-            own = _Own(newest.items, field, newest.offset)
-        try:
-            branches.append(_read_branch(entry, own, branches, count))
-        except ValueError as error:
-            raise invalid(f"branches[{number}]", f"is not valid: {error}") from None
-    return branches
-
-
-def _read_branch(entry: Object, own: _Own, earlier: list[Branch], count: CountTokens) -> Branch:
-    adapter = ADAPTERS.get(as_text(entry.get("protocol")))
-    if adapter is None:
-        raise ValueError(f"its protocol must be one of {', '.join(ADAPTERS)}")
-    if as_objects(own.items) != own.items:
-        raise ValueError("its messages must be a list of objects")
-    reader = MessageReader(adapter.name, adapter.read, count)
-    path = _shared_start(entry, reader, earlier)
-    starts = {as_count(one.get("summary")): as_count(one.get("start")) for one in as_objects(entry.get("compactions"))}
-    for place, item in enumerate(as_objects(own.items), own.offset):
-        try:
-            jsonio.check_depth(item)
-            message = reader.new_message(path, item, reader.read(item))
-        except ValueError as error:
-            raise invalid(f"{own.field}[{place}]", f"is not a valid message: {error}") from None
-        path.append(_at_any_seam(message, starts))
-    return Branch(reader, tuple(path))
-
-
-def _shared_start(entry: Object, reader: MessageReader, earlier: list[Branch]) -> list[Message]:
-    if "parent" not in entry:
-        return []
-    parent, start = as_count(entry["parent"]), as_count(entry.get("start"))
-    if parent is None or parent >= len(earlier) or earlier[parent].reader.protocol != reader.protocol:
-        raise ValueError("its parent must be an earlier branch of the same protocol")
-    if start is None or start > len(earlier[parent].path):
-        raise ValueError("its start must lie within its parent")
-    return list(earlier[parent].path[:start])
-
-
-def _at_any_seam(message: Message, starts: Mapping[int | None, int | None]) -> Message:
-    start = starts.get(message.index)
-    if start is None:
-        return message
-    if not 0 <= message.index - start <= LARGEST_OFFSET:
-        raise ValueError("a compaction must start shortly before its summary")
-    return replace(message, id=summary_id(message.id, message.index - start))
 
 
 class Exporter:
@@ -176,7 +79,7 @@ class Exporter:
             yield last
             last = chunk
         yield last.removesuffix(b"}") + b',"branches":['
-        branches, comma = describe_branches(conversation), b""
+        branches, comma = _describe_branches(conversation), b""
         while described := await run_heavy(partial(next, branches, None)):
             branch, own = described
             items, size = await _parsed(own)
@@ -223,34 +126,45 @@ async def _parsed(messages: Sequence[Message], besides: int = 0) -> tuple[list[O
     return await run_heavy(lambda: [message.item() for message in messages]), size
 
 
-# Whether a history that is imported is the one already stored under its ID, so that a file can be imported again.
+def protocol_of(path: Path, conversation: Conversation) -> str:
+    return _PROTOCOL_BY_ROOT[path[0].parent] if path else conversation.state.protocol
+
+
+def branch_ends(conversation: Conversation) -> list[bytes]:
+    """That of the newest branch, and then the others, oldest first."""
+    head = conversation.state.head
+    return [head, *(end for end in conversation.messages.ends() if end != head)]
+
+
+def _describe_branches(conversation: Conversation) -> Iterator[tuple[Object, Path]]:
+    """Each with the messages that it has to list. Those of the newest are elsewhere in an export."""
+    first_held_by: dict[bytes, int] = {}  # by message
+    for number, end in enumerate(branch_ends(conversation)):
+        path = conversation.path_to(end)
+        own = [message for message in path if message.id not in first_held_by]
+        start = len(path) - len(own)
+        branch: Object = {"protocol": protocol_of(path, conversation)}
+        if start:
+            branch |= {"parent": first_held_by[path[start - 1].id], "start": start}
+        seams = [seam for seam in conversation.seams if seam.summary.index >= start and contains(path, seam.summary)]
+        if seams:
+            branch["compactions"] = [{"start": seam.start, "summary": seam.summary.index} for seam in seams]
+        first_held_by.update((message.id, number) for message in own)
+        yield branch, own if number else ()
 
 
 class Likeness(Enum):
+    """How a history that is imported stands to the one under its ID, so that a file can be imported again."""
+
     NEW = auto()  # nothing is stored
     STORED = auto()  # all of it is
     CHANGED = auto()  # it opens as an earlier import does, and that one has not been continued through the proxy
     OTHER = auto()
 
 
-def likeness(stored: Conversation, adapter: ProtocolAdapter, items: Sequence[Object], users: Sequence[str]) -> Likeness:
-    state = stored.state
-    if not state.messages:
-        return Likeness.NEW
-    if state.user != next(iter(users), None):
-        return Likeness.OTHER
-    ids = list(accumulate(map(adapter.read, items), message_id, initial=root_id(adapter.name)))[1:]
-    if ids[-1] in stored.messages or any(message.id == ids[-1] for message in stored.branch):  # it may be inside a run
-        return Likeness.STORED
-    if ids[0] in stored.messages and not state.requests and not state.is_managed:
-        return Likeness.CHANGED
-    return Likeness.OTHER
-
-
-# Stores a history that comes from a file, with no request to a model.
-
-
 class Importer:
+    """Stores a history that comes from a file, with no request to a model."""
+
     def __init__(self, store: Store, cache: ConversationCache, count: CountTokens) -> None:
         self._cache = cache
         self._count = count
@@ -287,7 +201,7 @@ class Importer:
         if not request.items and not branches:
             raise invalid("messages", "holds only system messages")
         described = [{"protocol": adapter.name}] if branches is None else branches
-        newest, *others = await run_heavy(lambda: read_branches(described, request, adapter.field, self._count))
+        newest, *others = await run_heavy(lambda: _read_branches(described, request, adapter.field, self._count))
         writers = [user_named(user) for user in users]
         user = writers[0].id if writers else None
         is_made = key.scope == MADE
@@ -315,7 +229,91 @@ class Importer:
     async def compare(
         self, key: ConversationKey, adapter: ProtocolAdapter, request: Request, users: Sequence[str]
     ) -> Likeness:
-        """How a history that is about to be imported stands to what is stored under its ID."""
         stored = (await self._cache.open(key)).snapshot
         writers = [user_named(user).id for user in users]
-        return await run_heavy(lambda: likeness(stored, adapter, request.items, writers))
+        return await run_heavy(lambda: _likeness(stored, adapter, request.items, writers))
+
+
+def _likeness(
+    stored: Conversation, adapter: ProtocolAdapter, items: Sequence[Object], users: Sequence[str]
+) -> Likeness:
+    state = stored.state
+    if not state.messages:
+        return Likeness.NEW
+    if state.user != next(iter(users), None):
+        return Likeness.OTHER
+    ids = list(accumulate(map(adapter.read, items), message_id, initial=root_id(adapter.name)))[1:]
+    if ids[-1] in stored.messages or any(message.id == ids[-1] for message in stored.branch):  # it may be inside a run
+        return Likeness.STORED
+    if ids[0] in stored.messages and not state.requests and not state.is_managed:
+        return Likeness.CHANGED
+    return Likeness.OTHER
+
+
+class _Branch(NamedTuple):
+    reader: MessageReader
+    path: Path
+
+
+class _Own(NamedTuple):
+    """A branch's own messages, and where they stand in the document."""
+
+    items: object
+    field: str
+    offset: int
+
+
+def _read_branches(described: object, newest: Request, field: str, count: CountTokens) -> list[_Branch]:
+    """The newest comes first, and has its messages in `field`. Raises ProxyError, naming what is at fault."""
+    entries = as_objects(described)
+    if not entries or entries != described:
+        raise invalid("branches", "must be a list of objects")
+    branches: list[_Branch] = []
+    for number, entry in enumerate(entries):
+        own = _Own(entry.get("messages"), f"branches[{number}].messages", offset=0)
+        if number == 0:
+            own = _Own(newest.items, field, newest.offset)
+        try:
+            branches.append(_read_branch(entry, own, branches, count))
+        except ValueError as error:
+            raise invalid(f"branches[{number}]", f"is not valid: {error}") from None
+    return branches
+
+
+def _read_branch(entry: Object, own: _Own, earlier: list[_Branch], count: CountTokens) -> _Branch:
+    adapter = ADAPTERS.get(as_text(entry.get("protocol")))
+    if adapter is None:
+        raise ValueError(f"its protocol must be one of {', '.join(ADAPTERS)}")
+    if as_objects(own.items) != own.items:
+        raise ValueError("its messages must be a list of objects")
+    reader = MessageReader(adapter.name, adapter.read, count)
+    path = _shared_start(entry, reader, earlier)
+    starts = {as_count(one.get("summary")): as_count(one.get("start")) for one in as_objects(entry.get("compactions"))}
+    for place, item in enumerate(as_objects(own.items), own.offset):
+        try:
+            jsonio.check_depth(item)
+            message = reader.new_message(path, item, reader.read(item))
+        except ValueError as error:
+            raise invalid(f"{own.field}[{place}]", f"is not a valid message: {error}") from None
+        path.append(_at_any_seam(message, starts))
+    return _Branch(reader, tuple(path))
+
+
+def _shared_start(entry: Object, reader: MessageReader, earlier: list[_Branch]) -> list[Message]:
+    if "parent" not in entry:
+        return []
+    parent, start = as_count(entry["parent"]), as_count(entry.get("start"))
+    if parent is None or parent >= len(earlier) or earlier[parent].reader.protocol != reader.protocol:
+        raise ValueError("its parent must be an earlier branch of the same protocol")
+    if start is None or start > len(earlier[parent].path):
+        raise ValueError("its start must lie within its parent")
+    return list(earlier[parent].path[:start])
+
+
+def _at_any_seam(message: Message, starts: Mapping[int | None, int | None]) -> Message:
+    start = starts.get(message.index)
+    if start is None:
+        return message
+    if not 0 <= message.index - start <= LARGEST_OFFSET:
+        raise ValueError("a compaction must start shortly before its summary")
+    return replace(message, id=summary_id(message.id, message.index - start))

@@ -1,8 +1,6 @@
-"""Conversations whose client adds and deletes single items, through `/v1/conversations`.
+"""What OpenAI's Responses API keeps, served from the proxy's store: `/v1/conversations`, and stored responses.
 
-The items are the newest branch of an ordinary conversation. Deleting one makes a new branch without it, as an edit
-does, so no summary or recalled passage of it reaches a later prompt. Every change takes the lease that an appended turn
-takes, and so waits for a reply that is under way.
+Answers are in the API's own shapes, and those with items come as chunks of JSON.
 """
 
 import secrets
@@ -52,9 +50,11 @@ _ADAPTER = ADAPTERS["responses"]
 
 
 class ManagedConversations:
-    """Its answers are in the API's own shapes, and those with items come as chunks of JSON.
+    """Conversations whose client adds and deletes single items. Any other conversation is not found here.
 
-    Any other conversation is not found here.
+    The items are the newest branch of an ordinary conversation. Deleting one makes a new branch without it, as an edit
+    does, so no summary or recalled passage of it reaches a later prompt. Every change takes the lease that an appended
+    turn takes, and so waits for a reply that is under way.
     """
 
     def __init__(
@@ -125,7 +125,7 @@ class ManagedConversations:
         found = await self._find(caller, name)
         items = await read_item_page(self._store, found.uid, after=after, descending=descending, limit=limit + 1)
         if items is None:
-            raise no_such_item(after or "", param="after")
+            raise _no_such_item(after or "", param="after")
         shown = items._replace(places=items.places[:limit])
         return await self._written(found.key, shown, partial(item_list, has_more=len(items.places) > limit))
 
@@ -166,7 +166,7 @@ class ManagedConversations:
     async def _find_item(self, uid: int, item_id: str) -> Items:
         found = await read_item(self._store, uid, item_id) if is_name(item_id) else None
         if found is None or not found.places:
-            raise no_such_item(item_id)
+            raise _no_such_item(item_id)
         return found
 
     async def _extended(
@@ -209,24 +209,9 @@ class ManagedConversations:
         return media.written(self._store, snapshot, answer_with(shown), size)
 
 
-async def _enter(conversation: CachedConversation, found: Managed, writer: Writer | None) -> None:
-    if await conversation.entered(writer, shares=found.state.user is not None) is not conversation:
-        is_taken = conversation.snapshot.state.user != found.state.user
-        raise no_such_conversation(conversation.key.name) if conversation.deleted or is_taken else _erased()
-
-
-def _erased() -> ProxyError:
-    return ProxyError(409, "user_erased", "This request's user was erased while it waited, so it was not stored.")
-
-
-def no_such_item(item_id: str, param: str | None = None) -> ProxyError:
-    return ProxyError(404, "item_not_found", f"No item here has the ID {item_id[:MAX_NAME]!r}.", param)
-
-
-# Stored responses, and what each was an answer to.
-
-
 class StoredResponses:
+    """Stored responses, and what each was an answer to."""
+
     def __init__(self, store: Store, references: References) -> None:
         self._store = store
         self._references = references
@@ -260,7 +245,7 @@ class StoredResponses:
 
         ids = list(reversed(by_id) if descending else by_id)
         if after is not None and after not in by_id:
-            raise no_such_item(after, param="after")
+            raise _no_such_item(after, param="after")
         start = 0 if after is None else ids.index(after) + 1
         shown = [in_full(by_id[item_id], item_id) for item_id in ids[start : start + limit]]
         return media.written(self._store, snapshot, item_list(shown, has_more=start + limit < len(ids)), size)
@@ -272,8 +257,10 @@ class StoredResponses:
         return found
 
 
-def _no_such_response(response_id: str) -> ProxyError:
-    return ProxyError(404, "response_not_found", f"No stored response has the ID {response_id[:MAX_NAME]!r}.")
+async def _enter(conversation: CachedConversation, found: Managed, writer: Writer | None) -> None:
+    if await conversation.entered(writer, shares=found.state.user is not None) is not conversation:
+        is_taken = conversation.snapshot.state.user != found.state.user
+        raise no_such_conversation(conversation.key.name) if conversation.deleted or is_taken else _erased()
 
 
 def _by_id(conversation: Conversation, path: Path, system: SystemPrompt, listed: Items) -> dict[str, Object]:
@@ -292,3 +279,15 @@ def _by_id(conversation: Conversation, path: Path, system: SystemPrompt, listed:
         item = message.item()
         add(item, listed.places[message.index].id if contains(branch, message) else given_id(item), message.id)
     return by_id
+
+
+def _erased() -> ProxyError:
+    return ProxyError(409, "user_erased", "This request's user was erased while it waited, so it was not stored.")
+
+
+def _no_such_item(item_id: str, param: str | None = None) -> ProxyError:
+    return ProxyError(404, "item_not_found", f"No item here has the ID {item_id[:MAX_NAME]!r}.", param)
+
+
+def _no_such_response(response_id: str) -> ProxyError:
+    return ProxyError(404, "response_not_found", f"No stored response has the ID {response_id[:MAX_NAME]!r}.")

@@ -21,72 +21,90 @@ from context_proxy.settings import schema
 from context_proxy.settings.schema import Auth, Route, Settings, setting_paths
 from context_proxy.text.jsonio import Object, as_object
 
-# Environment variables in a setting: `${NAME}`, `${NAME:-default}`, and `$${NAME}` for the literal text.
+DEFAULT_FILE = Path("proxy.yaml")
+_KNOWN_NAMES = {path[-1] for path in setting_paths()}
+_MAX_VALUES = 100_000  # a few lines of nested aliases can expand to billions
+_MISSPELLING_RATIO = 0.75  # difflib's similarity of "chta" to "chat"
 
 _VARIABLE = re.compile(r"\$(?P<escape>\$?)\{(?P<name>\w+)(?::-(?P<default>[^}]*))?\}")
 # How a shell and LiteLLM's own settings name a variable. Taken literally, either would be sent to a provider as a key.
 _OTHER_SYNTAX = re.compile(r"\$[A-Z][A-Z0-9_]+|os\.environ/\w+")
 
-
-class VariableError(Exception):
-    """The message names the variable and the fix. The caller adds which setting it was."""
-
-
-def expand(text: str, environment: Mapping[str, str]) -> str:
-    if _OTHER_SYNTAX.fullmatch(text):
-        name = text.removeprefix("$").removeprefix("os.environ/")
-        raise VariableError(f'to read an environment variable, write "${{{name}}}".')
-    return _VARIABLE.sub(lambda match: _value_of(match, environment), text)
-
-
-def _value_of(match: re.Match[str], environment: Mapping[str, str]) -> str:
-    if match["escape"]:
-        return match.group().removeprefix("$")
-    name = match["name"]
-    value = environment.get(name) or match["default"]
-    if value is None:
-        state = "empty" if name in environment else "not set"
-        raise VariableError(
-            f"the environment variable {name} is {state}. Set it, or give a default: ${{{name}:-value}}."
-        )
-    return value
-
-
-# Settings as someone wrote them, before validation: plain data, and a way to point at any value in it.
-
-# The keys and list indexes that lead to a value, like ("routes", 0, "name").
-Place = tuple[str | int, ...]
-
 # YAML reads `{api_key:secret}` as one long name. An error shows such a name only as far as the separator.
 _VALUE_IN_NAME = re.compile(r"(?<=\w)([:=\s]).+", re.DOTALL)
+# PyYAML names an unknown alias or tag handle, which may be an unquoted key that starts with * or !.
+_QUOTED_WORD = re.compile(r" '[\w!-]{2,}'")
+# YAML takes these for part of the value, so without a check a route would quietly be named “chat”.
+_IN_CURLY_QUOTES = re.compile(r"[“‘„].*[”’“]", re.DOTALL)
+
+# What other tools call a setting, and what it is called here.
+_OTHER_NAMES = {
+    "base_url": "api_base",
+    "model_list": "routes",
+    "model_name": "name",
+    "window": "context_window",
+    "context_length": "context_window",
+    "database": "store",
+}
+# By pydantic's error type, where its own message speaks of Python classes.
+_MESSAGES = {
+    "model_type": "it must be a mapping of `key: value` lines",
+    "dict_type": "it must be a mapping of `key: value` lines",
+    "tuple_type": "it must be a list, with `- ` before each entry",
+    "missing": "it is required",
+}
+
+# The keys and list indexes that lead to a value, like ("routes", 0, "name").
+_Place = tuple[str | int, ...]
+_Problem = tuple[_Place, str]
+# Says what keeps a route from reaching a provider, if anything does. The settings package knows no providers itself.
+_FaultOf = Callable[[Route], str | None]
+
+
+# The settings as they were written
 
 
 class Document:
-    """A subclass reads one kind of source into `data`, and notes in `_places` every value that it finds."""
+    """Settings as someone wrote them, before validation: plain data, and a way to point at any value in it.
+
+    A subclass reads one kind of source into `data`, and notes in `_places` every value that it finds.
+    """
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.data: Any = None
         self._environment = environment
-        self._places: set[Place] = set()
+        self._places: set[_Place] = set()
 
-    def has(self, place: Place) -> bool:
+    def has(self, place: _Place) -> bool:
         """Whether the source mentions this place, even if only as null."""
         return place in self._places
 
-    def problem(self, place: Place, text: str) -> str:
+    def problem(self, place: _Place, text: str) -> str:
         """One line of an error message, like `routes[0].name: it is required.`"""
         if not place:
             return text
         return f"{_dotted(place)}: {text}"
 
-    def _expand(self, text: str, place: Place) -> str:
-        try:
-            return expand(text, self._environment)
-        except VariableError as error:
-            raise UsageError(self.problem(place, str(error))) from None
+    def _expand(self, text: str, place: _Place) -> str:
+        """Reads `${NAME}` and `${NAME:-default}` from the environment. `$${NAME}` is the literal text."""
+        if _OTHER_SYNTAX.fullmatch(text):
+            name = text.removeprefix("$").removeprefix("os.environ/")
+            raise UsageError(self.problem(place, f'to read an environment variable, write "${{{name}}}".'))
+        return _VARIABLE.sub(lambda match: self._variable(match, place), text)
+
+    def _variable(self, match: re.Match[str], place: _Place) -> str:
+        if match["escape"]:
+            return match.group().removeprefix("$")
+        name = match["name"]
+        value = self._environment.get(name) or match["default"]
+        if value is None:
+            state = "empty" if name in self._environment else "not set"
+            fix = f"Set it, or give a default: ${{{name}:-value}}."
+            raise UsageError(self.problem(place, f"the environment variable {name} is {state}. {fix}"))
+        return value
 
 
-class MappingDocument(Document):
+class _MappingDocument(Document):
     """Settings given as Python data. Every container is copied, so the caller's own are never changed."""
 
     def __init__(self, data: Mapping[str, Any], environment: Mapping[str, str]) -> None:
@@ -96,7 +114,7 @@ class MappingDocument(Document):
         except RecursionError:
             raise UsageError("The settings are nested too deeply, or contain themselves.") from None
 
-    def _copy(self, value: Any, place: Place) -> Any:
+    def _copy(self, value: Any, place: _Place) -> Any:
         self._places.add(place)
         if isinstance(value, Mapping):
             return {key: self._copy(child, (*place, str(key))) for key, child in value.items()}
@@ -107,37 +125,19 @@ class MappingDocument(Document):
         return value
 
 
-def _dotted(place: Place) -> str:
-    path = ""
-    for step in place:
-        if isinstance(step, int):
-            path += f"[{step}]"
-        else:
-            path += "." + _VALUE_IN_NAME.sub(r"\1...", step)
-    return path.lstrip(".")
-
-
-# A YAML settings file as plain data, with the line of every value.
-#
-# PyYAML decodes the bytes and parses them into a tree of nodes. This module walks that tree itself, where `safe_load`
-# would be shorter, for three reasons. A node knows its line. A duplicate key can be refused, where `safe_load` keeps
-# the last one. And scalars can stay text, so that the schema decides what `no`, `4.10` or `0123` mean, and YAML 1.1
-# does not.
-#
-# No error quotes a line of the file, because the line may hold a key.
-
-_MAX_VALUES = 100_000  # a few lines of nested aliases can expand to billions
-# PyYAML names an unknown alias or tag handle, which may be an unquoted key that starts with * or !.
-_QUOTED_WORD = re.compile(r" '[\w!-]{2,}'")
-# YAML takes these for part of the value, so without a check a route would quietly be named “chat”.
-_IN_CURLY_QUOTES = re.compile(r"[“‘„].*[”’“]", re.DOTALL)
-
-
 class YamlDocument(Document):
+    """A settings file, with the line of every value. No error quotes a line, because the line may hold a key.
+
+    PyYAML decodes the bytes and parses them into a tree of nodes. This class walks that tree itself, where `safe_load`
+    would be shorter, for three reasons. A node knows its line. A duplicate key can be refused, where `safe_load` keeps
+    the last one. And scalars can stay text, so that the schema decides what `no`, `4.10` or `0123` mean, and YAML 1.1
+    does not.
+    """
+
     def __init__(self, name: str, raw: bytes, environment: Mapping[str, str]) -> None:
         super().__init__(environment)
         self._name = name
-        self._lines: dict[Place, int] = {}
+        self._lines: dict[_Place, int] = {}
         self._flattened: set[yaml.MappingNode] = set()
         try:
             self._loader = yaml.SafeLoader(raw)
@@ -151,10 +151,10 @@ class YamlDocument(Document):
         except RecursionError:
             raise UsageError(f"{name}: it is nested too deeply, or an alias refers to itself.") from None
 
-    def problem(self, place: Place, text: str) -> str:
+    def problem(self, place: _Place, text: str) -> str:
         return f"{self._name}:{self._line_of(place)}: {super().problem(place, text)}"
 
-    def _line_of(self, place: Place) -> int:
+    def _line_of(self, place: _Place) -> int:
         """A setting that is missing has no line, so it gets that of the section around it."""
         while place:
             if place in self._lines:
@@ -162,7 +162,7 @@ class YamlDocument(Document):
             place = place[:-1]
         return 1
 
-    def _value(self, node: yaml.Node, place: Place) -> Any:
+    def _value(self, node: yaml.Node, place: _Place) -> Any:
         self._places.add(place)
         self._lines.setdefault(place, node.start_mark.line + 1)
         if len(self._places) > _MAX_VALUES:
@@ -173,7 +173,7 @@ class YamlDocument(Document):
             return self._mapping(node, place)
         return self._scalar(node, place)
 
-    def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
+    def _mapping(self, node: yaml.MappingNode, place: _Place) -> dict[str, Any]:
         # Flattening a `<<` merge changes the node, and may rightly repeat keys. An alias can bring the same node here
         # again, so look for duplicates only the first time.
         if node not in self._flattened:
@@ -182,7 +182,7 @@ class YamlDocument(Document):
             self._loader.flatten_mapping(node)
         return {str(key.value): self._value(child, (*place, str(key.value))) for key, child in node.value}
 
-    def _check_keys(self, node: yaml.MappingNode, place: Place) -> None:
+    def _check_keys(self, node: yaml.MappingNode, place: _Place) -> None:
         seen: dict[str, int] = {}
         for key, _ in node.value:
             name = str(key.value)
@@ -192,7 +192,7 @@ class YamlDocument(Document):
                 raise UsageError(self.problem((*place, name), f"duplicate key: it is also on line {seen[name]}."))
             seen[name] = line
 
-    def _scalar(self, node: yaml.Node, place: Place) -> Any:
+    def _scalar(self, node: yaml.Node, place: _Place) -> Any:
         if not node.tag.startswith("tag:yaml.org"):
             problem = "YAML tags are not supported. Write a variable as ${NAME}, and quote text that starts with !."
             raise UsageError(self.problem(place, problem))
@@ -224,140 +224,20 @@ class YamlDocument(Document):
         return f"{where}: not valid YAML ({_QUOTED_WORD.sub('', cause)})."
 
 
-# Rewrites pydantic's validation errors for the person who wrote the settings.
-
-Problem = tuple[Place, str]
-
-# What other tools call a setting, and what it is called here.
-_OTHER_NAMES = {
-    "base_url": "api_base",
-    "model_list": "routes",
-    "model_name": "name",
-    "window": "context_window",
-    "context_length": "context_window",
-    "database": "store",
-}
-# By pydantic's error type, where its own message speaks of Python classes.
-_MESSAGES = {
-    "model_type": "it must be a mapping of `key: value` lines",
-    "dict_type": "it must be a mapping of `key: value` lines",
-    "tuple_type": "it must be a list, with `- ` before each entry",
-    "missing": "it is required",
-}
-
-
-def explain(error: ValidationError) -> list[Problem]:
-    problems = []
-    for detail in error.errors():
-        if detail["type"] == "too_short" and detail["input"]:
-            continue  # pydantic also calls a list too short when all of its entries are wrong
-        if detail["type"] == "extra_forbidden":
-            problems.append((detail["loc"], _unknown_setting(detail["loc"])))
+def _dotted(place: _Place) -> str:
+    path = ""
+    for step in place:
+        if isinstance(step, int):
+            path += f"[{step}]"
         else:
-            problems.append((detail["loc"], _wrong_value(detail)))
-    return problems
+            path += "." + _VALUE_IN_NAME.sub(r"\1...", step)
+    return path.lstrip(".")
 
 
-def _wrong_value(detail: ErrorDetails) -> str:
-    text = _MESSAGES.get(detail["type"]) or detail["msg"].removeprefix("Value error, ")
-    return text.replace("Input should", "it must").replace("String should", "it must") + "."
+# Loading
 
 
-def _unknown_setting(place: Place) -> str:
-    """The name may belong in another section, or be a misspelling. Failing both, list the names that would do."""
-    *section, name = (step for step in place if isinstance(step, str))
-    if section[:1] == ["defaults"]:
-        section[0] = "routes"
-
-    elsewhere = [".".join(path) for path in setting_paths() if path[-1] == name and path[0] != "defaults"]
-    if elsewhere:
-        return f"unknown setting here. It belongs at {' or '.join(elsewhere)}: check the indentation."
-
-    siblings = [path[-1] for path in setting_paths() if list(path[:-1]) == section]
-    close = get_close_matches(_OTHER_NAMES.get(name, name).lower(), siblings, n=1)
-    if close:
-        return f"unknown setting. Did you mean '{close[0]}'?"
-    return f"unknown setting. The settings here are: {', '.join(siblings)}."
-
-
-# Finds settings that are each valid alone, but do not work together.
-
-_MISSPELLING_RATIO = 0.75  # difflib's similarity of "chta" to "chat"
-
-
-def find_conflicts(settings: Settings) -> Iterator[Problem]:
-    for index in range(len(settings.routes)):
-        for place, text in _route_conflicts(settings.routes, index):
-            yield ("routes", index, *place), text
-    if settings.passthrough and not _is_served(settings.routes, settings.passthrough):
-        yield ("passthrough",), _no_such_route(settings.routes, settings.passthrough)
-    yield from _repeated_keys(settings.auth)
-
-
-def _route_conflicts(routes: Sequence[Route], index: int) -> Iterator[Problem]:
-    route = routes[index]
-    names = [other.name for other in routes]
-    if route.name in names[:index]:
-        yield ("name",), f"another route is already named '{route.name}'."
-    if route.transport == "direct" and route.litellm_params:
-        yield ("litellm_params",), "the direct transport would ignore these. Remove one of the two."
-    if route.forward_key and route.api_key:
-        yield ("forward_key",), "the caller's key would replace api_key. Remove one of the two."
-    if not schema.has_summariser(route) and route.summary.route in names:
-        yield (
-            ("summary", "route"),
-            f"'{route.summary.route}' means that no model is asked. Rename the route of that name.",
-        )
-    for place, name in _references(route):
-        if not _is_served(routes, name):
-            yield place, _no_such_route(routes, name)
-
-
-def _no_such_route(routes: Sequence[Route], name: str) -> str:
-    names = [route.name for route in routes]
-    close = get_close_matches(name, names, n=1)
-    fix = f"Did you mean '{close[0]}'?" if close else f"The routes are: {', '.join(names)}."
-    return f"no route is named '{name}'. {fix}"
-
-
-def _references(route: Route) -> Iterator[tuple[Place, str]]:
-    """Each place where this route names another."""
-    for name in route.fallbacks:
-        yield ("fallbacks",), name
-    if route.summary.route and schema.has_summariser(route):
-        yield ("summary", "route"), route.summary.route
-    for setting in ("embedding_route", "notes_route", "query_route"):
-        if getattr(route.recall, setting):
-            yield ("recall", setting), getattr(route.recall, setting)
-
-
-def _is_served(routes: Sequence[Route], name: str) -> bool:
-    found = schema.match(routes, name)
-    if found is None:
-        return False
-    if found.name != "*":
-        return True
-    # The catch-all route matches anything, so it would hide a misspelling of another route's name.
-    exact_names = [route.name for route in routes if not route.is_glob]
-    return not get_close_matches(name, exact_names, n=1, cutoff=_MISSPELLING_RATIO)
-
-
-def _repeated_keys(auth: Auth) -> Iterator[Problem]:
-    seen = {auth.admin_key}
-    for index, caller in enumerate(auth.keys):
-        if caller.key in seen:
-            yield ("auth", "keys", index, "key"), "this key is already in use. Each key must be different."
-        seen.add(caller.key)
-
-
-# Says what keeps a route from reaching a provider, if anything does. The settings package knows no providers itself.
-FaultOf = Callable[[Route], str | None]
-
-DEFAULT_FILE = Path("proxy.yaml")
-_KNOWN_NAMES = {path[-1] for path in setting_paths()}
-
-
-def load(path: Path | None, environment: Mapping[str, str], fault_of: FaultOf) -> Settings:
+def load(path: Path | None, environment: Mapping[str, str], fault_of: _FaultOf) -> Settings:
     """With no path, this reads ./proxy.yaml if there is one, and otherwise gives the built-in defaults."""
     if path is None:
         if not DEFAULT_FILE.exists():
@@ -370,51 +250,23 @@ def load(path: Path | None, environment: Mapping[str, str], fault_of: FaultOf) -
     return _validate(YamlDocument(str(path), raw, environment), fault_of)
 
 
-def load_mapping(data: Mapping[str, Any], environment: Mapping[str, str], fault_of: FaultOf) -> Settings:
+def load_mapping(data: Mapping[str, Any], environment: Mapping[str, str], fault_of: _FaultOf) -> Settings:
     """`data` has the same shape as the file, and is left unchanged."""
-    return _validate(MappingDocument(data, environment), fault_of)
+    return _validate(_MappingDocument(data, environment), fault_of)
 
 
-def _validate(document: Document, fault_of: FaultOf) -> Settings:
+def _validate(document: Document, fault_of: _FaultOf) -> Settings:
     data = document.data
     if data is None:  # an empty file
         data = {}
     try:
         settings = Settings.model_validate(_with_defaults(data))
     except ValidationError as error:
-        raise _usage_error(document, explain(error)) from None
-    problems = list(_remaining_problems(document, settings, fault_of))
+        raise _usage_error(document, _explain(error)) from None
+    problems = list(_conflicts(document, settings, fault_of))
     if problems:
         raise _usage_error(document, problems)
     return settings
-
-
-def _remaining_problems(document: Document, settings: Settings, fault_of: FaultOf) -> Iterator[Problem]:
-    """What the schema cannot see, because it looks at one value at a time."""
-    yield from find_conflicts(settings)
-    for index, route in enumerate(settings.routes):
-        fault = fault_of(route)
-        if fault:
-            yield ("routes", index, "model"), fault
-    only_admin_key = document.has(("auth", "admin_key")) and not document.has(("auth", "keys"))
-    if only_admin_key and not settings.auth.enabled:
-        yield ("auth",), "it holds no key, so the proxy would be open. Give one, or remove the section."
-
-
-def _usage_error(document: Document, problems: list[Problem]) -> UsageError:
-    lines = [document.problem(_origin(document, place), text) for place, text in problems]
-    # A mistake in `defaults` is found again in every route. Report it once.
-    return UsageError("\n".join(dict.fromkeys(lines)))
-
-
-def _origin(document: Document, place: Place) -> Place:
-    """Where a setting was written: a route may have inherited it from `defaults`."""
-    match place:
-        case ("routes", _, *setting) if setting and not document.has(place):
-            inherited = ("defaults", *setting)
-            if document.has(inherited):
-                return inherited
-    return place
 
 
 def _with_defaults(data: Any) -> Any:
@@ -455,3 +307,132 @@ def _without_nulls(data: Any) -> Any:
         else:
             kept[key] = _without_nulls(value)
     return kept
+
+
+# Errors, in words for the person who wrote the settings
+
+
+def _usage_error(document: Document, problems: list[_Problem]) -> UsageError:
+    lines = [document.problem(_origin(document, place), text) for place, text in problems]
+    # A mistake in `defaults` is found again in every route. Report it once.
+    return UsageError("\n".join(dict.fromkeys(lines)))
+
+
+def _origin(document: Document, place: _Place) -> _Place:
+    """Where a setting was written: a route may have inherited it from `defaults`."""
+    match place:
+        case ("routes", _, *setting) if setting and not document.has(place):
+            inherited = ("defaults", *setting)
+            if document.has(inherited):
+                return inherited
+    return place
+
+
+def _explain(error: ValidationError) -> list[_Problem]:
+    problems = []
+    for detail in error.errors():
+        if detail["type"] == "too_short" and detail["input"]:
+            continue  # pydantic also calls a list too short when all of its entries are wrong
+        if detail["type"] == "extra_forbidden":
+            problems.append((detail["loc"], _unknown_setting(detail["loc"])))
+        else:
+            problems.append((detail["loc"], _wrong_value(detail)))
+    return problems
+
+
+def _wrong_value(detail: ErrorDetails) -> str:
+    text = _MESSAGES.get(detail["type"]) or detail["msg"].removeprefix("Value error, ")
+    return text.replace("Input should", "it must").replace("String should", "it must") + "."
+
+
+def _unknown_setting(place: _Place) -> str:
+    """The name may belong in another section, or be a misspelling. Failing both, list the names that would do."""
+    *section, name = (step for step in place if isinstance(step, str))
+    if section[:1] == ["defaults"]:
+        section[0] = "routes"
+
+    elsewhere = [".".join(path) for path in setting_paths() if path[-1] == name and path[0] != "defaults"]
+    if elsewhere:
+        return f"unknown setting here. It belongs at {' or '.join(elsewhere)}: check the indentation."
+
+    siblings = [path[-1] for path in setting_paths() if list(path[:-1]) == section]
+    close = get_close_matches(_OTHER_NAMES.get(name, name).lower(), siblings, n=1)
+    if close:
+        return f"unknown setting. Did you mean '{close[0]}'?"
+    return f"unknown setting. The settings here are: {', '.join(siblings)}."
+
+
+# Settings that are each valid alone, but do not work together
+
+
+def _conflicts(document: Document, settings: Settings, fault_of: _FaultOf) -> Iterator[_Problem]:
+    """What the schema cannot see, because it looks at one value at a time."""
+    for index in range(len(settings.routes)):
+        for place, text in _route_conflicts(settings.routes, index):
+            yield ("routes", index, *place), text
+    if settings.passthrough and not _is_served(settings.routes, settings.passthrough):
+        yield ("passthrough",), _no_such_route(settings.routes, settings.passthrough)
+    yield from _repeated_keys(settings.auth)
+    for index, route in enumerate(settings.routes):
+        fault = fault_of(route)
+        if fault:
+            yield ("routes", index, "model"), fault
+    only_admin_key = document.has(("auth", "admin_key")) and not document.has(("auth", "keys"))
+    if only_admin_key and not settings.auth.enabled:
+        yield ("auth",), "it holds no key, so the proxy would be open. Give one, or remove the section."
+
+
+def _route_conflicts(routes: Sequence[Route], index: int) -> Iterator[_Problem]:
+    route = routes[index]
+    names = [other.name for other in routes]
+    if route.name in names[:index]:
+        yield ("name",), f"another route is already named '{route.name}'."
+    if route.transport == "direct" and route.litellm_params:
+        yield ("litellm_params",), "the direct transport would ignore these. Remove one of the two."
+    if route.forward_key and route.api_key:
+        yield ("forward_key",), "the caller's key would replace api_key. Remove one of the two."
+    if not schema.has_summariser(route) and route.summary.route in names:
+        yield (
+            ("summary", "route"),
+            f"'{route.summary.route}' means that no model is asked. Rename the route of that name.",
+        )
+    for place, name in _references(route):
+        if not _is_served(routes, name):
+            yield place, _no_such_route(routes, name)
+
+
+def _no_such_route(routes: Sequence[Route], name: str) -> str:
+    names = [route.name for route in routes]
+    close = get_close_matches(name, names, n=1)
+    fix = f"Did you mean '{close[0]}'?" if close else f"The routes are: {', '.join(names)}."
+    return f"no route is named '{name}'. {fix}"
+
+
+def _references(route: Route) -> Iterator[tuple[_Place, str]]:
+    """Each place where this route names another."""
+    for name in route.fallbacks:
+        yield ("fallbacks",), name
+    if route.summary.route and schema.has_summariser(route):
+        yield ("summary", "route"), route.summary.route
+    for setting in ("embedding_route", "notes_route", "query_route"):
+        if getattr(route.recall, setting):
+            yield ("recall", setting), getattr(route.recall, setting)
+
+
+def _is_served(routes: Sequence[Route], name: str) -> bool:
+    found = schema.match(routes, name)
+    if found is None:
+        return False
+    if found.name != "*":
+        return True
+    # The catch-all route matches anything, so it would hide a misspelling of another route's name.
+    exact_names = [route.name for route in routes if not route.is_glob]
+    return not get_close_matches(name, exact_names, n=1, cutoff=_MISSPELLING_RATIO)
+
+
+def _repeated_keys(auth: Auth) -> Iterator[_Problem]:
+    seen = {auth.admin_key}
+    for index, caller in enumerate(auth.keys):
+        if caller.key in seen:
+            yield ("auth", "keys", index, "key"), "this key is already in use. Each key must be different."
+        seen.add(caller.key)

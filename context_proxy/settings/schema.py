@@ -10,42 +10,6 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-# An operator's regular expressions, which run on users' text. Rust's engine, in pydantic, never backtracks.
-
-_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
-# Python reads these as the end of the text and as plain characters. Rust has \z, and reads the others as word edges.
-_RESPELT = {"Z": r"\z", "<": "<", ">": ">"}
-
-
-@lru_cache(maxsize=256)
-def searcher(pattern: str) -> Callable[[str], bool]:
-    """Says whether a text holds a match, in time that is proportional to its length. Raises ValueError."""
-    respelt = _ESCAPE.sub(lambda escape: _RESPELT.get(escape[1], escape[0]), pattern)
-    try:
-        validator = SchemaValidator(core_schema.str_schema(pattern=respelt, regex_engine="rust-regex"))
-    except SchemaError as error:
-        raise ValueError(str(error).rpartition("error: ")[2]) from None
-    return lambda text: validator.isinstance_python(text.encode(errors="replace"))
-
-
-_AMOUNT = re.compile(
-    r"(?P<whole>\d{1,3}(?:[, _]\d{3})+|[1-9]\d*|0)(?P<fraction>\.\d+)? ?(?P<unit>[km]?)", re.IGNORECASE
-)
-_UNITS = {"": 1, "k": 1000, "m": 1_000_000}
-
-
-def amount(value: Any) -> Any:
-    """A whole number as people write it. `8k` is 8,000, which is never above a window of that name."""
-    if not isinstance(value, str):
-        return value
-    match = _AMOUNT.fullmatch(value.strip())
-    # A fraction needs a unit: `128.000` is 128 to some people and 128,000 to others.
-    if match and (match["unit"] or match["fraction"] in (None, ".0")):
-        digits = re.sub(r"\D", "", match["whole"]) + (match["fraction"] or "")
-        return round(float(digits) * _UNITS[match["unit"].lower()])
-    raise ValueError(f"'{value}' is not a positive whole number. Write it like 8192, 8k or 128,000")
-
-
 _CACHE_MB = 64
 _LARGE_CACHE_MB = 256
 
@@ -60,6 +24,44 @@ _PROMPT_FIELDS = (
     *("model", "messages", "input", "system", "instructions", "prompt", "previous_response_id", "conversation"),
     *("tools", "tool_choice", "stream", "stream_options", "max_tokens", "max_completion_tokens", "max_output_tokens"),
 )
+
+_AMOUNT = re.compile(
+    r"(?P<whole>\d{1,3}(?:[, _]\d{3})+|[1-9]\d*|0)(?P<fraction>\.\d+)? ?(?P<unit>[km]?)", re.IGNORECASE
+)
+_UNITS = {"": 1, "k": 1000, "m": 1_000_000}
+
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+# Python reads these as the end of the text and as plain characters. Rust has \z, and reads the others as word edges.
+_RESPELT = {"Z": r"\z", "<": "<", ">": ">"}
+
+
+# Single values
+
+
+def amount(value: Any) -> Any:
+    """A whole number as people write it. `8k` is 8,000, which is never above a window of that name."""
+    if not isinstance(value, str):
+        return value
+    match = _AMOUNT.fullmatch(value.strip())
+    # A fraction needs a unit: `128.000` is 128 to some people and 128,000 to others.
+    if match and (match["unit"] or match["fraction"] in (None, ".0")):
+        digits = re.sub(r"\D", "", match["whole"]) + (match["fraction"] or "")
+        return round(float(digits) * _UNITS[match["unit"].lower()])
+    raise ValueError(f"'{value}' is not a positive whole number. Write it like 8192, 8k or 128,000")
+
+
+@lru_cache(maxsize=256)
+def searcher(pattern: str) -> Callable[[str], bool]:
+    """Says whether a text holds a match of an operator's regular expression. Raises ValueError.
+
+    These run on users' text. Rust's engine, in pydantic, never backtracks, so the time is proportional to its length.
+    """
+    respelt = _ESCAPE.sub(lambda escape: _RESPELT.get(escape[1], escape[0]), pattern)
+    try:
+        validator = SchemaValidator(core_schema.str_schema(pattern=respelt, regex_engine="rust-regex"))
+    except SchemaError as error:
+        raise ValueError(str(error).rpartition("error: ")[2]) from None
+    return lambda text: validator.isinstance_python(text.encode(errors="replace"))
 
 
 def _listed(value: Any) -> Any:
@@ -131,6 +133,9 @@ Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
 Secret = Annotated[str, AfterValidator(_key)]
 Lower = BeforeValidator(_lower)
 ProtocolName = Annotated[Literal["chat", "responses", "messages"], Lower]
+
+
+# Sections
 
 
 class Section(BaseModel):
@@ -285,11 +290,11 @@ def setting_paths(section: type[BaseModel] = Settings) -> Iterator[tuple[str, ..
                     yield (name, *path)
 
 
-# Which route serves a model name.
+# Routes
 
 
 def match(routes: Sequence[Route], name: str) -> Route | None:
-    """An exact name wins, then the first glob."""
+    """The route that serves a model name. An exact name wins, then the first glob."""
     for route in routes:
         if route.name == name:
             return route

@@ -1,4 +1,4 @@
-"""The /context routes, the ledger and the metrics."""
+"""The /context routes, the ledger, the metrics, and the totals of usage by HTTP and on the command line."""
 
 import csv
 import io
@@ -26,6 +26,35 @@ HISTORY = [
     *turns(30),
     user("Locker code?"),
 ]
+
+AUTH = {"keys": [{"name": "shop", "key": "shop-key"}, {"name": "desk", "key": "desk-key"}], "admin_key": "admin-key"}
+PRICES = {"input": 2, "output": 8}
+ROUTES = [{"name": "free", "model": "openai/home-made"}]
+MAY_31 = 1_780_185_600
+
+
+def usage(rig, key="admin-key", **query):
+    return rig.http.get("/context/usage", params=query, headers={"authorization": f"Bearer {key}"})
+
+
+def requests_by(rig, by, **query):
+    return [(row["key"], row["requests"]) for row in usage(rig, by=by, **query).raise_for_status().json()["data"]]
+
+
+@pytest.fixture
+def used(start, store_url, monkeypatch):
+    rig = start({"store": store_url, "auth": AUTH}, ROUTES, prices=PRICES)
+    for day, name, key, who, model in [
+        (0, "a", "shop-key", "ann", "chat"),
+        (1, "a", "shop-key", "ann", "chat"),
+        (1, "b", "shop-key", "line\nbreak", "free"),
+        (1, "c", "desk-key", "ann", "chat"),
+        (2, "d", "desk-key", None, "chat"),
+    ]:
+        monkeypatch.setattr(time, "time", lambda day=day: MAY_31 + day * 86400 + 60)
+        rig.client(name, key=key).say(f"Hello on day {day}.", model=model, user=who)
+    monkeypatch.undo()
+    return rig
 
 
 def test_the_list_is_paged_and_searchable_and_ids_may_hold_slashes(start):
@@ -173,38 +202,6 @@ def test_an_empty_conversation_does_not_expire_under_its_retry(start, provider):
     provider.answer = answer_after_a_sweep
     rig.client().send(HISTORY)
     assert rig.export()[-1] == assistant("At last.")
-
-
-# Totals by day, tenant, route and user: by HTTP and on the command line.
-
-AUTH = {"keys": [{"name": "shop", "key": "shop-key"}, {"name": "desk", "key": "desk-key"}], "admin_key": "admin-key"}
-PRICES = {"input": 2, "output": 8}
-ROUTES = [{"name": "free", "model": "openai/home-made"}]
-MAY_31 = 1_780_185_600
-
-
-def usage(rig, key="admin-key", **query):
-    return rig.http.get("/context/usage", params=query, headers={"authorization": f"Bearer {key}"})
-
-
-def requests_by(rig, by, **query):
-    return [(row["key"], row["requests"]) for row in usage(rig, by=by, **query).raise_for_status().json()["data"]]
-
-
-@pytest.fixture
-def used(start, store_url, monkeypatch):
-    rig = start({"store": store_url, "auth": AUTH}, ROUTES, prices=PRICES)
-    for day, name, key, who, model in [
-        (0, "a", "shop-key", "ann", "chat"),
-        (1, "a", "shop-key", "ann", "chat"),
-        (1, "b", "shop-key", "line\nbreak", "free"),
-        (1, "c", "desk-key", "ann", "chat"),
-        (2, "d", "desk-key", None, "chat"),
-    ]:
-        monkeypatch.setattr(time, "time", lambda day=day: MAY_31 + day * 86400 + 60)
-        rig.client(name, key=key).say(f"Hello on day {day}.", model=model, user=who)
-    monkeypatch.undo()
-    return rig
 
 
 def test_each_grouping(used):
