@@ -92,8 +92,6 @@ class MessageTree(Struct, frozen=True):
     def has_handles(self) -> bool:
         return bool(self._handle_rows)
 
-    has_stubs = has_handles
-
     def position_of_whole(self, payload_hash: int) -> int:
         """The row that has the payload which a handle names."""
         return self._handle_rows[payload_hash]

@@ -209,24 +209,26 @@ def _rules(history: Path, latest_first: list[int], settings: PinSettings, reader
             yield Wanted(Claim.ALLOWANCE, {index: Pin(Reason.RULES, Form.TEXTS, tuple(places))})
 
 
-class _Call(Struct, frozen=True):
+class _StateCall(Struct, frozen=True):
     index: int
     part: Part
     replaces: bool  # it holds its tool's whole state, as a to-do list does
 
 
-def _state_calls(history: Path, latest_first: list[int], settings: PinSettings, reader: MessageReader) -> list[_Call]:
+def _state_calls(
+    history: Path, latest_first: list[int], settings: PinSettings, reader: MessageReader
+) -> list[_StateCall]:
     """The latest call of each to-do tool; then, latest first, each different call of the others, such as a skill."""
-    found: dict[tuple[str, str], _Call] = {}
+    found: dict[tuple[str, str], _StateCall] = {}
     for index in latest_first:
         if history[index].role is not Role.ASSISTANT or reader.simple_text(history[index]) is not None:
             continue
         for part in reversed(reader.content(history[index]).parts):
             if part.kind is Kind.CALL and _matches(part.name, settings.tools):
                 replaces = _matches(part.name, client_wordings.REPLACING_TOOLS)
-                found.setdefault((part.name, "" if replaces else part.text), _Call(index, part, replaces))
+                found.setdefault((part.name, "" if replaces else part.text), _StateCall(index, part, replaces))
 
-    def rank(call: _Call) -> tuple[bool, bool]:
+    def rank(call: _StateCall) -> tuple[bool, bool]:
         return not call.replaces, _matches(call.part.name, client_wordings.TODO_ITEM_TOOLS)
 
     return sorted(found.values(), key=rank)[:_MOST_OF_A_KIND]
@@ -236,7 +238,7 @@ def _matches(name: str, globs: Iterable[str]) -> bool:
     return any(fnmatchcase(name.lower(), glob.lower()) for glob in globs)
 
 
-def _steps(history: Path, calls: list[_Call], reader: MessageReader) -> Iterator[Wanted]:
+def _steps(history: Path, calls: list[_StateCall], reader: MessageReader) -> Iterator[Wanted]:
     call_ids: dict[range, set[str]] = {}
     loads_text: set[range] = set()
     for call in calls:

@@ -25,6 +25,7 @@ from context_proxy.planning.checkpoint import OPENING, Checkpoint, Insert, Recor
 from context_proxy.planning.focus import Focus, find_focus
 from context_proxy.protocols.base import ProtocolAdapter, Reply, Request
 from context_proxy.protocols.hidden_tool import HiddenTool
+from context_proxy.protocols.parts import without_cache_marks
 from context_proxy.protocols.tokens import Meter
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
@@ -104,7 +105,7 @@ class ResolvedTurn(Struct, frozen=True):
     def item(self, index: int) -> Object:
         """A message as this request spelt it. A restored one loses its cache marks, since only four may be sent."""
         if index < self.history.restored:
-            return self.adapter.unmarked(self.path[index].item())
+            return without_cache_marks(self.path[index].item())
         return self.incoming.items[index - self.history.restored]
 
 

@@ -14,8 +14,8 @@ from typing import TypeVar
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history import client_wordings
 from context_proxy.history.conversation import RequestRecord
+from context_proxy.history.incoming import placeholders_of
 from context_proxy.history.message import Path
-from context_proxy.history.pruning import placeholders_of
 from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Reason, RecallTool, decode_checkpoint

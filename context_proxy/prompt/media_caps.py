@@ -46,7 +46,7 @@ class _Attachment(NamedTuple):
 async def cap_media(draft: Draft) -> None:
     turn, path, caps = draft.turn, draft.path, draft.profile.caps
     # A stored history may have more media than a request can hold. The oldest then go, as for a provider's cap.
-    if turn.history.restored and turn.snapshot.messages.has_stubs and (most := in_flight.largest()):
+    if turn.history.restored and turn.snapshot.messages.has_handles and (most := in_flight.largest()):
         caps = caps._replace(size=min(most, caps.size or most))
     if caps == Caps() and not draft.before_fold.of(MediaLeftOut):
         return

@@ -26,7 +26,7 @@ from msgspec import Struct, field
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.message import Content
 from context_proxy.limits import MAX_MESSAGES, check_name
-from context_proxy.protocols.parts import as_parts, merge_messages, with_prefix, with_suffix, without_cache_marks
+from context_proxy.protocols.parts import as_parts, merge_messages, with_prefix, with_suffix
 from context_proxy.protocols.shortening import Clip
 from context_proxy.protocols.sse import Event
 from context_proxy.text.jsonio import Object, as_object, as_text
@@ -229,9 +229,6 @@ class ProtocolAdapter(ABC):
     def relinked(self, items: list[Object]) -> list[Object]:
         """The items of a compressed prompt, without the parts that point at something which it lacks."""
         return items
-
-    def unmarked(self, item: Object) -> Object:
-        return without_cache_marks(item)
 
     def prepend(self, item: Object, text: str) -> Object:
         """The user message with `text` in front of what the person wrote."""

@@ -9,8 +9,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from context_proxy.errors import ProxyError, invalid
+from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.base import ProtocolAdapter
-from context_proxy.protocols.registry import ADAPTERS
 from context_proxy.text import jsonio
 
 _JSON_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
