@@ -175,7 +175,7 @@ class Importer:
         check_name("id", name)
         check_name("tenant", tenant)
         user, route = user_named(users[0]).id if users else None, Route(name="import", shared_conversations=shared)
-        key = await self._ownership.key_of(tenant, name, user, route)
+        key = (await self._ownership.find(tenant, name, user, route)).key
         is_new = not (await self._cache.open(key)).snapshot.state.messages
         return ConversationKey(tenant, name, MADE) if is_new and looks_generated(name) else key
 

@@ -7,8 +7,6 @@ store. A request joins a conversation only if no other has the same claim to it,
 
 import re
 import secrets
-import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import groupby, islice
@@ -28,17 +26,16 @@ from context_proxy.history.conversation import (
     Conversation,
     ConversationKey,
     ConversationState,
-    Spend,
 )
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.message import Content, Message, Path, Role, digest, root_id, starts_with
+from context_proxy.history.message import Content, Message, Role, digest, root_id
 from context_proxy.history.resolve import HistoryMode
 from context_proxy.limits import is_name
 from context_proxy.prompt.draft import TurnRequest
 from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Route, RouteTable
 from context_proxy.store.cache import CachedConversation, ConversationCache
-from context_proxy.store.conversations import MOST_ANCHORS, read_holders, read_states, read_unanswered_summaries
+from context_proxy.store.conversations import MOST_ANCHORS, read_holders, read_states
 from context_proxy.store.driver import Store
 from context_proxy.store.users import HASHED, User
 from context_proxy.telemetry.logs import DegradedMode, Observer, store_optional
@@ -63,8 +60,14 @@ _MOST_HINTS = 20_000
 _MOST_NEW_MESSAGES = 64  # in a request that is found by a hint
 _MOST_REPLIES = 32  # of a request, latest first, that are looked up
 _LATEST_MESSAGES = 256  # of a branch, among which a reply is looked for
-_RETRY_SECONDS = 3600
-_MOST_FAILURES = 64  # of one tenant and user, latest first, that are looked at
+
+
+class Found(NamedTuple):
+    key: ConversationKey
+    state: ConversationState | None = None  # if the store has just given it
+    by_two_replies: bool = False  # which is enough for `history: window` to restore messages
+    rivals: frozenset[ConversationKey] = frozenset()  # with the same opening, so the request may only copy summaries
+
 
 # What a request says of itself.
 
@@ -177,21 +180,21 @@ class Ownership:
         is_a_users_own = not _is_made(key, state) and state.user is not None and not route.shared_conversations
         return self.admits(key, state, user, route) and not (is_a_users_own and user is None)
 
-    async def key_of(self, tenant: str, name: str, user: str | None, route: Route) -> ConversationKey:
+    async def find(self, tenant: str, name: str, user: str | None, route: Route) -> Found:
         """It may go by what is in memory, so check `goes_on_in` once the conversation is open. Raises StoreError."""
         own = own_key(tenant, name, user, route)
         keys = [own, ConversationKey(tenant, name, MADE), ConversationKey(tenant, name, OLD)]
         for cached in filter(None, map(self._cache.get, keys)):
             state = cached.snapshot.state
             if (state.messages or cached.unstored.requests) and self.goes_on_in(cached.key, state, user, route):
-                return cached.key
+                return Found(cached.key)
         states = await read_states(self._store, keys)
         for key in filter(states.__contains__, keys):
             if self.goes_on_in(key, states[key], user, route):
-                return key
+                return Found(key, states[key])
             if _is_made(key, states[key]):
                 raise _not_theirs(name, states[key])
-        return own
+        return Found(own, ConversationState())
 
 
 def own_key(tenant: str, name: str, user: str | None, route: Route) -> ConversationKey:
@@ -219,13 +222,6 @@ def _not_theirs(name: str, state: ConversationState) -> ProxyError:
 
 
 # By content.
-
-
-class Found(NamedTuple):
-    key: ConversationKey
-    by_two_replies: bool = False  # which is enough for `history: window` to restore messages
-    rivals: frozenset[ConversationKey] = frozenset()  # with the same opening, so the request may only copy summaries
-    state: ConversationState | None = None  # if the store has just given it
 
 
 class ConversationFinder:
@@ -285,7 +281,7 @@ class ConversationFinder:
         ends = [anchors.of_user(end, user) for end in (branch[-1].id, *others)]
         with store_optional(self._observer, f"Request {asked.id} goes by what is in memory."):
             states = {holder.key: holder.state for holder in await read_holders(self._store, key.tenant, user, ends)}
-            return Found(key, state=states[key]) if states.keys() == {key} else None
+            return Found(key, states[key]) if states.keys() == {key} else None
         return Found(key)
 
     async def _by_opening(
@@ -421,9 +417,10 @@ def _by_place(key: ConversationKey, snapshot: Conversation, incoming: IncomingMe
             and snapshot.state.requests > 1  # or the earlier one was not relayed here
             and incoming.match(sent_before, branch[stored_before])
         ):
-            return Found(key, by_two_replies=True)
+            return Found(key, snapshot.state, by_two_replies=True)
         sent_roles = (incoming.content(at).role for at in range(index + 1))
-        return Found(key) if stored.index == index or _count_replies(roles) == _count_replies(sent_roles) else None
+        is_in_place = stored.index == index or _count_replies(roles) == _count_replies(sent_roles)
+        return Found(key, snapshot.state) if is_in_place else None
     return None
 
 
@@ -441,36 +438,3 @@ def _role_at(incoming: IncomingMessages, index: int) -> Role:
 
 def _count_replies(roles: Iterable[Role]) -> int:
     return sum(role is Role.ASSISTANT for role, _ in groupby(roles))
-
-
-async def copy_summaries(
-    store: Store,
-    cache: ConversationCache,
-    conversation: CachedConversation,
-    path: Path,
-    user: str | None,
-    like: Sequence[ConversationKey],
-) -> None:
-    """Spare a new conversation with no ID the summaries of its history that were already paid for. Raises StoreError.
-
-    Its request may retry a first one that failed, or open as the conversations `like` do. It cannot take one of those:
-    somebody else may have sent the same text, and was told that conversation's name. A summary is copied only if its
-    last message is on the request's own path. That ID fixes all that was summarised, so a copy tells nothing that the
-    request did not send itself.
-    """
-    sources = like or await _failed_attempt(store, conversation.key.tenant, path, user)
-    summaries = [summary for source in sources for summary in (await cache.open(source)).snapshot.summaries]
-    usable = {summary.span: summary for summary in summaries if starts_with(path, summary.end, summary.last_message)}
-    if not usable:
-        return
-    await conversation.reserve()
-    for summary in usable.values():
-        await conversation.add_summary(summary, Spend(), route="")
-    await conversation.refresh()
-
-
-async def _failed_attempt(store: Store, tenant: str, path: Path, user: str | None) -> list[ConversationKey]:
-    since = time.time() - _RETRY_SECONDS
-    left_behind = await read_unanswered_summaries(store, tenant, user, since=since, conversations=_MOST_FAILURES)
-    usable = Counter(name for name, end, last_message in left_behind if starts_with(path, end, last_message))
-    return [ConversationKey(tenant, name, MADE) for name, _ in usable.most_common(1)]

@@ -11,7 +11,7 @@ from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.tasks import run_heavy, run_sized
 from context_proxy.engine.commit import remove
 from context_proxy.engine.identity import Ownership
-from context_proxy.errors import ProxyError, StoreError, invalid
+from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.conversation import Conversation, ConversationKey
 from context_proxy.history.message import CountTokens, Message, MessageReader, Path, Role, contains, whole_size
 from context_proxy.history.resolve import Replaced
@@ -38,7 +38,7 @@ from context_proxy.store.responses import (
     read_removals,
     read_response,
 )
-from context_proxy.telemetry.logs import DegradedMode, Observer
+from context_proxy.telemetry.logs import Observer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -143,18 +143,8 @@ class References:
                 items[index] = item
         return replace(request, items=items), size
 
-    async def joined(self, asked: TurnRequest) -> tuple[TurnRequest, ConversationKey | None]:
+    async def joined(self, asked: TurnRequest, item: CompactionItem) -> tuple[TurnRequest, ConversationKey | None]:
         """The request as part of the history that its compaction item replaced, and where that is stored."""
-        if asked.request.compaction is None:
-            return asked, None
-        try:
-            return await self._joined(asked, asked.request.compaction)
-        except StoreError as error:
-            problem = f"Request {asked.id} cannot recall what it has compacted."
-            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} {problem}")
-            return asked, None
-
-    async def _joined(self, asked: TurnRequest, item: CompactionItem) -> tuple[TurnRequest, ConversationKey | None]:
         request = asked.request
         readable = item.key if item.is_own else key_at(item.key, asked.target)
         found = await self.find(asked.caller, list({item.key, readable}), asked.target.route)

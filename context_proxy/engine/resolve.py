@@ -1,12 +1,20 @@
-"""The first step of a turn: find its conversation, take a snapshot, and work out the request's whole history."""
+"""The first step of a turn: from a request to its conversation and whole history.
 
+1. Whatever the request only names is filled in: stored items, and what its compaction item stands for (references.py).
+2. Its conversation is found, by the response that it follows, by its name or by its content (identity.py).
+3. If it may append, it waits for the conversation's lease. Then the snapshot is brought up to date.
+4. Its messages are compared with the snapshot, which gives the whole history (history/resolve.py).
+"""
+
+import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import NamedTuple
 
 from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.engine.identity import ConversationFinder, Ownership, copy_summaries, new_key, own_key
+from context_proxy.engine.identity import ConversationFinder, Ownership, new_key, own_key
 from context_proxy.engine.references import References
 from context_proxy.errors import ProxyError, StoreError, invalid, lost_history, no_such_conversation
 from context_proxy.history.conversation import (
@@ -16,27 +24,32 @@ from context_proxy.history.conversation import (
     Conversation,
     ConversationKey,
     ConversationState,
+    Spend,
     SystemPrompt,
 )
 from context_proxy.history.incoming import IncomingMessages, identical_prefix
-from context_proxy.history.message import CountTokens, MessageReader, Path
+from context_proxy.history.message import CountTokens, MessageReader, Path, starts_with
 from context_proxy.history.resolve import HistoryMode, ResolvedHistory, resolve_after, resolve_history
 from context_proxy.immutable import replace
 from context_proxy.prompt.draft import ResolvedTurn, TurnRequest
 from context_proxy.store.cache import CachedConversation, ConversationCache
+from context_proxy.store.conversations import read_unanswered_summaries
 from context_proxy.store.driver import Store
 from context_proxy.store.leases import Lease, Leases
 from context_proxy.store.turns import read_system_prompt
-from context_proxy.telemetry.logs import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer, store_optional
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
 _MOST_MESSAGES_TO_MEASURE = 64  # with more new messages than this, the whole body's size stands in for theirs
+_RETRY_SECONDS = 3600  # so long after a first request has failed may a retry take its summaries
+_MOST_FAILURES = 64  # of one tenant and user, latest first, that are looked at
 
 
 class _Place(NamedTuple):
     key: ConversationKey
     mode: HistoryMode  # how the request is read there
+    seen: ConversationState | None = None  # its state, if finding it has asked the store
     like: Sequence[ConversationKey] = ()  # of a new conversation: others that open as it does
 
 
@@ -63,20 +76,7 @@ class Intake:
     @asynccontextmanager
     async def admit(self, asked: TurnRequest) -> AsyncIterator[ResolvedTurn]:
         """A turn that may append holds its conversation's lease until it commits, so the next one sees its reply."""
-        if not asked.stores:
-            _check_is_whole(asked)
-        if asked.request.continues_thread or not asked.stores:
-            asked = replace(asked, mode=HistoryMode.FULL)  # in a thread, the model would read restored messages twice
-        if asked.request.references:
-            filled, size = await self._references.filled(
-                asked.request, asked.body_bytes, asked.caller, asked.target.route, asked.adapter.field
-            )
-            asked = replace(asked, request=filled, body_bytes=size)
-        compacted_in = None
-        if asked.request.conversation:
-            asked = replace(asked, conversation=asked.request.conversation, mode=HistoryMode.APPEND)
-        elif asked.mode is not HistoryMode.APPEND and asked.stores:
-            asked, compacted_in = await self._references.joined(asked)
+        asked, compacted_in = await self._filled_in(asked)
         adapter, request = asked.adapter, asked.request
         reader = MessageReader(adapter.name, adapter.read, self._count)
         incoming = await run_sized(
@@ -87,65 +87,96 @@ class Intake:
             yield await self._after_response(asked, incoming, request.follows)
             return
 
-        async with AsyncExitStack() as stack:
-            admitted = None
-            while admitted is None:  # again if the conversation was deleted meanwhile, or has gone to another user
-                await stack.aclose()
-                key, mode, like = await self._locate(asked, incoming, compacted_in)
-                turn, compacted_in = asked if mode is asked.mode else replace(asked, mode=mode), None
-                may_append = await self._may_append(turn, incoming, key)
-                may_claim = key.scope == OLD and self._cache.peek(key).snapshot.state.user is None and asked.writer
-                lease = None
-                if (may_append or may_claim) and not asked.dry_run:
-                    lease = await stack.enter_async_context(self._leases.hold("turn", key, asked.target.route.timeout))
-                admitted = await self._in_conversation(turn, incoming, key, lease, may_append=may_append, like=like)
-            yield admitted
+        while True:  # again if the conversation was deleted meanwhile, or has gone to another user
+            place = await self._locate(asked, incoming, compacted_in)
+            as_read, compacted_in = replace(asked, mode=place.mode), None
+            may_append = await self._may_append(as_read, incoming, place.key)
+            async with self._lease(asked, place.key, may_append=may_append) as lease:
+                turn = await self._in_conversation(as_read, incoming, place, lease, may_append=may_append)
+                if turn is not None:
+                    yield turn
+                    return
+
+    async def _filled_in(self, asked: TurnRequest) -> tuple[TurnRequest, ConversationKey | None]:
+        """The request with what it names, and the conversation that its compaction item came from."""
+        if not asked.stores:
+            _check_is_whole(asked)
+        if asked.request.continues_thread or not asked.stores:
+            asked = replace(asked, mode=HistoryMode.FULL)  # in a thread, the model would read restored messages twice
+        if asked.request.references:
+            filled, size = await self._references.filled(
+                asked.request, asked.body_bytes, asked.caller, asked.target.route, asked.adapter.field
+            )
+            asked = replace(asked, request=filled, body_bytes=size)
+        if asked.request.conversation:
+            return replace(asked, conversation=asked.request.conversation, mode=HistoryMode.APPEND), None
+        if asked.request.compaction and asked.mode is not HistoryMode.APPEND and asked.stores:
+            with store_optional(self._observer, f"Request {asked.id} cannot recall what it has compacted."):
+                return await self._references.joined(asked, asked.request.compaction)
+        return asked, None
 
     async def _locate(
         self, asked: TurnRequest, incoming: IncomingMessages, compacted_in: ConversationKey | None
     ) -> _Place:
-        tenant, user, route = asked.caller.tenant, asked.caller.user, asked.target.route
-        if asked.conversation and not asked.stores:
-            return _Place(ConversationKey.volatile(tenant, asked.conversation, user), asked.mode)
-        if not asked.conversation and (compacted_in or asked.mode is HistoryMode.APPEND):
+        if asked.conversation:
+            return await self._by_name(asked, incoming, asked.conversation)
+        if compacted_in or asked.mode is HistoryMode.APPEND:
             return _Place(compacted_in or new_key(asked), asked.mode)
+        return await self._by_content(asked, incoming)
+
+    async def _by_name(self, asked: TurnRequest, incoming: IncomingMessages, name: str) -> _Place:
+        tenant, user, route = asked.caller.tenant, asked.caller.user, asked.target.route
+        if not asked.stores:
+            return _Place(ConversationKey.volatile(tenant, name, user), asked.mode)
         try:
-            if asked.conversation:
-                return _Place(await self._ownership.key_of(tenant, asked.conversation, user, route), asked.mode)
-            found = await self._finder.find(asked, incoming)
+            found = await self._ownership.find(tenant, name, user, route)
         except StoreError as error:
-            key = own_key(tenant, asked.conversation, user, route) if asked.conversation else new_key(asked)
-            if asked.conversation and await self._may_append(asked, incoming, key):
+            key = own_key(tenant, name, user, route)
+            if await self._may_append(asked, incoming, key):
                 raise
             self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Request {asked.id} counts as new.")
-            return _Place(key, asked.mode if asked.conversation else HistoryMode.FULL)
-        if found is None or found.rivals:
-            return _Place(new_key(asked), HistoryMode.FULL, like=[found.key, *found.rivals] if found else ())
-        # Content is too weak a sign to add any text on, unless the route asks for that.
+            return _Place(key, asked.mode)
+        return _Place(found.key, asked.mode, found.state)
+
+    async def _by_content(self, asked: TurnRequest, incoming: IncomingMessages) -> _Place:
+        """Content is too weak a sign to add any text on, unless the route asks for that."""
+        found = None
+        with store_optional(self._observer, f"Request {asked.id} counts as new."):
+            found = await self._finder.find(asked, incoming)
+        if found is None:
+            return _Place(new_key(asked), HistoryMode.FULL)
+        if found.rivals:
+            return _Place(new_key(asked), HistoryMode.FULL, like=[found.key, *found.rivals])
         restores = found.by_two_replies and asked.mode is HistoryMode.WINDOW
-        return _Place(found.key, HistoryMode.WINDOW if restores else HistoryMode.FULL)
+        return _Place(found.key, HistoryMode.WINDOW if restores else HistoryMode.FULL, found.state)
 
     async def _may_append(self, asked: TurnRequest, incoming: IncomingMessages, key: ConversationKey) -> bool:
         """It must be known before the snapshot is taken, so it goes by what is in memory, and errs toward yes."""
         if asked.mode is not HistoryMode.AUTO:
             return asked.mode is HistoryMode.APPEND
-        if self._cache.peek(key).snapshot.state.client_style is ClientStyle.RESENDS:
+        cached = self._cache.get(key)
+        if cached and cached.snapshot.state.client_style is ClientStyle.RESENDS:
             return False
         return not await run_sized(incoming.has_reply, messages_walked=len(incoming), json_bytes=asked.body_bytes)
 
+    def _lease(
+        self, asked: TurnRequest, key: ConversationKey, *, may_append: bool
+    ) -> AbstractAsyncContextManager[Lease | None]:
+        """A user needs it too where they may be the first to claim a conversation from before there were scopes."""
+        may_claim = key.scope == OLD and asked.writer and self._cache.peek(key).snapshot.state.user is None
+        if (may_append or may_claim) and not asked.dry_run:
+            return self._leases.hold("turn", key, asked.target.route.timeout)
+        return nullcontext()
+
     async def _in_conversation(
-        self,
-        asked: TurnRequest,
-        incoming: IncomingMessages,
-        key: ConversationKey,
-        lease: Lease | None,
-        *,
-        may_append: bool,
-        like: Sequence[ConversationKey],
+        self, asked: TurnRequest, incoming: IncomingMessages, place: _Place, lease: Lease | None, *, may_append: bool
     ) -> ResolvedTurn | None:
-        failure = lease.failure if lease else None
+        """None if that conversation turns out not to be the request's."""
+        key, seen, failure = place.key, place.seen, None
+        if lease:
+            seen, failure = None, lease.failure  # the turn before may have ended since its state was seen
         try:
-            conversation = await self._cache.open(key)
+            conversation = await self._cache.open(key, seen)
             if not self._is_meant(conversation, asked):
                 return None
             conversation = await self._for_turn(conversation, asked)
@@ -171,7 +202,8 @@ class Intake:
         if found_by_content and not asked.dry_run:
             self._finder.remember(asked.caller, incoming, key)
         if is_new and asked.stores and not (asked.dry_run or failure) and len(history.path) > 1:
-            await self._resume(asked, conversation, history.path, like)
+            with store_optional(self._observer, f"Request {asked.id} is summarised afresh."):
+                await self._copy_summaries(conversation, history.path, asked.caller.user, place.like)
 
         system_messages = asked.request.system_messages
         if history.restored > history.superseded:  # a client that has only compacted sends all that it means to
@@ -204,19 +236,41 @@ class Intake:
             await conversation.reserve()
         return conversation if asked.dry_run else await conversation.for_writer(asked.writer)
 
-    async def _resume(
-        self, asked: TurnRequest, conversation: CachedConversation, path: Path, like: Sequence[ConversationKey]
+    async def _copy_summaries(
+        self, conversation: CachedConversation, path: Path, user: str | None, like: Sequence[ConversationKey]
     ) -> None:
-        try:
-            await copy_summaries(self._store, self._cache, conversation, path, asked.caller.user, like)
-        except StoreError as error:
-            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Request {asked.id} is summarised afresh.")
+        """Spare a new conversation with no ID the summaries of its history that were already paid for.
+
+        Its request may retry a first one that failed, or open as the conversations `like` do. It cannot take one of
+        those: somebody else may have sent the same text, and was told that conversation's name. A summary is copied
+        only if its last message is on the request's own path. That ID fixes all that was summarised, so a copy tells
+        nothing that the request did not send itself.
+        """
+        usable = {
+            summary.span: summary
+            for source in like or await self._failed_attempt(conversation.key.tenant, path, user)
+            for summary in (await self._cache.open(source)).snapshot.summaries
+            if starts_with(path, summary.end, summary.last_message)
+        }
+        if not usable:
+            return
+        await conversation.reserve()
+        for summary in usable.values():
+            await conversation.add_summary(summary, Spend(), route="")
+        await conversation.refresh()
+
+    async def _failed_attempt(self, tenant: str, path: Path, user: str | None) -> list[ConversationKey]:
+        since = time.time() - _RETRY_SECONDS
+        left = await read_unanswered_summaries(self._store, tenant, user, since=since, conversations=_MOST_FAILURES)
+        usable = Counter(name for name, end, last_message in left if starts_with(path, end, last_message))
+        return [ConversationKey(tenant, name, MADE) for name, _ in usable.most_common(1)]
 
     async def _after_response(self, asked: TurnRequest, incoming: IncomingMessages, response_id: str) -> ResolvedTurn:
         found = (await self._references.find(asked.caller, [response_id], asked.target.route)).get(response_id)
-        conversation = await self._references.open(found) if found and found.size is not None else None
-        admits = self._admits(found.key, asked) if found else None
-        if not (found and conversation and admits and admits(conversation.snapshot.state)):
+        if found is None or found.size is None:
+            raise _no_such_response(response_id)
+        conversation, admits = await self._references.open(found), self._admits(found.key, asked)
+        if conversation is None or not admits(conversation.snapshot.state):
             raise _no_such_response(response_id)
         conversation = await self._for_turn(conversation, asked)
         snapshot = conversation.snapshot

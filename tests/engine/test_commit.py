@@ -3,7 +3,7 @@ import pytest
 from context_proxy.engine.commit import title_of
 from context_proxy.history.message import MessageReader
 from context_proxy.protocols import READERS
-from tests.support.clients import user
+from tests.support.clients import assistant, turns, user
 
 TASK = "Fix the <b> tag."
 REMINDER = f"<system-reminder>\n{'Rules from CLAUDE.md. ' * 2000}</system-reminder>"
@@ -37,3 +37,14 @@ def test_a_credential_is_masked_although_the_title_cuts_it():
     words = "word " * 22
     message = {"role": "user", "content": f"{words}ghp_{'Zq7xK2m9Lw4T' * 3}"}
     assert title_of(MessageReader("chat", READERS["chat"], len).extended((), [message])) == f"{words}ghp_******"
+
+
+def test_a_title_stays_while_a_chat_grows_and_follows_an_edit_of_its_opening(start):
+    rig = start()
+    client = rig.client()
+    client.messages = [user("Plan a trip."), assistant("Where to?"), *turns(4)]
+    for opening in ("Plan a trip.", "Plan a party."):
+        client.messages[0] = user(opening)
+        for text in ("More.", "And more."):
+            client.say(text)
+            assert [one["title"] for one in rig.conversations()] == [opening]

@@ -6,6 +6,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+import pytest
+
 from context_proxy.store.driver import Access, Query
 from testbed.process import eventually
 from tests.support.clients import user
@@ -79,3 +81,18 @@ def test_deleted_text_leaves_the_files_after_a_read_that_the_delete_could_not_wa
     with long_read(rig):
         rig.http.delete("/context/conversations/gone").raise_for_status()
     eventually(lambda: not holds_the_secret(rig))
+
+
+@pytest.mark.parametrize(
+    ("name", "history", "first", "steady"), [("talk", "full", 2, 2), (None, "full", 2, 2), ("talk", "append", 4, 3)]
+)
+def test_a_turn_makes_one_read_and_its_commit_unless_it_takes_a_lease(start, monkeypatch, name, history, first, steady):
+    monkeypatch.setattr("context_proxy.store.retention.WATCH_SECONDS", 3600)  # its query belongs to no turn
+    rig, operations = start(history=history), []
+    rig.client("warm-up").say("Hello.")
+    run, client = rig.store.run, rig.client(name)
+    monkeypatch.setattr(rig.store, "run", lambda *job, **options: operations.append(job) or run(*job, **options))
+    for text, expected in (("One.", first), ("Two.", steady)):
+        operations.clear()
+        client.say(text)
+        assert sum(script.func.__name__ != "read_limits" for script, *_ in operations) == expected
