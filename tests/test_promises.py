@@ -158,7 +158,7 @@ def test_a_changed_message_leaves_no_trace(way, provider, change):
 
 
 def test_a_failing_summariser_degrades_the_request_and_it_heals(way, provider, monkeypatch):
-    monkeypatch.setattr("context_proxy.providers.call_policy.FIRST_SECONDS", 0.01)
+    monkeypatch.setattr("context_proxy.concurrency.tasks.FIRST_PAUSE", 0.01)
     client = way.start()
     provider.summarise = lambda _: error(500, "boiler exploded")
     client.messages = turns(30)

@@ -19,7 +19,7 @@ def tags(text):
 
 
 def test_the_promises_hold_whatever_happens(start, provider, monkeypatch):
-    monkeypatch.setattr("context_proxy.providers.call_policy.FIRST_SECONDS", 0)
+    monkeypatch.setattr("context_proxy.concurrency.tasks.FIRST_PAUSE", 0)
     provider.window = 1000
     rig, numbers, actions = start(context_window=1000), itertools.count(1000), set()
 

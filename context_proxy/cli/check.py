@@ -9,8 +9,7 @@ from context_proxy.cli.check_live import check_live
 from context_proxy.cli.reload import check_exposure
 from context_proxy.planning import budget
 from context_proxy.planning.budget import Window
-from context_proxy.providers.routes import Providers, load_settings
-from context_proxy.providers.targets import may_use_variable
+from context_proxy.providers.routes import Providers, load_settings, may_use_variable
 from context_proxy.providers.upstream import Target
 from context_proxy.settings import loader
 from context_proxy.settings.schema import Route, Settings, has_summariser
@@ -57,8 +56,8 @@ async def _describe_routes(settings: Settings) -> dict[str, list[_Line]]:
 async def _describe_route(route: Route, providers: Providers) -> list[_Line]:
     if route.has_one_model:
         target = providers.resolve(route.name)
-        route, window = target.route, await providers.window(target)
-        lines = [*_target_lines(target), ("window", await providers.describe_window(target))]
+        route, window = target.route, await providers.windows.of(target)
+        lines = [*_target_lines(target), ("window", await providers.windows.describe(target))]
     else:
         window = Window(route.context_window) if route.context_window else None
         lines = list(_glob_lines(route))

@@ -18,8 +18,7 @@ from context_proxy.prompt.draft import new_request_id
 from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.protocols.base import EventKind, Reply
 from context_proxy.providers import catalog
-from context_proxy.providers.routes import Providers
-from context_proxy.providers.targets import may_use_variable, usual_key
+from context_proxy.providers.routes import Providers, may_use_variable, usual_key
 from context_proxy.providers.upstream import ANONYMOUS, Caller, Headers, Target
 from context_proxy.settings.schema import Route, Settings, has_summariser
 from context_proxy.store import make_store
@@ -145,7 +144,7 @@ async def _check(settings: Settings, target: Target) -> AsyncIterator[_Line]:
         session = _Session(settings, providers, caller, folder)
         await stack.enter_async_context(session.engine.running())  # which closes `providers` at its end
         target = providers.resolve(target.name)
-        window = await providers.window(target, caller=caller)
+        window = await providers.windows.of(target, caller)
         checks = _RouteChecks(session, target, window.tokens if window else None)
         if _embeds(target, settings):
             async for line in checks.of_embeddings():
@@ -154,7 +153,7 @@ async def _check(settings: Settings, target: Target) -> AsyncIterator[_Line]:
         async for line in checks.of_chat():
             yield line
         # A local server knows its window only once it has loaded the model.
-        yield _Line("window", _Verdict.NOTE, await providers.describe_window(target, caller))
+        yield _Line("window", _Verdict.NOTE, await providers.windows.describe(target, caller))
 
 
 def _as_checked(route: Route) -> Route:
@@ -325,7 +324,8 @@ def _long_chat(question: str = "What is the code for the side gate, and which to
 def _cost(target: Target, settings: Settings, providers: Providers) -> str:
     calls = list(_calls(target, settings, providers))
     tokens = f"{sum(read for _, read, _ in calls):,} tokens in and {sum(written for _, _, written in calls):,} out"
-    dollars = [to.prices.input * read + to.prices.output * written for to, read, written in calls if to.prices]
+    priced = [(to.profile.prices, read, written) for to, read, written in calls]
+    dollars = [prices.input * read + prices.output * written for prices, read, written in priced if prices]
     if len(dollars) < len(calls):
         return f"{tokens}, at a price that is not known"
     return f"{tokens}, or {tables.dollars(sum(dollars))}"
@@ -337,7 +337,8 @@ def _calls(target: Target, settings: Settings, providers: Providers) -> Iterator
         yield target, catalog.count("Hello."), 0
         return
     route = target.route
-    yield target, _CHAT_INPUT_TOKENS, _CHAT_REQUESTS * _reply_limit(target.window.tokens if target.window else None)
+    window = target.profile.named_window
+    yield target, _CHAT_INPUT_TOKENS, _CHAT_REQUESTS * _reply_limit(window.tokens if window else None)
     others = (
         (has_summariser(route) and (route.summary.route or target.name), _READING_TOKENS, _WRITING_TOKENS),
         (route.recall.notes_route, _READING_TOKENS, _WRITING_TOKENS),

@@ -15,7 +15,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from context_proxy.cli import serve
-from context_proxy.cli.replay import KeywordSummariser, Player, offline_settings
+from context_proxy.cli.replay import Player, keyword_summary, offline_settings
 from context_proxy.cli.saved.conversation import Saved
 from context_proxy.cli.saved.files import read_saved
 from context_proxy.errors import ProxyError, UsageError
@@ -74,7 +74,7 @@ def run(options: Namespace) -> None:
         if not options.no_browser and sys.stdout.isatty():
             threading.Thread(target=webbrowser.open, args=(inspector,), daemon=True).start()
         stand_in = _StandIn(settings.routes, environment={})
-        serve.serve(Application(settings, providers=stand_in, summary_model=KeywordSummariser()), settings, listener)
+        serve.serve(Application(settings, providers=stand_in, summary_model=keyword_summary), settings, listener)
 
 
 def _listen(port: int | None) -> socket.socket:

@@ -19,8 +19,7 @@ from typing import Any, NamedTuple, cast
 
 from context_proxy.errors import UsageError
 from context_proxy.providers import upstream
-from context_proxy.providers.routes import load_settings
-from context_proxy.providers.targets import holds_keys
+from context_proxy.providers.routes import holds_keys, load_settings
 from context_proxy.settings.loader import DEFAULT_FILE, YamlDocument
 from context_proxy.settings.schema import Settings
 from context_proxy.telemetry import logs

@@ -23,14 +23,13 @@ from context_proxy.history.conversation import ConversationKey, RequestRecord, S
 from context_proxy.history.message import Role
 from context_proxy.history.resolve import HistoryMode
 from context_proxy.immutable import replace
-from context_proxy.planning.budget import Window
 from context_proxy.prompt.draft import TurnRequest
 from context_proxy.protocols.base import Reply, Usage
 from context_proxy.providers import catalog
-from context_proxy.providers.catalog import Prices, count
-from context_proxy.providers.helper_model import Completion
+from context_proxy.providers.catalog import count
+from context_proxy.providers.model_profile import Prices
 from context_proxy.providers.routes import Providers
-from context_proxy.providers.upstream import Caller, Target
+from context_proxy.providers.upstream import Caller
 from context_proxy.recall.words import plain_terms
 from context_proxy.settings.schema import Settings
 from context_proxy.store import make_store
@@ -167,7 +166,7 @@ class Player:
         self._target = providers.resolve(settings.routes[0].name)
         self._store = make_store(settings.store)
         self._engine = EngineCore(
-            settings, store=self._store, providers=providers, observer=LogObserver(), summary_model=KeywordSummariser()
+            settings, store=self._store, providers=providers, observer=LogObserver(), summary_model=keyword_summary
         )
 
     @asynccontextmanager
@@ -233,20 +232,13 @@ def _replies(saved: Saved) -> Iterator[Span]:
         yield Span(len(contents), len(contents))
 
 
-class KeywordSummariser:
+def keyword_summary(prompt: str, max_tokens: int) -> str:
     """A summariser that is no model, and says so. It lists the most telling words, up to a summary's usual length."""
-
-    def reply_limit(self, target: Target, max_tokens: int, window: Window | None) -> int:
-        return max_tokens
-
-    async def complete(
-        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, window: Window | None
-    ) -> Completion:
-        tokens = max_tokens * 5 // 7  # the rest of the limit is room to finish a sentence
-        transcript = prompt.rpartition("</transcript")[0].partition("\n<transcript")[2].replace(_LABEL, "")
-        uses = Counter(_LONG_WORD.findall(_LABELS_AND_JSON_RESULTS.sub("", transcript)))
-        ranked = sorted(filter(plain_terms, uses), key=lambda word: -uses[word] * len(word))
-        text = trim(f"{_LABEL} {', '.join(ranked[:tokens]) or 'none'}.", tokens, count)
-        if text.endswith("…"):
-            text = (text.rpartition(",")[0] or text) + "."
-        return Completion(text)
+    tokens = max_tokens * 5 // 7  # the rest of the limit is room to finish a sentence
+    transcript = prompt.rpartition("</transcript")[0].partition("\n<transcript")[2].replace(_LABEL, "")
+    uses = Counter(_LONG_WORD.findall(_LABELS_AND_JSON_RESULTS.sub("", transcript)))
+    ranked = sorted(filter(plain_terms, uses), key=lambda word: -uses[word] * len(word))
+    text = trim(f"{_LABEL} {', '.join(ranked[:tokens]) or 'none'}.", tokens, count)
+    if text.endswith("…"):
+        text = (text.rpartition(",")[0] or text) + "."
+    return text

@@ -1,4 +1,4 @@
-"""Work that leaves a request's own task: what runs in a thread, and what runs in the background.
+"""Work that leaves a request's own task: in a thread or in the background, how much at once, and when again.
 
 Work that holds the event loop delays every other request, but the hop to a thread costs more than most steps of a turn
 do. So a caller says how large its work is, and it gets a thread only if it would take more than a few milliseconds. The
@@ -12,10 +12,12 @@ import os
 import platform
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from contextvars import copy_context
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -29,6 +31,14 @@ _MESSAGES_WALKED = 2000
 # Parsing or writing JSON takes up to twenty times its size for a moment. It holds the GIL, so a queue loses nothing.
 _HUGE_JSON_BYTES = 16 * 2**20
 _ONE_AT_A_TIME = ThreadPoolExecutor(1, thread_name_prefix="huge")
+
+# After this long a background call ranks with the awaited ones, or a busy tenant could keep others degraded for ever.
+_OVERDUE_SECONDS = 30.0
+
+# Pauses, in seconds.
+FIRST_PAUSE = 1.0
+_LONGEST_DOUBLED_PAUSE = 30.0
+LONGEST_PAUSE = 3600.0  # a provider that asks for more is tried again after this long
 
 _M_ARENA_MAX = -8  # from malloc.h
 _TRIM_SECONDS = 10
@@ -106,6 +116,94 @@ class Background:
 def _log_failure(task: asyncio.Task[Any]) -> None:
     if not task.cancelled() and task.exception():
         logging.getLogger("context_proxy").error("A background job failed.", exc_info=task.exception())
+
+
+class _Waiter(NamedTuple):
+    tenant: str
+    is_awaited: Callable[[], bool]
+    since: float
+
+
+class FairSlots:
+    """Shares a bounded number of calls between tenants.
+
+    A slot that comes free goes to a call that a request is waiting for, if there is one. Among equals it goes to the
+    tenant that holds the fewest, then to the one that was served longest ago, and then to that tenant's oldest call. A
+    call is ranked at that moment and not when it joins the queue, so a job moves up as soon as a request starts to wait
+    for it. No slot stands idle while a call is queued, and none is taken away.
+    """
+
+    def __init__(self, most: int, at_first: int | None = None) -> None:
+        self._most = most
+        self._size = min(at_first or most, most)
+        self._queue: dict[asyncio.Event, _Waiter] = {}  # oldest first
+        self._held: Counter[str] = Counter()
+        self._last_served: dict[str, float] = {}  # forgotten whenever the queue is empty
+
+    def narrow(self) -> None:
+        """Halve the slots. The calls that hold one go on."""
+        self._size = max(self._size // 2, 1)
+
+    def widen(self) -> None:
+        self._size = min(self._size + 1, self._most)
+        self._hand_out()
+
+    @asynccontextmanager
+    async def hold(self, tenant: str, is_awaited: Callable[[], bool] = lambda: False) -> AsyncIterator[None]:
+        granted = asyncio.Event()
+        self._queue[granted] = _Waiter(tenant, is_awaited, time.monotonic())
+        self._hand_out()
+        try:
+            await granted.wait()
+            yield
+        finally:
+            if granted.is_set():
+                self._held -= Counter([tenant])  # this also drops a tenant that holds none
+                self._hand_out()
+            else:
+                del self._queue[granted]
+
+    def _hand_out(self) -> None:
+        now = time.monotonic()
+
+        def rank(call: asyncio.Event) -> tuple[bool, int, float]:
+            tenant, is_awaited, since = self._queue[call]
+            can_wait = not is_awaited() and now - since < _OVERDUE_SECONDS
+            return can_wait, self._held[tenant], self._last_served.get(tenant, 0.0)
+
+        while self._queue and self._held.total() < self._size:
+            call = min(self._queue, key=rank)
+            tenant = self._queue.pop(call).tenant
+            self._held[tenant] += 1
+            self._last_served[tenant] = now
+            call.set()
+        if not self._queue:
+            self._last_served.clear()
+
+
+class Backoff:
+    """A pause after a failure, which doubles while the failures go on."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._until = 0.0
+
+    @property
+    def waiting(self) -> bool:
+        return time.monotonic() < self._until
+
+    def fail(self) -> None:
+        if self.waiting:
+            return  # calls that ran side by side count as one failure
+        self._seconds = min(max(self._seconds * 2, FIRST_PAUSE), _LONGEST_DOUBLED_PAUSE)
+        self.wait(self._seconds)
+
+    def wait(self, seconds: float) -> None:
+        """Pause for at least so long from now."""
+        self._until = max(self._until, time.monotonic() + min(seconds, LONGEST_PAUSE))
+
+    def succeed(self) -> None:
+        self._seconds = 0.0
 
 
 def keep_level() -> None:

@@ -21,7 +21,7 @@ from context_proxy.planning.budget import UNLIMITED, calibrate, looks_truncated
 from context_proxy.planning.checkpoint import TOOLS, encode_checkpoint
 from context_proxy.prompt.draft import Answered, Draft, ResolvedTurn
 from context_proxy.protocols.base import Usage
-from context_proxy.providers.catalog import CACHE_MINIMUM, Prices
+from context_proxy.providers.model_profile import CACHE_MINIMUM, Prices
 
 CACHE_SECONDS = 600  # that a cache is taken to last, where a request does not show it
 _TELLING_TOKENS = 256  # of history; providers cache in blocks of up to 128
@@ -92,10 +92,12 @@ def request_record(
     caching = _caching(turn, first, system_id, now)
     outputs = [one.output_tokens for one in exchange.rounds] if exchange else [reply_tokens]
     calls = _calls(turn, rounds, outputs, caching)
-    last, prices = calls[-1], draft.target.prices
+    last, prices = calls[-1], draft.target.profile.prices
     cost = saved = None
     if prices:
-        cost = sum(call.dollars(one.draft.target.prices or prices) for one, call in zip(rounds, calls, strict=True))
+        cost = sum(
+            call.dollars(one.draft.target.profile.prices or prices) for one, call in zip(rounds, calls, strict=True)
+        )
         saved = _dollars_without_proxy(prices, first.draft, calls, caching) - cost
     if exchange:
         exchange = _with_figures(exchange, calls)

@@ -26,9 +26,8 @@ from context_proxy.prompt.draft import Services, TurnRequest
 from context_proxy.protocols import READERS
 from context_proxy.protocols.media import with_handles
 from context_proxy.providers import catalog
-from context_proxy.providers.call_policy import CallPolicy
-from context_proxy.providers.helper_model import ProviderTextModel, TextModel
-from context_proxy.providers.learned import LearnedLimits
+from context_proxy.providers.discovery import ModelProfiles
+from context_proxy.providers.helper_model import HelperModels, TextModel
 from context_proxy.providers.routes import Providers
 from context_proxy.recall import build_retriever
 from context_proxy.recall.embeddings import load_numpy
@@ -41,7 +40,6 @@ from context_proxy.store.driver import Store
 from context_proxy.store.leases import Leases
 from context_proxy.store.retention import Retention
 from context_proxy.summaries.jobs import SummaryScheduler
-from context_proxy.summaries.writer import SummaryClient
 from context_proxy.telemetry.logs import DegradedMode, Observer
 
 _JOB_GRACE_SECONDS = 2  # at shutdown; a summary that is cut off is written again when it is next needed
@@ -74,24 +72,13 @@ class EngineCore:
             on_oversize=partial(_warn_of_size, observer, "A conversation", "cache_mb"),
         )
         self.recogniser = Recogniser(settings.server.cache_bytes, settings.server.large_cache_bytes)
-        self.learned_limits = LearnedLimits(store, providers, observer)
+        self.profiles = ModelProfiles(providers.windows, store, observer)
         self.retention = Retention(store, self.cache, observer, days=settings.retention_days)
 
         self.leases = leases = Leases(store, background, observer)
-        text_model = ProviderTextModel(providers)
-        policy = CallPolicy(settings.server.summary_concurrency)
-        summary_client = SummaryClient(
-            model=summary_model or text_model,
-            providers=providers,
-            learned_limits=self.learned_limits,
-            observer=observer,
-            count=catalog.count,
-            policy=policy,
-        )
-        scheduler = SummaryScheduler(summary_client, leases, background, observer)
-        retriever = build_retriever(
-            store, leases, providers, policy, self.learned_limits, background, observer, scheduler.give_way
-        )
+        helpers = HelperModels(providers, self.profiles, observer, settings.server.summary_concurrency, summary_model)
+        scheduler = SummaryScheduler(helpers, leases, background, observer)
+        retriever = build_retriever(store, leases, helpers, background, observer, scheduler.give_way)
         self.memories = Memories(
             store,
             self.cache,
@@ -128,7 +115,7 @@ class EngineCore:
     @asynccontextmanager
     async def turn(self, asked: TurnRequest) -> AsyncIterator[OpenTurn]:
         async with self._intake.admit(asked) as turn:
-            yield OpenTurn(turn, self._services, self.learned_limits, Lookups(turn, self._answerer, self._copiers))
+            yield OpenTurn(turn, self._services, self.profiles, Lookups(turn, self._answerer, self._copiers))
 
     def reload(self, settings: Settings) -> None:
         """Take new routes and a new retention period. Call `load_tables` first, in a thread."""

@@ -17,7 +17,7 @@ from context_proxy.history.message import Content, Path, contains, last_id, tota
 from context_proxy.history.resolve import Case
 from context_proxy.prompt.draft import Answered, Draft, ResolvedTurn, Services
 from context_proxy.protocols.base import Reply
-from context_proxy.providers.learned import LearnedLimits
+from context_proxy.providers.discovery import ModelProfiles
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Target
 from context_proxy.recall_tool.rounds import Lookups
@@ -46,7 +46,7 @@ def _reading_a_reply() -> Iterator[None]:
 
 
 class OpenTurn:
-    def __init__(self, turn: ResolvedTurn, services: Services, learned_limits: LearnedLimits, lookups: Lookups) -> None:
+    def __init__(self, turn: ResolvedTurn, services: Services, profiles: ModelProfiles, lookups: Lookups) -> None:
         self.resolved = turn
         self.warnings: list[str] = []
         self.record: RequestRecord | None = None  # once it has been answered
@@ -55,7 +55,7 @@ class OpenTurn:
         self.citations = Citations(turn)
         self._conversation = turn.conversation
         self._services = services
-        self._learned_limits = learned_limits
+        self._profiles = profiles
         self._waited_seconds = 0.0  # `summary.wait_seconds` is for the whole turn, however often it is prepared
         if turn.store_failure:
             self._go_on_without_the_store(turn.store_failure)
@@ -70,7 +70,7 @@ class OpenTurn:
         """A prompt that fits the target, as it is known or as `profile` describes it. Raises ContextLengthError."""
         if profile is None:
             asked = self.resolved.asked
-            profile = await self._learned_limits.profile(target, asked.caller, ask_upstream=not asked.dry_run)
+            profile = await self._profiles.of(target, asked.caller, ask_upstream=not asked.dry_run)
         turn, wait_seconds = self.resolved, target.route.summary.wait_seconds - self._waited_seconds
         draft = Draft(self._services, turn, target, profile, turn.path, self.lookups.pending, wait_seconds, folds_all)
         await pipeline.prepare(draft)

@@ -22,7 +22,7 @@ from context_proxy.immutable import replace
 from context_proxy.prompt.draft import Draft
 from context_proxy.protocols.base import StreamAssembler
 from context_proxy.protocols.media import count_images
-from context_proxy.providers.learned import LearnedLimits
+from context_proxy.providers.discovery import ModelProfiles
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.refusals import (
     BrokenRule,
@@ -84,7 +84,7 @@ class Attempts:
         *,
         assembler_for: Callable[[Draft], StreamAssembler],
         providers: Providers,
-        learned_limits: LearnedLimits,
+        profiles: ModelProfiles,
         observer: Observer,
     ) -> None:
         self._turn = turn
@@ -95,7 +95,7 @@ class Attempts:
         self._writer = writer
         self._trace = trace
         self._providers = providers
-        self._learned_limits = learned_limits
+        self._profiles = profiles
         self._observer = observer
         self._open: UpstreamResponse | None = None
 
@@ -134,7 +134,7 @@ class Attempts:
         return await self._try_route(self._target)
 
     async def _try_route(self, target: Target) -> Attempt:
-        first = attempt = await self._send(await self._turn.prepare(target, self._profile))
+        first = attempt = await self._first_attempt(target)
         for _ in range(_MOST_ATTEMPTS - 1):
             draft = await self._draft_after(attempt)
             if draft is None:
@@ -147,11 +147,22 @@ class Attempts:
         if attempt is not first and not attempt.failed:
             # The size of media is itself a guess, so a refusal of a prompt with media says little of the window.
             has_media = any(message.estimated_tokens for message in self._turn.resolved.path)
-            await self._learned_limits.confirm(
+            await self._profiles.confirm(
                 target, refused=first.draft.profile, answered=attempt.draft.profile, keep_guess=not has_media
             )
         self._profile = attempt.draft.profile
         return attempt
+
+    async def _first_attempt(self, target: Target) -> Attempt:
+        """A refusal may be one that another replica has already learned from."""
+        attempt = await self._send(await self._turn.prepare(target, self._profile))
+        if attempt.refusal is None:
+            return attempt
+        profile = await self._profiles.refreshed(target, attempt.draft.profile)
+        if profile == attempt.draft.profile:
+            return attempt
+        await self._close()
+        return await self._send(await self._turn.prepare(target, profile))
 
     async def _draft_after(self, attempt: Attempt) -> Draft | None:
         """A different draft that meets the attempt's refusal, if there is one."""
@@ -202,11 +213,13 @@ class Attempts:
         started = time.perf_counter()
         try:
             endpoint = "compact" if asked.compacts else asked.adapter.name
-            target = _as_learned(draft) if self._is_bridged(draft) else draft.target
+            target = replace(draft.target, profile=draft.profile) if self._is_bridged(draft) else draft.target
             response = self._open = await self._providers.send(target, endpoint, draft.body, asked.caller)
-            if response.chunks is None:
-                return Attempt(draft, response, refusal=await self._read_refusal(draft, response.status, response.body))
-            return await self._open_stream(draft, response, Relay(response.chunks, self._assembler_for(draft)))
+            if response.chunks is not None:
+                return await self._open_stream(draft, response, Relay(response.chunks, self._assembler_for(draft)))
+            if response.status == 200:
+                return Attempt(draft, response)
+            return Attempt(draft, response, refusal=await self._read_refusal(draft, response.status, response.body))
         finally:
             self._trace.upstream_seconds += time.perf_counter() - started
 
@@ -248,12 +261,3 @@ class Attempts:
         if b"tool" in error.lower() or b"function" in error.lower():
             return BrokenRule(Quirk.NO_TOOLS, echoed=bool(self._turn.resolved.request.tools))
         return None
-
-
-def _as_learned(draft: Draft) -> Target:
-    """The target, with what refusals have shown of the fields that its model takes."""
-    return replace(
-        draft.target,
-        longest_reply=draft.profile.longest_reply or draft.target.longest_reply,
-        refuses_reasoning=Quirk.NO_REASONING in draft.profile.quirks,
-    )

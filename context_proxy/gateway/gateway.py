@@ -171,7 +171,7 @@ class Gateway:
             trace,
             assembler_for=assembler_for,
             providers=self._providers,
-            learned_limits=self._engine.learned_limits,
+            profiles=self._engine.profiles,
             observer=self._observer,
         )
 

@@ -17,7 +17,7 @@ from context_proxy.errors import ProxyError, invalid, shutting_down
 from context_proxy.gateway.relay import ClientRequest, ResponseWriter, send_whole, start_stream
 from context_proxy.limits import check_name
 from context_proxy.protocols import sse
-from context_proxy.providers import targets
+from context_proxy.providers import routes
 from context_proxy.providers.http import Form, RawRequest
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Target
@@ -69,7 +69,7 @@ class Passthrough:
         self, route: Route, client: ClientRequest, request: RawRequest, writer: ResponseWriter
     ) -> None:
         """The request's path is the whole of it. The proxy's /v1 stands for the provider's API base."""
-        target = targets.resolve(route, route.name, {})
+        target = routes.resolve(route, route.name, {})
         path = request.path.removeprefix("/v1/")
         if path.startswith("/"):
             path = urlsplit(target.api_base or "").path.removesuffix("/v1") + path

@@ -23,7 +23,7 @@ from context_proxy.prompt.draft import Draft, ResolvedTurn
 from context_proxy.protocols.base import is_words
 from context_proxy.protocols.responses.request import without_instructions
 from context_proxy.protocols.tokens import Meter, deferred_tools
-from context_proxy.providers.catalog import FAMILIES, Api, vision_of
+from context_proxy.providers.catalog import FAMILIES, Api
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.upstream import Target
 from context_proxy.summaries.message import JSON_NOTE_TOKENS
@@ -47,7 +47,7 @@ async def count_tokens(draft: Draft) -> None:
     # Chat Completions has no deferred tools, and a bridge to another protocol sends them in full.
     defers = turn.adapter.name != "chat" and target.speaks(turn.adapter.name)
     deferred = deferred_tools(turn.request.body.get("tools")) if defers else {}
-    draft.meter = Meter(turn.reader.count, vision_of(target.model), defers, deferred)
+    draft.meter = Meter(turn.reader.count, target.profile.vision, defers, deferred)
     draft.fixed_tokens = await _fixed_tokens(draft)
     if turn.history.totals.metered:
         draft.path = await _recounted(draft)
@@ -186,7 +186,7 @@ def placement_for(draft: Draft) -> str:
 def _reads_several(target: Target) -> bool:
     """Whether the model is known to read every system message. Any server may answer to the name of a GPT."""
     is_at_openai = target.place.startswith((_OPENAI, _CHATGPT)) or target.traits.api is Api.AZURE
-    return target.family is FAMILIES["claude"] or (is_at_openai and bool(_OPENAIS_OWN.match(target.model)))
+    return target.profile.family is FAMILIES["claude"] or (is_at_openai and bool(_OPENAIS_OWN.match(target.model)))
 
 
 def too_large(error: CannotFitError, draft: Draft) -> ContextLengthError:

@@ -105,7 +105,7 @@ async def render(draft: Draft) -> None:
     _count(draft)
     lowered = lowered_max_tokens(
         draft.profile.window,
-        asked=turn.request.max_tokens or target.implied_max_tokens or 0,
+        asked=turn.request.max_tokens or target.profile.implied_max_tokens or 0,
         reserved=reserved_for_reply(draft),
         prompt_tokens=draft.forwarded_tokens,
         scale=draft.profile.scale,
@@ -202,7 +202,7 @@ def _marks_cache(draft: Draft) -> bool:
     if draft.turn.adapter.name == "responses" and "responses" in target.protocols:
         return False  # the protocol has no such marks. Only a bridge reads them
     if target.route.cache_breakpoints is None:
-        return draft.checkpoint.changes_prompt and target.family.needs_cache_marks
+        return draft.checkpoint.changes_prompt and target.profile.family.needs_cache_marks
     return target.route.cache_breakpoints
 
 

@@ -28,7 +28,7 @@ class BoundThinking(Record, frozen=True):
 
 async def drop_stale_thinking(draft: Draft) -> None:
     was_refused = Quirk.BOUND_THINKING in draft.profile.quirks
-    if draft.target.binds_thinking:
+    if draft.target.profile.binds_thinking:
         bound = BoundThinking(_opening(draft), _bound_in(draft.previous).stale)
         draft.checkpoint = draft.checkpoint.with_records(BoundThinking, {OPENING: _after_changes(bound, draft)})
     elif not was_refused:

@@ -1,14 +1,17 @@
-"""What differs between providers, and between families of models. No other module tells them apart by name.
+"""What is known of providers and models beforehand. No other module tells them apart by name.
 
 A provider is whoever serves the API, and is known by its prefix in a LiteLLM model string. A family is known by the
 model's name, whoever serves it: Claude needs cache marks at Anthropic, on Bedrock and through OpenRouter alike.
+
+The model table and the vocabulary are those that LiteLLM bundles. Both are read as files from its folder, because
+importing it takes six seconds and most routes never need it. Each is loaded on first use. Nothing is downloaded.
 """
 
 import base64
 import json
 import re
 from enum import Enum
-from functools import cache, lru_cache
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,8 +22,9 @@ from msgspec import Struct
 
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.immutable import replace
-from context_proxy.protocols.base import Usage
+from context_proxy.planning.budget import Window
 from context_proxy.protocols.tokens import Grid, Vision
+from context_proxy.providers.model_profile import LOW_EFFORTS, MILLION, CallStyle, Family, ModelProfile, Prices
 from context_proxy.settings.schema import Route, RoutePrices
 from context_proxy.text.jsonio import as_count
 
@@ -165,15 +169,6 @@ VENDOR_HOSTS = frozenset(
 )
 
 
-class Family(Struct, frozen=True):
-    pattern: str = ""  # found anywhere in the names of its models
-    input_only_window: str = ""  # the same, for those whose window in the model table does not include the reply
-    needs_cache_marks: bool = False
-    demands_max_tokens: bool = False
-    speaks_messages: bool = False  # LiteLLM passes Messages on as it is, whichever provider serves the model
-    reasons_on_request: bool = False  # and not otherwise, unless the model table says so
-
-
 FAMILIES = {
     "claude": Family(
         "claude", needs_cache_marks=True, demands_max_tokens=True, speaks_messages=True, reasons_on_request=True
@@ -210,18 +205,68 @@ _CLAUDE_VERSION = re.compile(r"claude-(?P<line>[a-z]+)-(?:(?P<major>\d+)(?:[-.](
 _BINDS_THINKING_SINCE = {"fable": (5, 1), "mythos": (5, 1)}
 _OTHERS_BIND_THINKING_SINCE = (5, 5)
 
+_MODELS_FILE = "model_prices_and_context_window_backup.json"
+_PROVIDERS_FILE = "provider_endpoints_support_backup.json"
+# The cl100k_base vocabulary, under the name that tiktoken's cache gives it.
+_VOCABULARY_FILE = "litellm_core_utils/tokenizers/9b5ad71b2ce5302211f9c61530b329a4922fc6a4"
+# How cl100k_base splits text into words. It is part of the encoding's definition, but not of the file.
+_WORD_PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"
+    r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
+)
+# Byte-pair encoding is slower than linear in the length of one word, so long text is counted in slices.
+_SLICE_CHARACTERS = 2048
+_EFFORTS = (*LOW_EFFORTS, "medium", "high")
+
+
+class _Reasoning(NamedTuple):
+    efforts: tuple[str, ...]  # the low ones that the table does not rule out, the least first
+    lists_efforts: bool  # it vouches for one of them
+    is_default: bool  # it says that the model reasons unasked, which it leaves unsaid of many that do
+
+
+class ModelFacts(NamedTuple):
+    provider: str
+    embeds: bool
+    window: int | None
+    prices: Prices | None
+    longest_reply: int | None
+    reasoning: _Reasoning | None
+    only_responses: bool
+
+
+def profile_of(route: Route, provider: str, model: str) -> ModelProfile:
+    """What the settings and the tables say of a route's model. Raises ProxyError."""
+    traits, family, listed = traits_of(provider), _family_of(provider, model), facts_of(provider, model)
+    longest_reply = listed.longest_reply if listed else None
+    return ModelProfile(
+        family=family,
+        vision=vision_of(model),
+        prices=_route_prices(route, listed.prices if listed else None),
+        binds_thinking=binds_thinking(model),
+        implied_max_tokens=longest_reply if family.demands_max_tokens and traits.assumes_max_tokens else None,
+        first_style=_first_style(family, listed),
+        named_window=own_window(route, traits) or _table_window(model, family, listed),
+        longest_reply=None if traits.is_self_hosted else longest_reply,
+    )
+
+
+def own_window(route: Route, traits: Traits) -> Window | None:
+    """The one that the settings give."""
+    tokens = route.context_window or as_count(route.litellm_params.get(traits.window_parameter))
+    return Window(tokens) if tokens else None
+
 
 def traits_of(provider: str) -> Traits:
     return PROVIDERS.get(provider, _ANY_OTHER_PROVIDER)
 
 
-def family_of(provider: str, model: str) -> Family:
+def _family_of(provider: str, model: str) -> Family:
     if traits_of(provider).family:
         return FAMILIES[traits_of(provider).family]
     return next((family for family in FAMILIES.values() if re.search(family.pattern, model.lower())), _ANY_OTHER_FAMILY)
 
 
-@lru_cache(256)
 def vision_of(model: str) -> Vision | None:
     return next((vision for pattern, vision in _VISION.items() if re.search(pattern, model.lower())), None)
 
@@ -240,36 +285,25 @@ def binds_thinking(model: str) -> bool:
     return version >= _BINDS_THINKING_SINCE.get(match["line"], _OTHERS_BIND_THINKING_SINCE)
 
 
-# What a model charges.
-
-CACHE_MINIMUM = 1024  # tokens; providers do not cache a shorter prefix
-MILLION = 1_000_000
-
-
-class Prices(NamedTuple):
-    """US dollars per token. With no cache discount, reads and writes cost what input does."""
-
-    input: float
-    output: float
-    cache_read: float
-    cache_write: float
-
-    def prompt(self, tokens: float, *, cached: float = 0, written: float = 0) -> float:
-        """The cost of a prompt of `tokens`, of which some are read from the provider's cache and some written to it."""
-        cached = min(cached, tokens)
-        written = min(written, tokens - cached)
-        return cached * self.cache_read + written * self.cache_write + (tokens - cached - written) * self.input
-
-    def call(self, input_tokens: int, output_tokens: int, usage: Usage) -> float:
-        """The cost of one of the proxy's own calls. `usage` says how much of its input the cache had a part in."""
-        prompt = self.prompt(input_tokens, cached=usage.cached or 0, written=usage.cache_written or 0)
-        return prompt + output_tokens * self.output
-
-    def per_million(self) -> tuple[float, ...]:
-        return tuple(round(price * MILLION, 6) for price in self)
+def _table_window(model: str, family: Family, listed: ModelFacts | None) -> Window | None:
+    if listed is None or not listed.window:
+        return None
+    input_only = bool(family.input_only_window and re.search(family.input_only_window, model))
+    return Window(listed.window, input_only=input_only)
 
 
-def prices_for(route: Route, table: Prices | None) -> Prices | None:
+def _first_style(family: Family, listed: ModelFacts | None) -> CallStyle:
+    if listed is None:
+        return CallStyle()
+    reasoning = listed.reasoning
+    if reasoning is None or (family.reasons_on_request and not reasoning.is_default):
+        return CallStyle(longest_reply=listed.longest_reply)
+    return CallStyle(
+        efforts=reasoning.efforts, names_effort=reasoning.lists_efforts, room_step=1, longest_reply=listed.longest_reply
+    )
+
+
+def _route_prices(route: Route, table: Prices | None) -> Prices | None:
     """The route's own prices, where it has any, and otherwise the table's. A cache price keeps its ratio to input."""
     given = route.prices
     if given == RoutePrices():
@@ -294,42 +328,7 @@ def prices_for(route: Route, table: Prices | None) -> Prices | None:
     )
 
 
-# The model table and the vocabulary that LiteLLM bundles.
-#
-# Both are read as files from LiteLLM's folder, because importing it takes six seconds and most routes never need it.
-# Each is loaded on first use. Nothing is downloaded or written.
-
-_MODELS_FILE = "model_prices_and_context_window_backup.json"
-_PROVIDERS_FILE = "provider_endpoints_support_backup.json"
-# The cl100k_base vocabulary, under the name that tiktoken's cache gives it.
-_VOCABULARY_FILE = "litellm_core_utils/tokenizers/9b5ad71b2ce5302211f9c61530b329a4922fc6a4"
-# How cl100k_base splits text into words. It is part of the encoding's definition, but not of the file.
-_WORD_PATTERN = (
-    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"
-    r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
-)
-# Byte-pair encoding is slower than linear in the length of one word, so long text is counted in slices.
-_SLICE_CHARACTERS = 2048
-
-
-LOW_EFFORTS = ("none", "minimal", "low")
-_EFFORTS = (*LOW_EFFORTS, "medium", "high")
-
-
-class Reasoning(NamedTuple):
-    efforts: tuple[str, ...]  # the low ones that the table does not rule out, the least first
-    lists_efforts: bool  # it vouches for one of them
-    is_default: bool  # it says that the model reasons unasked, which it leaves unsaid of many that do
-
-
-class ModelFacts(NamedTuple):
-    provider: str
-    embeds: bool
-    window: int | None
-    prices: Prices | None
-    longest_reply: int | None
-    reasoning: Reasoning | None
-    only_responses: bool
+# The files that LiteLLM bundles.
 
 
 def count(text: str) -> int:
@@ -344,6 +343,10 @@ def count(text: str) -> int:
         total += len(encode(text[start:end]))
         start = end
     return total + len(encode(text[start:]))
+
+
+def facts_of(provider: str, model: str) -> ModelFacts | None:
+    return facts(f"{provider}/{model}") or facts(model)
 
 
 def facts(name: str) -> ModelFacts | None:
@@ -401,14 +404,14 @@ def _reduce_entry(entry: dict[str, Any]) -> Any:
         provider=provider,
         embeds=entry.get("mode") == "embedding",
         window=as_count(entry.get("max_input_tokens")) or None,
-        prices=_prices(entry),
+        prices=_table_prices(entry),
         longest_reply=as_count(entry.get("max_output_tokens")) or None,
         reasoning=_reasoning(entry),
         only_responses=entry.get("mode") == "responses",
     )
 
 
-def _reasoning(entry: dict[str, Any]) -> Reasoning | None:
+def _reasoning(entry: dict[str, Any]) -> _Reasoning | None:
     if not entry.get("supports_reasoning") or entry.get("default_reasoning_effort") == "none":
         return None
     levels = entry.get("reasoning_effort_levels")
@@ -420,10 +423,10 @@ def _reasoning(entry: dict[str, Any]) -> Reasoning | None:
     if entry.get("thinking_always_on"):
         allowed.pop("none", None)
     is_default = bool(entry.get("thinking_always_on") or entry.get("thinking_on_by_default"))
-    return Reasoning(tuple(allowed)[: len(LOW_EFFORTS)], any(allowed.values()), is_default)
+    return _Reasoning(tuple(allowed)[: len(LOW_EFFORTS)], any(allowed.values()), is_default)
 
 
-def _prices(entry: dict[str, Any]) -> Prices | None:
+def _table_prices(entry: dict[str, Any]) -> Prices | None:
     input_price = entry.get("input_cost_per_token")
     if not isinstance(input_price, int | float):
         return None

@@ -1,208 +1,60 @@
-"""One prompt in and one text out: the calls that the proxy makes to a model on its own account.
+"""The one client for the calls that the proxy makes on its own account: summaries, notes, query words and embeddings.
 
-A caller says how long the text may be. This client adds what the model needs besides, such as room to reason or a
-stream, and asks again when a refusal or a reply shows that it needs more. The text comes back without any reasoning.
+A new kind of call needs a `Purpose`, a prompt, and a function that reads the reply:
+
+    model = helpers.available(PURPOSE, route_name, caller)
+    answer = await model.ask(prompt, read, max_tokens=100, seconds=30)
+
+The same rules hold for all of them:
+
+- After a failure the model rests from that purpose. What a provider says of a credential, by a `Retry-After` or by
+  refusing it, rests the model from every purpose with that credential.
+- A timeout doubles the time allowed, up to the route's `timeout`, so that a slow model finishes and a hung call ends.
+- A server may answer one call at a time and queue the rest. So a call's time starts again when one ahead of it is
+  answered. A call that needed this, or timed out, halves the calls at once, and one that is on time adds one.
 """
 
+import asyncio
 import re
 import time
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, TypeVar
 
-from cachetools import TTLCache
+from cachetools import LRUCache
 from msgspec import Struct
 
+from context_proxy.concurrency.tasks import LONGEST_PAUSE, Backoff, FairSlots
 from context_proxy.errors import ProxyError
-from context_proxy.history.message import Kind
+from context_proxy.history.conversation import Spend
+from context_proxy.history.message import MESSAGE_OVERHEAD, Kind
 from context_proxy.immutable import replace
-from context_proxy.planning.budget import Window
+from context_proxy.planning.budget import Window, calibrate
 from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.protocols.base import EventKind, ProtocolAdapter, Reply, StreamAssembler, Usage
 from context_proxy.protocols.parts import parse_reply
-from context_proxy.providers import catalog, targets, upstream
-from context_proxy.providers.catalog import LOW_EFFORTS
-from context_proxy.providers.learned import REMEMBERED_SECONDS
-from context_proxy.providers.refusals import (
-    NO_SYSTEM_ROLE,
-    Overflow,
-    TooManyBytes,
-    error_text,
-    may_be_refusal,
-    read_refusal,
-)
+from context_proxy.providers import catalog, upstream
+from context_proxy.providers.discovery import ModelProfiles
+from context_proxy.providers.model_profile import CallStyle, ModelProfile
+from context_proxy.providers.refusals import Overflow, TooManyBytes, error_text, may_be_refusal, read_refusal
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Origin, Target, UpstreamResponse
+from context_proxy.telemetry import tracing
+from context_proxy.telemetry.logs import DegradedMode, Observer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object
 from context_proxy.text.plain import without_reasoning
 
-# How a model has to be asked for a short text, and how a refusal changes that.
-#
-# A model that reasons spends its limit before it writes a word, so it gets room for that, and is asked for the least
-# effort that it takes. The model table knows some of this. The rest shows in replies and refusals.
-#
-# A style holds for the proxy's own calls alone. What a client's bridged request may ask for is in `field_refusals.py`.
+T = TypeVar("T")
+TextModel = Callable[[str, int], str]  # stands in for every provider: from a prompt and a limit in tokens to a text
 
-# Room for reasoning, in steps: the tokens, and the largest share of the window that they may take.
-_ROOMS = ((0, 0.0), (4096, 0.25), (16_384, 0.5))
-_INVALID_REQUEST = (400, 422)
-
-_WANTS_RESPONSES = re.compile(r"v1/responses|responses (?:api|endpoint)")
-_ABOUT_STREAMING = re.compile(r"(?<![a-z])stream")  # and not "upstream"
-_ABOUT_EFFORT = re.compile("effort|reasoning|think")
-_OTHER_LIMIT_FIELD = re.compile("max_completion_tokens")
-_UNSUPPORTED = re.compile("support|instead")
-_ABOUT_THE_LIMIT = re.compile(r"max(?:imum)?[_ ]?(?:completion|output|new)?[_ ]?tokens")
-_NO_LIMIT = re.compile(
-    r"(?:unsupported|unknown|unrecognized) (?:parameter|field|request argument supplied)\W{1,5}max_\w{0,11}tokens"
-    r"|max_output_tokens\W{0,3} is not (?:supported|allowed|permitted)"
-)
-_WANTS_INSTRUCTIONS = re.compile(r"instructions\W{0,3} (?:are|is) required|required parameter\W{1,5}instructions")
-_ANY_INSTRUCTIONS = "Do what the message asks."
-_TOO_SMALL = re.compile(r"higher|increase|at least|minimum|must be (?:greater|larger)|too (?:small|low)|was reached")
-_NUMBER = re.compile(r"(?<![\w-])\d{4,7}(?![\w-])")
-
-
-class CallStyle(Struct, frozen=True):
-    efforts: tuple[str, ...] = LOW_EFFORTS  # that it has not refused, the least first
-    names_effort: bool = False  # not before it is known to reason: an effort makes some models start to
-    room_step: int = 0
-    longest_reply: int | None = None
-    window: Window | None = None  # from a refusal of the room, where the caller took it to be larger
-    limit_field: str = "max_tokens"  # in Chat Completions
-    has_limit: bool = True  # ChatGPT's backend takes none
-    has_instructions: bool = False  # it demands that field of Responses, and takes no system message
-    streams: bool = False
-    needs_responses: bool = False
-
-    @classmethod
-    def expected_of(cls, target: Target) -> "CallStyle":
-        facts = target.facts
-        if facts is None:
-            return cls()
-        reasoning = facts.reasoning
-        if reasoning is None or (target.family.reasons_on_request and not reasoning.is_default):
-            return cls(longest_reply=facts.longest_reply)
-        return cls(
-            efforts=reasoning.efforts,
-            names_effort=reasoning.lists_efforts,
-            room_step=1,
-            longest_reply=facts.longest_reply,
-        )
-
-    @property
-    def effort(self) -> str | None:
-        return self.efforts[0] if self.names_effort and self.efforts else None
-
-    def reply_limit(self, text_tokens: int, window: Window | None) -> int:
-        room, share = _ROOMS[self.room_step]
-        limit = text_tokens + room
-        window = min(filter(None, (window, self.window)), default=None)
-        if window:
-            limit = min(limit, text_tokens + int(window.tokens * share), window.tokens // 2)
-        return max(text_tokens, min(limit, self.longest_reply or limit))
-
-    def applied_to(self, body: Object, protocol: str) -> Object:
-        body = body | (_effort_fields(protocol, self.effort) if self.effort else {})
-        if protocol == "chat":
-            body[self.limit_field] = body.pop("max_tokens")
-        if not self.has_limit:
-            body = {name: value for name, value in body.items() if name not in (self.limit_field, "max_output_tokens")}
-        if self.has_instructions and protocol == "responses":
-            system = "\n\n".join(one["content"] for one in body["input"] if one["role"] == "system")
-            said = [one for one in body["input"] if one["role"] != "system"]
-            body |= {"instructions": system or _ANY_INSTRUCTIONS, "input": said}
-        return body | {"stream": True} if self.streams else body
-
-    def seen_reasoning(self) -> "CallStyle":
-        return replace(self, names_effort=True, room_step=max(self.room_step, 1))
-
-    def with_more_room(self) -> "CallStyle":
-        return replace(self, names_effort=True, room_step=min(self.room_step + 1, len(_ROOMS) - 1))
-
-    def after_refusal(self, status: int, error: str, *, prompt: str, limit: int) -> "CallStyle":
-        """The style to try next, which is this one if the refusal suggests none. `error` is in lower case."""
-        # An error that is longer than the prompt may quote it, and the prompt's words are not the provider's.
-        quotable = prompt.lower() if len(error) > len(prompt) else ""
-
-        def says(wording: re.Pattern[str]) -> bool:
-            return len(wording.findall(error)) > len(wording.findall(quotable))
-
-        if says(_WANTS_RESPONSES) and not self.needs_responses:
-            return replace(self, needs_responses=True)
-        if says(_OTHER_LIMIT_FIELD) and says(_UNSUPPORTED) and self.limit_field == "max_tokens":
-            return replace(self, limit_field="max_completion_tokens")
-        if says(_ABOUT_STREAMING) and not self.streams:
-            return replace(self, streams=True)
-        if (says(_WANTS_INSTRUCTIONS) or says(NO_SYSTEM_ROLE)) and not self.has_instructions:
-            return replace(self, has_instructions=True)
-        if says(_NO_LIMIT) and self.has_limit:
-            return replace(self, has_limit=False)
-        if says(_ABOUT_THE_LIMIT):
-            if says(_TOO_SMALL):
-                return self.with_more_room()
-            smaller = [number for number in map(int, _NUMBER.findall(error)) if number < limit]
-            if smaller and self.room_step:
-                return replace(self, longest_reply=max(smaller))
-        if self.effort and says(_ABOUT_EFFORT):
-            return replace(self, efforts=self.efforts[1:])
-        if says(_OTHER_LIMIT_FIELD) and self.limit_field == "max_tokens":
-            return replace(self, limit_field="max_completion_tokens")
-        if self.effort and status in _INVALID_REQUEST:
-            return replace(self, efforts=())  # a strict server may refuse a field without naming it
-        return self
-
-
-def _effort_fields(protocol: str, effort: str) -> Object:
-    if protocol == "chat":
-        return {"reasoning_effort": effort}
-    if protocol == "responses":
-        return {"reasoning": {"effort": effort}}
-    if effort == "none":
-        return {"thinking": {"type": "disabled"}}
-    return {"output_config": {"effort": "low" if effort == "minimal" else effort}}
-
-
-# What the proxy's own calls take over from the request that they serve.
-#
-# A gateway or provider masks, retains, routes and attributes a request by some of its fields and headers. A call for a
-# summary, notes, query words or embeddings holds the same text, so to the same address it carries them too.
-#
-# A job has the caller of the request that started it, and reads only that request's history. So a request that joins
-# the job sends nothing of its own under another's fields.
-
-
-def preferred_protocol(providers: Providers, target: Target, caller: Caller) -> str | None:
-    """The request's own, if the call has fields to carry: another protocol may have no place for them."""
-    origin = _origin_at(providers, target, caller)
-    return origin.protocol if origin and origin.fields and target.speaks(origin.protocol) else None
-
-
-async def send(providers: Providers, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
-    """As `Providers.send`, for a call on the caller's behalf."""
-    origin = _origin_at(providers, target, caller)
-    if origin:
-        own, asked = target.route, origin.target.route
-        forwarded = {
-            "forward_headers": own.forward_headers + asked.forward_headers,
-            "forward_fields": asked.forward_fields,
-        }
-        target = replace(target, route=own.model_copy(update=forwarded))
-        body = body | targets.carried(origin.fields, origin.protocol, target, protocol)
-    return await providers.send(target, protocol, body, upstream.for_own_call(target, caller))
-
-
-def _origin_at(providers: Providers, target: Target, caller: Caller) -> Origin | None:
-    """The request, if it may go to the same address as a call to this target."""
-    origin = caller.origin
-    if origin is None:
-        return None
-    answering = (origin.target, *map(providers.resolve, origin.target.route.fallbacks))
-    return origin if any(target.place == other.place for other in answering) else None
-
-
+_MOST_ACCOUNTS = 1024
+_FIRST_SLOTS = 2  # at an address that is not a vendor's own, until it has shown that it keeps up
+_LITELLM_LOADING_SECONDS = 30
+_OVERTAKING_SECONDS = 1.0  # calls that are sent this close together may reach the server in any order
+_REFUSABLE_FIELDS = ("guardrails", "provider", "inference_geo")  # they name something that may be missing or down
 _TEXT_REFUSED = (400, 413, 422)
 # A gateway such as OpenRouter answers 403 to a text that it filters, which says nothing of the key.
 _FILTERED = re.compile(rb"moderation|flagged|guardrail|content.?(?:policy|filter)|prompt.injection", re.IGNORECASE)
@@ -211,11 +63,23 @@ _MOST_CHARACTERS_PER_TOKEN = 16
 # No tokenizer counts this many times what ours does. So where the figures differ by more, the rest was reasoning.
 _TOKENIZER_SPREAD = 3
 _FRAMING_TOKENS = 64
+_NO_USAGE = Usage()
+
+
+class Purpose(Struct, frozen=True):
+    """One kind of call."""
+
+    trouble: DegradedMode
+    warning: str  # with places for the `problem`, and for the `model` if it is to be named
+    remedy: str  # the setting to change when a credential is refused
+    slot_share: float = 0.5  # of server.summary_concurrency
+    most_rejections: int = 1  # of replies in a row, at which it is the model that is at fault and not the text
+    learns: bool = False  # what its calls show of the model's window and tokenizer outlasts the job
 
 
 class Completion(NamedTuple):
     text: str
-    usage: Usage = Usage()  # the last prompt's size, and the output of every attempt
+    usage: Usage = _NO_USAGE  # the last prompt's size, and the output of every attempt
     cut_off: bool = False
     refused: bool = False
     starved: bool = False  # it was cut off with little written, since the limit went on reasoning
@@ -241,44 +105,310 @@ class PromptTooLongError(CompletionError):
         self.overflow = overflow
 
 
-class TextModel(Protocol):
-    def reply_limit(self, target: Target, max_tokens: int, window: Window | None) -> int:
-        """How much of the window to leave for a text of `max_tokens`."""
+class RestingError(ModelDownError):
+    """The call was not made, because of a failure that has been reported."""
+
+
+class BadReplyError(CompletionError):
+    """Raised by whoever reads a reply."""
+
+
+@dataclass(slots=True)
+class _Health:
+    """How one model has behaved at one purpose. One that is too slow for query words may still write notes."""
+
+    backoff: Backoff = field(default_factory=Backoff)
+    seconds: float = 0.0  # what its timeouts have raised the time allowed to
+    rejections: int = 0  # of its replies, in a row
+    scale: float | None = None  # its count over ours, as its last refusal or `usage` showed
+
+
+class _OpenCall(Struct, frozen=True, eq=False):
+    place: str
+    sent: float
+    seconds: float
+    timeout: asyncio.Timeout
+
+
+class HelperModels:
+    """What lasts from one job to the next: each model's health, its slots, and the calls that are open."""
+
+    def __init__(
+        self,
+        providers: Providers,
+        profiles: ModelProfiles,
+        observer: Observer,
+        concurrency: int,
+        stand_in: TextModel | None = None,
+    ) -> None:
+        self.providers = providers
+        self.profiles = profiles
+        self.observer = observer
+        self.stand_in = stand_in
+        self.open_calls: set[_OpenCall] = set()
+        self._concurrency = concurrency
+        self._health: LRUCache[object, _Health] = LRUCache(_MOST_ACCOUNTS)
+        self._accounts: LRUCache[object, Backoff] = LRUCache(_MOST_ACCOUNTS)
+        self._slots: dict[tuple[Purpose, str], FairSlots] = {}
+
+    def available(self, purpose: Purpose, name: str | None, caller: Caller) -> "HelperModel | None":
+        """The model of that name, unless there is none or it rests."""
+        if not name:
+            return None
+        try:
+            target = self.providers.resolve(name)
+        except ProxyError as error:
+            self.observer.degraded(purpose.trouble, name, error.message)
+            return None
+        model = self.get(purpose, target, caller, route=target.route.name)
+        return None if model.is_resting else model
+
+    def get(self, purpose: Purpose, target: Target, caller: Caller, *, route: str) -> "HelperModel":
+        """Its warnings and metrics name `route`."""
+        account, lane = _account(target, caller), (purpose, target.route.name)
+        if lane not in self._slots:
+            most = max(int(self._concurrency * purpose.slot_share), 1)
+            is_vendors = target.api_base == target.traits.api_base and not target.traits.is_self_hosted
+            self._slots[lane] = FairSlots(most, at_first=most if is_vendors else _FIRST_SLOTS)
+        return HelperModel(
+            self,
+            purpose,
+            target,
+            caller,
+            route,
+            profile=target.profile,
+            _health=self._health.setdefault((purpose, account), _Health()),
+            _account=self._accounts.setdefault(account, Backoff()),
+            _slots=self._slots[lane],
+        )
+
+
+@dataclass(slots=True)
+class HelperModel:
+    """One model at one purpose, for one job of one caller. `ask` is the whole of a call, and the rest are its parts."""
+
+    _helpers: HelperModels
+    _purpose: Purpose
+    target: Target
+    caller: Caller
+    _route: str
+    profile: ModelProfile
+    _health: _Health
+    _account: Backoff
+    _slots: FairSlots
+    _unconfirmed_since: ModelProfile | None = None  # the last profile before an overflow that no answer has followed
+    _spend: Spend = field(default_factory=Spend)
+
+    @property
+    def is_resting(self) -> bool:
+        return self._health.backoff.waiting or self._account.waiting
+
+    async def ask(
+        self,
+        prompt: list[Object],
+        read: Callable[[Completion], T],
+        *,
+        max_tokens: int,
+        seconds: float,
+        span: str,
+        is_urgent: bool = False,
+    ) -> T | None:
+        """What `read` makes of the reply. None after any failure, which has been reported."""
+        try:
+            async with nullcontext() if is_urgent else self.slot():
+                with tracing.span(span):
+                    completion = await self.complete(
+                        prompt, max_tokens=max_tokens, seconds=seconds, is_urgent=is_urgent
+                    )
+            answer = read(completion)
+        except CompletionError as error:
+            if isinstance(error, BadReplyError):
+                self.judge(is_good=False)
+            self.report(error)
+            return None
+        self.judge(is_good=True)
+        return answer
+
+    def judge(self, *, is_good: bool) -> None:
+        """Only whoever reads a reply can tell whether it is good."""
+        health = self._health
+        if is_good:
+            health.rejections = 0
+            health.backoff.succeed()
+            return
+        health.rejections += 1
+        if health.rejections >= self._purpose.most_rejections:
+            health.backoff.fail()
+
+    def report(self, problem: Exception | str) -> None:
+        if not isinstance(problem, RestingError):
+            self.warn(self._purpose.warning.format(model=self.target.name, problem=str(problem).rstrip(".")))
+
+    def warn(self, warning: str) -> None:
+        self._helpers.observer.degraded(self._purpose.trouble, self._route, warning)
+
+    def take_spend(self) -> Spend:
+        """What has been spent since this was last called."""
+        spend, self._spend = self._spend, Spend()
+        return spend
+
+    # How much it can read, for a job that fits its texts to the window.
+
+    async def find_profile(self, known: ModelProfile | None = None) -> None:
+        profile = known or await self._helpers.profiles.of(self.target, self.caller)
+        self.profile = replace(profile, scale=max(filter(None, (profile.scale, self._health.scale)), default=None))
+
+    def reply_limit(self, max_tokens: int) -> int:
+        """How much of the window a text of `max_tokens` takes, with any room to reason."""
+        if self._helpers.stand_in:
+            return max_tokens
+        return self._helpers.profiles.call_style(self.target).reply_limit(max_tokens, self.profile.window)
+
+    def heed(self, error: PromptTooLongError, *, forwarded: int, reply_limit: int) -> None:
+        self._unconfirmed_since = self._unconfirmed_since or self.profile
+        self.profile = self.profile.after_overflow(error.overflow, forwarded=forwarded, max_tokens=reply_limit)
+        if self._purpose.learns and not self.profile.from_echo:
+            self._health.scale = self.profile.scale
+
+    # When a call is made, and for how long.
+
+    def slot(self, is_awaited: Callable[[], bool] = lambda: False) -> AbstractAsyncContextManager[None]:
+        """A call that is not urgent holds one."""
+        return self._slots.hold(self.caller.tenant, is_awaited)
+
+    @asynccontextmanager
+    async def timed(self, seconds: float, *, is_urgent: bool = False) -> AsyncIterator[None]:
+        """Around one call. An urgent one holds up a request, so it gets no more than `seconds`, whatever happens.
+
+        Raises ModelDownError.
+        """
+        if self.is_resting:
+            raise RestingError("it is being left alone")
+        if not is_urgent:
+            seconds = max(seconds, min(self._health.seconds, self.target.route.timeout))
+        try:
+            async with asyncio.timeout(seconds) if is_urgent else self._in_turn(seconds):
+                yield
+        except TimeoutError:
+            self._health.backoff.fail()
+            raise ModelDownError(f"no reply in {seconds:g} seconds") from None
+        except ModelDownError as error:
+            self._health.backoff.fail()
+            if self._refuses_credential(error):
+                self._account.wait(LONGEST_PAUSE)
+                advice = f"It is not asked with this credential for an hour. Set {self._purpose.remedy}"
+                raise ModelDownError(f"{error}. {advice}") from None
+            self._account.wait(error.retry_after or 0)
+            raise
+
+    @asynccontextmanager
+    async def _in_turn(self, seconds: float) -> AsyncIterator[None]:
+        allowed = seconds if self.target.direct else seconds + _LITELLM_LOADING_SECONDS
+        now = asyncio.get_running_loop().time
+        own = _OpenCall(self.target.place, now(), allowed, asyncio.timeout(allowed))
+        self._helpers.open_calls.add(own)
+        try:
+            async with own.timeout:
+                yield
+        except TimeoutError:
+            self._health.seconds = max(self._health.seconds, seconds * 2)
+            self._slots.narrow()
+            raise
+        finally:
+            self._helpers.open_calls.remove(own)
+
+        for other in self._helpers.open_calls:
+            is_behind = other.place == own.place and other.sent > own.sent - _OVERTAKING_SECONDS
+            if is_behind and not other.timeout.expired():
+                other.timeout.reschedule(now() + other.seconds)
+        if now() - own.sent > allowed:
+            self._slots.narrow()
+        else:
+            self._slots.widen()
+
+    def _refuses_credential(self, error: ModelDownError) -> bool:
+        """A subscription is for its own program's prompts. Anthropic refuses others with a bare 429."""
+        if error.status != 429:
+            return error.status in (401, 403)
+        key = _credential(self.target, self.caller) or ""
+        is_chatgpt = self.target.route.forward_key and "chatgpt-account-id" in self.caller.headers
+        return error.retry_after is None and (key.startswith("sk-ant-oat") or is_chatgpt)
+
+    # What is sent, and what it costs.
 
     async def complete(
-        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, window: Window | None
+        self,
+        prompt: list[Object],
+        *,
+        max_tokens: int,
+        seconds: float,
+        is_urgent: bool = False,
+        counted: int = 0,
+        assumed: Usage = _NO_USAGE,
     ) -> Completion:
-        """Raises CompletionError."""
+        """A text of up to `max_tokens`, without any reasoning. Raises CompletionError.
 
+        Each message has a role and a string. A caller that has `counted` their tokens calibrates the count. Where the
+        provider gives no usage, the call is charged as `assumed`, or else counted here.
+        """
+        helpers, profile = self._helpers, self.profile
+        async with self.timed(seconds, is_urgent=is_urgent):
+            if helpers.stand_in:
+                completion = Completion(helpers.stand_in(prompt[-1]["content"], max_tokens))
+            else:
+                completion = await self._in_its_style(prompt, max_tokens)
 
-class ProviderTextModel:
-    """Asks a route's provider, in a protocol that needs no bridge if it has one."""
+        usage, prices = completion.usage, profile.prices
+        read = (usage.prompt or assumed.prompt or tokens_of(prompt)) * completion.calls
+        written = usage.completion or assumed.completion or catalog.count(completion.text)
+        spend = Spend(read, written, prices.call(read, written, usage) if prices else 0.0)
+        self._spend = self._spend.plus(spend)
+        helpers.observer.summarised(self._route, *spend)
 
-    def __init__(self, providers: Providers) -> None:
-        self._providers = providers
-        self._styles: TTLCache[str, CallStyle] = TTLCache(1024, REMEMBERED_SECONDS)  # by model
+        if counted:
+            self._health.scale = calibrate(self._health.scale, counted=counted, reported=usage.prompt or 0)
+        if self._purpose.learns and self._unconfirmed_since and profile is self.profile:
+            refused, self._unconfirmed_since = self._unconfirmed_since, None
+            await helpers.profiles.confirm(self.target, refused=refused, answered=profile, keep_guess=False)
+        return completion
 
-    def reply_limit(self, target: Target, max_tokens: int, window: Window | None) -> int:
-        return self._style_of(target).reply_limit(max_tokens, window)
+    async def send(self, protocol: str, body: Object, target: Target | None = None) -> UpstreamResponse:
+        """As `Providers.send`, on the caller's behalf.
 
-    async def complete(
-        self, target: Target, caller: Caller, prompt: str, *, max_tokens: int, window: Window | None
-    ) -> Completion:
-        messages = [{"role": "user", "content": prompt}]
-        return await self.complete_chat(target, caller, messages, max_tokens=max_tokens, window=window)
+        A gateway or provider masks, retains, routes and attributes a request by some of its fields and headers. This
+        call holds the same text, so to the same address it carries them too. A job reads only the history of the
+        request that started it, so a request that joins the job sends nothing of its own under another's fields.
+        """
+        target, origin = target or self.target, self._origin()
+        if origin:
+            own, asked = target.route, origin.target.route
+            forwarded = {
+                "forward_headers": own.forward_headers + asked.forward_headers,
+                "forward_fields": asked.forward_fields,
+            }
+            target = replace(target, route=own.model_copy(update=forwarded))
+            body = body | upstream.carried(origin.fields, origin.protocol, target, protocol)
+        return await self._helpers.providers.send(target, protocol, body, upstream.for_own_call(target, self.caller))
 
-    async def complete_chat(
-        self, target: Target, caller: Caller, messages: list[Object], *, max_tokens: int, window: Window | None
-    ) -> Completion:
-        """Each message has a role and a string. Raises CompletionError."""
-        style, window = self._style_of(target), window or target.window
+    def _origin(self) -> Origin | None:
+        """The caller's request, if it may go to the same address as this model's calls."""
+        origin = self.caller.origin
+        if origin is None:
+            return None
+        answering = (origin.target, *map(self._helpers.providers.resolve, origin.target.route.fallbacks))
+        return origin if any(self.target.place == other.place for other in answering) else None
+
+    async def _in_its_style(self, messages: list[Object], max_tokens: int) -> Completion:
+        """Asks again while a refusal or a reply shows that the model needs more, such as room to reason or a stream."""
+        target, profiles = self.target, self._helpers.profiles
+        style, window = profiles.call_style(target), self.profile.window
         completion: Completion | None = None
         for _ in range(_MOST_CALLS):
             addressed = replace(target, protocols=("responses",)) if style.needs_responses else target
-            adapter = _adapter_for(addressed, preferred_protocol(self._providers, addressed, caller))
+            adapter = _adapter_for(addressed, self._origin())
             limit = style.reply_limit(max_tokens, window)
             body = style.applied_to(adapter.question(messages, limit), adapter.name)
-            outcome = await self._send(addressed, caller, adapter, body)
+            outcome = await self._exchange(addressed, adapter, body)
             if isinstance(outcome, UpstreamResponse):
                 style = _style_after(outcome, style, body, messages, limit)
                 continue
@@ -292,24 +422,18 @@ class ProviderTextModel:
             elif has_reasoned:
                 learned = style.seen_reasoning()
             # What a refusal suggested is kept only here, once a call that followed it has been answered.
-            if learned != self._style_of(target):
-                self._styles[target.subject] = learned
+            profiles.confirm_style(target, learned)
             is_same_call = (learned.effort, learned.reply_limit(max_tokens, window)) == (style.effort, limit)
             if not lacked_room or is_same_call:
                 return completion
             style = learned
         raise CompletionError("it refused every way of asking")
 
-    def _style_of(self, target: Target) -> CallStyle:
-        return self._styles.get(target.subject) or CallStyle.expected_of(target)
-
-    async def _send(
-        self, target: Target, caller: Caller, adapter: ProtocolAdapter, body: Object
-    ) -> Reply | UpstreamResponse:
+    async def _exchange(self, target: Target, adapter: ProtocolAdapter, body: Object) -> Reply | UpstreamResponse:
         """The reply, or else the provider's error."""
         response = None
         try:
-            response = await send(self._providers, target, adapter.name, body, caller)
+            response = await self.send(adapter.name, body, target)
             if response.chunks is not None:
                 assembler = adapter.assembler(adapter.parse({**body, "model": target.model}))
                 return await _read_stream(response.chunks, assembler)
@@ -325,9 +449,35 @@ class ProviderTextModel:
                 await response.close()
 
 
-def _adapter_for(target: Target, preferred: str | None) -> ProtocolAdapter:
-    direct = [protocol for protocol in ("chat", *target.protocols) if target.relays(protocol)]
-    return ADAPTERS[preferred or next(iter(direct), "chat")]
+def tokens_of(prompt: list[Object]) -> int:
+    return sum(catalog.count(message["content"]) + MESSAGE_OVERHEAD for message in prompt)
+
+
+def failure_of(response: UpstreamResponse) -> CompletionError:
+    """A ModelDownError, unless it is the text that was refused."""
+    problem = f"it answered {response.status}"
+    if response.status in _TEXT_REFUSED or (response.status == 403 and _FILTERED.search(response.body)):
+        return CompletionError(problem)
+    return ModelDownError(problem, status=response.status, retry_after=_retry_after(response))
+
+
+def _account(target: Target, caller: Caller) -> tuple[object, ...]:
+    """The key under which failures are counted. One caller's bad key or field must not stop others' calls."""
+    fields = caller.origin.fields if caller.origin else {}
+    refusable = repr([fields.get(name) for name in _REFUSABLE_FIELDS])
+    tenant = caller.tenant if target.route.forward_key else ""
+    return target.subject, target.place, tenant, hash((refusable, _credential(target, caller), target.secrets))
+
+
+def _credential(target: Target, caller: Caller) -> str | None:
+    return caller.provider_key if target.route.forward_key else target.api_key
+
+
+def _adapter_for(target: Target, origin: Origin | None) -> ProtocolAdapter:
+    """The request's own protocol, if the call has fields to carry: another may have no place for them."""
+    if origin and origin.fields and target.speaks(origin.protocol):
+        return ADAPTERS[origin.protocol]
+    return ADAPTERS[next(filter(target.relays, ("chat", *target.protocols)), "chat")]
 
 
 async def _read_stream(chunks: AsyncIterator[bytes], assembler: StreamAssembler) -> Reply | UpstreamResponse:
@@ -366,14 +516,6 @@ def _style_after(
         if changed != style:
             return changed
     raise failure_of(response)
-
-
-def failure_of(response: UpstreamResponse) -> CompletionError:
-    """A ModelDownError, unless it is the text that was refused."""
-    problem = f"it answered {response.status}"
-    if response.status in _TEXT_REFUSED or (response.status == 403 and _FILTERED.search(response.body)):
-        return CompletionError(problem)
-    return ModelDownError(problem, status=response.status, retry_after=_retry_after(response))
 
 
 def _read_completion(adapter: ProtocolAdapter, reply: Reply, max_tokens: int) -> tuple[Completion, bool]:

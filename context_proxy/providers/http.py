@@ -1,8 +1,10 @@
-"""The direct transport, for upstreams that already speak the client's protocol.
+"""The direct transport, for upstreams that already speak the client's protocol, and for requests that are no turn.
 
 It changes only the model name and the key, and does not parse the reply. A stream is handed on chunk by chunk as it
 arrives. The route's timeout covers the whole of a plain reply, but for a stream it covers each silence. A redirect is
 never followed, because the key would go with it.
+
+The replies of both transports then pass two guards: `without_keys` and `unless_stalled`.
 """
 
 import asyncio
@@ -24,17 +26,45 @@ from context_proxy.errors import UpstreamError, invalid
 from context_proxy.immutable import replace
 from context_proxy.protocols import sse
 from context_proxy.providers import upstream
-from context_proxy.providers.spans import traced, traced_passthrough
 from context_proxy.providers.upstream import PATHS, Caller, Headers, Target, UpstreamResponse
 from context_proxy.text import jsonio
-from context_proxy.text import jsonio as verbatim
 from context_proxy.text.jsonio import Object
 
 # An idle connection is dropped before the server would drop it: local servers do so after five seconds.
 _IDLE_SECONDS = {"http": 4, "https": 50}
 _CONNECT_SECONDS = 10
 _LARGE_BODY_BYTES = 2**20  # a larger one is written in slices, since a copy of it all would hold the event loop
+_MAX_ERROR_BYTES = 2**20
+_UNREAD_SECONDS = 0.5
 NETWORK_ERRORS = (TimeoutError, aiohttp.ClientError, OSError)
+
+_ERROR = b'"error"'
+# What people write for a server that checks no key: a few letters, or some of these words. A reply may well hold it.
+_PLACEHOLDER = re.compile(
+    r"""
+    .{0,7}
+    | (?: (?: sk|lm|studio|llama|ollama|cpp|vllm|local|not|none|no|api|key|token|needed|required|used|unused|dummy|fake
+            | empty|placeholder|your|here|anything|any|whatever|something|password|changeme|test ) [-_. ]? ){1,8}+
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+class FormFile(NamedTuple):
+    content: IO[bytes]
+    name: str
+    content_type: str
+
+
+Form = list[tuple[str, str | FormFile]]  # the parts of a multipart body, in order; a name may repeat
+
+
+class RawRequest(NamedTuple):
+    method: str
+    path: str  # relative to the provider's API base, like "audio/speech"
+    body: Object | Form | AsyncIterator[bytes] | None
+    headers: Mapping[str, str] = {}
+    query: str = ""
 
 
 class DirectTransport:
@@ -45,23 +75,52 @@ class DirectTransport:
         for session in self._sessions.values():
             await session.close()
 
-    @traced
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
         upstream.demand_key(target, caller)
         body = {**body, "model": target.model}
         try:
             async with asyncio.timeout(target.route.timeout):
-                response = await self._post(target, PATHS[protocol], caller, jsonio.pieces(body))
+                data, framing = _in_one_or_slices(jsonio.pieces(body))
+                response = await self.request("POST", target, PATHS[protocol], caller, data=data, headers=framing)
                 headers = upstream.response_headers(response.headers.items())
                 if response.status == 200 and _is_stream(response, body):
-                    chunks = read_chunks(target, response)
-                    return UpstreamResponse(200, headers, chunks=chunks, close=partial(close_reply, response, chunks))
+                    chunks = _read_chunks(target, response)
+                    return UpstreamResponse(200, headers, chunks=chunks, close=partial(_close_reply, response, chunks))
                 content = await _read_whole(target, response, protocol)
         except NETWORK_ERRORS as error:
-            raise failure(target, error) from None
+            raise _failure(target, error) from None
         if 300 <= response.status < 400:
             raise upstream.redirected(target, response.status)
         return UpstreamResponse(response.status, headers, body=content)
+
+    async def pass_through(self, target: Target, request: RawRequest, caller: Caller) -> UpstreamResponse:
+        """A success has `chunks`, and an error has `body`. Raises UpstreamError if no reply comes.
+
+        The route's timeout covers the wait for the reply, and each silence in it or in a streamed upload. So a large
+        file may take any time, as long as it keeps moving.
+        """
+        upstream.demand_key(target, caller)
+        try:
+            async with asyncio.timeout(target.route.timeout) as deadline:
+
+                def extend_deadline() -> None:
+                    deadline.reschedule(asyncio.get_running_loop().time() + target.route.timeout)
+
+                data, headers = _encode(request, on_progress=extend_deadline)
+                response = await self.request(
+                    request.method, target, request.path, caller, data=data, headers=headers, query=request.query
+                )
+                reply_headers = upstream.response_headers(response.headers.items())
+                if response.status < 300:
+                    chunks = _read_chunks(target, response)
+                    close = partial(_close_reply, response, chunks)
+                    return UpstreamResponse(response.status, reply_headers, chunks=chunks, close=close)
+                error = await _read_error(response)
+        except NETWORK_ERRORS as cause:
+            raise _failure(target, cause) from None
+        if response.status < 400 and not target.route.is_transparent:  # a program follows its own provider's redirects
+            raise upstream.redirected(target, response.status)
+        return UpstreamResponse(response.status, reply_headers, body=error)
 
     async def request(
         self,
@@ -77,9 +136,9 @@ class DirectTransport:
         """`path` is relative to the API's base, or with a leading slash to the server's root. Raises NETWORK_ERRORS."""
         address = target.address
         assert address, "only LiteLLM knows where this provider is"
-        url = address.url(
-            path, model=target.model, query=query or (caller.query if target.route.is_transparent else "")
-        )
+        if target.route.is_transparent:
+            query = query or caller.query
+        url = address.url(path, model=target.model, query=query)
         all_headers = {
             **({} if data is None else {"content-type": "application/json"}),
             **(headers or {}),
@@ -89,15 +148,6 @@ class DirectTransport:
         return await self._session(scheme).request(
             method, url, data=data, headers=all_headers, proxy=proxy, allow_redirects=False
         )
-
-    async def _post(
-        self, target: Target, path: str, caller: Caller, pieces: list[bytes | memoryview]
-    ) -> aiohttp.ClientResponse:
-        size = sum(map(len, pieces))
-        if size <= _LARGE_BODY_BYTES:
-            return await self.request("POST", target, path, caller, data=b"".join(pieces))
-        headers = {"content-length": str(size)}
-        return await self.request("POST", target, path, caller, data=_in_slices(pieces), headers=headers)
 
     def _session(self, scheme: str) -> aiohttp.ClientSession:
         if scheme not in self._sessions:
@@ -109,6 +159,14 @@ class DirectTransport:
                 headers={"user-agent": f"context-proxy/{__version__}"},
             )
         return self._sessions[scheme]
+
+
+def _in_one_or_slices(pieces: list[bytes | memoryview]) -> tuple[bytes | AsyncIterator[memoryview], dict[str, str]]:
+    """A body, and the headers that it needs."""
+    size = sum(map(len, pieces))
+    if size <= _LARGE_BODY_BYTES:
+        return b"".join(pieces), {}
+    return _in_slices(pieces), {"content-length": str(size)}
 
 
 async def _in_slices(pieces: list[bytes | memoryview]) -> AsyncIterator[memoryview]:
@@ -175,7 +233,7 @@ class _Watchdog:
             self._timer = asyncio.get_running_loop().call_later(remaining, self._check)
 
 
-async def read_chunks(target: Target, response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
+async def _read_chunks(target: Target, response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
     watchdog = _Watchdog(response.content, target.route.timeout)
     try:
         while True:
@@ -186,17 +244,17 @@ async def read_chunks(target: Target, response: aiohttp.ClientResponse) -> Async
                 return
             yield chunk
     except NETWORK_ERRORS as error:
-        raise failure(target, error) from None
+        raise _failure(target, error) from None
     finally:
         watchdog.cancel()
 
 
-async def close_reply(response: aiohttp.ClientResponse, chunks: AsyncGenerator[bytes, None]) -> None:
+async def _close_reply(response: aiohttp.ClientResponse, chunks: AsyncGenerator[bytes, None]) -> None:
     response.release()  # this closes a connection whose reply is unfinished
     await chunks.aclose()
 
 
-def failure(target: Target, error: Exception) -> UpstreamError:
+def _failure(target: Target, error: Exception) -> UpstreamError:
     """The exception's own text is not used, because it gives the upstream's address away."""
     if isinstance(error, aiohttp.ConnectionTimeoutError):
         return upstream.unreachable(target, f"no connection in {_CONNECT_SECONDS} seconds")
@@ -207,216 +265,6 @@ def failure(target: Target, error: Exception) -> UpstreamError:
     if isinstance(number, int) and number > 1 and not isinstance(error, aiohttp.ClientSSLError):
         return upstream.unreachable(target, os.strerror(number))
     return upstream.unreachable(target, type(error).__name__)
-
-
-# Removes the provider's key from its reply. Some providers quote it, in a body of any status, an event or a header.
-#
-# The operator's keys are removed everywhere. A caller's own key is no secret from that caller, and is removed only from
-# errors, which get logged. A key that the request itself holds stays in a successful reply: an agent that has read it
-# from a file may have to write it back.
-#
-# A stream is cut anywhere, so the end of a chunk waits for the next if a key could start there. An event ends in a line
-# break, which is no part of a key, so a whole event never waits.
-
-_ERROR = b'"error"'
-# What people write for a server that checks no key: a few letters, or some of these words. A reply may well hold it.
-_PLACEHOLDER = re.compile(
-    r"""
-    .{0,7}
-    | (?: (?: sk|lm|studio|llama|ollama|cpp|vllm|local|not|none|no|api|key|token|needed|required|used|unused|dummy|fake
-            | empty|placeholder|your|here|anything|any|whatever|something|password|changeme|test ) [-_. ]? ){1,8}+
-    """,
-    re.VERBOSE | re.IGNORECASE,
-)
-
-
-def spellings(keys: Iterable[str | None]) -> tuple[bytes, ...]:
-    """The keys that are no placeholders, also as JSON and URLs escape them. One that may hold another comes first."""
-    found = set()
-    for key in keys:
-        if key and not _PLACEHOLDER.fullmatch(key):
-            in_json = jsonio.dumps(key)[1:-1]
-            found |= {jsonio.encode_text(key), in_json, in_json.replace(b"/", b"\\/")}
-            found |= {in_json.replace(b"+", b"\\u002B"), in_json.replace(b"=", b"\\u003d")}
-            found.add(quote(jsonio.encode_text(key), safe="").encode())
-    return tuple(sorted((key for key in found if b"\n" not in key), key=len, reverse=True))
-
-
-def without_keys(response: UpstreamResponse, target: Target, caller: Caller, request: object) -> UpstreamResponse:
-    """`request` is the JSON that was sent, or None."""
-    own_key = caller.provider_key if target.route.forward_key else None
-    if not target.secrets and not own_key:
-        return response
-    headers = _headers_without(response.headers, target.secrets)
-    remover = _Remover(target.secrets, own_key, request if response.status < 300 else None)
-    if response.chunks is not None:
-        chunks = _cleaned(response.chunks, remover)
-        return replace(response, headers=headers, chunks=chunks, close=partial(_close, response, chunks))
-    return replace(response, headers=headers, body=remover.clean(response.body, is_error=response.status >= 300))
-
-
-def _headers_without(headers: Headers, keys: Sequence[bytes]) -> Headers:
-    removed = upstream.KEY_REMOVED.decode()
-    for key in map(jsonio.decode_text, keys):
-        headers = [(name, value.replace(key, removed)) for name, value in headers]
-    return headers
-
-
-class _Remover:
-    def __init__(self, secrets: Sequence[bytes], own_key: str | None, request: object) -> None:
-        self.signs = (*secrets, _ERROR) if own_key else secrets  # data with none of these is clean
-        self._secrets = secrets
-        self._own_key = own_key
-        self._request = request
-        self._was_sent: dict[bytes, bool] = {}
-
-    def clean(self, data: bytes, *, is_error: bool = False) -> bytes:
-        keys = self._secrets
-        if self._own_key and (is_error or _ERROR in data):
-            keys = (*keys, *spellings([self._own_key]))
-        for key in keys:
-            if key in data and not self._is_in_request(key):
-                data = data.replace(key, upstream.KEY_REMOVED)
-        return data
-
-    def start_of_key(self, data: bytes) -> int:
-        """Where the data ends in the start of a key, or else its length."""
-        earliest = len(data)
-        for key in self._secrets:
-            start = data.find(key[0], max(len(data) - len(key) + 1, 0), earliest)
-            while start >= 0 and not key.startswith(data[start:]):
-                start = data.find(key[0], start + 1, earliest)
-            if start >= 0:
-                earliest = start
-        return earliest
-
-    def _is_in_request(self, key: bytes) -> bool:
-        if key not in self._was_sent:
-            self._was_sent[key] = key in b"".join(verbatim.pieces(self._request))
-        return self._was_sent[key]
-
-
-async def _cleaned(chunks: AsyncIterator[bytes], remover: _Remover) -> AsyncGenerator[bytes, None]:
-    held, signs = b"", remover.signs
-    async for chunk in chunks:
-        data, held = held + chunk, b""
-        for sign in signs:  # this runs for every event, and most need no more than this
-            if sign in data:
-                data = remover.clean(data)
-                break
-        if data[-1:] != b"\n":
-            end = remover.start_of_key(data)
-            data, held = data[:end], data[end:]
-        if data:
-            yield data
-    if held:
-        yield held
-
-
-async def _close(response: UpstreamResponse, cleaned: AsyncGenerator[bytes, None]) -> None:
-    if response.close:
-        await response.close()
-    await cleaned.aclose()
-
-
-# Ends a stream that only keeps its connection alive. The transports time each silence, and a keep-alive is none.
-#
-# Parsing every event for this would double the cost of relaying it. So after an event that says something, the stream
-# passes unread for a moment, and the route's timeout counts from then. Only time spent waiting for the provider counts.
-
-_UNREAD_SECONDS = 0.5
-
-
-def unless_stalled(response: UpstreamResponse, target: Target) -> UpstreamResponse:
-    """For a reply whose chunks, if it has any, are server-sent events."""
-    return response if response.chunks is None else replace(response, chunks=_Watched(response.chunks, target))
-
-
-class _Watched(AsyncIterator[bytes]):
-    def __init__(self, chunks: AsyncIterator[bytes], target: Target) -> None:
-        self._chunks = chunks
-        self._route = target.route
-        self._waited = -_UNREAD_SECONDS
-        self._reader = sse.Reader()
-
-    async def __anext__(self) -> bytes:
-        started = time.monotonic()
-        chunk = await anext(self._chunks)
-        self._waited += time.monotonic() - started
-        if self._waited < 0:
-            return chunk
-        # An event whose start passed unread has no data here, and so says nothing.
-        if not all(map(sse.says_nothing, self._reader.feed(chunk))):
-            self._waited, self._reader = -_UNREAD_SECONDS, sse.Reader()
-        elif self._waited > self._route.timeout:
-            problem = f"The provider of the route '{self._route.name}' sent only keep-alives"
-            limit = f"for {self._route.timeout:g} seconds. The route's timeout sets that limit."
-            raise UpstreamError(504, "upstream_timeout", f"{problem} {limit}")
-        return chunk
-
-
-# Sends a request that is not a conversation to a provider's own HTTP API, and hands the reply on unparsed.
-#
-# The route's timeout covers the wait for the reply, and each silence in it or in a streamed upload. So a large file may
-# take any time, as long as it keeps moving.
-
-_MAX_ERROR_BYTES = 2**20
-
-
-class FormFile(NamedTuple):
-    content: IO[bytes]
-    name: str
-    content_type: str
-
-
-Form = list[tuple[str, str | FormFile]]  # the parts of a multipart body, in order; a name may repeat
-
-
-class RawRequest(NamedTuple):
-    method: str
-    path: str  # relative to the provider's API base, like "audio/speech"
-    body: Object | Form | AsyncIterator[bytes] | None
-    headers: Mapping[str, str] = {}
-    query: str = ""
-
-
-async def send(transport: DirectTransport, target: Target, request: RawRequest, caller: Caller) -> UpstreamResponse:
-    """A success has `chunks`, and an error has `body`. Raises UpstreamError if no reply comes."""
-    sending = partial(_send, transport, target, request)
-    names_model = isinstance(request.body, dict | list)  # an account's request is not parsed
-    return await traced_passthrough(sending, target, caller, path=request.path, names_model=names_model)
-
-
-async def _send(transport: DirectTransport, target: Target, request: RawRequest, caller: Caller) -> UpstreamResponse:
-    upstream.demand_key(target, caller)
-    try:
-        async with asyncio.timeout(target.route.timeout) as deadline:
-
-            def extend_deadline() -> None:
-                deadline.reschedule(asyncio.get_running_loop().time() + target.route.timeout)
-
-            data, headers = _encode(request, on_progress=extend_deadline)
-            response = await transport.request(
-                request.method, target, request.path, caller, data=data, headers=headers, query=request.query
-            )
-            reply_headers = upstream.response_headers(response.headers.items())
-            if response.status < 300:
-                chunks = read_chunks(target, response)
-                close = partial(close_reply, response, chunks)
-                return UpstreamResponse(response.status, reply_headers, chunks=chunks, close=close)
-            error = await _read_error(response)
-    except NETWORK_ERRORS as cause:
-        raise failure(target, cause) from None
-    if response.status < 400 and not target.route.is_transparent:  # a program follows its own provider's redirects
-        raise upstream.redirected(target, response.status)
-    return UpstreamResponse(response.status, reply_headers, body=error)
-
-
-def why_unreachable(target: Target, what: str) -> str:
-    return (
-        f"The route '{target.route.name}' is reached only through LiteLLM, which cannot pass {what} on unchanged. "
-        "If its provider has an OpenAI-compatible API, give a route that api_base and a model like openai/NAME."
-    )
 
 
 def _encode(request: RawRequest, on_progress: Callable[[], None]) -> tuple[aiohttp.Payload | None, Mapping[str, str]]:
@@ -465,3 +313,133 @@ async def _read_error(response: aiohttp.ClientResponse) -> bytes:
             return await response.content.readexactly(_MAX_ERROR_BYTES)
         except asyncio.IncompleteReadError as ended:
             return ended.partial
+
+
+def without_keys(response: UpstreamResponse, target: Target, caller: Caller, request: object) -> UpstreamResponse:
+    """Some providers quote their key, in a body of any status, an event or a header.
+
+    The operator's keys are removed everywhere. A caller's own key is no secret from that caller, and is removed only
+    from errors, which get logged. A key that the request itself holds stays in a successful reply: an agent that has
+    read it from a file may have to write it back. `request` is the JSON that was sent, or None.
+    """
+    own_key = caller.provider_key if target.route.forward_key else None
+    if not target.secrets and not own_key:
+        return response
+    headers = _headers_without(response.headers, target.secrets)
+    remover = _Remover(target.secrets, own_key, request if response.status < 300 else None)
+    if response.chunks is not None:
+        chunks = _cleaned(response.chunks, remover)
+        return replace(response, headers=headers, chunks=chunks, close=partial(_close, response, chunks))
+    return replace(response, headers=headers, body=remover.clean(response.body, is_error=response.status >= 300))
+
+
+def spellings(keys: Iterable[str | None]) -> tuple[bytes, ...]:
+    """The keys that are no placeholders, also as JSON and URLs escape them. One that may hold another comes first."""
+    found = set()
+    for key in keys:
+        if key and not _PLACEHOLDER.fullmatch(key):
+            in_json = jsonio.dumps(key)[1:-1]
+            found |= {jsonio.encode_text(key), in_json, in_json.replace(b"/", b"\\/")}
+            found |= {in_json.replace(b"+", b"\\u002B"), in_json.replace(b"=", b"\\u003d")}
+            found.add(quote(jsonio.encode_text(key), safe="").encode())
+    return tuple(sorted((key for key in found if b"\n" not in key), key=len, reverse=True))
+
+
+def _headers_without(headers: Headers, keys: Sequence[bytes]) -> Headers:
+    removed = upstream.KEY_REMOVED.decode()
+    for key in map(jsonio.decode_text, keys):
+        headers = [(name, value.replace(key, removed)) for name, value in headers]
+    return headers
+
+
+class _Remover:
+    def __init__(self, secrets: Sequence[bytes], own_key: str | None, request: object) -> None:
+        self.signs = (*secrets, _ERROR) if own_key else secrets  # data with none of these is clean
+        self._secrets = secrets
+        self._own_key = own_key
+        self._request = request
+        self._was_sent: dict[bytes, bool] = {}
+
+    def clean(self, data: bytes, *, is_error: bool = False) -> bytes:
+        keys = self._secrets
+        if self._own_key and (is_error or _ERROR in data):
+            keys = (*keys, *spellings([self._own_key]))
+        for key in keys:
+            if key in data and not self._is_in_request(key):
+                data = data.replace(key, upstream.KEY_REMOVED)
+        return data
+
+    def start_of_key(self, data: bytes) -> int:
+        """Where the data ends in the start of a key, or else its length."""
+        earliest = len(data)
+        for key in self._secrets:
+            start = data.find(key[0], max(len(data) - len(key) + 1, 0), earliest)
+            while start >= 0 and not key.startswith(data[start:]):
+                start = data.find(key[0], start + 1, earliest)
+            if start >= 0:
+                earliest = start
+        return earliest
+
+    def _is_in_request(self, key: bytes) -> bool:
+        if key not in self._was_sent:
+            self._was_sent[key] = key in b"".join(jsonio.pieces(self._request))
+        return self._was_sent[key]
+
+
+async def _cleaned(chunks: AsyncIterator[bytes], remover: _Remover) -> AsyncGenerator[bytes, None]:
+    """A stream is cut anywhere, so the end of a chunk waits for the next if a key could start there.
+
+    An event ends in a line break, which is no part of a key, so a whole event never waits.
+    """
+    held, signs = b"", remover.signs
+    async for chunk in chunks:
+        data, held = held + chunk, b""
+        for sign in signs:  # this runs for every event, and most need no more than this
+            if sign in data:
+                data = remover.clean(data)
+                break
+        if data[-1:] != b"\n":
+            end = remover.start_of_key(data)
+            data, held = data[:end], data[end:]
+        if data:
+            yield data
+    if held:
+        yield held
+
+
+async def _close(response: UpstreamResponse, cleaned: AsyncGenerator[bytes, None]) -> None:
+    if response.close:
+        await response.close()
+    await cleaned.aclose()
+
+
+def unless_stalled(response: UpstreamResponse, target: Target) -> UpstreamResponse:
+    """Ends a stream of events that only keeps its connection alive. The transports time only silences."""
+    return response if response.chunks is None else replace(response, chunks=_Watched(response.chunks, target))
+
+
+class _Watched(AsyncIterator[bytes]):
+    """Parsing every event would double the cost of relaying it. So after an event that says something, the stream
+    passes unread for a moment, and the route's timeout counts from then. Only time spent waiting for the provider does.
+    """
+
+    def __init__(self, chunks: AsyncIterator[bytes], target: Target) -> None:
+        self._chunks = chunks
+        self._route = target.route
+        self._waited = -_UNREAD_SECONDS
+        self._reader = sse.Reader()
+
+    async def __anext__(self) -> bytes:
+        started = time.monotonic()
+        chunk = await anext(self._chunks)
+        self._waited += time.monotonic() - started
+        if self._waited < 0:
+            return chunk
+        # An event whose start passed unread has no data here, and so says nothing.
+        if not all(map(sse.says_nothing, self._reader.feed(chunk))):
+            self._waited, self._reader = -_UNREAD_SECONDS, sse.Reader()
+        elif self._waited > self._route.timeout:
+            problem = f"The provider of the route '{self._route.name}' sent only keep-alives"
+            limit = f"for {self._route.timeout:g} seconds. The route's timeout sets that limit."
+            raise UpstreamError(504, "upstream_timeout", f"{problem} {limit}")
+        return chunk

@@ -3,7 +3,9 @@
 Providers word these refusals in their own ways. Known wordings are matched as text, and any other is taken for an
 overflow if one of its clauses says that the prompt's length is past a limit.
 
-A refusal whose wording also stands in the request is marked as `echoed`: see `echoes.py`.
+An error may quote the request, as a validation error does, and anyone can write "maximum context length is 100" in a
+message. What is learned from a refusal applies to every tenant, so one whose wording also stands in the request is
+marked as `echoed`. It may still be real: people do ask about these errors. It is worth a retry, but teaches nothing.
 """
 
 import re
@@ -15,49 +17,12 @@ from msgspec import Struct
 
 from context_proxy.immutable import replace
 
-# Tells a provider's own words from those that it quotes.
-#
-# An error may quote the request, as a validation error does, and anyone can write "maximum context length is 100" in a
-# message. What is learned from a refusal applies to every tenant, so a wording that also stands in the request counts
-# as an echo. Such a refusal may still be real: people do ask about these errors. It is worth a retry, but teaches
-# nothing.
-
-_END_LETTERS = 12  # about two words
-_NOT_ALPHANUMERIC = bytes(set(range(128)) - set((string.ascii_lowercase + string.digits).encode()))
-_ESCAPED_SPACE = re.compile(rb"\\(?:[nrtbf]|u00[01][0-9a-f])")
-
-
-class Echoes:
-    """Tells whether words of an error came from the request. Only letters and digits count, as quoting is lossy."""
-
-    def __init__(self, request: bytes) -> None:
-        # An error may quote a line break as its escape, which holds a letter, or as a space.
-        spellings = (readable(request), _ESCAPED_SPACE.sub(b"", readable(request)))
-        self._letters = b" ".join(spelling.translate(None, _NOT_ALPHANUMERIC) for spelling in spellings)
-
-    def holds(self, match: re.Match[str]) -> bool:
-        return match.group().encode().translate(None, _NOT_ALPHANUMERIC) in self._letters
-
-    def holds_an_end_of(self, match: re.Match[str]) -> bool:
-        letters = match.group().encode().translate(None, _NOT_ALPHANUMERIC)
-        return letters[:_END_LETTERS] in self._letters or letters[-_END_LETTERS:] in self._letters
-
-    def holds_all(self, matches: Iterable[re.Match[str]]) -> bool:
-        return all(map(self.holds, matches))
-
-    def best(self, matches: Iterable[re.Match[str]]) -> re.Match[str] | None:
-        """The first match that is the provider's own, or else the first."""
-        return min(matches, key=self.holds, default=None)
-
-
-def readable(data: bytes) -> bytes:
-    """In lower case, and without the JSON escapes that some servers use for plain characters."""
-    return data.lower().replace(b"\\u003e", b">").replace(b"\\u003c", b"<").replace(b"\\u0027", b"'")
-
-
 _REFUSING_STATUSES = (400, 404, 413, 422, 500)
 _LONGEST_ERROR = 8000  # bytes that are looked at
 _NEAR_CHARACTERS = 80
+_END_LETTERS = 12  # about two words
+_NOT_ALPHANUMERIC = bytes(set(range(128)) - set((string.ascii_lowercase + string.digits).encode()))
+_ESCAPED_SPACE = re.compile(rb"\\(?:[nrtbf]|u00[01][0-9a-f])")
 
 
 def _any_of(*wordings: str) -> re.Pattern[str]:
@@ -163,6 +128,18 @@ _PROMPT = _any_of(
     "given: N",
     r"exceed context limit: N \+",
 )
+# Refusals of the fields of a bridged request.
+_LONGEST_REPLY = re.compile(
+    r"supports at most (\d{1,9}) completion tokens"
+    r"|valid range of max_tokens is \[1, (\d{1,9})\]"
+    r"|> (\d{1,9}), which is the maximum allowed number of output tokens"
+    r"|max_(?:completion_)?tokens\W{0,2} must be less than or equal to \W?(\d{1,9})"
+)
+_NO_REASONING = re.compile(
+    r"does not support (?:thinking|reasoning)"
+    r"|(?:unsupported parameter|unrecognized request argument supplied): \W{0,2}reasoning"
+    r"|reasoning.effort\W{0,2} is not supported with this model"
+)
 
 
 class Quirk(Enum):
@@ -173,7 +150,7 @@ class Quirk(Enum):
     BOUND_THINKING = "bound_thinking"
     NO_TOOLS = "no_tools"
     NO_CACHE_MARKS = "no_cache_marks"
-    NO_REASONING = "no_reasoning"  # it holds for bridged requests: see `field_refusals.py`
+    NO_REASONING = "no_reasoning"  # it holds for bridged requests
 
 
 NO_SYSTEM_ROLE = _any_of(
@@ -223,6 +200,18 @@ class TooManyBytes(Struct, frozen=True):
     echoed: bool = False
 
 
+class RefusedFields(Struct, frozen=True):
+    """What a bridged request may not ask of a model that the model table lacks, or is wrong about.
+
+    An Azure deployment has a name of its owner's choosing, and LiteLLM takes every model of Ollama's to reason. Agents
+    always ask for reasoning and for a long reply, so without this they could not use such a model at all.
+    """
+
+    longest_reply: int | None
+    reasoning: bool
+    echoed: bool
+
+
 Refusal = Overflow | BrokenRule | TooManyImages | TooManyBytes
 
 
@@ -232,7 +221,7 @@ def may_be_refusal(status: int) -> bool:
 
 def error_text(error: bytes) -> str:
     """The start of an error, in the form in which wordings are matched."""
-    return readable(error[:_LONGEST_ERROR]).decode("utf-8", "replace")
+    return _readable(error[:_LONGEST_ERROR]).decode("utf-8", "replace")
 
 
 def read_refusal(status: int, error: bytes, request: bytes = b"", *, tokens: int | None = None) -> Refusal | None:
@@ -245,10 +234,10 @@ def read_refusal(status: int, error: bytes, request: bytes = b"", *, tokens: int
     text = error_text(error)
     may_be_size = not _NOT_OVERFLOW.search(text)
     if may_be_size and _OVERFLOW.search(text):
-        return _read_overflow(text, list(_OVERFLOW.finditer(text)), Echoes(request))
+        return _read_overflow(text, list(_OVERFLOW.finditer(text)), _Echoes(request))
     for quirk, wording in _QUIRKS.items():
         if wording.search(text):
-            return BrokenRule(quirk, echoed=Echoes(request).holds_all(wording.finditer(text)))
+            return BrokenRule(quirk, echoed=_Echoes(request).holds_all(wording.finditer(text)))
     if not may_be_size:
         return None
     return (
@@ -258,7 +247,44 @@ def read_refusal(status: int, error: bytes, request: bytes = b"", *, tokens: int
     )
 
 
-def _read_overflow(text: str, wordings: list[re.Match[str]], echoes: Echoes) -> Overflow:
+def read_refused_fields(error: bytes, request: bytes) -> RefusedFields | None:
+    """`request` is all that the caller had a hand in, as for `read_refusal`."""
+    text = error_text(error)
+    limit, reasoning = _LONGEST_REPLY.search(text), _NO_REASONING.search(text)
+    wordings = [match for match in (limit, reasoning) if match]
+    if not wordings:
+        return None
+    return RefusedFields(
+        longest_reply=int("".join(limit.groups(""))) if limit else None,
+        reasoning=reasoning is not None,
+        echoed=any(map(_Echoes(request).holds, wordings)),
+    )
+
+
+class _Echoes:
+    """Tells whether words of an error came from the request. Only letters and digits count, as quoting is lossy."""
+
+    def __init__(self, request: bytes) -> None:
+        # An error may quote a line break as its escape, which holds a letter, or as a space.
+        spellings = (_readable(request), _ESCAPED_SPACE.sub(b"", _readable(request)))
+        self._letters = b" ".join(spelling.translate(None, _NOT_ALPHANUMERIC) for spelling in spellings)
+
+    def holds(self, match: re.Match[str]) -> bool:
+        return match.group().encode().translate(None, _NOT_ALPHANUMERIC) in self._letters
+
+    def holds_an_end_of(self, match: re.Match[str]) -> bool:
+        letters = match.group().encode().translate(None, _NOT_ALPHANUMERIC)
+        return letters[:_END_LETTERS] in self._letters or letters[-_END_LETTERS:] in self._letters
+
+    def holds_all(self, matches: Iterable[re.Match[str]]) -> bool:
+        return all(map(self.holds, matches))
+
+    def best(self, matches: Iterable[re.Match[str]]) -> re.Match[str] | None:
+        """The first match that is the provider's own, or else the first."""
+        return min(matches, key=self.holds, default=None)
+
+
+def _read_overflow(text: str, wordings: list[re.Match[str]], echoes: _Echoes) -> Overflow:
     window = echoes.best([*_INPUT_CAP.finditer(text), *_WINDOW.finditer(text)])
     echoed = echoes.holds(window) if window else echoes.holds_all(wordings)
     if window is None:
@@ -281,7 +307,7 @@ def _judge_overflow(text: str, request: bytes, tokens: int | None) -> Overflow |
         wording = _PAST_A_LIMIT.search(text, *clause.span())
         if not wording or is_of_the_reply or _OF_ANOTHER_FIELD.search(words) or "bytes" in words:
             continue
-        echoes = Echoes(request)
+        echoes = _Echoes(request)
         overflow = _read_overflow(text, [wording], echoes)
         if tokens and overflow.window and overflow.window > tokens * _UNRELATED_LIMIT_FACTOR:
             return None
@@ -296,7 +322,7 @@ def _read_image_cap(text: str, request: bytes) -> TooManyImages | None:
     wording = _TOO_MANY_IMAGES.search(text)
     if not wording:
         return None
-    echoes = Echoes(request)
+    echoes = _Echoes(request)
     cap = _IMAGE_CAP.search(text, wording.start(), wording.end() + _NEAR_CHARACTERS)
     return TooManyImages((_number(cap) or 0) if cap else None, echoed=echoes.holds(wording))
 
@@ -305,7 +331,7 @@ def _read_byte_cap(status: int, text: str, request: bytes) -> TooManyBytes | Non
     if status == 413:
         return TooManyBytes()
     wording = _TOO_MANY_BYTES.search(text)
-    return TooManyBytes(echoed=Echoes(request).holds(wording)) if wording else None
+    return TooManyBytes(echoed=_Echoes(request).holds(wording)) if wording else None
 
 
 def _number(match: re.Match[str] | None) -> int | None:
@@ -315,39 +341,6 @@ def _number(match: re.Match[str] | None) -> int | None:
     return int(digits.replace(",", "")) or None
 
 
-# What a provider's refusal says about the fields of a bridged request, for a model that is not in the model table.
-#
-# An Azure deployment has a name of its owner's choosing, and LiteLLM takes every model of Ollama's to reason. Agents
-# always ask for reasoning and for a long reply, so without this they could not use such a model at all.
-
-_LONGEST_REPLY = re.compile(
-    r"supports at most (\d{1,9}) completion tokens"
-    r"|valid range of max_tokens is \[1, (\d{1,9})\]"
-    r"|> (\d{1,9}), which is the maximum allowed number of output tokens"
-    r"|max_(?:completion_)?tokens\W{0,2} must be less than or equal to \W?(\d{1,9})"
-)
-_NO_REASONING = re.compile(
-    r"does not support (?:thinking|reasoning)"
-    r"|(?:unsupported parameter|unrecognized request argument supplied): \W{0,2}reasoning"
-    r"|reasoning.effort\W{0,2} is not supported with this model"
-)
-
-
-class RefusedFields(Struct, frozen=True):
-    longest_reply: int | None
-    reasoning: bool
-    echoed: bool
-
-
-def read_refused_fields(error: bytes, request: bytes) -> RefusedFields | None:
-    """`request` is all that the caller had a hand in, as for `read_refusal`."""
-    text = error_text(error)
-    limit, reasoning = _LONGEST_REPLY.search(text), _NO_REASONING.search(text)
-    wordings = [match for match in (limit, reasoning) if match]
-    if not wordings:
-        return None
-    return RefusedFields(
-        longest_reply=int("".join(limit.groups(""))) if limit else None,
-        reasoning=reasoning is not None,
-        echoed=any(map(Echoes(request).holds, wordings)),
-    )
+def _readable(data: bytes) -> bytes:
+    """In lower case, and without the JSON escapes that some servers use for plain characters."""
+    return data.lower().replace(b"\\u003e", b">").replace(b"\\u003c", b"<").replace(b"\\u0027", b"'")

@@ -1,15 +1,14 @@
 """The span of one call to a provider, by OpenTelemetry's conventions for generative AI.
 
-The span is opened at the transport, so every attempt has one, whoever makes it. It reads a stream as that passes, and
-ends with the stream's last event. Whoever holds the stream may close it much later, after a commit or a look-up.
+The span is opened around the transport, so every attempt has one, whoever makes it. It reads a stream as that passes,
+and ends with the stream's last event. Whoever holds the stream may close it much later, after a commit or a look-up.
 """
 
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from functools import wraps
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from context_proxy.concurrency.tasks import run_sized
@@ -20,22 +19,85 @@ from context_proxy.protocols.base import Usage
 from context_proxy.protocols.chat import reply as chat
 from context_proxy.protocols.messages import reply as messages
 from context_proxy.protocols.responses import reply as responses
+from context_proxy.providers.http import RawRequest
 from context_proxy.providers.upstream import Caller, Target, UpstreamResponse
 from context_proxy.telemetry import tracing
 from context_proxy.telemetry.tracing import Attributes, Span
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text
 
-# What a reply says of itself: its ID, its model, why it ended and its usage. Nothing of its content is kept.
+# The conventions' names, where they differ from the proxy's and LiteLLM's.
+_OPERATIONS = {"messages": "chat", "responses": "chat", "completions": "text_completion"}
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "azure_ai": "azure.ai.inference",
+    "bedrock": "aws.bedrock",
+    "bedrock_converse": "aws.bedrock",
+    "cohere_chat": "cohere",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "vertex_ai": "gcp.vertex_ai",
+    "watsonx": "ibm.watsonx.ai",
+    "xai": "x_ai",
+}
+_REPLY_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 _NAME = re.compile(r"[\w.:/@+=-]{1,256}", re.ASCII)
 _CLOSING_TYPES = ("message_stop", "response.completed", "response.incomplete")
 _ERROR_TYPES = ("error", "response.failed")
 _UNFINISHED_STATUSES = ("queued", "in_progress")
 
+Send = Callable[[Target, str, Object, Caller], Awaitable[UpstreamResponse]]
+_PassThrough = Callable[[Target, RawRequest, Caller], Awaitable[UpstreamResponse]]
 
-class ReplyFacts:
-    """Takes in a whole body, or the events of a stream. It needs no request, and accepts a reply of any shape."""
+
+async def send_in_span(send: Send, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
+    span = _open(target, protocol, names_model=True)
+    limit = next(filter(None, map(body.get, _REPLY_LIMITS)), None)
+    span.set({"gen_ai.request.max_tokens": as_count(limit), "gen_ai.request.stream": bool(body.get("stream"))})
+    return await _TracedResponse(span, _ReplyFacts(protocol)).watch(send(target, protocol, body, _under(span, caller)))
+
+
+async def pass_in_span(send: _PassThrough, target: Target, request: RawRequest, caller: Caller) -> UpstreamResponse:
+    """The reply may be audio or a file, so it is not read."""
+    if not tracing.current().is_recorded:
+        return await send(target, request, caller)
+    names_model = isinstance(request.body, dict | list)  # an account's request is not parsed
+    operation = request.path if names_model else request.path.partition("/")[0]  # the rest of such a path holds IDs
+    span = _open(target, operation, names_model=names_model)
+    return await _TracedResponse(span, facts=None).watch(send(target, request, _under(span, caller)))
+
+
+def _open(target: Target, endpoint: str, *, names_model: bool) -> Span:
+    operation = _OPERATIONS.get(endpoint, endpoint)
+    model = target.model if names_model else ""
+    span = tracing.current().child(f"{operation} {model}".strip(), is_call=True)
+    span.set(
+        {
+            "gen_ai.operation.name": operation,
+            "gen_ai.provider.name": _PROVIDERS.get(target.provider, target.provider),
+            "gen_ai.request.model": model,
+            "context_proxy.route": target.route.name,
+        }
+    )
+    if target.api_base:
+        with suppress(ValueError):  # the call itself reports a bad address
+            url = urlsplit(target.api_base)
+            span.set({"server.address": url.hostname, "server.port": url.port or (80 if url.scheme == "http" else 443)})
+    return span
+
+
+def _under(span: Span, caller: Caller) -> Caller:
+    """The caller's trace headers go on with this span as the parent. A caller that sent none has none added."""
+    changed = {name: value for name, value in span.headers().items() if name in caller.headers}
+    return caller._replace(headers={**caller.headers, **changed})
+
+
+class _ReplyFacts:
+    """What a reply says of itself: its ID, its model, why it ended and its usage. Nothing of its content is kept.
+
+    It takes in a whole body, or the events of a stream. It needs no request, and accepts a reply of any shape.
+    """
 
     def __init__(self, protocol: str) -> None:
         self.id: str | None = None
@@ -90,92 +152,13 @@ def _name(value: Any) -> str | None:
     return text if _NAME.fullmatch(text) else None
 
 
-Transport = TypeVar("Transport")
-Send = Callable[[Transport, Target, str, Object, Caller], Awaitable[UpstreamResponse]]
-
-# The conventions' names, where they differ from the proxy's and LiteLLM's.
-_OPERATIONS = {"messages": "chat", "responses": "chat", "completions": "text_completion"}
-_PROVIDERS = {
-    "azure": "azure.ai.openai",
-    "azure_ai": "azure.ai.inference",
-    "bedrock": "aws.bedrock",
-    "bedrock_converse": "aws.bedrock",
-    "cohere_chat": "cohere",
-    "gemini": "gcp.gemini",
-    "mistral": "mistral_ai",
-    "vertex_ai": "gcp.vertex_ai",
-    "watsonx": "ibm.watsonx.ai",
-    "xai": "x_ai",
-}
-_REPLY_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-
-
-def traced(send: Send[Transport]) -> Send[Transport]:
-    """Decorates a transport's method for sending a request."""
-
-    @wraps(send)
-    def send_in_span(
-        transport: Transport, target: Target, protocol: str, body: Object, caller: Caller
-    ) -> Awaitable[UpstreamResponse]:
-        if not tracing.current().is_recorded:
-            return send(transport, target, protocol, body, caller)
-        span = _open(target, protocol, names_model=True)
-        limit = next(filter(None, map(body.get, _REPLY_LIMITS)), None)
-        span.set({"gen_ai.request.max_tokens": as_count(limit), "gen_ai.request.stream": bool(body.get("stream"))})
-        sending = send(transport, target, protocol, body, _under(span, caller))
-        return _TracedResponse(span, ReplyFacts(protocol)).watch(sending)
-
-    return send_in_span
-
-
-def traced_passthrough(
-    send: Callable[[Caller], Awaitable[UpstreamResponse]],
-    target: Target,
-    caller: Caller,
-    *,
-    path: str,
-    names_model: bool,
-) -> Awaitable[UpstreamResponse]:
-    """The reply may be audio or a file, so it is not read."""
-    if not tracing.current().is_recorded:
-        return send(caller)
-    operation = path if names_model else path.partition("/")[0]  # the rest of an account's path holds IDs
-    span = _open(target, operation, names_model=names_model)
-    return _TracedResponse(span, facts=None).watch(send(_under(span, caller)))
-
-
-def _open(target: Target, endpoint: str, *, names_model: bool) -> Span:
-    operation = _OPERATIONS.get(endpoint, endpoint)
-    model = target.model if names_model else ""
-    span = tracing.current().child(f"{operation} {model}".strip(), is_call=True)
-    span.set(
-        {
-            "gen_ai.operation.name": operation,
-            "gen_ai.provider.name": _PROVIDERS.get(target.provider, target.provider),
-            "gen_ai.request.model": model,
-            "context_proxy.route": target.route.name,
-        }
-    )
-    if target.api_base:
-        with suppress(ValueError):  # the call itself reports a bad address
-            url = urlsplit(target.api_base)
-            span.set({"server.address": url.hostname, "server.port": url.port or (80 if url.scheme == "http" else 443)})
-    return span
-
-
-def _under(span: Span, caller: Caller) -> Caller:
-    """The caller's trace headers go on with this span as the parent. A caller that sent none has none added."""
-    changed = {name: value for name, value in span.headers().items() if name in caller.headers}
-    return caller._replace(headers={**caller.headers, **changed})
-
-
 class _TracedResponse:
     """Follows a call to its end. For a stream, it stands in for the response's `chunks`."""
 
     _response: UpstreamResponse
     _chunks: AsyncIterator[bytes]
 
-    def __init__(self, span: Span, facts: ReplyFacts | None) -> None:
+    def __init__(self, span: Span, facts: _ReplyFacts | None) -> None:
         self._span = span
         self._facts = facts
         self._reader = sse.Reader()
@@ -221,13 +204,13 @@ class _TracedResponse:
         if self._response.close:
             await self._response.close()
 
-    async def _read_whole(self, facts: ReplyFacts, body: bytes) -> None:
+    async def _read_whole(self, facts: _ReplyFacts, body: bytes) -> None:
         try:
             facts.read(as_object(await run_sized(lambda: jsonio.loads_loosely(body), json_bytes=len(body))))
         except ValueError:
             self._span.fail("upstream_invalid_reply")
 
-    def _read_chunk(self, facts: ReplyFacts, chunk: bytes) -> None:
+    def _read_chunk(self, facts: _ReplyFacts, chunk: bytes) -> None:
         if self._first_chunk_seconds is None:
             self._first_chunk_seconds = time.perf_counter() - self._started
         try:
@@ -239,7 +222,7 @@ class _TracedResponse:
         if facts.is_closed:
             self._end()
 
-    def _end_stream(self, facts: ReplyFacts | None) -> None:
+    def _end_stream(self, facts: _ReplyFacts | None) -> None:
         """Some servers close with no blank line, or no closing event. That is an end only if the model said so."""
         if facts and not facts.is_closed:
             if rest := self._reader.finish():
@@ -258,7 +241,7 @@ class _TracedResponse:
         self._span.end(error)
 
 
-def _attributes(facts: ReplyFacts) -> Attributes:
+def _attributes(facts: _ReplyFacts) -> Attributes:
     usage = facts.usage
     return {
         "gen_ai.response.id": facts.id,

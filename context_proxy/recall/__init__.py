@@ -7,16 +7,12 @@ serves questions and the recall tool, in a conversation and in its user's memory
 from collections.abc import Awaitable, Callable
 
 from context_proxy.concurrency.tasks import Background
-from context_proxy.providers import catalog
-from context_proxy.providers.call_policy import CallPolicy
-from context_proxy.providers.helper_model import ProviderTextModel
-from context_proxy.providers.learned import LearnedLimits
-from context_proxy.providers.routes import Providers
+from context_proxy.providers.helper_model import HelperModels
 from context_proxy.recall.day_search import Arrivals, DaySearch
 from context_proxy.recall.definitions import DefinitionSearch
-from context_proxy.recall.embeddings import Embedder, SemanticSearch
-from context_proxy.recall.key_search import NoteSearch, QueryWordSearch, QueryWriter
-from context_proxy.recall.notes import KeyClient, Notebook, NoteClient
+from context_proxy.recall.embeddings import SemanticSearch
+from context_proxy.recall.key_search import NoteSearch, QueryWordSearch
+from context_proxy.recall.notes import Notebook
 from context_proxy.recall.search import Retriever
 from context_proxy.recall.word_search import WordSearch
 from context_proxy.store.driver import Store
@@ -27,23 +23,20 @@ from context_proxy.telemetry.logs import Observer
 def build_retriever(
     store: Store,
     leases: Leases,
-    providers: Providers,
-    policy: CallPolicy,
-    learned_limits: LearnedLimits,
+    helpers: HelperModels,
     background: Background,
     observer: Observer,
     give_way: Callable[[], Awaitable[None]],
 ) -> Retriever:
     """`give_way` is awaited before each call for index notes."""
     arrivals = Arrivals(store, observer)
-    keys = KeyClient(ProviderTextModel(providers), providers, policy, observer, catalog.count)
-    notebook = Notebook(NoteClient(keys, learned_limits, give_way), arrivals, leases, background, observer)
+    notebook = Notebook(helpers, give_way, arrivals, leases, background, observer)
     sources = [
         words := WordSearch(),
         DefinitionSearch(words),
         DaySearch(arrivals),
         notes := NoteSearch(notebook),
-        QueryWordSearch(QueryWriter(keys, background, observer), words, notes),
-        SemanticSearch(Embedder(providers, observer), providers, policy, store, background, observer),
+        QueryWordSearch(words, notes, helpers, background, observer),
+        SemanticSearch(helpers, store, background, observer),
     ]
     return Retriever(sources, arrivals)

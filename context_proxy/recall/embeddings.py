@@ -13,12 +13,16 @@ from itertools import islice
 from typing import Any
 
 from context_proxy.concurrency.tasks import Background, run_sized
-from context_proxy.errors import ProxyError, StoreError
+from context_proxy.errors import ProxyError
 from context_proxy.history.message import Message, MessageReader, Path, starts_with, total_tokens
-from context_proxy.providers import helper_model
-from context_proxy.providers.call_policy import CallPolicy, Claim, Lane, RestingError
-from context_proxy.providers.helper_model import ModelDownError, failure_of
-from context_proxy.providers.routes import Providers
+from context_proxy.providers.helper_model import (
+    HelperModel,
+    HelperModels,
+    ModelDownError,
+    Purpose,
+    RestingError,
+    failure_of,
+)
 from context_proxy.recall.passages import PassageIndex, PassageText, masked_texts, read_passages
 from context_proxy.recall.rank import Ranking
 from context_proxy.recall.search import CAUGHT_UP_AT_ONCE, MemoryCorpus, PastConversation, Pasts, RecallQuery, Source
@@ -26,101 +30,24 @@ from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.driver import Store
 from context_proxy.store.recall import Vector, add_vectors, read_vectors
 from context_proxy.telemetry import tracing
-from context_proxy.telemetry.logs import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer, store_optional
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import as_count, as_object, as_objects
 
-# Calls to an embedding route.
-#
-# A server refuses a whole batch for one input, and seldom says which. So a refused batch is halved until that input is
-# alone. It is then tried shorter, and at last given up.
-
+_EMBEDDINGS = Purpose(
+    DegradedMode.EMBEDDING,
+    warning="{problem}. Recall is lexical meanwhile.",
+    remedy="recall.embedding_route to a route with an API key that is accepted",
+)
 _LONGEST_TEXT = 1600  # characters; small embedding servers refuse more than 512 tokens
 _SHORTEST_TEXT = 200  # characters; if this much is refused, it is not for its length
 _QUESTION_SECONDS = 2
 _BATCH_SECONDS = 60
 _HARMLESS_TEXT = "hello"
-
-# What a call, or the use of its result, may raise.
-EMBEDDING_FAILURES = (ModelDownError, ProxyError, ValueError)
-
-
-class _RefusedError(ValueError):
-    """It may be one of the texts that is at fault."""
-
-
-class Embedder:
-    def __init__(self, providers: Providers, observer: Observer) -> None:
-        self._providers = providers
-        self._observer = observer
-
-    async def embed_question(self, lane: Lane, question: str) -> Any:
-        """None if it is refused."""
-        async with lane.call(_QUESTION_SECONDS, is_urgent=True):
-            (embedding,) = await self._embed(lane, [question])
-        return embedding
-
-    async def embed_passages(self, lane: Lane, texts: list[str]) -> list[Any]:
-        """One embedding for each text, in order, or None for a text that is refused."""
-        async with lane.slots.hold(Claim(lane.caller.tenant)), lane.call(_BATCH_SECONDS):
-            return await self._embed(lane, texts)
-
-    async def _embed(self, lane: Lane, texts: list[str]) -> list[Any]:
-        texts = [text[:_LONGEST_TEXT] for text in texts]
-        try:
-            return await self._call(lane, texts)
-        except _RefusedError:
-            await self._call(lane, [_HARMLESS_TEXT])  # if this fails too, the route is at fault
-        return await self._in_parts(lane, texts)
-
-    async def _in_parts(self, lane: Lane, refused: list[str]) -> list[Any]:
-        if len(refused) > 1:
-            parts = [refused[: len(refused) // 2], refused[len(refused) // 2 :]]
-        elif len(refused[0]) > _SHORTEST_TEXT:
-            parts = [[refused[0][: len(refused[0]) // 2]]]
-        else:
-            await self._call(lane, [_HARMLESS_TEXT])  # it may have gone down meanwhile
-            problem = "it refused a text, which recall will find by its words alone."
-            self._observer.degraded(DegradedMode.EMBEDDING, lane.target.route.name, problem)
-            return [None]
-        embeddings = []
-        for part in parts:
-            try:
-                embeddings += await self._call(lane, part)
-            except _RefusedError:
-                embeddings += await self._in_parts(lane, part)
-        return embeddings
-
-    async def _call(self, lane: Lane, texts: list[str]) -> list[Any]:
-        # Servers refuse an empty input, and one with a lone surrogate.
-        inputs = [text.encode("utf-8", "replace").decode().strip() or "-" for text in texts]
-        response = await helper_model.send(self._providers, lane.target, "embeddings", {"input": inputs}, lane.caller)
-        if response.status != 200:
-            failure = failure_of(response)
-            # llama.cpp and Ollama answer 500 to an input that is too long.
-            if isinstance(failure, ModelDownError) and (failure.status != 500 or failure.retry_after):
-                raise failure
-            raise _RefusedError(str(failure))
-        body = await run_sized(lambda: jsonio.loads(response.body), json_bytes=len(response.body))
-        rows = as_objects(as_object(body).get("data"))
-        if len(rows) != len(texts) or not all(isinstance(row.get("embedding"), list) for row in rows):
-            raise ValueError("its reply does not hold one embedding for each text")
-        if not all(any(row["embedding"]) for row in rows):  # as a model gives for a text with no word that it knows
-            raise _RefusedError("an embedding is empty or zero")
-        lane.health.backoff.succeed()
-        rows.sort(key=lambda row: as_count(row.get("index")) or 0)
-        return [row["embedding"] for row in rows]
-
-    def report_failure(self, lane: Lane, error: Exception) -> None:
-        if not isinstance(error, RestingError):
-            lane.health.backoff.fail()
-            problem = f"{str(error).rstrip('.')}. Recall is lexical meanwhile."
-            self._observer.degraded(DegradedMode.EMBEDDING, lane.target.route.name, problem)
-
-
 _BATCH = 32
 _MOST_EMBEDDED_MESSAGES = 10_000  # of a memory; docs/memory.md states it
 _REFUSED = b""  # stored in the place of a vector, so that the passage is not sent again
+_FAILURES = (ModelDownError, ProxyError, ValueError)  # what a call, or the use of its result, may raise
 
 _Packed = Mapping[tuple[bytes, int], bytes]  # by a passage's message and start
 
@@ -200,18 +127,8 @@ class _MemoryByModel:
 class SemanticSearch(Source):
     setting = "embedding_route"
 
-    def __init__(
-        self,
-        embedder: Embedder,
-        providers: Providers,
-        policy: CallPolicy,
-        store: Store,
-        background: Background,
-        observer: Observer,
-    ) -> None:
-        self._providers = providers
-        self._policy = policy
-        self._embedder = embedder
+    def __init__(self, helpers: HelperModels, store: Store, background: Background, observer: Observer) -> None:
+        self._helpers = helpers
         self._store = store
         self._background = background
         self._observer = observer
@@ -221,31 +138,31 @@ class SemanticSearch(Source):
         return query.may_call_models
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
-        route = self.route_of(query)
-        if route is None:
+        model = self._model_of(query)
+        if model is None:
             return []
         if query.memory:
-            return await self.rank(query, await self._of_memory(query.memory, query, route.target.model), route)
-        vectors = self._vectors_of(query, route)
+            return await self._rank(query, await self._of_memory(query.memory, query, model.target.model), model)
+        vectors = self._vectors_of(query, model)
         missing = vectors.missing(query.path)
         if missing and missing[0].index < query.checkpoint.hidden_end:
             try:
                 # Run to its end even if the client leaves, since a thread may be writing to the index.
-                await self._background.finish(self._load(query, route))
+                await self._background.finish(self._load(query, model))
             except ValueError as error:
-                self._embedder.report_failure(route, error)
+                _report(model, error)
                 return []
-        return await self.rank(query, vectors, route)
+        return await self._rank(query, vectors, model)
 
-    async def _of_memory(self, memory: MemoryCorpus, query: RecallQuery, model: str) -> PassageVectors:
+    async def _of_memory(self, memory: MemoryCorpus, query: RecallQuery, model_name: str) -> PassageVectors:
         """Vectors are stored some time after their turn, so the latest conversations that lacked any are read again."""
-        vectors = memory.state(_MemoryByModel).vectors[model]
+        vectors = memory.state(_MemoryByModel).vectors[model_name]
 
         async def update(pasts: Pasts) -> None:
             again = set(islice(reversed(vectors.incomplete), CAUGHT_UP_AT_ONCE))
             for past in reversed(_latest(pasts, _MOST_EMBEDDED_MESSAGES)):
                 if vectors.asked_for.get(past.uid) is not past or past.uid in again:
-                    await self.load(vectors.index, past.uid, past.messages, past.reader, model)
+                    await self._read_stored(vectors.index, past.uid, past.messages, past.reader, model_name)
                     vectors.asked_for[past.uid] = past
                     vectors.incomplete.pop(past.uid, None)
                     if not vectors.index.passages.has(past.messages[-1]):
@@ -256,86 +173,82 @@ class SemanticSearch(Source):
         memory.catch_up([vectors.asked_for[uid] for uid in latest], query, self.index_ahead)
         return vectors.index
 
-    def route_of(self, scope: RecallQuery) -> Lane | None:
-        """None if there is none, or while it rests after a failure."""
-        name = scope.settings.embedding_route
-        if not name:
-            return None
-        lane = self._policy.lane(DegradedMode.EMBEDDING, self._providers.resolve(name), scope.caller)
-        return None if lane.is_resting else lane
+    def _model_of(self, query: RecallQuery) -> HelperModel | None:
+        return self._helpers.available(_EMBEDDINGS, query.settings.embedding_route, query.caller)
 
-    async def rank(self, query: RecallQuery, vectors: PassageVectors, route: Lane) -> list[Ranking]:
+    async def _rank(self, query: RecallQuery, vectors: PassageVectors, model: HelperModel) -> list[Ranking]:
         """Searches whatever is embedded so far."""
         if not vectors.passages or not query.question.strip():
             return []
         try:
-            question = await self._embedded_question(query, route)
+            question = await self._embedded_question(query, model)
             if question is None:
                 return []
             async with vectors.lock:
                 rows = await run_sized(lambda: vectors.engine.search(question), json_bytes=vectors.engine.size // 8)
-        except EMBEDDING_FAILURES as error:
-            self._embedder.report_failure(route, error)
+        except _FAILURES as error:
+            _report(model, error)
             return []
         hits = vectors.passages.hidden_hits(rows, query.corpus)
         return [Ranking("meaning", hits, match=vectors.engine.match(max(hits.values(), default=0)))]
 
-    async def _embedded_question(self, query: RecallQuery, route: Lane) -> bytes | None:
-        own, question = self._vectors_of(query, route), query.masked_question
+    async def _embedded_question(self, query: RecallQuery, model: HelperModel) -> bytes | None:
+        own, question = self._vectors_of(query, model), query.masked_question
         if own.question and own.question[0] == question:
             return own.question[1]
-        embedding = await self._embedder.embed_question(route, question)
+        async with model.timed(_QUESTION_SECONDS, is_urgent=True):
+            (embedding,) = await _embed(model, [question])
         if embedding is None:
             return None
         own.question = question, own.engine.pack(embedding)
         return own.question[1]
 
-    def index_ahead(self, scope: RecallQuery) -> None:
+    def index_ahead(self, query: RecallQuery) -> None:
         """Start embedding the messages of a path that have no vectors yet."""
-        if scope.memory:
+        if query.memory:
             return  # its search catches up
-        route = self.route_of(scope)
-        if route is None:
+        model = self._model_of(query)
+        if model is None:
             return
-        vectors = self._vectors_of(scope, route)
+        vectors = self._vectors_of(query, model)
         if not vectors.is_embedding:
             vectors.is_embedding = True
-            self._background.start(self._catch_up(scope, route))
+            self._background.start(self._catch_up(query, model))
 
-    def _vectors_of(self, scope: RecallQuery, route: Lane) -> PassageVectors:
-        return self._indexes[scope.conversation][route.target.model]
+    def _vectors_of(self, query: RecallQuery, model: HelperModel) -> PassageVectors:
+        return self._indexes[query.conversation][model.target.model]
 
-    async def _catch_up(self, scope: RecallQuery, route: Lane) -> None:
-        vectors = self._vectors_of(scope, route)
+    async def _catch_up(self, query: RecallQuery, model: HelperModel) -> None:
+        vectors = self._vectors_of(query, model)
         try:
-            await self._load(scope, route)
-            missing = vectors.missing(scope.path)
+            await self._load(query, model)
+            missing = vectors.missing(query.path)
             for start in range(0, len(missing), _BATCH):
-                if scope.conversation.deleted:
+                if query.conversation.deleted:
                     return
-                with tracing.span("embed_passages", conversation=scope.conversation.key.name):
-                    await self._embed(missing[start : start + _BATCH], scope, route)
-        except EMBEDDING_FAILURES as error:
-            self._embedder.report_failure(route, error)
+                with tracing.span("embed_passages", conversation=query.conversation.key.name):
+                    await self._embed_messages(missing[start : start + _BATCH], query, model)
+        except _FAILURES as error:
+            _report(model, error)
         finally:
             vectors.is_embedding = False
 
-    async def _load(self, scope: RecallQuery, route: Lane) -> None:
-        vectors, uid = self._vectors_of(scope, route), scope.conversation.snapshot.state.uid
-        if uid is not None and await self.load(vectors, uid, scope.path, scope.reader, route.target.model):
-            self._indexes.measure(scope.conversation)
+    async def _load(self, query: RecallQuery, model: HelperModel) -> None:
+        vectors, uid = self._vectors_of(query, model), query.conversation.snapshot.state.uid
+        if uid is not None and await self._read_stored(vectors, uid, query.path, query.reader, model.target.model):
+            self._indexes.measure(query.conversation)
 
-    async def load(self, vectors: PassageVectors, uid: int, path: Path, reader: MessageReader, model: str) -> bool:
+    async def _read_stored(
+        self, vectors: PassageVectors, uid: int, path: Path, reader: MessageReader, model_name: str
+    ) -> bool:
         """Read the stored vectors of the messages that are not in memory, and say whether there were any."""
         async with vectors.lock:
             missing = vectors.missing(path)
             if not missing:
                 return False
-            try:
-                stored = await read_vectors(self._store, uid, model, [message.id for message in missing])
-            except StoreError as error:
-                self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Stored embeddings cannot be read.")
-                return False
+            stored: Sequence[Vector] = ()
+            with store_optional(self._observer, "Stored embeddings cannot be read."):
+                stored = await read_vectors(self._store, uid, model_name, [message.id for message in missing])
             if stored:
                 await run_sized(
                     lambda: vectors.add(missing, read_passages(missing, reader), _packed(stored)),
@@ -343,31 +256,30 @@ class SemanticSearch(Source):
                 )
             return bool(stored)
 
-    async def _embed(self, messages: Path, scope: RecallQuery, route: Lane) -> None:
-        conversation, reader, vectors = scope.conversation, scope.reader, self._vectors_of(scope, route)
+    async def _embed_messages(self, messages: Path, query: RecallQuery, model: HelperModel) -> None:
+        conversation, reader, vectors = query.conversation, query.reader, self._vectors_of(query, model)
         passages = await run_sized(lambda: read_passages(messages, reader), indexed_tokens=total_tokens(messages))
         texts = await run_sized(lambda: masked_texts(passages, reader), indexed_tokens=total_tokens(messages))
         made: list[Vector] = []
         for start in range(0, len(passages), _BATCH):
             batch = slice(start, start + _BATCH)
-            embeddings = await self._embedder.embed_passages(route, texts[batch])
+            async with model.slot(), model.timed(_BATCH_SECONDS):
+                embeddings = await _embed(model, texts[batch])
             made += [
                 Vector(found.message.id, found.passage.start, vectors.engine.pack(embedding) if embedding else _REFUSED)
                 for found, embedding in zip(passages[batch], embeddings, strict=True)
             ]
-        await self._save(conversation, route.target.model, made)
+        await self._save(conversation, model.target.model, made)
         async with vectors.lock:
             vectors.add(messages, passages, _packed(made))
         self._indexes.measure(conversation)
 
-    async def _save(self, conversation: CachedConversation, model: str, made: list[Vector]) -> None:
+    async def _save(self, conversation: CachedConversation, model_name: str, made: list[Vector]) -> None:
         uid = conversation.snapshot.state.uid
         if uid is None or not made:
             return
-        try:
-            await add_vectors(self._store, uid, model, made)
-        except StoreError as error:
-            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} Embeddings are kept in memory alone.")
+        with store_optional(self._observer, "Embeddings are kept in memory alone."):
+            await add_vectors(self._store, uid, model_name, made)
 
 
 def _latest(pasts: Pasts, messages: int) -> list[PastConversation]:
@@ -387,3 +299,69 @@ def _key_of(found: PassageText) -> tuple[bytes, int]:
 
 def _packed(vectors: Sequence[Vector]) -> _Packed:
     return {(vector.message, vector.start): vector.data for vector in vectors}
+
+
+# Calls to the embedding model.
+
+
+class _RefusedError(ValueError):
+    """It may be one of the texts that is at fault."""
+
+
+async def _embed(model: HelperModel, texts: list[str]) -> list[Any]:
+    """One embedding for each text, in order, or None for a text that is refused.
+
+    A server refuses a whole batch for one input, and seldom says which. So a refused batch is halved until that input
+    is alone. It is then tried shorter, and at last given up.
+    """
+    texts = [text[:_LONGEST_TEXT] for text in texts]
+    try:
+        return await _call(model, texts)
+    except _RefusedError:
+        await _call(model, [_HARMLESS_TEXT])  # if this fails too, the route is at fault
+    return await _in_parts(model, texts)
+
+
+async def _in_parts(model: HelperModel, refused: list[str]) -> list[Any]:
+    if len(refused) > 1:
+        parts = [refused[: len(refused) // 2], refused[len(refused) // 2 :]]
+    elif len(refused[0]) > _SHORTEST_TEXT:
+        parts = [[refused[0][: len(refused[0]) // 2]]]
+    else:
+        await _call(model, [_HARMLESS_TEXT])  # it may have gone down meanwhile
+        model.warn("it refused a text, which recall will find by its words alone.")
+        return [None]
+    embeddings = []
+    for part in parts:
+        try:
+            embeddings += await _call(model, part)
+        except _RefusedError:
+            embeddings += await _in_parts(model, part)
+    return embeddings
+
+
+async def _call(model: HelperModel, texts: list[str]) -> list[Any]:
+    # Servers refuse an empty input, and one with a lone surrogate.
+    inputs = [text.encode("utf-8", "replace").decode().strip() or "-" for text in texts]
+    response = await model.send("embeddings", {"input": inputs})
+    if response.status != 200:
+        failure = failure_of(response)
+        # llama.cpp and Ollama answer 500 to an input that is too long.
+        if isinstance(failure, ModelDownError) and (failure.status != 500 or failure.retry_after):
+            raise failure
+        raise _RefusedError(str(failure))
+    body = await run_sized(lambda: jsonio.loads(response.body), json_bytes=len(response.body))
+    rows = as_objects(as_object(body).get("data"))
+    if len(rows) != len(texts) or not all(isinstance(row.get("embedding"), list) for row in rows):
+        raise ValueError("its reply does not hold one embedding for each text")
+    if not all(any(row["embedding"]) for row in rows):  # as a model gives for a text with no word that it knows
+        raise _RefusedError("an embedding is empty or zero")
+    model.judge(is_good=True)
+    rows.sort(key=lambda row: as_count(row.get("index")) or 0)
+    return [row["embedding"] for row in rows]
+
+
+def _report(model: HelperModel, error: Exception) -> None:
+    if not isinstance(error, RestingError):
+        model.judge(is_good=False)
+        model.report(error)

@@ -1,7 +1,12 @@
-"""What a model is asked for index notes and for query words.
+"""What a model is asked for index notes and for query words, and how its replies are read.
 
 Each prompt is a short chat: the instructions and worked examples, then the real input in the last message. A small
 model follows an example better than a rule, and a provider can cache everything before the last message.
+
+Small models keep to a format loosely, so markup, JSON and chatter around the answer are all read past. But a wrong key
+pushes a right passage out of the prompt, so a line counts only if it has the shape of a key: a note must cite a message
+of its prompt, and query words must be a list and not a sentence. A reply without one such line is nonsense, unless it
+says that there is nothing to write.
 """
 
 import re
@@ -93,62 +98,10 @@ _QUERY_EXAMPLES = (
 )
 
 # For telling a reply that only repeats an example.
-EXAMPLE_NOTES = frozenset(
+_EXAMPLE_NOTES = frozenset(
     line.partition(": ")[2] for example in _NOTES_EXAMPLES for line in example.reply.splitlines() if ": " in line
 )
-EXAMPLE_WORDS = frozenset(words.replace(",", "") for _, _, words in _QUERY_EXAMPLES)
-
-
-def notes_prompt(entries: Sequence[Entry], *, date: str = "") -> list[Object]:
-    """`date` is when the messages were written, so that a note can turn "yesterday" into a date."""
-    examples = [(_listing(example.entries, example.date), example.reply) for example in _NOTES_EXAMPLES]
-    return _chat(_NOTES_INSTRUCTIONS, examples, _listing(entries, date))
-
-
-def query_prompt(question: str, turn_before: str) -> list[Object]:
-    examples = [(_quoted_question(asked, before), words) for asked, before, words in _QUERY_EXAMPLES]
-    return _chat(_QUERY_INSTRUCTIONS, examples, _quoted_question(question, turn_before))
-
-
-def _chat(instructions: str, examples: Sequence[tuple[str, str]], request: str) -> list[Object]:
-    """There is no system message, since some chat templates refuse one."""
-    messages = []
-    for asked, answered in examples:
-        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-    messages.append({"role": "user", "content": request})
-    messages[0]["content"] = f"{instructions}\n\n{messages[0]['content']}"
-    return messages
-
-
-def _listing(entries: Sequence[Entry], date: str) -> str:
-    heading = f"Write notes on these messages of {_one_line(date)}:" if date else "Write notes on these messages:"
-    return "\n".join([heading, *map(_entry, entries)])
-
-
-def _entry(entry: Entry) -> str:
-    """Every line after the first is marked as a quotation, so that no text can pass for another entry."""
-    text = "\n> ".join(line for line in entry.text.splitlines() if line.strip())
-    return f"#{entry.number} {_one_line(entry.speaker)}: {text}"
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())
-
-
-def _quoted_question(question: str, turn_before: str) -> str:
-    question = clip(question, _QUESTION_CHARACTERS)
-    turn_before = clip(turn_before, _TURN_BEFORE_CHARACTERS)
-    fence = fence_for(f"{turn_before}\n{question}")
-    context = f"Said before:\n{fence}\n{turn_before}\n{fence}\n" if turn_before else ""
-    return f"{context}Question:\n{fence}\n{question}\n{fence}\nSearch words:"
-
-
-# Reading index notes and query words out of a model's reply.
-#
-# Small models keep to a format loosely, so markup, JSON and chatter around the answer are all read past. But a wrong
-# key pushes a right passage out of the prompt, so a line counts only if it has the shape of a key: a note must cite a
-# message of its prompt, and query words must be a list and not a sentence. A reply without one such line is nonsense,
-# unless it says that there is nothing to write.
+_EXAMPLE_WORDS = frozenset(words.replace(",", "") for _, _, words in _QUERY_EXAMPLES)
 
 # Each bound is well past what the prompts ask for, and stops only a model that runs on.
 MOST_NOTE_CHARACTERS = 300
@@ -207,6 +160,50 @@ _GRAMMAR_WORDS = frozenset(
 _PROSE_SHARE = 0.3  # grammar words are over a third of most English sentences, and rare in a list of phrases
 
 
+def notes_prompt(entries: Sequence[Entry], *, date: str = "") -> list[Object]:
+    """`date` is when the messages were written, so that a note can turn "yesterday" into a date."""
+    examples = [(_listing(example.entries, example.date), example.reply) for example in _NOTES_EXAMPLES]
+    return _chat(_NOTES_INSTRUCTIONS, examples, _listing(entries, date))
+
+
+def query_prompt(question: str, turn_before: str) -> list[Object]:
+    examples = [(_quoted_question(asked, before), words) for asked, before, words in _QUERY_EXAMPLES]
+    return _chat(_QUERY_INSTRUCTIONS, examples, _quoted_question(question, turn_before))
+
+
+def _chat(instructions: str, examples: Sequence[tuple[str, str]], request: str) -> list[Object]:
+    """There is no system message, since some chat templates refuse one."""
+    messages = []
+    for asked, answered in examples:
+        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+    messages.append({"role": "user", "content": request})
+    messages[0]["content"] = f"{instructions}\n\n{messages[0]['content']}"
+    return messages
+
+
+def _listing(entries: Sequence[Entry], date: str) -> str:
+    heading = f"Write notes on these messages of {_one_line(date)}:" if date else "Write notes on these messages:"
+    return "\n".join([heading, *map(_entry, entries)])
+
+
+def _entry(entry: Entry) -> str:
+    """Every line after the first is marked as a quotation, so that no text can pass for another entry."""
+    text = "\n> ".join(line for line in entry.text.splitlines() if line.strip())
+    return f"#{entry.number} {_one_line(entry.speaker)}: {text}"
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _quoted_question(question: str, turn_before: str) -> str:
+    question = clip(question, _QUESTION_CHARACTERS)
+    turn_before = clip(turn_before, _TURN_BEFORE_CHARACTERS)
+    fence = fence_for(f"{turn_before}\n{question}")
+    context = f"Said before:\n{fence}\n{turn_before}\n{fence}\n" if turn_before else ""
+    return f"{context}Question:\n{fence}\n{question}\n{fence}\nSearch words:"
+
+
 def read_notes(reply: str, entries: Sequence[Entry]) -> list[tuple[str, tuple[int, ...]]] | None:
     """Each note with the numbers that it cites. None if the reply is not notes; empty if it says there are none."""
     lines = _lines(reply)
@@ -242,7 +239,7 @@ def _is_echo(line: str, note: str, entry: Entry) -> bool:
     """Whether the line is from the prompt's example, or repeats or continues its entries."""
     text = " ".join(entry.text.split())
     return (
-        note in EXAMPLE_NOTES
+        note in _EXAMPLE_NOTES
         or note in (text, f"{entry.speaker}: {text}")
         or line.startswith(f"#{entry.number} {entry.speaker}:")
     )
@@ -271,7 +268,7 @@ def read_query_words(reply: str) -> tuple[str, ...] | None:
         if not _is_prose(listed):
             for word in _words(listed):
                 words.setdefault(word.casefold(), word)
-    if not words or " ".join(words) in EXAMPLE_WORDS:
+    if not words or " ".join(words) in _EXAMPLE_WORDS:
         return None
     return tuple(words.values())[:MOST_WORDS]
 

@@ -7,107 +7,30 @@ from contextlib import asynccontextmanager
 from cachetools import LRUCache
 
 from context_proxy.concurrency.tasks import Background, run_sized
-from context_proxy.errors import StoreError
 from context_proxy.history.conversation import Note, Spend
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Passage
-from context_proxy.providers.call_policy import Lane, RestingError
-from context_proxy.providers.helper_model import CompletionError
+from context_proxy.providers.helper_model import BadReplyError, Completion, HelperModel, HelperModels, Purpose
 from context_proxy.recall.key_prompts import query_prompt, read_query_words
-from context_proxy.recall.notes import KeyClient, Notebook
+from context_proxy.recall.notes import Notebook
 from context_proxy.recall.passages import Corpus, Scores, closest_passage, may_be_split
 from context_proxy.recall.rank import Ranking
 from context_proxy.recall.search import CAUGHT_UP_AT_ONCE, MemoryIndex, Pasts, RecallQuery, Source
 from context_proxy.recall.word_search import WordIndex, WordSearch
 from context_proxy.recall.words import Keywords, keywords_of
 from context_proxy.store.cache import PerConversation
-from context_proxy.telemetry import tracing
-from context_proxy.telemetry.logs import DegradedMode, Observer
+from context_proxy.telemetry.logs import DegradedMode, Observer, store_optional
 from context_proxy.text.jsonio import Object
 
-# Asks a model for the words that the answer to a question might use.
-#
-# The call is a task of its own, kept under the question's text. So it can start before the search needs it, and a
-# retry, a fallback or a further tool round gets the same words, or the same failure, without another call.
-
-SECONDS = 2.0
+_QUERY_WORDS = Purpose(
+    DegradedMode.QUERY_WORDS,
+    warning="{problem}. Recall goes on without it.",
+    remedy="recall.query_route to a route with an API key that is accepted",
+)
+_SECONDS = 2.0
 _REPLY_TOKENS = 120  # a dozen words, in a script that takes several tokens a word
 _RECENT_QUESTIONS = 8
 _QUESTION_BYTES = 2000  # memory
-
-Words = tuple[str, ...]
-
-
-class _Recent:
-    def __init__(self) -> None:
-        self.calls: LRUCache[int, asyncio.Task[Words]] = LRUCache(_RECENT_QUESTIONS)
-
-    @property
-    def memory_bytes(self) -> int:
-        return _QUESTION_BYTES * len(self.calls)
-
-
-class QueryWriter:
-    def __init__(self, client: KeyClient, background: Background, observer: Observer) -> None:
-        self._client = client
-        self._background = background
-        self._observer = observer
-        self._recent = PerConversation(_Recent)
-
-    async def words(self, query: RecallQuery) -> Words:
-        """Empty after any failure, and wherever the model is not to be asked."""
-        call = self.start(query)
-        # The call outlives a client that leaves, since its retry will want the words.
-        return await asyncio.shield(call) if call else ()
-
-    def start(self, query: RecallQuery) -> asyncio.Task[Words] | None:
-        """The call for this question, which may have ended already. None if there is to be none."""
-        name = query.settings.query_route
-        # A model that calls the recall tool chooses its own words.
-        if name is None or query.text is not None or not (query.memory or query.checkpoint.cut):
-            return None
-        question, turn_before = query.masked_question, query.turn_before()
-        calls = self._recent[query.conversation].calls
-        key = hash((name, question, turn_before))
-        if key not in calls and query.may_call_models and query.keywords.words:
-            route = self._client.route(name, query.caller, DegradedMode.QUERY_WORDS)
-            if route:
-                prompt = query_prompt(question, turn_before)
-                calls[key] = self._background.start(self._write(query, route, prompt))
-                self._recent.measure(query.conversation)
-        return calls.get(key)
-
-    async def _write(self, query: RecallQuery, route: Lane, prompt: list[Object]) -> Words:
-        try:
-            async with route.call(SECONDS, is_urgent=True):
-                with tracing.span("query_words"):
-                    completion, spend = await self._client.ask(route, prompt, max_tokens=_REPLY_TOKENS)
-        except RestingError:
-            return ()
-        except CompletionError as error:
-            self._client.report(route, str(error))
-            return ()
-
-        self._background.start(self._charge(query, spend))
-        words = None if completion.refused else read_query_words(completion.text)
-        if completion.cut_off and not words:
-            return self._fail(route, "its reply was cut off before any word")
-        if words is None:
-            return self._fail(route, "its reply was not a list of words")
-        route.health.backoff.succeed()
-        return words
-
-    def _fail(self, route: Lane, problem: str) -> Words:
-        route.health.backoff.fail()
-        self._client.report(route, problem)
-        return ()
-
-    async def _charge(self, query: RecallQuery, spend: Spend) -> None:
-        try:
-            await query.conversation.add_notes((), spend, query.route)
-        except StoreError as error:
-            self._observer.degraded(DegradedMode.STORE, "", f"{error.message} A call for query words is not charged.")
-
 
 _CITED_FAVOUR = 1.5  # a message that any note cites holds a fact, and not only small talk
 # At full weight, right words found a point or two more on LoCoMo, but wrong ones lost four. At half, they lose nothing.
@@ -116,63 +39,7 @@ _MOST_LONG_MESSAGES = 24  # read in one search, to find which of their passages 
 _NOTE_TOKENS = 25
 _NOTE_BYTES = 50  # memory, apart from the index and the note itself
 
-
-class NoteIndex:
-    """The notes that hold on a conversation's latest path, or in a user's conversations. Hold the lock to use it."""
-
-    def __init__(self, assumed_rows: int = 0) -> None:
-        self.lock = asyncio.Lock()
-        self._assumed_rows = assumed_rows
-        self.clear()
-
-    @property
-    def memory_bytes(self) -> int:
-        return self.words.memory_bytes + _NOTE_BYTES * len(self.rows)
-
-    def clear(self) -> None:
-        self.words = WordIndex(self._assumed_rows)
-        self.rows: list[Note] = []
-        self.cited: set[int] = set()
-        self.made_from: Sequence[Note] = ()
-
-    async def update(self, notes: Sequence[Note]) -> None:
-        if not set(notes).issuperset(self.rows):
-            self.clear()  # an edit has ended some, and the index can only be added to
-        indexed = set(self.rows)
-        await self.add([note for note in notes if note not in indexed])
-        self.made_from = notes
-
-    async def add(self, notes: Sequence[Note]) -> None:
-        words = self.words
-        try:
-            await run_sized(lambda: words.add([note.text for note in notes]), indexed_tokens=_NOTE_TOKENS * len(notes))
-        except BaseException:
-            self.clear()  # the client left, and the thread may still be writing to the old index
-            raise
-        self.rows += notes
-        self.cited.update(*(note.messages for note in notes))
-
-
-class _MemoryNotes(MemoryIndex):
-    def __init__(self) -> None:
-        super().__init__()
-        self.index = NoteIndex(self.ASSUMED_ROWS)
-
-    @property
-    def memory_bytes(self) -> int:
-        return self.index.memory_bytes
-
-    async def update(self, pasts: Pasts, corpus: Corpus) -> None:
-        changed = self.changed(pasts)
-        before = {note for past in changed if past.uid in self.made_from for note in self.made_from[past.uid].notes}
-        notes = [note for past in changed for note in past.notes]
-        if before.difference(notes):  # an edit has ended some
-            self.index.clear()
-            self.made_from = {}
-            before, notes = set(), [note for past in self.changed(pasts) for note in past.notes]
-        new = [note for note in notes if note not in before]
-        if new:
-            await self.index.add(new)
+Words = tuple[str, ...]
 
 
 class NoteSearch(Source):
@@ -180,10 +47,10 @@ class NoteSearch(Source):
 
     def __init__(self, notebook: Notebook) -> None:
         self._notebook = notebook
-        self._indexes = PerConversation(NoteIndex)
+        self._indexes = PerConversation(_NoteIndex)
 
     @asynccontextmanager
-    async def _open(self, query: RecallQuery) -> AsyncIterator[NoteIndex]:
+    async def _open(self, query: RecallQuery) -> AsyncIterator["_NoteIndex"]:
         """The index, locked and up to date."""
         if query.memory:
             async with query.memory.open(_MemoryNotes) as of_user:
@@ -224,18 +91,33 @@ class NoteSearch(Source):
 
 
 class QueryWordSearch(Source):
+    """Asks a model for the words that the answer to a question might use, and searches with those.
+
+    The call is a task of its own, kept under the question's text. So it can start before the search needs it, and a
+    retry, a fallback or a further tool round gets the same words, or the same failure, without another call.
+    """
+
     setting = "query_route"
 
-    def __init__(self, writer: QueryWriter, lexical: WordSearch, notes: NoteSearch) -> None:
-        self._writer = writer
+    def __init__(
+        self, lexical: WordSearch, notes: NoteSearch, helpers: HelperModels, background: Background, observer: Observer
+    ) -> None:
         self._lexical = lexical
         self._notes = notes
+        self._helpers = helpers
+        self._background = background
+        self._observer = observer
+        self._recent = PerConversation(_RecentCalls)
 
     def start(self, query: RecallQuery) -> None:
-        self._writer.start(query)
+        self._call_for(query)
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
-        written = keywords_of(" ".join(await self._writer.words(query)))
+        call = self._call_for(query)
+        if call is None:
+            return []
+        # The call outlives a client that leaves, since its retry will want the words.
+        written = keywords_of(" ".join(await asyncio.shield(call)))
         own = {keyword.term for keyword in query.keywords.words}
         words = [keyword for keyword in written.words if keyword.term not in own]
         if not words:
@@ -245,6 +127,111 @@ class QueryWordSearch(Source):
         if query.settings.notes_route:
             rankings.append(await self._notes.ranking(keywords, query))
         return [replace(ranking, weight=_QUERY_WORDS_WEIGHT, favoured=frozenset()) for ranking in rankings]
+
+    def _call_for(self, query: RecallQuery) -> asyncio.Task[Words] | None:
+        """The call for this question, which may have ended already. None if there is to be none."""
+        name = query.settings.query_route
+        # A model that calls the recall tool chooses its own words.
+        if name is None or query.text is not None or not (query.memory or query.checkpoint.cut):
+            return None
+        question, turn_before = query.masked_question, query.turn_before()
+        calls = self._recent[query.conversation].calls
+        key = hash((name, question, turn_before))
+        if key not in calls and query.may_call_models and query.keywords.words:
+            model = self._helpers.available(_QUERY_WORDS, name, query.caller)
+            if model:
+                prompt = query_prompt(question, turn_before)
+                calls[key] = self._background.start(self._write(query, model, prompt))
+                self._recent.measure(query.conversation)
+        return calls.get(key)
+
+    async def _write(self, query: RecallQuery, model: HelperModel, prompt: list[Object]) -> Words:
+        words = await model.ask(
+            prompt, _read_words, max_tokens=_REPLY_TOKENS, seconds=_SECONDS, span="query_words", is_urgent=True
+        )
+        if any(spend := model.take_spend()):
+            self._background.start(self._charge(query, spend))
+        return words or ()
+
+    async def _charge(self, query: RecallQuery, spend: Spend) -> None:
+        with store_optional(self._observer, "A call for query words is not charged."):
+            await query.conversation.add_notes((), spend, query.route)
+
+
+def _read_words(completion: Completion) -> Words:
+    words = None if completion.refused else read_query_words(completion.text)
+    if completion.cut_off and not words:
+        raise BadReplyError("its reply was cut off before any word")
+    if words is None:
+        raise BadReplyError("its reply was not a list of words")
+    return words
+
+
+class _RecentCalls:
+    def __init__(self) -> None:
+        self.calls: LRUCache[int, asyncio.Task[Words]] = LRUCache(_RECENT_QUESTIONS)
+
+    @property
+    def memory_bytes(self) -> int:
+        return _QUESTION_BYTES * len(self.calls)
+
+
+class _NoteIndex:
+    """The notes that hold on a conversation's latest path, or in a user's conversations. Hold the lock to use it."""
+
+    def __init__(self, assumed_rows: int = 0) -> None:
+        self.lock = asyncio.Lock()
+        self._assumed_rows = assumed_rows
+        self.clear()
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.words.memory_bytes + _NOTE_BYTES * len(self.rows)
+
+    def clear(self) -> None:
+        self.words = WordIndex(self._assumed_rows)
+        self.rows: list[Note] = []
+        self.cited: set[int] = set()
+        self.made_from: Sequence[Note] = ()
+
+    async def update(self, notes: Sequence[Note]) -> None:
+        if not set(notes).issuperset(self.rows):
+            self.clear()  # an edit has ended some, and the index can only be added to
+        indexed = set(self.rows)
+        await self.add([note for note in notes if note not in indexed])
+        self.made_from = notes
+
+    async def add(self, notes: Sequence[Note]) -> None:
+        words = self.words
+        try:
+            await run_sized(lambda: words.add([note.text for note in notes]), indexed_tokens=_NOTE_TOKENS * len(notes))
+        except BaseException:
+            self.clear()  # the client left, and the thread may still be writing to the old index
+            raise
+        self.rows += notes
+        self.cited.update(*(note.messages for note in notes))
+
+
+class _MemoryNotes(MemoryIndex):
+    def __init__(self) -> None:
+        super().__init__()
+        self.index = _NoteIndex(self.ASSUMED_ROWS)
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.index.memory_bytes
+
+    async def update(self, pasts: Pasts, corpus: Corpus) -> None:
+        changed = self.changed(pasts)
+        before = {note for past in changed if past.uid in self.made_from for note in self.made_from[past.uid].notes}
+        notes = [note for past in changed for note in past.notes]
+        if before.difference(notes):  # an edit has ended some
+            self.index.clear()
+            self.made_from = {}
+            before, notes = set(), [note for past in self.changed(pasts) for note in past.notes]
+        new = [note for note in notes if note not in before]
+        if new:
+            await self.index.add(new)
 
 
 async def _by_passage(best: dict[int, tuple[Note, float]], corpus: Corpus) -> Scores:

@@ -1,4 +1,4 @@
-"""Which stored notes hold on a path, and which spans are still to be noted.
+"""Which stored notes hold on a path, which spans are still to be noted, and what the model reads of those.
 
 Notes are written from their own span alone, so they hold on every branch with the same messages at the same indexes.
 On the branch that they were written for, the ID of the span's last message shows that. On any other, the digests do.
@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from context_proxy.history import message as voices
 from context_proxy.history.conversation import NotedSpan, Span
 from context_proxy.history.message import (
     ID_BYTES,
@@ -20,6 +19,8 @@ from context_proxy.history.message import (
     Path,
     Role,
     digest,
+    own_texts,
+    spoken_texts,
     starts_with,
     total_tokens,
 )
@@ -35,6 +36,10 @@ _UNSETTLED = 2  # the last question and its reply, which clients regenerate, or 
 _FEWEST_MESSAGES = 6
 _FEWEST_TOKENS = 300
 
+_MOST_PIECES = 30  # in one call; a small model loses track of more
+_LONGEST_TEXT = 48_000  # characters of one message; past this, its middle gets no notes
+_LONGEST_NAME = 64
+_ENTRY_TOKENS = 6  # for the number and the speaker
 _DIGEST_MEMORY = 150
 
 
@@ -142,14 +147,6 @@ def find_coverage(spans: Sequence[NotedSpan], path: Path, digests: Digests, read
     return coverage
 
 
-# What the notes model reads of each message, and how much of that goes into one call.
-
-_MOST_PIECES = 30  # in one call; a small model loses track of more
-_LONGEST_TEXT = 48_000  # characters of one message; past this, its middle gets no notes
-_LONGEST_NAME = 64
-_ENTRY_TOKENS = 6  # for the number and the speaker
-
-
 class Piece(NamedTuple):
     """What was said in one message, or a part of that."""
 
@@ -217,9 +214,9 @@ def _piece_of(message: Message, reader: MessageReader, time: float | None) -> Pi
         return None
     content = reader.content(message)
     if message.role is Role.ASSISTANT:
-        speaker, texts = "assistant", list(voices.own_texts(content).values())
+        speaker, texts = "assistant", list(own_texts(content).values())
     else:
-        speaker, texts = "user", voices.spoken_texts(content)
+        speaker, texts = "user", spoken_texts(content)
     text = clip(masked("\n".join(texts)).strip(), _LONGEST_TEXT)
     if not text:
         return None

@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from context_proxy.concurrency.tasks import Background, run_heavy, run_sized
+from context_proxy.concurrency.tasks import Background, Backoff, run_heavy, run_sized
 from context_proxy.history.conversation import Conversation, Span, Spend, Summary
 from context_proxy.history.message import MESSAGE_OVERHEAD, MessageReader, Path, contains, starts_with
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint, SummaryLayout
-from context_proxy.providers.call_policy import Backoff
+from context_proxy.providers.helper_model import HelperModels
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.settings.schema import has_summariser
@@ -29,7 +29,7 @@ from context_proxy.store.leases import Leases
 from context_proxy.summaries.message import render_summary
 from context_proxy.summaries.prompts import Task, transcript
 from context_proxy.summaries.tree import Cover, Pair, SummaryTree, joined, key_of, leaves, next_size, split_at_edits
-from context_proxy.summaries.writer import NoSummaryError, SummaryClient, SummarySession, gather_all
+from context_proxy.summaries.writer import NoSummaryError, SummaryWriter, gather_all, summariser_of
 from context_proxy.telemetry import tracing
 from context_proxy.telemetry.logs import DegradedMode, Observer, store_optional
 
@@ -59,10 +59,10 @@ class SummaryJob(Struct, frozen=True):
 class JobRun:
     """Each summary is stored and added to the tree as soon as it is written, so a failure loses only its own span."""
 
-    def __init__(self, job: SummaryJob, tree: SummaryTree, session: SummarySession, observer: Observer) -> None:
+    def __init__(self, job: SummaryJob, tree: SummaryTree, writer: SummaryWriter, observer: Observer) -> None:
         self._job = job
         self._tree = tree
-        self._session = session
+        self._writer = writer
         self._observer = observer
         self._slots = asyncio.Semaphore(_SPANS_AT_ONCE)
         self._by_turn = job.target.route.compression.compress_to >= 1
@@ -86,7 +86,7 @@ class JobRun:
             span
             for gap in gaps
             for part in split_at_edits(gap, edited)
-            for span in leaves(self._job.path, part, tokens=self._session.room(), by_turn=self._by_turn)
+            for span in leaves(self._job.path, part, tokens=self._writer.room(), by_turn=self._by_turn)
         ]
         with suppress(NoSummaryError):  # a span that fails does not keep its neighbours from merging
             await gather_all(map(self._summarise, spans))
@@ -107,7 +107,7 @@ class JobRun:
 
     def _next_round(self) -> Cover:
         cover = self._job.cover(self._tree)
-        self._session.limit_size(next_size(cover.summaries, self._job.limit))
+        self._writer.limit_size(next_size(cover.summaries, self._job.limit))
         return cover
 
     async def _summarise(self, span: Span) -> None:
@@ -129,14 +129,14 @@ class JobRun:
             )
             if text:
                 task = Task.TURN if self._by_turn and len(messages) <= 2 else Task.SPAN
-                text = await self._session.condense(task, [text], tokens)
+                text = await self._writer.condense(task, [text], tokens)
             await self._keep(span, depth=0, text=text, content_key=content_key)
 
     async def _merge(self, pair: Pair) -> None:
         text = f"{pair.left.text}\n\n{pair.right.text}".strip()
         if pair.left.text and pair.right.text:
             tokens = pair.left.tokens + pair.right.tokens + 1
-            text = await self._session.condense(Task.MERGE, [pair.left.text, pair.right.text], tokens)
+            text = await self._writer.condense(Task.MERGE, [pair.left.text, pair.right.text], tokens)
         content_key = joined(pair.left.content_key, pair.right.content_key)
         await self._keep(pair.span, depth=pair.depth + 1, text=text, content_key=content_key)
 
@@ -155,7 +155,7 @@ class JobRun:
 
     async def _store(self, summary: Summary | None) -> None:
         conversation = self._job.conversation
-        spend = self._session.take_spend()
+        spend = self._writer.take_spend()
         if summary is None and spend == Spend():
             return
         with store_optional(self._observer, "A summary is kept in memory alone."):
@@ -212,8 +212,8 @@ class _State:
 
 
 class SummaryScheduler:
-    def __init__(self, client: SummaryClient, leases: Leases, background: Background, observer: Observer) -> None:
-        self._client = client
+    def __init__(self, helpers: HelperModels, leases: Leases, background: Background, observer: Observer) -> None:
+        self._helpers = helpers
         self._leases = leases
         self._background = background
         self._observer = observer
@@ -258,7 +258,7 @@ class SummaryScheduler:
         cut = job.checkpoint.cut
         key = _JobKey(cut, job.path[cut - 1].id, job.limit)
         if key not in state.jobs:
-            resting = state.backoff.waiting or self._client.is_resting(job.target, job.caller)
+            resting = state.backoff.waiting or summariser_of(self._helpers, job.target, job.caller).is_resting
             if resting or (state.stalled and len(state.jobs) >= _MOST_STALLED_JOBS):
                 return None
             state.jobs[key] = self._background.start(self._run_in_span(job, key))
@@ -359,10 +359,15 @@ class SummaryScheduler:
             async with self._leases.hold("fold", conversation.key):
                 with store_optional(self._observer, "Summaries stay in memory."):
                     await conversation.reserve()  # this also reads what the lease's last holder wrote
-                session = await self._client.open(
-                    job.target, job.profile, job.caller, next_size((), job.limit), lambda: state.waiting_requests > 0
+                writer = await SummaryWriter.open(
+                    self._helpers,
+                    job.target,
+                    job.profile,
+                    job.caller,
+                    next_size((), job.limit),
+                    lambda: state.waiting_requests > 0,
                 )
-                if await JobRun(job, self._state(conversation).tree, session, self._observer).run():
+                if await JobRun(job, self._state(conversation).tree, writer, self._observer).run():
                     state.backoff.succeed()
                 else:
                     state.backoff.fail()

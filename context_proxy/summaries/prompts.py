@@ -18,6 +18,22 @@ _KEEP = (
 _FORM = "Use your own words and the third person. Reply with the summary alone, not with a dialogue."
 _FEWEST_WORDS = 8
 
+_SPEAKER_LINE = re.compile(r"^[ \t]*(?:USER|ASSISTANT|TOOL|SYSTEM)(?: \([^)\n]*\))?:", re.MULTILINE)
+# People in a chat are named in the `name` field, or in front of their text: "[10:32] Ann: ...".
+_NAME = r"(?:\[[^\]\n]{1,60}\] ?)?([^\W\d][\w.'’-]{0,24}(?: [\w.'’-]{1,24}){0,2})"
+_ENTRY = re.compile(rf"^(?:USER|ASSISTANT)(?: \(([^)\n]*)\))?: (?:{_NAME}(?:: |：))?", re.MULTILINE)
+_LABELLED_LINE = re.compile(rf"^[ \t]*(\*\*)?{_NAME}(?:\*\*)?[:：](?:\*\*)?[ \t]*(\S.*)", re.MULTILINE)
+_ROLES = ("user", "assistant", "human", "ai", "bot", "model")
+_QUOTED = re.compile(r'"[^"]*"|“[^“”]*”|`[^`]*`')
+_TALK = re.compile(r"\b(?:I|[Mm]y|[Yy]our?)\b|[?!](?:\s|$)|[？！]")
+_ONE_SENTENCE_TOKENS = 64  # one sentence may be longer than a very short turn
+
+# A reply is a copy if most of its pieces stand in the transcript as they are.
+_PIECE_CHARACTERS = 40
+_MOST_PIECES = 100
+_FEWEST_PIECES = 4
+_COPIED_SHARE = 0.8
+
 
 class Task(Enum):
     TURN = "Condense the key information of this conversation turn into one sentence of at most {words} words."
@@ -39,23 +55,6 @@ class Source(NamedTuple):
 
 class BadSummaryError(Exception):
     """The message is the reason."""
-
-
-_SPEAKER_LINE = re.compile(r"^[ \t]*(?:USER|ASSISTANT|TOOL|SYSTEM)(?: \([^)\n]*\))?:", re.MULTILINE)
-# People in a chat are named in the `name` field, or in front of their text: "[10:32] Ann: ...".
-_NAME = r"(?:\[[^\]\n]{1,60}\] ?)?([^\W\d][\w.'’-]{0,24}(?: [\w.'’-]{1,24}){0,2})"
-_ENTRY = re.compile(rf"^(?:USER|ASSISTANT)(?: \(([^)\n]*)\))?: (?:{_NAME}(?:: |：))?", re.MULTILINE)
-_LABELLED_LINE = re.compile(rf"^[ \t]*(\*\*)?{_NAME}(?:\*\*)?[:：](?:\*\*)?[ \t]*(\S.*)", re.MULTILINE)
-_ROLES = ("user", "assistant", "human", "ai", "bot", "model")
-_QUOTED = re.compile(r'"[^"]*"|“[^“”]*”|`[^`]*`')
-_TALK = re.compile(r"\b(?:I|[Mm]y|[Yy]our?)\b|[?!](?:\s|$)|[？！]")
-_ONE_SENTENCE_TOKENS = 64  # one sentence may be longer than a very short turn
-
-# A reply is a copy if most of its pieces stand in the transcript as they are.
-_PIECE_CHARACTERS = 40
-_MOST_PIECES = 100
-_FEWEST_PIECES = 4
-_COPIED_SHARE = 0.8
 
 
 def transcript(messages: Iterable[Content]) -> str:

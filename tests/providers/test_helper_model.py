@@ -7,10 +7,12 @@ from dataclasses import replace
 import pytest
 from pydantic import ValidationError
 
-from context_proxy.providers import targets
-from context_proxy.providers.helper_model import CallStyle
-from context_proxy.providers.targets import resolve
+from context_proxy.providers import upstream
+from context_proxy.providers.helper_model import BadReplyError, HelperModels, Purpose
+from context_proxy.providers.routes import Providers, resolve
+from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Route
+from context_proxy.telemetry.logs import DegradedMode, LogObserver
 from context_proxy.text.plain import without_reasoning
 from testbed.process import eventually
 from testbed.profiles.table import PROFILES
@@ -132,7 +134,7 @@ def test_another_address_gets_none_of_them_but_a_fallbacks_does(start, provider)
 def test_a_vendors_own_address_gets_only_what_is_valid_there(model, written_in, protocol, fields, expected):
     """Nothing is called."""
     target = resolve(Route(name="chat", model=model), "chat", {})
-    assert targets.carried(fields, written_in, target, protocol) == expected
+    assert upstream.carried(fields, written_in, target, protocol) == expected
 
 
 def test_a_request_that_meets_anothers_job_sends_its_own_text_under_its_own_fields(start, provider):
@@ -261,7 +263,7 @@ def test_a_model_that_does_not_reason_is_asked_plainly(start, provider):
     [("gpt-5-mini", "minimal", True), ("gpt-4o", None, False), ("claude-haiku-4-5", None, False)],
 )
 def test_the_model_table_says_how_to_start(model, effort, has_room):
-    style = CallStyle.expected_of(resolve(Route(name=model), model, {}))
+    style = resolve(Route(name=model), model, {}).profile.first_style
     assert (style.effort, style.reply_limit(100, None) > 100) == (effort, has_room)
 
 
@@ -279,3 +281,29 @@ def test_the_model_table_says_how_to_start(model, effort, has_room):
 )
 def test_reasoning_is_taken_out_of_any_markup(reply, answer):
     assert without_reasoning(reply) == answer
+
+
+@pytest.mark.parametrize(("reply", "verdict"), [("yes", True), ("Perhaps.", None)])
+def test_a_new_kind_of_call_needs_only_a_prompt_and_a_reader(start, provider, caplog, monkeypatch, reply, verdict):
+    monkeypatch.setattr("context_proxy.concurrency.tasks.FIRST_PAUSE", 30)
+    provider.answer = provider.summarise = lambda _: Say(reply)
+    rig = start()
+    purpose = Purpose(DegradedMode.NOTES, warning="{problem}. Nothing is judged.", remedy="judge_route")
+
+    def read(completion):
+        if completion.text not in ("yes", "no"):
+            raise BadReplyError("its reply was no verdict")
+        return completion.text == "yes"
+
+    async def ask():
+        providers = Providers(rig.settings.routes, {})
+        helpers = HelperModels(providers, rig.engine.profiles, LogObserver(), concurrency=2)
+        model = helpers.available(purpose, "chat", Caller("team"))
+        answer = await model.ask([user("Is it so?")], read, max_tokens=5, seconds=30, span="judge")
+        await providers.close()
+        return answer, model.take_spend(), helpers.available(purpose, "chat", Caller("team")) is None
+
+    answer, spend, rests = rig.run(ask())
+    assert answer is verdict
+    assert spend.input_tokens and spend.output_tokens
+    assert rests == ("its reply was no verdict. Nothing is judged." in caplog.text) == (verdict is None)

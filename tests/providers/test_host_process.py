@@ -39,7 +39,7 @@ asyncio.run(main(sys.argv[1], owns_process=sys.argv[2] == "True"))
 
 COUNT_TOKENS = """
 import json, os, sys
-from context_proxy.providers import bundled
+from context_proxy.providers import catalog
 
 effects = []
 
@@ -49,7 +49,7 @@ def record(event, arguments):
         effects.append(event)
 
 sys.addaudithook(record)
-print(json.dumps({"tokens": bundled.count("Hello, world!"), "effects": effects}))
+print(json.dumps({"tokens": catalog.count("Hello, world!"), "effects": effects}))
 """
 
 LOG_EVENTS = """

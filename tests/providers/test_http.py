@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from context_proxy.errors import UpstreamError
 from context_proxy.providers import http
 from context_proxy.providers.http import without_keys
-from context_proxy.providers.targets import resolve
+from context_proxy.providers.routes import resolve
 from context_proxy.providers.upstream import Caller, UpstreamResponse
 from context_proxy.settings.schema import Route
 from testbed import replies

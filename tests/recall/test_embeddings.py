@@ -86,3 +86,12 @@ def test_it_knows_which_messages_lack_vectors_across_gaps_and_branches(turns):
         vectors.add(added, passages=[], packed={})
         embedded.update(message.id for message in added)
         assert vectors.missing(path) == [message for message in path if message.id not in embedded]
+
+
+def test_a_route_that_cannot_place_the_embedding_model_leaves_recall_lexical(start, provider, caplog):
+    unplaced = {"name": "other-*", "model": None, "api_base": None}
+    client = start(routes=[unplaced], recall={"embedding_route": "other-embedder"}).client()
+    client.messages = around(*FACT)
+    client.say("Who is Biscuit?")
+    assert "Our puppy is Biscuit." in recalled(provider)
+    assert "embedding_failure on route 'other-embedder': No provider is known" in caplog.text

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from context_proxy.concurrency import tasks
 from context_proxy.history.exchange import TOOL_NAME
-from context_proxy.providers import call_policy
 from context_proxy.recall import key_search
 from testbed.provider import error
 from testbed.replies import Say
@@ -69,8 +69,8 @@ def test_a_model_that_reasons_gets_room_within_a_window_that_nobody_configured(s
 )
 def test_a_model_that_fails_is_rested_and_recall_goes_on(start, provider, monkeypatch, reply):
     if reply.delay:
-        monkeypatch.setattr(key_search, "SECONDS", 0.3)
-    monkeypatch.setattr(call_policy, "FIRST_SECONDS", 30)
+        monkeypatch.setattr(key_search, "_SECONDS", 0.3)
+    monkeypatch.setattr(tasks, "FIRST_PAUSE", 30)
     provider.write_query_words = lambda _: reply
     rig = start(routes=KEYS, recall={"query_route": "keys"})
     chat(rig, around(*FACT), "Who is Biscuit?", "What did Biscuit chew?")

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from context_proxy.concurrency import tasks
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import ConversationKey
-from context_proxy.providers import call_policy
 from context_proxy.providers.upstream import ANONYMOUS
 from context_proxy.store import copy as transfer
 from testbed.process import eventually
@@ -59,7 +59,7 @@ def noting(start, provider):
 
 @pytest.fixture
 def no_rest(monkeypatch):
-    monkeypatch.setattr(call_policy, "FIRST_SECONDS", 0)
+    monkeypatch.setattr(tasks, "FIRST_PAUSE", 0)
 
 
 def test_replicas_write_notes_once_and_recall_by_them_and_the_model_never_sees_them(noting, provider, store_url):
@@ -229,7 +229,7 @@ def test_a_batch_that_always_fails_is_given_up_until_the_model_changes(noting, p
 @pytest.mark.parametrize("reply", [error(503, "Down."), Say("Lovely weather we are having!")])
 def test_a_model_that_fails_at_everything_is_rested_and_later_catches_up(noting, provider, monkeypatch, caplog, reply):
     provider.write_notes = lambda _: reply
-    monkeypatch.setattr(call_policy, "FIRST_SECONDS", 30)
+    monkeypatch.setattr(tasks, "FIRST_PAUSE", 30)
     rig = noting()
     client = chat(rig, [*turns(2), *FACT, *turns(200, first=2, words=5)], "Thanks.", "Again.")
     assert 0 < len(provider.notes) < 8
@@ -241,7 +241,7 @@ def test_a_model_that_fails_at_everything_is_rested_and_later_catches_up(noting,
 
 
 def test_a_batch_that_crashes_the_provider_does_not_hold_up_the_others(noting, provider, monkeypatch):
-    monkeypatch.setattr(call_policy, "FIRST_SECONDS", 0.05)
+    monkeypatch.setattr(tasks, "FIRST_PAUSE", 0.05)
     provider.write_notes = lambda seen: error(500, "Crashed.") if "#u0-" in seen.text else note_the_pet(seen)
     rig = noting({"server": {"summary_concurrency": 1}})
     client = chat(rig, [*turns(15), *FACT, *turns(20, first=15)])

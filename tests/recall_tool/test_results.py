@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from context_proxy.concurrency.tasks import Background
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.planning.checkpoint import Checkpoint, Form, Passage, Pin, Reason, Recalled, Shortened
-from context_proxy.providers.call_policy import CallPolicy
 from context_proxy.providers.catalog import count
+from context_proxy.providers.helper_model import HelperModels
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import ANONYMOUS, Caller
 from context_proxy.recall.day_search import Arrivals
-from context_proxy.recall.embeddings import Embedder, SemanticSearch
+from context_proxy.recall.embeddings import SemanticSearch
 from context_proxy.recall.search import RecallQuery, Retriever
 from context_proxy.recall.word_search import WordSearch
 from context_proxy.recall_tool.results import Answerer, Outcome
@@ -64,8 +64,8 @@ class Model:
 
     def __init__(self, rig):
         self.rig, self.providers = rig, Providers(rig.settings.routes, {})
-        embedder = Embedder(self.providers, LogObserver())
-        semantic = SemanticSearch(embedder, self.providers, CallPolicy(8), rig.store, Background(), LogObserver())
+        helpers = HelperModels(self.providers, rig.engine.profiles, LogObserver(), concurrency=8)
+        semantic = SemanticSearch(helpers, rig.store, Background(), LogObserver())
         arrivals = Arrivals(rig.store, LogObserver())
         self.answerer = Answerer(Retriever([WordSearch(), semantic], arrivals))
 

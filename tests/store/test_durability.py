@@ -49,7 +49,7 @@ class Saboteur:
 
 @pytest.mark.parametrize("history", ["full", "append"])
 def test_whichever_operation_fails_every_answered_turn_is_kept(start, provider, monkeypatch, history):
-    monkeypatch.setattr("context_proxy.providers.call_policy.FIRST_SECONDS", 0)
+    monkeypatch.setattr("context_proxy.concurrency.tasks.FIRST_PAUSE", 0)
     saboteur = Saboteur()
     provider.answer = lambda _: error(500, "down") if saboteur.due() else Say("Understood.")
     provider.summarise = lambda seen: error(500, "down") if saboteur.due() else note_tags(seen)

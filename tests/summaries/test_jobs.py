@@ -99,7 +99,7 @@ def test_a_bad_summariser_degrades_the_request_and_nothing_of_it_is_kept(start, 
 
 
 def test_an_unreachable_summariser_is_left_alone_for_a_while(start, monkeypatch):
-    monkeypatch.setattr("context_proxy.providers.call_policy.FIRST_SECONDS", 30)
+    monkeypatch.setattr("context_proxy.concurrency.tasks.FIRST_PAUSE", 30)
     gone = {"name": "gone", "api_base": f"http://127.0.0.1:{free_port()}/v1", "context_window": 9000}
     rig = start(routes=[gone], summary={"route": "gone"})
     assert {rig.client(f"talk-{n}").send(LONG).headers["x-context-action"] for n in range(5)} == {"degraded"}

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from context_proxy.providers.call_policy import Claim, FairSlots
+from context_proxy.concurrency.tasks import FairSlots
 from testbed.process import eventually
 from testbed.provider import Provider, note_tags
 from tests.support.clients import turns, user
@@ -17,7 +17,7 @@ def order_of(claims, *, slots=1, cancel=()):
     served = []
 
     async def call(shared, name):
-        async with shared.hold(claims[name]):
+        async with shared.hold(*claims[name]):
             served.append(name)
             await asyncio.sleep(0.001)
 
@@ -34,7 +34,7 @@ def order_of(claims, *, slots=1, cancel=()):
 
 
 def by_tenant(names):
-    return {name: Claim(name[0]) for name in names.split()}
+    return {name: (name[0],) for name in names.split()}
 
 
 def test_tenants_take_turns():
@@ -46,9 +46,9 @@ def test_a_cancelled_call_leaves_its_slot_or_its_place_in_the_queue():
 
 
 def test_an_awaited_call_goes_before_background_work_that_is_not_overdue(monkeypatch):
-    claims = by_tenant("a1 b1") | {"a2": Claim("a", lambda: True)}
+    claims = by_tenant("a1 b1") | {"a2": ("a", lambda: True)}
     assert order_of(claims) == "a1 a2 b1"
-    monkeypatch.setattr("context_proxy.providers.call_policy._OVERDUE_SECONDS", 0)
+    monkeypatch.setattr("context_proxy.concurrency.tasks._OVERDUE_SECONDS", 0)
     assert order_of(claims) == "a1 b1 a2"
 
 

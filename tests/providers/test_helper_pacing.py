@@ -8,13 +8,12 @@ from email.utils import formatdate
 import pytest
 from aiohttp import web
 
-from context_proxy.providers import call_policy
-from context_proxy.providers.call_policy import CallPolicy, Claim
-from context_proxy.providers.helper_model import ModelDownError
+from context_proxy.concurrency import tasks
+from context_proxy.providers.helper_model import HelperModels, ModelDownError, Purpose
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Route
-from context_proxy.telemetry.logs import DegradedMode
+from context_proxy.telemetry.logs import DegradedMode, LogObserver
 from testbed.provider import error, note_tags
 from tests.support.clients import turns, user
 
@@ -25,7 +24,7 @@ TOKEN = "sk-ant-oat01-dummy"
 @pytest.fixture(autouse=True)
 def no_rest(monkeypatch):
     """So that only what the provider has said keeps a call from being made."""
-    monkeypatch.setattr(call_policy, "FIRST_SECONDS", 0)
+    monkeypatch.setattr(tasks, "FIRST_PAUSE", 0)
 
 
 def action(rig, name, key, **headers):
@@ -96,17 +95,18 @@ class Clock(asyncio.SelectorEventLoop):
 
 def play(scenario):
     route = Route(name="local", model="openai/local", api_base="http://127.0.0.1:9/v1", timeout=300)
-    target = Providers([route], {}).resolve("local")
+    helpers = HelperModels(Providers([route], {}), profiles=None, observer=LogObserver(), concurrency=8)
+    purpose = Purpose(DegradedMode.SUMMARISER, warning="", remedy="", slot_share=1)
     with asyncio.Runner(loop_factory=Clock) as runner:
-        return runner.run(scenario(CallPolicy(8).lane(DegradedMode.SUMMARISER, target, Caller("team"))))
+        return runner.run(scenario(helpers.available(purpose, "local", Caller("team"))))
 
 
 def test_the_time_allowed_doubles_up_to_the_routes_timeout():
-    async def scenario(lane):
+    async def scenario(model):
         ends = []
         for _ in range(6):
             with suppress(ModelDownError):
-                async with lane.call(60):
+                async with model.timed(60):
                     await asyncio.sleep(10_000)
             ends.append(asyncio.get_running_loop().time())
         return ends
@@ -116,11 +116,11 @@ def test_the_time_allowed_doubles_up_to_the_routes_timeout():
 
 @pytest.mark.parametrize(("server_slots", "most"), [(1, range(1, 4)), (100, [8])])
 def test_a_server_is_sent_as_many_calls_as_it_keeps_up_with_and_none_times_out(server_slots, most):
-    async def scenario(lane):
+    async def scenario(model):
         server, sent, counts = asyncio.Semaphore(server_slots), set(), []
 
         async def one(number):
-            async with lane.slots.hold(Claim("team")), lane.call(60):
+            async with model.slot(), model.timed(60):
                 sent.add(number)
                 counts.append(len(sent))
                 async with server:
