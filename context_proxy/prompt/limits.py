@@ -21,7 +21,6 @@ from context_proxy.planning.cut import CannotFitError
 # Folded messages are recounted too, since they may be unfolded. In a very long history, only so many are.
 from context_proxy.prompt.draft import Draft, ResolvedTurn
 from context_proxy.protocols.base import is_words
-from context_proxy.protocols.responses.request import without_instructions
 from context_proxy.protocols.tokens import Meter, deferred_tools
 from context_proxy.providers.catalog import FAMILIES, Api
 from context_proxy.providers.refusals import Quirk
@@ -178,7 +177,7 @@ def placement_for(draft: Draft) -> str:
     if leading and (Quirk.ONE_SYSTEM in profile.quirks or (configured == "auto" and not _reads_several(target))):
         return "joined"
     later = (index for index in reversed(turn.history.totals.metered) if turn.path[index].role is Role.SYSTEM)
-    own = [*without_instructions(turn.system_messages), *map(turn.item, islice(later, 1))]
+    own = [*turn.system_messages, *map(turn.item, islice(later, 1))]
     is_chatgpt = target.place.startswith(_CHATGPT)  # it refuses the system role
     return "developer" if is_chatgpt or any(one.get("role") == "developer" for one in own) else "system"
 
