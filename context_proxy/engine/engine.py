@@ -20,8 +20,7 @@ from context_proxy.engine.references import References
 from context_proxy.engine.resent_bytes import Recogniser
 from context_proxy.engine.resolve import Intake
 from context_proxy.engine.turn import OpenTurn
-from context_proxy.memory.cache import Memories
-from context_proxy.memory.search import MemoryRecall
+from context_proxy.memory.search import RecallService
 from context_proxy.prompt.draft import Services, TurnRequest
 from context_proxy.protocols import READERS
 from context_proxy.protocols.media import with_handles
@@ -29,7 +28,6 @@ from context_proxy.providers import catalog
 from context_proxy.providers.discovery import ModelProfiles
 from context_proxy.providers.helper_model import HelperModels, TextModel
 from context_proxy.providers.routes import Providers
-from context_proxy.recall import build_retriever
 from context_proxy.recall.embeddings import load_numpy
 from context_proxy.recall_tool.markers import Copiers
 from context_proxy.recall_tool.results import Answerer
@@ -78,20 +76,22 @@ class EngineCore:
         self.leases = leases = Leases(store, background, observer)
         helpers = HelperModels(providers, self.profiles, observer, settings.server.summary_concurrency, summary_model)
         scheduler = SummaryScheduler(helpers, leases, background, observer)
-        retriever = build_retriever(store, leases, helpers, background, observer, scheduler.give_way)
-        self.memories = Memories(
+        recall = RecallService(
             store,
             self.cache,
-            retriever.arrivals,
+            leases,
+            helpers,
             background,
             observer,
             routes=self._routes,
-            most_bytes=int(settings.server.user_memory_mb * 2**20),
+            give_way=scheduler.give_way,
+            memory_bytes=int(settings.server.user_memory_mb * 2**20),
             on_oversize=partial(_warn_of_size, observer, "A user's memory", "user_memory_mb"),
         )
-        self._services = Services(store, observer, background, scheduler, retriever, MemoryRecall(self.memories))
+        self.memories = recall.memories
+        self._services = Services(store, observer, background, scheduler, recall)
         self._copiers = Copiers()
-        self._answerer = Answerer(retriever)
+        self._answerer = Answerer(recall.retriever)
         self.ownership = ownership = Ownership(store, self.cache, self._routes)
         self.references = References(store, self.cache, leases, ownership, observer, catalog.count)
         self._intake = Intake(store, self.cache, leases, ownership, self.references, observer, catalog.count)

@@ -47,7 +47,7 @@ def work_ahead(answered: Draft, conversation: CachedConversation, reply: Path) -
 
 def _index_ahead(draft: Draft, checkpoint: Checkpoint) -> None:
     if draft.limits.recall_tokens or draft.checkpoint.offers_tool:
-        draft.services.retriever.index_ahead(draft.recall_query(checkpoint))
+        draft.services.recall.retriever.index_ahead(draft.recall_query(checkpoint))
 
 
 async def _summarise_ahead(draft: Draft, growth: int) -> None:

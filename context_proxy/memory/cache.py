@@ -7,7 +7,7 @@ changed are read.
 
 import asyncio
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -128,10 +128,8 @@ class Memories:
         arrivals: Arrivals,
         background: Background,
         observer: Observer,
-        *,
         routes: RouteTable,
-        most_bytes: int,
-        on_oversize: Callable[[int], None],
+        recent: Recent[Owner, UserMemory],
     ) -> None:
         self._store = store
         self._cache = cache
@@ -141,7 +139,7 @@ class Memories:
         self._routes = routes
         self._readers = {name: MessageReader(name, read, catalog.count) for name, read in cache.readers.items()}
         self._cold_reads = asyncio.Semaphore(_READS_AT_ONCE)
-        self._recent: Recent[Owner, UserMemory] = Recent(most_bytes, on_oversize)
+        self._recent = recent
 
     async def open(self, owner: Owner, but: int) -> UserMemory:
         """Up to date, except for the conversation whose `uid` is `but`. Raises StoreError."""

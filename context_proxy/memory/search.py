@@ -2,20 +2,27 @@
 
 import math
 import re
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
+from context_proxy.concurrency.tasks import Background
 from context_proxy.history.conversation import ConversationState
 from context_proxy.history.message import MessageReader, Path
 from context_proxy.memory.cache import Memories, Owner, UserMemory
 from context_proxy.memory.references import JoinedHistory
 from context_proxy.planning.checkpoint import Checkpoint
+from context_proxy.providers.helper_model import HelperModels
 from context_proxy.providers.upstream import Caller
+from context_proxy.recall import build_retriever
 from context_proxy.recall.rank import Ranking, best_match
 from context_proxy.recall.search import Index, MemoryCorpus, PastConversation, Pasts, RecallQuery, State
 from context_proxy.recall.words import fold, plain_terms
-from context_proxy.telemetry.logs import store_optional
+from context_proxy.settings.schema import RouteTable
+from context_proxy.store.cache import ConversationCache, Recent
+from context_proxy.store.driver import Store
+from context_proxy.store.leases import Leases
+from context_proxy.telemetry.logs import Observer, store_optional
 
 # Shares of the question, as `Ranking.match` gives them. They were chosen on LoCoMo and `benchmarks.unrelated`.
 _ENOUGH_FOR_EACH_DOUBLING = 0.055  # of the number of messages: half of the question at 500
@@ -40,15 +47,35 @@ _OWNED = re.compile(
 _INNER_WORD = re.compile(r"(?<=[\w,] )\w{3,}")
 
 
-class MemoryRecall:
-    def __init__(self, memories: Memories) -> None:
-        self._memories = memories
+class RecallService:
+    """All of recall for one engine: the sources, and the memories of users that they search beside a conversation."""
 
-    async def open(self, caller: Caller, state: ConversationState, own: Path, reader: MessageReader) -> "Memory | None":
+    def __init__(
+        self,
+        store: Store,
+        cache: ConversationCache,
+        leases: Leases,
+        helpers: HelperModels,
+        background: Background,
+        observer: Observer,
+        *,
+        routes: RouteTable,
+        give_way: Callable[[], Awaitable[None]],
+        memory_bytes: int,
+        on_oversize: Callable[[int], None],
+    ) -> None:
+        self.retriever = build_retriever(store, leases, helpers, background, observer, give_way)
+        self.memories = Memories(
+            store, cache, self.retriever.arrivals, background, observer, routes, Recent(memory_bytes, on_oversize)
+        )
+
+    async def open_memory(
+        self, caller: Caller, state: ConversationState, own: Path, reader: MessageReader
+    ) -> "Memory | None":
         """For a turn in the conversation that has this state. None unless that is its user's alone."""
         if caller.user is None or state.is_shared or state.user not in (None, caller.user):
             return None
-        memories, owner, uid = self._memories, Owner(caller.tenant, caller.user), state.uid or 0
+        memories, owner, uid = self.memories, Owner(caller.tenant, caller.user), state.uid or 0
         with store_optional(memories.observer, "Other conversations are not searched."):
             return Memory(memories, await memories.open(owner, but=uid), uid, own, reader)
         return Memory(memories, UserMemory(owner), uid, own, reader)
@@ -65,10 +92,6 @@ class Memory(JoinedHistory, MemoryCorpus):
         self._memories = memories
         self._user = user
         self._message_count = user.size.messages
-
-    @property
-    def path(self) -> JoinedHistory:
-        return self
 
     def is_relevant(self, question: str, rankings: Sequence[Ranking]) -> bool:
         """A user's other conversations are mostly about something else, unlike a conversation's own folded part.

@@ -19,7 +19,7 @@ from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.message import Message, MessageReader, Path
 from context_proxy.history.resolve import HistoryMode, Replaced, ResolvedHistory
 from context_proxy.immutable import replace
-from context_proxy.memory.search import Memory, MemoryRecall
+from context_proxy.memory.search import Memory, RecallService
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import OPENING, Checkpoint, Insert, Record, Text
 from context_proxy.planning.focus import Focus, find_focus
@@ -29,7 +29,7 @@ from context_proxy.protocols.parts import without_cache_marks
 from context_proxy.protocols.tokens import Meter
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
-from context_proxy.recall.search import RecallQuery, Retriever
+from context_proxy.recall.search import RecallQuery
 from context_proxy.store.cache import CachedConversation
 from context_proxy.store.driver import Store
 from context_proxy.store.leases import Lease
@@ -116,8 +116,7 @@ class Services(Struct, frozen=True):
     observer: Observer
     background: Background
     summaries: SummaryScheduler
-    retriever: Retriever
-    memory: MemoryRecall
+    recall: RecallService
     counts: LRUCache[Hashable, Any] = msgspec.field(default_factory=lambda: LRUCache(65_536))  # of tokens
 
 

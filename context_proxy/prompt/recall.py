@@ -23,12 +23,12 @@ async def open_memory(draft: Draft) -> None:
     """Passages whose conversation has been deleted or edited since are withdrawn, as they are if memory is off now."""
     turn, asked, carried = draft.turn, draft.turn.asked, draft.checkpoint
     if has_memory(draft.target.route) and asked.stores and not (asked.compacts or asked.shares):
-        draft.memory = await draft.services.memory.open(
+        draft.memory = await draft.services.recall.open_memory(
             asked.caller, turn.snapshot.state, turn.history.unpruned_path, turn.reader
         )
     if any(recalled.remembered for recalled in carried.recalled.values()):
         question = draft.focus.question
-        draft.checkpoint = without_lost_passages(carried, draft.memory.path if draft.memory else None, question)
+        draft.checkpoint = without_lost_passages(carried, draft.memory, question)
         draft.lost_passages = question in carried.recalled and question not in draft.checkpoint.recalled
 
 
@@ -37,7 +37,7 @@ async def recall(draft: Draft) -> None:
         draft.checkpoint = draft.checkpoint.with_records(Recalled, {})
     elif query := _query(draft):
         with tracing.span("retrieval history") as span:
-            recalled = await draft.services.retriever.recall(query, _room(draft), draft.memory)
+            recalled = await draft.services.recall.retriever.recall(query, _room(draft), draft.memory)
             span.set(
                 {
                     "gen_ai.operation.name": "retrieval",
@@ -54,7 +54,7 @@ async def recall(draft: Draft) -> None:
 def ask_for_query_words(draft: Draft) -> None:
     """So that a request waits for its words and its summary at once."""
     if not draft.turn.asked.compacts and (query := _query(draft)):
-        draft.services.retriever.start(query)
+        draft.services.recall.retriever.start(query)
 
 
 def _query(draft: Draft) -> RecallQuery | None:
@@ -131,6 +131,5 @@ async def _word_passages(draft: Draft) -> None:
         json_bytes=sum(len(path[passage.message].payload) for passage in unread),
     )
     _worded.measure(conversation)
-    memory = draft.memory.path if draft.memory else None
     for index, key in keys.items():
-        draft.words[Recalled, index] = _from_elsewhere(key[0], memory) + texts[key]
+        draft.words[Recalled, index] = _from_elsewhere(key[0], draft.memory) + texts[key]

@@ -180,7 +180,7 @@ def _sources(draft: Draft) -> Sources:
         reader=turn.reader,
         path=turn.history.unpruned_path,
         item_at=turn.item,
-        memory=draft.memory.path if draft.memory else None,
+        memory=draft.memory,
         words=draft.words,
         tool=draft.tool,
         replayed=draft.replayed,

@@ -66,7 +66,7 @@ async def offer_tool(draft: Draft) -> None:
 
 async def replay_lookups(draft: Draft) -> None:
     """Keep the replays that hold for this history, and add that of the previous request's own reply."""
-    turn, start, memory = draft.turn, draft.checkpoint, draft.memory.path if draft.memory else None
+    turn, start, memory = draft.turn, draft.checkpoint, draft.memory
     candidates = _answered_with_lookups(turn, start)
     if not (candidates or start.replays or draft.rounds):
         return
