@@ -257,7 +257,7 @@ class SummaryLayout(Struct, frozen=True):
     carried: tuple[int, ...] = ()  # folded system messages, which it repeats
     limit: int = 0  # tokens, beside those
     trail_limit: int = 0  # the part of that which may go to the list of files
-    placement: str = "system"  # see `with_summary` in protocols/base.py. Version 1 did not store it
+    placement: str = "system"  # see `place_summary` in protocols/base.py. Version 1 did not store it
     asks_for_json: bool = False  # it must hold that word
 
 

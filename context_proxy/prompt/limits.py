@@ -166,7 +166,7 @@ def reserved_for_reply(draft: Draft) -> int | None:
 
 
 def placement_for(draft: Draft) -> str:
-    """Where the summary goes, as `with_summary` in protocols/base.py names it."""
+    """Where the summary goes, as `place_summary` in protocols/base.py names it."""
     turn, target, profile = draft.turn, draft.target, draft.profile
     configured = target.route.summary.placement
     if Quirk.NO_SYSTEM in profile.quirks or configured == "user":

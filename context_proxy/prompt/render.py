@@ -240,20 +240,13 @@ def with_opening(
     pieces: list[Piece], system_messages: list[Object], summary: str | None, placement: str, adapter: ProtocolAdapter
 ) -> list[Piece]:
     """The whole prompt: with the system prompt in front, and the summary where the adapter puts it."""
-    system = [Piece(0, item, Origin.SYSTEM) for item in system_messages]
-    if summary is None:
-        return system + pieces
     placed = adapter.place_summary(Prompt(system_messages, [piece.item for piece in pieces], summary, placement))
-    items, whole = [*placed[0], *placed[1]], system + pieces
-    if len(items) < len(whole):  # the system messages were joined, which the summary then changed
-        joined, _ = adapter.place_summary(Prompt(system_messages, [], "", placement))
-        whole = [Piece(0, item, Origin.SYSTEM) for item in joined] + pieces
-    # The summary has either become an item, or changed one.
-    place = next((place for place, piece in enumerate(whole) if items[place] is not piece.item), len(whole))
-    if len(items) > len(whole):
-        whole.insert(place, Piece(0, items[place], Origin.SUMMARY))
-    else:
-        whole[place] = _joined(_words(0, summary, Origin.SUMMARY), whole[place], items[place])
+    items = [*placed.system_messages, *placed.items]
+    whole = [*(Piece(0, item, Origin.SYSTEM) for item in items[: len(items) - len(pieces)]), *pieces]
+    if summary is not None:
+        holder, item = whole[placed.position], items[placed.position]
+        own = _words(0, summary, Origin.SUMMARY)
+        whole[placed.position] = own._replace(item=item) if placed.stands_alone else _joined(own, holder, item)
     return whole
 
 

@@ -99,6 +99,15 @@ class Prompt(Struct, frozen=True):
     cache_after: list[int] = field(default_factory=list)  # the indexes of items that end a prefix worth caching
 
 
+class Placed(NamedTuple):
+    """A prompt's messages, with its summary among them."""
+
+    system_messages: list[Object]
+    items: list[Object]
+    position: int = 0  # of the one that holds the summary, counted through both lists
+    stands_alone: bool = False  # that one holds nothing else
+
+
 class Usage(NamedTuple):
     """Token counts as the provider reported them. `prompt` includes the cached tokens."""
 
@@ -240,8 +249,8 @@ class ProtocolAdapter(ABC):
 
     # Calling the provider
 
-    def place_summary(self, prompt: Prompt) -> tuple[list[Object], list[Object]]:
-        """The prompt's system messages and its items, with the summary added to one or the other.
+    def place_summary(self, prompt: Prompt) -> Placed:
+        """Add the summary to the prompt's system messages, or to its items.
 
         Many chat templates show the model only one system message, and skip or refuse any other. So there are these
         placements, whose names checkpoints store:
@@ -253,18 +262,22 @@ class ProtocolAdapter(ABC):
         """
         system_messages, items, summary = prompt.system_messages, prompt.items, prompt.summary
         if summary is None:
-            return system_messages, items
+            return Placed(system_messages, items)
+        end = len(system_messages)
         if prompt.placement == "user":
             # Some chat templates insist that roles alternate, so two user messages in a row must be avoided.
             if items and items[0].get("role") == "user":
-                return system_messages, [with_prefix(items[0], summary + "\n\n", text_type=self.text_type), *items[1:]]
-            return system_messages, [{"role": "user", "content": summary}, *items]
+                first = with_prefix(items[0], summary + "\n\n", text_type=self.text_type)
+                return Placed(system_messages, [first, *items[1:]], end)
+            return Placed(system_messages, [{"role": "user", "content": summary}, *items], end, stands_alone=True)
         if prompt.placement == "joined":
-            return _joined(system_messages, summary, self.text_type), items
+            position = list(map(is_words, system_messages)).index(True)
+            return Placed(_joined(system_messages, summary, self.text_type), items, position)
         if prompt.placement == "merged" and system_messages:
-            return [*system_messages[:-1], with_suffix(system_messages[-1], summary, text_type=self.text_type)], items
+            last = with_suffix(system_messages[-1], summary, text_type=self.text_type)
+            return Placed([*system_messages[:-1], last], items, end - 1)
         role = "developer" if prompt.placement == "developer" else "system"
-        return [*system_messages, {"role": role, "content": summary}], items
+        return Placed([*system_messages, {"role": role, "content": summary}], items, end, stands_alone=True)
 
     @abstractmethod
     def assemble(self, request: Request, prompt: Prompt) -> Object:
@@ -314,8 +327,7 @@ def _joined(system_messages: list[Object], summary: str, text_type: str) -> list
     messages = list(filter(is_words, system_messages))
     first = messages[0]
     content = reduce(partial(merge_messages, text_type=text_type), messages).get("content")
-    joined = {**first, "content": content}
-    joined = with_suffix(joined, summary, text_type=text_type) if summary else joined
+    joined = with_suffix({**first, "content": content}, summary, text_type=text_type)
     if first.get("type") == INSTRUCTIONS:  # which is a string
         texts = (as_text(as_object(part).get("text", part)) for part in as_parts(joined["content"]))
         joined["content"] = "\n\n".join(filter(None, texts))

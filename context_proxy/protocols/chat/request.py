@@ -106,7 +106,7 @@ class Chat(ProtocolAdapter):
 
     def assemble(self, request: Request, prompt: Prompt) -> Object:
         body = dict(request.body)
-        system_messages, items = self.place_summary(prompt)
+        system_messages, items, *_ = self.place_summary(prompt)
 
         # A top-level `cache_control` leaves the breakpoints to the provider. And if the summary has become an item of
         # its own, the indexes in `cache_after` are off by one.

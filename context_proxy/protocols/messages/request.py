@@ -13,6 +13,7 @@ from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.message import Content, Kind, Part, Role
 from context_proxy.protocols import base
 from context_proxy.protocols.base import (
+    Placed,
     Prompt,
     ProtocolAdapter,
     Reply,
@@ -199,21 +200,22 @@ class Messages(ProtocolAdapter):
             return None  # it held only thinking, and the API refuses an empty message
         return {**item, "content": kept}
 
-    def place_summary(self, prompt: Prompt) -> tuple[list[Object], list[Object]]:
+    def place_summary(self, prompt: Prompt) -> Placed:
         system_messages, items = prompt.system_messages, prompt.items
         if not prompt.summary:
-            return system_messages, items
+            return Placed(system_messages, items)
         # The model reads no message that comes before a compaction block.
         if prompt.placement == "user" and not any(map(_has_compaction, items)):
             return super().place_summary(prompt)
         if prompt.placement in ("merged", "joined") and system_messages:
-            return [with_suffix(system_messages[0], prompt.summary)], items
+            return Placed([with_suffix(system_messages[0], prompt.summary)], items)
         blocks = as_parts(system_messages[0]["content"]) if system_messages else []
-        return [{"role": "system", "content": [*blocks, {"type": "text", "text": prompt.summary}]}], items
+        system = {"role": "system", "content": [*blocks, {"type": "text", "text": prompt.summary}]}
+        return Placed([system], items, stands_alone=not system_messages)
 
     def assemble(self, request: Request, prompt: Prompt) -> Object:
         body = dict(request.body)
-        system_messages, items = self.place_summary(prompt)
+        system_messages, items, *_ = self.place_summary(prompt)
         if system_messages:
             body["system"] = system_messages[0]["content"]
 

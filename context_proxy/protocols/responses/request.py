@@ -183,7 +183,7 @@ class Responses(ProtocolAdapter):
         for field in request.echo:
             del body[field]  # the prompt holds that history
 
-        system_messages, items = self.place_summary(prompt)
+        system_messages, items, *_ = self.place_summary(prompt)
         if len(items) == len(prompt.items):  # otherwise the summary is an item, and the indexes are off by one
             items = with_item_marks(items, prompt.cache_after, rest_of_prompt=[system_messages, request.tools])
         if system_messages and system_messages[0].get("type") == INSTRUCTIONS:
