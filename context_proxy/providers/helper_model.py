@@ -2,8 +2,8 @@
 
 A new kind of call needs a `Purpose`, a prompt, and a function that reads the reply:
 
-    model = helpers.available(PURPOSE, route_name, caller)
-    answer = await model.ask(prompt, read, max_tokens=100, seconds=30)
+    if model := helpers.available(_JUDGE, route_name, caller):
+        verdict = await model.ask(prompt, read_verdict, max_tokens=100, seconds=30, span="judge")
 
 The same rules hold for all of them:
 
@@ -165,11 +165,11 @@ class HelperModels:
 
     def get(self, purpose: Purpose, target: Target, caller: Caller, *, route: str) -> "HelperModel":
         """Its warnings and metrics name `route`."""
-        account, lane = _account(target, caller), (purpose, target.route.name)
-        if lane not in self._slots:
+        account, pool = _account_key(target, caller), (purpose, target.route.name)
+        if pool not in self._slots:
             most = max(int(self._concurrency * purpose.slot_share), 1)
             is_vendors = target.api_base == target.traits.api_base and not target.traits.is_self_hosted
-            self._slots[lane] = FairSlots(most, at_first=most if is_vendors else _FIRST_SLOTS)
+            self._slots[pool] = FairSlots(most, at_first=most if is_vendors else _FIRST_SLOTS)
         return HelperModel(
             self,
             purpose,
@@ -178,8 +178,8 @@ class HelperModels:
             route,
             profile=target.profile,
             _health=self._health.setdefault((purpose, account), _Health()),
-            _account=self._accounts.setdefault(account, Backoff()),
-            _slots=self._slots[lane],
+            _account_backoff=self._accounts.setdefault(account, Backoff()),
+            _slots=self._slots[pool],
         )
 
 
@@ -194,14 +194,14 @@ class HelperModel:
     _route: str
     profile: ModelProfile
     _health: _Health
-    _account: Backoff
+    _account_backoff: Backoff
     _slots: FairSlots
-    _unconfirmed_since: ModelProfile | None = None  # the last profile before an overflow that no answer has followed
+    _refused_profile: ModelProfile | None = None  # under which it overflowed, until a call has been answered since
     _spend: Spend = field(default_factory=Spend)
 
     @property
     def is_resting(self) -> bool:
-        return self._health.backoff.waiting or self._account.waiting
+        return self._health.backoff.waiting or self._account_backoff.waiting
 
     async def ask(
         self,
@@ -241,6 +241,7 @@ class HelperModel:
             health.backoff.fail()
 
     def report(self, problem: Exception | str) -> None:
+        """Warn of a failure, in the words of the purpose."""
         if not isinstance(problem, RestingError):
             self.warn(self._purpose.warning.format(model=self.target.name, problem=str(problem).rstrip(".")))
 
@@ -255,6 +256,7 @@ class HelperModel:
     # How much it can read, for a job that fits its texts to the window.
 
     async def find_profile(self, known: ModelProfile | None = None) -> None:
+        """Until this is called, `profile` has only what the settings and the catalog say."""
         profile = known or await self._helpers.profiles.of(self.target, self.caller)
         self.profile = replace(profile, scale=max(filter(None, (profile.scale, self._health.scale)), default=None))
 
@@ -264,8 +266,8 @@ class HelperModel:
             return max_tokens
         return self._helpers.profiles.call_style(self.target).reply_limit(max_tokens, self.profile.window)
 
-    def heed(self, error: PromptTooLongError, *, forwarded: int, reply_limit: int) -> None:
-        self._unconfirmed_since = self._unconfirmed_since or self.profile
+    def heed_overflow(self, error: PromptTooLongError, *, forwarded: int, reply_limit: int) -> None:
+        self._refused_profile = self._refused_profile or self.profile
         self.profile = self.profile.after_overflow(error.overflow, forwarded=forwarded, max_tokens=reply_limit)
         if self._purpose.learns and not self.profile.from_echo:
             self._health.scale = self.profile.scale
@@ -295,10 +297,10 @@ class HelperModel:
         except ModelDownError as error:
             self._health.backoff.fail()
             if self._refuses_credential(error):
-                self._account.wait(LONGEST_PAUSE)
+                self._account_backoff.wait(LONGEST_PAUSE)
                 advice = f"It is not asked with this credential for an hour. Set {self._purpose.remedy}"
                 raise ModelDownError(f"{error}. {advice}") from None
-            self._account.wait(error.retry_after or 0)
+            self._account_backoff.wait(error.retry_after or 0)
             raise
 
     @asynccontextmanager
@@ -367,8 +369,8 @@ class HelperModel:
 
         if counted:
             self._health.scale = calibrate(self._health.scale, counted=counted, reported=usage.prompt or 0)
-        if self._purpose.learns and self._unconfirmed_since and profile is self.profile:
-            refused, self._unconfirmed_since = self._unconfirmed_since, None
+        if self._purpose.learns and self._refused_profile and profile is self.profile:
+            refused, self._refused_profile = self._refused_profile, None
             await helpers.profiles.confirm(self.target, refused=refused, answered=profile, keep_guess=False)
         return completion
 
@@ -461,7 +463,7 @@ def failure_of(response: UpstreamResponse) -> CompletionError:
     return ModelDownError(problem, status=response.status, retry_after=_retry_after(response))
 
 
-def _account(target: Target, caller: Caller) -> tuple[object, ...]:
+def _account_key(target: Target, caller: Caller) -> tuple[object, ...]:
     """The key under which failures are counted. One caller's bad key or field must not stop others' calls."""
     fields = caller.origin.fields if caller.origin else {}
     refusable = repr([fields.get(name) for name in _REFUSABLE_FIELDS])

@@ -26,7 +26,7 @@ from context_proxy.providers.helper_model import (
 from context_proxy.recall.passages import PassageIndex, PassageText, masked_texts, read_passages
 from context_proxy.recall.rank import Ranking
 from context_proxy.recall.search import CAUGHT_UP_AT_ONCE, MemoryCorpus, PastConversation, Pasts, RecallQuery, Source
-from context_proxy.store.cache import CachedConversation, PerConversation
+from context_proxy.store.cache import PerConversation
 from context_proxy.store.driver import Store
 from context_proxy.store.recall import Vector, add_vectors, read_vectors
 from context_proxy.telemetry import tracing
@@ -55,73 +55,6 @@ _Packed = Mapping[tuple[bytes, int], bytes]  # by a passage's message and start
 def load_numpy() -> None:
     """It takes a tenth of a second and 20 MB, so it is loaded only where a route has embeddings."""
     import_module("context_proxy.recall.vectors")
-
-
-class PassageVectors:
-    """The embeddings of one conversation, or of one user's, by one model."""
-
-    def __init__(self) -> None:
-        from context_proxy.recall.vectors import CosineIndex
-
-        self.engine = CosineIndex()
-        self.passages = PassageIndex()
-        self.lock = asyncio.Lock()  # held to use the two above, and never during a call to the provider
-        self.is_embedding = False
-        self.question: tuple[str, bytes] | None = None  # the latest, since a user's memory is searched for it too
-        # The length and the last ID of a path that has all its vectors, so that a turn need not look at it again.
-        self._complete = 0, b""
-
-    @property
-    def memory_bytes(self) -> int:
-        return self.engine.size + self.passages.memory_bytes
-
-    def missing(self, path: Path) -> list[Message]:
-        """A vector that could not be stored leaves a gap, so these need not be the last ones."""
-        length, last = self._complete
-        start = length if starts_with(path, length, last) else 0
-        while start < len(path) and self.passages.has(path[start]):
-            start += 1
-        if start:
-            self._complete = start, path[start - 1].id
-        return self._lacking(path[start:])
-
-    def _lacking(self, messages: Path) -> list[Message]:
-        return [message for message in messages if not self.passages.has(message)]
-
-    def add(self, messages: Path, passages: Sequence[PassageText], packed: _Packed) -> None:
-        """Add the messages that have a vector for each of their passages, but none twice."""
-        ready = set(self._lacking(messages)) - {found.message for found in passages if _key_of(found) not in packed}
-        rows = [found for found in passages if found.message in ready and packed[_key_of(found)] != _REFUSED]
-        self.engine.add([packed[_key_of(found)] for found in rows])
-        self.passages.add(ready, rows)
-
-
-class _ByModel(dict[str, PassageVectors]):
-    def __missing__(self, model: str) -> PassageVectors:
-        self[model] = PassageVectors()
-        return self[model]
-
-    @property
-    def memory_bytes(self) -> int:
-        return sum(vectors.memory_bytes for vectors in self.values())
-
-
-class _MemoryVectors:
-    """By one model."""
-
-    def __init__(self) -> None:
-        self.index = PassageVectors()
-        self.asked_for: dict[int, PastConversation] = {}  # those whose stored vectors have been read
-        self.incomplete: dict[int, None] = {}  # those of them that lacked some, the latest last
-
-
-class _MemoryByModel:
-    def __init__(self) -> None:
-        self.vectors: defaultdict[str, _MemoryVectors] = defaultdict(_MemoryVectors)
-
-    @property
-    def memory_bytes(self) -> int:
-        return sum(of_model.index.memory_bytes for of_model in self.vectors.values())
 
 
 class SemanticSearch(Source):
@@ -154,7 +87,7 @@ class SemanticSearch(Source):
                 return []
         return await self._rank(query, vectors, model)
 
-    async def _of_memory(self, memory: MemoryCorpus, query: RecallQuery, model_name: str) -> PassageVectors:
+    async def _of_memory(self, memory: MemoryCorpus, query: RecallQuery, model_name: str) -> "PassageVectors":
         """Vectors are stored some time after their turn, so the latest conversations that lacked any are read again."""
         vectors = memory.state(_MemoryByModel).vectors[model_name]
 
@@ -176,7 +109,7 @@ class SemanticSearch(Source):
     def _model_of(self, query: RecallQuery) -> HelperModel | None:
         return self._helpers.available(_EMBEDDINGS, query.settings.embedding_route, query.caller)
 
-    async def _rank(self, query: RecallQuery, vectors: PassageVectors, model: HelperModel) -> list[Ranking]:
+    async def _rank(self, query: RecallQuery, vectors: "PassageVectors", model: HelperModel) -> list[Ranking]:
         """Searches whatever is embedded so far."""
         if not vectors.passages or not query.question.strip():
             return []
@@ -185,12 +118,12 @@ class SemanticSearch(Source):
             if question is None:
                 return []
             async with vectors.lock:
-                rows = await run_sized(lambda: vectors.engine.search(question), json_bytes=vectors.engine.size // 8)
+                rows = await run_sized(lambda: vectors.cosines.search(question), json_bytes=vectors.cosines.size // 8)
         except _FAILURES as error:
             _report(model, error)
             return []
         hits = vectors.passages.hidden_hits(rows, query.corpus)
-        return [Ranking("meaning", hits, match=vectors.engine.match(max(hits.values(), default=0)))]
+        return [Ranking("meaning", hits, match=vectors.cosines.match(max(hits.values(), default=0)))]
 
     async def _embedded_question(self, query: RecallQuery, model: HelperModel) -> bytes | None:
         own, question = self._vectors_of(query, model), query.masked_question
@@ -200,7 +133,7 @@ class SemanticSearch(Source):
             (embedding,) = await _embed(model, [question])
         if embedding is None:
             return None
-        own.question = question, own.engine.pack(embedding)
+        own.question = question, own.cosines.pack(embedding)
         return own.question[1]
 
     def index_ahead(self, query: RecallQuery) -> None:
@@ -215,7 +148,7 @@ class SemanticSearch(Source):
             vectors.is_embedding = True
             self._background.start(self._catch_up(query, model))
 
-    def _vectors_of(self, query: RecallQuery, model: HelperModel) -> PassageVectors:
+    def _vectors_of(self, query: RecallQuery, model: HelperModel) -> "PassageVectors":
         return self._indexes[query.conversation][model.target.model]
 
     async def _catch_up(self, query: RecallQuery, model: HelperModel) -> None:
@@ -239,7 +172,7 @@ class SemanticSearch(Source):
             self._indexes.measure(query.conversation)
 
     async def _read_stored(
-        self, vectors: PassageVectors, uid: int, path: Path, reader: MessageReader, model_name: str
+        self, vectors: "PassageVectors", uid: int, path: Path, reader: MessageReader, model_name: str
     ) -> bool:
         """Read the stored vectors of the messages that are not in memory, and say whether there were any."""
         async with vectors.lock:
@@ -266,20 +199,85 @@ class SemanticSearch(Source):
             async with model.slot(), model.timed(_BATCH_SECONDS):
                 embeddings = await _embed(model, texts[batch])
             made += [
-                Vector(found.message.id, found.passage.start, vectors.engine.pack(embedding) if embedding else _REFUSED)
+                Vector(
+                    found.message.id, found.passage.start, vectors.cosines.pack(embedding) if embedding else _REFUSED
+                )
                 for found, embedding in zip(passages[batch], embeddings, strict=True)
             ]
-        await self._save(conversation, model.target.model, made)
+        uid = conversation.snapshot.state.uid
+        if uid is not None and made:
+            with store_optional(self._observer, "Embeddings are kept in memory alone."):
+                await add_vectors(self._store, uid, model.target.model, made)
         async with vectors.lock:
             vectors.add(messages, passages, _packed(made))
         self._indexes.measure(conversation)
 
-    async def _save(self, conversation: CachedConversation, model_name: str, made: list[Vector]) -> None:
-        uid = conversation.snapshot.state.uid
-        if uid is None or not made:
-            return
-        with store_optional(self._observer, "Embeddings are kept in memory alone."):
-            await add_vectors(self._store, uid, model_name, made)
+
+class PassageVectors:
+    """The embeddings of one conversation, or of one user's, by one model."""
+
+    def __init__(self) -> None:
+        from context_proxy.recall.vectors import CosineIndex
+
+        self.cosines = CosineIndex()
+        self.passages = PassageIndex()
+        self.lock = asyncio.Lock()  # held to use the two above, and never during a call to the provider
+        self.is_embedding = False
+        self.question: tuple[str, bytes] | None = None  # the latest, since a user's memory is searched for it too
+        # The length and the last ID of a path that has all its vectors, so that a turn need not look at it again.
+        self._complete = 0, b""
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.cosines.size + self.passages.memory_bytes
+
+    def missing(self, path: Path) -> list[Message]:
+        """A vector that could not be stored leaves a gap, so these need not be the last ones."""
+        length, last = self._complete
+        start = length if starts_with(path, length, last) else 0
+        while start < len(path) and self.passages.has(path[start]):
+            start += 1
+        if start:
+            self._complete = start, path[start - 1].id
+        return self._lacking(path[start:])
+
+    def _lacking(self, messages: Path) -> list[Message]:
+        return [message for message in messages if not self.passages.has(message)]
+
+    def add(self, messages: Path, passages: Sequence[PassageText], packed: _Packed) -> None:
+        """Add the messages that have a vector for each of their passages, but none twice."""
+        ready = set(self._lacking(messages)) - {found.message for found in passages if _key_of(found) not in packed}
+        rows = [found for found in passages if found.message in ready and packed[_key_of(found)] != _REFUSED]
+        self.cosines.add([packed[_key_of(found)] for found in rows])
+        self.passages.add(ready, rows)
+
+
+class _ByModel(dict[str, PassageVectors]):
+    def __missing__(self, model: str) -> PassageVectors:
+        self[model] = PassageVectors()
+        return self[model]
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(vectors.memory_bytes for vectors in self.values())
+
+
+class _MemoryVectors:
+    """By one model."""
+
+    def __init__(self) -> None:
+        self.index = PassageVectors()
+        self.asked_for: dict[int, PastConversation] = {}  # those whose stored vectors have been read
+        self.incomplete: dict[int, None] = {}  # those of them that lacked some, the latest last
+
+
+class _MemoryByModel:
+    def __init__(self) -> None:
+        self.vectors: defaultdict[str, _MemoryVectors] = defaultdict(_MemoryVectors)
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(of_model.index.memory_bytes for of_model in self.vectors.values())
 
 
 def _latest(pasts: Pasts, messages: int) -> list[PastConversation]:

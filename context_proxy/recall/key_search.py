@@ -132,7 +132,7 @@ class QueryWordSearch(Source):
         """The call for this question, which may have ended already. None if there is to be none."""
         name = query.settings.query_route
         # A model that calls the recall tool chooses its own words.
-        if name is None or query.text is not None or not (query.memory or query.checkpoint.cut):
+        if query.text is not None or not (query.memory or query.checkpoint.cut):
             return None
         question, turn_before = query.masked_question, query.turn_before()
         calls = self._recent[query.conversation].calls

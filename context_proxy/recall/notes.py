@@ -313,7 +313,7 @@ class _NoteWriter:
 
         if is_smaller():
             return  # a call that ran beside this one was refused first
-        self.model.heed(error, forwarded=tokens + self._instruction_tokens, reply_limit=reply_limit)
+        self.model.heed_overflow(error, forwarded=tokens + self._instruction_tokens, reply_limit=reply_limit)
         self._largest_batch = min(self._largest_batch, tokens * 4 // 5)
         if not is_smaller():
             raise error

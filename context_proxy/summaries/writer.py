@@ -174,7 +174,9 @@ class SummaryWriter:
         return completion
 
     def _shrink_after(self, error: PromptTooLongError, source_tokens: int) -> None:
-        self._model.heed(error, forwarded=source_tokens + self._instruction_tokens + 8, reply_limit=self._reply_limit())
+        self._model.heed_overflow(
+            error, forwarded=source_tokens + self._instruction_tokens + 8, reply_limit=self._reply_limit()
+        )
         self._fit_size_to(self._model.profile.named_window)
         self._largest_transcript = min(self._largest_transcript, source_tokens * 4 // 5)
 
