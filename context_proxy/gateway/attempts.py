@@ -10,6 +10,7 @@ answered the one before.
 
 import time
 from collections.abc import Callable
+from copy import copy
 from typing import Self
 
 from msgspec import Struct
@@ -168,7 +169,9 @@ class Attempts:
         """A different draft that meets the attempt's refusal, if there is one."""
         draft, refusal = attempt.draft, attempt.refusal
         if isinstance(refusal, RefusedFields):  # the body stays as it is, since the bridge changes these fields
-            return replace(draft, profile=draft.profile.after_refused_fields(refusal))
+            again = copy(draft)
+            again.profile = draft.profile.after_refused_fields(refusal)
+            return again
         if isinstance(refusal, Overflow):
             again = await self._draft_smaller(draft, refusal)
         elif isinstance(refusal, TooManyImages | TooManyBytes):

@@ -84,7 +84,7 @@ def test_a_background_job_moves_up_when_a_request_starts_to_wait_for_it(summaris
     assert send("late", "hasty", late) == "degraded"
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(send, "late", "chat", late)
-        eventually(lambda: rig.engine._preparer._scheduler._awaited)
+        eventually(lambda: rig.engine._services.summaries._awaited)
         gate.set()
         assert waiting.result() == "compressed"
     assert order[:2] == ["other", "late"]
