@@ -96,7 +96,7 @@ class Addition(Struct, frozen=True):
             before=before,
             after=after,
             time=self.time,
-            title=self.title or _changed_title(conversation, branch),
+            title=self.title or _title_after(conversation, branch),
             length=len(branch),
             messages=new_messages,
             system_prompt=self.system_prompt,
@@ -167,7 +167,7 @@ async def remove(
             before=before,
             after=before._replace(messages=before.messages + len(messages), head=head, removals=before.removals + 1),
             time=time.time(),
-            title=_changed_title(latest, path),
+            title=title_of(path),
             length=len(path),
             messages=messages,
             system_prompt=latest.system_prompt,
@@ -212,12 +212,11 @@ def title_of(messages: Path) -> str:
     return ""
 
 
-def _changed_title(conversation: Conversation, branch: Path) -> str | None:
-    """None if the last turn has stored the title of the same opening."""
-    last, old = conversation.head_request, conversation.branch
-    is_titled = last and last.reply == conversation.state.head and len(old) >= _TITLE_MESSAGES
-    if is_titled and contains(branch, old[_TITLE_MESSAGES - 1]):
-        return None
+def _title_after(conversation: Conversation, branch: Path) -> str:
+    """Finding credentials is slow, so a turn takes the last one's title if it has the same opening."""
+    old = conversation.branch
+    if conversation.title and len(old) >= _TITLE_MESSAGES and contains(branch, old[_TITLE_MESSAGES - 1]):
+        return conversation.title
     return title_of(branch)
 
 

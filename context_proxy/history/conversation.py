@@ -296,6 +296,7 @@ class Changes(Struct, frozen=True):
     requests: Sequence[RequestRecord] = ()
     system_prompt: SystemPrompt | None = None  # None if it is as it was
     losses: Losses | None = None  # among these rows
+    title: str = ""  # if they are a turn of this process
 
 
 class Conversation(Struct, frozen=True):
@@ -313,6 +314,7 @@ class Conversation(Struct, frozen=True):
     recent_requests: tuple[RequestRecord, ...] = ()
     head_request: RequestRecord | None = None  # the one that ends the newest branch, however many side requests follow
     losses: Losses = field(default_factory=Losses)
+    title: str = ""  # if its last change was a turn of this process
     _exchange_bytes: int = 0  # of the recent requests
     _summary_and_note_bytes: int = 0
 
@@ -359,6 +361,7 @@ class Conversation(Struct, frozen=True):
             recent_requests=recent_requests,
             head_request=head_requests[-1] if head_requests else self.head_request,
             losses=self.losses.plus(changes.losses) if changes.losses else self.losses,
+            title=changes.title,
             _exchange_bytes=sum(map(len, map(attrgetter("exchange"), recent_requests))),
             _summary_and_note_bytes=self._summary_and_note_bytes + new_bytes,
         )

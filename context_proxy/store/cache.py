@@ -408,6 +408,7 @@ class CachedConversation:
             messages=commit.messages,
             requests=[commit.request] if commit.request else [],
             system_prompt=commit.system_prompt if new_branch else None,
+            title=commit.title if commit.request else "",
         )
         await self._apply(changes, new_branch)
 

@@ -71,10 +71,10 @@ _ADVANCED = "RETURNING uid, owed_input, owed_output, owed_cost"
 _CREATE = f"""INSERT INTO cp_conversations (
         messages, requests, protocol, head, preamble, habit, by_content, removals, head_route, updated, length,
         title, route, priced, compressions, original, forwarded, saved, cost, estimated, tenant, name, scope, created)
-    VALUES ({marks(11)}, COALESCE(?, ''), COALESCE(?, ''), {marks(11)}) ON CONFLICT DO NOTHING {_ADVANCED}"""
+    VALUES ({marks(12)}, COALESCE(?, ''), {marks(11)}) ON CONFLICT DO NOTHING {_ADVANCED}"""
 _ADVANCE = f"""UPDATE cp_conversations SET
         messages = ?, requests = ?, protocol = ?, head = ?, preamble = ?, habit = ?, by_content = ?, removals = ?,
-        head_route = ?, updated = ?, length = ?, title = COALESCE(?, title), route = COALESCE(?, route),
+        head_route = ?, updated = ?, length = ?, title = ?, route = COALESCE(?, route),
         priced = priced | ?, compressions = compressions + ?, original = original + ?, forwarded = forwarded + ?,
         saved = saved + ?, cost = cost + ?, estimated = estimated + ?
     WHERE uid = ? AND messages = ? AND requests = ? AND removals = ? AND COALESCE(head, ?) = ?
@@ -87,7 +87,7 @@ class Commit(Struct, frozen=True):
     before: ConversationState
     after: ConversationState
     time: float
-    title: str | None  # None if it stays as it is
+    title: str
     length: int  # of the newest branch
     messages: Sequence[Entry]
     system_prompt: SystemPrompt

@@ -4,6 +4,7 @@ from context_proxy.engine.commit import title_of
 from context_proxy.history.message import MessageReader
 from context_proxy.protocols import READERS
 from tests.support.clients import assistant, turns, user
+from tests.support.database import run_script
 
 TASK = "Fix the <b> tag."
 REMINDER = f"<system-reminder>\n{'Rules from CLAUDE.md. ' * 2000}</system-reminder>"
@@ -48,3 +49,13 @@ def test_a_title_stays_while_a_chat_grows_and_follows_an_edit_of_its_opening(sta
         for text in ("More.", "And more."):
             client.say(text)
             assert [one["title"] for one in rig.conversations()] == [opening]
+
+
+def test_the_title_that_an_earlier_release_stored_is_replaced_at_the_next_turn(start):
+    rig = start()
+    history = [user("Plan a trip."), assistant("Where to?"), *turns(4), user("More.")]
+    rig.client().send(history)
+    run_script(rig.settings.store, "UPDATE cp_conversations SET title = 'Notes of a client'")
+    rig.restart()
+    rig.client().send([*history, assistant("Understood."), user("And more.")])
+    assert [one["title"] for one in rig.conversations()] == ["Plan a trip."]

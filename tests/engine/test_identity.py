@@ -1,4 +1,4 @@
-"""Finding the conversation of a client that has no ID and changes what it sent."""
+"""Which conversation a request belongs to: by its content if it has no ID, and by its ID for each user."""
 
 import asyncio
 import json
@@ -17,6 +17,9 @@ from tests.support.database import rows_of
 from tests.support.rig import settings_for
 
 LONG = prose(1)
+SECRET = "My PIN is 7431."
+LONG_CHAT = [user(SECRET), assistant("Noted."), *turns(30), user("Go on.")]
+GROUP = {"name": "group", "model": "openai/mock", "context_window": 2000, "shared_conversations": True}
 
 
 def name_of(rig, provider, messages, reply="Understood.", protocol="chat", key=None):
@@ -270,13 +273,6 @@ def test_an_agent_with_a_reminder_after_its_latest_result_has_one_conversation(s
         run += [call(f"c{number}"), result(f"c{number}", "Fine.")]
     assert len(names) == 1
     assert len(rig.http.get(f"/context/conversations/{names.pop()}/branches").json()["data"]) == 1
-
-
-# Which conversation an ID means to each user, and what may not be stored at all.
-
-SECRET = "My PIN is 7431."
-LONG_CHAT = [user(SECRET), assistant("Noted."), *turns(30), user("Go on.")]
-GROUP = {"name": "group", "model": "openai/mock", "context_window": 2000, "shared_conversations": True}
 
 
 def client_of(rig, who, name="1", protocol="chat", **options):
