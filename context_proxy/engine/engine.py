@@ -18,7 +18,7 @@ from context_proxy.concurrency.tasks import Background, run_heavy
 from context_proxy.engine.identity import Ownership
 from context_proxy.engine.references import References
 from context_proxy.engine.resent_bytes import Recogniser
-from context_proxy.engine.resolve import Intake
+from context_proxy.engine.resolve import Resolver
 from context_proxy.engine.turn import OpenTurn
 from context_proxy.memory.search import RecallService
 from context_proxy.prompt.draft import Services, TurnRequest
@@ -93,8 +93,8 @@ class EngineCore:
         self._copiers = Copiers()
         self._answerer = Answerer(recall.retriever)
         self.ownership = ownership = Ownership(store, self.cache, self._routes)
-        self.references = References(store, self.cache, leases, ownership, observer, catalog.count)
-        self._intake = Intake(store, self.cache, leases, ownership, self.references, observer, catalog.count)
+        self.references = References(store, self.cache, leases, ownership, catalog.count)
+        self._resolver = Resolver(store, self.cache, leases, ownership, self.references, observer, catalog.count)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -114,7 +114,7 @@ class EngineCore:
 
     @asynccontextmanager
     async def turn(self, asked: TurnRequest) -> AsyncIterator[OpenTurn]:
-        async with self._intake.admit(asked) as turn:
+        async with self._resolver.resolve(asked) as turn:
             yield OpenTurn(turn, self._services, self.profiles, Lookups(turn, self._answerer, self._copiers))
 
     def reload(self, settings: Settings) -> None:

@@ -38,7 +38,6 @@ from context_proxy.store.responses import (
     read_removals,
     read_response,
 )
-from context_proxy.telemetry.logs import Observer
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -55,14 +54,12 @@ class References:
         cache: ConversationCache,
         leases: Leases,
         ownership: Ownership,
-        observer: Observer,
         count: CountTokens,
     ) -> None:
         self._store = store
         self._cache = cache
         self._leases = leases
         self._ownership = ownership
-        self._observer = observer
         self._reader = MessageReader("responses", READERS["responses"], count)
 
     async def find(self, caller: Caller, ids: Sequence[str], route: Route | None) -> dict[str, FoundResponse]:

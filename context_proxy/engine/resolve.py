@@ -53,7 +53,7 @@ class _Place(NamedTuple):
     like: Sequence[ConversationKey] = ()  # of a new conversation: others that open as it does
 
 
-class Intake:
+class Resolver:
     def __init__(
         self,
         store: Store,
@@ -74,7 +74,7 @@ class Intake:
         self._finder = ConversationFinder(store, cache, observer)
 
     @asynccontextmanager
-    async def admit(self, asked: TurnRequest) -> AsyncIterator[ResolvedTurn]:
+    async def resolve(self, asked: TurnRequest) -> AsyncIterator[ResolvedTurn]:
         """A turn that may append holds its conversation's lease until it commits, so the next one sees its reply."""
         asked, compacted_in = await self._filled_in(asked)
         adapter, request = asked.adapter, asked.request
