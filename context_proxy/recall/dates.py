@@ -31,7 +31,7 @@ _WEEKDAY_NAMES = [name.lower() for name in WEEKDAYS]
 
 _MONTH = "|".join([*_MONTHS.split(), *_MONTH_NUMBERS, "sept"])
 _ORDINAL = "(?:st|nd|rd|th)?"
-# docs/compression.md lists these. French "hier" is left out, since it is "here" in German and Dutch.
+# docs/dates.md lists these. French "hier" is left out, since it is "here" in German and Dutch.
 _FORMS = re.compile(
     rf"""\b(?:
         (?P<two_days>day\ before\ yesterday|vorgestern|anteayer|anteontem|позавчера)

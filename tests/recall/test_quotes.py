@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint, Clue, DateLine, Passage, Recalled
 from context_proxy.providers.catalog import count
 from context_proxy.recall.dates import Dating
@@ -143,7 +144,7 @@ def test_a_line_opens_each_earlier_day_and_ends_the_one_before(ages, expected):
 @pytest.mark.parametrize("age", [None, 0, 1, 2, 3, 4, 5, 6, 7, 400, 9000])
 def test_a_date_line_costs_no_more_than_was_counted(age):
     path, plain = path_of([user("Hello.")]), Recalled((Passage(0),))
-    dated = plain._replace(dates=(DateLine(0, age),), today=TODAY)
+    dated = replace(plain, dates=(DateLine(0, age),), today=TODAY)
     with_line, without = (count(render_recalled(one, path, reader_for())) for one in (dated, plain))
     assert 0 < with_line - without <= Frame().date_line_tokens(age)
 
