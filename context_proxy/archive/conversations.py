@@ -267,7 +267,7 @@ async def usage_report(store: Store, tenant: str | None, *, by: str, first: str,
         total = Totals(*map(sum, zip(*(group.totals for group in groups), strict=True)))
         return {"object": "list", "by": by, "data": list(map(_usage_row, groups)), "total": _usage_figures(total)}
 
-    return await run_sized(report, messages_read=len(groups) // 8)
+    return await run_sized(report, parses=groups)
 
 
 def _days_between(first: str, last: str) -> range:

@@ -174,12 +174,11 @@ class ManagedConversations:
     ) -> Path:
         """They are read as the input of a turn in that conversation would be."""
         body = {"model": base.EXPORT_MODEL, "conversation": key.name, "input": items}
-        parsed = await run_sized(lambda: _ADAPTER.parse(body), json_bytes=body_bytes, messages_walked=len(items))
+        parsed = await run_sized(lambda: _ADAPTER.parse(body), parses=body_bytes, scans=items)
         request, size = await self._references.filled(parsed, body_bytes, caller, None, "items")
         return await run_sized(
             lambda: IncomingMessages(request.items, self._reader, field="items").complete(branch, len(branch)),
-            messages_read=len(request.items),
-            text_bytes=size,
+            analyses=(size, request.items),
         )
 
     async def _append(self, conversation: CachedConversation, path: Path, *, start: int) -> None:
@@ -203,8 +202,8 @@ class ManagedConversations:
         await in_flight.hold("text", size)
         shown = await run_sized(
             lambda: [in_full(branch[item.place].item(), item.id) for item in items.places],
-            json_bytes=size,
-            messages_walked=len(items.places),
+            parses=size,
+            scans=items.places,
         )
         return media.written(self._store, snapshot, answer_with(shown), size)
 

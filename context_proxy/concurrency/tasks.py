@@ -1,8 +1,7 @@
 """Work that leaves a request's own task: in a thread or in the background, how much at once, and when again.
 
 Work that holds the event loop delays every other request, but the hop to a thread costs more than most steps of a turn
-do. So a caller says how large its work is, and it gets a thread only if it would take more than a few milliseconds. The
-work must read only immutable data, or data that the caller holds a lock on.
+do. So a caller hands over what its work reads, and it gets a thread only if that would take over a few milliseconds.
 """
 
 import asyncio
@@ -13,7 +12,7 @@ import platform
 import threading
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from contextvars import copy_context
@@ -21,15 +20,20 @@ from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-# How much of each kind of work takes a few milliseconds.
-_TEXT_BYTES = 32_000
-_INDEXED_TOKENS = 4000
-_JSON_BYTES = 2 * 2**20
-_MESSAGES_READ = 48
-_MESSAGES_WALKED = 2000
+
+class _Light(NamedTuple):
+    """How much work of one depth takes a few milliseconds."""
+
+    bytes: int
+    entries: int
+
+
+_SCANNED = _Light(bytes=16 * 2**20, entries=2000)
+_PARSED = _Light(bytes=2 * 2**20, entries=200)
+_ANALYSED = _Light(bytes=32_000, entries=48)
 
 # Parsing or writing JSON takes up to twenty times its size for a moment. It holds the GIL, so a queue loses nothing.
-_HUGE_JSON_BYTES = 16 * 2**20
+_HUGE_LOAD = 8
 _ONE_AT_A_TIME = ThreadPoolExecutor(1, thread_name_prefix="huge")
 
 # After this long a background call ranks with the awaited ones, or a busy tenant could keep others degraded for ever.
@@ -45,36 +49,55 @@ _TRIM_SECONDS = 10
 
 
 async def run_sized(
-    work: Callable[[], T],
-    *,
-    text_bytes: int = 0,
-    indexed_tokens: int = 0,
-    json_bytes: int = 0,
-    messages_read: int = 0,
-    messages_walked: int = 0,
+    work: Callable[[], T], *, scans: int | Sized = 0, parses: object = 0, analyses: object = 0, **old: int
 ) -> T:
     """Run work at once if it is light, and in a thread if it is heavy.
 
-    `text_bytes` is text to count or search, `indexed_tokens` is text to add to a search index, and `json_bytes` is JSON
-    to parse or write. `messages_read` are each parsed, hashed and counted; `messages_walked` are only looked at.
+    Give it what the work reads, by how closely: `scans` only passes over it, `parses` parses, writes or hashes its
+    JSON, and `analyses` counts, searches or indexes its text. That may be bytes or text or their size, a message, or
+    any collection of these. What is scanned is not opened, so a long history costs nothing to hand over.
+
+    The work must read only immutable data, or data that the caller holds a lock on.
     """
-    if json_bytes > _HUGE_JSON_BYTES:
+    if old.get("json_bytes", 0) > 16 * 2**20:
+        parses = old["json_bytes"]
+    load = _load(parses, _PARSED) if parses else 0
+    if load > _HUGE_LOAD:
         return await asyncio.get_running_loop().run_in_executor(_ONE_AT_A_TIME, copy_context().run, work)
-    load = (
-        text_bytes / _TEXT_BYTES
-        + indexed_tokens / _INDEXED_TOKENS
-        + json_bytes / _JSON_BYTES
-        + messages_read / _MESSAGES_READ
-        + messages_walked / _MESSAGES_WALKED
-    )
+    if analyses:
+        load += _load(analyses, _ANALYSED)
+    if scans:
+        load += _load(scans if isinstance(scans, int | bytes | str) else range(len(scans)), _SCANNED)
+    load += sum(size / _OLD[name] for name, size in old.items())
     if load > 1:
         return await run_heavy(work)
     return work()
 
 
+_OLD = {"text_bytes": 32_000, "indexed_tokens": 4000, "json_bytes": 2**21, "messages_read": 48, "messages_walked": 2000}
+
+
 async def run_heavy(work: Callable[[], T]) -> T:
     """Run work that blocks, or whose size is not known beforehand."""
     return await asyncio.to_thread(work)
+
+
+def _load(data: object, light: _Light) -> float:
+    """Over 1 is heavy. A range stands for so many entries. Any record is one, and a message adds its payload."""
+    if isinstance(data, int):
+        return data / light.bytes
+    if isinstance(data, bytes | str):
+        return len(data) / light.bytes
+    if isinstance(data, range):
+        return len(data) / light.entries
+    if isinstance(data, dict) or hasattr(data, "_fields") or not isinstance(data, Iterable):
+        return 1 / light.entries + len(getattr(data, "payload", b"")) / light.bytes
+    load = 0.0
+    for member in data:
+        load += _load(member, light)
+        if load > _HUGE_LOAD:
+            break
+    return load
 
 
 class Background:

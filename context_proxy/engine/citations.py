@@ -45,8 +45,7 @@ class Citations:
         if self._latest is None or self._latest[0] is not draft:
             numbers = await run_sized(
                 lambda: request.client_numbers(self._messages(draft)),
-                messages_read=len(self._turn.path),
-                json_bytes=self._turn.asked.body_bytes,
+                parses=(self._turn.asked.body_bytes, self._turn.path),
             )
             self._latest = draft, numbers
         return self._latest[1]

@@ -145,11 +145,7 @@ async def remove(
     """Log a delete, and take it out of the newest branch. Call it with the conversation's lease."""
     planned = conversation.snapshot
     later = planned.branch[removed.end :]
-    kept = await run_sized(
-        lambda: without(planned.branch, [removed], reader, planned.messages),
-        messages_read=len(later),
-        text_bytes=sum(len(message.payload) for message in later),
-    )
+    kept = await run_sized(lambda: without(planned.branch, [removed], reader, planned.messages), analyses=later)
 
     def update_for(latest: Conversation) -> Update | None:
         before = latest.state

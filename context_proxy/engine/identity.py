@@ -239,7 +239,7 @@ class ConversationFinder:
         if found or len(incoming) < 2:  # a lone message holds no reply, and nothing that could have been folded
             return found
 
-        last_reply = await run_sized(lambda: _replies(incoming, most=1), json_bytes=asked.body_bytes)
+        last_reply = await run_sized(lambda: _replies(incoming, most=1), parses=asked.body_bytes)
         if not last_reply:
             return None
         found, is_common = await self._by_reply(asked, incoming, last_reply[0])
@@ -250,7 +250,7 @@ class ConversationFinder:
             replies = _replies(incoming, most=len(incoming))
             return _openings(incoming, replies), replies[1:_MOST_REPLIES]
 
-        openings, earlier = await run_sized(read_all, messages_read=len(incoming), text_bytes=asked.body_bytes)
+        openings, earlier = await run_sized(read_all, analyses=(asked.body_bytes, range(len(incoming))))
         end, holders = await self._by_opening(asked, openings)
         for index in earlier:  # the replies after that opening, in case the client has changed the last
             if found or is_common or index <= end:
@@ -309,7 +309,7 @@ class ConversationFinder:
             forms = [one[-1].normal_form() for one in replies if anchors.is_distinctive(one[-1], count)]
             return [steps, list(map(anchors.relayed_anchor, forms)), list(map(anchors.brought_anchor, forms))]
 
-        wanted = await run_sized(anchors_of_reply, json_bytes=asked.body_bytes)
+        wanted = await run_sized(anchors_of_reply, parses=asked.body_bytes)
         step, relayed, brought = await self._holders(asked, wanted)
         if len(step) == 1:
             return Found(step.pop(), by_two_replies=True), False
@@ -318,7 +318,7 @@ class ConversationFinder:
         key = relayed.pop()
         snapshot = (await self._cache.open(key)).snapshot
         found = await run_sized(
-            lambda: _by_place(key, snapshot, incoming, index), messages_read=len(incoming), json_bytes=asked.body_bytes
+            lambda: _by_place(key, snapshot, incoming, index), parses=asked.body_bytes, analyses=range(len(incoming))
         )
         return found, False
 

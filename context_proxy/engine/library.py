@@ -202,7 +202,7 @@ class Engine:
 
 async def _own_copy(draft: Draft, turn: OpenTurn) -> dict[str, Any]:
     body_bytes = turn.resolved.asked.body_bytes
-    return jsonio.as_object(await run_sized(lambda: jsonio.loads(jsonio.dumps(draft.body)), json_bytes=body_bytes))
+    return jsonio.as_object(await run_sized(lambda: jsonio.loads(jsonio.dumps(draft.body)), parses=body_bytes))
 
 
 @contextmanager

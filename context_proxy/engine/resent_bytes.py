@@ -36,7 +36,6 @@ _CACHED_FOR_EACH_KNOWN = 32  # bytes
 _LEAST_BYTES = 2 * 2**20
 _LARGE_BYTES = 20_000  # about that of a conversation which the cache counts as large
 _ENTRY_BYTES, _BLOCK_ENTRY_BYTES = 500, 220
-_HASHED_FOR_EACH_PARSED = 32  # bytes, in the same time
 
 _ANCHOR = re.compile(rb'"role"\s*:\s*"user"')  # inside a string, its quotes would be escaped
 _SEED = secrets.randbits(64)
@@ -82,7 +81,7 @@ class Recogniser:
         parsed = await _read_rest(data, adapter, anchor, known) if known else None
         if parsed is None:
             request = await parse_request(data, adapter)
-            parsed = await run_sized(lambda: _read_all(data, adapter, anchor, request), json_bytes=len(data))
+            parsed = await run_sized(lambda: _read_all(data, adapter, anchor, request), parses=data)
         if parsed.history:
             for key in _keys_of(known, owner, data, anchor) if known else ():
                 if self._histories.get(key) is known:
@@ -93,7 +92,7 @@ class Recogniser:
 
 
 async def parse_request(data: bytes, adapter: ProtocolAdapter) -> Request:
-    return await run_sized(lambda: adapter.parse(parse_body(data, adapter.field)), json_bytes=len(data))
+    return await run_sized(lambda: adapter.parse(parse_body(data, adapter.field)), parses=data)
 
 
 def parse_body(data: bytes, messages_field: str) -> Object:
@@ -116,7 +115,7 @@ async def _read_rest(data: bytes, adapter: ProtocolAdapter, anchor: int, known: 
     if start < 0:
         return None
     view = memoryview(data)[start:]
-    blocks = await run_sized(lambda: _same_blocks(view, known.blocks), json_bytes=len(data) // _HASHED_FOR_EACH_PARSED)
+    blocks = await run_sized(lambda: _same_blocks(view, known.blocks), scans=data)
     if not blocks:
         return None
     end, length = blocks[-1].end, blocks[-1].messages_end
@@ -141,7 +140,7 @@ async def _read_rest(data: bytes, adapter: ProtocolAdapter, anchor: int, known: 
         history = _History(known.lead, [*blocks, *more], fingerprints[: more[-1].messages_end]) if more else None
         return _Parsed(replace(request, body=body, items=items), history)
 
-    return await run_sized(read, json_bytes=2 * len(rest))
+    return await run_sized(read, parses=rest)
 
 
 def _read_all(data: bytes, adapter: ProtocolAdapter, anchor: int, request: Request) -> _Parsed:

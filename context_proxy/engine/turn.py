@@ -83,7 +83,7 @@ class OpenTurn:
         """The history since the client's last compaction, whole."""
         turn = self.resolved
         indexes = range(turn.history.superseded, len(turn.path))
-        items = await run_sized(lambda: list(map(turn.item, indexes)), messages_read=len(indexes))
+        items = await run_sized(lambda: list(map(turn.item, indexes)), parses=indexes)
         return await self._conversation.filled(items)
 
     async def look_up(self, draft: Draft, reply: Reply) -> bool:
@@ -146,7 +146,7 @@ class OpenTurn:
         with _reading_a_reply():
             reply, self.exchange = await self.lookups.close(draft, await self._renumbered(draft, last))
             reply_bytes = len(jsonio.dumps(reply.items))
-            path = await run_sized(lambda: turn.reader.extended(turn.path, reply.items), text_bytes=reply_bytes)
+            path = await run_sized(lambda: turn.reader.extended(turn.path, reply.items), analyses=reply_bytes)
         try:
             await self._store(Answered(draft, last), reply, path, reply_bytes)
         except StoreError as error:
@@ -247,8 +247,8 @@ class OpenTurn:
 
         found = await run_sized(
             lambda: reply_anchors(path, start, content_at, turn.reader.count, is_first=is_first),
-            messages_read=start if is_first else 0,
-            json_bytes=reply_bytes + (turn.asked.body_bytes if is_first else len(path[start - 1].payload)),
+            parses=(reply_bytes, turn.asked.body_bytes if is_first else path[start - 1]),
+            analyses=range(start if is_first else 0),
         )
         return [of_user(anchor, turn.asked.caller.user) for anchor in found]
 

@@ -197,10 +197,10 @@ class Attempts:
         asked = self._turn.resolved.asked
         if isinstance(refusal, TooManyImages):
             listed = draft.body.get(asked.adapter.field)
-            images = await run_sized(lambda: count_images(jsonio.expanded(listed)), json_bytes=asked.body_bytes)
+            images = await run_sized(lambda: count_images(jsonio.expanded(listed)), parses=asked.body_bytes)
             profile = draft.profile.after_too_many_images(refusal, sent=images)
         else:
-            size = await run_sized(lambda: sum(map(len, jsonio.pieces(draft.body))), json_bytes=asked.body_bytes)
+            size = await run_sized(lambda: sum(map(len, jsonio.pieces(draft.body))), parses=asked.body_bytes)
             profile = draft.profile.after_too_many_bytes(refusal, sent=size)
         return await self._turn.prepare(draft.target, profile)
 
@@ -250,7 +250,7 @@ class Attempts:
                 return fields
             return read_refusal(status, error, request, tokens=draft.forwarded_tokens + (draft.max_tokens or 0))
 
-        return await run_sized(read, json_bytes=asked.body_bytes) or self._blame_the_tool(draft, status, error)
+        return await run_sized(read, parses=asked.body_bytes) or self._blame_the_tool(draft, status, error)
 
     def _blame_the_tool(self, draft: Draft, status: int, error: bytes) -> BrokenRule | None:
         """A refusal in unknown words is worth one retry without the recall tool, if that may have been its cause.

@@ -71,7 +71,7 @@ async def _by_the_upstream(turn: OpenTurn, attempts: Attempts) -> tuple[Draft, U
     response = attempt.response
     if response.status != 200:
         return None if response.status in _NO_SUCH_ENDPOINT else (attempt.draft, response)
-    output = await run_sized(lambda: _output_of(response.body), json_bytes=len(response.body))
+    output = await run_sized(lambda: _output_of(response.body), parses=response.body)
     if not output:
         return None
     keys = [key_of(item) for item in output if is_compaction(item)]
@@ -89,7 +89,7 @@ async def _by_the_proxy(turn: OpenTurn, target: Target) -> tuple[Draft, Upstream
     def packed() -> Object:
         return pack(f"cmp_{unique}", without_instructions(resolved.system_messages), items)
 
-    item = await run_sized(packed, messages_read=0 if summary else len(resolved.path), json_bytes=draft.original_tokens)
+    item = await run_sized(packed, parses=resolved.path)
     await turn.commit_compacted([key_of(item)] if summary else [])
     body = compacted_response(
         item,

@@ -110,7 +110,7 @@ class Gateway:
 
     async def _read_plainly(self, client: ClientRequest, *, messages_field: str) -> tuple[Object, Target]:
         """For a request that takes no turn, and so needs only its model looked at."""
-        body = await run_sized(lambda: parse_body(client.body, messages_field), json_bytes=len(client.body))
+        body = await run_sized(lambda: parse_body(client.body, messages_field), parses=client.body)
         return body, self._resolve(check_name("model", body.get("model")), client)
 
     async def _read(self, client: ClientRequest) -> TurnRequest:
@@ -275,7 +275,7 @@ class Delivery:
         if response.status != 200:
             return None
         try:
-            body = as_object(await run_sized(lambda: parse_reply(response.body), json_bytes=len(response.body)))
+            body = as_object(await run_sized(lambda: parse_reply(response.body), parses=response.body))
         except ValueError:
             problem = f"The provider of the route '{draft.target.route.name}' answered 200 with no JSON."
             raise UpstreamError(502, "upstream_invalid_reply", f"{problem} Check the route's api_base.") from None

@@ -256,8 +256,8 @@ class Memories:
             updated=listed.updated,
             before=memory.pasts.get(listed.uid),
         )
-        size = snapshot.memory_bytes  # masking a text takes about a quarter as long as counting it
-        return await run_sized(read, messages_walked=2 * len(snapshot.branch), json_bytes=size, text_bytes=size // 4)
+        notes = (note.text for span in snapshot.noted_spans for note in span.notes)
+        return await run_sized(read, parses=snapshot.branch, analyses=notes)
 
     async def conversation(self, memory: UserMemory, past: PastConversation) -> CachedConversation | None:
         """The whole of it, for work that stores something there. None if it is gone. Raises StoreError."""

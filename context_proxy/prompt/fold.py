@@ -230,9 +230,9 @@ async def run_planner(compress: Callable[[], T], path: Path, start: Checkpoint) 
 
 
 async def _reading(work: Callable[[], T], messages: Path) -> T:
-    """The planner hashes none of these messages, and may shorten and count the bulky ones."""
-    bulky_bytes = sum(len(message.payload) for message in messages if message.tokens > BULKY_TOKENS)
-    return await run_sized(work, messages_read=len(messages) // 4, text_bytes=bulky_bytes)
+    """The planner may parse any of these messages, and shorten and count the bulky ones."""
+    bulky = [message for message in messages if message.tokens > BULKY_TOKENS]
+    return await run_sized(work, parses=messages, analyses=bulky)
 
 
 def _measure(draft: Draft, checkpoint: Checkpoint) -> ItemMeasure:

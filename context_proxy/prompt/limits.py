@@ -67,7 +67,7 @@ async def _fixed_tokens(draft: Draft) -> int:
         key = turn.asked.caller.tenant, hash(spelt)
         tokens: int | None = counts.get(key)
         if tokens is None:
-            tokens = counts[key] = await run_sized(count, text_bytes=len(spelt))
+            tokens = counts[key] = await run_sized(count, analyses=spelt)
     except ValueError as error:
         raise invalid(turn.adapter.field, f"has a system message or tool that is not valid: {error}") from None
     return tokens
@@ -84,11 +84,7 @@ async def _recounted(draft: Draft) -> Path:
     counts: dict[Message, _Count | None] = {message: kept.get((rules, message.fingerprint)) for message in messages}
     unknown = [message for message, count in counts.items() if count is None]
     if unknown:
-        fresh = await run_sized(
-            lambda: [_count(turn, message, meter) for message in unknown],
-            messages_read=len(unknown),
-            text_bytes=sum(len(message.payload) for message in unknown),
-        )
+        fresh = await run_sized(lambda: [_count(turn, message, meter) for message in unknown], analyses=unknown)
         for message, counted in zip(unknown, fresh, strict=True):
             counts[message] = kept[rules, message.fingerprint] = counted
 

@@ -53,7 +53,7 @@ async def cap_media(draft: Draft) -> None:
     whole = draft.checkpoint.with_records(MediaLeftOut, {})
     indexes = [index for index in whole.kept(len(path)) if path[index].estimated_tokens]
     draft.checkpoint, saved_tokens = await run_sized(
-        lambda: _within(caps, draft, whole, indexes), json_bytes=sum(len(path[index].payload) for index in indexes)
+        lambda: _within(caps, draft, whole, indexes), parses=[path[index] for index in indexes]
     )
     draft.saved_tokens += saved_tokens
 

@@ -128,7 +128,7 @@ async def _word_passages(draft: Draft) -> None:
     unread = (passage for key in keys.values() if key not in known for passage in key[0].passages)
     texts = _worded[conversation].texts = await run_sized(
         lambda: {key: known.get(key) or render_recalled(key[0], path, reader) for key in keys.values()},
-        json_bytes=sum(len(path[passage.message].payload) for passage in unread),
+        parses=(path[passage.message].payload for passage in unread),
     )
     _worded.measure(conversation)
     for index, key in keys.items():

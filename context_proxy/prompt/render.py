@@ -117,9 +117,7 @@ async def render(draft: Draft) -> None:
     if restored:
         await in_flight.hold("text", restored_bytes)
     body = await run_sized(
-        lambda: _body(draft, lowered),
-        messages_walked=len(restored),
-        json_bytes=turn.asked.body_bytes // 2 + restored_bytes,
+        lambda: _body(draft, lowered), scans=restored, parses=(turn.asked.body_bytes, restored_bytes)
     )
     if restored:
         body = await turn.conversation.filled(body)

@@ -206,7 +206,7 @@ class _TracedResponse:
 
     async def _read_whole(self, facts: _ReplyFacts, body: bytes) -> None:
         try:
-            facts.read(as_object(await run_sized(lambda: jsonio.loads_loosely(body), json_bytes=len(body))))
+            facts.read(as_object(await run_sized(lambda: jsonio.loads_loosely(body), parses=body)))
         except ValueError:
             self._span.fail("upstream_invalid_reply")
 

@@ -61,10 +61,10 @@ class DaySearch(Source):
         # In a memory every message has a time, so most of its conversations can be passed over.
         branches = (one for one in corpus.branches() if not corpus.is_memory or _spans_any(one, days, dating))
         candidates = list(chain.from_iterable(branches))
-        messages = await run_sized(lambda: _arrived(candidates, days, dating, corpus), messages_walked=len(candidates))
+        messages = await run_sized(lambda: _arrived(candidates, days, dating, corpus), scans=candidates)
         openings = await run_sized(
             lambda: [found for message in messages for found in read_passages([message], corpus.reader)[:1]],
-            text_bytes=sum(len(message.payload) for message in messages),
+            analyses=messages,
         )
         scores = {found.passage: _SCORES[found.message.role] for found in openings}
         has_subject = len(plain_terms(without_days(question))) > 1
@@ -140,7 +140,7 @@ class Arrivals:
         log = await self._caught_up(query.conversation)
         times: Times = ChainMap({}, log.times)
         path, now = query.path, time.time()
-        await run_sized(lambda: note_request(times, reversed(path), len(path), now), messages_walked=len(path))
+        await run_sized(lambda: note_request(times, reversed(path), len(path), now), scans=path)
         return times
 
     async def _caught_up(self, conversation: CachedConversation) -> _Log:
@@ -152,8 +152,8 @@ class Arrivals:
                 await self._read_imported(log, conversation)
                 requests = await self._requests(snapshot, start=log.requests)
             if requests:
-                new_rows = snapshot.state.messages - log.message_rows
-                added = await run_sized(lambda: _added(log.times, requests, snapshot), messages_walked=4 * new_rows)
+                new_rows = range(log.message_rows, snapshot.state.messages)
+                added = await run_sized(lambda: _added(log.times, requests, snapshot), parses=new_rows)
                 log.times.update(added)
                 log.requests, log.message_rows = snapshot.state.requests, snapshot.state.messages
                 log.first_midnight = min(log.first_midnight, end_of_day(min(request.time for request in requests)))

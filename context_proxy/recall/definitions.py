@@ -60,11 +60,7 @@ class DefinitionSearch(Source):
         messages = {query.corpus.messages[passage.message] for passages in places.values() for passage in passages}
         if not messages:
             return []
-        ranking = await run_sized(
-            lambda: _ranking(places, query),
-            json_bytes=sum(len(message.payload) for message in messages),
-            messages_read=sum(map(len, places.values())),
-        )
+        ranking = await run_sized(lambda: _ranking(places, query), parses=messages, analyses=places.values())
         return [ranking]
 
 

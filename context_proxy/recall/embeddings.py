@@ -14,7 +14,7 @@ from typing import Any
 
 from context_proxy.concurrency.tasks import Background, run_sized
 from context_proxy.errors import ProxyError
-from context_proxy.history.message import Message, MessageReader, Path, starts_with, total_tokens
+from context_proxy.history.message import Message, MessageReader, Path, starts_with
 from context_proxy.providers.helper_model import (
     HelperModel,
     HelperModels,
@@ -118,7 +118,7 @@ class SemanticSearch(Source):
             if question is None:
                 return []
             async with vectors.lock:
-                rows = await run_sized(lambda: vectors.cosines.search(question), json_bytes=vectors.cosines.size // 8)
+                rows = await run_sized(lambda: vectors.cosines.search(question), scans=vectors.cosines.size)
         except _FAILURES as error:
             _report(model, error)
             return []
@@ -184,15 +184,14 @@ class SemanticSearch(Source):
                 stored = await read_vectors(self._store, uid, model_name, [message.id for message in missing])
             if stored:
                 await run_sized(
-                    lambda: vectors.add(missing, read_passages(missing, reader), _packed(stored)),
-                    indexed_tokens=total_tokens(missing),
+                    lambda: vectors.add(missing, read_passages(missing, reader), _packed(stored)), analyses=missing
                 )
             return bool(stored)
 
     async def _embed_messages(self, messages: Path, query: RecallQuery, model: HelperModel) -> None:
         conversation, reader, vectors = query.conversation, query.reader, self._vectors_of(query, model)
-        passages = await run_sized(lambda: read_passages(messages, reader), indexed_tokens=total_tokens(messages))
-        texts = await run_sized(lambda: masked_texts(passages, reader), indexed_tokens=total_tokens(messages))
+        passages = await run_sized(lambda: read_passages(messages, reader), analyses=messages)
+        texts = await run_sized(lambda: masked_texts(passages, reader), analyses=messages)
         made: list[Vector] = []
         for start in range(0, len(passages), _BATCH):
             batch = slice(start, start + _BATCH)
@@ -348,7 +347,7 @@ async def _call(model: HelperModel, texts: list[str]) -> list[Any]:
         if isinstance(failure, ModelDownError) and (failure.status != 500 or failure.retry_after):
             raise failure
         raise _RefusedError(str(failure))
-    body = await run_sized(lambda: jsonio.loads(response.body), json_bytes=len(response.body))
+    body = await run_sized(lambda: jsonio.loads(response.body), parses=response.body)
     rows = as_objects(as_object(body).get("data"))
     if len(rows) != len(texts) or not all(isinstance(row.get("embedding"), list) for row in rows):
         raise ValueError("its reply does not hold one embedding for each text")

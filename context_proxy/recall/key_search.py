@@ -36,7 +36,6 @@ _CITED_FAVOUR = 1.5  # a message that any note cites holds a fact, and not only 
 # At full weight, right words found a point or two more on LoCoMo, but wrong ones lost four. At half, they lose nothing.
 _QUERY_WORDS_WEIGHT = 0.5
 _MOST_LONG_MESSAGES = 24  # read in one search, to find which of their passages a note is about
-_NOTE_TOKENS = 25
 _NOTE_BYTES = 50  # memory, apart from the index and the note itself
 
 Words = tuple[str, ...]
@@ -202,9 +201,9 @@ class _NoteIndex:
         self.made_from = notes
 
     async def add(self, notes: Sequence[Note]) -> None:
-        words = self.words
+        words, texts = self.words, [note.text for note in notes]
         try:
-            await run_sized(lambda: words.add([note.text for note in notes]), indexed_tokens=_NOTE_TOKENS * len(notes))
+            await run_sized(lambda: words.add(texts), analyses=texts)
         except BaseException:
             self.clear()  # the client left, and the thread may still be writing to the old index
             raise
@@ -244,5 +243,5 @@ async def _by_passage(best: dict[int, tuple[Note, float]], corpus: Corpus) -> Sc
             note, score = best[message.index]
             scores[closest_passage(message, corpus.reader.text(message), note.text)] = score
 
-    await run_sized(locate, text_bytes=sum(len(message.payload) for message in long))
+    await run_sized(locate, analyses=long)
     return scores

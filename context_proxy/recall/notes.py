@@ -202,8 +202,8 @@ class Notebook:
     async def _gaps(self, query: RecallQuery, model: str) -> list[Gap]:
         """Those that were rejected are left out while the conversation rests."""
         coverage = await self._coverage(query)
-        unnoted = sum(map(len, coverage.unnoted()))
-        gaps = await run_sized(lambda: coverage.gaps(query.checkpoint.cut, model), messages_walked=unnoted)
+        unnoted = [index for stretch in coverage.unnoted() for index in stretch]
+        gaps = await run_sized(lambda: coverage.gaps(query.checkpoint.cut, model), scans=unnoted)
         if self._states[query.conversation].backoff.waiting:
             return [gap for gap in gaps if not gap.failures]
         return gaps
@@ -218,11 +218,7 @@ class Notebook:
         digests = self._states[query.conversation].digests
         unread = digests.unread(messages)
         if unread:
-            await run_sized(
-                lambda: digests.of(unread, query.reader),
-                json_bytes=sum(len(message.payload) for message in unread),
-                messages_read=len(unread),
-            )
+            await run_sized(lambda: digests.of(unread, query.reader), parses=unread)
             self._states.measure(query.conversation)
 
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.history.message import RESULT_ROLES, Message, total_tokens
+from context_proxy.history.message import RESULT_ROLES, Message
 from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall.passages import Calls, Corpus, PassageIndex, PassageText, in_brief, read_passages
 from context_proxy.recall.rank import Ranking
@@ -141,7 +141,7 @@ class MessageWords:
                     speakers.add(passage.message, passage.name, passage.text)
 
         try:
-            await run_sized(add, indexed_tokens=total_tokens(messages))
+            await run_sized(add, analyses=[message.payload for message in messages])
         except BaseException:
             self.clear()  # the client left, and the thread may still be writing to the old index
             raise

@@ -89,7 +89,7 @@ class Markers:
             parts = (part for item in reply.items for part in self._turn.adapter.read(item).parts)
             return "\n".join(part.text for part in parts if part.kind in kinds and part.name != TOOL_NAME)
 
-        return await self.first_in(await run_sized(calls, json_bytes=len(spelt)), draft)
+        return await self.first_in(await run_sized(calls, parses=spelt), draft)
 
     def watch(self, draft: Draft) -> "Watch | None":
         """For a streamed reply, if its prompt can have markers."""
@@ -110,9 +110,7 @@ class Markers:
                     return str(words)
             return None
 
-        found = await run_sized(
-            find, text_bytes=len(text), json_bytes=turn.asked.body_bytes, messages_walked=len(turn.path)
-        )
+        found = await run_sized(find, analyses=text, parses=turn.asked.body_bytes, scans=turn.path)
         if found:
             self._copiers[self._chat()] = True
         return found
@@ -120,9 +118,7 @@ class Markers:
     async def source_of(self, marker: str, draft: Draft) -> int | None:
         """The index of the message in which it stands for text, if there is just one."""
         turn = self._turn
-        found = await run_sized(
-            lambda: self._sources(marker, draft), json_bytes=turn.asked.body_bytes, messages_walked=len(turn.path)
-        )
+        found = await run_sized(lambda: self._sources(marker, draft), parses=turn.asked.body_bytes, scans=turn.path)
         return found[0] if len(found) == 1 and marker.endswith(_CLIPPED) else None
 
     def _sources(self, words: str, draft: Draft) -> list[int]:

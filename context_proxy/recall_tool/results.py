@@ -101,7 +101,7 @@ async def _check(ref: Ref, branch: Branch) -> None:
     message = branch.history.get(ref.message)
     if message is None:
         raise BadArgumentsError("There is no such message in this user's other conversations. Give a query.")
-    if ref.result is not None and not await run_sized(lambda: branch.sections_at(ref), text_bytes=len(message.payload)):
+    if ref.result is not None and not await run_sized(lambda: branch.sections_at(ref), analyses=message.payload):
         raise BadArgumentsError(f'That message has no such tool result. Read all of it with ref="{Ref(ref.message)}".')
 
 

@@ -438,9 +438,8 @@ async def _with_runs(snapshot: Conversation, commit: Commit) -> Commit:
         return commit  # stored requests and responses name these messages, and could not find them inside a run
     entries = await run_sized(
         partial(snapshot.messages.as_entries, sent, request.protocol if request else commit.after.protocol),
-        json_bytes=sum(len(message.payload) for message in sent),
-        messages_read=len(sent),
-        messages_walked=before.messages,
+        parses=sent,
+        scans=range(before.messages),
     )
     entries += messages[len(sent) :]
     return replace(commit, messages=entries, after=commit.after._replace(messages=before.messages + len(entries)))

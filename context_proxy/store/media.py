@@ -30,19 +30,17 @@ from context_proxy.text.jsonio import all_strings, map_strings
 T = TypeVar("T")
 AddHandles = Callable[[Message, str], Message]  # it is also given the message's likeliest protocol
 _BYTES_AT_ONCE = 4 * 2**20  # or one row
-_PASSES = 4  # putting handles into a message takes about as long as parsing it so many times
 
 
 async def entries_with_handles(entries: Sequence[Entry], add_handles: AddHandles, protocol: str) -> Sequence[Entry]:
     def needs_handles(entry: Entry) -> TypeGuard[Message]:
         return _has_media(entry) and len(entry.payload) > LARGE_PAYLOAD_BYTES and whole_hash(entry.payload) is None
 
-    size = sum(len(entry.payload) for entry in entries if needs_handles(entry))
-    if not size:
+    large = list(filter(needs_handles, entries))
+    if not large:
         return entries
     return await run_sized(
-        lambda: [add_handles(entry, protocol) if needs_handles(entry) else entry for entry in entries],
-        json_bytes=_PASSES * size,
+        lambda: [add_handles(entry, protocol) if needs_handles(entry) else entry for entry in entries], parses=large
     )
 
 
@@ -73,7 +71,7 @@ async def filled(store: Store, conversation: Conversation, value: T, *, is_held:
     tree, uid = conversation.messages, conversation.state.uid
     if not tree.has_handles or uid is None:
         return value
-    walk = partial(run_sized, messages_walked=4 * conversation.state.messages)
+    walk = partial(run_sized, parses=range(conversation.state.messages))
     handles = await walk(lambda: list(filter(None, map(read_handle, all_strings(value)))))
     if not handles:
         return value
@@ -93,7 +91,7 @@ async def filled(store: Store, conversation: Conversation, value: T, *, is_held:
 
 async def written(store: Store, conversation: Conversation, value: object, size: int) -> AsyncIterator[bytes]:
     """The JSON of what `filled` would give, with one message's media at a time. `size` is about that of the value."""
-    texts, handles = await run_sized(lambda: split_at_handles(jsonio.dumps(value)), json_bytes=size)
+    texts, handles = await run_sized(lambda: split_at_handles(jsonio.dumps(value)), parses=size)
     by_message: dict[int, set[MediaHandle]] = {}
     for handle in handles:
         by_message.setdefault(handle.payload_hash, set()).add(handle)
@@ -103,7 +101,7 @@ async def written(store: Store, conversation: Conversation, value: object, size:
         if handle not in data:
             data.clear()
             data = await _data_of(store, conversation, by_message[handle.payload_hash])
-        yield text + await run_sized(partial(jsonio.dumps, data[handle]), json_bytes=handle.length)
+        yield text + await run_sized(partial(jsonio.dumps, data[handle]), parses=handle.length)
     yield texts[-1]
 
 
@@ -137,7 +135,7 @@ async def _data_of(store: Store, conversation: Conversation, handles: Iterable[M
     seqs = sorted(map(conversation.messages.position_of_whole, wanted))
     async for payloads in _payloads(store, conversation.state.uid or 0, seqs):
         for payload in payloads.values():
-            data |= await run_sized(partial(take, payload), json_bytes=len(payload))
+            data |= await run_sized(partial(take, payload), parses=payload)
     if wanted:
         raise StoreError("it no longer has this conversation's media")
     return data

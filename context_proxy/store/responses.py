@@ -113,7 +113,7 @@ async def _joined(body: bytes, echoes: Mapping[str, bytes]) -> bytes:
         return body
     return await run_sized(
         lambda: jsonio.dumps(jsonio.loads(body) | {name: jsonio.loads(data) for name, data in echoes.items()}),
-        json_bytes=len(body) + sum(map(len, echoes.values())),
+        parses=(body, echoes.values()),
     )
 
 

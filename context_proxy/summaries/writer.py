@@ -111,13 +111,13 @@ class SummaryWriter:
         origin = self._model.caller.origin
         if origin and origin.may_be_answered_by(self._model.target):
             return await self._condense(task, parts, tokens)
-        safe = await run_sized(lambda: list(map(masked, parts)), text_bytes=sum(map(len, parts)))
+        safe = await run_sized(lambda: list(map(masked, parts)), analyses=parts)
         return await self._condense(task, safe, tokens)
 
     async def _condense(self, task: Task, parts: Sequence[str], tokens: int | None = None) -> str:
         text = "\n\n".join(parts)
         if tokens is None or tokens > self.room():
-            tokens = await run_sized(lambda: count(text), text_bytes=len(text))
+            tokens = await run_sized(lambda: count(text), analyses=text)
         if tokens <= self.room():
             try:
                 async with self._own_slots, self._model.slot(self._is_awaited):

@@ -125,7 +125,7 @@ class ConversationEndpoints:
         """The body and its size. A conversation may be created with no body at all."""
         caller = self._access.admit(request.scope).caller
         data = await self._bodies.read(caller, request.scope, request.receive) or b"{}"
-        return await run_sized(lambda: parse_body(data, messages_field="items"), json_bytes=len(data)), len(data)
+        return await run_sized(lambda: parse_body(data, messages_field="items"), parses=data), len(data)
 
 
 def _writer(request: Request) -> Writer | None:

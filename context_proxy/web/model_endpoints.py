@@ -219,7 +219,7 @@ class PreviewEndpoints:
 
     async def _input_tokens(self, request: Request) -> Response:
         data = await self._read(request)
-        filled = await run_sized(lambda: _with_defaults(data, self._first_model), json_bytes=2 * len(data))
+        filled = await run_sized(lambda: _with_defaults(data, self._first_model), parses=data)
         return await self._count(request, "responses", filled, {"object": "response.input_tokens"})
 
     async def _count(self, request: Request, protocol: str, body: bytes, fields: Object) -> Response:

@@ -80,7 +80,7 @@ class _ToModel(TracedEndpoint):
                 body = await held.enter_async_context(self._bodies.read_form(caller, receive))
             else:
                 data = await self._bodies.read(caller, scope, receive)
-                body = await run_sized(lambda: parse_body(data, messages_field=""), json_bytes=len(data))
+                body = await run_sized(lambda: parse_body(data, messages_field=""), parses=data)
             writer.restart_clock()
             client = ClientRequest(caller, adapter_for(scope), b"", trace)
             work = self._passthrough.to_model(client, self._path, body, writer)

@@ -6,6 +6,8 @@ import json
 import sqlite3
 import threading
 from contextlib import closing
+from itertools import repeat
+from typing import NamedTuple
 
 import orjson
 import pytest
@@ -157,13 +159,41 @@ def test_export_and_explanation_of_a_long_history(start):
     assert_never_blocked(rig)
 
 
+class Stored(NamedTuple):
+    payload: bytes
+
+
+SHORT, BULKY = Stored(b"x" * 100), Stored(b"x" * 3_000_000)
+
+
+@pytest.mark.parametrize(
+    ("depth", "light", "heavy"),
+    [
+        ("scans", [BULKY] * 1500, range(2500)),
+        ("scans", BULKY.payload, 20_000_000),
+        ("parses", GIANT, BULKY),
+        ("parses", [SHORT] * 150, [SHORT] * 250),
+        ("parses", (1_500_000, [SHORT]), (1_500_000, [GIANT, GIANT])),
+        ("analyses", [user(GIANT)] * 40, (20_000, range(40))),
+        ("analyses", {SHORT}, repeat(SHORT)),
+        ("analyses", SHORT.payload, GIANT),
+    ],
+    ids=lambda value: value if value in ("scans", "parses", "analyses") else "",
+)
+def test_work_gets_a_thread_by_how_much_it_reads_and_how_closely(depth, light, heavy):
+    def has_a_thread(data):
+        return asyncio.run(run_sized(threading.get_ident, **{depth: data})) != threading.get_ident()
+
+    assert (has_a_thread(light), has_a_thread(heavy)) == (False, True)
+
+
 def test_huge_json_is_worked_on_one_piece_at_a_time():
     async def play():
         has_started, may_end = threading.Event(), threading.Event()
-        first = asyncio.create_task(run_sized(may_end.wait, json_bytes=2**25))
-        second = asyncio.create_task(run_sized(has_started.set, json_bytes=2**25))
+        first = asyncio.create_task(run_sized(may_end.wait, parses=2**25))
+        second = asyncio.create_task(run_sized(has_started.set, parses=2**25))
         await asyncio.sleep(0)
-        has_overtaken = await run_sized(lambda: has_started.wait(0.1), json_bytes=2**22)
+        has_overtaken = await run_sized(lambda: has_started.wait(0.1), parses=2**22)
         may_end.set()
         await asyncio.gather(first, second)
         assert not has_overtaken
