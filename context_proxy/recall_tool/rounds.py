@@ -17,7 +17,8 @@ from context_proxy.recall.quotes import CLOSING
 from context_proxy.recall_tool.definition import recall_tool
 from context_proxy.recall_tool.markers import Copiers, Markers, copied_marker
 from context_proxy.recall_tool.results import Answer, Answerer, Outcome
-from context_proxy.recall_tool.steps import result_items, round_items
+from context_proxy.recall_tool.lookups import result_items
+from context_proxy.recall_tool.lookups import round_items
 from context_proxy.telemetry import tracing
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object

@@ -15,7 +15,7 @@ import pytest
 from testbed.provider import error
 from testbed.replies import Say
 from tests.prompt.test_media_caps import cap_images, shots
-from tests.recall_tool.test_rounds import RUN, SECRET, WINDOW, lookup, results, script
+from tests.recall_tool.test_lookups import RUN, SECRET, WINDOW, lookup, results, script
 from tests.support.clients import PATHS, assistant, body_for, call, prose, result, system, turns, user
 from tests.support.sdks import TOOLS, SdkAgent
 

@@ -15,7 +15,7 @@ from testbed import replies
 from testbed.process import ProxyProcess, eventually
 from testbed.provider import Raw, error, note_tags
 from testbed.replies import Say
-from tests.recall_tool.test_rounds import RUN, WINDOW, lookup, script
+from tests.recall_tool.test_lookups import RUN, WINDOW, lookup, script
 from tests.support.clients import PATHS, Client, turns, user
 from tests.support.collector import Collector
 from tests.support.recorder import Recorder
