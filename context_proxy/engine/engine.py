@@ -29,9 +29,9 @@ from context_proxy.providers.discovery import ModelProfiles
 from context_proxy.providers.helper_model import HelperModels, TextModel
 from context_proxy.providers.routes import Providers
 from context_proxy.recall.embeddings import load_numpy
+from context_proxy.recall_tool.lookups import Lookups
 from context_proxy.recall_tool.markers import Copiers
 from context_proxy.recall_tool.results import Answerer
-from context_proxy.recall_tool.rounds import Lookups
 from context_proxy.settings.schema import RouteTable, Settings
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.driver import Store

@@ -17,9 +17,7 @@ from context_proxy.prompt.media_caps import cap_media
 from context_proxy.prompt.recall import open_memory, recall
 from context_proxy.prompt.render import render
 from context_proxy.prompt.thinking import drop_stale_thinking
-from context_proxy.recall_tool.lookups import drop_orphans
-from context_proxy.recall_tool.lookups import offer_tool
-from context_proxy.recall_tool.lookups import replay_lookups
+from context_proxy.recall_tool.lookups import drop_orphans, offer_tool, replay_lookups
 
 STEPS: list[Callable[[Draft], Awaitable[None]]] = [
     open_memory,  # the user's other conversations

@@ -8,7 +8,6 @@ from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine import bill, pipeline
 from context_proxy.engine.citations import Citations
 from context_proxy.engine.commit import Addition, response_refs
-from context_proxy.engine.prefetch import work_ahead
 from context_proxy.errors import StoreError
 from context_proxy.history.anchors import of_user, reply_anchors
 from context_proxy.history.conversation import Conversation, RequestRecord
@@ -16,11 +15,12 @@ from context_proxy.history.exchange import Exchange
 from context_proxy.history.message import Content, Path, contains, last_id, total_tokens
 from context_proxy.history.resolve import Case
 from context_proxy.prompt.draft import Answered, Draft, ResolvedTurn, Services
+from context_proxy.prompt.fold import work_ahead
 from context_proxy.protocols.base import Reply
 from context_proxy.providers.discovery import ModelProfiles
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Target
-from context_proxy.recall_tool.rounds import Lookups
+from context_proxy.recall_tool.lookups import Lookups
 from context_proxy.store import usage
 from context_proxy.store.cache import Update
 from context_proxy.store.responses import ResponseRef

@@ -19,8 +19,7 @@ from context_proxy.protocols.base import ProtocolAdapter
 from context_proxy.recall.passages import ToolCall
 from context_proxy.recall.search import PastConversation, Pasts
 from context_proxy.recall_tool.definition import recall_tool
-from context_proxy.recall_tool.lookups import replayed_items
-from context_proxy.recall_tool.lookups import round_items
+from context_proxy.recall_tool.lookups import replayed_items, round_items
 from context_proxy.store import recall
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.driver import Store

@@ -1,13 +1,15 @@
 """The steps that bring a history within its limits: go on from the previous request, fold, and summarise.
 
 The planner says what to fold, and the scheduler supplies the summaries. Most requests fold nothing new, and forward the
-previous prompt with their own messages after it.
+previous prompt with their own messages after it. Once a turn is stored, `work_ahead` starts on what the next fold will
+need, so that no client waits for it.
 """
 
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from typing import TypeVar
 
@@ -15,12 +17,14 @@ from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history import client_wordings
 from context_proxy.history.conversation import RequestRecord
 from context_proxy.history.incoming import placeholders_of
-from context_proxy.history.message import Path
+from context_proxy.history.message import Kind, Path, total_tokens
+from context_proxy.history.resolve import Case
 from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
+from context_proxy.planning.budget import UNLIMITED
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Reason, RecallTool, decode_checkpoint
 from context_proxy.planning.cut import BULKY_TOKENS, CannotFitError
-from context_proxy.planning.focus import for_compaction
+from context_proxy.planning.focus import find_focus, for_compaction
 from context_proxy.planning.pins import PinSettings
 from context_proxy.planning.planner import Planner, measured_again, rewind, stale_measurements
 from context_proxy.prompt.draft import Draft
@@ -28,6 +32,7 @@ from context_proxy.prompt.limits import limits_for, placement_for, too_large
 from context_proxy.prompt.recall import ask_for_query_words
 from context_proxy.prompt.render import ItemMeasure
 from context_proxy.settings.schema import searcher
+from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.jobs import SummaryJob
 from context_proxy.summaries.message import MARKER, MARKER_TOKENS
 from context_proxy.telemetry.logs import DegradedMode
@@ -35,6 +40,8 @@ from context_proxy.text.jsonio import Object
 
 T = TypeVar("T")
 _SMALLEST_JOB_LIMIT = 64  # tokens; summaries are stored, so they are worth writing even where there is no room for them
+
+_LONGEST_TURN = 64  # messages; what came before them says nothing of how fast the conversation grows
 
 
 def follow_previous(draft: Draft) -> None:
@@ -109,7 +116,7 @@ async def _fit(draft: Draft, had_tool: bool) -> None:
     if start.offers_tool != had_tool:  # stubs name the tool only while it is offered
         start = await _measured_again(draft, start, [*start.shortened, *start.pins])
     draft.before_fold, draft.is_replanned = start, False
-    if draft.is_as_last_round and planner_for(draft).fits(start):
+    if draft.is_as_last_round and _planner_for(draft).fits(start):
         return  # the next round may use up the room that was set aside for later
 
     checkpoint = await _plan(draft, start)
@@ -121,11 +128,11 @@ async def _fit(draft: Draft, had_tool: bool) -> None:
 async def _plan(draft: Draft, start: Checkpoint) -> Checkpoint:
     if draft.folds_all:
         _fold_an_earlier_summary(draft)
-        return await _compress(draft, planner_for(draft), start)
+        return await _compress(draft, _planner_for(draft), start)
     held = hold(draft, start)
     if held and not held.is_compressed:
         return held
-    planner = planner_for(draft)
+    planner = _planner_for(draft)
     limits = for_compaction(planner.limits, draft.path, draft.focus, draft.turn.reader)
     if limits and len(draft.path) > start.length:
         return await _compress(draft, replace(planner, limits=limits), start.unfolded())
@@ -139,7 +146,7 @@ def hold(draft: Draft, start: Checkpoint) -> Checkpoint | None:
         tokens = draft.turn.history.totals.tokens_in(path, 0)
         if tokens <= limits.tokens and limits.message_count(len(path), folds=False) <= limits.messages:
             return replace(start, length=len(path), original_tokens=tokens, version=LAYOUT_VERSION)
-    return planner_for(draft).hold(start)
+    return _planner_for(draft).hold(start)
 
 
 async def _compress(draft: Draft, planner: Planner, start: Checkpoint) -> Checkpoint:
@@ -150,9 +157,9 @@ async def _compress(draft: Draft, planner: Planner, start: Checkpoint) -> Checkp
         prepared_cuts: set[int] = set()
         if planner.limits.stubs_results:  # otherwise the most text matters more than a ready summary
             prepared_cuts = scheduler.prepared_cuts(conversation, path, start.cut)
-        checkpoint, unpinned = await run_planner(partial(planner.compress, start, prepared_cuts), draft.path, start)
+        checkpoint, unpinned = await _run_planner(partial(planner.compress, start, prepared_cuts), draft.path, start)
         draft.is_replanned = True
-        draft.summary_task = scheduler.start(summary_job(draft, checkpoint)) if is_real else None
+        draft.summary_task = scheduler.start(_summary_job(draft, checkpoint)) if is_real else None
     if unpinned and is_real:
         _report_unpinned(draft, unpinned)
     return checkpoint
@@ -187,15 +194,15 @@ async def summarise(draft: Draft) -> None:
     if draft.is_replanned:
         if draft.summary_task:
             ask_for_query_words(draft)
-        layout = await scheduler.wait(summary_job(draft, checkpoint), draft.summary_task, draft.wait_seconds)
+        layout = await scheduler.wait(_summary_job(draft, checkpoint), draft.summary_task, draft.wait_seconds)
     elif not draft.is_as_last_round:
-        layout = await scheduler.heal(summary_job(draft, checkpoint), may_start=not turn.asked.dry_run)
+        layout = await scheduler.heal(_summary_job(draft, checkpoint), may_start=not turn.asked.dry_run)
     draft.wait_seconds -= time.monotonic() - started
     draft.checkpoint = replace(checkpoint, summary=replace(layout, placement=placement_for(draft)))
     draft.summary = await scheduler.message(turn.conversation, draft.unpruned_path(), draft.checkpoint, turn.reader)
 
 
-def planner_for(draft: Draft) -> Planner:
+def _planner_for(draft: Draft) -> Planner:
     """With room set aside for this turn's rounds."""
     limits, pin = draft.limits, draft.target.route.pin
     if draft.rounds:
@@ -209,7 +216,7 @@ def planner_for(draft: Draft) -> Planner:
     return Planner(draft.path, draft.focus, limits, pin_settings, draft.turn.reader, measure, draft.turn.history.totals)
 
 
-def summary_job(draft: Draft, checkpoint: Checkpoint) -> SummaryJob:
+def _summary_job(draft: Draft, checkpoint: Checkpoint) -> SummaryJob:
     limit = draft.limits.summary_tokens - draft.limits.trail_tokens - MARKER_TOKENS
     return SummaryJob(
         conversation=draft.turn.conversation,
@@ -223,7 +230,7 @@ def summary_job(draft: Draft, checkpoint: Checkpoint) -> SummaryJob:
     )
 
 
-async def run_planner(compress: Callable[[], T], path: Path, start: Checkpoint) -> T:
+async def _run_planner(compress: Callable[[], T], path: Path, start: Checkpoint) -> T:
     """A compression reads the pins and what is not folded yet."""
     first = start.cut if start.knows_standing else start.start
     return await _reading(compress, [*(path[index] for index in {*start.standing, *start.pins}), *path[first:]])
@@ -263,3 +270,73 @@ def _report_unpinned(draft: Draft, unpinned: Mapping[int, Reason]) -> None:
     problem = f"there is no room to keep some messages word for word ({counts})."
     advice = "Raise pin.max_tokens or the route's limits."
     draft.services.observer.degraded(DegradedMode.PIN, draft.target.route.name, f"{problem} {advice}")
+
+
+def work_ahead(answered: Draft, conversation: CachedConversation, reply: Path) -> None:
+    """Start the next fold's summaries if it is near, and the indexes that recall will search."""
+    checkpoint, limits, history = answered.checkpoint, answered.limits, answered.turn.history
+    is_whole = not (checkpoint.can_recall or checkpoint.changes_prompt or answered.memory)
+    if (
+        is_whole
+        and limits.messages == UNLIMITED
+        and checkpoint.original_tokens + total_tokens(reply) < limits.tokens // 2
+    ):
+        return  # no turn is expected to add more than a quarter of the room
+
+    draft = copy(answered)
+    draft.focus, draft.rounds, draft.path = answered.focus, None, (*answered.path, *reply)
+    draft.turn = replace(answered.turn, conversation=conversation)
+    growth = _growth_of_last_turn(draft)
+    is_near = _planner_for(draft).is_near(checkpoint, growth)
+
+    # A client that drops its oldest messages will not send this opening again.
+    goes_on = history.becomes_head and history.case is not Case.SHORTENED
+    can_fold = goes_on and len(draft.path) - checkpoint.start > 2
+    if is_near and can_fold and not draft.services.summaries.is_busy(conversation):
+        draft.services.background.start(_summarise_ahead(draft, growth))
+    contents = map(draft.turn.reader.content, reply)
+    if draft.memory and history.becomes_head and not any(content.ids(Kind.CALL) for content in contents):
+        # It may be this user's last turn here, and another conversation will search all of it.
+        _index_ahead(draft, replace(checkpoint, cut=len(draft.path)))
+    elif is_near or checkpoint.can_recall:
+        _index_ahead(draft, checkpoint)
+
+
+def _index_ahead(draft: Draft, checkpoint: Checkpoint) -> None:
+    if draft.limits.recall_tokens or draft.checkpoint.offers_tool:
+        draft.services.recall.retriever.index_ahead(draft.recall_query(checkpoint))
+
+
+async def _summarise_ahead(draft: Draft, growth: int) -> None:
+    current, scheduler, conversation = draft.checkpoint, draft.services.summaries, draft.turn.conversation
+    draft.focus = find_focus(draft.path, draft.turn.reader, current.start)
+    async with scheduler.choosing_cut(conversation):
+        prepared_cuts = scheduler.prepared_cuts(conversation, draft.unpruned_path(), current.cut)
+        foresee = partial(_planner_for(draft).foresee, current, prepared_cuts, growth)
+        foreseen = await _run_planner(foresee, draft.path, current)
+        # Such a client stays near the limit for many turns. A summary of each would cost more than it condenses.
+        can_wait = _drops_its_ending(draft) and _adds_little(draft, prepared_cuts, foreseen.cut)
+        if foreseen.cut > current.cut and not can_wait:
+            scheduler.start(_summary_job(draft, foreseen))
+            _index_ahead(draft, foreseen)
+
+
+def _drops_its_ending(draft: Draft) -> bool:
+    """Whether the client did not resend the end of its last request, such as retrieved documents."""
+    return draft.previous_request is not None and draft.previous_request.length > draft.previous.length
+
+
+def _adds_little(draft: Draft, prepared_cuts: set[int], cut: int) -> bool:
+    prepared = max((other for other in prepared_cuts if other < cut), default=None)
+    if prepared is None or cut in prepared_cuts or draft.limits.compress_to >= 1:
+        return False
+    return total_tokens(draft.path[prepared:cut]) < draft.limits.tokens // 8
+
+
+def _growth_of_last_turn(draft: Draft) -> int:
+    before, path = draft.previous_request, draft.path
+    turn_start = draft.previous.length if before else len(path) - 2
+    tokens = total_tokens(path[max(turn_start, len(path) - _LONGEST_TURN, 0) :])
+    if before and _drops_its_ending(draft):
+        return max(0, min(tokens, draft.original_tokens - before.counted_original))
+    return tokens

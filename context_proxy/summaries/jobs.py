@@ -7,7 +7,6 @@ On a route with no summariser there is never a job, and the digest is all that i
 """
 
 import asyncio
-from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -203,8 +202,7 @@ class _State:
     backoff: Backoff = field(default_factory=Backoff)
     choosing_cut: asyncio.Lock = field(default_factory=asyncio.Lock)
     message: SummaryMessage | None = None  # the latest one, which most requests use again
-    message_key: Hashable = None
-    message_cut: bytes = b""  # the ID of the last message that it stands for
+    message_key: tuple[bytes, int, SummaryLayout] | None = None  # its last folded message, its first, and its layout
 
     @property
     def memory_bytes(self) -> int:
@@ -280,7 +278,11 @@ class SummaryScheduler:
         if not has_summariser(job.target.route):
             return replace(layout, spans=(), is_digest=True)
         state = self._state(job.conversation)
-        if state.message_cut != job.path[job.checkpoint.cut - 1].id:
+        last_folded = job.path[job.checkpoint.cut - 1].id
+        is_whole = not (layout.is_digest or job.checkpoint.is_degraded)
+        if is_whole and state.message_key == (last_folded, job.checkpoint.start, layout):
+            return layout  # the latest message was made from these very summaries
+        if not state.message_key or state.message_key[0] != last_folded:
             await self.read_ahead(job.conversation, job.path)
         # A summary that was written while the store was down is lost at a restart.
         at_hand = tuple(summary.span for summary in state.tree.find_all(job.path, layout.spans))
@@ -316,7 +318,7 @@ class SummaryScheduler:
 
             reads_messages = layout.trail_limit or checkpoint.summarised < checkpoint.cut - checkpoint.start
             state.message = await run_heavy(render) if reads_messages else render()
-            state.message_key, state.message_cut = key, last_folded
+            state.message_key = key
             self._states.measure(conversation)
         return state.message
 
