@@ -75,7 +75,7 @@ class References:
 
     async def output(self, found: FoundResponse) -> list[Object]:
         body = await read_response(self._store, found.state.uid or 0, found.ref.id) or b"{}"
-        return await run_sized(lambda: read_reply(jsonio.loads(body), echo={}).items, json_bytes=len(body))
+        return await run_sized(lambda: read_reply(jsonio.loads(body), echo={}).items, parses=body)
 
     async def history(self, conversation: Conversation, ref: ResponseRef, *, but_last: int = 0) -> Path:
         """The messages that it ends, without what has been deleted since."""
@@ -159,7 +159,7 @@ class References:
         history = await self.history(snapshot, ref)
         if not history:
             return asked, None
-        messages = await run_sized(lambda: _uncompacted(history), messages_walked=len(history))
+        messages = await run_sized(lambda: _uncompacted(history), scans=history)
         what = "the history that its compaction item stands for"
         restored, size = await self._taken_in(snapshot, messages, asked.body_bytes, what)
         with_history = replace(request, items=[*restored, *request.items[item.place + 1 :]])
@@ -174,12 +174,10 @@ class References:
             sizes = {payload: whole_size(payload) for payload in {message.payload for message in messages}}
             return sum(sizes[message.payload] for message in messages)
 
-        size = body_bytes + await run_sized(measure, messages_walked=len(messages))
+        size = body_bytes + await run_sized(measure, scans=messages)
         in_flight.check_size(size, what)
         await in_flight.hold("body", size)
-        items = await run_sized(
-            lambda: list(map(Message.item, messages)), json_bytes=size, messages_walked=len(messages)
-        )
+        items = await run_sized(lambda: list(map(Message.item, messages)), parses=size, scans=messages)
         return await media.filled(self._store, snapshot, items, is_held=True), size
 
 

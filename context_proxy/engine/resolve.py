@@ -81,7 +81,7 @@ class Resolver:
         reader = MessageReader(adapter.name, adapter.read, self._count)
         incoming = await run_sized(
             lambda: IncomingMessages(request.items, reader, field=adapter.field, offset=request.offset),
-            json_bytes=asked.body_bytes,
+            parses=asked.body_bytes,
         )
         if request.follows:
             yield await self._after_response(asked, incoming, request.follows)
@@ -157,7 +157,7 @@ class Resolver:
         cached = self._cache.get(key)
         if cached and cached.snapshot.state.client_style is ClientStyle.RESENDS:
             return False
-        return not await run_sized(incoming.has_reply, messages_walked=len(incoming), json_bytes=asked.body_bytes)
+        return not await run_sized(incoming.has_reply, scans=incoming, parses=asked.body_bytes)
 
     def _lease(
         self, asked: TurnRequest, key: ConversationKey, *, may_append: bool
@@ -189,8 +189,7 @@ class Resolver:
         identical = 0 if asked.mode is HistoryMode.APPEND else identical_prefix(snapshot, incoming)
         history = await run_sized(
             lambda: resolve_history(snapshot, incoming, asked.mode, identical, asked.replaced),
-            messages_read=len(incoming) - identical,
-            text_bytes=_new_bytes(asked, incoming, identical),
+            analyses=(_new_bytes(asked, incoming, identical), range(identical, len(incoming))),
         )
         if failure and history.needs_store:
             raise failure
@@ -284,8 +283,7 @@ class Resolver:
         stored = await self._references.history(snapshot, found.ref)
         history = await run_sized(
             lambda: resolve_after(snapshot, incoming, stored),
-            messages_read=len(incoming),
-            text_bytes=_new_bytes(asked, incoming, 0),
+            analyses=(asked.body_bytes, range(len(incoming))),
         )
         if snapshot.losses.messages and not history.restored:
             raise lost_history()
@@ -295,7 +293,7 @@ class Resolver:
 
 async def _inherited(asked: TurnRequest, stored: SystemPrompt) -> list[Object]:
     await in_flight.hold("system prompt", len(stored.payload))
-    messages = await run_sized(stored.messages, json_bytes=len(stored.payload))
+    messages = await run_sized(stored.messages, parses=stored.payload)
     return asked.adapter.inherit(asked.request.system_messages, messages)
 
 
