@@ -198,7 +198,7 @@ class Player:
             try:
                 async with self._engine.turn(asked) as turn:
                     plan = await turn.prepare(self._target)
-                    usage = Usage(cached=cacheable_prefix(turn.resolved, plan))  # as a provider with a cache has it
+                    usage = Usage(cached=cacheable_prefix(plan))  # as a provider with a cache has it
                     if lookups and reply.start in lookups and plan.checkpoint.offers_tool:
                         await turn.look_up(plan, Reply([lookups[reply.start]], usage))
                         usage = Usage()  # so the ledger takes it that the cache goes on working

@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 from context_proxy.history.conversation import Bill, RequestRecord
 from context_proxy.history.exchange import Exchange, encode_exchange
-from context_proxy.history.message import last_id
+from context_proxy.history.message import Path, last_id, total_tokens
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import UNLIMITED, calibrate, looks_truncated
 from context_proxy.planning.checkpoint import TOOLS, encode_checkpoint
-from context_proxy.prompt.draft import Answered, Draft, ResolvedTurn
+from context_proxy.prompt.draft import Answered, Draft
 from context_proxy.protocols.base import Usage
 from context_proxy.providers.model_profile import CACHE_MINIMUM, Prices
 
@@ -57,41 +57,34 @@ class _RoundUsage(NamedTuple):
         return prompt + self.output * prices.output
 
 
-def is_truncated(turn: ResolvedTurn, draft: Draft, usage: Usage) -> bool:
+def is_truncated(draft: Draft, usage: Usage) -> bool:
     """Whether the provider counted so few tokens that it must have dropped part of the prompt."""
-    counted, reported = draft.forwarded_tokens, _prompt_size(turn, usage) or 0
+    counted, reported = draft.forwarded_tokens, _prompt_size(draft, usage) or 0
     if not looks_truncated(counted=counted, reported=reported, latin_script=True):
         return False  # not even by the stricter test
-    sample = b"".join(message.payload[:_SAMPLE_BYTES] for message in turn.path[-_SAMPLE_MESSAGES:])
+    sample = b"".join(message.payload[:_SAMPLE_BYTES] for message in draft.turn.path[-_SAMPLE_MESSAGES:])
     mostly_one_byte_characters = len(sample.decode("utf-8", "replace")) > 0.9 * len(sample)
-    return _is_text_only(turn, draft) and looks_truncated(
+    return _is_text_only(draft) and looks_truncated(
         counted=counted, reported=reported, latin_script=mostly_one_byte_characters
     )
 
 
 def request_record(
-    turn: ResolvedTurn,
-    rounds: Sequence[Answered],
-    exchange: Exchange | None,
-    *,
-    reply_id: bytes,
-    reply_tokens: int,
-    system_id: bytes,
-    now: float,
+    rounds: Sequence[Answered], exchange: Exchange | None, path: Path, *, now: float
 ) -> tuple[RequestRecord, Exchange | None]:
     """Most requests have one round. The record shows the last one's prompt, and its dollars count them all.
 
-    The exchange comes back with the figures of its rounds.
+    `path` ends with the reply. The exchange comes back with the figures of its rounds.
     """
     first, draft = rounds[0], rounds[-1].draft
-    scale = draft.profile.scale
-    reported = _prompt_size(turn, first.reply.usage)
-    if reported and first.draft.target is draft.target and _is_text_only(turn, first.draft):
+    turn, scale = draft.turn, draft.profile.scale
+    reported = _prompt_size(draft, first.reply.usage)
+    if reported and first.draft.target is draft.target and _is_text_only(first.draft):
         scale = calibrate(scale, counted=first.draft.forwarded_tokens, reported=reported)
 
-    caching = _caching(turn, first, system_id, now)
-    outputs = [one.output_tokens for one in exchange.rounds] if exchange else [reply_tokens]
-    calls = _calls(turn, rounds, outputs, caching)
+    caching = _caching(first, now)
+    outputs = [one.output_tokens for one in exchange.rounds] if exchange else [total_tokens(path[len(turn.path) :])]
+    calls = _calls(rounds, outputs, caching)
     last, prices = calls[-1], draft.target.profile.prices
     cost = saved = None
     if prices:
@@ -111,8 +104,8 @@ def request_record(
         compression=draft.is_compression,
         last_message=last_id(turn.path, turn.adapter.name),
         length=len(turn.path),
-        reply=reply_id,
-        system_id=system_id,
+        reply=last_id(path, turn.adapter.name),
+        system_id=turn.system_prompt.id,
         # Scaling and margins make an unlimited budget somewhat smaller.
         budget=round(draft.budget * max(draft.profile.scale or 1, 1)) if draft.budget < UNLIMITED // 8 else None,
         original_tokens=round(draft.original_tokens * last.ratio),
@@ -135,27 +128,23 @@ def request_record(
     return record, exchange
 
 
-def cacheable_prefix(turn: ResolvedTurn, draft: Draft) -> int:
+def cacheable_prefix(draft: Draft) -> int:
     """The tokens that a provider with a cache would read from it."""
-    return _shared_prefixes(turn, draft, turn.system_prompt().id)[0]
+    return _shared_prefixes(draft)[0]
 
 
-def _calls(
-    turn: ResolvedTurn, rounds: Sequence[Answered], outputs: Sequence[int], caching: Caching
-) -> list[_RoundUsage]:
+def _calls(rounds: Sequence[Answered], outputs: Sequence[int], caching: Caching) -> list[_RoundUsage]:
     """`outputs` are the proxy's own counts of the replies."""
     shared = [caching.shared]
     for before, one in pairwise(rounds):
         is_extended = one.draft.checkpoint == before.draft.checkpoint
         shared.append(_cacheable(before.draft.forwarded_tokens if is_extended else one.draft.fixed_tokens))
-    return [
-        _call(turn, one, output, tokens, caching) for one, output, tokens in zip(rounds, outputs, shared, strict=True)
-    ]
+    return [_call(one, output, tokens, caching) for one, output, tokens in zip(rounds, outputs, shared, strict=True)]
 
 
-def _call(turn: ResolvedTurn, answered: Answered, output: int, shared: int, caching: Caching) -> _RoundUsage:
+def _call(answered: Answered, output: int, shared: int, caching: Caching) -> _RoundUsage:
     draft, usage = answered.draft, answered.reply.usage
-    reported = None if is_truncated(turn, draft, usage) else _prompt_size(turn, usage)
+    reported = None if is_truncated(draft, usage) else _prompt_size(draft, usage)
     ratio = reported / draft.forwarded_tokens if reported else draft.profile.scale or 1
     prompt = reported or round(draft.forwarded_tokens * ratio)
     cached = usage.cached or 0
@@ -176,9 +165,9 @@ def _call(turn: ResolvedTurn, answered: Answered, output: int, shared: int, cach
     )
 
 
-def _caching(turn: ResolvedTurn, first: Answered, system_id: bytes, now: float) -> Caching:
+def _caching(first: Answered, now: float) -> Caching:
     draft, usage, before = first.draft, first.reply.usage, first.draft.previous_request
-    shared, shared_without_proxy = _shared_prefixes(turn, draft, system_id)
+    shared, shared_without_proxy = _shared_prefixes(draft)
     was_seen = bool(before and before.bill and before.bill.caches_history)
     is_fresh = before is not None and now - before.time < CACHE_SECONDS
     if not usage.prompt and usage.cached is None:
@@ -220,39 +209,41 @@ def _with_figures(exchange: Exchange, calls: Sequence[_RoundUsage]) -> Exchange:
     return exchange._replace(rounds=tuple(rounds))
 
 
-def _shared_prefixes(turn: ResolvedTurn, draft: Draft, system_id: bytes) -> tuple[int, int]:
+def _shared_prefixes(draft: Draft) -> tuple[int, int]:
     """The tokens that this prompt shares with the one before, if enough to cache; and the same for the originals."""
     before = draft.previous_request
-    if not before or before.system_id != system_id:
+    if not before or before.system_id != draft.turn.system_prompt.id:
         return 0, 0
     return (
-        _cacheable(min(_unchanged_prefix(turn, draft), before.counted_forwarded)),
+        _cacheable(min(_unchanged_prefix(draft), before.counted_forwarded)),
         _cacheable(min(draft.fixed_tokens + draft.previous.original_tokens, before.counted_original)),
     )
 
 
-def _prompt_size(turn: ResolvedTurn, usage: Usage) -> int | None:
+def _prompt_size(draft: Draft, usage: Usage) -> int | None:
     """The provider's count of what was forwarded. None if it has counted text of its own with it."""
-    if turn.request.continues_thread or "web_search_options" in turn.request.body:
+    request = draft.turn.request
+    if request.continues_thread or "web_search_options" in request.body:
         return None
     return usage.prompt_size
 
 
-def _is_text_only(turn: ResolvedTurn, draft: Draft) -> bool:
-    pinned = (turn.path[index] for index in draft.checkpoint.pins)
-    return not any(message.estimated_tokens for message in (*pinned, *turn.path[draft.checkpoint.cut :]))
+def _is_text_only(draft: Draft) -> bool:
+    turn, checkpoint = draft.turn, draft.checkpoint
+    kept = (index for index in turn.history.totals.metered if index >= checkpoint.cut or index in checkpoint.pins)
+    return not any(turn.path[index].estimated_tokens for index in kept)
 
 
 def _cacheable(prefix_tokens: int) -> int:
     return prefix_tokens if prefix_tokens >= CACHE_MINIMUM else 0
 
 
-def _unchanged_prefix(turn: ResolvedTurn, draft: Draft) -> int:
+def _unchanged_prefix(draft: Draft) -> int:
     """How many of the forwarded tokens also opened the previous request."""
     after = draft.checkpoint
     first_change = after.first_change(draft.previous)
     if first_change < 0:
         return 0 if first_change == TOOLS else draft.fixed_tokens  # tools come first of all
     later = [index for index in after.pins if index >= first_change]
-    later += range(max(first_change, after.cut), len(turn.path))
+    later += range(max(first_change, after.cut), len(draft.path))
     return draft.forwarded_tokens - sum(after.tokens_of(draft.path[index]) for index in later)

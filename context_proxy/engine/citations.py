@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history.resolve import Case
-from context_proxy.prompt.draft import Draft, ResolvedTurn
+from context_proxy.prompt.draft import Draft
 from context_proxy.prompt.render import shaped
 from context_proxy.protocols import sse
 from context_proxy.protocols.messages import request
@@ -13,22 +13,22 @@ from context_proxy.text.jsonio import Object, as_text
 
 
 class Citations:
-    """The history is read only once a reply cites something."""
+    """For the reply to one draft. The history is read only once a reply cites something."""
 
-    def __init__(self, turn: ResolvedTurn) -> None:
-        self._turn = turn
-        self._latest: tuple[Draft, request.Numbers] | None = None
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._numbers: request.Numbers | None = None
 
-    async def renumbered(self, message: Object, draft: Draft) -> Object:
+    async def renumbered(self, message: Object) -> Object:
         """The very one given, if it cites nothing."""
-        if not self._may_differ(draft) or not request.cites_by_number(jsonio.dumps(message.get("content"))):
+        if not request.cites_by_number(jsonio.dumps(message.get("content"))):
             return message
-        return request.renumbered(message, await self._numbers(draft)) or message
+        return request.renumbered(message, await self._client_numbers()) or message
 
-    async def renumbered_events(self, events: bytes, draft: Draft) -> bytes:
-        if not self._may_differ(draft) or not request.cites_by_number(events):
+    async def renumbered_events(self, events: bytes) -> bytes:
+        if not request.cites_by_number(events):
             return events
-        numbers, written = await self._numbers(draft), []
+        numbers, written = await self._client_numbers(), []
         for event in sse.read(events):
             payload = event.payload(exact=True) if request.cites_by_number(event.raw) else None
             if payload is None:
@@ -37,22 +37,16 @@ class Citations:
                 written.append(sse.encode(payload, name=as_text(payload.get("type"))))
         return b"".join(written)
 
-    def _may_differ(self, draft: Draft) -> bool:
-        turn = self._turn
-        return turn.adapter.name == "messages" and (draft.checkpoint.is_compressed or turn.history.case is Case.WINDOW)
+    async def _client_numbers(self) -> request.Numbers:
+        if self._numbers is None:
+            turn = self._draft.turn
+            reads = turn.asked.body_bytes, turn.path
+            self._numbers = await run_sized(lambda: request.client_numbers(self._messages()), parses=reads)
+        return self._numbers
 
-    async def _numbers(self, draft: Draft) -> request.Numbers:
-        if self._latest is None or self._latest[0] is not draft:
-            numbers = await run_sized(
-                lambda: request.client_numbers(self._messages(draft)),
-                parses=(self._turn.asked.body_bytes, self._turn.path),
-            )
-            self._latest = draft, numbers
-        return self._latest[1]
-
-    def _messages(self, draft: Draft) -> Iterator[tuple[Object | None, Object | None]]:
+    def _messages(self) -> Iterator[tuple[Object | None, Object | None]]:
         """A client that appends counts the whole conversation. One that drops messages counts what it has sent."""
-        turn, checkpoint = self._turn, draft.checkpoint
+        turn, checkpoint = self._draft.turn, self._draft.checkpoint
         first_own = turn.history.restored if turn.history.case is Case.WINDOW else 0
         kept = set(checkpoint.kept(len(turn.path)))
         for message in turn.path[turn.history.superseded :]:

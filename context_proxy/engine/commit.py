@@ -12,18 +12,34 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.errors import lost_lease
+from context_proxy.errors import StoreError, lost_lease
 from context_proxy.history import client_wordings
+from context_proxy.history.anchors import of_user, reply_anchors
 from context_proxy.history.conversation import ClientStyle, Conversation, RequestRecord, SystemPrompt
-from context_proxy.history.message import Message, MessageReader, Path, Role, contains, starts_with, unknown_tail
+from context_proxy.history.exchange import Exchange
+from context_proxy.history.message import (
+    Content,
+    Message,
+    MessageReader,
+    Path,
+    Role,
+    contains,
+    starts_with,
+    unknown_tail,
+)
+from context_proxy.history.resolve import Case
 from context_proxy.history.tree import Removed, without
+from context_proxy.immutable import replace
 from context_proxy.limits import is_name
+from context_proxy.prompt.draft import ResolvedTurn
 from context_proxy.protocols.base import Reply
 from context_proxy.protocols.responses.request import given_id, made_id
+from context_proxy.store import usage
 from context_proxy.store.cache import CachedConversation, Update
 from context_proxy.store.leases import LeaseId
 from context_proxy.store.responses import ItemPlace, NewItem, ResponseRef, split_response
 from context_proxy.store.turns import Commit
+from context_proxy.telemetry.logs import Observer, store_optional
 from context_proxy.text import jsonio
 from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import as_objects, as_text
@@ -139,6 +155,102 @@ class Addition(Struct, frozen=True):
         return moved, list(by_id.values())
 
 
+async def store_turn(
+    turn: ResolvedTurn, record: RequestRecord, exchange: Exchange | None, reply: Reply, path: Path, observer: Observer
+) -> CachedConversation:
+    """`path` ends with the reply. Returns the conversation that it went into. Raises StoreError."""
+    history, state, conversation = turn.history, turn.snapshot.state, turn.conversation
+    refs = []
+    if turn.request.retrievable and turn.asked.stores:
+        refs = _response_refs(reply, path, record, restored=history.restored, removals=state.removals)
+    # A turn that goes on from a managed conversation's response, or its compaction, adds no item to it.
+    leaves_the_items = state.is_managed and history.case in (Case.FOLLOWS_RESPONSE, Case.COMPACTED)
+    addition = replace(
+        _addition(turn, path, record.time, refs, becomes_head=not leaves_the_items),
+        may_replace_head=history.may_replace_head,
+        appended_at=history.restored if history.case is Case.APPENDED else None,
+        request=record,
+        ended_lease=turn.lease.id if turn.lease and turn.lease.held else None,
+        anchors=await _anchors(turn, path) if turn.found_by_content else (),
+        lookup_tokens=exchange.lookup_input_tokens if exchange else 0,
+        lookup_cached_tokens=exchange.lookup_cached_tokens if exchange else 0,
+    )
+    if not turn.asked.stores:
+        conversation.keep_unstored(record, addition.anchors, addition.user)
+        totals = usage.of_request(record, addition.lookup_tokens, addition.lookup_cached_tokens)
+        await conversation.charge(record.route, totals)
+        return conversation
+    try:
+        conversation = await _entered(turn)
+        is_written = await _write(turn, conversation, addition)
+    except StoreError:
+        if not history.needs_store:
+            conversation.keep_unstored(record, addition.anchors, addition.user)
+        raise
+    if is_written and turn.lease:
+        turn.lease.let_go()
+    with store_optional(observer, "Summaries stay in memory."):
+        await conversation.store_unstored(path)
+    return conversation
+
+
+async def store_compacted(turn: ResolvedTurn, keys: Sequence[str]) -> None:
+    state, last = turn.snapshot.state, turn.path[-1]
+    refs = [ResponseRef(key, last.id, removals=state.removals) for key in keys]
+    becomes_head = not contains(turn.snapshot.branch, last) and not state.is_managed
+    await _write(turn, await _entered(turn), _addition(turn, turn.path, time.time(), refs, becomes_head=becomes_head))
+
+
+def _addition(turn: ResolvedTurn, path: Path, now: float, refs: list[ResponseRef], *, becomes_head: bool) -> Addition:
+    return Addition(
+        reader=turn.reader,
+        path=path,
+        system_prompt=turn.system_prompt,
+        time=now,
+        found_by_content=turn.found_by_content,
+        route=turn.asked.target.name,
+        user=turn.asked.caller.user,
+        client_style=turn.history.client_style,
+        becomes_head=becomes_head and turn.history.becomes_head,
+        removals=turn.snapshot.state.removals if turn.history.restored else None,
+        response_refs=refs,
+    )
+
+
+async def _entered(turn: ResolvedTurn) -> CachedConversation:
+    """This costs nothing, unless the user is new to the conversation or the store was down when the turn began."""
+    return await turn.conversation.entered(turn.asked.writer, shares=turn.asked.shares)
+
+
+async def _write(turn: ResolvedTurn, conversation: CachedConversation, addition: Addition) -> bool:
+    def check_owner(latest: Conversation) -> None:
+        if not turn.admits(latest.state):
+            raise StoreError("this conversation had no user, and went to another one while the model answered")
+
+    def update_for(latest: Conversation) -> Update | None:
+        check_owner(latest)
+        return addition.update_for(latest)
+
+    check_owner(conversation.snapshot)
+    return await conversation.commit(update_for)
+
+
+async def _anchors(turn: ResolvedTurn, path: Path) -> list[bytes]:
+    start, restored = len(turn.path), turn.history.restored
+    is_first = not (turn.snapshot.branch or turn.snapshot.recent_requests)
+
+    def content_at(index: int) -> Content:
+        is_sent = restored <= index < start  # so it has been read already, if it is new
+        return turn.incoming.content(index - restored) if is_sent else turn.reader.content(path[index])
+
+    found = await run_sized(
+        lambda: reply_anchors(path, start, content_at, turn.reader.count, is_first=is_first),
+        parses=(path[start:], turn.asked.body_bytes if is_first else path[start - 1]),
+        analyses=range(start if is_first else 0),
+    )
+    return [of_user(anchor, turn.asked.caller.user) for anchor in found]
+
+
 async def remove(
     conversation: CachedConversation, reader: MessageReader, removed: Removed, item: ItemPlace | None = None
 ) -> None:
@@ -176,7 +288,7 @@ async def remove(
     await conversation.commit(update_for)
 
 
-def response_refs(
+def _response_refs(
     reply: Reply, path: Path, request: RequestRecord, *, restored: int, removals: int
 ) -> list[ResponseRef]:
     """The provider's IDs for a reply and its items, with which the path ends."""

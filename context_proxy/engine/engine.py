@@ -10,24 +10,35 @@ The engine calls models for summaries, embeddings and search keys, but never for
 """
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
-from context_proxy.concurrency.tasks import Background, run_heavy
+from context_proxy.concurrency.tasks import Background, run_heavy, run_sized
+from context_proxy.engine import bill, pipeline
+from context_proxy.engine.citations import Citations
+from context_proxy.engine.commit import store_compacted, store_turn
 from context_proxy.engine.identity import Ownership
 from context_proxy.engine.references import References
 from context_proxy.engine.resent_bytes import Recogniser
 from context_proxy.engine.resolve import Resolver
-from context_proxy.engine.turn import OpenTurn
+from context_proxy.errors import StoreError
+from context_proxy.history.conversation import RequestRecord
+from context_proxy.history.exchange import Exchange
+from context_proxy.history.resolve import Case
 from context_proxy.memory.search import RecallService
-from context_proxy.prompt.draft import Services, TurnRequest
+from context_proxy.prompt.draft import Answered, Draft, ResolvedTurn, Services, TurnRequest
+from context_proxy.prompt.fold import work_ahead
 from context_proxy.protocols import READERS
+from context_proxy.protocols.base import Reply
 from context_proxy.protocols.media import with_handles
 from context_proxy.providers import catalog
 from context_proxy.providers.discovery import ModelProfiles
 from context_proxy.providers.helper_model import HelperModels, TextModel
+from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.routes import Providers
+from context_proxy.providers.upstream import Target
 from context_proxy.recall.embeddings import load_numpy
 from context_proxy.recall_tool.lookups import Lookups
 from context_proxy.recall_tool.markers import Copiers
@@ -39,8 +50,138 @@ from context_proxy.store.leases import Leases
 from context_proxy.store.retention import Retention
 from context_proxy.summaries.jobs import SummaryScheduler
 from context_proxy.telemetry.logs import DegradedMode, Observer
+from context_proxy.text import jsonio
+from context_proxy.text.jsonio import Object
+
+STORE_UNAVAILABLE = "store_unavailable"
+SILENT_TRUNCATION = "silent_truncation"
+LIMIT_PASSED = "limit_passed"
 
 _JOB_GRACE_SECONDS = 2  # at shutdown; a summary that is cut off is written again when it is next needed
+
+
+class OpenTurn:
+    """A turn in progress: it can be prepared any number of times, and committed once."""
+
+    def __init__(self, turn: ResolvedTurn, services: Services, profiles: ModelProfiles, lookups: Lookups) -> None:
+        self.resolved = turn
+        self.warnings: list[str] = []
+        self.record: RequestRecord | None = None  # once it has been answered
+        self.exchange: Exchange | None = None  # likewise, if the model used the recall tool
+        self.lookups = lookups
+        self.citations: Citations | None = None  # if those of the latest draft may have other numbers than the client's
+        self._services = services
+        self._profiles = profiles
+        self._waited_seconds = 0.0  # `summary.wait_seconds` is for the whole turn, however often it is prepared
+        if turn.store_failure:
+            self._go_on_without_the_store(turn.store_failure)
+
+    @property
+    def conversation_name(self) -> str:
+        """Empty for a request with no ID that is not to be stored."""
+        asked = self.resolved.asked
+        return self.resolved.conversation.key.name if asked.stores or asked.conversation else ""
+
+    async def prepare(self, target: Target, profile: ModelProfile | None = None, *, folds_all: bool = False) -> Draft:
+        """A prompt that fits the target, as it is known or as `profile` describes it. Raises ContextLengthError."""
+        if profile is None:
+            asked = self.resolved.asked
+            profile = await self._profiles.of(target, asked.caller, ask_upstream=not asked.dry_run)
+        turn, wait_seconds = self.resolved, target.route.summary.wait_seconds - self._waited_seconds
+        draft = Draft(self._services, turn, target, profile, turn.path, self.lookups.pending, wait_seconds, folds_all)
+        await pipeline.prepare(draft)
+        self._waited_seconds += wait_seconds - draft.wait_seconds
+        is_renumbered = draft.checkpoint.is_compressed or turn.history.case is Case.WINDOW
+        self.citations = Citations(draft) if turn.adapter.name == "messages" and is_renumbered else None
+        if draft.limits.passes_wish and LIMIT_PASSED not in self.warnings:
+            self.warnings.append(LIMIT_PASSED)
+        return draft
+
+    async def unfolded(self) -> list[Object]:
+        """The history since the client's last compaction, whole."""
+        turn = self.resolved
+        indexes = range(turn.history.superseded, len(turn.path))
+        items = await run_sized(lambda: list(map(turn.item, indexes)), parses=indexes)
+        return await turn.conversation.filled(items)
+
+    async def look_up(self, draft: Draft, reply: Reply) -> bool:
+        """Whether the model must be asked again. If not, the reply is for `commit`.
+
+        That is so if it calls only the recall tool, or has copied a marker. The next prompt then ends with the answer.
+        Raises InvalidReplyError, and UpstreamError if the model goes on copying.
+        """
+        if await self.is_answer(draft, reply):
+            return False
+        with _reading_a_reply():
+            await self.lookups.add_round(draft, await self._renumbered(reply))
+        return True
+
+    async def is_answer(self, draft: Draft, reply: Reply) -> bool:
+        with _reading_a_reply():
+            return await self.lookups.is_answer(draft, reply)
+
+    async def has_marker(self, draft: Draft, reply: Reply) -> bool:
+        with _reading_a_reply():
+            return bool(await self.lookups.markers.copied_into(reply, draft))
+
+    async def _renumbered(self, reply: Reply) -> Reply:
+        if not self.citations:
+            return reply
+        return reply._replace(items=[await self.citations.renumbered(item) for item in reply.items])
+
+    async def commit(self, draft: Draft, reply: Reply) -> Reply:
+        """Store the turn with its last round, and return the reply as the client is to have it.
+
+        It runs to its end even if the caller is cancelled.
+        Raises StoreError only if the client could not send this history again, and InvalidReplyError.
+        """
+        return await self._services.background.finish(self._commit(draft, reply))
+
+    async def commit_compacted(self, keys: Sequence[str]) -> None:
+        """Store the history with no reply, as what the compaction items with these keys stand for."""
+        turn = self.resolved
+        if not (turn.path and keys and turn.asked.stores):
+            return
+        try:
+            await self._services.background.finish(store_compacted(turn, keys))
+        except StoreError as error:
+            self._go_on_without_the_store(error)
+
+    async def _commit(self, draft: Draft, last: Reply) -> Reply:
+        turn = self.resolved
+        with _reading_a_reply():
+            reply, exchange = await self.lookups.close(draft, await self._renumbered(last))
+            reply_bytes = len(jsonio.dumps(reply.items))
+            path = await run_sized(lambda: turn.reader.extended(turn.path, reply.items), analyses=reply_bytes)
+        if bill.is_truncated(draft, reply.usage):
+            self._warn_of_truncation(draft, reply)
+        rounds = [*self.lookups.answered, Answered(draft, last)]
+        self.record, self.exchange = bill.request_record(rounds, exchange, path, now=time.time())
+        try:
+            conversation = await store_turn(turn, self.record, self.exchange, reply, path, self._services.observer)
+        except StoreError as error:
+            if turn.history.needs_store:
+                raise
+            self._go_on_without_the_store(error)
+        else:
+            work_ahead(draft, conversation, path[len(turn.path) :])
+        return reply
+
+    def _go_on_without_the_store(self, error: StoreError) -> None:
+        if STORE_UNAVAILABLE not in self.warnings:
+            self.warnings.append(STORE_UNAVAILABLE)
+            self._services.observer.degraded(
+                DegradedMode.STORE, "", f"{error.message} Request {self.resolved.asked.id} goes on."
+            )
+
+    def _warn_of_truncation(self, draft: Draft, reply: Reply) -> None:
+        self.warnings.append(SILENT_TRUNCATION)
+        self._services.observer.degraded(
+            DegradedMode.TRUNCATION,
+            draft.target.route.name,
+            f"about {draft.forwarded_tokens} tokens were sent and the provider counted {reply.usage.prompt}, so it "
+            "truncates. Set the route's context_window to the server's real one (for Ollama, OLLAMA_CONTEXT_LENGTH).",
+        )
 
 
 class EngineCore:
@@ -126,6 +267,18 @@ class EngineCore:
     async def idle(self) -> None:
         """Wait until every summary, note and embedding that has been started is finished."""
         await self._background.idle()
+
+
+class InvalidReplyError(ValueError):
+    """A reply holds something that is not a message."""
+
+
+@contextmanager
+def _reading_a_reply() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidReplyError(str(error)) from None
 
 
 def load_tables(settings: Settings) -> None:

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from context_proxy.concurrency.tasks import run_heavy, run_sized
-from context_proxy.engine.engine import EngineCore
+from context_proxy.engine.engine import EngineCore, InvalidReplyError, OpenTurn
 from context_proxy.engine.identity import name_and_mode, user_named
 from context_proxy.engine.resent_bytes import parse_request
-from context_proxy.engine.turn import InvalidReplyError, OpenTurn
 from context_proxy.errors import UsageError, invalid
 from context_proxy.history.resolve import HistoryMode
 from context_proxy.limits import check_name

@@ -16,7 +16,7 @@ from typing import Self
 from msgspec import Struct
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.engine.turn import OpenTurn
+from context_proxy.engine.engine import OpenTurn
 from context_proxy.errors import ContextLengthError, ProxyError
 from context_proxy.gateway.relay import Relay, ResponseWriter, context_headers, start_stream
 from context_proxy.immutable import replace

@@ -12,8 +12,8 @@ import secrets
 import time
 
 from context_proxy.concurrency.tasks import run_sized
+from context_proxy.engine.engine import OpenTurn
 from context_proxy.engine.references import key_at
-from context_proxy.engine.turn import OpenTurn
 from context_proxy.errors import invalid
 from context_proxy.gateway.attempts import Attempts
 from context_proxy.gateway.relay import ResponseWriter, context_headers, send_whole

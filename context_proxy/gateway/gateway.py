@@ -9,10 +9,9 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.engine.engine import EngineCore
+from context_proxy.engine.engine import EngineCore, InvalidReplyError, OpenTurn
 from context_proxy.engine.identity import may_be_stored, name_and_mode, user_of
 from context_proxy.engine.resent_bytes import parse_body
-from context_proxy.engine.turn import InvalidReplyError, OpenTurn
 from context_proxy.errors import ProxyError, UpstreamError, invalid, shutting_down
 from context_proxy.gateway import passthrough
 from context_proxy.gateway.attempts import Attempt, Attempts
@@ -282,7 +281,8 @@ class Delivery:
         reply = self._adapter.reply(body, self._request)
         if not reply.items and (not body or body.get("error")):
             return None  # some servers send their errors with 200
-        self._bodies.append(await self._turn.citations.renumbered(reply.whole or body, draft))
+        own, citations = reply.whole or body, self._turn.citations
+        self._bodies.append(await citations.renumbered(own) if citations else own)
         self._is_rewritten = self._bodies[-1] is not body
         return reply
 
@@ -308,7 +308,8 @@ class Delivery:
             await self._writer.write(b"".join(self._held), last=False)
 
     async def _for_client(self, events: bytes, draft: Draft) -> bytes:
-        events = await self._turn.citations.renumbered_events(events, draft)
+        if self._turn.citations:
+            events = await self._turn.citations.renumbered_events(events)
         return without_usage_chunk(events) if draft.hides_usage else events
 
     async def _pass_events_on(self, draft: Draft, relay: Relay) -> bool:

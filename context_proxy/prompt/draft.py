@@ -69,7 +69,7 @@ class TurnRequest(Struct, frozen=True):
         return self.target.route.shared_conversations
 
 
-class ResolvedTurn(Struct, frozen=True):
+class ResolvedTurn(Struct, frozen=True, dict=True):
     """A request whose whole history is known."""
 
     asked: TurnRequest
@@ -99,6 +99,7 @@ class ResolvedTurn(Struct, frozen=True):
     def path(self) -> tuple[Message, ...]:
         return self.history.path
 
+    @cached_property
     def system_prompt(self) -> SystemPrompt:
         return SystemPrompt.of(self.system_messages)
 
