@@ -243,7 +243,7 @@ def profile_of(route: Route, provider: str, model: str) -> ModelProfile:
         family=family,
         vision=vision_of(model),
         prices=_route_prices(route, listed.prices if listed else None),
-        binds_thinking=binds_thinking(model),
+        binds_thinking=_binds_thinking(model),
         implied_max_tokens=longest_reply if family.demands_max_tokens and traits.assumes_max_tokens else None,
         first_style=_first_style(family, listed),
         named_window=own_window(route, traits) or _table_window(model, family, listed),
@@ -275,7 +275,7 @@ def maker_of(model: str) -> str | None:
     return next((provider for pattern, provider in _MAKERS.items() if re.match(pattern, model)), None)
 
 
-def binds_thinking(model: str) -> bool:
+def _binds_thinking(model: str) -> bool:
     match = _CLAUDE_VERSION.search(model)
     if not match:
         return False

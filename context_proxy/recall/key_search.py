@@ -38,7 +38,7 @@ _QUERY_WORDS_WEIGHT = 0.5
 _MOST_LONG_MESSAGES = 24  # read in one search, to find which of their passages a note is about
 _NOTE_BYTES = 50  # memory, apart from the index and the note itself
 
-Words = tuple[str, ...]
+_Words = tuple[str, ...]
 
 
 class NoteSearch(Source):
@@ -127,7 +127,7 @@ class QueryWordSearch(Source):
             rankings.append(await self._notes.ranking(keywords, query))
         return [replace(ranking, weight=_QUERY_WORDS_WEIGHT, favoured=frozenset()) for ranking in rankings]
 
-    def _call_for(self, query: RecallQuery) -> asyncio.Task[Words] | None:
+    def _call_for(self, query: RecallQuery) -> asyncio.Task[_Words] | None:
         """The call for this question, which may have ended already. None if there is to be none."""
         name = query.settings.query_route
         # A model that calls the recall tool chooses its own words.
@@ -144,7 +144,7 @@ class QueryWordSearch(Source):
                 self._recent.measure(query.conversation)
         return calls.get(key)
 
-    async def _write(self, query: RecallQuery, model: HelperModel, prompt: list[Object]) -> Words:
+    async def _write(self, query: RecallQuery, model: HelperModel, prompt: list[Object]) -> _Words:
         words = await model.ask(
             prompt, _read_words, max_tokens=_REPLY_TOKENS, seconds=_SECONDS, span="query_words", is_urgent=True
         )
@@ -157,7 +157,7 @@ class QueryWordSearch(Source):
             await query.conversation.add_notes((), spend, query.route)
 
 
-def _read_words(completion: Completion) -> Words:
+def _read_words(completion: Completion) -> _Words:
     words = None if completion.refused else read_query_words(completion.text)
     if completion.cut_off and not words:
         raise BadReplyError("its reply was cut off before any word")
@@ -168,7 +168,7 @@ def _read_words(completion: Completion) -> Words:
 
 class _RecentCalls:
     def __init__(self) -> None:
-        self.calls: LRUCache[int, asyncio.Task[Words]] = LRUCache(_RECENT_QUESTIONS)
+        self.calls: LRUCache[int, asyncio.Task[_Words]] = LRUCache(_RECENT_QUESTIONS)
 
     @property
     def memory_bytes(self) -> int:

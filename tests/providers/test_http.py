@@ -1,4 +1,4 @@
-"""The operator's key never reaches the caller, wherever a provider quotes it."""
+"""The guards on a reply: the operator's key never reaches the caller, and a stream of keep-alives is ended."""
 
 import asyncio
 import itertools

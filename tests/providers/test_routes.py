@@ -17,6 +17,8 @@ from tests.support.clients import PATHS, body_for, user
 from tests.support.recorder import Recorder
 from tests.support.rig import run_on_loop
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pydantic")  # about LiteLLM's own models
+
 OTHERS_KEYS = {"OPENAI_API_KEY": "the-key-for-openai", "ANTHROPIC_API_KEY": "the-key-for-anthropic"}
 OTHERS_HOSTS = ("api.openai.com", "api.anthropic.com")
 AWS = {"aws_access_key_id": "id", "aws_secret_access_key": "secret", "aws_region_name": "us-east-1"}
@@ -104,8 +106,6 @@ def test_a_server_with_no_address_is_named(start):
 
 
 # OPENAI_API_KEY and ANTHROPIC_API_KEY go only to their vendor's address, or to the one in its base-URL variable.
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pydantic")  # about LiteLLM's own models
 
 KEYS = {name: f"vendors-own-{name}" for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")}
 MODELS = """
