@@ -48,9 +48,7 @@ _M_ARENA_MAX = -8  # from malloc.h
 _TRIM_SECONDS = 10
 
 
-async def run_sized(
-    work: Callable[[], T], *, scans: int | Sized = 0, parses: object = 0, analyses: object = 0, **old: int
-) -> T:
+async def run_sized(work: Callable[[], T], *, scans: int | Sized = 0, parses: object = 0, analyses: object = 0) -> T:
     """Run work at once if it is light, and in a thread if it is heavy.
 
     Give it what the work reads, by how closely: `scans` only passes over it, `parses` parses, writes or hashes its
@@ -59,8 +57,6 @@ async def run_sized(
 
     The work must read only immutable data, or data that the caller holds a lock on.
     """
-    if old.get("json_bytes", 0) > 16 * 2**20:
-        parses = old["json_bytes"]
     load = _load(parses, _PARSED) if parses else 0
     if load > _HUGE_LOAD:
         return await asyncio.get_running_loop().run_in_executor(_ONE_AT_A_TIME, copy_context().run, work)
@@ -68,13 +64,9 @@ async def run_sized(
         load += _load(analyses, _ANALYSED)
     if scans:
         load += _load(scans if isinstance(scans, int | bytes | str) else range(len(scans)), _SCANNED)
-    load += sum(size / _OLD[name] for name, size in old.items())
     if load > 1:
         return await run_heavy(work)
     return work()
-
-
-_OLD = {"text_bytes": 32_000, "indexed_tokens": 4000, "json_bytes": 2**21, "messages_read": 48, "messages_walked": 2000}
 
 
 async def run_heavy(work: Callable[[], T]) -> T:

@@ -42,7 +42,6 @@ from context_proxy.text.jsonio import Object
 _Exchanges = Mapping[str, Exchange]  # by the ID of the request that holds each
 
 _BYTES_PER_TOKEN = 8  # of memory
-_DEFLATED_TO = 4  # a quarter
 
 NONE_LEFT = "No look-ups are left for this reply. Go on with what you have."
 _NO_ROOM = "There is no room for this result."
@@ -134,7 +133,7 @@ async def drop_orphans(draft: Draft) -> None:
         unknown = (reply for reply in replies if reply[0].index not in known and reply[-1] is not new[-1])
         return [index for reply in unknown for index in _leading_nowhere(reply, turn.reader)]
 
-    if orphans := await run_sized(find, messages_read=len(new)):
+    if orphans := await run_sized(find, parses=new):
         draft.checkpoint = replace(checkpoint, orphans=checkpoint.orphans.union(orphans))
 
 
@@ -288,7 +287,7 @@ class Lookups:
         spelt = jsonio.dumps(reply.items)
         if TOOL_NAME.encode() not in spelt:
             return [], []
-        contents = await run_sized(lambda: list(map(self._turn.adapter.read, reply.items)), json_bytes=len(spelt))
+        contents = await run_sized(lambda: list(map(self._turn.adapter.read, reply.items)), parses=spelt)
         calls = [part for content in contents for part in content.parts if part.kind is Kind.CALL]
         return [call for call in calls if call.name == TOOL_NAME], [call for call in calls if call.name != TOOL_NAME]
 
@@ -342,7 +341,7 @@ class Lookups:
         turn = self._turn
         return await run_sized(
             lambda: sum(turn.adapter.read(item).tokens(turn.reader.count) for item in items),
-            text_bytes=len(jsonio.dumps(items)),
+            analyses=jsonio.dumps(items),
         )
 
 
@@ -378,7 +377,7 @@ async def _load(draft: Draft, request_ids: list[str]) -> _Exchanges:
     if older and uid is not None:
         with store_optional(draft.services.observer, "Earlier look-ups are left out."):
             stored |= await read_exchanges(draft.services.store, uid, older)
-    known |= await run_sized(lambda: _decoded(stored), json_bytes=_DEFLATED_TO * sum(map(len, stored.values())))
+    known |= await run_sized(lambda: _decoded(stored), analyses=stored.values())
     for request_id in stored.keys() - known.keys():
         conversation.report_damage(f"The look-ups of request {request_id} cannot be read, and are left out.")
     in_use.exchanges = known
@@ -398,8 +397,8 @@ async def _whole(stored: _Exchanges, memory: JoinedHistory | None) -> _Exchanges
     whole = {request_id: exchange for request_id, exchange in stored.items() if not exchange.sources}
     for request_id, exchange in stored.items():
         if exchange.sources and memory and memory.holds(exchange.sources):
-            quoted_bytes = sum(len(memory.messages[source.address].payload) for source in exchange.sources)
-            whole[request_id] = await run_sized(partial(with_quotations, exchange, memory), json_bytes=quoted_bytes)
+            quoted = [memory.messages[source.address] for source in exchange.sources]
+            whole[request_id] = await run_sized(partial(with_quotations, exchange, memory), parses=quoted)
     return whole
 
 

@@ -121,11 +121,7 @@ class JobRun:
                 contents = [job.reader.content(message) for message in messages]
                 return transcript(contents), key_of(span.start, contents)
 
-            text, content_key = await run_sized(
-                read,
-                messages_read=len(messages),
-                text_bytes=sum(len(message.payload) for message in messages),
-            )
+            text, content_key = await run_sized(read, analyses=messages)
             if text:
                 task = Task.TURN if self._by_turn and len(messages) <= 2 else Task.SPAN
                 text = await self._writer.condense(task, [text], tokens)
@@ -236,11 +232,7 @@ class SummaryScheduler:
         end = max((span.end for span in tree.spans_of_other_branches(path)), default=0)
         unread = tree.keys.unread(path[:end])
         if unread:
-            await run_sized(
-                lambda: tree.keys.read(path, unread),
-                json_bytes=sum(len(message.payload) for message in unread),
-                messages_read=len(unread),
-            )
+            await run_sized(lambda: tree.keys.read(path, unread), parses=unread)
 
     def prepared_cuts(self, conversation: CachedConversation, path: Path, start: int) -> set[int]:
         """The cuts past `start` whose summaries exist or are being written."""
