@@ -109,7 +109,7 @@ def test_a_turn_that_outlasts_its_lease_renews_it_and_keeps_its_place(start, pro
     assert provider.last.body["messages"] == [user("Slow."), assistant("Late."), user("Fast.")]
 
 
-@pytest.mark.parametrize(("history", "expected"), [("full", 6), ("append", 8)])
+@pytest.mark.parametrize(("history", "expected"), [("full", 5), ("append", 7)])
 def test_a_steady_turn_makes_a_fixed_number_of_queries(start, provider, postgres, monkeypatch, history, expected):
     monkeypatch.setattr("context_proxy.store.retention.WATCH_SECONDS", 3600)  # its query belongs to no turn
     provider.window, spelt, queries = None, driver._spelt, []
