@@ -12,7 +12,7 @@ import platform
 import threading
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sized
+from collections.abc import AsyncIterator, Callable, Coroutine, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from contextvars import copy_context
@@ -76,17 +76,17 @@ async def run_heavy(work: Callable[[], T]) -> T:
 
 def _load(data: object, light: _Light) -> float:
     """Over 1 is heavy. A range stands for so many entries. Any record is one, and a message adds its payload."""
+    if isinstance(data, (bytes, str)):
+        return len(data) / light.bytes
     if isinstance(data, int):
         return data / light.bytes
-    if isinstance(data, bytes | str):
-        return len(data) / light.bytes
     if isinstance(data, range):
         return len(data) / light.entries
-    if isinstance(data, dict) or hasattr(data, "_fields") or not isinstance(data, Iterable):
+    if isinstance(data, dict) or hasattr(data, "_fields") or not hasattr(data, "__iter__"):
         return 1 / light.entries + len(getattr(data, "payload", b"")) / light.bytes
     load = 0.0
     for member in data:
-        load += _load(member, light)
+        load += member / light.bytes if type(member) is int else _load(member, light)
         if load > _HUGE_LOAD:
             break
     return load

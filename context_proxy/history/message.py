@@ -11,6 +11,7 @@ import re
 import secrets
 from collections.abc import Callable, Container, Iterable, Sequence
 from enum import IntEnum, StrEnum
+from functools import cache
 from hashlib import blake2b
 from operator import attrgetter
 from typing import NamedTuple
@@ -88,6 +89,7 @@ def digest(data: bytes) -> bytes:
     return blake2b(data, digest_size=ID_BYTES).digest()
 
 
+@cache
 def root_id(protocol: str) -> bytes:
     """The parent of a first message. Each protocol has its own, so a path never mixes message formats."""
     return digest(protocol.encode())

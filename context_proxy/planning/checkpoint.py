@@ -42,8 +42,10 @@ OPENING = -1  # in front of the prompt's first user message
 TOOLS = -2
 
 _KINDS: "dict[str, type[Record]]" = {}
+_NONE: Mapping[int, Any] = {}
 _KIND = attrgetter("kind")
 _WINDOW_BITS = -10  # a raw stream with a small window: zlib's default would allocate 256 kB for a hundred bytes
+_WORTH_DEFLATING = 100  # bytes
 _VERSION_1_FIELDS = (
     *("length", "original", "cut", "pinned", "shortened"),
     *("carried", "spans", "summary_limit", "recalled", "scale"),
@@ -279,7 +281,7 @@ class Checkpoint(Struct, frozen=True):
     version: int = LAYOUT_VERSION
 
     def of(self, kind: type[R]) -> Mapping[int, R]:
-        return cast(Mapping[int, R], self.records.get(kind) or {})
+        return self.records.get(kind, _NONE)  # type: ignore[return-value]  # `cast` would be a call
 
     def at(self, place: int, family: type[R]) -> list[R]:
         return [one for by_place in self.records.values() if isinstance(one := by_place.get(place), family)]
@@ -365,6 +367,11 @@ class Checkpoint(Struct, frozen=True):
     def hidden_end(self) -> int:
         """No message from this index on is hidden."""
         return max(self.cut, max((*self.shortened, *self.pruned), default=-1) + 1)
+
+    def hidden_test(self) -> Callable[[int], bool]:
+        """`is_hidden`, for a search that asks it of hundreds of messages. In most chats only the cut decides."""
+        is_plain = not (self.shortened or self.pruned or self.pins or self.summary.carried)
+        return self.cut.__gt__ if is_plain else self.is_hidden
 
     def is_hidden(self, index: int) -> bool:
         """Whether the model lacks this message's full text."""
@@ -499,8 +506,23 @@ def added_messages(joins: dict[int, Join]) -> int:
 
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
     """One is stored for each request, so it is kept small: deflated JSON, with empty fields left out."""
+    fields: Object = {
+        "version": checkpoint.version,
+        "length": checkpoint.length,
+        "original": checkpoint.original_tokens,
+    }
+    if checkpoint.scale:
+        fields["scale"] = checkpoint.scale
+    if checkpoint.cut or checkpoint.records or checkpoint.pruned or checkpoint.replays or checkpoint.orphans:
+        fields |= {name: value for name, value in _layout_fields(checkpoint).items() if value}
+    data = jsonio.dumps(fields)
+    compressor = zlib.compressobj(level=-1 if len(data) > _WORTH_DEFLATING else 0, wbits=_WINDOW_BITS, memLevel=2)
+    return compressor.compress(data) + compressor.flush()
+
+
+def _layout_fields(checkpoint: Checkpoint) -> Object:
     summary = checkpoint.summary
-    optional = {
+    return {
         "cut": checkpoint.cut,
         "start": checkpoint.start,
         "pins": [[index, int(p.reason), int(p.form), p.tokens, *p.parts] for index, p in checkpoint.pins.items()],
@@ -524,16 +546,7 @@ def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
             kind.kind: [_steps(by_place), [record.pack() for record in by_place.values()]]
             for kind, by_place in checkpoint.records.items()
         },
-        "scale": checkpoint.scale,
     }
-    fields: Object = {
-        "version": checkpoint.version,
-        "length": checkpoint.length,
-        "original": checkpoint.original_tokens,
-    }
-    fields |= {name: value for name, value in optional.items() if value}
-    compressor = zlib.compressobj(wbits=_WINDOW_BITS, memLevel=2)
-    return compressor.compress(jsonio.dumps(fields)) + compressor.flush()
 
 
 def decode_checkpoint(data: bytes) -> Checkpoint:

@@ -197,6 +197,9 @@ def _rules(history: Path, latest_first: list[int], settings: PinSettings, reader
     for index in latest_first:
         if history[index].role not in USER_ROLES:
             continue
+        simple = reader.simple_text(history[index])
+        if simple is not None and not any(matches(simple) for matches in settings.patterns):
+            continue  # as most are, and it need not be read
         content = reader.content(history[index])
         places = []
         for place, text in voices.own_texts(content).items():

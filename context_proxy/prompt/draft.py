@@ -16,7 +16,7 @@ from context_proxy.errors import StoreError
 from context_proxy.history.conversation import Conversation, ConversationState, RequestRecord, SystemPrompt
 from context_proxy.history.exchange import Round
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.message import Message, MessageReader, Path
+from context_proxy.history.message import Path
 from context_proxy.history.resolve import HistoryMode, Replaced, ResolvedHistory
 from context_proxy.immutable import replace
 from context_proxy.memory.search import Memory, RecallService
@@ -69,7 +69,8 @@ class TurnRequest(Struct, frozen=True):
         return self.target.route.shared_conversations
 
 
-class ResolvedTurn(Struct, frozen=True, dict=True):
+@dataclass(eq=False)
+class ResolvedTurn:
     """A request whose whole history is known."""
 
     asked: TurnRequest
@@ -83,25 +84,10 @@ class ResolvedTurn(Struct, frozen=True, dict=True):
     lease: Lease | None = None
     store_failure: StoreError | None = None  # the store is down, but the request holds its whole history
 
-    @property
-    def adapter(self) -> ProtocolAdapter:
-        return self.asked.adapter
-
-    @property
-    def request(self) -> Request:
-        return self.asked.request
-
-    @property
-    def reader(self) -> MessageReader:
-        return self.incoming.reader
-
-    @property
-    def path(self) -> tuple[Message, ...]:
-        return self.history.path
-
-    @cached_property
-    def system_prompt(self) -> SystemPrompt:
-        return SystemPrompt.of(self.system_messages)
+    def __post_init__(self) -> None:
+        self.adapter, self.request = self.asked.adapter, self.asked.request
+        self.reader, self.path = self.incoming.reader, self.history.path
+        self.system_prompt = SystemPrompt.of(self.system_messages)
 
     def item(self, index: int) -> Object:
         """A message as this request spelt it. A restored one loses its cache marks, since only four may be sent."""
@@ -197,6 +183,9 @@ class Draft:
 
     # Once it is rendered.
     body: Object = field(init=False)  # it shares its messages with the request, some perhaps as a `Verbatim`
+    action: str = "none"
+    is_compression: bool = False  # the prompt's start differs from the previous request's
+    original_tokens: int = 0
     forwarded_tokens: int = 0
     max_tokens: int | None = None  # as it stands in the body
     hides_usage: bool = False  # the body asks for a stream's usage, and the client did not
@@ -242,25 +231,6 @@ class Draft:
             caller=self.turn.asked.caller,
             route=self.target.name,
         )
-
-    @property
-    def original_tokens(self) -> int:
-        return self.fixed_tokens + self.checkpoint.original_tokens
-
-    @property
-    def action(self) -> str:
-        if self.checkpoint.is_degraded:
-            return "degraded"
-        return "compressed" if self.checkpoint.changes_prompt else "none"
-
-    @property
-    def is_compression(self) -> bool:
-        """Whether the prompt's start differs from the previous request's."""
-        before, replayed = self.previous_request, set(self.previous.replays)
-        if before and before.exchange and before.length < self.checkpoint.length:
-            replayed.add(before.length)
-        ends_replays = not replayed <= self.checkpoint.replays.keys()
-        return self.checkpoint.is_compressed and (ends_replays or not self.checkpoint.folds_as(self.previous))
 
 
 class Answered(NamedTuple):

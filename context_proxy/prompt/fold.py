@@ -5,12 +5,13 @@ previous prompt with their own messages after it. Once a turn is stored, `work_a
 need, so that no client waits for it.
 """
 
+import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import copy
-from functools import partial
+from functools import lru_cache, partial
 from typing import TypeVar
 
 from context_proxy.concurrency.tasks import run_sized
@@ -21,7 +22,7 @@ from context_proxy.history.message import Kind, Path, total_tokens
 from context_proxy.history.resolve import Case
 from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
-from context_proxy.planning.budget import UNLIMITED
+from context_proxy.planning.budget import UNLIMITED, Limits
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Reason, RecallTool, decode_checkpoint
 from context_proxy.planning.cut import BULKY_TOKENS, CannotFitError
 from context_proxy.planning.focus import find_focus, for_compaction
@@ -132,11 +133,10 @@ async def _plan(draft: Draft, start: Checkpoint) -> Checkpoint:
     held = hold(draft, start)
     if held and not held.is_compressed:
         return held
-    planner = _planner_for(draft)
-    limits = for_compaction(planner.limits, draft.path, draft.focus, draft.turn.reader)
+    limits = for_compaction(draft.limits, draft.path, draft.focus, draft.turn.reader)
     if limits and len(draft.path) > start.length:
-        return await _compress(draft, replace(planner, limits=limits), start.unfolded())
-    return held or await _compress(draft, planner, start)
+        return await _compress(draft, _planner_for(draft, limits), start.unfolded())
+    return held or await _compress(draft, _planner_for(draft), start)
 
 
 def hold(draft: Draft, start: Checkpoint) -> Checkpoint | None:
@@ -202,18 +202,23 @@ async def summarise(draft: Draft) -> None:
     draft.summary = await scheduler.message(turn.conversation, draft.unpruned_path(), draft.checkpoint, turn.reader)
 
 
-def _planner_for(draft: Draft) -> Planner:
+def _planner_for(draft: Draft, limits: Limits | None = None) -> Planner:
     """With room set aside for this turn's rounds."""
-    limits, pin = draft.limits, draft.target.route.pin
+    limits, pin = limits or draft.limits, draft.target.route.pin
     if draft.rounds:
         limits = limits.less(tokens=draft.rounds.tokens, messages=draft.rounds.messages)
-    pin_settings = PinSettings(
-        tools=client_wordings.STATE_TOOLS if pin.tools is None else pin.tools,
-        patterns=tuple(map(searcher, client_wordings.RULES if pin.patterns is None else pin.patterns)),
-        enabled=pin.max_tokens != 0,
-    )
+    pin_settings = _pin_settings(pin.tools, pin.patterns, pin.max_tokens != 0)
     measure = _measure(draft, draft.checkpoint)
     return Planner(draft.path, draft.focus, limits, pin_settings, draft.turn.reader, measure, draft.turn.history.totals)
+
+
+@lru_cache(maxsize=64)
+def _pin_settings(tools: tuple[str, ...] | None, patterns: tuple[str, ...] | None, enabled: bool) -> PinSettings:
+    return PinSettings(
+        tools=client_wordings.STATE_TOOLS if tools is None else tools,
+        patterns=tuple(map(searcher, client_wordings.RULES if patterns is None else patterns)),
+        enabled=enabled,
+    )
 
 
 def _summary_job(draft: Draft, checkpoint: Checkpoint) -> SummaryJob:
@@ -275,7 +280,7 @@ def _report_unpinned(draft: Draft, unpinned: Mapping[int, Reason]) -> None:
 def work_ahead(answered: Draft, conversation: CachedConversation, reply: Path) -> None:
     """Start the next fold's summaries if it is near, and the indexes that recall will search."""
     checkpoint, limits, history = answered.checkpoint, answered.limits, answered.turn.history
-    is_whole = not (checkpoint.can_recall or checkpoint.changes_prompt or answered.memory)
+    is_whole = answered.action == "none" and not (checkpoint.can_recall or answered.memory)
     if (
         is_whole
         and limits.messages == UNLIMITED
@@ -285,7 +290,8 @@ def work_ahead(answered: Draft, conversation: CachedConversation, reply: Path) -
 
     draft = copy(answered)
     draft.focus, draft.rounds, draft.path = answered.focus, None, (*answered.path, *reply)
-    draft.turn = replace(answered.turn, conversation=conversation)
+    if conversation is not draft.turn.conversation:
+        draft.turn = dataclasses.replace(draft.turn, conversation=conversation)
     growth = _growth_of_last_turn(draft)
     is_near = _planner_for(draft).is_near(checkpoint, growth)
 

@@ -35,9 +35,9 @@ async def open_memory(draft: Draft) -> None:
 async def recall(draft: Draft) -> None:
     if draft.turn.asked.compacts:
         draft.checkpoint = draft.checkpoint.with_records(Recalled, {})
-    elif query := _query(draft):
+    elif (query := _query(draft)) and (room := _room(draft)):
         with tracing.span("retrieval history") as span:
-            recalled = await draft.services.recall.retriever.recall(query, _room(draft), draft.memory)
+            recalled = await draft.services.recall.retriever.recall(query, room, draft.memory)
             span.set(
                 {
                     "gen_ai.operation.name": "retrieval",
@@ -53,7 +53,7 @@ async def recall(draft: Draft) -> None:
 
 def ask_for_query_words(draft: Draft) -> None:
     """So that a request waits for its words and its summary at once."""
-    if not draft.turn.asked.compacts and (query := _query(draft)):
+    if not draft.turn.asked.compacts and (query := _query(draft)) and _room(draft):
         draft.services.recall.retriever.start(query)
 
 
@@ -71,8 +71,6 @@ def _query(draft: Draft) -> RecallQuery | None:
     is_old_question = question < before.length and before.version == checkpoint.version
     if is_old_question and checkpoint.folds_as(before) and not draft.lost_passages:
         return None
-    if _room(draft) <= _SMALLEST_RECALL:
-        return None
     return replace(
         draft.recall_query(checkpoint),
         question_index=question,
@@ -82,7 +80,9 @@ def _query(draft: Draft) -> RecallQuery | None:
 
 
 def _room(draft: Draft) -> int:
-    return min(draft.limits.recall_tokens, draft.room)
+    """None of it, if it is too little to be worth a search."""
+    tokens = min(draft.limits.recall_tokens, draft.room)
+    return tokens if tokens > _SMALLEST_RECALL else 0
 
 
 @words_of.register
@@ -125,10 +125,10 @@ async def _word_passages(draft: Draft) -> None:
         if one.passages
     }
     known = _worded[conversation].texts
-    unread = (passage for key in keys.values() if key not in known for passage in key[0].passages)
+    unread = [path[one.message].payload for key in keys.values() if key not in known for one in key[0].passages]
     texts = _worded[conversation].texts = await run_sized(
         lambda: {key: known.get(key) or render_recalled(key[0], path, reader) for key in keys.values()},
-        parses=(path[passage.message].payload for passage in unread),
+        parses=sum(map(len, unread)),
     )
     _worded.measure(conversation)
     for index, key in keys.items():

@@ -103,22 +103,26 @@ async def render(draft: Draft) -> None:
     """Count the draft, check that it fits, and write its body."""
     turn, checkpoint, target = draft.turn, draft.checkpoint, draft.target
     _count(draft)
-    lowered = lowered_max_tokens(
-        draft.profile.window,
-        asked=turn.request.max_tokens or target.profile.implied_max_tokens or 0,
-        reserved=reserved_for_reply(draft),
-        prompt_tokens=draft.forwarded_tokens,
-        scale=draft.profile.scale,
-    )
+    if checkpoint.changes_prompt:
+        draft.action = "degraded" if checkpoint.is_degraded else "compressed"
+        draft.is_compression = _is_compression(draft)
+    lowered = None
+    if asked := turn.request.max_tokens or target.profile.implied_max_tokens:
+        lowered = lowered_max_tokens(
+            draft.profile.window,
+            asked=asked,
+            reserved=reserved_for_reply(draft),
+            prompt_tokens=draft.forwarded_tokens,
+            scale=draft.profile.scale,
+        )
     draft.max_tokens = lowered or turn.request.max_tokens
 
-    restored = [index for index in checkpoint.kept(turn.history.restored) if index < turn.history.restored]
-    restored_bytes = sum(len(turn.path[index].payload) for index in restored)
-    if restored:
+    restored, restored_bytes = [], 0
+    if turn.history.restored:
+        restored = [index for index in checkpoint.kept(turn.history.restored) if index < turn.history.restored]
+        restored_bytes = sum(len(turn.path[index].payload) for index in restored)
         await in_flight.hold("text", restored_bytes)
-    body = await run_sized(
-        lambda: _body(draft, lowered), scans=restored, parses=(turn.asked.body_bytes, restored_bytes)
-    )
+    body = await run_sized(lambda: _body(draft, lowered), scans=restored, parses=turn.asked.body_bytes + restored_bytes)
     if restored:
         body = await turn.conversation.filled(body)
     draft.hides_usage = target.route.stream_usage and turn.adapter.name == "chat" and lacks_usage(body)
@@ -135,7 +139,16 @@ def _count(draft: Draft) -> None:
         except CannotFitError as error:
             raise too_large(error, draft) from None
     tokens += draft.fixed_tokens + checkpoint.tokens_set_aside() + draft.round_tokens
+    draft.original_tokens = draft.fixed_tokens + checkpoint.original_tokens
     draft.forwarded_tokens = tokens + (draft.summary.tokens if draft.summary else 0)
+
+
+def _is_compression(draft: Draft) -> bool:
+    checkpoint, before, replayed = draft.checkpoint, draft.previous_request, set(draft.previous.replays)
+    if before and before.exchange and before.length < checkpoint.length:
+        replayed.add(before.length)
+    ends_replays = not replayed <= checkpoint.replays.keys()
+    return checkpoint.is_compressed and (ends_replays or not checkpoint.folds_as(draft.previous))
 
 
 def _body(draft: Draft, max_tokens: int | None) -> Object:
@@ -144,7 +157,7 @@ def _body(draft: Draft, max_tokens: int | None) -> Object:
     marks_cache = _marks_cache(draft)
     pieces: list[Piece] = []
     known: Verbatim | None = None
-    is_changed = checkpoint.changes_prompt or checkpoint.offers_tool or checkpoint.orphans or draft.has_stale_thinking
+    is_changed = draft.action != "none" or checkpoint.offers_tool or checkpoint.orphans or draft.has_stale_thinking
     if is_changed or draft.rounds or turn.history.restored:
         pieces = lay_out(checkpoint, _sources(draft), has_summary=summary is not None)
         items = [piece.item for piece in pieces]
@@ -200,7 +213,7 @@ def _marks_cache(draft: Draft) -> bool:
     if draft.turn.adapter.name == "responses" and "responses" in target.protocols:
         return False  # the protocol has no such marks. Only a bridge reads them
     if target.route.cache_breakpoints is None:
-        return draft.checkpoint.changes_prompt and target.profile.family.needs_cache_marks
+        return draft.action != "none" and target.profile.family.needs_cache_marks
     return target.route.cache_breakpoints
 
 

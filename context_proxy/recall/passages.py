@@ -88,7 +88,7 @@ class ConversationCorpus(Corpus):
     def __init__(self, path: Path, reader: MessageReader, checkpoint: Checkpoint) -> None:
         self.messages = self._path = path
         self.reader = reader
-        self.is_hidden = checkpoint.is_hidden
+        self.is_hidden = checkpoint.hidden_test()
         self._checkpoint = checkpoint
         self._last = len(path) - 1
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from context_proxy.errors import ProxyError, shutting_down
 from context_proxy.telemetry.logs import DegradedMode, Observer
@@ -19,6 +19,7 @@ from context_proxy.web.replies import error_response
 UNREAD_SECONDS = 60.0  # in which a client takes none of what waits for it
 _LOOK_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 2  # a client that has stopped reading must not keep the process alive
+_SMALL_REPLY_BYTES = 2**16
 _PEER_KEY = "context_proxy.peer"
 
 
@@ -28,6 +29,7 @@ class Peer:
     has_sent_all = False  # so one `receive` gives the rest of the body at once
     has_left = False
     unread_seconds = math.inf
+    cycle: RequestResponseCycle | None = None
     _on_leaving: Callable[[], None] | None = None
 
     def __init__(self, keep_reading: Callable[[], None]) -> None:
@@ -36,6 +38,11 @@ class Peer:
     def limit_unread(self, seconds: float) -> None:
         """Shorten the time for which it may leave its reply unread."""
         self.unread_seconds = seconds
+
+    def send_head_with_body(self, length: int) -> None:
+        """For a whole reply. Each write is a packet of its own, and wakes the client."""
+        if self.cycle and self.cycle.scope["method"] == "POST" and 0 < length <= _SMALL_REPLY_BYTES:
+            self.cycle.transport = cast(asyncio.Transport, _OneWrite(self.cycle.transport))
 
     def watch(self, on_leaving: Callable[[], None] | None) -> None:
         """Call this function if it leaves, in place of any earlier one."""
@@ -53,6 +60,20 @@ class Peer:
         self.has_left = True
         if self._on_leaving:
             self._on_leaving()
+
+
+class _OneWrite:
+    """Stands in for the transport of a reply that uvicorn writes as a head and a body."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.close, self.is_closing = transport.close, transport.is_closing
+        self._transport = transport
+        self._head = b""
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.write(self._head + data)
+        self._head = data
 
 
 def peer_of(scope: Mapping[str, Any]) -> Peer:
@@ -82,6 +103,7 @@ class Connection(HttpToolsProtocol):
             self._head_timer = None
         self._peer = cast(Scope, self.scope)[_PEER_KEY] = Peer(self.flow.resume_reading)
         super().on_headers_complete()
+        self._peer.cycle = self.cycle
 
     def on_message_complete(self) -> None:
         super().on_message_complete()

@@ -55,8 +55,9 @@ def model_endpoints(gateway: Gateway, access: Access, observer: Observer, bodies
 class AsgiWriter:
     """The ResponseWriter of one request."""
 
-    def __init__(self, send: Send, trace: RequestTrace) -> None:
+    def __init__(self, send: Send, trace: RequestTrace, peer: Peer) -> None:
         self._send = send
+        self._peer = peer
         self._trace = trace
         self.arrived = time.perf_counter()
         self.started = False
@@ -76,6 +77,7 @@ class AsgiWriter:
             headers.append(("x-conversation-id", trace.conversation))
         if length is not None:
             headers.append(("content-length", str(length)))
+            self._peer.send_head_with_body(length)
         raw = [(name.encode("latin-1"), value.encode("utf-8", "surrogateescape")) for name, value in headers]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
 
@@ -105,7 +107,7 @@ class TracedEndpoint(ABC):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         trace = RequestTrace(new_request_id(), self._name)
         tracing.current().follow(trace)
-        writer = AsgiWriter(send, trace)
+        writer = AsgiWriter(send, trace, peer_of(scope))
         try:
             caller = self._access.admit(scope).caller
             trace.tenant = caller.tenant
