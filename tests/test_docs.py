@@ -19,7 +19,7 @@ from testbed.process import answers, capped, eventually
 from tests.support.programs import require
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 LIBRARY = ROOT / "docs/library.md"
 HOW_IT_WORKS = ROOT / "docs/guide/how-it-works.md"
 PRINTED_URL = "http://127.0.0.1:8000"

@@ -384,7 +384,7 @@ class _Session:
     async def forwarded(self, body: Object, conversation: str) -> Object:
         """The body that the provider would get."""
         with _as_refusal():
-            return (await self._gateway.preview(self._request(body, conversation))).plan.body
+            return (await self._gateway.preview(self._request(body, conversation))).draft.body
 
     async def embed(self, body: Object) -> Object:
         collector = _Collector()

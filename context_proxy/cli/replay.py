@@ -197,13 +197,13 @@ class Player:
             )
             try:
                 async with self._engine.turn(asked) as turn:
-                    plan = await turn.prepare(self._target)
-                    usage = Usage(cached=cacheable_prefix(plan))  # as a provider with a cache has it
-                    if lookups and reply.start in lookups and plan.checkpoint.offers_tool:
-                        await turn.look_up(plan, Reply([lookups[reply.start]], usage))
+                    draft = await turn.prepare(self._target)
+                    usage = Usage(cached=cacheable_prefix(draft))  # as a provider with a cache has it
+                    if lookups and reply.start in lookups and draft.checkpoint.offers_tool:
+                        await turn.look_up(draft, Reply([lookups[reply.start]], usage))
                         usage = Usage()  # so the ledger takes it that the cache goes on working
-                        plan = await turn.prepare(self._target)
-                    await turn.commit(plan, Reply(items[reply.start : reply.end], usage))
+                        draft = await turn.prepare(self._target)
+                    await turn.commit(draft, Reply(items[reply.start : reply.end], usage))
             except ContextLengthError as refusal:
                 yield refusal
             else:

@@ -43,7 +43,7 @@ _BYPASS_VALUES = {"": False, "false": False, "0": False, "true": True, "1": True
 
 
 class Preview(NamedTuple):
-    plan: Draft
+    draft: Draft
     headers: Headers
 
 

@@ -17,6 +17,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct, field
+from msgspec.json import Decoder
 
 from context_proxy.history.client_wordings import RESULT_AS_USER, is_note, is_tagged, is_text_result, may_be_text_result
 from context_proxy.text import jsonio
@@ -358,6 +359,14 @@ def spoken_texts(content: Content) -> list[str]:
 # From a protocol's JSON to a message
 
 
+class _Simple(Struct, forbid_unknown_fields=True, gc=False):
+    role: str
+    content: str
+
+
+_decode_simple = Decoder(_Simple).decode
+
+
 class MessageReader(Struct, frozen=True, eq=False):
     """Reads and counts the messages of one protocol."""
 
@@ -378,9 +387,10 @@ class MessageReader(Struct, frozen=True, eq=False):
         """The text of a message that has only a role and a string. Most do, and this is quicker than reading it."""
         if message.role in RESULT_ROLES:
             return None
-        item = jsonio.loads_loosely(message.payload)
-        text = item.get("content")
-        return text if len(item) == 2 and isinstance(text, str) else None
+        try:
+            return _decode_simple(message.payload).content
+        except ValueError:  # it has other fields or parts, or a lone surrogate
+            return None
 
     def new_message(self, path: Path, item: Object, content: Content) -> Message:
         """The message that follows the path."""

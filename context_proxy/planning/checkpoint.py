@@ -418,8 +418,10 @@ class Checkpoint(Struct, frozen=True):
 
     def joins(self, history: Path) -> dict[int, Join]:
         """They lie among the pins, and between the last of them and the cut."""
-        if not self.has_folded or self.version == 1:
+        if self.cut <= self.start or self.version == 1:
             return {}
+        if not self.pins and self.cut < len(history) and history[self.cut].role is Role.USER:
+            return {}  # as in most chats
         return find_joins(history, self.kept(min(self.cut + 1, len(history))), self.start)
 
     def message_count(self, history: Path) -> int:

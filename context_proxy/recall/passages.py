@@ -95,6 +95,10 @@ class ConversationCorpus(Corpus):
     def following(self, message: Message) -> Message | None:
         return self._path[message.index + 1] if message.index < self._last else None
 
+    def is_call(self, message: Message) -> bool:
+        index = message.index
+        return message.role is _ASSISTANT and index < self._last and self._path[index + 1].role in RESULT_ROLES
+
     def around(self, address: int, distance: int) -> Path:
         return self._path[max(address - distance, 0) : address + distance + 1]
 

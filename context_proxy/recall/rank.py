@@ -8,6 +8,7 @@ The weights here were chosen by evidence retention on the benchmarks' files: see
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import islice
 from operator import attrgetter
@@ -44,6 +45,7 @@ _WEAKEST_SHARE = 0.08  # of the best score
 _SMALLEST_QUOTE_TOKENS = 12
 _SHORT_RESULT_TOKENS = 200  # a result of this size comes with its call
 
+_ASSISTANT = Role.ASSISTANT  # looking a member up on its class takes as long as a call
 _OWN_WORDS = "words"  # the source that needs no clue: the inspector can match the question again
 _SECOND_CLUE_SHARE = 0.33  # of what the first source gave
 _LONGEST_KEY = 80
@@ -83,10 +85,11 @@ def rank(rankings: Sequence[Ranking], corpus: Corpus, tokens: int, *, with_topic
     scores = sorted([*hits.values(), *gains.values()], reverse=True)[:_MOST_CANDIDATES]
     weakest = max(scores[0] * _WEAKEST_SHARE, scores[-1]) if scores else 0
     ranked = {hit: score for hit, score in hits.items() if score >= weakest}
+    messages, is_hidden, is_call = corpus.messages, corpus.is_hidden, corpus.is_call
     for index, gain in gains.items():
-        if gain >= weakest and index >= 0 and corpus.is_hidden(index):
-            message = corpus.messages[index]
-            if message.tokens <= _LONG_TOKENS and not corpus.is_call(message):  # a call counts only by its own words
+        if gain >= weakest and index >= 0 and is_hidden(index):
+            message = messages[index]
+            if message.tokens <= _LONG_TOKENS and not is_call(message):  # a call counts only by its own words
                 ranked[Passage(index)] = gain
     return sorted(ranked, key=ranked.__getitem__, reverse=True)
 
@@ -134,16 +137,12 @@ def _lift_neighbours(hits: Scores, corpus: Corpus, with_topics: bool) -> dict[in
         if passage.message not in best_of:
             best_of[passage.message] = passage
 
-    gains: dict[int, float] = {}
+    gains: defaultdict[int, float] = defaultdict(float)
     for place, (centre, passage) in enumerate(islice(best_of.items(), _MOST_CENTRES)):
         score = hits[passage]
         is_topic = with_topics and place < _MOST_TOPICS and not _is_among_steps(centre, corpus)
         for distance, share in (_TOPIC_SHARES if is_topic else _NEIGHBOUR_SHARES).items():
-            index = centre + distance
-            if index in gains:
-                gains[index] += score * share
-            else:
-                gains[index] = score * share
+            gains[centre + distance] += score * share
 
     for index in gains.keys() & best_of.keys():
         gain, passage, message = gains.pop(index), best_of[index], corpus.messages[index]
@@ -212,8 +211,7 @@ def _fill(
             days.add(days_ago)
         if frame.is_memory:
             conversations.add(conversation_of(index))
-        after = corpus.following(message)
-        if after and after.depends_on and message.role is Role.ASSISTANT:
+        if message.role is _ASSISTANT and (after := corpus.following(message)) and after.depends_on:
             waiting += _short_results(message, corpus, quoter)[::-1]
     return costs
 

@@ -222,7 +222,8 @@ def analyse(texts: Iterable[str]) -> tuple[list[list[str]], list[str]]:
     """Each text as its terms, and the terms of them all in order of appearance."""
     words = [_words_of(text) for text in texts]
     distinct = dict.fromkeys(chain.from_iterable(words))  # each word is worked on only once
-    spelt = {word: _terms_of(word) for word in distinct}
+    is_plain = _PLAIN_WORD.fullmatch
+    spelt = {word: [word] if is_plain(word) else _terms_of(word) for word in distinct}
     analysed = [list(chain.from_iterable(map(spelt.__getitem__, of_text))) for of_text in words]
     return analysed, list(dict.fromkeys(chain.from_iterable(spelt.values())))
 

@@ -212,8 +212,8 @@ class PreviewEndpoints:
         if protocol not in ADAPTERS:
             raise invalid("protocol", f"must be one of {', '.join(ADAPTERS)}")
         data = await self._read(request)
-        plan, headers = await self._dry_run(request, protocol, data)
-        return json_response({**plan.body, "model": plan.target.model}, headers=dict(headers))
+        draft, headers = await self._dry_run(request, protocol, data)
+        return json_response({**draft.body, "model": draft.target.model}, headers=dict(headers))
 
     async def _count_tokens(self, request: Request) -> Response:
         data = await self._read(request)
@@ -227,10 +227,10 @@ class PreviewEndpoints:
     async def _count(self, request: Request, protocol: str, body: bytes, fields: Object) -> Response:
         """What would be forwarded, so that an agent does not compact a history which the proxy keeps in bounds."""
         try:
-            plan, headers = await self._dry_run(request, protocol, body)
+            draft, headers = await self._dry_run(request, protocol, body)
         except ContextLengthError as error:
             return json_response({**fields, "input_tokens": error.original_tokens})
-        tokens = round(plan.forwarded_tokens * (plan.profile.scale or 1))
+        tokens = round(draft.forwarded_tokens * (draft.profile.scale or 1))
         return json_response({**fields, "input_tokens": tokens}, headers=dict(headers))
 
     async def _read(self, request: Request) -> bytes:
