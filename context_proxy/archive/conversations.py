@@ -13,10 +13,10 @@ from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.conversation import Conversation, RequestRecord
 from context_proxy.history.exchange import Round, decode_exchange
 from context_proxy.history.tree import UNDECODABLE, Remains, remains
-from context_proxy.limits import MAX_NAME, is_name
 from context_proxy.planning.checkpoint import decode_checkpoint
 from context_proxy.providers.model_profile import Prices
 from context_proxy.recall.dates import as_date
+from context_proxy.size_limits import MAX_NAME, is_name
 from context_proxy.store import usage
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.conversations import (

@@ -23,10 +23,10 @@ from context_proxy.history.conversation import MADE, Conversation, ConversationK
 from context_proxy.history.message import CountTokens, Message, MessageReader, Path, Role, contains, message_id, root_id
 from context_proxy.history.tree import LARGEST_OFFSET, summary_id
 from context_proxy.immutable import replace
-from context_proxy.limits import check_name
 from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.base import ProtocolAdapter, Request
 from context_proxy.settings.schema import Route, RouteTable
+from context_proxy.size_limits import check_name
 from context_proxy.store import media
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.conversations import Overview, list_overviews

@@ -20,10 +20,10 @@ from context_proxy.history.conversation import MADE, Conversation, ConversationK
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.message import CountTokens, MessageReader, Path, contains, digest
 from context_proxy.history.tree import Removed, seams_among, superseded_in
-from context_proxy.limits import MAX_NAME, is_name
 from context_proxy.protocols import ADAPTERS, base
 from context_proxy.protocols.responses.request import given_id, in_full, item_list, made_id, without_instructions
 from context_proxy.providers.upstream import Caller
+from context_proxy.size_limits import MAX_NAME, is_name
 from context_proxy.store import media
 from context_proxy.store.cache import CachedConversation, ConversationCache
 from context_proxy.store.conversations import delete_conversation

@@ -19,9 +19,9 @@ from context_proxy.cli.saved.files import describe_skipped, read_saved
 from context_proxy.engine.bill import cacheable_prefix
 from context_proxy.engine.engine import EngineCore
 from context_proxy.errors import ContextLengthError, UsageError
+from context_proxy.history.appends_and_edits import HistoryMode
 from context_proxy.history.conversation import ConversationKey, RequestRecord, Span
 from context_proxy.history.message import Role
-from context_proxy.history.resolve import HistoryMode
 from context_proxy.immutable import replace
 from context_proxy.prompt.draft import TurnRequest
 from context_proxy.protocols.base import Reply, Usage

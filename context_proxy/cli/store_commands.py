@@ -20,11 +20,11 @@ from context_proxy.cli.saved.conversation import Saved
 from context_proxy.cli.saved.files import describe_skipped, read_saved
 from context_proxy.errors import UsageError
 from context_proxy.inspector.views import Inspection
-from context_proxy.limits import check_name
 from context_proxy.protocols import READERS
 from context_proxy.providers import catalog
 from context_proxy.providers.routes import load_settings
 from context_proxy.settings.schema import Settings
+from context_proxy.size_limits import check_name
 from context_proxy.store import check_exists, opened
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.copy import Outcome, copy

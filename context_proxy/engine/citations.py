@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.history.resolve import Case
+from context_proxy.history.appends_and_edits import Case
 from context_proxy.prompt.draft import Draft
 from context_proxy.prompt.render import shaped
 from context_proxy.protocols import sse

@@ -15,6 +15,7 @@ from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import StoreError, lost_lease
 from context_proxy.history import client_wordings
 from context_proxy.history.anchors import of_user, reply_anchors
+from context_proxy.history.appends_and_edits import Case
 from context_proxy.history.conversation import ClientStyle, Conversation, RequestRecord, SystemPrompt
 from context_proxy.history.exchange import Exchange
 from context_proxy.history.message import (
@@ -27,13 +28,12 @@ from context_proxy.history.message import (
     starts_with,
     unknown_tail,
 )
-from context_proxy.history.resolve import Case
 from context_proxy.history.tree import Removed, without
 from context_proxy.immutable import replace
-from context_proxy.limits import is_name
 from context_proxy.prompt.draft import ResolvedTurn
 from context_proxy.protocols.base import Reply
 from context_proxy.protocols.responses.request import given_id, made_id
+from context_proxy.size_limits import is_name
 from context_proxy.store import usage
 from context_proxy.store.cache import CachedConversation, Update
 from context_proxy.store.leases import LeaseId

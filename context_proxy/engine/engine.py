@@ -24,9 +24,9 @@ from context_proxy.engine.references import References
 from context_proxy.engine.resent_bytes import Recogniser
 from context_proxy.engine.resolve import Resolver
 from context_proxy.errors import StoreError
+from context_proxy.history.appends_and_edits import Case
 from context_proxy.history.conversation import RequestRecord
 from context_proxy.history.exchange import Exchange
-from context_proxy.history.resolve import Case
 from context_proxy.memory.search import RecallService
 from context_proxy.prompt.draft import Answered, Draft, ResolvedTurn, Services, TurnRequest
 from context_proxy.prompt.fold import work_ahead

@@ -18,6 +18,7 @@ from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import ProxyError, StoreError, invalid
 from context_proxy.history import anchors
 from context_proxy.history.anchors import is_same_reply, replies_as_relayed
+from context_proxy.history.appends_and_edits import HistoryMode
 from context_proxy.history.conversation import (
     GENERATED_PREFIX,
     GROUP,
@@ -29,11 +30,10 @@ from context_proxy.history.conversation import (
 )
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.message import Content, Message, Role, digest, root_id
-from context_proxy.history.resolve import HistoryMode
-from context_proxy.limits import is_name
 from context_proxy.prompt.draft import TurnRequest
 from context_proxy.providers.upstream import Caller
 from context_proxy.settings.schema import Route, RouteTable
+from context_proxy.size_limits import is_name
 from context_proxy.store.cache import CachedConversation, ConversationCache
 from context_proxy.store.conversations import MOST_ANCHORS, read_holders, read_states
 from context_proxy.store.driver import Store

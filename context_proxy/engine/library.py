@@ -12,14 +12,14 @@ from context_proxy.engine.engine import EngineCore, InvalidReplyError, OpenTurn
 from context_proxy.engine.identity import name_and_mode, user_named
 from context_proxy.engine.resent_bytes import parse_request
 from context_proxy.errors import UsageError, invalid
-from context_proxy.history.resolve import HistoryMode
-from context_proxy.limits import check_name
+from context_proxy.history.appends_and_edits import HistoryMode
 from context_proxy.prompt.draft import Draft, TurnRequest
 from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.protocols.base import EventKind, Reply
 from context_proxy.providers.routes import Providers, load_settings
 from context_proxy.providers.upstream import ANONYMOUS, Caller, Origin
 from context_proxy.recall_tool.markers import copied_marker
+from context_proxy.size_limits import check_name
 from context_proxy.store import make_store
 from context_proxy.store.users import Writer
 from context_proxy.telemetry.logs import LogObserver

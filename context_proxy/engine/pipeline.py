@@ -12,11 +12,11 @@ from collections.abc import Awaitable, Callable
 
 from context_proxy.prompt.draft import Draft
 from context_proxy.prompt.fold import carry_over, fold, follow_previous, summarise
-from context_proxy.prompt.limits import count_tokens
 from context_proxy.prompt.media_caps import cap_media
 from context_proxy.prompt.recall import open_memory, recall
 from context_proxy.prompt.render import render
 from context_proxy.prompt.thinking import drop_stale_thinking
+from context_proxy.prompt.window import count_tokens
 from context_proxy.recall_tool.lookups import drop_orphans, offer_tool, replay_lookups
 
 STEPS: list[Callable[[Draft], Awaitable[None]]] = [

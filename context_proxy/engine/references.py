@@ -12,12 +12,11 @@ from context_proxy.concurrency.tasks import run_heavy, run_sized
 from context_proxy.engine.commit import remove
 from context_proxy.engine.identity import Ownership
 from context_proxy.errors import ProxyError, invalid
+from context_proxy.history.appends_and_edits import Replaced
 from context_proxy.history.conversation import Conversation, ConversationKey
 from context_proxy.history.message import CountTokens, Message, MessageReader, Path, Role, contains, whole_size
-from context_proxy.history.resolve import Replaced
 from context_proxy.history.tree import Removed, seams_among, without
 from context_proxy.immutable import replace
-from context_proxy.limits import is_name
 from context_proxy.prompt.draft import TurnRequest
 from context_proxy.protocols import READERS
 from context_proxy.protocols.base import CompactionItem, Request
@@ -25,6 +24,7 @@ from context_proxy.protocols.responses.compaction import is_compaction
 from context_proxy.protocols.responses.reply import read_reply
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.settings.schema import Route
+from context_proxy.size_limits import is_name
 from context_proxy.store import media
 from context_proxy.store.cache import CachedConversation, ConversationCache
 from context_proxy.store.driver import Store

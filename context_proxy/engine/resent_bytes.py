@@ -23,8 +23,8 @@ from xxhash import xxh3_128_intdigest
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import ProxyError
 from context_proxy.immutable import replace
-from context_proxy.limits import MAX_MESSAGES
 from context_proxy.protocols.base import ProtocolAdapter, Request
+from context_proxy.size_limits import MAX_MESSAGES
 from context_proxy.store.cache import Recent
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Block, Object, ResentItems

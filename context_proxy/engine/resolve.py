@@ -17,6 +17,7 @@ from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine.identity import ConversationFinder, Ownership, new_key, own_key
 from context_proxy.engine.references import References
 from context_proxy.errors import ProxyError, StoreError, invalid, lost_history, no_such_conversation
+from context_proxy.history.appends_and_edits import HistoryMode, ResolvedHistory, resolve_after, resolve_history
 from context_proxy.history.conversation import (
     MADE,
     OLD,
@@ -29,7 +30,6 @@ from context_proxy.history.conversation import (
 )
 from context_proxy.history.incoming import IncomingMessages, identical_prefix
 from context_proxy.history.message import CountTokens, MessageReader, Path, starts_with
-from context_proxy.history.resolve import HistoryMode, ResolvedHistory, resolve_after, resolve_history
 from context_proxy.immutable import replace
 from context_proxy.prompt.draft import ResolvedTurn, TurnRequest
 from context_proxy.store.cache import CachedConversation, ConversationCache

@@ -17,9 +17,8 @@ from context_proxy.gateway import passthrough
 from context_proxy.gateway.attempts import Attempt, Attempts
 from context_proxy.gateway.compact import compact, for_relaying, without_trigger
 from context_proxy.gateway.relay import ClientRequest, Relay, ResponseWriter, context_headers, send_whole, start_stream
-from context_proxy.history.resolve import HistoryMode
+from context_proxy.history.appends_and_edits import HistoryMode
 from context_proxy.immutable import replace
-from context_proxy.limits import check_name
 from context_proxy.prompt.draft import Draft, TurnRequest
 from context_proxy.protocols.base import Reply, StreamAssembler
 from context_proxy.protocols.chat.reply import without_usage_chunk
@@ -29,6 +28,7 @@ from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Headers, Origin, Target, UpstreamResponse
 from context_proxy.recall_tool.definition import recall_tool
 from context_proxy.recall_tool.markers import COPIED_MARKER, copied_marker
+from context_proxy.size_limits import check_name
 from context_proxy.store.users import Writer
 from context_proxy.telemetry.logs import DegradedMode, Observer, RequestTrace
 from context_proxy.text import jsonio

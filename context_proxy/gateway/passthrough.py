@@ -15,13 +15,13 @@ from urllib.parse import quote, urlsplit
 
 from context_proxy.errors import ProxyError, invalid, shutting_down
 from context_proxy.gateway.relay import ClientRequest, ResponseWriter, send_whole, start_stream
-from context_proxy.limits import check_name
 from context_proxy.protocols import sse
 from context_proxy.providers import routes
 from context_proxy.providers.http import Form, RawRequest
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Target
 from context_proxy.settings.schema import Route, Settings
+from context_proxy.size_limits import check_name
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects
 

@@ -15,7 +15,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from context_proxy import limits
+from context_proxy import size_limits
 from context_proxy.errors import UpstreamError
 from context_proxy.prompt.draft import Draft
 from context_proxy.protocols import sse
@@ -149,8 +149,8 @@ class Relay:
     def _counted(self, chunk: bytes | None) -> bytes | None:
         """The reply is kept until it can be stored, so a stream that never ends would fill the memory."""
         self._size += len(chunk or b"")
-        if self._size > limits.MAX_STREAM_BYTES:
-            raise sse.broken_stream(f"it is over {limits.MAX_STREAM_BYTES / 2**20:g} MB")
+        if self._size > size_limits.MAX_STREAM_BYTES:
+            raise sse.broken_stream(f"it is over {size_limits.MAX_STREAM_BYTES / 2**20:g} MB")
         return chunk
 
     def _release_keep_alives(self) -> bytes:

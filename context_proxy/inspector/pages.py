@@ -20,8 +20,8 @@ from msgspec import Struct
 from context_proxy.history.conversation import Span
 from context_proxy.history.message import Content, Kind, Message, MessageReader, Part, Path, Role
 from context_proxy.prompt.render import Origin
+from context_proxy.protocols.clip import WHOLE_ARGUMENTS, kept_stretches
 from context_proxy.protocols.parts import arguments_of
-from context_proxy.protocols.shortening import WHOLE_ARGUMENTS, kept_stretches
 from context_proxy.recall.passages import Calls, ToolCall, call_heading, in_brief, named_values, sections_of, spelt
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object

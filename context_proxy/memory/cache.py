@@ -18,7 +18,7 @@ from context_proxy.memory.references import addressed
 from context_proxy.providers import catalog
 from context_proxy.recall.dates import Times
 from context_proxy.recall.day_search import Arrivals
-from context_proxy.recall.note_spans import Digests, find_coverage
+from context_proxy.recall.note_batches import Digests, find_coverage
 from context_proxy.recall.search import PastConversation, Pasts
 from context_proxy.settings.schema import RouteTable
 from context_proxy.store import recall

@@ -16,7 +16,7 @@ from context_proxy.history.message import RESULT_ROLES, MessageReader, Path, Rol
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Form, Recalled, Shortened
-from context_proxy.planning.cut import CannotFitError, Compressed, Compression, Growth, Measure
+from context_proxy.planning.compression import CannotFitError, Compressed, Compression, Growth, Measure
 from context_proxy.planning.focus import Focus
 from context_proxy.planning.pins import PinSettings, find_wishes
 

@@ -13,11 +13,11 @@ from msgspec import Struct
 
 from context_proxy.concurrency.tasks import Background
 from context_proxy.errors import StoreError
+from context_proxy.history.appends_and_edits import HistoryMode, Replaced, ResolvedHistory
 from context_proxy.history.conversation import Conversation, ConversationState, RequestRecord, SystemPrompt
 from context_proxy.history.exchange import Round
 from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.message import Path
-from context_proxy.history.resolve import HistoryMode, Replaced, ResolvedHistory
 from context_proxy.immutable import replace
 from context_proxy.memory.search import Memory, RecallService
 from context_proxy.planning.budget import Limits
@@ -25,8 +25,8 @@ from context_proxy.planning.checkpoint import OPENING, Checkpoint, Insert, Recor
 from context_proxy.planning.focus import Focus, find_focus
 from context_proxy.protocols.base import ProtocolAdapter, Reply, Request
 from context_proxy.protocols.hidden_tool import HiddenTool
+from context_proxy.protocols.media_tokens import Meter
 from context_proxy.protocols.parts import without_cache_marks
-from context_proxy.protocols.tokens import Meter
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.recall.search import RecallQuery

@@ -16,22 +16,22 @@ from typing import TypeVar
 
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history import client_wordings
+from context_proxy.history.appends_and_edits import Case
 from context_proxy.history.conversation import RequestRecord
 from context_proxy.history.incoming import placeholders_of
 from context_proxy.history.message import Kind, Path, total_tokens
-from context_proxy.history.resolve import Case
 from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import UNLIMITED, Limits
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Reason, RecallTool, decode_checkpoint
-from context_proxy.planning.cut import BULKY_TOKENS, CannotFitError
+from context_proxy.planning.compression import BULKY_TOKENS, CannotFitError
 from context_proxy.planning.focus import find_focus, for_compaction
 from context_proxy.planning.pins import PinSettings
 from context_proxy.planning.planner import Planner, measured_again, rewind, stale_measurements
 from context_proxy.prompt.draft import Draft
-from context_proxy.prompt.limits import limits_for, placement_for, too_large
 from context_proxy.prompt.recall import ask_for_query_words
 from context_proxy.prompt.render import ItemMeasure
+from context_proxy.prompt.window import limits_for, placement_for, too_large
 from context_proxy.settings.schema import searcher
 from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.jobs import SummaryJob

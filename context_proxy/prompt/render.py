@@ -32,14 +32,14 @@ from context_proxy.planning.checkpoint import (
     Shortened,
     Text,
 )
-from context_proxy.planning.cut import STUB_CHARACTERS, CannotFitError, check_fits
+from context_proxy.planning.compression import STUB_CHARACTERS, CannotFitError, check_fits
 from context_proxy.prompt.draft import Draft, ReplayItems
-from context_proxy.prompt.limits import reserved_for_reply, too_large
+from context_proxy.prompt.window import reserved_for_reply, too_large
 from context_proxy.protocols.base import Prompt, ProtocolAdapter
 from context_proxy.protocols.chat.reply import asking_for_usage, lacks_usage
+from context_proxy.protocols.clip import Clip, WayBack
 from context_proxy.protocols.hidden_tool import HiddenTool
-from context_proxy.protocols.shortening import Clip, WayBack
-from context_proxy.protocols.tokens import Meter
+from context_proxy.protocols.media_tokens import Meter
 from context_proxy.providers.refusals import Quirk
 from context_proxy.summaries.message import JSON_NOTE
 from context_proxy.text.jsonio import Object, ResentItems, Verbatim

@@ -25,10 +25,10 @@ from msgspec import Struct, field
 
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.message import Content
-from context_proxy.limits import MAX_MESSAGES, check_name
+from context_proxy.protocols.clip import Clip
 from context_proxy.protocols.parts import as_parts, merge_messages, with_prefix, with_suffix
-from context_proxy.protocols.shortening import Clip
 from context_proxy.protocols.sse import Event
+from context_proxy.size_limits import MAX_MESSAGES, check_name
 from context_proxy.text.jsonio import Object, as_object, as_text
 
 if TYPE_CHECKING:

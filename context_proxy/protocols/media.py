@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from context_proxy.history.message import Content, MediaHandle, Message, Part, read_handle
 from context_proxy.history.tree import has_normal_form
 from context_proxy.immutable import replace
-from context_proxy.protocols import ADAPTERS, READERS, tokens
+from context_proxy.protocols import ADAPTERS, READERS, media_tokens
 from context_proxy.protocols.parts import MEDIA_NAMES, is_blob, strings_in
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text, map_strings
@@ -114,7 +114,7 @@ def _item_with_handles(item: Object, content: Content, payload_hash: int) -> Obj
 
 def _handle(part: Part, payload_hash: int, place: int, length: int) -> MediaHandle:
     source = part.source or {}
-    size = tokens.picture_size(source) if part.name == "image" else None
+    size = media_tokens.picture_size(source) if part.name == "image" else None
     width, height = size or (0, 0)
     return MediaHandle(
         payload_hash=payload_hash,
@@ -124,5 +124,5 @@ def _handle(part: Part, payload_hash: int, place: int, length: int) -> MediaHand
         estimate=part.estimate,
         width=width,
         height=height,
-        pages=tokens.pdf_pages(source) if part.name == "file" else 0,
+        pages=media_tokens.pdf_pages(source) if part.name == "file" else 0,
     )

@@ -14,7 +14,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from context_proxy import limits
+from context_proxy import size_limits
 from context_proxy.errors import UpstreamError
 from context_proxy.history.message import ID_BYTES, Effect, Kind, Part, digest, first_handle
 from context_proxy.text import jsonio
@@ -189,14 +189,14 @@ class TooManyValuesError(ValueError):
 def parse_arguments(text: str) -> Any:
     """A tool call's arguments. Raises ValueError for those that are to be treated as plain text."""
     data = jsonio.encode_text(text)
-    if _exceeds(data, limits.MAX_ARGUMENT_VALUES):
+    if _exceeds(data, size_limits.MAX_ARGUMENT_VALUES):
         raise TooManyValuesError
     return jsonio.loads(data)
 
 
 def parse_reply(data: bytes) -> Any:
     """Raises ValueError if it is not JSON, and UpstreamError if it has too many values."""
-    most = limits.MAX_REPLY_VALUES
+    most = size_limits.MAX_REPLY_VALUES
     if _exceeds(data, most):
         raise UpstreamError(502, "upstream_invalid_reply", f"The provider's reply holds over {most:,} JSON values.")
     return jsonio.loads(data)

@@ -23,7 +23,7 @@ from msgspec import Struct
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import Window
-from context_proxy.protocols.tokens import Grid, Vision
+from context_proxy.protocols.media_tokens import Grid, Vision
 from context_proxy.providers.model_profile import LOW_EFFORTS, MILLION, CallStyle, Family, ModelProfile, Prices
 from context_proxy.settings.schema import Route, RoutePrices
 from context_proxy.text.jsonio import as_count

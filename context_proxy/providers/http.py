@@ -21,7 +21,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
-from context_proxy import __version__, limits
+from context_proxy import __version__, size_limits
 from context_proxy.errors import UpstreamError, invalid
 from context_proxy.immutable import replace
 from context_proxy.protocols import sse
@@ -194,7 +194,7 @@ def _is_stream(response: aiohttp.ClientResponse, body: Object) -> bool:
 
 
 async def _read_whole(target: Target, response: aiohttp.ClientResponse, protocol: str) -> bytes:
-    most = limits.MAX_EMBEDDINGS_BYTES if protocol == "embeddings" else limits.MAX_REPLY_BYTES
+    most = size_limits.MAX_EMBEDDINGS_BYTES if protocol == "embeddings" else size_limits.MAX_REPLY_BYTES
     chunks = []
     size = 0
     async with response:

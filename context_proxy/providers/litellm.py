@@ -19,7 +19,7 @@ from datetime import datetime
 from typing import Any
 from uuid import uuid4
 
-from context_proxy import limits
+from context_proxy import size_limits
 from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.errors import ProxyError, UpstreamError
 from context_proxy.protocols import sse
@@ -254,9 +254,9 @@ def _no_address(target: Target) -> ProxyError:
 def _arguments(litellm: Any, target: Target, protocol: str, body: Object, takes: bridge.Takes) -> bridge.Arguments:
     data = jsonio.dumps(body)
     # LiteLLM parses the JSON in calls' arguments and in tools' results, so what strings hold counts too.
-    if jsonio.estimate_values(data, start=0, stride=1) > limits.MAX_VALUES:
+    if jsonio.estimate_values(data, start=0, stride=1) > size_limits.MAX_VALUES:
         message = (
-            f"The prompt holds over {limits.MAX_VALUES:,} JSON values, counting those inside strings, which is too "
+            f"The prompt holds over {size_limits.MAX_VALUES:,} JSON values, counting those inside strings, which is too "
             f"many for LiteLLM. With a context_window, the route '{target.route.name}' would shorten it."
         )
         raise ProxyError(400, "too_many_values", message)

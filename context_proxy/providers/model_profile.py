@@ -14,7 +14,7 @@ from msgspec import Struct
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import LARGEST_SCALE, TEXT_BYTES_PER_TOKEN, Caps, PromptRoom, Window, prompt_room
 from context_proxy.protocols.base import Usage
-from context_proxy.protocols.tokens import Vision
+from context_proxy.protocols.media_tokens import Vision
 from context_proxy.providers.refusals import (
     NO_SYSTEM_ROLE,
     BrokenRule,

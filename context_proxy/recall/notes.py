@@ -29,7 +29,7 @@ from context_proxy.providers.helper_model import (
 )
 from context_proxy.recall.day_search import Arrivals
 from context_proxy.recall.key_prompts import Entry, notes_prompt, read_notes
-from context_proxy.recall.note_spans import (
+from context_proxy.recall.note_batches import (
     Batch,
     Coverage,
     Digests,

@@ -22,7 +22,7 @@ from context_proxy.immutable import replace
 from context_proxy.memory.references import JoinedHistory, with_quotations, without_lost_results
 from context_proxy.planning.budget import SMALLEST_TOOL_RESULT, tool_result_share
 from context_proxy.planning.checkpoint import TOOLS, Checkpoint, RecallTool, Replay, added_messages, find_joins
-from context_proxy.planning.cut import safe_cuts
+from context_proxy.planning.compression import safe_cuts
 from context_proxy.prompt.draft import Answered, Draft, ReplayItems, ResolvedTurn, Rounds
 from context_proxy.prompt.fold import hold
 from context_proxy.protocols.base import Reply, asks_for_one_value

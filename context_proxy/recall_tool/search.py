@@ -18,7 +18,7 @@ from context_proxy.history.message import Role
 from context_proxy.memory.references import JoinedHistory
 from context_proxy.planning.checkpoint import Checkpoint, Form, Passage
 from context_proxy.protocols import ADAPTERS
-from context_proxy.protocols.shortening import Clip
+from context_proxy.protocols.clip import Clip
 from context_proxy.recall.passages import Section, sections_of, text_of
 from context_proxy.recall.words import fold, plain_terms
 from context_proxy.text.plain import split

@@ -21,7 +21,7 @@ from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from context_proxy import limits
+from context_proxy import size_limits
 from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.in_flight import LARGEST_IN_BUDGET, ByteBudget, Claim, Room
 from context_proxy.concurrency.tasks import run_heavy
@@ -167,7 +167,7 @@ async def _cost_of(data: bytes, largest: int) -> int:
     """A body's length, or more if it takes more once parsed. Raises ProxyError if it has too many values."""
     if len(data) <= _UNWEIGHED_BYTES:
         return len(data)
-    most = limits.MAX_VALUES
+    most = size_limits.MAX_VALUES
     if jsonio.may_exceed(data, most):
         values = await run_heavy(lambda: jsonio.count_values(data, most))
         if values > most:

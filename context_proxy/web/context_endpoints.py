@@ -18,7 +18,7 @@ from context_proxy.history.conversation import Span
 from context_proxy.inspector.pages import Selection
 from context_proxy.inspector.reasons import FATES, STATUSES
 from context_proxy.inspector.views import Inspection
-from context_proxy.limits import check_name
+from context_proxy.size_limits import check_name
 from context_proxy.store.conversations import Overview
 from context_proxy.telemetry import logs
 from context_proxy.web.access import Access, headers_of

@@ -12,9 +12,9 @@ from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine.identity import user_of
 from context_proxy.engine.resent_bytes import parse_body
 from context_proxy.errors import invalid
-from context_proxy.limits import check_name
 from context_proxy.protocols import base
 from context_proxy.providers.upstream import Caller
+from context_proxy.size_limits import check_name
 from context_proxy.store.users import Writer
 from context_proxy.telemetry import logs
 from context_proxy.text.jsonio import Object

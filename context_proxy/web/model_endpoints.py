@@ -19,13 +19,13 @@ from context_proxy.engine.resent_bytes import parse_body
 from context_proxy.errors import ContextLengthError, ProxyError, invalid
 from context_proxy.gateway.gateway import Gateway, Preview
 from context_proxy.gateway.relay import ClientRequest, ResponseWriter
-from context_proxy.limits import check_name
 from context_proxy.prompt.draft import new_request_id
 from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.base import ProtocolAdapter
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Headers
 from context_proxy.settings.schema import Route
+from context_proxy.size_limits import check_name
 from context_proxy.telemetry import tracing
 from context_proxy.telemetry.logs import Observer, RequestTrace
 from context_proxy.text import jsonio

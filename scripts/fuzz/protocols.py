@@ -12,7 +12,7 @@ from context_proxy.history.incoming import IncomingMessages
 from context_proxy.history.message import Kind, MessageReader
 from context_proxy.protocols import ADAPTERS, sse
 from context_proxy.protocols.base import Prompt, Request
-from context_proxy.protocols.shortening import Clip
+from context_proxy.protocols.clip import Clip
 from context_proxy.providers.refusals import read_refusal
 from context_proxy.text import jsonio
 from scripts.fuzz.damage import damaged

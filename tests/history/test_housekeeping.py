@@ -5,8 +5,8 @@ import json
 import pytest
 
 from context_proxy.engine import resolve
+from context_proxy.history.appends_and_edits import Case
 from context_proxy.history.incoming import IncomingMessages
-from context_proxy.history.resolve import Case
 from context_proxy.protocols import READERS
 from testbed.replies import Say
 from tests.support.clients import PATHS, assistant, call, prose, result, system, turns, user

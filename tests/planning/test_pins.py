@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from context_proxy.planning.budget import Limits, recall_share, summary_share
 from context_proxy.protocols import ADAPTERS
-from context_proxy.protocols.shortening import Clip
+from context_proxy.protocols.clip import Clip
 from testbed.prompts import broken_pairs, lines_of
 from tests.support.clients import assistant, call, prose, result, turns, user
 from tests.support.engine import prepared

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from context_proxy.history.message import Role
 from context_proxy.planning.budget import Limits, recall_share, summary_share
 from context_proxy.planning.checkpoint import Checkpoint
-from context_proxy.planning.cut import CannotFitError
+from context_proxy.planning.compression import CannotFitError
 from testbed.prompts import broken_pairs, lines_of
 from tests.support.clients import assistant, call, result, system, user
 from tests.support.planning import CHAT, count, forwarded, planner_for, requests

@@ -5,12 +5,12 @@ import tracemalloc
 
 import pytest
 
-from context_proxy import limits
+from context_proxy import size_limits
 from context_proxy.history.message import Kind, Part
 from context_proxy.protocols import base
+from context_proxy.protocols.clip import WHOLE_ARGUMENTS, Clip, shorten_arguments
 from context_proxy.protocols.parts import arguments_of, read_call, with_cache_marks, without_cache_marks
 from context_proxy.protocols.responses.compaction import pack
-from context_proxy.protocols.shortening import WHOLE_ARGUMENTS, Clip, shorten_arguments
 from testbed import replies
 from testbed.provider import Raw
 from testbed.replies import Say
@@ -28,7 +28,7 @@ DENSE = json.dumps({"rows": [[[[]]]] * 5000})
     ],
 )
 def test_dense_arguments_take_little_more_memory_than_their_text(monkeypatch, read):
-    monkeypatch.setattr(limits, "MAX_ARGUMENT_VALUES", 1000)
+    monkeypatch.setattr(size_limits, "MAX_ARGUMENT_VALUES", 1000)
     tracemalloc.start()
     try:
         read(DENSE)
@@ -39,12 +39,12 @@ def test_dense_arguments_take_little_more_memory_than_their_text(monkeypatch, re
 
 
 def test_dense_arguments_are_still_an_object_once_shortened(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ARGUMENT_VALUES", 1000)
+    monkeypatch.setattr(size_limits, "MAX_ARGUMENT_VALUES", 1000)
     assert json.loads(shorten_arguments(DENSE, Clip(100)))[WHOLE_ARGUMENTS].startswith('{"rows"')
 
 
 def test_compaction_items_share_the_limits_on_values_and_on_messages(start, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_VALUES", 100)
+    monkeypatch.setattr(size_limits, "MAX_VALUES", 100)
     monkeypatch.setattr(base, "MAX_MESSAGES", 25)
     rig = start()
 
@@ -58,7 +58,7 @@ def test_compaction_items_share_the_limits_on_values_and_on_messages(start, monk
 
 
 def test_a_streamed_call_with_too_many_values_ends_in_an_error_event(start, provider, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_REPLY_VALUES", 1000)
+    monkeypatch.setattr(size_limits, "MAX_REPLY_VALUES", 1000)
     whole = replies.whole("messages", Say("Go."), 9)
     whole["content"] = [{"type": "tool_use", "id": "c1", "name": "load", "input": {"rows": [0] * 2000}}]
     provider.answer = lambda _: Raw(200, list(replies.events("messages", whole)))

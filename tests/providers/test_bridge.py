@@ -208,7 +208,7 @@ def test_a_refusal_that_quotes_the_client_teaches_nothing(start, provider):
 
 
 def test_litellm_is_not_given_strings_that_it_would_parse_into_too_many_values(start, provider, monkeypatch):
-    monkeypatch.setattr("context_proxy.limits.MAX_VALUES", 300)
+    monkeypatch.setattr("context_proxy.size_limits.MAX_VALUES", 300)
     response = start(**CLAUDE).client().post([*RUN[:2], result("c1", json.dumps([0] * 300))])
     assert (response.json()["error"]["code"], provider.seen) == ("too_many_values", [])
 

@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 
 from context_proxy.history.message import MessageReader
-from context_proxy.protocols import READERS, tokens
+from context_proxy.protocols import READERS, media_tokens
 from context_proxy.protocols.media import media_in, with_handles
 from tests.support.clients import assistant, turns, user
 from tests.support.database import run_script
@@ -67,7 +67,7 @@ def test_a_message_with_handles_is_read_and_measured_as_the_whole_one(protocol, 
     def facts(message):
         content = reader.content(message)
         sizes = [
-            tokens.picture_size(part.source) if part.name == "image" else tokens.pdf_pages(part.source)
+            media_tokens.picture_size(part.source) if part.name == "image" else media_tokens.pdf_pages(part.source)
             for part in content.parts
             if part.source
         ]

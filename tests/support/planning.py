@@ -8,7 +8,7 @@ from context_proxy.planning.pins import PinSettings
 from context_proxy.planning.planner import Planner
 from context_proxy.prompt.render import ItemMeasure, shaped
 from context_proxy.protocols import ADAPTERS
-from context_proxy.protocols.tokens import Meter
+from context_proxy.protocols.media_tokens import Meter
 from tests.support.paths import path_of, reader_for
 
 CHAT = ADAPTERS["chat"]

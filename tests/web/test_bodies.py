@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from context_proxy import limits
+from context_proxy import size_limits
 from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.in_flight import Claim
 from context_proxy.text import jsonio
@@ -113,7 +113,7 @@ def test_an_upload_that_stalls_gets_408(start, monkeypatch, limit, withheld):
 
 
 def test_too_many_values_are_refused_unparsed_but_not_inside_a_string(start, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_VALUES", 3000)
+    monkeypatch.setattr(size_limits, "MAX_VALUES", 3000)
     rig = start()
     values = json.dumps([{"a": "\\"}] * 2000)
     for path in JSON_PATHS:
@@ -124,14 +124,14 @@ def test_too_many_values_are_refused_unparsed_but_not_inside_a_string(start, mon
 
 @pytest.mark.parametrize(("limit", "most"), [("MAX_REPLY_BYTES", 200), ("MAX_REPLY_VALUES", 5)])
 def test_a_huge_reply_gets_502(start, monkeypatch, limit, most):
-    monkeypatch.setattr(limits, limit, most)
+    monkeypatch.setattr(size_limits, limit, most)
     response = start().http.post(CHAT, json=LARGE)
     assert response.status_code == 502
     assert " over " in response.json()["error"]["message"]
 
 
 def test_an_endless_stream_ends_in_an_error_event(start, provider, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_STREAM_BYTES", 10_000)
+    monkeypatch.setattr(size_limits, "MAX_STREAM_BYTES", 10_000)
     provider.answer = lambda _: Say("word " * 1000, pace=0.002)
     response = start().client().send([user("Go.")], stream=True)
     assert "it is over" in events(response)[-1]["error"]["message"]

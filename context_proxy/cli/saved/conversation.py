@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from context_proxy.history import client_wordings, message
 from context_proxy.history.message import Content, Role
-from context_proxy.limits import is_name
 from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.base import ProtocolAdapter, Request
 from context_proxy.protocols.parts import THINKING_TYPES
+from context_proxy.size_limits import is_name
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_text
 

@@ -11,8 +11,8 @@ from context_proxy.protocols import base
 from context_proxy.protocols.base import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler
 from context_proxy.protocols.chat.hidden_tool import ChatTool
 from context_proxy.protocols.chat.reply import ChatAssembler, read_reply, read_usage
+from context_proxy.protocols.clip import Clip, shorten_arguments, shorten_content
 from context_proxy.protocols.parts import read_call, read_content, read_part, with_cache_marks
-from context_proxy.protocols.shortening import Clip, shorten_arguments, shorten_content
 from context_proxy.text import jsonio, plain
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 

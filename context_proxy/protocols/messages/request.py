@@ -21,6 +21,7 @@ from context_proxy.protocols.base import (
     StreamAssembler,
     anthropic_error,
 )
+from context_proxy.protocols.clip import TOOL_BLOCK_TYPES, Clip, shorten_content, shorten_parsed_arguments
 from context_proxy.protocols.messages.hidden_tool import MessagesTool
 from context_proxy.protocols.messages.reply import MessagesAssembler, read_reply
 from context_proxy.protocols.parts import (
@@ -35,7 +36,6 @@ from context_proxy.protocols.parts import (
     with_prefix,
     with_suffix,
 )
-from context_proxy.protocols.shortening import TOOL_BLOCK_TYPES, Clip, shorten_content, shorten_parsed_arguments
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text
 
 _CALL_TYPES = ("server_tool_use", "mcp_tool_use")

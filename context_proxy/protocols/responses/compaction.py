@@ -8,7 +8,7 @@ which needs no store.
 
 import base64
 
-from context_proxy import limits
+from context_proxy import size_limits
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.message import digest
 from context_proxy.protocols import base, sse
@@ -79,9 +79,9 @@ def unpack(items: list[Object]) -> tuple[list[Object], CompactionItem | None]:
         last = CompactionItem(len(unpacked), key_of(item), is_own=content.startswith(_PREFIX))
         if last.is_own:
             data = _decoded(content)
-            values += jsonio.count_values(data, limits.MAX_VALUES)
-            if values > limits.MAX_VALUES:
-                problem = f"The request's compaction items hold over {limits.MAX_VALUES:,} JSON values."
+            values += jsonio.count_values(data, size_limits.MAX_VALUES)
+            if values > size_limits.MAX_VALUES:
+                problem = f"The request's compaction items hold over {size_limits.MAX_VALUES:,} JSON values."
                 raise ProxyError(400, "too_many_values", problem)
             system_messages, contents = _contents_of(data, f"input[{index}]")
             unpacked += contents

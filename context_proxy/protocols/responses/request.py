@@ -18,7 +18,6 @@ from typing import Any
 
 from context_proxy.errors import invalid
 from context_proxy.history.message import Content, Kind, Part, Role, digest
-from context_proxy.limits import check_name, is_name
 from context_proxy.protocols import base
 from context_proxy.protocols.base import (
     INSTRUCTIONS,
@@ -28,6 +27,7 @@ from context_proxy.protocols.base import (
     Request,
     StreamAssembler,
 )
+from context_proxy.protocols.clip import Clip, clip_strings, shorten_arguments, shorten_content
 from context_proxy.protocols.parts import (
     BLOB_CHARS_PER_TOKEN,
     effects_of_item,
@@ -39,7 +39,7 @@ from context_proxy.protocols.parts import (
 from context_proxy.protocols.responses.compaction import unpack
 from context_proxy.protocols.responses.hidden_tool import ResponsesTool, tools_in_input
 from context_proxy.protocols.responses.reply import ResponsesAssembler, read_reply
-from context_proxy.protocols.shortening import Clip, clip_strings, shorten_arguments, shorten_content
+from context_proxy.size_limits import check_name, is_name
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 

@@ -15,13 +15,13 @@ from context_proxy.immutable import replace
 from context_proxy.planning import budget
 from context_proxy.planning.budget import UNLIMITED, Limits
 from context_proxy.planning.checkpoint import Checkpoint, Reason
-from context_proxy.planning.cut import CannotFitError
+from context_proxy.planning.compression import CannotFitError
 
 # A turn's history as one model counts it. The planner works on this copy, and the store never sees it.
 # Folded messages are recounted too, since they may be unfolded. In a very long history, only so many are.
 from context_proxy.prompt.draft import Draft, ResolvedTurn
 from context_proxy.protocols.base import is_words
-from context_proxy.protocols.tokens import Meter, deferred_tools
+from context_proxy.protocols.media_tokens import Meter, deferred_tools
 from context_proxy.providers.catalog import FAMILIES, Api
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.upstream import Target

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from context_proxy.history.conversation import NotedSpan
-from context_proxy.recall.note_spans import Coverage
+from context_proxy.recall.note_batches import Coverage
 
 
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 8), st.booleans()), max_size=6))

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from context_proxy.planning.cut import safe_cuts
+from context_proxy.planning.compression import safe_cuts
 from tests.support.clients import assistant, call, result, user
 from tests.support.paths import path_of
 

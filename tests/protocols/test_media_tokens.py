@@ -9,8 +9,8 @@ from PIL import Image
 
 from context_proxy import ContextLengthError
 from context_proxy.protocols import ADAPTERS
-from context_proxy.protocols import tokens as dimensions
-from context_proxy.protocols.tokens import Meter
+from context_proxy.protocols import media_tokens as dimensions
+from context_proxy.protocols.media_tokens import Meter
 from context_proxy.providers.catalog import vision_of
 from tests.support.clients import assistant, prose, turns, user
 from tests.support.engine import prepared

@@ -1,6 +1,6 @@
 import json
 
-from context_proxy.protocols.shortening import Clip, shorten_arguments, shorten_content
+from context_proxy.protocols.clip import Clip, shorten_arguments, shorten_content
 from context_proxy.text.plain import clip
 
 LONG = "Many words. " * 200
