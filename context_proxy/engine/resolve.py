@@ -3,7 +3,7 @@
 1. Whatever the request only names is filled in: stored items, and what its compaction item stands for (references.py).
 2. Its conversation is found, by the response that it follows, by its name or by its content (identity.py).
 3. If it may append, it waits for the conversation's lease. Then the snapshot is brought up to date.
-4. Its messages are compared with the snapshot, which gives the whole history (history/resolve.py).
+4. Its messages are compared with the snapshot, which gives the whole history (history/appends_and_edits.py).
 """
 
 import time

@@ -1,6 +1,6 @@
 """Which messages should stay word for word when those around them are folded.
 
-This module only lists what is wanted, the most important first. cut.py decides what there is room for.
+This module only lists what is wanted, the most important first. compression.py decides what there is room for.
 
 The task and the exchange follow from the end of the history: see focus.py. Rules and state may lie anywhere in it. So
 that a compression need not read the whole history again, each checkpoint lists the folded messages that hold any, and

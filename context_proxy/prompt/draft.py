@@ -24,9 +24,9 @@ from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import OPENING, Checkpoint, Insert, Record, Text
 from context_proxy.planning.focus import Focus, find_focus
 from context_proxy.protocols.base import ProtocolAdapter, Reply, Request
+from context_proxy.protocols.cache_marks import without_cache_marks
 from context_proxy.protocols.hidden_tool import HiddenTool
 from context_proxy.protocols.media_tokens import Meter
-from context_proxy.protocols.parts import without_cache_marks
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.recall.search import RecallQuery

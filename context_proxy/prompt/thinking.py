@@ -13,7 +13,8 @@ from context_proxy.history.message import Role, digest, starts_with
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import OPENING, Checkpoint, Record
 from context_proxy.prompt.draft import Draft
-from context_proxy.protocols.parts import as_parts, without_cache_marks
+from context_proxy.protocols.cache_marks import without_cache_marks
+from context_proxy.protocols.parts import as_parts
 from context_proxy.providers.refusals import Quirk
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import as_objects, as_text

@@ -17,7 +17,8 @@ from cachetools import TTLCache
 
 from context_proxy.errors import ProxyError
 from context_proxy.history.client_wordings import is_billing_line
-from context_proxy.protocols.parts import as_parts, with_cache_marks, with_item_marks
+from context_proxy.protocols.cache_marks import with_cache_marks, with_item_marks
+from context_proxy.protocols.parts import as_parts
 from context_proxy.providers import upstream
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.upstream import Target

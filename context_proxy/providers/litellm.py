@@ -256,8 +256,8 @@ def _arguments(litellm: Any, target: Target, protocol: str, body: Object, takes:
     # LiteLLM parses the JSON in calls' arguments and in tools' results, so what strings hold counts too.
     if jsonio.estimate_values(data, start=0, stride=1) > size_limits.MAX_VALUES:
         message = (
-            f"The prompt holds over {size_limits.MAX_VALUES:,} JSON values, counting those inside strings, which is too "
-            f"many for LiteLLM. With a context_window, the route '{target.route.name}' would shorten it."
+            f"The prompt holds over {size_limits.MAX_VALUES:,} JSON values, counting those inside strings, which is "
+            f"too many for LiteLLM. With a context_window, the route '{target.route.name}' would shorten it."
         )
         raise ProxyError(400, "too_many_values", message)
     # The bridge and LiteLLM change messages in place, and the originals are still to be stored.

@@ -17,11 +17,12 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from context_proxy.errors import ProxyError, UpstreamError, UsageError
-from context_proxy.providers import catalog, http, spans, upstream
+from context_proxy.providers import catalog, spans, upstream
 from context_proxy.providers.catalog import Api, Traits
 from context_proxy.providers.discovery import ListedWindows
-from context_proxy.providers.http import DirectTransport, RawRequest, unless_stalled, without_keys
+from context_proxy.providers.http import DirectTransport, RawRequest, unless_stalled
 from context_proxy.providers.litellm import LiteLLMTransport
+from context_proxy.providers.redaction import spellings, without_keys
 from context_proxy.providers.upstream import (
     Address,
     Caller,
@@ -314,7 +315,7 @@ def _secrets(
     keys = [api_key, *upstream.secrets_in(route.litellm_params), *upstream.secrets_in(in_query)]
     if not (api_key or route.forward_key or traits.is_direct):  # there is no telling which variable LiteLLM reads
         keys += [value.strip() for name, value in environment.items() if _SECRET_VARIABLE.fullmatch(name)]
-    return http.spellings(keys)
+    return spellings(keys)
 
 
 def _usual_protocols(traits: Traits, address: Address | None, facts: catalog.ModelFacts | None) -> tuple[str, ...]:

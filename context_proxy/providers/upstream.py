@@ -392,7 +392,7 @@ def response_headers(headers: Iterable[tuple[str, str]]) -> Headers:
 
 
 def redact(error: bytes, *keys: str | None) -> bytes:
-    """For a message of the proxy's own. A provider's reply goes through `http.without_keys`."""
+    """For a message of the proxy's own. A provider's reply goes through redaction.py."""
     for key in keys:
         if key and len(key) >= _MIN_KEY_LENGTH:
             error = error.replace(key.encode(), KEY_REMOVED)

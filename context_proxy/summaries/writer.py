@@ -25,7 +25,8 @@ from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.settings.schema import Summary
 from context_proxy.summaries import prompts
-from context_proxy.summaries.prompts import BadSummaryError, Source, Task
+from context_proxy.summaries.prompts import Source, Task
+from context_proxy.summaries.rejections import BadSummaryError, accept
 from context_proxy.telemetry.logs import DegradedMode
 from context_proxy.text.credentials import masked
 from context_proxy.text.plain import split
@@ -152,7 +153,7 @@ class SummaryWriter:
             try:
                 # Models overshoot the length that they are asked for, and a little over is better than cut short.
                 limit = self._size * 3 // 2
-                return prompts.accept(completion.text, source, cut_off=completion.cut_off, limit=limit, count=count)
+                return accept(completion.text, source, cut_off=completion.cut_off, limit=limit, count=count)
             except BadSummaryError as error:
                 problem = str(error)
         raise self._report(f"its reply was rejected: {problem}")

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from context_proxy.protocols.parts import without_cache_marks
+from context_proxy.protocols.cache_marks import without_cache_marks
 from testbed.provider import error
 from testbed.replies import Say
 from tests.support.clients import MARKER, assistant, prose, result, system, turns, user

@@ -1,4 +1,4 @@
-"""JSON inside a string is bounded too. Each limit is lowered, so that small bodies reach it."""
+"""JSON whose size nothing has checked yet."""
 
 import json
 import tracemalloc
@@ -9,12 +9,12 @@ from context_proxy import size_limits
 from context_proxy.history.message import Kind, Part
 from context_proxy.protocols import base
 from context_proxy.protocols.clip import WHOLE_ARGUMENTS, Clip, shorten_arguments
-from context_proxy.protocols.parts import arguments_of, read_call, with_cache_marks, without_cache_marks
+from context_proxy.protocols.parts import arguments_of, read_call
 from context_proxy.protocols.responses.compaction import pack
 from testbed import replies
 from testbed.provider import Raw
 from testbed.replies import Say
-from tests.support.clients import assistant, events, user
+from tests.support.clients import events, user
 
 DENSE = json.dumps({"rows": [[[[]]]] * 5000})
 
@@ -66,29 +66,3 @@ def test_a_streamed_call_with_too_many_values_ends_in_an_error_event(start, prov
     last = events(rig.client(protocol="messages").send([user("Go.")], stream=True))[-1]
     assert "over 1,000 JSON values" in last["error"]["message"]
     assert rig.conversations() == []
-
-
-MARK = {"cache_control": {"type": "ephemeral"}}
-
-
-@pytest.mark.parametrize(("taken", "expected"), [(0, [0, 1, 2]), (2, [1, 2]), (3, [2]), (4, [])])
-def test_the_last_places_get_whatever_marks_the_tools_have_left(taken, expected):
-    items = [user("One."), assistant("Two."), user("Three.")]
-    marked = with_cache_marks(items, [0, 1, 2], rest_of_prompt=[{"name": "tool", **MARK}] * taken)
-    assert [index for index, item in enumerate(marked) if item != items[index]] == expected
-
-
-def test_a_message_that_only_quotes_the_field_is_still_marked():
-    text = 'What does "cache_control": do?'
-    assert with_cache_marks([user(text)], [0], rest_of_prompt=[]) == [user([{"type": "text", "text": text, **MARK}])]
-
-
-def test_a_thinking_block_is_never_marked():
-    items = [assistant([{"type": "redacted_thinking", "data": "x"}])]
-    assert with_cache_marks(items, [0], rest_of_prompt=[]) == items
-
-
-def test_a_mark_inside_a_tool_result_is_removed_too():
-    text = {"type": "text", "text": "Found."}
-    marked = user([{"type": "tool_result", "content": [{**text, **MARK}], **MARK}])
-    assert without_cache_marks(marked) == user([{"type": "tool_result", "content": [text]}])

@@ -21,6 +21,7 @@ from context_proxy.protocols.base import (
     StreamAssembler,
     anthropic_error,
 )
+from context_proxy.protocols.cache_marks import with_cache_marks
 from context_proxy.protocols.clip import TOOL_BLOCK_TYPES, Clip, shorten_content, shorten_parsed_arguments
 from context_proxy.protocols.messages.hidden_tool import MessagesTool
 from context_proxy.protocols.messages.reply import MessagesAssembler, read_reply
@@ -32,7 +33,6 @@ from context_proxy.protocols.parts import (
     read_call,
     read_content,
     read_part,
-    with_cache_marks,
     with_prefix,
     with_suffix,
 )
@@ -221,7 +221,7 @@ class Messages(ProtocolAdapter):
 
         # A top-level `cache_control` leaves the breakpoints to the provider. And if the summary has become an item of
         # its own, the indexes in `cache_after` are off by one.
-        if "cache_control" not in body and len(items) == len(prompt.items):
+        if prompt.cache_after and "cache_control" not in body and len(items) == len(prompt.items):
             items = with_cache_marks(items, prompt.cache_after, rest_of_prompt=[body.get("system"), request.tools])
         body["messages"] = items
 

@@ -27,15 +27,9 @@ from context_proxy.protocols.base import (
     Request,
     StreamAssembler,
 )
+from context_proxy.protocols.cache_marks import with_item_marks
 from context_proxy.protocols.clip import Clip, clip_strings, shorten_arguments, shorten_content
-from context_proxy.protocols.parts import (
-    BLOB_CHARS_PER_TOKEN,
-    effects_of_item,
-    read_call,
-    read_content,
-    read_opaque,
-    with_item_marks,
-)
+from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, effects_of_item, read_call, read_content, read_opaque
 from context_proxy.protocols.responses.compaction import unpack
 from context_proxy.protocols.responses.hidden_tool import ResponsesTool, tools_in_input
 from context_proxy.protocols.responses.reply import ResponsesAssembler, read_reply
