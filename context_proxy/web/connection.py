@@ -42,7 +42,7 @@ class Peer:
     def send_head_with_body(self, length: int) -> None:
         """For a whole reply. Each write is a packet of its own, and wakes the client."""
         if self.cycle and self.cycle.scope["method"] == "POST" and 0 < length <= _SMALL_REPLY_BYTES:
-            self.cycle.transport = cast(asyncio.Transport, _OneWrite(self.cycle.transport))
+            self.cycle.transport = cast(asyncio.Transport, _HeldHead(self.cycle))
 
     def watch(self, on_leaving: Callable[[], None] | None) -> None:
         """Call this function if it leaves, in place of any earlier one."""
@@ -62,18 +62,20 @@ class Peer:
             self._on_leaving()
 
 
-class _OneWrite:
-    """Stands in for the transport of a reply that uvicorn writes as a head and a body."""
+class _HeldHead:
+    """Stands in for a reply's transport until uvicorn has written its head, and then the start of its body."""
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self.close, self.is_closing = transport.close, transport.is_closing
-        self._transport = transport
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self.close, self.is_closing = cycle.transport.close, cycle.transport.is_closing
+        self._cycle, self._transport = cycle, cycle.transport
         self._head = b""
 
     def write(self, data: bytes) -> None:
-        if self._head:
-            self._transport.write(self._head + data)
-        self._head = data
+        if not self._head:
+            self._head = data
+            return
+        self._cycle.transport = self._transport
+        self._transport.write(self._head + data)
 
 
 def peer_of(scope: Mapping[str, Any]) -> Peer:

@@ -471,3 +471,15 @@ def test_check_shows_the_setting(tmp_path, capsys):
     (tmp_path / "proxy.yaml").write_text("passthrough: openai/any")
     main(["check", "--config", str(tmp_path / "proxy.yaml")])
     assert "vector stores pass to 'openai/any'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("size", [10, 10_000, 100_000])
+def test_a_whole_reply_is_sent_once_however_many_writes_it_takes(rig, upstream, size):
+    error = {"error": {"message": "x" * size}}
+    upstream.reply = lambda call: call.answer(error, 418)
+    body = json.dumps({"model": "media", "input": "Go."})
+    head = f"POST /v1/moderations HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
+    with socket.create_connection(("127.0.0.1", rig.http.base_url.port), WAIT) as client:
+        client.sendall(f"{head}\r\n\r\n{body}".encode())
+        reply = b"".join(iter(lambda: client.recv(2**16), b""))
+    assert json.loads(reply.partition(b"\r\n\r\n")[2]) == error
