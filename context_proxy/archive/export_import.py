@@ -12,7 +12,8 @@ from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
-from context_proxy.archive.conversations import LARGEST_UID, damage_field, newest_remains, snapshot_of, tenant_of
+from context_proxy.archive.conversations import LARGEST_UID, snapshot_of, tenant_of
+from context_proxy.archive.damage import damage_field, newest_remains
 from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.engine.commit import Addition

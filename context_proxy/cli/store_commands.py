@@ -13,8 +13,9 @@ from functools import partial
 
 from pydantic import ValidationError
 
-from context_proxy.archive.conversations import NOTHING_ERASED, Archive, Choice, describe_conversation, usage_report
+from context_proxy.archive.conversations import NOTHING_ERASED, Archive, Choice
 from context_proxy.archive.export_import import Exporter, Importer, Likeness
+from context_proxy.archive.usage import describe_conversation, usage_report
 from context_proxy.cli import tables
 from context_proxy.cli.saved.conversation import Saved
 from context_proxy.cli.saved.files import describe_skipped, read_saved

@@ -4,14 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 
-from context_proxy.archive.conversations import (
-    damage_field,
-    damaged_parts,
-    describe_request,
-    newest_remains,
-    snapshot_of,
-)
+from context_proxy.archive.conversations import snapshot_of
+from context_proxy.archive.damage import damage_field, damaged_parts, newest_remains
 from context_proxy.archive.export_import import branch_ends, protocol_of
+from context_proxy.archive.usage import describe_request
 from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.engine.commit import title_of
 from context_proxy.errors import ProxyError, damaged

@@ -9,6 +9,8 @@ from context_proxy.history.tree import Entry
 from context_proxy.store import users
 from context_proxy.store.driver import (
     BY_KEY,
+    COUNT_DELETION,
+    DELETED_KEYS,
     LIGHT_ROWS,
     OF_TENANT,
     STATE_COLUMNS,
@@ -17,6 +19,7 @@ from context_proxy.store.driver import (
     Script,
     Store,
     batches,
+    delete_where,
     marks,
     operation,
     state_of,
@@ -44,9 +47,6 @@ _OVERVIEW_COLUMNS = {
 _USER_AS_SENT = "(SELECT as_sent FROM cp_writers w WHERE conversation = uid AND w.end_user = cp_conversations.end_user)"
 # What a first request leaves if it fails. A conversation that a client has created is in use even while it is empty.
 _UNUSED = "messages = 0 AND metadata IS NULL"
-# It comes last in its transaction, since every other deletion waits for this row.
-_COUNT_DELETION = Query("UPDATE cp_deletions SET total = total + 1")
-_KEYS = "RETURNING tenant, name, scope"
 _FINAL_SIGMA = {"\N{GREEK SMALL LETTER FINAL SIGMA}": "\N{GREEK SMALL LETTER SIGMA}"}
 
 
@@ -244,20 +244,13 @@ def read_unanswered_summaries(
     return [(name, end, last_message) for name, end, last_message in rows]
 
 
-# Deleting: by name, by user or by age. A count of deletions lets other processes notice.
+# Deleting: by name or by age. A count of deletions lets other processes notice.
 
 
 @operation(Access.ERASE)
 def delete_conversation(key: ConversationKey) -> Script[bool]:
     """The rows of every other table go with it, by their foreign keys."""
     return bool((yield from delete_where(BY_KEY, key)))
-
-
-@operation(Access.ERASE)
-def erase_user(tenant: str | None, user: str) -> Script[list[ConversationKey]]:
-    """Delete every conversation in which the user has written, or has begun to. With no tenant, in every one."""
-    yield from users.record_erasure(tenant, user)
-    return (yield from delete_where(f"tenant = COALESCE(?, tenant) AND {WRITTEN_BY}", (tenant, user)))
 
 
 @operation(Access.ERASE)
@@ -273,20 +266,13 @@ def expire(*, used_before: float, empty_before: float, limit: int) -> Script[lis
         # The condition stands twice, so that PostgreSQL checks it again on a row that a turn has just updated.
         rows = yield Query(
             f"""DELETE FROM cp_conversations WHERE {condition}
-            AND uid IN (SELECT uid FROM cp_conversations WHERE {condition} LIMIT ?) {_KEYS}""",
+            AND uid IN (SELECT uid FROM cp_conversations WHERE {condition} LIMIT ?) {DELETED_KEYS}""",
             (time, time, time, time, limit),
         )
         deleted += [ConversationKey(*row) for row in rows]
     if deleted:
-        yield _COUNT_DELETION
+        yield COUNT_DELETION
     return deleted
-
-
-def delete_where(condition: str, arguments: Sequence[Any]) -> Script[list[ConversationKey]]:
-    rows = yield Query(f"DELETE FROM cp_conversations WHERE {condition} {_KEYS}", arguments)
-    if rows:
-        yield _COUNT_DELETION
-    return [ConversationKey(*row) for row in rows]
 
 
 @operation(Access.READ, light=True)

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.store import usage
-from context_proxy.store.conversations import count_deletions, delete_where, existing_uids
-from context_proxy.store.driver import BY_KEY, Access, Query, Script, Store, marks
+from context_proxy.store.conversations import count_deletions, existing_uids
+from context_proxy.store.driver import BY_KEY, Access, Query, Script, Store, delete_where, marks
 from context_proxy.store.schema import OWNED_TABLES
 
 # The columns that are copied. That is all but a conversation's `uid`, and the `conversation` column that refers to it,

@@ -25,6 +25,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from context_proxy.history.conversation import (
     ClientStyle,
+    ConversationKey,
     ConversationState,
 )
 
@@ -144,3 +145,17 @@ def _trial_write(size: int) -> Script[None]:
     name, filler = secrets.token_hex(8), secrets.token_hex(size // 2)  # random, or it would be compressed
     yield Query("INSERT INTO cp_leases (name, holder, expires) VALUES (?, ?, 0)", (name, filler))
     yield Query("DELETE FROM cp_leases WHERE name = ?", (name,))
+
+
+# It comes last in its transaction, since every other deletion waits for this row.
+COUNT_DELETION = Query("UPDATE cp_deletions SET total = total + 1")
+
+
+DELETED_KEYS = "RETURNING tenant, name, scope"
+
+
+def delete_where(condition: str, arguments: Sequence[Any]) -> Script[list[ConversationKey]]:
+    rows = yield Query(f"DELETE FROM cp_conversations WHERE {condition} {DELETED_KEYS}", arguments)
+    if rows:
+        yield COUNT_DELETION
+    return [ConversationKey(*row) for row in rows]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from context_proxy.history.conversation import ConversationKey
 from context_proxy.history.message import digest
-from context_proxy.store.driver import Access, Query, Script, operation
+from context_proxy.store.driver import Access, Query, Script, delete_where, operation
 from context_proxy.text import jsonio
 
 HASHED = "hash-"  # the start of a user's ID that is stored as its hash
@@ -118,7 +118,14 @@ def _is_erased(tenant: str, writer: Writer) -> Script[bool]:
     return True
 
 
-def record_erasure(tenant: str | None, user: str) -> Script[None]:
+@operation(Access.ERASE)
+def erase_user(tenant: str | None, user: str) -> Script[list[ConversationKey]]:
+    """Delete every conversation in which the user has written, or has begun to. With no tenant, in every one."""
+    yield from _record_erasure(tenant, user)
+    return (yield from delete_where(f"tenant = COALESCE(?, tenant) AND {WRITTEN_BY}", (tenant, user)))
+
+
+def _record_erasure(tenant: str | None, user: str) -> Script[None]:
     """A tenant of None stands for every tenant."""
     yield from _lock(user)
     yield Query(

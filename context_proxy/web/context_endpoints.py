@@ -10,8 +10,9 @@ from starlette.routing import Match
 from starlette.routing import Route as Endpoint
 from starlette.types import Scope
 
-from context_proxy.archive.conversations import NOTHING_ERASED, Archive, Choice, describe_conversation
+from context_proxy.archive.conversations import NOTHING_ERASED, Archive, Choice
 from context_proxy.archive.export_import import Exporter
+from context_proxy.archive.usage import describe_conversation
 from context_proxy.engine.identity import user_of
 from context_proxy.errors import invalid
 from context_proxy.history.conversation import Span

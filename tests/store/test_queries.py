@@ -26,7 +26,6 @@ from context_proxy.store.conversations import (
     MOST_ANCHORS,
     Position,
     delete_conversation,
-    erase_user,
     expire,
     list_overviews,
     read_holders,
@@ -43,7 +42,7 @@ from context_proxy.store.turns import (
     reserve,
     write_commit,
 )
-from context_proxy.store.users import User, Writer, add_writer, is_erased, record_erasure
+from context_proxy.store.users import User, Writer, add_writer, erase_user, is_erased, record_erasure
 from context_proxy.text import jsonio
 from tests.support.clients import assistant, user
 from tests.support.database import query
