@@ -81,6 +81,7 @@ def test_nobody_gets_another_persons_text_or_deleted_text(start, provider, store
                 self.open_a_chat(number, header, opening=("question", "title")[number % 2], reply=None)
             for chat in self.chats:  # so that every rule applies from the first step
                 self.ask(chat, "Ok.")
+            self.ask(self.chats[6], new=[user("Go on.")], looks_up=True)  # nothing is recalled for it unasked
             self.delete_the_first_turn(6)
             self.edit_the_first_message(9, keeps_later=False)
             self.delete_the_first_turn(-1)

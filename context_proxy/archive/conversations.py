@@ -3,7 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
-from context_proxy.archive.usage import describe_conversation, usage_report
+from context_proxy.archive.usage import days_between, describe_conversation, usage_report
 from context_proxy.engine.identity import user_named
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.conversation import Conversation

@@ -158,12 +158,12 @@ def resolve(name, routes=({"name": "*"},), **environment):
 
 def test_with_no_file_any_litellm_name_works_with_its_usual_key():
     mini = resolve("gpt-4o-mini", OPENAI_API_KEY="k")
-    assert (mini.api_base, mini.api_key, mini.window) == ("https://api.openai.com/v1", "k", Window(128_000))
+    assert (mini.api_base, mini.api_key, mini.profile.window) == ("https://api.openai.com/v1", "k", Window(128_000))
     assert mini.relays("responses")
     claude = resolve("claude-sonnet-4-5", ANTHROPIC_API_KEY="a", OPENAI_API_KEY="k")
     assert (claude.api_key, claude.relays("messages"), claude.relays("chat")) == ("a", True, False)
     gemini = resolve("gemini/gemini-2.5-flash")
-    assert (gemini.direct, gemini.window.input_only) == (False, True)
+    assert (gemini.direct, gemini.profile.window.input_only) == (False, True)
     assert resolve("ollama_chat/llama3").provider == "ollama_chat"
     with pytest.raises(ProxyError, match="provider/model"):
         resolve("mystery")
