@@ -107,7 +107,9 @@ def is_distinctive(content: Content, count: CountTokens) -> bool:
         return False
     said = [part for part in content.parts if part.kind in (Kind.TEXT, Kind.CALL)]
     text = " ".join(filter(None, (field.strip() for part in said for field in (part.id, part.name, part.text))))
-    return count(text[:_COUNTED_CHARACTERS]) >= _DISTINCTIVE_TOKENS
+    opening = text[:_COUNTED_CHARACTERS]
+    # Each word is at least a token, so most replies need no counting.
+    return len(opening.split()) >= _DISTINCTIVE_TOKENS or count(opening) >= _DISTINCTIVE_TOKENS
 
 
 def run_start(belongs: Callable[[int], bool], end: int) -> int:
