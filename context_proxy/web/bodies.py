@@ -176,9 +176,18 @@ async def _cost_of(data: bytes, largest: int) -> int:
         stride = random.choice(_SAMPLE_STRIDES)
         values = jsonio.estimate_values(data, start=random.randrange(stride), stride=stride)
     cost = min(max(len(data), values * _BYTES_PER_VALUE), largest)
-    if len(data) > _LONG_STRING_BYTES and await run_heavy(lambda: any(map(data.__contains__, _WIDE_SIGNS))):
+    if len(data) > _LONG_STRING_BYTES and await run_heavy(lambda: _has_wide_characters(data)):
         return max(cost, min(2 * len(data), int(largest * _MOST_FOR_WIDE)))
     return cost
+
+
+def _has_wide_characters(data: bytes) -> bool:
+    """A search for one byte is far quicker than one for three, and a picture's data has no sign's first byte."""
+    for start in range(0, len(data), _PIECE_BYTES):
+        end = start + _PIECE_BYTES + 2  # a sign may reach into the next piece
+        if any(data.find(sign[0], start, end) >= 0 and data.find(sign, start, end) >= 0 for sign in _WIDE_SIGNS):
+            return True
+    return False
 
 
 class _FormParser(MultiPartParser):

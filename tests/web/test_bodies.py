@@ -370,3 +370,11 @@ def test_a_body_that_cannot_be_decoded_is_refused(start):
         assert post(rig, encoding, content).json()["error"]["code"] == "invalid_encoding"
     for encoding in ("br", "gzip, gzip"):
         assert post(rig, encoding, gzip.compress(BODY)).status_code == 415
+
+
+@pytest.mark.parametrize("offset", range(-3, 2))
+def test_a_wide_character_is_found_wherever_the_pieces_of_a_body_meet(offset):
+    before = b"x" * (bodies._PIECE_BYTES + offset)
+    assert bodies._has_wide_characters(before + rb"\ud83d\ude00")
+    assert bodies._has_wide_characters(before + rb"\ud")
+    assert not bodies._has_wide_characters(before + rb"\u00e9\n")
