@@ -34,8 +34,9 @@ from context_proxy.planning.checkpoint import (
 )
 from context_proxy.planning.compression import STUB_CHARACTERS, CannotFitError, check_fits
 from context_proxy.prompt.draft import Draft, ReplayItems
-from context_proxy.prompt.window import reserved_for_reply, too_large
+from context_proxy.prompt.window import is_chatgpt, reserved_for_reply, too_large
 from context_proxy.protocols.base import Prompt, ProtocolAdapter
+from context_proxy.protocols.cache_marks import Marks, with_marks
 from context_proxy.protocols.chat.reply import asking_for_usage, lacks_usage
 from context_proxy.protocols.clip import Clip, WayBack
 from context_proxy.protocols.hidden_tool import HiddenTool
@@ -154,26 +155,24 @@ def _is_compression(draft: Draft) -> bool:
 def _body(draft: Draft, max_tokens: int | None) -> Object:
     turn, checkpoint, sent = draft.turn, draft.checkpoint, draft.turn.incoming.items
     summary = draft.summary.text if draft.summary and not draft.folds_all else None
-    marks_cache = _marks_cache(draft)
+    marks = _marks_for(draft)
     pieces: list[Piece] = []
     known: Verbatim | None = None
     is_changed = draft.action != "none" or checkpoint.offers_tool or checkpoint.orphans or draft.has_stale_thinking
     if is_changed or draft.rounds or turn.history.restored:
         pieces = lay_out(checkpoint, _sources(draft), has_summary=summary is not None)
         items = [piece.item for piece in pieces]
-    elif isinstance(sent, ResentItems) and sent.known.data and sent.new and not marks_cache and _is_relayed(draft):
+    elif isinstance(sent, ResentItems) and sent.known.data and sent.new and not marks and _is_relayed(draft):
         known, items = sent.known, sent.new
     else:
         items = list(sent)
 
-    prompt = Prompt(
-        system_messages=turn.system_messages,
-        items=items,
-        summary=summary,
-        placement=checkpoint.summary.placement,
-        max_tokens=max_tokens,
-        cache_after=_cache_places(len(items), pieces, checkpoint) if marks_cache else [],
-    )
+    system = turn.system_messages
+    if marks:
+        ends = _cacheable_ends(draft, marks, pieces, items)
+        marked = with_marks([*system, *items], ends, marks, turn.adapter, turn.request.body)
+        system, items = marked[: len(system)], marked[len(system) :]
+    prompt = Prompt(system, items, summary, checkpoint.summary.placement, max_tokens)
     body = turn.adapter.assemble(turn.request, prompt)
     if known:
         listed = body[turn.adapter.field]
@@ -206,24 +205,39 @@ def _is_relayed(draft: Draft) -> bool:
     return draft.target.relays(asked.adapter.name) and not asked.dry_run and not asked.compacts
 
 
-def _marks_cache(draft: Draft) -> bool:
-    target = draft.target
-    if Quirk.NO_CACHE_MARKS in draft.profile.quirks:
-        return False
-    if draft.turn.adapter.name == "responses" and "responses" in target.protocols:
-        return False  # the protocol has no such marks. Only a bridge reads them
-    if target.route.cache_breakpoints is None:
-        return draft.action != "none" and target.profile.family.needs_cache_marks
-    return target.route.cache_breakpoints
+def _marks_for(draft: Draft) -> Marks | None:
+    """Breakpoints are the proxy's job wherever it has changed a prompt."""
+    target, profile, protocol = draft.target, draft.profile, draft.turn.adapter.name
+    setting = target.route.cache_breakpoints
+    if not (draft.action != "none" if setting is None else setting) or Quirk.NO_CACHE_MARKS in profile.quirks:
+        return None
+    if profile.takes_breakpoints and not profile.family.needs_cache_marks:
+        is_openais = protocol != "messages" and target.relays(protocol) and not is_chatgpt(target)
+        return Marks.OPENAI if is_openais else None
+    if protocol == "responses" and "responses" in target.protocols:
+        return None  # only a bridge reads Anthropic's marks there
+    return Marks.ANTHROPIC if setting or profile.family.needs_cache_marks else None
 
 
-def _cache_places(length: int, pieces: list[Piece], checkpoint: Checkpoint) -> list[int]:
-    """The last point that will still match once the recalled passages are withdrawn, and the end of the prompt."""
-    places = [length - 1]
-    if checkpoint.recalled:
-        question = max(checkpoint.recalled)
-        places.insert(0, sum(piece.message < question for piece in pieces) - 1)
-    return [place for place in places if place >= 0]
+def _cacheable_ends(draft: Draft, marks: Marks, pieces: list[Piece], items: list[Object]) -> list[int]:
+    """The indexes, among the system messages and the items, that end a prefix worth caching. The best comes first."""
+    checkpoint, system = draft.checkpoint, draft.turn.system_messages
+
+    def before(question: int) -> int:
+        return len(system) + sum(piece.message < question for piece in pieces) - 1
+
+    # The next question withdraws the passages, so nothing that is written after them will be read then.
+    ends = [before(max(checkpoint.recalled))] if checkpoint.recalled else []
+    if marks is Marks.ANTHROPIC and not (marks.count_in(items) or marks.field in draft.turn.request.body):
+        ends.insert(0, len(system) + len(items) - 1)  # a client that sets its own has chosen how far it caches
+    # A new summary leaves only the instructions unchanged.
+    is_apart = checkpoint.summary.placement not in ("joined", "merged")
+    if checkpoint.has_folded and is_apart and not marks.count_in(system):
+        ends.append(len(system) - 1)
+    # What the last request wrote before its passages may lie further back than a provider looks by itself.
+    if withdrawn := draft.previous.recalled.keys() - checkpoint.recalled.keys():
+        ends += [before(max(withdrawn))] if checkpoint.folds_as(draft.previous) else []
+    return [end for end in ends if end >= 0]
 
 
 def lay_out(checkpoint: Checkpoint, sources: Sources, *, has_summary: bool) -> list[Piece]:

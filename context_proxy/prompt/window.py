@@ -174,8 +174,12 @@ def placement_for(draft: Draft) -> str:
         return "joined"
     later = (index for index in reversed(turn.history.totals.metered) if turn.path[index].role is Role.SYSTEM)
     own = [*turn.system_messages, *map(turn.item, islice(later, 1))]
-    is_chatgpt = target.place.startswith(_CHATGPT)  # it refuses the system role
-    return "developer" if is_chatgpt or any(one.get("role") == "developer" for one in own) else "system"
+    refuses_system = is_chatgpt(target)
+    return "developer" if refuses_system or any(one.get("role") == "developer" for one in own) else "system"
+
+
+def is_chatgpt(target: Target) -> bool:
+    return target.place.startswith(_CHATGPT)
 
 
 def _reads_several(target: Target) -> bool:

@@ -96,7 +96,6 @@ class Prompt(Struct, frozen=True):
     summary: str | None = None
     placement: str = "system"  # where the summary goes: see `place_summary`
     max_tokens: int | None = None  # replaces the client's
-    cache_after: list[int] = field(default_factory=list)  # the indexes of items that end a prefix worth caching
 
 
 class Placed(NamedTuple):

@@ -1,33 +1,63 @@
-"""Adds and removes the breakpoints of a provider's prompt cache. prompt/render.py says where they are wanted."""
+"""Adds and removes the breakpoints of a provider's prompt cache. prompt/render.py says where they are wanted.
 
-from collections.abc import Callable
+Claude, and GPT from 5.6 on, write their cache only at a breakpoint, and read only what was written. A *mark* is the
+field on a content part that sets one.
+"""
+
+import re
+from collections.abc import Iterable
+from enum import Enum
 from typing import Any
 
+from context_proxy.protocols.base import INSTRUCTIONS, ProtocolAdapter
 from context_proxy.protocols.parts import as_parts
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_text
 
-_MAX_MARKS = 4  # Anthropic's limit for one request
-
-# A mark as it appears in serialised JSON, where it is found at any depth. The same characters inside a string do not
-# match, because their quotes are escaped there.
-_MARK = b'"cache_control":'
+_LOOKED_BACK = 8  # messages, for one that can take a mark
+_FOR_AN_HOUR = re.compile(rb'"cache_control":\{[^{}]*"ttl":"1h"')
 
 
-def with_cache_marks(items: list[Object], indexes: list[int], *, rest_of_prompt: Any) -> list[Object]:
-    """The items with a mark on those at `indexes`, or on the last few of them if the limit allows no more.
+class Marks(Enum):
+    """The name of the field, and how many of them a request can use."""
 
-    A mark is a `cache_control` field on a content part, and asks Anthropic to cache the prompt up to and including
-    that part. Gateways accept it in Chat Completions, and LiteLLM on an item of Responses that it bridges.
+    # Gateways accept it in Chat Completions, and LiteLLM on an item of Responses that it bridges.
+    ANTHROPIC = "cache_control", 4
+    OPENAI = "prompt_cache_breakpoint", 3  # the provider sets a fourth itself, at the latest message
 
-    `rest_of_prompt` holds the system prompt and the tools, where the client's marks count towards the limit.
+    def __init__(self, field: str, most: int) -> None:
+        self.field = field
+        self.most = most
+
+    def count_in(self, value: Any) -> int:
+        """At any depth. The same characters inside a string do not count, because their quotes are escaped there."""
+        return jsonio.dumps(value).count(f'"{self.field}":'.encode())
+
+
+def with_marks(
+    messages: list[Object], ends: Iterable[int], marks: Marks, adapter: ProtocolAdapter, body: Object
+) -> list[Object]:
+    """With a breakpoint at each of these places, or just before it, for as many as the client's own marks leave room.
+
+    `ends` are indexes, the most wanted first. `body` is the request's, whose tools and top level may have marks too.
     """
-    return _marked(items, indexes, rest_of_prompt, _with_mark)
-
-
-def with_item_marks(items: list[Object], indexes: list[int], *, rest_of_prompt: Any) -> list[Object]:
-    """The same for Responses, where a call or its output has no parts."""
-    return _marked(items, indexes, rest_of_prompt, lambda item: {**item, "cache_control": {"type": "ephemeral"}})
+    top_level = {marks.field: body[marks.field]} if body.get(marks.field) else {}
+    spare = marks.most - marks.count_in([messages, body.get("tools"), top_level])
+    marked = list(messages)
+    for end in ends:
+        if spare <= 0:
+            break
+        for index in range(end, max(end - _LOOKED_BACK, -1), -1):
+            if marks.count_in(marked[index]):
+                break
+            if marks is Marks.OPENAI:
+                message = _with_breakpoint(marked[index], adapter)
+            else:
+                message = _with_control(marked[index], adapter, later=[marked[index:], top_level])
+            if message:
+                marked[index], spare = message, spare - 1
+                break
+    return marked
 
 
 def without_cache_marks(item: Object) -> Object:
@@ -40,32 +70,24 @@ def without_cache_marks(item: Object) -> Object:
     return {**item, "content": [without_cache_marks(part) if isinstance(part, dict) else part for part in content]}
 
 
-def _marked(
-    items: list[Object], indexes: list[int], rest_of_prompt: Any, with_mark: Callable[[Object], Object]
-) -> list[Object]:
-    if not indexes:
-        return items
-    spare = _MAX_MARKS - jsonio.dumps(rest_of_prompt).count(_MARK)
-    client_marks_its_messages = _MARK in jsonio.dumps(items)
-    if spare <= 0 or client_marks_its_messages:
-        return items
-
-    marked = list(items)
-    for index in indexes[-spare:]:
-        marked[index] = with_mark(marked[index])
-    return marked
+def _with_control(message: Object, adapter: ProtocolAdapter, later: Any) -> Object | None:
+    """Anthropic refuses a mark on thinking, and one for five minutes before one for an hour."""
+    control = {"type": "ephemeral"} | ({"ttl": "1h"} if _FOR_AN_HOUR.search(jsonio.dumps(later)) else {})
+    if adapter.name != "responses":
+        return _on_last_part(message, {"cache_control": control}, adapter)
+    is_markable = message.get("type") not in (INSTRUCTIONS, "reasoning")
+    return {**message, "cache_control": control} if is_markable else None  # a call or its output has no parts
 
 
-def _with_mark(item: Object) -> Object:
-    parts = as_parts(item.get("content"))
-    if not parts or not _can_be_marked(parts[-1]):
-        return item
-    # This mark has the default, short lifetime, and such a mark may not come before a long-lived one. That cannot
-    # happen here: the client's marks are all on the tools or the system prompt, which precede the messages.
-    last = {**parts[-1], "cache_control": {"type": "ephemeral"}}
-    return {**item, "content": [*parts[:-1], last]}
+def _with_breakpoint(message: Object, adapter: ProtocolAdapter) -> Object | None:
+    """OpenAI takes one only on what the model is given, and not on what it wrote."""
+    if message.get("role") not in ("system", "developer", "user", "tool") or message.get("type") == INSTRUCTIONS:
+        return None
+    return _on_last_part(message, {"prompt_cache_breakpoint": {"mode": "explicit"}}, adapter)
 
 
-def _can_be_marked(part: Any) -> bool:
-    """The API refuses a mark on a thinking block, redacted or not."""
-    return isinstance(part, dict) and "thinking" not in as_text(part.get("type"))
+def _on_last_part(message: Object, mark: Object, adapter: ProtocolAdapter) -> Object | None:
+    parts = as_parts(message.get("content"), text_type=adapter.text_type)
+    if not parts or not isinstance(parts[-1], dict) or "thinking" in as_text(parts[-1].get("type")):
+        return None
+    return {**message, "content": [*parts[:-1], {**parts[-1], **mark}]}

@@ -17,7 +17,8 @@ from cachetools import TTLCache
 
 from context_proxy.errors import ProxyError
 from context_proxy.history.client_wordings import is_billing_line
-from context_proxy.protocols.cache_marks import with_cache_marks, with_item_marks
+from context_proxy.protocols import ADAPTERS
+from context_proxy.protocols.cache_marks import Marks, with_marks
 from context_proxy.protocols.parts import as_parts
 from context_proxy.providers import upstream
 from context_proxy.providers.refusals import Quirk
@@ -337,9 +338,8 @@ def _mark_for_cache(target: Target, protocol: str, body: Object) -> None:
     items = as_objects(body.get(field))
     # Writing to the cache costs extra, which a lone question never earns back.
     goes_on = _tool_holders(body) or any(item.get("role") == "assistant" for item in items)
-    if items and goes_on:
-        mark = with_item_marks if protocol == "responses" else with_cache_marks
-        body[field] = mark(items, [len(items) - 1], rest_of_prompt=body.get("tools"))
+    if items and goes_on and not Marks.ANTHROPIC.count_in(items):
+        body[field] = with_marks(items, [len(items) - 1], Marks.ANTHROPIC, ADAPTERS[protocol], body)
 
 
 # The fields that a model cannot take.

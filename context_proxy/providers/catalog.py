@@ -233,6 +233,7 @@ class ModelFacts(NamedTuple):
     longest_reply: int | None
     reasoning: _Reasoning | None
     only_responses: bool
+    takes_breakpoints: bool
 
 
 def profile_of(route: Route, provider: str, model: str) -> ModelProfile:
@@ -244,6 +245,7 @@ def profile_of(route: Route, provider: str, model: str) -> ModelProfile:
         vision=vision_of(model),
         prices=_route_prices(route, listed.prices if listed else None),
         binds_thinking=_binds_thinking(model),
+        takes_breakpoints=bool(listed and listed.takes_breakpoints),
         implied_max_tokens=longest_reply if family.demands_max_tokens and traits.assumes_max_tokens else None,
         first_style=_first_style(family, listed),
         named_window=own_window(route, traits) or _table_window(model, family, listed),
@@ -408,6 +410,7 @@ def _reduce_entry(entry: dict[str, Any]) -> Any:
         longest_reply=as_count(entry.get("max_output_tokens")) or None,
         reasoning=_reasoning(entry),
         only_responses=entry.get("mode") == "responses",
+        takes_breakpoints=bool(entry.get("supports_prompt_cache_breakpoint")),
     )
 
 

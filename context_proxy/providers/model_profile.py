@@ -66,6 +66,7 @@ class ModelProfile(Struct, frozen=True, kw_only=True):
     vision: Vision | None
     prices: "Prices | None"
     binds_thinking: bool  # it refuses thinking blocks once the turns before them have changed
+    takes_breakpoints: bool = False  # OpenAI's: see protocols/cache_marks.py
     implied_max_tokens: int | None  # what LiteLLM asks for, where the provider demands a limit and the client gave none
     first_style: "CallStyle"  # of the proxy's own calls, until their replies show more
     # From those, or else from the provider.

@@ -162,8 +162,8 @@ _QUIRKS = {
     ),
     Quirk.NO_SYSTEM: NO_SYSTEM_ROLE,
     Quirk.NO_CACHE_MARKS: _any_of(
-        "(?:unsupported|unrecognized|unknown|extra|additional).{0,80}cache_control",
-        "cache_control.{0,60}(?:not (?:permitted|supported|allowed)|unsupported)",
+        "(?:unsupported|unrecognized|unknown|extra|additional).{0,80}cache_(?:control|breakpoint)",
+        "cache_(?:control|breakpoint).{0,60}(?:not (?:permitted|supported|allowed)|unsupported)",
     ),
     Quirk.BOUND_THINKING: _any_of("bound to a different conversation"),
     Quirk.NO_TOOLS: _any_of(

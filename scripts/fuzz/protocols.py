@@ -43,11 +43,7 @@ def request(data: bytes) -> None:
         assert adapter.read(short).ids(Kind.CALL) == adapter.read(node.item()).ids(Kind.CALL)
         items.append(adapter.prepend(adapter.without_thinking(short) or short, "Recalled."))
     for placement in ("system", "merged", "user"):
-        jsonio.dumps(
-            adapter.assemble(
-                parsed, Prompt(parsed.system_messages, items, "Summary.", placement, 99, [0][: len(items)])
-            )
-        )
+        jsonio.dumps(adapter.assemble(parsed, Prompt(parsed.system_messages, items, "Summary.", placement, 99)))
 
 
 def resent(data: bytes) -> None:

@@ -135,19 +135,6 @@ def test_reasoning_fields_and_thought_signatures_are_kept(start, provider):
     assert provider.last.body["messages"][-2] == step
 
 
-@pytest.mark.parametrize("protocol", ["chat", "messages"])
-def test_cache_breakpoints_are_added_to_a_compressed_prompt_unless_the_client_has_its_own(start, provider, protocol):
-    client = start(model="openai/claude-sonnet-4-5").client(protocol=protocol, history="full")
-    client.send([user("Short.")])
-    assert "cache_control" not in json.dumps(provider.last.body)
-    client.send([*turns(30), user("Next.")])
-    assert provider.last.body["messages"][-1]["content"][-1]["cache_control"] == {"type": "ephemeral"}
-    own = user([{"type": "text", "text": "Mine.", "cache_control": {"type": "ephemeral", "ttl": "1h"}}])
-    client.send([*turns(30), own, assistant("Yes."), user("Next.")])
-    assert json.dumps(provider.last.body).count("cache_control") == 1
-    assert own in provider.last.body["messages"]
-
-
 def test_a_route_that_leads_back_to_the_proxy_is_refused(provider, tmp_path):
     port = free_port()
     itself = {"model": "openai/chat", "api_base": f"http://127.0.0.1:{port}/v1", "timeout": 5}

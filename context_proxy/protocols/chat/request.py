@@ -9,7 +9,6 @@ that add it do so under several names.
 from context_proxy.history.message import Content, Kind, Part, Role
 from context_proxy.protocols import base
 from context_proxy.protocols.base import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler
-from context_proxy.protocols.cache_marks import with_cache_marks
 from context_proxy.protocols.chat.hidden_tool import ChatTool
 from context_proxy.protocols.chat.reply import ChatAssembler, read_reply, read_usage
 from context_proxy.protocols.clip import Clip, shorten_arguments, shorten_content
@@ -108,11 +107,6 @@ class Chat(ProtocolAdapter):
     def assemble(self, request: Request, prompt: Prompt) -> Object:
         body = dict(request.body)
         system_messages, items, *_ = self.place_summary(prompt)
-
-        # A top-level `cache_control` leaves the breakpoints to the provider. And if the summary has become an item of
-        # its own, the indexes in `cache_after` are off by one.
-        if prompt.cache_after and "cache_control" not in body and len(items) == len(prompt.items):
-            items = with_cache_marks(items, prompt.cache_after, rest_of_prompt=[system_messages, request.tools])
         body["messages"] = system_messages + items
 
         if prompt.max_tokens:

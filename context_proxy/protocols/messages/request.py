@@ -21,7 +21,6 @@ from context_proxy.protocols.base import (
     StreamAssembler,
     anthropic_error,
 )
-from context_proxy.protocols.cache_marks import with_cache_marks
 from context_proxy.protocols.clip import TOOL_BLOCK_TYPES, Clip, shorten_content, shorten_parsed_arguments
 from context_proxy.protocols.messages.hidden_tool import MessagesTool
 from context_proxy.protocols.messages.reply import MessagesAssembler, read_reply
@@ -218,11 +217,6 @@ class Messages(ProtocolAdapter):
         system_messages, items, *_ = self.place_summary(prompt)
         if system_messages:
             body["system"] = system_messages[0]["content"]
-
-        # A top-level `cache_control` leaves the breakpoints to the provider. And if the summary has become an item of
-        # its own, the indexes in `cache_after` are off by one.
-        if prompt.cache_after and "cache_control" not in body and len(items) == len(prompt.items):
-            items = with_cache_marks(items, prompt.cache_after, rest_of_prompt=[body.get("system"), request.tools])
         body["messages"] = items
 
         if prompt.max_tokens:

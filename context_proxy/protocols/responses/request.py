@@ -27,7 +27,6 @@ from context_proxy.protocols.base import (
     Request,
     StreamAssembler,
 )
-from context_proxy.protocols.cache_marks import with_item_marks
 from context_proxy.protocols.clip import Clip, clip_strings, shorten_arguments, shorten_content
 from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, effects_of_item, read_call, read_content, read_opaque
 from context_proxy.protocols.responses.compaction import unpack
@@ -178,8 +177,6 @@ class Responses(ProtocolAdapter):
             del body[field]  # the prompt holds that history
 
         system_messages, items, *_ = self.place_summary(prompt)
-        if len(items) == len(prompt.items):  # otherwise the summary is an item, and the indexes are off by one
-            items = with_item_marks(items, prompt.cache_after, rest_of_prompt=[system_messages, request.tools])
         if system_messages and system_messages[0].get("type") == INSTRUCTIONS:
             body["instructions"] = system_messages[0]["content"]
 
