@@ -60,8 +60,8 @@ class _RoundUsage(NamedTuple):
 def is_truncated(draft: Draft, usage: Usage) -> bool:
     """Whether the provider counted so few tokens that it must have dropped part of the prompt."""
     counted, reported = draft.forwarded_tokens, _prompt_size(draft, usage) or 0
-    if not looks_truncated(counted=counted, reported=reported, latin_script=True):
-        return False  # not even by the stricter test
+    if usage.was_cleared or not looks_truncated(counted=counted, reported=reported, latin_script=True):
+        return False  # by the stricter of the two tests
     sample = b"".join(message.payload[:_SAMPLE_BYTES] for message in draft.turn.path[-_SAMPLE_MESSAGES:])
     mostly_one_byte_characters = len(sample.decode("utf-8", "replace")) > 0.9 * len(sample)
     return _is_text_only(draft) and looks_truncated(
@@ -79,7 +79,8 @@ def request_record(
     first, draft = rounds[0], rounds[-1].draft
     turn, scale = draft.turn, draft.profile.scale
     reported = _prompt_size(draft, first.reply.usage)
-    if reported and first.draft.target is draft.target and _is_text_only(first.draft):
+    is_comparable = first.draft.target is draft.target and not first.reply.usage.was_cleared
+    if reported and is_comparable and _is_text_only(first.draft):
         scale = calibrate(scale, counted=first.draft.forwarded_tokens, reported=reported)
 
     caching = _caching(first, now)
@@ -88,9 +89,9 @@ def request_record(
     last, prices = calls[-1], draft.target.profile.prices
     cost = saved = None
     if prices:
-        cost = sum(
-            call.dollars(one.draft.target.profile.prices or prices) for one, call in zip(rounds, calls, strict=True)
-        )
+        charged = [(one.draft.target.profile.prices or prices).charged_for(one.reply.usage) for one in rounds]
+        cost = sum(map(_RoundUsage.dollars, calls, charged))
+        prices = prices.charged_for(first.reply.usage)
         saved = _dollars_without_proxy(prices, first.draft, calls, caching) - cost
     if exchange:
         exchange = _with_figures(exchange, calls)
@@ -150,9 +151,9 @@ def _call(answered: Answered, output: int, shared: int, caching: Caching) -> _Ro
     cached = usage.cached or 0
     if not usage.prompt and usage.cached is None and caching.applies:
         cached = round(shared * ratio)
-    written = usage.cache_written
-    if written is None:  # a provider that does not say is taken to write whatever it did not read
-        written = max(prompt - cached, 0) if caching.was_seen and prompt >= CACHE_MINIMUM else 0
+    written = usage.cache_written or 0  # a provider that charges for writes reports them
+    if not usage.prompt and caching.was_seen and prompt >= CACHE_MINIMUM:
+        written = max(prompt - cached, 0)
     return _RoundUsage(
         prompt=prompt,
         cached=min(cached, prompt),

@@ -176,12 +176,10 @@ class Attempts:
             again = await self._draft_smaller(draft, refusal)
         elif isinstance(refusal, TooManyImages | TooManyBytes):
             again = await self._draft_lighter(draft, refusal)
-        elif refusal and (
-            draft.checkpoint.is_compressed or draft.checkpoint.offers_tool
-        ):  # or the client broke the rule
+        elif refusal and (draft.action != "none" or draft.checkpoint.offers_tool or draft.hides_usage):
             again = await self._draft_by_the_rule(draft, refusal)
         else:
-            return None
+            return None  # a rule that is broken in a request which went as it came is the client's to keep
         return None if again.body == draft.body else again
 
     async def _draft_smaller(self, draft: Draft, overflow: Overflow) -> Draft:
@@ -250,14 +248,18 @@ class Attempts:
                 return fields
             return read_refusal(status, error, request, tokens=draft.forwarded_tokens + (draft.max_tokens or 0))
 
-        return await run_sized(read, parses=asked.body_bytes) or self._blame_the_tool(draft, status, error)
+        return await run_sized(read, parses=asked.body_bytes) or self._blame_an_addition(draft, status, error)
 
-    def _blame_the_tool(self, draft: Draft, status: int, error: bytes) -> BrokenRule | None:
-        """A refusal in unknown words is worth one retry without the recall tool, if that may have been its cause.
+    def _blame_an_addition(self, draft: Draft, status: int, error: bytes) -> BrokenRule | None:
+        """A refusal in unknown words is worth one retry without what the proxy added, if that may have been its cause.
 
-        It says something of the model only if that tool was all that the proxy added, and the request had no other.
+        It says something of the model's tools only if the recall tool was all that was added, and the request had none.
         """
-        if not draft.checkpoint.offers_tool or status not in _INVALID_REQUEST:
+        if status not in _INVALID_REQUEST:
+            return None
+        if draft.hides_usage and (b"stream_options" in error or b"include_usage" in error):
+            return BrokenRule(Quirk.NO_STREAM_OPTIONS, echoed=False)
+        if not draft.checkpoint.offers_tool:
             return None
         if draft.checkpoint.replays or self._turn.lookups.pending:
             return BrokenRule(Quirk.NO_TOOLS, echoed=True)

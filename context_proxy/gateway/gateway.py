@@ -137,6 +137,7 @@ class Gateway:
             conversation=name,
             mode=mode,
             target=target,
+            is_proxied=True,
             stores=may_be_stored(headers),
         )
 

@@ -126,8 +126,16 @@ async def render(draft: Draft) -> None:
     body = await run_sized(lambda: _body(draft, lowered), scans=restored, parses=turn.asked.body_bytes + restored_bytes)
     if restored:
         body = await turn.conversation.filled(body)
-    draft.hides_usage = target.route.stream_usage and turn.adapter.name == "chat" and lacks_usage(body)
+    draft.hides_usage = turn.request.stream and _wants_usage(draft) and lacks_usage(body)
     draft.body = asking_for_usage(body) if draft.hides_usage else body
+
+
+def _wants_usage(draft: Draft) -> bool:
+    """A program that calls the model itself would get the extra chunk, so there it has to be asked for."""
+    setting, asked = draft.target.route.stream_usage, draft.turn.asked
+    if asked.adapter.name != "chat" or Quirk.NO_STREAM_OPTIONS in draft.profile.quirks:
+        return False
+    return asked.is_proxied and draft.profile.prices is not None if setting == "auto" else setting
 
 
 def _count(draft: Draft) -> None:

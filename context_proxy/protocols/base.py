@@ -116,6 +116,8 @@ class Usage(NamedTuple):
     has_inner_calls: bool = False  # the provider ran tools itself, so `prompt` takes in their results and later calls
     first_prompt: int | None = None  # of the first of those calls, where the provider lists them
     cache_written: int | None = None  # of `prompt`, where the provider charges for that and says so
+    written_for_an_hour: int = 0  # of those; the rest is kept for five minutes
+    was_cleared: bool = False  # the provider has left out some of the prompt, as the client asked, and counts the rest
 
     @property
     def prompt_size(self) -> int | None:

@@ -28,6 +28,7 @@ from context_proxy.text.jsonio import Object
 
 CACHE_MINIMUM = 1024  # tokens; providers do not cache a shorter prefix
 MILLION = 1_000_000
+_HOUR_WRITE_RATIO = 2  # to the input price, at Anthropic and the clouds that serve Claude
 LOW_EFFORTS = ("none", "minimal", "low")
 
 _SMALLEST_WINDOW = 64
@@ -197,9 +198,18 @@ class Prices(NamedTuple):
         written = min(written, tokens - cached)
         return cached * self.cache_read + written * self.cache_write + (tokens - cached - written) * self.input
 
+    def charged_for(self, usage: Usage) -> "Prices":
+        """With the mean price of that request's cache writes, some of which may be kept for an hour."""
+        if not usage.written_for_an_hour or not usage.cache_written:
+            return self
+        share = min(usage.written_for_an_hour / usage.cache_written, 1)
+        return self._replace(cache_write=(1 - share) * self.cache_write + share * _HOUR_WRITE_RATIO * self.input)
+
     def call(self, input_tokens: int, output_tokens: int, usage: Usage) -> float:
         """The cost of one of the proxy's own calls. `usage` says how much of its input the cache had a part in."""
-        prompt = self.prompt(input_tokens, cached=usage.cached or 0, written=usage.cache_written or 0)
+        prompt = self.charged_for(usage).prompt(
+            input_tokens, cached=usage.cached or 0, written=usage.cache_written or 0
+        )
         return prompt + output_tokens * self.output
 
     def per_million(self) -> tuple[float, ...]:

@@ -150,6 +150,7 @@ class Quirk(Enum):
     BOUND_THINKING = "bound_thinking"
     NO_TOOLS = "no_tools"
     NO_CACHE_MARKS = "no_cache_marks"
+    NO_STREAM_OPTIONS = "no_stream_options"
     NO_REASONING = "no_reasoning"  # it holds for bridged requests
 
 

@@ -236,7 +236,7 @@ class RouteDefaults(Section):
     fallbacks: Names = ()
     timeout: float = Field(default=600, gt=0)
     cache_breakpoints: bool | None = None
-    stream_usage: bool = False
+    stream_usage: bool | Literal["auto"] = "auto"
     litellm_params: dict[str, Any] = Field(default={}, repr=False)
     compression: Compression = Compression()
     pin: Pin = Pin()

@@ -1,15 +1,17 @@
 """The ledger against the books of a provider that got the same conversation, through the proxy and directly."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
+from context_proxy import Engine
 from context_proxy.engine import bill
-from testbed.billing import Books
-from testbed.provider import Raw, note_tags
+from testbed.billing import PRICES, Books
+from testbed.provider import Raw, error, note_tags
 from testbed.replies import Say
 from tests.support.clients import Client, assistant, events, prose, system, turns, user
-from tests.support.rig import http_client
+from tests.support.rig import http_client, run_on_loop, settings_for
 
 LIMIT = 6000
 SYSTEM = system(prose(0, 1300))
@@ -102,7 +104,7 @@ def test_stream_usage_is_asked_for_and_shown_only_to_a_client_that_asked(start, 
         return Raw(200, [choice % b"null", choice % b'"stop"', usage * asked, b"data: [DONE]\n\n"])
 
     provider.answer = answer
-    rig = start(stream_usage=True, recall=recall)
+    rig = start(prices=PRICES, recall=recall)
     options = {"include_usage": client_asks, "include_obfuscation": False}
     response = rig.client().send([*turns(30), user("Go.")], stream=True, stream_options=options)
     assert [len(event["choices"]) for event in events(response)] == [1, 1, 0][: 2 + client_asks]
@@ -114,5 +116,67 @@ def test_stream_usage_leaves_other_requests_alone(start, provider):
     rig = start(stream_usage=True)
     rig.client().say("Hello.")
     rig.client("other", protocol="responses").say("Hello.", stream=True)
-    start().client("off").say("Hello.", stream=True)
+    start().client("no price").say("Hello.", stream=True)
+    start(prices=PRICES, stream_usage=False).client("off").say("Hello.", stream=True)
     assert not any("stream_options" in seen.body for seen in provider.chats)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        error(400, "Unrecognized request argument supplied: stream_options"),
+        Raw(422, {"detail": [{"type": "extra_forbidden", "loc": ["body", "stream_options"], "msg": "Not permitted"}]}),
+    ],
+)
+def test_a_server_that_refuses_stream_options_is_asked_without_them_from_then_on(start, provider, refusal):
+    provider.answer = lambda seen: refusal if "stream_options" in seen.body else Say("Understood.")
+    client = start(prices=PRICES).client()
+    client.say("One.", stream=True)
+    client.say("Two.", stream=True)
+    assert ["stream_options" in seen.body for seen in provider.chats] == [True, False, False]
+
+
+def test_the_library_adds_no_chunk_to_a_stream_unasked(provider, tmp_path):
+    async def request():
+        settings = settings_for(provider, f"sqlite:///{tmp_path}/store.db", prices=PRICES)
+        body = {"model": "chat", "stream": True, "messages": [user("Hello.")]}
+        async with Engine.open(settings) as engine, engine.turn(body) as turn:
+            return turn.request
+
+    assert "stream_options" not in run_on_loop(request())
+
+
+def claudes_reply(stream, usage, **more):
+    text = {"type": "text", "text": "Noted."}
+    message = {"type": "message", "role": "assistant", "content": [text], "stop_reason": "end_turn", "usage": usage}
+    if not stream:
+        return Raw(200, message | more)
+    sent = [
+        {"type": "message_start", "message": message | {"content": [], "stop_reason": None}},
+        {"type": "content_block_start", "index": 0, "content_block": text},
+        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 0}, **more},
+        {"type": "message_stop"},
+    ]
+    return Raw(200, [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode() for event in sent])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("for_an_hour", "price"), [(0, 3.75), (500, 4.875), (1000, 6.0)])
+def test_a_cache_write_for_an_hour_costs_twice_the_input_price(start, provider, stream, for_an_hour, price):
+    lifetimes = {"ephemeral_5m_input_tokens": 1000 - for_an_hour, "ephemeral_1h_input_tokens": for_an_hour}
+    usage = {"input_tokens": 0, "output_tokens": 0, "cache_creation_input_tokens": 1000, "cache_creation": lifetimes}
+    provider.answer = lambda _: claudes_reply(stream, usage)
+    rig = start(prices={**PRICES, "output": 0, "cache_write": 3.75})
+    rig.client(protocol="messages").say(prose(1, 700), stream=stream)
+    (row,) = rig.ledger()
+    assert (row["cost_usd"], row["cost_without_proxy_usd"]) == pytest.approx((price / 1000, price / 1000))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_the_provider_clears_itself_is_neither_billed_nor_taken_for_truncation(start, provider, stream):
+    edits = {"applied_edits": [{"type": "clear_tool_uses_20250919", "cleared_input_tokens": 900}]}
+    provider.answer = lambda _: claudes_reply(stream, {"input_tokens": 400}, context_management=edits)
+    rig = start()
+    rig.client(protocol="messages").say(prose(1, 1200), stream=stream)
+    assert [(row["forwarded_tokens"], row["estimated"]) for row in rig.ledger()] == [(400, False)]
+    assert rig.metric('troubles_total{kind="silent_truncation"') == 0

@@ -64,6 +64,7 @@ def read_usage(reported: Any) -> Usage:
     usage = as_object(reported)
     details = as_object(usage.get("prompt_tokens_details"))
     cached = details.get("cached_tokens", usage.get("prompt_cache_hit_tokens"))  # OpenAI's name, then DeepSeek's
+    lifetimes = as_object(details.get("cache_creation_token_details"))  # LiteLLM's name
     counters = {**usage, **details, **as_object(usage.get("server_tool_use"))}
     return Usage(
         prompt=as_count(usage.get("prompt_tokens")),
@@ -71,6 +72,7 @@ def read_usage(reported: Any) -> Usage:
         cached=as_count(cached),
         # OpenRouter's name, then LiteLLM's.
         cache_written=as_count(details.get("cache_write_tokens", usage.get("cache_creation_input_tokens"))),
+        written_for_an_hour=as_count(lifetimes.get("ephemeral_1h_input_tokens")) or 0,
         has_inner_calls=any(map(counters.get, _SEARCH_COUNTERS)),
     )
 

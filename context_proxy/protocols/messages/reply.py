@@ -21,13 +21,13 @@ _EVENT_KINDS = {
 }
 
 
-def read_reply(content: Any, *, stop_reason: Any, usage: Object) -> Reply:
+def read_reply(content: Any, *, stop_reason: Any, usage: Object, context_management: Any = None) -> Reply:
     # The API refuses an empty text block or an empty message when the reply is sent back, so neither is kept.
     blocks = [without_nulls(block) for block in as_objects(content) if not _is_empty_text(block)]
     items = [{"role": "assistant", "content": blocks}] if blocks else []
     return Reply(
         items=items,
-        usage=_read_usage(usage, blocks),
+        usage=_read_usage(usage, blocks)._replace(was_cleared=bool(as_object(context_management).get("applied_edits"))),
         cut_off=stop_reason == "max_tokens",
         refused=stop_reason == "refusal",
     )
@@ -48,6 +48,7 @@ class MessagesAssembler:
         self._blocks: dict[int, Object] = {}  # by index
         self.usage: Object = {}
         self.stop_reason: Any = None
+        self._context_management: Any = None
 
     @property
     def finished(self) -> bool:
@@ -73,7 +74,9 @@ class MessagesAssembler:
 
     def reply(self) -> Reply:
         blocks = [_finished_block(self._blocks[index]) for index in sorted(self._blocks)]
-        return read_reply(blocks, stop_reason=self.stop_reason, usage=self.usage)
+        return read_reply(
+            blocks, stop_reason=self.stop_reason, usage=self.usage, context_management=self._context_management
+        )
 
     def failure(self, error: ProxyError) -> bytes:
         return sse.encode(anthropic_error(error), name="error")
@@ -85,6 +88,7 @@ class MessagesAssembler:
             # A later zero or null does not erase a count that an earlier event gave.
             if count or key not in self.usage:
                 self.usage[key] = count
+        self._context_management = message.get("context_management") or self._context_management
         self.stop_reason = as_object(payload.get("delta")).get("stop_reason") or self.stop_reason
 
 
@@ -98,6 +102,7 @@ def _read_usage(usage: Object, blocks: list[Object]) -> Usage:
         completion=as_count(usage.get("output_tokens")),
         cached=as_count(usage.get("cache_read_input_tokens")),
         cache_written=as_count(usage.get("cache_creation_input_tokens")),
+        written_for_an_hour=as_count(as_object(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")) or 0,
     )
     iterations = as_objects(usage.get("iterations"))
     # Code execution and MCP tools have no counter in `server_tool_use`, and show only by their results.

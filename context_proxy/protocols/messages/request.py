@@ -224,7 +224,12 @@ class Messages(ProtocolAdapter):
         return body
 
     def reply(self, body: Object, request: Request | None) -> Reply:
-        return read_reply(body.get("content"), stop_reason=body.get("stop_reason"), usage=as_object(body.get("usage")))
+        return read_reply(
+            body.get("content"),
+            stop_reason=body.get("stop_reason"),
+            usage=as_object(body.get("usage")),
+            context_management=body.get("context_management"),
+        )
 
     def assembler(self, request: Request) -> StreamAssembler:
         return MessagesAssembler()
