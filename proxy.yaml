@@ -7,7 +7,7 @@ routes:
   - name: chat
     model: openai/gpt-4o-mini
     compression:
-      max_tokens: 32000 # fold well before the window is full, to save money
+      max_tokens: auto # fold when that lowers the bill, long before the window is full
     recall:
       # The model writes search notes on what is folded, so that recall finds more. The folded text is read once more,
       # and about a fifth as much is written. Remove this to spend nothing on it.

@@ -61,6 +61,8 @@ def describe_request(number: int, request: RequestRecord) -> Object:
         "budget": request.budget,
         "model": bill.model if bill else None,
         "prices": dict(zip(Prices._fields, bill.prices, strict=True)) if bill and bill.prices else None,
+        "priced_as": (bill and bill.priced_as) or None,
+        "lacks_a_price": bool(bill and bill.lacks_a_price),
         "estimated": request.is_estimate,
         "cached_tokens": request.cached_tokens,
         "output_tokens": bill.output_tokens if bill else None,

@@ -9,6 +9,7 @@ from context_proxy.cli.check_live import check_live
 from context_proxy.cli.reload import check_exposure
 from context_proxy.planning import budget
 from context_proxy.planning.budget import Window
+from context_proxy.prompt.window import is_auto_for, wish_of
 from context_proxy.providers.routes import Providers, load_settings, may_use_variable
 from context_proxy.providers.upstream import Target
 from context_proxy.settings import loader
@@ -58,10 +59,21 @@ async def _describe_route(route: Route, providers: Providers) -> list[_Line]:
         target = providers.resolve(route.name)
         route, window = target.route, await providers.windows.of(target)
         lines = [*_target_lines(target), ("window", await providers.windows.describe(target))]
+        lines += _price_lines(target)
+        wish, is_auto = wish_of(route, target.profile), is_auto_for(route, target.profile)
     else:
         window = Window(route.context_window) if route.context_window else None
         lines = list(_glob_lines(route))
-    return [*lines, *_compression_lines(route, window)]
+        wish, is_auto = route.compression.fixed_limit, route.compression.max_tokens == "auto"
+    return [*lines, *_compression_lines(route, window, wish, is_auto=is_auto)]
+
+
+def _price_lines(target: Target) -> Iterator[_Line]:
+    """Only where there is something to know."""
+    if target.profile.priced_as:
+        yield "prices", f"estimated, as those of {target.profile.priced_as}; set prices to be exact"
+    elif target.route.compression.max_tokens == "auto" and not is_auto_for(target.route, target.profile):
+        yield "prices", "none, so max_tokens: auto folds only at the window"
 
 
 def _glob_lines(route: Route) -> Iterator[_Line]:
@@ -104,15 +116,17 @@ def _describe_key(target: Target) -> str:
     return "the provider's usual variables"
 
 
-def _compression_lines(route: Route, window: Window | None) -> Iterator[_Line]:
+def _compression_lines(route: Route, window: Window | None, wish: int | None, *, is_auto: bool) -> Iterator[_Line]:
     compression = route.compression
-    room, _ = budget.prompt_room(window, max_tokens=None, cap=compression.max_tokens, scale=None)
+    room, _ = budget.prompt_room(window, max_tokens=None, cap=wish, scale=None)
     limits = []
     if room < budget.UNLIMITED:
         limits.append(f"{room} tokens")
     if compression.max_messages:
         limits.append(f"{compression.max_messages} messages")
-    yield "limits", f"{' and '.join(limits) or 'the window'}; folds to {compression.compress_to:.0%}"
+    depth = "folds sooner where that saves money" if is_auto else f"folds to {compression.compress_to:.0%}"
+    yield "limits", f"{' and '.join(limits) or 'the window'}; {depth}"
+    room = min(room, budget.AUTO_ROOM) if is_auto else room
 
     summary_tokens = route.summary.max_tokens or budget.summary_share(room)
     summariser = (route.summary.route or "this route") if has_summariser(route) else "none, so a digest is made by rule"

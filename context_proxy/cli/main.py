@@ -93,7 +93,10 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         "--config", type=Path, metavar="FILE", help="a settings file (default: the program's own provider and key)"
     )
     parser.add_argument(
-        "--max-tokens", type=_between(64, 10**9), metavar="N", help="the largest prompt (default: the model's window)"
+        "--max-tokens",
+        type=_limit,
+        metavar="N",
+        help="the largest prompt; or auto, to fold when that saves money (the default); or window, to fold only there",
     )
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
 
@@ -112,8 +115,8 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
 def _add_replay(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="messages, a log of Claude Code or Codex, or a chat app's export")
     parser.add_argument("--id", help="replay only this conversation of the file (default: each of them)")
-    parser.add_argument("--window", type=_between(64, 10**9), required=True, metavar="N", help="the window, in tokens")
-    parser.add_argument("--model", default="gpt-4o-mini", help="whose prices to use (default: gpt-4o-mini)")
+    parser.add_argument("--window", type=_tokens, metavar="N", help="fold only at this window (default: as auto does)")
+    parser.add_argument("--model", help="whose prices to use (default: the log's own model, or gpt-4o-mini)")
     _add_json(parser)
 
 
@@ -211,3 +214,13 @@ def _between(lowest: int, highest: int) -> Callable[[str], int]:
 
 
 _port = _between(0, 65535)
+_tokens = _between(64, 10**9)
+
+
+def _limit(text: str) -> int | str:
+    if text.lower() in ("auto", "window"):
+        return text.lower()
+    try:
+        return _tokens(text)
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentTypeError(f"{error}, nor auto or window") from None

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import tempfile
+import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -21,13 +22,14 @@ from context_proxy.engine.engine import EngineCore
 from context_proxy.errors import ContextLengthError, UsageError
 from context_proxy.history.appends_and_edits import HistoryMode
 from context_proxy.history.conversation import ConversationKey, RequestRecord, Span
-from context_proxy.history.message import Role
+from context_proxy.history.message import Role, tool_tokens
 from context_proxy.immutable import replace
-from context_proxy.prompt.draft import TurnRequest
-from context_proxy.protocols.base import Reply, Usage
+from context_proxy.prompt.draft import Draft, TurnRequest
+from context_proxy.protocols.base import Reply, Request, Usage
+from context_proxy.protocols.hidden_tool import Tool
 from context_proxy.providers import catalog
 from context_proxy.providers.catalog import count
-from context_proxy.providers.model_profile import Prices
+from context_proxy.providers.model_profile import CACHE_MINIMUM, MILLION, Prices
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller
 from context_proxy.recall.words import plain_terms
@@ -39,10 +41,15 @@ from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 from context_proxy.text.plain import trim
 
-_NOTE = "Summary sizes are estimated: no model was called. Costs are for input, and assume a warm prompt cache."
+_NOTE = (
+    "Summary sizes are estimated: no model was called. Costs are for input, with a prompt cache that expires in the "
+    "file's pauses. A model's look-ups with the recall tool would add a little."
+)
+_USUAL_MODEL = "gpt-4o-mini"
 _ROUTE = "replay"
 _LARGEST_SHOWN = 10
 _TITLE_CHARACTERS = 40
+_MOST_MISSING = 1_000_000  # tokens, whatever a log says
 
 
 _LABEL = "Stand-in summary (keywords, no model):"
@@ -58,12 +65,13 @@ def run(options: Namespace) -> None:
             raise UsageError(f"{options.file} has no conversation with the ID {options.id!r}.")
     if not conversations:
         raise UsageError(f"{options.file} holds no conversations.")
-    facts = catalog.facts(options.model) or catalog.facts(options.model.partition("/")[2])
-    if not facts or not facts.prices:
+    logged = (one.billing.model for one in conversations if _prices_of(one.billing.model))
+    options.model = options.model or next(logged, _USUAL_MODEL)
+    if not _prices_of(options.model):
         raise UsageError(f"LiteLLM's table has no prices for '{options.model}'. Name another with --model.")
     with tempfile.TemporaryDirectory(prefix="context-proxy-replay-") as folder:
         settings = offline_settings(Path(folder), route=_ROUTE, model=options.model, window=options.window)
-        results = asyncio.run(_replay(Player(settings), conversations, facts.prices))
+        results = asyncio.run(_replay(Player(settings), conversations))
     total = {}
     for name in results[0]:
         values = [result[name] for result in results]
@@ -80,7 +88,13 @@ def run(options: Namespace) -> None:
         print(f"\n{describe_skipped(skipped)}")
 
 
-async def _replay(player: "Player", conversations: list[Saved], prices: Prices) -> list[Object]:
+def _prices_of(model: str) -> Prices | None:
+    name = model.partition("/")[2] or model
+    facts = catalog.facts(model) or catalog.facts(name) or catalog.facts(catalog.nearest_version(name))
+    return facts.prices if facts else None
+
+
+async def _replay(player: "Player", conversations: list[Saved]) -> list[Object]:
     results = []
     console = Console(stderr=True)
     async with player.running():
@@ -93,17 +107,18 @@ async def _replay(player: "Player", conversations: list[Saved], prices: Prices) 
                     if refusal:
                         refused += 1
                     progress.advance(bar)
-                figures = _figures(await player.requests(key), prices)
+                figures = _figures(await player.requests(key))
                 results.append({"messages": conversation.length, "refused": refused, **figures})
     return results
 
 
-def _figures(requests: list[RequestRecord], prices: Prices) -> Object:
+def _figures(requests: list[RequestRecord]) -> Object:
     summariser_input = sum(request.summariser_input_tokens for request in requests)
     summariser_output = sum(request.summariser_output_tokens for request in requests)
     # What the replies cost is the same either way, so it is left out.
-    output_tokens = sum(request.bill.output_tokens for request in requests if request.bill)
-    cost = sum(request.cost_dollars or 0 for request in requests) - output_tokens * prices.output
+    bills = [request.bill for request in requests if request.bill]
+    replies = sum(bill.output_tokens * Prices(*bill.prices).output / MILLION for bill in bills if bill.prices)
+    cost = sum(bill.dollars or 0 for bill in bills) - replies
     saving = sum(request.saved_dollars or 0 for request in requests)
     return {
         "requests": len(requests),
@@ -122,7 +137,8 @@ def _figures(requests: list[RequestRecord], prices: Prices) -> Object:
 def _print(total: Object, conversations: int, options: Namespace) -> None:
     counts = f"{total['messages']:,} messages, {total['requests']:,} requests, {total['compressions']:,} compressions"
     several = f"{conversations:,} conversations, " if conversations > 1 else ""
-    print(f"{options.file.name} at a window of {options.window:,} tokens: {several}{counts}.\n")
+    setting = f"at a window of {options.window:,} tokens" if options.window else "under max_tokens: auto"
+    print(f"{options.file.name} {setting}: {several}{counts}.\n")
     costs = tables.dollars(total["original_cost_usd"]), tables.dollars(total["cost_usd"])
     rows: list[list[str | int]] = [
         ["Largest prompt", total["largest_original_tokens"], total["largest_forwarded_tokens"]],
@@ -151,10 +167,10 @@ def _print_largest(results: list[Object]) -> None:
 # The engine with no provider, which the demo uses too
 
 
-def offline_settings(folder: Path, *, route: str, model: str, window: int, tool: str = "auto") -> Settings:
-    """One route with the default settings. The model gives it prices, and is never called."""
-    only_route = {"name": route, "model": model, "context_window": window, "cache_breakpoints": False}
-    only_route["recall"] = {"tool": tool}
+def offline_settings(folder: Path, *, route: str, model: str, window: int | None, tool: str = "auto") -> Settings:
+    """One route, with that window or else under `auto`. The model gives it prices, and is never called."""
+    only_route: Object = {"name": route, "model": model, "context_window": window, "cache_breakpoints": False}
+    only_route |= {"recall": {"tool": tool}, "compression": {"max_tokens": None if window else "auto"}}
     return Settings.model_validate({"store": f"sqlite:///{folder / 'store.db'}", "routes": [only_route]})
 
 
@@ -165,8 +181,14 @@ class Player:
         providers = Providers(settings.routes, environment={})
         self._target = providers.resolve(settings.routes[0].name)
         self._store = make_store(settings.store)
+        self._now = time.time()  # as the saved conversation has it, if it has times
         self._engine = EngineCore(
-            settings, store=self._store, providers=providers, observer=LogObserver(), summary_model=keyword_summary
+            settings,
+            store=self._store,
+            providers=providers,
+            observer=LogObserver(),
+            summary_model=keyword_summary,
+            clock=lambda: self._now,
         )
 
     @asynccontextmanager
@@ -182,13 +204,14 @@ class Player:
         A saved conversation holds no look-ups. `lookups` has, by a reply's index, a call of the recall tool that the
         model makes before that reply if the tool is offered.
         """
-        items = list(saved.request.items)
+        items, request = list(saved.request.items), _as_it_was_sent(saved)
         stored = 0
         for reply in _replies(saved):
             new_items = items[stored : reply.start]
+            self._now = saved.times[reply.start - 1] if saved.times else time.time()
             asked = TurnRequest(
                 adapter=saved.adapter,
-                request=replace(saved.request, items=new_items, references={}, retrievable=False),
+                request=replace(request, items=new_items, references={}, retrievable=False),
                 body_bytes=len(jsonio.dumps(new_items)),
                 caller=Caller(key.tenant),
                 conversation=key.name,
@@ -198,11 +221,12 @@ class Player:
             try:
                 async with self._engine.turn(asked) as turn:
                     draft = await turn.prepare(self._target)
-                    usage = Usage(cached=cacheable_prefix(draft))  # as a provider with a cache has it
+                    usage = self._usage(draft, saved)
                     if lookups and reply.start in lookups and draft.checkpoint.offers_tool:
                         await turn.look_up(draft, Reply([lookups[reply.start]], usage))
                         usage = Usage()  # so the ledger takes it that the cache goes on working
                         draft = await turn.prepare(self._target)
+                    self._now = saved.times[reply.end - 1] if saved.times else time.time()
                     await turn.commit(draft, Reply(items[reply.start : reply.end], usage))
             except ContextLengthError as refusal:
                 yield refusal
@@ -211,11 +235,36 @@ class Player:
                 await self._engine.idle()  # in a real conversation, summaries are written while the person reads
                 yield None
 
+    def _usage(self, draft: Draft, saved: Saved) -> Usage:
+        """As a provider with a cache has it."""
+        cached = cacheable_prefix(draft, self._now)
+        written = draft.forwarded_tokens - cached if draft.forwarded_tokens >= CACHE_MINIMUM else 0
+        for_an_hour = written if saved.billing.caches_for_an_hour else 0
+        return Usage(cached=cached, cache_written=written, written_for_an_hour=for_an_hour)
+
     async def requests(self, key: ConversationKey) -> list[RequestRecord]:
         found = await list_overviews(self._store, tenant=key.tenant, name=key.name, limit=1)
         if not found:
             return []
         return await read_requests(self._store, found[0].uid, start=0, limit=found[0].requests)
+
+
+def _as_it_was_sent(saved: Saved) -> Request:
+    """A log lacks the agent's tools, and may lack its instructions. One stand-in tool takes the room of both."""
+    request, adapter, first = saved.request, saved.adapter, next(_replies(saved), None)
+    if saved.billing.caches_for_an_hour:
+        request = replace(request, body={**request.body, "cache_control": {"type": "ephemeral", "ttl": "1h"}})
+    if not (first and saved.billing.prompt_tokens) or request.tools:
+        return request
+    logged = sum(adapter.read(item).tokens(count) for item in [*request.system_messages, *request.items[: first.start]])
+    missing = saved.billing.prompt_tokens - logged
+
+    def tools(words: int) -> list[Object]:
+        return [adapter.hidden_tool(Tool("agent", " word" * words, {"type": "object"})).definition()]
+
+    least, sample = tool_tokens(tools(0), count), tool_tokens(tools(1000), count)
+    stand_in = tools(min(missing - least, _MOST_MISSING) * 1000 // (sample - least))
+    return replace(request, body={**request.body, "tools": stand_in}, tools=[stand_in])
 
 
 def _replies(saved: Saved) -> Iterator[Span]:

@@ -106,12 +106,9 @@ def _settings(options: Namespace, folder: Path) -> tuple[Settings, Path]:
     if options.config is None and DEFAULT_FILE.exists():
         print(f"context-proxy: ./{DEFAULT_FILE} is not read unless --config names it.", file=sys.stderr)
     settings = load_settings(options.config or {})
-    if options.max_tokens:
-        routes = []
-        for route in settings.routes:
-            compression = route.compression.model_copy(update={"max_tokens": options.max_tokens})
-            routes.append(route.model_copy(update={"compression": compression}))
-        settings = settings.model_copy(update={"routes": tuple(routes)})
+    settings = settings.model_copy(
+        update={"routes": tuple(_limited(one, options.max_tokens) for one in settings.routes)}
+    )
     if "store" in settings.model_fields_set:
         return settings, options.config.absolute()
     store, store_file = f"sqlite:///{folder / 'conversations.db'}", folder / "store.yaml"
@@ -120,6 +117,14 @@ def _settings(options: Namespace, folder: Path) -> tuple[Settings, Path]:
     except OSError as error:
         raise UsageError(f"Cannot write {store_file}: {error.strerror}. XDG_DATA_HOME names another place.") from None
     return settings.model_copy(update={"store": store}), store_file
+
+
+def _limited(route: Route, flag: int | str | None) -> Route:
+    """The flag comes first, then the route's own setting, and then `auto`."""
+    if flag is None and "max_tokens" in route.compression.model_fields_set:
+        return route
+    compression = route.compression.model_copy(update={"max_tokens": None if flag == "window" else flag or "auto"})
+    return route.model_copy(update={"compression": compression})
 
 
 class _Sidecar:
@@ -308,16 +313,29 @@ async def _recorded(settings: Settings, request_ids: set[str], started: float) -
 def _saving(records: list[RequestRecord]) -> str:
     if not records:
         return "no answered request was stored. The log has the status of each."
-    original = sum(record.original_tokens for record in records)
-    forwarded = sum(record.forwarded_tokens for record in records)
-    summariser = sum(record.summariser_input_tokens + record.summariser_output_tokens for record in records)
-    prices = [record.saved_dollars for record in records if record.saved_dollars is not None]
-    requests = "1 request" if len(records) == 1 else f"{len(records):,} requests"
-    return (
-        f"{requests}, {original:,} tokens sent as {forwarded:,}, and {summariser:,} spent on summaries and search. "
-        f"Net saving: {original - forwarded - summariser:,} tokens, {tables.dollars(sum(prices) if prices else None)}."
-        f"{_degradation(records)}"
-    )
+    compressions = sum(record.compression for record in records)
+    counts = f"{_counted(len(records), 'request')}, {_counted(compressions, 'compression')}."
+    return f"{counts} {_dollars(records)}{_degradation(records)}"
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _dollars(records: list[RequestRecord]) -> str:
+    """Tokens would overstate the saving, since most of those that are folded would have come from the cache."""
+    bills = [record.bill for record in records if record.bill and record.bill.dollars is not None]
+    if not bills:
+        return "Net saving: unknown, since the model has no price. Set the route's prices in a file for --config."
+    cost, saved = sum(bill.dollars or 0 for bill in bills), sum(record.saved_dollars or 0 for record in records)
+    share = f" ({round(100 * saved / (cost + saved))}%)" if cost + saved > 0 else ""
+    lines = [f"They cost {tables.dollars(cost)}, against {tables.dollars(cost + saved)} with no proxy."]
+    lines[0] += f" Net saving: {tables.dollars(saved)}{share}."
+    if stand_ins := sorted({bill.priced_as for bill in bills} - {""}):
+        lines.append(f"These are estimates, at the prices of {' and '.join(stand_ins)}.")
+    if len(bills) < len(records) or any(bill.lacks_a_price for bill in bills):
+        lines.append("The calls to a model with no price are left out.")
+    return "\n  ".join(lines)
 
 
 def _degradation(records: list[RequestRecord]) -> str:

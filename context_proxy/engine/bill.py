@@ -1,7 +1,7 @@
 """What a request cost, against what it would have cost with no proxy.
 
-Where the provider reports a count, that is what was forwarded, and the original is scaled in the same ratio. Otherwise
-both are estimates.
+Where the provider reports a count, that is what was forwarded. The original is that of the request before, and what the
+history has gained since: so what the provider once counted is not estimated again after it has been folded.
 
 The bill without the proxy is one that nobody got, so it has to assume how much would have been cached. It assumes only
 what the provider was seen to do. Each prompt shares a start with the one before. If the provider read most of that from
@@ -19,11 +19,12 @@ from context_proxy.history.message import Path, last_id, total_tokens
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import UNLIMITED, calibrate, looks_truncated
 from context_proxy.planning.checkpoint import TOOLS, encode_checkpoint
+from context_proxy.prompt.auto import has_expired, helper_prices
 from context_proxy.prompt.draft import Answered, Draft
 from context_proxy.protocols.base import Usage
 from context_proxy.providers.model_profile import CACHE_MINIMUM, Prices
+from context_proxy.settings.schema import has_summariser
 
-CACHE_SECONDS = 600  # that a cache is taken to last, where a request does not show it
 _TELLING_TOKENS = 256  # of history; providers cache in blocks of up to 128
 
 # The script of a prompt is judged from the openings of its last messages.
@@ -86,13 +87,18 @@ def request_record(
     caching = _caching(first, now)
     outputs = [one.output_tokens for one in exchange.rounds] if exchange else [total_tokens(path[len(turn.path) :])]
     calls = _calls(rounds, outputs, caching)
-    last, prices = calls[-1], draft.target.profile.prices
-    cost = saved = None
+    last, original = calls[-1], _original(first.draft, calls[0])
+    prices, cost, saved = draft.profile.prices_at(last.billed_prompt), None, None
     if prices:
-        charged = [(one.draft.target.profile.prices or prices).charged_for(one.reply.usage) for one in rounds]
-        cost = sum(map(_RoundUsage.dollars, calls, charged))
+        cost = 0.0
+        for one, call in zip(rounds, calls, strict=True):
+            cost += call.dollars(
+                (one.draft.profile.prices_at(call.billed_prompt) or prices).charged_for(one.reply.usage)
+            )
+        direct = _without_proxy(first.draft, calls, caching, original)
+        direct_prices = draft.profile.prices_at(direct.billed_prompt) or prices
+        saved = direct.dollars(direct_prices.charged_for(first.reply.usage)) - cost
         prices = prices.charged_for(first.reply.usage)
-        saved = _dollars_without_proxy(prices, first.draft, calls, caching) - cost
     if exchange:
         exchange = _with_figures(exchange, calls)
 
@@ -109,7 +115,7 @@ def request_record(
         system_id=turn.system_prompt.id,
         # Scaling and margins make an unlimited budget somewhat smaller.
         budget=round(draft.budget * max(draft.profile.scale or 1, 1)) if draft.budget < UNLIMITED // 8 else None,
-        original_tokens=round(draft.original_tokens * last.ratio),
+        original_tokens=original,
         forwarded_tokens=last.prompt,
         cached_tokens=last.cached,
         saved_dollars=saved,
@@ -124,14 +130,37 @@ def request_record(
             caches_history=caching.was_seen,
             counted_original=draft.original_tokens,
             counted_forwarded=draft.forwarded_tokens,
+            priced_as=draft.profile.priced_as,
+            lacks_a_price=draft.is_compression and _has_unpriced_helper(draft),
         ),
     )
     return record, exchange
 
 
-def cacheable_prefix(draft: Draft) -> int:
+def cacheable_prefix(draft: Draft, now: float) -> int:
     """The tokens that a provider with a cache would read from it."""
-    return _shared_prefixes(draft)[0]
+    return 0 if has_expired(draft, now) else _shared_prefixes(draft)[0]
+
+
+def _original(draft: Draft, call: _RoundUsage) -> int:
+    """The provider's count of the whole history, as far as it is known."""
+    before = draft.previous_request
+    if not draft.checkpoint.changes_prompt or not before or before.is_estimate or not draft.previous.length:
+        return round(draft.original_tokens * call.ratio)
+    gained = draft.original_tokens - before.counted_original
+    if not call.is_estimate and draft.forwarded_tokens - before.counted_forwarded == gained:
+        return before.original_tokens + call.prompt - before.forwarded_tokens  # the prompt has gained just that
+    return max(before.original_tokens + round(gained * call.ratio), 0)
+
+
+def _has_unpriced_helper(draft: Draft) -> bool:
+    route = draft.target.route
+    helpers = [
+        route.summary.route if has_summariser(route) else None,
+        route.recall.notes_route,
+        route.recall.query_route,
+    ]
+    return any(helper_prices(draft, name) is None for name in helpers)
 
 
 def _calls(rounds: Sequence[Answered], outputs: Sequence[int], caching: Caching) -> list[_RoundUsage]:
@@ -152,7 +181,7 @@ def _call(answered: Answered, output: int, shared: int, caching: Caching) -> _Ro
     if not usage.prompt and usage.cached is None and caching.applies:
         cached = round(shared * ratio)
     written = usage.cache_written or 0  # a provider that charges for writes reports them
-    if not usage.prompt and caching.was_seen and prompt >= CACHE_MINIMUM:
+    if not usage.prompt and usage.cache_written is None and caching.was_seen and prompt >= CACHE_MINIMUM:
         written = max(prompt - cached, 0)
     return _RoundUsage(
         prompt=prompt,
@@ -170,7 +199,7 @@ def _caching(first: Answered, now: float) -> Caching:
     draft, usage, before = first.draft, first.reply.usage, first.draft.previous_request
     shared, shared_without_proxy = _shared_prefixes(draft)
     was_seen = bool(before and before.bill and before.bill.caches_history)
-    is_fresh = before is not None and now - before.time < CACHE_SECONDS
+    is_fresh = not has_expired(draft, now)
     if not usage.prompt and usage.cached is None:
         return Caching(shared, shared_without_proxy, was_seen, applies=was_seen and is_fresh)
 
@@ -185,21 +214,24 @@ def _caching(first: Answered, now: float) -> Caching:
     return Caching(shared, shared_without_proxy, was_seen, applies=was_seen and is_fresh)
 
 
-def _dollars_without_proxy(prices: Prices, draft: Draft, calls: Sequence[_RoundUsage], caching: Caching) -> float:
+def _without_proxy(draft: Draft, calls: Sequence[_RoundUsage], caching: Caching, original: int) -> _RoundUsage:
     """The first round with the whole history for its prompt, and the last one's reply."""
-    call = calls[0]._replace(output=calls[-1].output)
-    added = (draft.original_tokens - draft.forwarded_tokens) * call.ratio
-    more_cached = 0.0
-    if caching.applies and caching.shared_without_proxy != caching.shared:
+    call, before = calls[0], draft.previous_request
+    added = original - call.prompt
+    call = call._replace(output=calls[-1].output, billed_prompt=call.billed_prompt + added)
+    if draft.most_cached_without_proxy is not None:
+        cached = min(round(draft.most_cached_without_proxy * call.ratio), call.cached)
+        return call._replace(billed_cached=cached, written=0)
+    more_cached = 0
+    if before and caching.applies and caching.shared_without_proxy != caching.shared:
         # What the provider missed of a shared history, such as its last block, it would have missed anyway.
         shares_history = caching.shared - draft.fixed_tokens >= _TELLING_TOKENS
-        missed = max(caching.shared * call.ratio - call.cached, 0) if shares_history else 0
-        more_cached = max(caching.shared_without_proxy * call.ratio - missed - call.cached, 0)
+        shared = before.forwarded_tokens * caching.shared / before.counted_forwarded
+        missed = max(shared - call.cached, 0) if shares_history else 0
+        whole = before.original_tokens * caching.shared_without_proxy / before.counted_original
+        more_cached = max(round(whole - missed) - call.cached, 0)
     more_written = added - more_cached if caching.was_seen and call.written else 0
-    prompt = prices.prompt(
-        call.billed_prompt + added, cached=call.billed_cached + more_cached, written=max(call.written + more_written, 0)
-    )
-    return prompt + call.output * prices.output
+    return call._replace(billed_cached=call.billed_cached + more_cached, written=max(call.written + more_written, 0))
 
 
 def _with_figures(exchange: Exchange, calls: Sequence[_RoundUsage]) -> Exchange:

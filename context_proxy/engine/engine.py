@@ -11,7 +11,7 @@ The engine calls models for summaries, embeddings and search keys, but never for
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
@@ -156,7 +156,7 @@ class OpenTurn:
         if bill.is_truncated(draft, reply.usage):
             self._warn_of_truncation(draft, reply)
         rounds = [*self.lookups.answered, Answered(draft, last)]
-        self.record, self.exchange = bill.request_record(rounds, exchange, path, now=time.time())
+        self.record, self.exchange = bill.request_record(rounds, exchange, path, now=self._services.clock())
         try:
             conversation = await store_turn(turn, self.record, self.exchange, reply, path, self._services.observer)
         except StoreError as error:
@@ -193,8 +193,9 @@ class EngineCore:
         providers: Providers,
         observer: Observer,
         summary_model: TextModel | None = None,
+        clock: Callable[[], float] = time.time,
     ) -> None:
-        """`summary_model` writes the summaries in place of the routes' providers."""
+        """`summary_model` writes the summaries in place of the routes' providers. `clock` times the requests."""
         self._store = store
         self._providers = providers
         self._observer = observer
@@ -230,7 +231,7 @@ class EngineCore:
             on_oversize=partial(_warn_of_size, observer, "A user's memory", "user_memory_mb"),
         )
         self.memories = recall.memories
-        self._services = Services(store, observer, background, scheduler, recall)
+        self._services = Services(store, providers, observer, background, scheduler, recall, clock)
         self._copiers = Copiers()
         self._answerer = Answerer(recall.retriever)
         self.ownership = ownership = Ownership(store, self.cache, self._routes)

@@ -10,6 +10,7 @@ number of times, for the same model or another.
 
 from collections.abc import Awaitable, Callable
 
+from context_proxy.prompt.auto import weigh
 from context_proxy.prompt.draft import Draft
 from context_proxy.prompt.fold import carry_over, fold, follow_previous, summarise
 from context_proxy.prompt.media_caps import cap_media
@@ -22,6 +23,7 @@ from context_proxy.recall_tool.lookups import drop_orphans, offer_tool, replay_l
 STEPS: list[Callable[[Draft], Awaitable[None]]] = [
     open_memory,  # the user's other conversations
     replay_lookups,
+    weigh,  # under `auto`: whether to compress for the sake of the bill
     offer_tool,
     fold,  # if a limit is passed: pin, shorten and cut. It makes room for all that has been inserted so far
     summarise,

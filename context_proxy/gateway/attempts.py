@@ -176,7 +176,7 @@ class Attempts:
             again = await self._draft_smaller(draft, refusal)
         elif isinstance(refusal, TooManyImages | TooManyBytes):
             again = await self._draft_lighter(draft, refusal)
-        elif refusal and (draft.action != "none" or draft.checkpoint.offers_tool or draft.hides_usage):
+        elif refusal and draft.is_changed:
             again = await self._draft_by_the_rule(draft, refusal)
         else:
             return None  # a rule that is broken in a request which went as it came is the client's to keep

@@ -199,6 +199,8 @@ class Bill(NamedTuple):
     caches_history: bool  # the provider was seen to, when that could last be seen
     counted_original: int  # in the proxy's own tokens
     counted_forwarded: int
+    priced_as: str = ""  # another version of the model, whose prices stand in for its own
+    lacks_a_price: bool = False  # of a model that the proxy called for it, so `dollars` are too few
 
 
 class RequestRecord(Struct, frozen=True):

@@ -30,6 +30,12 @@ _LARGEST_AGENT_RECALL = 800
 _LARGEST_TOOL_RESULT = 4000
 SMALLEST_TOOL_RESULT = 100
 
+# Under `compression.max_tokens: auto`, in tokens of history.
+LEFT_ALONE = 16_000
+AUTO_ROOM = 32_000  # the shares are those of so much room
+AUTO_KEEPS = 8000  # after a compression, with the summary
+AUTO_AGENT_SUMMARY = 1200  # it is read at every step, and made of stubs
+
 TEXT_BYTES_PER_TOKEN = 6  # on the high side, with the JSON around it
 
 MARGIN = 0.10
@@ -75,6 +81,7 @@ class Limits(Struct, frozen=True):
     system_messages: int = 0  # how many of `messages` the leading system messages take
     summary_is_message: bool = True  # or else it is merged into another one
     compress_to: float = 0.5
+    keeps: int | None = None  # under `auto`: what a compression leaves, however much room there is
     summary_tokens: int = 0
     trail_tokens: int = 0  # the part of the summary's that may go to the list of files
     recall_tokens: int = 0
@@ -136,6 +143,16 @@ def recall_share(room: int, tool_traffic: bool) -> int:
     if tool_traffic:
         return max(0, min(room // 5, _LARGEST_AGENT_RECALL))
     return max(0, min(room * 3 // 5, _LARGEST_RECALL))
+
+
+def agent_compress_to(room: int, usual: float) -> float:
+    """Under a limit that is there to save money, an agent's run is compressed deep: each step pays for the rest."""
+    return min(max(AUTO_KEEPS / max(room, 1), usual / 2), usual)
+
+
+def affordable_recall(history_tokens: int, *, read_price: float, write_price: float) -> int:
+    """Under `auto`, a question's passages cost no more than the fold saves at each request, or else very little."""
+    return max(int((history_tokens - AUTO_KEEPS) * read_price / write_price), _LARGEST_AGENT_RECALL)
 
 
 def tool_result_share(budget: int) -> int:

@@ -116,7 +116,8 @@ class Compression:
         # Rules and state stay through every compression, so it is the rest of the room that is brought down.
         effect_tokens = sum(self._pin_tokens(index) for index, pin in self._pins.items() if pin.reason is Reason.EFFECT)
         standing_tokens = min(self._admission.allowance_used + effect_tokens, max(self._room, 0))
-        self._target = standing_tokens + int((self._room - standing_tokens) * limits.compress_to) - self._growth.tokens
+        rest = min(int((self._room - standing_tokens) * limits.compress_to), limits.keeps or self._room)
+        self._target = standing_tokens + rest - self._growth.tokens
         self._message_target = int(limits.messages * limits.compress_to) - self._growth.messages
         carried = self._choose_carried(self._last_step, limits.tokens // 4)
         self._folding_cost = limits.summary_tokens + carried_tokens(history, carried)
@@ -176,7 +177,8 @@ class Compression:
         last = next(cuts)
         unread = list(takewhile(lambda message: message.role is not Role.ASSISTANT, reversed(history)))
         first = min((message.index for message in unread if message.role in RESULT_ROLES), default=last)
-        earlier = next((cut for cut in cuts if cut < first), last) if limits.leeway and first < last else last
+        is_for_money = limits.leeway or limits.keeps
+        earlier = next((cut for cut in cuts if cut < first), last) if is_for_money and first < last else last
         fits = total_tokens(history[earlier:]) <= limits.leeway + limits.tokens // 2
         return (
             earlier
@@ -231,6 +233,8 @@ class Compression:
 
     def _meets_target(self, cut: _Cut, slack: float = 0) -> bool:
         token_limit = self._room - self._growth.tokens
+        if self._limits.keeps:  # the room may be a hundred times the target
+            token_limit = min(token_limit, 2 * self._target)
         message_limit = self._limits.messages - self._growth.messages
         tokens = self._target + slack * (token_limit - self._target)
         messages = self._message_target + slack * (message_limit - self._message_target)

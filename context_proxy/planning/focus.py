@@ -15,7 +15,7 @@ from context_proxy.history import client_wordings
 from context_proxy.history import message as voices
 from context_proxy.history.message import RESULT_ROLES, Kind, MessageReader, Path, Role
 from context_proxy.immutable import replace
-from context_proxy.planning.budget import Limits
+from context_proxy.planning.budget import AUTO_ROOM, Limits
 
 _LONGEST_COMPACTION_REQUEST = 20_000  # characters; in a longer message, such words are part of a document
 _MOST_TAGGED = 32  # messages that are looked past. An application may put every one in a tag, and each must be read
@@ -121,6 +121,9 @@ def for_compaction(limits: Limits, history: Path, focus: Focus, reader: MessageR
     )
     if not asks and not holds_transcript:
         return None
+    # Whatever is unfolded is paid for in full, so `auto` stops at the room that it usually works in.
+    unused = max(limits.tokens - AUTO_ROOM, 0) if limits.keeps else 0
+    limits = replace(limits, tokens=limits.tokens - unused, leeway=limits.leeway + unused, keeps=None)
     return replace(limits, compress_to=1.0, recall_tokens=0, stubs_results=False, clips_latest=holds_transcript)
 
 

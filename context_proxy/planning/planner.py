@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from context_proxy.history.conversation import PathTotals
 from context_proxy.history.message import RESULT_ROLES, MessageReader, Path, Role, total_tokens
 from context_proxy.immutable import replace
-from context_proxy.planning.budget import Limits
+from context_proxy.planning.budget import LEFT_ALONE, Limits
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Form, Recalled, Shortened
 from context_proxy.planning.compression import CannotFitError, Compressed, Compression, Growth, Measure
 from context_proxy.planning.focus import Focus
@@ -40,7 +40,8 @@ class Planner(Struct, frozen=True):
     def hold(self, previous: Checkpoint) -> Checkpoint | None:
         """The previous checkpoint carried on, or None when a limit is passed and it is time to compress."""
         current = self._advance(previous)
-        if current.is_compressed and current.original_tokens <= self.limits.tokens and (whole := self._whole(current)):
+        most_whole = LEFT_ALONE * _UNDO_SHARE if self.limits.keeps else self.limits.tokens
+        if current.is_compressed and current.original_tokens <= most_whole and (whole := self._whole(current)):
             return whole
         if self._summary_is_squeezed(current) and len(self.history) > previous.length:
             return None

@@ -28,6 +28,7 @@ from context_proxy.protocols.cache_marks import without_cache_marks
 from context_proxy.protocols.hidden_tool import HiddenTool
 from context_proxy.protocols.media_tokens import Meter
 from context_proxy.providers.model_profile import ModelProfile
+from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.recall.search import RecallQuery
 from context_proxy.store.cache import CachedConversation
@@ -101,10 +102,12 @@ class Services(Struct, frozen=True):
     """What the steps may use, besides their draft. An engine has one."""
 
     store: Store
+    providers: Providers
     observer: Observer
     background: Background
     summaries: SummaryScheduler
     recall: RecallService
+    clock: Callable[[], float]
     counts: LRUCache[Hashable, Any] = msgspec.field(default_factory=lambda: LRUCache(65_536))  # of tokens
 
 
@@ -166,6 +169,7 @@ class Draft:
     # Its room.
     meter: Meter = field(init=False)
     fixed_tokens: int = 0  # of the client's system messages and tools
+    tool_tokens: int = 0  # the tools' part of those
     budget: int = 0  # the most tokens that may be forwarded
     limits: Limits = field(init=False)
     saved_tokens: int = 0  # by edits that the planner does not count on
@@ -173,6 +177,7 @@ class Draft:
     # What a step leaves for a later one.
     memory: Memory | None = None  # the user's other conversations, where those may be recalled
     lost_passages: bool = False  # the question had some from there, and their source is gone
+    saves_by_folding: bool = False  # `auto` wants a compression, though the history may fit
     is_replanned: bool = False  # a limit was passed, so the checkpoint was not simply carried on
     summary_task: asyncio.Task[None] | None = None  # it writes the summaries that the new cut lacks
     summary: SummaryMessage | None = None
@@ -189,6 +194,8 @@ class Draft:
     original_tokens: int = 0
     forwarded_tokens: int = 0
     max_tokens: int | None = None  # as it stands in the body
+    marks_tools: bool = False  # the body may have gained a cache mark on its last tool
+    most_cached_without_proxy: int | None = None  # set where only the proxy's marks get the history cached
     hides_usage: bool = False  # the body asks for a stream's usage, and the client did not
 
     def insert(self, insert: Insert, place: int = OPENING) -> None:
@@ -211,6 +218,11 @@ class Draft:
     @property
     def round_tokens(self) -> int:
         return self.rounds.tokens if self.rounds else 0
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether its body has anything that the client did not send, or lacks anything."""
+        return self.action != "none" or self.checkpoint.offers_tool or self.hides_usage or self.marks_tools
 
     @property
     def is_as_last_round(self) -> bool:

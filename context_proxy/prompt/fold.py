@@ -22,16 +22,17 @@ from context_proxy.history.incoming import placeholders_of
 from context_proxy.history.message import Kind, Path, total_tokens
 from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
-from context_proxy.planning.budget import UNLIMITED, Limits
+from context_proxy.planning.budget import LEFT_ALONE, UNLIMITED, Limits
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Reason, RecallTool, decode_checkpoint
 from context_proxy.planning.compression import BULKY_TOKENS, CannotFitError
 from context_proxy.planning.focus import find_focus, for_compaction
 from context_proxy.planning.pins import PinSettings
 from context_proxy.planning.planner import Planner, measured_again, rewind, stale_measurements
+from context_proxy.prompt import auto
 from context_proxy.prompt.draft import Draft
 from context_proxy.prompt.recall import ask_for_query_words
 from context_proxy.prompt.render import ItemMeasure
-from context_proxy.prompt.window import limits_for, placement_for, too_large
+from context_proxy.prompt.window import limits_for, placement_for, too_large, wish_of
 from context_proxy.settings.schema import searcher
 from context_proxy.store.cache import CachedConversation
 from context_proxy.summaries.jobs import SummaryJob
@@ -131,11 +132,15 @@ async def _plan(draft: Draft, start: Checkpoint) -> Checkpoint:
         _fold_an_earlier_summary(draft)
         return await _compress(draft, _planner_for(draft), start)
     held = hold(draft, start)
-    if held and not held.is_compressed:
+    if held and not (held.is_compressed or draft.saves_by_folding):
         return held
     limits = for_compaction(draft.limits, draft.path, draft.focus, draft.turn.reader)
+    if limits and held and not held.is_compressed:
+        return held
     if limits and len(draft.path) > start.length:
         return await _compress(draft, _planner_for(draft, limits), start.unfolded())
+    if held and draft.saves_by_folding:
+        return await _compress(draft, _planner_for(draft), start, otherwise=held)
     return held or await _compress(draft, _planner_for(draft), start)
 
 
@@ -149,7 +154,10 @@ def hold(draft: Draft, start: Checkpoint) -> Checkpoint | None:
     return _planner_for(draft).hold(start)
 
 
-async def _compress(draft: Draft, planner: Planner, start: Checkpoint) -> Checkpoint:
+async def _compress(
+    draft: Draft, planner: Planner, start: Checkpoint, otherwise: Checkpoint | None = None
+) -> Checkpoint:
+    """With `otherwise`, the plan is taken only if it pays."""
     scheduler, conversation, is_real = draft.services.summaries, draft.turn.conversation, not draft.turn.asked.dry_run
     async with scheduler.choosing_cut(conversation):
         path = draft.unpruned_path()
@@ -158,6 +166,10 @@ async def _compress(draft: Draft, planner: Planner, start: Checkpoint) -> Checkp
         if planner.limits.stubs_results:  # otherwise the most text matters more than a ready summary
             prepared_cuts = scheduler.prepared_cuts(conversation, path, start.cut)
         checkpoint, unpinned = await _run_planner(partial(planner.compress, start, prepared_cuts), draft.path, start)
+        if otherwise:
+            checkpoint = auto.cheaper_of(draft, held=otherwise, plan=checkpoint)
+            if checkpoint.folds_as(otherwise):
+                return checkpoint
         draft.is_replanned = True
         draft.summary_task = scheduler.start(_summary_job(draft, checkpoint)) if is_real else None
     if unpinned and is_real:
@@ -265,7 +277,7 @@ async def _measured_again(draft: Draft, checkpoint: Checkpoint, indexes: list[in
 
 def _report_crowding(draft: Draft) -> None:
     route = draft.target.route
-    problem = f"instructions and tools leave under half of compression.max_tokens: {route.compression.max_tokens}."
+    problem = f"instructions and tools leave under half of compression.max_tokens: {wish_of(route, draft.profile)}."
     advice = f"The history gets {draft.limits.tokens} tokens beside them. Raise the limit, or offer fewer tools."
     draft.services.observer.degraded(DegradedMode.CROWDED, route.name, f"{problem} {advice}")
 
@@ -281,11 +293,8 @@ def work_ahead(answered: Draft, conversation: CachedConversation, reply: Path) -
     """Start the next fold's summaries if it is near, and the indexes that recall will search."""
     checkpoint, limits, history = answered.checkpoint, answered.limits, answered.turn.history
     is_whole = answered.action == "none" and not (checkpoint.can_recall or answered.memory)
-    if (
-        is_whole
-        and limits.messages == UNLIMITED
-        and checkpoint.original_tokens + total_tokens(reply) < limits.tokens // 2
-    ):
+    far_off = min(limits.tokens // 2, LEFT_ALONE if limits.keeps else UNLIMITED)
+    if is_whole and limits.messages == UNLIMITED and checkpoint.original_tokens + total_tokens(reply) < far_off:
         return  # no turn is expected to add more than a quarter of the room
 
     draft = copy(answered)
@@ -293,7 +302,7 @@ def work_ahead(answered: Draft, conversation: CachedConversation, reply: Path) -
     if conversation is not draft.turn.conversation:
         draft.turn = dataclasses.replace(draft.turn, conversation=conversation)
     growth = _growth_of_last_turn(draft)
-    is_near = _planner_for(draft).is_near(checkpoint, growth)
+    is_near = _planner_for(draft).is_near(checkpoint, growth) or auto.is_due(checkpoint)
 
     # A client that drops its oldest messages will not send this opening again.
     goes_on = history.becomes_head and history.case is not Case.SHORTENED

@@ -33,10 +33,11 @@ from context_proxy.planning.checkpoint import (
     Text,
 )
 from context_proxy.planning.compression import STUB_CHARACTERS, CannotFitError, check_fits
+from context_proxy.prompt.auto import is_due
 from context_proxy.prompt.draft import Draft, ReplayItems
 from context_proxy.prompt.window import is_chatgpt, reserved_for_reply, too_large
 from context_proxy.protocols.base import Prompt, ProtocolAdapter
-from context_proxy.protocols.cache_marks import Marks, with_marks
+from context_proxy.protocols.cache_marks import Marks, with_marks, with_tools_marked
 from context_proxy.protocols.chat.reply import asking_for_usage, lacks_usage
 from context_proxy.protocols.clip import Clip, WayBack
 from context_proxy.protocols.hidden_tool import HiddenTool
@@ -163,7 +164,7 @@ def _is_compression(draft: Draft) -> bool:
 def _body(draft: Draft, max_tokens: int | None) -> Object:
     turn, checkpoint, sent = draft.turn, draft.checkpoint, draft.turn.incoming.items
     summary = draft.summary.text if draft.summary and not draft.folds_all else None
-    marks = _marks_for(draft)
+    marks, draft.marks_tools = _marks_for(draft), _will_add_a_tool(draft)
     pieces: list[Piece] = []
     known: Verbatim | None = None
     is_changed = draft.action != "none" or checkpoint.offers_tool or checkpoint.orphans or draft.has_stale_thinking
@@ -187,7 +188,13 @@ def _body(draft: Draft, max_tokens: int | None) -> Object:
         body[turn.adapter.field] = [*listed[: -len(items)], known, *items]
     if draft.tool and checkpoint.offers_tool:
         return draft.tool.offered_in(body, must_answer=bool(draft.rounds and draft.rounds.must_answer))
-    return body
+    return with_tools_marked(body) if draft.marks_tools else body
+
+
+def _will_add_a_tool(draft: Draft) -> bool:
+    """Whether the next request gains the recall tool, and would then lose the client's tools from Claude's cache."""
+    may_mark = draft.target.route.cache_breakpoints is not False and Quirk.NO_CACHE_MARKS not in draft.profile.quirks
+    return may_mark and draft.profile.family.needs_cache_marks and is_due(draft.checkpoint)
 
 
 def _sources(draft: Draft) -> Sources:
@@ -210,7 +217,7 @@ def _sources(draft: Draft) -> Sources:
 def _is_relayed(draft: Draft) -> bool:
     """Whether the body is only written out again, so that its resent messages need no parsing."""
     asked = draft.turn.asked
-    return draft.target.relays(asked.adapter.name) and not asked.dry_run and not asked.compacts
+    return draft.target.relays(asked.adapter.name) and not (asked.dry_run or asked.compacts or draft.marks_tools)
 
 
 def _marks_for(draft: Draft) -> Marks | None:
@@ -238,6 +245,8 @@ def _cacheable_ends(draft: Draft, marks: Marks, pieces: list[Piece], items: list
     ends = [before(max(checkpoint.recalled))] if checkpoint.recalled else []
     if marks is Marks.ANTHROPIC and not (marks.count_in(items) or marks.field in draft.turn.request.body):
         ends.insert(0, len(system) + len(items) - 1)  # a client that sets its own has chosen how far it caches
+        is_marked = marks.count_in([system, draft.turn.request.tools])
+        draft.most_cached_without_proxy = draft.fixed_tokens if is_marked else 0
     # A new summary leaves only the instructions unchanged.
     is_apart = checkpoint.summary.placement not in ("joined", "merged")
     if checkpoint.has_folded and is_apart and not marks.count_in(system):

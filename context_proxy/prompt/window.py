@@ -16,15 +16,14 @@ from context_proxy.planning import budget
 from context_proxy.planning.budget import UNLIMITED, Limits
 from context_proxy.planning.checkpoint import Checkpoint, Reason
 from context_proxy.planning.compression import CannotFitError
-
-# A turn's history as one model counts it. The planner works on this copy, and the store never sees it.
-# Folded messages are recounted too, since they may be unfolded. In a very long history, only so many are.
 from context_proxy.prompt.draft import Draft, ResolvedTurn
 from context_proxy.protocols.base import is_words
 from context_proxy.protocols.media_tokens import Meter, deferred_tools
 from context_proxy.providers.catalog import FAMILIES, Api
+from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.refusals import Quirk
 from context_proxy.providers.upstream import Target
+from context_proxy.settings.schema import Route, has_memory
 from context_proxy.summaries.message import JSON_NOTE_TOKENS
 from context_proxy.text import jsonio
 
@@ -47,25 +46,26 @@ async def count_tokens(draft: Draft) -> None:
     defers = turn.adapter.name != "chat" and target.speaks(turn.adapter.name)
     deferred = deferred_tools(turn.request.body.get("tools")) if defers else {}
     draft.meter = Meter(turn.reader.count, target.profile.vision, defers, deferred)
-    draft.fixed_tokens = await _fixed_tokens(draft)
+    draft.fixed_tokens, draft.tool_tokens = await _fixed_tokens(draft)
     if turn.history.totals.metered:
         draft.path = await _recounted(draft)
     draft.limits = limits_for(draft, draft.previous)
     draft.budget = draft.limits.tokens + draft.fixed_tokens
 
 
-async def _fixed_tokens(draft: Draft) -> int:
+async def _fixed_tokens(draft: Draft) -> tuple[int, int]:
     turn, meter, counts = draft.turn, draft.meter, draft.services.counts
 
-    def count() -> int:
+    def count() -> tuple[int, int]:
         jsonio.check_depth([turn.system_messages, turn.request.tools])
         system = sum(meter.tokens(turn.adapter.read(item)) for item in turn.system_messages)
-        return _REPLY_PRIMER + system + sum(tool_tokens(meter.shown(part), meter.count) for part in turn.request.tools)
+        tools = sum(tool_tokens(meter.shown(part), meter.count) for part in turn.request.tools)
+        return _REPLY_PRIMER + system + tools, tools
 
     try:
         spelt = jsonio.dumps([turn.adapter.name, meter.defers_tools, turn.system_messages, turn.request.tools])
         key = turn.asked.caller.tenant, hash(spelt)
-        tokens: int | None = counts.get(key)
+        tokens: tuple[int, int] | None = counts.get(key)
         if tokens is None:
             tokens = counts[key] = await run_sized(count, analyses=spelt)
     except ValueError as error:
@@ -116,9 +116,8 @@ def limits_for(draft: Draft, previous: Checkpoint) -> Limits:
     fixed_tokens = draft.fixed_tokens + draft.checkpoint.tokens_set_aside()
     reserved = reserved_for_reply(draft)
     window = profile.room(reserved, None)
-    wished = (
-        profile.room(reserved, route.compression.max_tokens).budget if route.compression.max_tokens else window.budget
-    )
+    is_auto, wish = is_auto_for(route, profile), wish_of(route, profile)
+    wished = profile.room(reserved, wish).budget if wish else window.budget
     if turn.request.json_mode:
         fixed_tokens += JSON_NOTE_TOKENS
     most = window.budget - fixed_tokens
@@ -127,16 +126,25 @@ def limits_for(draft: Draft, previous: Checkpoint) -> Limits:
         # Tools that were loaded are as far beyond the proxy's reach as those that the request defines.
         loaded = sum(previous.tokens_of(path[at]) for at, pin in previous.pins.items() if pin.reason is Reason.EFFECT)
         room = min(max(wished - fixed_tokens, wished // 2 + loaded), most)
-    shared = room - loaded
+    shared = min(room - loaded, budget.AUTO_ROOM if is_auto else UNLIMITED)
     tool_traffic = any(message.role in RESULT_ROLES for message in turn.path[-_RECENT_MESSAGES:])
 
     summary_tokens = budget.summary_share(shared)
     if route.summary.max_tokens is not None:
         summary_tokens = min(route.summary.max_tokens, max(shared // 2, 0))
+    elif is_auto and tool_traffic:
+        summary_tokens = min(summary_tokens, budget.AUTO_AGENT_SUMMARY)
     recall_tokens = route.recall.max_tokens
     if recall_tokens is None:
-        recall_tokens = budget.recall_share(shared, tool_traffic)
-    pin_tokens = wished // 4 if route.pin.max_tokens is None else route.pin.max_tokens
+        recall_tokens = min(
+            budget.recall_share(shared, tool_traffic), _affordable(draft, room) if is_auto else UNLIMITED
+        )
+    pin_tokens = route.pin.max_tokens
+    if pin_tokens is None:
+        pin_tokens = min(wished, fixed_tokens + budget.AUTO_ROOM if is_auto else UNLIMITED) // 4
+    compress_to = route.compression.compress_to
+    if tool_traffic and room < most and "compress_to" not in route.compression.model_fields_set:
+        compress_to = budget.agent_compress_to(shared, compress_to)
     stands_alone = route.compression.max_messages and placement_for(draft) in ("system", "developer")
 
     return Limits(
@@ -147,13 +155,40 @@ def limits_for(draft: Draft, previous: Checkpoint) -> Limits:
         messages=route.compression.max_messages or UNLIMITED,
         system_messages=turn.adapter.count_messages(turn.system_messages),
         summary_is_message=turn.adapter.summary_is_message and bool(stands_alone),
-        compress_to=0 if draft.folds_all else route.compression.compress_to,
+        compress_to=0 if draft.folds_all else compress_to,
+        keeps=budget.AUTO_KEEPS if is_auto else None,
         summary_tokens=summary_tokens,
         trail_tokens=budget.trail_share(summary_tokens) if tool_traffic and pin_tokens else 0,
         recall_tokens=recall_tokens,
         pin_tokens=pin_tokens,
         folds_all=draft.folds_all,
     )
+
+
+def is_auto_for(route: Route, profile: ModelProfile) -> bool:
+    """With no price there is nothing to save, so `auto` is the window."""
+    return route.compression.max_tokens == "auto" and profile.prices is not None and profile.prices.input > 0
+
+
+def wish_of(route: Route, profile: ModelProfile) -> int | None:
+    """The size that a route's prompts are kept under, to save money."""
+    if profile.tier and is_auto_for(route, profile):
+        return int(profile.tier.above * (1 - budget.MARGIN))
+    return route.compression.fixed_limit
+
+
+def _affordable(draft: Draft, room: int) -> int:
+    """The most tokens to recall, where a history is folded only to save money."""
+    prices, history = draft.profile.prices, draft.turn.history
+    tokens = history.totals.tokens_in(draft.path, 0)
+    if (
+        not (prices and prices.cache_write)
+        or tokens > room
+        or draft.target.route.compression.max_messages
+        or has_memory(draft.target.route)
+    ):
+        return UNLIMITED
+    return budget.affordable_recall(tokens, read_price=prices.cache_read, write_price=prices.cache_write)
 
 
 def reserved_for_reply(draft: Draft) -> int | None:

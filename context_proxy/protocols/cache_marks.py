@@ -12,8 +12,9 @@ from typing import Any
 from context_proxy.protocols.base import INSTRUCTIONS, ProtocolAdapter
 from context_proxy.protocols.parts import as_parts
 from context_proxy.text import jsonio
-from context_proxy.text.jsonio import Object, as_text
+from context_proxy.text.jsonio import Object, as_objects, as_text
 
+HOUR = 3600
 _LOOKED_BACK = 8  # messages, for one that can take a mark
 _FOR_AN_HOUR = re.compile(rb'"cache_control":\{[^{}]*"ttl":"1h"')
 
@@ -60,6 +61,23 @@ def with_marks(
     return marked
 
 
+def with_tools_marked(body: Object) -> Object:
+    """With one of Anthropic's marks on the last tool, if the client uses marks and has one to spare."""
+    tools, marks = as_objects(body.get("tools")), Marks.ANTHROPIC
+    # A deferred tool is no part of the prefix, and takes no mark.
+    last = max((place for place, tool in enumerate(tools) if not tool.get("defer_loading")), default=None)
+    if last is None or tools != body["tools"] or marks.count_in(tools) or not 0 < marks.count_in(body) < marks.most:
+        return body
+    return {**body, "tools": [*tools[:last], {**tools[last], marks.field: _control_before(body)}, *tools[last + 1 :]]}
+
+
+def asked_lifetime(body: Object, latest: list[Object]) -> int | None:
+    """The seconds for which a request asks that its history be cached, if that is longer than usual."""
+    if body.get("prompt_cache_retention") == "24h":
+        return 24 * HOUR
+    return HOUR if _FOR_AN_HOUR.search(jsonio.dumps([latest, {"cache_control": body.get("cache_control")}])) else None
+
+
 def without_cache_marks(item: Object) -> Object:
     """The message with no mark on itself, on its parts, or on the parts inside those."""
     if "cache_control" in item:
@@ -70,9 +88,14 @@ def without_cache_marks(item: Object) -> Object:
     return {**item, "content": [without_cache_marks(part) if isinstance(part, dict) else part for part in content]}
 
 
+def _control_before(later: Any) -> Object:
+    """Anthropic refuses a mark for five minutes before one for an hour."""
+    return {"type": "ephemeral"} | ({"ttl": "1h"} if _FOR_AN_HOUR.search(jsonio.dumps(later)) else {})
+
+
 def _with_control(message: Object, adapter: ProtocolAdapter, later: Any) -> Object | None:
-    """Anthropic refuses a mark on thinking, and one for five minutes before one for an hour."""
-    control = {"type": "ephemeral"} | ({"ttl": "1h"} if _FOR_AN_HOUR.search(jsonio.dumps(later)) else {})
+    """Anthropic refuses a mark on thinking."""
+    control = _control_before(later)
     if adapter.name != "responses":
         return _on_last_part(message, {"cache_control": control}, adapter)
     is_markable = message.get("type") not in (INSTRUCTIONS, "reasoning")

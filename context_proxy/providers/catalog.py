@@ -11,7 +11,7 @@ import base64
 import json
 import re
 from enum import Enum
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from context_proxy.errors import ProxyError, UsageError
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import Window
 from context_proxy.protocols.media_tokens import Grid, Vision
-from context_proxy.providers.model_profile import LOW_EFFORTS, MILLION, CallStyle, Family, ModelProfile, Prices
+from context_proxy.providers.model_profile import LOW_EFFORTS, MILLION, CallStyle, Family, ModelProfile, Prices, Tier
 from context_proxy.settings.schema import Route, RoutePrices
 from context_proxy.text.jsonio import as_count
 
@@ -171,8 +171,14 @@ VENDOR_HOSTS = frozenset(
 
 FAMILIES = {
     "claude": Family(
-        "claude", needs_cache_marks=True, demands_max_tokens=True, speaks_messages=True, reasons_on_request=True
+        "claude",
+        needs_cache_marks=True,
+        cache_seconds=300,
+        demands_max_tokens=True,
+        speaks_messages=True,
+        reasons_on_request=True,
     ),
+    "deepseek": Family("deepseek", cache_seconds=6 * 3600),
     "gemini": Family("gemini", input_only_window="gemini"),
     "gpt": Family("gpt-", input_only_window=r"gpt-[5-9](?!.*chat)"),
 }
@@ -205,6 +211,11 @@ _CLAUDE_VERSION = re.compile(r"claude-(?P<line>[a-z]+)-(?:(?P<major>\d+)(?:[-.](
 _BINDS_THINKING_SINCE = {"fable": (5, 1), "mythos": (5, 1)}
 _OTHERS_BIND_THINKING_SINCE = (5, 5)
 
+_VERSION = re.compile(r"\d+(?:[-.]\d+)*")
+_DATE = re.compile(r"-\d{4}-?\d\d-?\d\d$")
+_BREAKPOINT_SECONDS = 1800  # for which GPT keeps its cache, from 5.6 on
+_TIER_FIELD = re.compile(r"input_cost_per_token_above_(\d+)k_tokens")
+
 _MODELS_FILE = "model_prices_and_context_window_backup.json"
 _PROVIDERS_FILE = "provider_endpoints_support_backup.json"
 # The cl100k_base vocabulary, under the name that tiktoken's cache gives it.
@@ -230,6 +241,7 @@ class ModelFacts(NamedTuple):
     embeds: bool
     window: int | None
     prices: Prices | None
+    tier: Tier | None
     longest_reply: int | None
     reasoning: _Reasoning | None
     only_responses: bool
@@ -240,12 +252,18 @@ def profile_of(route: Route, provider: str, model: str) -> ModelProfile:
     """What the settings and the tables say of a route's model. Raises ProxyError."""
     traits, family, listed = traits_of(provider), _family_of(provider, model), facts_of(provider, model)
     longest_reply = listed.longest_reply if listed else None
+    priced_as = "" if listed or traits.is_self_hosted else nearest_version(model)
+    priced = facts(priced_as) if priced_as else listed
+    takes_breakpoints = bool(priced and priced.takes_breakpoints)
     return ModelProfile(
         family=family,
         vision=vision_of(model),
-        prices=_route_prices(route, listed.prices if listed else None),
+        prices=_route_prices(route, priced.prices if priced else None),
+        tier=priced.tier if priced else None,
+        priced_as=priced_as if route.prices.input is None else "",
+        cache_seconds=_BREAKPOINT_SECONDS if takes_breakpoints and family is FAMILIES["gpt"] else family.cache_seconds,
         binds_thinking=_binds_thinking(model),
-        takes_breakpoints=bool(listed and listed.takes_breakpoints),
+        takes_breakpoints=takes_breakpoints,
         implied_max_tokens=longest_reply if family.demands_max_tokens and traits.assumes_max_tokens else None,
         first_style=_first_style(family, listed),
         named_window=own_window(route, traits) or _table_window(model, family, listed),
@@ -275,6 +293,27 @@ def vision_of(model: str) -> Vision | None:
 
 def maker_of(model: str) -> str | None:
     return next((provider for pattern, provider in _MAKERS.items() if re.match(pattern, model)), None)
+
+
+@lru_cache(maxsize=256)
+def nearest_version(model: str) -> str:
+    """The table's name for the latest earlier version of a Claude or GPT model, or else its first. Empty if none."""
+    if not maker_of(model) or not _VERSION.search(model):
+        return ""
+
+    def version(name: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", _DATE.sub("", name))]
+
+    def line(name: str) -> str:
+        return _VERSION.sub("#", _DATE.sub("", name), count=1)
+
+    wanted = line(model)
+    known = sorted(
+        (name for name in _table() if maker_of(name) and line(name) == wanted),
+        key=lambda name: (version(name), -len(name)),
+    )
+    earlier = [name for name in known if version(name) <= version(model)]
+    return earlier[-1] if earlier else next(iter(known), "")
 
 
 def _binds_thinking(model: str) -> bool:
@@ -407,6 +446,7 @@ def _reduce_entry(entry: dict[str, Any]) -> Any:
         embeds=entry.get("mode") == "embedding",
         window=as_count(entry.get("max_input_tokens")) or None,
         prices=_table_prices(entry),
+        tier=_tier(entry),
         longest_reply=as_count(entry.get("max_output_tokens")) or None,
         reasoning=_reasoning(entry),
         only_responses=entry.get("mode") == "responses",
@@ -429,13 +469,25 @@ def _reasoning(entry: dict[str, Any]) -> _Reasoning | None:
     return _Reasoning(tuple(allowed)[: len(LOW_EFFORTS)], any(allowed.values()), is_default)
 
 
-def _table_prices(entry: dict[str, Any]) -> Prices | None:
-    input_price = entry.get("input_cost_per_token")
+def _table_prices(entry: dict[str, Any], suffix: str = "") -> Prices | None:
+    input_price = entry.get(f"input_cost_per_token{suffix}")
     if not isinstance(input_price, int | float):
         return None
     return Prices(
         input=input_price,
-        output=entry.get("output_cost_per_token") or 0,
-        cache_read=entry.get("cache_read_input_token_cost") or input_price,
-        cache_write=entry.get("cache_creation_input_token_cost") or input_price,
+        output=entry.get(f"output_cost_per_token{suffix}") or 0,
+        cache_read=entry.get(f"cache_read_input_token_cost{suffix}") or input_price,
+        cache_write=entry.get(f"cache_creation_input_token_cost{suffix}") or input_price,
     )
+
+
+def _tier(entry: dict[str, Any]) -> Tier | None:
+    """The first, of a model that has several."""
+    thousands = min((int(match[1]) for match in map(_TIER_FIELD.fullmatch, entry) if match), default=None)
+    low, high = _table_prices(entry), _table_prices(entry, f"_above_{thousands}k_tokens")
+    if not (thousands and low and high and high.input > low.input > 0):
+        return None
+    # A price that is not listed for the tier rises as that of input does.
+    rise = high.input / low.input
+    factors = (new / old if old and new not in (0, high.input) else rise for old, new in zip(low, high, strict=True))
+    return Tier(thousands * 1000, tuple(factors))

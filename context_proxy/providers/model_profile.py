@@ -7,12 +7,20 @@ the model table or the provider has named, and a count that the provider made of
 """
 
 import re
+from operator import mul
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from context_proxy.immutable import replace
-from context_proxy.planning.budget import LARGEST_SCALE, TEXT_BYTES_PER_TOKEN, Caps, PromptRoom, Window, prompt_room
+from context_proxy.planning.budget import (
+    LARGEST_SCALE,
+    TEXT_BYTES_PER_TOKEN,
+    Caps,
+    PromptRoom,
+    Window,
+    prompt_room,
+)
 from context_proxy.protocols.base import Usage
 from context_proxy.protocols.media_tokens import Vision
 from context_proxy.providers.refusals import (
@@ -66,6 +74,9 @@ class ModelProfile(Struct, frozen=True, kw_only=True):
     family: "Family"
     vision: Vision | None
     prices: "Prices | None"
+    tier: "Tier | None" = None
+    priced_as: str = ""  # another version, whose prices stand in for those that the table lacks
+    cache_seconds: int  # for which the provider keeps a prompt that is not used
     binds_thinking: bool  # it refuses thinking blocks once the turns before them have changed
     takes_breakpoints: bool = False  # OpenAI's: see protocols/cache_marks.py
     implied_max_tokens: int | None  # what LiteLLM asks for, where the provider demands a limit and the client gave none
@@ -92,6 +103,11 @@ class ModelProfile(Struct, frozen=True, kw_only=True):
     @property
     def measured_scale(self) -> float | None:
         return self.scale if self.scale_is_measured else None
+
+    def prices_at(self, prompt_tokens: float) -> "Prices | None":
+        if self.prices and self.tier and prompt_tokens > self.tier.above:
+            return Prices(*map(mul, self.prices, self.tier.factors))
+        return self.prices
 
     def room(self, max_tokens: int | None, cap: int | None) -> PromptRoom:
         room = prompt_room(self.window, max_tokens, cap, self.scale)
@@ -179,6 +195,7 @@ class Family(Struct, frozen=True):
     pattern: str = ""  # found anywhere in the names of its models
     input_only_window: str = ""  # the same, for those whose window in the model table does not include the reply
     needs_cache_marks: bool = False
+    cache_seconds: int = 600
     demands_max_tokens: bool = False
     speaks_messages: bool = False  # LiteLLM passes Messages on as it is, whichever provider serves the model
     reasons_on_request: bool = False  # and not otherwise, unless the model table says so
@@ -202,7 +219,9 @@ class Prices(NamedTuple):
         """With the mean price of that request's cache writes, some of which may be kept for an hour."""
         if not usage.written_for_an_hour or not usage.cache_written:
             return self
-        share = min(usage.written_for_an_hour / usage.cache_written, 1)
+        return self.for_an_hour(min(usage.written_for_an_hour / usage.cache_written, 1))
+
+    def for_an_hour(self, share: float = 1) -> "Prices":
         return self._replace(cache_write=(1 - share) * self.cache_write + share * _HOUR_WRITE_RATIO * self.input)
 
     def call(self, input_tokens: int, output_tokens: int, usage: Usage) -> float:
@@ -214,6 +233,13 @@ class Prices(NamedTuple):
 
     def per_million(self) -> tuple[float, ...]:
         return tuple(round(price * MILLION, 6) for price in self)
+
+
+class Tier(NamedTuple):
+    """All of a request costs more once its prompt is longer than `above`."""
+
+    above: int
+    factors: tuple[float, ...]  # of each of the prices
 
 
 class CallStyle(Struct, frozen=True):

@@ -79,7 +79,7 @@ async def offer_tool(draft: Draft) -> None:
     if setting != "always" and not turn.adapter.has_client_tools(turn.request.body):
         return
     tool = recall_tool(turn.adapter.name, bool(draft.memory))
-    is_needed = draft.rounds or draft.memory or start.can_recall or not hold(draft, start)
+    is_needed = draft.rounds or draft.memory or start.can_recall or draft.saves_by_folding or not hold(draft, start)
     if is_needed and tool.can_offer(turn.request.body):
         draft.tool = tool
         tokens = definition_tokens(turn.adapter.name, turn.reader.count, bool(draft.memory))

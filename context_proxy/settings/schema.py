@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
+_SMALLEST_LIMIT = 64  # tokens
 _CACHE_MB = 64
 _LARGE_CACHE_MB = 256
 
@@ -48,6 +49,19 @@ def amount(value: Any) -> Any:
         digits = re.sub(r"\D", "", match["whole"]) + (match["fraction"] or "")
         return round(float(digits) * _UNITS[match["unit"].lower()])
     raise ValueError(f"'{value}' is not a positive whole number. Write it like 8192, 8k or 128,000")
+
+
+def token_limit(value: Any) -> Any:
+    """`compression.max_tokens`: an amount, or auto."""
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    try:
+        tokens = amount(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or as auto") from None
+    if not isinstance(tokens, int | float) or tokens < _SMALLEST_LIMIT or tokens % 1:
+        raise ValueError(f"it must be a whole number of {_SMALLEST_LIMIT} or more, or auto")
+    return tokens
 
 
 @lru_cache(maxsize=256)
@@ -181,10 +195,14 @@ class Auth(Section):
 
 
 class Compression(Section):
-    max_tokens: Amount | None = Field(default=None, ge=64)
+    max_tokens: Annotated[int | Literal["auto"], BeforeValidator(token_limit)] | None = None
     max_messages: Amount | None = Field(default=None, ge=2)
     compress_to: float = Field(default=0.5, gt=0, le=1)
     reply_tokens: Amount | None = Field(default=None, ge=1)
+
+    @property
+    def fixed_limit(self) -> int | None:
+        return None if self.max_tokens == "auto" else self.max_tokens
 
 
 class Pin(Section):
@@ -236,6 +254,7 @@ class RouteDefaults(Section):
     fallbacks: Names = ()
     timeout: float = Field(default=600, gt=0)
     cache_breakpoints: bool | None = None
+    cache_seconds: float | None = Field(default=None, gt=0)
     stream_usage: bool | Literal["auto"] = "auto"
     litellm_params: dict[str, Any] = Field(default={}, repr=False)
     compression: Compression = Compression()

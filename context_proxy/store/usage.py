@@ -21,9 +21,9 @@ class Totals(NamedTuple):
     """Each field is a column."""
 
     requests: int = 0
-    estimated: int = 0  # requests for which the provider reported no count
+    estimated: int = 0  # requests with no count from the provider, or with another version's prices
     priced: int = 0  # requests whose saving is known
-    costed: int = 0  # requests whose cost is known too; version 1 kept none
+    costed: int = 0  # requests whose cost is known too, and in full; version 1 kept none
     original: int = 0
     forwarded: int = 0
     cached: int = 0
@@ -68,9 +68,9 @@ def of_request(request: RequestRecord, lookup_tokens: int, lookup_cached_tokens:
     """Without the summariser, whose calls are added as they are made."""
     return Totals(
         requests=1,
-        estimated=int(request.is_estimate),
+        estimated=int(request.is_estimate or bool(request.bill and request.bill.priced_as)),
         priced=int(request.saved_dollars is not None),
-        costed=int(request.cost_dollars is not None),
+        costed=int(request.cost_dollars is not None and not (request.bill and request.bill.lacks_a_price)),
         original=request.original_tokens,
         forwarded=request.forwarded_tokens + lookup_tokens,
         cached=request.cached_tokens + lookup_cached_tokens,

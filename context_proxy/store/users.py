@@ -121,11 +121,11 @@ def _is_erased(tenant: str, writer: Writer) -> Script[bool]:
 @operation(Access.ERASE)
 def erase_user(tenant: str | None, user: str) -> Script[list[ConversationKey]]:
     """Delete every conversation in which the user has written, or has begun to. With no tenant, in every one."""
-    yield from _record_erasure(tenant, user)
+    yield from record_erasure(tenant, user)
     return (yield from delete_where(f"tenant = COALESCE(?, tenant) AND {WRITTEN_BY}", (tenant, user)))
 
 
-def _record_erasure(tenant: str | None, user: str) -> Script[None]:
+def record_erasure(tenant: str | None, user: str) -> Script[None]:
     """A tenant of None stands for every tenant."""
     yield from _lock(user)
     yield Query(

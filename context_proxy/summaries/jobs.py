@@ -10,6 +10,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -26,7 +27,7 @@ from context_proxy.settings.schema import has_summariser
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.leases import Leases
 from context_proxy.summaries.message import render_summary
-from context_proxy.summaries.prompts import Task, transcript
+from context_proxy.summaries.prompts import Task, tokens_with_stubs, transcript, with_stubs
 from context_proxy.summaries.tree import Cover, Pair, SummaryTree, joined, key_of, leaves, next_size, split_at_edits
 from context_proxy.summaries.writer import NoSummaryError, SummaryWriter, gather_all, summariser_of
 from context_proxy.telemetry import tracing
@@ -65,6 +66,9 @@ class JobRun:
         self._observer = observer
         self._slots = asyncio.Semaphore(_SPANS_AT_ONCE)
         self._by_turn = job.target.route.compression.compress_to >= 1
+        # Where the aim is to save money, raw output is not paid for a second time, if the model can get it back.
+        route = job.target.route
+        self._stubs = route.compression.max_tokens is not None and route.recall.max_tokens != 0
 
     async def run(self) -> bool:
         """Whether all the summaries could be written."""
@@ -81,11 +85,12 @@ class JobRun:
     async def _summarise_gaps(self) -> None:
         gaps = self._next_round().gaps
         edited = await self._edited_in(gaps)
+        size_of = tokens_with_stubs if self._stubs else attrgetter("tokens")
         spans = [
             span
             for gap in gaps
             for part in split_at_edits(gap, edited)
-            for span in leaves(self._job.path, part, tokens=self._writer.room(), by_turn=self._by_turn)
+            for span in leaves(self._job.path, part, tokens=self._writer.room(), by_turn=self._by_turn, size_of=size_of)
         ]
         with suppress(NoSummaryError):  # a span that fails does not keep its neighbours from merging
             await gather_all(map(self._summarise, spans))
@@ -115,13 +120,14 @@ class JobRun:
             if job.conversation.deleted:
                 return
             messages = job.path[span.start : span.end]
-            tokens = sum(message.tokens - message.estimated_tokens for message in messages)
 
-            def read() -> tuple[str, bytes]:
+            def read() -> tuple[str, int, bytes]:
                 contents = [job.reader.content(message) for message in messages]
-                return transcript(contents), key_of(span.start, contents)
+                text = transcript(map(with_stubs, contents) if self._stubs else contents)
+                tokens = sum(message.tokens - message.estimated_tokens for message in messages)
+                return text, job.reader.count(text) if self._stubs else tokens, key_of(span.start, contents)
 
-            text, content_key = await run_sized(read, analyses=messages)
+            text, tokens, content_key = await run_sized(read, analyses=messages)
             if text:
                 task = Task.TURN if self._by_turn and len(messages) <= 2 else Task.SPAN
                 text = await self._writer.condense(task, [text], tokens)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from context_proxy.history.message import Content, CountTokens, digest
+from context_proxy.history.message import RESULT_ROLES, Content, CountTokens, Kind, Message, Part, Role, digest
+from context_proxy.protocols.clip import Clip, shorten_arguments
 from context_proxy.summaries.digest import without_middle
 from context_proxy.text import jsonio
 from context_proxy.text.plain import fence_for
@@ -16,6 +17,7 @@ _KEEP = (
 )
 _FORM = "Use your own words and the third person. Reply with the summary alone, not with a dialogue."
 _FEWEST_WORDS = 8
+_STUB = Clip(240)
 SPEAKER_LINE = re.compile(r"^[ \t]*(?:USER|ASSISTANT|TOOL|SYSTEM)(?: \([^)\n]*\))?:", re.MULTILINE)
 
 
@@ -43,6 +45,22 @@ def transcript(messages: Iterable[Content]) -> str:
         text = message.text()
         entries += [_entry(speech.speaker, text[speech.start : speech.end]) for speech in message.speeches()]
     return "\n".join(entries)
+
+
+def with_stubs(content: Content) -> Content:
+    """With only the start and end of each long tool result, and of each long argument of a call."""
+
+    def stub(part: Part) -> Part:
+        if part.kind is Kind.CALL:
+            return part._replace(text=shorten_arguments(part.text, _STUB))
+        return part._replace(text=_STUB.applied_to(part.text)) if part.in_result or content.role is Role.TOOL else part
+
+    return content._replace(parts=list(map(stub, content.parts)))
+
+
+def tokens_with_stubs(message: Message) -> int:
+    """A guess, by which to divide messages among calls."""
+    return min(message.tokens, _STUB.keep // 2) if message.role in RESULT_ROLES else message.tokens
 
 
 def _entry(speaker: str, text: str) -> str:

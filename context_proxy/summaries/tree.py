@@ -13,10 +13,11 @@ sum of one hash for each message and its index, so a merged summary's key is the
 is read again for it. Keys are stored, which makes them part of the store's format.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import accumulate, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from context_proxy.history.conversation import Span, Summary
@@ -188,7 +189,9 @@ def split_at_edits(gap: Span, edited: Collection[int]) -> list[Span]:
     return [Span(start, end) for start, end in pairwise([gap.start, *edges, gap.end])]
 
 
-def leaves(path: Path, gap: Span, *, tokens: int, by_turn: bool) -> list[Span]:
+def leaves(
+    path: Path, gap: Span, *, tokens: int, by_turn: bool, size_of: Callable[[Message], int] = attrgetter("tokens")
+) -> list[Span]:
     """Split a gap into spans for one summariser call each. A message larger than `tokens` is a span of its own."""
     turn_starts = {index for index in range(gap.start + 1, gap.end) if path[index].role is Role.USER}
     if not by_turn or len(turn_starts) >= MOST_SINGLE_TURNS:
@@ -196,10 +199,10 @@ def leaves(path: Path, gap: Span, *, tokens: int, by_turn: bool) -> list[Span]:
     edges = [gap.start]
     size = 0
     for index in range(gap.start, gap.end):
-        if index > edges[-1] and (index in turn_starts or size + path[index].tokens > tokens):
+        if index > edges[-1] and (index in turn_starts or size + size_of(path[index]) > tokens):
             edges.append(index)
             size = 0
-        size += path[index].tokens
+        size += size_of(path[index])
     return [Span(start, end) for start, end in pairwise([*edges, gap.end])]
 
 

@@ -99,7 +99,7 @@ class SummaryWriter:
 
     def room(self) -> int:
         """The largest transcript for one call, in tokens."""
-        room = self._model.profile.room(self._reply_limit(), self._model.target.route.compression.max_tokens)
+        room = self._model.profile.room(self._reply_limit(), self._model.target.route.compression.fixed_limit)
         fitting = min(room.budget - self._instruction_tokens - _TEMPLATE_TOKENS, self._largest_transcript)
         return max(fitting, _SMALLEST_TRANSCRIPT, self._size * 3)  # with less, condensing would never come to an end
 

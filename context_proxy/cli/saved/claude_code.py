@@ -9,10 +9,13 @@ Its rows form a tree by `parentUuid`, and the conversation is the path to the la
 - Some rows name a parent that was never written. They follow the row before them.
 """
 
+from collections.abc import Iterable
+
 from context_proxy.cli.saved.conversation import (
     EMPTY_MESSAGES,
     OTHER_BRANCHES,
     SUMMARIES,
+    Billing,
     Saved,
     Skipped,
     Turn,
@@ -25,6 +28,7 @@ from context_proxy.cli.saved.conversation import (
     text_blocks,
 )
 from context_proxy.history import client_wordings
+from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.parts import THINKING_TYPES
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
@@ -53,7 +57,8 @@ def read(rows: list[Object], skipped: Skipped) -> list[Saved | None]:
         branch = _with_parallel_calls(set(paths[leaf]), tree, parents)
         unread -= branch.keys()
         document, times = as_messages(_turns(list(branch.values()), skipped), skipped)
-        conversations.append(foreign(document, times, own_id=session, title=_title(rows, session, branch)))
+        saved = foreign(document, times, own_id=session, title=_title(rows, session, branch))
+        conversations.append(saved and saved._replace(billing=_billing(branch.values())))
     for uuid, row in tree.items():
         if uuid in unread:
             skipped[OTHER_BRANCHES if row.get("type") in _ROLES else of_type("rows", row.get("type"))] += 1
@@ -177,6 +182,15 @@ def _blocks(content: object, skipped: Skipped) -> list[Object]:
     if not blocks:
         skipped[EMPTY_MESSAGES] += 1
     return blocks
+
+
+def _billing(rows: Iterable[Object]) -> Billing:
+    for row in rows:
+        message = as_object(row.get("message"))
+        if row.get("type") == "assistant" and message.get("model") != "<synthetic>":
+            usage = ADAPTERS["messages"].reply({"usage": message.get("usage")}, None).usage
+            return Billing(as_text(message.get("model")), usage.prompt or 0, usage.written_for_an_hour > 0)
+    return Billing()
 
 
 def _title(rows: list[Object], session: str, branch: dict[str, Object]) -> object:

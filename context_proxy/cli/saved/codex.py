@@ -16,6 +16,7 @@ from context_proxy.cli.saved.conversation import (
     OTHER_BRANCHES,
     SUMMARIES,
     THINKING,
+    Billing,
     Saved,
     Skipped,
     foreign,
@@ -44,6 +45,7 @@ class _Entry(NamedTuple):
 class _Session:
     header: Object
     entries: list[_Entry] = field(default_factory=list)
+    billing: Billing = field(default_factory=Billing)
 
 
 def is_row(row: Object) -> bool:
@@ -64,6 +66,7 @@ def read(rows: list[Object], skipped: Skipped) -> list[Saved | None]:
         session, payload = sessions[-1], as_object(row["payload"])
         if row.get("type") != "session_meta":
             _read_row(row, session.entries, skipped)
+            session.billing = _with_billing(row.get("type"), payload, session.billing)
         elif not session.header:
             session.header = payload
         elif session.entries and payload.get("id") != session.header.get("id"):
@@ -95,6 +98,15 @@ def _read_row(row: Object, entries: list[_Entry], skipped: Skipped) -> None:
         _roll_back(entries, as_count(payload.get("num_turns")) or 0, skipped)
     else:
         skipped[of_type("rows", kind)] += 1
+
+
+def _with_billing(kind: object, payload: Object, known: Billing) -> Billing:
+    if kind == "turn_context" and not known.model:
+        return known._replace(model=as_text(payload.get("model")))
+    if payload.get("type") == "token_count" and not known.prompt_tokens:
+        usage = as_object(as_object(payload.get("info")).get("last_token_usage"))
+        return known._replace(prompt_tokens=as_count(usage.get("input_tokens")) or 0)
+    return known
 
 
 def _usable(logged: Object, skipped: Skipped) -> Iterator[Object]:
@@ -143,7 +155,8 @@ def _conversation(session: _Session, skipped: Skipped) -> Saved | None:
     messages = [entry.item for entry in entries]
     document = {"protocol": "responses", "instructions": as_text(instructions), "messages": messages}
     times = [entry.time for entry in entries]
-    return foreign(document, times, own_id=header.get("id"), began=read_time(header.get("timestamp")))
+    saved = foreign(document, times, own_id=header.get("id"), began=read_time(header.get("timestamp")))
+    return saved and saved._replace(billing=session.billing)
 
 
 def _paired(entries: list[_Entry], skipped: Skipped) -> list[_Entry]:

@@ -41,6 +41,14 @@ _NOT_IN_A_TOOL_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _LONGEST_TOOL_NAME = 64
 
 
+class Billing(NamedTuple):
+    """What an agent's log says of its first request to the model."""
+
+    model: str = ""
+    prompt_tokens: int = 0  # with the instructions and tools, which the log may lack
+    caches_for_an_hour: bool = False
+
+
 class Saved(NamedTuple):
     adapter: ProtocolAdapter
     request: Request
@@ -49,6 +57,7 @@ class Saved(NamedTuple):
     title: str = ""
     times: Sequence[float] = ()  # one for each of the request's items, or none
     is_foreign: bool = False  # it is from another program's log or export
+    billing: Billing = Billing()
 
     @property
     def length(self) -> int:

@@ -17,13 +17,14 @@ export function costs(row, isEstimate) {
   ];
 }
 
-export function modelAndPrices({ model, prices, output_tokens: output, estimated }) {
+export function modelAndPrices({ model, prices, priced_as: standIn, output_tokens: output, estimated }) {
   const names = { input: "in", cache_read: "cached", cache_write: "to cache", output: "out" };
   const differs = (name) => !name.startsWith("cache") || prices[name] !== prices.input;
   const listed = prices && Object.keys(names).filter(differs).map((name) => `$${price(prices[name])} ${names[name]}`);
   return [
     model && ["Model", model],
     model && ["Prices per million tokens", listed ? listed.join(", ") : "Unknown", "Set them with the route's prices"],
+    standIn && ["Prices estimated as those of", standIn, "The model table lacks this version"],
     output !== null && ["Output", roughly(number(output), estimated), "Tokens that the model wrote"],
   ];
 }

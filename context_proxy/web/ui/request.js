@@ -11,7 +11,7 @@ import { tabs } from "./tabs.js";
 function verdict(row) {
   if (row.action === "degraded") return ["degraded", "Degraded", "A summary was not ready, so a digest stood in for it."];
   if (row.action === "none") return ["kept", "Unchanged", "It was within the limits, so nothing was left out."];
-  if (row.compression) return ["summarised", "Compression", "It passed a limit, so more was folded or shortened."];
+  if (row.compression) return ["summarised", "Compression", `${row.auto ? "More" : "It passed a limit, so more"} was folded or shortened.`];
   return ["summarised", "Compressed", "It keeps the layout of an earlier compression."];
 }
 
@@ -37,7 +37,9 @@ function ledger(row) {
     ["Request ID", h("code", {}, row.id), "Its X-Request-Id, which the log has too"],
   ]);
   const caveat = h("p", { class: "caveat" }, "≈ The provider reported no count for this request, so its figures are estimates.");
-  return [sizes, figures("ledger", [...modelAndPrices(row), ...costs(row, row.estimated)]), row.estimated && caveat];
+  const unpriced = h("p", { class: "caveat" }, "A model that the proxy called for it has no price, so its calls are not in the cost.");
+  const dollars = figures("ledger", [...modelAndPrices(row), ...costs(row, row.estimated || row.priced_as)]);
+  return [sizes, dollars, row.estimated && caveat, row.lacks_a_price && unpriced];
 }
 
 /** `branchOf` gives a request's branch, from its number. */
@@ -57,7 +59,7 @@ export function requestView(api, total, parameters, choose, branchOf) {
     const when = h("span", { class: "muted" }, time(row.time));
     const branch = branchOf(row.number);
     const aside = branch && branch.kind !== "newest" && badge("aside", branch.name);
-    fill(status, aside, badge(kind, label), h("span", {}, meaning), when);
+    fill(status, aside, badge(kind, label), h("span", {}, meaning, row.auto && ` ${row.auto}`), when);
     fill(account, ledger(row));
   });
 
