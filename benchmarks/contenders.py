@@ -30,10 +30,10 @@ def filler(seen: Seen) -> Say:
     return Say(" ".join(["Some things were said."] * max(1, min(seen.max_tokens, seen.tokens // 3) // 5)))
 
 
-def post(url: str, body: Object, headers: Mapping[str, str] | None = None) -> Any:
+def post(url: str, body: Object, headers: Mapping[str, str] | None = None, path: str = "chat/completions") -> Any:
     data, named = json.dumps(body).encode(), {"content-type": "application/json", **(headers or {})}
     try:
-        with urllib.request.urlopen(urllib.request.Request(f"{url}/chat/completions", data, named)) as response:
+        with urllib.request.urlopen(urllib.request.Request(f"{url}/{path}", data, named)) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
         raise RuntimeError(f"{url} answered {error.code}: {error.read().decode()[:300]}") from None

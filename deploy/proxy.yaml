@@ -8,4 +8,4 @@ auth:
 routes:
   - name: chat
     model: openai/gpt-4o-mini
-    compression: {max_tokens: 32000}
+    compression: {max_tokens: auto}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from context_proxy.providers.catalog import count
+from testbed.prompts import count
 
 Object = dict[str, Any]
 _HOUR = 3600
@@ -30,6 +30,7 @@ class Use(NamedTuple):
     prompt: int
     read: int
     written: int
+    for_an_hour: int = 0  # of those
 
 
 class _Block(NamedTuple):
@@ -61,11 +62,13 @@ class Cache:
         hit = max((index for index in near if keys[index] in self._entries), default=-1)
         if hit >= 0:
             self._entries[keys[hit]] = self.now, self._entries[keys[hit]][1]
-        end = hit
+        end = hour_end = hit
         for mark, seconds in lifetimes.items():
             if sizes[mark + 1] >= self.rules.minimum:
                 self._entries[keys[mark]], end = (self.now, seconds), max(end, mark)
-        self.uses.append(Use(sizes[-1], sizes[hit + 1], sizes[end + 1] - sizes[hit + 1]))
+                hour_end = end if seconds == _HOUR else hour_end
+        read = sizes[hit + 1]
+        self.uses.append(Use(sizes[-1], read, sizes[end + 1] - read, sizes[hour_end + 1] - read))
         return self.uses[-1]
 
     def _lifetimes(self, blocks: list[_Block], body: Object) -> dict[int, float]:

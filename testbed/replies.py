@@ -22,6 +22,7 @@ class Say:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None  # of the prompt; None where the provider says nothing of a cache
     written_tokens: int | None = None
+    written_for_an_hour: int = 0  # of those
     thinking: str = ""  # signed, in each protocol's way
 
 
@@ -47,6 +48,8 @@ def whole(protocol: str, say: Say, prompt: int) -> Object:
         if say.cached_tokens is not None:
             usage["cache_read_input_tokens"] = say.cached_tokens
             usage["cache_creation_input_tokens"] = say.written_tokens or 0
+            if say.written_for_an_hour:
+                usage["cache_creation"] = {"ephemeral_1h_input_tokens": say.written_for_an_hour}
             usage["input_tokens"] -= say.cached_tokens + (say.written_tokens or 0)
         blocks = [_signed(say.thinking)] if say.thinking else []
         blocks += [{"type": "text", "text": say.text}] if say.text else []
@@ -61,6 +64,8 @@ def whole(protocol: str, say: Say, prompt: int) -> Object:
     output += [{"type": "function_call", "call_id": i, "name": n, "arguments": json.dumps(a)} for i, n, a in say.calls]
     output = [{**item, "id": _identity("item")["id"], "status": "completed"} for item in (*output, *say.items)]
     cached = {"cached_tokens": say.cached_tokens or 0}
+    if say.written_tokens is not None:
+        cached["cache_write_tokens"] = say.written_tokens
     details = {"input_tokens_details": cached, "output_tokens_details": {"reasoning_tokens": 0}}
     ending = {
         "status": "incomplete" if say.cut_off else "completed",

@@ -207,11 +207,16 @@ def _caching(first: Answered, now: float) -> Caching:
     ratio = usage.prompt / draft.forwarded_tokens if usage.prompt else 1
     read = (usage.cached or 0) / ratio - draft.fixed_tokens
     written = (usage.cache_written or 0) / ratio
-    if shared - draft.fixed_tokens >= _TELLING_TOKENS:
+    if _is_telling(draft, shared):
         is_hit = read >= (shared - draft.fixed_tokens) / 2
         return Caching(shared, shared_without_proxy, was_seen=is_hit or (was_seen and not is_fresh), applies=is_hit)
     was_seen = was_seen or read + written >= _TELLING_TOKENS
     return Caching(shared, shared_without_proxy, was_seen, applies=was_seen and is_fresh)
+
+
+def _is_telling(draft: Draft, shared: int) -> bool:
+    """What a compression leaves unchanged may end at no breakpoint, so a miss then is the proxy's doing."""
+    return shared - draft.fixed_tokens >= _TELLING_TOKENS and not draft.is_compression
 
 
 def _without_proxy(draft: Draft, calls: Sequence[_RoundUsage], caching: Caching, original: int) -> _RoundUsage:
@@ -225,9 +230,8 @@ def _without_proxy(draft: Draft, calls: Sequence[_RoundUsage], caching: Caching,
     more_cached = 0
     if before and caching.applies and caching.shared_without_proxy != caching.shared:
         # What the provider missed of a shared history, such as its last block, it would have missed anyway.
-        shares_history = caching.shared - draft.fixed_tokens >= _TELLING_TOKENS
         shared = before.forwarded_tokens * caching.shared / before.counted_forwarded
-        missed = max(shared - call.cached, 0) if shares_history else 0
+        missed = max(shared - call.cached, 0) if _is_telling(draft, caching.shared) else 0
         whole = before.original_tokens * caching.shared_without_proxy / before.counted_original
         more_cached = max(round(whole - missed) - call.cached, 0)
     more_written = added - more_cached if caching.was_seen and call.written else 0

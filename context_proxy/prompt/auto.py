@@ -6,7 +6,7 @@ conversation will go on, so the rule is that of renting or buying: compress once
 tokens have cost so far, has reached the price of removing them. For a history that grows steadily, that is also the
 cheapest rhythm. With a cold cache there is nothing to wait for, since all of the prompt has to be written anyway.
 
-`weigh` decides by the usual size of a compressed history. `fold` then makes a plan, and asks again with its real size.
+`weigh` decides by the usual size of a compressed history. `fold` then makes the plan, which must really be smaller.
 """
 
 from contextlib import suppress
@@ -96,12 +96,10 @@ def is_due(checkpoint: Checkpoint) -> bool:
 
 
 def cheaper_of(draft: Draft, *, held: Checkpoint, plan: Checkpoint) -> Checkpoint:
-    """The plan, unless it keeps so much more than usual that it does not pay after all."""
-    weighing = _weighed(draft, plan)
-    if weighing is None:
-        return held
-    weighing = replace(weighing, is_done=weighing.pays)
-    return (plan if weighing.is_done else held).with_records(Weighing, {OPENING: weighing})
+    """The plan, unless it has to keep nearly everything."""
+    weighing = replace(held.of(Weighing)[OPENING], kept=plan.occupied_tokens(draft.path))
+    draft.saves_by_folding = weighing.pays
+    return (plan if weighing.pays else held).with_records(Weighing, {OPENING: replace(weighing, is_done=weighing.pays)})
 
 
 def has_expired(draft: Draft, now: float) -> bool:
@@ -122,7 +120,7 @@ def helper_prices(draft: Draft, route: str | None) -> Prices | None:
     return None
 
 
-def _weighed(draft: Draft, plan: Checkpoint | None = None) -> Weighing | None:
+def _weighed(draft: Draft) -> Weighing | None:
     """None if the route is not `auto`, or the history is short."""
     held, path, prices, keeps = draft.checkpoint, draft.path, draft.profile.prices, draft.limits.keeps
     if keeps is None or prices is None or draft.folds_all:
@@ -130,10 +128,9 @@ def _weighed(draft: Draft, plan: Checkpoint | None = None) -> Weighing | None:
     is_long = draft.turn.history.totals.tokens_in(path, held.start) >= LEFT_ALONE
     if not is_long or (history := held.occupied_tokens(path)) < LEFT_ALONE:
         return None
-    if plan:
-        kept = plan.occupied_tokens(path)
-    else:
-        kept = max(keeps, sum(held.tokens_of(path[index]) for index in draft.focus.essentials()))
+    essentials = draft.focus.essentials()
+    standing = sum(held.tokens_of(path[index]) for index in held.pins.keys() - essentials)
+    kept = standing + max(keeps, sum(held.tokens_of(path[index]) for index in essentials))
 
     cache = _cache_of(draft)
     if cache is Cache.UNUSED:

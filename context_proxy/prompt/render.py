@@ -247,9 +247,9 @@ def _cacheable_ends(draft: Draft, marks: Marks, pieces: list[Piece], items: list
         ends.insert(0, len(system) + len(items) - 1)  # a client that sets its own has chosen how far it caches
         is_marked = marks.count_in([system, draft.turn.request.tools])
         draft.most_cached_without_proxy = draft.fixed_tokens if is_marked else 0
-    # A new summary leaves only the instructions unchanged.
+    # The next compression may leave only the instructions unchanged.
     is_apart = checkpoint.summary.placement not in ("joined", "merged")
-    if checkpoint.has_folded and is_apart and not marks.count_in(system):
+    if checkpoint.is_compressed and is_apart and not marks.count_in(system):
         ends.append(len(system) - 1)
     # What the last request wrote before its passages may lie further back than a provider looks by itself.
     if withdrawn := draft.previous.recalled.keys() - checkpoint.recalled.keys():

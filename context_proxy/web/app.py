@@ -7,7 +7,8 @@ their middleware, holds nothing but settings, and a reload makes a new one. A re
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from functools import partial
@@ -71,13 +72,19 @@ class Application:
         store: Store | None = None,
         providers: Providers | None = None,
         summary_model: TextModel | None = None,
+        clock: Callable[[], float] = time.time,
     ) -> None:
         """The parts that are not given are made from the settings."""
         self._store = store or make_store(settings.store)
         self._providers = providers or Providers(settings.routes, os.environ)
         self.telemetry = Telemetry()
         self.engine = EngineCore(
-            settings, store=self._store, providers=self._providers, observer=self.telemetry, summary_model=summary_model
+            settings,
+            store=self._store,
+            providers=self._providers,
+            observer=self.telemetry,
+            summary_model=summary_model,
+            clock=clock,
         )
         self.bodies = Bodies(self.telemetry)
         self._troubles = Troubles(self._store, self.telemetry)

@@ -157,6 +157,8 @@ class Profile:
             if message.pop("reasoning_details", None) and self.reasoning_field:
                 message[self.reasoning_field] = thinking
 
+        if say.prompt_tokens and say.cached_tokens is not None:  # a test keeps the books itself
+            return body | {"usage": replies.whole(seen.protocol, say, say.prompt_tokens)["usage"]}
         is_marked = bool(re.search(r'"(cache_control|cachePoint)": \{', json.dumps(seen.body)))
         written = self.counting.text(say.text + thinking) + 1
         used = Used(say.prompt_tokens or seen.tokens, written, self._cached(seen, earlier), is_marked)

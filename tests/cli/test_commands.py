@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from datetime import UTC, datetime
 from itertools import takewhile
 
 import pytest
@@ -15,7 +16,7 @@ from context_proxy import __version__
 from context_proxy.cli.main import main
 from context_proxy.store import copy, schema
 from testbed.process import ProxyProcess, answers, eventually
-from tests.support.clients import Client, assistant, call, result, system, turns, user
+from tests.support.clients import Client, assistant, call, prose, result, system, turns, user
 from tests.support.rig import http_client, settings_for
 
 TALK = [system("Be brief."), user("Look é \u2028."), call("c"), result("c", "Found."), assistant("Here."), *turns(40)]
@@ -92,6 +93,56 @@ def test_replay_reads_every_shape_of_file_alike(run, tmp_path):
     assert same[0]["largest_forwarded_tokens"] < 2000 < same[0]["largest_original_tokens"]
     assert "Summary sizes are estimated" in run("replay", "saved", "--window", "2k")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["saved"]
+
+
+def agents_log(agent, steps, pause=5, usage=None):
+    """Its first request took 12,453 tokens, nearly all of them for instructions and tools that it does not hold."""
+    rows = []
+
+    def add(seconds, claude_code, *codex):
+        stamp = {"timestamp": datetime.fromtimestamp(1.8e9 + seconds, UTC).isoformat()}
+        if agent == "codex":
+            rows.extend({"type": kind, "payload": payload, **stamp} for kind, payload in codex)
+        else:
+            link = {"uuid": str(len(rows)), "parentUuid": str(len(rows) - 1) if rows else None}
+            rows.append({"type": claude_code["role"], "message": claude_code, **link, **stamp})
+
+    task = user("Audit the parts list.")
+    add(0, task, ("turn_context", {"model": "gpt-5.5"}), ("response_item", {"type": "message", **task}))
+    for step in range(steps):
+        name, output = f"c{step}", prose(step, 1000)
+        reply = assistant([{"type": "tool_use", "id": name, "name": "Read", "input": {}}])
+        counted = {"input_tokens": 3, "cache_creation_input_tokens": 12_450, **(usage or {})}
+        add(
+            step * pause + 1,
+            reply | {"id": name, "model": "claude-sonnet-4-6", "usage": counted},
+            ("response_item", {"type": "function_call", "call_id": name, "name": "read", "arguments": "{}"}),
+            ("event_msg", {"type": "token_count", "info": {"last_token_usage": {"input_tokens": 12_453}}}),
+        )
+        answer = user([{"type": "tool_result", "tool_use_id": name, "content": output}])
+        item = {"type": "function_call_output", "call_id": name, "output": output}
+        add((step + 1) * pause, answer, ("response_item", item))
+    return lines(rows)
+
+
+@pytest.mark.parametrize(("agent", "model"), [("claude", "claude-sonnet-4-6"), ("codex", "gpt-5.5")])
+def test_replay_of_an_agents_log_has_its_model_and_the_tokens_that_it_does_not_hold(run, tmp_path, agent, model):
+    (tmp_path / "log").write_text(agents_log(agent, 1))
+    report = json.loads(run("replay", "log", "--json"))
+    assert (report["model"], report["window"], report["requests"], report["saved_usd"]) == (model, None, 2, 0)
+    assert report["original_tokens"] - report["largest_original_tokens"] == pytest.approx(12_453, abs=15)
+
+
+def test_replay_says_what_auto_would_have_saved_and_counts_the_pauses(run, tmp_path):
+    def report(**manner):
+        (tmp_path / "log").write_text(agents_log("claude", 60, **manner))
+        return json.loads(run("replay", "log", "--json"))
+
+    warm, cold = report(), report(pause=400)
+    for_an_hour = report(pause=400, usage={"cache_creation": {"ephemeral_1h_input_tokens": 12_450}})
+    assert 0 < warm["saved_usd"] < cold["saved_usd"] / 5
+    assert warm["original_cost_usd"] < for_an_hour["original_cost_usd"] < cold["original_cost_usd"] / 5
+    assert "under max_tokens: auto" in run("replay", "log")
 
 
 @pytest.mark.parametrize(

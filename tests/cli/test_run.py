@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from context_proxy.cli.programs import Launch, point_at_proxy
+from context_proxy.cli.tables import dollars
 from context_proxy.errors import UsageError
 from testbed.process import answers, eventually
 from testbed.profiles.agents import CHATGPT, CLAUDE_SUBSCRIPTION
@@ -128,7 +129,7 @@ def has_ended(pid):
 def test_a_run_compresses_reports_its_own_saving_and_names_a_command_that_opens_it(shell, provider):
     shell.install("other", "chat(HELLO)")
     other_run = f"import subprocess; subprocess.run({[*RUN, 'other']}, env={shell.environment}, capture_output=True)"
-    done = shell.run("--max-tokens", "1k", *python(f"{other_run}; chat({LONG})"))
+    done = shell.run("--max-tokens", "1k", *python(f"{other_run}; chat({LONG}, model='gpt-4o')"))
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["choices"][0]["message"]["content"] == "Understood."
     assert MARKER in provider.last.text
@@ -143,8 +144,30 @@ def test_a_run_compresses_reports_its_own_saving_and_names_a_command_that_opens_
     eventually(lambda: answers(int(port), "/ui/"))
     with http_client(url) as http:
         this, _ = http.get("/context/conversations").json()["data"]
-    assert report.startswith(f"context-proxy: 1 request, {this['original_tokens']:,} tokens sent as")
-    assert f"Net saving: {this['saved_tokens']:,} tokens" in report
+    assert report.startswith(f"context-proxy: 1 request, 1 compression. They cost ${this['cost_usd']:.4f}, against")
+    assert f"Net saving: {dollars(this['saved_usd'])} (" in report
+
+
+@pytest.mark.parametrize(
+    ("flags", "route", "model", "is_folded", "said"),
+    [
+        ([], None, "gpt-4o", True, "They cost $"),
+        ([], {}, "claude-sonnet-4-9", True, "estimates, at the prices of claude-sonnet-4-6"),
+        ([], None, "some-model", False, "Net saving: unknown"),
+        (["--max-tokens", "window"], None, "gpt-4o", False, "Net saving: $0.0000"),
+        ([], {"compression": {"max_tokens": None}}, "gpt-4o", False, "0 compressions"),
+        (["--max-tokens", "auto"], {"compression": {"max_tokens": None}}, "gpt-4o", True, "1 compression."),
+    ],
+)
+def test_it_saves_money_unless_it_is_told_not_to(shell, provider, flags, route, model, is_folded, said):
+    provider.window = None
+    if route is not None:
+        (shell.home / "own.yaml").write_text(json.dumps({"routes": [{"name": "*", **route}]}))
+        flags = [*flags, "--config", str(shell.home / "own.yaml")]
+    history = "[{'role': role, 'content': 'word ' * 500} for role in ['user', 'assistant'] * 30] + HELLO"
+    done = shell.run(*flags, *python(f"chat({history}, model='{model}')"))
+    assert (MARKER in provider.last.text) == is_folded
+    assert said in done.stderr
 
 
 @pytest.mark.parametrize(

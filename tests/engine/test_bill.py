@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from context_proxy import Engine
-from context_proxy.engine import bill
 from testbed.billing import PRICES, Books
 from testbed.provider import Raw, error, note_tags
 from testbed.replies import Say
@@ -81,13 +80,12 @@ def test_a_reply_with_no_usage_is_an_estimate(start, provider):
     assert rig.conversations()[0]["estimated_requests"] == 1
 
 
-def test_a_cache_that_has_expired_would_have_expired_without_the_proxy(start, provider, monkeypatch):
+def test_a_cache_that_has_expired_would_have_expired_without_the_proxy(start, provider):
     books = Books()
-    rig = start(
-        context_window=100_000, compression={"max_tokens": LIMIT}, prices=books.prices, recall={"max_tokens": 0}
-    )
+    limits = {"context_window": 100_000, "compression": {"max_tokens": LIMIT}, "recall": {"max_tokens": 0}}
+    rig = start(prices=books.prices, clock=lambda: books.now, **limits)
     play(provider, books, rig.client(), settle=rig.settle)
-    monkeypatch.setattr(bill, "CACHE_SECONDS", 0)
+    books.now += 601
     provider.answer = lambda seen: Say("Late.", cached_tokens=0)
     rig.client().send([*HISTORY, user("I am back.")])
     row = rig.ledger()[-1]

@@ -18,6 +18,7 @@ LIMIT = 32_000
 class Agent:
     variable = ""  # names the program
     rules_file = "AGENTS.md"
+    proxy = ("--max-tokens", str(LIMIT))  # the flags of `run`; with None, it calls the provider itself
 
     def __init__(self, folder, provider):
         self.home, self.work, self.provider_url = folder / "home", folder / "work", provider.url
@@ -40,9 +41,10 @@ class Agent:
 
     def ask(self, text, *flags):
         program = [os.environ[self.variable], *self.arguments(text, flags)]
-        command = capped([sys.executable, "-m", "context_proxy", "run", "--max-tokens", str(LIMIT), "--", *program])
+        if self.proxy is not None:
+            program = [sys.executable, "-m", "context_proxy", "run", *self.proxy, "--", *program]
         done = subprocess.run(
-            command,
+            capped(program),
             cwd=self.work,
             env=self.environment,
             stdin=subprocess.DEVNULL,
@@ -51,7 +53,7 @@ class Agent:
             timeout=400,
         )
         assert done.returncode == 0, done.stdout[-1000:] + done.stderr[-2000:]
-        assert "Net saving" in done.stderr, done.stderr[-2000:]
+        assert self.proxy is None or "Net saving" in done.stderr, done.stderr[-2000:]
         self.resumes = True
         self.printed += done.stdout + done.stderr
         return done.stdout

@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 import threading
+import time
 
 import httpx
 import uvicorn
@@ -37,8 +38,8 @@ def settings_for(provider, store, settings=None, routes=(), **route):
 
 
 class Rig:
-    def __init__(self, provider, folder, settings=None, routes=(), wrap=None, **route):
-        self.provider, self.path, self._wrap = provider, folder / "store.db", wrap
+    def __init__(self, provider, folder, settings=None, routes=(), wrap=None, clock=time.time, **route):
+        self.provider, self.path, self._wrap, self._clock = provider, folder / "store.db", wrap, clock
         self.settings = Settings.model_validate(
             settings_for(provider, f"sqlite:///{self.path}", settings, routes, **route)
         )
@@ -47,7 +48,9 @@ class Rig:
 
     def _start(self):
         self.store = make_store(self.settings.store)
-        self.app = app = Application(self.settings, store=self._wrap(self.store) if self._wrap else self.store)
+        self.app = app = Application(
+            self.settings, store=self._wrap(self.store) if self._wrap else self.store, clock=self._clock
+        )
         self.engine = app.engine
         listener = listen("127.0.0.1", 0)
         self.url = self.http.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
