@@ -250,14 +250,14 @@ class Player:
 
 
 def _as_it_was_sent(saved: Saved) -> Request:
-    """A log lacks the agent's tools, and may lack its instructions. One stand-in tool takes the room of both."""
+    """A log's messages lack the agent's tools, and may lack its instructions. One stand-in tool takes their room."""
     request, adapter, first = saved.request, saved.adapter, next(_replies(saved), None)
     if saved.billing.caches_for_an_hour:
         request = replace(request, body={**request.body, "cache_control": {"type": "ephemeral", "ttl": "1h"}})
-    if not (first and saved.billing.prompt_tokens) or request.tools:
+    if not first or request.tools or not (saved.billing.prompt_tokens or saved.billing.preamble):
         return request
     logged = sum(adapter.read(item).tokens(count) for item in [*request.system_messages, *request.items[: first.start]])
-    missing = saved.billing.prompt_tokens - logged
+    missing = max(saved.billing.prompt_tokens - logged, count(jsonio.dumps(saved.billing.preamble).decode()))
 
     def tools(words: int) -> list[Object]:
         return [adapter.hidden_tool(Tool("agent", " word" * words, {"type": "object"})).definition()]

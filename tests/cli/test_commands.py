@@ -133,6 +133,16 @@ def test_replay_of_an_agents_log_has_its_model_and_the_tokens_that_it_does_not_h
     assert report["original_tokens"] - report["largest_original_tokens"] == pytest.approx(12_453, abs=15)
 
 
+def test_replay_counts_a_logs_own_copy_of_its_instructions_and_tools(run, tmp_path):
+    rows = list(map(json.loads, agents_log("claude", 1, usage={"cache_creation_input_tokens": 0}).splitlines()))
+    snapshot = {"type": "prompt_snapshot", "systemPrompt": [prose(1, 2000)], "tools": [{"description": prose(2, 5000)}]}
+    rows[0]["parentUuid"] = "s"
+    (tmp_path / "log").write_text(
+        lines([{"type": "attachment", "uuid": "s", "parentUuid": None, "attachment": snapshot}, *rows])
+    )
+    assert 8000 < json.loads(run("replay", "log", "--json"))["largest_original_tokens"] < 8200
+
+
 def test_replay_says_what_auto_would_have_saved_and_counts_the_pauses(run, tmp_path):
     def report(**manner):
         (tmp_path / "log").write_text(agents_log("claude", 60, **manner))

@@ -9,7 +9,7 @@ Its rows form a tree by `parentUuid`, and the conversation is the path to the la
 - Some rows name a parent that was never written. They follow the row before them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from context_proxy.cli.saved.conversation import (
     EMPTY_MESSAGES,
@@ -184,13 +184,17 @@ def _blocks(content: object, skipped: Skipped) -> list[Object]:
     return blocks
 
 
-def _billing(rows: Iterable[Object]) -> Billing:
+def _billing(rows: Collection[Object]) -> Billing:
+    attachments = (as_object(row.get("attachment")) for row in rows)
+    snapshots = [one for one in attachments if one.get("type") == "prompt_snapshot"]
+    snapshot = next((one for one in snapshots if one.get("tools")), next(iter(snapshots), None))
+    preamble = snapshot and [snapshot.get("systemPrompt"), snapshot.get("tools")]
     for row in rows:
         message = as_object(row.get("message"))
         if row.get("type") == "assistant" and message.get("model") != "<synthetic>":
             usage = ADAPTERS["messages"].reply({"usage": message.get("usage")}, None).usage
-            return Billing(as_text(message.get("model")), usage.prompt or 0, usage.written_for_an_hour > 0)
-    return Billing()
+            return Billing(as_text(message.get("model")), usage.prompt or 0, usage.written_for_an_hour > 0, preamble)
+    return Billing(preamble=preamble)
 
 
 def _title(rows: list[Object], session: str, branch: dict[str, Object]) -> object:

@@ -103,6 +103,8 @@ def _read_row(row: Object, entries: list[_Entry], skipped: Skipped) -> None:
 def _with_billing(kind: object, payload: Object, known: Billing) -> Billing:
     if kind == "turn_context" and not known.model:
         return known._replace(model=as_text(payload.get("model")))
+    if payload.get("type") == "additional_tools" and not known.preamble:
+        return known._replace(preamble=payload.get("tools"))
     if payload.get("type") == "token_count" and not known.prompt_tokens:
         usage = as_object(as_object(payload.get("info")).get("last_token_usage"))
         return known._replace(prompt_tokens=as_count(usage.get("input_tokens")) or 0)

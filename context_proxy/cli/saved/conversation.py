@@ -47,6 +47,7 @@ class Billing(NamedTuple):
     model: str = ""
     prompt_tokens: int = 0  # with the instructions and tools, which the log may lack
     caches_for_an_hour: bool = False
+    preamble: Any = None  # those instructions and tools, where it has them apart from its messages
 
 
 class Saved(NamedTuple):
