@@ -33,6 +33,7 @@ from context_proxy.store.cache import ConversationCache
 from context_proxy.store.conversations import Overview, list_overviews
 from context_proxy.store.driver import Store
 from context_proxy.store.users import read_writers
+from context_proxy.store.withdrawals import WHOLE, Withdrawal, read_withdrawals, withdraw
 from context_proxy.text import jsonio
 from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import Object, as_count, as_objects, as_text
@@ -70,8 +71,19 @@ class Exporter:
             **document,
             "summaries": [summary.text for summary in conversation.summaries],
             "notes": [note.text for note in conversation.notes],
+            **({"space": conversation.state.space} if conversation.state.space else {}),
+            **await self._withdrawn(overview, conversation),
         }
         return damage, self._with_branches(conversation, media.written(self._store, conversation, whole, size))
+
+    async def _withdrawn(self, overview: Overview, conversation: Conversation) -> Object:
+        """By the index of a message of the newest branch, and the start of a statement in it, or -1 for all of it."""
+        user = conversation.state.user
+        rows = await read_withdrawals(self._store, overview.tenant, user) if user else frozenset()
+        own = [row for row in rows if row.conversation == overview.uid]
+        places = {message.id: message.index for message in conversation.branch} if own else {}
+        listed = sorted((places[row.message], row.start) for row in own if row.message in places)
+        return {"withdrawn": [{"message": index, "start": start} for index, start in listed]} if listed else {}
 
     async def _with_branches(self, conversation: Conversation, document: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         """A branch at a time, since a text that is stored once may be on any number of them."""
@@ -167,6 +179,7 @@ class Importer:
     """Stores a history that comes from a file, with no request to a model."""
 
     def __init__(self, store: Store, cache: ConversationCache, count: CountTokens) -> None:
+        self._store = store
         self._cache = cache
         self._count = count
         self._ownership = Ownership(store, cache, RouteTable(()))
@@ -188,6 +201,8 @@ class Importer:
         *,
         users: Sequence[str] = (),
         branches: object = None,
+        space: str = "",
+        withdrawn: object = None,
         title: str = "",
         times: Sequence[float] = (),
         updates: bool = False,
@@ -217,6 +232,7 @@ class Importer:
                 found_by_content=is_made,
                 route="",
                 user=user,
+                space=space and check_name("space", space),
                 anchors=[of_user(reply, user) for reply in replies] if branch is newest else (),
                 becomes_head=branch is newest,
                 title=masked(title),
@@ -225,6 +241,10 @@ class Importer:
             writes.append(addition.update_for)
         if not await conversation.commit_all(writes, writers):
             raise ProxyError(409, "conversation_exists", f"The conversation {key.name!r} has just been written to.")
+        places = [(as_count(one.get("message")), as_count(one.get("start"))) for one in as_objects(withdrawn)]
+        known = [(index, start) for index, start in places if index is not None and index < len(newest.path)]
+        if rows := [Withdrawal(0, newest.path[index].id, WHOLE if start is None else start) for index, start in known]:
+            await withdraw(self._store, rows, key)
         return len(others)
 
     async def compare(

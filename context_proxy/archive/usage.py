@@ -9,6 +9,8 @@ from context_proxy.errors import invalid
 from context_proxy.history.conversation import RequestRecord
 from context_proxy.history.exchange import Round, decode_exchange
 from context_proxy.history.tree import UNDECODABLE
+from context_proxy.planning.checkpoint import decode_checkpoint
+from context_proxy.prompt.auto import Weighing
 from context_proxy.providers.model_profile import Prices
 from context_proxy.recall.dates import as_date
 from context_proxy.store import usage
@@ -59,6 +61,7 @@ def describe_request(number: int, request: RequestRecord) -> Object:
         "compression": request.compression,
         "messages": request.length,
         "budget": request.budget,
+        "auto": _reason_of_auto(request),
         "model": bill.model if bill else None,
         "prices": dict(zip(Prices._fields, bill.prices, strict=True)) if bill and bill.prices else None,
         "priced_as": (bill and bill.priced_as) or None,
@@ -70,6 +73,12 @@ def describe_request(number: int, request: RequestRecord) -> Object:
         "lookups": sum(len(one.lookups) for one in rounds),
         "rounds": [_round_figures(one) for one in rounds],
     }
+
+
+def _reason_of_auto(request: RequestRecord) -> str | None:
+    with suppress(*UNDECODABLE):
+        return next((one.reason() for one in decode_checkpoint(request.checkpoint).of(Weighing).values()), None)
+    return None
 
 
 def _round_figures(one: Round) -> Object:

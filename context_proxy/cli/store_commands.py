@@ -31,7 +31,7 @@ from context_proxy.store.cache import ConversationCache
 from context_proxy.store.copy import Outcome, copy
 from context_proxy.store.driver import Store
 from context_proxy.telemetry import logs
-from context_proxy.text.jsonio import Object
+from context_proxy.text.jsonio import Object, as_text
 from context_proxy.web.access import Access
 
 _LATEST_REQUESTS = 20
@@ -215,6 +215,8 @@ async def _import(importer: Importer, conversation: Saved, options: Namespace) -
         request,
         users=users,
         branches=whole.get("branches"),
+        space=as_text(whole.get("space")),
+        withdrawn=whole.get("withdrawn"),
         title=conversation.title,
         times=conversation.times,
         updates=likeness is Likeness.CHANGED,

@@ -66,6 +66,7 @@ class Addition(Struct, frozen=True):
     found_by_content: bool
     route: str | None  # see `ConversationState.head_route`
     user: str | None = None
+    space: str = ""
     client_style: ClientStyle = ClientStyle.UNKNOWN
     becomes_head: bool = True
     may_replace_head: bool = False  # the newest branch then leaves its user's memory, until it is sent again
@@ -93,6 +94,7 @@ class Addition(Struct, frozen=True):
             requests=before.requests + bool(self.request),
             protocol=before.protocol or self.reader.protocol,
             found_by_content=before.found_by_content or self.found_by_content,
+            space=self.space or before.space,
         )
         new_branch = path if path and self._moves_head(conversation, path) else None
         if new_branch:
@@ -210,6 +212,7 @@ def _addition(turn: ResolvedTurn, path: Path, now: float, refs: list[ResponseRef
         found_by_content=turn.found_by_content,
         route=turn.asked.target.name,
         user=turn.asked.caller.user,
+        space=turn.asked.space,
         client_style=turn.history.client_style,
         becomes_head=becomes_head and turn.history.becomes_head,
         removals=turn.snapshot.state.removals if turn.history.restored else None,

@@ -193,7 +193,7 @@ class EngineCore:
         providers: Providers,
         observer: Observer,
         summary_model: TextModel | None = None,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] | None = None,
     ) -> None:
         """`summary_model` writes the summaries in place of the routes' providers. `clock` times the requests."""
         self._store = store
@@ -231,7 +231,7 @@ class EngineCore:
             on_oversize=partial(_warn_of_size, observer, "A user's memory", "user_memory_mb"),
         )
         self.memories = recall.memories
-        self._services = Services(store, providers, observer, background, scheduler, recall, clock)
+        self._services = Services(store, providers, observer, background, scheduler, recall, clock or _now)
         self._copiers = Copiers()
         self._answerer = Answerer(recall.retriever)
         self.ownership = ownership = Ownership(store, self.cache, self._routes)
@@ -288,6 +288,10 @@ def load_tables(settings: Settings) -> None:
     catalog.facts("")
     if any(route.recall.embedding_route for route in settings.routes):
         load_numpy()
+
+
+def _now() -> float:
+    return time.time()
 
 
 def _warn_of_size(observer: Observer, what: str, setting: str, size: int) -> None:

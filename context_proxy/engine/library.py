@@ -156,6 +156,7 @@ class Engine:
         conversation: str | None = None,
         user: str | None = None,
         tenant: str | None = None,
+        space: str | None = None,
         protocol: Literal["chat", "responses", "messages"] = "chat",
         recall_tool: bool = False,
         store: bool = True,
@@ -167,7 +168,7 @@ class Engine:
         """
         if protocol not in ADAPTERS:
             raise invalid("protocol", f"must be one of {', '.join(ADAPTERS)}")
-        for field, name in {"conversation": conversation, "user": user, "tenant": tenant}.items():
+        for field, name in {"conversation": conversation, "user": user, "tenant": tenant, "space": space}.items():
             if name is not None:
                 check_name(field, name)
         writer = Writer(user_named(user), time.monotonic()) if user else None
@@ -187,6 +188,7 @@ class Engine:
             conversation=name,
             mode=mode,
             target=target,
+            space=space or "",
             stores=store,
             answers_tool=recall_tool,
         )

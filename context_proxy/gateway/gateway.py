@@ -125,7 +125,7 @@ class Gateway:
         name, mode = name_and_mode(given, mode, headers, request.body)
         if name and not (request.follows or request.conversation):
             client.trace.conversation = name  # so that an error names it too
-        user = user_of(headers, request.body)
+        user, space = user_of(headers, request.body), headers.get("x-context-space", "")
         origin = Origin.of(target, client.adapter.name, request.body)
         return TurnRequest(
             id=client.trace.id,
@@ -137,6 +137,7 @@ class Gateway:
             conversation=name,
             mode=mode,
             target=target,
+            space=space and check_name("X-Context-Space", space),
             is_proxied=True,
             stores=may_be_stored(headers),
         )

@@ -13,12 +13,35 @@ RULES = (
 )
 
 # Tools whose calls hold an agent's state, as globs in lower case. Together they are the default of `pin.tools`.
-SKILL_TOOLS = ("skill",)  # Claude Code, OpenCode
+SKILL_TOOLS = ("*skill*",)
 TODO_TOOLS = ("todowrite", "todo_write", "write_todos", "update_plan", "tasklist")  # each call holds the whole list
 TODO_ITEM_TOOLS = ("taskcreate", "taskupdate")  # Claude Code: each call changes one item
-STATE_TOOLS = (*TODO_TOOLS, *TODO_ITEM_TOOLS, *SKILL_TOOLS)
+PLAN_TOOLS = (
+    "exitplanmode",
+    "exit_plan_mode",
+    "plan_exit",
+)  # the call holds a plan, and its result the person's verdict
+QUESTION_TOOLS = ("askuser*", "ask_user*", "question", "request_user_input", "ask_followup_question", "ask_human")
+STATE_TOOLS = (*TODO_TOOLS, *TODO_ITEM_TOOLS, *SKILL_TOOLS, *PLAN_TOOLS, *QUESTION_TOOLS)
 # Of the tools that `pin.tools` names, these are taken to replace their whole state at each call.
 REPLACING_TOOLS = (*TODO_TOOLS, "*todo*", "*plan*")
+# A call that starts work which goes on beside the agent, by its name or arguments; and a report of its end.
+BACKGROUND_CALL = re.compile(r'\Aspawn_agent |"(?:run_in_)?background": ?true')
+BACKGROUND_END = re.compile(
+    rb"(?i)task-notification|subagent_notification|\b(?:completed|finished|failed|killed|stopped|close_agent)\b"
+)
+# A client's note that a mode has begun or ended. The latest holds.
+MODE = re.compile(r"(?i)\b(?:plan|planning|read-only|ask|auto|build) mode\b|mode has changed")
+# The rules of a subfolder, which a client adds to the result of reading a file there.
+FOLDER_RULES = re.compile(r"<system-reminder>\s*(?:Instructions from:|Contents of) (.{1,300}?(?:AGENTS|CLAUDE)\.md)")
+# A tool that changes a file, and a file that a patch names.
+WRITING_TOOL = re.compile(r"(?i)edit|write|patch|replace|create|insert|delete|exec")
+PATCHED_FILE = re.compile(r"^\*\*\* (?:Add|Update|Delete) File: (.+)$", re.MULTILINE)
+# A short message that is not worth recalling: a timer's, or a reply that knows of nothing.
+NOISE = re.compile(
+    rb"HEARTBEAT|\bNO_REPLY\b|(?i:\bI (?:have no|(?:do not|don(?:'|\xe2\x80\x99|\\u2019)t) (?:\w+ )?have(?: any)?) "
+    rb"(?:\w+ )?(?:information|record|memory|recollection|access|way (?:of|to) know))"
+)
 
 # The opening of a client's own note, in the user's role or the system's.
 NOTE_TAG = re.compile(r"<(system-reminder|environment_context|environment_details|turn_aborted|attached_files)>")
@@ -98,6 +121,12 @@ def is_tagged(text: str) -> bool:
     """Whether it is wrapped in a tag that is not known to hold a person's words."""
     text = text.strip()
     return text.endswith(">") and bool(_TAG_AROUND.match(text)) and not PERSON_TAG.search(text)
+
+
+def is_aside(text: str) -> bool:
+    """Whether it is wholly in brackets, as "[Request interrupted by user]" or a role play's fixed note is."""
+    text = text.strip()
+    return text.startswith("[") and text.find("]") == len(text) - 1
 
 
 def may_be_text_result(text: str, reply_payload: bytes) -> bool:

@@ -101,6 +101,7 @@ class ConversationState(NamedTuple):
     # The route that the newest branch was sent to, as the client named it, which decides whether the user's memory
     # holds that branch. It is empty for an import, and None while no memory may.
     head_route: str | None = None
+    space: str = ""  # of its user's memory: the latest that a request has named
 
 
 class SystemPrompt(NamedTuple):

@@ -19,7 +19,14 @@ from typing import NamedTuple
 from msgspec import Struct, field
 from msgspec.json import Decoder
 
-from context_proxy.history.client_wordings import RESULT_AS_USER, is_note, is_tagged, is_text_result, may_be_text_result
+from context_proxy.history.client_wordings import (
+    RESULT_AS_USER,
+    is_aside,
+    is_note,
+    is_tagged,
+    is_text_result,
+    may_be_text_result,
+)
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -347,7 +354,7 @@ def has_result_label(content: Content) -> bool:
 def looks_like_note(content: Content) -> bool:
     """Clients wrap their notes in a tag. But so do some applications with a person's words, so this is only a hint."""
     texts = own_texts(content).values()
-    return bool(texts) and all(is_note(text) or is_tagged(text) for text in texts)
+    return bool(texts) and all(is_note(text) or is_tagged(text) or is_aside(text) for text in texts)
 
 
 def spoken_texts(content: Content) -> list[str]:

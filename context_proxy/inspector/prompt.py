@@ -12,6 +12,7 @@ from context_proxy.history.message import USER_ROLES, Content, CountTokens, Kind
 from context_proxy.inspector.pages import Readable, excerpt
 from context_proxy.memory.references import JoinedHistory, addressed, with_quotations
 from context_proxy.planning.checkpoint import Checkpoint, Recalled, Remembered
+from context_proxy.prompt.profile import Profile
 from context_proxy.prompt.render import Origin, Piece, Sources, lay_out, with_opening
 from context_proxy.prompt.thinking import has_stale_thinking
 from context_proxy.protocols import ADAPTERS, READERS
@@ -26,7 +27,13 @@ from context_proxy.store.driver import Store
 from context_proxy.summaries.message import RenderedSummary, render_summary
 from context_proxy.text.jsonio import Object
 
-_ADDED = (Origin.SUMMARY, Origin.RECALLED, Origin.INSERT, Origin.JSON_NOTE)  # words put into another message
+_ADDED = (
+    Origin.SUMMARY,
+    Origin.RECALLED,
+    Origin.INSERT,
+    Origin.JSON_NOTE,
+    Origin.FILLER,
+)  # words put into another message
 _OF_THE_HISTORY = (Origin.MESSAGE, Origin.REPLAY)
 
 
@@ -263,6 +270,7 @@ def sources_of(request: RequestRecord, checkpoint: Checkpoint, replayed: Mapping
     sources: list[QuotedUpTo] = []
     for recalled in checkpoint.recalled.values():
         sources += recalled.remembered.sources if recalled.remembered else ()
+    sources += [entry.source for profile in checkpoint.of(Profile).values() for entry in profile.entries]
     for data in filter(None, (request.exchange, *replayed.values())):
         sources += decode_exchange(data).sources
     return sources

@@ -12,6 +12,7 @@ from context_proxy.inspector.prompt import RequestLookups, StoredPrompt, describ
 from context_proxy.memory.references import JoinedHistory
 from context_proxy.planning.checkpoint import Checkpoint, Clue, Edit, Form, Passage, Reason
 from context_proxy.prompt.render import Origin, shaped
+from context_proxy.prompt.statements import Quote, Statements
 from context_proxy.protocols import ADAPTERS
 from context_proxy.recall.passages import Calls, text_of
 from context_proxy.recall.rank import TOPIC_MESSAGES
@@ -30,7 +31,7 @@ _WHY_PINNED = {
     Reason.ASIDE: "it arrived inside the current run of tool steps",
     Reason.EXCHANGE: "it is part of the exchange that the latest message follows",
     Reason.RULES: "it holds standing rules",
-    Reason.STATE: "its step holds the latest to-do list or a loaded skill",
+    Reason.STATE: "it holds state that is in force, such as a to-do list, a skill, a plan, an answer or a mode",
     Reason.EFFECT: "it changes the tools or a setting, or holds the provider's own compaction",
 }
 _WHAT_STAYED = {
@@ -41,12 +42,14 @@ _WHAT_STAYED = {
     Form.SEALED: " Only that part stayed.",
 }
 
+_STATED = "What the person laid down in it stayed word for word, among the statements."
 _QUESTION_CHARACTERS = 4000
 _MOST_WORDS = 8
 # Where a message may stand whose match lifts this one, the likeliest first.
 _NEIGHBOURS = [sign * distance for distance in range(1, TOPIC_MESSAGES + 1) for sign in (-1, 1)]
 _PLAIN_CLUES = {
     "meaning": "It is close to the question in meaning.",
+    "position": "The question asks for it by its place, or for what the person has said of themselves.",
     "day": "It arrived on a day that the question names.",
 }
 
@@ -201,6 +204,8 @@ class Explanation:
                 readable.mark_plain(stretch.start, stretch.stop, Origin.SUMMARY)
         for words in summary.digested.get(index, ()) if summary else ():
             readable.mark_words(words, Origin.SUMMARY)
+        for quote in self._statements(index):
+            readable.mark_plain(quote.start, quote.end, Origin.INSERT)
         for _, section, start, end in self._lookups.stretches(index):
             readable.mark_section(section, start, end, Origin.LOOKUP)
         for recalled in self._checkpoint.recalled.values():
@@ -213,6 +218,10 @@ class Explanation:
             readable.mark_all(Origin.REPLAY)
         elif self._is_carried(message):
             readable.mark_all(Origin.SUMMARY)
+
+    def _statements(self, index: int) -> list[Quote]:
+        blocks = self._checkpoint.of(Statements).values()
+        return [quote for block in blocks for quote in block.quotes if quote.message == index]
 
     def _row(self, pages: Pages, search: str, message: Message) -> Object:
         index, checkpoint = message.index, self._checkpoint
@@ -236,7 +245,9 @@ class Explanation:
             "fate": self._fate(index),
             "status": self._statuses[index],
             "pinned": pin.reason.name.lower() if pin else None,
-            "reason": " ".join([self._reason(index), *self._lookups.reasons(index)]),
+            "reason": " ".join(
+                [self._reason(index), *self._lookups.reasons(index), *[_STATED][: len(self._statements(index))]]
+            ),
             "text": excerpt(self._reader.text(message), search),
             "blocks": pages.blocks(message, readable),
             "forwarded_text": forwarded_text,

@@ -19,8 +19,7 @@ from context_proxy.history.tree import UNDECODABLE
 from context_proxy.inspector.pages import Pages, Selection
 from context_proxy.inspector.prompt import read_sources, role_name, sources_of
 from context_proxy.inspector.reasons import Explanation
-from context_proxy.planning.checkpoint import OPENING, decode_checkpoint
-from context_proxy.prompt.auto import Weighing
+from context_proxy.planning.checkpoint import decode_checkpoint
 from context_proxy.protocols import READERS
 from context_proxy.store.cache import ConversationCache
 from context_proxy.store.conversations import Overview, read_exchanges, read_request_ends, read_request_log
@@ -75,9 +74,7 @@ class Inspection:
         def explain() -> Object:
             system_messages = system_prompt.messages()
             explanation = Explanation(conversation, request, checkpoint, system_messages, exchanges, pasts, self._count)
-            weighing = checkpoint.of(Weighing).get(OPENING)
-            row = describe_request(number, request) | {"auto": weighing.reason() if weighing else None}
-            return {"request": row, **describe(explanation)}
+            return {"request": describe_request(number, request), **describe(explanation)}
 
         return await run_heavy(explain)
 

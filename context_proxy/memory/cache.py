@@ -7,13 +7,19 @@ changed are read.
 
 import asyncio
 import math
+import re
+import threading
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from cachetools import LRUCache
+from cachetools import cached as memoised
+
 from context_proxy.concurrency.tasks import Background, run_sized
-from context_proxy.history.conversation import Note, NotedSpan, address
-from context_proxy.history.message import MessageReader, Path
+from context_proxy.history.client_wordings import is_billing_line
+from context_proxy.history.conversation import Note, NotedSpan, SystemPrompt, address
+from context_proxy.history.message import MessageReader, Path, digest
 from context_proxy.memory.references import addressed
 from context_proxy.providers import catalog
 from context_proxy.recall.dates import Times
@@ -21,18 +27,26 @@ from context_proxy.recall.day_search import Arrivals
 from context_proxy.recall.note_batches import Digests, find_coverage
 from context_proxy.recall.search import PastConversation, Pasts
 from context_proxy.settings.schema import RouteTable
+from context_proxy.statements import cues
 from context_proxy.store import recall
 from context_proxy.store.cache import CachedConversation, ConversationCache, Recent
 from context_proxy.store.conversations import Position, count_deletions, existing_uids
 from context_proxy.store.driver import Store
 from context_proxy.store.recall import Checksum, Listed, Listing
 from context_proxy.telemetry.logs import Observer
+from context_proxy.text import jsonio
 from context_proxy.text.credentials import masked
 
 _EVER = Position(-math.inf, 0)
 _FEW = 8  # conversations that are likely to have changed since a user's last turn
 _READS_AT_ONCE = 2  # of cold users' conversations, in the whole process
 _GROWTH = 1.25  # of its bounds, that a memory may reach before its oldest conversations are let go
+
+_ROLE_CHARACTERS = 4000  # of a system prompt, in which a role play would be set up
+_CHANGING = re.compile(
+    r"\W|\b(?:[^\W\d]*\d\w*|[ap]m|morning|afternoon|evening|(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?"
+    r"|(?:jan|feb)(?:r?uary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|(?:sep|oct|nov|dec)(?:t|[teo]+m?ber)?)\b"
+)
 
 # Memory, besides the text.
 _USER_BYTES = 5000
@@ -251,13 +265,15 @@ class Memories:
             listed.key.name,
             self._readers[snapshot.state.protocol],
             snapshot.branch,
+            space=snapshot.state.space,
+            system=snapshot.system_prompt,
             noted_spans=snapshot.noted_spans,
             times=await self._arrivals.stored_times(cached),
             updated=listed.updated,
             before=memory.pasts.get(listed.uid),
         )
         notes = (note.text for span in snapshot.noted_spans for note in span.notes)
-        return await run_sized(read, parses=snapshot.branch, analyses=notes)
+        return await run_sized(read, parses=[*snapshot.branch, snapshot.system_prompt.payload], analyses=notes)
 
     async def conversation(self, memory: UserMemory, past: PastConversation) -> CachedConversation | None:
         """The whole of it, for work that stores something there. None if it is gone. Raises StoreError."""
@@ -272,6 +288,8 @@ def _read_past(
     reader: MessageReader,
     branch: Path,
     *,
+    space: str,
+    system: SystemPrompt,
     noted_spans: Sequence[NotedSpan],
     times: Times,
     updated: float,
@@ -283,6 +301,7 @@ def _read_past(
     known_times = before.times[: len(kept)] if before else ()
     holding = find_coverage(noted_spans, branch, Digests(), reader).holding
     notes = dict.fromkeys(note for span in holding for note in span.notes)
+    persona, is_role_play = persona_of(system, reader)
     return PastConversation(
         uid=uid,
         name=name,
@@ -292,6 +311,21 @@ def _read_past(
         notes=tuple(Note(masked(note.text), tuple(address(uid, index) for index in note.messages)) for note in notes),
         lacks_notes=all(span.end < len(branch) or span.failed_on for span in holding),
         text_bytes=sum(len(message.payload) for message in messages),
+        space=space,
+        persona=persona,
+        is_role_play=is_role_play,
+    )
+
+
+@memoised(LRUCache(256), key=lambda system, reader: (system.id, reader.protocol), lock=threading.Lock())
+def persona_of(system: SystemPrompt, reader: MessageReader) -> tuple[bytes, bool]:
+    """A hash of a system prompt without its dates, times and IDs; and whether it sets up a role play."""
+    contents = map(reader.read, system.messages())
+    texts = (part.text for content in contents for part in content.parts if not is_billing_line(part.text))
+    text = "\n".join(texts).lower()
+    words = _CHANGING.sub(" ", text).split()
+    return digest(jsonio.encode_text(" ".join(words))) if words else b"", bool(
+        cues.ROLE_PLAY.search(text[:_ROLE_CHARACTERS])
     )
 
 

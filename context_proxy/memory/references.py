@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from context_proxy.history.conversation import QuotedUpTo, address, conversation_of, index_of
 from context_proxy.history.exchange import Exchange, Lookup, Round
 from context_proxy.history.message import Content, Message, MessageReader, Path, starts_with
 from context_proxy.immutable import replace
-from context_proxy.planning.checkpoint import Checkpoint, Recalled
+from context_proxy.planning.checkpoint import Checkpoint, Recalled, Remembered
 from context_proxy.recall.passages import Corpus, sections_of
 from context_proxy.recall.search import Pasts
 from context_proxy.text.credentials import masked_json
@@ -25,6 +26,7 @@ class JoinedHistory(Corpus):
     def __init__(self, own: Path, reader: MessageReader, pasts: Pasts) -> None:
         self.own = own
         self.pasts = pasts
+        self.withdrawn: set[int] = set()  # the addresses of messages that may not be recalled
         self.messages = self._messages = _ByAddress(own, pasts)
         self.reader = _JoinedReader(reader.protocol, reader.read, reader.count, pasts=pasts)
 
@@ -32,14 +34,23 @@ class JoinedHistory(Corpus):
         branch, index = self._messages.branch_of(address), index_of(address)
         return branch[index] if index < len(branch) else None
 
+    def has(self, source: QuotedUpTo) -> bool:
+        """Whether it has been neither deleted nor edited."""
+        message = self.get(source.address)
+        return message is not None and message.id == source.id
+
     def holds(self, sources: Iterable[QuotedUpTo]) -> bool:
-        """Whether none of these has been deleted or edited."""
-        return all((message := self.get(source.address)) and message.id == source.id for source in sources)
+        """Whether all of these may still be quoted."""
+        return all(self.has(source) and source.address not in self.withdrawn for source in sources)
+
+    def shares(self, address: int) -> bool:
+        """Whether the turn's own conversation has this message too: two may open in the same way."""
+        return starts_with(self.own, index_of(address) + 1, self.messages[address].id)
 
     def is_hidden(self, address: int) -> bool:
-        """Whether another conversation has this message, and this one has not: they may open in the same way."""
+        """Whether another conversation has this message, and this one has not."""
         past, index = self.pasts.get(conversation_of(address)), index_of(address)
-        if past is None or index >= len(past.messages):
+        if past is None or index >= len(past.messages) or address in self.withdrawn:
             return False
         return not starts_with(self.own, index + 1, past.messages[index].id)
 
@@ -49,6 +60,14 @@ class JoinedHistory(Corpus):
     def around(self, address: int, distance: int) -> Path:
         index = index_of(address)
         return self._messages.branch_of(address)[max(index - distance, 0) : index + distance + 1]
+
+    def later_than(self, message: Message, most: int) -> Iterable[Message]:
+        time = self.time_of(message) or 0
+        pasts = sorted(
+            (past for past in self.pasts.values() if past.times[-1] >= time), key=lambda past: -past.times[-1]
+        )
+        timed = (pair for past in pasts for pair in zip(past.times[::-1], past.messages[::-1], strict=True))
+        return (one for said, one in islice(timed, most) if (said, one.index) > (time, message.index))
 
     def branches(self) -> Iterable[Path]:
         return (past.messages for past in self.pasts.values())
@@ -120,7 +139,7 @@ def without_lost_passages(checkpoint: Checkpoint, history: JoinedHistory | None,
     lost = [
         index
         for index, recalled in checkpoint.recalled.items()
-        if recalled.remembered and not (history and history.holds(recalled.remembered.sources))
+        if recalled.remembered and not (history and _stands(recalled.remembered, history))
     ]
     if not lost:
         return checkpoint
@@ -131,6 +150,11 @@ def without_lost_passages(checkpoint: Checkpoint, history: JoinedHistory | None,
     return checkpoint.with_records(
         Recalled, {index: recalled for index, recalled in kept.items() if index not in ended}
     )
+
+
+def _stands(remembered: Remembered, history: JoinedHistory) -> bool:
+    quoted = (passage.message for passage in remembered.quoted.passages)
+    return history.holds(remembered.sources) and history.withdrawn.isdisjoint(quoted)
 
 
 def _own_part(recalled: Recalled) -> Recalled:

@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager
+from functools import cached_property
 from typing import Any
 
 from context_proxy.concurrency.tasks import Background
-from context_proxy.history.conversation import ConversationState
-from context_proxy.history.message import MessageReader, Path
-from context_proxy.memory.cache import Memories, Owner, UserMemory
+from context_proxy.history.conversation import ConversationState, SystemPrompt, conversation_of
+from context_proxy.history.message import USER_ROLES, Message, MessageReader, Path
+from context_proxy.memory.cache import Memories, Owner, UserMemory, persona_of
 from context_proxy.memory.references import JoinedHistory
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.providers.helper_model import HelperModels
@@ -22,6 +23,7 @@ from context_proxy.settings.schema import RouteTable
 from context_proxy.store.cache import ConversationCache, Recent
 from context_proxy.store.driver import Store
 from context_proxy.store.leases import Leases
+from context_proxy.store.withdrawals import WHOLE, Withdrawal, read_withdrawals
 from context_proxy.telemetry.logs import Observer, store_optional
 
 # Shares of the question, as `Ranking.match` gives them. They were chosen on LoCoMo and `benchmarks.unrelated`.
@@ -64,34 +66,89 @@ class RecallService:
         memory_bytes: int,
         on_oversize: Callable[[int], None],
     ) -> None:
+        self._store = store
         self.retriever = build_retriever(store, leases, helpers, background, observer, give_way)
         self.memories = Memories(
             store, cache, self.retriever.arrivals, background, observer, routes, Recent(memory_bytes, on_oversize)
         )
 
     async def open_memory(
-        self, caller: Caller, state: ConversationState, own: Path, reader: MessageReader
+        self,
+        caller: Caller,
+        state: ConversationState,
+        own: Path,
+        reader: MessageReader,
+        *,
+        space: str,
+        system: SystemPrompt,
     ) -> "Memory | None":
         """For a turn in the conversation that has this state. None unless that is its user's alone."""
         if caller.user is None or state.is_shared or state.user not in (None, caller.user):
             return None
         memories, owner, uid = self.memories, Owner(caller.tenant, caller.user), state.uid or 0
         with store_optional(memories.observer, "Other conversations are not searched."):
-            return Memory(memories, await memories.open(owner, but=uid), uid, own, reader)
+            user, withdrawals = await memories.open(owner, but=uid), await read_withdrawals(self._store, *owner)
+            return Memory(
+                memories, user, uid, own, reader, space=space or state.space, system=system, withdrawals=withdrawals
+            )
         return Memory(memories, UserMemory(owner), uid, own, reader)
 
 
 class Memory(JoinedHistory, MemoryCorpus):
     """It is empty for a user's first conversation, and while the store is down."""
 
-    def __init__(self, memories: Memories, user: UserMemory, uid: int, own: Path, reader: MessageReader) -> None:
-        """`uid` is that of the turn's own conversation."""
-        pasts = dict(user.pasts)
-        pasts.pop(uid, None)
+    def __init__(
+        self,
+        memories: Memories,
+        user: UserMemory,
+        uid: int,
+        own: Path,
+        reader: MessageReader,
+        *,
+        space: str = "",
+        system: SystemPrompt | None = None,
+        withdrawals: Collection[Withdrawal] = (),
+    ) -> None:
+        """`uid` and `system` are those of the turn's own conversation. Only those in its space are seen."""
+        pasts = {other: past for other, past in user.pasts.items() if past.space == space and other != uid}
         super().__init__(own, reader, pasts)
+        self._system = system
+        self._withdrawals: set[Withdrawal] = set()
+        self.withdraw(withdrawals)
         self._memories = memories
         self._user = user
         self._message_count = user.size.messages
+
+    def withdraw(self, withdrawals: Collection[Withdrawal]) -> None:
+        """For this turn. A reply is likely to repeat what it answers, so it goes too, with any steps that led to it."""
+        if not withdrawals:
+            return
+        self._withdrawals.update(withdrawals)
+        for _, message in self.withdrawn_messages():
+            self.withdrawn.add(message.index)
+            later = self.following(message)
+            while later and later.role not in USER_ROLES and message.role in USER_ROLES:
+                self.withdrawn.add(later.index)
+                later = self.following(later)
+
+    def withdrawn_messages(self) -> Iterator[tuple[Withdrawal, Message]]:
+        by_message: dict[tuple[int, bytes], list[Withdrawal]] = {}
+        for withdrawal in sorted(self._withdrawals):
+            by_message.setdefault(withdrawal[:2], []).append(withdrawal)
+        for uid in sorted({uid for uid, _ in by_message} & self.pasts.keys()):
+            for message in self.pasts[uid].messages:
+                yield from ((withdrawal, message) for withdrawal in by_message.get((uid, message.id), ()))
+
+    def has_withdrawn(self, statement: Withdrawal) -> bool:
+        return statement in self._withdrawals or statement._replace(start=WHOLE) in self._withdrawals
+
+    def is_elsewhere(self, message: Message) -> bool:
+        persona = self.pasts[conversation_of(message.index)].persona
+        return bool(persona) and persona != self._persona
+
+    @cached_property
+    def _persona(self) -> bytes:
+        return persona_of(self._system, self.reader)[0] if self._system else b""
 
     def is_relevant(self, question: str, rankings: Sequence[Ranking]) -> bool:
         """A user's other conversations are mostly about something else, unlike a conversation's own folded part.

@@ -13,7 +13,7 @@ proxy's own text. Counting, comparing and storing work on any record, so a new k
 
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from enum import Enum, IntEnum
+from enum import Enum, IntEnum, IntFlag
 from itertools import accumulate, groupby, pairwise
 from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
@@ -31,7 +31,8 @@ from context_proxy.text.jsonio import Object
 # 2: each recalled passage stands under a fence line, and so does each date.
 # 3: a digest stands for folded messages that have no summary, and a summary that is too long loses its middle.
 #    Whatever is cut short says "left out".
-LAYOUT_VERSION = 3
+# 4: a gap after a pinned user message is marked, even where the order of roles does not demand it.
+LAYOUT_VERSION = 4
 
 CARRIED_OVERHEAD = 12  # the tokens of the line that introduces a carried system message
 GAP_TEXT = "[Messages that stood here are left out.]"
@@ -142,6 +143,14 @@ class DateLine(NamedTuple):
     days_ago: int | None  # before the question's day; None if it is not known
 
 
+class Label(IntFlag):
+    """What the model is told of a recalled message, beside its speaker. The numbers are stored."""
+
+    EDITED = 1  # it read a file that has been written to since
+    ELSEWHERE = 2  # it is from under another system prompt
+    MEDIA = 4  # it has a picture or the like, which cannot be quoted
+
+
 class Remembered(NamedTuple):
     """Passages of the user's other conversations. Their text is read from there for every prompt."""
 
@@ -159,6 +168,7 @@ class Recalled(Insert, frozen=True):
     dates: tuple[DateLine, ...] = ()
     today: int = 0  # the question's day, counted from 1970-01-01, if there are dates
     remembered: Remembered | None = None
+    labels: tuple[tuple[int, Label], ...] = ()  # by message
 
     def pack(self) -> Sequence[Any]:
         """Most passages are whole messages, with no offsets. Most questions have no need of the last field."""
@@ -172,6 +182,8 @@ class Recalled(Insert, frozen=True):
             clues = list(group)
             packed = [source, _steps([clue.message for clue in clues]), [clue.key for clue in clues]]
             extras.setdefault("clues", []).append(packed)
+        if self.labels:
+            extras["labels"] = [[message, int(label)] for message, label in self.labels]
         if self.remembered:
             quoted, sources = self.remembered
             extras["remembered"] = [quoted.pack(), [[source.address, source.id.hex()] for source in sources]]
@@ -195,7 +207,8 @@ class Recalled(Insert, frozen=True):
             quoted, sources = extras["remembered"]
             ends = tuple(QuotedUpTo(address, bytes.fromhex(message_id)) for address, message_id in sources)
             remembered = Remembered(cls.unpack(quoted), ends)
-        return cls(tuple(passages), clues, dates, today, remembered, tokens=tokens)
+        labels = tuple((message, Label(label)) for message, label in extras.get("labels", ()))
+        return cls(tuple(passages), clues, dates, today, remembered, labels, tokens=tokens)
 
 
 class Reason(IntEnum):
@@ -246,6 +259,7 @@ class Join(Enum):
     """
 
     MERGE = ()  # none: the two user messages become one
+    MERGE_OVER_GAP = ("",)  # the same, with the note of a gap between their texts
     USER_GAP = ("user",)
     ASSISTANT_GAP = ("assistant",)
     TURN_GAP = ("assistant", "user")
@@ -422,7 +436,11 @@ class Checkpoint(Struct, frozen=True):
             return {}
         if not self.pins and self.cut < len(history) and history[self.cut].role is Role.USER:
             return {}  # as in most chats
-        return find_joins(history, self.kept(min(self.cut + 1, len(history))), self.start)
+        joins = find_joins(history, self.kept(min(self.cut + 1, len(history))), self.start)
+        if self.version < 4:
+            old = (one for one in joins.items() if (one[1], history[one[0]].role) != (Join.TURN_GAP, Role.ASSISTANT))
+            return {index: Join.MERGE if join is Join.MERGE_OVER_GAP else join for index, join in old}
+        return joins
 
     def message_count(self, history: Path) -> int:
         """How many messages stand for the history, the summary aside."""
@@ -486,15 +504,22 @@ def find_joins(history: Path, indexes: Iterable[int], start: int = 0) -> dict[in
             role = Role.USER  # its calls are folded, so only the person's words are sent
 
         if role is Role.USER and role_before is Role.USER:
-            joins[index] = Join.MERGE
+            # Unmarked, an order that was carried out long ago would look like a part of the latest one.
+            joins[index] = Join.MERGE if is_neighbour else Join.MERGE_OVER_GAP
         elif role is Role.USER and role_before in (*RESULT_ROLES, Role.SYSTEM) and not is_neighbour:
             joins[index] = Join.ASSISTANT_GAP
         elif role in (Role.ASSISTANT, Role.SYSTEM) and role_before in (None, Role.ASSISTANT) and not is_neighbour:
             joins[index] = Join.USER_GAP
         elif role is Role.SYSTEM and role_before is Role.SYSTEM and not is_neighbour:
             joins[index] = Join.TURN_GAP
+        elif role is Role.ASSISTANT and role_before is Role.USER and not is_neighbour and _is_in_a_run(history, before):
+            joins[index] = Join.TURN_GAP  # this reply does not answer that message, which may be a skill's orders
         before, role_before = index, role
     return joins
+
+
+def _is_in_a_run(history: Path, index: int) -> bool:
+    return index > 0 and history[index - 1].role in RESULT_ROLES
 
 
 def gap_tokens(joins: dict[int, Join]) -> int:
@@ -503,7 +528,7 @@ def gap_tokens(joins: dict[int, Join]) -> int:
 
 def added_messages(joins: dict[int, Join]) -> int:
     """Those that fill the gaps, less one for each merge."""
-    return sum(-1 if join is Join.MERGE else len(join.value) for join in joins.values())
+    return sum(-1 if join in (Join.MERGE, Join.MERGE_OVER_GAP) else len(join.value) for join in joins.values())
 
 
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:

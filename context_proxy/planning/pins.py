@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from fnmatch import fnmatchcase
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -24,6 +24,7 @@ from context_proxy.history.message import (
     Content,
     Effect,
     Kind,
+    Message,
     MessageReader,
     Part,
     Path,
@@ -40,6 +41,7 @@ from context_proxy.planning.focus import Focus, earlier_task, step_around
 _MOST_OF_A_KIND = 64  # rules, calls or asides. More would not fit, and each costs a reading at every compression
 _MOST_COMPANIONS = 3  # more user messages in a row are a history of their own, such as a group chat's
 _PATH_ARGUMENT = re.compile(r':"((?=[^" ]{0,300}[./\\])[^"]{4,300})"')  # among a call's arguments: a path or a URL
+_IDENTIFIER = re.compile(r"\b(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{5,64}\b")
 # Parts that make a deferred tool known to the model, which forgets it if they go.
 _LOADING_PARTS = ("tool_reference", "tool_search_tool_result", "tool_search_output")
 
@@ -106,6 +108,8 @@ def find_wishes(
     steering, notes = _asides(history, focus, reader)
     wanted += _words(history, steering, Claim.FIRST_SHARE, Reason.ASIDE)
     wanted += rules
+    modes = list(_mode(history, latest_first, calls, reader))
+    wanted += modes
     wanted += _steps(history, calls, reader)
     wanted += _words(history, steering, Claim.ALLOWANCE, Reason.ASIDE)
     if focus.has_steps and not focus.awaits_reply:
@@ -120,7 +124,9 @@ def find_wishes(
     wanted += _words(history, notes, Claim.LEFTOVER, Reason.ASIDE)
     wanted += loading
 
-    standing = with_rules | {call.index for call in calls} | {index for step in loading for index in step.pins}
+    standing = (
+        with_rules | {call.index for call in calls} | {index for step in (*loading, *modes) for index in step.pins}
+    )
     return Wishes(wanted, standing=tuple(sorted(standing)), system_messages=system_messages, carriers=carriers)
 
 
@@ -221,20 +227,68 @@ class _StateCall(Struct, frozen=True):
 def _state_calls(
     history: Path, latest_first: list[int], settings: PinSettings, reader: MessageReader
 ) -> list[_StateCall]:
-    """The latest call of each to-do tool; then, latest first, each different call of the others, such as a skill."""
+    """The latest call of each to-do tool; then, latest first, each different call of the others, such as a skill.
+
+    Whatever the settings, so is a call whose work goes on in the background, or that brought a subfolder's rules.
+    """
     found: dict[tuple[str, str], _StateCall] = {}
+    later: list[Message] = []  # than the message in hand
     for index in latest_first:
+        later.append(history[index])
         if history[index].role is not Role.ASSISTANT or reader.simple_text(history[index]) is not None:
             continue
         for part in reversed(reader.content(history[index]).parts):
             if part.kind is Kind.CALL and _matches(part.name, settings.tools):
                 replaces = _matches(part.name, client_wordings.REPLACING_TOOLS)
                 found.setdefault((part.name, "" if replaces else part.text), _StateCall(index, part, replaces))
+            elif part.kind is Kind.CALL and (state := _lasting_state(history, index, part, later, reader)):
+                found.setdefault(("", state), _StateCall(index, part, replaces=False))
 
     def rank(call: _StateCall) -> tuple[bool, bool]:
         return not call.replaces, _matches(call.part.name, client_wordings.TODO_ITEM_TOOLS)
 
     return sorted(found.values(), key=rank)[:_MOST_OF_A_KIND]
+
+
+def _lasting_state(history: Path, index: int, call: Part, later: list[Message], reader: MessageReader) -> str:
+    """What a call has set in force, if anything: work that has not been reported as over, or a file of rules."""
+    results = [history[at] for at in step_around(history, index) if history[at].role in RESULT_ROLES]
+    is_background = client_wordings.BACKGROUND_CALL.search(f"{call.name} {call.text}")
+    if not is_background and not any(b"<system-reminder>" in result.payload for result in results):
+        return ""
+    contents = map(reader.content, results)
+    text = "".join(
+        content.text()[speech.start : speech.end]
+        for content in contents
+        for speech in content.speeches(by_result=True)
+        if speech.call_id == call.id
+    )
+    if not is_background:
+        rules = client_wordings.FOLDER_RULES.search(text)
+        return rules[1] if rules else ""
+    names = [name.encode(errors="replace") for name in (call.id, *_IDENTIFIER.findall(text[:1000])) if len(name) > 3]
+    reports = (one.payload for one in later if results and one.index > results[-1].index)
+    is_over = any(any(name in one for name in names) and client_wordings.BACKGROUND_END.search(one) for one in reports)
+    return "" if is_over else call.id
+
+
+def _mode(history: Path, latest_first: list[int], calls: list[_StateCall], reader: MessageReader) -> Iterator[Wanted]:
+    """The client's latest note of a mode, unless a plan has been put to the person since."""
+    ended = max((call.index for call in calls if _matches(call.part.name, client_wordings.PLAN_TOOLS)), default=-1)
+    for index in takewhile(lambda index: index > ended, latest_first):
+        message = history[index]
+        if message.role in USER_ROLES and (b" mode" in message.payload or b" Mode" in message.payload):
+            content = reader.content(message)
+            texts = voices.own_texts(content).items()
+            places = tuple(
+                at for at, text in texts if client_wordings.is_note(text) and client_wordings.MODE.search(text[:400])
+            )
+            if places:
+                is_all = len(places) == len(content.significant_parts())
+                yield Wanted(
+                    Claim.ALLOWANCE, {index: Pin(Reason.STATE) if is_all else Pin(Reason.STATE, Form.TEXTS, places)}
+                )
+                return
 
 
 def _matches(name: str, globs: Iterable[str]) -> bool:

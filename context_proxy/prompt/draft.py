@@ -58,6 +58,7 @@ class TurnRequest(Struct, frozen=True):
     target: Target  # the route that it names
     id: str = msgspec.field(default_factory=new_request_id)
     writer: Writer | None = None  # the caller's user, if it has one
+    space: str = ""  # of its user's memory; by default the conversation's
     is_proxied: bool = False  # the gateway relays its reply
     dry_run: bool = False  # call no model and store nothing
     answers_tool: bool = True  # whoever calls the model will have the engine answer the recall tool

@@ -32,6 +32,7 @@ from context_proxy.prompt import auto
 from context_proxy.prompt.draft import Draft
 from context_proxy.prompt.recall import ask_for_query_words
 from context_proxy.prompt.render import ItemMeasure
+from context_proxy.prompt.statements import Statements, with_room_for_statements
 from context_proxy.prompt.window import limits_for, placement_for, too_large, wish_of
 from context_proxy.settings.schema import searcher
 from context_proxy.store.cache import CachedConversation
@@ -161,6 +162,7 @@ async def _compress(
     scheduler, conversation, is_real = draft.services.summaries, draft.turn.conversation, not draft.turn.asked.dry_run
     async with scheduler.choosing_cut(conversation):
         path = draft.unpruned_path()
+        planner, start = await _beside_statements(draft, planner, start)
         await scheduler.read_ahead(conversation, path)
         prepared_cuts: set[int] = set()
         if planner.limits.stubs_results:  # otherwise the most text matters more than a ready summary
@@ -175,6 +177,12 @@ async def _compress(
     if unpinned and is_real:
         _report_unpinned(draft, unpinned)
     return checkpoint
+
+
+async def _beside_statements(draft: Draft, planner: Planner, start: Checkpoint) -> tuple[Planner, Checkpoint]:
+    """They are chosen again once the cut is known."""
+    limits = await with_room_for_statements(draft, planner.limits)
+    return replace(planner, limits=limits), start.with_records(Statements, {})
 
 
 def _fold_an_earlier_summary(draft: Draft) -> None:
@@ -327,7 +335,8 @@ async def _summarise_ahead(draft: Draft, growth: int) -> None:
     draft.focus = find_focus(draft.path, draft.turn.reader, current.start)
     async with scheduler.choosing_cut(conversation):
         prepared_cuts = scheduler.prepared_cuts(conversation, draft.unpruned_path(), current.cut)
-        foresee = partial(_planner_for(draft).foresee, current, prepared_cuts, growth)
+        planner, start = await _beside_statements(draft, _planner_for(draft), current)
+        foresee = partial(planner.foresee, start, prepared_cuts, growth)
         foreseen = await _run_planner(foresee, draft.path, current)
         # Such a client stays near the limit for many turns. A summary of each would cost more than it condenses.
         can_wait = _drops_its_ending(draft) and _adds_little(draft, prepared_cuts, foreseen.cut)

@@ -1,6 +1,7 @@
 """The steps that put folded passages, and those of the user's other conversations, in front of the question."""
 
 import sys
+from heapq import nlargest
 
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history.conversation import conversation_of
@@ -16,16 +17,27 @@ from context_proxy.store.cache import PerConversation
 from context_proxy.telemetry import tracing
 
 _SMALLEST_RECALL = 48  # tokens
+_LONGEST_WRAPPED = 2000  # tokens of a message that is read for its wrapping
+_COMPARED_CONVERSATIONS = 3
 _PASSAGE_BYTES = 120  # of memory
 
 
 async def open_memory(draft: Draft) -> None:
-    """Passages whose conversation has been deleted or edited since are withdrawn, as they are if memory is off now."""
-    turn, asked, carried = draft.turn, draft.turn.asked, draft.checkpoint
+    turn, asked = draft.turn, draft.turn.asked
     if has_memory(draft.target.route) and asked.stores and not (asked.compacts or asked.shares):
         draft.memory = await draft.services.recall.open_memory(
-            asked.caller, turn.snapshot.state, turn.history.unpruned_path, turn.reader
+            asked.caller,
+            turn.snapshot.state,
+            turn.history.unpruned_path,
+            turn.reader,
+            space=asked.space,
+            system=turn.system_prompt,
         )
+
+
+async def check_passages(draft: Draft) -> None:
+    """Those whose source has been deleted, edited or withdrawn since are taken out, as if memory is off now."""
+    carried = draft.checkpoint
     if any(recalled.remembered for recalled in carried.recalled.values()):
         question = draft.focus.question
         draft.checkpoint = without_lost_passages(carried, draft.memory, question)
@@ -75,8 +87,25 @@ def _query(draft: Draft) -> RecallQuery | None:
         draft.recall_query(checkpoint),
         question_index=question,
         task_index=draft.focus.task,
+        others=_sent_elsewhere(draft, question),
         may_call_models=not turn.asked.dry_run,
     )
+
+
+def _sent_elsewhere(draft: Draft, question: int) -> list[str]:
+    """The end of the last request, if it was not resent; and for a first message, the user's latest ones."""
+    before, reader, texts = draft.previous_request, draft.turn.reader, []
+    if before and before.length > draft.previous.length:
+        texts += [
+            reader.text(one)
+            for one in draft.turn.snapshot.path_to(before.last_message)[-1:]
+            if one.tokens < _LONGEST_WRAPPED
+        ]
+    if draft.memory and question < 2 and b"\\n" in draft.path[question].payload:
+        pasts = nlargest(_COMPARED_CONVERSATIONS, draft.memory.pasts.values(), key=lambda past: past.times[-1])
+        firsts = (one for past in pasts for one in past.messages[:1] if one.tokens < _LONGEST_WRAPPED)
+        texts += map(draft.memory.reader.text, firsts)
+    return texts
 
 
 def _room(draft: Draft) -> int:

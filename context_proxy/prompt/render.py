@@ -335,8 +335,10 @@ def _with_joins(pieces: list[Piece], joins: dict[int, Join], adapter: ProtocolAd
     joined: list[Piece] = []
     for piece in pieces:
         join = joins.get(piece.message)
-        if join is Join.MERGE:
+        if join in (Join.MERGE, Join.MERGE_OVER_GAP):
             before = joined.pop()
+            if join is Join.MERGE_OVER_GAP:
+                piece = _prefixed(piece, [_words(piece.message, f"{GAP_TEXT}\n\n", Origin.FILLER)], adapter)
             piece = _joined(before, piece, adapter.merged(before.item, piece.item))
         elif join:
             joined += [_words(piece.message - 1, GAP_TEXT, Origin.FILLER, role) for role in join.value]

@@ -13,6 +13,7 @@ from context_proxy.recall.definitions import DefinitionSearch
 from context_proxy.recall.embeddings import SemanticSearch
 from context_proxy.recall.key_search import NoteSearch, QueryWordSearch
 from context_proxy.recall.notes import Notebook
+from context_proxy.recall.positions import PositionSearch
 from context_proxy.recall.search import Retriever
 from context_proxy.recall.word_search import WordSearch
 from context_proxy.store.driver import Store
@@ -35,6 +36,7 @@ def build_retriever(
         words := WordSearch(),
         DefinitionSearch(words),
         DaySearch(arrivals),
+        PositionSearch(),
         notes := NoteSearch(notebook),
         QueryWordSearch(words, notes, helpers, background, observer),
         SemanticSearch(helpers, store, background, observer),

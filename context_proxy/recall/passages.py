@@ -1,6 +1,7 @@
 """What recall reads: a corpus of messages, the passages that they split into, and the calls that results answer."""
 
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -78,6 +79,14 @@ class Corpus(ABC):
         """A message, and so many on either side of it in its conversation."""
 
     @abstractmethod
+    def later_than(self, message: Message, most: int) -> Iterable[Message]:
+        """The latest first."""
+
+    def is_elsewhere(self, message: Message) -> bool:
+        """Whether it was said under another system prompt than the request's."""
+        return False
+
+    @abstractmethod
     def branches(self) -> Iterable[Path]:
         """One for each conversation, from its start. Together they have every hidden message."""
 
@@ -85,10 +94,12 @@ class Corpus(ABC):
 class ConversationCorpus(Corpus):
     is_memory = False
 
-    def __init__(self, path: Path, reader: MessageReader, checkpoint: Checkpoint) -> None:
+    def __init__(self, path: Path, reader: MessageReader, checkpoint: Checkpoint, end: int = sys.maxsize) -> None:
+        """Nothing from `end` on is found."""
         self.messages = self._path = path
         self.reader = reader
-        self.is_hidden = checkpoint.hidden_test()
+        is_hidden = checkpoint.hidden_test()
+        self.is_hidden = is_hidden if end >= checkpoint.hidden_end else lambda index: index < end and is_hidden(index)
         self._checkpoint = checkpoint
         self._last = len(path) - 1
 
@@ -101,6 +112,9 @@ class ConversationCorpus(Corpus):
 
     def around(self, address: int, distance: int) -> Path:
         return self._path[max(address - distance, 0) : address + distance + 1]
+
+    def later_than(self, message: Message, most: int) -> Iterable[Message]:
+        return self._path[: max(message.index, self._last - most) : -1]
 
     def branches(self) -> Iterable[Path]:
         return [self._path[: self._checkpoint.hidden_end]]

@@ -23,7 +23,8 @@ from msgspec import Struct
 
 from context_proxy.history.conversation import conversation_of
 from context_proxy.history.message import MESSAGE_OVERHEAD, RESULT_ROLES, Content, Kind, Message, MessageReader, Role
-from context_proxy.planning.checkpoint import LAYOUT_VERSION, Passage, Recalled
+from context_proxy.immutable import replace
+from context_proxy.planning.checkpoint import LAYOUT_VERSION, Label, Passage, Recalled
 from context_proxy.recall.dates import WEEKDAYS, as_date
 from context_proxy.recall.passages import Calls, Messages, in_brief, text_of
 from context_proxy.text.plain import SHORT_FENCE, fence_for
@@ -35,6 +36,11 @@ MEMORY_OPENING = (
 _NEXT_CONVERSATION = "Another conversation"
 CLOSING = "END OF RECORD\n\n"
 _UNANSWERED = " (call without its result)"
+_LABELS = {
+    Label.EDITED: ", of a file that was edited since",
+    Label.ELSEWHERE: ", said to a different assistant",
+    Label.MEDIA: ", its picture or file is left out and you cannot see it",
+}
 
 # Tokens, with the short fence. tests/recall/test_quotes.py checks that they are enough.
 _FRAME_TOKENS = 27
@@ -60,7 +66,7 @@ def render_recalled(
     blocks = [f"{quote.speaker}\n{quote.text}" for quote in quotes]
     fence = fence_for("\n".join(blocks))
     answered = {quote.answers for quote in quotes}
-    dates = list(reversed(recalled.dates))
+    dates, labels = list(reversed(recalled.dates)), dict(recalled.labels)
     conversation = conversation_of(recalled.passages[0].message)
     is_memory = conversation != 0
     fenced = [f"{MEMORY_OPENING if is_memory else OPENING} Only {fence} lines name a speaker."]
@@ -73,8 +79,15 @@ def render_recalled(
             date = dates.pop()
         if date:
             fenced.append(_day(date.days_ago, recalled.today, is_memory))
-        fenced.append(_labelled(quote, answered, version) if quote.makes or quote.is_excerpt else block)
+        if quote.message in labels:
+            quote = replace(quote, speaker=quote.speaker + label_text(labels[quote.message]))
+        is_plain = not (quote.makes or quote.is_excerpt or quote.message in labels)
+        fenced.append(block if is_plain else _labelled(quote, answered, version))
     return f"\n{fence} ".join([*fenced, CLOSING])
+
+
+def label_text(label: Label) -> str:
+    return "".join(text for one, text in _LABELS.items() if one in label)
 
 
 def may_need_long_fence(messages: Iterable[Message]) -> bool:

@@ -8,6 +8,7 @@ The weights here were chosen by evidence retention on the benchmarks' files: see
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import islice
@@ -15,13 +16,16 @@ from operator import attrgetter
 
 from msgspec import Struct, field
 
+from context_proxy.history import client_wordings
 from context_proxy.history.conversation import conversation_of
-from context_proxy.history.message import RESULT_ROLES, Message, Role
+from context_proxy.history.message import RESULT_ROLES, Message, Role, is_known_note
 from context_proxy.immutable import replace
-from context_proxy.planning.checkpoint import Clue, DateLine, Passage, Recalled
+from context_proxy.planning.checkpoint import Clue, DateLine, Label, Passage, Recalled
+from context_proxy.protocols.parts import MEDIA_NAMES
 from context_proxy.recall.dates import Dating
 from context_proxy.recall.passages import Corpus, Scores
-from context_proxy.recall.quotes import Frame, Quoter, may_need_long_fence
+from context_proxy.recall.quotes import Frame, Quoter, label_text, may_need_long_fence
+from context_proxy.recall.sequels import is_edited_since, sequels_of
 from context_proxy.text.plain import LONG_FENCE_EXTRA_TOKENS
 
 _LONG_TOKENS = 150
@@ -49,6 +53,7 @@ _ASSISTANT = Role.ASSISTANT  # looking a member up on its class takes as long as
 _OWN_WORDS = "words"  # the source that needs no clue: the inspector can match the question again
 _SECOND_CLUE_SHARE = 0.33  # of what the first source gave
 _LONGEST_KEY = 80
+_MAY_BE_A_NOTE = re.compile(rb'"(?:content|text)":"(?:[<\[]|T(?:he|ool) |Base |Attached )')
 
 
 class Ranking(Struct, frozen=True):
@@ -161,10 +166,17 @@ def select(rankings: Sequence[Ranking], corpus: Corpus, tokens: int, dating: Dat
     ranked = rank(rankings, corpus, tokens)
     if corpus.is_memory:
         ranked = _without_copies(ranked, corpus)
+    for hit, sequels in sequels_of(ranked, corpus).items():
+        after = ranked.index(hit) + 1
+        ranked[after:] = (
+            [*sequels, *(one for one in ranked[after:] if one not in sequels)] if sequels else ranked[after:]
+        )
     quoter = Quoter(corpus.messages, corpus.reader)
 
     def fitted(frame: Frame) -> Recalled | None:
-        return _dated(_fill(ranked, corpus, quoter, frame, tokens, dating), corpus, frame, tokens, dating)
+        costs, labels = _fill(ranked, corpus, quoter, frame, tokens, dating)
+        recalled = _dated(costs, corpus, frame, tokens, dating)
+        return replace(recalled, labels=tuple(sorted(labels.items()))) if recalled and labels else recalled
 
     recalled = fitted(Frame(corpus.is_memory))
     if recalled and may_need_long_fence([corpus.messages[passage.message] for passage in recalled.passages]):
@@ -180,9 +192,10 @@ def _without_copies(ranked: list[Passage], corpus: Corpus) -> list[Passage]:
 
 def _fill(
     ranked: list[Passage], corpus: Corpus, quoter: Quoter, frame: Frame, tokens: int, dating: Dating | None
-) -> dict[Passage, int]:
-    """The passages that fit, best first, with their tokens. One that is too long for what is left is passed over."""
+) -> tuple[dict[Passage, int], dict[int, Label]]:
+    """The passages that fit, best first, with their tokens and labels. One that is too long is passed over."""
     costs: dict[Passage, int] = {}
+    labels: dict[int, Label] = {}
     is_whole: dict[int, bool] = {}  # by chosen message
     days: set[int | None] = set()
     conversations: set[int] = set()
@@ -201,8 +214,14 @@ def _fill(
         line_cost = frame.date_line_tokens(days_ago) if dating and days_ago not in days else 0
         if conversations and conversation_of(index) not in conversations:
             line_cost += frame.conversation_line_tokens
-        if cost + line_cost > left:
+        if cost + line_cost > left or (message.tokens <= _LONG_TOKENS and _is_noise(message, corpus)):
             continue
+        may_have_label = frame.is_memory or message.depends_on or message.estimated_tokens
+        if may_have_label and (label := labels.get(index) or _label_of(message, corpus, quoter)):
+            cost += len(quoter.quotes([passage])) * corpus.reader.count(label_text(label))
+            if cost + line_cost > left:
+                continue
+            labels[index] = label
 
         costs[passage] = cost
         is_whole[index] = not passage.end
@@ -213,7 +232,27 @@ def _fill(
             conversations.add(conversation_of(index))
         if message.role is _ASSISTANT and (after := corpus.following(message)) and after.depends_on:
             waiting += _short_results(message, corpus, quoter)[::-1]
-    return costs
+    return costs, labels
+
+
+def _is_noise(message: Message, corpus: Corpus) -> bool:
+    """A client's nudge or heartbeat, or a reply that knew of nothing, which would only be repeated."""
+    payload = message.payload
+    if message.role is Role.USER:
+        if b"HEARTBEAT" in payload:
+            return True
+        return bool(_MAY_BE_A_NOTE.search(payload)) and is_known_note(corpus.reader.content(message))
+    is_suspect = message.role is _ASSISTANT and (b" have " in payload or b"_" in payload)
+    return is_suspect and bool(client_wordings.NOISE.search(payload))
+
+
+def _label_of(message: Message, corpus: Corpus, quoter: Quoter) -> Label:
+    label = Label.ELSEWHERE if corpus.is_elsewhere(message) else Label(0)
+    if is_edited_since(message, corpus, quoter.calls):
+        label |= Label.EDITED
+    if message.estimated_tokens and any(part.name in MEDIA_NAMES for part in corpus.reader.content(message).parts):
+        label |= Label.MEDIA
+    return label
 
 
 def _short_results(call: Message, corpus: Corpus, quoter: Quoter) -> list[Passage]:

@@ -4,17 +4,18 @@ The same sources search a conversation and its user's memory. Each gives a ranki
 """
 
 import asyncio
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 
 from context_proxy.history.conversation import Note, QuotedUpTo, conversation_of
-from context_proxy.history.message import Message, MessageReader, Path, Role, spoken_texts
+from context_proxy.history.message import USER_ROLES, Message, MessageReader, Path, Role, spoken_texts
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint, Passage, Recalled, Remembered
 from context_proxy.providers.upstream import Caller
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
 
 _QUESTION_CHARACTERS = 4000
 _CONTEXT_CHARACTERS = 600
+_MOST_LINES = 200
+_COMPARED_MESSAGES = 3
+_NUMBER = re.compile(r"[\w:.-]*\d[\w:.-]*")
 _CONTEXT_MESSAGES = 200  # how far back the turn before is looked for
 # The tool's hits are ranked as for this much room, whatever a result has, so that its pages follow one order.
 _RANKING_TOKENS = 2000
@@ -53,12 +57,15 @@ class RecallQuery(Struct, frozen=True, dict=True):
     question_index: int = -1  # of the user's message
     task_index: int | None = None  # a message inside a run of tool steps is read together with the task
     text: str | None = None  # what the model asked the recall tool for, in place of any message
+    others: Sequence[str] = ()  # what the same client sent in its user's role elsewhere, which shows its wrapping
     may_call_models: bool = True  # a preview may not
     memory: "MemoryCorpus | None" = None  # searched in the place of the conversation
 
     @cached_property
     def corpus(self) -> Corpus:
-        return self.memory or ConversationCorpus(self.path, self.reader, self.checkpoint)
+        # What came after a question is not "earlier". The recall tool asks from the end, and so finds it.
+        end = self.question_index if self.question_index >= 0 else len(self.path)
+        return self.memory or ConversationCorpus(self.path, self.reader, self.checkpoint, end)
 
     @cached_property
     def question(self) -> str:
@@ -73,7 +80,24 @@ class RecallQuery(Struct, frozen=True, dict=True):
         if self.text is not None:
             return self.text
         indexes = {self.question_index} if self.task_index is None else {self.task_index, self.question_index}
-        return "\n".join("\n".join(self._own_words(index)) for index in sorted(indexes))
+        return "\n".join(map(self._unwrapped, sorted(indexes)))
+
+    def _unwrapped(self, index: int) -> str:
+        """A message without the lines that its client puts around every one, such as a header with an ID and a time."""
+        lines = "\n".join(self._own_words(self.path[index])).split("\n", _MOST_LINES)
+        follows_another = index > 0 and self.path[index - 1].role is Role.USER
+        if len(lines) == 1 and not follows_another:
+            return lines[0]
+        earlier = (
+            one for one in reversed(self.path[max(index - _CONTEXT_MESSAGES, 0) : index]) if one.role in USER_ROLES
+        )
+        texts = ["\n".join(self._own_words(one)) for one in islice(earlier, _COMPARED_MESSAGES)]
+        repeated = {_shape(line) for text in (*texts, *self.others) for line in _ends(text)}
+        own = [line for line in lines if line.strip() and _shape(line) not in repeated]
+        if not own and follows_another:  # all of it is the client's, after the person's own message
+            return self._unwrapped(index - 1)
+        # The same question may well be asked twice, and then its last line is the likeliest to be the person's.
+        return "\n".join(own or lines[-1:])
 
     @cached_property
     def keywords(self) -> Keywords:
@@ -83,9 +107,8 @@ class RecallQuery(Struct, frozen=True, dict=True):
             return keywords_of(self.turn_before())
         return keywords
 
-    def _own_words(self, index: int) -> list[str]:
+    def _own_words(self, message: Message) -> list[str]:
         """What the person wrote, without the tool results and the client's notes that share its message."""
-        message = self.path[index]
         simple = self.reader.simple_text(message)
         if simple is not None:
             return [simple]
@@ -103,6 +126,15 @@ class RecallQuery(Struct, frozen=True, dict=True):
             if latest:
                 texts.append(clip(masked(self.reader.text(latest)), _CONTEXT_CHARACTERS))
         return "\n".join(texts)
+
+
+def _shape(line: str) -> str:
+    return _NUMBER.sub("0", line[:_CONTEXT_CHARACTERS].strip())
+
+
+def _ends(text: str) -> list[str]:
+    """The lines at either end of a message, where a wrapping would be."""
+    return [*text[:_QUESTION_CHARACTERS].split("\n"), *text[_QUESTION_CHARACTERS:][-_QUESTION_CHARACTERS:].split("\n")]
 
 
 class Source(ABC):
@@ -209,6 +241,9 @@ class PastConversation(Struct, frozen=True, eq=False):
     notes: tuple[Note, ...] = ()  # they cite addresses
     lacks_notes: bool = False  # on its last message
     text_bytes: int = 0
+    space: str = ""
+    persona: bytes = b""  # stands for its system prompt; empty if it has none
+    is_role_play: bool = False  # by its system prompt
 
     def shared_with(self, branch: Path) -> int:
         """How many messages the two have in common. An ID fixes all before it, so the search starts at the end."""

@@ -207,6 +207,7 @@ class Compression(Section):
 
 class Pin(Section):
     max_tokens: Amount | None = Field(default=None, ge=0)
+    statements_tokens: Amount | None = Field(default=None, ge=0)
     tools: Names | None = None
     patterns: Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], BeforeValidator(_listed)] | None = None
 
@@ -222,6 +223,7 @@ class Summary(Section):
 class Recall(Section):
     scope: Annotated[Literal["conversation", "user"], Lower] = "conversation"
     max_tokens: Amount | None = Field(default=None, ge=0)
+    profile_tokens: Amount | None = Field(default=None, ge=0)
     embedding_route: Name | None = None
     notes_route: Name | None = None
     query_route: Name | None = None

@@ -29,7 +29,7 @@ COLUMNS = {
         "tenant, name, created, updated, messages, requests, summaries, protocol, head, preamble, habit, title, route, "
         "length, compressions, original, forwarded, summariser_input, summariser_output, saved, priced, owed_input, "
         "owed_output, owed_cost, noted_spans, metadata, end_user, shared, by_content, imported, cost, estimated, "
-        "scope, removals, head_route"
+        "scope, removals, head_route, space"
     ),
     "cp_messages": "seq, id, parent, depth, role, tokens, estimated, reach, payload, run",
     "cp_preambles": "id, payload",
@@ -47,6 +47,7 @@ COLUMNS = {
     "cp_message_times": "node, time",
     "cp_user_usage": f"day, tenant, end_user, {usage.COLUMNS}",
     "cp_removals": "seq, span_start, span_end, node, takes_results",
+    "cp_withdrawals": "tenant, end_user, node, start",
 }
 _PAGE_SIZE = 200
 _Row = dict[str, Any]
@@ -192,6 +193,7 @@ def _restore(origin: _Source, dump: _Dump) -> Script[Outcome]:
         if source["metadata"] is not None:  # that may change with no row added to a log
             level = level and updated >= source["updated"]
         if ahead or level:
+            yield from _insert_rows("cp_withdrawals", uid, dump.owned["cp_withdrawals"])  # no log counts those
             yield from _note_copy(origin, dump, uid)
             return Outcome.PRESENT
         yield Query("DELETE FROM cp_conversations WHERE uid = ?", (uid,))
@@ -223,7 +225,11 @@ def _insert(dump: _Dump) -> Script[int]:
         f"INSERT INTO cp_conversations ({columns}) VALUES ({marks(len(values))}) RETURNING uid", values
     )
     for table, rows in dump.owned.items():
-        if rows:
-            sql = f"INSERT INTO {table} (conversation, {COLUMNS[table]}) VALUES ({marks(len(rows[0]) + 1)})"
-            yield Query(f"{sql} ON CONFLICT DO NOTHING", [(uid, *row.values()) for row in rows], many=True)
+        yield from _insert_rows(table, uid, rows)
     return int(uid)
+
+
+def _insert_rows(table: str, uid: int, rows: list[_Row]) -> Script[None]:
+    if rows:
+        sql = f"INSERT INTO {table} (conversation, {COLUMNS[table]}) VALUES ({marks(len(rows[0]) + 1)})"
+        yield Query(f"{sql} ON CONFLICT DO NOTHING", [(uid, *row.values()) for row in rows], many=True)

@@ -37,7 +37,7 @@ LIGHT_ROWS = 16  # the most that a light script touches
 OF_TENANT = "CROSS JOIN cp_conversations c WHERE c.uid = conversation AND c.tenant = ?"
 BY_KEY = "tenant = ? AND name = ? AND scope = ?"  # a condition on conversations, for a `ConversationKey`
 STATE_COLUMNS = """uid, messages, requests, summaries, noted_spans, protocol, head, preamble, habit,
-    metadata IS NOT NULL, end_user, shared, by_content, removals, head_route"""
+    metadata IS NOT NULL, end_user, shared, by_content, removals, head_route, space"""
 _BATCH = 500  # values in one IN (...)
 # A store that was full is ready again once it takes the commit that it last refused, up to a size, and this much more.
 _SPARE_BYTES = 64_000
@@ -111,7 +111,7 @@ def operation(
 def state_of(row: Sequence[Any]) -> ConversationState:
     """Of the `STATE_COLUMNS` of a conversation."""
     uid, messages, requests, summaries, noted_spans, protocol, head, system_id, client_style = row[:9]
-    is_managed, user, is_shared, found_by_content, removals, head_route = row[9:]
+    is_managed, user, is_shared, found_by_content, removals, head_route, space = row[9:]
     return ConversationState(
         uid=uid,
         messages=messages,
@@ -128,6 +128,7 @@ def state_of(row: Sequence[Any]) -> ConversationState:
         found_by_content=bool(found_by_content),
         removals=removals,
         head_route=head_route,
+        space=space,
     )
 
 

@@ -168,6 +168,13 @@ MIGRATIONS = [
         source TEXT NOT NULL, source_uid BIGINT NOT NULL, uid BIGINT NOT NULL, updated $FLOAT NOT NULL,
         deletions BIGINT NOT NULL, PRIMARY KEY (source, source_uid))
     """,
+    f"""
+    ALTER TABLE cp_conversations ADD COLUMN space TEXT NOT NULL DEFAULT '';
+    CREATE TABLE cp_withdrawals (
+        {_OWNED}, tenant TEXT NOT NULL, end_user TEXT NOT NULL, node $BYTES NOT NULL, start INTEGER NOT NULL,
+        PRIMARY KEY (conversation, node, start));
+    CREATE INDEX cp_withdrawals_by_user ON cp_withdrawals (tenant, end_user)
+    """,
 ]
 OWNED_TABLES = (
     "cp_messages",
@@ -183,6 +190,7 @@ OWNED_TABLES = (
     "cp_writers",
     "cp_user_usage",
     "cp_removals",
+    "cp_withdrawals",
 )
 
 

@@ -69,12 +69,13 @@ _READ_STATE = f"SELECT {STATE_COLUMNS} FROM cp_conversations WHERE {BY_KEY}"
 # These two take the same values first, and give the same row.
 _ADVANCED = "RETURNING uid, owed_input, owed_output, owed_cost"
 _CREATE = f"""INSERT INTO cp_conversations (
-        messages, requests, protocol, head, preamble, habit, by_content, removals, head_route, updated, length,
-        title, route, priced, compressions, original, forwarded, saved, cost, estimated, tenant, name, scope, created)
-    VALUES ({marks(12)}, COALESCE(?, ''), {marks(11)}) ON CONFLICT DO NOTHING {_ADVANCED}"""
+        messages, requests, protocol, head, preamble, habit, by_content, removals, head_route, space, updated,
+        length, title, route, priced, compressions, original, forwarded, saved, cost, estimated,
+        tenant, name, scope, created)
+    VALUES ({marks(13)}, COALESCE(?, ''), {marks(11)}) ON CONFLICT DO NOTHING {_ADVANCED}"""
 _ADVANCE = f"""UPDATE cp_conversations SET
         messages = ?, requests = ?, protocol = ?, head = ?, preamble = ?, habit = ?, by_content = ?, removals = ?,
-        head_route = ?, updated = ?, length = ?, title = ?, route = COALESCE(?, route),
+        head_route = ?, space = ?, updated = ?, length = ?, title = ?, route = COALESCE(?, route),
         priced = priced | ?, compressions = compressions + ?, original = original + ?, forwarded = forwarded + ?,
         saved = saved + ?, cost = cost + ?, estimated = estimated + ?
     WHERE uid = ? AND messages = ? AND requests = ? AND removals = ? AND COALESCE(head, ?) = ?
@@ -260,7 +261,8 @@ def _advance(key: ConversationKey, commit: Commit) -> Script[tuple[int, Spend] |
     before, after, request = commit.before, commit.after, commit.request
     values: Row = (
         *(after.messages, after.requests, after.protocol, after.head, after.system_id, int(after.client_style)),
-        *(int(after.found_by_content), after.removals, after.head_route, commit.time, commit.length, commit.title),
+        *(int(after.found_by_content), after.removals, after.head_route, after.space),
+        *(commit.time, commit.length, commit.title),
     )
     totals: Row = (None, 0, 0, 0, 0, 0.0, 0.0, 0)
     if request:

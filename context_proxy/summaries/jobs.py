@@ -7,6 +7,7 @@ On a route with no summariser there is never a job, and the digest is all that i
 """
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -27,7 +28,7 @@ from context_proxy.settings.schema import has_summariser
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.leases import Leases
 from context_proxy.summaries.message import render_summary
-from context_proxy.summaries.prompts import Task, tokens_with_stubs, transcript, with_stubs
+from context_proxy.summaries.prompts import Task, task_before, tokens_with_stubs, transcript, with_stubs
 from context_proxy.summaries.tree import Cover, Pair, SummaryTree, joined, key_of, leaves, next_size, split_at_edits
 from context_proxy.summaries.writer import NoSummaryError, SummaryWriter, gather_all, summariser_of
 from context_proxy.telemetry import tracing
@@ -125,6 +126,9 @@ class JobRun:
                 contents = [job.reader.content(message) for message in messages]
                 text = transcript(map(with_stubs, contents) if self._stubs else contents)
                 tokens = sum(message.tokens - message.estimated_tokens for message in messages)
+                if text and (task := task_before(job.path, span.start, job.reader)):
+                    # It has no content key, or it would outlive an edit of that task.
+                    return f"{task}\n{text}", job.reader.count(f"{task}\n{text}"), b""
                 return text, job.reader.count(text) if self._stubs else tokens, key_of(span.start, contents)
 
             text, tokens, content_key = await run_sized(read, analyses=messages)
@@ -319,6 +323,9 @@ class SummaryScheduler:
             state.message_key = key
             self._states.measure(conversation)
         return state.message
+
+    def texts(self, conversation: CachedConversation, path: Path, spans: Iterable[Span]) -> list[str]:
+        return [summary.text for summary in self._state(conversation).tree.find_all(path, spans)]
 
     def _state(self, conversation: CachedConversation) -> _State:
         """The state, with any summaries that the conversation's snapshot has gained."""

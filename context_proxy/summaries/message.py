@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from context_proxy.history import client_wordings
 from context_proxy.history.conversation import Span, Summary
 from context_proxy.history.message import (
     Kind,
@@ -45,7 +46,8 @@ _LONGEST_PATH = 260
 
 _COMMAND_CHARACTERS = 2000  # the rest of a longer command is the text that it writes
 
-_PATCHED_FILE = re.compile(r"^\*\*\* (?:Add|Update|Delete) File: (.+)$", re.MULTILINE)
+# A command inside a script, as Codex's `exec` takes one.
+_SCRIPTED_COMMAND = re.compile(r"""\b(?:cmd|command)["']?\s*:\s*(["'`])(.{1,500}?)\1""")
 
 # A word of a command that ends in a file's extension.
 _FILE_IN_COMMAND = re.compile(r"""(?<![^\s"'<>=])[\w./~@-]{0,250}\w\.[A-Za-z]\w{0,5}(?![^\s"';|&)])""")
@@ -205,6 +207,9 @@ def _names_in(value: Any, argument: str) -> Iterator[str]:
     elif PATH_ARGUMENT.search(argument):
         yield value
     elif "*** " in value:
-        yield from _PATCHED_FILE.findall(value)
+        yield from client_wordings.PATCHED_FILE.findall(value.replace("\\n", "\n"))
     elif COMMAND_ARGUMENT.search(argument):
         yield from _FILE_IN_COMMAND.findall(value[:_COMMAND_CHARACTERS].partition("\n")[0])
+    elif not argument:
+        for command in _SCRIPTED_COMMAND.finditer(value[:_COMMAND_CHARACTERS]):
+            yield from _FILE_IN_COMMAND.findall(command[2])

@@ -5,18 +5,36 @@ from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from context_proxy.history.message import RESULT_ROLES, Content, CountTokens, Kind, Message, Part, Role, digest
+from context_proxy.history.message import (
+    RESULT_ROLES,
+    Content,
+    CountTokens,
+    Kind,
+    Message,
+    MessageReader,
+    Part,
+    Path,
+    Role,
+    digest,
+    spoken_texts,
+)
+from context_proxy.planning.focus import find_focus
 from context_proxy.protocols.clip import Clip, shorten_arguments
 from context_proxy.summaries.digest import without_middle
 from context_proxy.text import jsonio
-from context_proxy.text.plain import fence_for
+from context_proxy.text.plain import clip, fence_for
 
 _KEEP = (
     "Keep goals, standing instructions, decisions, open work, and exact names, numbers, dates and file paths. "
     "Where two facts conflict, keep the newer one. Write in the language of the conversation."
 )
-_FORM = "Use your own words and the third person. Reply with the summary alone, not with a dialogue."
+_FORM = (
+    "Use your own words and the third person, but put any lasting instruction of the user's in an exact quote. "
+    "Reply with the summary alone, not with a dialogue."
+)
 _FEWEST_WORDS = 8
+_TASK_CHARACTERS = 600
+_STEP_MESSAGES = 4  # a reply of Responses has several items before its results
 _STUB = Clip(240)
 SPEAKER_LINE = re.compile(r"^[ \t]*(?:USER|ASSISTANT|TOOL|SYSTEM)(?: \([^)\n]*\))?:", re.MULTILINE)
 
@@ -45,6 +63,18 @@ def transcript(messages: Iterable[Content]) -> str:
         text = message.text()
         entries += [_entry(speech.speaker, text[speech.start : speech.end]) for speech in message.speeches()]
     return "\n".join(entries)
+
+
+def task_before(path: Path, start: int, reader: MessageReader) -> str:
+    """For a span that starts inside a run of tool steps: the entry of the message that opened the run."""
+    if path[start].role is Role.USER:
+        return ""
+    task = find_focus(path[: start + 1], reader).task
+    is_in_a_run = any(message.role in RESULT_ROLES for message in path[max(start - 1, 0) : start + _STEP_MESSAGES])
+    if task is None or task >= start or not is_in_a_run:
+        return ""
+    words = clip("\n".join(spoken_texts(reader.content(path[task]))), _TASK_CHARACTERS)
+    return _entry("USER (the task, from before this part)", words)
 
 
 def with_stubs(content: Content) -> Content:

@@ -192,16 +192,18 @@ def split_at_edits(gap: Span, edited: Collection[int]) -> list[Span]:
 def leaves(
     path: Path, gap: Span, *, tokens: int, by_turn: bool, size_of: Callable[[Message], int] = attrgetter("tokens")
 ) -> list[Span]:
-    """Split a gap into spans for one summariser call each. A message larger than `tokens` is a span of its own."""
+    """Split a gap into spans for one summariser call each. A step larger than `tokens` is a span of its own."""
     turn_starts = {index for index in range(gap.start + 1, gap.end) if path[index].role is Role.USER}
     if not by_turn or len(turn_starts) >= MOST_SINGLE_TURNS:
         turn_starts = set()
     edges = [gap.start]
     size = 0
     for index in range(gap.start, gap.end):
-        if index > edges[-1] and (index in turn_starts or size + size_of(path[index]) > tokens):
-            edges.append(index)
-            size = 0
+        # A result is read with its call, even if the two are then too much for one request.
+        first = index - path[index].depends_on
+        if first > edges[-1] and (index in turn_starts or size + size_of(path[index]) > tokens):
+            edges.append(first)
+            size = sum(map(size_of, path[first:index]))
         size += size_of(path[index])
     return [Span(start, end) for start, end in pairwise([*edges, gap.end])]
 

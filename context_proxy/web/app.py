@@ -7,7 +7,6 @@ their middleware, holds nothing but settings, and a reload makes a new one. A re
 import asyncio
 import logging
 import os
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
@@ -24,7 +23,8 @@ from starlette.routing import Route as Endpoint
 from starlette.types import ASGIApp, ExceptionHandler, Receive, Scope, Send
 
 from context_proxy.archive.conversations import Archive
-from context_proxy.archive.export_import import Exporter
+from context_proxy.archive.export_import import Exporter, Importer
+from context_proxy.archive.profiles import Profiles
 from context_proxy.archive.responses_api import ManagedConversations, StoredResponses
 from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.engine.engine import EngineCore, load_tables
@@ -72,7 +72,7 @@ class Application:
         store: Store | None = None,
         providers: Providers | None = None,
         summary_model: TextModel | None = None,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] | None = None,
     ) -> None:
         """The parts that are not given are made from the settings."""
         self._store = store or make_store(settings.store)
@@ -141,6 +141,7 @@ class Application:
             telemetry.expect(route.name)
         gateway = Gateway(engine, providers, telemetry)
         archive, exporter = Archive(store, engine.cache), Exporter(store, engine.cache)
+        profiles = Profiles(store, engine.memories, Importer(store, engine.cache, catalog.count))
         inspection = Inspection(store, engine.cache, catalog.count)
         responses = StoredResponses(store, engine.references)
         managed = ManagedConversations(
@@ -161,7 +162,7 @@ class Application:
             *ConversationEndpoints(access, managed, responses, bodies).endpoints(),
             *([] if transparent else ModelList(access, providers, settings.routes).endpoints()),
             *PreviewEndpoints(access, gateway, bodies, first_model).endpoints(),
-            *ContextEndpoints(access, archive, inspection, exporter).endpoints(),
+            *ContextEndpoints(access, archive, inspection, exporter, profiles, bodies).endpoints(),
             *passthrough_endpoints(passthrough, access, telemetry, bodies, with_accounts=with_accounts),
             *StatusEndpoints(access, providers, store, telemetry, self._troubles).endpoints(),
             *inspector_endpoints(),

@@ -12,8 +12,11 @@ from starlette.types import Scope
 
 from context_proxy.archive.conversations import NOTHING_ERASED, Archive, Choice
 from context_proxy.archive.export_import import Exporter
+from context_proxy.archive.profiles import Profiles, Whose
 from context_proxy.archive.usage import describe_conversation
+from context_proxy.concurrency.tasks import run_sized
 from context_proxy.engine.identity import user_of
+from context_proxy.engine.resent_bytes import parse_body
 from context_proxy.errors import invalid
 from context_proxy.history.conversation import Span
 from context_proxy.inspector.pages import Selection
@@ -23,6 +26,7 @@ from context_proxy.size_limits import check_name
 from context_proxy.store.conversations import Overview
 from context_proxy.telemetry import logs
 from context_proxy.web.access import Access, headers_of
+from context_proxy.web.bodies import Bodies
 from context_proxy.web.replies import LARGEST_NUMBER, json_response, json_stream, query_number
 
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -59,11 +63,21 @@ class _BelowId(Endpoint):
 
 
 class ContextEndpoints:
-    def __init__(self, access: Access, archive: Archive, inspection: Inspection, exporter: Exporter) -> None:
+    def __init__(
+        self,
+        access: Access,
+        archive: Archive,
+        inspection: Inspection,
+        exporter: Exporter,
+        profiles: Profiles,
+        bodies: Bodies,
+    ) -> None:
         self._access = access
         self._archive = archive
         self._inspection = inspection
         self._exporter = exporter
+        self._profiles = profiles
+        self._bodies = bodies
 
     def endpoints(self) -> list[Endpoint]:
         conversation = "/context/conversations/{id:path}"
@@ -78,6 +92,8 @@ class ContextEndpoints:
             Endpoint(conversation, self._show),
             Endpoint(conversation, self._delete, methods=["DELETE"]),
             _BelowId("/context/users/{id:any_text}/export", self._export_user),
+            _BelowId("/context/users/{id:any_text}/profile", self._profile, methods=["GET", "POST"]),
+            _BelowId("/context/users/{id:any_text}/profile/{statement}", self._statement, methods=["DELETE", "PUT"]),
             Endpoint("/context/users/{id:any_text}", self._erase_user, methods=["DELETE"]),
             Endpoint("/context/usage", self._usage),
             Endpoint("/context/usage/conversations", self._costliest),
@@ -137,6 +153,27 @@ class ContextEndpoints:
         self._audit(request, "erasure", erased, user=user, tenant=tenant)
         answer = {"user": user, "deleted": erased > 0, "conversations": erased}
         return json_response(answer if erased else {**answer, "message": NOTHING_ERASED})
+
+    async def _profile(self, request: Request) -> Response:
+        whose = self._whose(request)
+        if request.method == "POST":
+            data = await self._bodies.read(self._access.admit(request.scope).caller, request.scope, request.receive)
+            text = (await run_sized(lambda: parse_body(data, messages_field="text"), parses=data)).get("text")
+            return json_response(await self._profiles.add(whose, text, default_tenant=self._access.operator_tenant))
+        listed = (
+            self._profiles.withdrawn if request.query_params.get("withdrawn") == "true" else self._profiles.standing
+        )
+        return json_response({"object": "list", "data": await listed(whose)})
+
+    async def _statement(self, request: Request) -> Response:
+        whose, statement = self._whose(request), request.path_params["statement"]
+        is_withdrawal = request.method == "DELETE"
+        await (self._profiles.withdraw if is_withdrawal else self._profiles.restore)(whose, statement)
+        return json_response({"id": statement, "deleted": is_withdrawal})
+
+    def _whose(self, request: Request) -> Whose:
+        space = request.query_params.get("space", headers_of(request.scope).get("x-context-space", ""))
+        return Whose(self._tenant(request), request.path_params["id"], space and check_name("space", space))
 
     async def _ledger(self, request: Request) -> Response:
         overview = await self._find(request)

@@ -155,8 +155,8 @@ def test_a_run_compresses_reports_its_own_saving_and_names_a_command_that_opens_
         ([], {}, "claude-sonnet-4-9", True, "estimates, at the prices of claude-sonnet-4-6"),
         ([], None, "some-model", False, "Net saving: unknown"),
         (["--max-tokens", "window"], None, "gpt-4o", False, "Net saving: $0.0000"),
-        ([], {"compression": {"max_tokens": None}}, "gpt-4o", False, "0 compressions"),
-        (["--max-tokens", "auto"], {"compression": {"max_tokens": None}}, "gpt-4o", True, "1 compression."),
+        ([], {"compression": {"max_tokens": "100k"}}, "gpt-4o", False, "0 compressions"),
+        (["--max-tokens", "auto"], {"compression": {"max_tokens": "100k"}}, "gpt-4o", True, "1 compression."),
     ],
 )
 def test_it_saves_money_unless_it_is_told_not_to(shell, provider, flags, route, model, is_folded, said):

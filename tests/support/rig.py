@@ -3,7 +3,6 @@
 import asyncio
 import ssl
 import threading
-import time
 
 import httpx
 import uvicorn
@@ -38,7 +37,7 @@ def settings_for(provider, store, settings=None, routes=(), **route):
 
 
 class Rig:
-    def __init__(self, provider, folder, settings=None, routes=(), wrap=None, clock=time.time, **route):
+    def __init__(self, provider, folder, settings=None, routes=(), wrap=None, clock=None, **route):
         self.provider, self.path, self._wrap, self._clock = provider, folder / "store.db", wrap, clock
         self.settings = Settings.model_validate(
             settings_for(provider, f"sqlite:///{self.path}", settings, routes, **route)
