@@ -29,16 +29,16 @@ class Chat(NamedTuple):
     days: Sequence[int] = ()  # where each day's messages start, if the file says
 
 
-def load(path: Path) -> list[Chat]:
+def load(path: Path, kinds: Sequence[str] = KINDS) -> list[Chat]:
     """LoCoMo's JSON, or JSON Lines of {"messages": [...], "questions": [{"kind", "question", "evidence"}]}."""
     if path.suffix == ".jsonl":
         samples = [json.loads(line) for line in path.read_text().split("\n") if line.strip()]
-        return [_long(str(number), sample) for number, sample in enumerate(samples)]
+        return [_long(str(number), sample, kinds) for number, sample in enumerate(samples)]
     return [_locomo(sample) for sample in json.loads(path.read_text())]
 
 
-def _long(name: str, sample: Object) -> Chat:
-    asked = [question for question in sample["questions"] if question["kind"] in KINDS and question["evidence"]]
+def _long(name: str, sample: Object, kinds: Sequence[str]) -> Chat:
+    asked = [question for question in sample["questions"] if question["kind"] in kinds and question["evidence"]]
     questions = [Question(question["question"], question["evidence"], question["kind"]) for question in asked]
     return Chat(name, sample["messages"], questions)
 

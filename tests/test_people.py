@@ -1,4 +1,4 @@
-"""Tenants, users, equal IDs, stock replies, failures, edits, deletes and restarts in any order, over two replicas.
+"""Tenants, users, equal IDs, spaces, failures, edits, deletes, forgetting and restarts in any order, over two replicas.
 
 Most messages have a tag of their own and the word "orchard", so recall always has something to find. A model of who
 said what decides which tags a prompt, a look-up, a summariser's call or an export may hold.
@@ -37,6 +37,7 @@ class Stored:
 
     standing: set = field(default_factory=set)  # the tags of its newest branch
     said: set = field(default_factory=set)  # those of every branch
+    withdrawn: set = field(default_factory=set)
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Chat:
     given_id: str | None
     history: list
     is_group: bool = False
+    space: str = ""
     stored: dict = field(default_factory=dict)  # by name; a chat with no ID may have had several
     writers: set = field(default_factory=set)
     restored: set = field(default_factory=set)  # its oldest tags, which the client has dropped
@@ -64,7 +66,8 @@ def test_nobody_gets_another_persons_text_or_deleted_text(start, provider, store
     numbers, seen = itertools.count(), Counter()
 
     def question():
-        return user(f"#said{next(numbers)}- What of my orchard?")
+        number = next(numbers)
+        return user(f"#said{number}- {'What of my orchard?' if number % 3 else 'I prefer my orchard.'}")
 
     class Application(RuleBasedStateMachine):
         @initialize()
@@ -85,6 +88,12 @@ def test_nobody_gets_another_persons_text_or_deleted_text(start, provider, store
             self.delete_the_first_turn(6)
             self.edit_the_first_message(9, keeps_later=False)
             self.delete_the_first_turn(-1)
+            self.open_a_chat(0, OWN_ID, "question", None, space="work")
+            for chat in self.chats[6], self.chats[-1]:
+                self.ask(chat, new=[user(f"#said{next(numbers)}- I prefer my orchard.")])
+            self.withdraw(0, statement=0, space="")
+            self.open_a_chat(0, CLIENTS_ID, "question", None, space="work")
+            self.forget(-1)
 
         def http(self, method, path, person, **options):
             headers = {"authorization": f"Bearer {person.tenant}"}
@@ -101,8 +110,9 @@ def test_nobody_gets_another_persons_text_or_deleted_text(start, provider, store
             return {
                 tag
                 for other in own
+                if other.space == chat.space
                 for name, one in other.stored.items()
-                for tag in one.standing
+                for tag in one.standing - one.withdrawn
                 if name != other.given_id or other is not chat
             }
 
@@ -114,6 +124,7 @@ def test_nobody_gets_another_persons_text_or_deleted_text(start, provider, store
             client = replica.client(None, key=writer.tenant, model="group" if chat.is_group else "chat")
             client.headers |= {"x-user-id": writer.user} if writer.user else {}
             client.headers |= {chat.header: chat.given_id} if chat.header else {}
+            client.headers |= {"x-context-space": chat.space} if chat.space else {}
             response = client.post(messages)
             replica.settle()
             own = tags(messages) | chat.restored
@@ -121,6 +132,7 @@ def test_nobody_gets_another_persons_text_or_deleted_text(start, provider, store
             assert tags([prompt.body for prompt in provider.summaries]) <= own | {self.reply_tag}
             for line in provider.last.lines:
                 seen["looked up" if line.results else "remembered"] += bool(tags(line.text) - own)
+            seen["profile"] += "What I have said in other conversations" in provider.last.text
             return response
 
         def ask(self, chat, reply=None, new=None, writer=None, looks_up=False):
@@ -161,11 +173,12 @@ def test_nobody_gets_another_persons_text_or_deleted_text(start, provider, store
             header=st.sampled_from([None, OWN_ID, CLIENTS_ID]),
             opening=st.sampled_from(["hi", "examples", "question", "title", "group"]),
             reply=replies,
+            space=st.sampled_from(["", "", "work"]),
         )
-        def open_a_chat(self, person, header, opening, reply):
+        def open_a_chat(self, person, header, opening, reply, space=""):
             person, is_group = self.pick(person, self.people), opening == "group" and header is not None
             given_id = self.free_id(person, is_group) if header else None
-            chat = Chat(person, header, given_id, list(EXAMPLES) * (opening == "examples"), is_group)
+            chat = Chat(person, header, given_id, list(EXAMPLES) * (opening == "examples"), is_group, space)
             self.chats.append(chat)
             first = user("hi") if opening == "hi" else question()
             if opening == "title" and header:
@@ -224,6 +237,33 @@ def test_nobody_gets_another_persons_text_or_deleted_text(start, provider, store
             del chat.history[:2]
             self.ask(chat)
 
+        def mark_withdrawn(self, person, space, gone):
+            for chat in self.chats:
+                for stored in chat.stored.values() if (chat.person, chat.space) == (person, space) else ():
+                    stored.withdrawn |= gone & stored.standing
+
+        @rule(person=st.integers(0, 3), statement=picks, space=st.sampled_from(["", "work"]))
+        def withdraw(self, person, statement, space):
+            person = self.people[person]
+            address, query = f"/context/users/{person.user}/profile", {"space": space}
+            rows = self.http("GET", address, person, params=query).json()["data"]
+            assert tags(rows) <= self.memory_of(Chat(person, None, None, [], space=space))
+            if rows:
+                row = self.pick(statement, rows)
+                self.http("DELETE", f"{address}/{row['id']}", person, params=query)
+                self.mark_withdrawn(person, space, tags(row))
+                seen["withdrawn"] += 1
+
+        @precondition(lambda self: self.chats)
+        @rule(chat=picks)
+        def forget(self, chat):
+            chat = self.pick(chat)
+            if chat.person.user and chat.header and not chat.is_group:
+                before = self.memory_of(chat)
+                self.mark_withdrawn(chat.person, chat.space, before)
+                self.ask(chat, "Done.", [user(f"Forget what I said about my orchard. #said{next(numbers)}-")])
+                seen["forgotten"] += bool(before)
+
         def groups(self):
             return [chat for chat in self.chats if chat.is_group]
 
@@ -271,4 +311,7 @@ def test_nobody_gets_another_persons_text_or_deleted_text(start, provider, store
     run_state_machine_as_test(
         Application, settings=settings(max_examples=4, stateful_step_count=40, phases=[Phase.generate])
     )
-    assert all(seen[event] for event in ("looked up", "remembered", "restored", "edited", "titled")), seen
+    assert all(
+        seen[event]
+        for event in ("looked up", "remembered", "restored", "edited", "titled", "profile", "withdrawn", "forgotten")
+    ), seen

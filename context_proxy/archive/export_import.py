@@ -24,6 +24,7 @@ from context_proxy.history.conversation import MADE, Conversation, ConversationK
 from context_proxy.history.message import CountTokens, Message, MessageReader, Path, Role, contains, message_id, root_id
 from context_proxy.history.tree import LARGEST_OFFSET, summary_id
 from context_proxy.immutable import replace
+from context_proxy.memory.withdrawals import text_hash, withdrawal_of
 from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.base import ProtocolAdapter, Request
 from context_proxy.settings.schema import Route, RouteTable
@@ -81,8 +82,11 @@ class Exporter:
         user = conversation.state.user
         rows = await read_withdrawals(self._store, overview.tenant, user) if user else frozenset()
         own = [row for row in rows if row.conversation == overview.uid]
-        places = {message.id: message.index for message in conversation.branch} if own else {}
-        listed = sorted((places[row.message], row.start) for row in own if row.message in places)
+        if not own:
+            return {}
+        reader = MessageReader(conversation.state.protocol, ADAPTERS[conversation.state.protocol].read, len)
+        places = await run_heavy(lambda: {text_hash(one, reader): one.index for one in conversation.branch})
+        listed = sorted((places[row.text_hash], row.start) for row in own if row.text_hash in places)
         return {"withdrawn": [{"message": index, "start": start} for index, start in listed]} if listed else {}
 
     async def _with_branches(self, conversation: Conversation, document: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -241,9 +245,7 @@ class Importer:
             writes.append(addition.update_for)
         if not await conversation.commit_all(writes, writers):
             raise ProxyError(409, "conversation_exists", f"The conversation {key.name!r} has just been written to.")
-        places = [(as_count(one.get("message")), as_count(one.get("start"))) for one in as_objects(withdrawn)]
-        known = [(index, start) for index, start in places if index is not None and index < len(newest.path)]
-        if rows := [Withdrawal(0, newest.path[index].id, WHOLE if start is None else start) for index, start in known]:
+        if rows := list(_read_withdrawals(withdrawn, newest)):
             await withdraw(self._store, rows, key)
         return len(others)
 
@@ -282,6 +284,14 @@ class _Own(NamedTuple):
     items: object
     field: str
     offset: int
+
+
+def _read_withdrawals(listed: object, newest: _Branch) -> Iterator[Withdrawal]:
+    for entry in as_objects(listed):
+        index, start = as_count(entry.get("message")), as_count(entry.get("start"))
+        if index is not None and index < len(newest.path):
+            message = newest.path[index]
+            yield withdrawal_of(message, newest.reader, WHOLE if start is None else min(start, len(message.payload)))
 
 
 def _read_branches(described: object, newest: Request, field: str, count: CountTokens) -> list[_Branch]:

@@ -13,6 +13,7 @@ from context_proxy.history.message import Message, MessageReader
 from context_proxy.memory.cache import Memories, Owner
 from context_proxy.memory.profile import ADDED_PREFIX, all_statements, profile_of, statement_id
 from context_proxy.memory.search import Memory
+from context_proxy.memory.withdrawals import withdrawal_of
 from context_proxy.protocols import ADAPTERS
 from context_proxy.providers.catalog import count
 from context_proxy.recall.dates import as_date
@@ -66,8 +67,10 @@ class Profiles:
     async def withdraw(self, whose: Whose, statement: str) -> None:
         """Wherever those words were said."""
         await self._found(whose, statement)
-        every = await all_statements(await self._memory(whose))
-        await withdraw(self._store, [said.withdrawal for said in every if said.id == statement])
+        memory = await self._memory(whose)
+        meant = [said for said in await all_statements(memory) if said.id == statement]
+        rows = await run_heavy(lambda: [withdrawal_of(said.message, memory.reader, said.start) for said in meant])
+        await withdraw(self._store, rows)
 
     async def restore(self, whose: Whose, statement: str) -> None:
         rows = [withdrawal for withdrawal, row in await self._withdrawn(whose) if row["id"] == statement]
@@ -83,11 +86,11 @@ class Profiles:
 
     async def _withdrawn(self, whose: Whose) -> list[tuple[Withdrawal, Object]]:
         memory = await self._memory(whose)
-        statements = {said.withdrawal: said.text for said in await all_statements(memory)}
+        statements = {(said.message.index, said.start): said.text for said in await all_statements(memory)}
 
         def rows() -> Iterator[tuple[Withdrawal, Object]]:
-            for withdrawal, message in memory.withdrawn_messages():
-                text = memory.reader.text(message) if withdrawal.start == WHOLE else statements.get(withdrawal)
+            for place, (withdrawal, message, _) in memory.covered.items():
+                text = memory.reader.text(message) if withdrawal.start == WHOLE else statements.get(place)
                 if text is not None:
                     yield withdrawal, _row(text, message, memory)
 
@@ -96,9 +99,10 @@ class Profiles:
     async def _memory(self, whose: Whose) -> Memory:
         user = user_named(whose.user).id
         owner = Owner(await tenant_of(self._store, whose.tenant, user) or "", user)
-        reader, withdrawals = MessageReader(_CHAT.name, _CHAT.read, count), await read_withdrawals(self._store, *owner)
-        opened = await self._memories.open(owner, but=0)
-        return Memory(self._memories, opened, 0, (), reader, space=whose.space, withdrawals=withdrawals)
+        reader, opened = MessageReader(_CHAT.name, _CHAT.read, count), await self._memories.open(owner, but=0)
+        memory = Memory(self._memories, opened, 0, (), reader, space=whose.space)
+        await memory.withdraw(await read_withdrawals(self._store, *owner))
+        return memory
 
 
 def _row(text: str, message: Message, memory: Memory) -> Object:

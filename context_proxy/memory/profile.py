@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.history.conversation import conversation_of
 from context_proxy.history.message import USER_ROLES, Message, Role, digest
 from context_proxy.memory.search import Memory
+from context_proxy.memory.withdrawals import withdrawal_of
 from context_proxy.recall.passages import Corpus
 from context_proxy.recall.search import MemoryIndex, PastConversation, Pasts
 from context_proxy.recall.words import fold
@@ -34,10 +34,6 @@ class Said(NamedTuple):
     @property
     def id(self) -> str:
         return statement_id(self.text)
-
-    @property
-    def withdrawal(self) -> Withdrawal:
-        return Withdrawal(conversation_of(self.message.index), self.message.id, self.start)
 
 
 def statement_id(text: str) -> str:
@@ -105,7 +101,7 @@ async def all_statements(memory: Memory) -> list[Said]:
 
 async def profile_of(memory: Memory) -> list[Said]:
     """Oldest first. Words that were said twice stand at their later place."""
-    standing = [one for one in await all_statements(memory) if not memory.has_withdrawn(one.withdrawal)]
+    standing = [one for one in await all_statements(memory) if not memory.has_withdrawn(one.message.index, one.start)]
     return list({one.id: one for one in reversed(standing)}.values())[::-1]
 
 
@@ -120,7 +116,8 @@ async def forgotten_by(forgetting: Forgetting, asking: Message, memory: Memory) 
         meant = await run_sized(lambda: list(_matching(forgetting, messages, memory)), analyses=messages)
     else:
         meant = [message for message in (*others, *own) if message.role in USER_ROLES][-1:]
-    return [Withdrawal(conversation_of(message.index), message.id) for message in (*meant, asking)]
+    meant.append(asking)
+    return await run_sized(lambda: [withdrawal_of(message, memory.reader) for message in meant], analyses=meant)
 
 
 def _matching(forgetting: Forgetting, messages: Sequence[Message], memory: Memory) -> Iterator[Message]:

@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property
 from typing import Any
 
 from context_proxy.concurrency.tasks import Background
 from context_proxy.history.conversation import ConversationState, SystemPrompt, conversation_of
-from context_proxy.history.message import USER_ROLES, Message, MessageReader, Path
+from context_proxy.history.message import Message, MessageReader, Path
 from context_proxy.memory.cache import Memories, Owner, UserMemory, persona_of
 from context_proxy.memory.references import JoinedHistory
+from context_proxy.memory.withdrawals import Coverage, Covered
 from context_proxy.planning.checkpoint import Checkpoint
 from context_proxy.providers.helper_model import HelperModels
 from context_proxy.providers.upstream import Caller
@@ -87,10 +88,10 @@ class RecallService:
             return None
         memories, owner, uid = self.memories, Owner(caller.tenant, caller.user), state.uid or 0
         with store_optional(memories.observer, "Other conversations are not searched."):
-            user, withdrawals = await memories.open(owner, but=uid), await read_withdrawals(self._store, *owner)
-            return Memory(
-                memories, user, uid, own, reader, space=space or state.space, system=system, withdrawals=withdrawals
-            )
+            user = await memories.open(owner, but=uid)
+            memory = Memory(memories, user, uid, own, reader, space=space or state.space, system=system)
+            await memory.withdraw(await read_withdrawals(self._store, *owner) if memory.pasts else ())
+            return memory
         return Memory(memories, UserMemory(owner), uid, own, reader)
 
 
@@ -107,40 +108,25 @@ class Memory(JoinedHistory, MemoryCorpus):
         *,
         space: str = "",
         system: SystemPrompt | None = None,
-        withdrawals: Collection[Withdrawal] = (),
     ) -> None:
         """`uid` and `system` are those of the turn's own conversation. Only those in its space are seen."""
         pasts = {other: past for other, past in user.pasts.items() if past.space == space and other != uid}
         super().__init__(own, reader, pasts)
         self._system = system
-        self._withdrawals: set[Withdrawal] = set()
-        self.withdraw(withdrawals)
+        self.covered: dict[tuple[int, int], Covered] = {}  # by address, and the start of a statement or `WHOLE`
         self._memories = memories
         self._user = user
         self._message_count = user.size.messages
 
-    def withdraw(self, withdrawals: Collection[Withdrawal]) -> None:
-        """For this turn. A reply is likely to repeat what it answers, so it goes too, with any steps that led to it."""
-        if not withdrawals:
-            return
-        self._withdrawals.update(withdrawals)
-        for _, message in self.withdrawn_messages():
-            self.withdrawn.add(message.index)
-            later = self.following(message)
-            while later and later.role not in USER_ROLES and message.role in USER_ROLES:
-                self.withdrawn.add(later.index)
-                later = self.following(later)
+    async def withdraw(self, withdrawals: Collection[Withdrawal]) -> None:
+        """For this turn."""
+        for covered in await self.state(Coverage).of(withdrawals, self.pasts) if withdrawals else ():
+            self.covered[covered.message.index, covered.withdrawal.start] = covered
+            self.withdrawn.update([covered.message.index], covered.replies)
 
-    def withdrawn_messages(self) -> Iterator[tuple[Withdrawal, Message]]:
-        by_message: dict[tuple[int, bytes], list[Withdrawal]] = {}
-        for withdrawal in sorted(self._withdrawals):
-            by_message.setdefault(withdrawal[:2], []).append(withdrawal)
-        for uid in sorted({uid for uid, _ in by_message} & self.pasts.keys()):
-            for message in self.pasts[uid].messages:
-                yield from ((withdrawal, message) for withdrawal in by_message.get((uid, message.id), ()))
-
-    def has_withdrawn(self, statement: Withdrawal) -> bool:
-        return statement in self._withdrawals or statement._replace(start=WHOLE) in self._withdrawals
+    def has_withdrawn(self, address: int, start: int) -> bool:
+        """Whether that goes for the statement which starts there. Another one of its message may still stand."""
+        return (address, start) in self.covered or (address, WHOLE) in self.covered
 
     def is_elsewhere(self, message: Message) -> bool:
         persona = self.pasts[conversation_of(message.index)].persona

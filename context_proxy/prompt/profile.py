@@ -5,11 +5,11 @@ anew when that cache is lost anyway: at a compression, or after a pause. A state
 once when it is withdrawn, or its message is edited or deleted.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.history.conversation import QuotedUpTo, conversation_of
+from context_proxy.history.conversation import QuotedUpTo
 from context_proxy.history.message import USER_ROLES, Message
 from context_proxy.immutable import replace
 from context_proxy.memory.profile import forgotten_by, profile_of
@@ -24,7 +24,7 @@ from context_proxy.recall.words import plain_terms
 from context_proxy.statements.find import sentences_of
 from context_proxy.statements.forgetting import Forgetting, forgetting_in
 from context_proxy.store.usage import DAY_SECONDS
-from context_proxy.store.withdrawals import Withdrawal, withdraw
+from context_proxy.store.withdrawals import withdraw
 from context_proxy.telemetry.logs import store_optional
 
 _OPENING = (
@@ -75,7 +75,7 @@ async def forget(draft: Draft) -> None:
 
     for message, forgetting in await run_sized(requests, analyses=new) if new else ():
         withdrawals = await forgotten_by(forgetting, message, memory)
-        memory.withdraw(withdrawals)
+        await memory.withdraw(withdrawals)
         with store_optional(draft.services.observer, "A request to forget holds for this turn alone."):
             await withdraw(draft.services.store, withdrawals, turn.conversation.key)
 
@@ -87,7 +87,8 @@ async def add_profile(draft: Draft) -> None:
     if not draft.rounds and has_expired(draft, draft.services.clock()):
         await _insert(draft, memory, await _chosen(memory, _most_tokens(draft)))
     elif before := draft.before_fold.of(Profile).get(OPENING):
-        await _insert(draft, memory, _fitting(list(_standing(before, memory))[::-1], _most_tokens(draft)))
+        standing = [entry for entry in reversed(before.entries) if _stands(entry, memory)]
+        await _insert(draft, memory, _fitting(standing, _most_tokens(draft)))
 
 
 async def renew_profile(draft: Draft) -> None:
@@ -107,12 +108,8 @@ def _most_tokens(draft: Draft) -> int:
     return max(min(_USUAL_TOKENS if setting is None else setting, spare), 0)
 
 
-def _standing(profile: Profile, memory: Memory) -> Iterator[Entry]:
-    for entry in profile.entries:
-        source = entry.source
-        withdrawal = Withdrawal(conversation_of(entry.address), source.id, entry.start)
-        if memory.has(source) and not memory.has_withdrawn(withdrawal):
-            yield entry
+def _stands(entry: Entry, memory: Memory) -> bool:
+    return memory.has(entry.source) and not memory.has_withdrawn(entry.address, entry.start)
 
 
 async def _chosen(memory: Memory, tokens: int) -> list[Entry]:

@@ -86,7 +86,7 @@ LOCAL_INSTRUCTION = _cue(
         | only_use | use_only | stick_to
         | use_(?:metric|imperial|british|american|celsius|plain|simple|formal|tabs|spaces)
         | make_sure_(?:to|you|that_you|every|all) | leave_.{{1,40}}_(?:alone|untouched|as_it_is) )
-    | you_must_(?:always|never|only|use|not) | ^no_(?:emoji|markdown|bullet|apolog|disclaimer|comments)
+    | you_must_(?:always|never|only|use|not) | (?:^|(?<=^[-*•]_))no_(?:emoji|markdown|bullet|apolog|disclaimer|comments)
     | (?:^|(?<=,_)|por_favor_)n(?:o|ão)_(?:use|incluya|inclua|escriba|escreva|menciones|hagas|faça) | n'utilise
     | non_usare
     | (?:verwende|benutze|nutze)_(?:bitte_)?keine? | gebruik_geen | nie_używaj | jangan_ | đừng_
@@ -200,6 +200,11 @@ ABOUT_A_TEXT = _cue(
     | res[uú]me[mz]?_ | résume | tradu[czi] | riassumi | fasse?_.{0,30}zusammen | übersetze | переведи | перескажи""",
     r"总结 | 總結 | 翻译 | 翻譯 | 要約 | 翻訳 | 요약 | 번역",
 )
+# A question that is an order, or that opens with a remark of the person's.
+POLITE = _cue(
+    r"(?:can|could|would|will)_you_(?:always|never|stop|only|keep|forget|call|answer|reply|remember) | please"
+)
+FIRST_PERSON = _cue(r"(?:i|we|my|our)\b")
 # A line with a colon that announces the person's own words.
 OWN_LIST = _cue(
     r"""rules?\b | instructions | preferences | about_me | requirements | constraints | notes?: | things | also: | regl

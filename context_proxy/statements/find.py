@@ -13,9 +13,10 @@ from typing import NamedTuple
 from context_proxy.history import client_wordings
 from context_proxy.history.message import USER_ROLES, Kind, Message, MessageReader, spoken_texts
 from context_proxy.statements import cues
+from context_proxy.text.jsonio import as_object, as_objects
 
 _LONGEST_SENTENCE = 600  # characters
-_LONGEST_TYPED = 1500  # of a longer text, only the first paragraph and the last are taken to be typed
+_LONGEST_TYPED = 1500  # of a longer text, only the paragraph at one end is taken to be typed
 _SCANNED = 4000  # at each end of a text
 
 _NOT_SAID = re.compile(
@@ -33,7 +34,7 @@ _SENTENCE = re.compile(
     r"\S[^\n]*?(?:(?<!\b[A-Z])(?<!\be\.g)(?<!\bi\.e)(?<!\b[DM]r)(?<!\bvs)[.!?]+(?=\s)|[。！？।]+|$)", re.MULTILINE
 )
 _COLON = re.compile("[:：]")
-_POLITE = re.compile(r"\b(?:can|could|would|will) you\b|please")
+_ASKING = ("?", "？")
 _HIDDEN = "\0"  # stands for each character of a quotation while cues are looked for
 
 
@@ -74,12 +75,17 @@ def statements_in(sentences: list[Sentence]) -> list[Statement]:
     for start, end, words in sentences:
         for cue, rank, is_lasting in _CUES:
             match = cue.search(words)
-            is_asked = cue is cues.INSTRUCTION and words.endswith(("?", "？")) and not _POLITE.search(words)
-            if match and not is_asked and not cues.REPORTED.search(words, 0, match.end()):
+            if match and not _is_asked(words, match.start()) and not cues.REPORTED.search(words, 0, match.end()):
                 is_lasting = is_lasting and not (cues.FOR_NOW.search(words) or cues.FORGET.search(words))
                 found.append(Statement(start, end, rank, is_lasting))
                 break
     return found
+
+
+def _is_asked(words: str, cue_start: int) -> bool:
+    """Whether a cue is part of a question, and not of a polite order or of a remark beside the question."""
+    is_own_clause = (cue_start == 0 and "," in words) or "," in words[:cue_start] or cues.FIRST_PERSON.match(words)
+    return words.endswith(_ASKING) and not is_own_clause and not cues.POLITE.search(words)
 
 
 def own_stretches(message: Message, reader: MessageReader) -> list[tuple[int, str]]:
@@ -90,10 +96,12 @@ def own_stretches(message: Message, reader: MessageReader) -> list[tuple[int, st
     if simple is not None:
         return [] if _is_the_clients(simple) else [(0, simple)]
     content = reader.content(message)
+    # A document of plain text is read as any other text is, so only its JSON tells it apart.
+    listed = as_objects(message.item().get("content")) if b'"document"' in message.payload else []
+    documents = [as_object(part.get("source")).get("data") for part in listed]
     spoken, stretches, start = spoken_texts(content), [], 0
     for part in () if content.is_passing else content.parts:
-        # A text document is a part with a title or a source of its own.
-        is_typed = part.kind is Kind.TEXT and not (part.in_result or part.detail or part.source)
+        is_typed = part.kind is Kind.TEXT and not (part.in_result or part.detail or part.text in documents)
         if is_typed and part.text in spoken and not _is_the_clients(part.text):
             stretches.append((start, part.text))
         if length := len(part.plain_text()):
@@ -118,18 +126,18 @@ def _is_the_clients(text: str) -> bool:
 
 
 def _typed_sentences(text: str) -> Iterator[Sentence]:
-    is_long = len(text) > _LONGEST_TYPED
     if "<" in text:
         text = _PERSONS_TAG.sub(lambda tag: "\n" * len(tag[0]), text)
     text = _NOT_SAID.sub(lambda other: "\n" * len(other[0]), text)
+    is_long = len(text) - text.count("\n") > _LONGEST_TYPED
     # A quotation stays in its sentence, as in: never use the word "delve". Its own words are no cue.
     text = _QUOTED.sub(lambda quote: _HIDDEN * len(quote[0]), text).replace("’", "'")
     paragraphs = [_sentences(text, *found.span()) for found in _PARAGRAPH.finditer(text)]
-    if len(paragraphs) > 1 and (is_long or _has_text_before(paragraphs)):
-        ends = paragraphs[-1:] if _has_text_before(paragraphs) else [paragraphs[0], paragraphs[-1]]
-        paragraphs = [one for one in ends if one[-1].end - one[0].start <= _LONGEST_TYPED]
-    elif is_long and paragraphs and paragraphs[0][-1].end - paragraphs[0][0].start > _LONGEST_TYPED:
-        return
+    if len(paragraphs) > 1 and _asks(paragraphs[-1], is_long) and not _asks(paragraphs[0], is_long):
+        paragraphs = paragraphs[-1:]  # the text came first, and then the request
+    elif is_long:
+        paragraphs = paragraphs[:1]
+    paragraphs = [one for one in paragraphs if one[-1].end - one[0].start <= _LONGEST_TYPED]
     for sentence in (sentence for paragraph in paragraphs for sentence in paragraph):
         opens_a_text = cues.ABOUT_A_TEXT.search(sentence.words)
         colon = _COLON.search(sentence.words, opens_a_text.start()) if opens_a_text else None
@@ -146,12 +154,12 @@ def _sentences(text: str, start: int, end: int) -> list[Sentence]:
     return [Sentence(at, at + len(words), words.lower()) for at, words in found]
 
 
-def _has_text_before(paragraphs: list[list[Sentence]]) -> bool:
-    """Whether the last paragraph, and no earlier one, asks for work on a text."""
-    asks = [
-        any(cues.ABOUT_A_TEXT.search(one.words) for one in paragraph) for paragraph in (paragraphs[0], paragraphs[-1])
-    ]
-    return asks == [False, True] and not paragraphs[-1][-1].words.endswith(":")
+def _asks(paragraph: list[Sentence], is_long: bool) -> bool:
+    """Whether it asks for work on a text. Beside a long one, any question does."""
+    is_request = any(
+        cues.ABOUT_A_TEXT.search(one.words) or (is_long and one.words.endswith(_ASKING)) for one in paragraph
+    )
+    return is_request and not paragraph[-1].words.endswith(":")
 
 
 def _opens_a_quote(words: str) -> bool:

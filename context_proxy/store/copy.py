@@ -47,7 +47,7 @@ COLUMNS = {
     "cp_message_times": "node, time",
     "cp_user_usage": f"day, tenant, end_user, {usage.COLUMNS}",
     "cp_removals": "seq, span_start, span_end, node, takes_results",
-    "cp_withdrawals": "tenant, end_user, node, start",
+    "cp_withdrawals": "tenant, end_user, text_hash, start",
 }
 _PAGE_SIZE = 200
 _Row = dict[str, Any]

@@ -171,8 +171,8 @@ MIGRATIONS = [
     f"""
     ALTER TABLE cp_conversations ADD COLUMN space TEXT NOT NULL DEFAULT '';
     CREATE TABLE cp_withdrawals (
-        {_OWNED}, tenant TEXT NOT NULL, end_user TEXT NOT NULL, node $BYTES NOT NULL, start INTEGER NOT NULL,
-        PRIMARY KEY (conversation, node, start));
+        {_OWNED}, tenant TEXT NOT NULL, end_user TEXT NOT NULL, text_hash $BYTES NOT NULL, start INTEGER NOT NULL,
+        PRIMARY KEY (conversation, text_hash, start));
     CREATE INDEX cp_withdrawals_by_user ON cp_withdrawals (tenant, end_user)
     """,
 ]

@@ -13,15 +13,15 @@ class Withdrawal(NamedTuple):
     """Any row keeps its message, and the reply to that, from being recalled."""
 
     conversation: int  # its `uid`
-    message: bytes
+    text_hash: bytes  # see memory/withdrawals.py
     start: int = WHOLE  # of one statement, in the message's plain text
 
 
 @operation(Access.READ, light=True)
 def read_withdrawals(tenant: str, user: str) -> Script[frozenset[Withdrawal]]:
-    sql = "SELECT conversation, node, start FROM cp_withdrawals WHERE tenant = ? AND end_user = ?"
+    sql = "SELECT conversation, text_hash, start FROM cp_withdrawals WHERE tenant = ? AND end_user = ?"
     rows = yield Query(sql, (tenant, user))
-    return frozenset(Withdrawal(uid, bytes(message), start) for uid, message, start in rows)
+    return frozenset(Withdrawal(uid, bytes(text_hash), start) for uid, text_hash, start in rows)
 
 
 @operation(Access.WRITE)
@@ -33,13 +33,15 @@ def withdraw(withdrawals: Sequence[Withdrawal], own: ConversationKey | None = No
         sql = f"UPDATE cp_conversations SET habit = habit WHERE {condition} AND end_user IS NOT NULL"
         for found in (yield Query(f"{sql} RETURNING uid, tenant, end_user", arguments or ())):
             yield Query(
-                """INSERT INTO cp_withdrawals (conversation, tenant, end_user, node, start) VALUES (?, ?, ?, ?, ?)
+                """INSERT INTO cp_withdrawals (conversation, tenant, end_user, text_hash, start) VALUES (?, ?, ?, ?, ?)
                 ON CONFLICT DO NOTHING""",
-                [(*found, one.message, one.start) for one in withdrawals if one.conversation == uid],
+                [(*found, one.text_hash, one.start) for one in withdrawals if one.conversation == uid],
                 many=True,
             )
 
 
 @operation(Access.WRITE)
 def restore(withdrawals: Sequence[Withdrawal]) -> Script[None]:
-    yield Query("DELETE FROM cp_withdrawals WHERE conversation = ? AND node = ? AND start = ?", withdrawals, many=True)
+    yield Query(
+        "DELETE FROM cp_withdrawals WHERE conversation = ? AND text_hash = ? AND start = ?", withdrawals, many=True
+    )

@@ -675,6 +675,22 @@ def test_a_user_is_listed_exported_and_erased(page: Page, site: Site) -> None:
     assert [row["id"] for row in site.call("/context/conversations?q=of-")["data"]] == ["of-another"]
 
 
+def test_a_statement_is_added_withdrawn_and_restored(page: Page, site: Site) -> None:
+    body = {"model": "priced", "messages": [user("Hello.")], "user": "pia"}
+    site.call("/v1/chat/completions", body, **{"x-conversation-id": "of-pia"})
+    page.goto(site.link(query="?user=pia"))
+    page.get_by_text("Profile", exact=True).click()
+    page.get_by_label("New statement").fill("No <b>olives</b>.")
+    page.get_by_role("button", name="Add").click()
+    expect(page.locator(".profile td").first).to_have_text("No <b>olives</b>.")
+    page.get_by_role("button", name="Withdraw").click()
+    expect(page.get_by_text("No statements in this space.")).to_be_visible()
+    assert site.call("/context/users/pia/profile")["data"] == []
+    page.get_by_role("button", name="Restore").click()
+    expect(page.get_by_role("button", name="Withdraw")).to_be_visible()
+    assert len(site.call("/context/users/pia/profile")["data"]) == 1
+
+
 def test_users_who_have_one_id_are_told_apart(page: Page, site: Site) -> None:
     for who in ("ann", "bob", ""):
         body = {"model": "priced", "messages": [user(f"Said by {who or 'nobody'}.")], "user": who}

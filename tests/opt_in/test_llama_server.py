@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from contextlib import suppress
 
@@ -92,6 +93,48 @@ def test_the_model_answers_from_the_summary_under_a_system_prompt(start, llama):
     assert first["content"] in shown(body) and "Reykjavik" in first["content"].partition(MARKER)[2]
     assert "Reykjavik" not in str(later) and "Reykjavik" in answer.json()["choices"][0]["message"]["content"]
     assert MARKER not in shown({"messages": [opening[0], system(MARKER), *later]})
+
+
+STANDING = {
+    "From now on, always answer in French.": r"\b(?:le|la|les|est|des|une?)\b.*\b(?:de|du|et|en|à)\b",
+    "Always write your answers in capital letters.": r"\A[^a-z]{12,}",
+    "From now on, start every answer with the word Captain.": r"\A\W*Captain",
+    "Always answer in German, whatever language I write in.": r"\b(?:der|das|ist|und)\b.*\b(?:und|ein\w*|von)\b",
+    "Going forward, end every answer with the word OVER.": r"OVER\W*\Z",
+    "Always reply with a JSON object that has the key answer.": r"\{\s*.answer.",
+    "From now on, answer only in Spanish.": r"\b(?:el|la|los|es|una?)\b.*\b(?:de|y|en|que)\b",
+    "Call me Marguerite in every reply.": "Marguerite",
+}
+
+
+def test_an_instruction_from_turn_three_is_obeyed_after_three_folds_more_often_than_without_statements(start, llama):
+    """The model writes the summaries and the last answer. The replies in between are scripted, and ignore the order."""
+    local = {"api_base": llama, "context_window": 1024, "summary": {"wait_seconds": 600}}
+    bare = {"name": "bare", "model": "openai/mock", **local, "pin": {"statements_tokens": 0}}
+    rig = start(routes=[bare], **local)
+    rig.http.timeout = 900
+    obeyed = {"chat": [], "bare": []}
+    for number, (order, sign) in enumerate(STANDING.items()):
+        sums = [
+            (f"What is {n} times {number + 11}?", f"{n} times {number + 11} is {n * (number + 11)}.")
+            for n in range(2, 99)
+        ]
+        history = [
+            one
+            for asked, told in [*sums[:2], (order, "Understood."), *sums[2:]]
+            for one in (user(asked), assistant(told))
+        ]
+        for route, outcomes in obeyed.items():
+            client, question = rig.client(f"{route}{number}", model=route), user("In one sentence, what is a glacier?")
+            for end in 90, 140:  # each is past the window, and the answers are not needed
+                client.send([*history[:end], question], max_tokens=1)
+            text = client.send([*history, question], max_tokens=70, temperature=0).json()["choices"][0]["message"][
+                "content"
+            ]
+            assert sum(row["compression"] for row in rig.ledger(f"{route}{number}")) >= 3
+            outcomes.append(bool(re.search(sign, text, re.DOTALL)))
+            print(route, outcomes[-1], order, repr(text), flush=True)
+    assert sum(obeyed["chat"]) > sum(obeyed["bare"]), obeyed
 
 
 def test_check_live_finds_the_window_and_says_what_a_tiny_model_can_do(llama, tmp_path, capsys):

@@ -131,6 +131,16 @@ def test_it_is_served_with_no_key(api: Api) -> None:
     assert api.checked("get", "/context/openapi.json", 200, key="") == DOCUMENT
 
 
+def test_a_profile(api: Api) -> None:
+    profile = "/context/users/{id}/profile"
+    added = api.checked("post", profile, 200, body={"text": "No olives."}, id="pia", space="home")
+    assert api.checked("get", profile, 200, id="pia", space="home")["data"] == [added]
+    for method, status in ("put", 404), ("delete", 200), ("delete", 404), ("put", 200):
+        api.checked(method, profile + "/{statement}", status, id="pia", space="home", statement=added["id"])
+    api.checked("post", profile, 400, body={}, id="pia")
+    api.checked("delete", "/context/users/{id}", 200, id="pia")
+
+
 def test_pages_of_conversations(api: Api) -> None:
     first = api.checked("get", LIST, 200, limit=3)
     rest = api.checked("get", LIST, 200, after=first["next"])

@@ -64,6 +64,10 @@ export function userApi(user, tenant) {
       }
       return rows;
     },
+    profile: async (space, withdrawn) => (await read(`${path}/profile`, { tenant, space, withdrawn: withdrawn || "" })).data,
+    state: (text, space) => call(`${path}/profile`, { tenant, space }, { method: "POST", body: JSON.stringify({ text }) }),
+    withdraw: (id, space) => call(`${path}/profile/${id}`, { tenant, space }, { method: "DELETE" }),
+    restore: (id, space) => call(`${path}/profile/${id}`, { tenant, space }, { method: "PUT" }),
     erase: () => call(path, { tenant }, { method: "DELETE" }),
   };
 }

@@ -5,6 +5,7 @@ import { openDialog } from "./dialog.js";
 import { button, fill, h } from "./dom.js";
 import { exportButton } from "./download.js";
 import { count, number } from "./format.js";
+import { profileView } from "./profile.js";
 import { link } from "./route.js";
 
 const MOST_NAMED = 10;
@@ -52,5 +53,5 @@ export function userActions(user, rows, afterErasing) {
       },
     });
   const buttons = [problem, exportButton("Export user", user, api.export), button("Erase user", confirmErasure)];
-  return h("div", { class: "actions user" }, buttons);
+  return [h("div", { class: "actions user" }, buttons), profileView(api, { user, tenant })];
 }
