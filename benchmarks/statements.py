@@ -30,9 +30,8 @@ _LONGEST_MESSAGE = 200  # tokens
 
 
 def _laid_down(chat: Chat) -> Chat:
-    """A question's evidence may include the reply to the statement, which is not the person's."""
-    own = [[index for index in one.evidence if chat.messages[index]["role"] == "user"] for one in chat.questions]
-    questions = [one._replace(evidence=evidence) for one, evidence in zip(chat.questions, own, strict=True) if evidence]
+    """The first message of a question's evidence is the statement. Any others are the talk that followed it."""
+    questions = [one._replace(evidence=[min(one.evidence)]) for one in chat.questions]
     return chat._replace(questions=questions, days=range(0, len(chat.messages), 2 * _TURNS_EACH))
 
 

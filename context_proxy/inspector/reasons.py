@@ -163,6 +163,8 @@ class Explanation:
             return "recalled"
         if index in self._prompt.forms:
             return "shortened"
+        if self._statements(index):
+            return "excerpted"
         if summary and (index in summary.quotes or index in summary.digested):
             readable = Readable(self._reader.content(message), self._adapter.name)
             self._mark(readable, message)
@@ -218,6 +220,11 @@ class Explanation:
             readable.mark_all(Origin.REPLAY)
         elif self._is_carried(message):
             readable.mark_all(Origin.SUMMARY)
+
+    def _is_digested(self, index: int) -> bool:
+        summary = self._prompt.summary
+        is_quoted = summary is not None and (index in summary.quotes or index in summary.digested)
+        return is_quoted and self._statuses[index] == "excerpted"
 
     def _statements(self, index: int) -> list[Quote]:
         blocks = self._checkpoint.of(Statements).values()
@@ -302,10 +309,10 @@ class Explanation:
             ending = "" if self._lookups.brought_back(index) else ", and not recalled"
             return f"It was folded into the summary of messages {summary.start + 1} to {summary.end}{ending}."
         if self._checkpoint.summary.is_digest:
-            quoted = "a part of it" if self._statuses[index] == "excerpted" else "none of it"
+            quoted = "a part of it" if self._is_digested(index) else "none of it"
             ending = "" if self._lookups.brought_back(index) else f", and the digest quotes {quoted}"
             return f"It was folded on a route that has no summariser{ending}."
-        if self._statuses[index] == "excerpted":
+        if self._is_digested(index):
             return "It was folded before its summary was ready, so a digest stood in for that part."
         ending = "" if self._lookups.brought_back(index) else ", and the digest that stood in has none of it"
         return f"It was folded before its summary was ready{ending}."

@@ -259,10 +259,17 @@ class Join(Enum):
     """
 
     MERGE = ()  # none: the two user messages become one
-    MERGE_OVER_GAP = ("",)  # the same, with the note of a gap between their texts
+    MERGE_OVER_GAP = ("inside",)  # the same, with the note of a gap between their texts
+    NOTE = ("after",)  # none: the user message before ends in that note
     USER_GAP = ("user",)
     ASSISTANT_GAP = ("assistant",)
     TURN_GAP = ("assistant", "user")
+
+    @property
+    def added_messages(self) -> int:
+        if self in (Join.MERGE, Join.MERGE_OVER_GAP):
+            return -1
+        return 0 if self is Join.NOTE else len(self.value)
 
 
 class SummaryLayout(Struct, frozen=True):
@@ -438,7 +445,7 @@ class Checkpoint(Struct, frozen=True):
             return {}  # as in most chats
         joins = find_joins(history, self.kept(min(self.cut + 1, len(history))), self.start)
         if self.version < 4:
-            old = (one for one in joins.items() if (one[1], history[one[0]].role) != (Join.TURN_GAP, Role.ASSISTANT))
+            old = (one for one in joins.items() if one[1] is not Join.NOTE)
             return {index: Join.MERGE if join is Join.MERGE_OVER_GAP else join for index, join in old}
         return joins
 
@@ -513,7 +520,7 @@ def find_joins(history: Path, indexes: Iterable[int], start: int = 0) -> dict[in
         elif role is Role.SYSTEM and role_before is Role.SYSTEM and not is_neighbour:
             joins[index] = Join.TURN_GAP
         elif role is Role.ASSISTANT and role_before is Role.USER and not is_neighbour and _is_in_a_run(history, before):
-            joins[index] = Join.TURN_GAP  # this reply does not answer that message, which may be a skill's orders
+            joins[index] = Join.NOTE  # this reply does not answer that message, which may be a skill's orders
         before, role_before = index, role
     return joins
 
@@ -528,7 +535,7 @@ def gap_tokens(joins: dict[int, Join]) -> int:
 
 def added_messages(joins: dict[int, Join]) -> int:
     """Those that fill the gaps, less one for each merge."""
-    return sum(-1 if join in (Join.MERGE, Join.MERGE_OVER_GAP) else len(join.value) for join in joins.values())
+    return sum(join.added_messages for join in joins.values())
 
 
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:

@@ -340,6 +340,9 @@ def _with_joins(pieces: list[Piece], joins: dict[int, Join], adapter: ProtocolAd
             if join is Join.MERGE_OVER_GAP:
                 piece = _prefixed(piece, [_words(piece.message, f"{GAP_TEXT}\n\n", Origin.FILLER)], adapter)
             piece = _joined(before, piece, adapter.merged(before.item, piece.item))
+        elif join is Join.NOTE:
+            before, note = joined.pop(), _words(piece.message - 1, GAP_TEXT, Origin.FILLER)
+            joined.append(_joined(note, before, adapter.merged(before.item, note.item)))
         elif join:
             joined += [_words(piece.message - 1, GAP_TEXT, Origin.FILLER, role) for role in join.value]
         joined.append(piece)

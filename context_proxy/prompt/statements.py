@@ -72,13 +72,13 @@ class _Known:
     """Each of a conversation's user messages is read for statements once."""
 
     def __init__(self) -> None:
-        self.by_id: dict[bytes, _Read] = {}
+        self.reads: dict[tuple[int, int], _Read] = {}  # by `_slot`, which is the same on every branch
         self.block: tuple[Statements, bytes, str] | None = None  # the latest, the ID of its last message, and its words
 
     @property
     def memory_bytes(self) -> int:
-        found = sum(len(one.text) + _READ_BYTES for read in self.by_id.values() for one in read.statements)
-        return _READ_BYTES * len(self.by_id) + found + (len(self.block[2]) if self.block else 0)
+        found = sum(len(one.text) + _READ_BYTES for read in self.reads.values() for one in read.statements)
+        return _READ_BYTES * len(self.reads) + found + (len(self.block[2]) if self.block else 0)
 
 
 _known = PerConversation(_Known)
@@ -138,8 +138,9 @@ async def _word(draft: Draft, block: Statements) -> None:
 
 def _most_tokens(draft: Draft) -> int:
     """A summary that will replace the client's history has no place for them."""
-    setting = draft.target.route.pin.statements_tokens
-    if draft.folds_all or draft.limits.clips_latest:
+    pin = draft.target.route.pin
+    setting = pin.statements_tokens
+    if draft.folds_all or draft.limits.clips_latest or (setting is None and pin.max_tokens == 0):
         return 0
     return min(min(draft.budget // 8, _LARGEST_BLOCK) if setting is None else setting, draft.limits.tokens // 3)
 
@@ -164,13 +165,13 @@ async def _chosen(
         return []
     path, reader, known = draft.unpruned_path(), draft.turn.reader, _known[draft.turn.conversation]
     messages = [path[index] for index in indexes if path[index].role in USER_ROLES]
-    if unread := [message for message in messages if message.id not in known.by_id]:
-        known.by_id |= await run_sized(lambda: {one.id: _read(one, reader) for one in unread}, analyses=unread)
+    if unread := [message for message in messages if _slot(message) not in known.reads]:
+        known.reads |= await run_sized(lambda: {_slot(one): _read(one, reader) for one in unread}, analyses=unread)
         _known.measure(draft.turn.conversation)
 
     candidates: list[_Candidate] = []
     for message in messages:
-        statements, forgetting = known.by_id[message.id]
+        statements, forgetting = known.reads[_slot(message)]
         if forgetting:
             candidates = _without_forgotten(candidates, forgetting, messages, message)
         candidates += statements
@@ -181,6 +182,10 @@ async def _chosen(
         latest = messages[: -most // _LINE_TOKENS : -1]
         wholes = await run_sized(lambda: list(_wholes(latest, reader, most)), analyses=latest)
     return _fitting([*binding, *wholes, *others], most - _FRAME_TOKENS)
+
+
+def _slot(message: Message) -> tuple[int, int]:
+    return message.index, hash(message.payload)
 
 
 def _fitting(best_first: list[_Candidate], tokens: int) -> list[_Candidate]:

@@ -21,7 +21,6 @@ from context_proxy.history.conversation import conversation_of
 from context_proxy.history.message import RESULT_ROLES, Message, Role, is_known_note
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Clue, DateLine, Label, Passage, Recalled
-from context_proxy.protocols.parts import MEDIA_NAMES
 from context_proxy.recall.dates import Dating
 from context_proxy.recall.passages import Corpus, Scores
 from context_proxy.recall.quotes import Frame, Quoter, label_text, may_need_long_fence
@@ -53,6 +52,7 @@ _ASSISTANT = Role.ASSISTANT  # looking a member up on its class takes as long as
 _OWN_WORDS = "words"  # the source that needs no clue: the inspector can match the question again
 _SECOND_CLUE_SHARE = 0.33  # of what the first source gave
 _LONGEST_KEY = 80
+_MEDIA_PART = re.compile(rb'"type":"(?:input_)?(?:image|file|document|audio|video)')  # to parse it would be slow
 _MAY_BE_A_NOTE = re.compile(rb'"(?:content|text)":"(?:[<\[]|T(?:he|ool) |Base |Attached )')
 
 
@@ -218,7 +218,8 @@ def _fill(
             continue
         may_have_label = frame.is_memory or message.depends_on or message.estimated_tokens
         if may_have_label and (label := labels.get(index) or _label_of(message, corpus, quoter)):
-            cost += len(quoter.quotes([passage])) * corpus.reader.count(label_text(label))
+            speakers = len(quoter.quotes([passage])) if message.role in RESULT_ROLES else 1
+            cost += speakers * corpus.reader.count(label_text(label))
             if cost + line_cost > left:
                 continue
             labels[index] = label
@@ -250,7 +251,7 @@ def _label_of(message: Message, corpus: Corpus, quoter: Quoter) -> Label:
     label = Label.ELSEWHERE if corpus.is_elsewhere(message) else Label(0)
     if is_edited_since(message, corpus, quoter.calls):
         label |= Label.EDITED
-    if message.estimated_tokens and any(part.name in MEDIA_NAMES for part in corpus.reader.content(message).parts):
+    if message.estimated_tokens and _MEDIA_PART.search(message.payload):
         label |= Label.MEDIA
     return label
 

@@ -26,9 +26,10 @@ _ORDER = r"""(?: ^ | (?<=^[-*•]_) | (?<=[,:;.)–—]_) | (?<=_-_)
         | (?:can|could|would|will)_you )_ ) (?:please_)?"""
 _NO_VERB = r"""(?! (?: been | mind | again | great | good | nice | here | there | an? | the | so | too | happy | glad
     | fun | had
-    | thought | seen | heard | knew | was | were | is | has | have | got | felt | gonna | gets | makes | give_up | in
+    | thought | seen | heard | knew | was | were | is | has | have | got | felt | gonna | gets | makes | saw | full
+    | give_up | in
     | on | up
-    | \w+(?<!ne)(?<!emb)(?<!fe)ed | \w{3,}ing )\b )"""
+    | \w+(?<!ne)(?<!emb)(?<!fe)ed | \w{3,}ing | \w{2,}[^\Wsu]s )\b )"""
 _TONGUES = """english | french | spanish | german | italian | portuguese | dutch | polish | turkish | russian
     | ukrainian
     | arabic | hebrew | hindi | chinese | mandarin | japanese | korean | swedish | greek | vietnamese | indonesian"""
@@ -50,7 +51,8 @@ _ALWAYS = """(?: siempre | nunca | jamás | sempre | toujours | jamais | mai | i
 
 # An order for good.
 INSTRUCTION = _cue(
-    rf"""from_(?:now|here|this_point)_(?:on|forward) | going_forward | henceforth | ^in_(?:the_)?future,? | from_today
+    rf"""from_(?:now|here|this_point)_(?:on|forward) | going_forward | henceforth | ^in_(?:the_)?future,?
+    | from_today_on
     | for_(?:the_rest_of|all_(?:future|your)|future_reference) | until_i_say | under_no_circumstances
     | in_(?:all|every|each)_(?:of_)?(?:your_)?(?:future_)?(?:answer|repl|respons|message)
     | {_ORDER} (?: (?:always|never|don'?t_ever|do_not_ever)_{_NO_VERB}\w
@@ -217,7 +219,7 @@ REPORTED = _cue(
 
 # A request to forget. What follows it in the sentence is its subject; with none, it means the message before.
 FORGET = _cue(
-    r"""(?: ^ | (?<=[,:]_) | please_ | (?:can|could|would)_you_
+    r"""(?: ^ | ^\w+,_ | (?<=:_) | please_ | (?:can|could|would)_you_
     | you_to_ ) (?:(?:please|just|now|and|so)_)* (?:forget|erase|don'?t_(?:remember|store|save|keep))_
         (?: (?:about_)?(?:what|everything|anything|all)_(?:that_)?(?:i(?:'ve)?|you)_
               (?:just_|ever_)?(?:said|told_you|mentioned|wrote|know|shared)

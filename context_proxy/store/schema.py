@@ -166,9 +166,7 @@ MIGRATIONS = [
     CREATE TABLE cp_identity (id TEXT NOT NULL);
     CREATE TABLE cp_copies (
         source TEXT NOT NULL, source_uid BIGINT NOT NULL, uid BIGINT NOT NULL, updated $FLOAT NOT NULL,
-        deletions BIGINT NOT NULL, PRIMARY KEY (source, source_uid))
-    """,
-    f"""
+        deletions BIGINT NOT NULL, PRIMARY KEY (source, source_uid));
     ALTER TABLE cp_conversations ADD COLUMN space TEXT NOT NULL DEFAULT '';
     CREATE TABLE cp_withdrawals (
         {_OWNED}, tenant TEXT NOT NULL, end_user TEXT NOT NULL, text_hash $BYTES NOT NULL, start INTEGER NOT NULL,

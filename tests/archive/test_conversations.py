@@ -108,6 +108,7 @@ def test_removal_takes_everything_that_was_derived(start, provider, way):
     rig.settle()
     database = sqlite3.connect(rig.path, isolation_level=None)
     database.execute("INSERT INTO cp_message_times SELECT conversation, id, 1 FROM cp_messages")  # as an import has
+    database.execute("INSERT INTO cp_withdrawals SELECT conversation, '', 'ann', id, -1 FROM cp_messages")
     tables = [row[0] for row in database.execute("SELECT name FROM sqlite_master WHERE sql LIKE '%CASCADE%'")]
     assert all(database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables)
     if way == "delete":

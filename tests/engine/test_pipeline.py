@@ -53,7 +53,7 @@ def test_the_task_the_rules_the_skill_and_the_latest_list_are_in_every_request(s
 
 
 def test_only_the_rules_of_an_earlier_turns_first_message_stay_and_the_inspector_says_why(start, provider):
-    rig = start()
+    rig = start(pin={"statements_tokens": 0})
     first = user([{"type": "text", "text": CLAUDE_RULES}, {"type": "text", "text": "An old errand."}])
     rig.client(protocol="messages").send([first, *steps(2), assistant("Done."), user(TASK), *steps(40, first=2)])
     assert CLAUDE_RULES in said(provider)
@@ -248,7 +248,7 @@ def test_documents_that_are_not_resent_cost_the_summariser_no_more_than_a_changi
 
 
 def test_a_request_that_goes_back_into_an_earlier_run_gets_that_runs_task(start, provider):
-    client, first = start(recall={"max_tokens": 0}).client(), [user(TASK), *steps(40)]
+    client, first = start(recall={"max_tokens": 0}, pin={"statements_tokens": 0}).client(), [user(TASK), *steps(40)]
     client.send([*first, assistant("Done."), user("Something else."), *steps(1, first=50)])
     assert TASK not in provider.last.text
     client.send([*first, *steps(1, first=60)])

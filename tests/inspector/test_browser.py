@@ -68,6 +68,7 @@ def serve(folder: Path, provider: Provider, **settings: Any) -> ProxyProcess:
         {"name": "brittle", "model": "openai/home-made", "summary": {"route": "down"}},
         {"name": "down", "model": "openai/down"},
         {"name": "all", "model": "openai/gpt-4o", "protocols": ["messages"]},
+        {"name": "memory", "model": "openai/gpt-4o", "recall": {"scope": "user"}},
         {"name": "roomy", "model": "openai/gpt-4o", "context_window": 32000},
         {
             "name": "tool",
@@ -406,7 +407,7 @@ def test_markup_is_shown_as_text_everywhere(page: Page, site: Site) -> None:
     expect(rows(page).locator(".excerpt")).to_have_text(MARKUP)
     page.get_by_role("link", name=name).click()
     expect(page.get_by_role("heading", level=1)).to_have_text(name)
-    expect(got(page).locator(".text:visible").filter(has_text='<img src="/planted"')).to_have_count(5)
+    expect(got(page).locator(".text:visible").filter(has_text='<img src="/planted"')).to_have_count(6)
     sent(page).get_by_role("searchbox").fill("<style>*{")
     expect(sent(page).locator("mark")).to_have_text(["<style>*{"] * 3)
     expect(sent(page).locator(".text").first).to_have_text(MARKUP)
@@ -676,7 +677,7 @@ def test_a_user_is_listed_exported_and_erased(page: Page, site: Site) -> None:
 
 
 def test_a_statement_is_added_withdrawn_and_restored(page: Page, site: Site) -> None:
-    body = {"model": "priced", "messages": [user("Hello.")], "user": "pia"}
+    body = {"model": "memory", "messages": [user("Hello.")], "user": "pia"}
     site.call("/v1/chat/completions", body, **{"x-conversation-id": "of-pia"})
     page.goto(site.link(query="?user=pia"))
     page.get_by_text("Profile", exact=True).click()

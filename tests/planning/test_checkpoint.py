@@ -105,7 +105,7 @@ def test_a_checkpoint_survives_its_stored_form(checkpoint):
 
 
 def test_the_fields_of_an_older_form_become_records():
-    assert decode_checkpoint(stored(RELEASED)) == FULL
+    assert decode_checkpoint(stored(RELEASED)) == replace(FULL, version=3)
 
 
 def test_a_kind_of_record_that_no_step_writes_is_passed_over():

@@ -149,6 +149,7 @@ TEXTS = ["My sister Carla has lupus.", "I am allergic to peanuts.", "Peanut butt
         ("I always forget what I said about peanuts.", None),
         ("Forget about the peanuts for now.", None),
         ("Forget it.", None),
+        ("I can relax, forget my sister, and sleep.", None),
     ],
 )
 def test_what_is_to_be_forgotten(sentence, meant):

@@ -41,6 +41,10 @@ def forwarded(messages, planner, checkpoint):
         item = shaped(messages[index], planner.history[index], checkpoint, CHAT)
         if joins.get(index) is Join.MERGE:
             item = CHAT.merged(sent.pop(), item)
+        elif joins.get(index) is Join.MERGE_OVER_GAP:
+            item = CHAT.merged(sent.pop(), CHAT.prepend(item, f"{GAP_TEXT}\n\n"))
+        elif joins.get(index) is Join.NOTE:
+            sent[-1] = CHAT.merged(sent[-1], {"role": "user", "content": GAP_TEXT})
         elif index in joins:
             sent += [{"role": role, "content": GAP_TEXT} for role in joins[index].value]
         sent.append(item)
