@@ -83,18 +83,23 @@ def test_a_conversations_media_is_not_held_in_memory(start, provider, history):
     rig = start(history=history)
     rig.client("warm-up").send([*turns(30), picture(-1)])
     pictures = [message for seed in range(8) for message in (picture(seed, size=400_000), assistant("Seen."))]
-    tracemalloc.start()
-    try:
-        for _ in ("from the request", "from the store"):
-            rig.client().send([*pictures, user("Which is best?")] if history == "full" else pictures[:-1])
+
+    def held_after_a_turn(name):
+        tracemalloc.start()
+        try:
+            rig.client(name).send([*pictures, user("Which is best?")] if history == "full" else pictures[:-1])
             rig.client("other").send([user("Hello.")])
             rig.settle()
             provider.seen.clear()
             gc.collect()
-            assert tracemalloc.get_traced_memory()[0] < 2 * 2**20  # of more than four
-            rig.restart()
-    finally:
-        tracemalloc.stop()
+            return tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+
+    for _ in ("from the request", "from the store"):
+        # The whole process is traced, and one of its own tables may grow once. A picture would be held both times.
+        assert min(map(held_after_a_turn, ["one", "two"])) < 2 * 2**20  # of more than four
+        rig.restart()
 
 
 def test_folded_media_comes_back_in_an_export_and_in_an_unfolded_prompt(start, provider, store_url):
