@@ -9,7 +9,7 @@ from context_proxy.errors import invalid
 from context_proxy.history.conversation import RequestRecord
 from context_proxy.history.exchange import Round, decode_exchange
 from context_proxy.history.tree import UNDECODABLE
-from context_proxy.planning.checkpoint import decode_checkpoint
+from context_proxy.planning.checkpoint import Checkpoint, decode_checkpoint
 from context_proxy.prompt.auto import Weighing
 from context_proxy.providers.model_profile import Prices
 from context_proxy.recall.dates import as_date
@@ -61,7 +61,7 @@ def describe_request(number: int, request: RequestRecord) -> Object:
         "compression": request.compression,
         "messages": request.length,
         "budget": request.budget,
-        "auto": _reason_of_auto(request),
+        **_choices(request),
         "model": bill.model if bill else None,
         "prices": dict(zip(Prices._fields, bill.prices, strict=True)) if bill and bill.prices else None,
         "priced_as": (bill and bill.priced_as) or None,
@@ -75,10 +75,15 @@ def describe_request(number: int, request: RequestRecord) -> Object:
     }
 
 
-def _reason_of_auto(request: RequestRecord) -> str | None:
+def _choices(request: RequestRecord) -> Object:
+    checkpoint = Checkpoint()
     with suppress(*UNDECODABLE):
-        return next((one.reason() for one in decode_checkpoint(request.checkpoint).of(Weighing).values()), None)
-    return None
+        checkpoint = decode_checkpoint(request.checkpoint)
+    tools = checkpoint.tool_set
+    return {
+        "auto": next((one.reason() for one in checkpoint.of(Weighing).values()), None),
+        "tools_left_out": tools.total - len(tools.loaded) if tools else 0,
+    }
 
 
 def _round_figures(one: Round) -> Object:

@@ -26,7 +26,6 @@ from context_proxy.history.message import Role, tool_tokens
 from context_proxy.immutable import replace
 from context_proxy.prompt.draft import Draft, TurnRequest
 from context_proxy.protocols.base import Reply, Request, Usage
-from context_proxy.protocols.hidden_tool import Tool
 from context_proxy.providers import catalog
 from context_proxy.providers.catalog import count
 from context_proxy.providers.model_profile import CACHE_MINIMUM, MILLION, Prices
@@ -260,7 +259,8 @@ def _as_it_was_sent(saved: Saved) -> Request:
     missing = max(saved.billing.prompt_tokens - logged, count(jsonio.dumps(saved.billing.preamble).decode()))
 
     def tools(words: int) -> list[Object]:
-        return [adapter.hidden_tool(Tool("agent", " word" * words, {"type": "object"})).definition()]
+        # It is no function, so it is never left to be loaded on demand.
+        return [{"type": "custom", "name": "agent", "description": " word" * words}]
 
     least, sample = tool_tokens(tools(0), count), tool_tokens(tools(1000), count)
     stand_in = tools(min(missing - least, _MOST_MISSING) * 1000 // (sample - least))

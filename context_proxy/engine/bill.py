@@ -251,9 +251,10 @@ def _shared_prefixes(draft: Draft) -> tuple[int, int]:
     before = draft.previous_request
     if not before or before.system_id != draft.turn.system_prompt.id:
         return 0, 0
+    original = draft.fixed_tokens + draft.unloaded_tokens + draft.previous.original_tokens
     return (
         _cacheable(min(_unchanged_prefix(draft), before.counted_forwarded)),
-        _cacheable(min(draft.fixed_tokens + draft.previous.original_tokens, before.counted_original)),
+        _cacheable(min(original, before.counted_original)),
     )
 
 

@@ -5,7 +5,7 @@
         reply = ...                             # the caller asks the model
         await turn.commit(draft, reply)         # commit.py: stored, all or nothing
 
-While `turn.look_up` finds that a reply calls only the recall tool, the turn is prepared and sent again.
+While `turn.look_up` finds that a reply has only hidden calls, the turn is prepared and sent again.
 The engine calls models for summaries, embeddings and search keys, but never for the conversation's own reply.
 """
 
@@ -107,7 +107,7 @@ class OpenTurn:
     async def look_up(self, draft: Draft, reply: Reply) -> bool:
         """Whether the model must be asked again. If not, the reply is for `commit`.
 
-        That is so if it calls only the recall tool, or has copied a marker. The next prompt then ends with the answer.
+        That is so if it has only hidden calls, or has copied a marker. The next prompt then ends with the answer.
         Raises InvalidReplyError, and UpstreamError if the model goes on copying.
         """
         if await self.is_answer(draft, reply):

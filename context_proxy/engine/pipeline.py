@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 
 from context_proxy.prompt.auto import weigh
 from context_proxy.prompt.draft import Draft
+from context_proxy.prompt.excerpt import excerpt
 from context_proxy.prompt.fold import carry_over, fold, follow_previous, summarise
 from context_proxy.prompt.media_caps import cap_media
 from context_proxy.prompt.profile import add_profile, forget, renew_profile
@@ -19,15 +20,18 @@ from context_proxy.prompt.recall import check_passages, open_memory, recall
 from context_proxy.prompt.render import render
 from context_proxy.prompt.statements import keep_statements
 from context_proxy.prompt.thinking import drop_stale_thinking
+from context_proxy.prompt.tools import choose_tools
 from context_proxy.prompt.window import count_tokens
 from context_proxy.recall_tool.lookups import drop_orphans, offer_tool, replay_lookups
 
 STEPS: list[Callable[[Draft], Awaitable[None]]] = [
+    choose_tools,  # where the client has too many
     open_memory,  # the user's other conversations
     forget,
     check_passages,
     add_profile,
     replay_lookups,
+    excerpt,  # of a message that is larger than the window
     weigh,  # under `auto`: whether to compress for the sake of the bill
     offer_tool,
     fold,  # if a limit is passed: pin, shorten and cut. It makes room for all that has been inserted so far

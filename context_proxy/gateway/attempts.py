@@ -259,7 +259,7 @@ class Attempts:
             return None
         if draft.hides_usage and (b"stream_options" in error or b"include_usage" in error):
             return BrokenRule(Quirk.NO_STREAM_OPTIONS, echoed=False)
-        if not draft.checkpoint.offers_tool:
+        if not draft.checkpoint.offers_tool or draft.checkpoint.tool_set:  # without hidden tools, that would not fit
             return None
         if draft.checkpoint.replays or self._turn.lookups.pending:
             return BrokenRule(Quirk.NO_TOOLS, echoed=True)

@@ -26,7 +26,6 @@ from context_proxy.protocols.hidden_tool import StreamJoiner
 from context_proxy.protocols.parts import parse_reply
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Headers, Origin, Target, UpstreamResponse
-from context_proxy.recall_tool.definition import recall_tool
 from context_proxy.recall_tool.markers import COPIED_MARKER, copied_marker
 from context_proxy.size_limits import check_name
 from context_proxy.store.users import Writer
@@ -180,8 +179,8 @@ class Gateway:
 class Delivery:
     """Gets the provider's replies to the client, and turns a failure after the first byte into an error event.
 
-    A reply that calls only the recall tool is a round, and not the answer. Whatever else it holds is kept for the
-    client, or streamed to it at once. The protocol's `HiddenTool` joins the rounds into one reply.
+    A reply that has only hidden calls is a round, and not the answer. Whatever else it holds is kept for the
+    client, or streamed to it at once. The protocol's `HiddenTools` join the rounds into one reply.
 
     A round may also be *withdrawn*, so that the client gets none of it: one that has copied a marker into a call, or
     one with words before a JSON answer. Where that is likely, a stream is held back until its round is over.
@@ -194,7 +193,6 @@ class Delivery:
         self._observer = observer
         self._adapter = turn.resolved.adapter
         self._request = turn.resolved.request
-        self._tool = recall_tool(self._adapter.name)
         self._bodies: list[Object] = []  # of the rounds so far, if they are not streamed
         self._is_rewritten = False  # the latest of those is not as the provider wrote it
         self._joiner: StreamJoiner | None = None
@@ -227,10 +225,12 @@ class Delivery:
         await self._writer.write(events.failure(error), last=True)
 
     def assembler_for(self, draft: Draft) -> StreamAssembler:
-        if not self._turn.lookups.are_possible(draft):
+        tools = self._turn.lookups.tools_of(draft)
+        if tools is None:
             self._joiner = None
             return self._adapter.assembler(self._request)
-        self._joiner = self._joiner or self._tool.joiner(self._request)
+        self._joiner = self._joiner or StreamJoiner(self._request, tools)
+        self._joiner.tools = tools
         return self._joiner.assembler()
 
     async def receive(self, attempt: Attempt) -> Reply | None:
@@ -263,8 +263,8 @@ class Delivery:
             return
         if is_answered:
             body = self._bodies[-1]
-            if self._turn.lookups.are_possible(draft):
-                body = self._tool.joined_body(self._bodies)
+            if tools := self._turn.lookups.tools_of(draft):
+                body = tools.joined_body(self._bodies)
             if self._is_rewritten or body is not self._bodies[-1]:
                 response = replace(response, body=jsonio.dumps(body))
         await send_whole(self._writer, self._adapter, response, context_headers(draft, self._turn.warnings))

@@ -1,4 +1,4 @@
-"""What passed between the model and the hidden tool during one request. The client never sees it.
+"""What passed between the model and the hidden tools during one request. The client never sees it.
 
 It is stored with the request, outside the chain of message IDs, so exports and summaries do not hold it. Its stored
 form, deflated JSON, is part of the store's format. Text that a result quotes from another conversation is cut out of
@@ -15,6 +15,7 @@ from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
 TOOL_NAME = "context_recall"
+LOADER_NAME = "context_tools"
 
 
 class Quotation(NamedTuple):
@@ -37,7 +38,7 @@ class Stretch(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """One call of the tool, and its result."""
+    """One hidden call, and its result."""
 
     call_id: str
     arguments: str
@@ -45,6 +46,9 @@ class Lookup(NamedTuple):
     outcome: str  # "found", "miss" or "error"
     stretches: tuple[Stretch, ...] = ()
     quotations: tuple[Quotation, ...] = ()  # in order
+    tool: str = TOOL_NAME
+    loads: tuple[str, ...] = ()  # the client's functions that were asked for
+    suggests: tuple[str, ...] = ()  # and those that are loaded beside them
 
     @property
     def messages(self) -> list[int]:
@@ -135,7 +139,8 @@ def _lookup(fields: Object) -> Lookup:
         for position, address, message_id, *stretch in fields["quotations"]
     )
     stretches = tuple(Stretch(*stretch) for stretch in fields["stretches"])
-    return Lookup(**fields)._replace(stretches=stretches, quotations=quotations)
+    lookup = Lookup(**fields)._replace(stretches=stretches, quotations=quotations)
+    return lookup._replace(loads=tuple(lookup.loads), suggests=tuple(lookup.suggests))
 
 
 def ref_of(index: int) -> str:

@@ -11,7 +11,7 @@ from context_proxy.history.exchange import Lookup, Round, Stretch, decode_exchan
 from context_proxy.history.message import USER_ROLES, Content, CountTokens, Kind, MessageReader, Role, root_id
 from context_proxy.inspector.pages import Readable, excerpt
 from context_proxy.memory.references import JoinedHistory, addressed, with_quotations
-from context_proxy.planning.checkpoint import Checkpoint, Recalled, Remembered
+from context_proxy.planning.checkpoint import Checkpoint, Need, Recalled, Remembered, ToolSet
 from context_proxy.prompt.profile import Profile
 from context_proxy.prompt.render import Origin, Piece, Sources, lay_out, with_opening
 from context_proxy.prompt.thinking import has_stale_thinking
@@ -19,7 +19,6 @@ from context_proxy.protocols import ADAPTERS, READERS
 from context_proxy.protocols.base import ProtocolAdapter
 from context_proxy.recall.passages import ToolCall
 from context_proxy.recall.search import PastConversation, Pasts
-from context_proxy.recall_tool.definition import recall_tool
 from context_proxy.recall_tool.lookups import replayed_items, round_items
 from context_proxy.store import recall
 from context_proxy.store.cache import ConversationCache
@@ -35,6 +34,14 @@ _ADDED = (
     Origin.FILLER,
 )  # words put into another message
 _OF_THE_HISTORY = (Origin.MESSAGE, Origin.REPLAY)
+_WHY_LOADED = {
+    Need.FORCED: "tool_choice named it.",
+    Need.ASKED: "The model asked for it.",
+    Need.CALLED: "The model has called it.",
+    Need.SUGGESTED: "It matches what the model asked for.",
+    Need.NAMED: "The system prompt names it.",
+    Need.MATCHED: "It matches what the user asked.",
+}
 
 
 class RequestLookups:
@@ -49,7 +56,7 @@ class RequestLookups:
         self._rounds = with_quotations(decode_exchange(request.exchange), memory).rounds if request.exchange else ()
         # The last round's results wait for the next request. If the tool had to be withdrawn, the last prompt held no
         # results, so those of the round before it never went out either.
-        self._rounds_forwarded = max(0, len(self._rounds) - (1 if checkpoint.offers_tool else 2))
+        self._rounds_forwarded = max(0, len(self._rounds) - (1 if checkpoint.has_hidden_tools else 2))
         self.exchanges = {
             request_id: with_quotations(decode_exchange(data), memory) for request_id, data in exchanges.items()
         }
@@ -67,6 +74,7 @@ class RequestLookups:
         replays = self._checkpoint.replays
         return {
             "offers_tool": self._checkpoint.offers_tool,
+            "tools": _describe_tools(self._checkpoint.tool_set),
             "rounds": [
                 self._round(one, is_forwarded=place < self._rounds_forwarded) for place, one in enumerate(self._rounds)
             ],
@@ -83,8 +91,8 @@ class RequestLookups:
 
     def ending(self) -> list[Object]:
         """The items that followed the history in the last prompt."""
-        tool = recall_tool(self._adapter.name)
-        rounds = [one for one in self._rounds[:-1] if self._checkpoint.offers_tool or one.note]
+        tool = self._adapter.hidden_tools()
+        rounds = [one for one in self._rounds[:-1] if self._checkpoint.has_hidden_tools or one.note]
         return [item for one in rounds for item in round_items(one, tool)]
 
     def answered(self, piece: Piece, call_id: str) -> Lookup | None:
@@ -151,7 +159,7 @@ class StoredPrompt:
         self.summary: RenderedSummary | None = None
         if checkpoint.has_folded and checkpoint.summary.limit:
             self.summary = render_summary(path, checkpoint, summaries, memory.reader)
-        tool = recall_tool(adapter.name)
+        tool = adapter.hidden_tools()
         replayed = {
             index: replayed_items(lookups.exchanges[checkpoint.replays[index].request], tool)
             for index in lookups.replayed
@@ -163,7 +171,6 @@ class StoredPrompt:
             item_at=self.item_as_sent,
             memory=memory,
             words={},
-            tool=tool,
             replayed=replayed,
             ending=lookups.ending(),
             has_stale_thinking=partial(has_stale_thinking, checkpoint),
@@ -252,8 +259,16 @@ def role_name(role: Role) -> str:
     return "user" if role in USER_ROLES else role.name.lower()
 
 
+def _describe_tools(tools: ToolSet | None) -> Object | None:
+    if tools is None:
+        return None
+    loaded = [{"name": name, "need": need.name.lower(), "reason": _WHY_LOADED[need]} for name, need in tools.loaded]
+    return {"total": tools.total, "loaded": loaded}
+
+
 def _describe_lookup(lookup: Lookup) -> Object:
     return {
+        "tool": lookup.tool,
         "arguments": excerpt(lookup.arguments, is_exported=False),
         "outcome": lookup.outcome,
         "result": excerpt(lookup.result, is_exported=False),

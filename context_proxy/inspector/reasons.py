@@ -10,13 +10,13 @@ from context_proxy.history.message import Content, CountTokens, Kind, Message, M
 from context_proxy.inspector.pages import Pages, Readable, Selection, excerpt
 from context_proxy.inspector.prompt import RequestLookups, StoredPrompt, describe_sources, role_name
 from context_proxy.memory.references import JoinedHistory
-from context_proxy.planning.checkpoint import Checkpoint, Clue, Edit, Form, Passage, Reason
+from context_proxy.planning.checkpoint import Checkpoint, Clue, Edit, Excerpt, Form, Passage, Reason
 from context_proxy.prompt.render import Origin, shaped
 from context_proxy.prompt.statements import Quote, Statements
 from context_proxy.protocols import ADAPTERS
 from context_proxy.recall.passages import Calls, text_of
 from context_proxy.recall.rank import TOPIC_MESSAGES
-from context_proxy.recall.search import Pasts
+from context_proxy.recall.search import Pasts, beside_a_document
 from context_proxy.recall.words import matching_words
 from context_proxy.summaries.message import quoted_stretches
 from context_proxy.summaries.tree import SummaryTree
@@ -43,6 +43,7 @@ _WHAT_STAYED = {
 }
 
 _STATED = "What the person laid down in it stayed word for word, among the statements."
+_EXCERPTED = "It is too long for the window, so it kept its start and end (compression.long_message: excerpt)."
 _QUESTION_CHARACTERS = 4000
 _MOST_WORDS = 8
 # Where a message may stand whose match lifts this one, the likeliest first.
@@ -125,8 +126,7 @@ class Explanation:
             **self._prompt.describe(start=start, limit=limit, outline=outline, statuses=self._statuses),
             **self._folding(),
             "reply": Readable(reply, self._adapter.name).describe(),
-            "offers_tool": lookups["offers_tool"],
-            "rounds": lookups["rounds"],
+            **{name: lookups[name] for name in ("offers_tool", "tools", "rounds")},
         }
 
     def _folding(self) -> Object:
@@ -270,9 +270,12 @@ class Explanation:
             is_whole = any(p.message == index and p.is_whole for p in checkpoint.recalled[question].passages)
             what = "It was" if is_whole else "Passages of it were"
             fate = f"{what} put back word for word, for the question in message {question + 1}."
-            return " ".join([fate, *self._matches[question].reasons(index)])
+            excerpted = [_EXCERPTED] if index in checkpoint.of(Excerpt) else []
+            return " ".join([*excerpted, fate, *self._matches[question].reasons(index)])
         if index in checkpoint.pruned:
             return "The client replaced it with a placeholder. Its stored text can still be recalled."
+        if index in checkpoint.of(Excerpt):
+            return _EXCERPTED
         if edits := checkpoint.at(index, Edit):
             return " ".join(edit.reason(self._path[index]) for edit in edits)
         if index in checkpoint.pins and checkpoint.version == 1:
@@ -336,7 +339,9 @@ class Matches:
         self._notes = notes
         self._matched: dict[int, bool] = {}
         content = reader.content(path[question])
-        self._question = clip("\n".join(voices.spoken_texts(content)) or content.text(), _QUESTION_CHARACTERS)
+        text = "\n".join(voices.spoken_texts(content)) or content.text()
+        is_a_document = question in checkpoint.of(Excerpt)
+        self._question = beside_a_document(text) if is_a_document else clip(text, _QUESTION_CHARACTERS)
 
     def reasons(self, index: int) -> list[str]:
         if self._checkpoint.version == 1:

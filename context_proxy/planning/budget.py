@@ -88,6 +88,7 @@ class Limits(Struct, frozen=True):
     pin_tokens: int = 0  # for rules, state and the user messages inside a run
     stubs_results: bool = True
     clips_latest: bool = False  # rather than refuse a request whose latest user message cannot fit
+    excerpted: frozenset[int] = frozenset()  # user messages that keep only their start and end
     folds_all: bool = False  # compress even what fits, and keep only the pins and the last step
 
     def message_count(self, kept: int, *, folds: bool) -> int:

@@ -106,6 +106,35 @@ class RecallTool(Insert, frozen=True):
     kind = "recall_tool"
 
 
+class Need(IntEnum):
+    """Why a function of the client's is loaded, from the firmest to the weakest. The numbers are stored."""
+
+    FORCED = 0
+    ASKED = 1
+    CALLED = 2
+    SUGGESTED = 3  # a further match for a look-up
+    NAMED = 4  # in the instructions
+    MATCHED = 5
+
+
+class ToolSet(Insert, frozen=True):
+    """The client's functions that are forwarded, where not all are. `tokens` are those of the tool that loads more."""
+
+    kind = "tools"
+    loaded: tuple[tuple[str, Need], ...]  # the last are the first to give way
+    total: int
+    listing_tokens: int  # the room for the names of the others
+
+
+class Excerpt(Insert, frozen=True):
+    """It stands in front of a user's message that is too long for the window, and says so."""
+
+    kind = "excerpt"
+    message: int  # its index
+    characters: int  # of its plain text
+    summary: str  # empty until one is ready
+
+
 class Shortened(Edit, frozen=True):
     kind = "shortened"
     lasts = True
@@ -352,7 +381,16 @@ class Checkpoint(Struct, frozen=True):
 
     @property
     def offers_tool(self) -> bool:
+        """Whether the model has the recall tool."""
         return RecallTool in self.records
+
+    @property
+    def tool_set(self) -> ToolSet | None:
+        return self.of(ToolSet).get(TOOLS)
+
+    @property
+    def has_hidden_tools(self) -> bool:
+        return RecallTool in self.records or ToolSet in self.records
 
     @property
     def folded(self) -> Span:
@@ -369,7 +407,9 @@ class Checkpoint(Struct, frozen=True):
     @property
     def changes_prompt(self) -> bool:
         """Passages may be recalled into a prompt that is not compressed, as after a client's own compaction."""
-        return self.is_compressed or bool(self.records and any(place != TOOLS for place, _ in self.each(Insert)))
+        return self.is_compressed or bool(
+            self.records and any(type(one) is not RecallTool for _, one in self.each(Insert))
+        )
 
     @property
     def can_recall(self) -> bool:

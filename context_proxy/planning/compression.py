@@ -43,6 +43,7 @@ _MOST_CHARACTERS_PER_TOKEN = 8
 _SMALLEST_SUMMARY = 24
 
 _SMALLEST_EXCERPT = 64  # tokens; a message that cannot have so many is left to the summary
+_LARGEST_ENDS = 4000  # tokens, of a message that is larger than the window. Its passages need the room more
 
 
 class Growth(NamedTuple):
@@ -417,6 +418,9 @@ class _Admission:
         for claim, wished in wanted:
             if self._limits.clips_latest and self._last_step in wished:
                 continue  # without a pin, it is clipped like any other message of the last step
+            for index in self._limits.excerpted.intersection(wished) - self.pins.keys():
+                self._sizes.clip(index, min(self._limits.tokens // 6, _LARGEST_ENDS))
+                self._take(index, wished[index], self._sizes.of(index))
             pins = {index: self._measured(index, pin) for index, pin in wished.items() if self._adds_to(index, pin)}
             costs = {index: pin.tokens or self._history[index].tokens for index, pin in pins.items()}
             added = sum(max(0, cost - self._costs.get(index, 0)) for index, cost in costs.items())

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -25,13 +25,12 @@ from context_proxy.planning.checkpoint import OPENING, Checkpoint, Insert, Recor
 from context_proxy.planning.focus import Focus, find_focus
 from context_proxy.protocols.base import ProtocolAdapter, Reply, Request
 from context_proxy.protocols.cache_marks import without_cache_marks
-from context_proxy.protocols.hidden_tool import HiddenTool
 from context_proxy.protocols.media_tokens import Meter
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.routes import Providers
 from context_proxy.providers.upstream import Caller, Target
 from context_proxy.recall.search import RecallQuery
-from context_proxy.store.cache import CachedConversation
+from context_proxy.store.cache import CachedConversation, Recent
 from context_proxy.store.driver import Store
 from context_proxy.store.leases import Lease
 from context_proxy.store.users import Writer
@@ -61,7 +60,7 @@ class TurnRequest(Struct, frozen=True):
     space: str = ""  # of its user's memory; by default the conversation's
     is_proxied: bool = False  # the gateway relays its reply
     dry_run: bool = False  # call no model and store nothing
-    answers_tool: bool = True  # whoever calls the model will have the engine answer the recall tool
+    answers_tool: bool = True  # whoever calls the model will have the engine answer the hidden tools
     compacts: bool = False  # the prompt becomes the client's new history, so nothing is recalled into it
     stores: bool = True  # false: none of its text may be stored
     replaced: Replaced | None = None  # what its compaction item stands for, once that has been looked up
@@ -110,10 +109,11 @@ class Services(Struct, frozen=True):
     recall: RecallService
     clock: Callable[[], float]
     counts: LRUCache[Hashable, Any] = msgspec.field(default_factory=lambda: LRUCache(65_536))  # of tokens
+    toolboxes: Recent[Hashable, Any] = msgspec.field(default_factory=lambda: Recent(64 * 2**20))  # see tools.py
 
 
 class Rounds(Struct, frozen=True):
-    """This turn's rounds with the recall tool so far. They go at the end of its next prompt."""
+    """This turn's rounds with the hidden tools so far. They go at the end of its next prompt."""
 
     after: "Draft"  # that of the latest
     rounds: tuple[Round, ...]
@@ -169,8 +169,10 @@ class Draft:
 
     # Its room.
     meter: Meter = field(init=False)
-    fixed_tokens: int = 0  # of the client's system messages and tools
+    fixed_tokens: int = 0  # of the client's system messages, and those of its tools that are forwarded
     tool_tokens: int = 0  # the tools' part of those
+    tools_key: Hashable = None  # equal for requests of one tenant with the same tools
+    unloaded_tokens: int = 0  # of the tools that are not forwarded
     budget: int = 0  # the most tokens that may be forwarded
     limits: Limits = field(init=False)
     saved_tokens: int = 0  # by edits that the planner does not count on
@@ -183,7 +185,9 @@ class Draft:
     summary_task: asyncio.Task[None] | None = None  # it writes the summaries that the new cut lacks
     summary: SummaryMessage | None = None
     words: dict[tuple[type[Record], int], str] = field(default_factory=dict)  # of inserts, where a step has them ready
-    tool: HiddenTool | None = None
+    loaded_tools: list[Object] | None = None  # the body's `tools`, where some are left out
+    unloaded_schemas: Mapping[str, Any] = field(default_factory=dict)  # of those, by name
+    offered: dict[type[Insert], Object] = field(default_factory=dict)  # the hidden tools' definitions, by their record
     replayed: dict[int, ReplayItems] = field(default_factory=dict)
     has_stale_thinking: Callable[[int], bool] | None = None  # asked of a message's index
     bare_rounds: int = 0  # how many of the rounds are sent without their thinking

@@ -59,13 +59,13 @@ def _find_previous(draft: Draft) -> tuple[RequestRecord | None, Checkpoint]:
     checkpoint = _checkpoint_of(ancestor, draft) if ancestor else None
     if checkpoint is None:
         ancestor, checkpoint = None, Checkpoint()
-    wants_tool = checkpoint.offers_tool and bool(turn.request.tools)
+    wants_tool = checkpoint.has_hidden_tools and bool(turn.request.tools)
     beyond = ancestor.length if ancestor else 0
     for request, shared in turn.snapshot.diverging_requests(turn.path, route, beyond=beyond):
         diverging = _checkpoint_of(request, draft)
         rewound = rewind(turn.path, diverging, shared, draft.focus) if diverging else None
         # A side request without tools has ended the replays, which this request's own line still has.
-        if rewound and rewound.start == start and (rewound.offers_tool or not wants_tool):
+        if rewound and rewound.start == start and (rewound.has_hidden_tools or not wants_tool):
             return request, rewound
 
     if checkpoint.start != start:
@@ -104,8 +104,9 @@ async def fold(draft: Draft) -> None:
                 return
         start = draft.checkpoint = start.with_records(RecallTool, {})
         draft.limits = limits_for(draft, start)
-    draft.checkpoint = start.keeping_replays(()) if start.replays else start
-    draft.rounds = draft.rounds and draft.rounds.without_calls()
+    if not start.has_hidden_tools:
+        draft.checkpoint = start.keeping_replays(()) if start.replays else start
+        draft.rounds = draft.rounds and draft.rounds.without_calls()
     try:
         await _fit(draft, had_tool)
     except CannotFitError as error:
@@ -173,7 +174,7 @@ async def _compress(
             if checkpoint.folds_as(otherwise):
                 return checkpoint
         draft.is_replanned = True
-        draft.summary_task = scheduler.start(_summary_job(draft, checkpoint)) if is_real else None
+        draft.summary_task = scheduler.start(summary_job(draft, checkpoint)) if is_real else None
     if unpinned and is_real:
         _report_unpinned(draft, unpinned)
     return checkpoint
@@ -214,9 +215,9 @@ async def summarise(draft: Draft) -> None:
     if draft.is_replanned:
         if draft.summary_task:
             ask_for_query_words(draft)
-        layout = await scheduler.wait(_summary_job(draft, checkpoint), draft.summary_task, draft.wait_seconds)
+        layout = await scheduler.wait(summary_job(draft, checkpoint), draft.summary_task, draft.wait_seconds)
     elif not draft.is_as_last_round:
-        layout = await scheduler.heal(_summary_job(draft, checkpoint), may_start=not turn.asked.dry_run)
+        layout = await scheduler.heal(summary_job(draft, checkpoint), may_start=not turn.asked.dry_run)
     draft.wait_seconds -= time.monotonic() - started
     draft.checkpoint = replace(checkpoint, summary=replace(layout, placement=placement_for(draft)))
     draft.summary = await scheduler.message(turn.conversation, draft.unpruned_path(), draft.checkpoint, turn.reader)
@@ -241,7 +242,7 @@ def _pin_settings(tools: tuple[str, ...] | None, patterns: tuple[str, ...] | Non
     )
 
 
-def _summary_job(draft: Draft, checkpoint: Checkpoint) -> SummaryJob:
+def summary_job(draft: Draft, checkpoint: Checkpoint) -> SummaryJob:
     limit = draft.limits.summary_tokens - draft.limits.trail_tokens - MARKER_TOKENS
     return SummaryJob(
         conversation=draft.turn.conversation,
@@ -341,7 +342,7 @@ async def _summarise_ahead(draft: Draft, growth: int) -> None:
         # Such a client stays near the limit for many turns. A summary of each would cost more than it condenses.
         can_wait = _drops_its_ending(draft) and _adds_little(draft, prepared_cuts, foreseen.cut)
         if foreseen.cut > current.cut and not can_wait:
-            scheduler.start(_summary_job(draft, foreseen))
+            scheduler.start(summary_job(draft, foreseen))
             _index_ahead(draft, foreseen)
 
 

@@ -23,6 +23,7 @@ from context_proxy.planning.checkpoint import (
     OPENING,
     Checkpoint,
     Edit,
+    Excerpt,
     Form,
     Insert,
     Join,
@@ -40,7 +41,6 @@ from context_proxy.protocols.base import Prompt, ProtocolAdapter
 from context_proxy.protocols.cache_marks import Marks, with_marks, with_tools_marked
 from context_proxy.protocols.chat.reply import asking_for_usage, lacks_usage
 from context_proxy.protocols.clip import Clip, WayBack
-from context_proxy.protocols.hidden_tool import HiddenTool
 from context_proxy.protocols.media_tokens import Meter
 from context_proxy.providers.refusals import Quirk
 from context_proxy.summaries.message import JSON_NOTE
@@ -55,7 +55,7 @@ class Origin(Enum):
     INSERT = "insert"  # any other step's
     FILLER = "filler"  # it stands between two messages that may not meet
     JSON_NOTE = "json_note"
-    REPLAY = "replay"  # an earlier reply's rounds with the recall tool
+    REPLAY = "replay"  # an earlier reply's rounds with the hidden tools
     LOOKUP = "lookup"  # this request's own
 
 
@@ -82,9 +82,8 @@ class Sources(NamedTuple):
     item_at: Callable[[int], Object]  # a message as the request spelt it
     memory: JoinedHistory | None
     words: Mapping[tuple[type[Record], int], str]  # of the inserts that need not be worded again
-    tool: HiddenTool | None
     replayed: Mapping[int, ReplayItems]
-    ending: list[Object]  # this turn's rounds with the recall tool
+    ending: list[Object]  # this turn's rounds with the hidden tools
     has_stale_thinking: Callable[[int], bool] | None
 
 
@@ -149,7 +148,7 @@ def _count(draft: Draft) -> None:
         except CannotFitError as error:
             raise too_large(error, draft) from None
     tokens += draft.fixed_tokens + checkpoint.tokens_set_aside() + draft.round_tokens
-    draft.original_tokens = draft.fixed_tokens + checkpoint.original_tokens
+    draft.original_tokens = draft.fixed_tokens + draft.unloaded_tokens + checkpoint.original_tokens
     draft.forwarded_tokens = tokens + (draft.summary.tokens if draft.summary else 0)
 
 
@@ -186,9 +185,12 @@ def _body(draft: Draft, max_tokens: int | None) -> Object:
     if known:
         listed = body[turn.adapter.field]
         body[turn.adapter.field] = [*listed[: -len(items)], known, *items]
-    if draft.tool and checkpoint.offers_tool:
-        return draft.tool.offered_in(body, must_answer=bool(draft.rounds and draft.rounds.must_answer))
-    return with_tools_marked(body) if draft.marks_tools else body
+    if draft.loaded_tools is not None:
+        body["tools"] = draft.loaded_tools
+    if offered := [definition for kind, definition in draft.offered.items() if kind in checkpoint.records]:
+        must_answer = bool(draft.rounds and draft.rounds.must_answer)
+        body = turn.adapter.hidden_tools().offered_in(body, offered, must_answer=must_answer)
+    return with_tools_marked(body) if draft.marks_tools and not checkpoint.offers_tool else body
 
 
 def _will_add_a_tool(draft: Draft) -> bool:
@@ -207,7 +209,6 @@ def _sources(draft: Draft) -> Sources:
         item_at=turn.item,
         memory=draft.memory,
         words=draft.words,
-        tool=draft.tool,
         replayed=draft.replayed,
         ending=[*filter(None, bare), *(item for items in rounds[draft.bare_rounds :] for item in items)],
         has_stale_thinking=draft.has_stale_thinking,
@@ -362,8 +363,8 @@ def _with_replays(pieces: list[Piece], checkpoint: Checkpoint, sources: Sources)
             reply_start, reply_end = index, index + checkpoint.replays[index].length
             replayed += [Piece(index, item, Origin.REPLAY) for item in items]
         elif index >= reply_end and index not in checkpoint.orphans:
-            if results and sources.tool:
-                *own, item = sources.tool.before_results(results, piece.item)
+            if results:
+                *own, item = sources.adapter.hidden_tools().before_results(results, piece.item)
                 replayed += [Piece(reply_start, one, Origin.REPLAY) for one in own]
                 if not own:  # the protocol has all the results in one message
                     piece = _joined(Piece(reply_start, results[0], Origin.REPLAY), piece, item)
@@ -399,6 +400,8 @@ def shaped(item: Object, message: Message, checkpoint: Checkpoint, adapter: Prot
     """
     index = message.index
     way_back = _way_back(message) if checkpoint.offers_tool else None
+    if index in checkpoint.of(Excerpt):
+        way_back = None  # it would follow the question, so the excerpt's note has it
     if index in checkpoint.shortened:
         item = adapter.shorten(item, Clip(checkpoint.shortened[index].keep, way_back))
     if index in checkpoint.pins:

@@ -5,8 +5,12 @@ a recounted copy of the history, which the store never sees.
 """
 
 import re
+import secrets
+from collections.abc import Callable, Hashable
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_128_intdigest
 
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import ContextLengthError, invalid
@@ -14,7 +18,7 @@ from context_proxy.history.message import MESSAGE_OVERHEAD, RESULT_ROLES, Messag
 from context_proxy.immutable import replace
 from context_proxy.planning import budget
 from context_proxy.planning.budget import UNLIMITED, Limits
-from context_proxy.planning.checkpoint import Checkpoint, Reason
+from context_proxy.planning.checkpoint import Checkpoint, Excerpt, Reason
 from context_proxy.planning.compression import CannotFitError
 from context_proxy.prompt.draft import Draft, ResolvedTurn
 from context_proxy.protocols.base import is_words
@@ -30,6 +34,7 @@ from context_proxy.text import jsonio
 _REPLY_PRIMER = 3  # the tokens with which a template opens the reply
 _RECENT_MESSAGES = 64  # a tool result among these makes it an agent's conversation
 _MOST_RECOUNTED = 2048  # folded messages are recounted too, since they may be unfolded; but only so many
+_SEED = secrets.randbits(64)
 _OPENAI, _CHATGPT = "api.openai.com", "chatgpt.com"
 _OPENAIS_OWN = re.compile(r"(?:ft:)?(?:gpt-(?!oss)|chatgpt|codex|o\d)")
 
@@ -46,31 +51,38 @@ async def count_tokens(draft: Draft) -> None:
     defers = turn.adapter.name != "chat" and target.speaks(turn.adapter.name)
     deferred = deferred_tools(turn.request.body.get("tools")) if defers else {}
     draft.meter = Meter(turn.reader.count, target.profile.vision, defers, deferred)
-    draft.fixed_tokens, draft.tool_tokens = await _fixed_tokens(draft)
+    system_tokens, _ = await _counted(
+        draft, turn.system_messages, lambda item: draft.meter.tokens(turn.adapter.read(item))
+    )
+    draft.tool_tokens, draft.tools_key = await _counted(
+        draft, turn.request.tools, lambda part: tool_tokens(draft.meter.shown(part), draft.meter.count)
+    )
+    draft.fixed_tokens = _REPLY_PRIMER + system_tokens + draft.tool_tokens
     if turn.history.totals.metered:
         draft.path = await _recounted(draft)
     draft.limits = limits_for(draft, draft.previous)
     draft.budget = draft.limits.tokens + draft.fixed_tokens
 
 
-async def _fixed_tokens(draft: Draft) -> tuple[int, int]:
-    turn, meter, counts = draft.turn, draft.meter, draft.services.counts
+async def _counted(draft: Draft, parts: list[Any], tokens_of: Callable[[Any], int]) -> tuple[int, Hashable]:
+    """Their tokens, and the key that those are kept under."""
+    turn, counts = draft.turn, draft.services.counts
+    if not parts:
+        return 0, None
 
-    def count() -> tuple[int, int]:
-        jsonio.check_depth([turn.system_messages, turn.request.tools])
-        system = sum(meter.tokens(turn.adapter.read(item)) for item in turn.system_messages)
-        tools = sum(tool_tokens(meter.shown(part), meter.count) for part in turn.request.tools)
-        return _REPLY_PRIMER + system + tools, tools
+    def count() -> int:
+        jsonio.check_depth([parts])
+        return sum(map(tokens_of, parts))
 
     try:
-        spelt = jsonio.dumps([turn.adapter.name, meter.defers_tools, turn.system_messages, turn.request.tools])
-        key = turn.asked.caller.tenant, hash(spelt)
-        tokens: tuple[int, int] | None = counts.get(key)
+        spelt = jsonio.dumps(parts)
+        key = turn.asked.caller.tenant, turn.adapter.name, draft.meter.defers_tools, xxh3_128_intdigest(spelt, _SEED)
+        tokens: int | None = counts.get(key)
         if tokens is None:
             tokens = counts[key] = await run_sized(count, analyses=spelt)
     except ValueError as error:
         raise invalid(turn.adapter.field, f"has a system message or tool that is not valid: {error}") from None
-    return tokens
+    return tokens, key
 
 
 async def _recounted(draft: Draft) -> Path:
@@ -161,6 +173,7 @@ def limits_for(draft: Draft, previous: Checkpoint) -> Limits:
         trail_tokens=budget.trail_share(summary_tokens) if tool_traffic and pin_tokens else 0,
         recall_tokens=recall_tokens,
         pin_tokens=pin_tokens,
+        excerpted=frozenset(draft.checkpoint.of(Excerpt)),
         folds_all=draft.folds_all,
     )
 
@@ -242,7 +255,9 @@ def too_large(error: CannotFitError, draft: Draft) -> ContextLengthError:
             f"system messages and tools, {latest} in the latest turn). The route '{route.name}' allows {allowed}, with "
             f"{_describe_window(draft)}. Shorten those, or use a route with a larger window."
         )
-    original_tokens = draft.fixed_tokens + total_tokens(turn.path[turn.history.superseded :])
+        if error.needed > error.allowed > 0 and route.compression.long_message == "refuse":
+            text += " With compression.long_message: excerpt, the model would get a part of a message that is too long."
+    original_tokens = draft.fixed_tokens + draft.unloaded_tokens + total_tokens(turn.path[turn.history.superseded :])
     return ContextLengthError(text, turn.adapter.field, original_tokens=original_tokens)
 
 

@@ -32,7 +32,7 @@ from context_proxy.size_limits import MAX_MESSAGES, check_name
 from context_proxy.text.jsonio import Object, as_object, as_text
 
 if TYPE_CHECKING:
-    from context_proxy.protocols.hidden_tool import HiddenTool
+    from context_proxy.protocols.hidden_tool import HiddenTools
 
 
 # The type of one of the proxy's own errors, by its status.
@@ -174,7 +174,7 @@ class ProtocolAdapter(ABC):
     system_field: str | None = None  # one that may hold the first system message, outside that list
     summary_is_message = True  # whether a summary in the system prompt adds an entry to that list
     text_type = "text"  # of a part of the user's text
-    hidden_tool: "type[HiddenTool]"
+    hidden_tools: "type[HiddenTools]"
 
     # Reading a request
 

@@ -1,17 +1,20 @@
-"""What a protocol must do for a *hidden tool*: one that the proxy offers and answers itself, unseen by the client.
+"""What a protocol must do for *hidden tools*: those that the proxy offers and answers itself, unseen by the client.
 
-The model may call it several times before it answers. Each of its replies is a *round*. The client gets one reply,
+The model may call them several times before it answers. Each of its replies is a *round*. The client gets one reply,
 joined from all the rounds, without the hidden calls.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import EventKind, Reply, Request, StreamAssembler, Usage
+from context_proxy.protocols.functions import problem_with
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects
+
+T = TypeVar("T")
 
 
 class Tool(NamedTuple):
@@ -25,33 +28,56 @@ class Result(NamedTuple):
     text: str
 
 
-class HiddenTool(ABC):
-    """One tool, in one protocol. It holds no state, and never changes what it is given."""
+class Hidden(NamedTuple):
+    """Which calls of a reply the proxy answers."""
+
+    names: frozenset[str] = frozenset()  # of its own tools
+    # The schemas of the client's functions that the model was not shown. A call that does not fit its own is hidden.
+    unloaded: Mapping[str, Any] = {}
+    client_tools: Any = None  # the request's `tools`, if not all of them were forwarded
+    is_every_call: bool = False
+
+    def by_round(self, rounds: Sequence[T]) -> "list[tuple[T, Hidden]]":
+        """A round that had a call for the client would have been the last."""
+        return [(one, self if place == len(rounds) else EVERY_CALL) for place, one in enumerate(rounds, 1)]
+
+    def has(self, name: Any, arguments: Any) -> bool:
+        if self.is_every_call or not isinstance(name, str):
+            return self.is_every_call
+        return name in self.names or (name in self.unloaded and bool(problem_with(arguments, self.unloaded[name])))
+
+
+EVERY_CALL = Hidden(is_every_call=True)
+
+
+class HiddenTools(ABC):
+    """Those of one protocol. It holds no state, and never changes what it is given."""
 
     no_call: ClassVar[Any] = "none"  # the `tool_choice` that allows none
 
-    def __init__(self, tool: Tool) -> None:
-        self.tool = tool
+    def __init__(self, hidden: Hidden | None = None) -> None:
+        """`hidden` is needed only for a reply."""
+        self.hidden = hidden or Hidden()
 
     # The request
 
-    def can_offer(self, body: Object) -> bool:
+    def can_offer(self, name: str, body: Object) -> bool:
         """Not where the client has a tool of this name. A protocol may have further reasons."""
-        return has_room_for(self.tool.name, body.get("tools"))
+        return has_room_for(name, body.get("tools"))
 
     @abstractmethod
-    def definition(self) -> Object:
+    def definition(self, tool: Tool) -> Object:
         """The entry for the body's `tools`."""
 
     @abstractmethod
     def forces_a_call(self, body: Object) -> bool:
         """Whether the body's `tool_choice` forbids a reply with no call."""
 
-    def offered_in(self, body: Object, *, must_answer: bool) -> Object:
-        """The body with this tool after the client's. With `must_answer`, the model cannot call it again."""
+    def offered_in(self, body: Object, definitions: Sequence[Object], *, must_answer: bool) -> Object:
+        """The body with these tools after the client's. With `must_answer`, the model cannot call them again."""
         if must_answer and self.forces_a_call(body):
             return body  # the client counts on a call, so its own tools are the only ones left
-        offered = {**body, "tools": [*(body.get("tools") or ()), self.definition()]}
+        offered = {**body, "tools": [*(body.get("tools") or ()), *definitions]}
         if must_answer:
             offered["tool_choice"] = self.no_call
         return offered
@@ -75,7 +101,8 @@ class HiddenTool(ABC):
         """The same as a response's body, from those of the rounds."""
 
     @abstractmethod
-    def joiner(self, request: Request) -> "StreamJoiner": ...
+    def assembler(self, request: Request, previous: Any) -> "RoundAssembler":
+        """`previous` is the assembler of the round before, or None for the first."""
 
 
 class RoundAssembler(ABC):
@@ -140,15 +167,15 @@ class RoundAssembler(ABC):
 class StreamJoiner:
     """Makes one stream for the client out of the streams of several rounds."""
 
-    def __init__(self, new_round: Callable[[Any], RoundAssembler]) -> None:
-        """`new_round` is given the assembler of the round before, or None for the first."""
-        self._new_round = new_round
+    def __init__(self, request: Request, tools: HiddenTools) -> None:
+        self.tools = tools  # those of the current round
+        self._request = request
         self._previous: RoundAssembler | None = None
-        self._latest = new_round(None)
+        self._latest = tools.assembler(request, None)
 
     def assembler(self) -> StreamAssembler:
         """For an attempt at the current round. An attempt that is refused is dropped, and leaves no mark."""
-        self._latest = self._new_round(self._previous)
+        self._latest = self.tools.assembler(self._request, self._previous)
         return self._latest
 
     def next_round(self) -> None:

@@ -10,11 +10,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from context_proxy.concurrency.tasks import Background, run_sized
 from context_proxy.errors import ProxyError
 from context_proxy.history.message import Message, MessageReader, Path, starts_with
+from context_proxy.planning.checkpoint import Passage
 from context_proxy.providers.helper_model import (
     HelperModel,
     HelperModels,
@@ -25,14 +26,26 @@ from context_proxy.providers.helper_model import (
 )
 from context_proxy.recall.passages import PassageIndex, PassageText, masked_texts, read_passages
 from context_proxy.recall.rank import Ranking
-from context_proxy.recall.search import CAUGHT_UP_AT_ONCE, MemoryCorpus, PastConversation, Pasts, RecallQuery, Source
+from context_proxy.recall.search import (
+    CAUGHT_UP_AT_ONCE,
+    MemoryCorpus,
+    PastConversation,
+    Pasts,
+    RecallQuery,
+    Source,
+    Texts,
+)
 from context_proxy.store.cache import PerConversation
 from context_proxy.store.driver import Store
 from context_proxy.store.recall import Vector, add_vectors, read_vectors
 from context_proxy.telemetry import tracing
 from context_proxy.telemetry.logs import DegradedMode, Observer, store_optional
 from context_proxy.text import jsonio
+from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import as_count, as_object, as_objects
+
+if TYPE_CHECKING:
+    from context_proxy.recall.vectors import CosineIndex
 
 _EMBEDDINGS = Purpose(
     DegradedMode.EMBEDDING,
@@ -43,6 +56,7 @@ _LONGEST_TEXT = 1600  # characters; small embedding servers refuse more than 512
 _SHORTEST_TEXT = 200  # characters; if this much is refused, it is not for its length
 _QUESTION_SECONDS = 2
 _BATCH_SECONDS = 60
+_TEXTS_SECONDS = 10
 _HARMLESS_TEXT = "hello"
 _BATCH = 32
 _MOST_EMBEDDED_MESSAGES = 10_000  # of a memory; docs/memory.md states it
@@ -86,6 +100,31 @@ class SemanticSearch(Source):
                 _report(model, error)
                 return []
         return await self._rank(query, vectors, model)
+
+    async def search_texts(self, query: RecallQuery, texts: Texts) -> list[Ranking]:
+        """Their vectors are made at the first search, which waits a while for them, and are kept in memory alone."""
+        model = self._model_of(query)
+        if model is None or not query.question.strip():
+            return []
+        key = SemanticSearch, model.target.model
+        if key not in texts.indexes:
+            texts.indexes[key] = self._background.start(_index_of(texts.texts, model))
+            await asyncio.wait([texts.indexes[key]], timeout=_TEXTS_SECONDS)
+        making = texts.indexes.get(key)
+        if making is None or not making.done():
+            return []
+        if making.result() is None:
+            del texts.indexes[key]  # a later search tries again
+            return []
+        cosines, places = making.result()
+        try:
+            question = await self._embedded_question(query, model)
+            rows = await run_sized(lambda: cosines.search(question), scans=cosines.size) if question else {}
+        except _FAILURES as error:
+            _report(model, error)
+            return []
+        hits = {Passage(places[row]): score for row, score in rows.items()}
+        return [Ranking("meaning", hits, match=cosines.match(max(hits.values(), default=0)))]
 
     async def _of_memory(self, memory: MemoryCorpus, query: RecallQuery, model_name: str) -> "PassageVectors":
         """Vectors are stored some time after their turn, so the latest conversations that lacked any are read again."""
@@ -303,6 +342,24 @@ def _packed(vectors: Sequence[Vector]) -> _Packed:
 
 class _RefusedError(ValueError):
     """It may be one of the texts that is at fault."""
+
+
+async def _index_of(texts: Sequence[str], model: HelperModel) -> "tuple[CosineIndex, list[int]] | None":
+    """With the place of each row's text. None if the model has failed."""
+    from context_proxy.recall.vectors import CosineIndex
+
+    cosines, places = CosineIndex(), list[int]()
+    try:
+        for start in range(0, len(texts), _BATCH):
+            batch = [masked(text[: 2 * _LONGEST_TEXT]) for text in texts[start : start + _BATCH]]
+            async with model.slot(), model.timed(_BATCH_SECONDS):
+                embeddings = await _embed(model, batch)
+            cosines.add([cosines.pack(one) for one in embeddings if one])
+            places += [place for place, one in enumerate(embeddings, start) if one]
+    except _FAILURES as error:
+        _report(model, error)
+        return None
+    return cosines, places
 
 
 async def _embed(model: HelperModel, texts: list[str]) -> list[Any]:

@@ -9,13 +9,13 @@ from cachetools import LRUCache
 from context_proxy.concurrency.tasks import Background, run_sized
 from context_proxy.history.conversation import Note, Spend
 from context_proxy.immutable import replace
-from context_proxy.planning.checkpoint import Passage
+from context_proxy.planning.checkpoint import Excerpt, Passage
 from context_proxy.providers.helper_model import BadReplyError, Completion, HelperModel, HelperModels, Purpose
 from context_proxy.recall.key_prompts import query_prompt, read_query_words
 from context_proxy.recall.notes import Notebook
 from context_proxy.recall.passages import Corpus, Scores, closest_passage, may_be_split
 from context_proxy.recall.rank import Ranking
-from context_proxy.recall.search import CAUGHT_UP_AT_ONCE, MemoryIndex, Pasts, RecallQuery, Source
+from context_proxy.recall.search import CAUGHT_UP_AT_ONCE, MemoryIndex, Pasts, RecallQuery, Source, Texts
 from context_proxy.recall.word_search import WordIndex, WordSearch
 from context_proxy.recall.words import Keywords, keywords_of
 from context_proxy.store.cache import PerConversation
@@ -109,30 +109,43 @@ class QueryWordSearch(Source):
         self._recent = PerConversation(_RecentCalls)
 
     def start(self, query: RecallQuery) -> None:
-        self._call_for(query)
+        if query.memory or query.checkpoint.cut:
+            self._call_for(query)
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
-        call = self._call_for(query)
-        if call is None:
+        has_text = query.memory or query.checkpoint.cut or query.checkpoint.of(Excerpt)
+        keywords = await self._keywords(query) if has_text else None
+        if keywords is None:
             return []
-        # The call outlives a client that leaves, since its retry will want the words.
-        written = keywords_of(" ".join(await asyncio.shield(call)))
-        own = {keyword.term for keyword in query.keywords.words}
-        words = [keyword for keyword in written.words if keyword.term not in own]
-        if not words:
-            return []
-        keywords = Keywords(words, joins=[], is_english=query.keywords.is_english)
         rankings = [await self._lexical.ranking("query words", keywords, query)]
         if query.settings.notes_route:
             rankings.append(await self._notes.ranking(keywords, query))
         return [replace(ranking, weight=_QUERY_WORDS_WEIGHT, favoured=frozenset()) for ranking in rankings]
 
+    async def search_texts(self, query: RecallQuery, texts: Texts) -> list[Ranking]:
+        keywords = await self._keywords(query)
+        if keywords is None:
+            return []
+        return [
+            replace(await self._lexical.ranking_of_texts("query words", keywords, texts), weight=_QUERY_WORDS_WEIGHT)
+        ]
+
+    async def _keywords(self, query: RecallQuery) -> Keywords | None:
+        """Those that the question itself lacks, if there are any."""
+        call = self._call_for(query)
+        if call is None:
+            return None
+        # The call outlives a client that leaves, since its retry will want the words.
+        written = keywords_of(" ".join(await asyncio.shield(call)))
+        own = {keyword.term for keyword in query.keywords.words}
+        words = [keyword for keyword in written.words if keyword.term not in own]
+        return Keywords(words, joins=[], is_english=query.keywords.is_english) if words else None
+
     def _call_for(self, query: RecallQuery) -> asyncio.Task[_Words] | None:
         """The call for this question, which may have ended already. None if there is to be none."""
         name = query.settings.query_route
-        # A model that calls the recall tool chooses its own words.
-        if query.text is not None or not (query.memory or query.checkpoint.cut):
-            return None
+        if query.text is not None:
+            return None  # a model that calls a hidden tool chooses its own words
         question, turn_before = query.masked_question, query.turn_before()
         calls = self._recent[query.conversation].calls
         key = hash((name, question, turn_before))

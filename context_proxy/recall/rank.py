@@ -79,7 +79,7 @@ def best_match(rankings: Sequence[Ranking]) -> float:
 
 def rank(rankings: Sequence[Ranking], corpus: Corpus, tokens: int, *, with_topics: bool = True) -> list[Passage]:
     """The passages and neighbours that are worth showing, best first."""
-    hits = _weigh(_fuse(rankings), corpus, tokens)
+    hits = _weigh(fuse(rankings), corpus, tokens)
     gains = _lift_neighbours(hits, corpus, with_topics)
     for ranking in rankings:
         if ranking.favoured:
@@ -99,7 +99,7 @@ def rank(rankings: Sequence[Ranking], corpus: Corpus, tokens: int, *, with_topic
     return sorted(ranked, key=ranked.__getitem__, reverse=True)
 
 
-def _fuse(rankings: Iterable[Ranking]) -> Scores:
+def fuse(rankings: Iterable[Ranking]) -> Scores:
     """Each ranking's best passage scores its weight, and the scores add up."""
     fused: Scores = {}
     for ranking in rankings:

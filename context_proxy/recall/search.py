@@ -6,7 +6,7 @@ The same sources search a conversation and its user's memory. Each gives a ranki
 import asyncio
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from itertools import chain, islice, zip_longest
@@ -17,10 +17,10 @@ from msgspec import Struct
 from context_proxy.history.conversation import Note, QuotedUpTo, conversation_of
 from context_proxy.history.message import USER_ROLES, Message, MessageReader, Path, Role, spoken_texts
 from context_proxy.immutable import replace
-from context_proxy.planning.checkpoint import Checkpoint, Passage, Recalled, Remembered
+from context_proxy.planning.checkpoint import Checkpoint, Excerpt, Passage, Recalled, Remembered
 from context_proxy.providers.upstream import Caller
 from context_proxy.recall.passages import ConversationCorpus, Corpus
-from context_proxy.recall.rank import Ranking, best_match, rank, select
+from context_proxy.recall.rank import Ranking, best_match, fuse, rank, select
 from context_proxy.recall.words import Keywords, asks, keywords_of
 from context_proxy.settings.schema import Recall
 from context_proxy.store.cache import CachedConversation, Sized
@@ -35,6 +35,9 @@ _CONTEXT_CHARACTERS = 600
 _MOST_LINES = 200
 _COMPARED_MESSAGES = 3
 _NUMBER = re.compile(r"[\w:.-]*\d[\w:.-]*")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])(?=.)")
+_QUESTION_MARK = re.compile("[?？؟]")
+_ENDS_WEIGHT = 0.02
 _CONTEXT_MESSAGES = 200  # how far back the turn before is looked for
 # The tool's hits are ranked as for this much room, whatever a result has, so that its pages follow one order.
 _RANKING_TOKENS = 2000
@@ -65,6 +68,7 @@ class RecallQuery(Struct, frozen=True, dict=True):
     def corpus(self) -> Corpus:
         # What came after a question is not "earlier". The recall tool asks from the end, and so finds it.
         end = self.question_index if self.question_index >= 0 else len(self.path)
+        end += end in self.checkpoint.of(Excerpt)  # most of the question's own message is hidden
         return self.memory or ConversationCorpus(self.path, self.reader, self.checkpoint, end)
 
     @cached_property
@@ -84,6 +88,8 @@ class RecallQuery(Struct, frozen=True, dict=True):
 
     def _unwrapped(self, index: int) -> str:
         """A message without the lines that its client puts around every one, such as a header with an ID and a time."""
+        if index in self.checkpoint.of(Excerpt):
+            return beside_a_document("\n\n".join(self._own_words(self.path[index])))
         lines = "\n".join(self._own_words(self.path[index])).split("\n", _MOST_LINES)
         follows_another = index > 0 and self.path[index - 1].role is Role.USER
         if len(lines) == 1 and not follows_another:
@@ -128,6 +134,25 @@ class RecallQuery(Struct, frozen=True, dict=True):
         return "\n".join(texts)
 
 
+def beside_a_document(text: str) -> str:
+    """A person writes above or below what they paste, so it is the first and last paragraph; or whichever asks."""
+    text = text.strip()
+    first, last = text[:_CONTEXT_CHARACTERS], text[-_CONTEXT_CHARACTERS:]
+    first = first.partition("\n")[0]
+    last = last.rpartition("\n\n" if "\n\n" in last else "\n")[2]
+    # Where no break sets the words apart, a sentence is all that can be told from the document.
+    ends = [_SENTENCE_END.split(first)[0] if len(first) == _CONTEXT_CHARACTERS else first]
+    ends.append(_SENTENCE_END.split(last)[-1] if len(last) == _CONTEXT_CHARACTERS else last)
+    return "\n".join([end for end in ends if _QUESTION_MARK.search(end)] or ends)
+
+
+def _away_from_the_ends(ranking: Ranking, excerpt: Excerpt) -> Ranking:
+    """The first or last passage holds the question, which it matches best. The model has most of those two anyway."""
+    ends = (one for one in ranking.scores if not one.start or one.end == excerpt.characters)
+    lowered = {one: ranking.scores[one] * _ENDS_WEIGHT for one in ends if one.message == excerpt.message}
+    return replace(ranking, scores=ranking.scores | lowered)
+
+
 def _shape(line: str) -> str:
     return _NUMBER.sub("0", line[:_CONTEXT_CHARACTERS].strip())
 
@@ -135,6 +160,15 @@ def _shape(line: str) -> str:
 def _ends(text: str) -> list[str]:
     """The lines at either end of a message, where a wrapping would be."""
     return [*text[:_QUESTION_CHARACTERS].split("\n"), *text[_QUESTION_CHARACTERS:][-_QUESTION_CHARACTERS:].split("\n")]
+
+
+class Texts:
+    """Texts that are no messages, such as the definitions of tools. A hit's `message` is the place of one."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self.texts = texts
+        self.indexes: dict[Hashable, Any] = {}  # what each source has made of them
+        self.lock = asyncio.Lock()  # held to use an index, since a thread may be making it
 
 
 class Source(ABC):
@@ -149,6 +183,10 @@ class Source(ABC):
     @abstractmethod
     async def search(self, query: RecallQuery) -> list[Ranking]:
         """A source that fails reports that itself and finds nothing, so that recall goes on with the others."""
+
+    async def search_texts(self, query: RecallQuery, texts: Texts) -> list[Ranking]:
+        """The same among texts, for a source that needs no messages."""
+        return []
 
     def start(self, query: RecallQuery) -> None:  # noqa: B027
         """The search will follow. Begin any call that it waits for, while the request waits for its summary."""
@@ -165,6 +203,8 @@ class Retriever:
     async def recall(self, query: RecallQuery, tokens: int, memory: "MemoryCorpus | None") -> Recalled | None:
         """The passages to put in front of the question, in so many tokens."""
         own = await self._search(query) if query.checkpoint.can_recall else []
+        if excerpt := query.checkpoint.of(Excerpt).get(query.question_index):
+            own = [_away_from_the_ends(ranking, excerpt) for ranking in own]
         remembered = None
         if memory and memory.pasts:
             remembered = await self._remember(replace(query, memory=memory), memory, tokens, own)
@@ -190,6 +230,14 @@ class Retriever:
         remembered = await ranked(replace(query, memory=memory)) if memory and memory.pasts else []
         # Their scores come from different indexes, so the two take turns.
         return list(filter(None, chain.from_iterable(zip_longest(own, remembered))))
+
+    async def rank_texts(self, query: RecallQuery, texts: Texts) -> tuple[list[int], float]:
+        """The places of those that match, best first, and how much of the question the best accounts for."""
+        sources = [source for source in self._turned_on(query) if source.applies(query)]
+        found = await asyncio.gather(*(source.search_texts(query, texts) for source in sources))
+        rankings = list(chain.from_iterable(found))
+        scores = fuse(rankings)
+        return [hit.message for hit in sorted(scores, key=scores.__getitem__, reverse=True)], best_match(rankings)
 
     def start(self, query: RecallQuery) -> None:
         for source in self._turned_on(query):

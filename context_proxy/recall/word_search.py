@@ -22,7 +22,7 @@ from context_proxy.history.message import RESULT_ROLES, Message
 from context_proxy.planning.checkpoint import Passage
 from context_proxy.recall.passages import Calls, Corpus, PassageIndex, PassageText, in_brief, read_passages
 from context_proxy.recall.rank import Ranking
-from context_proxy.recall.search import MemoryIndex, PastConversation, Pasts, RecallQuery, Source
+from context_proxy.recall.search import MemoryIndex, PastConversation, Pasts, RecallQuery, Source, Texts
 from context_proxy.recall.words import DEFINING_WORDS, Keyword, Keywords, Vocabulary, analyse, index_stems, plain_terms
 from context_proxy.store.cache import PerConversation
 
@@ -90,6 +90,19 @@ class WordSearch(Source):
             worst_first = sorted(found.scores, key=found.scores.__getitem__)
             keys = {index.passages.message_index(row): found.rarest_keyword(row) for row in worst_first}
         return Ranking(source, hits, keys=keys, match=found.match(max(hits.values(), default=0)))
+
+    async def search_texts(self, query: RecallQuery, texts: Texts) -> list[Ranking]:
+        return [await self.ranking_of_texts("words", query.keywords, texts)]
+
+    async def ranking_of_texts(self, source: str, keywords: Keywords, texts: Texts) -> Ranking:
+        async with texts.lock:
+            if WordIndex not in texts.indexes:
+                index = WordIndex()
+                await run_sized(lambda: index.add(texts.texts), analyses=texts.texts)
+                texts.indexes[WordIndex] = index
+            found: WordHits = texts.indexes[WordIndex].search(keywords)
+        hits = {Passage(row): score for row, score in found.scores.items()}
+        return Ranking(source, hits, match=found.match(max(hits.values(), default=0)))
 
     @asynccontextmanager
     async def open(self, query: RecallQuery) -> AsyncIterator["MessageWords"]:

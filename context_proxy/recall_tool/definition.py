@@ -12,7 +12,7 @@ from context_proxy.history.conversation import address, index_of
 from context_proxy.history.exchange import TOOL_NAME, Ref
 from context_proxy.history.message import CountTokens, tool_tokens
 from context_proxy.protocols import ADAPTERS
-from context_proxy.protocols.hidden_tool import HiddenTool, Tool
+from context_proxy.protocols.hidden_tool import Tool
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object
 
@@ -43,15 +43,11 @@ _USAGE = f'Call {TOOL_NAME} with a JSON object, such as {{"query": "some words"}
 
 
 @cache
-def recall_tool(protocol: str, with_memory: bool = False) -> HiddenTool:
-    """Only its definition depends on `with_memory`."""
+def recall_tool(protocol: str, count: CountTokens, with_memory: bool) -> tuple[Object, int]:
+    """Its definition, and the tokens of that."""
     description = DESCRIPTION_WITH_MEMORY if with_memory else DESCRIPTION
-    return ADAPTERS[protocol].hidden_tool(Tool(TOOL_NAME, description, PARAMETERS))
-
-
-@cache
-def definition_tokens(protocol: str, count: CountTokens, with_memory: bool) -> int:
-    return tool_tokens(recall_tool(protocol, with_memory).definition(), count)
+    definition = ADAPTERS[protocol].hidden_tools().definition(Tool(TOOL_NAME, description, PARAMETERS))
+    return definition, tool_tokens(definition, count)
 
 
 class BadArgumentsError(ValueError):

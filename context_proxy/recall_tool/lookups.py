@@ -1,4 +1,4 @@
-"""Look-ups with the recall tool: offering it, answering a turn's calls of it, and replaying those in later prompts.
+"""Look-ups: offering the recall tool, answering a turn's calls of the hidden tools, and replaying those later.
 
 The client resends a reply without the look-ups that led to it. Forwarded like that, the prompt would part from the one
 that the provider has cached, and the model would lose what it fetched. So the stored exchange goes in the reply's
@@ -15,23 +15,33 @@ from operator import attrgetter
 
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history.conversation import RequestRecord
-from context_proxy.history.exchange import TOOL_NAME, Exchange, Lookup, Round, decode_exchange, ref_of, reply_key
+from context_proxy.history.exchange import (
+    LOADER_NAME,
+    TOOL_NAME,
+    Exchange,
+    Lookup,
+    Round,
+    decode_exchange,
+    ref_of,
+    reply_key,
+)
 from context_proxy.history.message import RESULT_ROLES, Kind, MessageReader, Part, Path, Role, starts_with
 from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
 from context_proxy.memory.references import JoinedHistory, with_quotations, without_lost_results
 from context_proxy.planning.budget import SMALLEST_TOOL_RESULT, tool_result_share
-from context_proxy.planning.checkpoint import TOOLS, Checkpoint, RecallTool, Replay, added_messages, find_joins
+from context_proxy.planning.checkpoint import TOOLS, Checkpoint, Excerpt, RecallTool, Replay, added_messages, find_joins
 from context_proxy.planning.compression import safe_cuts
 from context_proxy.prompt.draft import Answered, Draft, ReplayItems, ResolvedTurn, Rounds
 from context_proxy.prompt.fold import hold
+from context_proxy.prompt.tools import load
 from context_proxy.protocols.base import Reply, asks_for_one_value
-from context_proxy.protocols.hidden_tool import HiddenTool, Result
+from context_proxy.protocols.hidden_tool import Hidden, HiddenTools, Result
 from context_proxy.providers.refusals import Quirk
 from context_proxy.recall.quotes import CLOSING
-from context_proxy.recall_tool.definition import definition_tokens, recall_tool
+from context_proxy.recall_tool.definition import recall_tool
 from context_proxy.recall_tool.markers import Copiers, Markers, copied_marker
-from context_proxy.recall_tool.results import Answer, Answerer, Outcome
+from context_proxy.recall_tool.results import Answerer, Outcome
 from context_proxy.store.cache import PerConversation
 from context_proxy.store.conversations import read_exchanges
 from context_proxy.telemetry import tracing
@@ -47,6 +57,7 @@ NONE_LEFT = "No look-ups are left for this reply. Go on with what you have."
 _NO_ROOM = "There is no room for this result."
 _RESULT_OVERHEAD = 48  # tokens: the message around a result, its call's ID, and the sentence above
 
+_MOST_LOADING_ROUNDS = 12  # in which a tool is loaded. They are allowed beside `recall.tool_rounds`
 _MOST_CORRECTIONS = 2
 _WITHDRAWN = "[A reply with a tool call is left out here.]"
 _CORRECTION = (
@@ -76,13 +87,12 @@ async def offer_tool(draft: Draft) -> None:
     turn, setting, start = draft.turn, draft.target.route.recall.tool, draft.checkpoint
     if not turn.asked.answers_tool or setting == "never" or Quirk.NO_TOOLS in draft.profile.quirks:
         return
-    if setting != "always" and not turn.adapter.has_client_tools(turn.request.body):
+    if setting != "always" and not (start.of(Excerpt) or turn.adapter.has_client_tools(turn.request.body)):
         return
-    tool = recall_tool(turn.adapter.name, bool(draft.memory))
-    is_needed = draft.rounds or draft.memory or start.can_recall or draft.saves_by_folding or not hold(draft, start)
-    if is_needed and tool.can_offer(turn.request.body):
-        draft.tool = tool
-        tokens = definition_tokens(turn.adapter.name, turn.reader.count, bool(draft.memory))
+    is_in_use = draft.rounds and draft.rounds.after.checkpoint.offers_tool
+    is_needed = is_in_use or draft.memory or start.can_recall or draft.saves_by_folding or not hold(draft, start)
+    if is_needed and turn.adapter.hidden_tools().can_offer(TOOL_NAME, turn.request.body):
+        draft.offered[RecallTool], tokens = recall_tool(turn.adapter.name, turn.reader.count, bool(draft.memory))
         draft.insert(RecallTool(tokens=tokens), TOOLS)
 
 
@@ -92,7 +102,7 @@ async def replay_lookups(draft: Draft) -> None:
     candidates = _answered_with_lookups(turn, start)
     if not (candidates or start.replays or draft.rounds):
         return
-    tool = recall_tool(turn.adapter.name)
+    tool = turn.adapter.hidden_tools()
     if draft.rounds:  # a result may quote what has been deleted while the model was thinking
         rounds = tuple(without_lost_results(one, memory) for one in draft.rounds.rounds)
         draft.rounds = replace(draft.rounds, rounds=rounds, items=[round_items(one, tool) for one in rounds])
@@ -122,7 +132,9 @@ async def drop_orphans(draft: Draft) -> None:
     if turn.adapter.name != "responses":
         return
     recent = _recent(turn)
-    if not (checkpoint.can_recall or checkpoint.offers_tool or any(one.exchange or one.compression for one in recent)):
+    if not (
+        checkpoint.can_recall or checkpoint.has_hidden_tools or any(one.exchange or one.compression for one in recent)
+    ):
         return
     known = {*checkpoint.replays}
     known |= {one.length for one in recent if not one.exchange and starts_with(turn.path, one.length, one.last_message)}
@@ -140,7 +152,7 @@ async def drop_orphans(draft: Draft) -> None:
 class Lookups:
     """The rounds of one turn: each reply after which the model is asked again, and what it is told.
 
-    Such a reply calls only the recall tool, or has copied one of the proxy's markers into a call: see markers.py.
+    Such a reply has only hidden calls, or has copied one of the proxy's markers into a call: see markers.py.
     The methods raise ValueError for a reply that holds something other than messages.
     """
 
@@ -153,28 +165,38 @@ class Lookups:
         self._corrections = 0
         self._turn = turn
         self._answerer = answerer
-        self._tool = recall_tool(turn.adapter.name)
+        self._tool = turn.adapter.hidden_tools()
+        self._of_draft: tuple[Draft, HiddenTools | None] | None = None
 
-    def are_possible(self, draft: Draft) -> bool:
-        """Whether the reply may hold calls of the recall tool, or have to be joined to earlier ones that did.
+    def tools_of(self, draft: Draft) -> HiddenTools | None:
+        """None unless the reply may hold hidden calls, or have to be joined to earlier ones that did.
 
-        Otherwise a tool of that name is the client's own, and the reply is not looked into.
+        Otherwise a tool of such a name is the client's own, and the reply is not looked into.
         """
-        return draft.checkpoint.offers_tool or any(one.draft.checkpoint.offers_tool for one in self.answered)
+        if self._of_draft is None or self._of_draft[0] is not draft:
+            has_any = any(one.checkpoint.has_hidden_tools for one in (draft, *(each.draft for each in self.answered)))
+            self._of_draft = draft, self._turn.adapter.hidden_tools(self._hidden(draft)) if has_any else None
+        return self._of_draft[1]
+
+    def _hidden(self, draft: Draft) -> Hidden:
+        """A tool that is not offered may stand in a replay, which the model then imitates."""
+        body = self._turn.request.body
+        names = frozenset(name for name in (TOOL_NAME, LOADER_NAME) if self._tool.can_offer(name, body))
+        return Hidden(names, draft.unloaded_schemas, body["tools"]) if draft.checkpoint.tool_set else Hidden(names)
 
     def may_withdraw(self, draft: Draft) -> bool:
         """Whether the client should get nothing of the reply to this draft until that is whole."""
         if draft.checkpoint.is_compressed and self.markers.were_copied():
             return True
-        return draft.checkpoint.offers_tool and asks_for_one_value(self._turn.request.body)
+        return draft.checkpoint.has_hidden_tools and asks_for_one_value(self._turn.request.body)
 
     async def is_answer(self, draft: Draft, reply: Reply) -> bool:
         """Whether the reply ends the turn. Otherwise it is for `add_round`."""
         if await self.markers.copied_into(reply, draft):
             return False
-        if not draft.checkpoint.offers_tool or reply.cut_off or (self.pending and self.pending.must_answer):
+        if not draft.checkpoint.has_hidden_tools or reply.cut_off or (self.pending and self.pending.must_answer):
             return True
-        own, others = await self._calls_in(reply)
+        own, others = await self._calls_in(reply, draft)
         return not own or bool(others)
 
     async def add_round(self, draft: Draft, reply: Reply) -> None:
@@ -183,15 +205,15 @@ class Lookups:
         if marker:
             await self._correct(draft, reply, marker)
             return
-        own, _ = await self._calls_in(reply)
-        words = self._words_of(reply)
+        own, _ = await self._calls_in(reply, draft)
+        words = self._words_of(reply, draft)
         # The reply has to be one JSON value, and the last round will give another.
         self.is_withdrawn = asks_for_one_value(self._turn.request.body) and any(
             self._turn.adapter.read(item).text().strip() for item in words
         )
         rounds_left = self._rounds_left(draft)
         unanswered = await self._round(reply)
-        refusals = [Lookup(call.id, call.text, NONE_LEFT, Outcome.ERROR.value) for call in own]
+        refusals = [Lookup(call.id, call.text, NONE_LEFT, Outcome.ERROR.value, tool=call.name) for call in own]
         refused = await self._with_results(unanswered, refusals)
         tokens = self._room(draft) - unanswered.tokens
         if not self._has_room_for(refused, draft):
@@ -204,7 +226,7 @@ class Lookups:
             self._keep(draft, reply, refused, must_answer=True)
         else:
             lookups = await self._look_up(own, draft, tokens)
-            if rounds_left == 1:
+            if rounds_left == 1 and not any(lookup.loads for lookup in lookups):
                 lookups[-1] = lookups[-1]._replace(result=f"{lookups[-1].result.rstrip()}\n\n{NONE_LEFT}")
             self._keep(draft, reply, await self._with_results(unanswered, lookups), must_answer=False)
 
@@ -241,12 +263,14 @@ class Lookups:
         return answer.text if answer.text.endswith(CLOSING.strip()) else ""
 
     def _rounds_left(self, draft: Draft) -> int:
-        return draft.target.route.recall.tool_rounds - len(self.answered) + self._corrections
+        loading = sum(any(lookup.loads for lookup in one.lookups) for one in self._rounds())
+        free = self._corrections + min(loading, _MOST_LOADING_ROUNDS)
+        return draft.target.route.recall.tool_rounds - len(self.answered) + free
 
-    def _words_of(self, reply: Reply) -> list[Object]:
-        """Its items without the tool's calls, and without the thinking that led to them."""
-        adapter = self._turn.adapter
-        items = filter(None, map(adapter.without_thinking, self._tool.joined_reply([reply]).items))
+    def _words_of(self, reply: Reply, draft: Draft) -> list[Object]:
+        """Its items without the hidden calls, and without the thinking that led to them."""
+        adapter, tools = self._turn.adapter, self.tools_of(draft) or self._tool
+        items = filter(None, map(adapter.without_thinking, tools.joined_reply([reply]).items))
         return [item for item in items if adapter.read(item).significant_parts()]
 
     def _keep(self, draft: Draft, reply: Reply, latest: Round, *, must_answer: bool) -> None:
@@ -263,9 +287,9 @@ class Lookups:
         joined = reply
         own: list[Part] = []
         others: list[Part] = []
-        if self.are_possible(draft):
-            joined = self._tool.joined_reply([*self._shown, reply])
-            own, others = await self._calls_in(reply)
+        if tools := self.tools_of(draft):
+            joined = tools.joined_reply([*self._shown, reply])
+            own, others = await self._calls_in(reply, draft)
         if not own and not self.pending:
             return joined, None
 
@@ -273,8 +297,8 @@ class Lookups:
         if own and others:
             # The client's results need room in the next request too.
             lookups = await self._look_up(own, draft, self._room(draft) // 2)
-        elif own:
-            reply = reply._replace(items=self._tool.joined_reply([reply]).items)  # a call with no result is refused
+        elif own and tools:
+            reply = reply._replace(items=tools.joined_reply([reply]).items)  # a call with no result is refused
         rounds = (*self._rounds(), await self._with_results(await self._round(reply), lookups))
         key = reply_key(map(self._turn.adapter.read, joined.items))
         return joined, Exchange(rounds, key, is_rebound=draft.bare_rounds > 0)
@@ -282,14 +306,19 @@ class Lookups:
     def _rounds(self) -> list[Round]:
         return list(self.pending.rounds) if self.pending else []
 
-    async def _calls_in(self, reply: Reply) -> tuple[list[Part], list[Part]]:
-        """Those of the recall tool, and the others. A reply without its name is not read."""
-        spelt = jsonio.dumps(reply.items)
-        if TOOL_NAME.encode() not in spelt:
+    async def _calls_in(self, reply: Reply, draft: Draft) -> tuple[list[Part], list[Part]]:
+        """The hidden ones, and the others. A reply that can have no hidden one is not read."""
+        spelt, hidden = jsonio.dumps(reply.items), (self.tools_of(draft) or self._tool).hidden
+        if not hidden.unloaded and not any(name.encode() in spelt for name in hidden.names):
             return [], []
-        contents = await run_sized(lambda: list(map(self._turn.adapter.read, reply.items)), parses=spelt)
-        calls = [part for content in contents for part in content.parts if part.kind is Kind.CALL]
-        return [call for call in calls if call.name == TOOL_NAME], [call for call in calls if call.name != TOOL_NAME]
+
+        def read() -> tuple[list[Part], list[Part]]:
+            parts = (part for item in reply.items for part in self._turn.adapter.read(item).parts)
+            calls = [part for part in parts if part.kind is Kind.CALL]
+            own = [call for call in calls if hidden.has(call.name, call.text)]
+            return own, [call for call in calls if call not in own]
+
+        return await run_sized(read, parses=spelt)
 
     def _room(self, draft: Draft) -> int:
         """The tokens that further rounds may take."""
@@ -307,19 +336,23 @@ class Lookups:
         turn, scope = self._turn, draft.recall_query(draft.checkpoint)
         most = scope.settings.tool_tokens or tool_result_share(draft.budget)
         tokens -= _RESULT_OVERHEAD * len(calls)
-        lookups = []
+        lookups: list[Lookup] = []
         for place, call in enumerate(calls):
             share = min(most, max(tokens // (len(calls) - place), SMALLEST_TOOL_RESULT))
-            answer = Answer(_NO_ROOM, Outcome.ERROR)
-            if share <= tokens:
-                with tracing.span(f"execute_tool {TOOL_NAME}") as span:
-                    span.set({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": TOOL_NAME})
-                    answer = await self._answerer.answer(call.text, scope, share, draft.memory)
-                    span.set({"context_proxy.outcome": answer.outcome.value})
-                tokens -= turn.reader.count(answer.text)
-            lookups.append(
-                Lookup(call.id, call.text, answer.text, answer.outcome.value, answer.stretches, answer.quotations)
-            )
+            if share > tokens:
+                lookups.append(Lookup(call.id, call.text, _NO_ROOM, Outcome.ERROR.value, tool=call.name))
+                continue
+            with tracing.span(f"execute_tool {call.name}") as span:
+                span.set({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": call.name})
+                if call.name == TOOL_NAME:
+                    text, outcome, stretches, quoted = await self._answerer.answer(
+                        call.text, scope, share, draft.memory
+                    )
+                    lookups.append(Lookup(call.id, call.text, text, outcome.value, stretches, quoted))
+                else:
+                    lookups.append(await load(call, draft, lookups))
+                span.set({"context_proxy.outcome": lookups[-1].outcome})
+            tokens -= turn.reader.count(lookups[-1].result)
         return lookups
 
     async def _round(self, reply: Reply) -> Round:
@@ -402,17 +435,17 @@ async def _whole(stored: _Exchanges, memory: JoinedHistory | None) -> _Exchanges
     return whole
 
 
-def _result_items(one: Round, tool: HiddenTool) -> list[Object]:
+def _result_items(one: Round, tool: HiddenTools) -> list[Object]:
     if one.note:
         return [{"role": "user", "content": one.note}]
     return tool.result_items([Result(lookup.call_id, lookup.result) for lookup in one.lookups]) if one.lookups else []
 
 
-def round_items(one: Round, tool: HiddenTool) -> list[Object]:
+def round_items(one: Round, tool: HiddenTools) -> list[Object]:
     return [*one.items, *_result_items(one, tool)]
 
 
-def replayed_items(exchange: Exchange, tool: HiddenTool) -> ReplayItems:
+def replayed_items(exchange: Exchange, tool: HiddenTools) -> ReplayItems:
     *earlier, last = exchange.rounds
     items = [item for one in earlier for item in round_items(one, tool)]
     return ReplayItems(items + last.items, _result_items(last, tool))
@@ -440,7 +473,7 @@ def _replay_of(request: RequestRecord, exchange: Exchange, turn: ResolvedTurn) -
     if not reply or reply_key(contents) != exchange.reply or not exchange.is_whole:
         return None
     orphans = _leading_nowhere(reply, turn.reader)
-    items, results = replayed_items(exchange, recall_tool(turn.adapter.name))
+    items, results = replayed_items(exchange, turn.adapter.hidden_tools())
     return Replay(request.id, len(reply), exchange.tokens, len(items) + len(results), exchange.is_rebound, orphans)
 
 

@@ -199,6 +199,7 @@ class Compression(Section):
     max_messages: Amount | None = Field(default=None, ge=2)
     compress_to: float = Field(default=0.5, gt=0, le=1)
     reply_tokens: Amount | None = Field(default=None, ge=1)
+    long_message: Annotated[Literal["refuse", "excerpt"], Lower] = "refuse"
 
     @property
     def fixed_limit(self) -> int | None:
@@ -232,6 +233,10 @@ class Recall(Section):
     tool_tokens: Amount | None = Field(default=None, ge=100)
 
 
+class Tools(Section):
+    max_tokens: Amount | None = Field(default=None, ge=200)
+
+
 class RoutePrices(Section):
     """In US dollars a million tokens."""
 
@@ -263,6 +268,7 @@ class RouteDefaults(Section):
     pin: Pin = Pin()
     summary: Summary = Summary()
     recall: Recall = Recall()
+    tools: Tools = Tools()
     prices: RoutePrices = RoutePrices()
 
 

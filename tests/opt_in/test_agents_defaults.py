@@ -211,3 +211,31 @@ def test_a_long_task_ends_with_nothing_refused_cut_or_lost(kind, profile, tmp_pa
     assert "past the proxy" not in agent.printed
     for seen in provider.summaries:
         assert seen.headers["user-agent"].startswith("context-proxy/")
+
+
+@pytest.mark.skipif("OPENCODE" not in os.environ, reason="opt in with OPENCODE")
+@pytest.mark.parametrize("profile", [CLAUDE, GPT], ids=lambda profile: profile.name)
+def test_opencode_with_all_its_tools_finishes_a_task_in_a_window_that_they_would_fill(profile, tmp_path):
+    with Provider(32_000, profile) as provider:
+        agent = OpenCode(tmp_path, provider)
+        settings = tmp_path / "proxy.yaml"
+        settings.write_text(json.dumps({"defaults": {"context_window": 32_000}}))
+        agent.proxy = ["--config", str(settings)]
+        script, done = list(script_for(agent))[:25], []
+
+        def answer(seen):
+            if not seen.body.get("tools"):
+                return Say("A title")
+            if len(done) == len(script):
+                return Say("That is done.")
+            ((_, name, _),) = script[len(done)][0]["calls"]
+            if name not in [tool["name"] for tool in seen.body["tools"]]:
+                return Say(**call(f"own{len(provider.seen)}", "context_tools", query=name))
+            done.append(seen)
+            return Say(prose(len(done), 100), **script[len(done) - 1][0])
+
+        provider.answer = answer
+        assert "That is done." in agent.ask(TASK)
+    assert not any(seen.refused for seen in provider.seen) and "context_tools" not in agent.printed
+    assert "Ticket 19 is open." in done[20].text and TASK in done[-1].text and MARKER in done[-1].text
+    assert len(provider.chats) < len(script) + 6, "few tools had to be asked for"

@@ -15,12 +15,11 @@ from openai.types.responses import ResponseStreamEvent
 
 from context_proxy.gateway.relay import Relay
 from context_proxy.protocols import ADAPTERS, sse
-from context_proxy.protocols.hidden_tool import Tool
+from context_proxy.protocols.hidden_tool import Hidden, StreamJoiner, Tool
 
 HIDDEN = "context_recall"
-TOOLS = {
-    name: adapter.hidden_tool(Tool(HIDDEN, "Looks back.", {"type": "object"})) for name, adapter in ADAPTERS.items()
-}
+TOOL = Tool(HIDDEN, "Looks back.", {"type": "object"})
+TOOLS = {name: adapter.hidden_tools(Hidden(frozenset([HIDDEN]))) for name, adapter in ADAPTERS.items()}
 
 
 def request_for(protocol, **fields):
@@ -29,7 +28,7 @@ def request_for(protocol, **fields):
 
 
 def joiner_for(protocol, **fields):
-    return TOOLS[protocol].joiner(request_for(protocol, **fields))
+    return StreamJoiner(request_for(protocol, **fields), TOOLS[protocol])
 
 
 @dataclass

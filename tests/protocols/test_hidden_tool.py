@@ -15,6 +15,7 @@ from testbed import replies
 from testbed.replies import Say
 from tests.protocols.rounds import (
     HIDDEN,
+    TOOL,
     TOOLS,
     Relayed,
     accumulated,
@@ -309,7 +310,7 @@ CLIENT_TOOL = {"type": "function", "name": "ls"}
 
 
 def echoing(say, number, tool_choice):
-    tools = [CLIENT_TOOL, TOOLS["responses"].definition()]
+    tools = [CLIENT_TOOL, TOOLS["responses"].definition(TOOL)]
     return {**body_of("responses", say, number), "tools": tools, "tool_choice": tool_choice}
 
 
@@ -412,11 +413,11 @@ def test_only_tools_that_the_client_runs_count(protocol, tool, expected):
 @pytest.mark.parametrize("protocol", TOOLS)
 def test_the_tool_is_not_offered_twice_or_beside_what_is_no_list(protocol):
     tool = TOOLS[protocol]
-    assert tool.can_offer({})
-    assert tool.can_offer({"tools": [{"name": "ls", "parameters": {"name": HIDDEN}}]})
-    assert not tool.can_offer({"tools": [tool.definition()]})
-    assert not tool.can_offer({"tools": [{"type": "namespace", "name": "n", "tools": [tool.definition()]}]})
-    assert not tool.can_offer({"tools": {}})
+    assert tool.can_offer(HIDDEN, {})
+    assert tool.can_offer(HIDDEN, {"tools": [{"name": "ls", "parameters": {"name": HIDDEN}}]})
+    assert not tool.can_offer(HIDDEN, {"tools": [tool.definition(TOOL)]})
+    assert not tool.can_offer(HIDDEN, {"tools": [{"type": "namespace", "name": "n", "tools": [tool.definition(TOOL)]}]})
+    assert not tool.can_offer(HIDDEN, {"tools": {}})
 
 
 @pytest.mark.parametrize(
@@ -428,7 +429,7 @@ def test_the_tool_is_not_offered_twice_or_beside_what_is_no_list(protocol):
     ],
 )
 def test_the_tool_is_not_offered_where_it_cannot_be_kept_apart(protocol, body):
-    assert not TOOLS[protocol].can_offer(body)
+    assert not TOOLS[protocol].can_offer(HIDDEN, body)
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,27 @@
-"""A hidden tool in Chat Completions, and joining the rounds of a completion, streamed or whole.
+"""Hidden tools in Chat Completions, and joining the rounds of a completion, streamed or whole.
 
 A completion has one message, so the rounds' texts become its paragraphs, and their lists are put end to end.
 
 In a stream, the first piece of a call need not say whose it is: the name may come later, or in pieces. Chunks wait in a
-queue while that is open, so that they can still go out unchanged if the call turns out to be the client's.
+queue while that is open, so that they can still go out unchanged if the call turns out to be the client's. Where it
+depends on the arguments, they wait until the reply is over.
 """
 
 import re
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import EventKind, Reply, Request
 from context_proxy.protocols.chat.reply import ChatAssembler, read_reply
 from context_proxy.protocols.hidden_tool import (
-    HiddenTool,
+    EVERY_CALL,
+    Hidden,
+    HiddenTools,
     Result,
     RoundAssembler,
-    StreamJoiner,
+    Tool,
     joined_usage,
     joined_usage_object,
 )
@@ -38,15 +40,15 @@ _CALLS = b'_calls"'
 _ID_OR_NAME = re.compile(rb'"(?:id|name)"\s*:\s*"[^"]')
 
 
-class ChatTool(HiddenTool):
-    def can_offer(self, body: Object) -> bool:
+class ChatTools(HiddenTools):
+    def can_offer(self, name: str, body: Object) -> bool:
         # The API does not take `tools` beside the older `functions`.
         if body.get("n") not in (None, 1) or body.get("functions"):
             return False
-        return super().can_offer(body)
+        return super().can_offer(name, body)
 
-    def definition(self) -> Object:
-        return {"type": "function", "function": self.tool._asdict()}
+    def definition(self, tool: Tool) -> Object:
+        return {"type": "function", "function": tool._asdict()}
 
     def forces_a_call(self, body: Object) -> bool:
         choice = body.get("tool_choice")
@@ -61,19 +63,19 @@ class ChatTool(HiddenTool):
 
     def joined_reply(self, rounds: Sequence[Reply]) -> Reply:
         usage = joined_usage(rounds)
-        messages = [item for reply in rounds for item in reply.items]
-        if not messages:
+        messages = [reply.items[0] if reply.items else {} for reply in rounds]
+        if not any(messages):
             return rounds[-1]._replace(usage=usage)
-        joined = read_reply(_joined_message(messages, self.tool.name), finish_reason=None, usage=usage)
+        joined = read_reply(_joined_message(messages, self.hidden), finish_reason=None, usage=usage)
         return rounds[-1]._replace(items=joined.items, usage=usage)
 
     def joined_body(self, rounds: Sequence[Object]) -> Object:
         choices = [choice for body in rounds for choice in as_objects(body.get("choices"))[:1]]
         messages = [as_object(choice.get("message")) for choice in choices]
-        if not choices or (len(rounds) == 1 and not _hidden_calls(messages[0], self.tool.name)):
+        if not choices or (len(rounds) == 1 and not _hidden_calls(messages[0], self.hidden)):
             return rounds[-1]
 
-        message = _joined_message(messages, self.tool.name)
+        message = _joined_message(messages, self.hidden)
         choice = _with_finish_reason({**choices[-1], "message": message}, has_calls="tool_calls" in message)
         body = {**rounds[-1], **_identity_of(rounds[0]), "choices": [choice]}
         usage = joined_usage_object([each.get("usage") for each in rounds], output="completion_tokens")
@@ -81,8 +83,8 @@ class ChatTool(HiddenTool):
             body["usage"] = usage
         return body
 
-    def joiner(self, request: Request) -> StreamJoiner:
-        return StreamJoiner(partial(_Assembler, self.tool.name))
+    def assembler(self, request: Request, previous: "_Assembler | None") -> RoundAssembler:
+        return _Assembler(self.hidden, previous)
 
 
 @dataclass(slots=True)
@@ -90,8 +92,8 @@ class _StreamedCall:
     given_index: int | None
     id: str = ""
     name: list[str] = field(default_factory=list)  # its pieces
-    has_arguments: bool = False
-    is_hidden: bool | None = None  # None while its name leaves that open
+    arguments: list[str] = field(default_factory=list)
+    is_hidden: bool | None = None  # None while that is open
     index: int = 0  # the client's
 
 
@@ -102,9 +104,9 @@ class _Chunk(NamedTuple):
 
 
 class _Assembler(RoundAssembler):
-    def __init__(self, name: str, previous: "_Assembler | None") -> None:
+    def __init__(self, hidden: Hidden, previous: "_Assembler | None") -> None:
         super().__init__(ChatAssembler(), is_first=previous is None)
-        self._name = name
+        self._hidden = hidden
         self._calls: list[_StreamedCall] = []
         self._open_calls: list[_StreamedCall] = []  # from the first whose owner is not known
         self._latest_call_at: dict[int | None, _StreamedCall] = {}
@@ -118,7 +120,7 @@ class _Assembler(RoundAssembler):
         self._next_index: int = previous._next_index if previous else 0
         self._earlier_usages: list[Any] = [*previous._earlier_usages, previous._usage] if previous else []
         self._earlier_messages: list[Object] = previous._earlier_messages + previous.reply().items if previous else []
-        earlier = _joined_message(self._earlier_messages, name) if previous else {}
+        earlier = _joined_message(self._earlier_messages, EVERY_CALL) if previous else {}
         self._needs_break = {key for key in _TEXT_FIELDS if earlier.get(key)}
         self._details_start = _end_of_details(earlier)
         self._text_start = _start_after(earlier)
@@ -164,19 +166,22 @@ class _Assembler(RoundAssembler):
             del tool["name"]
         elif as_text(tool.get("name")):
             call.name.append(tool["name"])
-        call.has_arguments = call.has_arguments or bool(tool.get("arguments") or tool.get("input"))
+        if arguments := tool.get("arguments") or tool.get("input"):
+            call.arguments.append(as_text(arguments))
         return call
 
     def _release(self, *, is_over: bool) -> bytes:
         """The queued chunks, unless they have a call whose owner is still open."""
+        hidden = self._hidden
         while self._open_calls:
             call = self._open_calls[0]
             name = "".join(call.name)
-            is_followed = name == self._name and len(self._open_calls) > 1
-            name_is_whole = is_over or is_followed or (name and call.has_arguments)
-            if self._name.startswith(name) and not name_is_whole:
+            is_followed = name in hidden.names and len(self._open_calls) > 1
+            name_is_whole = is_followed or (name and call.arguments)
+            may_be_hidden = not name_is_whole and any(one.startswith(name) for one in (*hidden.names, *hidden.unloaded))
+            if not is_over and (may_be_hidden or name in hidden.unloaded):
                 return b""
-            self._settle(self._open_calls.pop(0), is_hidden=name == self._name)
+            self._settle(self._open_calls.pop(0), is_hidden=hidden.has(name, "".join(call.arguments)))
         queue, self._queue = self._queue, []
         return b"".join(chunk.raw if self._is_verbatim else self._shown(chunk) for chunk in queue)
 
@@ -228,7 +233,7 @@ class _Assembler(RoundAssembler):
         return delta
 
     def _error(self, payload: Object, raw: bytes) -> bytes:
-        if self._is_verbatim and not _hidden_calls(as_object(_choice_of(payload).get("delta")), self._name):
+        if self._is_verbatim and not _hidden_calls(as_object(_choice_of(payload).get("delta")), self._hidden):
             return raw
         if "choices" in payload:
             payload["choices"] = [{**choice, "delta": {}} for choice in as_objects(payload["choices"])]
@@ -251,20 +256,21 @@ class _Assembler(RoundAssembler):
         return released + b"".join(map(sse.encode, chunks)) + _DONE
 
 
-def _hidden_calls(message: Object, name: str) -> list[Object]:
-    return [call for call in as_objects(message.get("tool_calls")) if _tool_of(call).get("name") == name]
+def _hidden_calls(message: Object, hidden: Hidden) -> list[Object]:
+    calls = as_objects(message.get("tool_calls"))
+    return [call for call in calls if hidden.has(_tool_of(call).get("name"), _tool_of(call).get("arguments"))]
 
 
-def _joined_message(messages: Sequence[Object], name: str) -> Object:
-    """The rounds' messages as one, without the calls to the tool of this name."""
+def _joined_message(messages: Sequence[Object], hidden: Hidden) -> Object:
+    """The rounds' messages as one, without the hidden calls."""
     whole: Object = {}
-    for message in messages:
-        hidden = _hidden_calls(message, name)
+    for message, of_round in hidden.by_round(messages):
+        own = _hidden_calls(message, of_round)
         shown = {
             **message,
-            "tool_calls": [call for call in as_objects(message.get("tool_calls")) if call not in hidden],
+            "tool_calls": [call for call in as_objects(message.get("tool_calls")) if call not in own],
         }
-        _amend_details(shown, start=_end_of_details(whole), hidden_ids=[call.get("id") for call in hidden])
+        _amend_details(shown, start=_end_of_details(whole), hidden_ids=[call.get("id") for call in own])
         _shift_annotations(shown, by=_start_after(whole))
         for key, value in shown.items():
             whole[key] = _joined_field(key, whole.get(key), value)

@@ -9,7 +9,7 @@ that add it do so under several names.
 from context_proxy.history.message import Content, Kind, Part, Role
 from context_proxy.protocols import base
 from context_proxy.protocols.base import Prompt, ProtocolAdapter, Reply, Request, StreamAssembler
-from context_proxy.protocols.chat.hidden_tool import ChatTool
+from context_proxy.protocols.chat.hidden_tool import ChatTools
 from context_proxy.protocols.chat.reply import ChatAssembler, read_reply, read_usage
 from context_proxy.protocols.clip import Clip, shorten_arguments, shorten_content
 from context_proxy.protocols.parts import read_call, read_content, read_part
@@ -33,7 +33,7 @@ _THINKING_BYTES_PER_TOKEN = 6
 
 class Chat(ProtocolAdapter):
     name = "chat"
-    hidden_tool = ChatTool
+    hidden_tools = ChatTools
     field = "messages"
 
     def parse(self, body: Object) -> Request:

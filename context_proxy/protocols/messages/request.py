@@ -22,7 +22,7 @@ from context_proxy.protocols.base import (
     anthropic_error,
 )
 from context_proxy.protocols.clip import TOOL_BLOCK_TYPES, Clip, shorten_content, shorten_parsed_arguments
-from context_proxy.protocols.messages.hidden_tool import MessagesTool
+from context_proxy.protocols.messages.hidden_tool import MessagesTools
 from context_proxy.protocols.messages.reply import MessagesAssembler, read_reply
 from context_proxy.protocols.parts import (
     SEALED_TYPES,
@@ -59,7 +59,7 @@ _MIN_THINKING_BUDGET = 1024  # the smallest `budget_tokens` that the API accepts
 
 class Messages(ProtocolAdapter):
     name = "messages"
-    hidden_tool = MessagesTool
+    hidden_tools = MessagesTools
     field = "messages"
     system_field = "system"
     summary_is_message = False

@@ -1,23 +1,24 @@
-"""A hidden tool in Responses. The rounds' items follow one another, without the hidden calls.
+"""Hidden tools in Responses. The rounds' items follow one another, without the hidden calls.
 
 A response object repeats the request's `tools`, so it has to be amended even if the hidden tool is never called.
 
 A server that bridges to Chat Completions may announce a call before it knows the name. Events then wait in a queue
-until that call is done.
+until that call is done, as they do for one that its arguments may make a hidden call.
 """
 
 from collections.abc import Container, Sequence
-from functools import partial
 
 from context_proxy.errors import ProxyError
 from context_proxy.protocols import sse
 from context_proxy.protocols.base import EventKind, Reply, Request
 from context_proxy.protocols.hidden_tool import (
-    HiddenTool,
+    EVERY_CALL,
+    Hidden,
+    HiddenTools,
     Indexes,
     Result,
     RoundAssembler,
-    StreamJoiner,
+    Tool,
     has_room_for,
     joined_usage_object,
 )
@@ -30,13 +31,13 @@ _FIRST_ROUND_FIELDS = ("id", "created_at", "tool_choice")
 _ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
 
 
-class ResponsesTool(HiddenTool):
-    def can_offer(self, body: Object) -> bool:
-        return super().can_offer(body) and has_room_for(self.tool.name, tools_in_input(body))
+class ResponsesTools(HiddenTools):
+    def can_offer(self, name: str, body: Object) -> bool:
+        return super().can_offer(name, body) and has_room_for(name, tools_in_input(body))
 
-    def definition(self) -> Object:
+    def definition(self, tool: Tool) -> Object:
         # This API is strict by default, which would make every parameter a required one.
-        return {"type": "function", **self.tool._asdict(), "strict": False}
+        return {"type": "function", **tool._asdict(), "strict": False}
 
     def forces_a_call(self, body: Object) -> bool:
         choice = body.get("tool_choice")
@@ -54,10 +55,10 @@ class ResponsesTool(HiddenTool):
         return read_reply(self.joined_body([reply.whole or {} for reply in rounds]), echo={})
 
     def joined_body(self, rounds: Sequence[Object]) -> Object:
-        return _joined_response(rounds, self.tool.name)
+        return _joined_response(rounds, self.hidden)
 
-    def joiner(self, request: Request) -> StreamJoiner:
-        return StreamJoiner(partial(_Assembler, self.tool.name, request.echo))
+    def assembler(self, request: Request, previous: "_Assembler | None") -> RoundAssembler:
+        return _Assembler(self.hidden, request.echo, previous)
 
 
 def tools_in_input(body: Object) -> list[Object]:
@@ -68,18 +69,18 @@ def tools_in_input(body: Object) -> list[Object]:
 class _Assembler(RoundAssembler):
     plain: ResponsesAssembler
 
-    def __init__(self, name: str, echo: Object, previous: "_Assembler | None") -> None:
+    def __init__(self, hidden: Hidden, echo: Object, previous: "_Assembler | None") -> None:
         super().__init__(ResponsesAssembler(echo), is_first=previous is None)
-        self._name = name
+        self._hidden = hidden
         self._echo = echo
         self._hidden_ids: set[str] = set()
-        self._unnamed_calls: set[int | None] = set()  # by index
+        self._open_calls: set[int | None] = set()  # by index
         self._queue: list[tuple[Object, bytes]] = []
         self._has_begun = False
         self._indexes: Indexes = Indexes(previous._indexes if previous else None)
         self._sequence_number: int = previous._sequence_number if previous else 0  # the client's next
         self._earlier: list[Object] = previous._responses() if previous else []
-        self._taken_ids = _ids_of(_joined_output(self._earlier, name))
+        self._taken_ids = _ids_of(_joined_output(self._earlier, EVERY_CALL))
 
     def may_change(self, chunk: bytes) -> bool:
         return self._has_own_numbers or chunk.find(b"_item.") >= 0
@@ -102,7 +103,7 @@ class _Assembler(RoundAssembler):
             self._has_begun = True
             self._queue.append((payload, raw))
             self._note_call(payload)
-            return b"" if self._unnamed_calls else self._release()
+            return b"" if self._open_calls else self._release()
         if kind is EventKind.PRELUDE and not self._is_verbatim:
             return b""
         if as_object(payload.get("response")):
@@ -118,11 +119,12 @@ class _Assembler(RoundAssembler):
         item = as_object(payload.get("item"))
         if item.get("type") != "function_call":
             return
-        if item.get("name") or payload.get("type") == "response.output_item.done":
-            self._unnamed_calls.discard(index)
-        else:
-            self._unnamed_calls.add(index)
-        if _is_hidden_call(item, self._name):
+        name = as_text(item.get("name"))
+        if payload.get("type") != "response.output_item.done" and (not name or name in self._hidden.unloaded):
+            self._open_calls.add(index)
+            return
+        self._open_calls.discard(index)
+        if _is_hidden_call(item, self._hidden):
             self._is_verbatim = False
             self._hidden_ids |= _ids_of([item])
             if index is not None:
@@ -137,7 +139,7 @@ class _Assembler(RoundAssembler):
         item = as_object(payload.get("item"))
         item_id = as_text(payload.get("item_id") or item.get("id"))
         is_hidden = item_id in self._hidden_ids if index is None else index in self._indexes.hidden
-        if is_hidden or _is_hidden_call(item, self._name):
+        if is_hidden or (item.get("type") == "function_call" and as_text(item.get("name")) in self._hidden.names):
             return b""
 
         if index is not None:
@@ -154,13 +156,13 @@ class _Assembler(RoundAssembler):
 
     def _response_event(self, payload: Object, raw: bytes) -> bytes:
         given = payload["response"]
-        if any(_is_hidden_call(item, self._name) for item in as_objects(given.get("output"))):
+        if any(_is_hidden_call(item, self._hidden) for item in as_objects(given.get("output"))):
             self._is_verbatim = False
         if not self._is_verbatim:
             # This is the last event. It is not counted, since it is not sent if another round follows.
-            return self._encode({**payload, "response": _joined_response(self._responses(), self._name)})
+            return self._encode({**payload, "response": _joined_response(self._responses(), self._hidden)})
 
-        response = _without_tool(given, self._name)
+        response = _with_client_tools(given, self._hidden)
         if response is given:
             return self._release() + raw
         response |= self._echo
@@ -172,10 +174,10 @@ class _Assembler(RoundAssembler):
         return sse.encode(payload, name=as_text(payload.get("type")))
 
 
-def _joined_response(rounds: Sequence[Object], name: str) -> Object:
-    """The rounds' response objects as one, with no sign of the tool of this name. It may be the very one given."""
-    response = _without_tool(rounds[-1], name)
-    output = _joined_output(rounds, name)
+def _joined_response(rounds: Sequence[Object], hidden: Hidden) -> Object:
+    """The rounds' response objects as one, with no sign of the hidden tools. It may be the very one given."""
+    response = _with_client_tools(rounds[-1], hidden)
+    output = _joined_output(rounds, hidden)
     if len(rounds) == 1 and len(output) == len(as_objects(response.get("output"))):
         return response
 
@@ -193,24 +195,26 @@ def _joined_response(rounds: Sequence[Object], name: str) -> Object:
     return response
 
 
-def _without_tool(response: Object, name: str) -> Object:
+def _with_client_tools(response: Object, hidden: Hidden) -> Object:
     tools = as_objects(response.get("tools"))
+    if tools and hidden.client_tools:
+        return {**response, "tools": hidden.client_tools}
     # A server that bridges to Chat Completions may repeat the tools in that protocol's shape.
-    kept = [tool for tool in tools if as_object(tool.get("function") or tool).get("name") != name]
+    kept = [tool for tool in tools if as_text(as_object(tool.get("function") or tool).get("name")) not in hidden.names]
     return response if len(kept) == len(tools) else {**response, "tools": kept}
 
 
-def _joined_output(rounds: Sequence[Object], name: str) -> list[Object]:
+def _joined_output(rounds: Sequence[Object], hidden: Hidden) -> list[Object]:
     output: list[Object] = []
-    for response in rounds:
+    for response, of_round in hidden.by_round(rounds):
         taken = _ids_of(output)
         items = as_objects(response.get("output"))
-        output += [_with_free_id(item, "id", taken) for item in items if not _is_hidden_call(item, name)]
+        output += [_with_free_id(item, "id", taken) for item in items if not _is_hidden_call(item, of_round)]
     return output
 
 
-def _is_hidden_call(item: Object, name: str) -> bool:
-    return item.get("type") == "function_call" and item.get("name") == name
+def _is_hidden_call(item: Object, hidden: Hidden) -> bool:
+    return item.get("type") == "function_call" and hidden.has(item.get("name"), item.get("arguments"))
 
 
 def _ids_of(items: list[Object]) -> set[str]:

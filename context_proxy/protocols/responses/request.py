@@ -30,7 +30,7 @@ from context_proxy.protocols.base import (
 from context_proxy.protocols.clip import Clip, clip_strings, shorten_arguments, shorten_content
 from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, effects_of_item, read_call, read_content, read_opaque
 from context_proxy.protocols.responses.compaction import unpack
-from context_proxy.protocols.responses.hidden_tool import ResponsesTool, tools_in_input
+from context_proxy.protocols.responses.hidden_tool import ResponsesTools, tools_in_input
 from context_proxy.protocols.responses.reply import ResponsesAssembler, read_reply
 from context_proxy.size_limits import check_name, is_name
 from context_proxy.text import jsonio
@@ -58,7 +58,7 @@ _MIN_OUTPUT_TOKENS = 16  # the smallest `max_output_tokens` that the API accepts
 
 class Responses(ProtocolAdapter):
     name = "responses"
-    hidden_tool = ResponsesTool
+    hidden_tools = ResponsesTools
     field = "input"
     system_field = "instructions"
     text_type = "input_text"

@@ -78,6 +78,15 @@ function rememberedFrom(sources) {
   );
 }
 
+/** Where tools are loaded on demand: those that the model had, by their reason. */
+function toolsRow({ total, loaded }) {
+  const groups = [...Map.groupBy(loaded, (tool) => tool.reason)];
+  const list = ([reason, tools]) => h("p", {}, `${reason} `, tools.map(({ name }, place) => [place > 0 && ", ", h("code", {}, name)]));
+  const rest = h("p", { class: "muted" }, "The definitions pass tools.max_tokens, so the model could load the others with context_tools.");
+  const label = opener(`${number(loaded.length)} of ${count(total, "tool")}`, "loaded on demand");
+  return h("div", { class: "message shortened" }, h("details", {}, label, h("div", { class: "drawer" }, groups.map(list), rest)));
+}
+
 /** The last source is the message that any others were put into. */
 function headingOf({ role, sources, clears }, prompt) {
   const { origin, index } = sources.at(-1);
@@ -150,7 +159,8 @@ export function forwardedPane(api, showMessage, announce) {
     load(attempt, (prompt) => {
       announce(prompt.request);
       fill(size, count(prompt.total, "message"), prompt.offers_tool && ", with the recall tool");
-      return [promptMessages({ prompt, explain, fetchPrompt, showMessage }), afterThePrompt(prompt, showMessage)];
+      const tools = prompt.tools && toolsRow(prompt.tools);
+      return [tools, promptMessages({ prompt, explain, fetchPrompt, showMessage }), afterThePrompt(prompt, showMessage)];
     });
   }
 

@@ -12,14 +12,14 @@ function verdict(row) {
   if (row.action === "degraded") return ["degraded", "Degraded", "A summary was not ready, so a digest stood in for it."];
   if (row.action === "none") return ["kept", "Unchanged", "It was within the limits, so nothing was left out."];
   if (row.compression) return ["summarised", "Compression", `${row.auto ? "More" : "It passed a limit, so more"} was folded or shortened.`];
-  return ["summarised", "Compressed", "It keeps the layout of an earlier compression."];
+  return ["summarised", "Compressed", row.tools_left_out ? "Some of its tools were left to be loaded on demand." : "It keeps the layout of an earlier compression."];
 }
 
 function lookups(row) {
   const total = (field) => number(row.rounds.slice(0, -1).reduce((sum, round) => sum + round[field], 0));
   const earlier = `${total("input_tokens")} in (${total("cached_tokens")} cached), ${total("output_tokens")} out`;
   return [
-    row.lookups > 0 && ["Look-ups", number(row.lookups), "Calls of the recall tool, which the proxy answered"],
+    row.lookups > 0 && ["Look-ups", number(row.lookups), "Calls that the proxy answered itself, to recall text or to load tools"],
     row.rounds.length > 1 && [count(row.rounds.length - 1, "earlier round"), earlier, "Tokens that the look-ups added"],
   ];
 }
