@@ -35,7 +35,7 @@ _ADDED = (
 )  # words put into another message
 _OF_THE_HISTORY = (Origin.MESSAGE, Origin.REPLAY)
 _WHY_LOADED = {
-    Need.FORCED: "tool_choice named it.",
+    Need.FORCED: "The request's tool_choice called for it.",
     Need.ASKED: "The model asked for it.",
     Need.CALLED: "The model has called it.",
     Need.SUGGESTED: "It matches what the model asked for.",

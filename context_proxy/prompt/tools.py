@@ -25,7 +25,8 @@ from context_proxy.protocols.functions import Function, defers_any, functions_in
 from context_proxy.protocols.hidden_tool import Tool
 from context_proxy.protocols.parts import arguments_of
 from context_proxy.providers.refusals import Quirk
-from context_proxy.recall.search import Texts
+from context_proxy.recall.search import RecallQuery, Texts
+from context_proxy.recall.words import matching_words
 from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 from context_proxy.text.plain import clip
@@ -47,7 +48,7 @@ _LOADER_TOKENS = 170  # without its list of names
 _MOST_LOADED = 100  # OpenAI refuses more than 128 tools
 _LARGEST_LISTING = 4000  # tokens
 _FOR_EACH_QUERY = 5  # functions that are loaded for a look-up, or ahead of all others for a question
-_CLEAR_MATCH = 0.4  # of a new question, as `Ranking.match` gives it. With less, it does not change the set
+_CLEAR_MATCH = 0.35  # of a new question, as `Ranking.match` gives it. With less, it does not change the set
 _LONGEST_QUERY = 2000  # characters
 _LONGEST_PROBLEM = 200
 _LONGEST_SEARCHED = 4000  # characters of a definition
@@ -78,7 +79,8 @@ class Toolbox:
         self.texts = Texts(list(texts.values()))
         self.name_tokens = {name: count(f" {name},") * 6 // 5 + 1 for name in self.names}
         self.all_tokens = tool_tokens(tools, count)
-        self.other_tokens = tool_tokens(with_only((), tools), count)  # of the tools that are no functions
+        self.others = with_only((), tools)  # the tools that are no functions
+        self.other_tokens = tool_tokens(self.others, count)
         self.is_deferred = defers_any(tools)
         self.memory_bytes = _BYTES_PER_TOKEN * self.all_tokens + _VECTOR_BYTES * len(self.names)
 
@@ -87,6 +89,11 @@ class Toolbox:
 
     def named_in(self, text: str) -> list[str]:
         return [word for word in dict.fromkeys(_NAME.findall(text)) if word in self.tokens]
+
+    def is_meant(self, place: int, query: RecallQuery) -> bool:
+        """Among hundreds of descriptions, one has the only word of "Try again". It takes two, or one of the name."""
+        shared = (matching_words(query.question, text) for text in (self.names[place], self.texts.texts[place]))
+        return len(query.keywords.words) > 1 and sum(map(len, shared)) > 1
 
     def called_in(self, messages: Path) -> list[str]:
         """The latest first. A message's JSON is searched and not parsed, which at worst loads a function too many."""
@@ -109,7 +116,9 @@ async def choose_tools(draft: Draft) -> None:
     if not turn.asked.answers_tool or Quirk.NO_TOOLS in draft.profile.quirks:
         return
     box, hidden = await _toolbox(draft), turn.adapter.hidden_tools()
-    if box.all_tokens <= _limit(draft) or box.is_deferred or not box.names or not hidden.can_offer(LOADER_NAME, body):
+    if box.all_tokens <= _limit(draft) or box.is_deferred or not box.names:
+        return
+    if LOADER_NAME in box.tokens or not hidden.can_offer(LOADER_NAME, {**body, "tools": box.others}):
         return
 
     chosen = await _choose(draft, box)
@@ -172,9 +181,10 @@ async def _choose(draft: Draft, box: Toolbox) -> ToolSet:
         query = replace(draft.recall_query(draft.checkpoint), question_index=question, task_index=draft.focus.task)
         query = replace(query, may_call_models=not draft.turn.asked.dry_run)
         places, match = await draft.services.recall.retriever.rank_texts(query, box.texts)
-        if not before or match >= _CLEAR_MATCH or box.named_in(query.question):
-            names = [*box.named_in(query.question), *(box.names[place] for place in places)]
-            matched = [(name, Need.MATCHED) for name in names]
+        # A name that is a plain word may be no more than that.
+        named = [name for name in box.named_in(query.question) if not (name.isalpha() and name[1:].islower())]
+        if not before or named or (match >= _CLEAR_MATCH and box.is_meant(places[0], query)):
+            matched = [(name, Need.MATCHED) for name in [*named, *(box.names[place] for place in places)]]
 
     needed = {*called, *(name for name, _ in [*urgent, *matched[:1]])}
     if before and len(had) == len(before.loaded) and before.total == len(box.names):
@@ -195,6 +205,8 @@ async def _choose(draft: Draft, box: Toolbox) -> ToolSet:
         *matched,
         *had,
     ]
+    if not wanted and draft.turn.adapter.hidden_tools().forces_a_call(draft.turn.request.body):
+        wanted = [(box.names[0], Need.FORCED)]  # once its look-ups are used up, the model still has to call one
     listing = _listing_tokens(box, room)
     loaded = _fitting(wanted, box, room - listing, always=dict(forced))
     if before and dict(loaded).keys() == dict(before.loaded).keys() and before.total == len(box.names):

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby, takewhile
+from itertools import groupby, pairwise, takewhile
 from operator import attrgetter
 
 from context_proxy.concurrency.tasks import run_sized
@@ -180,9 +180,11 @@ class Lookups:
 
     def _hidden(self, draft: Draft) -> Hidden:
         """A tool that is not offered may stand in a replay, which the model then imitates."""
-        body = self._turn.request.body
-        names = frozenset(name for name in (TOOL_NAME, LOADER_NAME) if self._tool.can_offer(name, body))
-        return Hidden(names, draft.unloaded_schemas, body["tools"]) if draft.checkpoint.tool_set else Hidden(names)
+        body, unloaded = self._turn.request.body, draft.unloaded_schemas
+        forwarded = body if draft.loaded_tools is None else {**body, "tools": draft.loaded_tools}
+        names = (name for name in (TOOL_NAME, LOADER_NAME) if name not in unloaded)
+        free = frozenset(name for name in names if self._tool.can_offer(name, forwarded))
+        return Hidden(free, unloaded, client_tools=None if forwarded is body else body["tools"])
 
     def may_withdraw(self, draft: Draft) -> bool:
         """Whether the client should get nothing of the reply to this draft until that is whole."""
@@ -263,7 +265,8 @@ class Lookups:
         return answer.text if answer.text.endswith(CLOSING.strip()) else ""
 
     def _rounds_left(self, draft: Draft) -> int:
-        loading = sum(any(lookup.loads for lookup in one.lookups) for one in self._rounds())
+        sets = [*(one.draft.checkpoint.tool_set for one in self.answered), draft.checkpoint.tool_set]
+        loading = sum(before != after for before, after in pairwise(sets))
         free = self._corrections + min(loading, _MOST_LOADING_ROUNDS)
         return draft.target.route.recall.tool_rounds - len(self.answered) + free
 
@@ -342,9 +345,10 @@ class Lookups:
             if share > tokens:
                 lookups.append(Lookup(call.id, call.text, _NO_ROOM, Outcome.ERROR.value, tool=call.name))
                 continue
-            with tracing.span(f"execute_tool {call.name}") as span:
-                span.set({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": call.name})
-                if call.name == TOOL_NAME:
+            name = TOOL_NAME if call.name == TOOL_NAME else LOADER_NAME
+            with tracing.span(f"execute_tool {name}") as span:
+                span.set({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name})
+                if name == TOOL_NAME:
                     text, outcome, stretches, quoted = await self._answerer.answer(
                         call.text, scope, share, draft.memory
                     )

@@ -237,5 +237,5 @@ def test_opencode_with_all_its_tools_finishes_a_task_in_a_window_that_they_would
         provider.answer = answer
         assert "That is done." in agent.ask(TASK)
     assert not any(seen.refused for seen in provider.seen) and "context_tools" not in agent.printed
-    assert "Ticket 19 is open." in done[20].text and TASK in done[-1].text and MARKER in done[-1].text
+    assert "Ticket 19 is open." in done[20].text and TASK in done[-1].text and " left out " in done[-1].text
     assert len(provider.chats) < len(script) + 6, "few tools had to be asked for"

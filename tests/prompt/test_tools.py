@@ -121,7 +121,7 @@ def test_the_set_changes_only_for_a_question_that_clearly_needs_another_tool(rig
     client.say("Will there be rain in Oban?")
     first = provider.last.body["tools"]
     assert names(provider.last) == ["get_weather", LOADER]
-    for text in "Thanks!", "My aunt once lost her hat on an island, in the summer of her wedding.", "And the wind?":
+    for text in "Thanks!", "My aunt once lost her hat on an island, in the summer of her wedding.", "A customer?":
         client.say(text)
         assert provider.last.body["tools"] == first
     client.say("Please book the ferry.")
@@ -148,6 +148,12 @@ def test_a_tool_that_the_client_chooses_is_defined(rig, provider, protocol, choi
     client.say("hi")
     client.say("hi", tool_choice=choice)
     assert "book_ferry" in names(provider.last) and provider.last.body["tool_choice"] == choice
+
+
+def test_a_client_that_requires_a_call_leaves_the_model_one_to_make(rig, provider):
+    provider.answer = lambda seen: Say(calls=[ask_for("zz", f"o{seen.tokens}") if LOADER in names(seen) else FERRY])
+    rig.client().send([user("hi")], tools=many(), tool_choice="required")
+    assert names(provider.last) == ["tracker_0"]
 
 
 @every_protocol
