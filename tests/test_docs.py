@@ -44,7 +44,7 @@ def test_the_settings_reference_has_every_setting_and_its_default():
     documented = dict(re.findall(r"^\| `([\w.]+)` \| ?(.*?) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE))
     paths = [path for path in loader.setting_paths() if path[0] != "defaults" or len(path) == 1]
     names = {".".join(path).removeprefix("routes.") for path in paths}
-    assert documented.keys() == names - {"server", "auth", "compression", "pin", "summary", "recall", "prices"}
+    assert documented.keys() == names - {"server", "auth", "compression", "pin", "summary", "recall", "tools", "prices"}
     defaults = {**Settings().model_dump(mode="json"), **Route(name="x").model_dump(mode="json")}
     for name, default in documented.items():
         if default.startswith("`"):
