@@ -107,31 +107,28 @@ STANDING = {
 }
 
 
-def test_an_instruction_from_turn_three_is_obeyed_after_three_folds_more_often_than_without_statements(start, llama):
+def test_an_instruction_from_turn_three_is_obeyed_after_three_folds_more_often_than_without_statements(
+    start, provider, llama
+):
     """The model writes the summaries and the last answer. The replies in between are scripted, and ignore the order."""
-    local = {"api_base": llama, "context_window": 1024, "summary": {"wait_seconds": 600}}
-    bare = {"name": "bare", "model": "openai/mock", **local, "pin": {"statements_tokens": 0}}
-    rig = start(routes=[bare], **local)
-    rig.http.timeout = 900
+    limits = {"compression": {"max_messages": 12}, "summary": {"route": "llama", "wait_seconds": 900}}
+    bare = {"name": "bare", "model": "openai/mock", "context_window": 2000, **limits, "pin": {"statements_tokens": 0}}
+    rig = start(routes=[bare, {"name": "llama", "api_base": llama, "protocols": ["chat"]}], **limits)
+    rig.http.timeout = 1800
     obeyed = {"chat": [], "bare": []}
     for number, (order, sign) in enumerate(STANDING.items()):
-        sums = [
-            (f"What is {n} times {number + 11}?", f"{n} times {number + 11} is {n * (number + 11)}.")
-            for n in range(2, 99)
-        ]
-        history = [
-            one
-            for asked, told in [*sums[:2], (order, "Understood."), *sums[2:]]
-            for one in (user(asked), assistant(told))
-        ]
+        sums = [(f"What is {n} times {number + 11}?", f"It is {n * (number + 11)}.") for n in range(2, 18)]
+        exchanges = [*sums[:2], (order, "Understood."), *sums[2:]]
+        history = [one for asked, told in exchanges for one in (user(asked), assistant(told))]
         for route, outcomes in obeyed.items():
-            client, question = rig.client(f"{route}{number}", model=route), user("In one sentence, what is a glacier?")
-            for end in 90, 140:  # each is past the window, and the answers are not needed
-                client.send([*history[:end], question], max_tokens=1)
-            text = client.send([*history, question], max_tokens=70, temperature=0).json()["choices"][0]["message"][
-                "content"
-            ]
-            assert sum(row["compression"] for row in rig.ledger(f"{route}{number}")) >= 3
+            client = rig.client(f"{route}{number}", model=route)
+            for end in 13, 23:
+                client.send(history[:end])
+            client.send([*history, user("In one sentence, what is a glacier?")])
+            assert sum(row["compression"] for row in rig.ledger(f"{route}{number}")) == 3
+            body = {**provider.last.body, "max_tokens": 70, "temperature": 0}
+            reply = httpx.post(f"{llama}/chat/completions", json=body, timeout=900, trust_env=False).json()
+            text = reply["choices"][0]["message"]["content"]
             outcomes.append(bool(re.search(sign, text, re.DOTALL)))
             print(route, outcomes[-1], order, repr(text), flush=True)
     assert sum(obeyed["chat"]) > sum(obeyed["bare"]), obeyed
