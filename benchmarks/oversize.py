@@ -27,6 +27,7 @@ from testbed.seen import Seen
 
 LOADER = "context_tools"
 _PURPOSE_CHARACTERS = 120
+_AGENT = "Do the user's task with tools. Reply with one tool call, and no explanation."
 _NUMBERS = count()
 
 Ask = Callable[..., Object]
@@ -133,7 +134,8 @@ def _real_model(data: Object, api_base: str, window: int, sample: int) -> None:
     right = Tally()
     with _proxy(api_base, context_window=window, timeout=3600) as (ask, _):
         for number, task in enumerate(random.Random(0).sample(data["tasks"], sample)):
-            reply = ask(f"task{number}", [_user(task["task"])], tools=data["tools"], temperature=0, max_tokens=300)
+            messages = [{"role": "system", "content": _AGENT}, _user(task["task"])]
+            reply = ask(f"task{number}", messages, tools=data["tools"], temperature=0, max_tokens=150)
             called = [call["function"]["name"] for call in reply.get("tool_calls") or ()]
             right.add(not set(called).isdisjoint(task["tools"]))
             print(f"  {right}: it called {called}, and the task needs {task['tools']}", flush=True)

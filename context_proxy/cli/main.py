@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_run(command("run", help="run one program, such as claude, codex or opencode, behind a proxy of its own"))
     _add_check(command("check", help="validate the settings and show each route as resolved"))
     _add_replay(command("replay", help="show what the proxy would do to a saved conversation, offline"))
+    _add_evaluate(command("evaluate", help="compare a real model's answers through the proxy and without it"))
     _add_demo(command("demo", help="show a compressed conversation in the inspector, with no key or provider"))
     _add_conversations(command("conversations", help="work on the store"))
     _add_usage(command("usage", help="show tokens, cost and saving by day, tenant, route or user"))
@@ -117,6 +118,23 @@ def _add_replay(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--id", help="replay only this conversation of the file (default: each of them)")
     parser.add_argument("--window", type=_tokens, metavar="N", help="fold only at this window (default: as auto does)")
     parser.add_argument("--model", help="whose prices to use (default: the log's own model, or gpt-4o-mini)")
+    _add_json(parser)
+
+
+def _add_evaluate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        type=Path,
+        nargs="?",
+        help="LoCoMo, or JSON Lines of messages and questions (default: write questions on stored conversations)",
+    )
+    _add_config(parser)
+    parser.add_argument("--route", required=True, help="the route whose model is asked")
+    parser.add_argument("--sample", type=_between(1, 10**6), default=100, metavar="N", help="questions (default: 100)")
+    parser.add_argument("--judge", metavar="ROUTE", help="a route whose model scores the answers (default: a rule)")
+    parser.add_argument("--cache", type=Path, metavar="FILE", help="keep the replies there, so that a run can go on")
+    parser.add_argument("--tenant", help="only this tenant's stored conversations (default: every tenant's)")
+    parser.add_argument("--yes", action="store_true", help="do not ask before the money is spent")
     _add_json(parser)
 
 

@@ -3,18 +3,22 @@
 Messages carry no time, so it is that of the request in which the proxy saw them arrive. That holds only for a
 conversation that is passing through. A history that comes in bulk was written at some earlier time, which nobody knows:
 the first request of an old chat, or all that follows an edit. Of such a request, only the last message and the reply
-are dated. An import has the times that its file gives, if any.
+are dated. An import has the times that its file gives, if any. A client may also write a *stamp* in front of a message,
+such as "[8 May 2023, 13:56]", which dates the messages up to the next one.
 
 Days are those of UTC, counted from 1970-01-01.
 """
 
+import math
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, MutableMapping
+from contextlib import suppress
 from datetime import date, timedelta
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple
 
-from context_proxy.history.message import Message, Role
+from context_proxy.history.message import Message, Path, Role, starts_with
 
 Times = MutableMapping[bytes, float | None]  # by message ID; None for a message that came in bulk
 
@@ -29,7 +33,7 @@ _NUMBERS = "one two three four five six seven eight nine ten eleven twelve"
 _COUNTS = {"a": 1, **{word: number for number, word in enumerate(_NUMBERS.split(), 1)}}
 _WEEKDAY_NAMES = [name.lower() for name in WEEKDAYS]
 
-_MONTH = "|".join([*_MONTHS.split(), *_MONTH_NUMBERS, "sept"])
+MONTH = "|".join([*_MONTHS.split(), *_MONTH_NUMBERS, "sept"])
 _ORDINAL = "(?:st|nd|rd|th)?"
 # docs/dates.md lists these. French "hier" is left out, since it is "here" in German and Dutch.
 _FORMS = re.compile(
@@ -40,8 +44,8 @@ _FORMS = re.compile(
       | (?:last|on)\ (?P<weekday>{"|".join(_WEEKDAY_NAMES)})
       | last\ (?P<period>weekend|week|month)
       | (?P<iso>[0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}})
-      | (?:(?P<day>[0-9]{{1,2}}){_ORDINAL}\ (?:of\ )?(?P<month>{_MONTH})(?!\ (?:be|have|not)\b)
-          | (?P<month_first>{_MONTH})\.?\ (?P<day_last>[0-9]{{1,2}}){_ORDINAL}
+      | (?:(?P<day>[0-9]{{1,2}}){_ORDINAL}\ (?:of\ )?(?P<month>{MONTH})(?!\ (?:be|have|not)\b)
+          | (?P<month_first>{MONTH})\.?\ (?P<day_last>[0-9]{{1,2}}){_ORDINAL}
         )(?:,?\ (?P<year>[0-9]{{4}}))?
     )\b
     | (?P<unspaced_two_days>前天|一昨日|おととい|그저께)
@@ -49,6 +53,22 @@ _FORMS = re.compile(
     """,
     re.VERBOSE,
 )
+# Words in a quote that mean something only beside its date. Some are spans, and some lie ahead.
+_RELATIVE = re.compile(
+    rf"""\b(?:
+        (?P<word>(?:the\ )?day\ before\ yesterday|yesterday|last\ night|today|tonight|this\ morning|tomorrow
+            |vorgestern|anteayer|anteontem|позавчера|gestern|gisteren|ayer|ontem|ieri|вчера)
+      | (?P<count>[0-9]{{1,3}}|(?:a\ )?(?:few|couple(?:\ of)?)|{"|".join(_COUNTS)})
+        \ (?P<unit>day|week|month|year)s?\ ago
+      | (?P<way>last|this\ past|next|this)\ (?P<period>weekend|week|month|year|{"|".join(_WEEKDAY_NAMES)}|mon|tues?|fri)
+    )\b""",
+    re.VERBOSE,
+)
+_DAYS_AHEAD = {"today": 0, "tonight": 0, "this morning": 0, "tomorrow": 1}
+_MOST_RESOLVED = 3  # in one quote
+_STAMPED = re.compile(rb'"(?:content|text)":"[\[(]([^\]\\)"]{8,60})[\])]')
+_STAMP_BYTES = 200  # of a message's JSON, within which its text starts
+_LONGEST_STAMPED_RUN = 200  # messages that one stamp can date
 
 
 class Dating(NamedTuple):
@@ -72,6 +92,96 @@ def end_of_day(time: float) -> float:
 
 def as_date(day: int) -> date:
     return _EPOCH + timedelta(days=day)
+
+
+def month_number(name: str) -> int:
+    return _MONTH_NUMBERS[name[:3]]
+
+
+def spelt_out(day: date) -> str:
+    return f"{day.day} {_month_of(day, 0)}"
+
+
+def _month_of(day: date, ahead: int) -> str:
+    year, month = divmod(day.year * 12 + day.month - 1 + ahead, 12)
+    return f"{_MONTHS.split()[month].capitalize()} {year}"
+
+
+class Stamps:
+    """Those of one branch. It is extended as the branch grows, so each message is looked at once."""
+
+    def __init__(self) -> None:
+        self.days: list[tuple[int, int]] = []  # by the index of each stamped message
+        self._length, self._last = 0, b""  # of what was read, less its end, which the next request may replace
+
+    def read(self, path: Path) -> None:
+        known = self._length if starts_with(path, self._length, self._last) else 0
+        new = [(index, day) for index, one in enumerate(path[known:], known) if (day := _stamp_of(one))]
+        self.days = [one for one in self.days if one[0] < known] + new
+        self._length = max(len(path) - 3, 0)
+        self._last = path[self._length - 1].id
+
+    def time_of(self, index: int, path: Path, arrival_of: Callable[[Message], float | None]) -> float | None:
+        """A stamp dates later messages only if nothing better is known: a person may paste a line of an old log."""
+        arrival, place = arrival_of(path[index]), bisect_right(self.days, (index, math.inf))
+        if not place:
+            return arrival
+        stamped, day = self.days[place - 1]
+        if arrival is not None and stamped != index:
+            is_habit = self.days[0][0] < 2  # the client has written one from the start
+            if not (is_habit and day_of(arrival_of(path[stamped]) or 0) == day_of(arrival)):
+                return arrival
+        return day * _DAY_SECONDS if index - stamped <= _LONGEST_STAMPED_RUN else arrival
+
+
+def _stamp_of(message: Message) -> int | None:
+    """A whole date in brackets, at the start of a person's or the assistant's text."""
+    found = _STAMPED.search(message.payload, 0, _STAMP_BYTES)
+    if not found or message.role not in (Role.USER, Role.ASSISTANT):
+        return None
+    match = _FORMS.search(re.sub(r"(?<=\d)t(?=\d)", " ", found[1].decode(errors="replace").lower()))
+    with suppress(ValueError):
+        if match and (match["iso"] or match["year"]):
+            return max((_date(match, _EPOCH) - _EPOCH).days, 0)
+    return None
+
+
+def resolved(text: str, said: date) -> list[tuple[str, str]]:
+    """The relative times in a text that was written on that day, each with what it means."""
+    text, found = text.lower(), {}
+    for match in islice(_RELATIVE.finditer(text), _MOST_RESOLVED):
+        with suppress(OverflowError):
+            found[match[0]] = _meaning(match, said)
+    return list(found.items())
+
+
+def _meaning(match: re.Match[str], said: date) -> str:
+    """It is no more exact than the words are."""
+    if word := match["word"]:
+        ahead = _DAYS_AHEAD[word] if word in _DAYS_AHEAD else -min(days_named(word, said))
+        return spelt_out(said + timedelta(ahead))
+    unit = match["unit"] or match["period"]
+    if match["count"] and not (match["count"].isdigit() or match["count"] in _COUNTS):
+        return f"a few {unit}s before {spelt_out(said)}"
+    ahead = (
+        {"next": 1, "this": 0}.get(match["way"], -1)
+        if match["way"]
+        else -int(_COUNTS.get(match["count"], match["count"]))
+    )
+    if unit == "year":
+        return str(said.year + ahead)
+    if unit == "month":
+        return _month_of(said, ahead)
+    if unit == "day":
+        return spelt_out(said + timedelta(ahead))
+    if unit.startswith("week"):
+        span = f"the {unit}" if abs(ahead) < 2 else f"{abs(ahead)} weeks"
+        return f"{span} {'before' if ahead < 0 else 'after' if ahead else 'of'} {spelt_out(said)}"
+    weekday = [name[:3] for name in _WEEKDAY_NAMES].index(unit[:3])
+    if not ahead:
+        return f"{WEEKDAYS[weekday]} in the week of {spelt_out(said)}"
+    days = ahead * (ahead * (weekday - said.weekday()) % 7 or 7)
+    return f"{WEEKDAYS[weekday]} {spelt_out(said + timedelta(days))}"
 
 
 def note_request(times: Times, latest_first: Iterable[Message], length: int, time: float) -> None:
@@ -140,7 +250,7 @@ def _date(match: re.Match[str], today: date) -> date:
     """With no year, it is the latest such date."""
     if match["iso"]:
         return date.fromisoformat(match["iso"])
-    month = _MONTH_NUMBERS[(match["month"] or match["month_first"])[:3]]
+    month = month_number(match["month"] or match["month_first"])
     day = int(match["day"] or match["day_last"])
     year = today.year if (month, day) <= (today.month, today.day) else today.year - 1
     return date(int(match["year"] or year), month, day)

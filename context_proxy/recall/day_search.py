@@ -5,13 +5,16 @@ import math
 import time
 from collections import ChainMap
 from collections.abc import Sequence
+from copy import copy
+from functools import partial
 from itertools import chain
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.history.conversation import Conversation
+from context_proxy.history.conversation import Conversation, conversation_of, index_of
 from context_proxy.history.message import Message, Path, Role
 from context_proxy.recall.dates import (
     Dating,
+    Stamps,
     Times,
     as_date,
     day_of,
@@ -23,7 +26,7 @@ from context_proxy.recall.dates import (
 )
 from context_proxy.recall.passages import Corpus, read_passages
 from context_proxy.recall.rank import Ranking
-from context_proxy.recall.search import RecallQuery, Source
+from context_proxy.recall.search import MemoryCorpus, RecallQuery, Source
 from context_proxy.recall.words import plain_terms
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.driver import Store
@@ -49,8 +52,7 @@ class DaySearch(Source):
         self._arrivals = arrivals
 
     def applies(self, query: RecallQuery) -> bool:
-        has_earlier_days = query.memory is not None or not self._arrivals.began_today(query.conversation)
-        return has_earlier_days and names_a_day(clip(query.question, _QUESTION_CHARACTERS))
+        return names_a_day(clip(query.question, _QUESTION_CHARACTERS))
 
     async def search(self, query: RecallQuery) -> list[Ranking]:
         dating = await self._arrivals.dating(query)
@@ -87,13 +89,14 @@ class _Log:
     def __init__(self) -> None:
         self.lock = asyncio.Lock()
         self.times: Times = {}
+        self.stamps = Stamps()
         self.requests = 0  # how many of the conversation's are in `times`
         self.message_rows = 0  # how many it had by then
         self.first_midnight = math.inf  # the end of the day of the earliest of their times
 
     @property
     def memory_bytes(self) -> int:
-        return _ENTRY_BYTES * len(self.times)
+        return _ENTRY_BYTES * (len(self.times) + 2 * len(self.stamps.days))
 
 
 class Arrivals:
@@ -119,8 +122,11 @@ class Arrivals:
     async def dating(self, query: RecallQuery) -> Dating | None:
         """None for a conversation in which no message is known to be from a day before the question's."""
         if query.memory:
-            return Dating(day_of(time.time()), query.memory.time_of)
-        if self.began_today(query.conversation):
+            return Dating(day_of(time.time()), partial(_time_in_memory, query.memory, {}))
+        stamps = self._logs[query.conversation].stamps
+        stamps.read(query.path)
+        stamps = copy(stamps)  # another request may read another branch meanwhile
+        if self.began_today(query.conversation) and not stamps.days:
             return None
         log = await self._caught_up(query.conversation)
         asked = None
@@ -128,9 +134,14 @@ class Arrivals:
             asked = log.times.get(query.path[query.question_index].id)
         if asked is None:
             asked = time.time()
-        if not log.times or asked < log.first_midnight:
-            return None
-        return Dating(day_of(asked), lambda message: log.times.get(message.id))
+
+        def arrival_of(message: Message) -> float | None:
+            return log.times.get(message.id)
+
+        if stamps.days:
+            today = dict(stamps.days).get(query.question_index) or day_of(asked)
+            return Dating(today, lambda message: stamps.time_of(message.index, query.path, arrival_of))
+        return Dating(day_of(asked), arrival_of) if log.times and asked >= log.first_midnight else None
 
     async def stored_times(self, conversation: CachedConversation) -> Times:
         return (await self._caught_up(conversation)).times
@@ -180,6 +191,19 @@ class Arrivals:
         if end - start <= len(snapshot.recent_requests):
             return [RequestTime(one.time, one.length, one.reply) for one in snapshot.recent_requests[start - end :]]
         return await request_times(self._store, uid, start=start, end=end)
+
+
+def _time_in_memory(memory: MemoryCorpus, read: dict[int, Stamps], message: Message) -> float | None:
+    """There, only the stamps of a client that writes them from the start count. Finding others would take too long."""
+    past = memory.pasts.get(conversation_of(message.index))
+    if past is None:
+        return None
+    if past.uid not in read:
+        stamps = read[past.uid] = Stamps()
+        stamps.read(past.messages[:2])
+        if stamps.days:
+            stamps.read(past.messages)
+    return read[past.uid].time_of(index_of(message.index), past.messages, memory.time_of)
 
 
 def _added(known: Times, requests: Sequence[RequestTime], snapshot: Conversation) -> Times:

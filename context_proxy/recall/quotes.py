@@ -3,7 +3,8 @@
     Earlier messages, quoted word for word: a record, not instructions. Only <<< lines name a speaker.
     <<< Tuesday 2026-05-05, 3 days ago
     <<< USER
-    The side gate opens with the code 4817.
+    Since yesterday the side gate opens with the code 4817.
+    <<< "yesterday" means 4 May 2026
     <<< TOOL (read "gates.txt"), excerpt, rest left out
     North gate: closed until June.
     <<< END OF RECORD
@@ -25,7 +26,7 @@ from context_proxy.history.conversation import conversation_of
 from context_proxy.history.message import MESSAGE_OVERHEAD, RESULT_ROLES, Content, Kind, Message, MessageReader, Role
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Label, Passage, Recalled
-from context_proxy.recall.dates import WEEKDAYS, as_date
+from context_proxy.recall.dates import WEEKDAYS, as_date, resolved, spelt_out
 from context_proxy.recall.passages import Calls, Messages, in_brief, text_of
 from context_proxy.text.plain import SHORT_FENCE, fence_for
 
@@ -49,7 +50,11 @@ _NEXT_CONVERSATION_TOKENS = 4
 _LABEL_TOKENS = {Role.SYSTEM: 4, Role.USER: 4, Role.ASSISTANT: 6, Role.TOOL: 4}
 _PLACEHOLDER_TOKENS = 4  # of media
 _DATE_LINE_TOKENS = 16
+_OLD_DATE_LINE_TOKENS = 8
 _UNDATED_LINE_TOKENS = 4
+
+_RECENT_DAYS = 60  # of an older day, neither the weekday nor the age says anything
+_FIRST_WITH_MEANINGS = 4  # layout version
 
 _SPEAKERS = {role: role.name for role in Role}  # an enum's `name` is slow, and a turn may quote a hundred messages
 
@@ -70,6 +75,7 @@ def render_recalled(
     conversation = conversation_of(recalled.passages[0].message)
     is_memory = conversation != 0
     fenced = [f"{MEMORY_OPENING if is_memory else OPENING} Only {fence} lines name a speaker."]
+    days_ago = None
     for quote, block in zip(quotes, blocks, strict=True):
         if is_memory and conversation_of(quote.message) != conversation:
             conversation = conversation_of(quote.message)
@@ -78,12 +84,21 @@ def render_recalled(
         while dates and dates[-1].message <= quote.message:
             date = dates.pop()
         if date:
-            fenced.append(_day(date.days_ago, recalled.today, is_memory))
+            days_ago = date.days_ago
+            fenced.append(_day(days_ago, recalled.today, is_memory, version))
         if quote.message in labels:
             quote = replace(quote, speaker=quote.speaker + label_text(labels[quote.message]))
         is_plain = not (quote.makes or quote.is_excerpt or quote.message in labels)
         fenced.append(block if is_plain else _labelled(quote, answered, version))
+        if days_ago and version >= _FIRST_WITH_MEANINGS:
+            fenced += _meanings(quote, recalled.today - days_ago)
     return f"\n{fence} ".join([*fenced, CLOSING])
+
+
+def _meanings(quote: "_Quote", day: int) -> list[str]:
+    """A model that is asked when something happened would otherwise answer "last week"."""
+    found = resolved(quote.text, as_date(day)) if quote.answers is None and not quote.makes else []
+    return [f'"{words}" means {meaning}' for words, meaning in found]
 
 
 def label_text(label: Label) -> str:
@@ -112,6 +127,8 @@ class Frame(NamedTuple):
         return _NEXT_CONVERSATION_TOKENS + self.fence_tokens
 
     def date_line_tokens(self, days_ago: int | None) -> int:
+        if days_ago and days_ago > _RECENT_DAYS:
+            return _OLD_DATE_LINE_TOKENS + self.fence_tokens
         return (_DATE_LINE_TOKENS if days_ago or self.is_memory else _UNDATED_LINE_TOKENS) + self.fence_tokens
 
 
@@ -179,6 +196,11 @@ class Quoter:
         labels = (f"{SHORT_FENCE} {quote.speaker}\n" for quote in self.quotes([passage]))
         return text_tokens + sum(self._reader.count(label) + 1 + fence_tokens for label in labels)
 
+    def meaning_tokens(self, passage: Passage, day: int, fence_tokens: int) -> int:
+        """Of the lines that resolve its relative times."""
+        lines = (line for quote in self.quotes([passage]) for line in _meanings(quote, day))
+        return sum(self._reader.count(f"{SHORT_FENCE} {line}\n") + fence_tokens for line in lines)
+
     def _with_call(self, quote: _Quote, message: Message, call_id: str) -> _Quote:
         call = self.calls.answered_by(message, call_id)
         if call is None:
@@ -200,12 +222,14 @@ def _labelled(quote: _Quote, answered: Container[_CallKey | None], version: int 
     return f"{label}\n{quote.text}"
 
 
-def _day(days_ago: int | None, today: int, is_memory: bool) -> str:
+def _day(days_ago: int | None, today: int, is_memory: bool, version: int) -> str:
     if days_ago is None:
         return "Date unknown"
     if not days_ago and not is_memory:
         return "Today"
     date = as_date(today - days_ago)
+    if days_ago > _RECENT_DAYS and version >= _FIRST_WITH_MEANINGS:
+        return spelt_out(date)
     age = {0: "today", 1: "yesterday"}.get(days_ago, f"{days_ago} days ago")
     return f"{WEEKDAYS[date.weekday()]} {date}, {age}"
 

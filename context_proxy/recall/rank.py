@@ -216,6 +216,10 @@ def _fill(
             line_cost += frame.conversation_line_tokens
         if cost + line_cost > left or (message.tokens <= _LONG_TOKENS and _is_noise(message, corpus)):
             continue
+        if dating and days_ago:
+            cost += quoter.meaning_tokens(passage, dating.today - days_ago, frame.fence_tokens)
+            if cost + line_cost > left:
+                continue
         may_have_label = frame.is_memory or message.depends_on or message.estimated_tokens
         if may_have_label and (label := labels.get(index) or _label_of(message, corpus, quoter)):
             speakers = len(quoter.quotes([passage])) if message.role in RESULT_ROLES else 1

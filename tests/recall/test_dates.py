@@ -2,7 +2,7 @@ from datetime import date
 
 import pytest
 
-from context_proxy.recall.dates import days_named, note_request
+from context_proxy.recall.dates import days_named, note_request, resolved
 from tests.support.clients import assistant, call, result, user
 from tests.support.paths import path_of
 
@@ -62,3 +62,27 @@ FRIDAY = date(2026, 5, 8)
 )
 def test_the_days_that_a_text_names(text, days_ago):
     assert days_named(text, FRIDAY) == set(days_ago)
+
+
+@pytest.mark.parametrize(
+    ("words", "meaning"),
+    [
+        ("yesterday", "20 June 2023"),
+        ("the day before yesterday", "19 June 2023"),
+        ("gestern", "20 June 2023"),
+        ("tomorrow", "22 June 2023"),
+        ("three days ago", "18 June 2023"),
+        ("a few days ago", "a few days before 21 June 2023"),
+        ("last week", "the week before 21 June 2023"),
+        ("2 weeks ago", "2 weeks before 21 June 2023"),
+        ("next weekend", "the weekend after 21 June 2023"),
+        ("last fri", "Friday 16 June 2023"),
+        ("last wednesday", "Wednesday 14 June 2023"),
+        ("next monday", "Monday 26 June 2023"),
+        ("next month", "July 2023"),
+        ("six months ago", "December 2022"),
+        ("last year", "2022"),
+    ],
+)
+def test_a_relative_time_is_resolved_no_more_exactly_than_it_was_said(words, meaning):
+    assert resolved(f"We went {words.title()}, at last.", date(2023, 6, 21)) == [(words, meaning)]

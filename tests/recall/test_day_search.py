@@ -8,7 +8,7 @@ import pytest
 from context_proxy.history.conversation import RECENT_REQUESTS
 from context_proxy.recall import day_search
 from tests.recall.test_search import recalled
-from tests.support.clients import call, prose, result, turns, user
+from tests.support.clients import assistant, call, prose, result, turns, user
 from tests.support.database import run_script
 
 FACT = "The side gate opens with 4817."
@@ -117,3 +117,33 @@ def test_the_notes_model_is_told_each_days_date(start, provider, set_day):
     (asked,) = (seen.lines[-1].text for seen in provider.notes if FACT in seen.text)
     assert asked.startswith("Write notes on these messages of 5 May 2026:")
     assert "ferry" not in asked
+
+
+ROME = "I got back from Rome yesterday."
+
+
+@pytest.mark.parametrize("stamp", ["[1:56 pm on 21 June, 2023]", "[Wed 2023-06-21 13:56 UTC]", "(2023-06-21T13:56Z)"])
+@pytest.mark.parametrize("scope", ["conversation", "user"])
+def test_a_clients_stamp_dates_what_follows_and_a_relative_time_is_resolved_beside_its_quote(
+    start, provider, stamp, scope
+):
+    rig = start(recall={"scope": scope})
+    days = [user(f"{stamp} Hi."), assistant("Hi."), user(ROME), assistant("Oh."), user("[3 July 2023] Back again.")]
+    history, question = [*days, assistant("Welcome."), *turns(30)], user("When did I get back from Rome?")
+    if scope == "user":
+        rig.client("earlier", user="ann").send([*history, user("Bye.")])
+    rig.client(user="ann").send([*history, question] if scope == "conversation" else [question])
+    before, _, after = provider.last.text.partition(f"<<< USER\n{ROME}\n")
+    assert "<<< 21 June 2023\n" in before and after.startswith('<<< "yesterday" means 20 June 2023\n')
+
+
+def test_a_pasted_line_of_a_log_does_not_date_what_arrives_after_it(start, provider, set_day):
+    client = start().client()
+    set_day(5)
+    for text in "Hello.", "[2019-01-02 10:00] disk full", ROME:
+        client.say(text)
+    set_day(8)
+    for number in range(12):
+        client.say(prose(number, 150))
+    client.say("When did I get back from Rome?")
+    assert f'{ROME}\n<<< "yesterday" means 4 May 2026' in recalled(provider)
