@@ -25,9 +25,10 @@ _OPENING = (
     "What I said earlier in this conversation, word for word and in order. The replies and the work in between are "
     "left out. My instructions and preferences still hold, and a later one overrides an earlier.\n"
 )
-_CLOSING = "(End of what I said earlier.)\n\n"
+# Without its second sentence, a small model takes the block for history, and does not act on it.
+_CLOSING = "(End of what I said earlier. Keep to my lasting instructions in every reply from here on.)\n\n"
 _CUT_SHORT = " [rest left out]"
-_FRAME_TOKENS = 55
+_FRAME_TOKENS = 67
 _LINE_TOKENS = 3
 _LARGEST_BLOCK = 1500  # tokens
 _LONGEST_WHOLE = 200  # tokens of a message in an agent's run. Of a longer one, so much of its opening stays

@@ -110,14 +110,14 @@ STANDING = {
 def test_an_instruction_from_turn_three_is_obeyed_after_three_folds_more_often_than_without_statements(
     start, provider, llama
 ):
-    """The model writes the summaries and the last answer. The replies in between are scripted, and ignore the order."""
+    """The model writes the summaries and the last answer. The replies between are numbers, and set no example."""
     limits = {"compression": {"max_messages": 12}, "summary": {"route": "llama", "wait_seconds": 900}}
     bare = {"name": "bare", "model": "openai/mock", "context_window": 2000, **limits, "pin": {"statements_tokens": 0}}
     rig = start(routes=[bare, {"name": "llama", "api_base": llama, "protocols": ["chat"]}], **limits)
     rig.http.timeout = 1800
     obeyed = {"chat": [], "bare": []}
     for number, (order, sign) in enumerate(STANDING.items()):
-        sums = [(f"What is {n} times {number + 11}?", f"It is {n * (number + 11)}.") for n in range(2, 18)]
+        sums = [(f"What is {n} times {number + 11}?", str(n * (number + 11))) for n in range(2, 18)]
         exchanges = [*sums[:2], (order, "Understood."), *sums[2:]]
         history = [one for asked, told in exchanges for one in (user(asked), assistant(told))]
         for route, outcomes in obeyed.items():

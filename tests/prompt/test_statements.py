@@ -93,7 +93,7 @@ def test_a_summariser_may_nominate_an_exact_sentence_and_it_outlasts_that_summar
 
 def test_where_room_is_short_instructions_come_first_and_then_the_newest(start, provider):
     likes = [f"I prefer the {prose(number, 6)} number {number}." for number in range(30)]
-    start(**NO_RECALL, pin={"statements_tokens": 120}).client().send([*said(FRENCH, *likes), *turns(60), user("Go.")])
+    start(**NO_RECALL, pin={"statements_tokens": 132}).client().send([*said(FRENCH, *likes), *turns(60), user("Go.")])
     assert block(provider) == [FRENCH, *likes[-3:]]
 
 
