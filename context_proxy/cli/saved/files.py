@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from context_proxy.cli.saved import chat_exports, claude_code, codex
+from context_proxy.cli.saved import chat_exports, claude_code, codex, qwen_code
 from context_proxy.cli.saved.conversation import Saved, Skipped, one_line
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.immutable import replace
@@ -28,7 +28,7 @@ from context_proxy.text import jsonio
 from context_proxy.text.jsonio import Object, as_object, as_objects, as_text
 
 # Each is a test that knows the log, and its reader.
-_LOGS = ((claude_code.is_row, claude_code.read), (codex.is_row, codex.read))
+_LOGS = ((qwen_code.is_row, qwen_code.read), (claude_code.is_row, claude_code.read), (codex.is_row, codex.read))
 
 # A large export is split into numbered files, or into zips inside the zip.
 _CHATS_FILE = re.compile(r"conversations(-\d+)?\.json", re.IGNORECASE)
@@ -40,7 +40,7 @@ _VALUE_START = re.compile(r"[^\s\ufeff]")
 
 _SHAPES = (
     'It must be {"messages": [...]}, a list of messages, JSON Lines of either or of single messages, '
-    "a session log of Claude Code or Codex, or an export of ChatGPT, Claude or ShareGPT."
+    "a session log of Claude Code, Codex or Qwen Code, or an export of ChatGPT, Claude or ShareGPT."
 )
 # Formats that keep a message's text under these names would be read as a conversation of empty messages.
 _FOREIGN_FIELDS = {"text", "parts", "message"}
@@ -68,7 +68,7 @@ def read_saved(path: Path, name: str | None = None) -> Contents:
     skipped: Skipped = Counter()
     conversations = [saved for file in _find(path) for saved in _read_file(file, skipped)]
     if skipped and not conversations:
-        raise UsageError(f"{path} holds no messages.\n{describe_skipped(skipped)}")
+        raise UsageError(f"{path} holds no messages.\n{describe_skipped(skipped)}\n{_SHAPES}")
     return Contents(list(_with_ids(conversations, name, stem=path.stem or path.resolve().name)), skipped)
 
 
