@@ -74,7 +74,7 @@ def _item(item: Object) -> Line:
         return Line("tool", json.dumps(item["tools"], separators=(",", ":")), results=[item["call_id"]])
     if kind == "additional_tools":
         return Line("system", json.dumps(item["tools"], separators=(",", ":")))
-    if kind.endswith("_call"):
+    if kind.endswith("_call") and "call_id" in item:  # a tool that the provider runs has none
         return Line("assistant", calls=[item["call_id"]], arguments=item.get("arguments") or item.get("input", ""))
     if kind.endswith("_call_output"):
         return Line("tool", _line("tool", item["output"]).text, results=[item["call_id"]])

@@ -18,7 +18,7 @@ from context_proxy.history.exchange import Exchange, encode_exchange
 from context_proxy.history.message import Path, last_id, total_tokens
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import UNLIMITED, calibrate, looks_truncated
-from context_proxy.planning.checkpoint import TOOLS, encode_checkpoint
+from context_proxy.planning.checkpoint import TOOLS, Cause, encode_checkpoint
 from context_proxy.prompt.auto import has_expired, helper_prices
 from context_proxy.prompt.draft import Answered, Draft
 from context_proxy.protocols.base import Usage
@@ -102,6 +102,10 @@ def request_record(
     if exchange:
         exchange = _with_figures(exchange, calls)
 
+    causes = draft.causes
+    for one, call in zip(rounds, calls, strict=True):
+        if call.is_estimate and one.reply.usage.prompt:
+            causes += (Cause.COUNT_TOO_LOW if is_truncated(one.draft, one.reply.usage) else Cause.COUNT_HAS_MORE,)
     record = RequestRecord(
         id=turn.asked.id,
         time=now,
@@ -119,7 +123,7 @@ def request_record(
         forwarded_tokens=last.prompt,
         cached_tokens=last.cached,
         saved_dollars=saved,
-        checkpoint=encode_checkpoint(replace(draft.checkpoint, scale=scale)),
+        checkpoint=encode_checkpoint(replace(draft.checkpoint, scale=scale, causes=causes)),
         exchange=encode_exchange(exchange) if exchange else b"",
         bill=Bill(
             model=draft.target.litellm_model,

@@ -160,6 +160,7 @@ class Part(NamedTuple):
     sealed: bool = False  # it is for the provider, as it stands: it is never edited, summarised or recalled
     source: Object | None = None  # of an opaque part, its JSON, from which a model's own count is worked out
     detail: str = ""  # whatever else of it the model is shown, such as a document's title
+    report: str = ""  # of the use of a provider's own tool: its plain text, which is no part of the normal form
 
     @property
     def is_significant(self) -> bool:
@@ -173,6 +174,8 @@ class Part(NamedTuple):
         """No thinking and no signatures, and a placeholder for media."""
         if self.sealed:
             return f"[{self.name}]"
+        if self.report:
+            return self.report
         if self.kind is Kind.TEXT:
             return self.text
         if self.kind is Kind.CALL:

@@ -11,6 +11,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -18,7 +19,7 @@ from typing import Any
 from msgspec import Struct
 
 from context_proxy.history.conversation import Span
-from context_proxy.history.message import Content, Kind, Message, MessageReader, Part, Path, Role
+from context_proxy.history.message import Content, Kind, Message, MessageReader, Part, Path
 from context_proxy.prompt.render import Origin
 from context_proxy.protocols.clip import WHOLE_ARGUMENTS, kept_stretches
 from context_proxy.protocols.parts import arguments_of
@@ -30,6 +31,9 @@ _MARKS = (None, *Origin)
 _RUN = re.compile(b"|".join(re.escape(bytes([code])) + b"+" for code in range(len(_MARKS))))
 _SHORT_STRETCH = 400  # characters; one that is no longer than this is always shown whole
 _LEAD = 200  # characters shown before a match
+# A keyboard or a model may write any of these for another. web/ui/text.js has them too.
+_LOOKALIKES = ("'‘’ʼ`´", '"“”„«»', "-‐‑–—")
+_PLAIN_MARKS = str.maketrans({mark: marks[0] for marks in _LOOKALIKES for mark in marks})
 
 LONGEST_TEXT = 20_000
 _EXCERPT_LEAD = 1000  # characters shown before a match that lies deep in a longer text
@@ -85,11 +89,10 @@ class Readable:
     def has_marks(self) -> bool:
         return any(any(one.marks) for one in self._fields())
 
-    def holds(self, search: str) -> bool:
-        """In its text as it is shown, or in the name or ID of a call."""
+    def searched_text(self) -> str:
+        """Its speaker's name, the names and IDs of its calls, and its text as it is shown."""
         names = [name for block in self._blocks if block.part for name in (block.part.name, block.part.id)]
-        texts = (spelt(one.name, one.text) for one in self._fields())
-        return folded(search) in folded("\n".join([*names, *texts]))
+        return "\n".join([self._content.name, *names, *(spelt(one.name, one.text) for one in self._fields())])
 
     def mark_all(self, via: Origin) -> None:
         for one in self._fields():
@@ -238,12 +241,18 @@ def _stretches(one: _Field, most: int, search: str) -> Iterator[Object]:
 
 
 def folded(text: str) -> str:
-    """The same for any case, and whether or not an accent is a character of its own."""
-    return unicodedata.normalize("NFC", text).casefold()
+    """The same for any case, white space and kind of quote, and whether or not an accent is a character of its own."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().translate(_PLAIN_MARKS).split())
 
 
 def find_text(text: str, search: str) -> re.Match[str] | None:
-    return re.search(re.escape(search), text, re.IGNORECASE) if search else None
+    """The words in a row, or else the longest of them that is there."""
+    words = list(map(re.escape, search.translate(_PLAIN_MARKS).split()))
+    if not words:
+        return None
+    text = text.translate(_PLAIN_MARKS)
+    patterns = (r"\s+".join(words), *sorted(words, key=len, reverse=True))
+    return next(filter(None, (re.search(pattern, text, re.IGNORECASE) for pattern in patterns)), None)
 
 
 def excerpt(text: str, search: str = "", *, is_exported: bool = True) -> str:
@@ -278,6 +287,15 @@ class Selection(Struct, frozen=True):
     forwarded: bool = False  # only those that the model got as messages of their own
 
 
+class _Match(IntEnum):
+    """The best come first on a page."""
+
+    NONE = 0
+    WORDS = 1  # all of them, anywhere
+    PHRASE = 2
+    NUMBER = 3
+
+
 class Pages:
     """A page of a branch's messages, as they are searched for and shown."""
 
@@ -286,12 +304,14 @@ class Pages:
         self._reader = reader
         self._selection = selection
         self._calls = Calls(path, reader)
+        self._phrase = folded(selection.search)
+        self._words = set(self._phrase.split())
 
     def page(self, row: Callable[[Message], Object], passes: Callable[[int], bool] = lambda _: True) -> Object:
         selection = self._selection
         in_span = self._path[selection.span.start : selection.span.end]
-        chosen = [message for message in in_span if passes(message.index) and self._matches(message)]
-        chosen.sort(key=lambda message: message.index != selection.numbered)
+        matches = {message: self._match(message) for message in in_span if passes(message.index)}
+        chosen = sorted(filter(matches.__getitem__, matches), key=matches.__getitem__, reverse=True)
         start = max(0, len(chosen) + selection.start) if selection.start < 0 else selection.start
         return {"total": len(chosen), "start": start, "data": list(map(row, chosen[start : start + selection.limit]))}
 
@@ -304,15 +324,17 @@ class Pages:
     def system_prompt(self, system_messages: list[Object]) -> list[Readable]:
         """Those of its messages that match the search."""
         readables = (Readable(self._reader.read(item), self._reader.protocol) for item in system_messages)
-        return [readable for readable in readables if readable.holds(self._selection.search)]
+        return [readable for readable in readables if self._match_in(readable.searched_text())]
 
-    def _matches(self, message: Message) -> bool:
-        search = self._selection.search
-        if not search or message.index == self._selection.numbered:
-            return True
-        text = self._reader.text(message)
-        if folded(search) in folded(text):
-            return True
-        # The plain text has a call's arguments with their escapes, and lacks a passing message and a result's ID.
-        is_plain = message.role in (Role.USER, Role.ASSISTANT) and "[calls " not in text
-        return not is_plain and self.readable(message).holds(search)
+    def _match(self, message: Message) -> _Match:
+        if message.index == self._selection.numbered:
+            return _Match.NUMBER
+        if not self._phrase:
+            return _Match.PHRASE
+        return self._match_in(self._reader.simple_text(message) or self.readable(message).searched_text())
+
+    def _match_in(self, text: str) -> _Match:
+        text = folded(text)
+        if self._phrase in text:
+            return _Match.PHRASE
+        return _Match.WORDS if all(word in text for word in self._words) else _Match.NONE

@@ -1,7 +1,7 @@
 """The prompt of a stored request. None is stored: it is laid out again from the checkpoint, by the engine's code."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from itertools import chain
 
@@ -11,7 +11,7 @@ from context_proxy.history.exchange import Lookup, Round, Stretch, decode_exchan
 from context_proxy.history.message import USER_ROLES, Content, CountTokens, Kind, MessageReader, Role, root_id
 from context_proxy.inspector.pages import Readable, excerpt
 from context_proxy.memory.references import JoinedHistory, addressed, with_quotations
-from context_proxy.planning.checkpoint import Checkpoint, Need, Recalled, Remembered, ToolSet
+from context_proxy.planning.checkpoint import Cause, Checkpoint, Need, Recalled, Remembered, ToolSet
 from context_proxy.prompt.profile import Profile
 from context_proxy.prompt.render import Origin, Piece, Sources, lay_out, with_opening
 from context_proxy.prompt.thinking import has_stale_thinking
@@ -26,6 +26,8 @@ from context_proxy.store.driver import Store
 from context_proxy.summaries.message import RenderedSummary, render_summary
 from context_proxy.text.jsonio import Object
 
+_ReaderOf = Callable[[str], MessageReader]  # by protocol
+
 _ADDED = (
     Origin.SUMMARY,
     Origin.RECALLED,
@@ -33,6 +35,7 @@ _ADDED = (
     Origin.JSON_NOTE,
     Origin.FILLER,
 )  # words put into another message
+_FIRST_WITH_REPORTS = 5  # a layout's version
 _OF_THE_HISTORY = (Origin.MESSAGE, Origin.REPLAY)
 _WHY_LOADED = {
     Need.FORCED: "The request's tool_choice called for it.",
@@ -66,6 +69,7 @@ class RequestLookups:
             if replay.request in exchanges
         }
         self._fetched = _quoted(self._rounds[: self._rounds_forwarded])
+        self._refused = _quoted(self._rounds[self._rounds_forwarded : -1])
         self._awaited = _quoted(self._rounds[-1:])
         # For each message that a replay quotes, the latest reply that fetched it.
         self._fetched_for = {message: index for index, rounds in self.replayed.items() for message in _quoted(rounds)}
@@ -120,6 +124,8 @@ class RequestLookups:
         if index in self._fetched_for:
             reply = self._fetched_for[index] + 1
             reasons.append(f"The model still has all or part of it, in the replayed look-up for message {reply}.")
+        if index in self._refused:
+            reasons.append("The model asked for it with a look-up, but the tool was withdrawn before the result went.")
         if index in self._awaited:
             reasons.append("The reply asked for it with a look-up, whose result waits for the next request.")
         if index in self.replayed:
@@ -173,7 +179,7 @@ class StoredPrompt:
             words={},
             replayed=replayed,
             ending=lookups.ending(),
-            has_stale_thinking=partial(has_stale_thinking, checkpoint),
+            has_stale_thinking=partial(lost_its_thinking, checkpoint),
         )
         summary = self.summary.text if self.summary else None
         pieces = lay_out(checkpoint.keeping_replays(replayed), sources, has_summary=summary is not None)
@@ -226,7 +232,7 @@ class StoredPrompt:
         is_own = piece.origin is Origin.MESSAGE
         return {
             "position": position,
-            "role": role_name(self._path[piece.message].role if is_own else content.role),
+            **speaker_of(content._replace(role=self._path[piece.message].role) if is_own else content),
             "sources": [self._source(one, statuses) for one in piece.ingredients],
             "blocks": blocks,
             "clears": content.is_passing,
@@ -251,12 +257,38 @@ class StoredPrompt:
             content: Content = self._content(earlier)
             for part in content.parts:
                 if part.kind is Kind.CALL and part.id == call_id:
-                    return ToolCall(self._pieces[earlier].message, part)
+                    return ToolCall(self._maker_of(self._pieces[earlier], call_id), part)
         return None
 
+    def _maker_of(self, piece: Piece, call_id: str) -> int:
+        """A replay stands at the first of its reply's messages, any of which may make the call."""
+        length = self._checkpoint.replays[piece.message].length if piece.origin is Origin.REPLAY else 0
+        reply = self._path[piece.message : piece.message + length]
+        makers = (one.index for one in reply if call_id in self._memory.reader.content(one).ids(Kind.CALL))
+        return next(makers, piece.message)
 
-def role_name(role: Role) -> str:
-    return "user" if role in USER_ROLES else role.name.lower()
+
+def speaker_of(content: Content) -> Object:
+    role = "user" if content.role in USER_ROLES else content.role.name.lower()
+    return {"role": role, "name": content.name, "thinking": has_thinking(content)}
+
+
+def has_thinking(content: Content) -> bool:
+    return any(part.kind is Kind.THINKING for part in content.parts)
+
+
+def lost_its_thinking(checkpoint: Checkpoint, index: int) -> bool:
+    return Cause.THINKING_REFUSED in checkpoint.causes or has_stale_thinking(checkpoint, index)
+
+
+def reader_for(protocol: str, version: int, count: CountTokens) -> MessageReader:
+    """It gives the plain text that a checkpoint of this version has quoted, and holds offsets into."""
+
+    def without_reports(item: Object) -> Content:
+        content = READERS[protocol](item)
+        return content._replace(parts=[part._replace(report="") for part in content.parts])
+
+    return MessageReader(protocol, READERS[protocol] if version >= _FIRST_WITH_REPORTS else without_reports, count)
 
 
 def _describe_tools(tools: ToolSet | None) -> Object | None:
@@ -292,26 +324,26 @@ def sources_of(request: RequestRecord, checkpoint: Checkpoint, replayed: Mapping
 
 
 async def read_sources(
-    store: Store, cache: ConversationCache, tenant: str, sources: Iterable[QuotedUpTo], count: CountTokens
+    store: Store, cache: ConversationCache, tenant: str, sources: Iterable[QuotedUpTo], reader_of: _ReaderOf
 ) -> Pasts:
     """Each as far as it was quoted, on the branch that was its newest then."""
     furthest = {conversation_of(source.address): source for source in sorted(sources)}
     pasts = {}
     for uid, key in (await recall.keys(store, tenant, list(furthest))).items():
         snapshot = (await cache.open(key)).snapshot
-        read = partial(_up_to, furthest[uid], key.name, snapshot, count)
+        read = partial(_up_to, furthest[uid], key.name, snapshot, reader_of)
         past = await run_heavy(read) if snapshot.state.uid == uid else None
         if past:
             pasts[uid] = past
     return pasts
 
 
-def _up_to(source: QuotedUpTo, name: str, snapshot: Conversation, count: CountTokens) -> PastConversation | None:
+def _up_to(source: QuotedUpTo, name: str, snapshot: Conversation, reader_of: _ReaderOf) -> PastConversation | None:
     branch, uid = snapshot.path_to(source.id), conversation_of(source.address)
     protocol = next((one for one in READERS if branch and branch[0].parent == root_id(one)), None)
     if protocol is None:
         return None
-    return PastConversation(uid, name, MessageReader(protocol, READERS[protocol], count), addressed(uid, branch))
+    return PastConversation(uid, name, reader_of(protocol), addressed(uid, branch))
 
 
 def describe_sources(remembered: Remembered, path: JoinedHistory) -> list[Object]:

@@ -1,16 +1,35 @@
 """What happened to each message of one stored request, and why."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 from context_proxy.history import message as voices
 from context_proxy.history.conversation import Conversation, Note, RequestRecord, Summary
-from context_proxy.history.message import Content, CountTokens, Kind, Message, MessageReader, Path, Role
+from context_proxy.history.message import Content, Kind, Message, MessageReader, Path, Role
 from context_proxy.inspector.pages import Pages, Readable, Selection, excerpt
-from context_proxy.inspector.prompt import RequestLookups, StoredPrompt, describe_sources, role_name
+from context_proxy.inspector.prompt import (
+    RequestLookups,
+    StoredPrompt,
+    describe_sources,
+    has_thinking,
+    lost_its_thinking,
+    speaker_of,
+)
 from context_proxy.memory.references import JoinedHistory
-from context_proxy.planning.checkpoint import Checkpoint, Clue, Edit, Excerpt, Form, Passage, Reason
+from context_proxy.planning.checkpoint import (
+    OPENING,
+    Bound,
+    Cause,
+    Checkpoint,
+    Clue,
+    Edit,
+    Excerpt,
+    Form,
+    Passage,
+    Reason,
+    Unpinned,
+)
 from context_proxy.prompt.render import Origin, shaped
 from context_proxy.prompt.statements import Quote, Statements
 from context_proxy.protocols import ADAPTERS
@@ -42,6 +61,26 @@ _WHAT_STAYED = {
     Form.SEALED: " Only that part stayed.",
 }
 
+_NO_ROOM = {
+    Bound.BUDGET: "The budget had no room for that. Raise compression.max_tokens if it is set, or use a larger window.",
+    Bound.WINDOW: "The window had no room for that. Use a model with a larger one.",
+    Bound.ALLOWANCE: "The room for pins was too small for that. Raise pin.max_tokens.",
+    Bound.MESSAGES: "That would have made too many messages. Raise compression.max_messages.",
+}
+_CAUSES: dict[str, str] = {
+    Cause.TOOLS_REFUSED: "The provider refused a request with the recall tool, so the tool is withdrawn for an hour. "
+    "Set recall.tool to never if this model takes no tools.",
+    Cause.TOOL_HAS_NO_ROOM: "The recall tool was withdrawn, since the prompt had no room for it. "
+    "Lower the request's max_tokens, or use a larger window.",
+    Cause.TOOL_CLASHES: "The recall tool was not offered, since the request cannot take it: it has n above one, "
+    "the older functions field, a thread, or a tool of that name.",
+    Cause.THINKING_REFUSED: "Earlier thinking was left out, since the provider has refused it in a changed prompt.",
+    Cause.COUNT_TOO_LOW: "The provider's count was set aside: it was so low that the server must have dropped part of "
+    "the prompt. Give the server a larger window, or set context_window to the one that it has.",
+    Cause.COUNT_HAS_MORE: "The provider's count was set aside as the size of the prompt, since it takes in the work of "
+    "its own tools, or a thread that it holds. The cost goes by that count.",
+}
+
 _STATED = "What the person laid down in it stayed word for word, among the statements."
 _EXCERPTED = "It is too long for the window, so it kept its start and end (compression.long_message: excerpt)."
 _QUESTION_CHARACTERS = 4000
@@ -64,11 +103,11 @@ class Explanation:
         system_messages: list[Object],
         exchanges: Mapping[str, bytes],
         pasts: Pasts,
-        count: CountTokens,
+        reader: MessageReader,
     ) -> None:
         """`checkpoint` is the request's own, `exchanges` are those that it replays, and `pasts` those it quotes."""
         self._adapter = ADAPTERS[request.protocol]
-        self._reader = MessageReader(self._adapter.name, self._adapter.read, count)
+        self._reader = reader
         with_reply = conversation.path_to(request.reply)
         self._path = with_reply[: request.length]
         self._reply = with_reply[request.length :]
@@ -91,11 +130,13 @@ class Explanation:
         self._prompt = StoredPrompt(
             self._adapter, checkpoint, system_messages, self._memory, self._summaries, self._lookups
         )
-        self._replayed = {
-            index
+        self._replayed = {  # with the first message of its reply
+            index: start
             for start in self._lookups.replayed
             for index in range(start, start + checkpoint.replays[start].length)
         }
+        unpinned = checkpoint.of(Unpinned).get(OPENING, Unpinned(()))
+        self._unpinned = {index: (reason, bound) for index, reason, bound in unpinned.messages}
         self._statuses = list(map(self._status, self._path))
 
     def describe(self, selection: Selection) -> Object:
@@ -125,6 +166,7 @@ class Explanation:
         return {
             **self._prompt.describe(start=start, limit=limit, outline=outline, statuses=self._statuses),
             **self._folding(),
+            "compressed": self._checkpoint.is_compressed,
             "reply": Readable(reply, self._adapter.name).describe(),
             **{name: lookups[name] for name in ("offers_tool", "tools", "rounds")},
         }
@@ -135,7 +177,9 @@ class Explanation:
             {**{name: getattr(summary, name) for name in fields}, "forwarded_text": self._as_forwarded(summary)}
             for summary in self._summaries
         ]
-        return {"folded": self._checkpoint.cut, "superseded": self._checkpoint.start, "summaries": summaries}
+        checkpoint = self._checkpoint
+        causes = [{"cause": cause, "reason": reason} for cause, reason in _CAUSES.items() if cause in checkpoint.causes]
+        return {"folded": checkpoint.cut, "superseded": checkpoint.start, "summaries": summaries, "causes": causes}
 
     def _as_forwarded(self, summary: Summary) -> str:
         return self._prompt.summary.summaries[summary.start] if self._prompt.summary else ""
@@ -172,11 +216,17 @@ class Explanation:
                 return "excerpted"
         covering = self._summary_of(index)
         is_summarised = index < self._checkpoint.start or (covering and self._as_forwarded(covering))
-        return "summarised" if is_summarised and not self._is_passing(message) else "omitted"
+        return (
+            "summarised"
+            if is_summarised and not (self._is_passing(message) or self._is_reasoning(message))
+            else "omitted"
+        )
 
     def _went_whole(self, message: Message) -> bool:
         form = self._prompt.forms.get(message.index)
         if form is None:
+            if self._is_reasoning(message) and self._lost_its_thinking(message.index):
+                return False
             return message.index in self._replayed or self._is_carried(message)
         if form == message.item():
             return True
@@ -191,11 +241,20 @@ class Explanation:
     def _is_passing(self, message: Message) -> bool:
         return message.role is Role.SYSTEM and self._reader.content(message).is_passing
 
+    def _is_reasoning(self, message: Message) -> bool:
+        if message.role is not Role.ASSISTANT or self._reader.simple_text(message) is not None:
+            return False
+        content = self._reader.content(message)
+        return content.is_reasoning and has_thinking(content)
+
+    def _lost_its_thinking(self, index: int) -> bool:
+        return self._is_forwarded(index) and lost_its_thinking(self._checkpoint, self._replayed.get(index, index))
+
     def _summary_of(self, index: int) -> Summary | None:
         return next((summary for summary in self._summaries if summary.start <= index < summary.end), None)
 
     def _readable_form(self, index: int) -> Readable:
-        return Readable(self._adapter.read(self._prompt.forms[index]), self._adapter.name)
+        return Readable(self._reader.read(self._prompt.forms[index]), self._adapter.name)
 
     def _mark(self, readable: Readable, message: Message) -> None:
         """Text that reached the model in several ways gets the mark of the most direct."""
@@ -235,7 +294,7 @@ class Explanation:
         forwarded_text = forwarded_blocks = None
         if self._is_forwarded(index):
             form = shaped(self._prompt.item_as_sent(index), message, checkpoint, self._adapter)
-            forwarded_text = excerpt(self._adapter.read(form).text(), search)
+            forwarded_text = excerpt(self._reader.read(form).text(), search)
         if index in self._prompt.forms and self._statuses[index] != "kept":
             forwarded = self._readable_form(index)
             forwarded.mark_all(Origin.MESSAGE)
@@ -247,14 +306,12 @@ class Explanation:
         remembered = recalled.remembered if recalled else None
         return {
             "index": index,
-            "role": role_name(message.role),
+            **speaker_of(self._reader.content(message)),
             "tokens": message.tokens,
             "fate": self._fate(index),
             "status": self._statuses[index],
             "pinned": pin.reason.name.lower() if pin else None,
-            "reason": " ".join(
-                [self._reason(index), *self._lookups.reasons(index), *[_STATED][: len(self._statements(index))]]
-            ),
+            "reason": " ".join(self._reasons(message)),
             "text": excerpt(self._reader.text(message), search),
             "blocks": pages.blocks(message, readable),
             "forwarded_text": forwarded_text,
@@ -262,6 +319,18 @@ class Explanation:
             "recalled_text": self._prompt.recalled.get(index),
             "remembered_from": describe_sources(remembered, self._memory) if remembered else [],
         }
+
+    def _reasons(self, message: Message) -> Iterator[str]:
+        index = message.index
+        yield self._reason(index)
+        if index in self._unpinned:
+            reason, bound = self._unpinned[index]
+            yield f"It should have stayed word for word, since {_WHY_PINNED[reason]}. {_NO_ROOM[bound]}"
+        yield from self._lookups.reasons(index)
+        if self._statements(index):
+            yield _STATED
+        if self._lost_its_thinking(index) and has_thinking(self._reader.content(message)):
+            yield "Its thinking was left out, since the provider ties that to the prompt before it, which has changed."
 
     def _reason(self, index: int) -> str:
         checkpoint = self._checkpoint
@@ -283,10 +352,12 @@ class Explanation:
         if index in checkpoint.pins:
             pin = checkpoint.pins[index]
             return f"It is pinned, since {_WHY_PINNED[pin.reason]}.{_WHAT_STAYED[pin.form]}"
+        if self._is_reasoning(self._path[index]) and not self._is_forwarded(index):
+            return "It is reasoning, and was folded with its reply. Reasoning is never summarised or recalled."
         if index in checkpoint.orphans:
             return "It is reasoning that led only to a look-up. That look-up is not replayed, so it was left out too."
         if self._is_forwarded(index) and self._statuses[index] == "omitted":
-            return "It is reasoning that was bound to an earlier prompt, so it was left out."
+            return "It holds nothing but thinking."
         if self._is_passing(self._path[index]):
             ending = "" if self._is_forwarded(index) else " It is folded, and no summary covers it."
             return f"Its `clear_at` has the provider show it only until the next user message.{ending}"

@@ -1,8 +1,10 @@
 """What the inspector shows of one conversation: its requests, their prompts, its branches and their messages."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
+from os.path import commonprefix
 
 from context_proxy.archive.conversations import snapshot_of
 from context_proxy.archive.damage import damage_field, damaged_parts, newest_remains
@@ -17,7 +19,7 @@ from context_proxy.history.exchange import decode_exchange
 from context_proxy.history.message import Content, CountTokens, Message, MessageReader, Path, Role, unknown_tail
 from context_proxy.history.tree import UNDECODABLE
 from context_proxy.inspector.pages import Pages, Selection
-from context_proxy.inspector.prompt import read_sources, role_name, sources_of
+from context_proxy.inspector.prompt import read_sources, reader_for, sources_of, speaker_of
 from context_proxy.inspector.reasons import Explanation
 from context_proxy.planning.checkpoint import decode_checkpoint
 from context_proxy.protocols import READERS
@@ -28,6 +30,8 @@ from context_proxy.store.turns import read_system_prompt
 from context_proxy.text.jsonio import Object
 
 _MOST_EDITS = 16  # versions of one turn that are compared
+_DIFFERENCE_CHARACTERS = 120
+_DIFFERENCE_LEAD = 20  # of those, before the first that differs
 
 
 class Inspection:
@@ -69,11 +73,12 @@ class Inspection:
         except UNDECODABLE:
             raise damaged("The earlier look-ups that this request held cannot be read.") from None
         sources = [] if overview.is_shared else await run_heavy(lambda: sources_of(request, checkpoint, exchanges))
-        pasts = await read_sources(self._store, self._cache, overview.tenant, sources, self._count)
+        reader_of = partial(reader_for, version=checkpoint.version, count=self._count)
+        pasts = await read_sources(self._store, self._cache, overview.tenant, sources, reader_of)
 
         def explain() -> Object:
-            system_messages = system_prompt.messages()
-            explanation = Explanation(conversation, request, checkpoint, system_messages, exchanges, pasts, self._count)
+            system_messages, reader = system_prompt.messages(), reader_of(request.protocol)
+            explanation = Explanation(conversation, request, checkpoint, system_messages, exchanges, pasts, reader)
             return {"request": describe_request(number, request), **describe(explanation)}
 
         return await run_heavy(explain)
@@ -116,6 +121,8 @@ def list_branches(conversation: Conversation, replies: Sequence[bytes], count: C
     """
     branches: list[Object] = []
     holders: dict[bytes, Object] = {}
+    names: Counter[str] = Counter()
+    openings: dict[tuple[bytes, int], dict[bytes, str]] = {}  # by where branches part: how each goes on
     first_sendings = _first_sendings(conversation, count)
     for end in branch_ends(conversation):
         if end in first_sendings:
@@ -125,11 +132,18 @@ def list_branches(conversation: Conversation, replies: Sequence[bytes], count: C
         start = len(path) - len(own)
         parent = holders[path[start - 1].id] if start else None
         kind, name = _named(own, parent) if branches else ("newest", "Newest branch")
+        names[name] += 1
+        if parent:
+            reader, rivals = _reader(path, conversation, count), openings.setdefault((own[0].parent, start), {})
+            rivals[end] = _opening(own, reader)
+            if (parents_end := bytes.fromhex(parent["id"])) not in rivals:
+                rivals[parents_end] = _opening(conversation.path_to(parents_end)[start:], reader)
         branch: Object = {
             "id": end.hex(),
             "kind": kind,
-            "name": name,
+            "name": f"{name} ({names[name]})" if names[name] > 1 else name,
             "title": title_of(own),
+            "difference": "",
             "parent": parent["id"] if parent else None,
             "start": start,
             "messages": len(path),
@@ -137,6 +151,10 @@ def list_branches(conversation: Conversation, replies: Sequence[bytes], count: C
         }
         holders.update((message.id, branch) for message in own)
         branches.append(branch)
+    for (_, start), rivals in openings.items():
+        for end, difference in _differences(rivals):
+            if holders[end]["start"] == start:
+                holders[end]["difference"] = difference
     for end, resent in first_sendings.items():
         own = unknown_tail(conversation.path_to(end), holders)
         holders |= dict.fromkeys((message.id for message in own), holders[resent])
@@ -144,6 +162,24 @@ def list_branches(conversation: Conversation, replies: Sequence[bytes], count: C
         if reply in holders:
             holders[reply]["requests"].append(number)
     return {"object": "list", "data": branches, "messages": len(holders)}
+
+
+def _opening(messages: Path, reader: MessageReader) -> str:
+    try:
+        return " ".join(next(filter(None, map(reader.text, messages)), "").split())
+    except ValueError:
+        return ""  # a row is damaged
+
+
+def _differences(texts: dict[bytes, str]) -> Iterator[tuple[bytes, str]]:
+    """Each from shortly before the place where it parts from the one that is most like it."""
+    ends = sorted(texts, key=texts.__getitem__)
+    shared = [0, *(len(commonprefix([texts[one], texts[other]])) for one, other in pairwise(ends)), 0]  # noqa: RUF071
+    for end, with_neighbours in zip(ends, pairwise(shared), strict=True):
+        text, place = texts[end], max(with_neighbours)
+        start = max(place - _DIFFERENCE_LEAD, 0)
+        start = text.find(" ", start, place) + 1 or start if start else 0
+        yield end, ("…" if start else "") + text[start : start + _DIFFERENCE_CHARACTERS]
 
 
 def _first_sendings(conversation: Conversation, count: CountTokens) -> dict[bytes, bytes]:
@@ -220,11 +256,17 @@ def branch_path(conversation: Conversation, branch: str) -> Path:
 def stored_messages(
     conversation: Conversation, path: Path, system_messages: list[Object], selection: Selection, count: CountTokens
 ) -> Object:
-    pages = Pages(path, _reader(path, conversation, count), selection)
+    reader = _reader(path, conversation, count)
+    pages = Pages(path, reader, selection)
 
     def row(message: Message) -> Object:
         blocks = pages.blocks(message, pages.readable(message))
-        return {"index": message.index, "role": role_name(message.role), "tokens": message.tokens, "blocks": blocks}
+        return {
+            "index": message.index,
+            **speaker_of(reader.content(message)),
+            "tokens": message.tokens,
+            "blocks": blocks,
+        }
 
     system = [readable.describe(selection.search) for readable in pages.system_prompt(system_messages)]
     return {"messages": len(path), "system_blocks": system, **pages.page(row)}

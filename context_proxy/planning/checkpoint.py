@@ -13,7 +13,7 @@ proxy's own text. Counting, comparing and storing work on any record, so a new k
 
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from enum import Enum, IntEnum, IntFlag
+from enum import Enum, IntEnum, IntFlag, StrEnum
 from itertools import accumulate, groupby, pairwise
 from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
@@ -32,7 +32,8 @@ from context_proxy.text.jsonio import Object
 # 3: a digest stands for folded messages that have no summary, and a summary that is too long loses its middle.
 #    Whatever is cut short says "left out".
 # 4: a gap after a pinned user message is marked, even where the order of roles does not demand it.
-LAYOUT_VERSION = 4
+# 5: the plain text of a provider's own tool is its report, and no longer its type and its prose.
+LAYOUT_VERSION = 5
 
 CARRIED_OVERHEAD = 12  # the tokens of the line that introduces a carried system message
 GAP_TEXT = "[Messages that stood here are left out.]"
@@ -268,6 +269,34 @@ class Pin(NamedTuple):
     tokens: int = 0  # as it is forwarded; 0 if that is the message's own count
 
 
+class Bound(IntEnum):
+    """What left no room for a pin. The numbers are stored."""
+
+    BUDGET = 0
+    WINDOW = 1
+    ALLOWANCE = 2
+    MESSAGES = 3
+
+
+class Unpinned(Record, frozen=True):
+    """The messages that should have stayed word for word, and that the last compression folded or cut."""
+
+    kind = "unpinned"
+    lasts = True
+    messages: tuple[tuple[int, Reason, Bound], ...]
+
+
+class Cause(StrEnum):
+    """Why a request went otherwise than usual, where its layout does not show that. The values are stored."""
+
+    TOOLS_REFUSED = "tools_refused"
+    TOOL_HAS_NO_ROOM = "tool_has_no_room"
+    TOOL_CLASHES = "tool_clashes"
+    THINKING_REFUSED = "thinking_refused"
+    COUNT_TOO_LOW = "count_too_low"
+    COUNT_HAS_MORE = "count_has_more"
+
+
 class Replay(NamedTuple):
     """A reply in which the model used the recall tool. The whole exchange is forwarded in the place of its messages."""
 
@@ -328,6 +357,7 @@ class Checkpoint(Struct, frozen=True):
     orphans: frozenset[int] = frozenset()  # of replays that have ended. Without their calls, providers refuse them
     records: Mapping[type[Record], Mapping[int, Record]] = field(default_factory=dict)  # by kind, and then by place
     scale: float | None = None  # the provider's count over ours, once it is known
+    causes: tuple[str, ...] = ()  # values of `Cause`. Like the scale, they are set when the request is stored
     version: int = LAYOUT_VERSION
 
     def of(self, kind: type[R]) -> Mapping[int, R]:
@@ -587,6 +617,8 @@ def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
     }
     if checkpoint.scale:
         fields["scale"] = checkpoint.scale
+    if checkpoint.causes:
+        fields["causes"] = checkpoint.causes
     if checkpoint.cut or checkpoint.records or checkpoint.pruned or checkpoint.replays or checkpoint.orphans:
         fields |= {name: value for name, value in _layout_fields(checkpoint).items() if value}
     data = jsonio.dumps(fields)
@@ -668,6 +700,7 @@ def decode_checkpoint(data: bytes) -> Checkpoint:
             if kind in _KINDS
         },
         scale=fields.get("scale"),
+        causes=tuple(fields.get("causes", ())),
     )
 
 

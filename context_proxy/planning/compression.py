@@ -17,12 +17,15 @@ from context_proxy.history.message import RESULT_ROLES, Path, Role, total_tokens
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import (
+    OPENING,
+    Bound,
     Checkpoint,
     Form,
     Pin,
     Reason,
     Recalled,
     Shortened,
+    Unpinned,
     added_messages,
     carried_tokens,
     find_joins,
@@ -149,8 +152,9 @@ class Compression:
         trail_limit = min(limits.trail_tokens, summary_limit // 3)
         summary = replace(checkpoint.summary, carried=carried, limit=summary_limit, trail_limit=trail_limit)
         checkpoint = replace(checkpoint, summary=summary)
-        unpinned = {index: reason for index, reason in self._admission.refused.items() if checkpoint.is_hidden(index)}
-        return Compressed(checkpoint, unpinned)
+        refused = tuple((index, *why) for index, why in self._admission.refused.items() if checkpoint.is_hidden(index))
+        checkpoint = checkpoint.with_records(Unpinned, {OPENING: Unpinned(refused)} if refused else {})
+        return Compressed(checkpoint, unpinned={index: reason for index, reason, _ in refused})
 
     def _checkpoint_at(self, cut: int) -> Checkpoint:
         pins = self._pins_before(cut)
@@ -401,7 +405,7 @@ class _Admission:
     ) -> None:
         self.pins: dict[int, Pin] = {}
         self.allowance_used = 0
-        self.refused: dict[int, Reason] = {}  # what should have stayed whole, and cannot
+        self.refused: dict[int, tuple[Reason, Bound]] = {}  # what should have stayed whole, and cannot
         self._history = history
         self._limits = limits
         self._sizes = sizes
@@ -426,16 +430,17 @@ class _Admission:
             added = sum(max(0, cost - self._costs.get(index, 0)) for index, cost in costs.items())
             if not pins:
                 continue
-            if claim is Claim.ALWAYS or added <= self._room_for(claim, pins):
+            room, bound = (added, Bound.WINDOW) if claim is Claim.ALWAYS else self._room_for(claim, pins)
+            if added <= room:
                 for index, pin in pins.items():
                     self._take(index, pin, costs[index])
                     self._sizes.restore(index)
                 if claim not in (Claim.ALWAYS, Claim.BUDGET, Claim.WINDOW):
                     self.allowance_used += added
             elif claim in (Claim.BUDGET, Claim.WINDOW, Claim.ALLOWANCE):
-                self.refused.update({index: pin.reason for index, pin in pins.items()})
+                self.refused.update({index: (pin.reason, bound) for index, pin in pins.items()})
                 if claim is Claim.BUDGET:
-                    self._admit_excerpt(pins)
+                    self._admit_excerpt(pins, room)
 
     def _adds_to(self, index: int, pin: Pin) -> bool:
         """A message may be wanted for several reasons. The form that keeps most of it wins."""
@@ -450,33 +455,32 @@ class _Admission:
         self.pins[index] = pin
         self._costs[index] = max(cost, self._costs.get(index, 0))
 
-    def _room_for(self, claim: Claim, pins: Mapping[int, Pin]) -> int:
-        """The tokens that these pins may add. It is negative if they would make too many messages."""
+    def _room_for(self, claim: Claim, pins: Mapping[int, Pin]) -> tuple[int, Bound]:
+        """The tokens that these pins may add, and what limits them. Negative if they would make too many messages."""
         limits = self._limits
         indexes = sorted({*self._costs, *pins})
         joins = find_joins(self._history, [index for index in indexes if index <= self._last_step], self._start)
         folds = self._last_step > self._start
         if limits.message_count(len(indexes) + added_messages(joins), folds=folds) > limits.messages:
-            return -1
+            return -1, Bound.MESSAGES
         room = limits.tokens - sum(self._costs.values()) - gap_tokens(joins)
         if claim is Claim.BUDGET:
             # The task comes even before the summary. The exchange stands beside it.
             is_exchange = any(pin.reason is Reason.EXCHANGE for pin in pins.values())
             summary = limits.summary_tokens if is_exchange else 0
-            return room - max(summary, _SMALLEST_SUMMARY) if folds else room
+            return room - (max(summary, _SMALLEST_SUMMARY) if folds else 0), Bound.BUDGET
         room -= limits.summary_tokens + self._last_step_reserve
         if claim is Claim.WINDOW:
-            return room + limits.leeway
+            return room + limits.leeway, Bound.WINDOW
         allowance = limits.pin_tokens // 4 if claim is Claim.FIRST_SHARE else limits.pin_tokens
-        return min(room, allowance - self.allowance_used)
+        return min((room, Bound.BUDGET), (allowance - self.allowance_used, Bound.ALLOWANCE))
 
-    def _admit_excerpt(self, pins: Mapping[int, Pin]) -> None:
+    def _admit_excerpt(self, pins: Mapping[int, Pin], room: int) -> None:
         """The start and the end of a message are worth more than nothing: a long reply ends in its question."""
         if any(pin.form is not Form.WHOLE for pin in pins.values()):
             return
         if self._limits.leeway and min(pins) >= self._last_step:
             return  # the last step is clipped only to fit the window
-        room = self._room_for(Claim.BUDGET, pins)
         share = min(room // 2, self._limits.tokens // 4) // len(pins)
         if share < _SMALLEST_EXCERPT:
             return

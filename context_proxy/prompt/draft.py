@@ -21,7 +21,7 @@ from context_proxy.history.message import Path
 from context_proxy.immutable import replace
 from context_proxy.memory.search import Memory, RecallService
 from context_proxy.planning.budget import Limits
-from context_proxy.planning.checkpoint import OPENING, Checkpoint, Insert, Record, Text
+from context_proxy.planning.checkpoint import OPENING, Cause, Checkpoint, Insert, Record, Text
 from context_proxy.planning.focus import Focus, find_focus
 from context_proxy.protocols.base import ProtocolAdapter, Reply, Request
 from context_proxy.protocols.cache_marks import without_cache_marks
@@ -161,6 +161,7 @@ class Draft:
 
     # What is decided, and stored with the request.
     checkpoint: Checkpoint = _EMPTY
+    causes: tuple[Cause, ...] = ()
 
     # Where it starts from.
     previous_request: RequestRecord | None = None

@@ -9,7 +9,6 @@ import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from copy import copy
 from functools import lru_cache, partial
 from typing import TypeVar
@@ -23,7 +22,7 @@ from context_proxy.history.message import Kind, Path, total_tokens
 from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import LEFT_ALONE, UNLIMITED, Limits
-from context_proxy.planning.checkpoint import LAYOUT_VERSION, Checkpoint, Reason, RecallTool, decode_checkpoint
+from context_proxy.planning.checkpoint import LAYOUT_VERSION, Cause, Checkpoint, Reason, RecallTool, decode_checkpoint
 from context_proxy.planning.compression import BULKY_TOKENS, CannotFitError
 from context_proxy.planning.focus import find_focus, for_compaction
 from context_proxy.planning.pins import PinSettings
@@ -98,10 +97,12 @@ async def fold(draft: Draft) -> None:
     """The recall tool is withdrawn if there is no room for it, or if the history fits whole again and lacks nothing."""
     start, had_tool = draft.checkpoint, draft.before_fold.offers_tool
     if start.offers_tool:
-        with suppress(CannotFitError):
+        try:
             await _fit(draft, had_tool)
             if draft.rounds or draft.memory or draft.checkpoint.can_recall:
                 return
+        except CannotFitError:
+            draft.causes += (Cause.TOOL_HAS_NO_ROOM,)
         start = draft.checkpoint = start.with_records(RecallTool, {})
         draft.limits = limits_for(draft, start)
     if not start.has_hidden_tools:

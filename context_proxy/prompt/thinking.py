@@ -11,7 +11,7 @@ from context_proxy.history.client_wordings import is_billing_line
 from context_proxy.history.conversation import Span
 from context_proxy.history.message import Role, digest, starts_with
 from context_proxy.immutable import replace
-from context_proxy.planning.checkpoint import OPENING, Checkpoint, Record
+from context_proxy.planning.checkpoint import OPENING, Cause, Checkpoint, Record
 from context_proxy.prompt.draft import Draft
 from context_proxy.protocols.cache_marks import without_cache_marks
 from context_proxy.protocols.parts import as_parts
@@ -39,6 +39,7 @@ async def drop_stale_thinking(draft: Draft) -> None:
     has_stale = bool(_bound_in(checkpoint).stale)
     if was_refused and (checkpoint.changes_prompt or has_stale):
         draft.has_stale_thinking = lambda _: True  # none is trusted in a prompt that the proxy has had a hand in
+        draft.causes += (Cause.THINKING_REFUSED,)
     elif has_stale or checkpoint.replays:
         draft.has_stale_thinking = partial(has_stale_thinking, checkpoint)
     if draft.rounds:

@@ -48,7 +48,6 @@ _FRAME_TOKENS = 27
 _MEMORY_FRAME_TOKENS = 37
 _NEXT_CONVERSATION_TOKENS = 4
 _LABEL_TOKENS = {Role.SYSTEM: 4, Role.USER: 4, Role.ASSISTANT: 6, Role.TOOL: 4}
-_PLACEHOLDER_TOKENS = 4  # of media
 _DATE_LINE_TOKENS = 16
 _OLD_DATE_LINE_TOKENS = 8
 _UNDATED_LINE_TOKENS = 4
@@ -184,13 +183,11 @@ class Quoter:
         overhead, which is more than its label can add.
         """
         message = self._messages[passage.message]
-        if passage.end or message.role not in _LABEL_TOKENS:
+        if passage.end or message.estimated_tokens or message.role not in _LABEL_TOKENS:
             blocks = (f"{SHORT_FENCE} {_labelled(quote, ())}\n" for quote in self.quotes([passage]))
             return sum(self._reader.count(block) + fence_tokens for block in blocks)
 
-        text_tokens = message.tokens - MESSAGE_OVERHEAD - message.estimated_tokens
-        if message.estimated_tokens:
-            text_tokens += _PLACEHOLDER_TOKENS
+        text_tokens = message.tokens - MESSAGE_OVERHEAD
         if message.role not in RESULT_ROLES or text_tokens > most:
             return text_tokens + _LABEL_TOKENS[message.role] + fence_tokens
         labels = (f"{SHORT_FENCE} {quote.speaker}\n" for quote in self.quotes([passage]))

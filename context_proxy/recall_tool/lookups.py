@@ -30,7 +30,16 @@ from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
 from context_proxy.memory.references import JoinedHistory, with_quotations, without_lost_results
 from context_proxy.planning.budget import SMALLEST_TOOL_RESULT, tool_result_share
-from context_proxy.planning.checkpoint import TOOLS, Checkpoint, Excerpt, RecallTool, Replay, added_messages, find_joins
+from context_proxy.planning.checkpoint import (
+    TOOLS,
+    Cause,
+    Checkpoint,
+    Excerpt,
+    RecallTool,
+    Replay,
+    added_messages,
+    find_joins,
+)
 from context_proxy.planning.compression import safe_cuts
 from context_proxy.prompt.draft import Answered, Draft, ReplayItems, ResolvedTurn, Rounds
 from context_proxy.prompt.fold import hold
@@ -85,13 +94,18 @@ _in_use = PerConversation(_InUse)
 async def offer_tool(draft: Draft) -> None:
     """It is offered once the prompt lacks something, or at once to a turn that has a memory."""
     turn, setting, start = draft.turn, draft.target.route.recall.tool, draft.checkpoint
-    if not turn.asked.answers_tool or setting == "never" or Quirk.NO_TOOLS in draft.profile.quirks:
+    if not turn.asked.answers_tool or setting == "never":
         return
     if setting != "always" and not (start.of(Excerpt) or turn.adapter.has_client_tools(turn.request.body)):
         return
     is_in_use = draft.rounds and draft.rounds.after.checkpoint.offers_tool
-    is_needed = is_in_use or draft.memory or start.can_recall or draft.saves_by_folding or not hold(draft, start)
-    if is_needed and turn.adapter.hidden_tools().can_offer(TOOL_NAME, turn.request.body):
+    if not (is_in_use or draft.memory or start.can_recall or draft.saves_by_folding or not hold(draft, start)):
+        return
+    if Quirk.NO_TOOLS in draft.profile.quirks:
+        draft.causes += (Cause.TOOLS_REFUSED,)
+    elif not turn.adapter.hidden_tools().can_offer(TOOL_NAME, turn.request.body):
+        draft.causes += (Cause.TOOL_CLASHES,)
+    else:
         draft.offered[RecallTool], tokens = recall_tool(turn.adapter.name, turn.reader.count, bool(draft.memory))
         draft.insert(RecallTool(tokens=tokens), TOOLS)
 

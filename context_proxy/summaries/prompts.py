@@ -83,7 +83,9 @@ def with_stubs(content: Content) -> Content:
     def stub(part: Part) -> Part:
         if part.kind is Kind.CALL:
             return part._replace(text=shorten_arguments(part.text, _STUB))
-        return part._replace(text=_STUB.applied_to(part.text)) if part.in_result or content.role is Role.TOOL else part
+        if part.in_result or content.role is Role.TOOL:
+            return part._replace(text=_STUB.applied_to(part.text), report=_STUB.applied_to(part.report))
+        return part
 
     return content._replace(parts=list(map(stub, content.parts)))
 

@@ -387,6 +387,16 @@ def test_look_ups_are_shown_in_order_as_text_and_lead_to_their_messages(
     expect(sent(page).get_by_role("article")).to_be_in_viewport()
 
 
+def test_the_tools_that_were_loaded_are_listed(page: Page, site: Site) -> None:
+    tools = [{"type": "function", "function": {"name": f"tool_{n}", "description": filler(n)}} for n in range(40)]
+    choice = {"type": "function", "function": {"name": "tool_7"}}
+    body = {"model": "priced", "messages": [user("Go.")], "tools": tools, "tool_choice": choice}
+    site.call("/v1/chat/completions", body, **{"x-conversation-id": "toolbox"})
+    page.goto(site.link("toolbox"))
+    got(page).get_by_text("of 40 tools").click()
+    expect(got(page).locator(".drawer")).to_contain_text("tool_choice called for it.tool_7")
+
+
 def test_a_pinned_message_is_shown_as_such_with_its_reason(page: Page, site: Site) -> None:
     history = [user("# AGENTS.md instructions\n\nIndent with tabs."), user("Tidy the stalls.")]
     for number in range(40):
@@ -489,7 +499,14 @@ def test_results_stand_with_their_calls_and_what_is_shown_can_be_found(page: Pag
         expect(pane.locator(".result")).to_have_text(
             [re.compile("of lint.*Empty"), re.compile("of run.*Failed.*No such")]
         )
-    for search, found in (("#4521", "#4521"), ("PIRATE", "pirate"), ('print("hi")', 'print("hi")'), ("über", "Über")):
+    for search, found in (
+        ("#4521", "#4521"),
+        ("PIRATE", "pirate"),
+        ('print("hi")', 'print("hi")'),
+        ("über", "Über"),
+        ("print(“hi”) exit", 'print("hi")\nexit'),
+        ("file such", "such"),
+    ):
         sent(page).get_by_role("searchbox").fill(search)
         expect(sent(page).locator("mark").first).to_have_text(found)
     button(got(page), "Show message 2").first.click()
@@ -690,6 +707,9 @@ def test_a_statement_is_added_withdrawn_and_restored(page: Page, site: Site) -> 
     page.get_by_role("button", name="Restore").click()
     expect(page.get_by_role("button", name="Withdraw")).to_be_visible()
     assert len(site.call("/context/users/pia/profile")["data"]) == 1
+    site.call("/v1/chat/completions", body, **{"x-conversation-id": "again"})
+    page.goto(site.link("again", "?user=pia"))
+    expect(page.locator(".verdict")).to_contain_text("Added to")
 
 
 def test_users_who_have_one_id_are_told_apart(page: Page, site: Site) -> None:

@@ -415,6 +415,10 @@ def test_a_mixed_replys_result_reaches_the_model_in_the_next_request(rig, provid
     assert [the_log(found)["fate"] == "recalled" for found in (asking, getting)] == [False, True]
     assert "waits for the next request" in the_log(asking)["reason"]
 
+    prompt = rig.http.get("/context/conversations/talk/requests/2/prompt?limit=500").json()
+    link = prompt["data"][-1]["blocks"][-1]["call"]["message"]
+    assert "c" in [block.get("call_id") for block in getting["data"][link]["blocks"]]
+
 
 def test_a_result_that_the_provider_refused_did_not_reach_the_model(rig, provider):
     script(provider, Say("Wait.", [lookup()]), error(400, "This model does not support tools"), Say("Done."))
@@ -423,6 +427,8 @@ def test_a_result_that_the_provider_refused_did_not_reach_the_model(rig, provide
     assert not results(provider.last)
     assert (found["offers_tool"], found["rounds"][0]["results_forwarded"]) == (False, False)
     assert the_log(found)["fate"] != "recalled"
+    assert "the tool was withdrawn" in the_log(found)["reason"]
+    assert [one["cause"] for one in found["causes"]] == ["tools_refused"]
 
 
 def test_a_page_of_large_exchanges_is_not_decoded_on_the_event_loop(start, provider):

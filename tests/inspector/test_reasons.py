@@ -4,9 +4,12 @@ from context_proxy.history.conversation import ConversationKey, Note, NotedSpan,
 from context_proxy.inspector.reasons import Matches
 from context_proxy.planning.checkpoint import Checkpoint, Clue, Passage, Recalled, decode_checkpoint, encode_checkpoint
 from context_proxy.providers.upstream import ANONYMOUS
-from tests.support.clients import assistant, call, result, turns, user
+from testbed.provider import error
+from testbed.replies import Say
+from tests.support.clients import assistant, call, prose, result, turns, user
 from tests.support.database import run_script
 from tests.support.paths import path_of, reader_for
+from tests.support.sdks import TOOLS
 
 NOTE = Note("Her hobby is pottery.", (0,))
 NOTES = [Note("She works late.", (0,)), NOTE]
@@ -61,3 +64,76 @@ def test_a_stored_clue_is_explained_with_the_stored_note(start):
 
     (row,) = rig.http.get("/context/conversations/talk/requests/1?fate=recalled").json()["data"]
     assert row["reason"].endswith(f"a note on it: “{NOTE.text}”")
+
+
+def explain(rig, number=1):
+    return rig.http.get(f"/context/conversations/talk/requests/{number}").raise_for_status().json()
+
+
+@pytest.mark.parametrize(
+    ("route", "history", "index", "setting"),
+    [
+        (
+            {"pin": {"max_tokens": 20}},
+            [user(f"# AGENTS.md instructions\n\n{prose(1)}"), *turns(30)],
+            0,
+            "pin.max_tokens",
+        ),
+        ({"compression": {"max_messages": 3}}, turns(4), 7, "compression.max_messages"),
+        ({}, [user("Write."), assistant(prose(1, 3000))], 1, "compression.max_tokens"),
+    ],
+    ids=["rules", "exchange", "cut"],
+)
+def test_a_pin_that_found_no_room_names_its_limit_until_the_next_compression(start, route, history, index, setting):
+    rig = start(**route)
+    for _ in range(2):
+        rig.client().send([*history, user("Yes.")])
+    assert not explain(rig, 2)["request"]["compression"]
+    for number in (1, 2):
+        assert f"Raise {setting}" in explain(rig, number)["data"][index]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "reply", "causes"),
+    [
+        ({}, Say("So.", prompt_tokens=50), ["count_too_low"]),
+        ({"web_search_options": {}}, Say("So."), ["count_has_more"]),
+        ({"tools": TOOLS["chat"], "n": 2}, Say("So."), ["tool_clashes"]),
+        ({"tools": TOOLS["chat"]}, Say("So."), []),
+    ],
+)
+def test_a_request_says_why_a_count_or_the_tool_was_not_used(start, provider, fields, reply, causes):
+    provider.window, provider.answer = 4000, lambda _: reply
+    rig = start(context_window=4000)
+    rig.client().send([*turns(60), user(prose(1, 1000))], **fields)
+    assert [one["cause"] for one in explain(rig)["causes"]] == causes
+
+
+def test_a_tool_that_had_no_room_says_so(start):
+    rig = start()
+    rig.client().send([*turns(10), user(prose(1, 1500))], tools=TOOLS["chat"], max_tokens=300)
+    assert [one["cause"] for one in explain(rig)["causes"]] == ["tool_has_no_room"]
+
+
+def test_folded_reasoning_is_not_said_to_be_summarised(start):
+    rig = start()
+    items = [
+        user("Hello."),
+        {"type": "reasoning", "id": "r1", "summary": []},
+        assistant("Hi."),
+        *turns(30),
+        user("So?"),
+    ]
+    rig.http.post("/v1/responses", json={"model": "chat", "input": items}, headers={"x-conversation-id": "talk"})
+    _, reasoning, reply, *_ = explain(rig)["data"]
+    assert (reasoning["status"], reasoning["thinking"], reply["status"]) == ("omitted", True, "summarised")
+    assert "never summarised" in reasoning["reason"]
+
+
+def test_thinking_that_the_provider_refused_is_not_said_to_have_gone(start, provider):
+    rig = start(protocols=["messages"])
+    refusal = error(400, "The block is bound to a different conversation.")
+    provider.answer = lambda seen: refusal if "Hmm." in str(seen.body) else Say("So.")
+    thought = assistant([{"type": "thinking", "thinking": "Hmm.", "signature": "s"}, {"type": "text", "text": "Hi."}])
+    rig.client(protocol="messages").send([*turns(30), user("Hello."), thought, user("So?")])
+    assert "Its thinking was left out" in explain(rig)["data"][-2]["reason"]

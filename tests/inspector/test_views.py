@@ -1,5 +1,6 @@
 """A conversation's branches, its stored messages, and searching them."""
 
+from testbed.replies import Say
 from tests.support.clients import assistant, call, result, system, user
 
 ONE = "/context/conversations/talk"
@@ -82,3 +83,32 @@ def test_the_list_is_searched_in_any_case_and_script(start, store_url):
         assert [row["id"] for row in rig.http.get("/context/conversations", params={"q": search}).json()["data"]] == [
             name
         ]
+
+
+def test_branches_that_start_alike_are_told_apart(start, provider):
+    rig = start()
+    client, trip = rig.client(), "Plan a long trip by train and by boat, " * 5
+    opening = [user("Hello."), assistant("Understood.")]
+    client.send(opening[:1])
+    for ending in ("to Rome.", "to Oslo.", "to Oban."):
+        client.send([*opening, user(trip + ending)])
+    for reply in ("Gladly.", "Never."):
+        provider.answer = lambda _, reply=reply: Say(reply)
+        client.send([*opening, user(trip + "to Oban.")])
+    assert [(one["name"], one["difference"]) for one in rig.http.get(f"{ONE}/branches").json()["data"]] == [
+        ("Newest branch", ""),
+        ("Other version of #3", "…and by boat, to Rome."),
+        ("Other version of #3 (2)", "…and by boat, to Oslo."),
+        ("Other reply to #3", "Understood."),
+        ("Other reply to #3 (2)", "Gladly."),
+    ]
+
+
+def test_a_search_finds_words_however_they_stand_and_a_speakers_name(start):
+    rig = start()
+    rig.client().send([user("The gate has a code.") | {"name": "Priya"}, assistant("I don’t know the gate\ncode.")])
+    searches = {"gate code": [1, 0], "code gate": [0, 1], "don't": [1], "priya gate": [0], "gate zebra": []}
+    for path in ("requests/1", "branches/newest/messages"):
+        pages = {q: rig.http.get(f"{ONE}/{path}", params={"q": q}).json()["data"] for q in searches}
+        assert {q: [row["index"] for row in rows] for q, rows in pages.items()} == searches
+        assert [row["name"] for row in pages["code gate"]] == ["Priya", ""]

@@ -35,6 +35,7 @@ from context_proxy.protocols.parts import (
     with_prefix,
     with_suffix,
 )
+from context_proxy.protocols.provider_tools import with_report
 from context_proxy.text.jsonio import Object, as_count, as_object, as_objects, as_text
 
 _CALL_TYPES = ("server_tool_use", "mcp_tool_use")
@@ -266,7 +267,8 @@ def _read_block(block: Any) -> list[Part]:
         nested = [part._replace(in_result=True) for part in read_content(block.get("content"))]
         call_id, failed = as_text(block.get("tool_use_id")), block.get("is_error") is True
         return [Part(Kind.RESULT, id=call_id, failed=failed, detail="error" if failed else ""), *nested]
-    return [read_part(block)]
+    part = read_part(block)
+    return [with_report(part) if block_type.endswith(("_tool_use", "_tool_result")) else part]
 
 
 def _clips_of(blocks: list[Any], clip: Clip) -> list[Clip]:

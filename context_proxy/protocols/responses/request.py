@@ -28,7 +28,15 @@ from context_proxy.protocols.base import (
     StreamAssembler,
 )
 from context_proxy.protocols.clip import Clip, clip_strings, shorten_arguments, shorten_content
-from context_proxy.protocols.parts import BLOB_CHARS_PER_TOKEN, effects_of_item, read_call, read_content, read_opaque
+from context_proxy.protocols.parts import (
+    BLOB_CHARS_PER_TOKEN,
+    MEDIA_NAMES,
+    effects_of_item,
+    read_call,
+    read_content,
+    read_opaque,
+)
+from context_proxy.protocols.provider_tools import rest_of_call, with_report
 from context_proxy.protocols.responses.compaction import unpack
 from context_proxy.protocols.responses.hidden_tool import ResponsesTools, tools_in_input
 from context_proxy.protocols.responses.reply import ResponsesAssembler, read_reply
@@ -118,21 +126,23 @@ class Responses(ProtocolAdapter):
             raise ValueError("it has no 'role'")
         call_id = as_text(item.get("call_id"))
         if item_type.endswith(_RESULT_SUFFIXES):
-            result = Part(Kind.RESULT, id=call_id, failed=item.get("status") == "failed")
+            result = Part(Kind.RESULT, id=call_id, failed=_has_failed(item))
             return Content(Role.TOOL, [result, *_read_output(item)], resumes=_resumed_by(item))
 
         if item_type == "reasoning":
-            part = _read_reasoning(item)
+            parts = [_read_reasoning(item)]
         elif call_id:
             name = as_text(item.get("name")) or item_type  # a built-in tool has no name
-            part = read_call(call_id=call_id, name=name, arguments=_arguments_of(item))
-            part = part._replace(detail=as_text(item.get("namespace")))
+            call = read_call(call_id=call_id, name=name, arguments=_arguments_of(item))
+            parts = [call._replace(detail=as_text(item.get("namespace")))]
+            if item_type != "function_call" and item.keys().isdisjoint(_ARGUMENT_FIELDS):
+                parts.append(rest_of_call(item))
         else:
             # Something that the provider did itself, such as a web search. A client may send it back without its ID.
-            part = read_opaque({**item, "id": None})
+            parts = [with_report(read_opaque({**item, "id": None}))]
         return Content(
             Role.ASSISTANT,
-            [part],
+            parts,
             continues=True,
             effects=effects_of_item(item),
             opens=_opened_by(item),
@@ -270,8 +280,14 @@ def _resumed_by(item: Object) -> frozenset[str]:
 def _read_output(result: Object) -> list[Part]:
     output = result.get("output")
     if isinstance(output, str | list):
-        return read_content(output)
-    return [read_opaque(result)]  # a screenshot, for example
+        return [part if part.name in MEDIA_NAMES else with_report(part) for part in read_content(output)]
+    return [with_report(read_opaque(result))]  # a screenshot, for example
+
+
+def _has_failed(result: Object) -> bool:
+    """A shell's result has an outcome for each command."""
+    outcomes = [as_object(one.get("outcome")) for one in as_objects(result.get("output"))]
+    return result.get("status") == "failed" or any(one and one.get("exit_code") != 0 for one in outcomes)
 
 
 def _read_reasoning(item: Object) -> Part:

@@ -4,12 +4,13 @@ import { h } from "./dom.js";
 import { count } from "./format.js";
 import { notice } from "./loading.js";
 import { storedMessage, systemPrompt } from "./message.js";
-import { messageList } from "./messages.js";
+import { messageList, noMatch } from "./messages.js";
 
 const TITLE_CHARACTERS = 48;
 
-function label({ name, title, messages, requests }) {
-  const words = title.length > TITLE_CHARACTERS ? `${title.slice(0, TITLE_CHARACTERS)}…` : title;
+function label({ name, title, difference, messages, requests }) {
+  const text = difference || title;
+  const words = text.length > TITLE_CHARACTERS ? `${text.slice(0, TITLE_CHARACTERS)}…` : text;
   return [name, words && `“${words}”`, `${count(messages, "message")}, ${count(requests.length, "request")}`].filter(Boolean).join(" · ");
 }
 
@@ -28,7 +29,7 @@ export function storedView(api, branch, { q = "" }) {
     size: (page) => page.messages,
     system: systemPrompt,
     message: storedMessage,
-    nothing: () => notice(filter.q ? "No message of this branch matches" : "This branch has no messages"),
+    nothing: () => (filter.q ? noMatch("They may be on another branch.") : notice("This branch has no messages")),
   };
   const filter = { q };
   const list = messageList({ title: "Stored messages", filter, source });

@@ -23,7 +23,7 @@ function totals(overview) {
   const share = original > 0 && h("small", {}, ` ${Math.round((100 * forwarded) / original)}%`);
   const summariser = overview.summariser_input_tokens + overview.summariser_output_tokens;
   const estimated = overview.estimated_requests;
-  const caveat = `≈ The provider reported no count for ${number(estimated)} of ${count(overview.requests, "request")}, so these hold estimates.`;
+  const caveat = `≈ The provider reported no usable count for ${number(estimated)} of ${count(overview.requests, "request")}, so these hold estimates.`;
   const all = figures("", [
     ["Messages", number(overview.messages)],
     ["Requests", number(overview.requests)],

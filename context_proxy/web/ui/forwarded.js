@@ -1,9 +1,9 @@
 // What the model got: the messages of the prompt in order, as the proxy lays them out, and then the reply.
 
 import { fill, h } from "./dom.js";
-import { capital, count, number, range } from "./format.js";
+import { count, number, range } from "./format.js";
 import { loader } from "./loading.js";
-import { badge, frame, pinBadge, sentMessage } from "./message.js";
+import { badge, frame, pinBadge, sentMessage, speaker } from "./message.js";
 import { pager } from "./pager.js";
 import { afterThePrompt } from "./rounds.js";
 import { currentRoute, link } from "./route.js";
@@ -81,16 +81,19 @@ function rememberedFrom(sources) {
 /** Where tools are loaded on demand: those that the model had, by their reason. */
 function toolsRow({ total, loaded }) {
   const groups = [...Map.groupBy(loaded, (tool) => tool.reason)];
-  const list = ([reason, tools]) => h("p", {}, `${reason} `, tools.map(({ name }, place) => [place > 0 && ", ", h("code", {}, name)]));
-  const rest = h("p", { class: "muted" }, "The definitions pass tools.max_tokens, so the model could load the others with context_tools.");
+  const list = ([reason, tools]) => [
+    h("p", { class: "reason" }, reason),
+    h("p", { class: "text" }, tools.map(({ name }, place) => [place > 0 && ", ", h("code", {}, name)])),
+  ];
+  const rest = h("p", { class: "reason" }, "The definitions pass tools.max_tokens, so the model could load the others with context_tools.");
   const label = opener(`${number(loaded.length)} of ${count(total, "tool")}`, "loaded on demand");
   return h("div", { class: "message shortened" }, h("details", {}, label, h("div", { class: "drawer" }, groups.map(list), rest)));
 }
 
 /** The last source is the message that any others were put into. */
-function headingOf({ role, sources, clears }, prompt) {
+function headingOf({ role, name, sources, clears }, prompt) {
   const { origin, index } = sources.at(-1);
-  const title = capital(role);
+  const title = speaker({ role, name });
   if (origin === "system") return { kind: "kept", title: "System prompt" };
   if (origin === "summary") {
     const note = `as ${role}, for ${count(prompt.folded - prompt.superseded, "message")}`;
@@ -104,7 +107,7 @@ function headingOf({ role, sources, clears }, prompt) {
   const pins = [...new Set(own.map((source) => source.pinned))].map(pinBadge);
   const note = (own.length > 1 && "merged into one message") || (clears && "shown until the next user message");
   const inserts = sources.filter((source) => source.origin === "insert");
-  const added = inserts.map((source) => `with ${source.kind.replaceAll("_", " ")}, ${count(source.tokens, "token")}`);
+  const added = inserts.map((source) => `${source.kind.replaceAll("_", " ")} added, ${count(source.tokens, "token")}`);
   const notes = [note, ...added].filter(Boolean).join("; ");
   return { kind, title, indexes: own.map((source) => source.index), badges: [badge(kind), pins], note: notes };
 }
@@ -115,7 +118,7 @@ function promptMessage(entry, context) {
   const view = origins.length > 1 ? VIEWS.composed : VIEWS.plain;
   return frame(
     headingOf(entry, context.prompt),
-    content(entry.blocks, { view, showMessage: context.showMessage }),
+    content(entry.blocks, { view, showMessage: context.showMessage, thinking: entry.thinking }),
     remembered.length > 0 && rememberedFrom(remembered),
     origins.includes("summary") && behindTheSummary(context),
   );
@@ -139,7 +142,7 @@ function promptMessages(context) {
   ];
 }
 
-/** `showMessage` follows a link to a message. `announce` gets the request's ledger row, or null if it could not be loaded. */
+/** `showMessage` follows a link to a message. `announce` gets the prompt, or null if it could not be loaded. */
 export function forwardedPane(api, showMessage, announce) {
   const size = h("span", { class: "muted" });
   const list = h("div");
@@ -157,7 +160,7 @@ export function forwardedPane(api, showMessage, announce) {
         throw error;
       });
     load(attempt, (prompt) => {
-      announce(prompt.request);
+      announce(prompt);
       fill(size, count(prompt.total, "message"), prompt.offers_tool && ", with the recall tool");
       const tools = prompt.tools && toolsRow(prompt.tools);
       return [tools, promptMessages({ prompt, explain, fetchPrompt, showMessage }), afterThePrompt(prompt, showMessage)];

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { capital, count, number } from "./format.js";
-import { VIEWS, content } from "./text.js";
+import { VIEWS, content, highlighted, isSentInPart } from "./text.js";
 
 const PINNED_AS = {
   task: "task",
@@ -15,6 +15,8 @@ const PINNED_AS = {
 
 export const badge = (kind, label = capital(kind)) => h("span", { class: `badge ${kind}` }, label);
 export const pinBadge = (pinned) => pinned && badge("pinned", `Pinned: ${PINNED_AS[pinned]}`);
+
+export const speaker = ({ role, name }, search) => [capital(role), name && [" (", h("bdi", {}, highlighted(name, search)), ")"]];
 
 /** `indexes` are those of the history's messages that it shows. */
 export function frame({ kind, title, indexes = [], badges, note }, ...body) {
@@ -32,20 +34,20 @@ export function frame({ kind, title, indexes = [], badges, note }, ...body) {
 export const systemPrompt = (blocks, options, isSent) =>
   frame({ kind: isSent ? "kept" : "said", title: "System prompt", badges: isSent && badge("kept") }, content(blocks, options));
 
-export function storedMessage({ index, role, tokens, blocks }, options) {
-  const heading = { kind: "said", title: capital(role), indexes: [index], note: count(tokens, "token") };
-  return frame(heading, content(blocks, options));
+export function storedMessage(message, options) {
+  const { index, tokens, blocks, thinking } = message;
+  const heading = { kind: "said", title: speaker(message, options.search), indexes: [index], note: count(tokens, "token") };
+  return frame(heading, content(blocks, { ...options, thinking }));
 }
 
 /** With its status and the reason for it, and with a mark on the text that reached the model. */
 export function sentMessage(message, options) {
-  const { index, status, role, tokens, blocks, reason, pinned, forwarded_blocks: forwarded } = message;
-  const lacksSome = blocks.some(({ fields }) => fields.some(({ stretches }) => stretches.some(({ via }) => !via)));
-  const label = status === "recalled" && lacksSome ? "Recalled in part" : capital(status);
+  const { index, status, tokens, blocks, thinking, reason, pinned, forwarded_blocks: forwarded } = message;
+  const label = status === "recalled" && isSentInPart(blocks) ? "Recalled in part" : capital(status);
   const badges = [badge(status, label), pinBadge(pinned)];
   return frame(
-    { kind: status, title: capital(role), indexes: [index], badges, note: count(tokens, "token") },
-    content(blocks, { ...options, view: VIEWS.marked }),
+    { kind: status, title: speaker(message, options?.search), indexes: [index], badges, note: count(tokens, "token") },
+    content(blocks, { ...options, view: VIEWS.marked, thinking }),
     h("p", { class: "reason" }, reason),
     forwarded && h("details", {}, h("summary", {}, "As the model got it"), content(forwarded, options)),
   );

@@ -2,7 +2,7 @@
 
 import { fill, h, searchBox } from "./dom.js";
 import { count, number } from "./format.js";
-import { loader } from "./loading.js";
+import { loader, notice } from "./loading.js";
 import { lastPage, pager } from "./pager.js";
 import { remember } from "./route.js";
 
@@ -13,6 +13,10 @@ function searchOf(q) {
   const wanted = Number(q.replaceAll(",", "").match(/^#(\d{1,9})$/)?.[1]);
   return { q, or_index: wanted ? wanted - 1 : null };
 }
+
+/** `advice` says where else to look. */
+export const noMatch = (advice) =>
+  notice("No message has all of these words", h("p", {}, `Try fewer. ${advice} Thinking and tool definitions are not searched.`));
 
 /**
  * `filter` is what the address holds of the list: `q`, and whatever `tools` narrow it by.

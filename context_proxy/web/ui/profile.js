@@ -14,7 +14,7 @@ export function profileView(api, whose) {
   function list(rows, label, action) {
     return table(
       [
-        ["Statement", "", (row) => h("span", { dir: "auto" }, row.text)],
+        ["Statement", "statement", (row) => h("span", { dir: "auto" }, row.text)],
         ["Said on", "", (row) => row.date],
         ["In", "", (row) => h("a", { class: "quiet", href: link(row.conversation, whose) }, row.conversation)],
         ["Action", "", (row) => button(label, () => change(() => action(row.id, space.value.trim())))],

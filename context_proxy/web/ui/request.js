@@ -8,11 +8,13 @@ import { badge } from "./message.js";
 import { sentPane } from "./sent.js";
 import { tabs } from "./tabs.js";
 
-function verdict(row) {
+function verdict({ request: row, compressed }) {
   if (row.action === "degraded") return ["degraded", "Degraded", "A summary was not ready, so a digest stood in for it."];
   if (row.action === "none") return ["kept", "Unchanged", "It was within the limits, so nothing was left out."];
   if (row.compression) return ["summarised", "Compression", `${row.auto ? "More" : "It passed a limit, so more"} was folded or shortened.`];
-  return ["summarised", "Compressed", row.tools_left_out ? "Some of its tools were left to be loaded on demand." : "It keeps the layout of an earlier compression."];
+  if (compressed) return ["summarised", "Compressed", "It keeps the layout of an earlier compression."];
+  if (row.tools_left_out) return ["summarised", "Compressed", "Some of its tools were left to be loaded on demand."];
+  return ["recalled", "Added to", "No message was left out, and the proxy added text."];
 }
 
 function lookups(row) {
@@ -24,7 +26,7 @@ function lookups(row) {
   ];
 }
 
-function ledger(row) {
+function ledger({ request: row, causes }) {
   const { summariser_input_tokens: read, summariser_output_tokens: written } = row;
   const tokens = (amount) => roughly(number(amount), row.estimated);
   const sizes = figures("ledger", [
@@ -36,10 +38,14 @@ function ledger(row) {
     ["Summariser", `${number(read)} in, ${number(written)} out`, "Tokens spent on summaries, index notes and query words since the request before"],
     ["Request ID", h("code", {}, row.id), "Its X-Request-Id, which the log has too"],
   ]);
-  const caveat = h("p", { class: "caveat" }, "≈ The provider reported no count for this request, so its figures are estimates.");
+  const isUncounted = row.estimated && !causes.some(({ cause }) => cause.startsWith("count"));
+  const advice = row.protocol === "chat" && " A stream has one under stream_usage: true.";
+  const caveat = h("p", { class: "caveat" }, "≈ The provider reported no usable count for this request, so its figures are estimates.", advice);
+  const reasons = causes.map(({ cause, reason }) => h("p", { class: "caveat" }, cause.startsWith("count") && "≈ ", reason));
   const unpriced = h("p", { class: "caveat" }, "A model that the proxy called for it has no price, so its calls are not in the cost.");
   const dollars = figures("ledger", [...modelAndPrices(row), ...costs(row, row.estimated || row.priced_as)]);
-  return [sizes, dollars, row.estimated && caveat, row.lacks_a_price && unpriced];
+  const auto = row.auto && h("p", { class: "caveat auto" }, "Under max_tokens: auto. ", row.auto);
+  return [auto, sizes, dollars, isUncounted && caveat, reasons, row.lacks_a_price && unpriced];
 }
 
 /** `branchOf` gives a request's branch, from its number. */
@@ -53,14 +59,15 @@ export function requestView(api, total, parameters, choose, branchOf) {
   const account = h("div");
 
   const sent = sentPane(api, parameters, () => showPane("sent"));
-  const forwarded = forwardedPane(api, sent.showMessage, (row) => {
-    if (!row) return [status, account].forEach((element) => fill(element));
-    const [kind, label, meaning] = verdict(row);
+  const forwarded = forwardedPane(api, sent.showMessage, (prompt) => {
+    if (!prompt) return [status, account].forEach((element) => fill(element));
+    const row = prompt.request;
+    const [kind, label, meaning] = verdict(prompt);
     const when = h("span", { class: "muted" }, time(row.time));
     const branch = branchOf(row.number);
     const aside = branch && branch.kind !== "newest" && badge("aside", branch.name);
-    fill(status, aside, badge(kind, label), h("span", {}, meaning, row.auto && ` ${row.auto}`), when);
-    fill(account, ledger(row));
+    fill(status, aside, badge(kind, label), h("span", {}, meaning), when);
+    fill(account, ledger(prompt));
   });
 
   const title = h("h2", {}, "Request ", input, h("span", { class: "muted" }, ` of ${number(total)}`));

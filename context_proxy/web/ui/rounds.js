@@ -20,7 +20,7 @@ export function afterThePrompt({ rounds, reply, offers_tool: offersTool, tools }
     if ((offersTool || tools) && !isLast) return null; // it is in the prompt, unless the tool was withdrawn
     const note = `round ${place + 1} of ${rounds.length}`;
     const heading = isLast ? { kind: "reply", title: "The model replied" } : { kind: "said", title: "The model said" };
-    const unsent = isLast ? "the result waits for the next request" : "the result could not be forwarded";
+    const unsent = isLast ? "the result waits for the next request" : "the tool was withdrawn, so the result was not forwarded";
     return [
       (round.blocks.length > 0 || isLast) && frame({ ...heading, note }, content(round.blocks)),
       round.lookups.map((lookup) => lookupFrame(lookup, round.results_forwarded ? note : unsent, showMessage)),

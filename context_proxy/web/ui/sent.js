@@ -4,7 +4,7 @@ import { button, fill, h } from "./dom.js";
 import { capital, number } from "./format.js";
 import { notice } from "./loading.js";
 import { sentMessage, systemPrompt } from "./message.js";
-import { messageList } from "./messages.js";
+import { messageList, noMatch } from "./messages.js";
 
 const RARE = ["excerpted", "omitted"]; // these have a chip only where a message has them
 const STATUSES = ["kept", "summarised", "shortened", "recalled", ...RARE];
@@ -13,8 +13,8 @@ function nothing({ q, fate }) {
   if (!q) return notice(fate ? `No message of this request was ${fate}` : "This request has no messages");
   const advice = fate
     ? `Only the ${fate} messages were searched. Choose All to search the rest.`
-    : "It may be in a later request, or on another branch.";
-  return notice("No message matches", h("p", {}, advice));
+    : "They may be in a later request, or on another branch.";
+  return noMatch(advice);
 }
 
 /** `onShow` is called when a link leads here. */

@@ -23,11 +23,23 @@ const ADDED = {
   json_note: ["said", "Added, since the provider wants the word JSON"],
 };
 
-const pattern = (search) => new RegExp(`(${search.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")})`, "iu");
+const LOOKALIKES = ["'‘’ʼ`´", '"“”„«»', "-‐‑–—"]; // as in inspector/pages.py
 
-function highlighted(text, search) {
+function spelling(character) {
+  const marks = LOOKALIKES.find((one) => one.includes(character));
+  return marks ? `[${marks}]` : character.replace(/[\\^$.*+?()[\]{}|/]/, "\\$&");
+}
+
+/** The words in a row where the text has them so, and otherwise each by itself. */
+function pattern(search, text) {
+  const words = search.trim().split(/\s+/).map((word) => [...word].map(spelling).join("") || "(?!)");
+  const phrase = new RegExp(`(${words.join("\\s+")})`, "iu");
+  return phrase.test(text) ? phrase : new RegExp(`(${words.sort((a, b) => b.length - a.length).join("|")})`, "iu");
+}
+
+export function highlighted(text, search) {
   if (!search) return text;
-  const pieces = text.split(pattern(search));
+  const pieces = text.split(pattern(search, text));
   const marked = pieces.slice(0, 2 * MOST_MARKS).map((piece, place) => (place % 2 ? h("mark", {}, piece) : piece));
   return [marked, pieces.slice(2 * MOST_MARKS).join("")];
 }
@@ -36,7 +48,7 @@ function highlighted(text, search) {
 function preview(text, search, size) {
   const lines = Math.ceil(size / LINE_CHARACTERS);
   const from = (start) => text.slice(start, start + size).split("\n", lines).join("\n");
-  const match = search ? text.search(pattern(search)) : -1;
+  const match = search ? text.search(pattern(search, text)) : -1;
   let start = 0;
   if (match >= 0 && match + search.length > from(0).length) {
     start = Math.max(match - LEAD, text.lastIndexOf("\n", match) + 1);
@@ -80,6 +92,7 @@ export const VIEWS = {
   marked(stretches, cut, { isPartial, isOpen }) {
     const stretch = ({ text, via, skipped: amount }) => {
       if (amount) return isOpen && skipped(amount);
+      if (!text.trim()) return isOpen && text;
       // A preview has only the opening of each, so they must not seem to run on.
       const tag = isOpen || stretches.length === 1 ? "span" : "div";
       if (!via) return h(tag, { class: "unsent", title: "Not sent" }, cut(text, isPartial ? UNSENT_CHARACTERS : undefined));
@@ -125,12 +138,17 @@ function heading(block, showMessage) {
   );
 }
 
-/** `view` is one of VIEWS. `showMessage` follows a link to a message. */
-export function content(blocks, { view = VIEWS.plain, search = "", showMessage } = {}) {
-  if (!blocks.length) return noText();
+/** White space between two quoted sentences is no loss. */
+export function isSentInPart(blocks) {
   const all = blocks.flatMap((block) => block.fields).flatMap((field) => field.stretches);
-  const isPartial = all.some(({ via }) => via) && all.some(({ via }) => !via);
-  const matches = ({ stretches }) => search && stretches.some(({ text }) => pattern(search).test(text));
+  return all.some(({ via }) => via) && all.some(({ via, text, skipped: amount }) => !via && (amount || text.trim()));
+}
+
+/** `view` is one of VIEWS. `showMessage` follows a link to a message. `thinking` says that the message has some. */
+export function content(blocks, { view = VIEWS.plain, search = "", showMessage, thinking } = {}) {
+  if (!blocks.length) return thinking ? h("p", { class: "muted" }, "Thinking, which is not shown.") : noText();
+  const isPartial = isSentInPart(blocks);
+  const matches = ({ stretches }) => search && stretches.some(({ text }) => pattern(search, text).test(text));
 
   return blocks.map((block) => {
     const shown = (isOpen) => block.fields.filter((field, place) => isOpen || place < PREVIEW_FIELDS || matches(field));
