@@ -114,7 +114,7 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_replay(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="messages, a log of Claude Code or Codex, or a chat app's export")
+    parser.add_argument("file", type=Path, help="messages, a coding agent's log, or a chat app's export")
     parser.add_argument("--id", help="replay only this conversation of the file (default: each of them)")
     parser.add_argument("--window", type=_tokens, metavar="N", help="fold only at this window (default: as auto does)")
     parser.add_argument("--model", help="whose prices to use (default: the log's own model, or gpt-4o-mini)")
