@@ -6,7 +6,7 @@ from datetime import date
 
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import invalid
-from context_proxy.history.conversation import RequestRecord
+from context_proxy.history.conversation import COMPRESSED, OBSERVED, RequestRecord
 from context_proxy.history.exchange import Round, decode_exchange
 from context_proxy.history.tree import UNDECODABLE
 from context_proxy.planning.checkpoint import Checkpoint, decode_checkpoint
@@ -70,6 +70,8 @@ def describe_request(number: int, request: RequestRecord) -> Object:
         "cached_tokens": request.cached_tokens,
         "output_tokens": bill.output_tokens if bill else None,
         **_figures(request, lookup_tokens=exchange.lookup_input_tokens if exchange else 0),
+        "arm": request.arm,
+        "would_save_usd": bill.would_save if bill and bill.shadow and bill.prices else None,
         "lookups": sum(len(one.lookups) for one in rounds),
         "rounds": [_round_figures(one) for one in rounds],
     }
@@ -122,7 +124,8 @@ async def usage_report(store: Store, tenant: str | None, *, by: str, first: str,
     def report() -> Object:
         groups.sort(key=(lambda group: group.key) if by == "day" else _costliest_first)
         total = Totals(*map(sum, zip(*(group.totals for group in groups), strict=True)))
-        return {"object": "list", "by": by, "data": list(map(_usage_row, groups)), "total": _usage_figures(total)}
+        rows = _arm_rows(groups) if by == "arm" else list(map(_usage_row, groups))
+        return {"object": "list", "by": by, "data": rows, "total": _usage_figures(total)}
 
     return await run_sized(report, parses=groups)
 
@@ -149,6 +152,17 @@ def _period(text: str, field: str) -> tuple[date, date]:
 
 def _costliest_first(group: Group) -> tuple[float, int, str]:
     return -group.totals.cost, -group.totals.forwarded, str(group.key)
+
+
+def _arm_rows(groups: list[Group]) -> list[Object]:
+    """Always both, the observed one first."""
+    found = {group.key: group.totals for group in groups}
+    observed, compressed = found.get(OBSERVED, Totals()), found.get(COMPRESSED, Totals())
+    would_save = observed.would_save if observed.priced or not observed.requests else None
+    return [
+        {"key": OBSERVED, **_usage_figures(observed), "would_save_usd": would_save},
+        {"key": COMPRESSED, **_usage_figures(compressed)},
+    ]
 
 
 def _usage_row(group: Group) -> Object:

@@ -159,7 +159,7 @@ async def _check(settings: Settings, target: Target) -> AsyncIterator[_Line]:
 def _as_checked(route: Route) -> Route:
     """A short chat must be enough to fold, and a fallback must not answer in the route's place."""
     compression = route.compression.model_copy(update={"max_tokens": _FOLD_TOKENS, "compress_to": 0.5})
-    return route.model_copy(update={"compression": compression, "fallbacks": ()})
+    return route.model_copy(update={"compression": compression, "fallbacks": (), "observe": 0})
 
 
 class _RouteChecks:

@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_evaluate(command("evaluate", help="compare a real model's answers through the proxy and without it"))
     _add_demo(command("demo", help="show a compressed conversation in the inspector, with no key or provider"))
     _add_conversations(command("conversations", help="work on the store"))
-    _add_usage(command("usage", help="show tokens, cost and saving by day, tenant, route or user"))
+    _add_usage(command("usage", help="show tokens, cost and saving by day, tenant, route, user or arm"))
     _add_copy_store(command("copy-store", help="copy a store into another, such as SQLite into PostgreSQL"))
     return parser
 
@@ -188,7 +188,7 @@ def _add_conversations(parser: argparse.ArgumentParser) -> None:
 
 def _add_usage(parser: argparse.ArgumentParser) -> None:
     _add_config(parser)
-    parser.add_argument("--by", choices=("day", "tenant", "route", "user"), default="day", help="default: day")
+    parser.add_argument("--by", choices=("day", "tenant", "route", "user", "arm"), default="day", help="default: day")
     parser.add_argument("--from", dest="first", default="", metavar="DAY", help="like 2026-05-01 or 2026-05, in UTC")
     parser.add_argument("--to", dest="last", default="", metavar="DAY", help="the last day or month that is included")
     parser.add_argument("--tenant", help="only this tenant's (default: every tenant's)")

@@ -257,9 +257,10 @@ async def _read_usage(options: Namespace) -> Object:
 
 def _print_usage_csv(report: Object) -> None:
     names = ["key", *(["tenant"] if report["by"] == "user" else []), *report["total"]]
+    names += ["would_save_usd"] if report["by"] == "arm" else []
     writer = csv.writer(sys.stdout)
     writer.writerow(names)
-    writer.writerows([_csv_cell(row[name]) for name in names] for row in report["data"])
+    writer.writerows([_csv_cell(row.get(name)) for name in names] for row in report["data"])
 
 
 def _csv_cell(value: object) -> object:
@@ -272,7 +273,7 @@ def _csv_cell(value: object) -> object:
 
 
 def _print_usage(report: Object) -> None:
-    if not report["data"]:
+    if not any(report["total"].values()):
         print("No requests.")
         return
     labels = {"key": report["by"].capitalize()} | ({"tenant": "Tenant"} if report["by"] == "user" else {})
@@ -286,7 +287,9 @@ def _print_usage(report: Object) -> None:
     ]
     headings = [*labels.values(), "Requests", "Original", "Forwarded", "Without the proxy", "Cost", "Saved"]
     tables.show(headings, rows, left=len(labels))
-    total = report["total"]
+    total, first = report["total"], report["data"][0]
+    if report["by"] == "arm" and first["requests"]:
+        print(f"Estimated saving, had the observed requests been compressed: {tables.dollars(first['would_save_usd'])}")
     if total["estimated_requests"]:
         print(f"Estimated, since the provider gave no count: {total['estimated_requests']:,} of the requests.")
     if total["unpriced_requests"]:

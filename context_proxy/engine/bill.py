@@ -21,7 +21,10 @@ from context_proxy.planning.budget import UNLIMITED, calibrate, looks_truncated
 from context_proxy.planning.checkpoint import TOOLS, Cause, encode_checkpoint
 from context_proxy.prompt.auto import has_expired, helper_prices
 from context_proxy.prompt.draft import Answered, Draft
+from context_proxy.prompt.observe import packed
+from context_proxy.prompt.render import marks_for
 from context_proxy.protocols.base import Usage
+from context_proxy.protocols.cache_marks import Marks
 from context_proxy.providers.model_profile import CACHE_MINIMUM, Prices
 from context_proxy.settings.schema import has_summariser
 
@@ -71,11 +74,12 @@ def is_truncated(draft: Draft, usage: Usage) -> bool:
 
 
 def request_record(
-    rounds: Sequence[Answered], exchange: Exchange | None, path: Path, *, now: float
+    rounds: Sequence[Answered], exchange: Exchange | None, path: Path, shadow: Draft | None, *, now: float
 ) -> tuple[RequestRecord, Exchange | None]:
     """Most requests have one round. The record shows the last one's prompt, and its dollars count them all.
 
-    `path` ends with the reply. The exchange comes back with the figures of its rounds.
+    `path` ends with the reply. The exchange comes back with the figures of its rounds. An observed request has a
+    `shadow`.
     """
     first, draft = rounds[0], rounds[-1].draft
     turn, scale = draft.turn, draft.profile.scale
@@ -136,6 +140,8 @@ def request_record(
             counted_forwarded=draft.forwarded_tokens,
             priced_as=draft.profile.priced_as,
             lacks_a_price=draft.is_compression and _has_unpriced_helper(draft),
+            shadow=packed(shadow, caches_history=caching.was_seen or _is_marked(shadow)) if shadow else (),
+            would_save=_would_save(shadow, first, calls[0], caching, now) if shadow else 0,
         ),
     )
     return record, exchange
@@ -240,6 +246,38 @@ def _without_proxy(draft: Draft, calls: Sequence[_RoundUsage], caching: Caching,
         more_cached = max(round(whole - missed) - call.cached, 0)
     more_written = added - more_cached if caching.was_seen and call.written else 0
     return call._replace(billed_cached=call.billed_cached + more_cached, written=max(call.written + more_written, 0))
+
+
+def _would_save(shadow: Draft, sent: Answered, call: _RoundUsage, caching: Caching, now: float) -> float:
+    """The shadow's prompt is taken to be cached as the observed one was, or else as the proxy's marks would have it."""
+    prompt, before = round(shadow.forwarded_tokens * call.ratio), shadow.previous_request
+    billed = call.billed_prompt - call.prompt + prompt
+    prices, shadow_prices = sent.draft.profile.prices_at(call.billed_prompt), shadow.profile.prices_at(billed)
+    is_alike = not (shadow.checkpoint.changes_prompt or shadow.previous.changes_prompt or _is_marked(shadow))
+    if is_alike or not (prices and shadow_prices):
+        return 0 - shadow.assumed_dollars
+    prefix = cacheable_prefix(shadow, now)
+    if prefix <= shadow.fixed_tokens and shadow.checkpoint.summary.placement in ("joined", "merged"):
+        prefix = _cacheable(min(prefix, shadow.tool_tokens))  # a new summary changes the system message
+    shared = round(prefix * call.ratio)
+    cached = min(shared, call.cached)
+    if caching.applies:  # what the provider missed, such as its last block, it would have missed anyway
+        cached = max(shared - max(round(caching.shared * call.ratio) - call.cached, 0), 0)
+    elif _is_marked(shadow) and before and before.bill and before.bill.caches_history:
+        cached = shared
+    writes_history = _is_marked(shadow) or (caching.was_seen and call.written)
+    planned = call._replace(
+        billed_prompt=billed,
+        billed_cached=call.billed_cached - call.cached + cached,
+        written=prompt - cached if writes_history else call.written,
+    )
+    usage = sent.reply.usage
+    spared = call.dollars(prices.charged_for(usage)) - planned.dollars(shadow_prices.charged_for(usage))
+    return spared - shadow.assumed_dollars
+
+
+def _is_marked(shadow: Draft) -> bool:
+    return marks_for(shadow) is Marks.ANTHROPIC
 
 
 def _with_figures(exchange: Exchange, calls: Sequence[_RoundUsage]) -> Exchange:

@@ -180,7 +180,7 @@ async def store_turn(
     if not turn.asked.stores:
         conversation.keep_unstored(record, addition.anchors, addition.user)
         totals = usage.of_request(record, addition.lookup_tokens, addition.lookup_cached_tokens)
-        await conversation.charge(record.route, totals)
+        await conversation.charge(record.route, totals, record.arm)
         return conversation
     try:
         conversation = await _entered(turn)

@@ -156,7 +156,8 @@ class OpenTurn:
         if bill.is_truncated(draft, reply.usage):
             self._warn_of_truncation(draft, reply)
         rounds = [*self.lookups.answered, Answered(draft, last)]
-        self.record, self.exchange = bill.request_record(rounds, exchange, path, now=self._services.clock())
+        shadow = await pipeline.plan_shadow(draft, path[len(turn.path) :]) if draft.is_observed else None
+        self.record, self.exchange = bill.request_record(rounds, exchange, path, shadow, now=self._services.clock())
         try:
             conversation = await store_turn(turn, self.record, self.exchange, reply, path, self._services.observer)
         except StoreError as error:
@@ -164,7 +165,8 @@ class OpenTurn:
                 raise
             self._go_on_without_the_store(error)
         else:
-            work_ahead(draft, conversation, path[len(turn.path) :])
+            if not draft.is_observed:
+                work_ahead(draft, conversation, path[len(turn.path) :])
         return reply
 
     def _go_on_without_the_store(self, error: StoreError) -> None:

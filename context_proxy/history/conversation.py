@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from itertools import compress, count
 from operator import attrgetter, ne
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
@@ -38,6 +38,9 @@ _NOTE_BYTES = 250
 OLD = ""  # the conversation was stored in a format before version 3, which had no scopes
 MADE = "!"  # the proxy made the name up
 GROUP = "*"  # on a route with `shared_conversations`
+
+# The arms of `observe`, which are stored too. Whatever is not observed is in the second, even if it lacks nothing.
+OBSERVED, COMPRESSED = "observed", "compressed"
 
 _INDEX_BITS = 24
 
@@ -202,6 +205,8 @@ class Bill(NamedTuple):
     counted_forwarded: int
     priced_as: str = ""  # another version of the model, whose prices stand in for its own
     lacks_a_price: bool = False  # of a model that the proxy called for it, so `dollars` are too few
+    shadow: Sequence[Any] = ()  # of an observed request: see prompt/observe.py
+    would_save: float = 0  # the dollars that the shadow would have saved
 
 
 class RequestRecord(Struct, frozen=True):
@@ -232,6 +237,10 @@ class RequestRecord(Struct, frozen=True):
     @property
     def cost_dollars(self) -> float | None:
         return self.bill.dollars if self.bill else None
+
+    @property
+    def arm(self) -> str:
+        return OBSERVED if self.bill and self.bill.shadow else COMPRESSED
 
     @property
     def is_estimate(self) -> bool:

@@ -120,6 +120,16 @@ def helper_prices(draft: Draft, route: str | None) -> Prices | None:
     return None
 
 
+def helpers_dollars(draft: Draft, *, folded: int, written: float, more_read: int = 0) -> float:
+    """What it costs to summarise so many tokens, and to note them. A helper with no price has the conversation's."""
+    route, own, dollars = draft.target.route, draft.profile.prices, 0.0
+    if has_summariser(route) and (writer := helper_prices(draft, route.summary.route) or own):
+        dollars += (folded + more_read) * writer.input + written * writer.output
+    if route.recall.notes_route and (writer := helper_prices(draft, route.recall.notes_route) or own):
+        dollars += folded * (writer.input + _NOTES_SHARE * writer.output)
+    return dollars
+
+
 def _weighed(draft: Draft) -> Weighing | None:
     """None if the route is not `auto`, or the history is short."""
     held, path, prices, keeps = draft.checkpoint, draft.path, draft.profile.prices, draft.limits.keeps
@@ -162,18 +172,12 @@ def _rent(draft: Draft, prices: Prices, *, removable: int) -> tuple[float, int]:
 
 
 def _price(draft: Draft, prices: Prices, kept: int, folded: int) -> float:
-    route, rewritten = draft.target.route, kept
+    rewritten = kept
     if draft.turn.request.tools and not draft.checkpoint.can_recall:
         # The first compression adds the recall tool. Only Claude's cache can be kept up to there: see render.py.
         rewritten += draft.fixed_tokens - (draft.tool_tokens if draft.profile.family.needs_cache_marks else 0)
-    price = rewritten * (prices.cache_write - prices.cache_read)
-    if has_summariser(route):
-        writer = helper_prices(draft, route.summary.route) or prices
-        price += folded * writer.input + draft.limits.summary_tokens * _SUMMARY_SHARE * writer.output
-    if route.recall.notes_route:
-        writer = helper_prices(draft, route.recall.notes_route) or prices
-        price += folded * (writer.input + _NOTES_SHARE * writer.output)
-    return price
+    helpers = helpers_dollars(draft, folded=folded, written=draft.limits.summary_tokens * _SUMMARY_SHARE)
+    return rewritten * (prices.cache_write - prices.cache_read) + helpers
 
 
 def _cache_of(draft: Draft) -> Cache:

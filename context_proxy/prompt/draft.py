@@ -179,6 +179,9 @@ class Draft:
     saved_tokens: int = 0  # by edits that the planner does not count on
 
     # What a step leaves for a later one.
+    is_observed: bool = False  # the history goes whole, whatever the route's limits: see observe.py
+    assumed_cuts: set[int] = field(default_factory=set)  # where the summaries end that a shadow does not have written
+    assumed_dollars: float = 0.0  # what this request's would cost
     memory: Memory | None = None  # the user's other conversations, where those may be recalled
     lost_passages: bool = False  # the question had some from there, and their source is gone
     saves_by_folding: bool = False  # `auto` wants a compression, though the history may fit

@@ -127,7 +127,7 @@ async def _fit(draft: Draft, had_tool: bool) -> None:
     checkpoint = await _plan(draft, start)
     if draft.limits.passes_wish and not (draft.turn.asked.dry_run or (start.length and checkpoint.folds_as(start))):
         _report_crowding(draft)
-    draft.checkpoint = _as_requested(checkpoint, draft)
+    draft.checkpoint = as_requested(checkpoint, draft)
 
 
 async def _plan(draft: Draft, start: Checkpoint) -> Checkpoint:
@@ -168,7 +168,7 @@ async def _compress(
         await scheduler.read_ahead(conversation, path)
         prepared_cuts: set[int] = set()
         if planner.limits.stubs_results:  # otherwise the most text matters more than a ready summary
-            prepared_cuts = scheduler.prepared_cuts(conversation, path, start.cut)
+            prepared_cuts = scheduler.prepared_cuts(conversation, path, start.cut) | draft.assumed_cuts
         checkpoint, unpinned = await _run_planner(partial(planner.compress, start, prepared_cuts), draft.path, start)
         if otherwise:
             checkpoint = auto.cheaper_of(draft, held=otherwise, plan=checkpoint)
@@ -194,7 +194,7 @@ def _fold_an_earlier_summary(draft: Draft) -> None:
         draft.focus = replace(draft.focus, last_reply=(), answered=None, beside_answered=())
 
 
-def _as_requested(checkpoint: Checkpoint, draft: Draft) -> Checkpoint:
+def as_requested(checkpoint: Checkpoint, draft: Draft) -> Checkpoint:
     """The checkpoint with what this request has said of itself."""
     turn = draft.turn
     if turn.history.pruned or checkpoint.pruned:
@@ -307,12 +307,11 @@ def work_ahead(answered: Draft, conversation: CachedConversation, reply: Path) -
     if is_whole and limits.messages == UNLIMITED and checkpoint.original_tokens + total_tokens(reply) < far_off:
         return  # no turn is expected to add more than a quarter of the room
 
-    draft = copy(answered)
-    draft.focus, draft.rounds, draft.path = answered.focus, None, (*answered.path, *reply)
+    draft = _with_reply(answered, reply)
     if conversation is not draft.turn.conversation:
         draft.turn = dataclasses.replace(draft.turn, conversation=conversation)
     growth = _growth_of_last_turn(draft)
-    is_near = _planner_for(draft).is_near(checkpoint, growth) or auto.is_due(checkpoint)
+    is_near = _is_near(draft, growth)
 
     # A client that drops its oldest messages will not send this opening again.
     goes_on = history.becomes_head and history.case is not Case.SHORTENED
@@ -327,6 +326,30 @@ def work_ahead(answered: Draft, conversation: CachedConversation, reply: Path) -
         _index_ahead(draft, checkpoint)
 
 
+async def foreseen_cut(shadow: Draft, reply: Path) -> int:
+    """Up to where `work_ahead` would have summaries written."""
+    draft = _with_reply(shadow, reply)
+    growth = _growth_of_last_turn(draft)
+    return (await _foresee(draft, draft.assumed_cuts, growth) if _is_near(draft, growth) else draft.checkpoint).cut
+
+
+def _with_reply(answered: Draft, reply: Path) -> Draft:
+    draft = copy(answered)
+    draft.focus, draft.rounds, draft.path = answered.focus, None, (*answered.path, *reply)
+    return draft
+
+
+def _is_near(draft: Draft, growth: int) -> bool:
+    return _planner_for(draft).is_near(draft.checkpoint, growth) or auto.is_due(draft.checkpoint)
+
+
+async def _foresee(draft: Draft, prepared_cuts: set[int], growth: int) -> Checkpoint:
+    current = draft.checkpoint
+    draft.focus = find_focus(draft.path, draft.turn.reader, current.start)
+    planner, start = await _beside_statements(draft, _planner_for(draft), current)
+    return await _run_planner(partial(planner.foresee, start, prepared_cuts, growth), draft.path, current)
+
+
 def _index_ahead(draft: Draft, checkpoint: Checkpoint) -> None:
     if draft.limits.recall_tokens or draft.checkpoint.offers_tool:
         draft.services.recall.retriever.index_ahead(draft.recall_query(checkpoint))
@@ -334,12 +357,9 @@ def _index_ahead(draft: Draft, checkpoint: Checkpoint) -> None:
 
 async def _summarise_ahead(draft: Draft, growth: int) -> None:
     current, scheduler, conversation = draft.checkpoint, draft.services.summaries, draft.turn.conversation
-    draft.focus = find_focus(draft.path, draft.turn.reader, current.start)
     async with scheduler.choosing_cut(conversation):
         prepared_cuts = scheduler.prepared_cuts(conversation, draft.unpruned_path(), current.cut)
-        planner, start = await _beside_statements(draft, _planner_for(draft), current)
-        foresee = partial(planner.foresee, start, prepared_cuts, growth)
-        foreseen = await _run_planner(foresee, draft.path, current)
+        foreseen = await _foresee(draft, prepared_cuts, growth)
         # Such a client stays near the limit for many turns. A summary of each would cost more than it condenses.
         can_wait = _drops_its_ending(draft) and _adds_little(draft, prepared_cuts, foreseen.cut)
         if foreseen.cut > current.cut and not can_wait:

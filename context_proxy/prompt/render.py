@@ -103,10 +103,7 @@ def words_of(insert: Insert, checkpoint: Checkpoint, sources: Sources) -> str:
 async def render(draft: Draft) -> None:
     """Count the draft, check that it fits, and write its body."""
     turn, checkpoint, target = draft.turn, draft.checkpoint, draft.target
-    _count(draft)
-    if checkpoint.changes_prompt:
-        draft.action = "degraded" if checkpoint.is_degraded else "compressed"
-        draft.is_compression = _is_compression(draft)
+    measure(draft)
     lowered = None
     if asked := turn.request.max_tokens or target.profile.implied_max_tokens:
         lowered = lowered_max_tokens(
@@ -138,7 +135,8 @@ def _wants_usage(draft: Draft) -> bool:
     return asked.is_proxied and draft.profile.prices is not None if setting == "auto" else setting
 
 
-def _count(draft: Draft) -> None:
+def measure(draft: Draft) -> None:
+    """Count the draft and check that it fits."""
     checkpoint, tokens = draft.checkpoint, draft.checkpoint.original_tokens
     if checkpoint.records or checkpoint.replays or checkpoint.has_folded:
         tokens = checkpoint.kept_tokens(draft.path) - draft.saved_tokens
@@ -150,6 +148,9 @@ def _count(draft: Draft) -> None:
     tokens += draft.fixed_tokens + checkpoint.tokens_set_aside() + draft.round_tokens
     draft.original_tokens = draft.fixed_tokens + draft.unloaded_tokens + checkpoint.original_tokens
     draft.forwarded_tokens = tokens + (draft.summary.tokens if draft.summary else 0)
+    if checkpoint.changes_prompt:
+        draft.action = "degraded" if checkpoint.is_degraded else "compressed"
+        draft.is_compression = _is_compression(draft)
 
 
 def _is_compression(draft: Draft) -> bool:
@@ -163,7 +164,7 @@ def _is_compression(draft: Draft) -> bool:
 def _body(draft: Draft, max_tokens: int | None) -> Object:
     turn, checkpoint, sent = draft.turn, draft.checkpoint, draft.turn.incoming.items
     summary = draft.summary.text if draft.summary and not draft.folds_all else None
-    marks, draft.marks_tools = _marks_for(draft), _will_add_a_tool(draft)
+    marks, draft.marks_tools = marks_for(draft), _will_add_a_tool(draft)
     pieces: list[Piece] = []
     known: Verbatim | None = None
     is_changed = draft.action != "none" or checkpoint.offers_tool or checkpoint.orphans or draft.has_stale_thinking
@@ -221,10 +222,10 @@ def _is_relayed(draft: Draft) -> bool:
     return draft.target.relays(asked.adapter.name) and not (asked.dry_run or asked.compacts or draft.marks_tools)
 
 
-def _marks_for(draft: Draft) -> Marks | None:
+def marks_for(draft: Draft) -> Marks | None:
     """Breakpoints are the proxy's job wherever it has changed a prompt."""
     target, profile, protocol = draft.target, draft.profile, draft.turn.adapter.name
-    setting = target.route.cache_breakpoints
+    setting = None if draft.is_observed else target.route.cache_breakpoints
     if not (draft.action != "none" if setting is None else setting) or Quirk.NO_CACHE_MARKS in profile.quirks:
         return None
     if profile.takes_breakpoints and not profile.family.needs_cache_marks:

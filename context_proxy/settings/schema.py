@@ -258,6 +258,7 @@ class RouteDefaults(Section):
     context_window: Amount | None = Field(default=None, ge=64)
     history: Annotated[Literal["auto", "full", "append", "window"], Lower] = "auto"
     shared_conversations: bool = False
+    observe: float = Field(default=0, ge=0, le=1)
     fallbacks: Names = ()
     timeout: float = Field(default=600, gt=0)
     cache_breakpoints: bool | None = None

@@ -18,6 +18,7 @@ from context_proxy.concurrency import in_flight
 from context_proxy.concurrency.tasks import run_heavy, run_sized
 from context_proxy.errors import StoreError
 from context_proxy.history.conversation import (
+    COMPRESSED,
     GROUP,
     RECENT_REQUESTS,
     Changes,
@@ -290,10 +291,10 @@ class CachedConversation:
             if not is_stored:
                 self.unstored.summaries.append(UnstoredSummary(summary, spend, route))
 
-    async def charge(self, route: str, totals: usage.Totals) -> None:
+    async def charge(self, route: str, totals: usage.Totals, arm: str = COMPRESSED) -> None:
         """Add what a volatile conversation has cost to its tenant's totals. Raises StoreError."""
         if any(totals):
-            await add_usage(self._store, self.key.tenant, route, totals)
+            await add_usage(self._store, self.key.tenant, route, totals, arm)
 
     def keep_unstored(self, request: RequestRecord, anchors: Sequence[bytes], user: str | None) -> None:
         """Remember a turn that was not stored, so that the next one can find it and start from its checkpoint."""

@@ -136,13 +136,13 @@ def _remove(origin: _Source, source_uid: int) -> Script[tuple[ConversationKey, O
 
 
 def _usage_after(last_id: str) -> Script[Sequence[Sequence[Any]]]:
-    sql = f"SELECT id, day, tenant, route, {usage.COLUMNS} FROM cp_usage WHERE id > ? ORDER BY id LIMIT ?"
+    sql = f"SELECT id, day, tenant, route, arm, {usage.COLUMNS} FROM cp_usage WHERE id > ? ORDER BY id LIMIT ?"
     return (yield Query(sql, (last_id, _PAGE_SIZE)))
 
 
 def _restore_usage(rows: Sequence[Sequence[Any]]) -> Script[None]:
     yield Query(
-        f"""INSERT INTO cp_usage (id, day, tenant, route, {usage.COLUMNS}) VALUES ({marks(len(rows[0]))})
+        f"""INSERT INTO cp_usage (id, day, tenant, route, arm, {usage.COLUMNS}) VALUES ({marks(len(rows[0]))})
         ON CONFLICT (id) DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in usage.Totals._fields)}
         WHERE excluded.requests >= cp_usage.requests AND excluded.summariser_input >= cp_usage.summariser_input""",
         rows,

@@ -171,7 +171,10 @@ MIGRATIONS = [
     CREATE TABLE cp_withdrawals (
         {_OWNED}, tenant TEXT NOT NULL, end_user TEXT NOT NULL, text_hash $BYTES NOT NULL, start INTEGER NOT NULL,
         PRIMARY KEY (conversation, text_hash, start));
-    CREATE INDEX cp_withdrawals_by_user ON cp_withdrawals (tenant, end_user)
+    CREATE INDEX cp_withdrawals_by_user ON cp_withdrawals (tenant, end_user);
+    ALTER TABLE cp_usage ADD COLUMN arm TEXT NOT NULL DEFAULT 'compressed';
+    ALTER TABLE cp_usage ADD COLUMN would_save $FLOAT NOT NULL DEFAULT 0;
+    ALTER TABLE cp_user_usage ADD COLUMN would_save $FLOAT NOT NULL DEFAULT 0
     """,
 ]
 OWNED_TABLES = (

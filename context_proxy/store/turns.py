@@ -250,7 +250,7 @@ def _write_commit(key: ConversationKey, commit: Commit, system_id: bytes) -> Scr
     if commit.ended_lease:
         yield Query(RELEASE_LEASE, commit.ended_lease)
     if commit.request:
-        account = usage.Account(uid, key.tenant, commit.user, commit.request.route)
+        account = usage.Account(uid, key.tenant, commit.user, commit.request.route, commit.request.arm)
         totals = usage.of_request(commit.request, commit.lookup_tokens, commit.lookup_cached_tokens)
         yield from usage.add(account, commit.request.time, totals)
     return uid

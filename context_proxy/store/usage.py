@@ -1,6 +1,6 @@
 """Running totals for each day, which are added to as money is spent, so that no report has to read the ledger.
 
-Those by tenant and route belong to no conversation, and outlive a delete. Those by user go with their conversation.
+Those by tenant, route and arm belong to no conversation, and outlive a delete. Those by user go with their own.
 """
 
 import secrets
@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from time import time as now
 from typing import Any, NamedTuple
 
-from context_proxy.history.conversation import RequestRecord, Spend
+from context_proxy.history.conversation import COMPRESSED, RequestRecord, Spend
 from context_proxy.store.driver import Access, Query, Script, batches, marks, operation
 from context_proxy.store.users import HASHED
 from context_proxy.text.jsonio import decode_text
 
 DAY_SECONDS = 86_400
-GROUPS = ("day", "tenant", "route", "user")
+GROUPS = ("day", "tenant", "route", "user", "arm")
 
 
 class Totals(NamedTuple):
@@ -32,6 +32,7 @@ class Totals(NamedTuple):
     summariser_output: int = 0
     cost: float = 0.0
     saved: float = 0.0
+    would_save: float = 0.0  # of observed requests
 
 
 class Account(NamedTuple):
@@ -39,6 +40,7 @@ class Account(NamedTuple):
     tenant: str
     user: str | None
     route: str
+    arm: str = COMPRESSED
 
 
 class Group(NamedTuple):
@@ -52,8 +54,8 @@ _MARKS = marks(len(Totals._fields))
 # In PostgreSQL, a row that another transaction is adding to is passed over, and a day gets one more row instead. So the
 # turns of one tenant never wait for each other's commits.
 _ADD = f"""UPDATE cp_usage SET {", ".join(f"{name} = {name} + ?" for name in Totals._fields)} WHERE id = (
-    SELECT id FROM cp_usage WHERE tenant = ? AND day = ? AND route = ? LIMIT 1 $SKIP_LOCKED) $COUNTED"""
-_BEGIN = f"INSERT INTO cp_usage (id, tenant, day, route, {COLUMNS}) VALUES (?, ?, ?, ?, {_MARKS})"
+    SELECT id FROM cp_usage WHERE tenant = ? AND day = ? AND route = ? AND arm = ? LIMIT 1 $SKIP_LOCKED) $COUNTED"""
+_BEGIN = f"INSERT INTO cp_usage (id, tenant, day, route, arm, {COLUMNS}) VALUES (?, ?, ?, ?, ?, {_MARKS})"
 _ADD_FOR_USER = f"""INSERT INTO cp_user_usage (conversation, day, tenant, end_user, {COLUMNS})
     VALUES (?, ?, ?, ?, {_MARKS}) ON CONFLICT (conversation, day, end_user)
     DO UPDATE SET {", ".join(f"{name} = cp_user_usage.{name} + excluded.{name}" for name in Totals._fields)}"""
@@ -77,6 +79,7 @@ def of_request(request: RequestRecord, lookup_tokens: int, lookup_cached_tokens:
         output=request.bill.output_tokens if request.bill else 0,
         cost=request.cost_dollars or 0.0,
         saved=request.saved_dollars or 0.0,
+        would_save=request.bill.would_save if request.bill else 0.0,
     )
 
 
@@ -91,7 +94,7 @@ def of_spend(spend: Spend) -> Totals:
 
 def add(account: Account, time: float, totals: Totals) -> Script[None]:
     day = int(time // DAY_SECONDS)
-    row = (account.tenant, day, account.route)
+    row = (account.tenant, day, account.route, account.arm)
     if not (yield Query(_ADD, (*totals, *row))):
         yield Query(_BEGIN, (secrets.token_hex(8), *row, *totals))
     if account.user is not None:
@@ -99,9 +102,9 @@ def add(account: Account, time: float, totals: Totals) -> Script[None]:
 
 
 @operation(Access.WRITE, light=True)
-def add_usage(tenant: str, route: str, totals: Totals) -> Script[None]:
+def add_usage(tenant: str, route: str, totals: Totals, arm: str) -> Script[None]:
     """For what was spent on no stored conversation."""
-    yield from add(Account(0, tenant, None, route), now(), totals)
+    yield from add(Account(0, tenant, None, route, arm), now(), totals)
 
 
 @operation(Access.SCAN)
