@@ -63,12 +63,17 @@ class Archive:
             "data": [describe_conversation(overview) for overview in shown],
             "has_more": has_more,
             "next": f"{shown[-1].updated!r}_{shown[-1].uid}" if has_more else None,
+            **({"user_tenants": await self._tenants_with(user, tenant)} if user else {}),
         }
 
-    async def costliest(self, tenant: str | None, *, first: str, limit: int) -> Object:
-        """Of those that were used on the day `first` or later. Their totals are for all time."""
-        since = days_between(first, "").start * DAY_SECONDS
-        found = await list_overviews(self._store, tenant=tenant, costliest_since=since, limit=limit)
+    async def _tenants_with(self, user: str, tenant: str | None) -> list[str]:
+        return sorted(one for one in await read_tenants(self._store, user_named(user).id) if tenant in (None, one))
+
+    async def costliest(self, tenant: str | None, *, first: str, last: str, limit: int) -> Object:
+        """Of those that were used between these days. Their totals are for all time."""
+        days = days_between(first, last)
+        seconds = range(days.start * DAY_SECONDS, days.stop * DAY_SECONDS)
+        found = await list_overviews(self._store, tenant=tenant, costliest_in=seconds, limit=limit)
         return {"object": "list", "data": [describe_conversation(overview) for overview in found]}
 
     async def usage(self, tenant: str | None, *, by: str, first: str, last: str) -> Object:

@@ -281,7 +281,7 @@ def _print_usage(report: Object) -> None:
         [
             *(_printable(row.get(name, "")) for name in labels),
             *(row[name] for name in ("requests", "original_tokens", "forwarded_tokens")),
-            *(tables.dollars(row[name]) for name in ("cost_without_proxy_usd", "cost_usd", "saved_usd")),
+            *map(tables.dollars, _adding_up(row)),
         ]
         for row in [*report["data"], {"key": "Total", **report["total"]}]
     ]
@@ -294,6 +294,12 @@ def _print_usage(report: Object) -> None:
         print(f"Estimated, since the provider gave no count: {total['estimated_requests']:,} of the requests.")
     if total["unpriced_requests"]:
         print(f"Left out of the cost, since no price is known: {total['unpriced_requests']:,} of the requests.")
+
+
+def _adding_up(row: Object) -> tuple[float | None, ...]:
+    """The bills without and with the proxy, and their difference as they are shown."""
+    without, cost = row["cost_without_proxy_usd"], row["cost_usd"]
+    return without, cost, row["saved_usd"] if without is None else round(without, 4) - round(cost, 4)
 
 
 def _printable(text: str) -> str:

@@ -98,13 +98,13 @@ async def list_overviews(
     search: str = "",
     before: Position | None = None,
     with_empty: bool = False,
-    costliest_since: float | None = None,
+    costliest_in: range | None = None,
 ) -> list[Overview]:
     """Latest first. With no tenant, those of every tenant. An empty `user` stands for those that have none.
 
-    With `costliest_since`, those that were used since then, by their cost and then their tokens.
+    With `costliest_in`, those with a request in those seconds, by their cost and then their tokens.
     """
-    order = "updated DESC" if costliest_since is None else "cost DESC, forwarded DESC"
+    order = "updated DESC" if costliest_in is None else "cost DESC, forwarded DESC"
     conditions: dict[str, Sequence[Any]] = {"TRUE" if with_empty else f"NOT ({_UNUSED})": ()}
     if tenant is not None:
         conditions["tenant = ?"] = (tenant,)
@@ -118,8 +118,10 @@ async def list_overviews(
         conditions[f"({_OVERVIEW_COLUMNS['is_shared']})"] = ()
     if search:
         conditions |= _holds("name || ' ' || route || ' ' || title", search)
-    if costliest_since is not None:
-        conditions["requests > 0 AND updated >= ?"] = (costliest_since,)
+    if costliest_in is not None:
+        start, end = costliest_in.start, costliest_in.stop
+        has_one = "EXISTS (SELECT 1 FROM cp_requests WHERE conversation = uid AND time >= ? AND time < ?)"
+        conditions[f"requests > 0 AND updated >= ? AND (updated < ? OR {has_one})"] = (start, end, start, end)
     if before:
         conditions["(updated, uid) < (?, ?)"] = (before.updated, before.uid)
     query = Query(

@@ -120,8 +120,8 @@ class ContextEndpoints:
 
     async def _costliest(self, request: Request) -> Response:
         limit = query_number(request, "limit", default=10, lowest=1, highest=1000)
-        first = request.query_params.get("from", "")
-        return json_response(await self._archive.costliest(self._tenant(request), first=first, limit=limit))
+        first, last = request.query_params.get("from", ""), request.query_params.get("to", "")
+        return json_response(await self._archive.costliest(self._tenant(request), first=first, last=last, limit=limit))
 
     async def _show(self, request: Request) -> Response:
         return json_response(describe_conversation(await self._find(request)))

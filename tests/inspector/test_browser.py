@@ -4,7 +4,9 @@ import json
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -13,11 +15,14 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 from playwright.sync_api import Browser, Locator, Page, Route, expect, sync_playwright
 
+from testbed.billing import PRICES
 from testbed.process import ProxyProcess
 from testbed.provider import Provider, error, note_tags
 from testbed.replies import Say
+from tests.support.clients import turns
 from tests.support.database import run_script
 from tests.support.programs import require
+from tests.support.rig import Rig
 
 SYSTEM = {"role": "system", "content": "You plan festivals."}
 FACT = "The side gate opens with the code 4817."
@@ -83,7 +88,7 @@ def serve(folder: Path, provider: Provider, **settings: Any) -> ProxyProcess:
 @pytest.fixture(scope="module")
 def browser() -> Iterator[Browser]:
     chromium = require("chromium")
-    expect.set_options(timeout=20_000)
+    expect.set_options(timeout=6_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
         yield browser
@@ -157,8 +162,8 @@ def figure(page: Page, label: str) -> Locator:
     return page.locator(".ledger div").filter(has=page.get_by_text(label, exact=True)).locator("dd")
 
 
-def rows(page: Page) -> Locator:
-    return page.locator("tbody tr")
+def rows(within: Page | Locator) -> Locator:
+    return within.locator("tbody tr")
 
 
 def enter_key(page: Page, key: str) -> None:
@@ -269,8 +274,9 @@ def test_a_click_on_the_chart_shows_that_request_and_its_ledger(page: Page, site
     expect(figure(page, "Original")).to_have_text(f"≈ {row['original_tokens']:,}")
     expect(figure(page, "Model")).to_have_text("openai/gpt-4o")
     expect(figure(page, "Prices per million tokens")).to_have_text("$2.50 in, $1.25 cached, $10.00 out")
-    expect(figure(page, "Cost")).to_have_text(f"${row['cost_usd']:.2g}")
-    expect(figure(page, "Without the proxy")).to_have_text(f"≈ ${row['cost_without_proxy_usd']:.2g}")
+    for label, field in (("Cost", "cost_usd"), ("Without the proxy", "cost_without_proxy_usd")):
+        assert float(*amounts(figure(page, label))) == pytest.approx(row[field], rel=0.05)
+    expect(figure(page, "Without the proxy")).to_contain_text("≈")
     for label in ("Forwarded", "Cached"):
         expect(figure(page, label)).to_have_text(f"{row[label.lower() + '_tokens']:,}")
     spent = f"{row['summariser_input_tokens']:,} in, {row['summariser_output_tokens']:,} out"
@@ -535,7 +541,7 @@ def test_it_opens_on_the_bill_and_on_what_is_not_working(page: Page, site: Site)
     total = site.call("/context/usage")["total"]
     for label, field in (("Without the proxy", "cost_without_proxy_usd"), ("With the proxy", "cost_usd")):
         shown = page.locator(".totals div").filter(has_text=label).locator("dd").inner_text()
-        assert float(shown.removeprefix("$")) == pytest.approx(total[field], rel=0.05)
+        assert float(shown.partition("$")[2]) == pytest.approx(total[field], rel=0.05)
     expect(page.locator("main")).to_contain_text(f"No price is known for {total['unpriced_requests']} of")
     assert float(page.locator(".days rect.with").last.get_attribute("height")) > 0
     costliest = site.call("/context/usage/conversations")["data"][0]["id"]
@@ -545,6 +551,123 @@ def test_it_opens_on_the_bill_and_on_what_is_not_working(page: Page, site: Site)
     expect(page.get_by_text("No request in this period")).to_be_visible()
     page.goto(f"{site.url}/ui/#/?q=festival")  # a filter opens the list here too
     expect(rows(page)).to_have_count(1)
+
+
+@pytest.fixture
+def company(start: Callable[..., Rig], provider: Provider) -> Rig:
+    """Last month had two chats. Since then "web" has saved and "app" has lost, and each has a user called ann."""
+    now, provider.window = [time.time() - (time.gmtime().tm_mday + 1) * 86_400], None
+    route = {"model": "openai/mock", "prices": PRICES, "context_window": 20_000, "compression": {"max_tokens": 1000}}
+    keys = [{"name": name, "key": name} for name in ("web", "app")]
+    rig = start(
+        {"auth": {"keys": keys, "admin_key": "admin"}},
+        routes=[{"name": "trial", "observe": 1, **route}],
+        clock=lambda: now[0],
+        **route,
+    )
+    for name in ("ended", "goes-on"):
+        rig.client(name, key="web").send([user("Hello.")])
+    now[0] = time.time()
+    rig.client("goes-on", key="web").send([user("Hello again.")])
+    rig.client("once", key="app").send([*turns(20), user("Go.")], user="ann")
+    for name in ("chat", "trial"):
+        for count in range(30, 36):
+            rig.client(name, key="web").send([*turns(count), user("Go.")], model=name, user="ann")
+    rig.settle()
+    return rig
+
+
+def open_as_admin(page: Page, rig: Rig, view: str = "") -> None:
+    page.goto(f"{rig.url}/ui/#/{view}")
+    enter_key(page, "admin")
+
+
+def amounts(within: Locator) -> list[Decimal]:
+    return [Decimal(amount) for amount in re.findall(r"\$([\d.]+)", within.inner_text())]
+
+
+def test_the_overview_has_every_grouping_and_both_arms(page: Page, company: Rig) -> None:
+    open_as_admin(page, company)
+    groups = page.get_by_role("region", name="Who saved")
+    expect(rows(groups)).to_have_text([re.compile("^app.*lost$"), re.compile("^web.*saved$")])
+    button(groups, "By route").click()
+    expect(rows(groups)).to_have_text([re.compile("^trial.*None$"), re.compile("^chat")])
+    button(groups, "By user").click()
+    page.reload()
+    expect(rows(groups)).to_have_text([re.compile("^annapp.*lost$"), re.compile("^annweb")])
+    observed, compressed = (page.get_by_role("group", name=name) for name in ("Observed", "Compressed"))
+    report = company.http.get("/context/usage?by=arm", headers={"x-api-key": "admin"}).json()
+    whole, planned, saving = amounts(observed)
+    assert whole - planned == saving
+    assert float(saving) == pytest.approx(report["data"][0]["would_save_usd"], abs=0.002)
+    for width in (1280, 400):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert observed.bounding_box()["y"] == compressed.bounding_box()["y"]
+
+
+@pytest.mark.parametrize(
+    ("without", "cost", "shown"),
+    [
+        (0.224, 0.307, ["≈ $0.22", "$0.31", "≈ $0.09 lost"]),
+        (12.301, 12.298, ["≈ $12.301", "$12.298", "≈ $0.003 saved"]),
+        (0.104, 0.0126, ["≈ $0.104", "$0.013", "≈ $0.091 saved"]),
+        (0.5, 0.5, ["$0.50", "$0.50", "None"]),
+    ],
+)
+def test_estimates_are_marked_and_dollars_add_up_as_shown(
+    page: Page, site: Site, without: float, cost: float, shown: list[str]
+) -> None:
+    def with_these_dollars(route: Route) -> None:
+        answer = site.call(route.request.url.removeprefix(site.url))
+        for row in [*answer["data"], answer.get("total", {})]:
+            row |= {"cost_without_proxy_usd": without, "cost_usd": cost, "saved_usd": without - cost}
+            row["estimated_requests"] = 0
+        route.fulfill(json=answer)
+
+    page.route(re.compile(r"/context/(usage|conversations\?)"), with_these_dollars)
+    page.goto(f"{site.url}/ui/")
+    expect(page.locator(".totals dd")).to_contain_text(shown)
+    assert page.locator(".totals dd").all_inner_texts()[:3] == shown
+    assert rows(page.locator(".costliest")).first.locator("td").all_inner_texts()[-3:] == shown
+    page.goto(site.link())
+    expect(rows(page).first.get_by_role("cell", name=shown[2], exact=True)).to_be_visible()
+
+
+def test_every_list_and_message_agrees_with_its_filter(page: Page, company: Rig) -> None:
+    open_as_admin(page, company, "?period=last")
+    expect(page.locator(".costliest .name a")).to_have_text(["goes-on", "ended"])
+    run_script(company.settings.store, f"DELETE FROM cp_usage WHERE day < {int(time.time() // 86_400)}")
+    page.reload()
+    expect(page.get_by_text("No request in this period")).to_be_visible()
+    expect(page.locator("main")).not_to_contain_text("base URL")
+
+    page.goto(f"{company.url}/ui/#/conversations?user=ann&q=trial")
+    expect(page.get_by_text("Several tenants have a user with this ID")).to_be_visible()
+    page.locator(".user").get_by_role("link", name="app").click()
+    expect(button(page, "Erase user")).to_be_visible()
+    page.get_by_label("Tenant").fill("nobody")
+    expect(page.get_by_text("Nothing is stored for this user in the tenant nobody")).to_be_visible()
+    page.get_by_label("User").fill("")
+    expect(page.get_by_text("Nothing is stored in the tenant nobody")).to_be_visible()
+    page.goto(f"{company.url}/ui/#/conversations?user=ann&pages=1_1")  # a page whose rows have all been deleted
+    expect(rows(page)).to_have_count(3)
+    expect(page).not_to_have_url(re.compile("pages"))
+
+
+def test_what_tells_rows_apart_stays_on_a_narrow_screen(page: Page, company: Rig) -> None:
+    person = "customer-0123456789-0123456789-0123456789-b"
+    company.client("latest", key="app").send([*turns(20), user("Go.")], user=person)
+    open_as_admin(page, company)
+    for width in (1000, 820, 400):
+        page.set_viewport_size({"width": width, "height": 700})
+        for view, table in (("conversations", ".card"), ("", ".costliest")):
+            page.goto(f"{company.url}/ui/#/{view}")
+            row = rows(page.locator(table)).filter(has_text="latest").filter(has_text=person)
+            for text in ("app", person, "lost"):
+                cell = row.locator("td").filter(has_text=text)
+                expect(cell).to_be_visible()
+                assert cell.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_a_key_is_asked_for_and_kept_for_the_tab_alone(page: Page, guarded: Site) -> None:

@@ -30,7 +30,7 @@ export function dayChart(days, words) {
       return svg(
         "g",
         {},
-        svg("title", {}, `${label}: ${words(without)} without the proxy, ${words(withProxy)} with it`),
+        svg("title", {}, `${label}: about ${words(without)} without the proxy, ${words(withProxy)} with it`),
         svg("rect", { class: "slot", x: middle - slot / 2, y: TOP, width: slot, height: FLOOR - TOP }),
         bar("without", middle - width, without),
         bar("with", middle, withProxy),

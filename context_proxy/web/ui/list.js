@@ -1,8 +1,9 @@
 // The conversations, the most recently active first.
 
 import { listConversations } from "./api.js";
+import { bill } from "./bill.js";
 import { button, enable, h, searchBox } from "./dom.js";
-import { number, range, saving, time } from "./format.js";
+import { number, range, time } from "./format.js";
 import { storedKey } from "./key.js";
 import { loader, notice } from "./loading.js";
 import { link, remember, whose } from "./route.js";
@@ -15,31 +16,30 @@ export const name = (row) => [
   h("a", { href: link(row.id, whose(row)) }, row.id),
   h("div", { class: "muted excerpt", dir: "auto" }, row.title),
 ];
-const tenantLink = (row) => h("a", { class: "quiet", href: link("", { tenant: row.tenant }) }, row.tenant);
+export const tenantLink = (tenant) => h("a", { class: "quiet", href: link("", { tenant }) }, tenant);
 
-const COLUMNS = [
-  ["Conversation", "name", name],
-  ["Tenant", "wide", tenantLink],
-  ["User", "wide", (row) => row.user && [userLink(row), row.shared && " and others"]],
-  ["Route", "wide", (row) => row.route],
+/** The columns that say whose conversations these are, where that can differ. */
+export const owners = (rows, { sees_all: seesAll }) =>
+  [
+    seesAll && ["Tenant", "", (row) => tenantLink(row.tenant)],
+    rows.some((row) => row.user) && ["User", "", (row) => row.user && [userLink(row), row.shared && " and others"]],
+  ].filter(Boolean);
+
+const FIGURES = [
+  ["Route", "", (row) => row.route],
   ["Messages", "amount wide", (row) => number(row.messages)],
-  ["Requests", "amount", (row) => number(row.requests)],
+  ["Requests", "amount wide", (row) => number(row.requests)],
   ["Compressions", "amount wide", (row) => number(row.compressions)],
-  ["Net saving", "amount", saving],
-  ["Last active", "amount wide muted", (row) => time(row.updated)],
+  ["Net saving", "amount", (row) => bill(row).saving],
+  ["Last active", "amount muted", (row) => time(row.updated)],
 ];
 
-function conversations(page) {
-  const isShown = { Tenant: page.sees_all, User: page.data.some((row) => row.user) };
-  return table(COLUMNS.filter(([label]) => isShown[label] ?? true), page.data);
-}
+const conversations = (page) => table([["Conversation", "name", name], ...owners(page.data, page), ...FIGURES], page.data);
 
-function nothing(page, filter) {
-  if (filter.user && !filter.q) return notice("Nothing is stored for this user");
-  if (filter.q || (filter.tenant && page.sees_all)) {
-    return notice("No conversation matches", h("p", {}, "The search looks at IDs, routes and the opening words."));
-  }
-  return notice("No conversations yet", setUpAdvice(page));
+function nothing(page, { q, user, tenant }) {
+  const scope = `${user && " for this user"}${tenant && page.sees_all ? ` in the tenant ${tenant}` : ""}`;
+  if (q) return notice(`No conversation matches${scope}`, h("p", {}, "The search looks at IDs, routes and the opening words."));
+  return scope ? notice(`Nothing is stored${scope}`) : notice("No conversations yet", setUpAdvice(page));
 }
 
 export function setUpAdvice({ sees_all: seesAll }) {
@@ -79,6 +79,7 @@ export function listView({ q = "", tenant = "", user = "", pages = "" }) {
     load(
       (signal) => listConversations({ ...filter, after: wanted.at(-1), limit: PAGE }, signal),
       (page) => {
+        if (!page.data.length && wanted.length > 1) return show(wanted.slice(0, -1)); // its rows have been deleted
         [cursors, next] = [wanted, page.next];
         const before = (cursors.length - 1) * PAGE;
         place.textContent = page.data.length ? range(before + 1, before + page.data.length) : "";
@@ -87,7 +88,7 @@ export function listView({ q = "", tenant = "", user = "", pages = "" }) {
         pager.hidden = !before && !page.has_more;
         tenantBox.hidden = !page.sees_all;
         if (!page.data.length) return nothing(page, filter);
-        return [filter.user && userActions(filter.user, page.data, () => show([""])), conversations(page)];
+        return [filter.user && userActions(filter.user, page.user_tenants, () => show([""])), conversations(page)];
       },
     );
   }

@@ -1,10 +1,12 @@
 // What the proxy cost and saved, what is not working, and where the money went.
 
 import { readCostliest, readStatus, readUsage } from "./api.js";
+import { bill, BILL_COLUMNS, roughly } from "./bill.js";
 import { dayChart } from "./day_chart.js";
 import { button, figures, h } from "./dom.js";
-import { compact, count, dollars, number, saving, time } from "./format.js";
-import { name, setUpAdvice } from "./list.js";
+import { compact, count, dollars, number, time } from "./format.js";
+import { arms, groups } from "./groups.js";
+import { name, owners, setUpAdvice } from "./list.js";
 import { loader, notice } from "./loading.js";
 import { link, remember } from "./route.js";
 import { table } from "./table.js";
@@ -49,43 +51,28 @@ function troubles({ degraded }) {
   return h("section", { class: "card troubles", "aria-label": "Degraded modes" }, title, h("ul", {}, degraded.map(line)));
 }
 
-const withTokensSaved = (row) => ({
-  ...row,
-  saved_tokens: row.original_tokens - row.forwarded_tokens - row.summariser_input_tokens - row.summariser_output_tokens,
-});
-
-function money(row, field) {
-  if (row[field] === null) return h("span", { class: "muted" }, "No price");
-  return `${row.estimated_requests ? "≈ " : ""}${dollars(row[field])}`;
-}
-
 function totals(total) {
   const isPriced = total.cost_usd !== null;
+  const { cost, without, saving } = bill(total);
+  const { original_tokens: original, forwarded_tokens: forwarded, estimated_requests: estimated } = total;
   return figures("totals", [
-    isPriced && ["Without the proxy", money(total, "cost_without_proxy_usd"), "The whole history, with the caching that was seen"],
-    isPriced && ["With the proxy", money(total, "cost_usd"), "Input and output, with summaries and look-ups"],
-    ["Net saving", saving(withTokensSaved(total))],
+    isPriced && ["Without the proxy", without, "The whole history, with the caching that was seen"],
+    isPriced && ["With the proxy", cost, "Input and output, with summaries and look-ups"],
+    ["Net saving", saving],
     ["Requests", number(total.requests)],
-    ["Original tokens", compact(total.original_tokens)],
-    ["Forwarded tokens", compact(total.forwarded_tokens)],
+    ["Original tokens", roughly(compact(original), estimated || original !== forwarded)],
+    ["Forwarded tokens", roughly(compact(forwarded), estimated)],
   ]);
 }
 
 function caveats({ requests, estimated_requests: estimated, unpriced_requests: unpriced }) {
   const of = (some) => `${number(some)} of ${count(requests, "request")}`;
   const texts = [
-    estimated > 0 && `The provider gave no count for ${of(estimated)}, so their figures are estimates.`,
+    estimated > 0 && `The figures of ${of(estimated)} are estimates: the provider gave no count, or the prices are another version's.`,
     unpriced > 0 && `No price is known for ${of(unpriced)}, which the bill leaves out. A route's prices setting gives one.`,
   ].filter(Boolean);
   return texts.length > 0 && h("p", { class: "muted" }, texts.join(" "));
 }
-
-const BILL_COLUMNS = [
-  ["Requests", "amount wide", (row) => number(row.requests)],
-  ["Without the proxy", "amount wide", (row) => money(row, "cost_without_proxy_usd")],
-  ["With the proxy", "amount", (row) => money(row, "cost_usd")],
-  ["Net saving", "amount wide", (row) => saving(withTokensSaved(row))],
-];
 
 function byDay(usage, [from, to]) {
   const isPriced = usage.total.cost_usd !== null;
@@ -97,8 +84,8 @@ function byDay(usage, [from, to]) {
     days.push({ day: isoDay(moment), without, withProxy });
   }
   const key = (kind, label) => h("li", { class: "key" }, h("span", { class: `swatch ${kind}` }), label);
-  const legend = h("ul", { class: "legend" }, key("without", "Without the proxy"), key("with", "With the proxy"));
-  const rows = table([["Day (UTC)", "", (row) => row.key], ...BILL_COLUMNS], usage.data.toReversed());
+  const legend = h("ul", { class: "legend" }, key("without", "Without the proxy (estimated)"), key("with", "With the proxy"));
+  const rows = table([["Day (UTC)", "name", (row) => row.key], ...BILL_COLUMNS], usage.data.toReversed());
   return h(
     "section",
     { class: "card days", "aria-label": "By day" },
@@ -109,24 +96,25 @@ function byDay(usage, [from, to]) {
 }
 
 function costliest(rows, status) {
-  const tenant = status.sees_all ? [["Tenant", "wide", (row) => row.tenant]] : [];
-  const note = h("span", { class: "muted" }, "In use since the period began, with their totals for all time.");
+  const note = h("span", { class: "muted" }, "Those with a request in this period, and their totals for all time.");
   const header = h("header", {}, h("h2", {}, "The costliest conversations"), note, h("a", { href: link("") }, "See all"));
-  const columns = [["Conversation", "name", name], ...tenant, ...BILL_COLUMNS];
+  const columns = [["Conversation", "name", name], ...owners(rows, status), ...BILL_COLUMNS];
   return h("section", { class: "card costliest", "aria-label": "The costliest conversations" }, header, table(columns, rows));
 }
 
 export function overviewView({ period = "month" }) {
   const state = h("div");
-  const bill = h("div", { class: "stack" });
-  const load = loader(bill);
+  const cards = h("div", { class: "stack" });
+  const load = loader(cards);
   const chips = Object.entries(PERIODS).map(([id, [label]]) => [id, button(label, () => show(id), { class: "chip" })]);
 
   async function read([from, to], signal) {
     const status = await readStatus(signal);
     state.replaceChildren(troubles(status)); // first, since it needs no store
-    const [usage, top] = await Promise.all([readUsage({ from, to }, signal), readCostliest({ from }, signal)]);
-    return { status, usage, top: top.data };
+    const usage = await readUsage({ from, to }, signal);
+    if (!usage.data.length) return { status, isNew: !(await readUsage({ by: "arm" }, signal)).total.requests };
+    const [byArm, top] = await Promise.all([readUsage({ from, to, by: "arm" }, signal), readCostliest({ from, to }, signal)]);
+    return { status, usage, byArm: byArm.data, top: top.data };
   }
 
   function show(chosen) {
@@ -135,12 +123,19 @@ export function overviewView({ period = "month" }) {
     const days = PERIODS[chosen][1](new Date());
     load(
       (signal) => read(days, signal),
-      ({ status, usage, top }) => {
-        if (usage.data.length) {
-          return [totals(usage.total), caveats(usage.total), byDay(usage, days), top.length > 0 && costliest(top, status)];
+      ({ status, isNew, usage, byArm, top }) => {
+        if (usage) {
+          return [
+            totals(usage.total),
+            caveats(usage.total),
+            byArm[0].requests > 0 && arms(byArm),
+            byDay(usage, days),
+            groups({ from: days[0], to: days[1] }, status),
+            top.length > 0 && costliest(top, status),
+          ];
         }
         const others = h("p", {}, h("a", { href: link("") }, "See all conversations"));
-        return h("div", { class: "card" }, notice("No request in this period", setUpAdvice(status), others));
+        return h("div", { class: "card" }, notice("No request in this period", isNew && setUpAdvice(status), others));
       },
     );
   }
@@ -148,5 +143,5 @@ export function overviewView({ period = "month" }) {
   show(Object.hasOwn(PERIODS, period) ? period : "month");
   const periods = h("div", { class: "actions", role: "group", "aria-label": "Period" }, chips.map(([, chip]) => chip));
   const heading = h("div", { class: "heading" }, h("h1", { tabindex: -1 }, "Overview"), periods);
-  return h("div", { class: "stack overview" }, heading, state, bill);
+  return h("div", { class: "stack overview" }, heading, state, cards);
 }

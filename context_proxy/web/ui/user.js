@@ -30,12 +30,11 @@ function describeLoss(user, tenant, rows) {
 
 export const userLink = ({ user, tenant }) => h("a", { class: "quiet", href: link("", { user, tenant }) }, user);
 
-/** `rows` are some of the user's conversations. One ID in two tenants is two people, so they must agree on one. */
-export function userActions(user, rows, afterErasing) {
-  const tenants = new Set(rows.map((row) => row.tenant));
-  if (tenants.size > 1) {
-    const advice = "Several tenants have a user with this ID. Choose a tenant to export or erase theirs.";
-    return h("div", { class: "actions user muted" }, advice);
+/** `tenants` are those in view that have a user with this ID. In each it is another person. */
+export function userActions(user, tenants, afterErasing) {
+  if (tenants.length > 1) {
+    const advice = "Several tenants have a user with this ID. Choose one to export or erase theirs:";
+    return h("div", { class: "actions user muted" }, advice, tenants.map((tenant) => h("a", { href: link("", { user, tenant }) }, tenant)));
   }
   const [tenant] = tenants;
   const api = userApi(user, tenant);
