@@ -222,6 +222,13 @@ def test_each_grouping(used):
     assert requests_by(used, "user", key="desk-key") == [("ann", 1)]
     assert requests_by(used, "tenant", tenant="shop") == [("shop", 3)]
 
+    def get(path, key):
+        return used.http.get(f"/context/{path}", headers={"x-api-key": key}).json()
+
+    assert [row["id"] for row in get("usage/conversations?to=2026-05", "admin-key")["data"]] == ["a"]
+    assert get("conversations?user=ann&limit=1", "admin-key")["user_tenants"] == ["desk", "shop"]
+    assert get("conversations?user=ann", "desk-key")["user_tenants"] == ["desk"]
+
 
 def test_only_the_totals_by_user_go_with_a_delete(used):
     before = usage(used).json()

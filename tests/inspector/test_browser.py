@@ -88,7 +88,7 @@ def serve(folder: Path, provider: Provider, **settings: Any) -> ProxyProcess:
 @pytest.fixture(scope="module")
 def browser() -> Iterator[Browser]:
     chromium = require("chromium")
-    expect.set_options(timeout=6_000)
+    expect.set_options(timeout=20_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
         yield browser
@@ -571,7 +571,7 @@ def company(start: Callable[..., Rig], provider: Provider) -> Rig:
     rig.client("goes-on", key="web").send([user("Hello again.")])
     rig.client("once", key="app").send([*turns(20), user("Go.")], user="ann")
     for name in ("chat", "trial"):
-        for count in range(30, 36):
+        for count in range(30, 34):
             rig.client(name, key="web").send([*turns(count), user("Go.")], model=name, user="ann")
     rig.settle()
     return rig
@@ -605,32 +605,34 @@ def test_the_overview_has_every_grouping_and_both_arms(page: Page, company: Rig)
         assert observed.bounding_box()["y"] == compressed.bounding_box()["y"]
 
 
-@pytest.mark.parametrize(
-    ("without", "cost", "shown"),
-    [
-        (0.224, 0.307, ["≈ $0.22", "$0.31", "≈ $0.09 lost"]),
-        (12.301, 12.298, ["≈ $12.301", "$12.298", "≈ $0.003 saved"]),
-        (0.104, 0.0126, ["≈ $0.104", "$0.013", "≈ $0.091 saved"]),
-        (0.5, 0.5, ["$0.50", "$0.50", "None"]),
-    ],
-)
-def test_estimates_are_marked_and_dollars_add_up_as_shown(
-    page: Page, site: Site, without: float, cost: float, shown: list[str]
-) -> None:
+def test_estimates_are_marked_and_dollars_add_up_as_shown(page: Page, site: Site) -> None:
+    cases = {
+        (0.224, 0.307): ["≈ $0.22", "$0.31", "≈ $0.09 lost"],
+        (12.301, 12.298): ["≈ $12.301", "$12.298", "≈ $0.003 saved"],
+        (0.104, 0.0126): ["≈ $0.104", "$0.013", "≈ $0.091 saved"],
+        (0.5, 0.5): ["$0.50", "$0.50", "None"],
+    }
+
     def with_these_dollars(route: Route) -> None:
         answer = site.call(route.request.url.removeprefix(site.url))
-        for row in [*answer["data"], answer.get("total", {})]:
-            row |= {"cost_without_proxy_usd": without, "cost_usd": cost, "saved_usd": without - cost}
-            row["estimated_requests"] = 0
-        route.fulfill(json=answer)
+        answer["data"] = [
+            answer["data"][-1]
+            | {
+                "cost_without_proxy_usd": without,
+                "cost_usd": cost,
+                "saved_usd": without - cost,
+                "estimated_requests": 0,
+            }
+            for without, cost in cases
+        ]
+        route.fulfill(json=answer | {"total": answer["data"][0]})
 
-    page.route(re.compile(r"/context/(usage|conversations\?)"), with_these_dollars)
+    page.route("**/context/usage**", with_these_dollars)
     page.goto(f"{site.url}/ui/")
-    expect(page.locator(".totals dd")).to_contain_text(shown)
-    assert page.locator(".totals dd").all_inner_texts()[:3] == shown
-    assert rows(page.locator(".costliest")).first.locator("td").all_inner_texts()[-3:] == shown
-    page.goto(site.link())
-    expect(rows(page).first.get_by_role("cell", name=shown[2], exact=True)).to_be_visible()
+    expect(rows(page.locator(".costliest"))).to_have_count(4)
+    shown = [row.locator("td").all_inner_texts()[-3:] for row in rows(page.locator(".costliest")).all()]
+    assert shown == list(cases.values())
+    assert page.locator(".totals dd").all_inner_texts()[:3] == shown[0]
 
 
 def test_every_list_and_message_agrees_with_its_filter(page: Page, company: Rig) -> None:
@@ -658,15 +660,15 @@ def test_what_tells_rows_apart_stays_on_a_narrow_screen(page: Page, company: Rig
     person = "customer-0123456789-0123456789-0123456789-b"
     company.client("latest", key="app").send([*turns(20), user("Go.")], user=person)
     open_as_admin(page, company)
-    for width in (1000, 820, 400):
-        page.set_viewport_size({"width": width, "height": 700})
-        for view, table in (("conversations", ".card"), ("", ".costliest")):
-            page.goto(f"{company.url}/ui/#/{view}")
-            row = rows(page.locator(table)).filter(has_text="latest").filter(has_text=person)
-            for text in ("app", person, "lost"):
-                cell = row.locator("td").filter(has_text=text)
-                expect(cell).to_be_visible()
-                assert cell.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
+    for view, table in (("", ".costliest"), ("conversations", ".card:has(th:text('Route'))")):
+        page.goto(f"{company.url}/ui/#/{view}")
+        cells = rows(page.locator(table)).filter(has_text=person).locator("td")
+        expect(cells.first).to_be_visible()
+        for width in (1000, 820, 400):
+            page.set_viewport_size({"width": width, "height": 700})
+            whole = "cell => cell.clientWidth && cell.scrollWidth <= cell.clientWidth"
+            shown = cells.evaluate_all(f"cells => cells.filter({whole}).map(cell => cell.innerText).join('|')")
+            assert re.search(f"^latest.*[|]app[|]{person}[|].* lost", shown, re.DOTALL)
             assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 

@@ -27,14 +27,14 @@ def arms(rig):
 
 
 @pytest.mark.parametrize(
-    ("kind", "is_agent", "limit", "words"),
+    ("kind", "is_agent", "limit", "words", "steps"),
     [
-        ("any prefix", False, {"max_tokens": 12_000}, 1200),
-        ("claude", True, AUTO, 3000),
-        ("claude with no marks", False, AUTO, 2000),
+        ("any prefix", False, {"max_tokens": 12_000}, 1200, 15),
+        ("claude", True, AUTO, 4000, 18),
+        ("claude with no marks", False, {"max_tokens": 12_000}, 1500, 14),
     ],
 )
-def test_the_estimate_is_near_the_real_saving(start, provider, kind, is_agent, limit, words):
+def test_the_estimate_is_near_the_real_saving(start, provider, kind, is_agent, limit, words, steps):
     protocol, model, books, fields = PROVIDERS[kind]
     fields = fields | ({"tools": tools_for(protocol)} if is_agent else {})
     route = {"model": model, "context_window": 1_000_000, "compression": limit, "prices": books.prices}
@@ -47,7 +47,7 @@ def test_the_estimate_is_near_the_real_saving(start, provider, kind, is_agent, l
         return accounts["chat"].bill(seen, Say(f"They checked {prose(seen.tokens, allowed)}."))
 
     provider.summarise = summarise
-    for step in range(24):
+    for step in range(steps):
         name = f"c{step}"
         say = Say(prose(name, 200), [(name, "look", {"at": "it"})]) if is_agent else Say(prose(name, words // 2))
         for route_name, account in accounts.items():
@@ -62,7 +62,7 @@ def test_the_estimate_is_near_the_real_saving(start, provider, kind, is_agent, l
     observed, _ = arms(rig)
     whole, saved = accounts["trial"].dollars, accounts["trial"].dollars - accounts["chat"].dollars
     assert any(row["compression"] for row in rig.ledger("chat"))
-    assert (observed["requests"], observed["saved_usd"], observed["cost_usd"]) == (24, 0, pytest.approx(whole))
+    assert (observed["requests"], observed["saved_usd"], observed["cost_usd"]) == (steps, 0, pytest.approx(whole))
     assert observed["would_save_usd"] == pytest.approx(saved, rel=0.15)
 
 

@@ -26,7 +26,7 @@ export const saved = (row) => (row.saved_usd === null ? tokensSaved(row) : Math.
  */
 export function bill(row, { isEstimate = row.estimated_requests, isPlan = false } = {}) {
   const { cost_usd: cost, cost_without_proxy_usd: without } = row;
-  const [amount, verbs] = [saved(row), isPlan ? ["to save", "to lose"] : ["saved", "lost"]];
+  const [amount, verbs] = [saved(row), isPlan ? ["would be saved", "would be lost"] : ["saved", "lost"]];
   const isPriced = row.saved_usd !== null;
   const places = Math.max(placesFor(cost, 2), placesFor(without, 2), placesFor(isPriced && amount, without === null ? 2 : 1));
   const shown = (exact) => Math.round(exact * 10 ** places) / 10 ** places;
@@ -53,7 +53,7 @@ export function costs(row, isEstimate) {
     row.cost_usd !== null && ["Cost", cost, "With the proxy: every round, and the summariser"],
     row.cost_without_proxy_usd !== null && ["Without the proxy", without, "The whole history, with the caching that was seen"],
     ["Net saving", saving, "Net of look-ups, the summariser and, where the price is known, of the prompt cache"],
-    row.arm === "observed" && ["Observed", row.would_save_usd === null ? "Sent whole" : bill(asPlanned(row), { isPlan: true }).saving, "The route's observe setting had it sent whole. This is what compressing would have come to"],
+    row.would_save_usd != null && ["If compressed", bill(asPlanned(row), { isPlan: true }).saving],
   ];
 }
 

@@ -10,12 +10,13 @@ const LABEL_WIDTH = 64;
 const WIDEST_BAR = 22;
 const shortDay = new Intl.DateTimeFormat("en-GB", { day: "numeric", month: "short", timeZone: "UTC" });
 
-/** `days` have `day`, `without` and `withProxy`, and `words` spells an amount. The table beside it has the same. */
+/** `days` have `day`, `without` and `withProxy`, and `words` spells an amount, on an axis with its step. */
 export function dayChart(days, words) {
   const element = svg("svg", { height: HEIGHT, "aria-hidden": "true" });
   const top = 1.04 * Math.max(...days.flatMap((day) => [day.without, day.withProxy])) || 1;
   const y = (amount) => FLOOR - (Math.max(amount, 0) / top) * (FLOOR - TOP);
-  const ticks = multiples(roundStep(top, 4, 0), 0, top);
+  const step = roundStep(top, 4, 0);
+  const ticks = multiples(step, 0, top);
 
   function render() {
     const span = Math.max(element.getBoundingClientRect().width, 200) - LEFT - RIGHT;
@@ -40,7 +41,7 @@ export function dayChart(days, words) {
     fill(
       element,
       svg("path", { class: "grid", d: ticks.map((amount) => `M${LEFT},${y(amount)}h${span}`).join("") }),
-      ticks.map((amount) => svg("text", { x: LEFT - 8, y: y(amount) + 4, "text-anchor": "end" }, words(amount))),
+      ticks.map((amount) => svg("text", { x: LEFT - 8, y: y(amount) + 4, "text-anchor": "end" }, words(amount, step))),
       days.map(bars),
     );
   }

@@ -4,7 +4,7 @@ import { readCostliest, readStatus, readUsage } from "./api.js";
 import { bill, BILL_COLUMNS, roughly } from "./bill.js";
 import { dayChart } from "./day_chart.js";
 import { button, figures, h } from "./dom.js";
-import { compact, count, dollars, number, time } from "./format.js";
+import { compact, count, dollars, number, placesFor, time } from "./format.js";
 import { arms, groups } from "./groups.js";
 import { name, owners, setUpAdvice } from "./list.js";
 import { loader, notice } from "./loading.js";
@@ -90,7 +90,7 @@ function byDay(usage, [from, to]) {
     "section",
     { class: "card days", "aria-label": "By day" },
     h("header", {}, h("h2", {}, isPriced ? "The bill by day" : "Tokens by day"), legend),
-    dayChart(days, isPriced ? dollars : compact),
+    dayChart(days, isPriced ? (amount, step) => dollars(amount, step && placesFor(step, 1)) : compact),
     h("details", {}, h("summary", {}, "As a table"), rows),
   );
 }

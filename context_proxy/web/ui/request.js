@@ -10,6 +10,7 @@ import { tabs } from "./tabs.js";
 
 function verdict({ request: row, compressed }) {
   if (row.action === "degraded") return ["degraded", "Degraded", "A summary was not ready, so a digest stood in for it."];
+  if (row.arm === "observed") return ["kept", "Observed", "The route's observe setting had it sent whole, since it fits the window."];
   if (row.action === "none") return ["kept", "Unchanged", "It was within the limits, so nothing was left out."];
   if (row.compression) return ["summarised", "Compression", `${row.auto ? "More" : "It passed a limit, so more"} was folded or shortened.`];
   if (compressed) return ["summarised", "Compressed", "It keeps the layout of an earlier compression."];
