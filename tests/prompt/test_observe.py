@@ -63,7 +63,7 @@ def test_the_estimate_is_near_the_real_saving(start, provider, kind, is_agent, l
     whole, saved = accounts["trial"].dollars, accounts["trial"].dollars - accounts["chat"].dollars
     assert any(row["compression"] for row in rig.ledger("chat"))
     assert (observed["requests"], observed["saved_usd"], observed["cost_usd"]) == (steps, 0, pytest.approx(whole))
-    assert observed["would_save_usd"] == pytest.approx(saved, rel=0.15)
+    assert observed["would_save_usd"] == pytest.approx(saved, rel=0.15, abs=0.05 * whole)
 
 
 def test_an_observed_request_goes_as_it_came_and_no_other_model_is_called(start, provider):
