@@ -130,9 +130,9 @@ def _documents(data: Object, provider: Provider, window: int) -> None:
         print(f"A document of {windows} windows: the fact is {found}, in {seconds:.2f} s of CPU and {megabytes:.0f} MB")
 
 
-def _real_model(data: Object, api_base: str, window: int, sample: int) -> None:
+def _real_model(data: Object, api_base: str, window: int, sample: int, tools_tokens: int | None) -> None:
     right = Tally()
-    with _proxy(api_base, context_window=window, timeout=3600) as (ask, _):
+    with _proxy(api_base, context_window=window, tools={"max_tokens": tools_tokens}, timeout=3600) as (ask, _):
         for number, task in enumerate(random.Random(0).sample(data["tasks"], sample)):
             messages = [{"role": "system", "content": _AGENT}, _user(task["task"])]
             reply = ask(f"task{number}", messages, tools=data["tools"], temperature=0, max_tokens=150)
@@ -148,10 +148,11 @@ def main() -> None:
     parser.add_argument("--window", type=int, default=16_384)
     parser.add_argument("--api-base", help="ask the real model that is served there, in place of the script")
     parser.add_argument("--sample", type=int, default=20, help="tasks for a real model")
+    parser.add_argument("--tools-tokens", type=int, help="its tools.max_tokens; fewer are quicker on a CPU")
     options = parser.parse_args()
     data = json.loads(options.file.read_bytes())
     if options.api_base:
-        _real_model(data, options.api_base, options.window, options.sample)
+        _real_model(data, options.api_base, options.window, options.sample, options.tools_tokens)
         return
     with Provider() as provider:
         _tasks(data, provider, options.window)

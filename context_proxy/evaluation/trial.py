@@ -152,6 +152,7 @@ class Trial:
         changes = {
             "history": "full",
             "fallbacks": (),
+            "observe": 0,
             "summary": route.summary.model_copy(update={"wait_seconds": _SUMMARY_SECONDS}),
             "recall": route.recall.model_copy(update=recall),
         }

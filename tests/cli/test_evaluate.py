@@ -68,7 +68,7 @@ def evaluate(provider, tmp_path, capsys):
 
 
 def test_each_arm_is_scored_and_a_wrong_answer_has_its_reason(evaluate, provider, tmp_path):
-    report = evaluate("--yes", "--json", context_window=8000, compression={"max_tokens": 2000})
+    report = evaluate("--yes", "--json", context_window=8000, compression={"max_tokens": 2000}, observe=1)
     counts = {name: (arm["asked"], arm["right"]) for name, arm in report["arms"].items()}
     assert counts == {"proxy": (4, 2), "summary": (4, 1), "truncation": (4, 1), "full": (4, 2)}
     assert [one["why_wrong"] for one in report["questions"]] == [None, "recalled and misread", None, "not recalled"]
