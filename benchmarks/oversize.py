@@ -138,7 +138,7 @@ def _real_model(data: Object, api_base: str, window: int, sample: int, tools_tok
             reply = ask(f"task{number}", messages, tools=data["tools"], temperature=0, max_tokens=150)
             called = [call["function"]["name"] for call in reply.get("tool_calls") or ()]
             right.add(not set(called).isdisjoint(task["tools"]))
-            print(f"  {right}: it called {called}, and the task needs {task['tools']}", flush=True)
+            print(f"  {right}: it gave {called or [reply['content']]}, and the task needs {task['tools']}", flush=True)
     print(f"Its first reply calls one of the task's tools: {right}")
 
 

@@ -33,7 +33,7 @@ SMALLEST_TOOL_RESULT = 100
 # Under `compression.max_tokens: auto`, in tokens of history.
 LEFT_ALONE = 16_000
 AUTO_ROOM = 32_000  # the shares are those of so much room
-AUTO_KEEPS = 8000  # after a compression, with the summary
+AUTO_KEEPS = 8500  # after a compression, with the summary
 AUTO_AGENT_SUMMARY = 1200  # it is read at every step, and made of stubs
 
 TEXT_BYTES_PER_TOKEN = 6  # on the high side, with the JSON around it
