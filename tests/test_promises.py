@@ -211,7 +211,8 @@ def test_tool_definitions_come_out_of_the_budget(way, provider):
         "messages": [{"name": f["name"], "description": f["description"], "input_schema": schema} for f in functions],
     }[way.protocol]
     provider.window = 3000
-    assert action(way.start(context_window=3000).send([*turns(20), user("Go.")], tools=tools)) == "compressed"
+    client = way.start(context_window=3000, tools={"max_tokens": 3000})
+    assert action(client.send([*turns(20), user("Go.")], tools=tools)) == "compressed"
     assert len(provider.last.body["tools"]) == 40 + 1  # the recall tool
     assert not any(seen.refused for seen in provider.seen)
 

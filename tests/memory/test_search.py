@@ -187,12 +187,13 @@ def test_they_are_never_summarised_and_share_the_room_with_what_is_folded(start,
 def test_what_is_counted_is_no_less_than_what_is_sent(start, provider, monkeypatch, ending, least):
     rig, now, chance = start(**ROUTE), time.time(), random.Random(3)
     for number in range(30):
-        then = now - chance.randrange(4) * 200 * 86400
+        then = now - chance.choice([0, 40, 200, 600]) * 86400
         monkeypatch.setattr(time, "time", lambda then=then: then)
         client(rig, f"old-{number}").say(f"The dog {prose(number, 6)} {ending * (number == 7)}")
     monkeypatch.undo()
     response = client(rig, "new").say(QUESTION)
-    assert provider.last.text.count("Another conversation") > 10 and "600 days ago" in provider.last.text
+    assert provider.last.text.count("Another conversation") > 10 and "40 days ago" in provider.last.text
+    assert time.strftime("%B %Y\n", time.gmtime(now - 600 * 86400)) in provider.last.text
     assert least < provider.last.tokens / int(response.headers["x-context-forwarded-tokens"]) <= 1
 
 
