@@ -125,9 +125,9 @@ class Arrivals:
             return Dating(day_of(time.time()), partial(_time_in_memory, query.memory, {}))
         stamps = self._logs[query.conversation].stamps
         stamps.read(query.path)
-        stamps = copy(stamps)  # another request may read another branch meanwhile
         if self.began_today(query.conversation) and not stamps.days:
             return None
+        stamps = copy(stamps)  # another request may read another branch meanwhile
         log = await self._caught_up(query.conversation)
         asked = None
         if query.question_index < len(query.path) - 1:  # an agent may have worked on it past midnight

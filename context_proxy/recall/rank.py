@@ -53,7 +53,11 @@ _OWN_WORDS = "words"  # the source that needs no clue: the inspector can match t
 _SECOND_CLUE_SHARE = 0.33  # of what the first source gave
 _LONGEST_KEY = 80
 _MEDIA_PART = re.compile(rb'"type":"(?:input_)?(?:image|file|document|audio|video)')  # to parse it would be slow
-_MAY_BE_A_NOTE = re.compile(rb'"(?:content|text)":"(?:[<\[]|T(?:he|ool) |Base |Attached )')
+# Every passage is tested, so only its opening is, and only for a few letters of each wording.
+_OPENING_BYTES = 160
+_MAY_BE_NOISE = re.compile(
+    rb'HEARTBEAT|NO_REPLY|I (?:have no|do ?n)|"(?:<|\[ERROR|Tool l|The (?:user h|Todo|task t)|Base d|Attached m)'
+)
 
 
 class Ranking(Struct, frozen=True):
@@ -242,13 +246,11 @@ def _fill(
 
 def _is_noise(message: Message, corpus: Corpus) -> bool:
     """A client's nudge or heartbeat, or a reply that knew of nothing, which would only be repeated."""
-    payload = message.payload
+    if not _MAY_BE_NOISE.search(message.payload, 0, _OPENING_BYTES):
+        return False
     if message.role is Role.USER:
-        if b"HEARTBEAT" in payload:
-            return True
-        return bool(_MAY_BE_A_NOTE.search(payload)) and is_known_note(corpus.reader.content(message))
-    is_suspect = message.role is _ASSISTANT and (b" have " in payload or b"_" in payload)
-    return is_suspect and bool(client_wordings.NOISE.search(payload))
+        return b"HEARTBEAT" in message.payload or is_known_note(corpus.reader.content(message))
+    return message.role is _ASSISTANT and bool(client_wordings.NOISE.search(message.payload))
 
 
 def _label_of(message: Message, corpus: Corpus, quoter: Quoter) -> Label:
