@@ -43,8 +43,12 @@ def test_turns_reports_and_long_loads_do_not_wait_for_each_other(start, monkeypa
         rig.http.get("/context/usage").raise_for_status()
     monkeypatch.setattr("context_proxy.store.turns._LONG_LOAD_MESSAGES", 2)
     rig.restart()
-    with held_up(rig, Access.READ, Access.SCAN):
+    # A turn's small reads go to their thread whenever a write is queued, so that one cannot be held up here.
+    kinds, run = [], rig.store.run
+    monkeypatch.setattr(rig.store, "run", lambda work, kind, **how: kinds.append(kind) or run(work, kind, **how))
+    with held_up(rig, Access.SCAN):
         rig.client().send([user("Once more.")])
+    assert Access.LOAD in kinds
 
 
 @contextmanager
