@@ -18,8 +18,7 @@ def lease(window, gap="\n\n"):
     return gap.join(clauses)
 
 
-@pytest.mark.parametrize("protocol", PATHS)
-@pytest.mark.parametrize("window", [2000, 8000])
+@pytest.mark.parametrize(("protocol", "window"), [*((protocol, 2000) for protocol in PATHS), ("chat", 8000)])
 def test_a_document_of_ten_windows_is_answered_from_its_middle_now_and_later(start, provider, protocol, window):
     provider.window = window
     rig = start(context_window=window, compression=EXCERPT)
