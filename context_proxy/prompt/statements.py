@@ -7,7 +7,6 @@ In an agent's run a person writes little, and all of it may matter, so there eac
 """
 
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 from context_proxy.concurrency.tasks import run_sized
@@ -74,7 +73,7 @@ class _Known:
     """Each of a conversation's user messages is read for statements once."""
 
     def __init__(self) -> None:
-        self.reads: dict[tuple[int, int], _Read] = {}  # by index and payload, which are the same on every branch
+        self.reads: dict[tuple[int, int], _Read] = {}  # by `_slot`, which is the same on every branch
         self.block: tuple[Statements, bytes, str] | None = None  # the latest, the ID of its last message, and its words
 
     @property
@@ -166,29 +165,28 @@ async def _chosen(
     if most <= _FRAME_TOKENS:
         return []
     path, reader, known = draft.unpruned_path(), draft.turn.reader, _known[draft.turn.conversation]
-    messages = [message for message in map(path.__getitem__, indexes) if message.role in USER_ROLES]
-    slots = zip(map(attrgetter("index"), messages), map(hash, map(attrgetter("payload"), messages)), strict=True)
-    by_slot = dict(zip(slots, messages, strict=True))
-    if unread := by_slot.keys() - known.reads.keys():
-        new = [by_slot[slot] for slot in unread]
-        known.reads |= await run_sized(lambda: {slot: _read(by_slot[slot], reader) for slot in unread}, analyses=new)
+    messages = [path[index] for index in indexes if path[index].role in USER_ROLES]
+    if unread := [message for message in messages if _slot(message) not in known.reads]:
+        known.reads |= await run_sized(lambda: {_slot(one): _read(one, reader) for one in unread}, analyses=unread)
         _known.measure(draft.turn.conversation)
 
     candidates: list[_Candidate] = []
-    for slot, message in by_slot.items():
-        if (read := known.reads[slot]) is _NOTHING:
-            continue
-        statements, forgetting = read
+    for message in messages:
+        statements, forgetting = known.reads[_slot(message)]
         if forgetting:
             candidates = _without_forgotten(candidates, forgetting, messages, message)
         candidates += statements
     binding = [one for one in reversed(candidates) if one.rank is Rank.BINDING]
     others = sorted([*candidates, *nominated], key=lambda one: (one.rank, -one.quote.message))
     wholes: list[_Candidate] = []
-    if sum(map(list(map(attrgetter("role"), path)).count, RESULT_ROLES)) > len(messages):
+    if sum(message.role in RESULT_ROLES for message in path) > len(messages):
         latest = messages[: -most // _LINE_TOKENS : -1]
         wholes = await run_sized(lambda: list(_wholes(latest, reader, most)), analyses=latest)
     return _fitting([*binding, *wholes, *others], most - _FRAME_TOKENS)
+
+
+def _slot(message: Message) -> tuple[int, int]:
+    return message.index, hash(message.payload)
 
 
 def _fitting(best_first: list[_Candidate], tokens: int) -> list[_Candidate]:
