@@ -16,9 +16,8 @@ from context_proxy.memory.search import Memory
 from context_proxy.memory.withdrawals import withdrawal_of
 from context_proxy.protocols import ADAPTERS
 from context_proxy.providers.catalog import count
-from context_proxy.recall.dates import as_date
+from context_proxy.recall.dates import as_date, day_of
 from context_proxy.store.driver import Store
-from context_proxy.store.usage import DAY_SECONDS
 from context_proxy.store.withdrawals import WHOLE, Withdrawal, read_withdrawals, restore, withdraw
 from context_proxy.text.credentials import masked
 from context_proxy.text.jsonio import Object
@@ -109,6 +108,6 @@ def _row(text: str, message: Message, memory: Memory) -> Object:
     return {
         "id": statement_id(text),
         "text": text[: 4 * _LONGEST_STATEMENT],
-        "date": as_date(int((memory.time_of(message) or 0) // DAY_SECONDS)).isoformat(),
+        "date": as_date(day_of(memory.time_of(message) or 0)).isoformat(),
         "conversation": memory.pasts[conversation_of(message.index)].name,
     }

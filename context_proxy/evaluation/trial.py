@@ -24,7 +24,7 @@ from context_proxy.gateway.relay import ClientRequest
 from context_proxy.history.message import Role, total_tokens
 from context_proxy.planning.compression import safe_cuts
 from context_proxy.prompt.draft import Draft, new_request_id
-from context_proxy.prompt.window import reserved_for_reply
+from context_proxy.prompt.window import window_room
 from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.base import Prompt, Reply, Request
 from context_proxy.protocols.parts import strings_in
@@ -183,8 +183,7 @@ class Arm:
         longest = max((question.text for question in chat.questions), key=len, default="Why?")
         request = self._request(chat.protocol, self._body(chat, longest), {})
         draft = (await self._gateway.preview(request)).draft
-        window = draft.profile.room(reserved_for_reply(draft), None).budget
-        fits_whole = draft.original_tokens <= window
+        fits_whole = draft.original_tokens <= window_room(draft).budget
         forwarded = min(draft.budget, draft.original_tokens)
         return Size(draft.original_tokens, forwarded, draft.checkpoint.cut, _truncated_at(draft), fits_whole)
 

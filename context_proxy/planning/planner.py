@@ -22,7 +22,7 @@ from context_proxy.planning.pins import PinSettings, find_wishes
 
 # A compression is undone only when the whole history fits in this share of the limit. Otherwise a small change in
 # calibration could flip it to and fro.
-_UNDO_SHARE = 0.9
+UNDO_SHARE = 0.9
 _NEAR_SHARE = 0.12  # of the limit: with less than this left, the next compression is prepared
 
 
@@ -40,7 +40,7 @@ class Planner(Struct, frozen=True):
     def hold(self, previous: Checkpoint) -> Checkpoint | None:
         """The previous checkpoint carried on, or None when a limit is passed and it is time to compress."""
         current = self._advance(previous)
-        most_whole = LEFT_ALONE * _UNDO_SHARE if self.limits.keeps else self.limits.tokens
+        most_whole = LEFT_ALONE * UNDO_SHARE if self.limits.keeps else self.limits.tokens
         if current.is_compressed and current.original_tokens <= most_whole and (whole := self._whole(current)):
             return whole
         if self._summary_is_squeezed(current) and len(self.history) > previous.length:
@@ -89,7 +89,7 @@ class Planner(Struct, frozen=True):
         """The checkpoint with its compression undone, if the history fits well enough for that."""
         whole = current.unfolded()
         left = self._headroom(whole)
-        return whole if left.tokens >= self.limits.tokens * (1 - _UNDO_SHARE) and left.messages >= 0 else None
+        return whole if left.tokens >= self.limits.tokens * (1 - UNDO_SHARE) and left.messages >= 0 else None
 
     def _compression(self, current: Checkpoint, growth: Growth | None = None) -> Compression:
         return Compression(

@@ -18,17 +18,17 @@ from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, OPENING, Record, encode_checkpoint
+from context_proxy.planning.planner import UNDO_SHARE
 from context_proxy.prompt.auto import helpers_dollars
 from context_proxy.prompt.draft import Draft
 from context_proxy.prompt.fold import as_requested, foreseen_cut, summarise, summary_job
-from context_proxy.prompt.window import placement_for, reserved_for_reply
-from context_proxy.settings.schema import has_summariser
+from context_proxy.prompt.window import placement_for, window_room
+from context_proxy.settings.schema import has_summariser, summarises_stubs
 from context_proxy.summaries.jobs import SummaryMessage
 from context_proxy.summaries.prompts import tokens_with_stubs
+from context_proxy.summaries.tree import FEWEST_SLOTS, next_size
 from context_proxy.text import jsonio
 
-_UNDO_SHARE = 0.9  # of the window. A compressed history has to fit in it, so that it does not flip to and fro
-_SUMMARIES = 4  # that stand side by side; each further one costs a merge
 _INSTRUCTION_TOKENS = 140  # of a call to the summariser
 
 
@@ -49,9 +49,9 @@ def observe(draft: Draft) -> None:
     turn = draft.turn
     if draft.folds_all or draft.rounds or not is_chosen(turn.conversation.key, turn.asked.target.route.observe):
         return
-    window = draft.profile.room(reserved_for_reply(draft), None)
+    window = window_room(draft)
     tokens = turn.history.totals.tokens_in(draft.path, draft.checkpoint.start)
-    if draft.fixed_tokens + tokens > window.budget * (_UNDO_SHARE if draft.previous.has_folded else 1):
+    if draft.fixed_tokens + tokens > window.budget * (UNDO_SHARE if draft.previous.has_folded else 1):
         return
     draft.is_observed, draft.budget = True, window.budget
     draft.limits = Limits(tokens=window.budget - draft.fixed_tokens, ceiling=window.ceiling - draft.fixed_tokens)
@@ -111,7 +111,7 @@ async def assume_work_ahead(shadow: Draft, reply: Path) -> None:
     if has_summariser(shadow.target.route) and (cut := await foreseen_cut(shadow, reply)) > checkpoint.cut:
         _assume_up_to(cut, shadow, (*shadow.path, *reply))
     cuts = sorted(shadow.assumed_cuts)
-    first_in_use = max(bisect_right(cuts, checkpoint.cut) - _SUMMARIES, 0)
+    first_in_use = max(bisect_right(cuts, checkpoint.cut) - FEWEST_SLOTS, 0)
     shadow.checkpoint = checkpoint.with_records(Assumed, {OPENING: Assumed(tuple(cuts[first_in_use:]))})
 
 
@@ -121,9 +121,8 @@ def _assume_up_to(cut: int, shadow: Draft, path: Path) -> None:
     if not folded:
         return
     route, size = shadow.target.route, _usual_size(shadow)
-    reads_stubs = route.compression.max_tokens is not None and route.recall.max_tokens != 0
-    tokens = sum(map(tokens_with_stubs, folded)) if reads_stubs else total_tokens(folded)
-    calls, merges = ceil(tokens / max(shadow.budget, 1)), len(earlier) >= _SUMMARIES
+    tokens = sum(map(tokens_with_stubs, folded)) if summarises_stubs(route) else total_tokens(folded)
+    calls, merges = ceil(tokens / max(shadow.budget, 1)), len(earlier) >= FEWEST_SLOTS
     shadow.assumed_cuts.add(cut)
     shadow.assumed_dollars += helpers_dollars(
         shadow,
@@ -134,4 +133,4 @@ def _assume_up_to(cut: int, shadow: Draft, path: Path) -> None:
 
 
 def _usual_size(shadow: Draft) -> int:
-    return summary_job(shadow, shadow.checkpoint).limit // _SUMMARIES
+    return next_size((), summary_job(shadow, shadow.checkpoint).limit)

@@ -19,11 +19,10 @@ from context_proxy.planning.checkpoint import OPENING, Checkpoint, Insert
 from context_proxy.prompt.auto import has_expired
 from context_proxy.prompt.draft import Draft
 from context_proxy.prompt.render import Sources, words_of
-from context_proxy.recall.dates import as_date
+from context_proxy.recall.dates import as_date, day_of
 from context_proxy.recall.words import plain_terms
 from context_proxy.statements.find import sentences_of
 from context_proxy.statements.forgetting import Forgetting, forgetting_in
-from context_proxy.store.usage import DAY_SECONDS
 from context_proxy.store.withdrawals import withdraw
 from context_proxy.telemetry.logs import store_optional
 
@@ -119,7 +118,7 @@ async def _chosen(memory: Memory, tokens: int) -> list[Entry]:
     for said in sorted(newest_first, key=lambda said: said.rank):
         if not memory.shares(said.message.index):
             day, is_elsewhere = (
-                int((memory.time_of(said.message) or 0) // DAY_SECONDS),
+                day_of(memory.time_of(said.message) or 0),
                 memory.is_elsewhere(said.message),
             )
             size = said.tokens + _LINE_TOKENS + _ELSEWHERE_TOKENS * is_elsewhere

@@ -20,7 +20,7 @@ from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import TOOLS, Need, ToolSet
 from context_proxy.prompt.draft import Draft
-from context_proxy.prompt.window import limits_for, reserved_for_reply
+from context_proxy.prompt.window import limits_for, window_room
 from context_proxy.protocols.functions import Function, defers_any, functions_in, named_in, problem_with, with_only
 from context_proxy.protocols.hidden_tool import Tool
 from context_proxy.protocols.parts import arguments_of
@@ -139,17 +139,13 @@ async def choose_tools(draft: Draft) -> None:
 
 
 def _limit(draft: Draft) -> int:
-    return draft.target.route.tools.max_tokens or _window(draft) // 2
-
-
-def _window(draft: Draft) -> int:
-    return draft.profile.room(reserved_for_reply(draft), None).budget
+    return draft.target.route.tools.max_tokens or window_room(draft).budget // 2
 
 
 def _room(draft: Draft, box: Toolbox) -> int:
     """For the functions and the tool that loads them. Long instructions, or a long question, leave less."""
     asked = [draft.path[index].tokens for index in (draft.focus.latest,) if index is not None]
-    beside = _window(draft) - (draft.fixed_tokens - draft.tool_tokens)
+    beside = window_room(draft).budget - (draft.fixed_tokens - draft.tool_tokens)
     for_history = max(beside // 3, min(sum(asked) + beside // 8, beside * 7 // 8))
     return min(_limit(draft), beside - for_history) - box.other_tokens - _LOADER_TOKENS
 

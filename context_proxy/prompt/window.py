@@ -209,6 +209,11 @@ def reserved_for_reply(draft: Draft) -> int | None:
     return budget.reserved_for_reply(draft.profile.window, draft.turn.request.max_tokens, reply_tokens)
 
 
+def window_room(draft: Draft) -> budget.PromptRoom:
+    """What the window allows, whatever `compression.max_tokens` says."""
+    return draft.profile.room(reserved_for_reply(draft), None)
+
+
 def placement_for(draft: Draft) -> str:
     """Where the summary goes, as `place_summary` in protocols/base.py names it."""
     turn, target, profile = draft.turn, draft.target, draft.profile

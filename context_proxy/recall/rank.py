@@ -172,9 +172,8 @@ def select(rankings: Sequence[Ranking], corpus: Corpus, tokens: int, dating: Dat
         ranked = _without_copies(ranked, corpus)
     for hit, sequels in sequels_of(ranked, corpus).items():
         after = ranked.index(hit) + 1
-        ranked[after:] = (
-            [*sequels, *(one for one in ranked[after:] if one not in sequels)] if sequels else ranked[after:]
-        )
+        if sequels:
+            ranked[after:] = [*sequels, *(one for one in ranked[after:] if one not in sequels)]
     quoter = Quoter(corpus.messages, corpus.reader)
 
     def fitted(frame: Frame) -> Recalled | None:

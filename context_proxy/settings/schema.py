@@ -357,6 +357,11 @@ def has_summariser(route: Route) -> bool:
     return (route.summary.route or "").lower() != "none"
 
 
+def summarises_stubs(route: Route) -> bool:
+    """Where the aim is to save money, raw output is not paid for a second time, if the model can get it back."""
+    return route.compression.max_tokens is not None and route.recall.max_tokens != 0
+
+
 def model_for(route: Route, name: str) -> str:
     """The LiteLLM model string.
 

@@ -24,7 +24,7 @@ from context_proxy.planning.checkpoint import Checkpoint, SummaryLayout
 from context_proxy.providers.helper_model import HelperModels
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
-from context_proxy.settings.schema import has_summariser
+from context_proxy.settings.schema import has_summariser, summarises_stubs
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.leases import Leases
 from context_proxy.summaries.message import render_summary
@@ -67,9 +67,7 @@ class JobRun:
         self._observer = observer
         self._slots = asyncio.Semaphore(_SPANS_AT_ONCE)
         self._by_turn = job.target.route.compression.compress_to >= 1
-        # Where the aim is to save money, raw output is not paid for a second time, if the model can get it back.
-        route = job.target.route
-        self._stubs = route.compression.max_tokens is not None and route.recall.max_tokens != 0
+        self._stubs = summarises_stubs(job.target.route)
 
     async def run(self) -> bool:
         """Whether all the summaries could be written."""

@@ -27,7 +27,7 @@ from context_proxy.protocols import READERS
 MOST_SINGLE_TURNS = 8  # in a longer gap, one call for each turn would keep the client waiting
 _MOST_EDITS = 3  # stretches in one gap; more would crowd the other summaries out, and each takes a call
 _SETTLED_AFTER = 16  # summaries, which is several compressions: a leaf that has not changed for so long merges as usual
-_FEWEST_SLOTS = 4  # summaries that fit side by side in the limit
+FEWEST_SLOTS = 4  # summaries that fit side by side in the limit
 _SMALLEST_SUMMARY = 16
 _SUMMARY_BYTES = 800  # memory, besides the text
 
@@ -211,7 +211,7 @@ def leaves(
 def next_size(summaries: Sequence[Summary], limit: int) -> int:
     """The tokens to ask of a new summary. As a counter needs more digits, a deeper tree needs more and smaller ones."""
     depth = max((summary.depth for summary in summaries), default=0)
-    return max(limit // (_FEWEST_SLOTS + depth // 2), _SMALLEST_SUMMARY)
+    return max(limit // (FEWEST_SLOTS + depth // 2), _SMALLEST_SUMMARY)
 
 
 def _next_merges(summaries: Sequence[Summary], limit: int, changing: Collection[Span]) -> list[Pair]:
