@@ -9,6 +9,7 @@ from context_proxy.concurrency.tasks import run_heavy
 from context_proxy.engine.identity import user_named
 from context_proxy.errors import ProxyError, invalid
 from context_proxy.history.conversation import ConversationKey, conversation_of
+from context_proxy.history.dates import as_date, day_of
 from context_proxy.history.message import Message, MessageReader
 from context_proxy.memory.cache import Memories, Owner
 from context_proxy.memory.profile import ADDED_PREFIX, all_statements, profile_of, statement_id
@@ -16,7 +17,6 @@ from context_proxy.memory.search import Memory
 from context_proxy.memory.withdrawals import withdrawal_of
 from context_proxy.protocols import ADAPTERS
 from context_proxy.providers.catalog import count
-from context_proxy.recall.dates import as_date, day_of
 from context_proxy.store.driver import Store
 from context_proxy.store.withdrawals import WHOLE, Withdrawal, read_withdrawals, restore, withdraw
 from context_proxy.text.credentials import masked

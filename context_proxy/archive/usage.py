@@ -7,12 +7,12 @@ from datetime import date
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.errors import invalid
 from context_proxy.history.conversation import COMPRESSED, OBSERVED, RequestRecord
+from context_proxy.history.dates import as_date
 from context_proxy.history.exchange import Round, decode_exchange
 from context_proxy.history.tree import UNDECODABLE
 from context_proxy.planning.checkpoint import Checkpoint, decode_checkpoint
 from context_proxy.prompt.auto import Weighing
 from context_proxy.providers.model_profile import Prices
-from context_proxy.recall.dates import as_date
 from context_proxy.store import usage
 from context_proxy.store.conversations import (
     Overview,

@@ -128,7 +128,8 @@ def _compression_lines(route: Route, window: Window | None, wish: int | None, *,
     yield "limits", f"{' and '.join(limits) or 'the window'}; {depth}"
     room = min(room, budget.AUTO_ROOM) if is_auto else room
 
-    summary_tokens = route.summary.max_tokens or budget.summary_share(room)
+    extra = budget.extra_summary_share(room, budget.UNLIMITED) if route.recall.max_tokens == 0 else 0
+    summary_tokens = route.summary.max_tokens or budget.summary_share(room) + extra
     summariser = (route.summary.route or "this route") if has_summariser(route) else "none, so a digest is made by rule"
     yield "summariser", f"{summariser}; up to {summary_tokens} tokens, placed as {route.summary.placement}"
     yield "recall", _describe_recall(route, room)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import date, timedelta
 from typing import NamedTuple
 
-from context_proxy.recall.dates import MONTH, WEEKDAYS, month_number
+from context_proxy.history.dates import MONTH, WEEKDAYS, month_number
 from context_proxy.recall.words import fold, index_stems, plain_terms
 
 _UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"

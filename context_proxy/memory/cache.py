@@ -19,10 +19,10 @@ from cachetools import cached as memoised
 from context_proxy.concurrency.tasks import Background, run_sized
 from context_proxy.history.client_wordings import is_billing_line
 from context_proxy.history.conversation import Note, NotedSpan, SystemPrompt, address
+from context_proxy.history.dates import Times
 from context_proxy.history.message import MessageReader, Path, digest
 from context_proxy.memory.references import addressed
 from context_proxy.providers import catalog
-from context_proxy.recall.dates import Times
 from context_proxy.recall.day_search import Arrivals
 from context_proxy.recall.note_batches import Digests, find_coverage
 from context_proxy.recall.search import PastConversation, Pasts

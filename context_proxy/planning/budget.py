@@ -24,6 +24,7 @@ _TEMPLATE_TOKENS = 32  # left free when `max_tokens` is lowered, for what a temp
 # The default shares of the room. docs/settings.md states them.
 _LARGEST_SUMMARY = 2000
 _USEFUL_SUMMARY = 128
+_HISTORY_PER_SUMMARY = 12
 _LARGEST_TRAIL = 400
 _LARGEST_RECALL = 4000
 _LARGEST_AGENT_RECALL = 800
@@ -83,6 +84,7 @@ class Limits(Struct, frozen=True):
     compress_to: float = 0.5
     keeps: int | None = None  # under `auto`: what a compression leaves, however much room there is
     summary_tokens: int = 0
+    extra_summary_tokens: int = 0  # recall's room, where recall is off. Like recall, it gives way to pins
     trail_tokens: int = 0  # the part of the summary's that may go to the list of files
     recall_tokens: int = 0
     pin_tokens: int = 0  # for rules, state and the user messages inside a run
@@ -104,8 +106,13 @@ class Limits(Struct, frozen=True):
 
     def recall_reserve(self, question_tokens: int) -> int:
         """The room that is set aside for recall. A long question leaves less."""
-        beside_question = self.tokens - self.summary_tokens - question_tokens
-        return max(0, min(self.recall_tokens, beside_question * 2 // 3))
+        return self._reserve(self.recall_tokens, question_tokens)
+
+    def extra_summary_reserve(self, question_tokens: int) -> int:
+        return self._reserve(self.extra_summary_tokens, question_tokens)
+
+    def _reserve(self, tokens: int, question_tokens: int) -> int:
+        return max(0, min(tokens, (self.tokens - self.summary_tokens - question_tokens) * 2 // 3))
 
 
 def prompt_room(window: Window | None, max_tokens: int | None, cap: int | None, scale: float | None) -> PromptRoom:
@@ -126,6 +133,12 @@ def prompt_room(window: Window | None, max_tokens: int | None, cap: int | None, 
 def summary_share(room: int) -> int:
     """A ninth of the room; or up to a quarter, where a ninth is too little to say anything."""
     return max(min(room // 9, _LARGEST_SUMMARY), min(room // 4, _USEFUL_SUMMARY), 0)
+
+
+def extra_summary_share(room: int, history_tokens: int) -> int:
+    """With no recall, the summary is all that is left of a chat. It grows with the history, into recall's room."""
+    most = min(history_tokens // _HISTORY_PER_SUMMARY, _LARGEST_SUMMARY)
+    return max(min(most - summary_share(room), recall_share(room, tool_traffic=False)), 0)
 
 
 def trail_share(summary_tokens: int) -> int:

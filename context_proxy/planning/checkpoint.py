@@ -31,7 +31,8 @@ from context_proxy.text.jsonio import Object
 # 2: each recalled passage stands under a fence line, and so does each date.
 # 3: a digest stands for folded messages that have no summary, and a summary that is too long loses its middle.
 #    Whatever is cut short says "left out".
-# 4: a gap after a pinned user message is marked, even where the order of roles does not demand it.
+# 4: a gap after a pinned user message is marked, even where the order of roles does not demand it. A quote's
+#    relative times are resolved beside it.
 # 5: the plain text of a provider's own tool is its report, and no longer its type and its prose.
 LAYOUT_VERSION = 5
 

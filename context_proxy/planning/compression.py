@@ -116,7 +116,8 @@ class Compression:
         self._pins = dict(sorted(self._admission.pins.items()))
 
         question_tokens = self._pin_tokens(question) if question in self._pins else 0
-        self._room = limits.tokens - limits.recall_reserve(question_tokens)
+        self._extra_summary = limits.extra_summary_reserve(question_tokens)
+        self._room = limits.tokens - limits.recall_reserve(question_tokens) - self._extra_summary
         # Rules and state stay through every compression, so it is the rest of the room that is brought down.
         effect_tokens = sum(self._pin_tokens(index) for index, pin in self._pins.items() if pin.reason is Reason.EFFECT)
         standing_tokens = min(self._admission.allowance_used + effect_tokens, max(self._room, 0))
@@ -148,7 +149,7 @@ class Compression:
         left -= carried_tokens(self._history, carried)
         summary_limit = 0
         if checkpoint.has_folded and left >= _SMALLEST_SUMMARY:
-            summary_limit = min(max(limits.summary_tokens, _SMALLEST_SUMMARY), left)
+            summary_limit = min(max(limits.summary_tokens + self._extra_summary, _SMALLEST_SUMMARY), left)
         trail_limit = min(limits.trail_tokens, summary_limit // 3)
         summary = replace(checkpoint.summary, carried=carried, limit=summary_limit, trail_limit=trail_limit)
         checkpoint = replace(checkpoint, summary=summary)

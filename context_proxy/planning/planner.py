@@ -146,7 +146,7 @@ class Planner(Struct, frozen=True):
         """What the history will have gained when it passes a limit; zero for a limit that is still far off."""
         limits = self.limits
         left = self._headroom(current)
-        target = limits.compress_to * (limits.tokens - limits.recall_tokens)
+        target = limits.compress_to * (limits.tokens - limits.recall_tokens - limits.extra_summary_tokens)
         near_by_size = min(limits.tokens * _NEAR_SHARE, target / 3)
         near_by_pace = min(last_turn_tokens * 1.5, limits.tokens / 4)
 

@@ -244,16 +244,19 @@ def _pin_settings(tools: tuple[str, ...] | None, patterns: tuple[str, ...] | Non
 
 
 def summary_job(draft: Draft, checkpoint: Checkpoint) -> SummaryJob:
-    limit = draft.limits.summary_tokens - draft.limits.trail_tokens - MARKER_TOKENS
+    limits = draft.limits
+    limit = limits.summary_tokens + limits.extra_summary_tokens - limits.trail_tokens - MARKER_TOKENS
+    path = draft.unpruned_path()
     return SummaryJob(
         conversation=draft.turn.conversation,
-        path=draft.unpruned_path(),
+        path=path,
         reader=draft.turn.reader,
         checkpoint=checkpoint,
         limit=max(limit, _SMALLEST_JOB_LIMIT),
         target=draft.target,
         profile=draft.profile,
         caller=draft.turn.asked.caller,
+        dating=partial(draft.services.recall.retriever.arrivals.dating_of, draft.turn.conversation, path),
     )
 
 

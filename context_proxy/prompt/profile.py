@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history.conversation import QuotedUpTo
+from context_proxy.history.dates import as_date, day_of
 from context_proxy.history.message import USER_ROLES, Message
 from context_proxy.immutable import replace
 from context_proxy.memory.profile import forgotten_by, profile_of
@@ -19,7 +20,6 @@ from context_proxy.planning.checkpoint import OPENING, Checkpoint, Insert
 from context_proxy.prompt.auto import has_expired
 from context_proxy.prompt.draft import Draft
 from context_proxy.prompt.render import Sources, words_of
-from context_proxy.recall.dates import as_date, day_of
 from context_proxy.recall.words import plain_terms
 from context_proxy.statements.find import sentences_of
 from context_proxy.statements.forgetting import Forgetting, forgetting_in

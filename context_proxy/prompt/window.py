@@ -141,11 +141,13 @@ def limits_for(draft: Draft, previous: Checkpoint) -> Limits:
     shared = min(room - loaded, budget.AUTO_ROOM if is_auto else UNLIMITED)
     tool_traffic = any(message.role in RESULT_ROLES for message in turn.path[-_RECENT_MESSAGES:])
 
-    summary_tokens = budget.summary_share(shared)
+    summary_tokens, extra_summary_tokens = budget.summary_share(shared), 0
     if route.summary.max_tokens is not None:
         summary_tokens = min(route.summary.max_tokens, max(shared // 2, 0))
     elif is_auto and tool_traffic:
         summary_tokens = min(summary_tokens, budget.AUTO_AGENT_SUMMARY)
+    elif route.recall.max_tokens == 0 and not tool_traffic:
+        extra_summary_tokens = budget.extra_summary_share(shared, turn.history.totals.tokens_in(path, previous.start))
     recall_tokens = route.recall.max_tokens
     if recall_tokens is None:
         recall_tokens = min(
@@ -170,6 +172,7 @@ def limits_for(draft: Draft, previous: Checkpoint) -> Limits:
         compress_to=0 if draft.folds_all else compress_to,
         keeps=budget.AUTO_KEEPS if is_auto else None,
         summary_tokens=summary_tokens,
+        extra_summary_tokens=extra_summary_tokens,
         trail_tokens=budget.trail_share(summary_tokens) if tool_traffic and pin_tokens else 0,
         recall_tokens=recall_tokens,
         pin_tokens=pin_tokens,

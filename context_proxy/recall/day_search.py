@@ -11,8 +11,7 @@ from itertools import chain
 
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history.conversation import Conversation, conversation_of, index_of
-from context_proxy.history.message import Message, Path, Role
-from context_proxy.recall.dates import (
+from context_proxy.history.dates import (
     Dating,
     Stamps,
     Times,
@@ -24,6 +23,7 @@ from context_proxy.recall.dates import (
     note_request,
     without_days,
 )
+from context_proxy.history.message import Message, Path, Role
 from context_proxy.recall.passages import Corpus, read_passages
 from context_proxy.recall.rank import Ranking
 from context_proxy.recall.search import MemoryCorpus, RecallQuery, Source
@@ -125,23 +125,33 @@ class Arrivals:
             return Dating(day_of(time.time()), partial(_time_in_memory, query.memory, {}))
         stamps = self._logs[query.conversation].stamps
         stamps.read(query.path)
-        if self.began_today(query.conversation) and not stamps.days:
+        stamped = stamps.days
+        if self.began_today(query.conversation) and not stamped:
             return None
-        stamps = copy(stamps)  # another request may read another branch meanwhile
-        log = await self._caught_up(query.conversation)
-        asked = None
+        dating = await self.dating_of(query.conversation, query.path)
+        log, asked = self._logs[query.conversation], None
         if query.question_index < len(query.path) - 1:  # an agent may have worked on it past midnight
             asked = log.times.get(query.path[query.question_index].id)
         if asked is None:
             asked = time.time()
+        if not stamped and not (log.times and asked >= log.first_midnight):
+            return None
+        return dating._replace(today=dict(stamped).get(query.question_index) or day_of(asked))
+
+    async def dating_of(self, conversation: CachedConversation, path: Path) -> Dating:
+        """As seen from now."""
+        stamps = self._logs[conversation].stamps
+        stamps.read(path)
+        stamps = copy(stamps)  # another request may read another branch meanwhile
+        times = await self.stored_times(conversation)
 
         def arrival_of(message: Message) -> float | None:
-            return log.times.get(message.id)
+            return times.get(message.id)
 
-        if stamps.days:
-            today = dict(stamps.days).get(query.question_index) or day_of(asked)
-            return Dating(today, lambda message: stamps.time_of(message.index, query.path, arrival_of))
-        return Dating(day_of(asked), arrival_of) if log.times and asked >= log.first_midnight else None
+        def time_of(message: Message) -> float | None:
+            return stamps.time_of(message.index, path, arrival_of)
+
+        return Dating(day_of(time.time()), time_of if stamps.days else arrival_of)
 
     async def stored_times(self, conversation: CachedConversation) -> Times:
         return (await self._caught_up(conversation)).times
@@ -159,7 +169,7 @@ class Arrivals:
         async with log.lock:
             snapshot = conversation.snapshot
             requests = []
-            with store_optional(self._observer, "Recalled messages are shown without their dates."):
+            with store_optional(self._observer, "Messages are quoted and summarised without their dates."):
                 await self._read_imported(log, conversation)
                 requests = await self._requests(snapshot, start=log.requests)
             if requests:

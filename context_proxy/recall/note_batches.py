@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from context_proxy.history.conversation import NotedSpan, Span
+from context_proxy.history.dates import Times, as_date, day_of
 from context_proxy.history.message import (
     ID_BYTES,
     USER_ROLES,
@@ -24,7 +25,6 @@ from context_proxy.history.message import (
     starts_with,
     total_tokens,
 )
-from context_proxy.recall.dates import Times, as_date, day_of
 from context_proxy.text.credentials import masked
 from context_proxy.text.plain import clip, split
 

@@ -23,10 +23,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from context_proxy.history.conversation import conversation_of
+from context_proxy.history.dates import WEEKDAYS, as_date, resolved, spelt_out
 from context_proxy.history.message import MESSAGE_OVERHEAD, RESULT_ROLES, Content, Kind, Message, MessageReader, Role
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import LAYOUT_VERSION, Label, Passage, Recalled
-from context_proxy.recall.dates import WEEKDAYS, as_date, resolved, spelt_out
 from context_proxy.recall.passages import Calls, Messages, in_brief, text_of
 from context_proxy.text.plain import SHORT_FENCE, fence_for
 

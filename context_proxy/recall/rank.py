@@ -18,10 +18,10 @@ from msgspec import Struct, field
 
 from context_proxy.history import client_wordings
 from context_proxy.history.conversation import conversation_of
+from context_proxy.history.dates import Dating
 from context_proxy.history.message import RESULT_ROLES, Message, Role, is_known_note
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Clue, DateLine, Label, Passage, Recalled
-from context_proxy.recall.dates import Dating
 from context_proxy.recall.passages import Corpus, Scores
 from context_proxy.recall.quotes import Frame, Quoter, label_text, may_need_long_fence
 from context_proxy.recall.sequels import is_edited_since, sequels_of
@@ -53,11 +53,7 @@ _OWN_WORDS = "words"  # the source that needs no clue: the inspector can match t
 _SECOND_CLUE_SHARE = 0.33  # of what the first source gave
 _LONGEST_KEY = 80
 _MEDIA_PART = re.compile(rb'"type":"(?:input_)?(?:image|file|document|audio|video)')  # to parse it would be slow
-# Every passage is tested, so only its opening is, and only for a few letters of each wording.
-_OPENING_BYTES = 160
-_MAY_BE_NOISE = re.compile(
-    rb'HEARTBEAT|NO_REPLY|I (?:have no|do ?n)|"(?:<|\[ERROR|Tool l|The (?:user h|Todo|task t)|Base d|Attached m)'
-)
+_MAY_BE_A_NOTE = re.compile(rb'"(?:content|text)":"(?:[<\[]|T(?:he|ool) |Base |Attached )')
 
 
 class Ranking(Struct, frozen=True):
@@ -245,11 +241,13 @@ def _fill(
 
 def _is_noise(message: Message, corpus: Corpus) -> bool:
     """A client's nudge or heartbeat, or a reply that knew of nothing, which would only be repeated."""
-    if not _MAY_BE_NOISE.search(message.payload, 0, _OPENING_BYTES):
-        return False
+    payload = message.payload
     if message.role is Role.USER:
-        return b"HEARTBEAT" in message.payload or is_known_note(corpus.reader.content(message))
-    return message.role is _ASSISTANT and bool(client_wordings.NOISE.search(message.payload))
+        if b"HEARTBEAT" in payload:
+            return True
+        return bool(_MAY_BE_A_NOTE.search(payload)) and is_known_note(corpus.reader.content(message))
+    is_suspect = message.role is _ASSISTANT and (b" have " in payload or b"_" in payload)
+    return is_suspect and bool(client_wordings.NOISE.search(payload))
 
 
 def _label_of(message: Message, corpus: Corpus, quoter: Quoter) -> Label:

@@ -7,7 +7,7 @@ On a route with no summariser there is never a job, and the digest is all that i
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from context_proxy.concurrency.tasks import Background, Backoff, run_heavy, run_sized
 from context_proxy.history.conversation import Conversation, Span, Spend, Summary
+from context_proxy.history.dates import Dating
 from context_proxy.history.message import MESSAGE_OVERHEAD, MessageReader, Path, contains, starts_with
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint, SummaryLayout
@@ -35,6 +36,8 @@ from context_proxy.telemetry import tracing
 from context_proxy.telemetry.logs import DegradedMode, Observer, store_optional
 
 _SPANS_AT_ONCE = 8  # bounds the transcripts in memory
+_MESSAGES_SHARE = 0.92  # of a transcript. The rest is for its dates
+_SMALLEST_LEAF = 64  # tokens, where many spans share the limit
 _MOST_STALLED_JOBS = 4
 _HEALING_SECONDS = 1.0  # a degraded prompt is better than a slow one, so a request waits only this long to be healed
 _MOST_UNMERGED = 10
@@ -52,6 +55,7 @@ class SummaryJob(Struct, frozen=True):
     target: Target  # the conversation's own route
     profile: ModelProfile
     caller: Caller
+    dating: Callable[[], Awaitable[Dating]]
 
     def cover(self, tree: SummaryTree) -> Cover:
         return tree.cover(self.path, self.checkpoint.summary.spans, self.checkpoint.folded, self.limit)
@@ -82,22 +86,29 @@ class JobRun:
         return succeeded
 
     async def _summarise_gaps(self) -> None:
-        gaps = self._next_round().gaps
+        gaps, path, writer = self._next_round().gaps, self._job.path, self._writer
+        if not gaps:
+            return
         edited = await self._edited_in(gaps)
         size_of = tokens_with_stubs if self._stubs else attrgetter("tokens")
+        # A long history that comes at once is summarised to fit, since every merge costs a call and loses facts.
+        total = sum(size_of(message) for gap in gaps for message in path[gap.start : gap.end])
+        writer.limit_size(max(self._job.limit // (total // writer.room() + 1), _SMALLEST_LEAF))
+        room = int(writer.room() * _MESSAGES_SHARE)
         spans = [
             span
             for gap in gaps
             for part in split_at_edits(gap, edited)
-            for span in leaves(self._job.path, part, tokens=self._writer.room(), by_turn=self._by_turn, size_of=size_of)
+            for span in leaves(path, part, tokens=room, by_turn=self._by_turn, size_of=size_of)
         ]
+        dating = await self._job.dating()
         with suppress(NoSummaryError):  # a span that fails does not keep its neighbours from merging
-            await gather_all(map(self._summarise, spans))
+            await gather_all(self._summarise(span, dating) for span in spans)
 
     async def _edited_in(self, gaps: list[Span]) -> set[int]:
         job, snapshot = self._job, self._job.conversation.snapshot
         has_one_branch = snapshot.state.messages == len(snapshot.branch)
-        if not gaps or (has_one_branch and all(contains(job.path, head) for head in snapshot.branch[-1:])):
+        if has_one_branch and all(contains(job.path, head) for head in snapshot.branch[-1:]):
             return set()
         return await run_heavy(lambda: _edited_indexes(job, snapshot, gaps))
 
@@ -113,21 +124,22 @@ class JobRun:
         self._writer.limit_size(next_size(cover.summaries, self._job.limit))
         return cover
 
-    async def _summarise(self, span: Span) -> None:
+    async def _summarise(self, span: Span, dating: Dating) -> None:
         job = self._job
         async with self._slots:
             if job.conversation.deleted:
                 return
             messages = job.path[span.start : span.end]
+            days = list(map(dating.date_of, messages))
+            names_days = any(map(dating.days_ago, [job.path[0], *messages]))  # on a first day, dates tell nothing
 
             def read() -> tuple[str, int, bytes]:
                 contents = [job.reader.content(message) for message in messages]
-                text = transcript(map(with_stubs, contents) if self._stubs else contents)
-                tokens = sum(message.tokens - message.estimated_tokens for message in messages)
+                text = transcript(map(with_stubs, contents) if self._stubs else contents, days, names_days=names_days)
                 if text and (task := task_before(job.path, span.start, job.reader)):
                     # It has no content key, or it would outlive an edit of that task.
                     return f"{task}\n{text}", job.reader.count(f"{task}\n{text}"), b""
-                return text, job.reader.count(text) if self._stubs else tokens, key_of(span.start, contents)
+                return text, job.reader.count(text), key_of(span.start, contents)
 
             text, tokens, content_key = await run_sized(read, analyses=messages)
             if text:

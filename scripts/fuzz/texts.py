@@ -4,9 +4,9 @@ import base64
 from contextlib import suppress
 from datetime import date
 
+from context_proxy.history.dates import days_named
 from context_proxy.protocols.media_tokens import pdf_pages, picture_size
 from context_proxy.providers.refusals import read_refusal
-from context_proxy.recall.dates import days_named
 from context_proxy.recall.key_prompts import Entry, read_notes, read_query_words
 from context_proxy.recall_tool.definition import BadArgumentsError, read_arguments
 

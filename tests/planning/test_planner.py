@@ -37,6 +37,7 @@ def histories(draw, malformed=False):
 @st.composite
 def limits(draw):
     tokens = draw(st.sampled_from([700, 1500, 4000]))
+    recall_tokens = draw(st.sampled_from([0, recall_share(tokens, False), recall_share(tokens, True)]))
     return Limits(
         tokens=tokens,
         ceiling=tokens,
@@ -44,7 +45,8 @@ def limits(draw):
         compress_to=draw(st.sampled_from([0.2, 0.5, 1.0])),
         summary_tokens=summary_share(tokens),
         pin_tokens=tokens // 4,
-        recall_tokens=draw(st.sampled_from([0, recall_share(tokens, False), recall_share(tokens, True)])),
+        recall_tokens=recall_tokens,
+        extra_summary_tokens=0 if recall_tokens else draw(st.sampled_from([0, recall_share(tokens, False)])),
     )
 
 

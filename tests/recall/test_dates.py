@@ -2,7 +2,7 @@ from datetime import date
 
 import pytest
 
-from context_proxy.recall.dates import days_named, note_request, resolved
+from context_proxy.history.dates import days_named, note_request, resolved
 from tests.support.clients import assistant, call, result, user
 from tests.support.paths import path_of
 

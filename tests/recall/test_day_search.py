@@ -147,3 +147,29 @@ def test_a_pasted_line_of_a_log_does_not_date_what_arrives_after_it(start, provi
         client.say(prose(number, 150))
     client.say("When did I get back from Rome?")
     assert f'{ROME}\n<<< "yesterday" means 4 May 2026' in recalled(provider)
+
+
+def test_the_summariser_is_told_the_day_of_each_message_and_what_yesterday_was(start, provider, set_day):
+    client = start().client()
+    set_day(5)
+    client.say(ROME)
+    set_day(8)
+    for number in range(12):
+        client.say(prose(number, 150))
+    first = provider.summaries[0].text
+    assert f'<transcript>\nDATE: 5 May 2026\nUSER: {ROME} ["yesterday" means 4 May 2026]\nASSISTANT: ' in first
+    assert "\nDATE: 8 May 2026\nUSER: " in first
+
+
+def test_on_a_conversations_first_day_the_summariser_is_told_only_what_yesterday_was(start, provider, set_day):
+    client = start().client()
+    set_day(5)
+    for text in ROME, *(prose(number, 150) for number in range(12)):
+        client.say(text)
+    assert f'<transcript>\nUSER: {ROME} ["yesterday" means 4 May 2026]\n' in provider.summaries[0].text
+
+
+def test_each_chunk_of_a_stamped_history_opens_with_its_day(start, provider):
+    start().client().send([user("[3 July 2023] Hi."), assistant("Hi."), *turns(60), user("Next.")])
+    chunks = [seen.text for seen in provider.summaries if "USER:" in seen.text]
+    assert len(chunks) > 1 and all("<transcript>\nDATE: 3 July 2023\n" in chunk for chunk in chunks)

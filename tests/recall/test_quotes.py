@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from context_proxy.history.dates import Dating
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint, Clue, DateLine, Passage, Recalled
 from context_proxy.providers.catalog import count
-from context_proxy.recall.dates import Dating
 from context_proxy.recall.passages import ConversationCorpus
 from context_proxy.recall.quotes import Frame, render_recalled
 from context_proxy.recall.rank import Ranking, select

@@ -220,3 +220,32 @@ def test_a_merge_that_is_cut_off_keeps_both_of_its_halves(start, provider):
         first, last = (f"#{'ua'[index % 2]}{index // 2}-" for index in (summary["start"], summary["end"] - 1))
         assert first in summary["text"]
         assert last in summary["text"]
+
+
+def as_long_as_asked(seen):
+    words = int(re.search(r"at most (\d+) words", seen.text)[1])
+    return Say(" ".join(["Something", *["happened"] * (words - 1)]) + ".")
+
+
+@pytest.mark.parametrize(
+    ("length", "settings", "words"),
+    [
+        pytest.param(200, {}, range(60, 200), id="recall has the room"),
+        pytest.param(200, {"recall": {"max_tokens": 0}}, range(500, 1200), id="the summary takes it"),
+        pytest.param(30, {"recall": {"max_tokens": 0}}, range(20, 200), id="a short history needs less"),
+        pytest.param(200, {"recall": {"max_tokens": 0}, "summary": {"max_tokens": 100}}, range(20, 100), id="set"),
+    ],
+)
+def test_with_recall_off_the_summary_grows_with_the_history(start, provider, length, settings, words):
+    provider.summarise = as_long_as_asked
+    history = [*turns(length), user("Next.")]
+    assert start(**settings).client().send(history).headers["x-context-action"] == "compressed"
+    assert len(provider.last.lines[0].text.split()) in words
+    assert history[-2]["content"] in provider.last.text
+
+
+def test_a_long_history_that_comes_at_once_is_summarised_to_fit_without_merging(start, provider):
+    provider.summarise = as_long_as_asked
+    start(recall={"max_tokens": 0}).client().send([*turns(200), user("Next.")])
+    assert len(provider.summaries) > 8
+    assert all("USER:" in seen.text for seen in provider.summaries)

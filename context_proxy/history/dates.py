@@ -81,6 +81,10 @@ class Dating(NamedTuple):
         time = self.time_of(message)
         return None if time is None else max(self.today - day_of(time), 0)
 
+    def date_of(self, message: Message) -> date | None:
+        time = self.time_of(message)
+        return None if time is None else as_date(day_of(time))
+
 
 def day_of(time: float) -> int:
     return int(time // _DAY_SECONDS)
