@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # with the default, collecting takes an eighth of the CPU
 
 for name in [
     name for name in os.environ if re.search(r"_API_(KEY|BASE|TOKEN)$|_BASE_URL$|^(AWS|OTEL)_|^HF_TOKEN$", name)
