@@ -60,7 +60,15 @@ def run(options: Namespace) -> None:
             workers=options.workers,
             timeout_worker_healthcheck=60,
         )
-        Multiprocess(config, sockets=[listener]).run()
+        _Supervisor(config, sockets=[listener]).run()
+
+
+class _Supervisor(Multiprocess):
+    def keep_subprocess_alive(self) -> None:
+        # With the worker's end of its pipe open here too, a death during a health check would show only at the timeout.
+        for worker in self.processes:
+            worker.child_conn.close()
+        super().keep_subprocess_alive()
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -253,6 +253,7 @@ def summary_job(draft: Draft, checkpoint: Checkpoint) -> SummaryJob:
         reader=draft.turn.reader,
         checkpoint=checkpoint,
         limit=max(limit, _SMALLEST_JOB_LIMIT),
+        least_room=limits.summary_tokens,
         target=draft.target,
         profile=draft.profile,
         caller=draft.turn.asked.caller,

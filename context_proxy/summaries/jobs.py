@@ -28,7 +28,7 @@ from context_proxy.providers.upstream import Caller, Target
 from context_proxy.settings.schema import has_summariser, summarises_stubs
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.leases import Leases
-from context_proxy.summaries.message import render_summary
+from context_proxy.summaries.message import MARKER_TOKENS, render_summary
 from context_proxy.summaries.prompts import Task, task_before, tokens_with_stubs, transcript, with_stubs
 from context_proxy.summaries.tree import Cover, Pair, SummaryTree, joined, key_of, leaves, next_size, split_at_edits
 from context_proxy.summaries.writer import NoSummaryError, SummaryWriter, gather_all, summariser_of
@@ -52,6 +52,7 @@ class SummaryJob(Struct, frozen=True):
     reader: MessageReader
     checkpoint: Checkpoint  # its cut is the goal, and its spans are the summaries already in use
     limit: int  # tokens for all the summaries together
+    least_room: int  # tokens that the summary message holds on to, however short it turns out
     target: Target  # the conversation's own route
     profile: ModelProfile
     caller: Caller
@@ -279,7 +280,7 @@ class SummaryScheduler:
         if not has_summariser(job.target.route):
             return replace(job.checkpoint.summary, spans=(), is_digest=True)
         await self._wait_for(job.conversation, task, seconds)
-        return _with_cover(job.checkpoint, self._cover(job)).summary
+        return _with_cover(job, self._cover(job)).summary
 
     async def heal(self, job: SummaryJob, *, may_start: bool) -> SummaryLayout:
         """A layout that is carried on, with real summaries in place of its digest if they are ready.
@@ -308,7 +309,7 @@ class SummaryScheduler:
             seconds = min(_HEALING_SECONDS, job.target.route.summary.wait_seconds)
             await self._wait_for(job.conversation, self.start(job), seconds)
         cover = self._cover(job)
-        healed = _with_cover(job.checkpoint, cover)
+        healed = _with_cover(job, cover)
         # A span that the summariser will never take must not keep the others out.
         as_good_as_it_gets = not cover.pairs and not state.jobs and healed.summarised > job.checkpoint.summarised
         return healed.summary if cover.complete or as_good_as_it_gets else layout
@@ -395,14 +396,17 @@ class SummaryScheduler:
             self._states.measure(conversation)
 
 
-def _with_cover(checkpoint: Checkpoint, cover: Cover) -> Checkpoint:
-    """The checkpoint with a cover's summaries.
+def _with_cover(job: SummaryJob, cover: Cover) -> Checkpoint:
+    """The job's checkpoint with a cover's summaries.
 
     Summaries that are not merged yet would each be cut to a stump, so a digest stands in for the newer ones. At least
     one is left out, which keeps the checkpoint degraded until it can be healed.
     """
-    summaries = cover.summaries
+    checkpoint, summaries, limit = job.checkpoint, cover.summaries, job.checkpoint.summary.limit
+    if cover.complete:  # extra room that the summaries leave unused goes back to the recent turns
+        needed = MARKER_TOKENS + checkpoint.summary.trail_limit + sum(summary.tokens + 1 for summary in summaries)
+        limit = min(limit, max(needed, job.least_room))
     if cover.pairs:
         summaries = summaries[: min(max(_MOST_UNMERGED, len(checkpoint.summary.spans)), len(summaries) - 1)]
     spans = tuple(summary.span for summary in summaries)
-    return replace(checkpoint, summary=replace(checkpoint.summary, spans=spans, is_digest=False))
+    return replace(checkpoint, summary=replace(checkpoint.summary, spans=spans, limit=limit, is_digest=False))

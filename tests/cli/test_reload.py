@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -137,6 +138,8 @@ def test_twenty_reloads_reach_both_workers_and_one_that_is_starting_gets_the_las
             with stopped(worker):
                 assert model_for(proxy, provider, "web-key-20") == "model-20"
 
+        os.kill(killed, signal.SIGSTOP)
+        time.sleep(1)  # so that it dies during a health check
         os.kill(killed, signal.SIGKILL)
         (starting,) = eventually(lambda: workers(proxy) - first_workers)
         good = version(provider, 21, server={"log_format": "json", "cache_mb": 1, "port": 1})
