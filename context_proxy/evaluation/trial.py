@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import tempfile
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -75,18 +76,23 @@ class Replies:
 
 
 class _RecordedProviders(Providers):
-    """Asks for no reply twice, and adds up what the replies have cost."""
+    """Asks for no reply that is known, and adds up what the replies have cost."""
 
     def __init__(self, routes: Sequence[Route], replies: Replies) -> None:
         super().__init__(routes, os.environ)
         self.dollars: float | None = 0.0  # of the known ones too. None once a model has had no price
         self.forwarded: Object = {}  # the latest request that was answered, of those that are not the proxy's own
         self._replies = replies
+        self._own_calls = Counter[str]()
 
     async def send(self, target: Target, protocol: str, body: Object, caller: Caller) -> UpstreamResponse:
         body = {name: jsonio.expanded(value) for name, value in body.items()}
         spelt = jsonio.dumps([target.litellm_model, protocol, {**body, "model": ""}], sort=True)
         request = hashlib.sha256(spelt).hexdigest()
+        is_own = caller.headers.get("user-agent") != _AGENT  # the proxy's own calls never pose as the client
+        if is_own:  # it asks again when it has rejected a reply, so each time needs a reply of its own
+            self._own_calls[request] += 1
+            request += "+" * (self._own_calls[request] - 1)
         if request not in self._replies.known:
             response = await super().send(target, protocol, body, caller)
             if response.status != 200 or response.chunks is not None:
@@ -94,7 +100,7 @@ class _RecordedProviders(Providers):
             self._replies.keep(request, response.body.decode(errors="replace"))
         reply = self._replies.known[request].encode()
         self._charge(target, protocol, reply)
-        if caller.headers.get("user-agent") == _AGENT:  # the proxy's own calls never pose as the client
+        if not is_own:
             self.forwarded = body
         return UpstreamResponse(200, [("content-type", "application/json")], reply)
 

@@ -54,7 +54,7 @@ _FORMS = re.compile(
     re.VERBOSE,
 )
 # Words in a quote that mean something only beside its date. Some are spans, and some lie ahead.
-_RELATIVE = re.compile(
+RELATIVE = re.compile(
     rf"""\b(?:
         (?P<word>(?:the\ )?day\ before\ yesterday|yesterday|last\ night|today|tonight|this\ morning|tomorrow
             |vorgestern|anteayer|anteontem|позавчера|gestern|gisteren|ayer|ontem|ieri|вчера)
@@ -153,7 +153,7 @@ def _stamp_of(message: Message) -> int | None:
 def resolved(text: str, said: date) -> list[tuple[str, str]]:
     """The relative times in a text that was written on that day, each with what it means."""
     text, found = text.lower(), {}
-    for match in islice(_RELATIVE.finditer(text), _MOST_RESOLVED):
+    for match in islice(RELATIVE.finditer(text), _MOST_RESOLVED):
         with suppress(OverflowError):
             found[match[0]] = _meaning(match, said)
     return list(found.items())

@@ -92,6 +92,12 @@ def test_a_run_goes_on_from_its_cache_and_reports_in_words(evaluate, provider, t
     assert "What opens my strongroom? quokka I do not know. not recalled" in printed
 
 
+def test_a_summary_that_is_rejected_is_asked_for_again_and_not_taken_from_the_cache(evaluate, provider):
+    provider.summarise = lambda seen: Say("They talked." * (sum(one.text == seen.text for one in provider.seen) > 1))
+    evaluate("--yes")
+    assert "They talked." in provider.chats[0].text and "Quoted excerpts" not in provider.chats[0].text
+
+
 def test_a_judges_verdicts_are_called_model_labelled_and_a_model_may_refuse_a_temperature(evaluate, provider):
     provider.answer = lambda seen: error(400, "Unsupported.") if "temperature" in seen.body else model(seen)
     report = evaluate("--yes", "--json", "--judge", "chat", prices={})

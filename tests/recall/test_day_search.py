@@ -7,6 +7,7 @@ import pytest
 
 from context_proxy.history.conversation import RECENT_REQUESTS
 from context_proxy.recall import day_search
+from testbed.replies import Say
 from tests.recall.test_search import recalled
 from tests.support.clients import assistant, call, prose, result, turns, user
 from tests.support.database import run_script
@@ -162,11 +163,13 @@ def test_the_summariser_is_told_the_day_of_each_message_and_what_yesterday_was(s
 
 
 def test_on_a_conversations_first_day_the_summariser_is_told_only_what_yesterday_was(start, provider, set_day):
+    provider.summarise = lambda seen: Say("Back from Rome yesterday." if ROME in seen.text else "More talk.")
     client = start().client()
     set_day(5)
     for text in ROME, *(prose(number, 150) for number in range(12)):
         client.say(text)
     assert f'<transcript>\nUSER: {ROME} ["yesterday" means 4 May 2026]\n' in provider.summaries[0].text
+    assert "Back from Rome yesterday (4 May 2026)." in provider.last.text
 
 
 def test_each_chunk_of_a_stamped_history_opens_with_its_day(start, provider):

@@ -1,8 +1,10 @@
+from datetime import date
+
 import pytest
 
 from context_proxy.protocols import ADAPTERS
 from context_proxy.providers.catalog import count
-from context_proxy.summaries.prompts import Source, Task, prompt, transcript
+from context_proxy.summaries.prompts import Source, Task, prompt, transcript, with_meanings
 from context_proxy.summaries.rejections import accept
 from tests.support.clients import prose, result, user
 
@@ -22,3 +24,20 @@ def test_a_line_that_could_pass_for_the_transcripts_own_is_fenced_off(line):
     assert lines[0] == "USER: Fetch it."
     assert lines[1].startswith("TOOL: ")
     assert lines[2:] == ["<<<", *page.split("\n"), "<<<"]
+
+
+@pytest.mark.parametrize(
+    ("summary", "expected"),
+    [
+        ("Ann fell last Friday.", "Ann fell last Friday (Friday 16 June 2023)."),
+        ("Yesterday, Ann flew.", "Yesterday (20 June 2023), Ann flew."),
+        ("Ann swam last week.", None),  # two messages mean different weeks
+        ("Ann leaves tomorrow.", None),  # nobody said that
+        ("Ann flew yesterday (20 June).", None),
+        ('Ann said "call me today please", and `today ` is date.today().', None),
+    ],
+)
+def test_a_relative_time_that_a_summary_copies_is_resolved_if_it_can_mean_only_one_day(summary, expected):
+    said = [user("I fell last Friday, swam last week and flew yesterday. Call me today."), user("I swam last week.")]
+    days = [date(2023, 6, 21), date(2023, 7, 5)]
+    assert with_meanings(summary, map(ADAPTERS["chat"].read, said), days) == (expected or summary)
