@@ -93,7 +93,13 @@ def test_a_run_goes_on_from_its_cache_and_reports_in_words(evaluate, provider, t
 
 
 def test_a_summary_that_is_rejected_is_asked_for_again_and_not_taken_from_the_cache(evaluate, provider):
-    provider.summarise = lambda seen: Say("They talked." * (sum(one.text == seen.text for one in provider.seen) > 1))
+    asked = []
+
+    def empty_at_first(seen):
+        asked.append(seen.text)
+        return Say("They talked." if asked.count(seen.text) > 1 else "")
+
+    provider.summarise = empty_at_first
     evaluate("--yes")
     assert "They talked." in provider.chats[0].text and "Quoted excerpts" not in provider.chats[0].text
 
