@@ -94,8 +94,9 @@ class JobRun:
         edited = await self._edited_in(gaps)
         size_of = tokens_with_stubs if self._stubs else attrgetter("tokens")
         # A long history that comes at once is summarised to fit, since every merge costs a call and loses facts.
-        total = sum(size_of(message) for gap in gaps for message in path[gap.start : gap.end])
-        writer.limit_size(max(self._job.limit // (total // writer.room() + 1), _SMALLEST_LEAF))
+        most = writer.room()  # a larger message still gets one summary
+        total = sum(min(size_of(message), most) for gap in gaps for message in path[gap.start : gap.end])
+        writer.limit_size(max(self._job.limit // (total // most + 1), _SMALLEST_LEAF))
         room = int(writer.room() * _MESSAGES_SHARE)
         spans = [
             span
