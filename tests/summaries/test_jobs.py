@@ -253,5 +253,5 @@ def test_a_long_history_that_comes_at_once_is_summarised_to_fit_without_merging(
 
 def test_one_message_of_many_chunks_gets_a_summary_of_the_usual_size(start, provider):
     provider.summarise = as_long_as_asked
-    start(summary={"max_tokens": 700}).client().send([user(prose(0, 20_000)), assistant("Read."), *LONG[-5:]])
+    start(summary={"max_tokens": 700}).client().send([user(prose(0, 20_000)), assistant("Read."), *LONG[-41:]])
     assert max(len(line.split()) for line in provider.last.lines[0].text.split("\n")) > 90
