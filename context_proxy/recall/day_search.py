@@ -128,7 +128,7 @@ class Arrivals:
         stamped = stamps.days
         if self.began_today(query.conversation) and not stamped:
             return None
-        dating = await self.dating_of(query.conversation, query.path)
+        dating = await self._dating_by(stamps, query.conversation, query.path)
         log, asked = self._logs[query.conversation], None
         if query.question_index < len(query.path) - 1:  # an agent may have worked on it past midnight
             asked = log.times.get(query.path[query.question_index].id)
@@ -142,6 +142,10 @@ class Arrivals:
         """As seen from now."""
         stamps = self._logs[conversation].stamps
         stamps.read(path)
+        return await self._dating_by(stamps, conversation, path)
+
+    async def _dating_by(self, stamps: Stamps, conversation: CachedConversation, path: Path) -> Dating:
+        """`stamps` have just read the path."""
         stamps = copy(stamps)  # another request may read another branch meanwhile
         times = await self.stored_times(conversation)
 

@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from context_proxy.history.conversation import NotedSpan, Span
-from context_proxy.history.dates import Times, as_date, day_of
+from context_proxy.history.dates import Times, as_date, day_of, spelt_out
 from context_proxy.history.message import (
     ID_BYTES,
     USER_ROLES,
@@ -220,7 +220,7 @@ def _piece_of(message: Message, reader: MessageReader, time: float | None) -> Pi
     text = clip(masked("\n".join(texts)).strip(), _LONGEST_TEXT)
     if not text:
         return None
-    date = "" if time is None else f"{as_date(day_of(time)):%d %B %Y}".lstrip("0")
+    date = "" if time is None else spelt_out(as_date(day_of(time)))
     return Piece(message.index, content.name[:_LONGEST_NAME] or speaker, text, _tokens_of(text, reader.count), date)
 
 
