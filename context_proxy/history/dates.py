@@ -12,6 +12,7 @@ Days are those of UTC, counted from 1970-01-01.
 import math
 import re
 from bisect import bisect_right
+from calendar import monthrange
 from collections.abc import Callable, Iterable, MutableMapping
 from contextlib import suppress
 from datetime import date, timedelta
@@ -47,24 +48,34 @@ _FORMS = re.compile(
       | (?:(?P<day>[0-9]{{1,2}}){_ORDINAL}\ (?:of\ )?(?P<month>{MONTH})(?!\ (?:be|have|not)\b)
           | (?P<month_first>{MONTH})\.?\ (?P<day_last>[0-9]{{1,2}}){_ORDINAL}
         )(?:,?\ (?P<year>[0-9]{{4}}))?
+      | (?:(?<=\bin\ )|(?<=\bduring\ )|(?=\w+,?\ [0-9]{{4}}))(?P<whole_month>{MONTH})(?:,?\ (?P<its_year>[0-9]{{4}}))?
     )\b
     | (?P<unspaced_two_days>前天|一昨日|おととい|그저께)
     | (?P<unspaced_one_day>昨天|昨日|きのう|어제)
     """,
     re.VERBOSE,
 )
-# Words in a quote that mean something only beside its date. Some are spans, and some lie ahead.
-RELATIVE = re.compile(
-    rf"""\b(?:
-        (?P<word>(?:the\ )?day\ before\ yesterday|yesterday|last\ night|today|tonight|this\ morning|tomorrow
-            |vorgestern|anteayer|anteontem|позавчера|gestern|gisteren|ayer|ontem|ieri|вчера)
-      | (?P<count>[0-9]{{1,3}}|(?:a\ )?(?:few|couple(?:\ of)?)|{"|".join(_COUNTS)})
-        \ (?P<unit>day|week|month|year)s?\ ago
-      | (?P<way>last|this\ past|next|this)\ (?P<period>weekend|week|month|year|{"|".join(_WEEKDAY_NAMES)}|mon|tues?|fri)
+_COUNT = rf"[0-9]{{1,3}}|(?:a\ )?(?:few|couple(?:\ of)?)|{'|'.join(_COUNTS)}"
+_SEASONS = ("spring", "summer", "autumn", "fall", "winter")
+# Words in a quote that mean something only beside its date. Some are spans, and some lie ahead. After an article, as in
+# "the last week of term" or "our last night there", they count from something else.
+_RELATIVE = re.compile(
+    rf"""\b(?<!\bthe\ )(?<!\bmy\ )(?<!\b(?:his|her|our|its)\ )(?<!\byour\ )(?<!\btheir\ )(?:
+        (?P<word>(?:the\ )?day\ (?:before\ yesterday|after\ tomorrow)|yesterday|last\ night|today|tonight|this\ morning
+            |tomorrow|vorgestern|anteayer|anteontem|позавчера|gestern|gisteren|ayer|ontem|ieri|вчера)
+      | (?P<since>for\ )?(?P<count>{_COUNT})\ (?P<unit>day|weekend|week|month|year)s?\ (?(since)now|ago)
+      | (?P<way>last|this\ past|next|this)
+        \ (?P<period>weekend|week|month|year|{"|".join([*_SEASONS, *_WEEKDAY_NAMES])}|mon|tues?|fri)
     )\b""",
     re.VERBOSE,
 )
-_DAYS_AHEAD = {"today": 0, "tonight": 0, "this morning": 0, "tomorrow": 1}
+# The same where it is plain prose: not in a quotation, in code, or in a name such as "USA Today".
+_RELATIVE_IN_PROSE = re.compile(
+    rf"""\"[^"\n]*\" | “[^“”]*” | `[^`]*`
+    | (?<!\S)(?:(?<!\w\ )|(?-i:(?![A-Z]))){_RELATIVE.pattern}(?=[.,;:!?]*(?:\s(?!=)|$))""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_DAYS_AHEAD = {"today": 0, "tonight": 0, "this morning": 0, "tomorrow": 1, "day after tomorrow": 2}
 _MOST_RESOLVED = 3  # in one quote
 _STAMPED = re.compile(rb'"(?:content|text)":"[\[(]([^\]\\)"]{8,60})[\])]')
 _STAMP_BYTES = 200  # of a message's JSON, within which its text starts
@@ -153,15 +164,25 @@ def _stamp_of(message: Message) -> int | None:
 def resolved(text: str, said: date) -> list[tuple[str, str]]:
     """The relative times in a text that was written on that day, each with what it means."""
     text, found = text.lower(), {}
-    for match in islice(RELATIVE.finditer(text), _MOST_RESOLVED):
+    for match in islice(_RELATIVE.finditer(text), _MOST_RESOLVED):
         with suppress(OverflowError):
-            found[match[0]] = _meaning(match, said)
+            found[match[0]] = "since " * bool(match["since"]) + _meaning(match, said)
     return list(found.items())
+
+
+def with_dates(text: str, said: date) -> str:
+    """With the meaning of each relative time in its place, in brackets."""
+
+    def in_place(match: re.Match[str]) -> str:
+        meaning = dict(resolved(match[0], said)).get(match[0].lower())
+        return f"({meaning})" if meaning else match[0]
+
+    return _RELATIVE_IN_PROSE.sub(in_place, text)
 
 
 def _meaning(match: re.Match[str], said: date) -> str:
     """It is no more exact than the words are."""
-    if word := match["word"]:
+    if word := (match["word"] or "").removeprefix("the "):
         ahead = _DAYS_AHEAD[word] if word in _DAYS_AHEAD else -min(days_named(word, said))
         return spelt_out(said + timedelta(ahead))
     unit = match["unit"] or match["period"]
@@ -173,13 +194,13 @@ def _meaning(match: re.Match[str], said: date) -> str:
         else -int(_COUNTS.get(match["count"], match["count"]))
     )
     if unit == "year":
-        return str(said.year + ahead)
+        return f"about {_month_of(said, -12)}" if match["count"] and ahead == -1 else str(said.year + ahead)
     if unit == "month":
         return _month_of(said, ahead)
     if unit == "day":
         return spelt_out(said + timedelta(ahead))
-    if unit.startswith("week"):
-        span = f"the {unit}" if abs(ahead) < 2 else f"{abs(ahead)} weeks"
+    if unit.startswith("week") or unit in _SEASONS:  # a season's months depend on the hemisphere
+        span = f"the {unit}" if abs(ahead) < 2 else f"{abs(ahead)} {unit}s"
         return f"{span} {'before' if ahead < 0 else 'after' if ahead else 'of'} {spelt_out(said)}"
     weekday = [name[:3] for name in _WEEKDAY_NAMES].index(unit[:3])
     if not ahead:
@@ -233,6 +254,9 @@ def _days_ago(match: re.Match[str], today: date) -> range:
     if match["period"]:
         return _last(match["period"], today)
     try:
+        if match["whole_month"]:
+            month = month_number(match["whole_month"])
+            return _month(int(match["its_year"] or today.year - (month > today.month)), month, today)
         return _only((today - _date(match, today)).days)
     except ValueError:
         return range(0)  # such as 31 February
@@ -242,10 +266,15 @@ def _only(days: int) -> range:
     return range(days, days + 1)
 
 
+def _month(year: int, month: int, today: date) -> range:
+    first = (today - date(year, month, 1)).days
+    return range(first + 1 - monthrange(year, month)[1], first + 1)
+
+
 def _last(period: str, today: date) -> range:
     if period == "month":
         last_day = date.fromordinal(today.toordinal() - today.day)
-        return range(today.day, today.day + last_day.day)
+        return _month(last_day.year, last_day.month, today)
     sunday = today.weekday() + 1
     return range(sunday, sunday + (7 if period == "week" else 2))
 

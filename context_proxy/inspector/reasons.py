@@ -90,7 +90,7 @@ _NEIGHBOURS = [sign * distance for distance in range(1, TOPIC_MESSAGES + 1) for 
 _PLAIN_CLUES = {
     "meaning": "It is close to the question in meaning.",
     "position": "The question asks for it by its place, or for what the person has said of themselves.",
-    "day": "It arrived on a day that the question names.",
+    "day": "It arrived on a day that the question names, or tells of one.",
 }
 
 

@@ -1,4 +1,4 @@
-"""Search by date: a question that names a day finds what arrived on it, whatever the words."""
+"""Search by date: a question that names a day finds what was said on it or of it, whatever the words."""
 
 import asyncio
 import math
@@ -23,7 +23,7 @@ from context_proxy.history.dates import (
     note_request,
     without_days,
 )
-from context_proxy.history.message import Message, Path, Role
+from context_proxy.history.message import RESULT_ROLES, Message, Path, Role
 from context_proxy.recall.passages import Corpus, read_passages
 from context_proxy.recall.rank import Ranking
 from context_proxy.recall.search import MemoryCorpus, RecallQuery, Source
@@ -36,12 +36,15 @@ from context_proxy.text.plain import clip
 
 _QUESTION_CHARACTERS = 600  # a day in the middle of a longer message is part of some pasted text
 _MOST_MESSAGES = 160
+_TOLD_WITHIN = 31  # days, in which a message may say "last month" of a day
+_LONGEST_TELLING = 400  # tokens
 _SCORES = {Role.USER: 1.0, Role.MIXED: 0.6, Role.ASSISTANT: 0.6, Role.SYSTEM: 0.3, Role.TOOL: 0.3}
 
 # "What did we discuss yesterday?" has only its day to go by. A question with a subject may mention a day in passing, so
 # there a day's messages, which all lift each other as neighbours, must stay below the best match of the words.
 _WEIGHT_ALONE = 1.0
 _WEIGHT_BESIDE_A_SUBJECT = 0.3
+_FAVOUR = 2.0  # of those messages, where the words find them too
 _MATCH = 0.3  # a day says little by itself: "Is it going to rain today?" names one too
 
 _ENTRY_BYTES = 60  # memory, for one message's time
@@ -63,7 +66,12 @@ class DaySearch(Source):
         # In a memory every message has a time, so most of its conversations can be passed over.
         branches = (one for one in corpus.branches() if not corpus.is_memory or _spans_any(one, days, dating))
         candidates = list(chain.from_iterable(branches))
-        messages = await run_sized(lambda: _arrived(candidates, days, dating, corpus), scans=candidates)
+        arrived, later = await run_sized(lambda: _around(candidates, days, dating, corpus), scans=candidates)
+        telling = await run_sized(lambda: _telling_of(days, later, dating, corpus), analyses=later)
+        if not (arrived or telling):
+            return []
+        # Of too many, what people wrote is taken first.
+        messages = sorted(telling + arrived, key=lambda message: -_SCORES[message.role])[:_MOST_MESSAGES]
         openings = await run_sized(
             lambda: [found for message in messages for found in read_passages([message], corpus.reader)[:1]],
             analyses=messages,
@@ -71,7 +79,8 @@ class DaySearch(Source):
         scores = {found.passage: _SCORES[found.message.role] for found in openings}
         has_subject = len(plain_terms(without_days(question))) > 1
         weight = _WEIGHT_BESIDE_A_SUBJECT if has_subject else _WEIGHT_ALONE
-        return [Ranking("day", scores, weight, match=_MATCH * weight)] if scores else []
+        favoured = {message.index for message in telling + arrived}
+        return [Ranking("day", scores, weight, favoured=favoured, favour=_FAVOUR, match=_MATCH * weight)]
 
 
 def _spans_any(branch: Path, days: set[int], dating: Dating) -> bool:
@@ -79,10 +88,31 @@ def _spans_any(branch: Path, days: set[int], dating: Dating) -> bool:
     return any(first >= days_ago >= last for days_ago in days)
 
 
-def _arrived(candidates: Path, days: set[int], dating: Dating, corpus: Corpus) -> list[Message]:
-    """The hidden messages of so many days ago. Of too many, what people wrote is taken first."""
-    messages = [one for one in candidates if dating.days_ago(one) in days and corpus.is_hidden(one.index)]
-    return sorted(messages, key=lambda message: -_SCORES[message.role])[:_MOST_MESSAGES]
+def _around(candidates: Path, days: set[int], dating: Dating, corpus: Corpus) -> tuple[list[Message], list[Message]]:
+    """The hidden messages of so many days ago, and the first short ones of the weeks after."""
+    arrived: list[Message] = []
+    later: list[Message] = []
+    weeks_after = range(min(days, default=0) - _TOLD_WITHIN, max(days, default=0))
+    for message in candidates:
+        days_ago = dating.days_ago(message)
+        if days_ago is None or not corpus.is_hidden(message.index):
+            continue
+        if days_ago in days:
+            arrived.append(message)
+        elif days_ago in weeks_after and message.role not in RESULT_ROLES and message.tokens <= _LONGEST_TELLING:
+            later.append(message)
+    return arrived, later[:_MOST_MESSAGES]
+
+
+def _telling_of(days: set[int], messages: Path, dating: Dating, corpus: Corpus) -> list[Message]:
+    """Those that name one of the days, as "I went bowling yesterday" names the day before its own."""
+
+    def named_by(message: Message) -> set[int]:
+        days_ago = dating.days_ago(message) or 0
+        named = days_named(corpus.reader.text(message), as_date(dating.today - days_ago))
+        return {days_ago + before for before in named}
+
+    return [message for message in messages if not days.isdisjoint(named_by(message))]
 
 
 class _Log:

@@ -10,7 +10,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from msgspec import Struct
 
 from context_proxy.concurrency.tasks import Background, Backoff, run_heavy, run_sized
 from context_proxy.history.conversation import Conversation, Span, Spend, Summary
-from context_proxy.history.dates import RELATIVE, Dating
+from context_proxy.history.dates import Dating
 from context_proxy.history.message import MESSAGE_OVERHEAD, MessageReader, Path, contains, starts_with
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint, SummaryLayout
@@ -30,7 +29,7 @@ from context_proxy.settings.schema import has_summariser, summarises_stubs
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.leases import Leases
 from context_proxy.summaries.message import MARKER_TOKENS, render_summary
-from context_proxy.summaries.prompts import Task, task_before, tokens_with_stubs, transcript, with_meanings, with_stubs
+from context_proxy.summaries.prompts import Task, task_before, tokens_with_stubs, transcript, with_stubs
 from context_proxy.summaries.tree import Cover, Pair, SummaryTree, joined, key_of, leaves, next_size, split_at_edits
 from context_proxy.summaries.writer import NoSummaryError, SummaryWriter, gather_all, summariser_of
 from context_proxy.telemetry import tracing
@@ -148,9 +147,6 @@ class JobRun:
             if text:
                 task = Task.TURN if self._by_turn and len(messages) <= 2 else Task.SPAN
                 text = await self._writer.condense(task, [text], tokens)
-                if RELATIVE.search(text.lower()):
-                    contents = map(job.reader.content, messages)
-                    text = await run_sized(partial(with_meanings, text, contents, days), analyses=messages)
             await self._keep(span, depth=0, text=text, content_key=content_key)
 
     async def _merge(self, pair: Pair) -> None:

@@ -7,7 +7,7 @@ from enum import Enum
 from itertools import zip_longest
 from typing import NamedTuple
 
-from context_proxy.history.dates import RELATIVE, resolved, spelt_out
+from context_proxy.history.dates import spelt_out, with_dates
 from context_proxy.history.message import (
     RESULT_ROLES,
     Content,
@@ -42,11 +42,6 @@ _FEWEST_WORDS = 8
 _TASK_CHARACTERS = 600
 _STEP_MESSAGES = 4  # a reply of Responses has several items before its results
 _STUB = Clip(240)
-# A quotation is matched only to be passed over. `date.today()` is no match, nor is a time that a bracket follows.
-_UNQUOTED_TIME = re.compile(
-    rf"""\"[^"\n]*\" | “[^“”]*” | `[^`]*` | (?<!\S){RELATIVE.pattern}(?=[.,;:]?(?:\s(?![(\[])|$))""",
-    re.VERBOSE | re.IGNORECASE,
-)
 SPEAKER_LINE = re.compile(r"^[ \t]*(?:USER|ASSISTANT|TOOL|SYSTEM)(?: \([^)\n]*\))?:", re.MULTILINE)
 
 
@@ -73,27 +68,18 @@ def transcript(messages: Iterable[Content], days: Iterable[date | None] = (), *,
         if names_days and day != named:
             entries.append(f"DATE: {spelt_out(day) if day else 'unknown'}")
             named = day
+        if day:
+            message = _dated(message, day)
         text = message.text()
-        speeches = [(speech.speaker, text[speech.start : speech.end]) for speech in message.speeches()]
-        notes = "".join(f' ["{words}" means {meaning}]' for words, meaning in _meanings(message, day))
-        entries += [_entry(*speech) for speech in speeches[:-1]]
-        entries += [_entry(speaker, words + notes) for speaker, words in speeches[-1:]]
+        entries += [_entry(speech.speaker, text[speech.start : speech.end]) for speech in message.speeches()]
     return "\n".join(entries)
 
 
-def with_meanings(summary: str, messages: Iterable[Content], days: Iterable[date | None]) -> str:
-    """A small model copies "last week" all the same. Where the messages agree on what that means, it is added."""
-    found = {pair for message, day in zip(messages, days, strict=True) for pair in _meanings(message, day)}
-
-    def resolve(match: re.Match[str]) -> str:
-        meanings = [meaning for words, meaning in found if words == match[0].lower()]
-        return f"{match[0]} ({meanings[0]})" if len(meanings) == 1 else match[0]
-
-    return _UNQUOTED_TIME.sub(resolve, summary)
-
-
-def _meanings(message: Content, day: date | None) -> list[tuple[str, str]]:
-    return resolved("\n".join(spoken_texts(message)), day) if day and message.role is not Role.TOOL else []
+def _dated(message: Content, day: date) -> Content:
+    """A small model copies "last week" even when the date stands beside it, so the date takes its place."""
+    spoken = spoken_texts(message) if message.role is not Role.TOOL else []
+    parts = [one._replace(text=with_dates(one.text, day)) if one.text in spoken else one for one in message.parts]
+    return message._replace(parts=parts)
 
 
 def task_before(path: Path, start: int, reader: MessageReader) -> str:

@@ -55,6 +55,12 @@ FRIDAY = date(2026, 5, 8)
         ("May 3rd, 2025", [370]),
         ("the 31st of Dec", [128]),
         ("2026-05-03", [5]),
+        ("in April", range(8, 38)),
+        ("in May", range(1, 8)),
+        ("during December", range(128, 159)),
+        ("the May 2025 trip", range(342, 373)),
+        ("in May 3rd's notes", [5]),
+        ("We may march in June 2027, or in May 0000", []),
         ("2026-05-08, 2027-01-01, next Tuesday", []),
         ("31 February, 2026-13-45, May 3 0000", []),
         ("Option 3 may be the best player.", []),
@@ -82,7 +88,21 @@ def test_the_days_that_a_text_names(text, days_ago):
         ("next month", "July 2023"),
         ("six months ago", "December 2022"),
         ("last year", "2022"),
+        ("a year ago", "about June 2022"),
+        ("ten years ago", "2013"),
+        ("the day after tomorrow", "23 June 2023"),
+        ("two weekends ago", "2 weekends before 21 June 2023"),
+        ("next summer", "the summer after 21 June 2023"),
+        ("for a month now", "since May 2023"),
+        ("for 4 years now", "since 2019"),
     ],
 )
 def test_a_relative_time_is_resolved_no_more_exactly_than_it_was_said(words, meaning):
     assert resolved(f"We went {words.title()}, at last.", date(2023, 6, 21)) == [(words, meaning)]
+
+
+@pytest.mark.parametrize(
+    "text", ["In the last week of term.", "Our last night there.", "We left the next Monday.", "We went for a week."]
+)
+def test_a_time_that_counts_from_something_else_is_not_resolved(text):
+    assert resolved(text, FRIDAY) == []

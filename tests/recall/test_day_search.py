@@ -7,7 +7,6 @@ import pytest
 
 from context_proxy.history.conversation import RECENT_REQUESTS
 from context_proxy.recall import day_search
-from testbed.replies import Say
 from tests.recall.test_search import recalled
 from tests.support.clients import assistant, call, prose, result, turns, user
 from tests.support.database import run_script
@@ -73,6 +72,25 @@ def test_a_question_that_names_a_day_finds_it_with_no_word_in_common(start, prov
     assert "arrived on a day that the question names" in rows[2]["reason"]
 
 
+def stamped_days(*days):
+    return [one for stamp, text in days for one in (user(f"[{stamp}] {text}"), assistant("Oh."), *turns(12))]
+
+
+def test_a_question_that_names_a_day_finds_what_was_told_of_it_later(start, provider):
+    history = stamped_days(("9 March 2022", "I went rowing yesterday."), ("17 March 2022", "I went bowling yesterday."))
+    start(recall={"max_tokens": 100}).client().send([*history, *turns(30), user("What did I do on 16 March 2022?")])
+    assert "bowling" in recalled(provider) and "rowing" not in recalled(provider)
+
+
+@pytest.mark.parametrize(("month", "game"), [("March", "chess"), ("June", "poker"), ("September", "darts")])
+def test_a_question_that_names_a_month_prefers_its_messages(start, provider, month, game):
+    days = [("9 March 2022", "chess"), ("9 June 2022", "poker"), ("9 September 2022", "darts")]
+    history = stamped_days(*((stamp, f"The club's tournament is {name}.") for stamp, name in days))
+    question = user(f"Which tournament did the club have in {month} 2022?")
+    start(recall={"max_tokens": 75}).client().send([*history, *turns(30), question])
+    assert [name for _, name in days if name in recalled(provider)] == [game]
+
+
 def test_a_history_that_came_in_bulk_is_not_dated_or_found_by_day(start, provider, set_day):
     client = start().client()
     client.messages = [user(FACT), *turns(30)[1:]]
@@ -121,6 +139,7 @@ def test_the_notes_model_is_told_each_days_date(start, provider, set_day):
 
 
 ROME = "I got back from Rome yesterday."
+DATED_ROME = ROME.replace("yesterday", "(4 May 2026)")
 
 
 @pytest.mark.parametrize("stamp", ["[1:56 pm on 21 June, 2023]", "[Wed 2023-06-21 13:56 UTC]", "(2023-06-21T13:56Z)"])
@@ -158,18 +177,16 @@ def test_the_summariser_is_told_the_day_of_each_message_and_what_yesterday_was(s
     for number in range(12):
         client.say(prose(number, 150))
     first = provider.summaries[0].text
-    assert f'<transcript>\nDATE: 5 May 2026\nUSER: {ROME} ["yesterday" means 4 May 2026]\nASSISTANT: ' in first
+    assert f"<transcript>\nDATE: 5 May 2026\nUSER: {DATED_ROME}\nASSISTANT: " in first
     assert "\nDATE: 8 May 2026\nUSER: " in first
 
 
 def test_on_a_conversations_first_day_the_summariser_is_told_only_what_yesterday_was(start, provider, set_day):
-    provider.summarise = lambda seen: Say("Back from Rome yesterday." if ROME in seen.text else "More talk.")
     client = start().client()
     set_day(5)
     for text in ROME, *(prose(number, 150) for number in range(12)):
         client.say(text)
-    assert f'<transcript>\nUSER: {ROME} ["yesterday" means 4 May 2026]\n' in provider.summaries[0].text
-    assert "Back from Rome yesterday (4 May 2026)." in provider.last.text
+    assert f"<transcript>\nUSER: {DATED_ROME}\n" in provider.summaries[0].text
 
 
 def test_each_chunk_of_a_stamped_history_opens_with_its_day(start, provider):

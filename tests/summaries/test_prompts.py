@@ -4,7 +4,7 @@ import pytest
 
 from context_proxy.protocols import ADAPTERS
 from context_proxy.providers.catalog import count
-from context_proxy.summaries.prompts import Source, Task, prompt, transcript, with_meanings
+from context_proxy.summaries.prompts import Source, Task, prompt, transcript
 from context_proxy.summaries.rejections import accept
 from tests.support.clients import prose, result, user
 
@@ -27,17 +27,15 @@ def test_a_line_that_could_pass_for_the_transcripts_own_is_fenced_off(line):
 
 
 @pytest.mark.parametrize(
-    ("summary", "expected"),
+    ("said", "expected"),
     [
-        ("Ann fell last Friday.", "Ann fell last Friday (Friday 16 June 2023)."),
-        ("Yesterday, Ann flew.", "Yesterday (20 June 2023), Ann flew."),
-        ("Ann swam last week.", None),  # two messages mean different weeks
-        ("Ann leaves tomorrow.", None),  # nobody said that
-        ("Ann flew yesterday (20 June).", None),
-        ('Ann said "call me today please", and `today ` is date.today().', None),
+        ("I fell last Friday!", "I fell (Friday 16 June 2023)!"),
+        ("Hi. Yesterday, I flew. Tomorrow I rest", "Hi. (20 June 2023), I flew. (22 June 2023) I rest"),
+        ('Say "call me today please", and `today ` is date.today().', None),
+        ("today = now()", None),
+        ("I read USA Today in the last week of term.", None),
     ],
 )
-def test_a_relative_time_that_a_summary_copies_is_resolved_if_it_can_mean_only_one_day(summary, expected):
-    said = [user("I fell last Friday, swam last week and flew yesterday. Call me today."), user("I swam last week.")]
-    days = [date(2023, 6, 21), date(2023, 7, 5)]
-    assert with_meanings(summary, map(ADAPTERS["chat"].read, said), days) == (expected or summary)
+def test_the_summariser_reads_a_date_in_the_place_of_a_relative_time_in_prose(said, expected):
+    messages = map(ADAPTERS["chat"].read, [user(said), result("c", said)])
+    assert transcript(messages, [date(2023, 6, 21)] * 2) == f"USER: {expected or said}\nTOOL: {said}"
