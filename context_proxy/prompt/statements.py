@@ -6,11 +6,22 @@ block is chosen anew at each compression, from the whole of the folded history, 
 In an agent's run a person writes little, and all of it may matter, so there each of their messages counts as a whole.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from context_proxy.concurrency.tasks import run_sized
-from context_proxy.history.message import RESULT_ROLES, USER_ROLES, Message, MessageReader, Path, Role
+from context_proxy.history.message import (
+    RESULT_ROLES,
+    USER_ROLES,
+    Message,
+    MessageReader,
+    Path,
+    Role,
+    last_id,
+    starts_with,
+)
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import Limits
 from context_proxy.planning.checkpoint import OPENING, Checkpoint, Form, Insert
@@ -69,11 +80,25 @@ class _Read(NamedTuple):
 _NOTHING = _Read((), None)
 
 
+class _Branch(NamedTuple):
+    """What a path has to offer. The next request adds to it, so a compression does not walk the whole history."""
+
+    length: int = 0
+    last: bytes = b""
+    users: tuple[int, ...] = ()  # the indexes of its user messages
+    reads: tuple[tuple[int, _Read], ...] = ()  # of those that have statements
+    results: int = 0  # how many of its messages hold tool results
+
+
+_IsGone = Callable[[int], bool]  # whether the prompt lacks the words of the message at an index
+
+
 class _Known:
     """Each of a conversation's user messages is read for statements once."""
 
     def __init__(self) -> None:
         self.reads: dict[tuple[int, int], _Read] = {}  # by `_slot`, which is the same on every branch
+        self.branch = _Branch()
         self.block: tuple[Statements, bytes, str] | None = None  # the latest, the ID of its last message, and its words
 
     @property
@@ -87,7 +112,7 @@ _known = PerConversation(_Known)
 
 async def with_room_for_statements(draft: Draft, limits: Limits) -> Limits:
     """For a compression. Its cut is not known yet, so this allows for every message being folded."""
-    chosen = await _chosen(draft, range(len(draft.path) - 1), _most_tokens(draft))
+    chosen = await _chosen(draft, range(len(draft.path) - 1).__contains__, _most_tokens(draft))
     return replace(limits, tokens=limits.tokens - _tokens_of(chosen))
 
 
@@ -97,10 +122,10 @@ async def keep_statements(draft: Draft) -> None:
         not checkpoint.folds_as(draft.before_fold) or Statements not in draft.before_fold.records
     ):
         draft.checkpoint = checkpoint.with_records(Statements, {})
-        gone = [index for index in range(checkpoint.hidden_end) if _lacks_words_of(index, checkpoint, draft.path)]
+        is_gone = partial(_lacks_words_of, checkpoint, draft.path)
         most = min(_most_tokens(draft), draft.room + draft.limits.leeway)
-        nominated = await _nominated(draft, gone) if most > _FRAME_TOKENS else []
-        if chosen := await _chosen(draft, gone, most, nominated):
+        nominated = await _nominated(draft, is_gone) if most > _FRAME_TOKENS else []
+        if chosen := await _chosen(draft, is_gone, most, nominated):
             quotes = tuple(one.quote for one in chosen)
             kept = tuple(one.quote for one in nominated if one.quote in quotes)
             draft.insert(Statements(quotes, kept, tokens=_tokens_of(chosen)))
@@ -146,7 +171,7 @@ def _most_tokens(draft: Draft) -> int:
     return min(min(draft.budget // 8, _LARGEST_BLOCK) if setting is None else setting, draft.limits.tokens // 3)
 
 
-def _lacks_words_of(index: int, checkpoint: Checkpoint, path: Path) -> bool:
+def _lacks_words_of(checkpoint: Checkpoint, path: Path, index: int) -> bool:
     """A message that also holds tool results is shortened only in those."""
     role = path[index].role
     if role is Role.MIXED:
@@ -158,31 +183,47 @@ def _tokens_of(chosen: Sequence[_Candidate]) -> int:
     return _FRAME_TOKENS + sum(one.tokens for one in chosen) if chosen else 0
 
 
-async def _chosen(
-    draft: Draft, indexes: Sequence[int], most: int, nominated: Sequence[_Candidate] = ()
-) -> list[_Candidate]:
+async def _chosen(draft: Draft, is_gone: _IsGone, most: int, nominated: Sequence[_Candidate] = ()) -> list[_Candidate]:
     """Of those messages, in order. Instructions and constraints come first, and then the newest."""
     if most <= _FRAME_TOKENS:
         return []
-    path, reader, known = draft.unpruned_path(), draft.turn.reader, _known[draft.turn.conversation]
-    messages = [path[index] for index in indexes if path[index].role in USER_ROLES]
-    if unread := [message for message in messages if _slot(message) not in known.reads]:
-        known.reads |= await run_sized(lambda: {_slot(one): _read(one, reader) for one in unread}, analyses=unread)
-        _known.measure(draft.turn.conversation)
+    path, reader = draft.unpruned_path(), draft.turn.reader
+    branch = await _branch_of(path, draft)
 
     candidates: list[_Candidate] = []
-    for message in messages:
-        statements, forgetting = known.reads[_slot(message)]
-        if forgetting:
-            candidates = _without_forgotten(candidates, forgetting, messages, message)
-        candidates += statements
+    for index, (statements, forgetting) in branch.reads:
+        if is_gone(index):
+            if forgetting:
+                before = next((one for one in reversed(branch.users) if one < index and is_gone(one)), -1)
+                candidates = _without_forgotten(candidates, forgetting, before)
+            candidates += statements
     binding = [one for one in reversed(candidates) if one.rank is Rank.BINDING]
     others = sorted([*candidates, *nominated], key=lambda one: (one.rank, -one.quote.message))
     wholes: list[_Candidate] = []
-    if sum(message.role in RESULT_ROLES for message in path) > len(messages):
-        latest = messages[: -most // _LINE_TOKENS : -1]
+    latest_first = list(islice(filter(is_gone, reversed(branch.users)), branch.results))
+    if len(latest_first) < branch.results:  # which makes it an agent's run
+        latest = [path[index] for index in latest_first[: most // _LINE_TOKENS]]
         wholes = await run_sized(lambda: list(_wholes(latest, reader, most)), analyses=latest)
     return _fitting([*binding, *wholes, *others], most - _FRAME_TOKENS)
+
+
+async def _branch_of(path: Path, draft: Draft) -> _Branch:
+    known, reader = _known[draft.turn.conversation], draft.turn.reader
+    before = known.branch if starts_with(path, known.branch.length, known.branch.last) else _Branch()
+    added = path[before.length :]
+    users = [message for message in added if message.role in USER_ROLES]
+    if unread := [message for message in users if _slot(message) not in known.reads]:
+        known.reads |= await run_sized(lambda: {_slot(one): _read(one, reader) for one in unread}, analyses=unread)
+        _known.measure(draft.turn.conversation)
+    reads = [(message.index, read) for message in users if (read := known.reads[_slot(message)]).statements]
+    known.branch = _Branch(
+        length=len(path),
+        last=last_id(path, reader.protocol),
+        users=(*before.users, *(message.index for message in users)),
+        reads=(*before.reads, *reads),
+        results=before.results + sum(message.role in RESULT_ROLES for message in added),
+    )
+    return known.branch
 
 
 def _slot(message: Message) -> tuple[int, int]:
@@ -207,11 +248,9 @@ def _fitting(best_first: list[_Candidate], tokens: int) -> list[_Candidate]:
     return sorted(chosen.values())
 
 
-def _without_forgotten(
-    candidates: list[_Candidate], forgetting: Forgetting, messages: list[Message], asking: Message
-) -> list[_Candidate]:
+def _without_forgotten(candidates: list[_Candidate], forgetting: Forgetting, before: int) -> list[_Candidate]:
+    """A request that names no subject means the message `before` it."""
     if not (forgetting.stems or forgetting.is_total):
-        before = max((message.index for message in messages if message.index < asking.index), default=-1)
         return [one for one in candidates if one.quote.message != before]
     meant = forgetting.matches([fold(one.text) for one in candidates])
     return [one for place, one in enumerate(candidates) if place not in meant]
@@ -259,15 +298,16 @@ def _end_of_opening(sentences: list[Sentence], start: int, words: str, tokens: i
     return end if end > start else 0
 
 
-async def _nominated(draft: Draft, gone: list[int]) -> list[_Candidate]:
+async def _nominated(draft: Draft, is_gone: _IsGone) -> list[_Candidate]:
     """The person's own sentences that the summariser has quoted exactly, now or at an earlier compression."""
     path, reader, layout = draft.unpruned_path(), draft.turn.reader, draft.checkpoint.summary
     before = draft.before_fold.of(Statements).get(OPENING)
-    earlier = [quote for quote in before.nominated if quote.message in gone] if before else []
+    earlier = [quote for quote in before.nominated if is_gone(quote.message)] if before else []
     summaries = draft.services.summaries.texts(draft.turn.conversation, path, layout.spans)
     # Most summaries quote nothing, and then no message has to be read again.
     quoting = "\n".join(text for text in summaries if any(mark in text for mark in '"“«„「'))
-    new = [path[index] for index in gone if index >= draft.before_fold.cut] if quoting else []
+    folded_now = range(draft.before_fold.cut, draft.checkpoint.hidden_end)
+    new = [path[index] for index in folded_now if is_gone(index)] if quoting else []
 
     def find() -> list[_Candidate]:
         quotes = list(earlier)
