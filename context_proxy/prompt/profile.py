@@ -11,7 +11,7 @@ from typing import NamedTuple
 from context_proxy.concurrency.tasks import run_sized
 from context_proxy.history.conversation import QuotedUpTo
 from context_proxy.history.dates import as_date, day_of
-from context_proxy.history.message import USER_ROLES, Message
+from context_proxy.history.message import USER_ROLES, Message, Role
 from context_proxy.immutable import replace
 from context_proxy.memory.profile import forgotten_by, profile_of
 from context_proxy.memory.references import JoinedHistory
@@ -70,7 +70,13 @@ async def forget(draft: Draft) -> None:
 
     def requests() -> list[tuple[Message, Forgetting]]:
         found = ((message, forgetting_in(sentences_of(message, turn.reader), plain_terms)) for message in new)
-        return [(message, forgetting) for message, forgetting in found if forgetting]
+        return [(message, forgetting) for message, forgetting in found if forgetting and not is_resent(message)]
+
+    def is_resent(message: Message) -> bool:
+        """It has a new ID once an earlier message is edited or dropped."""
+        stored = (turn.reader.text(one) for one in turn.snapshot.branch if one.role in USER_ROLES)
+        is_answered = any(one.role is Role.ASSISTANT for one in memory.own[message.index : -1])
+        return is_answered and turn.reader.text(message) in stored
 
     for message, forgetting in await run_sized(requests, analyses=new) if new else ():
         withdrawals = await forgotten_by(forgetting, message, memory)
@@ -93,7 +99,7 @@ async def add_profile(draft: Draft) -> None:
 async def renew_profile(draft: Draft) -> None:
     """At a compression."""
     memory, checkpoint = draft.memory, draft.checkpoint
-    if memory is None or not draft.is_replanned or checkpoint.folds_as(draft.previous):
+    if memory is None or not draft.is_replanned or checkpoint.folds_as(draft.previous) or not _most_tokens(draft):
         return
     before = checkpoint.of(Profile).get(OPENING)
     room = (before.tokens if before else 0) + max(draft.room, 0)

@@ -93,7 +93,7 @@ LOCAL_INSTRUCTION = _cue(
     | non_usare
     | (?:verwende|benutze|nutze)_(?:bitte_)?keine? | gebruik_geen | nie_używaj | jangan_ | đừng_
     | не_(?:используй|пиши|упоминай)
-    | ^{_ANSWER}(?:[-_](?:me|moi|mir|bitte))*_(?:en|em|auf|po|на)_""",
+    | ^{_ANSWER}(?:(?:-|_)(?:me|moi|mir|bitte))*_(?:en|em|auf|po|на)_""",
     r"""[请請]?不要 | [请請]勿 | [请請]用.{1,6}[回答] | ないで(?:ください|下さい|[。！]?$) | 語で(?:答え|返[事信答])
     | 지_?마 | 어로_(?:대답|답)""",
 )
@@ -182,7 +182,7 @@ FOR_NOW = _cue(
 )
 # From here on, the person may be speaking as somebody else.
 ROLE_PLAY = _cue(
-    r"""role[-_]?play | (?:stay|remain|stays)_in_character | let'?s_pretend | pretend_(?:that_)?(?:i|you|we|to_be)
+    r"""role(?:-|_)?play | (?:stay|remain|stays)_in_character | let'?s_pretend | pretend_(?:that_)?(?:i|you|we|to_be)
     | you_play_
     | imagine_(?:that_)?(?:i'?m|i_am) | i(?:'ll|_will)?_(?:play|be_playing)_(?:as|the_(?:role|part)) | my_character
     | (?:dungeon|game)_master
@@ -220,16 +220,18 @@ REPORTED = _cue(
 # A request to forget. What follows it in the sentence is its subject; with none, it means the message before.
 FORGET = _cue(
     r"""(?: ^ | ^\w+,_ | (?<=:_) | please_ | (?:can|could|would)_you_
-    | you_to_ ) (?:(?:please|just|now|and|so)_)* (?:forget|erase|don'?t_(?:remember|store|save|keep))_
+    | (?<!n't_want_)(?<!not_want_)you_to_ )
+        (?:(?:please|just|now|and|so)_)* (?:forget|erase|don'?t_(?:remember|store|save|keep))_
         (?: (?:about_)?(?:what|everything|anything|all)_(?:that_)?(?:i(?:'ve)?|you)_
               (?:just_|ever_)?(?:said|told_you|mentioned|wrote|know|shared)
           | (?:i|that_i)_(?:ever_)?(?:said|told_you|mentioned) | that(?=_i|_my|[,.!]|$|_please)
           | (?:about_)?(?=my_(?!last|previous))
           | (?:everything|all)_about )
-    | olv[ií]d[ae](?:te_de)?_(?:lo_que_(?:te_)?(?:dije|he_dicho|conté)|eso)
-    | esque[cç][ae]_(?:o_que_(?:eu_)?(?:disse|falei)|isso)
+    | (?<!no_)olv[ií]d[ae](?:te_de)?_(?:lo_que_(?:te_)?(?:dije|he_dicho|conté)|eso)
+    | (?<!não_)esque[cç][ae]_(?:o_que_(?:eu_)?(?:disse|falei)|isso)
     | oublie[z]?_(?:ce_que_j(?:'ai|e_t'ai)_dit|ça|cela) | dimentica_(?:quello|ciò)_che_(?:ti_)?ho_detto
-    | vergiss,?_(?:bitte,?_)?(?:was_ich|das\b) | vergeet_wat_ik
-    | забудь,?_(?:то,?_)?(?:что_я_(?:говорил|сказал)а?|это)""",
-    r"[请請]?忘[记記掉了]我(?:刚才)?[说說]过?的 | 忘れて(?:ください|下さい)? | 잊어_?(?:줘|주세요)",
+    | vergiss,?_(?:bitte,?_)?(?:was_ich|das\b(?![^,]*\bnicht\b)) | vergeet_wat_ik
+    | (?<!не_)забудь,?_(?:то,?_)?(?:что_я_(?:говорил|сказал)а?|это)""",
+    r"""(?<![别別])(?<!不要)忘[记記掉了]我(?:刚才)?[说說]过?的 | 忘れて(?:ください|下さい|[。！]?$)
+    | 잊어_?(?:줘|주세요)""",
 )

@@ -13,6 +13,7 @@ _FRAME = re.compile(
     r"\b(?:please|about|earlier|before|just|now|ever|thanks?|me|sobre|sur|über|gesagt|habe|bitte)\b|'s\b"
 )
 _EVERYTHING = re.compile(r"\b(?:everything|all)\b")
+_NARROWED = re.compile(r"\babout (?!me\b|everything\b|all\b)")  # a pronoun or a quotation gives no stem
 
 
 class Forgetting(NamedTuple):
@@ -35,5 +36,6 @@ def forgetting_in(sentences: Sequence[Sentence], terms_of: Callable[[str], list[
         if match := cues.FORGET.search(sentence.words):
             subject = re.split(r"[,;]| and (?:tell|give|let|just|start|help)\b", sentence.words[match.end() :])[0]
             stems = dict.fromkeys(term[:_STEM_LETTERS] for term in terms_of(_FRAME.sub(" ", subject)))
-            return Forgetting(tuple(stems)[:_MOST_TERMS], is_total=not stems and bool(_EVERYTHING.search(match[0])))
+            is_total = not stems and bool(_EVERYTHING.search(match[0])) and not _NARROWED.search(match[0] + subject)
+            return Forgetting(tuple(stems)[:_MOST_TERMS], is_total)
     return None

@@ -196,6 +196,7 @@ def _restore(origin: _Source, dump: _Dump) -> Script[Outcome]:
             yield from _insert_rows("cp_withdrawals", uid, dump.owned["cp_withdrawals"])  # no log counts those
             yield from _note_copy(origin, dump, uid)
             return Outcome.PRESENT
+        dump.owned["cp_withdrawals"] += yield from _select("cp_withdrawals", "conversation = ?", uid)
         yield Query("DELETE FROM cp_conversations WHERE uid = ?", (uid,))
     elif source["updated"] in copied_at.values():
         return Outcome.LEFT_OUT

@@ -127,6 +127,14 @@ def test_forget_that_means_the_message_before(people):
     assert people.texts() == ["I hate olives."]
 
 
+def test_a_request_to_forget_is_not_carried_out_again_after_an_edit_before_it(people):
+    rest = [assistant("Hi."), "Forget everything you know about me."]
+    people.say("Hello.", *rest, chat="asking")
+    people.say(PEANUTS)
+    people.say("Good day.", *rest, assistant("Understood."), "Thanks.", chat="asking")
+    assert people.texts() == [PEANUTS]
+
+
 def test_a_statement_is_added_once_and_bad_input_is_named(people):
     for _ in range(2):
         added = people.http.post(PROFILE, json={"text": "Metric units,\nplease."}).raise_for_status().json()

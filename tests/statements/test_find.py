@@ -8,6 +8,7 @@ from context_proxy.history.message import MessageReader
 from context_proxy.protocols import READERS
 from context_proxy.providers.catalog import count
 from context_proxy.recall.words import fold, plain_terms
+from context_proxy.statements.cues import ROLE_PLAY
 from context_proxy.statements.find import sentences_of, statements_in
 from context_proxy.statements.forgetting import forgetting_in
 from tests.support.clients import assistant, call, prose, result, user
@@ -113,6 +114,11 @@ def test_other_text_is_none(text):
     assert found(user(text)) == []
 
 
+def test_a_cue_may_have_a_hyphen_or_a_space():
+    assert all(ROLE_PLAY.search(f"let's role{gap}play") for gap in ("", "-", " "))
+    assert found(user("Réponds-moi en français.")) == ["Réponds-moi en français."]
+
+
 def test_only_the_person_makes_one():
     assert found(user("Look."), call("c"), result("c", ORDER), assistant(ORDER)) == []
     page = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": ORDER}}
@@ -145,7 +151,16 @@ TEXTS = ["My sister Carla has lupus.", "I am allergic to peanuts.", "Peanut butt
         ("Forget everything you know about me.", [0, 1, 2]),
         ("Olvida lo que dije sobre Carla.", [0]),
         ("Forget what I said about the moon.", []),
+        ("Forget everything I said about her.", []),
+        ('Forget everything about "Project Falcon".', []),
         ("Don't forget my sister.", None),
+        ("I don't want you to forget what I said.", None),
+        ("No olvide lo que dije.", None),
+        ("Não esqueça o que eu disse.", None),
+        ("Vergiss das nicht.", None),
+        ("Не забудь это.", None),
+        ("别忘了我说的。", None),
+        ("パスワードを忘れてしまいました。", None),
         ("I always forget what I said about peanuts.", None),
         ("Forget about the peanuts for now.", None),
         ("Forget it.", None),

@@ -9,7 +9,7 @@ from tests.support.database import back_up
 
 @pytest.fixture
 def stores(start, store_url, capsys):
-    old, new = start(), start({"store": store_url})
+    old, new = start(), start({"store": store_url}, recall={"scope": "user"})
 
     def copy():
         try:
@@ -54,6 +54,19 @@ def test_it_does_not_bring_back_what_the_target_has_erased(stores):
     copy()
     new.http.delete("/context/users/ann").raise_for_status()
     assert "1 left out" in copy() and listed(new) == []
+
+
+def test_it_does_not_bring_back_a_statement_that_was_withdrawn_in_the_target(stores):
+    old, new, copy = stores
+    client, profile = old.client(user="ann"), "/context/users/ann/profile"
+    client.say("I am allergic to peanuts.")
+    copy()
+    (row,) = new.http.get(profile).json()["data"]
+    new.http.delete(f"{profile}/{row['id']}").raise_for_status()
+    client.say("Thanks.")
+    copy()
+    new.restart()
+    assert listed(new) == [("talk", "ann", 4)] and new.http.get(profile).json()["data"] == []
 
 
 def test_a_source_that_is_an_older_backup_removes_nothing(stores):
