@@ -4,7 +4,7 @@ A request that names a model goes to that model's route. One about files, batche
 an account at a provider. It goes to the route that the setting `passthrough` names. Under `run`, a request for any
 other path goes to the program's own provider.
 
-So does a conversation with `X-Context-Bypass: true`: it goes as it is, and the store is neither read nor written.
+A conversation with `X-Context-Bypass: true` goes as it is to its model's route. The store is neither read nor written.
 """
 
 import asyncio

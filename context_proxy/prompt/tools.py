@@ -113,7 +113,8 @@ async def choose_tools(draft: Draft) -> None:
     turn, body = draft.turn, draft.turn.request.body
     if not draft.tool_tokens or draft.tool_tokens <= _limit(draft):
         return
-    if not turn.asked.answers_tool or Quirk.NO_TOOLS in draft.profile.quirks:
+    # The proxy's own compaction sends no tools, so they must not crowd its history out.
+    if not (turn.asked.answers_tool or draft.folds_all) or Quirk.NO_TOOLS in draft.profile.quirks:
         return
     box, hidden = await _toolbox(draft), turn.adapter.hidden_tools()
     if box.all_tokens <= _limit(draft) or box.is_deferred or not box.names:

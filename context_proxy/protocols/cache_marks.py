@@ -35,6 +35,9 @@ class Marks(Enum):
         return jsonio.dumps(value).count(f'"{self.field}":'.encode())
 
 
+_FIELDS = frozenset(marks.field for marks in Marks)
+
+
 def with_marks(
     messages: list[Object], ends: Iterable[int], marks: Marks, adapter: ProtocolAdapter, body: Object
 ) -> list[Object]:
@@ -80,8 +83,8 @@ def asked_lifetime(body: Object, latest: list[Object]) -> int | None:
 
 def without_cache_marks(item: Object) -> Object:
     """The message with no mark on itself, on its parts, or on the parts inside those."""
-    if "cache_control" in item:
-        item = {key: value for key, value in item.items() if key != "cache_control"}
+    if not _FIELDS.isdisjoint(item):
+        item = {key: value for key, value in item.items() if key not in _FIELDS}
     content = item.get("content")
     if not isinstance(content, list):
         return item

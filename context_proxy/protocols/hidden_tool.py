@@ -69,9 +69,14 @@ class HiddenTools(ABC):
     def definition(self, tool: Tool) -> Object:
         """The entry for the body's `tools`."""
 
-    @abstractmethod
     def forces_a_call(self, body: Object) -> bool:
         """Whether the body's `tool_choice` forbids a reply with no call."""
+        choice = body.get("tool_choice")
+        if not isinstance(choice, dict):
+            return choice in ("required", "any")  # the second is Mistral's
+        if choice.get("type") == "allowed_tools":
+            return as_object(choice.get("allowed_tools", choice)).get("mode") == "required"
+        return choice.get("type") not in ("auto", "none")
 
     def offered_in(self, body: Object, definitions: Sequence[Object], *, must_answer: bool) -> Object:
         """The body with these tools after the client's. With `must_answer`, the model cannot call them again."""

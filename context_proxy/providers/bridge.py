@@ -332,7 +332,8 @@ def _lower_reply_limit(target: Target, body: Object) -> None:
 
 def _mark_for_cache(target: Target, protocol: str, body: Object) -> None:
     """Clients of OpenAI's protocols count on a cache that needs no marks. A prompt that has some is left as it is."""
-    if not target.profile.family.needs_cache_marks or target.route.cache_breakpoints is False:
+    is_refused = Quirk.NO_CACHE_MARKS in target.profile.quirks
+    if not target.profile.family.needs_cache_marks or target.route.cache_breakpoints is False or is_refused:
         return
     field = "input" if protocol == "responses" else "messages"
     items = as_objects(body.get(field))

@@ -1,4 +1,4 @@
-"""What is known of providers and models beforehand. No other module tells them apart by name.
+"""What is known of providers and models beforehand.
 
 A provider is whoever serves the API, and is known by its prefix in a LiteLLM model string. A family is known by the
 model's name, whoever serves it: Claude needs cache marks at Anthropic, on Bedrock and through OpenRouter alike.

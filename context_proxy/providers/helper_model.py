@@ -332,7 +332,7 @@ class HelperModel:
         """A subscription is for its own program's prompts. Anthropic refuses others with a bare 429."""
         if error.status != 429:
             return error.status in (401, 403)
-        key = _credential(self.target, self.caller) or ""
+        key = upstream.credential(self.target, self.caller) or ""
         is_chatgpt = self.target.route.forward_key and "chatgpt-account-id" in self.caller.headers
         return error.retry_after is None and (key.startswith("sk-ant-oat") or is_chatgpt)
 
@@ -468,11 +468,8 @@ def _account_key(target: Target, caller: Caller) -> tuple[object, ...]:
     fields = caller.origin.fields if caller.origin else {}
     refusable = repr([fields.get(name) for name in _REFUSABLE_FIELDS])
     tenant = caller.tenant if target.route.forward_key else ""
-    return target.subject, target.place, tenant, hash((refusable, _credential(target, caller), target.secrets))
-
-
-def _credential(target: Target, caller: Caller) -> str | None:
-    return caller.provider_key if target.route.forward_key else target.api_key
+    key = upstream.credential(target, caller)
+    return target.subject, target.place, tenant, hash((refusable, key, target.secrets))
 
 
 def _adapter_for(target: Target, origin: Origin | None) -> ProtocolAdapter:

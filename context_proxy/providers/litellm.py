@@ -435,6 +435,6 @@ def _safe_message(target: Target, error: Exception, key: str | None) -> str:
     message = message.partition("Traceback (most recent")[0]
     # LiteLLM also finds keys in the environment by itself, so any of those could be quoted.
     from_environment = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
-    from_settings = upstream.secrets_in(target.route.litellm_params)
+    from_settings = map(jsonio.decode_text, target.secrets)
     safe = upstream.redact(jsonio.encode_text(message), key, *from_settings, *from_environment)
     return jsonio.decode_text(safe)[:_MAX_MESSAGE_CHARACTERS]  # cut last, or half a key could be left

@@ -24,7 +24,6 @@ from context_proxy.planning.budget import (
 from context_proxy.protocols.base import Usage
 from context_proxy.protocols.media_tokens import Vision
 from context_proxy.providers.refusals import (
-    NO_SYSTEM_ROLE,
     BrokenRule,
     Overflow,
     Quirk,
@@ -256,7 +255,7 @@ class CallStyle(Struct, frozen=True):
     window: Window | None = None  # from a refusal of the room, where the caller took it to be larger
     limit_field: str = "max_tokens"  # in Chat Completions
     has_limit: bool = True  # ChatGPT's backend takes none
-    has_instructions: bool = False  # it demands that field of Responses, and takes no system message
+    has_instructions: bool = False  # it demands that field of Responses
     streams: bool = False
     needs_responses: bool = False
 
@@ -279,9 +278,7 @@ class CallStyle(Struct, frozen=True):
         if not self.has_limit:
             body = {name: value for name, value in body.items() if name not in (self.limit_field, "max_output_tokens")}
         if self.has_instructions and protocol == "responses":
-            system = "\n\n".join(one["content"] for one in body["input"] if one["role"] == "system")
-            said = [one for one in body["input"] if one["role"] != "system"]
-            body |= {"instructions": system or _ANY_INSTRUCTIONS, "input": said}
+            body["instructions"] = _ANY_INSTRUCTIONS
         return body | {"stream": True} if self.streams else body
 
     def seen_reasoning(self) -> "CallStyle":
@@ -304,7 +301,7 @@ class CallStyle(Struct, frozen=True):
             return replace(self, limit_field="max_completion_tokens")
         if says(_ABOUT_STREAMING) and not self.streams:
             return replace(self, streams=True)
-        if (says(_WANTS_INSTRUCTIONS) or says(NO_SYSTEM_ROLE)) and not self.has_instructions:
+        if says(_WANTS_INSTRUCTIONS) and not self.has_instructions:
             return replace(self, has_instructions=True)
         if says(_NO_LIMIT) and self.has_limit:
             return replace(self, has_limit=False)

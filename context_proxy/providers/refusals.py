@@ -154,14 +154,14 @@ class Quirk(Enum):
     NO_REASONING = "no_reasoning"  # it holds for bridged requests
 
 
-NO_SYSTEM_ROLE = _any_of(
+_NO_SYSTEM_ROLE = _any_of(
     "system (?:role|messages?) (?:is |are )?not (?:supported|allowed)", "developer instruction is not enabled"
 )
 _QUIRKS = {
     Quirk.ONE_SYSTEM: _any_of(
         "system message must be at the beginning", "roles must alternate", "(?:only one|multiple) system message"
     ),
-    Quirk.NO_SYSTEM: NO_SYSTEM_ROLE,
+    Quirk.NO_SYSTEM: _NO_SYSTEM_ROLE,
     Quirk.NO_CACHE_MARKS: _any_of(
         "(?:unsupported|unrecognized|unknown|extra|additional).{0,80}cache_(?:control|breakpoint)",
         "cache_(?:control|breakpoint).{0,60}(?:not (?:permitted|supported|allowed)|unsupported)",

@@ -42,7 +42,6 @@ _CREDENTIAL_VARIABLE = re.compile(
     r".*_API_(KEY|TOKEN)|AWS_(ACCESS_KEY_ID|PROFILE|BEARER.*)|GOOGLE_APPLICATION_CREDENTIALS|HF_TOKEN"
 )
 _SECRET_VARIABLE = re.compile(r".*_API_(KEY|TOKEN)|.*_(AUTH|AD)_TOKEN|AWS_(SESSION_TOKEN|BEARER.*)|HF_TOKEN")
-_CREDENTIAL_PARAMETER = re.compile("key|token|secret|credential")
 
 
 class Providers:
@@ -222,7 +221,7 @@ def holds_keys(route: Route, environment: Mapping[str, str]) -> bool:
     """Whether a caller of this route could spend a key of the operator's."""
     if route.forward_key or route.api_key == "":
         return False
-    if route.api_key or any(_CREDENTIAL_PARAMETER.search(name) for name in route.litellm_params):
+    if route.api_key or any(upstream.secrets_in(route.litellm_params)):
         return True
 
     model = route.model or route.name

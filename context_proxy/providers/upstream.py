@@ -259,16 +259,18 @@ def given_base(route: Route) -> str | None:
 # Keys and headers.
 
 
+def credential(target: Target, caller: Caller) -> str | None:
+    return caller.provider_key if target.route.forward_key else target.api_key
+
+
 def key_for(target: Target, caller: Caller) -> str | None:
-    if not target.route.forward_key:
-        return target.api_key
-    if not caller.provider_key:
+    if target.route.forward_key and not caller.provider_key:
         message = (
             f"The route '{target.route.name}' passes the caller's own provider key on, and the request has none. "
             "Where auth is set, send it in X-Provider-Key."
         )
         raise ProxyError(401, "missing_provider_key", message)
-    return caller.provider_key
+    return credential(target, caller)
 
 
 def demand_key(target: Target, caller: Caller) -> None:
@@ -291,7 +293,7 @@ def direct_headers(target: Target, path: str, caller: Caller) -> dict[str, str]:
     if is_messages and target.route.forward_key and (as_sent := _own_key_headers(caller)):
         return headers | as_sent
 
-    key = caller.provider_key if target.route.forward_key else target.api_key
+    key = credential(target, caller)
     if not key:
         return headers
     if api is Api.AZURE and not key.startswith(_JWT_START):  # an Entra ID token is a bearer token there too

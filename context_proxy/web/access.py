@@ -136,7 +136,7 @@ class Access:
         if any(fnmatchcase(name, pattern.lower()) for pattern in (*self._server.allowed_hosts, self._server.host)):
             return True
         if is_loopback(self._server.host):
-            return name == "localhost" or name.endswith((".localhost", ".docker.internal"))
+            return name.endswith((".localhost", ".docker.internal"))
         return "." not in name or name.endswith(_PRIVATE_SUFFIXES)
 
 

@@ -7,6 +7,7 @@ import pytest
 from openai.types.responses import CompactedResponse, Response
 
 from testbed.provider import Raw, error
+from tests.prompt.test_tools import many
 from tests.support.clients import MARKER, assistant, body_for, call, prose, result, system, turns, user
 from tests.support.compacting import CompactingProvider
 
@@ -44,6 +45,11 @@ def test_without_the_endpoint_the_proxy_summarises_and_the_rest_can_be_recalled(
     post(rig, "", input=[*answer["output"], user("Go on."), assistant("Understood."), QUESTION])
     assert FACT in provider.last.text
     assert [row["requests"] for row in rig.conversations()] == [2]
+
+
+def test_tools_that_are_larger_than_the_window_do_not_stop_the_proxys_own(start):
+    rig = start(protocols=["chat"])
+    assert compacted(rig, CHAT, tools=many("responses"))[-1]["type"] == "compaction"
 
 
 def test_the_item_works_after_a_delete_and_for_another_tenant_but_recalls_nothing(start, provider):

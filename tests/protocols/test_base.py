@@ -102,8 +102,9 @@ def test_a_backend_that_takes_no_system_role_and_no_limit_gets_neither(start, pr
     assert response.headers["x-context-action"] == "compressed" and "#u0-" in provider.last.text
 
 
-def test_cache_marks_that_a_gateway_refuses_are_withdrawn(start, provider):
+@pytest.mark.parametrize(("maker", "spoken"), [("openai", "chat"), ("anthropic", "messages")])
+def test_cache_marks_that_a_gateway_refuses_are_withdrawn(start, provider, maker, spoken):
     refusal = error(400, "messages.3.content.0.cache_control: Extra inputs are not permitted")
     provider.answer = lambda seen: refusal if "cache_control" in str(seen.body) else Say("Understood.")
-    start(model="openai/claude-sonnet-4-5").client().send(HISTORY)
+    start(model=f"{maker}/claude-sonnet-4-5", protocols=[spoken]).client().send(HISTORY)
     assert ["cache_control" in str(seen.body) for seen in provider.chats] == [True, False]

@@ -131,3 +131,7 @@ def test_the_mock_cache_forgets_an_entry_that_is_not_read_in_its_lifetime():
     for cache.now in (0, 299, 598, 899):
         cache.use(body)
     assert [bool(use.read) for use in cache.uses] == [False, True, True, False]
+
+
+def test_openais_marks_are_removed_too():
+    assert without_cache_marks(user(text("Hi.", {"prompt_cache_breakpoint": {}}))) == user(text("Hi.", {}))

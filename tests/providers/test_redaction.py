@@ -64,6 +64,12 @@ def test_so_is_a_key_in_the_settings_or_the_address_and_one_that_json_escapes(st
     assert target.secrets == (b"from-env-1234",)
 
 
+def test_a_key_in_the_address_is_removed_from_litellms_errors(start, provider):
+    provider.answer = lambda _: Raw(400, {"error": {"message": "Bad key in-query-7781"}})
+    rig = start(api_base=f"{provider.url}/chat/completions?key=in-query-7781", protocols=["chat"])
+    assert "Bad key [key removed]" in post(rig, "messages").text
+
+
 @pytest.mark.parametrize("key", ["lm-studio", "not-needed", "sk-no-key-required", "EMPTY", "password"])
 def test_a_placeholder_stays(start, provider, key):
     provider.answer = lambda _: Say(f"Set the key to {key}.")

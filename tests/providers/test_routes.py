@@ -172,6 +172,14 @@ def test_the_address_in_the_vendors_variable_gets_its_key(server, monkeypatch, m
 
 
 @pytest.mark.parametrize(
+    ("params", "is_key"), [({"extra_headers": {"Authorization": "Bearer 1234"}}, True), ({"max_tokens": 100}, False)]
+)
+def test_the_start_up_check_finds_a_key_among_litellms_parameters(params, is_key):
+    route = Route(name="chat", model="openai/m", api_base="http://127.0.0.1:1/v1", litellm_params=params)
+    assert holds_keys(route, {}) == is_key
+
+
+@pytest.mark.parametrize(
     ("api_base", "is_sent"),
     [
         (None, True),

@@ -50,14 +50,6 @@ class ChatTools(HiddenTools):
     def definition(self, tool: Tool) -> Object:
         return {"type": "function", "function": tool._asdict()}
 
-    def forces_a_call(self, body: Object) -> bool:
-        choice = body.get("tool_choice")
-        if not isinstance(choice, dict):
-            return choice in ("required", "any")  # the second is Mistral's
-        if choice.get("type") == "allowed_tools":
-            return as_object(choice.get("allowed_tools")).get("mode") == "required"
-        return choice.get("type") not in ("auto", "none")
-
     def result_items(self, results: Sequence[Result]) -> list[Object]:
         return [{"role": "tool", "tool_call_id": result.call_id, "content": result.text} for result in results]
 

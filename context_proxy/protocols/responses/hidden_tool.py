@@ -39,14 +39,6 @@ class ResponsesTools(HiddenTools):
         # This API is strict by default, which would make every parameter a required one.
         return {"type": "function", **tool._asdict(), "strict": False}
 
-    def forces_a_call(self, body: Object) -> bool:
-        choice = body.get("tool_choice")
-        if not isinstance(choice, dict):
-            return choice == "required"
-        if choice.get("type") == "allowed_tools":
-            return choice.get("mode") == "required"
-        return choice.get("type") not in ("auto", "none")
-
     def result_items(self, results: Sequence[Result]) -> list[Object]:
         return [{"type": "function_call_output", "call_id": each.call_id, "output": each.text} for each in results]
 
