@@ -56,6 +56,7 @@ _FORMS = re.compile(
     re.VERBOSE,
 )
 _COUNT = rf"[0-9]{{1,3}}|(?:a\ )?(?:few|couple(?:\ of)?)|{'|'.join(_COUNTS)}"
+_NOT_IN_A_NUMBER = r"(?<![0-9][.,/])(?<!half\ )(?<!(?:twen|thir|even|eigh|nine)ty[\ -])(?<!(?:for|fif|six)ty[\ -])"
 _SEASONS = ("spring", "summer", "autumn", "fall", "winter")
 # Words in a quote that mean something only beside its date. Some are spans, and some lie ahead. After an article, as in
 # "the last week of term" or "our last night there", they count from something else.
@@ -63,7 +64,8 @@ _RELATIVE = re.compile(
     rf"""\b(?<!\bthe\ )(?<!\bmy\ )(?<!\b(?:his|her|our|its)\ )(?<!\byour\ )(?<!\btheir\ )(?:
         (?P<word>(?:the\ )?day\ (?:before\ yesterday|after\ tomorrow)|yesterday|last\ night|today|tonight|this\ morning
             |tomorrow|vorgestern|anteayer|anteontem|позавчера|gestern|gisteren|ayer|ontem|ieri|вчера)
-      | (?P<since>for\ )?(?P<count>{_COUNT})\ (?P<unit>day|weekend|week|month|year)s?\ (?(since)now|ago)
+      | (?P<since>for\ )?{_NOT_IN_A_NUMBER}(?P<count>{_COUNT})
+        \ (?P<unit>day|weekend|week|month|year)s?\ (?(since)now|ago)
       | (?P<way>last|this\ past|next|this)
         \ (?P<period>weekend|week|month|year|{"|".join([*_SEASONS, *_WEEKDAY_NAMES])}|mon|tues?|fri)
     )\b""",

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
-from context_proxy.history import message as voices
 from context_proxy.history.conversation import Conversation, Note, RequestRecord, Summary
 from context_proxy.history.message import Content, Kind, Message, MessageReader, Path, Role
 from context_proxy.inspector.pages import Pages, Readable, Selection, excerpt
@@ -35,7 +34,7 @@ from context_proxy.prompt.statements import Quote, Statements
 from context_proxy.protocols import ADAPTERS
 from context_proxy.recall.passages import Calls, text_of
 from context_proxy.recall.rank import TOPIC_MESSAGES
-from context_proxy.recall.search import Pasts, beside_a_document
+from context_proxy.recall.search import QUESTION_CHARACTERS, Pasts, unwrapped
 from context_proxy.recall.words import matching_words
 from context_proxy.summaries.message import quoted_stretches
 from context_proxy.summaries.tree import SummaryTree
@@ -83,7 +82,6 @@ _CAUSES: dict[str, str] = {
 
 _STATED = "What the person laid down in it stayed word for word, among the statements."
 _EXCERPTED = "It is too long for the window, so it kept its start and end (compression.long_message: excerpt)."
-_QUESTION_CHARACTERS = 4000
 _MOST_WORDS = 8
 # Where a message may stand whose match lifts this one, the likeliest first.
 _NEIGHBOURS = [sign * distance for distance in range(1, TOPIC_MESSAGES + 1) for sign in (-1, 1)]
@@ -393,9 +391,7 @@ class Explanation:
 
 
 class Matches:
-    """The passages that were recalled for one question.
-
-    Why recall chose a message, in sentences for people.
+    """Why recall chose each message for one question, in sentences for people.
 
     A checkpoint has clues only for what cannot be worked out again. The question's own words are matched here.
     """
@@ -409,10 +405,7 @@ class Matches:
         self._reader = reader
         self._notes = notes
         self._matched: dict[int, bool] = {}
-        content = reader.content(path[question])
-        text = "\n".join(voices.spoken_texts(content)) or content.text()
-        is_a_document = question in checkpoint.of(Excerpt)
-        self._question = beside_a_document(text) if is_a_document else clip(text, _QUESTION_CHARACTERS)
+        self._question = clip(unwrapped(path, question, reader, checkpoint), QUESTION_CHARACTERS)
 
     def reasons(self, index: int) -> list[str]:
         if self._checkpoint.version == 1:

@@ -19,7 +19,7 @@ from context_proxy.providers.upstream import Caller
 from context_proxy.recall import build_retriever
 from context_proxy.recall.rank import Ranking, best_match
 from context_proxy.recall.search import Index, MemoryCorpus, PastConversation, Pasts, RecallQuery, State
-from context_proxy.recall.words import fold, plain_terms
+from context_proxy.recall.words import fold, term_starts
 from context_proxy.settings.schema import RouteTable
 from context_proxy.store.cache import ConversationCache, Recent
 from context_proxy.store.driver import Store
@@ -33,7 +33,6 @@ _LEAST_ENOUGH, _MOST_ENOUGH = 0.2, 0.6
 _ENOUGH_IF_PERSONAL = 0.12
 
 _MOST_SUBJECTS = 8
-_STEM_LETTERS = 5
 _SEARCHED_BYTES = 4000  # of a hit, for a subject
 
 _THE_PAST = re.compile(
@@ -154,7 +153,7 @@ class Memory(JoinedHistory, MemoryCorpus):
     def _knows_its_subject(self, question: str, rankings: Sequence[Ranking]) -> bool:
         """A name is a word that has a capital letter both inside the question's sentence and in a hit."""
         names = [word for word in _INNER_WORD.findall(question) if word.istitle()][:_MOST_SUBJECTS]
-        owned = [term[:_STEM_LETTERS] for term in plain_terms(" ".join(_OWNED.findall(question)))][:_MOST_SUBJECTS]
+        owned = term_starts(" ".join(_OWNED.findall(question)))[:_MOST_SUBJECTS]
         if not names and not owned:
             return False
         hits = {self.messages[passage.message] for ranking in rankings for passage in ranking.scores}

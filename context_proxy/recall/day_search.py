@@ -85,7 +85,7 @@ class DaySearch(Source):
 
 def _spans_any(branch: Path, days: set[int], dating: Dating) -> bool:
     first, last = dating.days_ago(branch[0]) or 0, dating.days_ago(branch[-1]) or 0
-    return any(first >= days_ago >= last for days_ago in days)
+    return any(first + _TOLD_WITHIN >= days_ago >= last for days_ago in days)
 
 
 def _around(candidates: Path, days: set[int], dating: Dating, corpus: Corpus) -> tuple[list[Message], list[Message]]:
@@ -101,6 +101,7 @@ def _around(candidates: Path, days: set[int], dating: Dating, corpus: Corpus) ->
             arrived.append(message)
         elif days_ago in weeks_after and message.role not in RESULT_ROLES and message.tokens <= _LONGEST_TELLING:
             later.append(message)
+    later.sort(key=lambda message: -(dating.days_ago(message) or 0))  # a memory's conversations are in no order
     return arrived, later[:_MOST_MESSAGES]
 
 

@@ -109,7 +109,7 @@ class QueryWordSearch(Source):
         self._recent = PerConversation(_RecentCalls)
 
     def start(self, query: RecallQuery) -> None:
-        if query.memory or query.checkpoint.cut:
+        if query.checkpoint.cut:
             self._call_for(query)
 
     async def search(self, query: RecallQuery) -> list[Ranking]:

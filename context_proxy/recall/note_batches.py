@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from context_proxy.history.conversation import NotedSpan, Span
-from context_proxy.history.dates import Times, as_date, day_of, spelt_out
+from context_proxy.history.dates import Dating, spelt_out
 from context_proxy.history.message import (
     ID_BYTES,
     USER_ROLES,
@@ -163,7 +163,9 @@ class Batch(NamedTuple):
     failures: int  # of earlier attempts at its messages
 
 
-def read_batches(gap: Gap, path: Path, reader: MessageReader, times: Times, *, cut: int, room: int) -> Iterator[Batch]:
+def read_batches(
+    gap: Gap, path: Path, reader: MessageReader, dating: Dating, *, cut: int, room: int
+) -> Iterator[Batch]:
     """Batches of `room` tokens for the gap, as far as the one that reaches the cut. A longer message has its own.
 
     A batch is of one day, so that a note can say what "yesterday" was.
@@ -173,7 +175,7 @@ def read_batches(gap: Gap, path: Path, reader: MessageReader, times: Times, *, c
     start = gap.span.start
     pieces: list[Piece] = []
     for message in path[start : gap.span.end]:
-        piece = _piece_of(message, reader, times.get(message.id))
+        piece = _piece_of(message, reader, dating)
         if piece is None:
             continue
         is_full = len(pieces) == most_pieces or size_of(pieces) + piece.tokens > room
@@ -208,7 +210,7 @@ def next_call(waiting: deque[Piece], room: int, count: CountTokens) -> list[Piec
     return taken
 
 
-def _piece_of(message: Message, reader: MessageReader, time: float | None) -> Piece | None:
+def _piece_of(message: Message, reader: MessageReader, dating: Dating) -> Piece | None:
     """Tool calls, their results, thinking and the client's own notes are left out, and credentials are masked."""
     if message.role not in (*USER_ROLES, Role.ASSISTANT):
         return None
@@ -220,7 +222,7 @@ def _piece_of(message: Message, reader: MessageReader, time: float | None) -> Pi
     text = clip(masked("\n".join(texts)).strip(), _LONGEST_TEXT)
     if not text:
         return None
-    date = "" if time is None else spelt_out(as_date(day_of(time)))
+    date = spelt_out(day) if (day := dating.date_of(message)) else ""
     return Piece(message.index, content.name[:_LONGEST_NAME] or speaker, text, _tokens_of(text, reader.count), date)
 
 

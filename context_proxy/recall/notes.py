@@ -146,12 +146,12 @@ class Notebook:
             with store_optional(self._observer, "Stored notes cannot be read."):
                 await query.conversation.refresh()  # for what the lease's last holder wrote
             gaps = await self._gaps(query, model.target.subject)
-            times = await self._arrivals.times(query)
+            dating = await self._arrivals.dating_of(query.conversation, query.path)
             read = partial(
                 read_batches,
                 path=query.path,
                 reader=query.reader,
-                times=times,
+                dating=dating,
                 cut=query.checkpoint.cut,
                 room=writer.room(),
             )

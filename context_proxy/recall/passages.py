@@ -24,14 +24,13 @@ from context_proxy.history.message import (
 )
 from context_proxy.planning.checkpoint import Checkpoint, Passage
 from context_proxy.protocols.parts import arguments_of
-from context_proxy.recall.words import fold, plain_terms
+from context_proxy.recall.words import fold, term_starts
 from context_proxy.text import jsonio
 from context_proxy.text.credentials import masked
 from context_proxy.text.plain import split
 
 # Stored vectors are keyed by a passage's start, so these sizes are part of the store's format.
 _PASSAGE_BYTES = {Role.USER: 3000, Role.SYSTEM: 3000, Role.ASSISTANT: 1600, Role.TOOL: 900, Role.MIXED: 900}
-_MATCHED_LETTERS = 5
 _ASSISTANT = Role.ASSISTANT  # an enum is slow to give a member, and a ranking asks of hundreds of messages
 
 Scores = dict[Passage, float]
@@ -177,7 +176,7 @@ def masked_texts(passages: Sequence[PassageText], reader: MessageReader) -> list
 
 def closest_passage(message: Message, text: str, words: str) -> Passage:
     """The passage that has the most of these words, whatever their endings."""
-    starts = [term[:_MATCHED_LETTERS] for term in plain_terms(words)]
+    starts = term_starts(words)
 
     def matches(passage: Passage) -> int:
         folded = fold(text_of(passage, text))

@@ -30,9 +30,9 @@ _PLACES = re.compile(
         | 上次 | 前回 | 지난\ ?번 )
     | (?P<self> \b(?: (?:know|remember|learned|learnt|told\ you|tell\ me)\b.{0,20}\babout\ (?:me|myself)\b
     | who\ am\ i\b
-            | sab\w+\ (?:de|sobre)\ mi[m]? | sab\w+\ (?:de|sobre)\ mí | (?:sais|savez)\W.{0,12}(?:de|sur)\ moi
+            | sab\w+\ (?:de|sobre)\ m(?:í|im|i(?!\ \w)) | (?:sais|savez)\W.{0,12}(?:de|sur)\ moi
             | sai\ di\ me | über\ mich | over\ mij
-            | обо\ мне )
+            | обо\ мне )\b
         | 关于我 | 了解我 | 私について | 나에\ 대해 )""",
     re.IGNORECASE | re.VERBOSE,
 )

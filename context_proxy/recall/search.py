@@ -30,7 +30,7 @@ from context_proxy.text.plain import clip
 if TYPE_CHECKING:
     from context_proxy.recall.day_search import Arrivals
 
-_QUESTION_CHARACTERS = 4000
+QUESTION_CHARACTERS = 4000
 _CONTEXT_CHARACTERS = 600
 _MOST_LINES = 200
 _COMPARED_MESSAGES = 3
@@ -73,37 +73,18 @@ class RecallQuery(Struct, frozen=True, dict=True):
 
     @cached_property
     def question(self) -> str:
-        return clip(self._whole_question(), _QUESTION_CHARACTERS)
+        return clip(self._whole_question(), QUESTION_CHARACTERS)
 
     @cached_property
     def masked_question(self) -> str:
         """For a model that makes search keys. It is masked before it is clipped, which could halve a credential."""
-        return clip(masked(self._whole_question()), _QUESTION_CHARACTERS)
+        return clip(masked(self._whole_question()), QUESTION_CHARACTERS)
 
     def _whole_question(self) -> str:
         if self.text is not None:
             return self.text
         indexes = {self.question_index} if self.task_index is None else {self.task_index, self.question_index}
-        return "\n".join(map(self._unwrapped, sorted(indexes)))
-
-    def _unwrapped(self, index: int) -> str:
-        """A message without the lines that its client puts around every one, such as a header with an ID and a time."""
-        if index in self.checkpoint.of(Excerpt):
-            return beside_a_document("\n\n".join(self._own_words(self.path[index])))
-        lines = "\n".join(self._own_words(self.path[index])).split("\n", _MOST_LINES)
-        follows_another = index > 0 and self.path[index - 1].role is Role.USER
-        if len(lines) == 1 and not follows_another:
-            return lines[0]
-        earlier = (
-            one for one in reversed(self.path[max(index - _CONTEXT_MESSAGES, 0) : index]) if one.role in USER_ROLES
-        )
-        texts = ["\n".join(self._own_words(one)) for one in islice(earlier, _COMPARED_MESSAGES)]
-        repeated = {_shape(line) for text in (*texts, *self.others) for line in _ends(text)}
-        own = [line for line in lines if line.strip() and _shape(line) not in repeated]
-        if not own and follows_another:  # all of it is the client's, after the person's own message
-            return self._unwrapped(index - 1)
-        # The same question may well be asked twice, and then its last line is the likeliest to be the person's.
-        return "\n".join(own or lines[-1:])
+        return "\n".join(unwrapped(self.path, at, self.reader, self.checkpoint, self.others) for at in sorted(indexes))
 
     @cached_property
     def keywords(self) -> Keywords:
@@ -112,14 +93,6 @@ class RecallQuery(Struct, frozen=True, dict=True):
         if not keywords.words and asks(self.question):
             return keywords_of(self.turn_before())
         return keywords
-
-    def _own_words(self, message: Message) -> list[str]:
-        """What the person wrote, without the tool results and the client's notes that share its message."""
-        simple = self.reader.simple_text(message)
-        if simple is not None:
-            return [simple]
-        content = self.reader.content(message)
-        return spoken_texts(content) or [content.text()]
 
     def turn_before(self) -> str:
         """The question before this one and the reply that came last, with credentials masked."""
@@ -132,6 +105,33 @@ class RecallQuery(Struct, frozen=True, dict=True):
             if latest:
                 texts.append(clip(masked(self.reader.text(latest)), _CONTEXT_CHARACTERS))
         return "\n".join(texts)
+
+
+def unwrapped(path: Path, index: int, reader: MessageReader, checkpoint: Checkpoint, others: Sequence[str] = ()) -> str:
+    """A message without the lines that its client puts around every one, such as a header with an ID and a time."""
+    if index in checkpoint.of(Excerpt):
+        return beside_a_document("\n\n".join(_own_words(path[index], reader)))
+    lines = "\n".join(_own_words(path[index], reader)).split("\n", _MOST_LINES)
+    follows_another = index > 0 and path[index - 1].role is Role.USER
+    if len(lines) == 1 and not follows_another:
+        return lines[0]
+    earlier = (one for one in reversed(path[max(index - _CONTEXT_MESSAGES, 0) : index]) if one.role in USER_ROLES)
+    texts = ["\n".join(_own_words(one, reader)) for one in islice(earlier, _COMPARED_MESSAGES)]
+    repeated = {_shape(line) for text in (*texts, *others) for line in _ends(text)}
+    own = [line for line in lines if line.strip() and _shape(line) not in repeated]
+    if not own and follows_another:  # all of it is the client's, after the person's own message
+        return unwrapped(path, index - 1, reader, checkpoint, others)
+    # The same question may well be asked twice, and then its last line is the likeliest to be the person's.
+    return "\n".join(own or lines[-1:])
+
+
+def _own_words(message: Message, reader: MessageReader) -> list[str]:
+    """What the person wrote, without the tool results and the client's notes that share its message."""
+    simple = reader.simple_text(message)
+    if simple is not None:
+        return [simple]
+    content = reader.content(message)
+    return spoken_texts(content) or [content.text()]
 
 
 def beside_a_document(text: str) -> str:
@@ -159,7 +159,7 @@ def _shape(line: str) -> str:
 
 def _ends(text: str) -> list[str]:
     """The lines at either end of a message, where a wrapping would be."""
-    return [*text[:_QUESTION_CHARACTERS].split("\n"), *text[_QUESTION_CHARACTERS:][-_QUESTION_CHARACTERS:].split("\n")]
+    return [*text[:QUESTION_CHARACTERS].split("\n"), *text[QUESTION_CHARACTERS:][-QUESTION_CHARACTERS:].split("\n")]
 
 
 class Texts:

@@ -100,6 +100,7 @@ _BUCKETS = 32
 _ENDING_LETTERS = 3  # that choose a bucket; no shorter ending is searched for
 
 _MOST_KEYWORDS = 96
+_START_LETTERS = 5
 
 # An identifier counts for more than the same words in prose. Its parts are there for when it is spelt otherwise.
 _IDENTIFIER_WEIGHT = 2.0
@@ -177,6 +178,11 @@ def keywords_of(text: str) -> Keywords:
 def plain_terms(text: str) -> list[str]:
     """The terms that are words of their own, and not the joins of an identifier's parts."""
     return [keyword.term for keyword in keywords_of(text).words if not keyword.is_identifier]
+
+
+def term_starts(text: str) -> list[str]:
+    """The first letters of each plain term, which find it whatever its ending."""
+    return [term[:_START_LETTERS] for term in plain_terms(text)]
 
 
 def matching_words(question: str, text: str) -> list[str]:

@@ -20,7 +20,7 @@ from context_proxy.planning.checkpoint import Checkpoint, Form, Passage
 from context_proxy.protocols import ADAPTERS
 from context_proxy.protocols.clip import Clip
 from context_proxy.recall.passages import Section, sections_of, text_of
-from context_proxy.recall.words import fold, plain_terms
+from context_proxy.recall.words import fold, term_starts
 from context_proxy.text.plain import split
 
 _ASCII_WORD = re.compile(r"[A-Za-z0-9]+")
@@ -40,7 +40,6 @@ WIDEST_MARGIN = 2000
 
 _CHUNK_CHARACTERS = 900  # as a passage of a tool result
 _NEARBY_CHUNKS = 24  # decoding moves a passage by less than this many
-_STEM_LETTERS = 5
 _MOST_PLAIN_WORDS = 6
 _CODE = re.compile(r"[\n(){}\[\]<>=;:`|/\\_]")
 _NOTHING = range(0)
@@ -63,7 +62,7 @@ class Search:
         self._branch = branch
         self._within = within
         self._needle = _Needle(query)
-        self._stems = [term[:_STEM_LETTERS] for term in plain_terms(query)]
+        self._stems = term_starts(query)
         self._taken: dict[Section, bytearray] = {}  # a one for each character that a hit shows
         self._seen_texts: set[str] = set()
         self.in_view: dict[Section, None] = {}  # those with an exact match that the model has, in order

@@ -101,6 +101,11 @@ def test_a_relative_time_is_resolved_no_more_exactly_than_it_was_said(words, mea
     assert resolved(f"We went {words.title()}, at last.", date(2023, 6, 21)) == [(words, meaning)]
 
 
+@pytest.mark.parametrize("count", ["twenty two", "forty-one", "half a", "1.5", "1,000"])
+def test_the_end_of_a_number_is_not_taken_for_the_count(count):
+    assert resolved(f"We moved {count} years ago.", FRIDAY) == []
+
+
 @pytest.mark.parametrize(
     "text", ["In the last week of term.", "Our last night there.", "We left the next Monday.", "We went for a week."]
 )

@@ -82,6 +82,14 @@ def test_a_question_that_names_a_day_finds_what_was_told_of_it_later(start, prov
     assert "bowling" in recalled(provider) and "rowing" not in recalled(provider)
 
 
+def test_so_does_one_in_another_conversation(start, provider):
+    rig = start(recall={"scope": "user"})
+    history = [user("[2022-03-17] Hi."), assistant("Hi."), *turns(15), user("I went bowling yesterday.")]
+    rig.client("earlier", user="ann").send(history)
+    rig.client(user="ann").send([user("What did I do on 16 March 2022?")])
+    assert "bowling" in provider.last.text
+
+
 @pytest.mark.parametrize(("month", "game"), [("March", "chess"), ("June", "poker"), ("September", "darts")])
 def test_a_question_that_names_a_month_prefers_its_messages(start, provider, month, game):
     days = [("9 March 2022", "chess"), ("9 June 2022", "poker"), ("9 September 2022", "darts")]

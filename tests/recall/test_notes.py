@@ -300,3 +300,8 @@ def test_notes_wait_for_a_summary_that_a_request_is_waiting_for(noting, provider
         assert waiting.done() or not provider.notes
     rig.settle()
     assert provider.notes
+
+
+def test_the_writer_is_told_the_day_of_a_clients_stamp(noting, provider):
+    chat(noting(), [user("[3 July, 2023] Hi."), assistant("Hi."), *turns(30)])
+    assert provider.notes and all("3 July 2023" in seen.text for seen in provider.notes)

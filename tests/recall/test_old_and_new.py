@@ -68,6 +68,8 @@ def test_last_time_and_about_me_are_answered_from_memory(people):
     assert "tiles" in last_time and "Biscuit" not in last_time
     about_me = people.say("What do you know about me?")
     assert "Biscuit" in about_me and "tiles" not in about_me
+    assert "Biscuit" in people.say("¿Qué sabes de mí?")
+    assert "Biscuit" not in people.say("¿Qué sabes de Microsoft?")
 
 
 def test_a_fixed_message_after_the_persons_is_not_the_question(quoted):
