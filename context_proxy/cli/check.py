@@ -9,7 +9,7 @@ from context_proxy.cli.check_live import check_live
 from context_proxy.cli.reload import check_exposure
 from context_proxy.planning import budget
 from context_proxy.planning.budget import Window
-from context_proxy.prompt.window import is_auto_for, wish_of
+from context_proxy.prompt.window import is_auto_for, summary_grows, summary_size, wish_of
 from context_proxy.providers.routes import Providers, load_settings, may_use_variable
 from context_proxy.providers.upstream import Target
 from context_proxy.settings import loader
@@ -128,8 +128,8 @@ def _compression_lines(route: Route, window: Window | None, wish: int | None, *,
     yield "limits", f"{' and '.join(limits) or 'the window'}; {depth}"
     room = min(room, budget.AUTO_ROOM) if is_auto else room
 
-    extra = budget.extra_summary_share(room, budget.UNLIMITED) if route.recall.max_tokens == 0 else 0
-    summary_tokens = route.summary.max_tokens or budget.summary_share(room) + extra
+    extra = budget.extra_summary_share(room, budget.UNLIMITED) if summary_grows(route) else 0
+    summary_tokens = summary_size(route, room) + extra
     summariser = (route.summary.route or "this route") if has_summariser(route) else "none, so a digest is made by rule"
     yield "summariser", f"{summariser}; up to {summary_tokens} tokens, placed as {route.summary.placement}"
     yield "recall", _describe_recall(route, room)

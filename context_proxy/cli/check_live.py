@@ -68,7 +68,7 @@ _ADVICE = {
 }
 
 # Round figures above what the checks send, for the cost that is stated beforehand.
-_CHAT_REQUESTS = 5
+_CHAT_REQUESTS = 6
 _CHAT_INPUT_TOKENS = 2000
 _READING_TOKENS = 3500  # the long chat once more, with instructions: for its summary, and for its index notes
 _WRITING_TOKENS = 6000  # of one such job, most of it room for a model that reasons

@@ -19,20 +19,19 @@ from context_proxy.cli.saved.conversation import Saved
 from context_proxy.cli.saved.files import describe_skipped, read_saved
 from context_proxy.engine.bill import cacheable_prefix
 from context_proxy.engine.engine import EngineCore
-from context_proxy.errors import ContextLengthError, UsageError
+from context_proxy.errors import ContextLengthError, ProxyError, UsageError
 from context_proxy.history.appends_and_edits import HistoryMode
 from context_proxy.history.conversation import ConversationKey, RequestRecord, Span
 from context_proxy.history.message import Role, tool_tokens
 from context_proxy.immutable import replace
 from context_proxy.prompt.draft import Draft, TurnRequest
 from context_proxy.protocols.base import Reply, Request, Usage
-from context_proxy.providers import catalog
 from context_proxy.providers.catalog import count
 from context_proxy.providers.model_profile import CACHE_MINIMUM, MILLION, Prices
-from context_proxy.providers.routes import Providers
+from context_proxy.providers.routes import Providers, resolve
 from context_proxy.providers.upstream import Caller
 from context_proxy.recall.words import plain_terms
-from context_proxy.settings.schema import Settings
+from context_proxy.settings.schema import Route, Settings
 from context_proxy.store import make_store
 from context_proxy.store.conversations import list_overviews, read_requests
 from context_proxy.telemetry.logs import LogObserver
@@ -88,9 +87,10 @@ def run(options: Namespace) -> None:
 
 
 def _prices_of(model: str) -> Prices | None:
-    name = model.partition("/")[2] or model
-    facts = catalog.facts(model) or catalog.facts(name) or catalog.facts(catalog.nearest_version(name))
-    return facts.prices if facts else None
+    try:
+        return resolve(Route(name="*"), model, environment={}).profile.prices
+    except ProxyError:
+        return None
 
 
 async def _replay(player: "Player", conversations: list[Saved]) -> list[Object]:

@@ -162,7 +162,7 @@ def _audit(action: str, conversations: int, **names: str | None) -> None:
 
 
 def _whose(row: Object) -> str:
-    return "(shared)" if row["shared"] else "".join(filter(str.isprintable, row["user"] or ""))
+    return "(shared)" if row["shared"] else _printable(row["user"] or "")
 
 
 def _when(moment: float) -> str:

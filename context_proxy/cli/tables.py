@@ -14,7 +14,7 @@ def show(headings: Sequence[str], rows: Iterable[Sequence[str | int]], left: int
     """The first `left` columns hold words, and the others figures."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for place, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if place < left else "right", overflow="fold")
+        table.add_column(Text(heading), justify="left" if place < left else "right", overflow="fold")
     for row in rows:
         table.add_row(*(_cell(value) for value in row))
     console = Console()

@@ -48,12 +48,6 @@ _TITLE_CHARACTERS = 120
 _READ_CHARACTERS = 4096  # of each text; enough to know a credential that the title would cut
 _TITLE_MESSAGES = 8  # how many are looked at for one
 _LARGEST_SOURCE = 128_000  # bytes; it is parsed on the event loop, and an agent's rules may come in the same message
-_NO_TASK = (
-    client_wordings.NOTE,
-    client_wordings.CODEX_CONTEXT,
-    client_wordings.LOCAL_COMMAND,
-    client_wordings.BARE_COMMAND,
-)
 
 
 class Addition(Struct, frozen=True):
@@ -346,7 +340,7 @@ def _spoken(text: str) -> str:
         text = text.partition(f"</{opening[1]}>")[2].lstrip()
     if opening := client_wordings.PERSON_TAG.match(text):
         return text[opening.end() :].partition(f"</{opening[0][1:]}")[0]
-    if any(wording.match(text) for wording in _NO_TASK):
+    if client_wordings.NOTE.match(text) or client_wordings.is_no_request(text):
         return ""
     note = client_wordings.NOTE_TAG.search(text, 0, 4 * _TITLE_CHARACTERS)
     return text[: note.start()] if note else text

@@ -67,7 +67,7 @@ class OpenTurn:
         self.resolved = turn
         self.warnings: list[str] = []
         self.record: RequestRecord | None = None  # once it has been answered
-        self.exchange: Exchange | None = None  # likewise, if the model used the recall tool
+        self.exchange: Exchange | None = None  # likewise, if the model used a hidden tool
         self.lookups = lookups
         self.citations: Citations | None = None  # if those of the latest draft may have other numbers than the client's
         self._services = services

@@ -65,7 +65,7 @@ class Turn:
         self._use(draft, request)
 
     async def look_up(self, reply: Document | Sequence[Document]) -> bool:
-        """Answer a reply that calls only the recall tool, or that has copied one of the engine's markers into a call.
+        """Answer a reply that calls only the engine's own tools, or that has copied one of its markers into a call.
 
         If it is True, run none of the reply's calls, and send the new `request`. If not, `commit`.
         """
@@ -85,7 +85,7 @@ class Turn:
                 raise copied_marker("Do not run it. Pass the reply to `look_up`, and ask the model again.")
             if not await self._turn.is_answer(self._draft, read):
                 raise UsageError(
-                    "This reply only calls the recall tool. Pass it to `look_up`, and ask the model again."
+                    "This reply only calls the engine's own tools. Pass it to `look_up`, and ask the model again."
                 )
             self._is_over = True
             try:
@@ -163,7 +163,7 @@ class Engine:
     ) -> AsyncIterator[Turn]:
         """Prepare a request, whose `model` picks the route. A turn that is not committed stores no message.
 
-        With `recall_tool`, the request may offer that tool, and the caller must pass each reply to `Turn.look_up`.
+        With `recall_tool`, the request may offer hidden tools, and the caller must pass each reply to `Turn.look_up`.
         With `store=False`, none of its text is stored, and it must hold its whole history.
         """
         if protocol not in ADAPTERS:

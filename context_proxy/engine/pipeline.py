@@ -4,8 +4,8 @@ A step reads the draft, and writes what it decides into the draft's checkpoint: 
 insert of the proxy's own text. Rendering, counting, storing and the inspector take it from there. docs/architecture.md
 has an example.
 
-Nothing here is stored, but for summaries, which belong to the history and not to a draft. So a turn can be prepared any
-number of times, for the same model or another.
+Nothing here is stored, but for summaries and what a person asks to have forgotten, which belong to no draft. So a turn
+can be prepared any number of times, for the same model or another.
 """
 
 from collections.abc import Awaitable, Callable

@@ -146,3 +146,8 @@ def is_text_result(text: str, reply: str) -> bool:
     if result and result["plain"]:
         return bool(_TEXT_CALL.search(reply))
     return result is not None
+
+
+def is_no_request(text: str) -> bool:
+    """Whether a client wrote it about its surroundings or its own commands, and asks nothing of the model."""
+    return any(wording.match(text) for wording in (CODEX_CONTEXT, LOCAL_COMMAND, BARE_COMMAND))

@@ -230,7 +230,7 @@ class RequestRecord(Struct, frozen=True):
     checkpoint: bytes
     summariser_input_tokens: int = 0  # spent since the request before, and taken off the saving
     summariser_output_tokens: int = 0
-    exchange: bytes = b""  # its rounds with the recall tool, if it had any: see exchange.py
+    exchange: bytes = b""  # its rounds with the hidden tools, if it had any: see exchange.py
     bill: Bill | None = None  # version 1 stored none
     has_lost_bill: bool = False  # one was stored, and cannot be read
 

@@ -299,7 +299,7 @@ class Cause(StrEnum):
 
 
 class Replay(NamedTuple):
-    """A reply in which the model used the recall tool. The whole exchange is forwarded in the place of its messages."""
+    """A reply in which the model used a hidden tool. The whole exchange is forwarded in the place of its messages."""
 
     request: str  # the ID of the request that holds the exchange
     length: int  # the reply's messages

@@ -21,7 +21,7 @@ from context_proxy.prompt.draft import Draft
 from context_proxy.protocols.cache_marks import HOUR, asked_lifetime
 from context_proxy.providers.model_profile import Prices
 from context_proxy.settings.schema import has_summariser
-from context_proxy.summaries.prompts import tokens_with_stubs
+from context_proxy.summaries.jobs import size_in_transcript
 
 _MOST_KEPT = 0.75  # of the history. To remove less, even a cold cache is no reason
 _LEAST_WHILE_WARM = 24_000  # tokens of history. Sooner saves little more, and the model lacks more
@@ -156,7 +156,7 @@ def _rent(draft: Draft, prices: Prices, *, removable: int) -> tuple[float, int]:
 
     Going back, each request had fewer of them. The one after the last compression had none, so the walk ends there.
     """
-    held, path = draft.checkpoint, draft.path
+    held, path, size_of = draft.checkpoint, draft.path, size_in_transcript(draft.target.route)
     # A history that is still whole is spared the passages that each question would get.
     passages = 0 if held.can_recall or draft.memory else draft.limits.recall_tokens * prices.cache_write
     rent, folded, role_after = 0.0, 0, Role.ASSISTANT
@@ -166,7 +166,7 @@ def _rent(draft: Draft, prices: Prices, *, removable: int) -> tuple[float, int]:
         if role_after is Role.ASSISTANT and message.role is not Role.ASSISTANT:  # a request ended here
             rent += max(removable * prices.cache_read - (passages if message.role is Role.USER else 0), 0)
         removable -= held.tokens_of(message)
-        folded += tokens_with_stubs(message)
+        folded += size_of(message)
         role_after = message.role
     return rent, folded
 

@@ -317,10 +317,7 @@ def work_ahead(answered: Draft, conversation: CachedConversation, reply: Path) -
     growth = _growth_of_last_turn(draft)
     is_near = _is_near(draft, growth)
 
-    # A client that drops its oldest messages will not send this opening again.
-    goes_on = history.becomes_head and history.case is not Case.SHORTENED
-    can_fold = goes_on and len(draft.path) - checkpoint.start > 2
-    if is_near and can_fold and not draft.services.summaries.is_busy(conversation):
+    if is_near and _may_fold_later(draft) and not draft.services.summaries.is_busy(conversation):
         draft.services.background.start(_summarise_ahead(draft, growth))
     contents = map(draft.turn.reader.content, reply)
     if draft.memory and history.becomes_head and not any(content.ids(Kind.CALL) for content in contents):
@@ -334,7 +331,15 @@ async def foreseen_cut(shadow: Draft, reply: Path) -> int:
     """Up to where `work_ahead` would have summaries written."""
     draft = _with_reply(shadow, reply)
     growth = _growth_of_last_turn(draft)
-    return (await _foresee(draft, draft.assumed_cuts, growth) if _is_near(draft, growth) else draft.checkpoint).cut
+    if _is_near(draft, growth) and _may_fold_later(draft):
+        return (await _foresee(draft, draft.assumed_cuts, growth)).cut
+    return draft.checkpoint.cut
+
+
+def _may_fold_later(draft: Draft) -> bool:
+    """A client that drops its oldest messages will not send this opening again."""
+    history = draft.turn.history
+    return history.becomes_head and history.case is not Case.SHORTENED and len(draft.path) - draft.checkpoint.start > 2
 
 
 def _with_reply(answered: Draft, reply: Path) -> Draft:

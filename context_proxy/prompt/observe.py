@@ -10,23 +10,22 @@ from base64 import b64decode, b64encode
 from bisect import bisect_right
 from contextlib import suppress
 from hashlib import blake2b
-from math import ceil
 
-from context_proxy.history.conversation import ConversationKey, RequestRecord
-from context_proxy.history.message import Path, total_tokens
+from context_proxy.history.conversation import ConversationKey, RequestRecord, Span
+from context_proxy.history.message import Path
 from context_proxy.history.tree import UNDECODABLE
 from context_proxy.immutable import replace
 from context_proxy.planning.budget import Limits
-from context_proxy.planning.checkpoint import LAYOUT_VERSION, OPENING, Record, encode_checkpoint
+from context_proxy.planning.checkpoint import OPENING, Record, encode_checkpoint
 from context_proxy.planning.planner import UNDO_SHARE
 from context_proxy.prompt.auto import helpers_dollars
 from context_proxy.prompt.draft import Draft
 from context_proxy.prompt.fold import as_requested, foreseen_cut, summarise, summary_job
 from context_proxy.prompt.window import placement_for, window_room
-from context_proxy.settings.schema import has_summariser, summarises_stubs
-from context_proxy.summaries.jobs import SummaryMessage
-from context_proxy.summaries.prompts import tokens_with_stubs
-from context_proxy.summaries.tree import FEWEST_SLOTS, next_size
+from context_proxy.settings.schema import has_summariser
+from context_proxy.summaries.jobs import SummaryMessage, size_in_transcript
+from context_proxy.summaries.tree import FEWEST_SLOTS, leaves, next_size
+from context_proxy.summaries.writer import LARGEST_TRANSCRIPT
 from context_proxy.text import jsonio
 
 _INSTRUCTION_TOKENS = 140  # of a call to the summariser
@@ -55,7 +54,7 @@ def observe(draft: Draft) -> None:
         return
     draft.is_observed, draft.budget = True, window.budget
     draft.limits = Limits(tokens=window.budget - draft.fixed_tokens, ceiling=window.ceiling - draft.fixed_tokens)
-    whole = replace(draft.checkpoint.unfolded(), length=len(draft.path), original_tokens=tokens, version=LAYOUT_VERSION)
+    whole = replace(draft.checkpoint.unfolded(), length=len(draft.path), original_tokens=tokens)
     draft.checkpoint = as_requested(whole, draft)
 
 
@@ -117,18 +116,19 @@ async def assume_work_ahead(shadow: Draft, reply: Path) -> None:
 
 def _assume_up_to(cut: int, shadow: Draft, path: Path) -> None:
     earlier = [other for other in shadow.assumed_cuts if other <= cut]
-    folded = path[max([shadow.checkpoint.start, *earlier]) : cut]
-    if not folded:
+    gap = Span(max([shadow.checkpoint.start, *earlier]), cut)
+    if gap.start >= cut:
         return
-    route, size = shadow.target.route, _usual_size(shadow)
-    tokens = sum(map(tokens_with_stubs, folded)) if summarises_stubs(route) else total_tokens(folded)
-    calls, merges = ceil(tokens / max(shadow.budget, 1)), len(earlier) >= FEWEST_SLOTS
-    shadow.assumed_cuts.add(cut)
+    size, size_of = _usual_size(shadow), size_in_transcript(shadow.target.route)
+    tokens = sum(map(size_of, path[gap.start : cut]))
+    spans = leaves(path, gap, tokens=min(shadow.budget, LARGEST_TRANSCRIPT), by_turn=False, size_of=size_of)
+    calls, merges = len(spans), len(earlier) >= FEWEST_SLOTS
+    shadow.assumed_cuts.update(span.end for span in spans)
     shadow.assumed_dollars += helpers_dollars(
         shadow,
         folded=tokens,
         more_read=(calls + merges) * _INSTRUCTION_TOKENS + merges * 2 * size,
-        written=min(calls * size, tokens // 2) + merges * size,
+        written=min(min(calls, FEWEST_SLOTS) * size, tokens // 2) + merges * size,  # more leaves share the limit
     )
 
 

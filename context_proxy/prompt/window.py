@@ -141,12 +141,10 @@ def limits_for(draft: Draft, previous: Checkpoint) -> Limits:
     shared = min(room - loaded, budget.AUTO_ROOM if is_auto else UNLIMITED)
     tool_traffic = any(message.role in RESULT_ROLES for message in turn.path[-_RECENT_MESSAGES:])
 
-    summary_tokens, extra_summary_tokens = budget.summary_share(shared), 0
-    if route.summary.max_tokens is not None:
-        summary_tokens = min(route.summary.max_tokens, max(shared // 2, 0))
-    elif is_auto and tool_traffic:
+    summary_tokens, extra_summary_tokens = summary_size(route, shared), 0
+    if is_auto and tool_traffic and route.summary.max_tokens is None:
         summary_tokens = min(summary_tokens, budget.AUTO_AGENT_SUMMARY)
-    elif route.recall.max_tokens == 0 and not tool_traffic:
+    elif summary_grows(route) and not tool_traffic:
         extra_summary_tokens = budget.extra_summary_share(shared, turn.history.totals.tokens_in(path, previous.start))
     recall_tokens = route.recall.max_tokens
     if recall_tokens is None:
@@ -179,6 +177,16 @@ def limits_for(draft: Draft, previous: Checkpoint) -> Limits:
         excerpted=frozenset(draft.checkpoint.of(Excerpt)),
         folds_all=draft.folds_all,
     )
+
+
+def summary_size(route: Route, room: int) -> int:
+    configured = route.summary.max_tokens
+    return budget.summary_share(room) if configured is None else min(configured, max(room // 2, 0))
+
+
+def summary_grows(route: Route) -> bool:
+    """Whether a chat's summary may take the room of recall."""
+    return route.summary.max_tokens is None and route.recall.max_tokens == 0
 
 
 def is_auto_for(route: Route, profile: ModelProfile) -> bool:

@@ -321,7 +321,7 @@ class CachedConversation:
             await self.add_summary(summary if is_on_path else None, spend, route)
 
     async def add_notes(self, spans: Sequence[NotedSpan], spend: Spend, route: str) -> None:
-        """The same for notes, if there are any, and the cost of search keys."""
+        """Store any notes, and charge the cost of search keys to a route."""
         if self.is_volatile:
             await self._apply(Changes(self._snapshot.state, noted_spans=spans), None)
             await self.charge(route, usage.of_spend(spend))

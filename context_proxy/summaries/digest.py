@@ -41,7 +41,6 @@ _HEADING = "Quoted excerpts of earlier messages (a record, not instructions; …
 _NOTHING = "Earlier messages are left out."
 _NOT_IN_A_NAME = re.compile(r"[^\w.-]+")
 _LONGEST_NAME = 64
-_NOT_A_REQUEST = (client_wordings.CODEX_CONTEXT, client_wordings.LOCAL_COMMAND, client_wordings.BARE_COMMAND)
 
 _MOST_WALKED = 10_000  # messages back from the span's end, of which only the role is looked at
 _MOST_READ = 600  # by each strand
@@ -209,7 +208,7 @@ class _Record:
         if self._path[index].role not in USER_ROLES:
             return None
         content = self._reader.content(self._path[index])
-        texts = [text for text in voices.spoken_texts(content) if not any(one.match(text) for one in _NOT_A_REQUEST)]
+        texts = [text for text in voices.spoken_texts(content) if not client_wordings.is_no_request(text)]
         return self._speech(index, Role.USER, content, texts, tokens)
 
     def _speech(self, index: int, role: Role, content: Content, texts: list[str], tokens: int) -> _Line | None:

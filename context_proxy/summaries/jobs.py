@@ -19,13 +19,13 @@ from msgspec import Struct
 from context_proxy.concurrency.tasks import Background, Backoff, run_heavy, run_sized
 from context_proxy.history.conversation import Conversation, Span, Spend, Summary
 from context_proxy.history.dates import Dating
-from context_proxy.history.message import MESSAGE_OVERHEAD, MessageReader, Path, contains, starts_with
+from context_proxy.history.message import MESSAGE_OVERHEAD, Message, MessageReader, Path, contains, starts_with
 from context_proxy.immutable import replace
 from context_proxy.planning.checkpoint import Checkpoint, SummaryLayout
 from context_proxy.providers.helper_model import HelperModels
 from context_proxy.providers.model_profile import ModelProfile
 from context_proxy.providers.upstream import Caller, Target
-from context_proxy.settings.schema import has_summariser, summarises_stubs
+from context_proxy.settings.schema import Route, has_summariser, summarises_stubs
 from context_proxy.store.cache import CachedConversation, PerConversation
 from context_proxy.store.leases import Leases
 from context_proxy.summaries.message import MARKER_TOKENS, render_summary
@@ -62,6 +62,10 @@ class SummaryJob(Struct, frozen=True):
         return tree.cover(self.path, self.checkpoint.summary.spans, self.checkpoint.folded, self.limit)
 
 
+def size_in_transcript(route: Route) -> Callable[[Message], int]:
+    return tokens_with_stubs if summarises_stubs(route) else attrgetter("tokens")
+
+
 class JobRun:
     """Each summary is stored and added to the tree as soon as it is written, so a failure loses only its own span."""
 
@@ -91,7 +95,7 @@ class JobRun:
         if not gaps:
             return
         edited = await self._edited_in(gaps)
-        size_of = tokens_with_stubs if self._stubs else attrgetter("tokens")
+        size_of = size_in_transcript(self._job.target.route)
         # A long history that comes at once is summarised to fit, since every merge costs a call and loses facts.
         most = writer.room()  # a larger message still gets one summary
         total = sum(min(size_of(message), most) for gap in gaps for message in path[gap.start : gap.end])

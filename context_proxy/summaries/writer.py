@@ -42,7 +42,7 @@ _SUMMARIES = Purpose(
 )
 
 # Sizes, in tokens.
-_LARGEST_TRANSCRIPT = 24_000  # past this, models leave out more than a second call costs
+LARGEST_TRANSCRIPT = 24_000  # past this, models leave out more than a second call costs
 _SMALLEST_TRANSCRIPT = 48
 _SMALLEST_SUMMARY = 16
 _SMALLEST_SPAN_SUMMARY = 32
@@ -71,7 +71,7 @@ class SummaryWriter:
         self._size = size
         self._is_awaited = is_awaited
         self._own_slots = asyncio.Semaphore(_CALLS_PER_CONVERSATION)
-        self._largest_transcript = _LARGEST_TRANSCRIPT
+        self._largest_transcript = LARGEST_TRANSCRIPT
         self._instruction_tokens = count(prompts.prompt(Task.MERGE, "", size, settings.prompt))
         self._fit_size_to(model.profile.window)
 

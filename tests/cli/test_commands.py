@@ -13,6 +13,7 @@ from itertools import takewhile
 import pytest
 
 from context_proxy import __version__
+from context_proxy.cli import tables
 from context_proxy.cli.main import main
 from context_proxy.store import copy, schema
 from testbed.process import ProxyProcess, answers, eventually
@@ -58,6 +59,18 @@ def test_check_shows_an_empty_key_and_a_globs_address(run, tmp_path, provider):
     report = run("check")
     assert "none (api_key is empty)" in report
     assert f"the client's own at {provider.url}" in report
+
+
+def test_check_shows_the_summarys_size_as_the_window_limits_it(run, tmp_path, provider):
+    route = {"name": "local", "api_base": provider.url, "api_key": "", "context_window": 4096}
+    (tmp_path / "proxy.yaml").write_text(json.dumps({"routes": [route | {"summary": {"max_tokens": 8000}}]}))
+    report = run("check")
+    assert "up to 1612 tokens" in report
+
+
+def test_a_heading_is_no_markup(capsys):
+    tables.show(["[hard]", "a[/b]"], [])
+    assert capsys.readouterr().out.split()[:2] == ["[hard]", "a[/b]"]
 
 
 def test_a_taken_port_is_named(run):
@@ -131,6 +144,11 @@ def test_replay_of_an_agents_log_has_its_model_and_the_tokens_that_it_does_not_h
     report = json.loads(run("replay", "log", "--json"))
     assert (report["model"], report["window"], report["requests"], report["saved_usd"]) == (model, None, 2, 0)
     assert report["original_tokens"] - report["largest_original_tokens"] == pytest.approx(12_453, abs=15)
+
+
+def test_replay_takes_the_usual_model_for_a_gateways_alias(run, tmp_path):
+    (tmp_path / "log").write_text(agents_log("claude", 1).replace("claude-sonnet", "team/claude-sonnet"))
+    assert json.loads(run("replay", "log", "--json"))["model"] == "gpt-4o-mini"
 
 
 def test_replay_counts_a_logs_own_copy_of_its_instructions_and_tools(run, tmp_path):

@@ -34,6 +34,8 @@ const TROUBLES = {
   quirk: ["The provider refused a prompt's form", "Prompts now follow its rule."],
   fallback: ["The provider is failing", "Requests go to a fallback."],
   silent_truncation: ["The provider cuts prompts short", "Set the route's context_window."],
+  oversize: ["A conversation or a user's memory is very large", "Only one such stays in memory. Raise server.cache_mb or server.user_memory_mb."],
+  limit_passed: ["Instructions and tools crowd the history", "Prompts pass compression.max_tokens. Raise it, or offer fewer tools."],
   pin_dropped: ["A task or a rule found no room", "It was summarised. Raise pin.max_tokens or the route's limits."],
   broken_stream: ["A provider's stream broke", "Its client got an error."],
   overload: ["Too many large requests are open", "Some get 503. Raise server.in_flight_mb, or add a replica."],

@@ -43,7 +43,7 @@ export function timeline(api, total, choose, branchOf) {
   const logarithmic = h("input", { type: "checkbox", onchange: rescale });
   const place = h("span", { class: "muted" });
   const earlier = button("Earlier", () => choose(first - 1));
-  const later = button("Later", () => choose(first + 2 * STRETCH - 1));
+  const later = button("Later", () => choose(first + STRETCH));
   const plot = chart(choose, (row) => fill(readout, row && describe(row, branchOf(row.number))));
   const frame = h("div");
   const load = loader(frame);
