@@ -7,6 +7,7 @@
 | full       | the whole history, where that fits in the window       |
 """
 
+import asyncio
 import hashlib
 import json
 import os
@@ -17,6 +18,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from context_proxy.concurrency.tasks import FIRST_PAUSE
 from context_proxy.engine.engine import EngineCore
 from context_proxy.errors import ProxyError, UsageError
 from context_proxy.evaluation.questions import Chat, Question
@@ -45,6 +47,7 @@ _INSTRUCTION = "Answer the last question from the conversation, in a few words."
 _AGENT = "context-proxy-evaluate"
 _BYPASS = {"x-context-bypass": "true"}
 _SUMMARY_SECONDS = 3600  # an answer from a digest would say nothing of the summaries
+_HEALING_ROUNDS = 2
 _LONGEST_ERROR = 400
 
 
@@ -182,6 +185,7 @@ class Arm:
         self._engine = engine
         self._gateway = gateway
         self._begun: set[int] = set()
+        self._was_degraded = False  # the latest request
 
     async def size_of(self, chat: Chat) -> Size:
         """It calls no model."""
@@ -196,11 +200,18 @@ class Arm:
     async def answer(self, number: int, chat: Chat, size: Size, question: Question) -> Answer:
         """`number` tells the chat from the others."""
         headers, recall = {"x-conversation-id": f"chat{number}"}, self._trial.target.route.recall
-        if self._name == "proxy" and number not in self._begun and (recall.embedding_route or recall.notes_route):
+        is_first = number not in self._begun
+        if self._name == "proxy" and is_first and (recall.embedding_route or recall.notes_route):
             await self._ask(chat.protocol, self._body(chat, "Hello."), headers)  # those are made after a turn
         self._begun.add(number)
         body = self._body(chat, question.text, start=size.truncated_at if self._name == "truncation" else 0)
         text = await self._ask(chat.protocol, body, headers if self._name in ("proxy", "summary") else _BYPASS)
+        # After a rejected summary the proxy pauses. Without this, the score would depend on how fast the model answers.
+        for round_ in range(_HEALING_ROUNDS if is_first else 0):
+            if self._was_degraded:
+                await asyncio.sleep(FIRST_PAUSE * 2**round_)
+                await self._ask(chat.protocol, body, headers)  # this starts the job, and does not wait for it
+                text = await self._ask(chat.protocol, body, headers)
         prompt = "\n".join(strings_in(self.providers.forwarded))
         return Answer(text, prompt)
 
@@ -227,7 +238,9 @@ class Arm:
     async def _ask(self, protocol: str, body: Object, headers: dict[str, str]) -> str:
         """Raises UsageError."""
         adapter, response = ADAPTERS[protocol], _Response()
-        await self._gateway.converse(self._request(protocol, body, headers), response)
+        request = self._request(protocol, body, headers)
+        await self._gateway.converse(request, response)
+        self._was_degraded = request.trace.action == "degraded"
         await self._engine.idle()
         reply: Reply | None = None
         with suppress(ValueError):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import takewhile
 
 import pytest
 
@@ -92,16 +93,18 @@ def test_a_run_goes_on_from_its_cache_and_reports_in_words(evaluate, provider, t
     assert "What opens my strongroom? quokka I do not know. not recalled" in printed
 
 
-def test_a_summary_that_is_rejected_is_asked_for_again_and_not_taken_from_the_cache(evaluate, provider):
+@pytest.mark.parametrize("rejections", [1, 2])
+def test_a_summary_that_is_rejected_is_asked_for_again_before_the_first_answer_counts(evaluate, provider, rejections):
     asked = []
 
     def empty_at_first(seen):
         asked.append(seen.text)
-        return Say("They talked." if asked.count(seen.text) > 1 else "")
+        return Say("They talked." if asked.count(seen.text) > rejections else "")
 
     provider.summarise = empty_at_first
     evaluate("--yes")
-    assert "They talked." in provider.chats[0].text and "Quoted excerpts" not in provider.chats[0].text
+    first = [seen.text for seen in takewhile(lambda seen: seen.text.endswith("vault?"), provider.chats)][-1]
+    assert "They talked." in first and "Quoted excerpts" not in first
 
 
 def test_a_judges_verdicts_are_called_model_labelled_and_a_model_may_refuse_a_temperature(evaluate, provider):
