@@ -66,7 +66,7 @@ _RELATIVE = re.compile(
             |tomorrow|vorgestern|anteayer|anteontem|позавчера|gestern|gisteren|ayer|ontem|ieri|вчера)
       | (?P<since>for\ )?{_NOT_IN_A_NUMBER}(?P<count>{_COUNT})
         \ (?P<unit>day|weekend|week|month|year)s?\ (?(since)now|ago)
-      | (?P<way>last|this\ past|next|this)
+      | (?P<way>last|this\ past|next|this(?!\ (?:spring|fall)))  # those two need not be seasons
         \ (?P<period>weekend|week|month|year|{"|".join([*_SEASONS, *_WEEKDAY_NAMES])}|mon|tues?|fri)
     )\b""",
     re.VERBOSE,

@@ -107,7 +107,14 @@ def test_the_end_of_a_number_is_not_taken_for_the_count(count):
 
 
 @pytest.mark.parametrize(
-    "text", ["In the last week of term.", "Our last night there.", "We left the next Monday.", "We went for a week."]
+    "text",
+    [
+        "In the last week of term.",
+        "Our last night there.",
+        "We left the next Monday.",
+        "We went for a week.",
+        "This spring is bent.",
+    ],
 )
 def test_a_time_that_counts_from_something_else_is_not_resolved(text):
     assert resolved(text, FRIDAY) == []
